@@ -44,7 +44,7 @@ class Generation:
         self.shortcuts = shortcuts
         self.budget = budget if "batch" in shortcuts else replace(budget, rows=1)
         self.decoding = decoding
-        self.outcomes = [Outcome(len(row.ids)) for row in rows]
+        self.outcomes = [Outcome.of(row) for row in rows]
         self.generators = [torch.Generator().manual_seed(seed) for seed in decoding.seeds]
 
     def __call__(self) -> list[Outcome]:

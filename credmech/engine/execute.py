@@ -58,7 +58,7 @@ class Execution:
         self.budget = budget if "batch" in shortcuts else replace(budget, rows=1)
         self.n_layers = run.model.n_layers
         self.vocab_bytes = 4 * run.model.anatomy.config.vocab_size
-        self.outcomes = [Outcome(len(row.ids)) for row in rows]
+        self.outcomes = [Outcome.of(row) for row in rows]
 
     def __call__(self) -> list[Outcome]:
         groups = self._groups()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import groupby
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -65,6 +66,12 @@ class Outcome:
     sample: Tensor | None = None
     finite: bool = True
     tags: set[str] = field(default_factory=set)
+    image_length: int = 0
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        """An outcome to fill in. Where image tokens cannot be told from text, all count."""
+        return cls(len(row.ids), image_length=len(row.prompt.spans.get("image", row.ids)))
 
 
 def answer_positions(prompt: Encoded, reply: Sequence[int]) -> range:

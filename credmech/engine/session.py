@@ -177,14 +177,12 @@ class Engine:
         for index in sorted(range(len(rows)), key=priority, reverse=True):
             outcome = outcomes[index]
             known = (self._checked, matched)
-            unknown = [
-                t for t in outcome.tags if not any(v.knows(t, outcome.length) for v in known)
-            ]
+            unknown = [tag for tag in outcome.tags if not any(v.knows(tag, outcome) for v in known)]
             if outcome.finite and (not unknown or self.model.hook_scopes):
                 continue
             row = dataclasses.replace(twin(rows[index], outcome), reduce=None)
             trusted = "image" in outcome.tags and any(
-                verdicts.knows("image", outcome.length) for verdicts in (self.verdicts, matched)
+                verdicts.knows("image", outcome) for verdicts in (self.verdicts, matched)
             )
             plain = self._plain(row, ["image"] if trusted else []) if outcome.tags else outcome
             if not plain.finite:

@@ -40,19 +40,26 @@ class Verdicts:
         ranges = {length.bit_length() for length in lengths}
         return {s for s in shortcuts if not any((s, each) in self.refused for each in ranges)}
 
-    def knows(self, tag: str, length: int) -> bool:
-        """Whether a tag needs no check at this length."""
+    def knows(self, tag: str, outcome: Outcome) -> bool:
+        """Whether a tag needs no check on a row like this one."""
+        length = _length(tag, outcome)
         return self.exact.get((tag, length.bit_length()), 0) >= length
 
     def accept(self, outcome: Outcome) -> None:
         """Note that a row matched the plain path."""
         for tag in outcome.tags:
-            key = (tag, outcome.length.bit_length())
-            self.exact[key] = max(self.exact.get(key, 0), outcome.length)
+            length = _length(tag, outcome)
+            key = (tag, length.bit_length())
+            self.exact[key] = max(self.exact.get(key, 0), length)
 
     def refuse(self, shortcut: str, lengths: Iterable[int], why: str) -> None:
         """Switch a shortcut off at these lengths."""
         self.refused |= {(shortcut, length.bit_length()): why for length in lengths}
+
+
+def _length(tag: str, outcome: Outcome) -> int:
+    """`image` changes nothing once the features are in the stream, so only their number counts."""
+    return outcome.image_length if tag == "image" else outcome.length
 
 
 _known: WeakKeyDictionary[Model, Verdicts] = WeakKeyDictionary()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import credmech as cm
 from credmech.engine import images, past
+from credmech.engine.forward import Runner
 from credmech.engine.verdicts import verdicts_of
 from credmech.model import batch
 from credmech.model.anatomy import Anatomy
@@ -101,6 +102,22 @@ def test_images_are_remembered_only_inside_a_scope_and_its_bound():
         assert [encodings(), encodings()] == [3, 3]
 
 
+def test_the_image_check_is_repeated_for_more_image_tokens_and_not_for_more_text():
+    model = fresh("qwen2_5_vl")
+    views = counted(model.hf.model.visual.merger)
+
+    def encodings(text, size):
+        views.clear()
+        cm.score(model, cm.Prompt(text, picture(0).resize(size)), YES_NO)
+        return len(views)
+
+    with model.remember():
+        assert encodings(TEXTS[1], (56, 56)) == 2
+        assert encodings(TEXTS[1] * 3, (56, 56)) == 0
+        assert encodings("Is it?", (112, 84)) == 2
+        assert encodings(TEXTS[1], (84, 112)) == 1
+
+
 def test_a_file_that_changes_inside_a_scope_is_read_again(tmp_path):
     model, plain = shared("smolvlm"), reference.tiny("smolvlm")
     with model.remember():
@@ -148,6 +165,42 @@ def test_a_broken_shortcut_is_caught_and_only_it_is_given_up(shortcut, monkeypat
     found = cm.sweep(model, prompts, YES_NO, steering(model, "cue"))
     hooks = [[("resid_post", 2, adding(5 * d.unit, plain.span(p, NOTE)))] for p in prompts]
     close(found[2], [plain.margin(p, "Yes", "No", h) for p, h in zip(prompts, hooks, strict=True)])
+    assert {name for name, _ in verdicts_of(model).refused} == {shortcut}
+
+
+def break_kv_cache(patch):
+    """Each token of a reply is put one position too far."""
+    inputs = Runner._inputs
+
+    def shifted(self, pieces, padded, side, past):
+        found = inputs(self, pieces, padded, side, past)
+        if past is not None and padded.ids.shape[1] == 1:
+            found["position_ids"] = found["position_ids"] + 1
+        return found
+
+    patch.setattr(Runner, "_inputs", shifted)
+
+
+def break_gaps(patch):
+    """The padding between a prefix and the rest of its prompt is attended to."""
+    inputs = Runner._inputs
+
+    def unmasked(self, pieces, padded, side, past):
+        found = inputs(self, pieces, padded, side, past)
+        if past is not None:
+            found["attention_mask"][:, -padded.ids.shape[1] :] = 1
+        return found
+
+    patch.setattr(Runner, "_inputs", unmasked)
+
+
+@pytest.mark.parametrize("shortcut", ["kv_cache", "gaps"])
+def test_a_broken_shortcut_of_generation_is_caught_and_only_it_is_given_up(shortcut, monkeypatch):
+    model, plain = fresh("llama"), reference.tiny("llama")
+    texts = [TEXTS[1] * 4 + " Yes" * n + " No" for n in (4, 5, 6)]
+    globals()[f"break_{shortcut}"](monkeypatch)
+    found = cm.generate(model, texts, max_new_tokens=4)
+    assert found == [model.tokenizer.decode(plain.greedy(text, 4)) for text in texts]
     assert {name for name, _ in verdicts_of(model).refused} == {shortcut}
 
 
