@@ -15,6 +15,7 @@ from jaxtyping import Float
 from credmech import stats
 from credmech.errors import CredmechError
 from credmech.studies.brand.materials import EVIDENCE, TIERS
+from credmech.studies.brand.sets import without_skin
 
 PAPER_DRAWS = 2000
 
@@ -65,7 +66,8 @@ def estimate_override(
     estimate_override(rows, level="level", unit="exemplar")      # one cue of cuetrust.csv
     """
     _require_cells(rows, value, level)
-    pairs = _paired(_without_skin(rows, value, level, unit), value, [level, unit, "article"])
+    rows = without_skin(rows, value, unit, [level, "content"])
+    pairs = _paired(rows, value, [level, unit, "article"])
     high = pairs[level] == "high"
     # Signed so that the gap between the levels is beta_cue, and beta_content.
     cue = (pairs["well_sourced"] + pairs["red_flag"]) / 4
@@ -151,22 +153,6 @@ def _require_cells(rows: pd.DataFrame, value: str, level: str) -> None:
         )
     if not np.isfinite(rows[value]).all():
         raise CredmechError(f"The column {value!r} has a missing or infinite value.")
-
-
-def _without_skin(rows: pd.DataFrame, value: str, level: str, unit: str) -> pd.DataFrame:
-    """Take out the effect of exactly counterbalanced skins, which changes no estimate.
-
-    Left in, it would pass for noise of single pages, and narrow the crossed interval.
-    """
-    if "skin" not in rows:
-        return rows
-    for factor in (unit, "article"):
-        counts = rows.groupby([level, factor, "content", "skin"]).size().unstack(fill_value=0)
-        if counts.nunique(axis=1).max() > 1:
-            return rows
-    scores, cell = rows[value].astype(float), [rows[level], rows["content"]]
-    own, both = (scores.groupby(keys).transform("mean") for keys in ([*cell, rows["skin"]], cell))
-    return rows.assign(**{value: scores - own + both})
 
 
 def _paired(rows: pd.DataFrame, value: str, keys: list[str]) -> pd.DataFrame:

@@ -6,6 +6,8 @@ cannot pass for the tier. `both_skins=True` draws every page in both, at twice t
 
 from collections.abc import Sequence
 
+import pandas as pd
+
 from credmech.studies.brand.materials import EVIDENCE, TIERS, Article, Materials, Outlet
 from credmech.studies.brand.pages import SKINS, Page
 from credmech.studies.brand.stimuli import StimulusSet
@@ -81,3 +83,21 @@ def outlet_pages(
         for outlet in outlets
         if both_skins or not balanced or (places[outlet] + stories.index(article.id)) % 2 == turn
     ]
+
+
+def without_skin(rows: pd.DataFrame, value: str, unit: str, cells: Sequence[str]) -> pd.DataFrame:
+    """Take the effect of alternating skins out of the column `value`, keeping each cell's mean.
+
+    Left in, it would pass for noise of single pages, and narrow an interval that is crossed over
+    `unit` and `article`. It is fitted in each cell by least squares, beside those two factors.
+    """
+    if "skin" not in rows or "article" not in rows:
+        return rows
+
+    def mean(values: pd.Series, *more: str) -> pd.Series:
+        return values.groupby([rows[key] for key in (*cells, *more)]).transform("mean")
+
+    scores, skin = rows[value].astype(float), (rows["skin"] == rows["skin"].iloc[0]).astype(float)
+    alone = (skin - mean(skin, unit) - mean(skin, "article") + mean(skin)).round(12)
+    effect = (mean(alone * scores) / mean(alone**2)).fillna(0)
+    return rows.assign(**{value: scores - effect * (skin - mean(skin))})

@@ -92,10 +92,11 @@ def test_the_soi_is_undefined_without_a_content_effect_and_starts_at_0_without_a
     assert estimate_override(planted(0, 2, exemplars)).soi.low == 0
 
 
-def test_a_counterbalanced_skin_changes_neither_the_estimate_nor_its_interval():
-    rows = planted(2, 1)
+@pytest.mark.parametrize(("exemplars", "articles"), [(4, 6), (3, 6), (4, 3)])
+def test_a_counterbalanced_skin_changes_neither_the_estimate_nor_its_interval(exemplars, articles):
+    rows = planted(2, 1, exemplars, articles)
     rows["cred"] += 0.4 * (rows["tier"] == "high") * (rows["article"] % 3)
-    rows["skin"] = (rows["outlet"] + rows["article"]) % 2
+    rows["skin"] = (rows["outlet"] % exemplars + rows["article"]) % 2
     plain, skinned = (
         estimate_override(rows.assign(cred=rows["cred"] + effect * rows["skin"])).beta_cue
         for effect in (0, 5)

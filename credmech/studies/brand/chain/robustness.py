@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from credmech import stats
+from credmech.studies.brand.sets import without_skin
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Variant:
 
 def variant(rows: pd.DataFrame, reference: pd.DataFrame) -> Variant:
     """Sum up `rows` of `outlet, tier, cred, mass`, and of `article` if all outlets share them."""
+    rows, reference = (without_skin(r, "cred", "outlet", ["tier"]) for r in (rows, reference))
     outlets, known = (r.groupby("outlet", sort=False)["cred"].mean() for r in (rows, reference))
     both = outlets.index.intersection(known.index)
     high = rows["tier"] == "high"
