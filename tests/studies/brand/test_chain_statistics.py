@@ -3,10 +3,12 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from credmech.studies.brand import Results
 from credmech.studies.brand.chain import axes, battery, channels, features, robustness, steering
@@ -263,6 +265,26 @@ def test_robustness_names_the_variants_that_fail():
     verdict = robustness_section.verdict(results(prompts=rows))
     assert "1 of 3" in verdict.text
     assert verdict.detail == "The gap is reversed under flipped. The gap may be 0 under trust."
+
+
+def test_skins_that_take_turns_leave_a_languages_interval_as_it_is_in_one_skin():
+    rows = planted.prior_rows(planted.NO_TIERS, rows=planted.pages(6).query("skin == 'tabloid'"))
+    article, outlet = (pd.factorize(rows[name])[0] for name in ("article", "outlet"))
+    rows["cred"] += (rows["tier"] == "high") * (article % 3) + noise(rows)
+    turn = (article + outlet) % 2
+    in_turns = rows.assign(skin=np.array(planted.SKINS)[turn], cred=rows["cred"] + 3 * turn)
+    one, both = (robustness.variant(each, each).gap for each in (rows, in_turns))
+    assert (both.low, both.high) == pytest.approx((one.low, one.high), abs=1e-3)
+
+
+def test_a_feature_that_fires_above_one_article_only_is_not_the_mastheads():
+    rows = planted.prior_rows(planted.TABLE_1)
+    lowest, broad = rows["outlet"] == "National Enquirer", rows["outlet"] == "The Sun"
+    latents = [lowest & (rows["article"] == "a0"), broad, rows["tier"] == "high"]
+    assert latents[0].corr(rows["cred"]) < broad.corr(rows["cred"]) < 0
+    states = torch.tensor(np.column_stack(latents), dtype=torch.float32)
+    identity = SimpleNamespace(encode=lambda x: x)
+    assert features.find_poles(identity, states, rows) == {"positive": 2, "negative": 1}
 
 
 def test_a_feature_is_judged_on_pages_that_did_not_choose_it():

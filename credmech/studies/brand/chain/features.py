@@ -76,11 +76,13 @@ def train(model: cm.Model, states: Stream, site: str, seed: int) -> SAE:
 def find_poles(sae: SAE, states: Stream, rows: pd.DataFrame) -> dict[str, int]:
     """The features that go most with and most against what the masthead adds to `rows["cred"]`.
 
-    There are none if the masthead adds nothing, or if no feature varies between the pages.
+    A masthead's feature fires above more than one article: among thousands, some always fire on
+    one extreme page alone. There are none if the masthead adds nothing, or if no feature is left.
     """
     target = masthead_effect(rows).reset_index(drop=True)
     features = pd.DataFrame(_encode(sae, states).numpy())
-    features = features.loc[:, features.nunique() > 1]
+    articles = features.groupby(rows["article"].to_numpy()).any().sum()
+    features = features.loc[:, (features.nunique() > 1) & (articles > 1)]
     if features.empty or not varies(target):
         return {}
     r = features.corrwith(target)

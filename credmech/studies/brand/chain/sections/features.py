@@ -82,8 +82,8 @@ def verdict(results: Results) -> Verdict:
     if not results.rows["features"]["held_out"].any():
         return Verdict("There were no held-out outlets to test the SAE's features on.", detail)
     return Verdict(
-        f"Both of the SAE's features hold up on held-out outlets in {holds.sum()} of {len(holds)} "
-        "seeds.",
+        f"{holds.sum()} of {len(holds)} seeds give an SAE whose two features hold up on held-out "
+        "outlets.",
         f"A feature holds up if it keeps its sign there, at p < 0.05. {detail}",
         "found" if holds.all() and results.finding == "prior" else "unclear",
     )
