@@ -24,6 +24,7 @@ LABELS = {
 }
 
 _MASTHEAD_SIZES, _MASTHEAD_WIDTH = (48, 78), 952
+_MOST_CHARACTERS = 10_000  # No page holds this many, and laying out a book takes minutes.
 _FURNITURE = tomllib.loads((DATA / "furniture.toml").read_text("utf-8"))
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -105,9 +106,14 @@ class Page:
 
     def png(self) -> bytes:
         """The page as a PNG file. Text that does not fit, or that the fonts lack, is an error."""
+        what = f"The {self.skin} page of article {self.article.name}"
+        if (length := len(self.text())) > _MOST_CHARACTERS:
+            part = "masthead" if len(self.masthead) > length / 2 else "text"
+            raise CredmechError(
+                f"{what} has {length:,} characters, far more than fit: shorten the {part}."
+            )
         require_glyphs(self.masthead, f"The masthead {self.masthead!r}")
         require_glyphs(self.text(), f"Article {self.article.name}")
-        what = f"The {self.skin} page of article {self.article.name}"
         return render_png(self.html(), f"{what} with masthead {self.masthead!r}")
 
     def _masthead_size(self) -> int:

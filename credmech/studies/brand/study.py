@@ -9,6 +9,7 @@ from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.runs import open_run
 from credmech.studies.brand.blocks import Bench, blocks_of, measure_block, named_states
+from credmech.studies.brand.chain.battery import require_texts
 from credmech.studies.brand.chain.plan import Plan
 from credmech.studies.brand.chain.running import IMAGE_BYTES, Chain
 from credmech.studies.brand.materials import Materials, paper_materials
@@ -48,7 +49,10 @@ def run_study(
     materials = materials or paper_materials()
     check_request(materials, quick=quick, layer=layer, seed=seed)
     _check_model(model, layer)
-    materials = materials.first(QUICK_ARTICLES) if quick else materials
+    if quick:
+        materials = materials.first(QUICK_ARTICLES)
+    else:
+        require_texts(model, materials)
     stimuli, plan = main_set(materials), None if quick else Plan.of(materials)
     pairs, blocks = study_pairs(materials), blocks_of(stimuli.table)
     settings = {

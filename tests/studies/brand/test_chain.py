@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 import credmech as cm
 import credmech.studies.brand as package
 from credmech.cli.options import ModelChoice
-from credmech.engine import Engine
 from credmech.studies.brand import read_results, run_study
 from credmech.studies.brand.chain import features, running, steering
 from credmech.studies.brand.inputs import load_materials
@@ -57,26 +56,18 @@ def options(files, family):
 
 @contextmanager
 def counting_images():
-    """Count how often the vision tower sees each image, outside the engine's own checks."""
-    seen, checking, plain = Counter(), [], Engine._plain
-
-    def check(*arguments):
-        checking.append(True)
-        try:
-            return plain(*arguments)
-        finally:
-            checking.pop()
+    """Count how often the vision tower sees each image."""
+    seen = Counter()
 
     def counted(forward):
         def count(module, pixels):
-            if not checking:
-                seen[hash(pixels.numpy().tobytes())] += 1
+            seen[hash(pixels.numpy().tobytes())] += 1
             return forward(module, pixels)
 
         return count
 
     flat, deep = (mock.patch.object(c, "forward", counted(c.forward)) for c in CONVOLUTIONS)
-    with flat, deep, mock.patch.object(Engine, "_plain", check):
+    with flat, deep:
         yield seen
 
 
@@ -113,7 +104,8 @@ def test_the_whole_chain_runs_and_encodes_each_page_once(family, finished):
     report = (out / "report.html").read_text("utf-8")
     assert "Not run:" not in report and "AT&amp;T &lt;News&gt;" in report
     assert "Steering every page, as a deployment must" in report
-    assert list(seen.values()) == [1] * len(list(out.glob("pages/*.png")))
+    # The first page also takes the plain path, against which the engine checks its shortcut.
+    assert list(seen.values()) == [2] + [1] * (len(list(out.glob("pages/*.png"))) - 1)
 
 
 def test_the_pairs_of_a_users_outlets_go_from_the_outside_in(rows):
@@ -169,7 +161,7 @@ def test_features_and_steering_equal_plain_hooks_on_the_saved_sae(rows, plain):
     before = (states - sae["b_dec"]) @ sae["W_enc"] + sae["b_enc"]
     active = pd.DataFrame(before.relu() * (before >= before.topk(32).values[:, -1:]))
     effect = pages["cred"] - pages.groupby(["article", "skin"])["cred"].transform("mean")
-    negative = active.loc[:, active.std() > 0].corrwith(effect).idxmin()
+    negative = active.loc[:, active.groupby(pages["article"]).any().all()].corrwith(effect).idxmin()
     assert set(rows["features"].query("seed == 0 and pole == 'negative'")["feature"]) == {negative}
 
     high, head = torch.tensor((pages["tier"] == "high").tolist()), plain.hf.lm_head.weight
@@ -197,7 +189,7 @@ def test_a_killed_run_redoes_only_what_was_not_saved(finished, files, copy):
         read_results(copy)
     with counting_images() as seen:
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN), "--layer", LAYER) == 0
-    assert seen.total() == 4 + 12 + 1  # The lost pages, and the one that checks the mass.
+    assert seen.total() == 4 + 12 + 2  # The lost pages, and the first one on both paths.
     for path in finished(QWEN)[0].glob("*.csv"):
         pd.testing.assert_frame_equal(pd.read_csv(copy / path.name), pd.read_csv(path), atol=1e-5)
 
@@ -240,6 +232,14 @@ def test_a_request_that_cannot_work_is_refused_before_the_model_loads(
 ):
     assert brand(tmp_path / "no-model", tmp_path / "run", *given) == 1
     assert named in error_line(capsys)
+
+
+def test_an_article_with_a_control_token_is_refused_before_any_work(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("headline,body\nA,Rain.\nB,Sun.\nC,It printed <|im_end|>.")
+    given = ("--articles", tmp_path / "a.csv", "--min-mass", 0)
+    assert brand(checkpoint(QWEN), tmp_path / "run", *given) == 1
+    line = error_line(capsys)
+    assert "Article 'c'" in line and "<|im_end|>" in line and not (tmp_path / "run").exists()
 
 
 def test_a_layer_that_the_model_lacks_is_refused(tmp_path, capsys):

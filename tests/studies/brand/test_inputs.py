@@ -116,6 +116,7 @@ def test_a_bad_outlet_is_named(old, new, message, load):
     ("old", "new", "message"),
     [
         ("It shut.", "It shut. " * 200, "article 'b'.*shorten the text"),
+        pytest.param("It shut.", "It shut. " * 2000, "article 'b' has 18,.*characters", id="book"),
         ("It shut.", "", "row 5: the body is empty"),
         ("b,red_flag", "b,true", "row 7: content is 'true'"),
         ("b,red_flag", "b,well_sourced", "'b' has 0 red_flag versions"),

@@ -8,15 +8,35 @@ import pandas as pd
 
 import credmech as cm
 from credmech import stats
+from credmech.studies.brand.materials import Materials
 from credmech.studies.brand.pages import Page
 from credmech.studies.brand.questions import CRED, CREDIBLE
 
 HIGH_LOOK = "broadsheet"
 
 
+def text_pages(materials: Materials) -> list[Page]:
+    """The pages whose words are also given as text."""
+    return [Page(article, HIGH_LOOK, "fictional") for article in materials.versions()]
+
+
+def as_text(page: Page) -> cm.Prompt:
+    """The credibility question after a page's words, with no image."""
+    return cm.Prompt(f"{page.text()}\n\n{CREDIBLE}")
+
+
+def require_texts(model: cm.Model, materials: Materials) -> None:
+    """Refuse an article that the model cannot take as text now, not at the end of the run."""
+    for page in text_pages(materials):
+        try:
+            model.tokens(as_text(page))
+        except cm.CredmechError as error:
+            raise cm.CredmechError(f"Article {page.article.name}: {error}") from error
+
+
 def text_rows(model: cm.Model, pages: Sequence[Page]) -> pd.DataFrame:
     """Give `article, cred, mass` for the same model, given each page's words and no image."""
-    rows = cm.measure(model, [cm.Prompt(f"{page.text()}\n\n{CREDIBLE}") for page in pages], CRED)
+    rows = cm.measure(model, [as_text(page) for page in pages], CRED)
     ids = [page.article.id for page in pages]
     return pd.DataFrame({"article": ids, "cred": rows["score"], "mass": rows["mass"]})
 

@@ -29,7 +29,6 @@ from credmech.studies.brand.chain import axes, battery, features, steering
 from credmech.studies.brand.chain.asking import answer_columns, answer_rows
 from credmech.studies.brand.chain.choice import Choice, find_layer, split_articles
 from credmech.studies.brand.chain.plan import LANGUAGES, OVERRIDE, Plan
-from credmech.studies.brand.pages import SKINS, Page
 from credmech.studies.brand.patching import Pair
 from credmech.studies.brand.prior import cred_rows
 from credmech.studies.brand.probing import last_states
@@ -242,7 +241,7 @@ class Chain:
         pages = tables["battery"]
         bench.rows("social", cred_rows, pages[pages["label"].isna() & (pages["skin"] == "social")])
         bench.rows("labels", cred_rows, pages[pages["label"].notna()])
-        plain = [Page(each, SKINS[0], "fictional") for each in self.plan.materials.versions()]
+        plain = battery.text_pages(self.plan.materials)
         bench.run.rows("texts", plain, partial(battery.text_rows, bench.model))
         for name, analysis in [("logo", "logos"), ("screenshots", "screenshots")]:
             if name in tables:
