@@ -45,6 +45,7 @@ def cuetrust(
 
     import torch
 
+    from credmech.store import processes
     from credmech.studies.brand.cuetrust import CUES, cue_set, run_cuetrust
     from credmech.studies.brand.cuetrust.report import soi_table, verdicts
 
@@ -52,9 +53,10 @@ def cuetrust(
     for name in dict.fromkeys([model.name, *(more or [])]):
         loaded = replace(model, name=name).load(cheapest_images=quick)
         matrix = run_cuetrust(loaded, out, stimuli, seed=seed, min_mass=min_mass)
-        for verdict in verdicts(matrix, loaded.name):
+        for verdict in verdicts(matrix, loaded.name) if processes.is_main() else []:
             typer.echo(f"{verdict.text}\n  {verdict.detail}")
         del loaded
         gc.collect()
         torch.cuda.empty_cache()
-    typer.echo(f"{soi_table(matrix).to_string(index=False)}\nReport: {out / 'report.html'}")
+    if processes.is_main():
+        typer.echo(f"{soi_table(matrix).to_string(index=False)}\nReport: {out / 'report.html'}")

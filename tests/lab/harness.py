@@ -42,6 +42,7 @@ def commands(folder):
     outlets = write_materials(folder)["outlets"]
     found = {
         "brand": [checkpoint("qwen2_5_vl"), "--outlets", outlets, "--quick", "--min-mass=0"],
+        "cuetrust": [checkpoint("smolvlm"), "--quick", "--first-articles=2", "--min-mass=0"],
         "authority": [folder / "model", *tables, "--max-new-tokens", 2],
         "sae": [checkpoint("gpt2"), "--data", folder / "text.txt", *training],
     }

@@ -23,7 +23,7 @@ from credmech.store.files import lock_folder
 from credmech.store.runs import open_run
 from tests.lab import harness
 
-NAMES = ["brand", "authority", "sae"]
+NAMES = ["brand", "cuetrust", "authority", "sae"]
 each_command = pytest.mark.parametrize("name", NAMES)
 
 
