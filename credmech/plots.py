@@ -21,6 +21,13 @@ from credmech.errors import CredmechError
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#999999")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "x", "cross")
 _DASHES = ("solid", "dash", "dot", "dashdot")
+_PLOT = (640, 320)  # About the pixels that a scatter's points span.
+_SIDES = {
+    "middle left": (-1, 0),
+    "middle right": (1, 0),
+    "top center": (0, 1),
+    "bottom center": (0, -1),
+}
 _AXIS = {
     "automargin": True,
     "gridcolor": "#eceef1",
@@ -184,14 +191,15 @@ def scatter(
     _require(table, x, y, color, low, high, label)
     figure = new_figure(title, x_title or x, y_title or y, height=440)
     table = table.assign(_at=_place(figure, table[x], "x"))
-    middle = (table["_at"].min() + table["_at"].max()) / 2
+    if label:
+        table["_side"] = _label_sides(table["_at"], table[y], table[label])
     for index, name, rows in _series(table, color):
         figure.add_scatter(
             x=rows["_at"].tolist(),
             y=_floats(rows[y]),
             mode="markers+text" if label else "markers",
             text=[escape(text) for text in rows[label]] if label else None,
-            textposition=["middle left" if at > middle else "middle right" for at in rows["_at"]],
+            textposition=rows["_side"].tolist() if label else None,
             cliponaxis=False,
             error_y=_whiskers(rows, y, low, high, _color(index)),
             **_style(index, name, rows[label or x], "y"),
@@ -272,6 +280,25 @@ def _place(figure: go.Figure, values: pd.Series, axis: str) -> pd.Series:
     codes, labels = pd.factorize(values, use_na_sentinel=False)
     figure.update_layout({f"{axis}axis": _ticks([escape(label) for label in labels], most=100)})
     return pd.Series(codes, index=values.index)
+
+
+def _label_sides(x: pd.Series, y: pd.Series, labels: pd.Series) -> list[str]:
+    """Give each label the side of its point on which it covers least, at a report's width."""
+    points = np.array([_floats(x), _floats(y)], dtype=float).T
+    spread = pd.DataFrame(points).agg(["min", "max"]).to_numpy()
+    points = np.nan_to_num((points - spread[0]) / np.maximum(spread[1] - spread[0], 1e-12)) * _PLOT
+    centres, halves, sides = list(points), [np.array([5, 5])] * len(points), []
+    for point, label in zip(points, labels, strict=True):
+        half = np.array([3.4 * len(str(label)), 7])
+        inward, outward = ("left", "right")[:: 1 if point[0] > _PLOT[0] / 2 else -1]
+        options = [f"middle {inward}", "top center", "bottom center", f"middle {outward}"]
+        places = np.array([point + _SIDES[side] * (half + 6) for side in options])
+        shared = (half + np.array(halves) - np.abs(places[:, None] - centres)).clip(min=0)
+        best = int(shared.prod(-1).sum(-1).argmin())
+        centres.append(places[best])
+        halves.append(half)
+        sides.append(options[best])
+    return sides
 
 
 def _ticks(labels: list[str], most: int) -> dict[str, Any]:

@@ -44,6 +44,13 @@ def test_dots_keep_their_labels_and_uneven_intervals_whatever_the_index():
     assert (second.x, second.error_x.arrayminus, second.error_x.array) == ((2, 3), (2, 3), (3, 6))
 
 
+def test_labels_face_inward_unless_they_would_cover_a_neighbour():
+    names = ["Reuters", "The New York Times", "The Guardian", "BBC", "Enquirer"]
+    table = pd.DataFrame({"x": [0, 1.4, 1.8, 2, 8], "y": [0, 0.2, 0.19, 1, 0.5], "name": names})
+    sides = plots.scatter(table, "x", "y", label="name").data[0].textposition
+    assert sides == ("middle right", "top center", "middle right", "middle right", "middle left")
+
+
 def test_a_heatmap_keeps_repeated_tokens_apart_and_centres_on_0():
     figure = plots.heatmap([[0.5, np.nan, -2.0]], ["the", "<s>", "the"], ["layer 0"])
     assert list(figure.data[0].z[0]) == [0.5, None, -2.0]
