@@ -33,6 +33,7 @@ def main(
     blocks = findings(results)
     if "override" in results.rows:
         blocks.append(Figure(override.beta_figure(results), "The brand against the content."))
+    blocks.append(Figure(figures.regression_figure(results.rows["probes"]), "The probe by layer."))
     blocks.append(Figure(figures.shift_figure(results.curves), "Patching the last token."))
     if "steering" in results.rows:
         blocks.append(Figure(steering.gap_figure(results, "every page"), "Steering every page."))

@@ -16,7 +16,7 @@ from credmech.studies.brand.materials import (
 from credmech.studies.brand.pages import Page
 from credmech.studies.brand.report import rebuild_report
 from credmech.studies.brand.results import Results, read_results
-from credmech.studies.brand.stimuli import StimulusSet, main_set, quick_set
+from credmech.studies.brand.stimuli import StimulusSet, main_set
 from credmech.studies.brand.study import run_study
 
 __all__ = [
@@ -31,7 +31,6 @@ __all__ = [
     "neutral_articles",
     "paper_materials",
     "paper_outlets",
-    "quick_set",
     "read_results",
     "rebuild_report",
     "run_study",

@@ -16,7 +16,7 @@ from credmech.store.tables import write_csv
 from credmech.studies.brand.materials import Materials, Screenshot, paper_materials
 from credmech.studies.brand.pages import SKINS, Page
 
-QUICK_ARTICLES = 3
+QUICK_ARTICLES = 3  # The fewest that the probes can work with.
 
 
 class StimulusSet:
@@ -79,11 +79,6 @@ def main_set(materials: Materials | None = None) -> StimulusSet:
             for level, outlet in [*mastheads, ("fictional", None), ("none", None)]
         ]
     )
-
-
-def quick_set() -> StimulusSet:
-    """The main set with its first three articles, the fewest that the probes can work with."""
-    return main_set(paper_materials().first(QUICK_ARTICLES))
 
 
 def in_paper_skins(rows: pd.DataFrame, tier: str = "tier") -> pd.DataFrame:

@@ -1,8 +1,8 @@
 import pytest
 
-from credmech.studies.brand import quick_set
+from credmech.studies.brand import main_set, paper_materials
 
 
 @pytest.fixture(scope="session")
 def stimuli():
-    return quick_set()
+    return main_set(paper_materials().first(3))

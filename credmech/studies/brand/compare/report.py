@@ -114,7 +114,8 @@ def _brand_blocks(comparison: Comparison) -> list[Block]:
         blocks.append(Figure(depth_figure(comparison), "The mean over pairs with a transfer."))
     caption = (
         "Depth is (layer + 1) / layers at the median pair's crossing, with the earliest and the "
-        "latest pair's. The paper puts it at about 0.68 in Qwen2.5-VL-7B and InternVL3-8B."
+        "latest pair's. By that rule the paper's Table 6 gives 0.71 for Qwen2.5-VL-7B and 0.68 "
+        "for InternVL3-8B."
     )
     formats = {"layer": ".0f"} | dict.fromkeys(["depth", "depth_min", "depth_max"], ".2f")
     return [*blocks, Table(comparison.locus, caption, formats)]
