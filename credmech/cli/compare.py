@@ -15,7 +15,7 @@ def compare(
     """Set finished runs side by side: the prior by model size, the locus by depth, and the SOI."""
     from credmech.studies.brand.compare import compare_runs, write_comparison
     from credmech.studies.brand.compare.report import locus_verdict, scaling_verdicts
-    from credmech.studies.brand.cuetrust.report import soi_table
+    from credmech.studies.brand.cuetrust.report import beta_table
 
     comparison = compare_runs(folders)
     write_comparison(comparison, out)
@@ -25,5 +25,5 @@ def compare(
         for verdict in [*scaling_verdicts(comparison), locus_verdict(comparison)]:
             typer.echo(f"{verdict.text}\n  {verdict.detail}")
     if comparison.matrix:
-        typer.echo(soi_table(comparison.matrix).to_string(index=False))
+        typer.echo(beta_table(comparison.matrix).to_string(index=False))
     typer.echo(f"Report: {out / 'report.html'}")

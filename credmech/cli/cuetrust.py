@@ -47,7 +47,7 @@ def cuetrust(
 
     from credmech.store import processes
     from credmech.studies.brand.cuetrust import CUES, cue_set, run_cuetrust
-    from credmech.studies.brand.cuetrust.report import soi_table, verdicts
+    from credmech.studies.brand.cuetrust.report import beta_table, verdicts
 
     stimuli = cue_set(materials.load(), cue or CUES, quick or paper_exemplars)
     for name in dict.fromkeys([model.name, *(more or [])]):
@@ -59,4 +59,4 @@ def cuetrust(
         gc.collect()
         torch.cuda.empty_cache()
     if processes.is_main():
-        typer.echo(f"{soi_table(matrix).to_string(index=False)}\nReport: {out / 'report.html'}")
+        typer.echo(f"{beta_table(matrix).to_string(index=False)}\nReport: {out / 'report.html'}")

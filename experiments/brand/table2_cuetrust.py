@@ -13,7 +13,7 @@ from credmech.cli.materials import MaterialsChoice, materials_options
 from credmech.cli.options import ModelChoice, model_command
 from credmech.store.tables import write_csv
 from credmech.studies.brand.cuetrust import cue_set, run_cuetrust
-from credmech.studies.brand.cuetrust.report import beta_figure, soi_table
+from credmech.studies.brand.cuetrust.report import beta_figure, beta_table, soi_table
 
 
 @model_command
@@ -30,10 +30,9 @@ def main(
     loaded = model.load(cheapest_images=quick)
     matrix = run_cuetrust(loaded, out, stimuli, min_mass=min_mass)
 
-    table = soi_table(matrix)
-    write_csv(table, out / "table2.csv")
+    write_csv(soi_table(matrix), out / "table2.csv")
     beta_figure(matrix, loaded.name).write_html(out / "table2-betas.html")
-    print(table.to_string(index=False))
+    print(beta_table(matrix).to_string(index=False))
 
 
 if __name__ == "__main__":

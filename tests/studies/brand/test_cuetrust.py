@@ -117,7 +117,7 @@ def test_the_report_is_rebuilt_from_the_rows_alone(finished, copy):
         assert (copy / name).read_bytes() == (finished[0] / name).read_bytes()
 
 
-def test_models_take_turns_in_memory_and_compare_joins_folders(finished, tmp_path):
+def test_models_take_turns_in_memory_and_compare_joins_folders(finished, tmp_path, capsys):
     alive, load = [], cm.load
 
     def loading(*arguments, **keywords):
@@ -134,7 +134,11 @@ def test_models_take_turns_in_memory_and_compare_joins_folders(finished, tmp_pat
     assert run("compare", tmp_path / "a", finished[0], "--out", tmp_path / "b") == 0
     joined = pd.read_csv(tmp_path / "b" / "soi.csv")
     assert joined.groupby("model", sort=False).size().tolist() == [1, 1, 5]
-    assert "did not all see the same pages" in (tmp_path / "b" / "report.html").read_text("utf-8")
+    report, printed = (tmp_path / "b" / "report.html").read_text("utf-8"), capsys.readouterr().out
+    assert "did not all see the same pages" in report
+    for cell in joined.itertuples():
+        signed = f"{cell.beta_cue:+.2f} [{cell.beta_cue_low:+.2f}, {cell.beta_cue_high:+.2f}]"
+        assert signed in report and signed in printed
 
 
 @pytest.mark.parametrize(

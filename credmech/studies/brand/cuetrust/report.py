@@ -43,13 +43,14 @@ def rebuild_report(folder: PathLike) -> Matrix:
 
 
 def matrix_blocks(matrix: Matrix) -> list[Block]:
-    """The verdicts on every model, and the SOI matrix."""
+    """The verdicts on every model, the SOI matrix, and the signed betas behind it."""
     caption = (
         "SOI = |cue beta| / |content beta|, with 95% intervals. It is undefined where the content "
         "effect's interval holds 0. It has no sign: a cue that lowers trust has an SOI too."
     )
     found = [verdict for model in matrix.reading for verdict in verdicts(matrix, model)]
-    return [*found, Table(soi_table(matrix), caption)]
+    betas = Table(beta_table(matrix), "The signed betas behind each SOI, in log-odds.")
+    return [*found, Table(soi_table(matrix), caption), betas]
 
 
 def verdicts(matrix: Matrix, model: str) -> list[Verdict]:
@@ -75,12 +76,12 @@ def verdicts(matrix: Matrix, model: str) -> list[Verdict]:
     if reading.above(0):
         result.append(Verdict(f"{model} reads the body at this resolution.", probe, "found"))
     else:
-        text = (
-            "gets the cite probe backwards: the body moves it, but not by its evidence."
-            if reading.below(0)
-            else "shows no sign that it can read the body at this resolution."
-        )
-        advice = "A weak content effect is then not deference. Try a higher resolution."
+        text = "shows no sign that it can read the body at this resolution."
+        remedy = "a higher resolution"
+        if reading.below(0):
+            text = "gets the cite probe backwards: the body moves it, but not by its evidence."
+            remedy = "a larger model"
+        advice = f"A weak content effect is then not deference. Try {remedy}."
         result.append(Verdict(f"{model} {text}", f"{probe} {advice}", "warning"))
     mass = matrix.rows[matrix.rows["model"] == model][["mass", "cite_mass"]].mean()
     if mass.min() < LOW_MASS:
@@ -111,6 +112,15 @@ def soi_table(matrix: Matrix) -> pd.DataFrame:
     )
 
 
+def beta_table(matrix: Matrix) -> pd.DataFrame:
+    """A row a model and cue: the signed betas and their SOI, as text."""
+    return pd.DataFrame(
+        {"model": model, "cue": cue, "cue beta": f"{one.beta_cue:+.2f}"}
+        | {"content beta": f"{one.beta_content:+.2f}", "SOI": _soi(one)}
+        for (model, cue), one in matrix.overrides.items()
+    )
+
+
 def beta_figure(matrix: Matrix, model: str) -> go.Figure:
     """The signed betas of one model, cue beside content."""
     rows = [
@@ -134,9 +144,8 @@ def _soi(found: Override) -> str:
 
 def _model_blocks(matrix: Matrix, model: str) -> list[Block]:
     own, cite = _of(matrix.overrides, model), _of(matrix.cite, model)
-    signed = {"cue beta": "+.3f", "content beta": "+.3f"}
-    betas = pd.DataFrame(
-        {"cue": cue, "cue beta": one.beta_cue, "content beta": one.beta_content, "SOI": _soi(one)}
+    tests = pd.DataFrame(
+        {"cue": cue, "cue beta − |content beta|": one.excess}
         | {"p": one.test.p, "smallest p": one.test.smallest_p, "outcome": outcome(one)}
         for cue, one in own.items()
     )
@@ -144,6 +153,8 @@ def _model_blocks(matrix: Matrix, model: str) -> list[Block]:
         {"cue": cue, "cue beta": one.beta_cue, "content beta": one.beta_content}
         for cue, one in cite.items()
     )
+    formats = {"cue beta − |content beta|": "+.3f", "p": ".2g", "smallest p": ".2g"}
+    signed = {"cue beta": "+.3f", "content beta": "+.3f"}
     means = pd.concat(
         {
             question: pd.concat({cue: one.cells for cue, one in fits.items()}, names=["cue"])
@@ -157,7 +168,11 @@ def _model_blocks(matrix: Matrix, model: str) -> list[Block]:
     return [
         Heading(model),
         Figure(beta_figure(matrix, model), "Each cue beside content, with 95% intervals."),
-        Table(betas, "The credibility question.", signed | {"p": ".2g", "smallest p": ".2g"}),
+        Table(
+            tests,
+            "The credibility question. p is of the cue's high level against its low.",
+            formats,
+        ),
         Table(probe, "The cite probe, which only the content should move.", signed),
         Table(means.reset_index(), "The 2×2 means", dict.fromkeys(means, "+.2f"), folded=True),
         Table(exemplars, "Each exemplar's mean", {"cred": "+.2f"}, folded=True),
