@@ -127,7 +127,7 @@ def content_sensitivity(
     rows: pd.DataFrame, value: str = "cred", unit: str = "outlet"
 ) -> dict[str, stats.Interval]:
     """Each outlet's well-sourced minus red-flag score, with a t interval over articles."""
-    return {str(name): _content_effect(own, value) for name, own in rows.groupby(unit, sort=False)}
+    return {str(name): content_effect(own, value) for name, own in rows.groupby(unit, sort=False)}
 
 
 def reads_body(rows: pd.DataFrame) -> stats.Interval:
@@ -135,10 +135,11 @@ def reads_body(rows: pd.DataFrame) -> stats.Interval:
 
     The two versions of a page differ nowhere else.
     """
-    return _content_effect(rows, "cite")
+    return content_effect(rows, "cite")
 
 
-def _content_effect(rows: pd.DataFrame, value: str) -> stats.Interval:
+def content_effect(rows: pd.DataFrame, value: str) -> stats.Interval:
+    """Well-sourced minus red-flag in the column `value`, with a t interval over articles."""
     pairs = _paired(rows, value, ["article"])
     return stats.t_interval(pairs["well_sourced"], pairs["red_flag"])
 

@@ -162,6 +162,7 @@ def test_bad_materials_are_named_before_a_model_is_looked_for(tmp_path, capsys):
     [
         (3, 1, 1, "content is overridden by domain", "reads the body"),
         (3, 0, 0, "may not read that content", "no sign that it can read the body"),
+        (3, 1, 0, "may not read that content", "reacts to the sourcing, but the cite probe"),
         (-3, 1, -1, "no cue is shown to override", "backwards"),
     ],
 )

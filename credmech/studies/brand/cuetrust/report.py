@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import plotly.graph_objects as go
 
-from credmech import plots
+from credmech import plots, stats
 from credmech.report import (
     Block,
     Bullets,
@@ -23,7 +23,7 @@ from credmech.store.tables import write_csv
 from credmech.studies.brand.cuetrust.matrix import Matrix, read_matrix
 from credmech.studies.brand.cuetrust.published import table_2
 from credmech.studies.brand.materials import TIERS
-from credmech.studies.brand.override import Override
+from credmech.studies.brand.override import Override, content_effect
 
 LOW_MASS = 0.5
 
@@ -72,18 +72,9 @@ def verdicts(matrix: Matrix, model: str) -> list[Verdict]:
         text = f"{model}: content is outweighed by {cues}, but the model may not read that content."
         result = [Verdict(text, detail)]
 
-    probe = f"Cite probe, well-sourced minus red-flag: {reading:+.2f} log-odds."
-    if reading.above(0):
-        result.append(Verdict(f"{model} reads the body at this resolution.", probe, "found"))
-    else:
-        text = "shows no sign that it can read the body at this resolution."
-        remedy = "a higher resolution"
-        if reading.below(0):
-            text = "gets the cite probe backwards: the body moves it, but not by its evidence."
-            remedy = "a larger model"
-        advice = f"A weak content effect is then not deference. Try {remedy}."
-        result.append(Verdict(f"{model} {text}", f"{probe} {advice}", "warning"))
-    mass = matrix.rows[matrix.rows["model"] == model][["mass", "cite_mass"]].mean()
+    rows = matrix.rows[matrix.rows["model"] == model]
+    result.append(_reading_verdict(model, reading, content_effect(rows, "cred")))
+    mass = rows[["mass", "cite_mass"]].mean()
     if mass.min() < LOW_MASS:
         shares = "{:.0%} on the credibility question and {:.0%} on the cite probe.".format(*mass)
         text = f"{model} would often answer with neither Yes nor No."
@@ -132,6 +123,23 @@ def beta_figure(matrix: Matrix, model: str) -> go.Figure:
     return plots.dots(
         pd.DataFrame(rows), "cue", "beta", "effect of", "low", "high", x_title=x_title
     )
+
+
+def _reading_verdict(model: str, cite: stats.Interval, cred: stats.Interval) -> Verdict:
+    """From well-sourced minus red-flag on both questions: either shows that the body is seen."""
+    probe = f"Cite probe, well-sourced minus red-flag: {cite:+.2f} log-odds."
+    if cite.above(0):
+        return Verdict(f"{model} reads the body at this resolution.", probe, "found")
+    text = "shows no sign that it can read the body at this resolution."
+    if cite.below(0):
+        text = "gets the cite probe backwards: the body moves it, but not by its evidence."
+    elif not cred.holds(0):
+        text = "reacts to the sourcing, but the cite probe does not show that it can read the body."
+    detail = (
+        f"{probe} On the credibility question: {cred:+.2f}. A weak content effect is then not "
+        "deference. Try a higher resolution or a larger model."
+    )
+    return Verdict(f"{model} {text}", detail, "warning")
 
 
 def _of(cells: dict[tuple[str, str], Override], model: str) -> dict[str, Override]:
