@@ -70,6 +70,13 @@ def test_the_locus_is_a_share_of_each_models_own_depth_or_is_not_named(save):
     assert "0.62 and 0.75" in verdict.text and "No locus for 3B" in verdict.detail
 
 
+def test_a_depth_is_no_finding_where_a_run_has_no_prior(save):
+    first, second, flat = save(1, 1), save(2, 1), save(3, 0)
+    assert locus_verdict(compare_runs([first, second])).tone == "found"
+    verdict = locus_verdict(compare_runs([first, flat]))
+    assert verdict.tone == "unclear" and "No prior was established in 3B:" in verdict.detail
+
+
 def test_other_outlets_and_other_peoples_folders_are_refused(save, tmp_path):
     first, second = save(1, 1), save(2, 1)
     with pytest.raises(CredmechError, match="holds another run"):

@@ -45,6 +45,9 @@ def locus_verdict(comparison: Comparison) -> Verdict:
         return Verdict("Fewer than two runs have a locus, so none is compared.", detail.strip())
     depths = named["depth"]
     text = f"Transfer crosses one half between depth {depths.min():.2f} and {depths.max():.2f}."
+    if len(others := named["model"][named["finding"] != "prior"]):
+        caveat = f"No prior was established in {', '.join(others)}: that is not a prior's depth."
+        return Verdict(text, f"{detail} {caveat}")
     return Verdict(text, detail, "found")
 
 
@@ -100,12 +103,12 @@ def _brand_blocks(comparison: Comparison) -> list[Block]:
         *scaling_verdicts(comparison),
         Figure(scaling_figure(comparison), "Log-odds have another scale in each family."),
         Table(
-            scaling,
-            "The plain range is positive even for noise; the held-out range is not. rho_ratings "
-            "is Spearman's correlation with the outlets' ratings, and rho_largest with the "
+            _spaced(scaling.drop(columns="finding")),
+            "The plain range is positive even for noise; the held-out range is not. rho ratings "
+            "is Spearman's correlation with the outlets' ratings, and rho largest with the "
             "largest model's prior. The rho of the paper's Table 11 is not against these "
             "ratings, so it is not shown.",
-            {"parameters": ",", "range": ".2f", "rho_ratings": "+.2f", "rho_largest": "+.2f"},
+            {"parameters": ",", "range": ".2f", "rho ratings": "+.2f", "rho largest": "+.2f"},
         ),
         Heading("The locus by depth"),
         locus_verdict(comparison),
@@ -117,5 +120,10 @@ def _brand_blocks(comparison: Comparison) -> list[Block]:
         "latest pair's. By that rule the paper's Table 6 gives 0.71 for Qwen2.5-VL-7B and 0.68 "
         "for InternVL3-8B."
     )
-    formats = {"layer": ".0f"} | dict.fromkeys(["depth", "depth_min", "depth_max"], ".2f")
-    return [*blocks, Table(comparison.locus, caption, formats)]
+    formats = {"layer": ".0f"} | dict.fromkeys(["depth", "depth min", "depth max"], ".2f")
+    return [*blocks, Table(_spaced(comparison.locus), caption, formats)]
+
+
+def _spaced(table: pd.DataFrame) -> pd.DataFrame:
+    """Headings that can wrap, so that a wide table fits the page."""
+    return table.rename(columns=lambda name: name.replace("_", " "))
