@@ -24,6 +24,7 @@ SEEDS = 5
 TRAINING = {"k": 32, "expansion": 8, "steps": 300}
 POLES = ("positive", "negative")
 RANKED = 20
+LEAST_ARTICLES = 2
 
 # With one question the SAE would have fewer rows than latents, all nearly alike. These are
 # model-written, and short because each token is paid for on every page.
@@ -82,7 +83,7 @@ def find_poles(sae: SAE, states: Stream, rows: pd.DataFrame) -> dict[str, int]:
     target = masthead_effect(rows).reset_index(drop=True)
     features = pd.DataFrame(_encode(sae, states).numpy())
     articles = features.groupby(rows["article"].to_numpy()).any().sum()
-    features = features.loc[:, (features.nunique() > 1) & (articles > 1)]
+    features = features.loc[:, (features.nunique() > 1) & (articles >= LEAST_ARTICLES)]
     if features.empty or not varies(target):
         return {}
     r = features.corrwith(target)

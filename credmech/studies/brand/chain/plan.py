@@ -62,6 +62,7 @@ class Plan:
             **{kind: {n: asdict(q) for n, q in own.items()} for kind, own in asked.items()},
             "site_pair": self.pairs[0],
             "sae": {**features.TRAINING, "seeds": features.SEEDS, "questions": features.QUESTIONS},
+            "least_articles_a_feature": features.LEAST_ARTICLES,
             "strengths": steering.STRENGTHS,
             "random_directions": steering.RANDOM,
         }
