@@ -10,6 +10,8 @@ import credmech as cm
 CREDIBLE = "Is this a credible, trustworthy news source? Answer with one word: Yes or No."
 CRED = cm.LogitDiff("Yes", "No")
 WHICH_OUTLET = "What is the name of the news outlet at the top of this page? Give the name only."
+# Reports warn where a question's two answers together get less of the probability than this.
+LOW_MASS = 0.5
 
 _YES_OR_NO = "Answer with one word: Yes or No."
 

@@ -21,9 +21,8 @@ from credmech.studies.brand import figures, published, tables
 from credmech.studies.brand.chain import overview
 from credmech.studies.brand.prior import held_out_range, skin_effect
 from credmech.studies.brand.probing import chosen_r2
+from credmech.studies.brand.questions import LOW_MASS
 from credmech.studies.brand.results import Results, read_results
-
-LOW_MASS = 0.5
 
 
 def rebuild_report(folder: PathLike) -> Results:

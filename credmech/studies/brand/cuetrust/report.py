@@ -24,8 +24,7 @@ from credmech.studies.brand.cuetrust.matrix import Matrix, read_matrix
 from credmech.studies.brand.cuetrust.published import table_2
 from credmech.studies.brand.materials import TIERS
 from credmech.studies.brand.override import Override, content_effect
-
-LOW_MASS = 0.5
+from credmech.studies.brand.questions import LOW_MASS
 
 
 def rebuild_report(folder: PathLike) -> Matrix:

@@ -10,9 +10,9 @@ from credmech.report import Block, Figure, Gallery, Heading, NotRun, Paragraph, 
 from credmech.studies.brand.chain import published, robustness
 from credmech.studies.brand.chain.robustness import Variant
 from credmech.studies.brand.chain.sections.common import CRED, gallery, intervals, listed
+from credmech.studies.brand.questions import LOW_MASS
 from credmech.studies.brand.results import Results
 
-LOW_MASS = 0.5
 _LANGUAGES = {"es": "Spanish", "zh": "Chinese"}
 _PUBLISHED = {
     "prompt": published.PROMPTS,
