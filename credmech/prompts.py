@@ -1,25 +1,32 @@
 """What a model is asked, as plain data."""
 
-import hashlib
+import copy
+import io
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from PIL import Image, ImageOps
+import numpy as np
+import pandas as pd
+from PIL import Image
 
 from credmech.errors import CredmechError
+from credmech.images import ImageSource, freeze, source_digest
+from credmech.images import image_digest as image_digest
+from credmech.images import open_image as open_image
 from credmech.positions import RESERVED
+from credmech.store import digests
 
-ImageSource = str | os.PathLike[str] | Image.Image
 Message = dict[str, Any]
-MAX_PIXELS = 2**27
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Prompt:
     """A chat turn, rendered by the model's own template with the image first.
+
+    It holds copies of what it is given. Prompts are equal if they say the same and hold the same
+    pixels or name the same files.
 
     Args:
         text: The user's message, or a list of messages with `role` and `content`. A content is
@@ -41,14 +48,44 @@ class Prompt:
     chat: bool = True
 
     def __post_init__(self) -> None:
-        if taken := RESERVED & self.spans.keys():
-            raise CredmechError(f"A span cannot be called {min(taken)!r}: `at=` uses that name.")
+        if not isinstance(self.chat, bool | np.bool_):
+            raise _wrong_type("chat", "True or False", self.chat)
+        own = {
+            "text": _own_text(self.text),
+            "image": _own_images(self.image),
+            "system": None if self.system is None else _own_str("system", self.system),
+            "spans": _own_spans(self.spans),
+            "prefill": None if self.prefill is None else _own_str("prefill", self.prefill),
+            "chat": bool(self.chat),
+        }
+        vars(self).update(own)
         if not self.chat and (not isinstance(self.text, str) or self.system or self.prefill):
             raise CredmechError("Raw text (chat=False) takes no messages, system or prefill.")
-        if not isinstance(self.text, str) and (
-            not self.text or any(not isinstance(m, Mapping) or "role" not in m for m in self.text)
-        ):
-            raise CredmechError("A Prompt takes a str, or messages with 'role' and 'content'.")
+        roles = ["user"] if isinstance(self.text, str) else [m["role"] for m in self.text]
+        if self.image is not None and "user" not in roles:
+            raise CredmechError("An image needs a user message to go in.")
+
+    def __repr__(self) -> str:
+        unset = vars(Prompt(""))
+        given = [f"{k}={v!r}" for k, v in vars(self).items() if k != "text" and v != unset[k]]
+        return f"Prompt({', '.join([repr(self.text), *given])})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Prompt):
+            return NotImplemented
+        return self._plain(_image_name) == other._plain(_image_name)
+
+    def __hash__(self) -> int:
+        return hash((*self.texts(), *map(_image_name, self.images())))
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of `content()`."""
+        return digests.digest(self)
+
+    def content(self) -> dict[str, Any]:
+        """All that is asked, as plain data. An image is its digest; a file is read now for that."""
+        return self._plain(source_digest)
 
     def messages(self) -> list[Message]:
         """The whole conversation, prefill included, with every content as a list of parts."""
@@ -61,10 +98,8 @@ class Prompt:
         if self.prefill is not None:
             messages.append({"role": "assistant", "content": _parts(self.prefill)})
         if self.image is not None:
-            images = self.image if isinstance(self.image, list | tuple) else [self.image]
-            user = next((message for message in messages if message["role"] == "user"), None)
-            if user is None:
-                raise CredmechError("An image needs a user message to go in.")
+            images = self.image if isinstance(self.image, tuple) else [self.image]
+            user = next(message for message in messages if message["role"] == "user")
             user["content"][:0] = [{"type": "image", "image": image} for image in images]
         return messages
 
@@ -78,64 +113,148 @@ class Prompt:
         parts = (part for message in self.messages() for part in message["content"])
         return [part["text"] for part in parts if part["type"] == "text"]
 
+    def _plain(self, describe: Callable[[ImageSource], str]) -> dict[str, Any]:
+        messages = self.messages()
+        for message in messages:
+            for part in message["content"]:
+                if part["type"] == "image":
+                    part["image"] = describe(part["image"])
+        return {"messages": messages, "spans": dict(self.spans), "chat": self.chat}
 
-Prompts = Prompt | str | Iterable[Prompt | str]
+
+Prompts: TypeAlias = Prompt | str | Iterable[Prompt | str] | pd.DataFrame
 
 
 def as_prompts(prompts: Prompts) -> list[Prompt]:
     """A list of prompts from one or many; a plain str is raw text."""
-    given = [prompts] if isinstance(prompts, Prompt | str) else list(prompts)
+    given = list(iter_prompts(prompts))
     if not given:
         raise CredmechError("No prompts were given.")
-    for index, prompt in enumerate(given):
-        if not isinstance(prompt, Prompt | str):
+    return given
+
+
+def iter_prompts(prompts: Prompts) -> Iterator[Prompt]:
+    """`as_prompts` for more than fits in memory: each is checked as it is read."""
+    return (_as_prompt(index, item) for index, item in enumerate(_items(prompts)))
+
+
+def image_identity(prompt: Prompt) -> tuple[str, ...]:
+    """Equal for prompts that name the same files or hold the same pixels."""
+    return tuple(map(_image_name, prompt.images()))
+
+
+def _items(prompts: Any) -> Iterator[Any]:
+    if isinstance(prompts, Prompt | str):
+        return iter([prompts])
+    if isinstance(prompts, pd.DataFrame):
+        if list(prompts.columns).count("prompt") != 1:
             raise CredmechError(
-                f"Prompt {index} is a {type(prompt).__name__}; give a Prompt or a str."
+                f"A DataFrame of prompts needs one column 'prompt', and this has "
+                f"{list(prompts.columns)}. Pass the column that holds them, as in frame['text']."
             )
-    return [Prompt(prompt, chat=False) if isinstance(prompt, str) else prompt for prompt in given]
+        return iter(prompts["prompt"])
+    if isinstance(prompts, Mapping) and "input_ids" in prompts:
+        advice = "Pass the texts themselves, not the tokenizer's output."
+    elif isinstance(prompts, Mapping):
+        advice = "Pass a list, such as list(prompts.values()) or the entry that holds them."
+    elif isinstance(prompts, Set):
+        advice = "Results follow the order of the prompts, so pass a list, such as sorted(prompts)."
+    elif isinstance(prompts, bytes | bytearray | memoryview):
+        advice = "Decode it to a str."
+    elif isinstance(prompts, os.PathLike | io.IOBase):
+        advice = "cm.Source(path) reads the prompts in a file."
+    else:
+        try:
+            return iter(prompts)
+        except TypeError:
+            advice = "Pass a Prompt, a str, or a list of them."
+    raise CredmechError(f"A {type(prompts).__name__} is not a sequence of prompts. {advice}")
 
 
-def open_image(source: ImageSource) -> Image.Image:
-    """An image as a viewer shows it: upright, in 8-bit RGB, transparent parts on white."""
-    try:
-        if isinstance(source, Image.Image):
-            return _as_shown(source)
-        # Pillow warns of large images from a lower limit than ours.
-        quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
-        with quiet, Image.open(source) as image:
-            return _as_shown(image)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise CredmechError(f"Cannot read the image {source}: {error}") from error
+def _as_prompt(index: int, item: Any) -> Prompt:
+    if isinstance(item, Prompt):
+        return item
+    if isinstance(item, str):
+        return Prompt(item, chat=False)
+    advice = "give a Prompt or a str"
+    if isinstance(item, Mapping) and "role" in item:
+        advice += ". A conversation is one prompt: Prompt(messages)"
+    elif isinstance(item, Mapping):
+        advice += f". Of records with {list(item)}, pass one column, or cm.Source(records)"
+    raise CredmechError(f"Prompt {index} is a {type(item).__name__}; {advice}.")
 
 
-def image_digest(images: Sequence[Image.Image]) -> str:
-    """A key that is equal only for the same pixels in the same order."""
-    digest = hashlib.sha256()
-    for image in images:
-        digest.update(repr(image.size).encode())
-        digest.update(image.tobytes())
-    return digest.hexdigest()
-
-
-def _as_shown(image: Image.Image) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
-        raise OSError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow would clip these to white, not scale them.
-        image = image.point(lambda value: value / 257)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _image_name(image: ImageSource) -> str:
+    return freeze(image).digest if isinstance(image, Image.Image) else os.fspath(image)
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
     if content is None or isinstance(content, str):
         return [{"type": "text", "text": content or ""}]
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in ("text", "image") or kind not in part:
-            raise CredmechError(
-                f"Cannot use the message part {part!r}: give {{'type': 'text', 'text': ...}} or "
-                "{'type': 'image', 'image': a path or a PIL image}."
-            )
     return [dict(part) for part in content]
+
+
+def _own_text(text: Any) -> str | list[Message]:
+    if isinstance(text, str):
+        return _own_str("text", text)
+    if not (
+        isinstance(text, Sequence)
+        and text
+        and all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in text)
+    ):
+        raise _wrong_type("text", "a str, or messages with 'role' and 'content'", text)
+    return [
+        {key: _own_content(v) if key == "content" else copy.deepcopy(v) for key, v in m.items()}
+        for m in text
+    ]
+
+
+def _own_content(content: Any) -> str | list[dict[str, Any]] | None:
+    if content is None or isinstance(content, str):
+        return content
+    if not isinstance(content, Sequence):
+        raise _wrong_type("message content", "a str or a list of parts", content)
+    return [_own_part(part) for part in content]
+
+
+def _own_part(part: Any) -> dict[str, Any]:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind not in ("text", "image") or kind not in part:
+        raise CredmechError(
+            f"Cannot use the message part {part!r:.200}: give {{'type': 'text', 'text': ...}} or "
+            "{'type': 'image', 'image': a path or a PIL image}."
+        )
+    own = _own_str("text", part["text"]) if kind == "text" else _own_image(part["image"])
+    return copy.deepcopy({**part, kind: own})
+
+
+def _own_images(image: Any) -> ImageSource | tuple[ImageSource, ...] | None:
+    if isinstance(image, list | tuple):
+        return tuple(map(_own_image, image))
+    return None if image is None else _own_image(image)
+
+
+def _own_image(image: Any) -> ImageSource:
+    if not isinstance(image, str | os.PathLike | Image.Image):
+        raise _wrong_type("image", "a path or a PIL image", image)
+    return freeze(image) if isinstance(image, Image.Image) else image
+
+
+def _own_spans(spans: Any) -> dict[str, str]:
+    if not isinstance(spans, Mapping):
+        raise _wrong_type("spans", "a dict from names to pieces of its text", spans)
+    if taken := RESERVED & spans.keys():
+        raise CredmechError(f"A span cannot be called {min(taken)!r}: `at=` uses that name.")
+    return {_own_str("span name", k): _own_str(f"span {k!r}", v) for k, v in spans.items()}
+
+
+def _own_str(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _wrong_type(name, "a str", value)
+    return str.__str__(value)  # A plain str, also of numpy's strings and of enums.
+
+
+def _wrong_type(name: str, wanted: str, value: Any) -> CredmechError:
+    return CredmechError(
+        f"A Prompt's {name} must be {wanted}, not the {type(value).__name__} {value!r:.80}."
+    )

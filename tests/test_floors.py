@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "credmech"
 FLOORS = [
     {"errors", "display", "stats", "plots", "report", "store"},
-    {"model", "prompts", "positions", "edits", "readouts", "activations"},
+    {"model", "prompts", "positions", "edits", "readouts", "activations", "images", "bit_depth"},
     {"engine"},
     {"scoring", "caching", "streaming", "collecting", "sources", "generation"},
     {"patching", "directions", "probes", "sae", "checking"},

@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from PIL import Image
 
 import credmech as cm
-from credmech.prompts import open_image
 from tests import reference
 from tests.reference import picture
 from tests.support import NOTE, TEXTS, close, direction, fresh, shared
@@ -239,21 +237,6 @@ def test_nothing_is_truncated_to_the_context():
 def test_prompts_that_a_model_cannot_take_are_refused(name, prompts, message):
     with pytest.raises(cm.CredmechError, match=message):
         cm.score(shared(name), prompts, YES_NO)
-
-
-def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    picture(0, (40, 20)).save(tmp_path / "turned.jpg", exif=exif)
-    assert open_image(tmp_path / "turned.jpg").size == (20, 40)
-    assert open_image(Image.new("RGBA", (2, 2), (0, 0, 0, 0))).getpixel((0, 0)) == (255, 255, 255)
-    assert open_image(Image.new("I;16", (2, 2), 128 * 257)).getpixel((0, 0)) == (128, 128, 128)
-
-
-def test_an_image_past_the_limit_is_refused_before_it_is_decoded(tmp_path):
-    Image.new("1", (12000, 12000)).save(tmp_path / "huge.png")
-    with pytest.raises(cm.CredmechError, match=r"huge\.png: 12000×12000 is over the limit"):
-        open_image(tmp_path / "huge.png")
 
 
 def test_the_date_in_a_template_can_be_fixed_so_that_a_run_resumes_on_another_day():
