@@ -1,8 +1,6 @@
 """Let a model reply, with edits in force."""
 
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,26 +10,10 @@ from credmech.engine import Engine, Row, check_edits, place, windows
 from credmech.engine.decode import Decoding
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.reply import Reply, read_reply, stop_tokens
 from credmech.prompts import Prompts, as_prompts
 
 Label = TypeVar("Label")
-_OPENS = r"<think>|<\|channel\|>analysis|<\|channel>thought"
-_CLOSES = r"</think>|<\|channel\|>final<\|message\|>|<channel\|>"
-
-
-@dataclass(frozen=True)
-class Reply:
-    """One reply. `text` leaves out control tokens, and `token_ids` the token that ended it.
-
-    `finished` is False if it was cut off. `thinking` is True if it ended inside a thinking block
-    that the model opened, and `answer` is the text after any such block.
-    """
-
-    text: str
-    token_ids: tuple[int, ...]
-    finished: bool
-    thinking: bool
-    answer: str
 
 
 def generate(
@@ -72,7 +54,7 @@ def replies(
     if not temperature >= 0 or (temperature and (seed is None or seed < 0)):
         raise CredmechError("Sampling needs a seed of 0 or more, and a temperature above 0.")
     checked = {label: check_edits(model, edits, len(given)) for label, edits in conditions.items()}
-    stops = _stop_tokens(model)
+    stops = stop_tokens(model)
     found: dict[tuple[Label, int], Reply] = {}
     # Replies are slow enough that smaller windows keep the progress bar moving.
     for window in windows(model, [[prompt] for prompt in given], rows=4 * len(checked)):
@@ -85,26 +67,6 @@ def replies(
                 cells.append((label, index))
                 seeds.append(int(np.random.SeedSequence([seed or 0, index]).generate_state(1)[0]))
         decoding = Decoding(max_new_tokens, stops, temperature, seeds if temperature else ())
-        for cell, outcome in zip(cells, engine.generate(rows, decoding), strict=True):
-            found[cell] = _reply(model, outcome.value.tolist(), stops)
+        for cell, row, outcome in zip(cells, rows, engine.generate(rows, decoding), strict=True):
+            found[cell] = read_reply(model, row.prompt, outcome.value.tolist(), stops)
     return {label: [found[label, index] for index in range(len(given))] for label in checked}
-
-
-def _stop_tokens(model: Model) -> frozenset[int]:
-    configured = getattr(model.hf.generation_config, "eos_token_id", None)
-    listed = configured if isinstance(configured, list | tuple) else [configured]
-    return frozenset(t for t in [*listed, model.tokenizer.eos_token_id] if t is not None)
-
-
-def _reply(model: Model, ids: list[int], stops: frozenset[int]) -> Reply:
-    finished = ids[-1] in stops
-    ids = ids[:-1] if finished else ids
-    text = model.tokenizer.decode(ids, skip_special_tokens=True)
-    whole = model.tokenizer.decode(ids)
-    *thought, last = re.split(_CLOSES, whole)
-    thinking = re.search(_OPENS, last) is not None
-    answer = text
-    if thought or thinking:
-        tail = model.tokenizer(re.split(_OPENS, last)[0], add_special_tokens=False)["input_ids"]
-        answer = model.tokenizer.decode(tail, skip_special_tokens=True)
-    return Reply(text, tuple(ids), finished, thinking, answer)

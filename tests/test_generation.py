@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.generation import _reply
+from credmech.model.reply import read_reply
 from tests import reference
 from tests.reference import adding
 from tests.support import TEXTS, direction, fresh, prompt, shared, taking
@@ -85,5 +85,6 @@ def test_samples_follow_the_models_distribution():
 )
 def test_a_thought_is_kept_apart_from_the_answer(text, thinking, answer):
     model = shared("qwen3_5")
-    reply = _reply(model, reference.tiny("qwen3_5").ids(text), frozenset())
+    asked = model.encoder.encode(cm.Prompt("Where?"))
+    reply = read_reply(model, asked, reference.tiny("qwen3_5").ids(text), frozenset())
     assert (reply.thinking, reply.answer, reply.finished) == (thinking, answer, False)

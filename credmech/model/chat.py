@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -12,6 +13,8 @@ from credmech.errors import CredmechError
 from credmech.prompts import Message
 
 _MARK = "\ue000mark\ue001"
+_NEXT = "\ue000next\ue001"
+_THOUGHT = "\ue000thought\ue001"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OPEN_THOUGHT = re.compile(r"<(think|thinking|thought|reasoning)>\s*$")
 
@@ -23,6 +26,18 @@ class Rendered:
     text: str
     lead: str = ""
     prefill: str = ""
+
+
+@dataclass(frozen=True)
+class TurnEnds:
+    """What a template writes after an answer: control tokens, or else plain text."""
+
+    tokens: frozenset[int] = frozenset()
+    texts: frozenset[str] = frozenset()
+
+    def find(self, reply: str) -> int | None:
+        """Where one of the plain texts first occurs in a reply."""
+        return min((reply.index(text) for text in self.texts if text in reply), default=None)
 
 
 class Template:
@@ -42,6 +57,7 @@ class Template:
         self.variables = defaults | dict(variables)
         self._pinned = _CLOCK.sub(self._dated, source)
         self._takes_parts = processor is not tokenizer
+        self._tokenizer = tokenizer
 
     def render(self, messages: list[Message]) -> Rendered:
         """The text that the model reads before the first token of its answer."""
@@ -70,6 +86,34 @@ class Template:
             return start if start >= 0 and rendered.startswith(piece, start) else -1
         return rendered.find(piece)
 
+    @cached_property
+    def turn_ends(self) -> TurnEnds:
+        """How the template ends the assistant's turn, as the last one or before the user's next."""
+        if self.source is None:
+            return TurnEnds()
+        ask, answer = _message("user", "Hello"), _message("assistant", _MARK)
+        last = self._between([ask, answer], _MARK, _NEXT)
+        earlier = self._between([ask, answer, _message("user", _NEXT)], _MARK, _NEXT)
+        # GPT-OSS ends an earlier turn with the token that also ends a thought within a turn.
+        thinker = {**answer, "thinking": _THOUGHT, "reasoning_content": _THOUGHT}
+        within = self._between([ask, thinker], _THOUGHT, _MARK)
+        controls = self._tokenizer.get_added_vocab()
+        tokens, texts = set(), set()
+        for ending in filter(str.strip, (last, earlier)):
+            found = [name for name in controls if name.strip() and ending.lstrip().startswith(name)]
+            if not found:
+                texts.add(ending.rstrip())
+            elif (name := max(found, key=len)) not in within:
+                tokens.add(controls[name])
+        return TurnEnds(frozenset(tokens), frozenset(texts))
+
+    def _between(self, messages: list[Message], start: str, stop: str) -> str:
+        """What the template writes from one mark to another, or to its end."""
+        try:
+            return self._apply(messages).partition(start)[2].partition(stop)[0]
+        except (TemplateError, TypeError):  # A template need not take every conversation.
+            return ""
+
     def _dated(self, call: re.Match[str]) -> str:
         """A template's call for today's date as a constant, so that midnight changes no prompt."""
         try:
@@ -97,7 +141,7 @@ class Template:
 
     def _answer_start(self, messages: list[Message], opening: str) -> tuple[str, str]:
         """Compare the generation prompt with how the template writes out a finished answer."""
-        answer = {"role": "assistant", "content": [{"type": "text", "text": _MARK}]}
+        answer = _message("assistant", _MARK)
         before, found, _ = self._apply([*messages, answer]).partition(_MARK)
         if found and before.startswith(opening) and not _OPEN_THOUGHT.search(before):
             text = opening + before[len(opening) :].rstrip(" ")
@@ -121,6 +165,10 @@ class Template:
         if self._takes_parts:
             return [{"type": "image"} if part["type"] == "image" else part for part in parts]
         return "".join(part["text"] for part in parts)
+
+
+def _message(role: str, text: str) -> Message:
+    return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
 def _marked(part: dict[str, Any], piece: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from credmech.activations import Activations
 from credmech.errors import CredmechError
-from credmech.model import batch, hooks, identity
+from credmech.model import batch, hooks, identity, spelling
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
 from credmech.model.head import read_in_fp32
@@ -120,8 +120,15 @@ class Model:
         return self.spell(self.encoder.encode(as_prompts(prompt)[0]).ids)
 
     def spell(self, ids: Iterable[int]) -> list[str]:
-        """Each token id as a string."""
+        """Each token id as a string, decoded alone."""
         return [self.tokenizer.decode([token]) for token in ids]
+
+    def spell_text(self, ids: Iterable[int]) -> list[str]:
+        """Running text as one string a token, which join to the decoded text.
+
+        A character that takes several tokens goes to the last of them.
+        """
+        return spelling.spell_text(self.tokenizer, ids)
 
     def positions(self, prompt: Prompt | str, at: At) -> list[int]:
         """The indices of the tokens that `at` names in a prompt."""

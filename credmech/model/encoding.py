@@ -1,12 +1,9 @@
 """Turn a prompt and its answers into exactly the tokens that the model would be given."""
 
-import copy
-import os
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,10 +11,11 @@ import torch
 from torch import Tensor
 
 from credmech.errors import CredmechError
+from credmech.images import image_digest, image_size, open_image
 from credmech.model.chat import Rendered, Template
-from credmech.model.torch_hooks import override
+from credmech.model.processing import Processing, Shown
 from credmech.positions import Tokens
-from credmech.prompts import Prompt, image_digest, open_image
+from credmech.prompts import Prompt, image_identity
 
 _TAIL = 48
 _LONGEST_TOKEN = 256
@@ -25,13 +23,18 @@ _LONGEST_TOKEN = 256
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Tokens):
-    """One prompt as the model's inputs, unbatched and unpadded."""
+    """One prompt as the model's inputs, unbatched and unpadded.
+
+    `tail` is the end of its text. `lead` is the space that is due before an answer, and None for
+    raw text. `prefill` is the start of the assistant's turn, if the prompt gives one.
+    """
 
     tail: str = ""
     lead: str | None = None
     image_key: str | None = None
     per_token: Mapping[str, Tensor] = field(default_factory=dict)
     visual: Mapping[str, Any] = field(default_factory=dict)
+    prefill: str = ""
 
     @property
     def first_cut(self) -> int:
@@ -39,22 +42,6 @@ class Encoded(Tokens):
         if self.image_key is None:
             return 1
         return self.spans["image"][-1] + 2 if "image" in self.spans else len(self.ids)
-
-
-@dataclass
-class Shown:
-    """A prompt's images, opened, with what the image processor made of them once it has."""
-
-    images: list[Any]
-    key: str
-    processed: Any = None
-
-
-def image_identity(prompt: Prompt) -> tuple[object, ...]:
-    """Equal for prompts that name the same files or hold the same PIL images."""
-    return tuple(
-        os.fspath(i) if isinstance(i, str | os.PathLike) else id(i) for i in prompt.images()
-    )
 
 
 class Encoder:
@@ -71,6 +58,7 @@ class Encoder:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.template = Template(processor, self.tokenizer, template_kwargs)
         self.image_kwargs = dict(image_kwargs)
+        self.processing = Processing(processor, self.image_kwargs)
         self.sees_images = getattr(processor, "image_processor", None) is not None
         text = config.get_text_config()
         self.context = getattr(text, "max_position_embeddings", getattr(text, "max_seq_len", None))
@@ -96,46 +84,39 @@ class Encoder:
 
         Prompts that are given the same `shown` have each image opened and processed once.
         """
-        quoted = textwrap.shorten(" ".join(prompt.texts())[:400], 70, placeholder="...")
-        label = f"{role} {index} ({quoted!r})"
-        characters = sum(map(len, prompt.texts()))
-        if self.context is not None and characters > _LONGEST_TOKEN * self.context:
-            raise CredmechError(f"Too long for the context of {self.context} tokens: {label}.")
-        sources = prompt.images()
-        if sources and not self.sees_images:
-            raise CredmechError(f"This is a text-only model, and {label} has an image.")
-        rendered = self._render(prompt, label)
-        special = self._adds_special_tokens(prompt, rendered.text)
-        spans = self._character_spans(prompt, rendered, label)
-        plain = self.tokenizer(
-            rendered.text, add_special_tokens=special, return_offsets_mapping=bool(spans)
-        )
-        ids, inputs, key = plain["input_ids"], {}, None
-        if sources:
-            shown = {} if shown is None else shown
+        shown = {} if shown is None else shown
+        inputs: dict[str, Any] = {}
+
+        def expand(text: str, special: bool, label: str) -> list[int]:
             if (identity := image_identity(prompt)) not in shown:
-                images = [open_image(source) for source in sources]
+                images = [open_image(source) for source in prompt.images()]
                 shown[identity] = Shown(images, image_digest(images))
-            key = shown[identity].key
-            inputs = self.process(rendered.text, shown[identity], special=special, label=label)
-            ids = inputs.pop("input_ids")[0].tolist()
+            found = self.processing.inputs(text, shown[identity], special=special, label=label)
+            inputs.update(found)
             inputs.pop("attention_mask", None)
-        if not ids:
-            raise CredmechError(f"There are no tokens in {label}.")
-        self.require_fit(label, len(ids))
-        positions = {
-            name: _tokens_of(span, plain, ids, name, label) for name, span in spans.items()
-        }
-        if sources and (found := [i for i, token in enumerate(ids) if token == self.image_id]):
-            positions["image"] = found
+            return inputs.pop("input_ids")[0].tolist()
+
+        encoded = self._tokenize(prompt, index, role, expand)
+        if not (identity := image_identity(prompt)):
+            return encoded
         per_token = {
             name: inputs.pop(name)[0]
             for name in list(inputs)
             if name.endswith("token_type_ids") or name == "cross_attention_mask"
         }
-        lead = rendered.lead if prompt.chat else None
-        tail = rendered.text[-_TAIL:]
-        return Encoded(label, tuple(ids), positions, tail, lead, key, per_token, inputs)
+        return replace(encoded, image_key=shown[identity].key, per_token=per_token, visual=inputs)
+
+    def outline(self, prompt: Prompt, index: int = 0, role: str = "prompt") -> Encoded:
+        """`encode` without the images' inputs, to check a prompt cheaply. It cannot be run.
+
+        Only the headers of image files are read.
+        """
+
+        def expand(text: str, special: bool, label: str) -> list[int]:
+            sizes = [image_size(source) for source in prompt.images()]
+            return self.processing.ids(text, sizes, special=special, label=label)
+
+        return self._tokenize(prompt, index, role, expand)
 
     def answer(self, prompt: Encoded, answer: str) -> tuple[int, ...]:
         """An answer's tokens: literal after raw text, and in a chat as the template writes them."""
@@ -152,6 +133,36 @@ class Encoder:
             raise CredmechError(
                 f"Too long for the context of {self.context} tokens: {label} takes {length}."
             )
+
+    def _tokenize(
+        self, prompt: Prompt, index: int, role: str, expand: Callable[[str, bool, str], list[int]]
+    ) -> Encoded:
+        """All but the images' inputs. `expand` gives the ids of a text that has images."""
+        texts, has_images = prompt.texts(), bool(prompt.images())
+        quoted = textwrap.shorten(" ".join(texts)[:400], 70, placeholder="...")
+        label = f"{role} {index} ({quoted!r})"
+        if self.context is not None and sum(map(len, texts)) > _LONGEST_TOKEN * self.context:
+            raise CredmechError(f"Too long for the context of {self.context} tokens: {label}.")
+        if has_images and not self.sees_images:
+            raise CredmechError(f"This is a text-only model, and {label} has an image.")
+        rendered = self._render(prompt, label)
+        special = self._adds_special_tokens(prompt, rendered.text)
+        spans = self._character_spans(prompt, rendered, label)
+        plain = self.tokenizer(
+            rendered.text, add_special_tokens=special, return_offsets_mapping=bool(spans)
+        )
+        ids = expand(rendered.text, special, label) if has_images else plain["input_ids"]
+        if not ids:
+            raise CredmechError(f"There are no tokens in {label}.")
+        self.require_fit(label, len(ids))
+        positions = {
+            name: _tokens_of(span, plain, ids, name, label) for name, span in spans.items()
+        }
+        if has_images and (found := [i for i, token in enumerate(ids) if token == self.image_id]):
+            positions["image"] = found
+        lead = rendered.lead if prompt.chat else None
+        tail = rendered.text[-_TAIL:]
+        return Encoded(label, tuple(ids), positions, tail, lead, prefill=rendered.prefill)
 
     def _render(self, prompt: Prompt, label: str) -> Rendered:
         for message in prompt.messages():
@@ -189,35 +200,12 @@ class Encoder:
         bos = self.tokenizer.bos_token
         return self.processor is not self.tokenizer and not (bos and text.startswith(bos))
 
-    def process(self, text: str, shown: Shown, *, special: bool, label: str) -> dict[str, Any]:
-        """Call the processor on one text and its images."""
-        options = {} if special else {"add_special_tokens": False}
-        preprocess = self.processor.image_processor.preprocess
-
-        def once(*args: Any, **kwargs: Any) -> Any:
-            shown.processed = shown.processed or preprocess(*args, **kwargs)
-            return copy.copy(shown.processed)
-
-        try:
-            with ExitStack() as stack:
-                override(stack, self.processor.image_processor, "preprocess", once)
-                inputs = self.processor(
-                    text=[text],
-                    images=[shown.images],
-                    return_tensors="pt",
-                    **options,
-                    **self.image_kwargs,
-                )
-        except ValueError as error:
-            raise CredmechError(f"The processor refuses {label}: {error}") from error
-        return dict(inputs)
-
     def _character_spans(
         self, prompt: Prompt, rendered: Rendered, label: str
     ) -> dict[str, tuple[int, int]]:
         spans = {}
         for name, piece in prompt.spans.items():
-            if not isinstance(piece, str) or not piece.strip():
+            if not piece.strip():
                 raise CredmechError(f"The span {name!r} of {label} is empty.")
             count = sum(len(re.findall(f"(?={re.escape(piece)})", text)) for text in prompt.texts())
             if count != 1:

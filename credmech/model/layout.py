@@ -11,7 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.model.encoding import Encoder, Shown
+from credmech.model.encoding import Encoder
+from credmech.model.processing import Shown
 
 
 def image_regions(
@@ -36,7 +37,9 @@ def token_centres(encoder: Encoder, size: tuple[int, int], tokens: int) -> Float
     )
     ramp = Image.fromarray((np.stack([y, x, np.ones_like(x)], -1) * 255).round().astype(np.uint8))
     text = encoder.processor.image_token
-    inputs = encoder.process(text, Shown([ramp], ""), special=False, label="an image of this size")
+    inputs = encoder.processing.inputs(
+        text, Shown([ramp], ""), special=False, label="an image of this size"
+    )
     shape = _token_grid(encoder.processor.image_processor, inputs)
     if shape is not None and math.prod(shape) == tokens:
         return torch.cartesian_prod(*((torch.arange(n) + 0.5) / n for n in shape))

@@ -11,7 +11,8 @@ from PIL import Image
 
 from credmech import report
 from credmech.errors import CredmechError
-from credmech.prompts import Prompts, as_prompts, open_image
+from credmech.images import open_image
+from credmech.prompts import Prompts, as_prompts
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data
 from credmech.store.activations import ActivationStore
@@ -116,6 +117,8 @@ def _in_context(store: ActivationStore, prompt: int, row: int) -> str:
     if len(stored.tokens) < 2:
         return stored.text
     at, tokens = row - store.starts[prompt], stored.tokens
+    # A character that takes several tokens is stored with the last of them.
+    at = next((i for i in range(at, len(tokens)) if tokens[i]), at)
     # An image is a long run of one placeholder token, which would crowd out the rest.
     before, after = (
         "".join(token for i, token in enumerate(part) if part[i : i + 3] != [token] * 3)

@@ -1,0 +1,44 @@
+"""Tokens as text, decoded in their context.
+
+Alone, a SentencePiece token loses its leading space, and a token that holds part of a character
+decodes to U+FFFD.
+"""
+
+from collections.abc import Iterable, Sequence
+from os.path import commonprefix
+from typing import Any
+
+_PART_OF_A_CHARACTER = "\ufffd"
+
+
+def spell_text(tokenizer: Any, ids: Iterable[int]) -> list[str]:
+    """One string a token, which join to the decoded text.
+
+    A character that takes several tokens goes to the last of them.
+    """
+    ids = [int(token) for token in ids]
+    whole = tokenizer.decode(ids)
+    pieces: list[str] = []
+    # ids[:settled] spell whole[:offset]; ids[context:settled] are decoded again as context.
+    context = settled = offset = given = 0
+    before = ""
+    for stop in range(1, len(ids)):
+        new = tokenizer.decode(ids[context:stop])[len(before) :]
+        agreed = commonprefix([new, whole[offset : offset + len(new)]])
+        end = max(given, offset + len(agreed))
+        pieces.append(whole[given:end])
+        given = end
+        if new and agreed == new and not new.endswith(_PART_OF_A_CHARACTER):
+            context, settled, offset = settled, stop, offset + len(new)
+            before = tokenizer.decode(ids[context:settled])
+    return [*pieces, whole[given:]] if ids else []
+
+
+def continuation(tokenizer: Any, context: Sequence[int], ids: Sequence[int]) -> str:
+    """The text that `ids` add to `context`, without control tokens."""
+    before = tokenizer.decode(list(context), skip_special_tokens=True)
+    whole = tokenizer.decode([*context, *ids], skip_special_tokens=True)
+    if whole.startswith(before):
+        return whole[len(before) :]
+    # A character that is cut off spoils the whole run of byte tokens that it ends.
+    return tokenizer.decode(list(ids), skip_special_tokens=True)
