@@ -21,7 +21,7 @@ _OPEN_THOUGHT = re.compile(r"<(think|thinking|thought|reasoning)>\s*$")
 
 @dataclass(frozen=True)
 class Rendered:
-    """A prompt's text. `lead` is the space that the template puts before an answer, if any."""
+    """A prompt's text. `lead` is a space that the template or the prefill leaves to the answer."""
 
     text: str
     lead: str = ""
@@ -67,10 +67,11 @@ class Template:
             messages = messages[:-1]
         opening = self._whole(messages)
         text, lead = self._answer_start(messages, opening)
-        if not prefill.strip():
+        if not (prefill := prefill.lstrip(" ")):
             return Rendered(text, lead)
-        prefill = prefill.strip(" ")
-        return Rendered(text + lead + prefill, "" if prefill[-1].isspace() else " ", prefill)
+        # A last space belongs to the answer's first token.
+        kept = prefill.removesuffix(" ")
+        return Rendered(text + lead + kept, prefill[len(kept) :], kept)
 
     def offset(self, messages: list[Message], rendered: str, piece: str) -> int:
         """Where a piece that occurs once in the messages lies in `rendered`, or -1.
@@ -148,7 +149,9 @@ class Template:
             return text, before[len(text) :]
         if thought := _OPEN_THOUGHT.search(opening):
             return f"{opening}\n</{thought[1]}>\n\n", ""
-        return opening, " " if found and before.endswith(" ") and opening.endswith(":") else ""
+        # The two differ further up, as where a template moves the system message.
+        spaced = found and opening[-1:].strip() and before.endswith(opening[-1] + " ")
+        return opening, " " if spaced else ""
 
     def _apply(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
         shown = [{**message, "content": self._content(message)} for message in messages]

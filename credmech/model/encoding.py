@@ -1,5 +1,6 @@
 """Turn a prompt and its answers into exactly the tokens that the model would be given."""
 
+import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from credmech.errors import CredmechError
 from credmech.images import image_digest, image_size, open_image
 from credmech.model.chat import Rendered, Template
 from credmech.model.processing import Processing, Shown
+from credmech.model.spacing import has_space
 from credmech.positions import Tokens
 from credmech.prompts import Prompt, image_identity
 
@@ -25,8 +27,8 @@ _LONGEST_TOKEN = 256
 class Encoded(Tokens):
     """One prompt as the model's inputs, unbatched and unpadded.
 
-    `tail` is the end of its text. `lead` is the space that is due before an answer, and None for
-    raw text. `prefill` is the start of the assistant's turn, if the prompt gives one.
+    `tail` is the end of its text. `lead` is a space that the template or the prefill leaves to
+    the answer, and None for raw text. `prefill` is the given start of the assistant's turn.
     """
 
     tail: str = ""
@@ -50,7 +52,7 @@ class Encoder:
     def __init__(
         self,
         processor: Any,
-        config: Any,
+        hf: Any,
         image_kwargs: Mapping[str, Any],
         template_kwargs: Mapping[str, Any],
     ) -> None:
@@ -60,9 +62,10 @@ class Encoder:
         self.image_kwargs = dict(image_kwargs)
         self.processing = Processing(processor, self.image_kwargs)
         self.sees_images = getattr(processor, "image_processor", None) is not None
-        text = config.get_text_config()
+        self._hf = hf
+        self._config = text = hf.config.get_text_config()
         self.context = getattr(text, "max_position_embeddings", getattr(text, "max_seq_len", None))
-        self.image_id = getattr(config, "image_token_id", None)
+        self.image_id = getattr(hf.config, "image_token_id", None)
         controls = {
             token.content
             for token in self.tokenizer.added_tokens_decoder.values()
@@ -71,6 +74,7 @@ class Encoder:
         self._controls = _any_of(controls)
         placeholders = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video")]
         self._placeholders = _any_of({str(token) for token in placeholders if token})
+        self._keeps_newlines = "\n" in self.tokenizer.decode(self._bare("a\nb"))
         self._answer = lru_cache(maxsize=4096)(self._tokenize_answer)
 
     def encode(
@@ -119,11 +123,13 @@ class Encoder:
         return self._tokenize(prompt, index, role, expand)
 
     def answer(self, prompt: Encoded, answer: str) -> tuple[int, ...]:
-        """An answer's tokens: literal after raw text, and in a chat as the template writes them."""
-        if not isinstance(answer, str) or not (answer if prompt.lead is None else answer.strip()):
+        """An answer's tokens: literal after raw text, and in a chat spaced as ordinary text is."""
+        is_chat = prompt.lead is not None
+        if not isinstance(answer, str) or not (answer.strip(" ") if is_chat else answer):
             raise CredmechError(f"The answer for {prompt.label} must be some text, not {answer!r}.")
-        text = answer if prompt.lead is None else prompt.lead + answer.lstrip(" ")
-        ids = self._answer(prompt.tail, text)
+        text = _space_before(prompt, answer) + answer.lstrip(" ") if is_chat else answer
+        ids = self._answer(prompt.tail, text, len(self.tokenizer))
+        self._require_embedded(f"the answer {answer!r}", ids)
         self.require_fit(f"{prompt.label} with its answer", len(prompt.ids) + len(ids) - 1)
         return ids
 
@@ -132,6 +138,17 @@ class Encoder:
         if self.context is not None and length > self.context:
             raise CredmechError(
                 f"Too long for the context of {self.context} tokens: {label} takes {length}."
+            )
+
+    def _require_embedded(self, label: str, ids: Sequence[int]) -> None:
+        if max(ids) < (getattr(self._config, "vocab_size", None) or math.inf):
+            return
+        rows = len(self._hf.get_input_embeddings().weight)
+        if beyond := [token for token in ids if token >= rows and token != self.image_id]:
+            raise CredmechError(
+                f"The token {self.tokenizer.decode(beyond[:1])!r} in {label} has the id "
+                f"{beyond[0]}, and the model's embedding has only {rows} rows. After adding "
+                "tokens, call resize_token_embeddings(len(tokenizer)) on the model, and wrap it."
             )
 
     def _tokenize(
@@ -155,6 +172,7 @@ class Encoder:
         if not ids:
             raise CredmechError(f"There are no tokens in {label}.")
         self.require_fit(label, len(ids))
+        self._require_embedded(label, ids)
         positions = {
             name: _tokens_of(span, plain, ids, name, label) for name, span in spans.items()
         }
@@ -188,9 +206,9 @@ class Encoder:
             )
         rendered = self.template.render(prompt.messages())
         text = rendered.text
-        if text.endswith(" ") and not self._keeps(text[-_TAIL:], "Yes"):
+        if text.endswith(" ") and not rendered.prefill and not self._keeps(text[-_TAIL:], "Yes"):
             # The template's closing space would merge into the answer's first token.
-            return Rendered(text[:-1], " ", rendered.prefill)
+            return Rendered(text[:-1], " ")
         return rendered
 
     def _adds_special_tokens(self, prompt: Prompt, text: str) -> bool:
@@ -230,14 +248,33 @@ class Encoder:
         before = self._bare(tail)
         return self._bare(tail + answer)[: len(before)] == before
 
-    def _tokenize_answer(self, tail: str, answer: str) -> tuple[int, ...]:
-        """Tokenize in context, since a SentencePiece tokenizer gives lone text a leading space."""
-        context = next((c for c in (tail, "\n") if self._keeps(c, answer)), "")
+    def _tokenize_answer(self, tail: str, answer: str, n_tokens: int) -> tuple[int, ...]:
+        """Tokenize in context, since a SentencePiece tokenizer gives lone text a leading space.
+
+        `n_tokens` keeps the cache of this method from outlasting a change to the vocabulary.
+        """
+        # Where the answer would merge with the prompt's last token, another context stands in.
+        contexts = (tail, "\n", "0", "a") if self._keeps_newlines else (tail, "0", "a")
+        context = next((c for c in contexts if self._keeps(c, answer)), "")
         ids = tuple(self._bare(context + answer)[len(self._bare(context)) :])
         unknown = self.tokenizer.unk_token
         if not ids or (self.tokenizer.unk_token_id in ids and unknown not in answer):
             raise CredmechError(f"The tokenizer cannot spell the answer {answer!r}.")
         return ids
+
+
+def _space_before(prompt: Encoded, answer: str) -> str:
+    if prompt.lead or not prompt.prefill:
+        return prompt.lead or ""
+    spaced = has_space(prompt.prefill, answer.lstrip(" "))
+    if spaced is None and not answer.startswith(" "):
+        raise CredmechError(
+            f"Cannot tell whether a space comes between the prefill of {prompt.label}, which ends "
+            f"in {prompt.prefill[-20:]!r}, and the answer {answer!r}. For a space, end the prefill "
+            f"with one. For none, move {prompt.prefill.split()[-1][-20:]!r} from the prefill to "
+            "the start of each answer."
+        )
+    return "" if spaced is False else " "
 
 
 def _any_of(tokens: set[str]) -> re.Pattern[str]:

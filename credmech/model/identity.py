@@ -8,23 +8,31 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
+from credmech.model.adapters import adapter_configs, adapter_state, base_modules
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
 from credmech.prompts import Prompt
 
 _NOT_RESULTS = ("_name_or_path", "transformers_version", "use_cache")
+_NOT_RESULTS_OF_ADAPTERS = (
+    "base_model_name_or_path",
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+)
 
 
 def sketch(anatomy: Anatomy) -> dict[str, tuple[float, ...]]:
     """A few weights of the embedding, and of the first, middle and last block's largest matrix.
 
     Quantised matrices are left out, and so is all of a bridge whose weights may be rewritten.
+    Adapters are too, so that what was found on the base model can be used with them on or off.
     """
-    embedding = anatomy.hf.get_input_embeddings()
+    embedding = next(base_modules(anatomy.hf.get_input_embeddings()))
     modules = {"embedding": getattr(embedding, "original_component", embedding)}
     if anatomy.has_shortcuts and not getattr(anatomy.hf, "is_quantized", False):
         for layer in sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
-            owners = [m for m in anatomy.blocks[layer].modules() if _weight(m) is not None]
+            owners = [m for m in base_modules(anatomy.blocks[layer]) if _weight(m) is not None]
             modules[f"block {layer}"] = max(owners, key=lambda module: module.weight.numel())
     found = {}
     for name, module in modules.items():
@@ -74,7 +82,26 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
             "example": example,
         },
     }
+    if state := adapter_state(hf):
+        found["adapters"] = _adapters(state, adapter_configs(hf))
     return json.loads(json.dumps(found, default=str))
+
+
+def _adapters(state: dict[str, dict[str, Any]], configs: dict[str, Any]) -> dict[str, Any]:
+    acting = (layer["active_adapters"] for layer in state.values() if not layer["disable_adapters"])
+    options = {
+        name: {
+            key: sorted(value) if isinstance(value, set) else value
+            for key, value in config.to_dict().items()
+            if key not in _NOT_RESULTS_OF_ADAPTERS
+        }
+        for name, config in configs.items()
+    }
+    return {
+        "active": sorted({name for names in acting for name in names}),
+        "layers": _short(state),
+        "config": _short(options),
+    }
 
 
 def _weight(module: nn.Module) -> Tensor | None:

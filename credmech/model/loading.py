@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +13,8 @@ from safetensors import SafetensorError
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from credmech.errors import CredmechError
+from credmech.model import admission
+from credmech.model.adapters import SavedAdapter, find_adapter
 from credmech.model.anatomy import Anatomy, Parts
 from credmech.model.bridge import BridgeAnatomy
 from credmech.model.core import Model
@@ -20,6 +23,17 @@ from credmech.store.processes import own_gpus
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 _SMALL_PAGE = 512 * 384
+
+
+@dataclass(frozen=True)
+class _Files:
+    """Where a model's parts lie, as the arguments of `from_pretrained`."""
+
+    weights: Mapping[str, Any]
+    processor: Mapping[str, Any]
+    adapter: SavedAdapter | None
+    vision: bool
+    revision: str | None
 
 
 def load(
@@ -32,7 +46,7 @@ def load(
     load_in_4bit: bool = False,
     **kwargs: Any,
 ) -> Model:
-    """Load a causal or image-text model from a hub id or a folder.
+    """Load a causal or image-text model from a hub id or a folder, or a PEFT adapter on its own.
 
     The default is the best device: all CUDA GPUs with the checkpoint's own dtype, else Apple's GPU
     or the CPU in fp32. Under a launcher each process takes its share of the GPUs.
@@ -49,26 +63,20 @@ def load(
     kwargs = {"trust_remote_code": False, "use_safetensors": True, **kwargs}
     hub = {key: kwargs[key] for key in _HUB if key in kwargs}
     with _explained(name):
-        vision = _is_image_text(name, hub)
-        reader = transformers.AutoProcessor if vision else transformers.AutoTokenizer
-        processor = reader.from_pretrained(name, **hub, **(processor_kwargs or {}))
+        files = _find_files(name, hub)
+        reader = transformers.AutoProcessor if files.vision else transformers.AutoTokenizer
+        processor = reader.from_pretrained(**files.processor, **(processor_kwargs or {}))
         image_kwargs = _image_kwargs(processor, processor_kwargs or {})
         _place(kwargs, device, load_in_4bit)
-        auto = (
-            transformers.AutoModelForImageTextToText
-            if vision
-            else transformers.AutoModelForCausalLM
-        )
-        where = {key: value for key, value in hub.items() if key != "trust_remote_code"}
-        revision = extract_commit_hash(cached_file(name, "config.json", **where), None)
-        hf, info = auto.from_pretrained(name, output_loading_info=True, **kwargs)
-    if missing := sorted(info["missing_keys"]):
-        raise CredmechError(
-            f"The checkpoint {name} lacks {len(missing)} weights, such as {missing[0]}; "
-            "transformers would fill them with random numbers."
-        )
-    encoder = Encoder(processor, hf.config, image_kwargs, template_kwargs or {})
-    return Model(Anatomy(hf, encoder.tokenizer, parts or Parts()), encoder, name, revision)
+        hf = _weights(files, kwargs)
+        if files.adapter is not None:
+            n_tokens = len(getattr(processor, "tokenizer", processor))
+            hf = files.adapter.put_on(hf, n_tokens, kwargs["use_safetensors"])
+    admission.require_plain_adapters(hf)
+    encoder = Encoder(processor, hf, image_kwargs, template_kwargs or {})
+    anatomy = Anatomy(hf, encoder.tokenizer, parts or Parts())
+    admission.require_causal(anatomy, encoder)
+    return Model(anatomy, encoder, _plain_name(name), files.revision)
 
 
 def wrap(
@@ -92,13 +100,16 @@ def wrap(
         raise CredmechError(
             f"{type(hf).__name__} is not a causal or image-text transformers model."
         )
-    encoder = Encoder(processor, hf.config, {}, template_kwargs or {})
+    admission.require_uncompiled(model)
+    admission.require_plain_adapters(hf)
+    encoder = Encoder(processor, hf, {}, template_kwargs or {})
     anatomy = (
         BridgeAnatomy(model, encoder.tokenizer)
         if is_bridge
         else Anatomy(hf, encoder.tokenizer, parts or Parts())
     )
-    return Model(anatomy, encoder, hf.config.name_or_path or type(hf).__name__)
+    admission.require_causal(anatomy, encoder)
+    return Model(anatomy, encoder, _plain_name(hf.config.name_or_path) or type(hf).__name__)
 
 
 def cheapest_image_settings(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
@@ -106,9 +117,10 @@ def cheapest_image_settings(name: str | os.PathLike[str], **hub: Any) -> dict[st
     name = os.fspath(name)
     hub = {"trust_remote_code": False, **hub}
     with _explained(name):
-        if not _is_image_text(name, hub):
+        files = _find_files(name, hub)
+        if not files.vision:
             return {}
-        images = transformers.AutoProcessor.from_pretrained(name, **hub).image_processor
+        images = transformers.AutoProcessor.from_pretrained(**files.processor).image_processor
     known = images.valid_kwargs.__annotations__
     settings: dict[str, Any] = {
         key: False for key in ("do_image_splitting", "crop_to_patches") if key in known
@@ -130,6 +142,41 @@ def _explained(name: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         raise CredmechError(f"Cannot load the model {name!r}: {reason}") from error
+
+
+def _plain_name(name: str) -> str:
+    """A folder's name is the same with or without a separator at its end."""
+    return name.rstrip("/" + os.sep) or name
+
+
+def _find_files(name: str, hub: Mapping[str, Any]) -> _Files:
+    where = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    own = {"pretrained_model_name_or_path": name, **hub}
+    if (adapter := find_adapter(name, where)) is None:
+        vision = _is_image_text(name, hub)
+        revision = extract_commit_hash(cached_file(name, "config.json", **where), None)
+        return _Files(own, own, None, vision, revision)
+    hub = {**hub, "revision": adapter.base_revision, "subfolder": ""}
+    with _explained(adapter.base):
+        vision = _is_image_text(adapter.base, hub)
+    base = {"pretrained_model_name_or_path": adapter.base, **hub}
+    revision = extract_commit_hash(str(adapter.config_file), None)
+    return _Files(base, own if adapter.has_processor(vision) else base, adapter, vision, revision)
+
+
+def _weights(files: _Files, kwargs: Mapping[str, Any]) -> Any:
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if files.vision
+        else transformers.AutoModelForCausalLM
+    )
+    hf, info = auto.from_pretrained(**{**kwargs, **files.weights}, output_loading_info=True)
+    if missing := sorted(info["missing_keys"]):
+        raise CredmechError(
+            f"The checkpoint {hf.name_or_path} lacks {len(missing)} weights, such as {missing[0]}; "
+            "transformers would fill them with random numbers."
+        )
+    return hf
 
 
 def _is_image_text(name: str, hub: Mapping[str, Any]) -> bool:

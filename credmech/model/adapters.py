@@ -1,0 +1,120 @@
+"""PEFT adapters: loading one from its folder, and what state those of a model are in."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.utils import find_adapter_config_file
+from transformers.utils.hub import cached_file
+
+from credmech.errors import CredmechError
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_WHOLE = r"(\.base_layer)?\.weight$"
+_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    """An adapter's hub id or folder, and the model that it goes on. `hub` is where to look."""
+
+    name: str
+    hub: Mapping[str, Any]
+    config_file: Path
+    base: str
+    base_revision: str | None
+
+    def has_processor(self, vision: bool) -> bool:
+        """Whether it was saved with its own processor or, for a text model, tokenizer."""
+        return any(map(self._file, _PROCESSOR_FILES if vision else ["tokenizer_config.json"]))
+
+    def put_on(self, hf: Any, n_tokens: int, use_safetensors: bool) -> Any:
+        """The `PeftModel`, for a tokenizer with `n_tokens`."""
+        import peft
+
+        folder, weights = str(self.config_file.parent), self._file("adapter_model.safetensors")
+        if not weights and (use_safetensors or not self._file("adapter_model.bin")):
+            raise CredmechError(
+                f"The adapter {self.name} has no adapter_model.safetensors. If you trust its "
+                "pickled weights, pass use_safetensors=False."
+            )
+        embedding = hf.get_input_embeddings()
+        if n_tokens > len(embedding.weight):
+            # Added tokens get a row only from the adapter's own weights, never a random one.
+            path = next(path for path, module in hf.named_modules() if module is embedding)
+            saved = peft.load_peft_weights(folder, device="cpu")
+            rows = [len(w) for key, w in saved.items() if re.search(rf"{path}{_WHOLE}", key)]
+            if rows:
+                hf.resize_token_embeddings(rows[0], mean_resizing=False)
+        try:
+            return peft.PeftModel.from_pretrained(
+                hf, folder, torch_device="cpu", strict_adapter_check="error"
+            )
+        except RuntimeError as error:
+            raise CredmechError(
+                f"The adapter {self.name} does not fit {self.base}: {error!s:.400}"
+            ) from error
+
+    def _file(self, filename: str) -> str | None:
+        return cached_file(
+            self.name, filename, _raise_exceptions_for_missing_entries=False, **self.hub
+        )
+
+
+def find_adapter(name: str, hub: Mapping[str, Any]) -> SavedAdapter | None:
+    """The adapter in a folder or on the hub, unless that holds a whole model."""
+    found = find_adapter_config_file(name, **hub)
+    if found is None:
+        return None
+    if find_spec("peft") is None:
+        raise CredmechError(f"{name} holds a PEFT adapter, which needs peft: pip install peft.")
+    folder = Path(found).parent
+    if any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+        return None  # transformers puts the adapter on the weights beside it.
+    config = json.loads(Path(found).read_text("utf-8"))
+    if not (base := config.get("base_model_name_or_path")):
+        raise CredmechError(
+            f"The adapter {name} does not name its base model. Set base_model_name_or_path in its "
+            "adapter_config.json, or load it with peft and use wrap."
+        )
+    return SavedAdapter(name, hub, Path(found), base, config.get("revision"))
+
+
+def adapter_state(hf: nn.Module) -> dict[str, dict[str, Any]]:
+    """For each adapted module, what its weights do not show: which adapters act, how strongly."""
+    return {
+        path: {name: getattr(module, name) for name in _STATE if hasattr(module, name)}
+        for path, module in hf.named_modules()
+        if _is_adapted(module)
+    }
+
+
+def adapter_configs(hf: nn.Module) -> dict[str, Any]:
+    """Each adapter's config, by its name."""
+    return getattr(hf, "peft_config", None) or {}
+
+
+def base_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """A module and those inside it, as they are without adapters."""
+    if _is_adapted(module):
+        base = getattr(module, "original_module", None)
+        yield from base_modules(module.get_base_layer() if base is None else base)  # type: ignore[operator]
+    else:
+        yield module
+        for child in module.children():
+            yield from base_modules(child)
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    if sys.modules.get("peft") is None:
+        return False
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)

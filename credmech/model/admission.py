@@ -1,0 +1,102 @@
+"""Models that would give wrong numbers, refused by what they do."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from credmech.errors import CredmechError
+from credmech.model.adapters import adapter_configs
+from credmech.model.anatomy import Anatomy
+from credmech.model.encoding import Encoder
+from credmech.model.torch_hooks import on_output, undisturbed
+
+_PROBE = "The quick brown fox jumps over a lazy dog, and then it runs away."
+_EARLY, _LATE = 4, 4
+_VIRTUAL_TOKENS = "Its positions are not those of the prompt's tokens, so it cannot be used."
+
+
+def require_uncompiled(model: nn.Module) -> None:
+    """Raise if any part runs under `torch.compile`, which skips hooks that are added later."""
+    for path, module in model.named_modules():
+        own = vars(module)
+        forward = own.get("forward")
+        if (
+            "_orig_mod" in own["_modules"]
+            or own.get("_compiled_call_impl") is not None
+            or (
+                hasattr(forward, "_torchdynamo_orig_callable")
+                and not getattr(forward, "_torchdynamo_disable", False)
+            )
+        ):
+            raise CredmechError(
+                f"{f'The module {path}' if path else 'The model'} runs under torch.compile, where "
+                "hooks do not fire. Use the model as it was before compiling."
+            )
+
+
+def require_plain_adapters(hf: nn.Module) -> None:
+    """Raise for adapters that act through the sequence, and not on each token alike."""
+    for name, config in adapter_configs(hf).items():
+        kind = f"The adapter {name!r} ({type(config).__name__})"
+        if config.is_prompt_learning or config.is_adaption_prompt:
+            raise CredmechError(f"{kind} gives the model virtual tokens. {_VIRTUAL_TOKENS}")
+        if getattr(config, "alora_invocation_tokens", None):
+            raise CredmechError(
+                f"{kind} is an activated LoRA: where it acts depends on the whole sequence, the "
+                "answer included, so it cannot be used."
+            )
+
+
+def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
+    """Raise unless there are logits for each token, which no later token changes."""
+    words = encoder.tokenizer(_PROBE, add_special_tokens=False)["input_ids"]
+    ids = torch.tensor([words[: _EARLY + _LATE]], device=anatomy.device)
+    other = ids.clone()
+    other[0, _EARLY:] = torch.tensor(words[-(ids.shape[1] - _EARLY) :])
+    inputs = {"attention_mask": torch.ones_like(ids)}
+    if encoder.sees_images and "token_type_ids" in encoder.processor.model_input_names:
+        inputs["token_type_ids"] = torch.zeros_like(ids)
+    name = type(anatomy.hf).__name__
+    with undisturbed(anatomy.root):
+        first, second = (_logits(anatomy, each, inputs) for each in (ids, other))
+        if len(first) != ids.shape[1]:
+            raise CredmechError(
+                f"{name} gives logits at {len(first)} positions for {ids.shape[1]} tokens, as with "
+                f"virtual tokens. {_VIRTUAL_TOKENS}"
+            )
+        change = (first - second).nan_to_num(0, 0, 0).norm(dim=-1)
+        if not change[:_EARLY].any():
+            return
+        # Rounding can depend on later tokens, as where experts batch them. A gradient cannot.
+        try:
+            sees_later = _has_gradient_from_later(anatomy, ids, inputs)
+        except RuntimeError:  # Some kernels and weights take no gradient.
+            rounding = 20 * torch.finfo(anatomy.hf.dtype).eps * change[_EARLY:].max()
+            sees_later = bool(change[:_EARLY].max() > rounding)
+    if sees_later:
+        raise CredmechError(
+            f"{name} is not causal: its logits depend on later tokens, so they are no "
+            "probabilities of the next token. Its attention is bidirectional, as in an encoder "
+            "or with is_decoder=False."
+        )
+
+
+def _logits(
+    anatomy: Anatomy, ids: Int[Tensor, "1 position"], inputs: dict[str, Any]
+) -> Float[Tensor, "position vocab"]:
+    return anatomy.forward({"input_ids": ids, **inputs})[0][0].float()
+
+
+def _has_gradient_from_later(
+    anatomy: Anatomy, ids: Int[Tensor, "1 position"], inputs: dict[str, Any]
+) -> bool:
+    nudge = torch.zeros(ids.shape[1], 1, requires_grad=True)
+    with ExitStack() as stack, torch.enable_grad():
+        embedding = anatomy.hf.get_input_embeddings()
+        on_output(stack, embedding, lambda value: value * (1 + nudge.to(value)))
+        early = _logits(anatomy, ids, inputs)[:_EARLY]
+        (gradient,) = torch.autograd.grad(early.amax(-1).sum(), nudge)
+    return bool(gradient[_EARLY:].norm() > 1e-6 * gradient[:_EARLY].norm())
