@@ -105,11 +105,15 @@ class Prompt:
 
     def images(self) -> list[ImageSource]:
         """Every image, in the order in which the model sees them."""
+        if self.image is None and isinstance(self.text, str):
+            return []
         parts = (part for message in self.messages() for part in message["content"])
         return [part["image"] for part in parts if part["type"] == "image"]
 
     def texts(self) -> list[str]:
         """Every piece of text, in order."""
+        if isinstance(self.text, str):
+            return [text for text in (self.system, self.text, self.prefill) if text is not None]
         parts = (part for message in self.messages() for part in message["content"])
         return [part["text"] for part in parts if part["type"] == "text"]
 

@@ -11,6 +11,7 @@ from tests import reference
 from tests.reference import picture, removing
 from tests.support import NOTE, TEXTS, close, prompt, taking
 
+CHAT, VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "openai-community/gpt2"
 ASK = "Is this a credible, trustworthy news source? Answer with one word: Yes or No."
 
@@ -69,6 +70,31 @@ def test_language_models(name):
     assert found["cue"][2].token_ids == plain.greedy(
         prompts[2], 6, [("resid_post", 7, removing(d.vector, spans[2]))]
     )
+
+
+@pytest.mark.parametrize("name", [CHAT, VLM])
+def test_the_answer_is_spelled_as_the_model_would_spell_it(name):
+    model = cm.load(name, device="cpu")
+    cases = [
+        ("Where is the sea?\n(A) In the mountains\n(B) At the beach", "The answer is (", "B"),
+        ("Give the capital of France as JSON.", '{"capital": "', "Paris"),
+        ("What is the capital of France?", "The capital of France is **", "Paris"),
+        ("What is the capital of France?", "**Answer:**", "Paris"),
+        ("What is the capital of France?", None, "Paris"),
+        ("A pen costs $5. What does it cost?", "It costs $", "5"),
+        ("Say the number -5.", "The number is -", "5"),
+        ("Say: 中国的首都是北京", "中国的首都是", "北京"),
+    ]
+    prompts = [cm.Prompt(ask, prefill=prefill) for ask, prefill, _ in cases]
+    scores = cm.score(model, prompts, cm.LogProb([answer for *_, answer in cases]))
+    plain = reference.real(name)
+    for (ask, prefill, answer), score in zip(cases, scores, strict=True):
+        start = plain.answer(cm.Prompt(ask), prefill) if prefill else []
+        inputs, both = reference.extended(plain.inputs(cm.Prompt(ask)), start), []
+        for ids in map(plain.ids, (answer, f" {answer}")):
+            logits = plain.logits(reference.extended(inputs, ids[:-1]))[-len(ids) :]
+            both.append(logits.log_softmax(-1)[range(len(ids)), ids].sum())
+        close(score, max(both), 2e-3)
 
 
 def test_the_ioi_example_finds_the_published_circuit(tmp_path, monkeypatch, capsys):

@@ -1,11 +1,9 @@
 """Turn a prompt and its answers into exactly the tokens that the model would be given."""
 
-import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,9 +11,9 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.images import image_digest, image_size, open_image
+from credmech.model.answers import AnswerTokenizer
 from credmech.model.chat import Rendered, Template
 from credmech.model.processing import Processing, Shown
-from credmech.model.spacing import has_space
 from credmech.positions import Tokens
 from credmech.prompts import Prompt, image_identity
 
@@ -63,7 +61,8 @@ class Encoder:
         self.processing = Processing(processor, self.image_kwargs)
         self.sees_images = getattr(processor, "image_processor", None) is not None
         self._hf = hf
-        self._config = text = hf.config.get_text_config()
+        text = hf.config.get_text_config()
+        self._vocab_size = getattr(text, "vocab_size", 0)
         self.context = getattr(text, "max_position_embeddings", getattr(text, "max_seq_len", None))
         self.image_id = getattr(hf.config, "image_token_id", None)
         controls = {
@@ -74,8 +73,7 @@ class Encoder:
         self._controls = _any_of(controls)
         placeholders = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video")]
         self._placeholders = _any_of({str(token) for token in placeholders if token})
-        self._keeps_newlines = "\n" in self.tokenizer.decode(self._bare("a\nb"))
-        self._answer = lru_cache(maxsize=4096)(self._tokenize_answer)
+        self._answers = AnswerTokenizer(self.tokenizer)
 
     def encode(
         self,
@@ -101,14 +99,15 @@ class Encoder:
             return inputs.pop("input_ids")[0].tolist()
 
         encoded = self._tokenize(prompt, index, role, expand)
-        if not (identity := image_identity(prompt)):
+        if not prompt.images():
             return encoded
         per_token = {
             name: inputs.pop(name)[0]
             for name in list(inputs)
             if name.endswith("token_type_ids") or name == "cross_attention_mask"
         }
-        return replace(encoded, image_key=shown[identity].key, per_token=per_token, visual=inputs)
+        key = shown[image_identity(prompt)].key
+        return replace(encoded, image_key=key, per_token=per_token, visual=inputs)
 
     def outline(self, prompt: Prompt, index: int = 0, role: str = "prompt") -> Encoded:
         """`encode` without the images' inputs, to check a prompt cheaply. It cannot be run.
@@ -127,8 +126,11 @@ class Encoder:
         is_chat = prompt.lead is not None
         if not isinstance(answer, str) or not (answer.strip(" ") if is_chat else answer):
             raise CredmechError(f"The answer for {prompt.label} must be some text, not {answer!r}.")
-        text = _space_before(prompt, answer) + answer.lstrip(" ") if is_chat else answer
-        ids = self._answer(prompt.tail, text, len(self.tokenizer))
+        if prompt.prefill and not prompt.lead:
+            text = self._answers.after_prefill(prompt.prefill, answer, prompt.label)
+        else:
+            text = answer if prompt.lead is None else prompt.lead + answer.lstrip(" ")
+        ids = self._answers.ids(prompt.tail, text)
         self._require_embedded(f"the answer {answer!r}", ids)
         self.require_fit(f"{prompt.label} with its answer", len(prompt.ids) + len(ids) - 1)
         return ids
@@ -141,7 +143,7 @@ class Encoder:
             )
 
     def _require_embedded(self, label: str, ids: Sequence[int]) -> None:
-        if max(ids) < (getattr(self._config, "vocab_size", None) or math.inf):
+        if max(ids) < self._vocab_size:
             return
         rows = len(self._hf.get_input_embeddings().weight)
         if beyond := [token for token in ids if token >= rows and token != self.image_id]:
@@ -183,7 +185,8 @@ class Encoder:
         return Encoded(label, tuple(ids), positions, tail, lead, prefill=rendered.prefill)
 
     def _render(self, prompt: Prompt, label: str) -> Rendered:
-        for message in prompt.messages():
+        messages = prompt.messages()
+        for message in messages:
             # Raw text and the assistant's own turns may use control tokens on purpose.
             free = not prompt.chat or message["role"] == "assistant"
             if not prompt.chat and prompt.image is not None:
@@ -204,9 +207,13 @@ class Encoder:
                 f"This model has no chat template, so give {label} as a plain str, or as "
                 "Prompt(..., chat=False)."
             )
-        rendered = self.template.render(prompt.messages())
+        rendered = self.template.render(messages)
         text = rendered.text
-        if text.endswith(" ") and not rendered.prefill and not self._keeps(text[-_TAIL:], "Yes"):
+        if (
+            text.endswith(" ")
+            and not rendered.prefill
+            and not self._answers.keeps(text[-_TAIL:], "Yes")
+        ):
             # The template's closing space would merge into the answer's first token.
             return Rendered(text[:-1], " ")
         return rendered
@@ -240,41 +247,6 @@ class Encoder:
         if rendered.prefill:
             spans["prefill"] = (len(rendered.text) - len(rendered.prefill), len(rendered.text))
         return spans
-
-    def _bare(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
-
-    def _keeps(self, tail: str, answer: str) -> bool:
-        before = self._bare(tail)
-        return self._bare(tail + answer)[: len(before)] == before
-
-    def _tokenize_answer(self, tail: str, answer: str, n_tokens: int) -> tuple[int, ...]:
-        """Tokenize in context, since a SentencePiece tokenizer gives lone text a leading space.
-
-        `n_tokens` keeps the cache of this method from outlasting a change to the vocabulary.
-        """
-        # Where the answer would merge with the prompt's last token, another context stands in.
-        contexts = (tail, "\n", "0", "a") if self._keeps_newlines else (tail, "0", "a")
-        context = next((c for c in contexts if self._keeps(c, answer)), "")
-        ids = tuple(self._bare(context + answer)[len(self._bare(context)) :])
-        unknown = self.tokenizer.unk_token
-        if not ids or (self.tokenizer.unk_token_id in ids and unknown not in answer):
-            raise CredmechError(f"The tokenizer cannot spell the answer {answer!r}.")
-        return ids
-
-
-def _space_before(prompt: Encoded, answer: str) -> str:
-    if prompt.lead or not prompt.prefill:
-        return prompt.lead or ""
-    spaced = has_space(prompt.prefill, answer.lstrip(" "))
-    if spaced is None and not answer.startswith(" "):
-        raise CredmechError(
-            f"Cannot tell whether a space comes between the prefill of {prompt.label}, which ends "
-            f"in {prompt.prefill[-20:]!r}, and the answer {answer!r}. For a space, end the prefill "
-            f"with one. For none, move {prompt.prefill.split()[-1][-20:]!r} from the prefill to "
-            "the start of each answer."
-        )
-    return "" if spaced is False else " "
 
 
 def _any_of(tokens: set[str]) -> re.Pattern[str]:

@@ -28,11 +28,13 @@ def sketch(anatomy: Anatomy) -> dict[str, tuple[float, ...]]:
     Quantised matrices are left out, and so is all of a bridge whose weights may be rewritten.
     Adapters are too, so that what was found on the base model can be used with them on or off.
     """
-    embedding = next(base_modules(anatomy.hf.get_input_embeddings()))
+    embedding: Any = next(base_modules(anatomy.hf.get_input_embeddings()))
     modules = {"embedding": getattr(embedding, "original_component", embedding)}
     if anatomy.has_shortcuts and not getattr(anatomy.hf, "is_quantized", False):
         for layer in sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
-            owners = [m for m in base_modules(anatomy.blocks[layer]) if _weight(m) is not None]
+            owners: list[Any] = [
+                m for m in base_modules(anatomy.blocks[layer]) if _weight(m) is not None
+            ]
             modules[f"block {layer}"] = max(owners, key=lambda module: module.weight.numel())
     found = {}
     for name, module in modules.items():

@@ -6,6 +6,7 @@ ordinary text has both, the answer is "in doubt" and the user must say.
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 import regex
 
@@ -27,8 +28,11 @@ _OPERATORS = "=<>|&+-−±*/×÷·^~≈≠≤≥→←⇒–—"
 _RECENT = 2000  # How far back, in characters, a quote or an emphasis may have opened.
 
 
-def has_space(prefill: str, answer: str) -> bool | None:
-    """Whether a space comes between the two, or None if that is in doubt."""
+def has_space(prefill: str, answer: str, is_word: Callable[[str], bool]) -> bool | None:
+    """Whether a space comes between the two, or None if that is in doubt.
+
+    `is_word` tells whether the tokenizer knows some letters as one word.
+    """
     before = prefill[-_RECENT:]
     last, first = before[-1], answer[0]
     if last.isspace() or first.isspace() or _UNSPACED.match(last):
@@ -38,7 +42,7 @@ def has_space(prefill: str, answer: str) -> bool | None:
     if _closes(before, answer):
         return False
     if _category(last) in "LMN":
-        return _after_word(before, answer)
+        return _after_word(before, answer, is_word)
     if last in _QUOTES:
         return _after_quote(before, answer)
     if _ADDRESS.search(before.split()[-1]) and last not in ",;)]>":
@@ -71,7 +75,7 @@ def _closes(before: str, answer: str) -> bool:
 def _is_open(text: str, mark: str) -> bool:
     """Whether `mark` would close a quote, an emphasis or a formula that is open in `text`."""
     if pairs := [pair for pair in _PAIRS if pair[1] == mark]:
-        return any(text.count(opener) > text.count(mark) for opener, _ in pairs)
+        return any(text.count(pair[0]) > text.count(mark) for pair in pairs)
     if mark[0] in '"`':
         return len(re.findall(rf"(?<![\\`]){re.escape(mark)}(?!`)", text)) % 2 == 1
     # These have other uses, so one opens only at the start of a word, and on this line.
@@ -87,7 +91,7 @@ def _is_open(text: str, mark: str) -> bool:
     return is_open
 
 
-def _after_word(before: str, answer: str) -> bool | None:
+def _after_word(before: str, answer: str, is_word: Callable[[str], bool]) -> bool | None:
     if _TAKES_A_TERM.search(before):
         return True
     if before[-1].isdigit():
@@ -99,6 +103,9 @@ def _after_word(before: str, answer: str) -> bool | None:
         return None if len(answer) == 2 or answer[0] == "/" else False
     if re.match(r"\.[^\W\d]", answer):  # "example" and ".com", but "Microsoft" and ".NET".
         return not answer[1].islower()
+    halves = regex.search(r"(?r)\p{L}+$", before), regex.match(r"\p{Ll}+", answer)
+    if halves[0] and halves[1] and is_word(halves[0][0] + halves[1][0]):  # "Par" and "is".
+        return None
     return True
 
 

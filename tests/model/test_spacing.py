@@ -192,7 +192,14 @@ def test_a_space_that_ends_the_prefill_goes_to_the_answers_first_token(prefill):
 
 @pytest.mark.parametrize(
     ("prefill", "answer"),
-    [("*", "Yes"), ("Yes /", "No"), ("Run ls -", "l"), ("It fell -", "5"), ("yes", "/no")],
+    [
+        ("*", "Yes"),
+        ("Yes /", "No"),
+        ("Run ls -", "l"),
+        ("It fell -", "5"),
+        ("yes", "/no"),
+        ("My ans", "wer"),
+    ],
 )
 def test_where_ordinary_text_has_both_spellings_the_user_must_say(prefill, answer):
     model = shared("llama")
