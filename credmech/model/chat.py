@@ -14,7 +14,6 @@ from credmech.prompts import Message
 
 _MARK = "\ue000mark\ue001"
 _NEXT = "\ue000next\ue001"
-_THOUGHT = "\ue000thought\ue001"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OPEN_THOUGHT = re.compile(r"<(think|thinking|thought|reasoning)>\s*$")
 
@@ -93,25 +92,24 @@ class Template:
         if self.source is None:
             return TurnEnds()
         ask, answer = _message("user", "Hello"), _message("assistant", _MARK)
-        last = self._between([ask, answer], _MARK, _NEXT)
-        earlier = self._between([ask, answer, _message("user", _NEXT)], _MARK, _NEXT)
-        # GPT-OSS ends an earlier turn with the token that also ends a thought within a turn.
-        thinker = {**answer, "thinking": _THOUGHT, "reasoning_content": _THOUGHT}
-        within = self._between([ask, thinker], _THOUGHT, _MARK)
+        endings = [self._after_answer([ask, answer])]
+        # With channels, as in GPT-OSS, what ends an earlier turn also ends a thought within one.
+        if "<|channel|>" not in self.source:
+            endings.append(self._after_answer([ask, answer, _message("user", _NEXT)]))
         controls = self._tokenizer.get_added_vocab()
         tokens, texts = set(), set()
-        for ending in filter(str.strip, (last, earlier)):
+        for ending in filter(str.strip, endings):
             found = [name for name in controls if name.strip() and ending.lstrip().startswith(name)]
-            if not found:
+            if found:
+                tokens.add(controls[max(found, key=len)])
+            else:
                 texts.add(ending.rstrip())
-            elif (name := max(found, key=len)) not in within:
-                tokens.add(controls[name])
         return TurnEnds(frozenset(tokens), frozenset(texts))
 
-    def _between(self, messages: list[Message], start: str, stop: str) -> str:
-        """What the template writes from one mark to another, or to its end."""
+    def _after_answer(self, messages: list[Message]) -> str:
+        """What the template writes after the marked answer, up to the next message's text."""
         try:
-            return self._apply(messages).partition(start)[2].partition(stop)[0]
+            return self._apply(messages).partition(_MARK)[2].partition(_NEXT)[0]
         except (TemplateError, TypeError):  # A template need not take every conversation.
             return ""
 

@@ -78,11 +78,8 @@ def test_a_reply_ends_where_a_plain_text_template_starts_the_next_turn():
 
 
 def test_the_token_that_ends_a_thought_does_not_end_the_reply():
-    tokenizer = make_tokenizer(["</s>", "<|end|>", "<|return|>"], eos_token="</s>")
-    tokenizer.chat_template = (
-        "{% for m in messages %}{% if m.thinking %}{{ m.thinking }}<|end|>{% endif %}"
-        "{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}{% endfor %}"
-    )
+    controls = ["</s>", "<|end|>", "<|return|>"]
+    tokenizer = make_tokenizer(controls, template=templates.GPT_OSS, eos_token="</s>")
     model = cm.wrap(reciting(tokenizer, [0]), tokenizer)
     assert stop_tokens(model) == set(bare(tokenizer, "</s><|return|>"))
 
