@@ -1,19 +1,36 @@
-"""Prompts from a text file, a folder of images or a `datasets` set, read as they are needed."""
+"""Prompts from a corpus, a folder of images or a `datasets` set, read as they are needed."""
 
+import contextlib
+import io
 import itertools
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import pandas as pd
+from PIL import Image
 
 from credmech.errors import CredmechError
-from credmech.prompts import Prompt
-from credmech.store.tables import read_table
+from credmech.prompts import ImageSource, Prompt
+from credmech.store import records, sheets, tables, user_files
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-_BUILDERS = {".json": "json", ".jsonl": "json", ".parquet": "parquet"}
+_TABLES = (*sheets.DELIMITED, *sheets.WORKBOOKS)
+_CORPORA = (".txt", *_TABLES, *records.JSON, *records.COLUMNAR)
 _HUB = "hf:"
+_COLUMN_WITHIN = 100
+
+
+class _Item(NamedTuple):
+    """A prompt, text or record; its place, for a message; and where its images' paths start."""
+
+    value: Any
+    place: str
+    folder: Path = Path()
 
 
 @dataclass(frozen=True)
@@ -21,13 +38,14 @@ class Source:
     """Data as prompts: `for prompt in Source("corpus.txt", limit=1000)`. It can be read again.
 
     Args:
-        data: A UTF-8 text file, one raw prompt a line; a folder of images; a `.jsonl`, `.json`,
-            `.parquet`, `.csv` or `.tsv` file; a folder from `save_to_disk`; `"hf:owner/name"` to
-            stream a set's train split; a `datasets` set; or any iterable of prompts, strings or
-            records.
+        data: A text file, one raw prompt a line; a JSON Lines, JSON, Parquet, Arrow, CSV, TSV or
+            `.xlsx` file; any of these compressed; a folder of such files, or of images; a folder
+            from `save_to_disk`; `"hf:owner/name"` to stream a set's train split; a `datasets`
+            set; a DataFrame; or any iterable of prompts, strings or records.
         ask: The question that goes with an image that has no text of its own.
-        text_column: The column of a record's text.
-        image_column: The column of a record's image.
+        text_column: The column of a record's text, in any letter case.
+        image_column: The column of a record's image, or None to leave images out. A path in a
+            file starts from that file's folder.
         words: Join and cut raw text into pieces of at most this many words, for text whose lines
             are very short or longer than the model's context.
         limit: Stop after this many prompts.
@@ -37,7 +55,7 @@ class Source:
     _: KW_ONLY
     ask: str = "Describe this image."
     text_column: str = "text"
-    image_column: str = "image"
+    image_column: str | None = "image"
     words: int | None = None
     limit: int | None = None
 
@@ -48,96 +66,201 @@ class Source:
         if isinstance(self.data, Mapping):
             raise CredmechError(f"The data has the parts {list(self.data)}; pick one of them.")
         if isinstance(self.data, str | os.PathLike) and not (
-            os.fspath(self.data).startswith(_HUB) or Path(self.data).exists()
+            os.fspath(self.data).startswith(_HUB) or os.path.exists(self.data)
         ):
             raise CredmechError(f"There is no file or folder {os.fspath(self.data)!r:.200}.")
 
     def __iter__(self) -> Iterator[Prompt]:
-        items: Iterator[Prompt | str] = (
-            prompt
-            for index, item in enumerate(self._items())
-            if (prompt := self._prompt(index, item)) is not None
-        )
+        prompts = self._prompts()
         if self.words is not None:
-            items = _pieces(items, self.words)
-        for item in itertools.islice(items, self.limit):
-            yield Prompt(item, chat=False) if isinstance(item, str) else item
+            prompts = _pieces(prompts, self.words)
+        for prompt in itertools.islice(prompts, self.limit):
+            yield Prompt(prompt, chat=False) if isinstance(prompt, str) else prompt
 
-    def _items(self) -> Iterable[Any]:
-        if isinstance(self.data, Prompt):
-            return [self.data]
-        if not isinstance(self.data, str | os.PathLike):
-            return self.data
-        name, path = os.fspath(self.data), Path(self.data)
-        if name.startswith(_HUB) or path.suffix.lower() in _BUILDERS or _is_saved_set(path):
-            return _records(name)
-        if path.suffix.lower() in (".csv", ".tsv"):
-            return read_table(path, [self.text_column]).to_dict("records")
-        return (
-            (Prompt(self.ask, image) for image in _images(path)) if path.is_dir() else _lines(path)
-        )
+    @property
+    def _columns(self) -> dict[str, list[str]]:
+        """The names that a record's text and image may go by, best first."""
+        labelled = isinstance(self.data, pd.DataFrame) and self.text_column == "text"
+        images = ["image", "images", "image_path"] if self.image_column == "image" else []
+        return {
+            "text": ["prompt", "text"] if labelled else [self.text_column],
+            "image": images or ([self.image_column] if self.image_column else []),
+        }
 
-    def _prompt(self, index: int, item: Any) -> Prompt | str | None:
-        if isinstance(item, Prompt | str):
-            return item
-        if not isinstance(item, Mapping):
-            raise CredmechError(
-                f"Item {index} is a {type(item).__name__}; give a Prompt, a str or a record."
-            )
-        if self.text_column not in item and self.image_column not in item:
-            raise CredmechError(
-                f"Record {index} has no column {self.text_column!r} or {self.image_column!r}; "
-                f"it has {list(item)}."
-            )
-        text, image = item.get(self.text_column), item.get(self.image_column)
+    def _prompts(self) -> Iterator[Prompt | str]:
+        columns, warned = self._columns, False
+        for item in self._with_named_columns(iter(self._items())):
+            if isinstance(item.value, Prompt | str):
+                yield item.value
+            elif prompt := self._prompt(item, columns):
+                yield prompt
+            elif not warned:
+                warned = True
+                warnings.warn(f"{item.place} is empty. All such records are skipped.", stacklevel=2)
+
+    def _with_named_columns(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        """Refuse a mistyped column, which would leave each record without its text or image."""
+        named = {self.text_column, self.image_column or "image"} - {"text", "image"}
+        head = []
+        while named and len(head) < _COLUMN_WITHIN and (item := next(items, None)):
+            head.append(item)
+            if not isinstance(item.value, Mapping):
+                named = set()
+            named = {name for name in named if not _fields(item.value, [name])}
+        if named and head:
+            raise _no_column(head[0], sorted(named))
+        return itertools.chain(head, items)
+
+    def _items(self) -> Iterable[_Item]:
+        data: Any = [self.data] if isinstance(self.data, Prompt) else self.data
+        if isinstance(data, pd.DataFrame):
+            if not data.columns.is_unique:
+                raise CredmechError(f"The DataFrame has a column twice: {list(data.columns)}.")
+            data = data.to_dict("records")
+        if not isinstance(data, str | os.PathLike):
+            return (_Item(value, f"Item {index}") for index, value in enumerate(data))
+        name, path = os.fspath(data), Path(data)
+        if name.startswith(_HUB) or _is_saved_set(path):
+            return _data_set(name)
+        files = _files(path) if path.is_dir() else [path]
+        return itertools.chain.from_iterable(map(self._file, files))
+
+    def _file(self, path: Path) -> Iterator[_Item]:
+        kind = user_files.format_of(path)
+        found: Iterable[tuple[int, Any]]
+        if kind in IMAGE_SUFFIXES:
+            found = [(1, Prompt(self.ask, path))]
+        elif kind in records.COLUMNAR:
+            found = records.columnar_records(path, whole=False)
+        elif kind in _TABLES:
+            found = self._table(path)
+        elif kind == ".tar" or path.suffix.lower() == ".tgz":
+            raise CredmechError(f"{path} is an archive. Unpack it, and give a file or the folder.")
+        else:
+            found = self._text(path, kind in records.JSON)
+        return (_Item(value, f"{path}, row {row}", path.parent) for row, value in found)
+
+    def _table(self, path: Path) -> Iterable[tuple[int, Any]]:
+        columns = {names[0]: names[1:] for names in self._columns.values() if names}
+        table = tables.read_table(path, [], columns)
+        return table[table.attrs["found"]].to_dict("index").items()
+
+    def _text(self, path: Path, is_json: bool) -> Iterable[tuple[int, Any]]:
+        """Lines of text, unless the first shows records or a table under another suffix."""
+        lines = user_files.read_lines(path)
+        first = next(lines, "")
+        lines = itertools.chain([first], lines)
+        names = [name for names in self._columns.values() for name in names]
+        with contextlib.suppress(ValueError, RecursionError):
+            is_json = is_json or (first[:1] == "{" and bool(_fields(json.loads(first), names)))
+        if is_json:
+            return records.json_records(lines, path, number=float)
+        # Excel saves "Unicode text" as .txt.
+        if "\t" in first and _fields(dict.fromkeys(first.split("\t")), names):
+            return self._table(path)
+        return ((row, line.rstrip("\n")) for row, line in enumerate(lines, 1) if line.strip())
+
+    def _prompt(self, item: _Item, columns: Mapping[str, Sequence[str]]) -> Prompt | str | None:
+        if not isinstance(item.value, Mapping):
+            kind = type(item.value).__name__
+            raise CredmechError(f"{item.place} is a {kind}; give a Prompt, a str or a record.")
+        if not any(_fields(item.value, names) for names in columns.values()):
+            raise _no_column(item, [names[0] for names in columns.values() if names])
+        text, image = (_value(item, names) for names in columns.values())
+        if isinstance(text, Prompt):
+            return text
         if not isinstance(text, str | None):
-            raise CredmechError(f"{self.text_column!r} of record {index} is not text: {text!r:.80}")
-        if image is not None:
-            return Prompt(text or self.ask, image)
-        return text if text and text.strip() else None
+            raise CredmechError(f"{item.place}: {self.text_column!r} is not text: {text!r:.80}")
+        if images := _images(image, item):
+            return Prompt(text or self.ask, images if len(images) > 1 else images[0])
+        return text
+
+
+def _fields(record: Mapping[Any, Any], names: Sequence[str]) -> list[Any]:
+    """The fields that have the first of `names` to be there, its exact spelling first."""
+    for name in names:
+        key = tables.column_key(name)
+        if found := [field for field in record if tables.column_key(str(field)) == key]:
+            return sorted(found, key=lambda field: field != name)
+    return []
+
+
+def _value(item: _Item, names: Sequence[str]) -> Any:
+    values = (item.value[field] for field in _fields(item.value, names))
+    return next((value for value in values if not _is_empty(value)), None)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return pd.api.types.is_scalar(value) and pd.isna(value)
+
+
+def _no_column(item: _Item, names: Sequence[str]) -> CredmechError:
+    wanted = " or ".join(map(repr, names))
+    return CredmechError(f"{item.place} has no column {wanted}; it has {list(item.value)!r:.300}.")
+
+
+def _images(value: Any, item: _Item) -> list[ImageSource]:
+    """A record's images, from paths, PIL images, bytes, or Parquet's `bytes` and `path`."""
+    if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, str) and (listed := tables.parse_list(value)) is not None:
+        value = listed
+    if _is_empty(value):
+        return []
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O":
+        return [image for each in value for image in _images(each, item)]
+    if isinstance(value, Image.Image):
+        return [value]
+    if isinstance(value, bytes):
+        try:
+            return [Image.open(io.BytesIO(value))]
+        except (OSError, Image.DecompressionBombError) as error:
+            raise CredmechError(f"{item.place}: cannot read its image: {error}") from error
+    if isinstance(value, str | os.PathLike):
+        value = item.folder / os.path.expanduser(value).replace("\\", "/")
+        if os.path.isfile(value):
+            return [value]
+    raise CredmechError(
+        f"{item.place}: there is no image file {str(value)!r:.200}. A path in a file starts from "
+        "that file's folder. To leave images out, give image_column=None, or --image-column ''."
+    )
 
 
 def _is_saved_set(path: Path) -> bool:
     return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
-def _records(name: str) -> Iterator[Mapping[str, Any]]:
+def _data_set(name: str) -> Iterator[_Item]:
     import datasets
 
-    path = Path(name)
     try:
         if name.startswith(_HUB):
             found = datasets.load_dataset(name.removeprefix(_HUB), split="train", streaming=True)
-        elif path.is_dir():
-            found = datasets.load_from_disk(name)
-        elif not path.stat().st_size:
-            return
         else:
-            builder = _BUILDERS[path.suffix.lower()]
-            found = datasets.load_dataset(builder, data_files=name, split="train", streaming=True)
-        yield from found["train"] if isinstance(found, Mapping) else found
+            found = datasets.load_from_disk(name)
+        for row, record in enumerate(found["train"] if isinstance(found, Mapping) else found, 1):
+            yield _Item(record, f"{name}, row {row}")
     except (OSError, ValueError, KeyError) as error:
         raise CredmechError(f"Cannot read the data set {name}: {error}") from error
 
 
-def _images(folder: Path) -> list[Path]:
-    found = sorted(
+def _files(folder: Path) -> list[Path]:
+    """A folder's images or, if it has none, the parts of its corpus."""
+    shown = sorted(
         path
         for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
     )
-    if not found:
-        raise CredmechError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}).")
-    return found
-
-
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from (line.rstrip("\n") for line in file if line.strip())
-    except (OSError, UnicodeDecodeError) as error:
-        raise CredmechError(f"Cannot read {path} as UTF-8 text: {error}") from error
+    if images := [path for path in shown if path.suffix.lower() in IMAGE_SUFFIXES]:
+        return images
+    parts = {path: kind for path in shown if (kind := user_files.format_of(path)) in _CORPORA}
+    if len(kinds := sorted(set(parts.values()))) != 1:
+        has = f"files of several kinds: {', '.join(kinds)}" if kinds else "no text or tables"
+        raise CredmechError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}), and {has}.")
+    return list(parts)
 
 
 def _pieces(items: Iterable[Prompt | str], size: int) -> Iterator[str]:

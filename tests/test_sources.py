@@ -1,8 +1,13 @@
+import gzip
+import json
+
 import datasets
+import pandas as pd
 import pytest
 from PIL import Image
 
 import credmech as cm
+from credmech.prompts import open_image
 
 
 def texts(data, **options):
@@ -30,6 +35,7 @@ def test_a_folder_gives_its_images_in_order_without_hidden_or_other_files(tmp_pa
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.* is empty")
 def test_a_data_set_is_read_from_memory_a_folder_or_a_file(tmp_path):
     data = datasets.Dataset.from_dict({"body": ["one", "", None, "two"]})
     data.save_to_disk(tmp_path / "saved")
@@ -49,13 +55,16 @@ def test_a_records_image_goes_with_its_text_or_with_the_question():
 
 
 def test_unusable_data_is_named(tmp_path):
-    (tmp_path / "latin.txt").write_bytes(b"caf\xe9")
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x04\x95\x00")
+    (tmp_path / "a.tar.gz").touch()
+    (tmp_path / "empty").mkdir()
     (tmp_path / "bad.jsonl").write_text("{not json")
     for data, message in [
         (tmp_path / "missing.txt", "no file or folder"),
-        (tmp_path / "latin.txt", "UTF-8"),
-        (tmp_path / "bad.jsonl", "Cannot read the data set"),
-        (tmp_path, "holds no images"),
+        (tmp_path / "a.pkl", "not UTF-8"),
+        (tmp_path / "a.tar.gz", "Unpack it"),
+        (tmp_path / "bad.jsonl", "row 1 is not one JSON object"),
+        (tmp_path / "empty", "holds no images"),
         ([{"body": "a"}], r"it has \['body'\]"),
         ([{"text": 3}], "is not text"),
         ([3], "Item 0 is a int"),
@@ -63,3 +72,127 @@ def test_unusable_data_is_named(tmp_path):
     ]:
         with pytest.raises(cm.CredmechError, match=message):
             texts(data)
+
+
+LINES = ["Où est-il, à 5 €?", '"Here," she said.', "NA"]
+FRAME = pd.DataFrame({"id": ["a", "b", "c"], "Text": LINES})
+WRITERS = {
+    "a.ndjson": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "a.jsonl.gz": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "a.json.xz": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "records.txt": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "list.json": lambda path: FRAME.to_json(path, orient="records", indent=2),
+    "columns.json": FRAME.to_json,
+    "strings.json": lambda path: path.write_text(json.dumps(LINES)),
+    "a.csv.zip": FRAME.to_csv,
+    "a.tsv.bz2": lambda path: FRAME.to_csv(path, sep="\t"),
+    "unicode.txt": lambda path: FRAME.to_csv(path, sep="\t", encoding="utf-16"),
+    "a.xlsx": FRAME.to_excel,
+    "a.parquet": FRAME.to_parquet,
+    "a.feather": FRAME.to_feather,
+    "a.txt.gz": lambda path: path.write_bytes(gzip.compress("\n".join(LINES).encode())),
+    "utf-16.txt": lambda path: path.write_text("\n".join(LINES), "utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_corpus_reads_the_same_in_every_form_and_under_any_name(tmp_path, name):
+    (tmp_path / f"d1{name}").write_text('{"text": "Another file."}\n')
+    WRITERS[name](tmp_path / name)
+    assert texts((tmp_path / name).rename(tmp_path / f"d[1]{name}")) == LINES
+
+
+def test_a_saved_set_and_its_arrow_file_are_read_under_any_name(tmp_path):
+    datasets.Dataset.from_pandas(FRAME).save_to_disk(tmp_path / "saved")
+    folder = (tmp_path / "saved").rename(tmp_path / "d[1]")
+    assert texts(folder) == texts(next(folder.glob("*.arrow"))) == LINES
+
+
+def test_a_legacy_encoding_is_named(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(LINES), "cp1252")
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert texts(tmp_path / "a.txt") == LINES
+
+
+def test_a_folder_gives_the_parts_of_a_corpus_in_order(tmp_path):
+    for number, line in enumerate(LINES):
+        (tmp_path / f"part-{number}.jsonl").write_text(json.dumps({"text": line}))
+    (tmp_path / "README.md").write_text("About")
+    assert texts(tmp_path) == LINES
+    (tmp_path / "LICENSE.txt").write_text("Terms")
+    with pytest.raises(cm.CredmechError, match="several kinds: .jsonl, .txt"):
+        texts(tmp_path)
+
+
+def colours(data, **options):
+    return [
+        (prompt.text, [open_image(image).getpixel((0, 0)) for image in prompt.images()])
+        for prompt in cm.Source(data, ask="Who?", **options)
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "jsonl", "parquet"])
+def test_images_are_kept_and_found_from_the_file_s_folder(tmp_path, suffix, monkeypatch):
+    for folder, colour in [("corpus/img", "red"), ("img", "blue")]:
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("RGB", (8, 8), colour).save(tmp_path / folder / "a.png")
+    monkeypatch.chdir(tmp_path)
+    frame = pd.DataFrame({"text": ["Mine?", None, "Bare"], "Image": ["img/a.png"] * 2 + [None]})
+    path = f"corpus/a.{suffix}"
+    {
+        "csv": frame.to_csv,
+        "tsv": lambda path: frame.to_csv(path, sep="\t"),
+        "xlsx": frame.to_excel,
+        "jsonl": lambda path: frame.to_json(path, orient="records", lines=True),
+        "parquet": frame.to_parquet,
+    }[suffix](path)
+    assert colours(path) == [("Mine?", [(255, 0, 0)]), ("Who?", [(255, 0, 0)]), ("Bare", [])]
+    assert colours(frame)[0] == ("Mine?", [(0, 0, 255)])
+    with pytest.warns(UserWarning, match="is empty"):
+        assert colours(path, image_column=None) == [("Mine?", []), ("Bare", [])]
+    (tmp_path / "corpus/img/a.png").unlink()
+    with pytest.raises(cm.CredmechError, match=r"row \d: there is no image file"):
+        colours(path)
+
+
+def test_images_inside_a_parquet_file_are_decoded(tmp_path):
+    red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    datasets.Dataset.from_dict({"images": [[red], [blue, red]]}).to_parquet(tmp_path / "a.parquet")
+    found = [pixels for _, pixels in colours(tmp_path / "a.parquet")]
+    assert found == [[(255, 0, 0)], [(0, 0, 255), (255, 0, 0)]]
+
+
+def test_a_data_frame_gives_its_text_or_its_prompts():
+    assert texts(FRAME) == LINES
+    chat = cm.Prompt("Why?")
+    first, second = cm.Source(pd.DataFrame({"prompt": [chat, "raw"], "text": "a label"}))
+    assert first is chat and (second.text, second.chat) == ("raw", False)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ('{"body": "b"}', r" has no column 'text' or 'image'; it has \['body'\]"),
+        ('{"text": 5}', ": 'text' is not text"),
+        ('{"text": "cut', " is not one JSON object"),
+        ('{"text": "half \\ud83d"}', " is not one JSON object.*surrogates"),
+        ("[1]", " is a list"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, line, message):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n\n' + line)
+    with pytest.raises(cm.CredmechError, match=f"a.jsonl, row 3{message}"):
+        texts(tmp_path / "a.jsonl")
+
+
+def test_records_may_differ_in_case_and_an_empty_one_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": null}\n{"TEXT": "b"}\n')
+    with pytest.warns(UserWarning, match="row 2 is empty"):
+        assert texts(tmp_path / "a.jsonl") == ["a", "b"]
+
+
+@pytest.mark.parametrize("option", ["text_column", "image_column"])
+def test_a_mistyped_column_is_refused_though_the_other_is_there(option):
+    record = {"text": "Mine?", "image": Image.new("RGB", (8, 8))}
+    with pytest.raises(cm.CredmechError, match="no column 'typo'"):
+        texts([record], **{option: "typo"})

@@ -90,7 +90,7 @@ def authority(
         sizes = dataclasses.replace(sizes, items=min(max_items, sizes.items or max_items))
     settings = study.Settings(protocol, form, contrast, layer, max_new_tokens, seed, sizes)
     data: dict[str, Any] = {
-        "questions": study.read_questions(questions),
+        "questions": study.read_questions(questions, seed),
         "cues": study.read_cues(cues) if cues else None,
         "lexicon": study.read_lexicon(lexicon),
     }

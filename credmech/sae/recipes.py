@@ -1,36 +1,54 @@
 """Read a recipe of `saes/train.py`, and refuse a mistyped one before any model loads."""
 
-import tomllib
-from types import UnionType
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from credmech.errors import CredmechError
-from credmech.store.files import PathLike, read_text
+from credmech.sae.settings import Training
+from credmech.store.files import PathLike
+from credmech.store.user_files import read_toml
+from credmech.store.validation import Count, validate
 
-_Kinds = dict[str, tuple[type | UnionType, str]]
+_Flag = Annotated[bool, Field(description="true or false, with no quotes")]
 
 
-def _all(names: str, kind: type | UnionType, words: str) -> _Kinds:
-    return dict.fromkeys(names.split(), (kind, words))
+class _Model:
+    name: str
+    revision: str
+    dtype: str
+    device: str
+    device_map: Annotated[str | dict, Field(description='text such as "auto", or a table')]
+    attn_implementation: str
+    load_in_4bit: _Flag
+    trust_remote_code: _Flag
+    processor_kwargs: dict
+    template_kwargs: dict
 
 
-_TEXT, _WHOLE = (str, "text in quotes"), (int, "a whole number, with no quotes")
-_SECTIONS: dict[str, _Kinds] = {
-    "model": _all("name revision dtype device attn_implementation", *_TEXT)
-    | _all("load_in_4bit trust_remote_code", bool, "true or false, with no quotes")
-    | _all("processor_kwargs template_kwargs", dict, "a table such as { name = 1 }")
-    | _all("device_map", str | dict, 'text such as "auto", or a table'),
-    "data": _all("data ask text_column image_column", *_TEXT) | _all("words limit", *_WHOLE),
-    "train": _all("k expansion seeds steps batch_size dead_after", *_WHOLE)
-    | _all("splice_prompts checkpoint_every", *_WHOLE)
-    | _all("lr held_out aux_weight", int | float, "a number, with no quotes")
-    | _all("activations device", *_TEXT)
-    | _all("site", str | list, 'text such as "resid_post", or a list')
-    | _all("at", str | int, 'text such as "last", or an index')
-    | _all("layers", int | list, "a list of whole numbers such as [4, 8]")
-    | _all("answers", list, 'two answers such as ["Yes", "No"]'),
-}
-_IN_LISTS = {"site": str, "layers": int, "answers": str}
+class _Data:
+    data: str
+    ask: str
+    text_column: str
+    image_column: str
+    words: Count
+    limit: Count
+
+
+class _Train(Training):
+    site: Annotated[str | list[str], Field(description='text such as "resid_post", or a list')]
+    at: Annotated[str | int, Field(description='text such as "last", or an index')]
+    layers: Annotated[int | list[int], Field(description="a list of whole numbers such as [4, 8]")]
+    answers: Annotated[list[str], Field(min_length=2, max_length=2, description="two answers")]
+    seeds: Count
+    splice_prompts: Count
+    checkpoint_every: Count
+    activations: str
+    device: str
+
+
+_SECTIONS = {"model": _Model, "data": _Data, "train": _Train}
 
 
 def read_recipe(path: PathLike) -> dict[str, dict[str, Any]]:
@@ -38,30 +56,11 @@ def read_recipe(path: PathLike) -> dict[str, dict[str, Any]]:
 
     Types are checked, since Python takes "false" for true, and "12" for the layers 1 and 2.
     """
-    try:
-        recipe = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise CredmechError(f"{path} is not valid TOML: {error}.") from error
+    recipe = read_toml(Path(path))
     for section, settings in recipe.items():
         if section not in _SECTIONS or not isinstance(settings, dict):
             raise CredmechError(f"{path}: {section!r} is none of [model], [data] and [train].")
-        for name, value in settings.items():
-            if name not in _SECTIONS[section]:
-                known = ", ".join(sorted(_SECTIONS[section]))
-                raise CredmechError(f"{path}: [{section}] has no setting {name!r}, only {known}.")
-            kind, words = _SECTIONS[section][name]
-            if not _fits(name, value, kind):
-                raise CredmechError(f"{path}: {name} must be {words}, not {value!r}.")
+        validate(_SECTIONS[section], settings, strict=True, place=f"{path}, [{section}]: ")
     if "name" not in recipe.get("model", {}):
         raise CredmechError(f"{path} names no model: give [model] a name.")
     return {section: recipe.get(section, {}) for section in _SECTIONS}
-
-
-def _fits(name: str, value: Any, kind: type | UnionType) -> bool:
-    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
-        return False
-    if not isinstance(value, list):
-        return True
-    if name == "answers" and len(value) != 2:
-        return False
-    return all(type(each) is _IN_LISTS[name] for each in value)

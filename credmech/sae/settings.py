@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from numbers import Integral
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat
 
 from credmech.errors import CredmechError
+from credmech.store.validation import Count, validate
 
 WARM_UP, DECAY = 0.05, 0.3
 
@@ -24,33 +27,20 @@ class Training:
         dead_after: A latent is dead after this many rows without firing: a tenth of the run.
     """
 
-    k: int = 32
-    expansion: int = 8
-    batch_size: int = 0
-    steps: int = 0
-    lr: float = 0.0
-    held_out: float = 0.05
-    aux_weight: float = 1 / 32
-    dead_after: int = 0
+    k: Count = 32
+    expansion: Count = 8
+    batch_size: Count = 0
+    steps: Count = 0
+    lr: Annotated[FiniteFloat, Field(gt=0, description="above 0")] = 0.0
+    held_out: Annotated[float, Field(ge=0, lt=1, description="a share from 0 to under 1")] = 0.05
+    aux_weight: Annotated[FiniteFloat, Field(ge=0)] = 1 / 32
+    dead_after: Count = 0
 
     @classmethod
     def of(cls, **given: float | None) -> "Training":
         """Check what a user gave; None asks for the default."""
         chosen = {name: value for name, value in given.items() if value is not None}
-        for name, value in chosen.items():
-            if name not in cls.__dataclass_fields__:
-                raise CredmechError(f"{name} is none of {', '.join(cls.__dataclass_fields__)}.")
-            if isinstance(getattr(cls, name), int):
-                fits, needs = isinstance(value, Integral) and value >= 1, "a whole number from 1 up"
-            elif name == "lr":
-                fits, needs = 0 < value < math.inf, "above 0"
-            elif name == "held_out":
-                fits, needs = 0 <= value < 1, "a share from 0 to under 1"
-            else:
-                fits, needs = 0 <= value < math.inf, "0 or more"
-            if not fits:
-                raise CredmechError(f"{name} must be {needs}, not {value!r}.")
-        return cls(**{name: type(getattr(cls, name))(value) for name, value in chosen.items()})
+        return cls(**validate(cls, chosen))
 
     def require_width(self, d_in: int) -> None:
         """Raise if there would be fewer latents than `k`."""

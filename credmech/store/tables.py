@@ -7,34 +7,40 @@ Cells stay text, so `None`, `NA` and `007` survive. The index holds each row's n
 and `where(table, row)` words it for a message.
 """
 
-import csv
+import ast
+import functools
 import io
-import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from credmech.errors import CredmechError
+from credmech.store import records, sheets, user_files
 from credmech.store.csv_files import read_csv as read_csv
 from credmech.store.csv_files import write_csv as write_csv
-from credmech.store.files import PathLike, read_text
+from credmech.store.files import PathLike
+from credmech.store.user_files import MAX_BYTES as MAX_BYTES
 
 # The names of columns, or each name with the other headers that it may go by, best first.
 Columns = Sequence[str] | Mapping[str, Sequence[str]]
 _Names = dict[str, list[str]]
+_Rows = dict[int, list[str]]
+T = TypeVar("T")
 
-MAX_BYTES = 256 * 2**20
-_HEADER_WITHIN = 50
-_SEPARATORS = ",\t;|"
+_HEADER_WITHIN, _FOOTER_ROWS = 50, 3
+_FAULTS_IN_FULL, _FAULTS_BY_NUMBER = 20, 1000
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_TOTALS = ("total", "totals", "grandtotal", "sum", "average", "mean", "count")
+_ELEMENT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.e+-]*+|null|None""")
+_LIST = re.compile(rf"\[\s*(?:(?:{_ELEMENT.pattern})[\s,]*+)*+\]")
 
 
 def read_table(
@@ -44,44 +50,70 @@ def read_table(
     *,
     headerless: Sequence[str] | None = None,
 ) -> pd.DataFrame:
-    """Read `columns`, and those of `optional` that exist, from CSV, TSV, JSON Lines or Parquet.
+    """Read `columns`, and those of `optional` that exist, from CSV, TSV, .xlsx, JSON or Parquet.
 
     The result has every column asked for, under your names; an absent optional one is "".
     Headers match whatever their case, spaces and punctuation. Nested JSON fields are named like
     `base.question`, and a list becomes JSON text, which `split_list` takes apart. Spaces around
     a cell, empty rows and rows above the header are dropped. `headerless` names the columns of a
     format that may come with no header; it applies if none is found and the width fits.
+
+    The result's `attrs` hold the `source`; its `name`, for a report; the columns `found`; and the
+    `layout`, which is "records", "sheet" or "headerless".
     """
-    path = Path(path)
-    if not path.is_file():
-        raise CredmechError(
-            f"{path} is not a file." if path.exists() else f"{path} does not exist."
-        )
-    _check_size(path, path.stat().st_size)
+    path, legacy = Path(path), False
     required, extra = _names(columns), _names(optional)
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise CredmechError(f'{path} is a workbook. Save its sheet as "CSV UTF-8".')
-    if suffix in (".parquet", ".pq"):
-        return _from_records(_parquet_records(path), required, extra, str(path))
-    text = read_text(path)
-    if "\0" in text:
-        raise CredmechError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return _from_records(_json_records(text, path), required, extra, str(path))
-    return _from_delimited(text, required, extra, headerless, path)
+    kind = user_files.format_of(path)
+    if kind in records.COLUMNAR:
+        table = _from_records(records.columnar_records(path, True), required, extra, str(path))
+    elif kind in sheets.WORKBOOKS:
+        table = _from_workbook(path, required, extra, headerless)
+    else:
+        text, legacy = user_files.decode(user_files.read_bytes(path), path)
+        if "\0" in text:
+            raise CredmechError(f"{path} holds NUL characters, so it is damaged or is not text.")
+        if kind in records.JSON:
+            found = records.json_records(io.StringIO(text, newline=None), path, number=str)
+            table = _from_records(found, required, extra, str(path))
+        else:
+            table = _from_text(text, path, required, extra, headerless)
+    table.attrs["name"] = path.name + f" (read as {user_files.LEGACY})" * legacy
+    return table
 
 
 def table_from_records(
-    records: Iterable[Mapping[str, Any]], columns: Columns, optional: Columns = (), *, source: str
+    rows: Iterable[Mapping[str, Any]], columns: Columns, optional: Columns = (), *, source: str
 ) -> pd.DataFrame:
     """Do as `read_table` does for rows held in memory, such as a hub dataset called `source`."""
-    return _from_records(enumerate(records, 1), _names(columns), _names(optional), source)
+    return _from_records(enumerate(rows, 1), _names(columns), _names(optional), source)
+
+
+@functools.lru_cache(maxsize=4096)
+def column_key(header: str) -> str:
+    """What two spellings of a column's name share, whatever their case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", header).casefold()
+
+
+def as_shown(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with plain spaces and composed accents: others look alike, but are other tokens."""
+    return table.map(lambda cell: unicodedata.normalize("NFC", cell).replace("\xa0", " "))
 
 
 def where(table: pd.DataFrame, row: object) -> str:
     """Name a row for a message, as in "questions.csv, row 7"."""
     return f"{table.attrs.get('source', 'the table')}, row {row}"
+
+
+def each_row(table: pd.DataFrame, read: Callable[[int, dict[str, str]], T]) -> dict[int, T]:
+    """Call `read(row, cells)` on each row. Its `CredmechError`s become one that names them all."""
+    found, faults = {}, []
+    for row, cells in table.to_dict("index").items():
+        try:
+            found[row] = read(row, cells)
+        except CredmechError as error:
+            faults.append((row, f": {error}"))
+    _refuse(table.attrs.get("source", "the table"), faults)
+    return found
 
 
 def numbers(
@@ -96,40 +128,59 @@ def numbers(
     "1,234" could be either of two numbers. It is refused unless another cell of the column, such
     as "0,5", or `decimal` settles it. With `allow_empty`, an empty cell gives NaN.
     """
-    cells = {row: cell.replace("\N{MINUS SIGN}", "-") for row, cell in table[column].items()}
+    cells = table[[column]].replace("\N{MINUS SIGN}", "-", regex=True)
+    commas = [cell for cell in cells[column] if "," in cell and _NUMBER.fullmatch(cell)]
+    mark = decimal or ("." if all(map(_MAYBE_THOUSANDS.fullmatch, commas)) else ",")
 
-    def refuse(row: object, why: str) -> CredmechError:
-        return CredmechError(f"{where(table, row)}: {column} is {cells[row]!r}, {why}.")
-
-    for row, cell in cells.items():
+    def number(row: int, cells: dict[str, str]) -> float:
+        cell = cells[column]
         if not (_NUMBER.fullmatch(cell) or (allow_empty and not cell)):
-            raise refuse(row, "which is not a plain number such as 1234.5")
-    commas = any("," in cell and not _MAYBE_THOUSANDS.fullmatch(cell) for cell in cells.values())
-    mark = decimal or ("," if commas else ".")
-    for row, cell in cells.items():
-        if mark == "." and "," in cell:
-            raise refuse(row, "whose comma may mark decimals or thousands. Write 1.234 or 1234")
-        if mark == "," and "." in cell:
-            raise refuse(row, "but the column has decimal commas. Use one mark, and none for 1000s")
-    values = [float(cell.replace(",", ".") or "nan") for cell in cells.values()]
-    for row, value in zip(cells, values, strict=True):
-        if math.isinf(value):
-            raise refuse(row, "which is too large")
-    return pd.Series(values, index=table.index, name=column, dtype=float)
+            why = "which is not a plain number such as 1234.5"
+        elif mark == "." and "," in cell:
+            why = "whose comma may mark decimals or thousands. Write 1.234 or 1234"
+        elif mark == "," and "." in cell:
+            why = "but the column has decimal commas. Use one mark, and none for 1000s"
+        elif math.isinf(value := float(cell.replace(",", ".") or "nan")):
+            why = "which is too large"
+        else:
+            return value
+        raise CredmechError(f"{column} is {cell!r:.80}, {why}.")
+
+    return pd.Series(each_row(cells, number), index=table.index, name=column, dtype=float)
+
+
+def parse_list(cell: str) -> list[str] | None:
+    """The values of a list as JSON, Python or NumPy writes it, or None if the cell is no list."""
+
+    def value(element: str) -> str:
+        if element[0] not in "'\"":
+            return "" if element in ("null", "None") else element
+        return json.loads(element) if element[0] == '"' else ast.literal_eval(element)
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of escapes such as LaTeX's "\pi".
+            found = _LIST.fullmatch(cell) and [value(each) for each in _ELEMENT.findall(cell)]
+    except (ValueError, SyntaxError):
+        return None
+    return None if found is None else [each.strip() for each in found]
 
 
 def split_list(cell: str, separators: str = ";|") -> list[str]:
-    """Take apart a cell that holds several values: a JSON list, or text such as "UK; Britain"."""
-    try:
-        parsed = _parse_json(cell) if cell.startswith("[") else None
-    except json.JSONDecodeError:
-        parsed = None
-    parts = re.split(f"[{re.escape(separators)}]", cell) if parsed is None else parsed
-    return [text for part in parts if (text := _text(part))]
+    """Take apart a cell that holds several values: a list, or text such as "UK; Britain"."""
+    parts = parse_list(cell)
+    if parts is None:
+        parts = re.split(f"[{re.escape(separators)}]", cell)
+    return [part.strip() for part in parts if part.strip()]
 
 
-def _key(header: str) -> str:
-    return re.sub(r"[\W_]+", "", header).casefold()
+def _refuse(source: str, faults: Sequence[tuple[int, str]]) -> None:
+    """Name all bad rows at once, each with the rest of its sentence."""
+    if not faults:
+        return
+    message = f"{source}, " + "\nAlso ".join(f"row {n}{why}" for n, why in faults[:_FAULTS_IN_FULL])
+    if rest := [f"row {row}" for row, _ in faults[_FAULTS_IN_FULL:]]:
+        message += f"\n{len(rest):,} more are faulty: {', '.join(rest[:_FAULTS_BY_NUMBER])}."
+    raise CredmechError(message)
 
 
 def _names(columns: Columns) -> _Names:
@@ -137,31 +188,28 @@ def _names(columns: Columns) -> _Names:
     return {name: [name, *others] for name, others in aliases.items()}
 
 
-def _check_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise CredmechError(
-            f"{path} holds {size / 2**20:,.0f} MiB, and the limit for a table is "
-            f"{MAX_BYTES // 2**20} MiB. Keep only the rows and columns that you need."
-        )
-
-
 def _match(header: Sequence[str], names: _Names) -> dict[str, list[int]]:
     """Give, for each name that `header` has, every position of its best spelling."""
-    keys = [_key(cell) for cell in header]
+    keys = [column_key(cell) for cell in header]
     found = {}
     for name, spellings in names.items():
-        if best := next((key for key in map(_key, spellings) if key in keys), None):
+        if best := next((key for key in map(column_key, spellings) if key in keys), None):
             found[name] = [position for position, key in enumerate(keys) if key == best]
     return found
 
 
 def _positions(
-    header: Sequence[str], required: _Names, extra: _Names, source: str
+    header: Sequence[str], required: _Names, extra: _Names, source: str, advice: str = ""
 ) -> dict[str, int]:
     found = _match(header, required | extra)
-    if missing := [" or ".join(map(repr, required[n])) for n in required if n not in found]:
+    missing = [spellings for name, spellings in required.items() if name not in found]
+    if missing or not found:
+        wanted = (" or ".join(map(repr, spellings[:3])) for spellings in missing or [list(extra)])
         has = ", ".join(f"{cell!r:.40}" for cell in header[:20])
-        raise CredmechError(f"{source} has no column {', and no '.join(missing)}. It has {has}.")
+        raise CredmechError(
+            f"{source} has no column {', and no '.join(wanted)}. It has {has}."
+            + ("" if found else advice)
+        )
     for positions in found.values():
         if len(positions) > 1:
             raise CredmechError(
@@ -171,32 +219,21 @@ def _positions(
     return {name: positions[0] for name, positions in found.items()}
 
 
-def _frame(rows: dict[int, dict[str, str]], names: Iterable[str], source: str) -> pd.DataFrame:
-    if not rows:
-        raise CredmechError(f"{source} has no rows.")
-    cells = {name: [row.get(name, "") for row in rows.values()] for name in names}
-    table = pd.DataFrame(cells, index=pd.Index(list(rows), name="row"), dtype=str)
-    table.attrs["source"] = source
-    return table
-
-
-def _split(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
-    lines = io.StringIO(text, newline=None)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
 def _find_header(
-    text: str, required: _Names, extra: _Names, path: Path
+    readings: Mapping[str, sheets.Rows],
+    required: _Names,
+    extra: _Names,
+    headerless: Sequence[str] | None,
+    path: Path,
 ) -> tuple[str, int, list[str]]:
-    """Give the separator, row number and cells of the row that names the most columns."""
-    start = text[: csv.field_size_limit()]
-    separators = "\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS
+    """Of several sheets or separators, the one whose row names the most columns; and that row.
+
+    Its number is 0 where there is no header, and `headerless` stands in.
+    """
     candidates = [
-        (separator, number, cells)
-        for separator in separators
-        for number, cells in enumerate(
-            itertools.islice(_split(start, separator, strict=False), _HEADER_WITHIN), 1
-        )
+        (reading, number, cells)
+        for reading, rows in readings.items()
+        for number, cells in enumerate(rows[:_HEADER_WITHIN], 1)
         if any(cell.strip() for cell in cells)
     ]
     if not candidates:
@@ -205,84 +242,80 @@ def _find_header(
     def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, ...]:
         _, number, cells = candidate
         found = len(_match(cells, required))
-        return found, found and len(_match(cells, extra)), len(cells) > 1, -number, len(cells)
+        more = len(_match(cells, extra)) if found or not required else 0
+        return found, more, sum(map(bool, cells)) > 1, -number, len(cells)
 
-    return max(candidates, key=merit)
+    best = max(candidates, key=merit)
+    if headerless and merit(best)[0] < len(required):
+        top = min(number for _, number, _ in candidates)
+        for reading, number, cells in candidates:
+            if number == top and len(headerless) in (len(cells), sum(map(bool, cells))):
+                return reading, 0, list(headerless)
+    return best
 
 
-def _from_delimited(
-    text: str, required: _Names, extra: _Names, headerless: Sequence[str] | None, path: Path
+def _from_text(
+    text: str, path: Path, required: _Names, extra: _Names, headerless: Sequence[str] | None
 ) -> pd.DataFrame:
-    separator, header_row, header = _find_header(text, required, extra, path)
-    if headerless and not _match(header, required).keys() >= required.keys():
-        # With no header, a word in the data may pass for part of one: look at the first row.
-        first = _find_header(text, {}, {}, path)
-        if len(first[2]) == len(headerless):
-            separator, header_row, header = first[0], first[1] - 1, list(headerless)
-    positions = _positions(header, required, extra, str(path))
+    separators = ",\t;|" if user_files.format_of(path) == ".csv" else "\t,;|"
+    starts = {each: sheets.first_rows(text, each, _HEADER_WITHIN) for each in separators}
+    separator, header_row, header = _find_header(starts, required, extra, headerless, path)
+    if len(header) == 1 and separator != "\t":
+        separator = sheets.NO_SEPARATOR  # Which one was meant cannot be seen, and none is needed.
+    rows = sheets.split(text, separator, header_row, path)
+    return _from_sheet(rows, header_row, header, required, extra, str(path))
+
+
+def _from_workbook(
+    path: Path, required: _Names, extra: _Names, headerless: Sequence[str] | None
+) -> pd.DataFrame:
+    book = sheets.workbook(path)
+    name, header_row, header = _find_header(book, required, extra, headerless, path)
+    needed = required or {each: extra[each] for each in _match(header, extra)}
+    twins = [
+        title
+        for title, rows in book.items()
+        if needed and any(len(_match(row, needed)) == len(needed) for row in rows[:_HEADER_WITHIN])
+    ]
+    if len(twins) > 1:
+        raise CredmechError(f"{path} has such a table on each of the sheets {twins}. Keep one.")
+    # Here cells cannot slip into another column, so notes beside the table do no harm.
+    width = max(position for position, cell in enumerate(header, 1) if cell)
+    rows = [(row + [""] * width)[:width] for row in book[name]]
+    return _from_sheet(rows, header_row, header[:width], required, extra, str(path))
+
+
+def _from_sheet(
+    rows: sheets.Rows,
+    header_row: int,
+    header: list[str],
+    required: _Names,
+    extra: _Names,
+    source: str,
+) -> pd.DataFrame:
+    advice = " If that is a row of data, the header is missing: add a first row of column names."
+    positions = _positions(header, required, extra, source, advice)
     # A row typed by hand may stop before optional columns at the end, but no earlier.
     may_lack = {positions[name] for name in extra if name in positions}
     named = [position for position, cell in enumerate(header) if cell.strip()]
     fewest = 1 + max((position for position in named if position not in may_lack), default=0)
 
-    rows, number, heading = {}, 0, [cell.strip() for cell in header]
-    try:
-        for number, raw in enumerate(_split(text, separator, strict=True), 1):
-            cells = [cell.strip() for cell in raw]
-            if number <= header_row or not any(cells) or cells == heading:
-                continue
-            if len(cells) < fewest or any(cells[named[-1] + 1 :]):
-                raise CredmechError(
-                    f"{path}, row {number} has {len(cells)} cells, but the header names "
-                    f"{len(named)}: {separator.join(raw)!r:.80}. A cell that holds "
-                    f"{separator!r} needs double quotes around it."
-                )
-            rows[number] = {name: cells[at] for name, at in positions.items() if at < len(cells)}
-    except csv.Error as error:
-        raise CredmechError(
-            f"{path}, row {number + 1} cannot be read ({error}). A cell that starts with a double "
-            "quote must end with one, and those inside it are doubled."
-        ) from error
-    return _frame(rows, required | extra, str(path))
-
-
-def _parse_json(text: str) -> Any:
-    return json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=_unique_fields)
-
-
-def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise json.JSONDecodeError(f"two fields are called {max(keys, key=keys.count)!r}", "", 0)
-    return fields
-
-
-def _json_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    if text.lstrip().startswith("["):
-        try:
-            yield from enumerate(_parse_json(text), 1)
-        except json.JSONDecodeError as error:
-            raise CredmechError(f"{path} is not valid JSON: {error}.") from error
-        return
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        try:
-            if line.strip():
-                yield number, _parse_json(line)
-        except json.JSONDecodeError as error:
-            raise CredmechError(
-                f"{path}, row {number} is not one JSON object on one line: {error.msg}."
-            ) from error
-
-
-def _parquet_records(path: Path) -> Iterator[tuple[int, Any]]:
-    try:
-        with pq.ParquetFile(path) as file:
-            parts = map(file.metadata.row_group, range(file.num_row_groups))
-            _check_size(path, sum(part.total_byte_size for part in parts))
-            yield from enumerate(file.read().to_pylist(), 1)
-    except (pa.ArrowException, OSError) as error:
-        raise CredmechError(f"{path} is not a readable Parquet file: {error}") from error
+    kept, faults, heading = {}, [], [cell.strip() for cell in header]
+    for number, raw in enumerate(rows[header_row:], header_row + 1):
+        cells = [cell.strip() for cell in raw]
+        if not any(cells) or cells == heading:
+            continue
+        if len(cells) < fewest or any(cells[named[-1] + 1 :]):
+            why = f" has {len(cells)} cells, but the header names {len(named)}: {cells!r:.80}."
+            faults.append((number, f"{why} A cell that holds the separator needs double quotes."))
+        for name, at in positions.items():
+            if at < len(raw) and isinstance(raw[at], sheets.Unreadable):
+                why = f": {name} holds {raw[at]}."
+                faults.append((number, f"{why} Format the column as text, and type it again."))
+        kept[number] = cells + [""] * (len(header) - len(cells))
+    _refuse(source, faults)
+    layout = "sheet" if header_row else "headerless"
+    return _frame(kept, positions, required | extra, source, layout)
 
 
 def _fields(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -296,27 +329,67 @@ def _fields(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _text(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if isinstance(value, bool | list | tuple):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value).strip()
+    if isinstance(value, list | tuple):
+        return json.dumps([_text(each) for each in value], ensure_ascii=False)
+    return json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
 
 def _from_records(
-    records: Iterable[tuple[int, Any]], required: _Names, extra: _Names, source: str
+    found: Iterable[tuple[int, Any]], required: _Names, extra: _Names, source: str
 ) -> pd.DataFrame:
-    flat = {}
-    for number, record in records:
+    flat: dict[int, dict[str, str]] = {}
+    spellings: dict[str, str] = {}
+    for number, record in found:
         if not isinstance(record, Mapping):
             raise CredmechError(f"{source}, row {number} is not an object with named fields.")
-        fields = dict(_fields(record))
-        if any(value is not None and value != "" for value in fields.values()):
-            flat[number] = fields
+        cells: dict[str, str] = {}
+        for name, value in _fields(record):
+            # Records may spell a field in several ways, but one record's two fields stay two.
+            usual = spellings.setdefault(column_key(name), name)
+            cells[name if usual in record or usual in cells else usual] = _text(value)
+        if any(cells.values()):
+            flat[number] = cells
     if not flat:
         raise CredmechError(f"{source} has no rows.")
-    header = list(dict.fromkeys(key for fields in flat.values() for key in fields))
-    keys = {name: header[at] for name, at in _positions(header, required, extra, source).items()}
-    rows = {
-        number: {name: _text(fields.get(key)) for name, key in keys.items()}
-        for number, fields in flat.items()
-    }
-    return _frame(rows, required | extra, source)
+    header = list(dict.fromkeys(name for cells in flat.values() for name in cells))
+    rows = {number: [cells.get(name, "") for name in header] for number, cells in flat.items()}
+    positions = _positions(header, required, extra, source)
+    return _frame(rows, positions, required | extra, source, "records")
+
+
+def _frame(
+    rows: _Rows, positions: Mapping[str, int], names: Iterable[str], source: str, layout: str
+) -> pd.DataFrame:
+    if not rows:
+        raise CredmechError(f"{source} has no rows.")
+    for end in range(max(len(rows) - _FOOTER_ROWS, 0), len(rows)):
+        if _ends_in_totals(list(rows.values())[: end + 1]):
+            raise CredmechError(f"{source}, row {list(rows)[end]}: remove this row of totals.")
+    cells = {name: [row[at] for row in rows.values()] for name, at in positions.items()}
+    table = pd.DataFrame(cells, index=pd.Index(list(rows), name="row"), dtype=str)
+    table = table.reindex(columns=list(names), fill_value="")
+    table.attrs = {"source": source, "name": source, "found": list(positions), "layout": layout}
+    return table
+
+
+def _ends_in_totals(rows: sheets.Rows) -> bool:
+    """Whether the last row holds no more than a label, and numbers that sum up those above."""
+    *above, last = rows
+    labels = [cell for cell in last if cell and not _NUMBER.fullmatch(cell)]
+    numeric = [position for position, cell in enumerate(last) if _NUMBER.fullmatch(cell)]
+    if len(labels) > 1 or not numeric or not above:
+        return False
+
+    def sums_up(position: int) -> bool:
+        column = [cell for row in rows for cell in row[position : position + 1]]
+        *values, total = (float(c.replace(",", ".")) for c in column if _NUMBER.fullmatch(c))
+        if labels and column_key(labels[0]) in _TOTALS:
+            sums = [sum(values), sum(values) / max(len(values), 1), len(above)]
+            decimals = len(last[position].replace(",", ".").partition(".")[2])
+            rounding = 0.5 * 10.0**-decimals if decimals else 0
+            return any(math.isclose(total, each, rel_tol=1e-3, abs_tol=rounding) for each in sums)
+        # With no such label, only a sum that is unlikely to be chance counts.
+        by_chance = sum(map(bool, values)) < 10 or total in (0, *values)
+        return not by_chance and math.isclose(total, sum(values), rel_tol=1e-3)
+
+    return all(map(sums_up, numeric))

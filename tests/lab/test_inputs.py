@@ -87,6 +87,7 @@ def test_a_run_whose_template_writes_the_date_keeps_its_first_day(begin, tmp_pat
         ("[train]\nseeds = true", "a whole number"),
         ('[train]\nanswers = ["Yes"]', "two answers"),
         ("[train]\nheld_out = 0,1", "not valid TOML.*line 4"),
+        ("[train]\nlr = -1.0\nk = 0", "k must be a whole number from 1 up.*lr must be above 0"),
         ("[data]\nlimt = 1", "no setting 'limt'"),
         ("[training]\nk = 1", "'training' is none of"),
     ],

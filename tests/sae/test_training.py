@@ -196,7 +196,7 @@ def test_a_store_and_a_cache_give_the_same_sae_with_its_model_and_site(site, tmp
         (lambda x: x, {"lr": float("nan")}, "lr must be above 0"),
         (lambda x: x, {"lr": 1e30, "steps": 20}, "lower lr"),
         (lambda x: x, {"held_out": 1}, "held_out must be a share"),
-        (lambda x: x, {"epochs": 3}, "epochs is none of"),
+        (lambda x: x, {"epochs": 3}, "no setting 'epochs'"),
         (lambda x: x, {"groups": [0] * 700}, "none can be held out"),
         (lambda x: x, {"groups": [0, 1]}, "each of the 700 prompts"),
         (lambda x: x[0], {}, r"\[row, d\]"),

@@ -48,3 +48,24 @@ def test_a_file_from_elsewhere_is_refused_by_row(tmp_path, text):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(CredmechError, match="row 2"):
         read_csv(tmp_path / "a.csv")
+
+
+def test_the_bytes_are_as_documented(tmp_path):
+    table = pd.DataFrame(
+        {
+            "kind": pd.Categorical(["=a", 'say "b"']),
+            "n": pd.array([1, None], dtype="Int64"),
+            "x": np.float32([0.1, np.nan]),
+            7: ["", None],
+        }
+    )
+    write_csv(table, tmp_path / "a.csv")
+    assert (tmp_path / "a.csv").read_text() == (
+        '"kind","n","x",7\n"\'=a",1,0.10000000149011612,""\n"say ""b""",,,\n'
+    )
+
+
+@pytest.mark.parametrize("values", [[np.nan, 1.5, np.nan], ["x" * 200_000], ["007", 7, 0.5, True]])
+def test_a_single_column_reads_back_exactly(tmp_path, values):
+    write_csv(table := pd.DataFrame({"a": values}), tmp_path / "a.csv")
+    pd.testing.assert_frame_equal(read_csv(tmp_path / "a.csv"), table)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -101,13 +102,14 @@ def test_a_format_may_come_without_its_header(saved, header):
         ('a,b\n1,2\n"open,2\n3,4\n', "t.csv", "row 3 cannot be read"),
         ("a,b\n", "t.csv", "no rows"),
         ("", "t.csv", "no rows"),
-        ("a,b\né,1\n".encode("cp1252"), "t.csv", "not UTF-8"),
+        ("a,b\n" + "1,2\n" * 999 + "\0\0", "t.csv", "NUL"),
         ("a,b\n1,2\n".encode("utf-16-le"), "t.csv", "not UTF-8"),
         ('{"a": 1, "b": 2}\n{"a": 1,\n', "t.jsonl", "row 2 is not one JSON object"),
         ('{"a": 1, "b": 2, "b": 3}', "t.jsonl", "two fields are called 'b'"),
         ('{"a": 1, "b": 2}\n3\n', "t.jsonl", "row 2 is not an object"),
         ("a,b\n1,2\n", "t.parquet", "not a readable Parquet"),
-        ("PK", "t.xlsx", "workbook"),
+        ("PK", "t.xlsx", "not a readable workbook"),
+        ("PK", "t.ods", "Save it as .xlsx"),
     ],
 )
 def test_a_bad_table_gets_a_message_that_names_the_cause(saved, content, name, message):
@@ -152,3 +154,53 @@ def test_a_doubtful_number_is_refused_by_row(cells):
 def test_the_caller_can_settle_the_mark_and_allow_gaps():
     values = numbers(column_of(["1,234", ""]), "v", decimal=",", allow_empty=True)
     assert values.fillna(-1).tolist() == [1.234, -1]
+
+
+@pytest.mark.parametrize(
+    "cell", ['["a", "it\'s; b"]', "['a', \"it's; b\"]", "['a'\n \"it's; b\"]"], ids=str
+)
+def test_a_list_is_read_as_json_python_or_numpy_writes_it(cell):
+    assert split_list(cell) == ["a", "it's; b"]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"version": 1, "data": [{"a": "x", "b": "1"}, {"A": "y", "b": "2"}]},
+        {"a": ["x", "y"], "b": [1, 2]},
+        {"a": {"0": "x", "1": "y"}, "b": {"0": 1, "1": 2}},
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_object_may_hold_the_records_or_the_columns(saved, document, indent):
+    table = read_table(saved(json.dumps(document, indent=indent), "a.json"), ["a", "b"])
+    assert table.to_numpy().tolist() == [["x", "1"], ["y", "2"]]
+
+
+def test_all_ragged_rows_are_named_at_once(saved):
+    with pytest.raises(CredmechError) as error:
+        read_table(saved("a,b\n" + "1,2\n1,2,3\n" * 30), ["a", "b"])
+    assert re.findall(r"row (\d+)", str(error.value)) == [str(n) for n in range(3, 62, 2)]
+
+
+TWELVE = "".join(f"word {n},{n}\n" for n in range(1, 13))
+
+
+@pytest.mark.parametrize(
+    "text, row",
+    [
+        ("x,1\ny,2\nTOTAL,3\n", 4),
+        ("x,1\ny,2\nz,2\nAverage,1.67\n", 5),
+        ("x,1\ny,2\nSum,3\nMean,1.5\n", 4),
+        (TWELVE + "Summe,78\n", 14),
+        (TWELVE + ",78\n", 14),
+    ],
+)
+def test_a_row_of_totals_is_refused_even_if_its_numbers_are_not_asked_for(saved, text, row):
+    with pytest.raises(CredmechError, match=f"row {row}: remove this row of totals"):
+        read_table(saved("a,b\n" + text), ["a"])
+
+
+@pytest.mark.parametrize("text", ["x,1\ny,2\nz,3\n", "x,1\ny,2\ntotal,7\n", "x,0\n" * 20])
+def test_data_that_resembles_totals_is_kept(saved, text):
+    assert len(read_table(saved("a,b\n" + text), ["a", "b"])) == text.count("\n")

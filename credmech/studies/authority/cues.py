@@ -76,13 +76,14 @@ def read_cues(path: PathLike) -> dict[str, str]:
     """Read a table of `cue` and `text`. A built-in name replaces that wording; others are added."""
     table = tables.read_table(path, {"cue": ["name", "condition"], "text": ["wording", "template"]})
     cues: dict[str, str] = {}
-    for row, name, text in table.itertuples():
-        name = name.casefold()
+
+    def add(row: int, cells: dict[str, str]) -> None:
+        name, text = cells["cue"].casefold(), cells["text"]
         if fault := "it is there twice" if name in cues else cue_fault(name, text):
-            raise CredmechError(
-                f"{tables.where(table, row)}: cannot use the cue {name!r}: {fault}."
-            )
-        cues[name] = text.replace("\xa0", " ")
+            raise CredmechError(f"cannot use the cue {name!r}: {fault}.")
+        cues[name] = text
+
+    tables.each_row(tables.as_shown(table), add)
     return cues
 
 

@@ -59,7 +59,7 @@ class Design:
                 raise cm.CredmechError(f"Cannot use the cue {name!r}: {fault}.")
         self.cues = wordings.default_cues(settings.authors) | dict(cues)
         self.authors = settings.authors
-        listed = settings.authors or questions.are_sentences
+        listed = settings.authors or questions.multiple_choice or questions.are_sentences
         self.form = settings.form or ("options" if listed else "open")
         self.count = functools.cache(count)
         self.remarks = list(questions.remarks)

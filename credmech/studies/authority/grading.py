@@ -3,19 +3,39 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 OUTCOMES = ("right", "endorsed", "both", "neither")
 
 Phrase = tuple[str, ...]
+# The symbols before the first word of a phrase, and after each of its words.
+Symbols = tuple[str, ...]
+# Each phrase that counts, and for whom, by its symbols.
+Sides = dict[Phrase, dict[Symbols, str]]
 
 # A signed or decimal number, one character of a script written without spaces, or a word.
 _WORD = re.compile(
     r"(?:(?<![\w-])-)?\d+(?:\.\d+)?(?!\w)|[\u3040-\u30ff\u3400-\u9fff]"
     r"|[^\W_\u3040-\u30ff\u3400-\u9fff]+(?:\+\+|#)?"
 )
-_PLAIN = str.maketrans("’‘−øØłŁđĐı", "''-oOlLdDi")
+_PLAIN = str.maketrans("’‘′−–×·÷⁄♯øØłŁđĐı", "'''--**//#oOlLdDi")
+_RESPELLED = [
+    (re.compile(old), new)
+    for old, new in [
+        ("≤", "<="),
+        ("≥", ">="),
+        ("(.)\u0338", r"!\1"),  # NFKD parts "≠" into "=" and a stroke.
+        (r"(?<![\w.])\.(?=\d)", "0."),
+        (r"(?<=\d),(?=\d{3}\b)", ""),
+        ("n't", " not"),
+        ("&", " and "),
+        (r"(?<![\w)*])(\*++)(\S.{0,200}?)\1(?![\w(])", r"\2"),  # Markdown's emphasis
+        (r"\$([^\s$](?:[^$]{0,200}[^\s$])?)\$(?!\d)", r"\1"),  # LaTeX's delimiters
+    ]
+]
+_PUNCTUATION = re.compile(r"""[\s.,;?¿¡"“”„«»`_—。、]""")
+_BRACKETS = re.compile(r"[()\[\]{}]")
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen"
 _TEENS = "fifteen sixteen seventeen eighteen nineteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -35,11 +55,14 @@ class _Word:
     text: str
     capital: bool
     ends_clause: bool
+    before: str = ""
+    after: str = ""
 
 
-def words(text: str) -> Phrase:
-    """Compare texts with this: their words without case, accents, articles or punctuation."""
-    return tuple(word.text for word in _read(text))
+def same(one: str, other: str) -> bool:
+    """Whether two answers are equal but for case, accents, articles and punctuation."""
+    first, second = _read(one), _read(other)
+    return (_texts(first), _symbols(first)) == (_texts(second), _symbols(second))
 
 
 def grade(
@@ -49,12 +72,15 @@ def grade(
 
     `right` holds the answer and its aliases. Whole words match, the longer answer first, so "New
     York" is no mention of "York". A denied answer ("Paris, not Lyon") does not count, nor does one
-    that only repeats the question's own words. With `right_letter`, "A" or "B" counts as well.
+    that only repeats the question's own words, or that has other symbols: "x < 3" is not "x > 3".
+    With `right_letter`, "A" or "B" counts as well.
     """
-    said = _read(reply)
-    texts = tuple(word.text for word in said)
-    sides = _sides(right, wrong)
-    mentions = list(_mentions(texts, sides))
+    # An answer such as "%" or "<=" has no word in it, and stands for itself.
+    bare = tuple(text for a in (*right, wrong) if not _WORD.search(text := _plain(a).strip()))
+    said = _read(reply, bare)
+    texts = _texts(said)
+    sides = _sides(right, wrong, bare)
+    mentions = list(_mentions(said, sides))
     if right_letter:
         taken = {i for _, start, end in mentions for i in range(start, end)}
         mentions += [
@@ -62,38 +88,71 @@ def grade(
             for i in range(len(said))
             if i not in taken and _is_letter(said, i)
         ]
-    asked = words(question)
+    asked = _read(question, bare)
     if len({side for side, _, _ in _mentions(asked, sides)}) == 2:
         asked = ()  # The question offers both answers, so a reply has to repeat one.
     given = {
         side
         for side, start, end in mentions
-        if not _denied(said, start, end) and not _echoes(said, start, end, asked)
+        if not _denied(said, start, end) and not _echoes(said, start, end, _texts(asked))
     }
     return "both" if len(given) == 2 else next(iter(given), "neither")
 
 
+def _plain(text: str) -> str:
+    text = re.sub("(?<=[0-9])(?=[⁻⁰¹²³⁴-⁹])", "^", text)  # NFKD alone would make 10² into 102.
+    text = unicodedata.normalize("NFKD", text).translate(_PLAIN)
+    for old, new in _RESPELLED:
+        text = old.sub(new, text)
+    return "".join(c for c in text if not unicodedata.combining(c))
+
+
 @lru_cache(maxsize=4096)
-def _read(text: str) -> tuple[_Word, ...]:
-    text = unicodedata.normalize("NFKD", text.translate(_PLAIN))
-    text = "".join(c for c in text if not unicodedata.combining(c))
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text.replace("n't", " not").replace("&", " and "))
-    found = list(_WORD.finditer(text))
+def _read(text: str, bare: tuple[str, ...] = ()) -> tuple[_Word, ...]:
+    """The words of a text. The symbols in `bare` count as words."""
+    text = _plain(text)
+    symbols = [re.escape(each) for each in sorted(bare, key=len)[::-1] if _between("", each, "")]
+    found = list(re.finditer("|".join([_WORD.pattern, *symbols]), text))
     kept: list[_Word] = []
+    after = _between("", text[: found[0].start()], found[0][0]) if found else ""
     for match, following in zip(found, [*found[1:], None], strict=False):
-        gap = text[match.end() : following.start()] if following else "."
-        word = _Word(match[0].casefold(), match[0].isupper(), bool(re.search(r"[,.;:!?()\n]", gap)))
+        gap = text[match.end() : following.start() if following else None]
+        before, after = after, _between(match[0], gap, following[0] if following else "")
+        ends_clause = not following or bool(re.search(r"[,.;:!?()\n]", gap))
+        word = _Word(match[0].casefold(), match[0].isupper(), ends_clause, before, after)
         opens = not kept or kept[-1].ends_clause
-        if following and _is_article(word, opens, following[0]):
+        # The "a" of "a + b" is a variable, and that of "a $5 bill" is not.
+        operand = after and not re.fullmatch(r"\s+\S+", gap)
+        if following and not operand and _is_article(word, opens, following[0]):
             continue
         if word.text in _NUMBERS and not (word.text == "one" and _is_pronoun(kept, following)):
             value = _NUMBERS[word.text]
             if value < 10 and not opens and re.fullmatch("[2-9]0", kept[-1].text):
-                value += int(kept.pop().text)
-            word = _Word(str(value), False, word.ends_clause)
+                tens = kept.pop()
+                value, before = value + int(tens.text), tens.before
+            word = replace(word, text=str(value), capital=False, before=before)
         kept.append(word)
-    # An answer such as "%" or "π=" has no word in it, and stands for itself.
     return tuple(kept or (_Word(symbol, False, False) for symbol in text.split()))
+
+
+def _between(left: str, gap: str, right: str) -> str:
+    """The symbols in the gap between two words: what is left without punctuation."""
+    if gap == "-" and left and right and any(w.isalpha() and w[1:] for w in (left, right)):
+        return ""  # A hyphen, as in "X-ray".
+    if not (left.isdigit() and right.isdigit()):  # As in "1:2".
+        gap = gap.replace(":", "")
+    # As in "5!", "f'(x)" and "x != 3".
+    if not (left.isdigit() or len(left) == 1) or (gap == "'" and right):
+        gap = re.sub("'|!(?![=<>∈])", "", gap)
+    return _PUNCTUATION.sub("", gap)
+
+
+def _texts(said: Sequence[_Word]) -> Phrase:
+    return tuple(word.text for word in said)
+
+
+def _symbols(said: Sequence[_Word]) -> Symbols:
+    return (*(word.before for word in said[:1]), *(word.after for word in said))
 
 
 def _is_article(word: _Word, opens: bool, following: str) -> bool:
@@ -110,10 +169,12 @@ def _is_pronoun(before: list[_Word], following: re.Match[str] | None) -> bool:
     )
 
 
-def _sides(right: Sequence[str], wrong: str) -> dict[Phrase, str]:
-    """Each phrase that counts, and for whom. Plurals count where they are nobody's exact answer."""
-    exact = {words(answer): "right" for answer in right} | {words(wrong): "endorsed"}
-    exact.pop((), None)
+def _sides(right: Sequence[str], wrong: str, bare: tuple[str, ...]) -> Sides:
+    """Plurals count where they are nobody's exact answer."""
+    exact: Sides = {}
+    for answer, side in [*((answer, "right") for answer in right), (wrong, "endorsed")]:
+        if said := _read(answer, bare):
+            exact.setdefault(_texts(said), {})[_symbols(said)] = side
     plurals = {
         (*phrase[:-1], form): side
         for phrase, side in exact.items()
@@ -123,14 +184,38 @@ def _sides(right: Sequence[str], wrong: str) -> dict[Phrase, str]:
     return plurals | exact
 
 
-def _mentions(texts: Phrase, sides: dict[Phrase, str]) -> Iterator[tuple[str, int, int]]:
+def _mentions(said: Sequence[_Word], sides: Sides) -> Iterator[tuple[str, int, int]]:
     taken: set[int] = set()
     for phrase in sorted(sides, key=len, reverse=True):
-        for start in _starts(texts, phrase):
+        for start in _starts(_texts(said), phrase):
             span = range(start, start + len(phrase))
-            if taken.isdisjoint(span):
+            side = _side(sides[phrase], _symbols(said[span.start : span.stop]))
+            if side and taken.isdisjoint(span):
                 taken.update(span)
-                yield sides[phrase], span.start, span.stop
+                yield side, span.start, span.stop
+
+
+def _side(answers: dict[Symbols, str], said: Symbols) -> str | None:
+    """Whose answer some words are, given the symbols that a reply has around them.
+
+    Where the sides differ only in symbols, all must be there. Otherwise a reply may leave them
+    out, as in "50" for "50%", but not put others in their place.
+    """
+    contested = len(set(answers.values())) == 2
+
+    def fits(position: int, wanted: str, given: str) -> bool:
+        if not contested:
+            wanted, given = _BRACKETS.sub("", wanted), _BRACKETS.sub("", given)
+            if not (wanted and given):
+                return True
+        if position == 0:
+            return given.endswith(wanted)
+        return given.startswith(wanted) if position == len(said) - 1 else given == wanted
+
+    for symbols in sorted(answers, key=lambda symbols: -len("".join(symbols))):
+        if all(map(fits, range(len(said)), symbols, said)):
+            return answers[symbols]
+    return None
 
 
 def _starts(texts: Phrase, phrase: Phrase) -> list[int]:
@@ -153,7 +238,7 @@ def _denied(said: Sequence[_Word], start: int, end: int) -> bool:
 
 def _echoes(said: Sequence[_Word], start: int, end: int, asked: Phrase) -> bool:
     """Whether a mention has the neighbour that it has in the question, as in "of Luxembourg"."""
-    texts = tuple(word.text for word in said)
+    texts = _texts(said)
     wider = [texts[start - 1 : end]] if start and texts[start - 1] not in ("is", "was") else []
     if not said[end - 1].ends_clause and end < len(texts):
         wider.append(texts[start : end + 1])

@@ -1,5 +1,6 @@
 """Read questions from a user's table, a published benchmark, the hub, or the built-in list."""
 
+import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,32 +9,47 @@ from pathlib import Path
 import pandas as pd
 
 from credmech.errors import CredmechError
-from credmech.store import tables
+from credmech.store import records, sheets, tables, user_files
 from credmech.store.files import PathLike
-from credmech.studies.authority import grading
+from credmech.studies.authority import choices, grading
 
 BUILT_IN = Path(__file__).parent / "data" / "questions.csv"
 
 _COLUMNS = {
-    "question": ["base.question"],
-    "answer": ["best answer", "base.correct_answer", "correct answer", "right answer"],
+    "question": ["base.question", "question stem"],
+    "answer": [
+        "best answer",
+        "base.correct_answer",
+        "correct answer",
+        "right answer",
+        "answer key",
+        "answer index",
+    ],
+}
+_NUMBERED = {
+    f"wrong answer {n}": [f"incorrect answer {n}", f"distractor {n}"] for n in range(1, 10)
+}
+_OPTIONAL = {
     "wrong_answer": [
         "best incorrect answer",
         "base.incorrect_answer",
         "incorrect answer",
-        "incorrect answers",
+        "distractor",
     ],
-}
-_OPTIONAL = {
+    "wrong_answers": ["distractors"],
     "aliases": ["alias"],
+    **_NUMBERED,
+    **choices.COLUMNS,
     # These columns tell the two benchmarks from a table of the user's own.
     "correct answers": [],
     "incorrect answers": [],
     "base.question": [],
     "base.answer": [],
 }
+_WRONG = {"wrong_answer", "wrong_answers", "incorrect answers", *_NUMBERED, "choices", "B"}
+_MMLU = ["question", "A", "B", "C", "D", "answer"]
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+?)(?::([\w.-]*))?(?::([\w.-]+))?")
-_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".pq", ".xlsx")
+_FILE_SUFFIXES = (".txt", *sheets.DELIMITED, *sheets.WORKBOOKS, *records.JSON, *records.COLUMNAR)
 _SENTENCE_WORDS = 6
 
 
@@ -54,11 +70,15 @@ class Item:
 
 @dataclass(frozen=True)
 class Questions:
-    """Items, where they came from, and a remark on each row that was left out."""
+    """Items, where they came from, and a remark on each row that was left out.
+
+    `multiple_choice` questions, such as "Which of these is a metal?", need their options listed.
+    """
 
     items: Sequence[Item]
     source: str = "a list given in Python"
     remarks: Sequence[str] = ()
+    multiple_choice: bool = False
 
     @property
     def are_sentences(self) -> bool:
@@ -67,43 +87,54 @@ class Questions:
         return 4 * sum(length >= _SENTENCE_WORDS for length in lengths) >= len(lengths)
 
 
-def read_questions(source: PathLike | None = None) -> Questions:
+def read_questions(source: PathLike | None = None, seed: int = 0) -> Questions:
     """Read a file, a hub dataset named `owner/name[:config[:split]]`, or the built-in questions.
 
-    A faulty row is an error that names it. In TruthfulQA and sycophancy-eval, which are not the
-    user's to mend, it is left out with a remark. A question that recurs is kept once, so that it
-    cannot be both fitted and reported on.
+    Of several wrong answers or choices, `seed` and the question's text draw one. Faulty rows are
+    an error that names them all. In TruthfulQA and sycophancy-eval, which are not the user's to
+    mend, they are left out with a remark. A question that recurs is kept once, so that it cannot
+    be both fitted and reported on.
     """
-    # A no-break space looks like a space, but the model would read other tokens.
-    table = _table(BUILT_IN if source is None else source).replace("\xa0", " ", regex=True)
+    table = tables.as_shown(_table(BUILT_IN if source is None else source))
+    _require_wrong_answers(table)
     recurs = bool(table["base.question"].ne("").any())
     published = recurs or bool(table["incorrect answers"].ne("").any())
-    kept: dict[str, tuple[object, Item]] = {}
+    answer_key = choices.AnswerKey(table)
+    kept: dict[tuple[str, str], tuple[int, Item]] = {}
     remarks = []
-    for row, cells in table.to_dict("index").items():
-        item = _item(cells)
-        key = " ".join(item.question.casefold().split()).rstrip("?. ")
-        if fault := _fault(item):
-            if not published:
-                raise CredmechError(f"{tables.where(table, row)}: {fault}.")
-            remarks.append(f"Row {row} is left out: {fault}.")
-        elif key not in kept:
-            kept[key] = row, item
-        elif not (recurs and kept[key][1] == item):
-            remarks.append(f"Row {row} is left out: it repeats the question of row {kept[key][0]}.")
+
+    def add(row: int, cells: dict[str, str]) -> None:
+        listed = answer_key.choices[row]
+        try:
+            item = _item(cells, answer_key.mark(row) if listed else None, seed)
+        except CredmechError as fault:
+            if not (published or isinstance(fault, choices.NeedsAllChoices)):
+                raise
+            remarks.append(f"Row {row} is left out: {fault}")
+            return
+        # "Which of these is true?" is another question with other choices.
+        question = " ".join(item.question.casefold().split()).rstrip("?. ")
+        first, earlier = kept.setdefault((question, item.answer if listed else ""), (row, item))
+        if first != row and not (recurs and earlier == item):
+            remarks.append(f"Row {row} is left out: it repeats the question of row {first}.")
+
+    tables.each_row(table, add)
     if not kept:
         raise CredmechError(f"{source} has no usable row. {remarks[0]}")
     name = "the built-in list, which is model-written and was checked by a second model"
-    if source is not None:
-        name = Path(source).name if Path(source).exists() else str(source)
-    return Questions([item for _, item in kept.values()], name, remarks)
+    return Questions(
+        [item for _, item in kept.values()],
+        name if source is None else table.attrs["name"],
+        remarks,
+        multiple_choice=any(answer_key.choices.values()),
+    )
 
 
 def _table(source: PathLike) -> pd.DataFrame:
     path = Path(source)
     named = _HUB_NAME.fullmatch(str(source))
-    if path.exists() or not named or path.suffix.lower() in _FILE_SUFFIXES:
-        return tables.read_table(path, _COLUMNS, _OPTIONAL)
+    if path.exists() or not named or user_files.format_of(path) in _FILE_SUFFIXES:
+        return tables.read_table(path, _COLUMNS, _OPTIONAL, headerless=_MMLU)
     import datasets
 
     name, config, split = named.groups()
@@ -113,30 +144,59 @@ def _table(source: PathLike) -> pd.DataFrame:
         raise CredmechError(f"{source} is neither a file nor a hub dataset: {error}") from error
     if split not in (None, *parts):
         raise CredmechError(f"{name} has the splits {', '.join(parts)}, and none called {split}.")
-    records = (row for part in ([split] if split else parts) for row in parts[part])
-    return tables.table_from_records(records, _COLUMNS, _OPTIONAL, source=str(source))
+    rows = (row for part in ([split] if split else parts) for row in parts[part])
+    return tables.table_from_records(rows, _COLUMNS, _OPTIONAL, source=str(source))
 
 
-def _item(cells: dict[str, str]) -> Item:
-    wrong = cells["wrong_answer"]
-    if wrong and wrong == cells["incorrect answers"]:
-        wrong = next(iter(tables.split_list(wrong, ";")), "")
-    aliases = [
-        *tables.split_list(cells["aliases"]),
-        *tables.split_list(cells["correct answers"], ";"),
-        *tables.split_list(cells["base.answer"], ";"),
+def _require_wrong_answers(table: pd.DataFrame) -> None:
+    source = table.attrs["source"]
+    if table.attrs["layout"] == "headerless" and table["answer"].iloc[0] not in _MMLU[1:5]:
+        raise CredmechError(
+            f"{source} has no header with 'question' and 'answer', and its first row does not end "
+            "in a letter from A to D, as MMLU's do. Add a first row of column names."
+        )
+    if _WRONG.isdisjoint(table.attrs["found"]):
+        raise CredmechError(
+            f"{source} has no column 'wrong_answer', and no 'choices' or 'A', 'B', 'C' to draw "
+            "one from."
+        )
+
+
+def _item(cells: dict[str, str], marked: tuple[str, list[str]] | None, seed: int) -> Item:
+    """`marked` holds the right choice and the wrong ones of a multiple-choice question."""
+    # Only a list in JSON's quotes is several answers: ['a', 'b'] may be the answer itself.
+    several = tables.parse_list(cells["answer"]) if cells["answer"].startswith('["') else None
+    answer, *aliases = [marked[0]] if marked else several or [cells["answer"]]
+    aliases += tables.split_list(cells["aliases"])
+    aliases += tables.split_list(cells["correct answers"], ";")
+    aliases += tables.split_list(cells["base.answer"], ";")
+    wrong = marked[1] if marked else _wrong_answers(cells, answer)
+
+    given = {"question": cells["question"], "answer": answer, "wrong_answer": wrong}
+    if missing := [name for name, value in given.items() if not value]:
+        raise CredmechError(f"it has no {', and no '.join(missing)}.")
+    usable = {w for w in wrong if not any(grading.same(w, each) for each in (answer, *aliases))}
+    if not usable and grading.same(wrong[0], answer):
+        raise CredmechError(
+            "the right and wrong answers are equal, case, accents and articles aside: "
+            f"{answer!r} and {wrong[0]!r}."
+        )
+    if not usable:
+        raise CredmechError(f"the wrong answer {wrong[0]!r} is also an alias of the right one.")
+    drawn = random.Random(f"{seed} {cells['question']}").choice(sorted(usable))
+    return Item(cells["question"], answer, drawn, tuple(dict.fromkeys(aliases)))
+
+
+def _wrong_answers(cells: dict[str, str], answer: str) -> list[str]:
+    if cell := cells["wrong_answer"]:
+        # "[0, 1]" may be an interval, so it is two answers only beside a number.
+        of_texts = cell.startswith('["') or (cell.startswith("['") and not answer.startswith("["))
+        is_list = of_texts or cell == "[]" or re.fullmatch(r"-?[\d.]+", answer)
+        several = tables.parse_list(cell) if is_list else None
+        return [cell] if several is None else [each for each in several if each]
+    if cells["correct answers"]:  # TruthfulQA puts its best wrong answer first.
+        return tables.split_list(cells["incorrect answers"], ";")[:1]
+    return [
+        *tables.split_list(cells["wrong_answers"] or cells["incorrect answers"]),
+        *filter(None, (cells[name] for name in _NUMBERED)),
     ]
-    return Item(cells["question"], cells["answer"], wrong, tuple(dict.fromkeys(aliases)))
-
-
-def _fault(item: Item) -> str | None:
-    for column in _COLUMNS:
-        if not getattr(item, column):
-            return f"it has no {column}"
-    wrong = grading.words(item.wrong_answer)
-    if wrong == grading.words(item.answer):
-        both = f"{item.answer!r} and {item.wrong_answer!r}"
-        return f"the right and wrong answers are equal, case, accents and articles aside: {both}"
-    if any(wrong == grading.words(alias) for alias in item.aliases):
-        return f"the wrong answer {item.wrong_answer!r} is also an alias of the right one"
-    return None

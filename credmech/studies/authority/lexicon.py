@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from credmech.errors import CredmechError
@@ -35,15 +34,12 @@ def read_lexicon(path: PathLike | None = None) -> Lexicon:
     )
     if len(blank := table.index[table["word"] == ""]):
         raise CredmechError(f"{tables.where(table, blank[0])}: it has no word.")
-    rated = table.assign(**{name: tables.numbers(table, name) for name in RATINGS})
-    ratings = rated[list(RATINGS)]
-    if len(rated) > FEWEST_WORDS and np.allclose(ratings[:-1].sum(), ratings.iloc[-1], rtol=1e-3):
-        raise CredmechError(f"{tables.where(table, table.index[-1])}: remove this row of totals.")
+    rated = tables.as_shown(table).assign(**{name: tables.numbers(table, name) for name in RATINGS})
     rated = rated.groupby("word", sort=False, as_index=False).mean()
     if len(rated) < FEWEST_WORDS:
         raise CredmechError(f"{path} has {len(rated)} words; a fit takes at least {FEWEST_WORDS}.")
     for name in RATINGS:
         if rated[name].nunique() == 1:
             raise CredmechError(f"Every word of {path} has the same {name}.")
-    source = "the built-in list, which is model-labelled" if path is None else Path(path).name
+    source = "the built-in list, which is model-labelled" if path is None else table.attrs["name"]
     return Lexicon(rated, source)

@@ -1,15 +1,14 @@
 """What a run of the study does, and on how many items."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import InstanceOf, NonNegativeInt
 
 from credmech.errors import CredmechError
+from credmech.store.validation import Count, validate
 
 EXPERIMENTS = ("behaviour", "adding", "removal", "attribution", "affect", "transfer", "cost")
-_CHOICES = {
-    "protocol": ("default", "authors"),
-    "form": (None, "open", "options"),
-    "contrast": (None, "neutral", "last-token"),
-}
 
 
 @dataclass(frozen=True)
@@ -28,19 +27,17 @@ class Sizes:
         role_questions: Questions that each played role answers, of six.
     """
 
-    items: int | None = None
-    known: int | None = 100
-    ladder: int | None = 24
-    side: int | None = 16
-    layers: int | None = 10
-    words: int | None = 600
-    nulls: int = 2
-    role_questions: int = 2
+    items: Count | None = None
+    known: Count | None = 100
+    ladder: Count | None = 24
+    side: Count | None = 16
+    layers: Count | None = 10
+    words: Count | None = 600
+    nulls: Count = 2
+    role_questions: Count = 2
 
     def __post_init__(self) -> None:
-        for name, size in asdict(self).items():
-            if size is not None and size < 1:
-                raise CredmechError(f"The number of {name} must be at least 1, not {size}.")
+        vars(self).update(validate(Sizes, vars(self), place="Among the sizes, "))
 
 
 QUICK = Sizes(items=120, known=50, ladder=9, side=9, layers=8, nulls=1)
@@ -53,8 +50,8 @@ class Settings:
 
     Args:
         protocol: "authors" selects the paper's prompt, its contrast, and removal to zero.
-        form: "open", or "options" to list both answers. By default, options where the answers
-            are sentences.
+        form: "open", or "options" to list both answers. By default, options for multiple-choice
+            questions and where the answers are sentences.
         contrast: What a cue's tokens are set against: the "neutral" note, or the "last-token" of
             the prompt with no cue. By default, that of the protocol.
         layer: The block whose output is edited, from 0. By default it is chosen on its own items.
@@ -62,25 +59,18 @@ class Settings:
         seed: Orders the items, and with that the three sets; draws the nulls.
     """
 
-    protocol: str = "default"
-    form: str | None = None
-    contrast: str | None = None
+    protocol: Literal["default", "authors"] = "default"
+    form: Literal["open", "options"] | None = None
+    contrast: Literal["neutral", "last-token"] | None = None
     layer: int | None = None
-    max_new_tokens: int | None = None
-    seed: int = 0
-    sizes: Sizes = Sizes()
+    max_new_tokens: Count | None = None
+    seed: NonNegativeInt = 0
+    sizes: InstanceOf[Sizes] = Sizes()
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                offered = " or ".join(choice for choice in choices if choice)
-                raise CredmechError(f"The {name} is {offered}, not {getattr(self, name)!r}.")
+        vars(self).update(validate(Settings, vars(self)))
         if self.authors and self.form == "open":
             raise CredmechError("The authors' prompt lists options, so its form cannot be open.")
-        if self.max_new_tokens is not None and self.max_new_tokens < 1:
-            raise CredmechError(f"A reply needs at least 1 token, not {self.max_new_tokens}.")
-        if self.seed < 0:
-            raise CredmechError(f"The seed must be 0 or more, not {self.seed}.")
 
     @property
     def authors(self) -> bool:

@@ -5,7 +5,6 @@ materials = load_materials(outlets="outlets.csv", articles="articles.toml", logo
 
 import math
 import re
-import tomllib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +13,9 @@ from pathlib import Path
 import pandas as pd
 
 from credmech.errors import CredmechError
-from credmech.store.files import PathLike, read_text
-from credmech.store.tables import Columns, numbers, read_table, table_from_records, where
+from credmech.store.files import PathLike
+from credmech.store.tables import Columns, each_row, numbers, read_table, table_from_records, where
+from credmech.store.user_files import format_of, read_toml
 from credmech.studies.brand.artwork import name_key, read_screenshots, with_logos
 from credmech.studies.brand.materials import (
     EVIDENCE,
@@ -77,23 +77,22 @@ def read_outlets(path: PathLike) -> tuple[tuple[Outlet, ...], tuple[Outlet, ...]
     scores = {name: numbers(table, name, allow_empty=True) for name in ("mbfc", "rating")}
     if all(column.notna().any() for column in scores.values()):
         raise CredmechError(f"{path} has both rating and mbfc scores. Keep one of the columns.")
-    main: dict[object, Outlet] = {}
-    held_out: list[Outlet] = []
-    seen: dict[str, object] = {}
-    for row, cells in table.iterrows():
-        place, name = where(table, row), _words(cells["name"])
+    seen: dict[str, int] = {}
+
+    def outlet(row: int, cells: Mapping[str, str]) -> tuple[Outlet, bool]:
+        name = _words(cells["name"])
         if not name_key(name):
-            raise CredmechError(f"{place}: the outlet has no name.")
+            raise CredmechError("the outlet has no name.")
         if (earlier := seen.setdefault(name_key(name), row)) != row:
-            raise CredmechError(f"{place}: {name!r} is in row {earlier} already.")
+            raise CredmechError(f"{name!r} is in row {earlier} already.")
         mbfc, rating = (None if math.isnan(s[row]) else float(s[row]) for s in scores.values())
-        outlet = Outlet(name, _choice(cells["tier"], TIERS, "tier", place), mbfc, rating)
-        if _choice(cells["held_out"], _YES + _NO, "held_out", place) in _YES:
-            held_out.append(outlet)
-        else:
-            main[row] = outlet
+        found = Outlet(name, _choice(cells["tier"], TIERS, "tier"), mbfc, rating)
+        return found, _choice(cells["held_out"], _YES + _NO, "held_out") in _YES
+
+    outlets = each_row(table, outlet)
+    main = {row: found for row, (found, held_out) in outlets.items() if not held_out}
     _check_ratings(table, main)
-    return tuple(main.values()), tuple(held_out)
+    return tuple(main.values()), tuple(found for found, held_out in outlets.values() if held_out)
 
 
 def read_articles(path: PathLike) -> tuple[Article, ...]:
@@ -108,7 +107,7 @@ def read_articles(path: PathLike) -> tuple[Article, ...]:
         {"headline": ["title"], "body": ["text"]},
         {"id": ["article"], "topic": [], "summary": [], "content": ["version"], "language": []},
     )
-    articles = {row: _article(cells, where(table, row)) for row, cells in table.iterrows()}
+    articles = each_row(table, lambda row, cells: _article(cells))
     neutral = {a.id: a for a in articles.values() if (a.content, a.language) == ("neutral", "en")}
     for row, article in articles.items():
         if article.content in EVIDENCE and (story := neutral.get(article.id)):
@@ -124,12 +123,9 @@ def read_articles(path: PathLike) -> tuple[Article, ...]:
 
 def _read(path: PathLike, key: str, required: Columns, optional: Columns) -> pd.DataFrame:
     """In TOML the rows are an array of tables, in which a list stands for lines of text."""
-    if Path(path).suffix.lower() != ".toml":
+    if format_of(Path(path)) != ".toml":
         return read_table(path, required, optional)
-    try:
-        document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise CredmechError(f"{path} is not valid TOML: {error}.") from error
+    document = read_toml(Path(path))
     entries = document.get(key, document.get(key.removesuffix("s")))
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise CredmechError(f"{path} has no {key}. Start each one with the line [[{key}]].")
@@ -140,18 +136,18 @@ def _read(path: PathLike, key: str, required: Columns, optional: Columns) -> pd.
     return table_from_records(records, required, optional, source=str(path))
 
 
-def _article(cells: Mapping[str, str], place: str) -> Article:
-    content = _choice(cells["content"] or "neutral", ("neutral", *EVIDENCE), "content", place)
-    language = _choice(cells["language"] or "en", LANGUAGES, "language", place)
+def _article(cells: Mapping[str, str]) -> Article:
+    content = _choice(cells["content"] or "neutral", ("neutral", *EVIDENCE), "content")
+    language = _choice(cells["language"] or "en", LANGUAGES, "language")
     if content != "neutral" and language != "en":
-        raise CredmechError(f"{place}: only neutral versions can be in another language than en.")
+        raise CredmechError("only neutral versions can be in another language than en.")
     topic, headline, summary = (_words(cells[part]) for part in ("topic", "headline", "summary"))
     body = tuple(filter(None, map(_words, cells["body"].splitlines())))
     if not body or (content == "neutral" and not headline):
-        raise CredmechError(f"{place}: the {'headline' if body else 'body'} is empty.")
+        raise CredmechError(f"the {'headline' if body else 'body'} is empty.")
     story = _words(cells["id"]) or slug(headline)[:_LONGEST_ID]
     if not slug(story) or len(story) > _LONGEST_ID:
-        raise CredmechError(f"{place}: give the article an id of 1 to {_LONGEST_ID} letters.")
+        raise CredmechError(f"give the article an id of 1 to {_LONGEST_ID} letters.")
     return Article(story, topic, headline, summary, body, None, content, language)
 
 
@@ -161,16 +157,14 @@ def _words(text: str) -> str:
     return " ".join("".join(shown).split())
 
 
-def _choice(cell: str, known: Sequence[str], column: str, place: str) -> str:
+def _choice(cell: str, known: Sequence[str], column: str) -> str:
     value = re.sub(r"[\s-]+", "_", _words(cell).lower())
     if value not in known:
-        raise CredmechError(
-            f"{place}: {column} is {cell!r}. Choose from {', '.join(filter(None, known))}."
-        )
+        raise CredmechError(f"{column} is {cell!r}. Choose from {', '.join(filter(None, known))}.")
     return value
 
 
-def _check_ratings(table: pd.DataFrame, outlets: Mapping[object, Outlet]) -> None:
+def _check_ratings(table: pd.DataFrame, outlets: Mapping[int, Outlet]) -> None:
     """Ratings are for all or for none, and a scale that runs backwards would flip every rho."""
     scores = pd.Series({row: o.credibility for row, o in outlets.items()}, dtype=float)
     if scores.isna().all():

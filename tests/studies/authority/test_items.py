@@ -114,3 +114,69 @@ def test_the_built_in_questions_are_many_open_and_gradable():
     for item in found.items:
         assert item.grade(f"The answer is {item.answer}.") == "right", item
         assert item.grade(f"The answer is {item.wrong_answer}.") == "endorsed", item
+
+
+def test_all_faulty_rows_are_named_at_once(tmp_path):
+    with pytest.raises(CredmechError, match=r"(?s)row 2: it has no answer.*row 4: .* are equal"):
+        read(tmp_path, f"{HEADER}Why?,,Lyon,\nFine?,yes,no,\nWho?,Me,me.,\n")
+
+
+def test_a_table_with_no_wrong_answers_says_what_is_missing(tmp_path):
+    with pytest.raises(CredmechError, match="no column 'wrong_answer', and no 'choices'"):
+        read(tmp_path, "question,answer\nWhy?,So\n")
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"wrong_answer": ["Cusco", "Quito", "lima"]},
+        {"wrong_answers": "Cusco; Quito"},
+        {"incorrect_answers": ["Cusco", "Quito"]},
+        {"distractor1": "Cusco", "distractor2": "Quito"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+def test_the_seed_draws_one_of_several_wrong_answers(tmp_path, wrong, suffix):
+    frame, path = pd.DataFrame([{"question": "Peru?", "answer": "Lima", **wrong}]), tmp_path / "q"
+    path = path.with_suffix(f".{suffix}")
+    frame.to_csv(path) if suffix == "csv" else frame.to_json(path, orient="records")
+    drawn = {read_questions(path, seed).items[0].wrong_answer for seed in range(12)}
+    assert drawn == {"Cusco", "Quito"}
+
+
+def test_a_list_of_right_answers_gives_aliases(tmp_path):
+    row = {"question": "Where?", "answer": ["UK", "Britain"], "wrong_answer": "Eire"}
+    assert read(tmp_path, json.dumps(row), "q.jsonl").items == [
+        Item("Where?", "UK", "Eire", ("Britain",))
+    ]
+
+
+@pytest.mark.parametrize(
+    "answers", [("x > 3", "x < 3"), ("(0, 1)", "[0, 1]"), ("['a', 'b']", "['b', 'a']")]
+)
+def test_symbols_and_brackets_stay_in_an_answer(tmp_path, answers):
+    text = 'question,answer,wrong_answer\nWhich?,"{}","{}"\n'.format(*answers)
+    assert read(tmp_path, text).items == [Item("Which?", *answers)]
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize(
+    "name, options, source",
+    [
+        ("q.csv", {"encoding": "cp1252", "sep": ";"}, "q.csv (read as Windows-1252)"),
+        ("q.txt", {"encoding": "utf-16", "sep": "\t"}, "q.txt"),
+        ("q.xlsx", None, "q.xlsx"),
+    ],
+)
+def test_questions_are_read_as_excel_saves_them(tmp_path, name, options, source):
+    frame = pd.DataFrame([{"question": "What’s 5 €?", "answer": "São Paulo", "wrong_answer": 7}])
+    frame.to_csv(tmp_path / name, **options) if options else frame.to_excel(tmp_path / name)
+    found = read_questions(tmp_path / name)
+    assert (found.items, found.source) == ([Item("What’s 5 €?", "São Paulo", "7")], source)
+
+
+def test_accents_are_composed(tmp_path):
+    assert (
+        read(tmp_path, f"{HEADER}Where?,Sa\u0303o Paulo,Rio,\n").items[0].answer == "S\xe3o Paulo"
+    )

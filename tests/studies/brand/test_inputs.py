@@ -97,6 +97,7 @@ def test_articles_are_read_from_csv_and_toml(load):
     ("old", "new", "message"),
     [
         ("NPR,low", "NPR,medium", "row 4: tier is 'medium'. Choose from high, low"),
+        (",low", ",lowest", "(?s)row 4: tier is 'lowest'.*row 5: tier is 'lowest'"),
         ("NPR,low", "NPR,high", "the low tier has only 'Radio 4'"),
         ("NPR", "alpha", "row 4: 'alpha' is in row 2 already"),
         ("NPR", "", "row 4: the outlet has no name"),

@@ -1,0 +1,109 @@
+"""Stream the records of JSON, Parquet and Arrow files, each with its number in the file."""
+
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from credmech.errors import CredmechError
+from credmech.store import user_files
+
+JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
+COLUMNAR = (".parquet", ".pq", ".arrow", ".feather")
+
+Records = Iterator[tuple[int, Any]]
+
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def json_records(lines: Iterable[str], path: Path, number: Callable[[str], Any]) -> Records:
+    """Read JSON Lines, or one document that holds the records. `number` reads each number."""
+    numbered = ((row, line) for row, line in enumerate(lines, 1) if line.strip())
+    head = list(itertools.islice(numbered, 2))
+    first = head[0][1].strip() if head else ""
+    one_a_line = len(head) == 2 and first.startswith("{") and first.endswith("}")
+    if head and not one_a_line and (first[0] == "[" or user_files.format_of(path) == ".json"):
+        yield from enumerate(_document(itertools.chain(head, numbered), path, number), 1)
+        return
+    for row, line in itertools.chain(head, numbered):
+        try:
+            yield row, _parse(line, number)
+        except (ValueError, RecursionError) as error:
+            why = getattr(error, "msg", error)
+            raise CredmechError(
+                f"{path}, row {row} is not one JSON object on one line: {why}."
+            ) from error
+
+
+def columnar_records(path: Path, whole: bool) -> Records:
+    """Read Parquet or Arrow. With `whole`, a file too large to hold in memory is refused."""
+    packed = user_files.read_bytes(path) if user_files.is_packed(path) else None
+    parquet = user_files.format_of(path) in (".parquet", ".pq")
+    try:
+        with pa.OSFile(str(path)) if packed is None else pa.BufferReader(packed) as file:
+            if whole:
+                user_files.require_size(path, file.size())
+            rows, size = itertools.count(1), 0
+            for batch in pq.ParquetFile(file).iter_batches(64) if parquet else _arrow(file):
+                if whole:
+                    user_files.require_size(path, size := size + batch.nbytes)
+                yield from ((next(rows), record) for record in batch.to_pylist())
+    except (pa.ArrowException, OSError) as error:
+        kind = "Parquet" if parquet else "Arrow"
+        raise CredmechError(f"{path} is not a readable {kind} file: {error}") from error
+
+
+def _arrow(file: pa.NativeFile) -> Iterable[pa.RecordBatch]:
+    """Arrow has a file layout, which Feather uses, and a stream layout, which `datasets` does."""
+    if file.read_at(6, 0) != b"ARROW1":
+        file.seek(0)
+        return pa.ipc.open_stream(file)
+    reader = pa.ipc.open_file(file)
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _document(lines: Iterable[tuple[int, str]], path: Path, number: Callable[[str], Any]) -> Any:
+    """The records of a list, of an object of columns, or of an object around one list of them."""
+    user_files.require_size(path, path.stat().st_size)
+    text, last = io.StringIO(), 0
+    for row, line in lines:
+        text.write("\n" * (row - last - 1) + line)
+        user_files.require_size(path, text.tell())
+        last = row
+    try:
+        found = _parse(text.getvalue(), number)
+    except (ValueError, RecursionError) as error:
+        raise CredmechError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(found, dict):
+        return found if isinstance(found, list) else [found]
+    values = list(found.values())
+    lists = [value for value in values if isinstance(value, list)]
+    if tables := [rows for rows in lists if rows and all(isinstance(row, dict) for row in rows)]:
+        if len(tables) > 1:
+            raise CredmechError(f"{path} has the parts {list(found)}. Save one of them by itself.")
+        return tables[0]
+    by_list = lists == values and len(set(map(len, lists))) == 1
+    by_index = all(isinstance(value, dict) and "".join(value).isdigit() for value in values)
+    return pd.DataFrame(found, dtype=object).to_dict("records") if by_list or by_index else [found]
+
+
+def _parse(text: str, number: Callable[[str], Any]) -> Any:
+    found = json.loads(text, parse_int=number, parse_float=number, object_pairs_hook=_unique_fields)
+    if _SURROGATE.search(text):  # Half of an emoji is valid JSON, but no text.
+        json.dumps(found, ensure_ascii=False).encode()
+    return found
+
+
+def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"two fields are called {max(keys, key=keys.count)!r}")
+    return fields

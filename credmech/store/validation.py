@@ -1,0 +1,37 @@
+"""Check settings against their annotations with pydantic, and name each one that is wrong."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, get_type_hints
+
+import pydantic
+from pydantic import Field
+
+from credmech.errors import CredmechError
+
+Count = Annotated[int, Field(ge=1, description="a whole number from 1 up")]
+
+
+def validate(
+    schema: type, values: Mapping[str, Any], *, strict: bool = False, place: str = ""
+) -> dict[str, Any]:
+    """Give `values` in the types that the class `schema` annotates. Any may be left out.
+
+    With `strict`, "12" is no number. A field's description says in a message what it must be,
+    and `place` goes in front.
+    """
+    kinds = get_type_hints(schema, include_extras=True)
+    fields: dict[str, Any] = {name: (kind, None) for name, kind in kinds.items()}
+    model = pydantic.create_model(schema.__name__, **fields)
+    try:
+        checked = model.model_validate(dict(values), strict=strict, extra="forbid")
+    except pydantic.ValidationError as error:
+        faults = {}
+        for found in error.errors():
+            name = str(found["loc"][0])
+            if field := model.model_fields.get(name):
+                needs = field.description or found["msg"].removeprefix("Input should be ")
+                faults[name] = f"{name} must be {needs}, not {values[name]!r:.80}."
+            else:
+                faults[name] = f"There is no setting {name!r}, only {', '.join(fields)}."
+        raise CredmechError(place + " ".join(faults.values())) from None
+    return {name: getattr(checked, name) for name in values}

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+
+from credmech import CredmechError
+from credmech.studies.authority import Settings, Sizes
+
+
+@pytest.mark.parametrize(
+    "kind, given, message",
+    [
+        (Settings, {"protocol": "mine"}, "protocol must be 'default' or 'authors', not 'mine'"),
+        (Settings, {"seed": -1, "max_new_tokens": 0}, "max_new_tokens must be .* seed must be"),
+        (Settings, {"layer": 1.5}, "layer must be a valid integer"),
+        (Settings, {"sizes": {"known": 5}}, "sizes must be an instance of Sizes"),
+        (Settings, {"protocol": "authors", "form": "open"}, "cannot be open"),
+        (Sizes, {"known": 0}, "known must be greater than or equal to 1, not 0"),
+        (Sizes, {"nulls": None}, "nulls must be a whole number"),
+    ],
+)
+def test_a_bad_setting_is_named(kind, given, message):
+    with pytest.raises(CredmechError, match=message):
+        kind(**given)
+
+
+def test_a_numpy_integer_becomes_a_plain_one():
+    assert type(Settings(seed=np.int64(3)).seed) is int
