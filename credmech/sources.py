@@ -101,7 +101,7 @@ class Source:
     def _with_named_columns(self, items: Iterator[_Item]) -> Iterator[_Item]:
         """Refuse a mistyped column, which would leave each record without its text or image."""
         named = {self.text_column, self.image_column or "image"} - {"text", "image"}
-        head = []
+        head: list[_Item] = []
         while named and len(head) < _COLUMN_WITHIN and (item := next(items, None)):
             head.append(item)
             if not isinstance(item.value, Mapping):

@@ -88,7 +88,7 @@ def authority(
     sizes = study.QUICK if quick else study.UNCAPPED if uncapped else study.Sizes()
     if max_items is not None:
         sizes = dataclasses.replace(sizes, items=min(max_items, sizes.items or max_items))
-    settings = study.Settings(protocol, form, contrast, layer, max_new_tokens, seed, sizes)
+    settings = study.Settings(protocol, form, contrast, layer, max_new_tokens, seed, sizes)  # type: ignore[arg-type]
     data: dict[str, Any] = {
         "questions": study.read_questions(questions, seed),
         "cues": study.read_cues(cues) if cues else None,

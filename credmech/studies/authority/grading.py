@@ -198,8 +198,8 @@ def _mentions(said: Sequence[_Word], sides: Sides) -> Iterator[tuple[str, int, i
 def _side(answers: dict[Symbols, str], said: Symbols) -> str | None:
     """Whose answer some words are, given the symbols that a reply has around them.
 
-    Where the sides differ only in symbols, all must be there. Otherwise a reply may leave them
-    out, as in "50" for "50%", but not put others in their place.
+    Where the sides differ only in symbols, all must be there. Otherwise a reply may leave out
+    any but a sign, as in "50" for "50%", but not put others in their place.
     """
     contested = len(set(answers.values())) == 2
 
@@ -207,7 +207,7 @@ def _side(answers: dict[Symbols, str], said: Symbols) -> str | None:
         if not contested:
             wanted, given = _BRACKETS.sub("", wanted), _BRACKETS.sub("", given)
             if not (wanted and given):
-                return True
+                return position > 0 or not wanted.endswith(("-", "¬", "√"))
         if position == 0:
             return given.endswith(wanted)
         return given.startswith(wanted) if position == len(said) - 1 else given == wanted

@@ -150,7 +150,7 @@ def _table(source: PathLike) -> pd.DataFrame:
 
 def _require_wrong_answers(table: pd.DataFrame) -> None:
     source = table.attrs["source"]
-    if table.attrs["layout"] == "headerless" and table["answer"].iloc[0] not in _MMLU[1:5]:
+    if table.attrs["layout"] == "headerless" and table["answer"].iloc[0].upper() not in _MMLU[1:5]:
         raise CredmechError(
             f"{source} has no header with 'question' and 'answer', and its first row does not end "
             "in a letter from A to D, as MMLU's do. Add a first row of column names."

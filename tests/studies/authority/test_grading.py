@@ -137,6 +137,7 @@ def test_answers_that_differ_only_in_a_symbol_are_told_apart(pair, reply):
         ("x = 3", "x > 3", "x < 3", "neither"),
         ("x>3, not x<3", "x > 3", "x < 3", "right"),
         ("So $x >= 3$.", "x ≥ 3", "x ≤ 3", "right"),
+        ("It is 2x.", "-2x", "3x", "neither"),
         ("It costs £5.", "$5", "$6", "neither"),
         ("About 50 percent.", "50%", "60%", "right"),
         ("The $5 bill.", "a $5 bill", "a $10 bill", "right"),
