@@ -12,14 +12,23 @@ import torch
 from PIL import Image
 
 from credmech.edits import Direction, steer
-from credmech.engine import Engine, Outcome, Row, Tap, answer_positions, check_edits, place
-from credmech.engine.decode import Decoding
-from credmech.engine.images import can_reuse_images
-from credmech.engine.past import allows_gaps
-from credmech.engine.verdicts import difference, shortcut_of
+from credmech.engine import (
+    BoundEdits,
+    Decoding,
+    Engine,
+    Outcome,
+    Row,
+    Shortcut,
+    Tap,
+    answer_positions,
+    require_model,
+)
+from credmech.engine.logits import sample
+from credmech.engine.shortcuts import PLAIN, Shortcuts
+from credmech.engine.verify import difference
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.sites import KINDS, Site
+from credmech.model.sites import NATIVE, Site
 from credmech.model.torch_hooks import evaluating
 from credmech.prompts import ImageSource, Prompt
 from credmech.readouts import LogitDiff
@@ -71,22 +80,25 @@ def check(
     Every row of each job is compared with the plain path, and both paths are timed. `image`
     replaces the built-in one, to try the size that you will use.
     """
-    notes: list[str] = []
+    require_model(model)
+    notes = [f"Shortcuts are off around {what}." for what in model.opaque()]
     problems: list[str] = []
     answer_table = shortcut_table = pd.DataFrame()
-    try:
-        trial = _Trial(model, image)
-        answer_table = _answers(model, trial.prompts(pictured=model.sees_images)[0], answers, notes)
-        problems += trial.sanity()
-        shortcut_table = pd.DataFrame(trial.shortcuts(problems))
-    except CredmechError as error:
-        problems.append(str(error))
-    return Check(repr(model), _sites(model), answer_table, shortcut_table, notes, problems)
+    with model.anatomy.turn():
+        try:
+            trial = _Trial(model, image)
+            prompt = trial.prompts(pictured=model.sees_images)[0]
+            answer_table = _answers(model, prompt, answers, notes)
+            problems += trial.sanity()
+            shortcut_table = pd.DataFrame(trial.shortcuts(problems))
+        except CredmechError as error:
+            problems.append(str(error))
+        return Check(repr(model), _sites(model), answer_table, shortcut_table, notes, problems)
 
 
 def _sites(model: Model) -> pd.DataFrame:
     rows = []
-    for kind in KINDS:
+    for kind in NATIVE:
         sites = [Site(kind, layer) for layer in range(model.n_layers)]
         by_place: dict[tuple[bool, str], list[int]] = {}
         for site in sites:
@@ -142,19 +154,24 @@ class _Trial:
             for layer in layers:
                 direction = Direction(Site("resid_post", layer or 0).name, self.vector)
                 edits = [] if layer is None else [steer(direction, 0.3, at, relative=True)]
-                placed = place(check_edits(self.model, edits, 1), prompt, 0, 8)
+                placed = BoundEdits(self.model, edits, 1).place(prompt, 0, 8)
                 rows.append(Row(prompt, (), placed, (), answer_positions(prompt, ())))
         return rows
 
+    def replies(self, prompts: list[Prompt], layer: int | None, tokens: int) -> list[Row]:
+        """Rows that generate so many tokens."""
+        return [
+            replace(row, decoding=Decoding(tokens)) for row in self.rows(prompts, [layer], "all")
+        ]
+
     def sanity(self) -> list[str]:
         """What would be wrong on the plain path itself, which no fallback can mend."""
-        model, engine = self.model, Engine(self.model, reuse=False, batch_size=1)
+        model, engine = self.model, Engine(self.model, PLAIN)
         (row,), (edited,) = (
             self.rows(self.prompts()[:1], [layer], "all") for layer in (None, model.n_layers - 1)
         )
         longer = [replace(row, reply=row.ids[start : start + 3]) for start in (-3, -6)]
         first, again, steered, one, other = engine.run([row, row, edited, *longer])
-        (whole,) = engine.run([replace(row, reduce=lambda logits: logits[0])])
         problems = []
         if difference(first, again, model.dtype) > 1:
             problems.append("Two passes over one prompt differ: the model is not deterministic.")
@@ -162,90 +179,71 @@ class _Trial:
             problems.append("Later tokens change earlier logits, so answers would see themselves.")
         if difference(first, steered, torch.float32) <= 1:
             problems.append("An edit of the last block does not reach the logits; see Parts.")
-        if not self._head_is_right(row, whole):
+        if not self._head_is_right(row, first):
             problems.append("The fp32 readout differs from the model's own logits; see Parts.")
         return problems + self._branches_add_up(engine, row)
 
-    def shortcuts(self, problems: list[str]) -> list[dict[str, object]]:
+    def shortcuts(self, problems: list[str]) -> list[dict[str, str]]:
         model = self.model
         texts, depth = self.prompts(), model.n_layers
         layers = [None, *sorted({depth * part // 8 for part in range(8)} | {depth - 1})]
         pictured = self.prompts(pictured=model.sees_images)
         sweep = self.rows(texts[:1], layers, slice(-12, None))
-        jobs = [
-            ("batch", "4 ragged prompts", set(), self.rows(texts, [0], "last"), 0),
-            ("image", "2 questions, 1 image", set(), self.rows(pictured[:2], [0], "last"), 0),
-            (
-                "prefix",
-                "4 prompts that begin alike",
-                {"image"},
-                self.rows(pictured, [0], "last"),
-                0,
-            ),
-            ("layers", f"steering at {len(layers) - 1} layers", set(), sweep, 0),
-            ("kv_cache", "a reply of 8 tokens", set(), self.rows(texts[:1], [0], "all"), 8),
-            (
-                "gaps",
-                "4 replies after one prefix",
-                {"batch", "prefix", "kv_cache"},
-                self.rows(texts, [None], "all"),
-                4,
-            ),
+        staggered = [
+            row
+            for start in (-9, -6, -3)
+            for row in self.rows(texts[:1], layers, slice(start, None))
         ]
-        absent = {
-            "image": not (
-                model.sees_images and model.has_chat_template and can_reuse_images(model)
-            ),
-            "gaps": not allows_gaps(model.hf.config),
-        }
+        ragged, alike = self.rows(texts, [0], "last"), self.rows(pictured, [0], "last")
+        cached = {Shortcut.BATCH, Shortcut.PREFIX, Shortcut.KV_CACHE}
+        jobs: list[tuple[Shortcut, str, set[Shortcut], list[Row]]] = [
+            (Shortcut.BATCH, "4 ragged prompts", set(), ragged),
+            (Shortcut.IMAGE, "2 questions, 1 image", set(), alike[:2]),
+            (Shortcut.PREFIX, "4 prompts that begin alike", {Shortcut.IMAGE}, alike),
+            (Shortcut.LAYERS, f"steering at {len(layers) - 1} layers", set(), sweep),
+            (Shortcut.KV_CACHE, "a reply of 8 tokens", set(), self.replies(texts[:1], 0, 8)),
+            (Shortcut.GAPS, "4 replies after one prefix", cached, self.replies(texts, None, 4)),
+            (Shortcut.PACK, "steering from 3 tokens on", set(Shortcut), staggered),
+        ]
         found = []
-        for name, job, others, rows, new_tokens in jobs:
-            entry: dict[str, object] = {
-                "shortcut": name,
-                "exact": "not used",
-                "job": "",
-                "speed-up": "",
-            }
-            if model.anatomy.has_shortcuts and not absent.get(name):
-                entry |= {"job": job, **self._try(name, others, rows, new_tokens, problems)}
+        for name, job, others, rows in jobs:
+            entry = {"shortcut": name.value, "exact": "not used", "job": "", "speed-up": ""}
+            if name in Engine(model).shortcuts:
+                entry |= {"job": job, **self._try(name, frozenset(others - {name}), rows, problems)}
             found.append(entry)
         return found
 
     def _try(
-        self, name: str, others: set[str], rows: list[Row], new_tokens: int, problems: list[str]
+        self, name: Shortcut, others: Shortcuts, rows: list[Row], problems: list[str]
     ) -> dict[str, str]:
         # These jobs are too small for the planner to think every shortcut worth its while.
-        overhead = 10**6 if name == "batch" else 0
+        overhead = 10**6 if name is Shortcut.BATCH else 0
 
-        def timed(shortcuts: set[str]) -> tuple[list[Outcome], float]:
-            engine = Engine(self.model)
-            engine.shortcuts &= shortcuts
+        def timed(shortcuts: Shortcuts) -> tuple[list[Outcome], float]:
+            engine = Engine(self.model, shortcuts)
             engine.budget = replace(engine.budget, overhead=overhead)
-            start, decoding = time.perf_counter(), Decoding(new_tokens, frozenset())
-            outcomes = engine.generate(rows, decoding) if new_tokens else engine.run(rows)
-            return outcomes, time.perf_counter() - start
+            start = time.perf_counter()
+            return engine.run(rows), time.perf_counter() - start
 
-        with self.model.remember() if "image" in others else nullcontext():
-            timed({name, *others})  # The engine's own check happens here.
-            fast, with_it = timed({name, *others})
+        with self.model.remember() if Shortcut.IMAGE in others else nullcontext():
+            timed(others | {name})  # The engine's own check happens here.
+            fast, with_it = timed(others | {name})
             plain, without = timed(others)
-        if not any(name in map(shortcut_of, outcome.tags) for outcome in fast):
+        if not any(name in outcome.shortcuts for outcome in fast):
             refused = Engine(self.model).verdicts.refused
-            why = next((why for (shortcut, _), why in refused.items() if shortcut == name), None)
+            why = next((why for (shortcut, _), why in refused.items() if shortcut is name), None)
             return {"exact": f"no, so it is off: {why}" if why else "not used"}
         for a, b in zip(fast, plain, strict=True):
             if difference(_until_they_part(a, b), _until_they_part(b, a), self.model.dtype) > 1:
-                problems.append(f"The shortcut {name!r} passed its check, yet gave a wrong row.")
+                problems.append(f"The shortcut '{name}' passed its check, yet gave a wrong row.")
                 return {"exact": "NO"}
         return {"exact": "yes", "speed-up": f"{without / with_it:.1f}x"}
 
-    def _head_is_right(self, row: Row, whole: Outcome) -> bool:
+    def _head_is_right(self, row: Row, ours: Outcome) -> bool:
         anatomy = self.model.anatomy
         with torch.no_grad(), evaluating(self.model.hf):
             own = anatomy.forward({"input_ids": torch.tensor([row.ids], device=anatomy.device)})[0]
-        ours, theirs = (
-            Outcome(0, sample=logits[None].float().cpu()) for logits in (whole.value, own[0, -1])
-        )
+        theirs = Outcome(0, sample=sample(own[0, -1:].float()))
         # In low precision the model's own logits are the rounded ones.
         return difference(ours, theirs, self.model.dtype) <= (
             1 if self.model.dtype == torch.float32 else 4

@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from credmech.edits import Edit
-from credmech.engine import check_edits
+from credmech.engine import BoundEdits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
@@ -62,14 +62,14 @@ def collect(
     prompts: Iterable[Prompt] = data if isinstance(data, Source) else Source(data)
     if any(not isinstance(edit, Edit) or edit.prompts is not None for edit in edits):
         prompts = list(prompts)
-        check_edits(model, edits, len(prompts))
+        BoundEdits(model, edits, len(prompts))
     chunks = _chunks(prompts)
     first = next(chunks, None)
     if first is None:
         raise CredmechError("The data holds no prompts.")
 
     def cached(start: int, chunk: list[Prompt]) -> Iterator[Cached]:
-        shifted = [_shifted(edit, start, len(chunk)) for edit in edits]
+        shifted = [edit.for_prompts(start, len(chunk)) for edit in edits]
         try:
             yield from iter_cache(
                 model, chunk, names, at, edits=shifted, reuse=reuse, batch_size=batch_size
@@ -130,15 +130,6 @@ def _chunks(prompts: Iterable[Prompt]) -> Iterator[tuple[int, list[Prompt]]]:
     while chunk := list(itertools.islice(stream, CHUNK)):
         yield start, chunk
         start += len(chunk)
-
-
-def _shifted(edit: Edit, start: int, count: int) -> Edit:
-    """The edit for `count` prompts from number `start` on."""
-    if edit.prompts is None:
-        return edit
-    return dataclasses.replace(
-        edit, op_at=lambda site, prompt: edit.op_at(site, start + prompt), prompts=count
-    )
 
 
 def _entry(model: Model, start: int, prompt: Prompt, found: Cached, pool: str | None) -> Entry:

@@ -1,17 +1,18 @@
 """Let a model reply, with edits in force."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from credmech.edits import Edit
-from credmech.engine import Engine, Row, check_edits, place, windows
-from credmech.engine.decode import Decoding
+from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.encoding import Encoded
 from credmech.model.reply import Reply, read_reply, stop_tokens
-from credmech.prompts import Prompts, as_prompts
+from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.store.digests import digest
 
 Label = TypeVar("Label")
 
@@ -42,10 +43,11 @@ def replies(
 
     Decoding is greedy, whatever the checkpoint's generation config says. With a `seed` it samples
     from the whole distribution at `temperature` (1 by default). Each prompt has its own stream of
-    random numbers, the same in every condition and for any batch size. `reuse=False` runs with no
-    KV cache.
+    random numbers, which follows from the seed and its content: it is the same in every condition,
+    batch and call. A prompt that is repeated in one call gets a further stream each time.
+    `reuse=False` runs with no KV cache.
     """
-    engine = Engine(model, reuse, batch_size)
+    require_model(model)
     given = as_prompts(prompts)
     if max_new_tokens < 1:
         raise CredmechError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
@@ -53,20 +55,32 @@ def replies(
         temperature = 0.0 if seed is None else 1.0
     if not temperature >= 0 or (temperature and (seed is None or seed < 0)):
         raise CredmechError("Sampling needs a seed of 0 or more, and a temperature above 0.")
-    checked = {label: check_edits(model, edits, len(given)) for label, edits in conditions.items()}
+    bound = bind_conditions(model, conditions, len(given))
     stops = stop_tokens(model)
-    found: dict[tuple[Label, int], Reply] = {}
+    seeds = _seeds(given, seed or 0) if temperature else [0] * len(given)
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[list[Reply]]:
+        last, read_back = len(prompt.ids) - 1, max_new_tokens - 1
+        model.encoder.require_fit(f"{prompt.label} with its reply", len(prompt.ids) + read_back)
+        decoding = Decoding(max_new_tokens, stops, temperature, seeds[index])
+        outcomes = yield [
+            Row(
+                prompt, edits=edits.place(prompt, index, read_back), reads=[last], decoding=decoding
+            )
+            for edits in bound
+        ]
+        return [read_reply(model, prompt, outcome.value.tolist(), stops) for outcome in outcomes]
+
     # Replies are slow enough that smaller windows keep the progress bar moving.
-    for window in windows(model, [[prompt] for prompt in given], rows=4 * len(checked)):
-        rows, cells, seeds = [], [], []
-        for index, (prompt,) in window:
-            length = len(prompt.ids) + max_new_tokens - 1
-            model.encoder.require_fit(f"{prompt.label} with its reply", length)
-            for label, edits in checked.items():
-                rows.append(Row(prompt, (), place(edits, prompt, index, max_new_tokens - 1)))
-                cells.append((label, index))
-                seeds.append(int(np.random.SeedSequence([seed or 0, index]).generate_state(1)[0]))
-        decoding = Decoding(max_new_tokens, stops, temperature, seeds if temperature else ())
-        for cell, row, outcome in zip(cells, rows, engine.generate(rows, decoding), strict=True):
-            found[cell] = read_reply(model, row.prompt, outcome.value.tolist(), stops)
-    return {label: [found[label, index] for index in range(len(given))] for label in checked}
+    found = Work(model, job, given, reuse, batch_size, rows=4 * len(bound)).run()
+    return {label: [own[place] for own in found] for place, label in enumerate(conditions)}
+
+
+def _seeds(prompts: list[Prompt], seed: int) -> list[int]:
+    seen: Counter[str] = Counter()
+    seeds = []
+    for prompt in prompts:
+        content = replace(prompt, spans={}).digest
+        seeds.append(int(digest([seed, content, seen[content]])[:15], 16))
+        seen[content] += 1
+    return seeds

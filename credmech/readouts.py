@@ -1,23 +1,44 @@
 """The number that is read from a model's answer."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, fields
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from credmech.errors import CredmechError
+from credmech.store.digests import digest
 
 Answers = str | Sequence[str]
 Ids = tuple[int, ...]
-Reduce = Callable[[Float[Tensor, "position vocab"]], Tensor]
+Logits = Float[Tensor, "read vocab"]
 
 
 @dataclass(frozen=True)
-class LogitDiff:
+class _OfAnswers:
+    """A readout whose fields are answers, of which it holds copies."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            answers = getattr(self, field.name)
+            if isinstance(answers, str):
+                continue
+            if not isinstance(answers, Iterable) or isinstance(answers, Mapping | Set):
+                raise CredmechError(
+                    f"An answer is a str, or a list with one for each prompt, not {answers!r:.80}."
+                )
+            object.__setattr__(self, field.name, tuple(answers))
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the readout's content."""
+        return digest(self)
+
+
+@dataclass(frozen=True)
+class LogitDiff(_OfAnswers):
     """log p(positive) − log p(negative), each answer scored whole.
 
     For answers of one token this is the difference of their logits. Each is a str, or one str per
@@ -29,25 +50,86 @@ class LogitDiff:
 
 
 @dataclass(frozen=True)
-class LogProb:
+class LogProb(_OfAnswers):
     """The log-probability of a whole answer: a str, or one str per prompt."""
 
     answer: Answers
 
 
-Readout = LogitDiff | LogProb | Callable[[Float[Tensor, "batch vocab"]], Float[Tensor, " batch"]]
+Function = Callable[[Float[Tensor, "batch vocab"]], Float[Tensor, " batch"]]
+Readout = LogitDiff | LogProb | Function
+
+
+class Reduce:
+    """Turns the logits of each position that is read into a few numbers, on the logits' device.
+
+    A long sequence's logits come in pieces: `reads` says which of its reads these are.
+    """
+
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class LogProbs(Reduce):
+    """The log-probabilities of some tokens."""
+
+    tokens: Int[Tensor, "read k"]
+
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
+        chosen = logits.gather(1, self.tokens[reads].to(logits.device))
+        return chosen - logits.logsumexp(-1, keepdim=True)
+
+
+@dataclass(frozen=True)
+class TopTokens(Reduce):
+    """The `k` highest probabilities, and then their tokens' ids."""
+
+    k: int
+
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 2*k"]:
+        best = logits.softmax(-1).topk(self.k)
+        return torch.cat([best.values, best.indices.float()], -1)
+
+
+@dataclass(frozen=True)
+class Apply(Reduce):
+    """The user's own function, on one prompt at a time."""
+
+    function: Function
+
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "1 1"]:
+        value = torch.as_tensor(self.function(logits.clone())).to(logits)
+        if value.numel() != 1:
+            raise CredmechError(
+                "A readout function takes logits [batch, vocab] and returns [batch]; for a batch "
+                f"of one it returned {list(value.shape)}."
+            )
+        return value.reshape(1, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """One sequence that a readout needs: the prompt, then `reply`.
+    """One sequence that a readout needs: the prompt, then `reply`, read from its last token on.
 
-    `reduce` turns the logits from the prompt's last token onward into this sequence's share of
-    (score, mass); a prompt's shares add up.
+    The reduction has a column for each answer. `counted` marks an answer's own tokens, and
+    `mass` weighs its probability.
     """
 
     reply: Ids
     reduce: Reduce
+    counted: Bool[Tensor, "read answer"]
+    signs: Float[Tensor, " answer"]
+    mass: Float[Tensor, " answer"]
+
+    def total(self, values: Float[Tensor, "*rows read answer"]) -> Float[Tensor, "*rows 2"]:
+        """This sequence's share of (score, mass). A prompt's shares add up."""
+        log_p = values.where(self.counted, 0).sum(-2)
+        return torch.stack([log_p @ self.signs, log_p.detach().exp() @ self.mass], -1)
+
+    def score(self, values: Float[Tensor, "read answer"]) -> Float[Tensor, ""]:
+        """The first of `total`."""
+        return self.total(values)[0]
 
 
 def signed_answers(readout: Readout, index: int, count: int) -> list[tuple[str, int]]:
@@ -63,20 +145,23 @@ def signed_answers(readout: Readout, index: int, count: int) -> list[tuple[str, 
     for answers, _ in terms:
         if not isinstance(answers, str) and len(answers) != count:
             raise CredmechError(f"The readout has {len(answers)} answers for {count} prompts.")
-    # A pandas Series would look `index` up among its labels, so go by position.
     return [
-        (answers if isinstance(answers, str) else getattr(answers, "iloc", answers)[index], sign)
-        for answers, sign in terms
+        (answers if isinstance(answers, str) else answers[index], sign) for answers, sign in terms
     ]
 
 
 def readings(
-    readout: Readout, index: int, count: int, tokenize: Callable[[str], Ids]
+    readout: Readout, index: int, count: int, tokenize: Callable[[str], Ids], room: float
 ) -> list[Reading]:
-    """The fewest sequences that give the readout of prompt `index`."""
+    """The fewest sequences that give the readout of prompt `index`.
+
+    An answer is read from a longer answer's sequence only if that reply has at most `room` tokens:
+    the caller knows how many can follow the prompt without changing what comes before them.
+    """
     answers = signed_answers(readout, index, count)
     if callable(readout):
-        return [Reading((), partial(_custom, readout))]
+        one = torch.ones(1)
+        return [Reading((), Apply(readout), one[None].bool(), one, one * math.nan)]
     terms = [(tokenize(answer), sign) for answer, sign in answers]
     if len(terms) == 2 and terms[0][0] == terms[1][0]:
         raise CredmechError(
@@ -85,32 +170,15 @@ def readings(
         )
     by_reply: dict[Ids, list[tuple[Ids, int, bool]]] = {}
     for ids, sign in sorted(terms, key=lambda term: -len(term[0])):
-        reply = next((r for r in by_reply if r[: len(ids) - 1] == ids[:-1]), ids[:-1])
+        longer = (r for r in by_reply if len(r) <= room and r[: len(ids) - 1] == ids[:-1])
         # An answer that extends the other lies inside the other's probability already.
         own_mass = not any(other != ids and ids[: len(other)] == other for other, _ in terms)
-        by_reply.setdefault(reply, []).append((ids, sign, own_mass))
-    return [Reading(reply, partial(_whole, group)) for reply, group in by_reply.items()]
+        by_reply.setdefault(next(longer, ids[:-1]), []).append((ids, sign, own_mass))
+    return [_reading(reply, group) for reply, group in by_reply.items()]
 
 
-def _whole(
-    terms: list[tuple[Ids, int, bool]], logits: Float[Tensor, "position vocab"]
-) -> Float[Tensor, "2"]:
-    totals = logits.logsumexp(-1)
-    score = mass = logits.new_zeros(())
-    for ids, sign, own_mass in terms:
-        log_p = torch.stack([logits[i, token] - totals[i] for i, token in enumerate(ids)]).sum()
-        score = score + sign * log_p
-        mass = mass + own_mass * log_p.exp()
-    return torch.stack([score, mass])
-
-
-def _custom(
-    function: Callable[[Tensor], Tensor], logits: Float[Tensor, "1 vocab"]
-) -> Float[Tensor, "2"]:
-    value = torch.as_tensor(function(logits.clone())).to(logits)
-    if value.numel() != 1:
-        raise CredmechError(
-            "A readout function takes logits [batch, vocab] and returns [batch]; for a batch of "
-            f"one it returned {list(value.shape)}."
-        )
-    return torch.stack([value.reshape(()), logits.new_tensor(math.nan)])
+def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]]) -> Reading:
+    answers, signs, own_mass = zip(*terms, strict=True)
+    padded = torch.tensor([[*ids, *[-1] * (len(reply) + 1 - len(ids))] for ids in answers]).T
+    weights = torch.tensor([signs, own_mass], dtype=torch.float32)
+    return Reading(reply, LogProbs(padded.clamp(min=0)), padded >= 0, *weights)

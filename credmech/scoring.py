@@ -1,8 +1,7 @@
 """Read a number from a model for each prompt, under any number of conditions."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -10,17 +9,26 @@ import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn import functional
 
 from credmech import plots, stats
 from credmech.display import Displayed
 from credmech.edits import Edit
-from credmech.engine import Engine, Row, answer_positions, check_edits, place, windows
+from credmech.engine import (
+    BoundEdits,
+    Engine,
+    Job,
+    Row,
+    Work,
+    bind_conditions,
+    reading_row,
+    require_model,
+    total_of,
+)
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.prompts import Prompts, as_prompts
-from credmech.readouts import Reading, Readout, readings
+from credmech.readouts import LogProbs, Readout, Reduce, TopTokens
 
 Edits = Edit | Iterable[Edit]
 
@@ -97,44 +105,29 @@ def sweep(
     Conditions share the image, the tokens before their edits and the layers under them. Include
     `[]` as the baseline, so that in low precision it is rounded as the others are.
     """
-    engine = Engine(model, reuse, batch_size)
+    require_model(model)
     given = as_prompts(prompts)
-    if not conditions:
-        raise CredmechError("No conditions were given; `{'plain': []}` is the unedited one.")
-    checked = [check_edits(model, edits, len(given)) for edits in conditions.values()]
-    totals = torch.zeros(len(checked), len(given), 2)
-    for window in windows(model, [[prompt] for prompt in given], rows=len(checked)):
-        rows, cells = [], []
-        for index, (prompt,) in window:
-            for reading in readings_of(model, readout, prompt, index, len(given)):
-                reads = answer_positions(prompt, reading.reply)
-                for condition, edits in enumerate(checked):
-                    placed = place(edits, prompt, index, len(reading.reply))
-                    rows.append(Row(prompt, reading.reply, placed, (), reads, reading.reduce))
-                    cells.append((condition, index))
-        for cell, outcome in zip(cells, engine.run(rows), strict=True):
-            totals[cell] += outcome.value
+    bound = bind_conditions(model, conditions, len(given))
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
+        readings = engine.readings(readout, prompt, index, len(given))
+        outcomes = yield [
+            reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
+            for reading in readings
+            for edits in bound
+        ]
+        return total_of(readings, outcomes)
+
+    totals = torch.stack(Work(model, job, given, reuse, batch_size).run(), 1)
     return Scores(list(conditions), totals[..., 0].clone(), totals[..., 1].clone())
-
-
-def readings_of(
-    model: Model, readout: Readout, prompt: Encoded, index: int, count: int
-) -> list[Reading]:
-    """The sequences that a readout needs for one of `count` prompts."""
-    return readings(readout, index, count, partial(model.encoder.answer, prompt))
 
 
 def top_tokens(model: Model, prompts: Prompts, k: int = 5, edits: Edits = ()) -> pd.DataFrame:
     """The `k` likeliest tokens at the start of each answer: `prompt`, `token`, `probability`."""
-
-    def likeliest(logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "2 k"]:
-        best = logits[0].softmax(-1).topk(k)
-        return torch.stack([best.values, best.indices.float()])
-
-    found = _per_prompt(model, prompts, edits, lambda p: (answer_positions(p, ()), likeliest))
+    found = _per_prompt(model, prompts, edits, lambda p: ([len(p.ids) - 1], TopTokens(k)))
     return pd.DataFrame(
         {"prompt": index, "token": token, "probability": probability}
-        for index, (probabilities, ids) in enumerate(found)
+        for index, (probabilities, ids) in enumerate(best.view(2, k) for best in found)
         for token, probability in zip(
             model.spell(ids.long().tolist()), probabilities.tolist(), strict=True
         )
@@ -149,14 +142,12 @@ def token_loss(
     Image placeholders are tokens too: leave out `model.positions(prompt, "image")` if need be.
     """
 
-    def reader(prompt: Encoded) -> tuple[range, Any]:
-        def loss(logits: Float[Tensor, "position vocab"]) -> Float[Tensor, " position"]:
-            targets = torch.tensor(prompt.ids[1:], dtype=torch.long, device=logits.device)
-            return functional.cross_entropy(logits[:-1], targets, reduction="none")
+    def reader(prompt: Encoded) -> tuple[range, Reduce]:
+        # The last position is read too, so that a prompt of one token still has a read.
+        targets = torch.tensor([*prompt.ids[1:], 0])
+        return range(len(prompt.ids)), LogProbs(targets[:, None])
 
-        return range(len(prompt.ids)), loss
-
-    return _per_prompt(model, prompts, edits, reader, **options)
+    return [-log_p[:-1, 0] for log_p in _per_prompt(model, prompts, edits, reader, **options)]
 
 
 def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: float) -> float:
@@ -178,16 +169,20 @@ def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: flo
 
 
 def _per_prompt(
-    model: Model, prompts: Prompts, edits: Edits, reader: Any, **options: Any
-) -> list[Tensor]:
+    model: Model,
+    prompts: Prompts,
+    edits: Edits,
+    reader: Callable[[Encoded], tuple[Sequence[int], Reduce]],
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> list[Float[Tensor, "read k"]]:
     """Run each prompt with no reply; `reader(prompt)` gives its reads and their reduction."""
-    engine = Engine(model, **options)
-    given: Sequence[Any] = as_prompts(prompts)
-    checked = check_edits(model, edits, len(given))
-    found: dict[int, Any] = {}
-    for window in windows(model, [[prompt] for prompt in given]):
-        rows = [Row(p, (), place(checked, p, i, 0), (), *reader(p)) for i, (p,) in window]
-        found |= {
-            i: outcome.value for (i, _), outcome in zip(window, engine.run(rows), strict=True)
-        }
-    return [found[index].clone() for index in range(len(given))]
+    require_model(model)
+    given = as_prompts(prompts)
+    bound = BoundEdits(model, edits, len(given))
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Tensor]:
+        (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), (), *reader(prompt))]
+        return outcome.value
+
+    return Work(model, job, given, reuse, batch_size).run()

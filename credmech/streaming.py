@@ -1,15 +1,16 @@
 """Activations one prompt at a time, in bounded memory. Caches and stores are filled from here."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxtyping import Float
 from torch import Tensor
 
 from credmech.edits import Edit
-from credmech.engine import Engine, Row, Tap, check_edits, place, windows
+from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.encoding import Encoded
 from credmech.model.sites import Site
 from credmech.positions import At
 from credmech.prompts import Prompts, as_prompts
@@ -40,24 +41,25 @@ def iter_cache(
     batch_size: int | None = None,
 ) -> Iterator[Cached]:
     """Yield each prompt's activations, in any order. The arguments are those of `cache`."""
-    engine = Engine(model, reuse, batch_size)
+    require_model(model)
     given = as_prompts(prompts)
     sites = model.sites(site, layers)
-    checked = check_edits(model, edits, len(given))
+    bound = BoundEdits(model, edits, len(given))
     if at == "generated":
         raise CredmechError(
             'A cache has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
             'use at="prefill".'
         )
-    width = len(sites) * model.d_model
-    units = [[prompt] for prompt in given]
-    for window in windows(model, units, floats=lambda prompt: width * len(prompt.positions(at))):
-        rows = []
-        for index, (prompt,) in window:
-            positions = prompt.positions(at)
-            taps = [Tap(each, positions) for each in sites]
-            rows.append(Row(prompt, (), place(checked, prompt, index, 0), taps))
-        for (index, _), row, outcome in zip(window, rows, engine.run(rows), strict=True):
-            where = list(row.taps[0].positions)
-            values = {s.name: tap.clone() for s, tap in zip(sites, outcome.taps, strict=True)}
-            yield Cached(index, where, [row.ids[position] for position in where], values)
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
+        positions = prompt.positions(at)
+        taps = [Tap(each, positions) for each in sites]
+        (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
+        values = {each.name: tap for each, tap in zip(sites, outcome.taps, strict=True)}
+        return Cached(index, list(positions), [prompt.ids[p] for p in positions], values)
+
+    # A tap is a view of its whole batch's.
+    return (
+        replace(found, values={name: tap.clone() for name, tap in found.values.items()})
+        for _, found in Work(model, job, given, reuse, batch_size).stream()
+    )

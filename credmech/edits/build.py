@@ -1,9 +1,8 @@
-"""The edits that users build: which site, which positions, which operation."""
+"""The edits that users build."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -12,7 +11,8 @@ from torch import Tensor
 
 from credmech.activations import Activations
 from credmech.edits import ops
-from credmech.edits.direction import Direction, as_directions, span_of
+from credmech.edits.direction import Direction, as_directions
+from credmech.edits.edit import Edit
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
 from credmech.model.sites import Site
@@ -20,22 +20,6 @@ from credmech.positions import At
 
 Layers = Literal["all"] | int | Iterable[int] | None
 Mean = Float[Tensor, "*d"] | Activations
-
-
-@dataclass(frozen=True, eq=False)
-class Edit:
-    """A change to activations, as data. Build one with `steer`, `ablate`, `replace` and so on.
-
-    `op_at(site, prompt)` gives the operation for one site and the prompt of that index.
-    """
-
-    site: Site
-    at: At
-    op_at: Callable[[Site, int], ops.Op]
-    layers: Literal["all"] | tuple[int, ...] | None = None
-    origin: Origin | None = None
-    width: int | None = None
-    prompts: int | None = None
 
 
 def steer(
@@ -51,8 +35,8 @@ def steer(
     `layers` applies it at the same kind of site in those layers, instead of the direction's own.
     """
     (direction,) = as_directions([direction])
-    op = ops.Add(_finite(alpha) * direction.unit.flatten(), relative)
-    return _along([direction], at, lambda site, prompt: op, layers)
+    op = ops.Add(direction.unit.flatten(), _finite(alpha), bool(relative))
+    return _along([direction], at, op, layers)
 
 
 def ablate(
@@ -70,27 +54,35 @@ def ablate(
     """
     found = as_directions(directions)
     units = torch.stack([direction.unit.flatten() for direction in found])
-    basis, _ = span_of(units, torch.zeros(len(units)))
-    made: dict[Site, ops.Op] = {}
+    edit = _along(found, at, ops.Project(units, torch.zeros(len(units))), layers)
+    if to is None:
+        return edit
 
-    def op_at(site: Site, prompt: int) -> ops.Op:
-        if site not in made:
-            width = basis.shape[1]
-            mean = torch.zeros(width) if to is None else _mean(to, site, width)
-            made[site] = ops.Project(basis, basis @ mean.double())
-        return made[site]
+    def to_mean(site: Site) -> ops.Op:
+        mean = _mean(to, site).flatten()
+        if len(mean) != units.shape[1]:
+            raise CredmechError(
+                f"The mean has width {len(mean)} and the direction {units.shape[1]}."
+            )
+        return ops.Project(units, units.double() @ mean.double())
 
-    edit = _along(found, at, op_at, layers)
-    return dataclasses.replace(edit, origin=common_origin(edit.origin, getattr(to, "origin", None)))
+    origin = common_origin(edit.origin, getattr(to, "origin", None))
+    if layers is None or not isinstance(to, Mapping):
+        return dataclasses.replace(edit, ops=(to_mean(edit.site),), origin=origin)
+    held = [Site.parse(name) for name in to if name.startswith("blocks.")]
+    sites = [site for site in held if site.kind == edit.site.kind] or [edit.site]
+    op_layers = tuple(site.layer for site in sites)
+    return dataclasses.replace(
+        edit, ops=tuple(map(to_mean, sites)), op_layers=op_layers, origin=origin
+    )
 
 
 def interpolate(site: str, mean: Mean, alpha: float, at: At = "all") -> Edit:
     """Move part of the way to a mean: h + alpha (mean − h)."""
     parsed = Site.parse(site)
     target = _mean(mean, parsed)
-    op = ops.Interpolate(target, _finite(alpha))
-    origin = getattr(mean, "origin", None)
-    return Edit(parsed, at, lambda site, prompt: op, origin=origin, width=len(target))
+    op = ops.Interpolate(target.flatten(), _finite(alpha))
+    return Edit(parsed, at, (op,), origin=getattr(mean, "origin", None), shape=_shape(target))
 
 
 def replace(site: str, values: Tensor | Sequence[Tensor] | Activations, at: At = "all") -> Edit:
@@ -100,24 +92,24 @@ def replace(site: str, values: Tensor | Sequence[Tensor] | Activations, at: At =
     `z` a vector is `[head, d_head]`.
     """
     parsed = Site.parse(site)
-    origin = getattr(values, "origin", None)
     given = values[parsed.name] if isinstance(values, Mapping) else values
-    axes = 2 if parsed.kind == "z" else 1
+    given = given if isinstance(given, Sequence) else torch.as_tensor(given)
+    axes = len(parsed.spec.shape)
     if isinstance(given, Tensor) and given.shape[:-axes] == (1,):
         given = given[0]
     shared = isinstance(given, Tensor) and given.ndim <= axes
-    each = [torch.as_tensor(value).detach() for value in ([given] if shared else given)]
-    made = [
-        ops.Replace((value if value.ndim > axes else value[None]).flatten(1).float().clone())
-        for value in each
-    ]
+    each = [_copy(value) for value in ([given] if shared else given)]
+    each = [value if value.ndim > axes else value[None] for value in each]
+    shapes = {_shape(value[0]) for value in each if len(value)}
+    if len(shapes) != 1:
+        raise CredmechError(f"The values for {parsed} need one shape, not {sorted(shapes)}.")
     return Edit(
         parsed,
         at,
-        lambda site, prompt: made[0 if shared else prompt],
-        origin=origin,
-        width=made[0].values.shape[1],
-        prompts=None if shared else len(made),
+        tuple(map(ops.Replace, each)),
+        origin=getattr(values, "origin", None),
+        shape=shapes.pop(),
+        prompts=None if shared else len(each),
     )
 
 
@@ -125,29 +117,25 @@ def displace(direction: Direction, like: Edit) -> Edit:
     """A control for `like`: move the same tokens equally far, but along `direction`.
 
     Ablating a random direction hardly moves the activations, so it controls for little. This
-    matches the length token by token. The sign follows `like`'s move along its own direction.
+    matches the length token by token. The sign follows `like`'s move along its own direction, or
+    along the first of several.
     """
-    if like.width not in (None, direction.vector.numel()):
-        raise CredmechError(
-            f"The direction has width {direction.vector.numel()} and the edit {like.width}."
-        )
     unit = direction.unit.flatten()
-    made: dict[ops.Op, ops.Op] = {}
-
-    def op_at(site: Site, prompt: int) -> ops.Op:
-        op = like.op_at(site, prompt)
-        if op not in made:
-            first = op.basis[0] if isinstance(op, ops.Project) else None
-            made[op] = ops.Displace(unit, op, first)
-        return made[op]
-
-    origin = common_origin(like.origin, direction.origin)
-    return dataclasses.replace(like, op_at=op_at, origin=origin, width=len(unit))
+    if like.shape is not None and math.prod(like.shape) != len(unit):
+        raise CredmechError(
+            f"The direction has width {len(unit)} and the edit {math.prod(like.shape)}."
+        )
+    return dataclasses.replace(
+        like,
+        ops=tuple(ops.Displace(unit, op) for op in like.ops),
+        origin=common_origin(like.origin, direction.origin),
+        shape=_shape(direction.vector),
+    )
 
 
 def transform(
     site: str,
-    function: Callable[[Float[Tensor, "n d"]], Float[Tensor, "n d"]],
+    function: Callable[[Float[Tensor, "n *d"]], Float[Tensor, "n *d"]],
     at: At = "all",
     *,
     origin: Origin | None = None,
@@ -155,40 +143,55 @@ def transform(
 ) -> Edit:
     """Apply your own function to each selected token's activation, with full reuse.
 
-    It gets fp32 rows on the activation's device, from any prompts in any order, and must treat
-    each on its own. For a function of whole sequences, use `model.hooks`.
+    It gets fp32 rows in the site's shape, `[n, d]` or `[n, head, d_head]`, on the activation's
+    device, from any prompts in any order. It is tried on a few rows first: one that mixes rows is
+    an error, and a random one draws anew for each sequence. For a function of whole sequences,
+    use `model.hooks`.
     """
-    op = ops.Map(function)
-    return Edit(Site.parse(site), at, lambda site, prompt: op, origin=origin, width=width)
+    if not callable(function):
+        raise CredmechError(f"transform takes a function, not a {type(function).__name__}.")
+    shape = None if width is None else (width,)
+    return Edit(Site.parse(site), at, (ops.Map(function),), origin=origin, shape=shape)
 
 
-def _along(
-    directions: list[Direction], at: At, op_at: Callable[[Site, int], ops.Op], layers: Layers
-) -> Edit:
-    sites = sorted({direction.site for direction in directions})
-    if len(sites) > 1 and layers is None:
+def _along(directions: list[Direction], at: At, op: ops.Op, layers: Layers) -> Edit:
+    sites = [Site.parse(site) for site in sorted({direction.site for direction in directions})]
+    if len(sites) > 1 and (layers is None or len({site.kind for site in sites}) > 1):
         raise CredmechError(
-            f"These directions lie at different sites, {sites[0]} and {sites[1]}: make one edit "
-            "for each site, or say with layers= where to remove their span."
+            f"These directions lie at different sites, {sites[0]} and {sites[-1]}: make one edit "
+            "for each site, or, for one kind of site, say with layers= where to remove their span."
         )
     chosen: Literal["all"] | tuple[int, ...] | None
-    if layers is None or layers == "all":
-        chosen = None if layers is None else "all"
+    if layers is None or isinstance(layers, str):
+        if layers not in (None, "all"):
+            raise CredmechError(f'layers is "all", a number or a list of them, not {layers!r}.')
+        chosen = layers
     else:
-        chosen = tuple(layers) if isinstance(layers, Iterable) else (layers,)  # type: ignore[arg-type]
+        chosen = tuple(_listed(layers))
     origin = common_origin(*(direction.origin for direction in directions))
-    return Edit(Site.parse(sites[0]), at, op_at, chosen, origin, directions[0].vector.numel())
+    return Edit(sites[0], at, (op,), chosen, origin, _shape(directions[0].vector))
 
 
-def _mean(given: Mean, site: Site, width: int | None = None) -> Float[Tensor, " d"]:
+def _listed(layers: int | Iterable[int]) -> list[int]:
+    is_many = isinstance(layers, Iterable) and getattr(layers, "ndim", 1)
+    return [int(layer) for layer in layers] if is_many else [int(layers)]  # type: ignore[union-attr, arg-type]
+
+
+def _mean(given: Mean, site: Site) -> Float[Tensor, "*d"]:
     if isinstance(given, Mapping):
         if site.name not in given:
             raise CredmechError(f"The reference activations hold nothing at {site}.")
         given = (given if isinstance(given, Activations) else Activations(given)).mean(site.name)
-    mean = torch.as_tensor(given).detach().to("cpu", torch.float32, copy=True).flatten()
-    if width not in (None, len(mean)):
-        raise CredmechError(f"The mean has width {len(mean)} and the direction {width}.")
-    return mean
+    return _copy(given)
+
+
+def _copy(values: Tensor) -> Tensor:
+    return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
+
+
+def _shape(vector: Tensor) -> tuple[int, ...]:
+    """Without axes of length 1, which hold no order to get wrong."""
+    return tuple(size for size in vector.shape if size != 1) or (1,)
 
 
 def _finite(alpha: float) -> float:

@@ -12,7 +12,7 @@ from credmech.model.origin import Origin
 from credmech.model.sites import Site
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Direction:
     """A vector at a site, with the model that it came from when that is known.
 
@@ -46,6 +46,14 @@ class Direction:
         if self.norm == 0:
             raise CredmechError(f"The direction at {self.site} has length 0, so it points nowhere.")
         return self.vector / self.norm
+
+    def content(self) -> tuple[str, Tensor]:
+        """For a digest. The origin only says which models to refuse."""
+        return self.site, self.vector
+
+    def __repr__(self) -> str:
+        origin = f", from {self.origin}" if self.origin else ""
+        return f"Direction({self.site!r}, {list(self.vector.shape)}, norm {self.norm:.4g}{origin})"
 
     def __neg__(self) -> "Direction":
         return replace(self, vector=-self.vector)

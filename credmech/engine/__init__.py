@@ -1,21 +1,42 @@
 """Runs many edited sequences without recomputing what they share.
 
-`rows` describes the work, `plan` finds what is shared, `execute` and `decode` run it through
-`forward`, and `session` checks each shortcut against the plain path.
+A primitive writes a job that asks for `rows`, and `jobs` runs those a window at a time. For each
+lot of rows, `engine` takes three steps:
+
+1. `planner` makes a `plan`: a value that lists the passes, and the `shortcuts` that each takes.
+2. `execute` runs the plan, each pass through `forward`.
+3. `verify` compares a row with the plain path, for each shortcut that has no verdict yet.
 """
 
-from credmech.engine.rows import Outcome, Placed, Row, Tap, answer_positions, check_edits, place
-from credmech.engine.session import Engine
-from credmech.engine.windowing import windows
+from credmech.engine.engine import Engine
+from credmech.engine.jobs import Job, Work, require_model
+from credmech.engine.placing import BoundEdits, bind_conditions
+from credmech.engine.rows import (
+    Decoding,
+    Outcome,
+    Placed,
+    Row,
+    Tap,
+    answer_positions,
+    reading_row,
+    total_of,
+)
+from credmech.engine.shortcuts import Shortcut
 
 __all__ = [
+    "BoundEdits",
+    "Decoding",
     "Engine",
+    "Job",
     "Outcome",
     "Placed",
     "Row",
+    "Shortcut",
     "Tap",
+    "Work",
     "answer_positions",
-    "check_edits",
-    "place",
-    "windows",
+    "bind_conditions",
+    "reading_row",
+    "require_model",
+    "total_of",
 ]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from credmech.errors import CredmechError
 from credmech.model.core import Model
 
 
@@ -14,7 +15,7 @@ class Budget:
     Args:
         rows: The most sequences.
         tokens: The most tokens, padding included. One sequence always fits.
-        bytes: The most for copies of a KV cache, and likewise for logits.
+        bytes: The most for copies of a KV cache.
         overhead: What starting a pass costs, in tokens: it reads all weights even for one.
     """
 
@@ -26,6 +27,8 @@ class Budget:
     @classmethod
     def of(cls, model: Model, batch_size: int | None) -> "Budget":
         """Limits that suit the model's device."""
+        if batch_size is not None and batch_size < 1:
+            raise CredmechError(f"batch_size must be at least 1, not {batch_size}.")
         if model.device.type != "cuda":
             return cls(batch_size or 512, 2048, 2**28, 40)
         devices = {p.device for p in model.anatomy.blocks.parameters() if p.is_cuda} | {
@@ -34,6 +37,11 @@ class Budget:
         spare = min(map(_free, devices)) // 6
         per_token = 3 * model.n_layers * model.d_model * model.dtype.itemsize
         return cls(batch_size or 4096, max(512, min(32768, spare // per_token)), spare, 1024)
+
+    @property
+    def logit_bytes(self) -> int:
+        """The most for logits at a time. Reducing them takes a few copies."""
+        return self.bytes // 4
 
     def halved(self) -> "Budget":
         """The limits to go on with after running out of memory."""

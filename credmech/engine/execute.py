@@ -1,205 +1,129 @@
-"""Run rows in two stages: shared prefixes once, then the rest from its first edited layer."""
+"""Run a plan, pass by pass. What a pass keeps is dropped after the last one that needs it."""
 
-from bisect import bisect_right
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor, nn
 
-from credmech.engine import plan
-from credmech.engine.budget import Budget
-from credmech.engine.forward import Runner
-from credmech.engine.interventions import Piece
-from credmech.engine.past import Past
+from credmech.engine.decode import decode
+from credmech.engine.forward import Forward, ModelError, Passed, in_the_model
+from credmech.engine.kv_cache import KVCache
+from credmech.engine.layout import Layout, Segment
+from credmech.engine.logits import read_logits
+from credmech.engine.plan import Pass, Piece, Plan, Role
 from credmech.engine.rows import Outcome, Row
+from credmech.engine.shortcuts import Shortcut, ShortcutError
+from credmech.errors import CredmechError
 from credmech.model.sites import Site
 
 
-@dataclass(eq=False)
-class _Branch:
-    """The rest of a row after its prefix, which is row `trunk` of a `Past`.
+@dataclass(frozen=True)
+class _Kept:
+    """What later passes need of one."""
 
-    A branch with `start` above 0 takes the lower blocks' work from `base`, the same tokens
-    unedited, which keeps its `outputs` by layer. `index` is None for a base that nobody asked for.
-    """
+    layout: Layout
+    kv: KVCache | None
+    outputs: dict[Site, Tensor]
 
-    index: int | None
-    piece: Piece
-    trunk: int
-    tags: set[str]
-    first_layer: int | None = None
-    start: int = 0
-    base: "_Branch | None" = None
-    outputs: dict[int, Tensor] = field(default_factory=dict)
+    def stream(self, piece: Piece, layer: int) -> Tensor:
+        """A block's output at a piece's tokens, from the lane of its base."""
+        lane, first = self.layout.places[piece.stream_lane or 0]
+        column = first + piece.begin - self.layout.segments[lane].begin
+        return self.outputs[Site("resid_post", layer)][lane, column : column + len(piece)]
 
 
-def sample(logits: Float[Tensor, "read vocab"]) -> Float[Tensor, "read column"]:
-    """A few hundred columns of the logits, enough to tell two paths apart."""
-    return logits[:, :: max(1, logits.shape[1] // 256)].clone()
+def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[Outcome]:
+    """Each row's outcome."""
+    outcomes = [Outcome(len(row.ids)) for row in rows]
+    last_needed = {
+        source: number
+        for number, each in enumerate(plan.passes)
+        for source in (each.kv_from, each.stream_from)
+    }
+    kept: dict[int, _Kept] = {}
+    for number, (each, uses) in enumerate(zip(plan.passes, plan.uses(), strict=True)):
+        for piece, own in zip(each.pieces, uses, strict=True):
+            if piece.role is Role.ROW:
+                outcomes[piece.row].uses = own
+        try:
+            kept[number] = _run_pass(plan, each, rows, outcomes, kept, forward)
+        except ModelError as error:
+            suspects = {use.shortcut for own in uses for use in own}
+            if each.keeps_kv:
+                suspects |= {Shortcut.PREFIX, Shortcut.KV_CACHE}
+            lengths = [len(rows[piece.row].ids) for piece in each.pieces]
+            raise ShortcutError(str(error), suspects, lengths) from error.__cause__
+        kept = {source: own for source, own in kept.items() if last_needed.get(source, 0) > number}
+    return outcomes
 
 
-def is_sound(logits: Float[Tensor, "read vocab"]) -> Tensor:
-    """For each read, whether its logits are numbers. A model may rule tokens out with −inf."""
-    return logits.amax(-1).isfinite()
-
-
-class Execution:
-    """One run of some rows with some shortcuts. With none, this is the plain path."""
-
-    def __init__(
-        self, run: Runner, rows: Sequence[Row], shortcuts: Collection[str], budget: Budget
-    ) -> None:
-        self.run = run
-        self.rows = rows
-        self.shortcuts = shortcuts
-        self.budget = budget if "batch" in shortcuts else replace(budget, rows=1)
-        self.n_layers = run.model.n_layers
-        self.vocab_bytes = 4 * run.model.anatomy.config.vocab_size
-        self.outcomes = [Outcome.of(row) for row in rows]
-
-    def __call__(self) -> list[Outcome]:
-        groups = self._groups()
-        grouped = {index for _, members in groups for index in members}
-        alone = [self._branch(i, 0, 0, set()) for i in range(len(self.rows)) if i not in grouped]
-        self._run_branches(alone, None)
-        for batch in plan.passes(groups, lambda group: plan.Size(group[0]), self.budget):
-            self._run_groups(batch)
-        return self.outcomes
-
-    def _groups(self) -> list[tuple[int, list[int]]]:
-        if "prefix" not in self.shortcuts or len(self.rows) < 2:
-            return []
-        skipped = [plan.first_layer(row, 0) or 0 for row in self.rows]
-        weights = [1 - ("layers" in self.shortcuts) * n / (self.n_layers + 1) for n in skipped]
-        rounds = self.run.model.dtype != torch.float32
-        groups = plan.shared_prefixes(self.rows, weights, one_cut_a_prompt=rounds)
-        saved = sum(cut * (sum(weights[i] for i in members) - 1) for cut, members in groups)
-        return groups if saved > self.budget.overhead else []
-
-    def _run_groups(self, groups: list[tuple[int, list[int]]]) -> None:
-        firsts = [(cut, self.rows[members[0]]) for cut, members in groups]
-        trunks = [Piece(row.prompt, row.ids[:cut], 0, row.edits) for cut, row in firsts]
-        rows = [self.rows[index] for _, members in groups for index in members]
-        last_layer = self.n_layers - 1
-        if not any(row.reads for row in rows):
-            last_layer = max(tap.site.layer for row in rows for tap in row.taps)
-        passed = self.run(trunks, go_on=True, last_layer=last_layer)
-        branches = []
-        for trunk, (cut, members) in enumerate(groups):
-            after = "prefix:image" if trunks[trunk].prompt.image_key else "prefix"
-            for index in members:
-                # Recurrent layers have one kernel for a single token and another for several.
-                kernel = "prefix:step" if len(self.rows[index].ids) == cut + 1 else "prefix:chunk"
-                branches.append(
-                    self._branch(index, cut, trunk, {after, kernel, *passed.tags[trunk]})
-                )
-        self._run_branches(branches, passed.past)
-
-    def _branch(self, index: int, cut: int, trunk: int, tags: set[str]) -> _Branch:
-        row = self.rows[index]
-        piece = Piece(row.prompt, row.ids[cut:], cut, row.edits, row.taps, row.reads)
-        return _Branch(index, piece, trunk, tags, plan.first_layer(row, cut))
-
-    def _run_branches(self, branches: list[_Branch], past: Past | None) -> None:
-        families = self._families(branches)
-        layered = {branch for _, members in families for branch in members}
-        layered.update(base for base, _ in families)
-        self._run_passes([branch for branch in branches if branch not in layered], past)
-        # A base keeps one tensor for each layer, so only one pass's worth of bases is held at once.
-        roomy = replace(self.budget, overhead=self.budget.tokens)
-        for some in plan.passes(families, lambda f: plan.Size(len(f[0].piece.ids)), roomy):
-            starts = {member.start for _, members in some for member in members}
-            keep = [Site("resid_post", start - 1) for start in sorted(starts)]
-            self._run_passes([base for base, _ in some], past, keep)
-            self._run_passes([member for _, members in some for member in members], past)
-            for base, _ in some:
-                base.outputs.clear()
-
-    def _families(self, branches: list[_Branch]) -> list[tuple[_Branch, list[_Branch]]]:
-        """Unedited bases, each with the edited branches that can skip its lower blocks."""
-        if "layers" not in self.shortcuts:
-            return []
-        same_tokens: dict[object, list[_Branch]] = {}
-        for branch in branches:
-            key = (branch.trunk, branch.piece.ids, branch.piece.prompt.image_key)
-            same_tokens.setdefault(key, []).append(branch)
-        found, saved = [], 0.0
-        for family in same_tokens.values():
-            base = next((branch for branch in family if branch.first_layer is None), None)
-            edited = [branch for branch in family if branch.first_layer]
-            gain = sum(b.first_layer or 0 for b in edited) / self.n_layers - (base is None)
-            if gain > 0:
-                found.append((base, edited))
-                saved += gain * len(family[0].piece.ids)
-        if saved <= self.budget.overhead:
-            return []
-        starts = self.run.model.anatomy.starts
-        families = []
-        for base, edited in found:
-            for branch in edited:
-                branch.start = starts[bisect_right(starts, branch.first_layer or 0) - 1]
-            if members := [branch for branch in edited if branch.start]:
-                bare = replace(members[0].piece, edits=(), taps=(), reads=())
-                base = base or _Branch(None, bare, members[0].trunk, set())
-                for member in members:
-                    member.base = base
-                families.append((base, members))
-        return families
-
-    def _run_passes(
-        self, branches: list[_Branch], past: Past | None, keep: Sequence[Site] = ()
-    ) -> None:
-        bytes_a_token, before = (past.bytes_a_token, past.mask.shape[1]) if past else (0, 0)
-
-        def size(branch: _Branch) -> plan.Size:
-            tokens = len(branch.piece.ids)
-            held = bytes_a_token * (before + tokens) + self.vocab_bytes * len(branch.piece.reads)
-            return plan.Size(tokens, 1 - branch.start / (self.n_layers + 1), int(held))
-
-        for batch in plan.passes(branches, size, self.budget):
-            start = min(branch.start for branch in batch)
-            below = None
-            if start:
-                states = [branch.base.outputs[start - 1] for branch in batch if branch.base]
-                below = (start, pad_sequence(states, batch_first=True))
-            own_past = past.take([branch.trunk for branch in batch]) if past else None
-            passed = self.run([branch.piece for branch in batch], own_past, below=below, keep=keep)
-            del own_past
-            reads = [len(branch.piece.reads) for branch in batch]
-            logits = passed.logits if any(reads) else None
-            for row, branch in enumerate(batch):
-                branch.tags |= passed.tags[row]
-                if branch.base is not None:
-                    branch.tags |= {"layers", *branch.base.tags}
-                for site, value in passed.kept.items():
-                    branch.outputs[site.layer] = value[row, : len(branch.piece.ids)]
-                if branch.index is not None:
-                    outcome = self.outcomes[branch.index]
-                    outcome.tags, outcome.taps = branch.tags, passed.taps[row]
-                    outcome.finite = all(bool(tap.sum().isfinite()) for tap in outcome.taps)
-            if logits is not None:
-                self._read(batch, logits, reads)
-
-    def _read(self, batch: list[_Branch], logits: Tensor, reads: list[int]) -> None:
-        """Reduce every row's logits on their device, and bring the results over in one transfer."""
-        parts = (
-            logits.split(reads),
-            sample(logits).cpu().split(reads),
-            is_sound(logits).cpu().split(reads),
+def _run_pass(
+    plan: Plan,
+    each: Pass,
+    rows: Sequence[Row],
+    outcomes: Sequence[Outcome],
+    kept: dict[int, _Kept],
+    forward: Forward,
+) -> _Kept:
+    lanes = [[_segment(piece, rows[piece.row]) for piece in lane] for lane in each.lanes]
+    layout = forward.lay_out(lanes, each.keeps_kv)
+    kv = below = None
+    if each.kv_from is not None and (source := kept[each.kv_from].kv):
+        with in_the_model():
+            kv = source.take([lane[0].kv_lane or 0 for lane in each.lanes])
+    if each.stream_from is not None and (layer := each.first_layer):
+        streams = [kept[each.stream_from].stream(piece, layer - 1) for piece in each.pieces]
+        below = (layer, layout.fill(streams))
+    asked = {n: piece.row for n, piece in enumerate(each.pieces) if piece.role is Role.ROW}
+    own_rows, own = [rows[i] for i in asked.values()], [outcomes[i] for i in asked.values()]
+    with _gradients(forward.model.hf, any(row.objective for row in own_rows)):
+        passed = forward(
+            layout,
+            kv,
+            packed=plan.is_packed(each),
+            below=below,
+            keep=[Site("resid_post", layer) for layer in each.keeps_layers],
+            last_site=each.last_site,
         )
-        reduced = []
-        for branch, own, some, sound in zip(batch, *parts, strict=True):
-            if branch.index is not None and len(own):
-                outcome, reduce = self.outcomes[branch.index], self.rows[branch.index].reduce
-                outcome.sample = some
-                outcome.finite &= bool(sound.all())
-                if reduce is not None and outcome.finite:
-                    reduced.append((outcome, reduce(own)))
-        if reduced:
-            flat = torch.cat([value.flatten() for _, value in reduced]).cpu()
-            values = flat.split([value.numel() for _, value in reduced])
-            for (outcome, like), value in zip(reduced, values, strict=True):
-                outcome.value = value.view(like.shape)
+        if own_rows and own_rows[0].decoding:
+            decode(forward, passed, own_rows, own)
+        else:
+            _collect(passed, list(asked), own_rows, own)
+    return _Kept(layout, passed.kv, passed.hooks.kept)
+
+
+def _segment(piece: Piece, row: Row) -> Segment:
+    ids = row.ids[piece.begin : piece.end]
+    if piece.role is Role.ROW:
+        return Segment(row.prompt, ids, piece.begin, row.edits, row.taps, row.reads)
+    return Segment(row.prompt, ids, piece.begin, row.edits if piece.role is Role.PREFIX else ())
+
+
+def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list[Outcome]) -> None:
+    """Fill in the outcomes of the segments with these numbers."""
+    for number, outcome in zip(numbers, outcomes, strict=True):
+        outcome.taps = passed.hooks.taps[number]
+        outcome.finite = all(bool(tap.sum().isfinite()) for tap in outcome.taps)
+    read_logits(passed.logits, rows, outcomes)
+    if torch.is_grad_enabled() and all(outcome.finite for outcome in outcomes):
+        pairs = zip(rows, outcomes, strict=True)
+        # Rows do not meet, so the gradient of their sum is each one's own.
+        total = torch.stack([row.objective(own.value) for row, own in pairs if row.objective]).sum()
+        if not total.requires_grad:
+            raise CredmechError('method="gradient" needs a readout that torch can differentiate.')
+        gradients = passed.hooks.gradients(total)
+        for number, outcome in zip(numbers, outcomes, strict=True):
+            outcome.value, outcome.gradients = outcome.value.detach(), gradients[number]
+
+
+@contextmanager
+def _gradients(hf: nn.Module, wanted: bool) -> Iterator[None]:
+    """Gradients for activations only, or none."""
+    with ExitStack() as stack, torch.set_grad_enabled(wanted):
+        for weight in hf.parameters() if wanted else ():
+            if weight.requires_grad:
+                stack.callback(weight.requires_grad_)
+                weight.requires_grad_(False)
+        yield

@@ -1,8 +1,9 @@
-"""One call of the model on a batch of pieces."""
+"""One call of the model on a batch of segments."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,133 +11,169 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.engine.images import Images
-from credmech.engine.interventions import Interventions, Piece, Stop, gather
-from credmech.engine.past import Past
+from credmech.engine.interventions import Interventions
+from credmech.engine.kv_cache import KVCache
+from credmech.engine.layout import Layout, Segment
+from credmech.errors import CredmechError
 from credmech.model import batch
 from credmech.model.core import Model
 from credmech.model.head import read_in_fp32
 from credmech.model.sites import Site
-from credmech.model.torch_hooks import on_call, on_input, on_output
+from credmech.model.torch_hooks import Stop, on_call, on_input
+from credmech.readouts import Logits
+
+
+class ModelError(Exception):
+    """The model's own code raised the error that is this one's cause. A shortcut may be why."""
+
+
+@contextmanager
+def in_the_model(hooks: Interventions | None = None) -> Iterator[None]:
+    """Tell what the model raises from what our checks and the user's functions do."""
+    try:
+        yield
+    except (CredmechError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if hooks is not None and error is hooks.error:
+            raise
+        raise ModelError(str(error) or type(error).__name__) from error
 
 
 @dataclass(frozen=True)
 class Passed:
-    """What a pass gave: the logits of all reads in order, and for each piece its taps and tags."""
+    """What a pass gave. `logits` holds those of all reads in order, a bounded chunk at a time."""
 
-    logits: Float[Tensor, "read vocab"] | None
-    taps: list[list[Tensor]]
-    kept: dict[Site, Tensor]
-    past: Past | None
-    tags: list[set[str]]
+    logits: Iterator[Logits]
+    hooks: Interventions
+    kv: KVCache | None
 
 
 @dataclass(frozen=True)
-class Runner:
-    """Runs passes of one model, with image features in place of pixels if `images` is given."""
+class Forward:
+    """Calls one model.
+
+    Args:
+        images: Features to use in place of pixels.
+        logit_bytes: The most for a chunk of logits.
+        whole_head: Give the head every token, not only those that are read.
+    """
 
     model: Model
-    images: Images | None = None
+    images: Images | None
+    logit_bytes: int
+    whole_head: bool
+
+    def lay_out(self, lanes: Sequence[Sequence[Segment]], keeps_kv: bool) -> Layout:
+        """Lanes whose cache is kept are padded on the left, so that all end in the last column."""
+        return Layout(lanes, "left" if keeps_kv else "right", self.model.filler, self.model.device)
 
     def __call__(
         self,
-        pieces: Sequence[Piece],
-        past: Past | None = None,
+        layout: Layout,
+        kv: KVCache | None = None,
         *,
-        go_on: bool = False,
+        packed: bool = False,
         below: tuple[int, Tensor] | None = None,
         keep: Sequence[Site] = (),
-        last_layer: int | None = None,
+        last_site: Site | None = None,
     ) -> Passed:
-        """Run the pieces after `past`, which is used up.
+        """Run the segments after `kv`, which is used up. Gradients are on if torch's are.
 
         Args:
-            go_on: Pad on the left and return the state to go on from.
+            packed: Let each segment see only its own part of its lane and of the cache.
             below: A layer to start at, and the output of the block under it.
             keep: Sites whose whole tensors are wanted.
-            last_layer: For a pass that reads nothing itself, the last block that has to run.
+            last_site: Where to stop, for a pass that needs no logits.
         """
-        anatomy = self.model.anatomy
-        side: batch.Side = "left" if go_on else "right"
-        padded = batch.pad([piece.ids for piece in pieces], side, self.model.filler)
-        inputs = self._inputs(pieces, padded, side, past)
-        inputs["use_cache"] = go_on or past is not None
-        hooks = Interventions(anatomy, pieces, padded, keep)
-        reading = [(row, piece.reads) for row, piece in enumerate(pieces) if piece.reads]
-        # Hook functions may sit on any layer, so with those every pass runs to its end.
-        may_stop = not reading and not self.model.hook_scopes
-        logits, cache, seen = None, None, []
+        anatomy, keeps_kv = self.model.anatomy, layout.side == "left"
+        inputs = (
+            self._first_inputs(layout) if kv is None else self._inputs_after(layout, kv, packed)
+        )
+        inputs["use_cache"] = keeps_kv or kv is not None
+        hooks = Interventions(layout, keep, torch.is_grad_enabled())
+        reads = layout.select([(n, s.reads) for n, s in enumerate(layout.segments) if s.reads])
+        chunk = max(1, self.logit_bytes // (4 * anatomy.config.vocab_size))
+        states: list[Tensor] = []
+        logits: list[Logits] = []
         caches: list[Any] = []
-        with ExitStack() as stack:
-            hooks.attach(stack, stop_when_read=may_stop and last_layer is None)
-            if below is not None:
-                anatomy.start_at(stack, *below)
-            if go_on and past is None:
-                seen = batch.count_from_mask(stack, anatomy, padded.mask)
-            if may_stop and last_layer is not None:
-                _stop_after(stack, anatomy.blocks[0], anatomy.blocks[last_layer], caches)
-            where = hooks.select(reading)
-            read_in_fp32(stack, anatomy.head)
-            if anatomy.has_shortcuts:
-                on_input(stack, anatomy.head, lambda state: gather(state, where)[None])
-            try:
-                logits, cache = anatomy.forward(batch.on_device(inputs, anatomy))
-                logits = logits[0] if anatomy.has_shortcuts else gather(logits, where).float()
-                hooks.require_fired()
-            except Stop:
-                cache = caches[0] if caches else None
-        following = None
-        if go_on:
-            given = inputs.get("position_ids", seen[0] if seen else None)
-            next_position = None if given is None else given[..., -1:] + 1
-            following = Past(cache, inputs["attention_mask"], next_position)
-        tags = [self._tags(piece, pieces, side, past) for piece in pieces]
-        return Passed(logits, hooks.taps, hooks.kept, following, tags)
+        positions: list[Tensor] = []
 
-    def _inputs(
-        self, pieces: Sequence[Piece], padded: batch.Padded, side: batch.Side, past: Past | None
-    ) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": padded.ids, "attention_mask": padded.mask}
-        if past is not None:
-            inputs["attention_mask"] = torch.cat([past.mask, padded.mask], 1)
-            inputs["past_key_values"] = past.cache
-            if past.next_position is not None:
-                # Never left to the model: Qwen-VL would use the offsets of the last image it saw.
-                steps = (padded.mask.cumsum(1) - 1).clamp(min=0)
-                inputs["position_ids"] = past.next_position + steps.to(past.next_position.device)
-            return inputs
-        prompts = [piece.prompt for piece in pieces]
-        inputs |= batch.per_token_inputs(prompts, [len(piece.ids) for piece in pieces], side)
+        def first_chunk(state: Tensor) -> Tensor:
+            states.extend(reads.of(state).split(chunk))
+            return states.pop(0)[None]
+
+        with ExitStack() as stack:
+            hooks.attach(stack, anatomy)
+            if below is not None:
+                anatomy.skipping.start_at(stack, *below)
+            if keeps_kv and kv is None:
+                positions = batch.count_from_mask(stack, anatomy, layout.mask)
+            if last_site is not None:
+                self._stop_at(stack, last_site, layout, caches)
+            read_in_fp32(stack, anatomy.head)
+            if not self.whole_head:
+                on_input(stack, anatomy.head, first_chunk)
+            with suppress(Stop), in_the_model(hooks):
+                output, cache = anatomy.forward(batch.on_device(inputs, anatomy))
+                caches.insert(0, cache)
+                logits.append((reads.of(output) if self.whole_head else output[0]).float())
+        hooks.require_fired(last_site)
+        kept = _cache_after(layout, kv, caches[0], positions) if keeps_kv else None
+        return Passed(chain(logits, map(self._logits_of, states)), hooks, kept)
+
+    def _first_inputs(self, layout: Layout) -> dict[str, Any]:
+        prompts = [segment.prompt for segment in layout.segments]
+        lengths = [len(segment.ids) for segment in layout.segments]
+        inputs = {"input_ids": layout.ids, "attention_mask": layout.mask}
+        inputs |= batch.per_token_inputs(prompts, lengths, layout.side)
         if self.images is not None and any(prompt.image_key for prompt in prompts):
             return inputs | self.images.inputs(prompts)
         return inputs | batch.visual_inputs(prompts)
 
-    def _tags(
-        self, piece: Piece, pieces: Sequence[Piece], side: batch.Side, past: Past | None
-    ) -> set[str]:
-        """The ways in which this piece's pass differs from a plain one, as `shortcut:detail`."""
-        tags = set()
-        if len(pieces) > 1:
-            tags.add("batch")
-            if any(len(other.ids) > len(piece.ids) for other in pieces):
-                tags.add("gaps" if side == "left" and past is not None else f"batch:{side}")
-        if past is None and piece.prompt.image_key is not None:
-            if self.images is not None:
-                tags.add("image")
-            if piece is not pieces[0]:
-                tags.add("batch:image")
-        return tags
+    def _inputs_after(self, layout: Layout, kv: KVCache, packed: bool) -> dict[str, Any]:
+        inputs = {"input_ids": layout.ids, "past_key_values": kv.cache}
+        if packed:
+            inputs["attention_mask"] = layout.packed_mask(kv.mask, self.model.dtype)
+        else:
+            inputs["attention_mask"] = torch.cat([kv.mask, layout.mask], 1)
+        if kv.offset is not None:
+            # Never left to the model: Qwen-VL would use the offsets of the last image it saw.
+            inputs["position_ids"] = kv.offset + layout.positions()
+        return inputs
+
+    def _stop_at(self, stack: ExitStack, site: Site, layout: Layout, caches: list[Any]) -> None:
+        """End the pass at a site. A KV cache to keep is taken from the first block's inputs."""
+
+        def find_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            caches.extend(v for v in (*args, *kwargs.values()) if hasattr(v, "reorder_cache"))
+
+        def stop(value: Tensor) -> Tensor:
+            if caches or layout.side == "right":
+                raise Stop
+            return value
+
+        on_call(stack, self.model.anatomy.blocks[0], find_cache)
+        self.model.anatomy.attach(stack, site.name, stop, [len(layout.ids)])
+
+    def _logits_of(self, states: Float[Tensor, "read d_model"]) -> Logits:
+        """More of a pass's logits. One token runs through no block, and the head is handed
+        `states`, so that any soft cap or scale after it is still the model's own.
+        """
+        anatomy = self.model.anatomy
+        skipping = anatomy.skipping
+        with anatomy.undisturbed(), ExitStack() as stack:
+            skipping.start_at(stack, anatomy.n_layers, skipping.outputs[0][:, :1].clone())
+            read_in_fp32(stack, anatomy.head)
+            on_input(stack, anatomy.head, lambda _: states[None])
+            token = torch.tensor([[self.model.filler]], device=anatomy.device)
+            return anatomy.forward({"input_ids": token})[0][0].float()
 
 
-def _stop_after(stack: ExitStack, first: Any, last: Any, caches: list[Any]) -> None:
-    """End the pass after the block `last`, taking the KV cache from the first one's inputs."""
-
-    def find_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        caches.extend(v for v in (*args, *kwargs.values()) if hasattr(v, "reorder_cache"))
-
-    def stop(value: Tensor) -> Tensor:
-        if caches:
-            raise Stop
-        return value
-
-    on_call(stack, first, find_cache)
-    on_output(stack, last, stop)
+def _cache_after(
+    layout: Layout, before: KVCache | None, cache: Any, positions: list[Tensor]
+) -> KVCache:
+    if before is not None:
+        return KVCache(cache, torch.cat([before.mask, layout.mask], 1), before.offset)
+    offset = positions[0][..., -1:].cpu() - layout.positions()[:, -1:] if positions else None
+    return KVCache(cache, layout.mask, offset)

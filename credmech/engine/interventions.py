@@ -1,5 +1,6 @@
 """Apply a batch's edits and taps at their sites during one pass."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,157 +8,140 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech.edits.ops import Op
-from credmech.engine.rows import Placed, Tap
+from credmech.engine.layout import Layout
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
-from credmech.model.batch import Padded
-from credmech.model.encoding import Encoded
 from credmech.model.sites import Site
 
-
-class Stop(BaseException):
-    """Ends a pass once everything that was asked for has been read."""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """The tokens of a sequence from position `begin` on that one pass computes."""
-
-    prompt: Encoded
-    ids: Sequence[int]
-    begin: int = 0
-    edits: Sequence[Placed] = ()
-    taps: Sequence[Tap] = ()
-    reads: Sequence[int] = ()
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Tokens of a batch, each with its rank among the positions that were asked for."""
-
-    rows: Int[Tensor, " n"]
-    columns: Int[Tensor, " n"]
-    ranks: Int[Tensor, " n"]
-    counts: list[int]
-
-
-Members = list[tuple[int, Sequence[int]]]
+Shape = tuple[int, ...] | None
 
 
 @dataclass
 class _AtSite:
-    edits: dict[tuple[int, Op, int | None], Members] = field(default_factory=dict)
-    taps: list[tuple[int, int, Sequence[int]]] = field(default_factory=list)
+    """`edits` are keyed by their turn at the site, and `taps` by segment and slot."""
+
+    edits: dict[tuple[int, Op, Shape], list[tuple[int, Sequence[int]]]] = field(
+        default_factory=dict
+    )
+    taps: dict[tuple[int, int], Sequence[int]] = field(default_factory=dict)
     keep: bool = False
     calls: int = 0
+    nudge: Tensor | None = None
 
 
 class Interventions:
-    """One pass's hooks. Afterwards `taps[row]` and `kept[site]` hold what was read."""
+    """One pass's hooks. Afterwards `taps[segment]` and `kept[site]` hold what was read.
 
-    def __init__(
-        self, anatomy: Anatomy, pieces: Sequence[Piece], padded: Padded, keep: Sequence[Site]
-    ) -> None:
-        self.anatomy = anatomy
-        self.pieces = pieces
-        self.padded = padded
-        self.taps: list[list[Tensor]] = [[torch.empty(0)] * len(piece.taps) for piece in pieces]
+    `error` is what an edit raised, so that it is not taken for the model's fault.
+    """
+
+    def __init__(self, layout: Layout, keep: Sequence[Site], with_gradients: bool) -> None:
+        self.layout = layout
+        self.with_gradients = with_gradients
+        self.taps = self._slots()
         self.kept: dict[Site, Tensor] = {}
-        self._selections: dict[object, Selection] = {}
+        self.error: Exception | None = None
         self._sites: dict[Site, _AtSite] = {site: _AtSite(keep=True) for site in keep}
-        for row, piece in enumerate(pieces):
+        for number, segment in enumerate(layout.segments):
             turns: dict[Site, int] = {}
-            end = piece.begin + len(piece.ids)
-            for edit in piece.edits:
-                if edit.positions[0] < end and edit.positions[-1] >= piece.begin:
+            end = segment.begin + len(segment.ids)
+            for edit in segment.edits:
+                if _meets(edit.positions, segment.begin, end):
                     turn = turns[edit.site] = turns.get(edit.site, -1) + 1
-                    members = self._at(edit.site).edits.setdefault((turn, edit.op, edit.width), [])
-                    members.append((row, edit.positions))
-            for slot, tap in enumerate(piece.taps):
-                self._at(tap.site).taps.append((row, slot, tap.positions))
-        self._unread = {site for site, at in self._sites.items() if at.taps or at.keep}
+                    members = self._at(edit.site).edits.setdefault((turn, edit.op, edit.shape), [])
+                    members.append((number, edit.positions))
+            for slot, tap in enumerate(segment.taps):
+                self._at(tap.site).taps[number, slot] = tap.positions
 
-    def attach(self, stack: ExitStack, *, stop_when_read: bool) -> None:
+    def attach(self, stack: ExitStack, anatomy: Anatomy) -> None:
         """Hook every site until `stack` closes."""
         for site in self._sites:
-            change = partial(self._visit, site, stop_when_read)
-            self.anatomy.attach(stack, site.name, change, [len(self.pieces)])
+            anatomy.attach(stack, site.name, partial(self._visit, site), [len(self.layout.ids)])
 
-    def require_fired(self) -> None:
-        """Raise if a pass that ran to its end did not reach some site."""
-        if silent := [site for site, at in self._sites.items() if not at.calls]:
-            raise CredmechError(f"The hook at {silent[0]} never fired: the model does not run it.")
+    def require_fired(self, last_site: Site | None) -> None:
+        """Raise if the pass did not reach some site. If it stopped early, later edits are idle."""
+        for site, at in self._sites.items():
+            is_due = last_site is None or site.layer < last_site.layer or at.taps or at.keep
+            if is_due and not at.calls:
+                raise CredmechError(f"The hook at {site} never fired: the model does not run it.")
 
-    def select(self, members: Members) -> Selection:
-        """Where in the batch some positions of some rows lie, leaving out those in other pieces."""
-        key = tuple((row, id(positions)) for row, positions in members)
-        if key not in self._selections:
-            ranks: list[int] = []
-            rows, columns, counts = [], [], []
-            for row, positions in members:
-                piece = self.pieces[row]
-                low = bisect_left(positions, piece.begin)
-                high = bisect_left(positions, piece.begin + len(piece.ids))
-                shift = self.padded.offsets[row] - piece.begin
-                rows += [row] * (high - low)
-                columns += [position + shift for position in positions[low:high]]
-                ranks += range(low, high)
-                counts.append(high - low)
-            index = torch.tensor([rows, columns], dtype=torch.long, device=self.anatomy.device)
-            ranked = torch.tensor(ranks, dtype=torch.long)
-            self._selections[key] = Selection(index[0], index[1], ranked, counts)
-        return self._selections[key]
+    def gradients(self, objective: Tensor) -> list[list[Tensor]]:
+        """The gradient of `objective` for each segment's taps."""
+        nudges = {site: at.nudge for site, at in self._sites.items() if at.nudge is not None}
+        gradients = torch.autograd.grad(objective, list(nudges.values()), materialize_grads=True)
+        found = self._slots()
+        for site, gradient in zip(nudges, gradients, strict=True):
+            if not self._read(self._sites[site], gradient, found).isfinite().all():
+                raise CredmechError(f"The gradient at {site} is NaN or infinite.")
+        return found
+
+    def _slots(self) -> list[list[Tensor]]:
+        return [[torch.empty(0)] * len(segment.taps) for segment in self.layout.segments]
 
     def _at(self, site: Site) -> _AtSite:
         if site not in self._sites:
             self._sites[site] = _AtSite()
         return self._sites[site]
 
-    def _visit(self, site: Site, stop_when_read: bool, given: Tensor) -> Tensor:
-        at = self._sites[site]
+    def _visit(self, site: Site, given: Tensor) -> Tensor:
+        at, axis = self._sites[site], site.spec.position_axis
         at.calls += 1
-        axis = self.anatomy.position_axis(site.name)
-        value = given if axis == 1 else given.movedim(axis, 1)
-        if at.calls > 1 or value.shape[:2] != self.padded.ids.shape:
+        value = first = given if axis == 1 else given.movedim(axis, 1)
+        if at.calls > 1 or value.shape[:2] != self.layout.ids.shape:
             raise CredmechError(
                 f"{site} does not hold one value for each token: it ran {at.calls} times, with "
-                f"shape {list(given.shape)} for tokens of shape {list(self.padded.ids.shape)}."
+                f"shape {list(given.shape)} for tokens of shape {list(self.layout.ids.shape)}."
             )
-        if at.edits:
+        try:
             value = self._edited(site, at, value)
+        except Exception as error:
+            self.error = error
+            raise
         if at.taps:
-            where = self.select([(row, positions) for row, _, positions in at.taps])
-            read = gather(value, where).detach().to("cpu", torch.float32).split(where.counts)
-            for (row, slot, _), rows in zip(at.taps, read, strict=True):
-                self.taps[row][slot] = rows
+            self._read(at, value, self.taps)
+            if self.with_gradients:
+                at.nudge = torch.zeros_like(value, requires_grad=True)
+                value = value + at.nudge
         if at.keep:
             self.kept[site] = value.clone()
-        self._unread.discard(site)
-        if stop_when_read and not self._unread:
-            raise Stop
-        return value.movedim(1, axis) if at.edits else given
+        return given if value is first else value.movedim(1, axis)
 
     def _edited(self, site: Site, at: _AtSite, value: Tensor) -> Tensor:
-        flat, owned = value.flatten(2), False
-        for (_, op, width), members in sorted(at.edits.items(), key=lambda item: item[0][0]):
-            if width not in (None, flat.shape[2]):
-                raise CredmechError(f"An edit has width {width}, and {site} has {flat.shape[2]}.")
-            where = self.select(members)
-            if len(where.ranks) == self.padded.ids.numel():
-                changed = op(flat.flatten(0, 1).float(), where.ranks)
-                flat = changed.to(flat).reshape(flat.shape)
+        owned = False
+        for (_, op, shape), members in sorted(at.edits.items(), key=lambda item: item[0][0]):
+            _require_shape(site, shape, tuple(value.shape[2:]))
+            where = self.layout.select(members)
+            if len(where.ranks) == self.layout.ids.numel():
+                changed = op(value.flatten(0, 1).float(), where.ranks)
+                value = changed.to(value).reshape(value.shape)
             else:
-                changed = op(gather(flat, where).float(), where.ranks)
-                flat = flat if owned else flat.clone()
-                flat[where.rows.to(flat.device), where.columns.to(flat.device)] = changed.to(flat)
+                changed = op(where.of(value).float(), where.ranks).to(value)
+                value = value if owned else value.clone()
+                value[where.lanes.to(value.device), where.columns.to(value.device)] = changed
             owned = True
-        return flat.reshape(value.shape)
+        return value
+
+    def _read(self, at: _AtSite, value: Tensor, into: list[list[Tensor]]) -> Tensor:
+        where = self.layout.select([(number, at) for (number, _), at in at.taps.items()])
+        read = where.of(value).detach().to("cpu", torch.float32)
+        for (number, slot), rows in zip(at.taps, read.split(where.counts), strict=True):
+            into[number][slot] = rows
+        return read
 
 
-def gather(value: Float[Tensor, "batch position *d"], where: Selection) -> Float[Tensor, "n *d"]:
-    """A copy of the selected tokens, which keeps nothing else alive."""
-    return value[where.rows.to(value.device), where.columns.to(value.device)]
+def _meets(positions: Sequence[int], begin: int, end: int) -> bool:
+    first = bisect_left(positions, begin)
+    return first < len(positions) and positions[first] < end
+
+
+def _require_shape(site: Site, needed: Shape, shape: tuple[int, ...]) -> None:
+    width = math.prod(shape)
+    if needed is not None and math.prod(needed) != width:
+        raise CredmechError(f"An edit has width {math.prod(needed)}, and {site} has {width}.")
+    if needed not in (None, (width,), shape):
+        raise CredmechError(
+            f"An edit has the shape {list(needed or ())}, and {site} {list(shape)}."
+        )

@@ -1,138 +1,156 @@
-"""Find what rows share, and group them into passes. Nothing here touches a model."""
+"""A plan: the passes that give some rows their outcomes. It is a value, and prints as a table."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from enum import Enum
 
-import numpy as np
-from jaxtyping import UInt64
-
-from credmech.engine.budget import Budget
-from credmech.engine.rows import Row
+from credmech.engine.shortcuts import Shortcut, Use
 from credmech.model.sites import Site
 
-Item = TypeVar("Item")
-Signature = UInt64[np.ndarray, " position"]
-_MIX = np.uint64(0x9E3779B97F4A7C15)
-_TRUNK_COST = 4
+_SHOWN = 3
 
 
-def signature(row: Row, length: int) -> Signature:
-    """One number for each of the first `length` tokens, covering its id, its image and its edits.
+class Role(Enum):
+    """Why a piece is run."""
 
-    In a causal model, two rows compute the same for as long as their signatures agree.
-    """
-    marks = np.array(row.ids[:length], dtype=np.uint64)
-
-    def mix(positions: Sequence[int], key: object) -> None:
-        index = np.asarray(positions[: bisect_left(positions, length)], dtype=np.intp)
-        mixed = (marks[index] + np.uint64(hash(key) % 2**64)) * _MIX
-        marks[index] = mixed ^ (mixed >> np.uint64(29))
-
-    if row.prompt.image_key is not None:
-        mix([0], row.prompt.image_key)
-    for edit in row.edits:
-        mix(edit.positions, (edit.site, id(edit.op)))
-    return marks
-
-
-def common_length(a: Signature, b: Signature) -> int:
-    """How many tokens two signatures agree on."""
-    length = min(len(a), len(b))
-    differs = np.flatnonzero(a[:length] != b[:length])
-    return int(differs[0]) if len(differs) else length
-
-
-def shared_prefixes(
-    rows: Sequence[Row], weights: Sequence[float], *, one_cut_a_prompt: bool
-) -> list[tuple[int, list[int]]]:
-    """Groups of rows worth running a prefix for once: its length, and the rows' indices.
-
-    Rows form a tree by their signatures. Going up from the leaves, a node takes the rows beneath
-    it when what they save over its parent's prefix exceeds the cost of one more prefix. A row's
-    weight is the share of the layers that it would run. `one_cut_a_prompt` keeps all conditions
-    of a prompt on one path, so that rounding in low precision is the same for each.
-    """
-    marks = [signature(row, row.first_needed) for row in rows]
-    if one_cut_a_prompt:
-        common: dict[object, Signature] = {}
-        for row, mark in zip(rows, marks, strict=True):
-            common[row.prompt] = mark[: common_length(mark, common.get(row.prompt, mark))]
-        marks = [common[row.prompt] for row in rows]
-    order = sorted(range(len(rows)), key=lambda index: marks[index].tobytes())
-    groups = []
-    open_nodes: list[tuple[int, list[int]]] = [(0, [])]
-    for place, index in enumerate(order):
-        is_last = place + 1 == len(order)
-        ahead = 0 if is_last else common_length(marks[index], marks[order[place + 1]])
-        pool = [index]
-        while open_nodes[-1][0] > ahead:
-            depth, members = open_nodes.pop()
-            pool = members + pool
-            able = sorted(member for member in pool if rows[member].prompt.first_cut <= depth)
-            parent = max(ahead, open_nodes[-1][0])
-            if able and parent < rows[able[0]].prompt.first_cut:
-                parent = 0
-            saved = sum(weights[member] for member in able) * (depth - parent)
-            if len(able) > 1 and saved > depth + _TRUNK_COST:
-                groups.append((depth, able))
-                pool = sorted(set(pool) - set(able))
-        if open_nodes[-1][0] == ahead:
-            open_nodes[-1][1].extend(pool)
-        else:
-            open_nodes.append((ahead, pool))
-    # Signatures hold hashes and ids, whose order differs in every process. Batches must not.
-    return sorted(groups, key=lambda group: group[1])
-
-
-def first_layer(row: Row, cut: int) -> int | None:
-    """The lowest block that a row's tokens from `cut` on must run, or None if they are unedited."""
-
-    def reaches(site: Site) -> int:
-        return site.layer + (site.kind == "resid_post")
-
-    edited = [reaches(edit.site) for edit in row.edits if edit.positions[-1] >= cut]
-    return min(edited + [reaches(tap.site) for tap in row.taps]) if edited else None
+    ROW = "row"
+    """For its row's outcome."""
+    PREFIX = "prefix of row"
+    """For its KV cache, from which rows go on."""
+    BASE = "unedited row"
+    """Without its row's edits, for the work that they do not touch."""
 
 
 @dataclass(frozen=True)
-class Size:
-    """What one sequence adds to a pass: tokens, the share of layers that it needs, and bytes."""
+class Piece:
+    """The tokens from `begin` to `end` of one row.
 
-    tokens: int
-    depth: float = 1.0
-    bytes: int = 0
-
-
-def passes(
-    items: Sequence[Item], size: Callable[[Item], Size], budget: Budget
-) -> Iterator[list[Item]]:
-    """Split items into passes, deepest and longest first.
-
-    A pass pads its rows to the longest, and starts at the lowest layer that any needs. It is closed
-    once that waste costs more than another pass would.
+    Args:
+        kv_lane: The lane of the pass `kv_from` that holds the tokens before `begin`.
+        stream_lane: The lane of the pass `stream_from` that holds these tokens, unedited.
+        first_layer: The lowest block that it needs.
     """
-    if budget.rows == 1:
-        yield from ([item] for item in items)
-        return
-    sized = sorted(
-        ((size(item), item) for item in items), key=lambda s: (-s[0].depth, -s[0].tokens)
-    )
-    batch: list[Item] = []
-    width, depth, useful, held = 0, 0.0, 0.0, 0
-    for own, item in sized:
-        padded = (len(batch) + 1) * max(width, own.tokens)
-        waste = padded * depth - useful - own.tokens * own.depth
-        full = (
-            len(batch) >= budget.rows or padded > budget.tokens or held + own.bytes > budget.bytes
+
+    row: int
+    begin: int
+    end: int
+    role: Role = Role.ROW
+    has_image: bool = False
+    kv_lane: int | None = None
+    stream_lane: int | None = None
+    first_layer: int = 0
+
+    def __len__(self) -> int:
+        return self.end - self.begin
+
+    def __str__(self) -> str:
+        return f"{self.role.value} {self.row}[{self.begin}:{self.end}]"
+
+
+Lane = tuple[Piece, ...]
+"""One sequence of a pass's batch. Several pieces in one are packed, and do not see each other."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of the model.
+
+    Args:
+        kv_from: The earlier pass whose KV cache this one goes on from.
+        stream_from: The earlier pass that ran the blocks which this one skips.
+        last_site: Where it stops, if it needs no logits.
+        keeps_kv: Whether its KV cache is needed later. It is then padded on the left.
+        keeps_layers: The blocks whose outputs are needed later.
+    """
+
+    lanes: tuple[Lane, ...]
+    kv_from: int | None = None
+    stream_from: int | None = None
+    last_site: Site | None = None
+    keeps_kv: bool = False
+    keeps_layers: tuple[int, ...] = ()
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for lane in self.lanes for piece in lane]
+
+    @property
+    def first_layer(self) -> int:
+        return min(piece.first_layer for piece in self.pieces)
+
+    @property
+    def width(self) -> int:
+        return max(sum(map(len, lane)) for lane in self.lanes)
+
+    def __str__(self) -> str:
+        pieces = self.pieces
+        more = f" and {len(pieces) - _SHOWN} more" if len(pieces) > _SHOWN else ""
+        parts = [f"{len(self.lanes)}×{self.width} tokens"]
+        if self.kv_from is not None:
+            parts.append(f"after the KV cache of {self.kv_from}")
+        if self.first_layer:
+            parts.append(f"from layer {self.first_layer} of {self.stream_from}")
+        if self.last_site:
+            parts.append(f"up to {self.last_site}")
+        return f"{', '.join(parts)}: {', '.join(map(str, pieces[:_SHOWN]))}{more}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Passes in the order in which they run. Each row is the `Role.ROW` piece of exactly one."""
+
+    passes: tuple[Pass, ...]
+    reuses_images: bool = False
+
+    def __str__(self) -> str:
+        return "\n".join(f"{number}. {each}" for number, each in enumerate(self.passes))
+
+    def is_packed(self, each: Pass) -> bool:
+        """Whether a pass needs a mask of its own: a lane is shared, or sees part of its cache."""
+        if each.kv_from is None:
+            return False
+        sources = self.passes[each.kv_from].lanes
+        return len(each.pieces) > len(each.lanes) or any(
+            piece.begin < sources[piece.kv_lane or 0][0].end for piece in each.pieces
         )
-        if batch and (full or waste > budget.overhead * depth):
-            yield batch
-            batch, width, depth, useful, held = [], 0, 0.0, 0.0, 0
-        batch.append(item)
-        width, depth = max(width, own.tokens), max(depth, own.depth)
-        useful += own.tokens * own.depth
-        held += own.bytes
-    if batch:
-        yield batch
+
+    def uses(self) -> list[list[set[Use]]]:
+        """For each pass, the shortcuts behind each of its pieces, earlier passes' included."""
+        found: list[list[set[Use]]] = []
+        for each in self.passes:
+            width, packed = each.width, self.is_packed(each)
+            stream_from = each.stream_from if each.first_layer else None
+            found.append([])
+            for number, lane in enumerate(each.lanes):
+                padded = sum(map(len, lane)) < width
+                for piece in lane:
+                    own = set(self._own_uses(each, piece, number, padded))
+                    if packed:
+                        own.add(Use(Shortcut.PACK, "" if piece is lane[0] else "shared"))
+                    # A pass that others go on from has one piece in each lane.
+                    if each.kv_from is not None:
+                        own |= found[each.kv_from][piece.kv_lane or 0]
+                    if stream_from is not None:
+                        own |= {Use(Shortcut.LAYERS), *found[stream_from][piece.stream_lane or 0]}
+                    found[-1].append(own)
+        return found
+
+    def _own_uses(self, each: Pass, piece: Piece, lane: int, padded: bool) -> Iterator[Use]:
+        goes_on = each.kv_from is not None
+        if len(each.lanes) > 1:
+            yield Use(Shortcut.BATCH)
+        if padded and each.keeps_kv and goes_on:
+            yield Use(Shortcut.GAPS)
+        elif padded:
+            yield Use(Shortcut.BATCH, "left" if each.keeps_kv else "right")
+        if each.kv_from is not None:
+            yield Use(Shortcut.PREFIX, "image" if piece.has_image else "text")
+            # Recurrent layers have one kernel for a single token and another for several.
+            yield Use(Shortcut.PREFIX, "step" if len(piece) == 1 else "chunk")
+            if piece.begin < self.passes[each.kv_from].lanes[piece.kv_lane or 0][0].end:
+                yield Use(Shortcut.PACK, "cut")
+        elif piece.has_image:
+            if self.reuses_images:
+                yield Use(Shortcut.IMAGE)
+            if lane:
+                yield Use(Shortcut.BATCH, "image")

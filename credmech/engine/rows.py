@@ -1,30 +1,32 @@
 """The engine's unit of work: one sequence, its edits, and what to read from it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from itertools import groupby
-from typing import Self
+from functools import cached_property
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from credmech.edits import Edit, ops
-from credmech.errors import CredmechError
-from credmech.model.core import Model
+from credmech.edits.ops import Op
+from credmech.engine.shortcuts import Shortcut, Use
 from credmech.model.encoding import Encoded
 from credmech.model.sites import Site
-from credmech.readouts import Reduce
+from credmech.readouts import Reading, Reduce
 
 
 @dataclass(frozen=True, eq=False)
 class Placed:
-    """An edit at one site, resolved to ascending positions of one sequence."""
+    """An edit at one site, resolved to ascending positions of one sequence.
+
+    `shape` is the edit's own. `random` marks a user's function that draws random numbers.
+    """
 
     site: Site
     positions: Sequence[int]
-    op: ops.Op
-    width: int | None = None
+    op: Op
+    shape: tuple[int, ...] | None = None
+    random: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +37,24 @@ class Tap:
     positions: Sequence[int]
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """How a reply's tokens are chosen. Each row has its own `seed`, so batches play no part."""
+
+    max_new_tokens: int
+    stop_tokens: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    seed: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Row:
-    """A prompt followed by `reply`. `reduce` is given the logits at the positions `reads`."""
+    """A prompt followed by `reply`. `reduce` is given the logits at the positions `reads`.
+
+    Args:
+        objective: Turns the row's value into a number, whose gradient is wanted at each tap.
+        decoding: Generate a reply, for which the edits are placed. It becomes the row's value.
+    """
 
     prompt: Encoded
     reply: tuple[int, ...] = ()
@@ -45,10 +62,17 @@ class Row:
     taps: Sequence[Tap] = ()
     reads: Sequence[int] = ()
     reduce: Reduce | None = None
+    objective: Callable[[Tensor], Tensor] | None = None
+    decoding: Decoding | None = None
 
     @cached_property
     def ids(self) -> tuple[int, ...]:
         return self.prompt.ids + self.reply
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the model will read."""
+        return len(self.ids) + (self.decoding.max_new_tokens - 1 if self.decoding else 0)
 
     @property
     def first_needed(self) -> int:
@@ -58,20 +82,22 @@ class Row:
 
 @dataclass
 class Outcome:
-    """What a row gave. `sample` is a few columns of its logits; `tags` are the shortcuts taken."""
+    """What a row gave, with the `length` that the model read and the shortcuts that it took.
+
+    `sample` is a few columns of its logits, by which two paths are compared.
+    """
 
     length: int
+    uses: set[Use] = field(default_factory=set)
     value: Tensor = field(default_factory=lambda: torch.empty(0))
     taps: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
     sample: Tensor | None = None
     finite: bool = True
-    tags: set[str] = field(default_factory=set)
-    image_length: int = 0
 
-    @classmethod
-    def of(cls, row: Row) -> Self:
-        """An outcome to fill in. Where image tokens cannot be told from text, all count."""
-        return cls(len(row.ids), image_length=len(row.prompt.spans.get("image", row.ids)))
+    @property
+    def shortcuts(self) -> set[Shortcut]:
+        return {use.shortcut for use in self.uses}
 
 
 def answer_positions(prompt: Encoded, reply: Sequence[int]) -> range:
@@ -79,66 +105,19 @@ def answer_positions(prompt: Encoded, reply: Sequence[int]) -> range:
     return range(len(prompt.ids) - 1, len(prompt.ids) + len(reply))
 
 
-Checked = list[tuple[Edit, list[Site]]]
+def reading_row(
+    prompt: Encoded, reading: Reading, edits: Sequence[Placed] = (), taps: Sequence[Tap] = ()
+) -> Row:
+    """The row for one of a readout's sequences."""
+    reads = answer_positions(prompt, reading.reply)
+    return Row(prompt, reading.reply, edits, taps, reads, reading.reduce)
 
 
-def check_edits(model: Model, edits: Edit | Iterable[Edit], prompts: int) -> Checked:
-    """Each edit with its sites, once it is known to fit the model and the number of prompts."""
-    checked = []
-    for edit in [edits] if isinstance(edits, Edit) else edits:
-        if not isinstance(edit, Edit):
-            raise CredmechError(
-                f"edits= takes what steer, ablate and replace return, not a {type(edit).__name__}. "
-                "For hook functions, use `with model.hooks(...)`."
-            )
-        in_stream = edit.site.kind.startswith("resid") or edit.site.kind.endswith("_out")
-        model.require(edit.origin, edit.width if in_stream else None, f"the edit at {edit.site}")
-        if edit.prompts not in (None, prompts):
-            raise CredmechError(
-                f"The edit at {edit.site} has values for {edit.prompts} prompts, not {prompts}."
-            )
-        layers = None if edit.layers == "all" else edit.layers
-        where = edit.site if edit.layers is None else edit.site.kind
-        checked.append((edit, model.sites(where, layers)))
-    return checked
-
-
-def place(edits: Checked, prompt: Encoded, index: int, reply: int) -> list[Placed]:
-    """Resolve edits for the prompt of that index, followed by `reply` tokens."""
-    by_site: dict[Site, list[Placed]] = {}
-    for edit, sites in edits:
-        positions = prompt.positions(edit.at, reply)
-        for site in sites if positions else ():
-            op = edit.op_at(site, index)
-            if isinstance(op, ops.Replace) and len(op.values) not in (1, len(positions)):
-                raise CredmechError(
-                    f"The replacement at {site} has {len(op.values)} positions, and "
-                    f"at={edit.at!r} names {len(positions)} in {prompt.label}."
-                )
-            by_site.setdefault(site, []).append(Placed(site, positions, op, edit.width))
-    return [placed for at_site in by_site.values() for placed in _with_joint_spans(at_site)]
-
-
-def _with_joint_spans(edits: list[Placed]) -> list[Placed]:
-    """After a run of ablations, remove their joint span wherever several meet.
-
-    One after the other, the second would put back a part of the first direction.
-    """
-    result = []
-    for is_ablation, group in groupby(edits, lambda edit: isinstance(edit.op, ops.Project)):
-        run = list(group)
-        result += run
-        if is_ablation and len(run) > 1 and len({edit.width for edit in run}) == 1:
-            at_position: dict[int, list[ops.Op]] = {}
-            for edit in run:
-                for position in edit.positions:
-                    at_position.setdefault(position, []).append(edit.op)
-            meetings: dict[tuple[ops.Op, ...], list[int]] = {}
-            for position, met in sorted(at_position.items()):
-                if len(met) > 1:
-                    meetings.setdefault(tuple(met), []).append(position)
-            result += [Placed(run[0].site, at, _joint(met)) for met, at in meetings.items()]
-    return result
-
-
-_joint = lru_cache(maxsize=256)(ops.Project.joint)
+def total_of(readings: Sequence[Reading], outcomes: Sequence[Outcome]) -> Float[Tensor, "row 2"]:
+    """The (score, mass) under each condition, from outcomes by reading and then by condition."""
+    count = len(outcomes) // len(readings)
+    shares = [
+        reading.total(torch.stack([outcome.value for outcome in outcomes[start : start + count]]))
+        for reading, start in zip(readings, range(0, len(outcomes), count), strict=True)
+    ]
+    return torch.stack(shares).sum(0)

@@ -1,28 +1,33 @@
 """A model's parts, found by structure, and the way to reach each site."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
+from types import MethodType
 from typing import Any
 
-import einops
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.errors import CredmechError
-from credmech.model.branches import Branches, Point, find_branches, trace
-from credmech.model.sites import KINDS, Site
+from credmech.model.branches import Branches, Point
+from credmech.model.opaque import has_replaced_forward
+from credmech.model.points import attach_inside, find_points, rewritten_blocks
+from credmech.model.sites import NATIVE, Found, Site
+from credmech.model.skipping import Skipping
 from credmech.model.torch_hooks import (
     Change,
-    first_tensor,
-    in_place,
+    Stop,
+    evaluating,
     on_input,
     on_output,
     override,
-    undisturbed,
+    unhooked,
 )
+from credmech.model.turns import turns_of
 
 _PROBE = "The quick brown fox jumps over the lazy dog"
 
@@ -50,28 +55,58 @@ class Parts:
     n_heads: int | None = None
 
 
+@dataclass
+class _Probed:
+    """What short passes have found. It holds for as long as the `modules` stay the same."""
+
+    modules: Hashable
+    branches: list[Branches] | None = None
+    skipping: Skipping | None = None
+    starts: tuple[int, ...] | None = None
+    examples: dict[Site, Tensor] = field(default_factory=dict)
+
+
 class Anatomy:
-    """The blocks, head and sites of a transformers model, which stays unmodified."""
+    """The blocks, head and sites of a transformers model, which stays unmodified.
+
+    `hf` is the model that is called, and `core` the transformers model within any PEFT wrapper.
+    """
 
     has_shortcuts = True
 
     def __init__(self, hf: Any, tokenizer: Any, parts: Parts) -> None:
         self.hf = self.root = hf
+        self.core = core = hf.get_base_model() if hasattr(type(hf), "get_base_model") else hf
         self.parts = parts
-        self.config = hf.config.get_text_config()
+        self.config = core.config.get_text_config()
+        self.turns = turns_of(core)
         self._probe_ids = torch.tensor([tokenizer(_PROBE)["input_ids"][:8]])
-        path = parts.blocks or _find_blocks(hf, self.config)
-        self.blocks: Any = _submodule(hf, path, "blocks")
-        self.head = _submodule(hf, parts.head, "head") if parts.head else hf.get_output_embeddings()
+        self._blocks = parts.blocks or _find_blocks(core, self.config)
+        _submodule(core, self._blocks, "blocks")
         if self.head is None:
             raise CredmechError(
                 f"{type(hf).__name__} has no language-model head. Load it as a causal or "
                 "image-text model, or name the head with Parts(head=...)."
             )
-        owners = [hf.get_submodule(path.rsplit(".", up)[0]) for up in range(1, path.count(".") + 1)]
-        self.decoder = next((owner for owner in owners if hasattr(owner, "config")), hf)
+        steps = self._blocks.split(".")
+        above = [core.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
+        depth = max(depth for depth, owner in enumerate(above) if hasattr(owner, "config"))
+        self.decoder = above[depth]
+        self.owners = above[:depth] or [core]
         self.takes_positions = "position_ids" in inspect.signature(self.decoder.forward).parameters
-        self._output_lengths: dict[int, int | None] = {}
+        self._last_probed = _Probed(None)
+        self._is_current = False
+
+    @property
+    def blocks(self) -> Any:
+        return self.core.get_submodule(self._blocks)
+
+    @property
+    def head(self) -> Any:
+        """The module that makes the logits. An adapter may have wrapped it since the last call."""
+        if self.parts.head:
+            return _submodule(self.core, self.parts.head, "head")
+        return self.core.get_output_embeddings()
 
     @property
     def n_layers(self) -> int:
@@ -94,41 +129,52 @@ class Anatomy:
         key = "original_max_position_embeddings"
         return min((s[key] for s in schemes if s.get("rope_type") == "longrope"), default=None)
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Have the model to this thread alone. It may have been changed since the last turn."""
+        with self.turns.lock:
+            if self.turns.in_pass:
+                raise CredmechError("A hook or an edit cannot call the model that it runs in.")
+            self._is_current = False
+            yield
+
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """The logits, and the KV cache if one was asked for."""
-        output = self.hf(**{"use_cache": False, "return_dict": True, **inputs})
-        return output.logits, output.get("past_key_values", output.get("cache_params"))
+        with ExitStack() as stack:
+            override(stack, self.turns, "in_pass", True)
+            return self._call(inputs)
 
     def names(self) -> list[str]:
         """Every site that is right for this model, in the order of a forward pass."""
-        sites = (Site(kind, layer) for layer in range(self.n_layers) for kind in KINDS)
+        sites = (Site(kind, layer) for layer in range(self.n_layers) for kind in NATIVE)
         return [site.name for site in sites if self.why_not(site) is None]
 
     def why_not(self, site: Site) -> str | None:
         """Why a site cannot be used on this model, if it cannot."""
         if not 0 <= site.layer < self.n_layers:
             return f"the layers are 0 to {self.n_layers - 1}"
-        if site.kind not in KINDS:
-            return f"the kinds of site are {', '.join(KINDS)}; a TransformerBridge has more"
-        if site.kind in ("resid_pre", "resid_post"):
+        if site.kind not in NATIVE:
+            return f"the kinds of site are {', '.join(NATIVE)}; a TransformerBridge has more"
+        if site.spec.found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT):
             return None
         point = self._branches[site.layer][site.kind]
         return f"{point} (Parts can name the modules)" if isinstance(point, str) else None
 
     def where(self, site: Site) -> str:
         """In words, which tensor a usable site is."""
-        if site.kind in ("resid_pre", "resid_post"):
-            return f"the block's {'input' if site.kind == 'resid_pre' else 'output'}"
+        found = site.spec.found
+        if found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT):
+            return found.value
         point = self._branches[site.layer][site.kind]
         assert isinstance(point, Point)
-        side = "output" if site.kind.endswith("_out") else "input"
         scale = f", times {point.scale:g}" if point.scale != 1 else ""
-        return f"the {side} of {point.path}{scale}" + f", {point.heads} heads" * bool(point.heads)
+        heads = f", {point.heads} heads" if point.heads else ""
+        return f"{found.value} {point.path}{scale}{heads}"
 
     def require(self, site: Site) -> None:
         """Raise unless the site is right for this model."""
         if why := self.why_not(site):
-            raise CredmechError(f"There is no site {site} in {type(self.hf).__name__}: {why}.")
+            raise CredmechError(f"There is no site {site} in {type(self.core).__name__}: {why}.")
 
     def attach(self, stack: ExitStack, name: str, change: Change, batch: list[int]) -> None:
         """Pass a site's `[batch, position, ...]` tensor through `change` until `stack` closes.
@@ -138,139 +184,105 @@ class Anatomy:
         site = Site.parse(name)
         self.require(site)
         block = self.blocks[site.layer]
-        if site.kind == "resid_pre":
+        if site.spec.found is Found.BLOCK_INPUT:
             on_input(stack, block, change)
-        elif site.kind == "resid_post":
+        elif site.spec.found is Found.BLOCK_OUTPUT:
             on_output(stack, block, change)
         else:
             point = self._branches[site.layer][site.kind]
             assert isinstance(point, Point)
-            _attach_inside(stack, block, site.kind, point, change, batch)
+            attach_inside(stack, block, site.kind, point, change, batch)
 
-    def position_axis(self, name: str) -> int:
-        """Which axis of a site's tensor runs over tokens."""
-        return 1
+    def example(self, site: Site) -> Float[Tensor, "position *d"]:
+        """A few rows of activations at a site, in fp32 on their own device."""
+        examples = self._probed.examples
 
-    def start_at(self, stack: ExitStack, layer: int, below: Tensor) -> None:
-        """Skip the blocks under `layer`, and have the last of them put out `below`.
+        def keep(value: Tensor) -> Tensor:
+            rows = value.movedim(site.spec.position_axis, 1)[0]
+            examples[site] = rows.to(torch.float32, copy=True)
+            raise Stop
 
-        The decoder's own loop still runs, with its masks and whatever it adds between blocks.
-        """
-        for index in range(layer):
-            length = self._output_lengths[index]
-            state = below if index < layer - 1 else below.clone()
-            output = state if length is None else (state, *[None] * (length - 1))
-            override(stack, self.blocks[index], "forward", lambda *_, out=output, **__: out)
-
-    @cached_property
-    def starts(self) -> list[int]:
-        """The layers at which a pass can begin, since later blocks need only the stream.
-
-        Blocks that borrow a lower block's keys and values, for example, rule some out.
-        """
-        outputs: dict[int, Tensor] = {}
-
-        def keep(index: int, module: nn.Module, args: Any, output: Any) -> None:
-            self._output_lengths[index] = None if isinstance(output, Tensor) else len(output)
-            outputs[index] = first_tensor(output).clone()
-
-        with undisturbed(self.hf):
-            with ExitStack() as stack:
-                for index, block in enumerate(self.blocks):
-                    hook = lambda *args, index=index: keep(index, *args)  # noqa: E731
-                    stack.enter_context(block.register_forward_hook(hook))
-                whole = self._probe()
-            found = [0]
-            for layer in range(1, self.n_layers + 1):
-                try:
-                    with ExitStack() as stack:
-                        self.start_at(stack, layer, outputs[layer - 1])
-                        if _close(self._probe(), whole):
-                            found.append(layer)
-                except Exception:  # Whatever a skipped block failed to provide, it was needed.
-                    continue
-        return found
-
-    @cached_property
-    def _branches(self) -> list[Branches]:
-        n_heads = self.parts.n_heads or getattr(self.config, "num_attention_heads", None)
-        with undisturbed(self.hf):
-            traces = trace(self.blocks, self._probe, self._probe_ids.shape[1])
-            found = [
-                find_branches(*pair, n_heads) for pair in zip(self.blocks, traces, strict=True)
-            ]
-            for block, branches in zip(self.blocks, found, strict=True):
-                for kind in branches:
-                    if path := getattr(self.parts, kind):
-                        _submodule(block, path, kind)
-                        branches[kind] = Point(path, heads=(n_heads or 1) * (kind == "z"))
-            self._check_middles(found)
-        return found
-
-    def _check_middles(self, found: list[Branches]) -> None:
-        """Keep `resid_mid` only where adding to it does what adding to `attn_out` does."""
-        layers = [
-            layer
-            for layer, branches in enumerate(found)
-            if isinstance(branches["resid_mid"], Point) and isinstance(branches["attn_out"], Point)
-        ]
-        nudges: dict[int, Tensor] = {}
-
-        def nudged(kind: str) -> dict[int, Tensor]:
-            """Each block's output when it alone is nudged; the next block gets a fixed input."""
-            outputs: dict[int, Tensor] = {}
-
-            def nudge(layer: int, value: Tensor) -> Tensor:
-                return value + nudges.setdefault(layer, value.roll(1, -1).clone())
-
-            def keep(layer: int, value: Tensor) -> Tensor:
-                outputs[layer] = value.clone()
-                return fixed.setdefault(layer, outputs[layer]).clone()
-
-            with ExitStack() as stack:
-                for layer in layers:
-                    point = found[layer][kind]
-                    assert isinstance(point, Point)
-                    change = lambda value, layer=layer: nudge(layer, value)  # noqa: E731
-                    _attach_inside(stack, self.blocks[layer], kind, point, change, [1])
-                    on_output(stack, self.blocks[layer], lambda v, layer=layer: keep(layer, v))  # type: ignore[misc]
+        if site not in examples:
+            self.require(site)
+            with self.undisturbed(), ExitStack() as stack:
+                self.attach(stack, site.name, keep, [1])
                 self._probe()
-            return outputs
+        if site not in examples:
+            raise CredmechError(f"The hook at {site} never fired: the model does not run it.")
+        return examples[site]
 
-        fixed: dict[int, Tensor] = {}
-        through_branch, in_place = nudged("attn_out"), nudged("resid_mid")
-        for layer in layers:
-            missed = (in_place[layer] - through_branch[layer]).float().norm()
-            if not missed < 0.5 * nudges[layer].float().norm():
-                found[layer]["resid_mid"] = "the block keeps a copy of the stream out of reach"
+    @property
+    def skipping(self) -> Skipping:
+        """The means to start a pass at a later block."""
+        probed = self._probed
+        if probed.skipping is None:
+            with self.undisturbed():
+                probed.skipping = Skipping(self.blocks, self._probe)
+        return probed.skipping
 
-    def _probe(self) -> Tensor:
-        return self.forward({"input_ids": self._probe_ids.to(self.device)})[0]
+    @property
+    def starts(self) -> tuple[int, ...]:
+        """The layers at which a pass can begin."""
+        probed, skipping = self._probed, self.skipping
+        if probed.starts is None:
+            with self.undisturbed():
+                probed.starts = skipping.find_starts()
+        return probed.starts
 
+    @contextmanager
+    def undisturbed(self, keep: Collection[nn.Module] = ()) -> Iterator[None]:
+        """Probe the model with no dropout, gradients or hooks, and with no replaced `forward`
+        outside the modules to `keep`.
+        """
+        with ExitStack() as stack, unhooked(self.root), evaluating(self.hf):
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            for module in self.hf.modules():
+                # Under accelerate, a module's first `forward` is the one that fetches its weights.
+                needed = module in keep or "_hf_hook" in vars(module)
+                if has_replaced_forward(module) and not needed:
+                    override(stack, module, "forward", MethodType(type(module).forward, module))
+            yield
 
-def _attach_inside(
-    stack: ExitStack, block: nn.Module, kind: str, point: Point, change: Change, batch: list[int]
-) -> None:
-    def converted(value: Tensor) -> Tensor:
-        shown = value if value.ndim > 2 else value.unflatten(0, (batch[0], -1))
-        if point.heads:
-            shown = einops.rearrange(shown, "b p (head d) -> b p head d", head=point.heads)
-        if point.scale != 1:
-            shown = shown * point.scale
-        changed = change(shown)
-        if changed is shown:
-            return value
-        return (changed / point.scale if point.scale != 1 else changed).reshape(value.shape)
+    @property
+    def _probed(self) -> _Probed:
+        if not self._is_current:
+            parts = [(id(m), type(m), id(vars(m).get("forward"))) for m in self.hf.modules()]
+            modules = (self.hf.dtype, self.device, hash(tuple(parts)))
+            if modules != self._last_probed.modules:
+                self._last_probed = _Probed(modules)
+            self._is_current = True
+        return self._last_probed
 
-    module = block.get_submodule(point.path)
-    if kind == "resid_mid":
-        on_input(stack, module, in_place(converted))
-    else:
-        (on_input if kind == "z" else on_output)(stack, module, converted)
+    @property
+    def _branches(self) -> list[Branches]:
+        probed = self._probed
+        if probed.branches is None:
+            n_heads = self.parts.n_heads or getattr(self.config, "num_attention_heads", None)
+            named = {kind: path for kind in NATIVE if (path := getattr(self.parts, kind, None))}
+            for block in self.blocks:
+                for kind, path in named.items():
+                    _submodule(block, path, kind)
+            with self.undisturbed(keep=self.blocks):
+                rewritten = rewritten_blocks(self.blocks, self._probe)
+            with self.undisturbed(keep=rewritten):
+                tokens = self._probe_ids.shape[1]
+                probed.branches = find_points(self.blocks, self._probe, tokens, named, n_heads)
+        return probed.branches
 
+    def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+        output = self.hf(**{"use_cache": False, "return_dict": True, **inputs})
+        return output.logits, output.get("past_key_values", output.get("cache_params"))
 
-def _close(a: Tensor, b: Tensor) -> bool:
-    return bool((a - b).float().norm() <= 8 * torch.finfo(a.dtype).eps * b.float().std(-1).norm())
+    def _probe(self) -> None:
+        """A short pass through the blocks."""
+
+        def stop(state: Tensor) -> Tensor:
+            raise Stop
+
+        with ExitStack() as stack, suppress(Stop):
+            on_input(stack, self.head, stop)
+            self.forward({"input_ids": self._probe_ids.to(self.device)})
 
 
 def _submodule(root: nn.Module, path: str, part: str) -> nn.Module:

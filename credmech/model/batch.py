@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -11,35 +10,59 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoded
 from credmech.model.torch_hooks import on_call
 
 Side = Literal["left", "right"]
+Ids = Int[Tensor, "batch position"]
 
 
-@dataclass(frozen=True)
-class Padded:
-    """Token ids with their mask. `offsets` gives the column of each row's first token."""
-
-    ids: Int[Tensor, "batch position"]
-    mask: Int[Tensor, "batch position"]
-    offsets: list[int]
-    ragged: bool
-
-
-def pad(sequences: Sequence[Sequence[int]], side: Side, filler: int) -> Padded:
-    """Pad to one length. The mask comes from the lengths, so `filler` can be any text token."""
+def pad(sequences: Sequence[Sequence[int]], side: Side, filler: int) -> dict[str, Tensor]:
+    """Ids of one length, with their mask. It comes from the lengths, so any `filler` will do."""
     width = max(map(len, sequences))
-    ids, mask, offsets = [], [], []
+    ids, mask = [], []
     for sequence in sequences:
         before = width - len(sequence) if side == "left" else 0
         after = width - len(sequence) - before
         ids.append([*[filler] * before, *sequence, *[filler] * after])
         mask.append([0] * before + [1] * len(sequence) + [0] * after)
-        offsets.append(before)
-    ragged = any(len(sequence) < width for sequence in sequences)
-    return Padded(torch.tensor(ids), torch.tensor(mask), offsets, ragged)
+    return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
+
+
+def from_ids(ids: Tensor, mask: Tensor | None, tokenizer: Any) -> dict[str, Tensor]:
+    """The user's own token ids, with their mask."""
+    if ids.is_floating_point() or ids.ndim > 2 or not ids.numel():
+        raise CredmechError(
+            f"Token ids are integers [batch, position], not {ids.dtype} {list(ids.shape)}."
+        )
+    ids = torch.atleast_2d(ids).to("cpu", torch.long)
+    if mask is None:
+        return {"input_ids": ids, "attention_mask": guess_mask(ids, tokenizer, "left")}
+    mask = torch.atleast_2d(torch.as_tensor(mask)).cpu()
+    if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
+        raise CredmechError(f"attention_mask must hold 0 and 1, in the shape {list(ids.shape)}.")
+    return {"input_ids": ids, "attention_mask": mask.long()}
+
+
+def guess_mask(ids: Ids, tokenizer: Any, side: Side) -> Ids:
+    """0 on the pad tokens at one end of each row.
+
+    Where the pad token also marks a text's start or end, one that every row has is that mark.
+    """
+    pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    inward = ids if side == "left" else ids.flip(1)
+    runs = (inward == (-1 if pad_id is None else pad_id)).cumprod(1).sum(1)
+    if pad_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if runs.min() > 1:
+            raise CredmechError(
+                f"Every row has several {tokenizer.decode([pad_id])} on the {side}, which may or "
+                "may not be padding. Pass attention_mask=."
+            )
+        runs = runs - runs.min()
+    mask = (torch.arange(ids.shape[1]) >= runs[:, None]).long()
+    return mask if side == "left" else mask.flip(1)
 
 
 def per_token_inputs(

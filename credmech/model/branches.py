@@ -6,9 +6,9 @@ adds the stream inside it. So a branch is whichever tensor makes the block's sum
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from credmech.model.opaque import is_own
 from credmech.model.torch_hooks import first_input, first_tensor, on_call
 
 _MIXER = re.compile(r"att|mixer|mamba|conv|temporal|recurrent", re.IGNORECASE)
@@ -74,7 +75,15 @@ def trace(blocks: Sequence[nn.Module], run: Callable[[], Any], tokens: int) -> l
 def find_branches(block: nn.Module, events: list[Event], n_heads: int | None) -> Branches:
     """Where one block's `attn_out`, `resid_mid`, `mlp_out` and `z` are."""
     kinds = ("z", "attn_out", "resid_mid", "mlp_out")
-    ran = dict.fromkeys(event.path.split(".")[0] for event in events)
+    ran = dict.fromkeys(event.path.split(".")[0] for event in events if event.path)
+    if inner := _wrapped_block(block, ran):
+        within = find_branches(block.get_submodule(inner), _inside(events, inner), n_heads)
+        return {
+            kind: replace(point, path=f"{inner}.{point.path}")
+            if isinstance(point, Point)
+            else point
+            for kind, point in within.items()
+        }
     mixers = [n for n in ran if _MIXER.search(n) and any(block.get_submodule(n).children())]
     mixer = next((name for name in mixers if "att" in name.lower()), next(iter(mixers), None))
     # A module that runs twice, such as one dropout for both branches, cannot stand for either.
@@ -103,6 +112,27 @@ def find_branches(block: nn.Module, events: list[Event], n_heads: int | None) ->
         found["attn_out"], found["mlp_out"] = pair
         found["resid_mid"] = "attention and MLP run in parallel, so no stream lies between them"
     return found
+
+
+def _wrapped_block(block: nn.Module, children: Iterable[str]) -> str | None:
+    """In a user's wrapper, the child that holds the checkpoint's block: attention lies within."""
+    if is_own(block):
+        return None
+    for name in children:
+        below = (path for path, _ in block.get_submodule(name).named_modules())
+        if not _MIXER.search(name) and any(map(_MIXER.search, below)):
+            return name
+    return None
+
+
+def _inside(events: list[Event], child: str) -> list[Event]:
+    """The events as a child sees them. If its `forward` was called directly, it has no own."""
+    has_own = any(event.path == child for event in events)
+    return [
+        replace(event, path=event.path[len(child) + 1 :])
+        for event in events
+        if _within(event.path, child) or not (event.path or has_own)
+    ]
 
 
 def _within(path: str, parent: str) -> bool:
@@ -155,19 +185,32 @@ def _adds_up(added: Tensor, branch: Tensor, state: Event) -> bool:
 
 
 def _heads(block: nn.Module, mixer: str, events: list[Event], n_heads: int | None) -> Point | str:
-    """`z` is what enters the last linear map of the attention module."""
-    for event in reversed(events):
-        module = block.get_submodule(event.path)
-        linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
-        if event.is_output or not linear or not _within(event.path, mixer):
-            continue
-        width = event.value.shape[-1]
-        owner = block.get_submodule(event.path.rpartition(".")[0])
-        sizes = [getattr(owner, name, None) for name in _HEAD_WIDTHS]
+    """`z` is what enters the last linear map of the attention module, with any adapter on it."""
+    entered = {e.path: e for e in events if _within(e.path, mixer) and not e.is_output}
+    linear = [path for path in entered if _is_linear(block.get_submodule(path))]
+    owners = {path: _own_ancestor(block, path) for path in linear}
+    # A map outside all of the checkpoint's modules is an adapter around attention as a whole.
+    linear = [path for path in linear if owners[path]] or linear
+    if linear:
+        owner = owners[linear[-1]] or mixer
+        around = [path for path in entered if _within(linear[-1], path) and len(path) > len(owner)]
+        projection = min(around, key=len, default=linear[-1])
+        width = entered[projection].value.shape[-1]
+        sizes = [getattr(block.get_submodule(owner), name, None) for name in _HEAD_WIDTHS]
         size = next((size for size in sizes if isinstance(size, int)), None)
         if size is None and n_heads and "att" in mixer.lower():
             size = width // n_heads
         if size and width % size == 0:
-            return Point(event.path, heads=width // size)
-        break
+            return Point(projection, heads=width // size)
     return f"its {mixer} module has no output projection over heads"
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def _own_ancestor(block: nn.Module, path: str) -> str:
+    """The nearest module above `path` that is the checkpoint's own, or "" for the block."""
+    while (path := path.rpartition(".")[0]) and not is_own(block.get_submodule(path)):
+        pass
+    return path

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy, Parts
-from credmech.model.sites import Site
+from credmech.model.sites import Found, Site
 from credmech.model.torch_hooks import Change, in_place
 
 
@@ -20,10 +20,14 @@ class BridgeAnatomy(Anatomy):
     def __init__(self, bridge: Any, tokenizer: Any) -> None:
         super().__init__(bridge.original_model, tokenizer, Parts())
         self.root = bridge
-        self.head = getattr(self.head, "original_component", self.head)
         self._points = bridge.hook_dict
 
-    def forward(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+    @property
+    def head(self) -> Any:
+        head = super().head
+        return getattr(head, "original_component", head)
+
+    def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         rest = {key: value for key, value in inputs.items() if key != "input_ids"}
         return self.root(inputs["input_ids"], **rest), None
 
@@ -34,7 +38,7 @@ class BridgeAnatomy(Anatomy):
         return None if site.name in self._points else "the bridge has no hook point of that name"
 
     def where(self, site: Site) -> str:
-        return "the bridge's hook point"
+        return Found.BRIDGE.value
 
     def attach(self, stack: ExitStack, name: str, change: Change, batch: list[int]) -> None:
         if name not in self._points:
@@ -44,6 +48,3 @@ class BridgeAnatomy(Anatomy):
         handle = self._points[name].add_hook(lambda value, hook: changed(value))
         stack.callback(self._points[name].fwd_hooks.remove, handle)
         stack.callback(handle.hook.remove)
-
-    def position_axis(self, name: str) -> int:
-        return 2 if name.endswith(("hook_pattern", "hook_attn_scores")) else 1

@@ -18,9 +18,10 @@ from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
 from credmech.model.head import read_in_fp32
 from credmech.model.hooks import Hooks, NamesFilter
-from credmech.model.memory import ImageMemory
+from credmech.model.memory import ImageMemory, ImageScope
 from credmech.model.origin import Origin
 from credmech.model.sites import Site
+from credmech.model.survey import find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -42,16 +43,19 @@ class Model:
         self.hf = anatomy.hf
         self.processor = encoder.processor
         self.tokenizer = encoder.tokenizer
-        self.n_layers = anatomy.n_layers
         self.d_model: int = anatomy.config.hidden_size
         self.sees_images = encoder.sees_images
         self.has_chat_template = encoder.template.source is not None
         self.filler: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
-        self.hook_scopes = 0
-        self.memory: ImageMemory | None = None
+        self.scope = ImageScope()
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.dtype}, {self.device})"
+
+    @property
+    def n_layers(self) -> int:
+        """How many blocks the decoder has."""
+        return self.anatomy.n_layers
 
     @property
     def device(self) -> torch.device:
@@ -77,6 +81,11 @@ class Model:
             "weights": weights,
             **identity.settings(self.anatomy, self.encoder),
         }
+
+    def opaque(self) -> list[str]:
+        """Your own hooks, wrappers and module classes on the model, which turn shortcuts off."""
+        with self.anatomy.turn():
+            return find_opaque(self.anatomy).anywhere
 
     def require(self, origin: Origin | None, width: int | None, what: str = "the edit") -> None:
         """Raise unless something of this origin and width fits this model's stream."""
@@ -111,8 +120,9 @@ class Model:
                 found += [Site(name.removeprefix("hook_"), layer) for layer in chosen]
         if not found:
             raise CredmechError("No site or layer was chosen.")
-        for each in found:
-            self.anatomy.require(each)
+        with self.anatomy.turn():
+            for each in found:
+                self.anatomy.require(each)
         return list(dict.fromkeys(found))
 
     def tokens(self, prompt: Prompt | str) -> list[str]:
@@ -136,45 +146,51 @@ class Model:
 
     @contextmanager
     def remember(self, max_bytes: int = 2**30) -> Iterator[None]:
-        """Keep up to `max_bytes` of encoded images across calls, so each is encoded once."""
-        outer, self.memory = self.memory, self.memory or ImageMemory(max_bytes)
+        """Keep up to `max_bytes` of encoded images across this thread's calls."""
+        outer = self.scope.memory
+        self.scope.memory = outer or ImageMemory(max_bytes)
         try:
             yield
         finally:
-            self.memory = outer
+            self.scope.memory = outer
 
     @contextmanager
     def hooks(self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = ()) -> Iterator["Model"]:
         """Attach `(name or filter, fn(tensor, hook))` pairs for the length of a `with` block.
 
-        Primitives called inside run each prompt alone and whole, as such functions expect.
+        Primitives called inside run each prompt alone and whole, as such functions expect. Other
+        threads' calls do not meet the functions.
         """
         with hooks.attached(self.anatomy, fwd_hooks, bwd_hooks):
-            self.hook_scopes += 1
-            try:
-                yield self
-            finally:
-                self.hook_scopes -= 1
+            yield self
 
     def __call__(
-        self, prompts: Inputs, return_type: ReturnType = "logits", padding_side: batch.Side = "left"
+        self,
+        prompts: Inputs,
+        return_type: ReturnType = "logits",
+        padding_side: batch.Side = "left",
+        attention_mask: Int[Tensor, "*batch position"] | None = None,
     ) -> Any:
         """Run prompts or token ids as one batch, for fp32 logits `[batch, position, vocab]`.
 
-        Ragged prompts are padded on the left, so position -1 is every prompt's last token.
+        Ragged prompts are padded on the left, so position -1 is every prompt's last token. For
+        padded ids, `attention_mask` is 0 on the padding; without it, pad tokens at either end are.
         """
         if return_type not in ("logits", "loss", "both", None):
             raise CredmechError(f"return_type is logits, loss, both or None, not {return_type!r}.")
-        padded, inputs = self._batch(prompts, padding_side)
-        with ExitStack() as stack, evaluating(self.hf):
+        with self.anatomy.turn(), ExitStack() as stack, evaluating(self.hf):
+            inputs = self._inputs(prompts, padding_side, attention_mask)
+            ids, mask = inputs["input_ids"], inputs["attention_mask"]
             read_in_fp32(stack, self.anatomy.head)
-            if padded.ragged:
-                batch.count_from_mask(stack, self.anatomy, padded.mask)
+            if not mask.all():
+                batch.count_from_mask(stack, self.anatomy, mask)
             logits = self.anatomy.forward(batch.on_device(inputs, self.anatomy))[0].cpu()
         if return_type in ("logits", None):
             return logits if return_type else None
-        counted = (padded.mask[:, :-1] * padded.mask[:, 1:]).bool()
-        loss = functional.cross_entropy(logits[:, :-1][counted], padded.ids[:, 1:][counted])
+        if isinstance(prompts, Tensor) and attention_mask is None:
+            mask = mask * batch.guess_mask(ids, self.tokenizer, "right")
+        counted = (mask[:, :-1] * mask[:, 1:]).bool()
+        loss = functional.cross_entropy(logits[:, :-1][counted], ids[:, 1:][counted])
         return loss if return_type == "loss" else (logits, loss)
 
     def run_with_hooks(
@@ -205,7 +221,6 @@ class Model:
             raise CredmechError(
                 'incl_bwd needs a number to differentiate: pass return_type="loss".'
             )
-        names = hooks.select(self.anatomy, names_filter)
         kept: dict[str, Tensor] = {}
         tracked: dict[str, Tensor] = {}
 
@@ -215,7 +230,9 @@ class Model:
                 tracked[name] = hooks.track(value)
             return tracked[name].clone() if incl_bwd else value
 
-        with ExitStack() as stack, torch.set_grad_enabled(incl_bwd or torch.is_grad_enabled()):
+        with_gradients = incl_bwd or torch.is_grad_enabled()
+        with self.anatomy.turn(), ExitStack() as stack, torch.set_grad_enabled(with_gradients):
+            names = hooks.select(self.anatomy, names_filter)
             size = hooks.watch_batch(stack, self.anatomy)
             for name in names:
                 self.anatomy.attach(stack, name, partial(keep, name), size)
@@ -234,26 +251,25 @@ class Model:
             kept = {name: value[0] for name, value in kept.items()}
         return output, Activations(kept, self.origin, self.n_layers)
 
-    def _batch(self, prompts: Inputs, side: batch.Side) -> tuple[batch.Padded, dict[str, Any]]:
-        encoded = []
+    def _inputs(self, prompts: Inputs, side: batch.Side, mask: Tensor | None) -> dict[str, Any]:
         if isinstance(prompts, Tensor):
-            sequences = torch.atleast_2d(prompts).tolist()
-            self.encoder.require_fit("the batch of token ids", len(sequences[0]))
+            inputs = batch.from_ids(prompts, mask, self.tokenizer)
+            self.encoder.require_fit("the batch of token ids", inputs["input_ids"].shape[1])
+        elif mask is not None:
+            raise CredmechError("attention_mask goes with token ids; prompts get their own.")
         else:
             encoded = [self.encoder.encode(p, i) for i, p in enumerate(as_prompts(prompts))]
-            sequences = [prompt.ids for prompt in encoded]
-        lengths = [len(sequence) for sequence in sequences]
+            lengths = [len(prompt.ids) for prompt in encoded]
+            inputs = batch.pad([prompt.ids for prompt in encoded], side, self.filler)
+            inputs |= batch.per_token_inputs(encoded, lengths, side) | batch.visual_inputs(encoded)
+        fewest, most = inputs["attention_mask"].sum(1).aminmax()
         limit = self.anatomy.position_limit
-        if limit is not None and min(lengths) <= limit < max(lengths):
+        if limit is not None and fewest <= limit < most:
             raise CredmechError(
                 f"This model encodes positions differently past {limit} tokens, and one batch "
                 "cannot hold prompts from both sides of that. Run them apart."
             )
-        padded = batch.pad(sequences, side, self.filler)
-        inputs = {"input_ids": padded.ids, "attention_mask": padded.mask}
-        if encoded:
-            inputs |= batch.per_token_inputs(encoded, lengths, side) | batch.visual_inputs(encoded)
-        return padded, inputs
+        return inputs
 
 
 def _exported(value: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Hook functions as TransformerLens has them: `fn(tensor, hook)` on whole sequences."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -30,29 +31,38 @@ def select(anatomy: Anatomy, names: NamesFilter) -> list[str]:
 
 @contextmanager
 def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[None]:
-    """Attach hook functions for a block. One that no pass reached is an error at its end."""
-    wanted = [
-        (name, function, call)
-        for hooks, call in ((fwd_hooks, _forward), (bwd_hooks, _backward))
-        for names, function in hooks
-        for name in select(anatomy, names)
-    ]
+    """Attach hook functions for a block, and for this thread's passes alone.
+
+    One that no pass reached is an error at the block's end.
+    """
+    thread = threading.current_thread()
     fired: set[str] = set()
-    passes: list[None] = []
+    passes: set[threading.Thread] = set()
     points: dict[str, Any] = {}
 
     def change(name: str, function: Any, call: Any, value: Tensor) -> Tensor:
+        if threading.current_thread() is not thread:
+            return value
         fired.add(name)
         return call(function, points[name], value)
 
-    with ExitStack() as stack:
-        batch = watch_batch(stack, anatomy)
-        on_call(stack, anatomy.root, lambda *_: passes.append(None))
-        for name, function, call in wanted:
-            anatomy.attach(stack, name, partial(change, name, function, call), batch)
-            points.setdefault(name, _hook_point(name))
+    stack, scopes = ExitStack(), anatomy.turns.hook_scopes
+    scopes.depth += 1
+    try:
+        with anatomy.turn():
+            batch = watch_batch(stack, anatomy)
+            on_call(stack, anatomy.blocks[0], lambda *_: passes.add(threading.current_thread()))
+            for hooks, call in ((fwd_hooks, _forward), (bwd_hooks, _backward)):
+                for names, function in hooks:
+                    for name in select(anatomy, names):
+                        anatomy.attach(stack, name, partial(change, name, function, call), batch)
+                        points.setdefault(name, _hook_point(name))
         yield
-    if passes and (silent := [name for name in points if name not in fired]):
+    finally:
+        scopes.depth -= 1
+        with anatomy.turns.lock:
+            stack.close()
+    if thread in passes and (silent := [name for name in points if name not in fired]):
         raise CredmechError(f"The hook at {silent[0]} never fired: the model does not run it here.")
 
 
@@ -64,7 +74,7 @@ def watch_batch(stack: ExitStack, anatomy: Anatomy) -> list[int]:
         given = [*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
         batch[0] = next((len(value) for value in given if isinstance(value, Tensor)), 1)
 
-    on_call(stack, anatomy.hf, note)
+    on_call(stack, anatomy.decoder, note)
     return batch
 
 

@@ -1,5 +1,6 @@
 """A store of encoded images with a bound in bytes."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
@@ -30,3 +31,9 @@ class ImageMemory:
             self.bytes += size
         while self.bytes > self.max_bytes:
             self.bytes -= self._items.popitem(last=False)[1][1]
+
+
+class ImageScope(threading.local):
+    """The memory of the `remember` block that the present thread is in, if any."""
+
+    memory: ImageMemory | None = None

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 Change = Callable[[Tensor], Tensor]
+
+
+class Stop(BaseException):
+    """Raised in a hook, it ends a pass once all that was wanted of it has been seen."""
 
 
 def first_tensor(output: Any) -> Any:
@@ -83,11 +87,13 @@ def evaluating(root: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def undisturbed(root: nn.Module) -> Iterator[None]:
-    """Run probes of a model's structure unseen by any hook, with no dropout and no gradients."""
-    with ExitStack() as stack, evaluating(root), torch.no_grad():
-        for module in root.modules():
-            for table in ("_forward_hooks", "_forward_pre_hooks"):
+def unhooked(root: nn.Module) -> Iterator[None]:
+    """Run passes that no hook on the model sees."""
+    with ExitStack() as stack:
+        for table in ("_forward_hooks", "_forward_pre_hooks"):
+            if getattr(torch_module, f"_global{table}"):
+                override(stack, torch_module, f"_global{table}", OrderedDict())
+            for module in root.modules():
                 if getattr(module, table):
                     override(stack, module, table, OrderedDict())
         yield

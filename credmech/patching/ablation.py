@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from credmech.caching import mean_activations
-from credmech.engine import Engine, windows
+from credmech.engine import Engine, Job, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.encoding import Encoded
 from credmech.model.sites import Site
 from credmech.patching.alignment import position_labels, require_same_count
-from credmech.patching.grid import BY_HEAD, Grid, Job, Totals, measure
+from credmech.patching.grid import Grid, Measured, Target, measure, result_of
 from credmech.patching.result import PatchResult
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.readouts import Readout
-from credmech.scoring import readings_of
 from credmech.streaming import Layers, iter_cache
 
 
@@ -39,7 +39,7 @@ def knock_out(
     The mean is over the `reference` prompts, by default the prompts themselves. With `at="each"`
     every position has its own; otherwise it is one vector, over the positions that `at` names.
     """
-    engine = Engine(model, reuse, batch_size)
+    require_model(model)
     given = as_prompts(prompts)
     others = given if reference is None else as_prompts(reference)
     if to not in ("mean", "zero") or (to == "zero" and reference is not None):
@@ -50,45 +50,46 @@ def knock_out(
     each, where = at == "each", "all" if at == "each" else at
     first = model.encoder.encode(given[0])
     if to == "zero":
-        shapes = mean_activations(model, given[0], grid.sites, "last")
+        shapes = mean_activations(model, given[0], grid.sites, "last", reuse=reuse)
         fill = {each_site: torch.zeros_like(shapes[each_site]) for each_site in grid.sites}
     elif each:
-        fill = _means_by_position(model, others, grid.sites, len(first.ids))
+        fill = _means_by_position(model, others, grid.sites, len(first.ids), reuse, batch_size)
     else:
         means = mean_activations(model, others, grid.sites, at, reuse=reuse, batch_size=batch_size)
         fill = {each_site: means[each_site] for each_site in grid.sites}
-    totals = Totals(len(given))
-    cells_each = len(grid.layers) * (16 if each or grid.kind in BY_HEAD else 1)
-    width = len(grid.sites) * model.d_model
-    units = [[prompt] for prompt in given]
-    for some in windows(
-        model, units, rows=cells_each, floats=lambda p: width * len(p.positions(where))
-    ):
-        jobs = []
-        for index, (prompt,) in some:
-            if each:
-                require_same_count(model, first, prompt, where)
-            for reading in readings_of(model, readout, prompt, index, len(given)):
-                positions = prompt.positions(where, 0 if each else len(reading.reply))
-                values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}
-                ranks = range(len(positions))
-                groups = [[rank] for rank in ranks] if each else [list(ranks)]
-                jobs.append(Job(index, prompt, reading, positions, values, groups))
-        measure(engine, grid, jobs, totals)
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Measured]:
+        if each:
+            require_same_count(model, first, prompt, where)
+        targets = []
+        for reading in engine.readings(readout, prompt, index, len(given)):
+            positions = prompt.positions(where, 0 if each else len(reading.reply))
+            values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}
+            ranks = range(len(positions))
+            groups = [[rank] for rank in ranks] if each else [list(ranks)]
+            targets.append(Target(prompt, reading, positions, values, groups))
+        return measure(grid, targets)
+
+    measured = Work(model, job, given, reuse, batch_size).run()
     steps = list(range(len(first.ids))) if each else []
     no_donor = torch.full([len(given)], torch.nan)
-    return totals.result(
-        grid, model.n_layers, no_donor, {"position": steps} if each else {},
+    return result_of(
+        grid, model.n_layers, no_donor, measured, {"position": steps} if each else {},
         labels=position_labels(model, first, steps),
         undefined="transfer is undefined: an ablation has no donor, so read `effect`",
     )  # fmt: skip
 
 
 def _means_by_position(
-    model: Model, prompts: list[Prompt], sites: list[Site], length: int
+    model: Model,
+    prompts: list[Prompt],
+    sites: list[Site],
+    length: int,
+    reuse: bool,
+    batch_size: int | None,
 ) -> dict[Site, Tensor]:
     sums: dict[Site, Tensor] = {}
-    for item in iter_cache(model, prompts, sites, "all"):
+    for item in iter_cache(model, prompts, sites, "all", reuse=reuse, batch_size=batch_size):
         if len(item.positions) != length:
             raise CredmechError(
                 f'at="each" needs equal lengths: reference prompt {item.index} has '

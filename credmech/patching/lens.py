@@ -13,12 +13,24 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.display import Displayed
 from credmech.edits.ops import Replace
-from credmech.engine import Engine, Placed, Row, Tap, answer_positions, windows
+from credmech.engine import (
+    Engine,
+    Job,
+    Placed,
+    Row,
+    Tap,
+    Work,
+    answer_positions,
+    reading_row,
+    require_model,
+    total_of,
+)
 from credmech.model.core import Model
+from credmech.model.encoding import Encoded
 from credmech.model.sites import Site
 from credmech.prompts import Prompts, as_prompts
 from credmech.readouts import Readout
-from credmech.scoring import Scores, readings_of
+from credmech.scoring import Scores
 from credmech.streaming import Layers
 
 
@@ -56,26 +68,24 @@ def logit_lens(
     model: Model, prompts: Prompts, readout: Readout, *, layers: Layers = None, **options: Any
 ) -> Lens:
     """Read `readout` from each layer's output. `options` are `reuse` and `batch_size`."""
-    engine = Engine(model, **options)
+    require_model(model)
     given = as_prompts(prompts)
     sites = model.sites("resid_post", layers)
     last = Site("resid_post", model.n_layers - 1)
-    totals = torch.zeros(len(sites), len(given), 2)
-    for window in windows(model, [[prompt] for prompt in given], rows=len(sites)):
-        wanted = [
-            (index, prompt, reading, answer_positions(prompt, reading.reply))
-            for index, (prompt,) in window
-            for reading in readings_of(model, readout, prompt, index, len(given))
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "layer 2"]]:
+        readings = engine.readings(readout, prompt, index, len(given))
+        reads = [answer_positions(prompt, reading.reply) for reading in readings]
+        states = yield [
+            Row(prompt, reading.reply, taps=[Tap(site, at) for site in sites])
+            for reading, at in zip(readings, reads, strict=True)
         ]
-        states = engine.run(
-            [Row(p, r.reply, (), [Tap(s, at) for s in sites]) for _, p, r, at in wanted]
-        )
-        rows, cells = [], []
-        for (index, prompt, reading, at), outcome in zip(wanted, states, strict=True):
-            for step, state in enumerate(outcome.taps):
-                edits = [Placed(last, at, Replace(state))]
-                rows.append(Row(prompt, reading.reply, edits, (), at, reading.reduce))
-                cells.append((step, index))
-        for cell, outcome in zip(cells, engine.run(rows), strict=True):
-            totals[cell] += outcome.value
+        outcomes = yield [
+            reading_row(prompt, reading, [Placed(last, at, Replace(state))])
+            for reading, at, outcome in zip(readings, reads, states, strict=True)
+            for state in outcome.taps
+        ]
+        return total_of(readings, outcomes)
+
+    totals = torch.stack(Work(model, job, given, rows=len(sites), **options).run(), 1)
     return Lens([site.layer for site in sites], model.n_layers, *totals.movedim(-1, 0).clone())

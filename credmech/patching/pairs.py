@@ -1,25 +1,25 @@
 """Patch activations from donors into recipients."""
 
 import dataclasses
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, Literal
 
 import torch
 
-from credmech.engine import Engine, Outcome, Row, Tap, answer_positions, windows
-from credmech.engine.verdicts import difference
+from credmech.engine import Engine, Job, Tap, Work, reading_row, require_model, total_of
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.model.layout import image_regions
 from credmech.patching.alignment import position_labels, require_lined_up, require_same_count
-from credmech.patching.grid import BY_HEAD, Grid, Job, Totals, estimate, measure
+from credmech.patching.grid import Grid, Measured, Target, estimate, measure, result_of
 from credmech.patching.result import PatchResult
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts, open_image
-from credmech.readouts import Readout
-from credmech.scoring import readings_of
+from credmech.readouts import Reading, Readout
 from credmech.streaming import Layers
 
 Method = Literal["exact", "gradient"]
@@ -146,120 +146,71 @@ def _patch(
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> PatchResult:
-    engine = Engine(model, reuse, batch_size)
+    require_model(model)
     if len(donors) != len(recipients):
         raise CredmechError(f"There are {len(donors)} donors for {len(recipients)} recipients.")
     if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
         raise CredmechError('method is "exact", or "gradient" with a window of 1.')
     grid = Grid.of(model, site, layers, window)
-    totals, donor_scores = Totals(len(donors)), torch.zeros(len(donors))
-    identical = []
-    width = len(grid.sites) * model.d_model
-    for some in windows(
-        model,
-        list(zip(donors, recipients, strict=True)),
-        rows=len(grid.layers) * (16 if split or grid.kind in BY_HEAD else 1),
-        floats=lambda prompt: 2 * width * len(prompt.positions(at)),
-        roles=("donor", "recipient"),
-    ):
-        sources, jobs = [], []
-        for pair, (donor, recipient) in some:
-            if (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key):
-                identical.append(pair)
-            for source, job in _jobs(
-                model, readout, pair, len(donors), donor, recipient, at, split, grid
-            ):
-                sources.append(source)
-                jobs.append(job)
-        trim = reuse and method == "exact"
-        jobs, scores = _with_donor_values(engine, grid, sources, jobs, trim=trim)
-        for job, value in zip(jobs, scores, strict=True):
-            donor_scores[job.pair] += value
-        (measure if method == "exact" else estimate)(engine, grid, jobs, totals)
-    donor_scores[identical] = totals.recipient[identical, 0]
-    undefined = _why_undefined(model, readout, donor_scores, totals.recipient[:, 0])
+
+    def job(
+        engine: Engine, pair: int, donor: Encoded, recipient: Encoded
+    ) -> Job[tuple[float, Measured]]:
+        require_lined_up(model, donor, recipient, at)
+        theirs = engine.readings(readout, donor, pair, len(donors), recipient)
+        ours = engine.readings(readout, recipient, pair, len(donors), donor)
+        _require_same_replies(theirs, ours, donor, recipient, at)
+        replies = [0 if split else len(reading.reply) for reading in ours]
+        groups = split.groups(pair, recipient) if split else None
+        outcomes = yield [
+            reading_row(donor, reading, taps=[Tap(s, donor.positions(at, n)) for s in grid.sites])
+            for reading, n in zip(theirs, replies, strict=True)
+        ]
+        targets = []
+        for reading, reply, outcome in zip(ours, replies, outcomes, strict=True):
+            positions = recipient.positions(at, reply)
+            values = dict(zip(grid.sites, outcome.taps, strict=True))
+            unchanged = _unchanged(engine, donor, recipient, at, len(reading.reply))
+            own = groups or [range(len(positions))]
+            targets.append(Target(recipient, reading, positions, values, own, unchanged))
+        measured = yield from (measure if method == "exact" else estimate)(grid, targets)
+        is_same = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
+        total = measured.recipient if is_same else total_of(theirs, outcomes)[0]
+        return float(total[0]), measured
+
+    pairs, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
+    found = Work(model, job, pairs, reuse, batch_size, roles, grid.rows(bool(split))).run()
+    donor_scores = torch.tensor([score for score, _ in found])
+    measured = [each for _, each in found]
+    recipient_scores = torch.stack([each.recipient[0] for each in measured])
+    undefined = _why_undefined(model, readout, donor_scores, recipient_scores)
     if undefined:
         warnings.warn(undefined, stacklevel=3)
     axis, labels = ({split.name: split.steps}, split.labels) if split else ({}, [])
     notes = {"labels": labels, "undefined": undefined, "estimate": method == "gradient"}
-    return totals.result(grid, model.n_layers, donor_scores, axis, **notes)
+    return result_of(grid, model.n_layers, donor_scores, measured, axis, **notes)
 
 
-def _jobs(
-    model: Model,
-    readout: Readout,
-    pair: int,
-    pairs: int,
-    donor: Encoded,
-    recipient: Encoded,
-    at: At,
-    split: Split | None,
-    grid: Grid,
-) -> list[tuple[Row, Job]]:
-    """For each sequence that the readout needs: the donor's row, and a job without values."""
-    require_lined_up(model, donor, recipient, at)
-    theirs, ours = (readings_of(model, readout, p, pair, pairs) for p in (donor, recipient))
+def _require_same_replies(
+    theirs: Sequence[Reading], ours: Sequence[Reading], donor: Encoded, recipient: Encoded, at: At
+) -> None:
     if [reading.reply for reading in theirs] != [reading.reply for reading in ours]:
         raise CredmechError(
             f"The answers tokenize differently after {donor.label} and {recipient.label}."
         )
     if at == "generated" and not all(reading.reply for reading in ours):
         raise CredmechError('at="generated" has nothing to patch for an answer of one token.')
-    found = []
-    for given, reading in zip(theirs, ours, strict=True):
-        reply = 0 if split else len(reading.reply)
-        source, positions = donor.positions(at, reply), recipient.positions(at, reply)
-        taps = [Tap(site, source) for site in grid.sites]
-        row = Row(donor, given.reply, (), taps, answer_positions(donor, given.reply), given.reduce)
-        groups = split.groups(pair, recipient) if split else [range(len(positions))]
-        found.append((row, Job(pair, recipient, reading, positions, {}, groups)))
-    return found
 
 
-def _with_donor_values(
-    engine: Engine, grid: Grid, sources: list[Row], jobs: list[Job], *, trim: bool
-) -> tuple[list[Job], list[float]]:
-    """Run the donors, and leave out the positions before the first token that differs in a pair.
-
-    Patching those changes nothing, provided that the model is causal there. So the recipient's
-    activations are read too, and must agree.
-    """
-    same = [
-        _same_start(source, job) if trim else 0 for source, job in zip(sources, jobs, strict=True)
-    ]
-    probes = {
-        place: Row(
-            job.prompt, job.reading.reply, (), [Tap(s, job.positions[:n]) for s in grid.sites]
-        )
-        for place, (job, n) in enumerate(zip(jobs, same, strict=True))
-        if n
-    }
-    outcomes = engine.run([*sources, *probes.values()])
-    own = dict(zip(probes, outcomes[len(sources) :], strict=True))
-    filled, scores = [], []
-    for place, (job, outcome) in enumerate(zip(jobs, outcomes, strict=False)):
-        groups, start = job.groups, Outcome(0, taps=[tap[: same[place]] for tap in outcome.taps])
-        if place in own and difference(start, own[place], engine.model.dtype) <= 1:
-            groups = [[rank for rank in group if rank >= same[place]] for group in groups]
-        values = dict(zip(grid.sites, outcome.taps, strict=True))
-        filled.append(dataclasses.replace(job, values=values, groups=groups))
-        scores.append(float(outcome.value[0]))
-    return filled, scores
-
-
-def _same_start(source: Row, job: Job) -> int:
-    """How many of the patched positions lie before the first difference between the two prompts."""
-    donor, recipient = source.prompt, job.prompt
-    tokens = zip(donor.ids, recipient.ids, strict=False)
-    shared = next(
-        (i for i, (a, b) in enumerate(tokens) if a != b), min(len(donor.ids), len(recipient.ids))
-    )
-    if donor.image_key != recipient.image_key:
-        shared = min(shared, *(p.spans.get("image", [0])[0] for p in (donor, recipient)))
-    both = zip(source.taps[0].positions, job.positions, strict=True)
-    return next(
-        (rank for rank, (a, b) in enumerate(both) if a != b or a >= shared), len(job.positions)
-    )
+def _unchanged(engine: Engine, donor: Encoded, recipient: Encoded, at: At, reply: int) -> int:
+    """How many of the patched positions lie in a prefix that the two prompts could share."""
+    pair = (donor, recipient)
+    can_share = all(engine.shares_prefix(prompt, len(prompt.ids) + reply) for prompt in pair)
+    shared = len(os.path.commonprefix([donor.ids, recipient.ids]))
+    if not can_share or donor.image_key != recipient.image_key or shared < recipient.first_cut:
+        return 0
+    both = zip(donor.positions(at), recipient.positions(at), strict=True)
+    return sum(1 for _ in takewhile(lambda each: each[0] == each[1] < shared, both))
 
 
 def _why_undefined(

@@ -2,15 +2,46 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-from credmech.edits import Direction, Edit, transform
+import torch
+
+from credmech.edits import Direction, Edit
+from credmech.edits.ops import Map, Op, Ranks, Rows
 from credmech.errors import CredmechError
+from credmech.model.opaque import opaque_modules
+from credmech.model.sites import Site
 from credmech.positions import At
 from credmech.sae.coder import Coder
+from credmech.sae.frozen import FrozenCoder
 
 if TYPE_CHECKING:
     from sae_lens import SAE
+
+_SAE_LIBRARIES = frozenset({"sae_lens", "transformer_lens", "torch"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Splice(Op):
+    """The SAE's reconstruction."""
+
+    sae: Coder
+
+    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+        return self.sae.reconstruct(rows)[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clamp(Op):
+    """h, plus how far the reconstruction moves when some features take these values."""
+
+    sae: Coder
+    values: tuple[tuple[int, float], ...]
+
+    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+        return rows + self.sae.change(rows, dict(self.values))
 
 
 def feature_direction(sae: "SAE", feature: int) -> Direction:
@@ -25,14 +56,8 @@ def feature_direction(sae: "SAE", feature: int) -> Direction:
 
 def splice(sae: "SAE", at: At = "all") -> Edit:
     """Replace activations by the SAE's reconstruction of them. It runs on the SAE's own device."""
-    coder = Coder(sae)
-    return transform(
-        coder.require_site(),
-        lambda rows: coder.reconstruct(rows)[0],
-        at,
-        origin=coder.origin,
-        width=coder.d_in,
-    )
+    coder = _held(sae)
+    return edit_for(coder, Splice(coder), at)
 
 
 def clamp(sae: "SAE", values: Mapping[int, float], at: At = "all") -> Edit:
@@ -40,7 +65,7 @@ def clamp(sae: "SAE", values: Mapping[int, float], at: At = "all") -> Edit:
 
     What the SAE fails to reconstruct is kept, so nothing else about the activation changes.
     """
-    coder = Coder(sae)
+    coder = _held(sae)
     if (
         not isinstance(values, Mapping)
         or not values
@@ -48,10 +73,18 @@ def clamp(sae: "SAE", values: Mapping[int, float], at: At = "all") -> Edit:
     ):
         raise CredmechError(f"Give a finite value for each feature, as in {{17: 0}}, not {values}.")
     fixed = {coder.require_feature(feature): float(value) for feature, value in values.items()}
-    return transform(
-        coder.require_site(),
-        lambda rows: rows + coder.change(rows, fixed),
-        at,
-        origin=coder.origin,
-        width=coder.d_in,
-    )
+    return edit_for(coder, Clamp(coder, tuple(sorted(fixed.items()))), at)
+
+
+def edit_for(coder: Coder, op: Op, at: At) -> Edit:
+    """An edit at an SAE's site. Around an SAE that could not be copied, it is a user's function."""
+    if isinstance(op, Splice | Clamp) and not isinstance(coder, FrozenCoder):
+        op = Map(partial(op, ranks=torch.empty(0)))
+    site = Site.parse(coder.require_site())
+    return Edit(site, at, (op,), origin=coder.origin, shape=(coder.d_in,))
+
+
+def _held(sae: "SAE") -> Coder:
+    """A copy, unless the user's own hooks or classes are part of the SAE."""
+    coder = Coder(sae)
+    return coder if opaque_modules(sae, _SAE_LIBRARIES) else FrozenCoder.of(coder)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,13 +12,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from credmech import stats
-from credmech.edits import Edit, transform
+from credmech.edits import Edit
+from credmech.edits.ops import Op, Ranks, Rows
 from credmech.model.core import Model
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.readouts import Readout
 from credmech.sae.coder import Coder
-from credmech.sae.edits import splice
+from credmech.sae.edits import edit_for, splice
 from credmech.sae.rows import Data
 from credmech.scoring import sweep, token_loss
 
@@ -84,13 +86,20 @@ def _text_targets(model: Model, prompt: Prompt) -> Bool[Tensor, " position"]:
     return text[1:]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _ToMean(Op):
+    """The mean, for all but the outliers that lie further than `limit` from it."""
+
+    mean: Float[Tensor, " d"]
+    limit: float
+
+    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+        mean = self.on("mean", rows)
+        return torch.where((rows - mean).norm(dim=1, keepdim=True) > self.limit, rows, mean)
+
+
 def _ablation(sae: "SAE", reference: Data, at: At) -> Edit:
     coder = Coder(sae)
     rows = coder.rows(reference)
     spread = rows.spread(np.ones(len(rows.groups), dtype=bool))
-
-    def to_mean(x: Float[Tensor, "n d"]) -> Float[Tensor, "n d"]:
-        mean = spread.mean.to(x.device)
-        return torch.where((x - mean).norm(dim=1, keepdim=True) > spread.limit, x, mean)
-
-    return transform(coder.require_site(), to_mean, at, origin=coder.origin, width=coder.d_in)
+    return edit_for(coder, _ToMean(spread.mean, float(spread.limit)), at)

@@ -1,0 +1,79 @@
+"""An edit as a value: which site, which positions, which operation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from credmech.edits.ops import Op
+from credmech.errors import CredmechError
+from credmech.model.origin import Origin
+from credmech.model.sites import Site
+from credmech.positions import At
+from credmech.store.digests import digest
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit:
+    """A change to activations, as data. Build one with `steer`, `ablate`, `replace` and so on.
+
+    It holds its own copy of what it was built from. Edits with the same content are equal.
+
+    Args:
+        ops: One operation for everything, or one for each of `op_layers` or of the `prompts`.
+        layers: The layers in which it acts at this kind of site, if not the site's own.
+        shape: That of one token's activation, or its flat width, where the edit needs one.
+    """
+
+    site: Site
+    at: At
+    ops: tuple[Op, ...]
+    layers: Literal["all"] | tuple[int, ...] | None = None
+    origin: Origin | None = None
+    shape: tuple[int, ...] | None = None
+    op_layers: tuple[int, ...] | None = None
+    prompts: int | None = None
+
+    def op_at(self, site: Site, prompt: int) -> Op:
+        """The operation at one of the edit's sites, for the prompt of that index."""
+        if self.op_layers is None:
+            return self.ops[0 if self.prompts is None else prompt]
+        if site.layer not in self.op_layers:
+            raise CredmechError(f"The reference activations hold nothing at {site}.")
+        return self.ops[self.op_layers.index(site.layer)]
+
+    def for_prompts(self, start: int, count: int) -> "Edit":
+        """The edit for `count` of its prompts, from number `start` on."""
+        if self.prompts is None:
+            return self
+        ops = self.ops[start : start + count]
+        return replace(self, ops=ops, prompts=len(ops))
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of the edit's content. A `transform`'s function is not part of it."""
+        return digest(self)
+
+    def content(self) -> tuple[object, ...]:
+        """What decides the result. The origin only says which models to refuse."""
+        return self.site, self.at, self.ops, self.layers, self.op_layers, self.prompts
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Edit):
+            return NotImplemented
+        return (self.digest, self._functions) == (other.digest, other._functions)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        parts = [repr(self.ops[0]), f"site={self.site.name!r}", f"at={self.at!r}"]
+        if self.layers is not None:
+            parts.append(f"layers={self.layers!r}")
+        if self.prompts is not None:
+            parts.append(f"prompts={self.prompts}")
+        return f"Edit({', '.join(parts)})"
+
+    @property
+    def _functions(self) -> list[Callable[..., object]]:
+        return [op.function.fn for op in self.ops if op.function]

@@ -1,0 +1,100 @@
+"""Group work into passes, and a pass's pieces into lanes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from credmech.engine.budget import Budget
+from credmech.engine.plan import Lane, Piece
+
+Item = TypeVar("Item")
+
+_LANE_TOKENS = 128
+"""The most tokens that are packed into a lane. Attention within it is quadratic."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """What one lane adds to a pass: tokens, the share of layers that it needs, bytes and rows."""
+
+    tokens: int
+    depth: float = 1.0
+    bytes: float = 0
+    rows: int = 1
+
+
+def batches(
+    items: Sequence[Item], size: Callable[[Item], Size], budget: Budget
+) -> Iterator[list[Item]]:
+    """Split items into passes, deepest and longest first. One at a time, they stay in order.
+
+    A pass pads its lanes to the longest, and starts at the lowest layer that any needs. It is
+    closed once that waste costs more than another pass would.
+    """
+    if budget.rows == 1:
+        yield from ([item] for item in items)
+        return
+    sized = sorted(
+        ((size(item), item) for item in items), key=lambda s: (-s[0].depth, -s[0].tokens)
+    )
+    batch: list[Item] = []
+    width, depth, useful, held, rows = 0, 0.0, 0.0, 0.0, 0
+    for own, item in sized:
+        padded = (len(batch) + 1) * max(width, own.tokens)
+        waste = padded * depth - useful - own.tokens * own.depth
+        full = (
+            rows + own.rows > budget.rows
+            or padded > budget.tokens
+            or held + own.bytes > budget.bytes
+        )
+        if batch and (full or waste > budget.overhead * depth):
+            yield batch
+            batch, width, depth, useful, held, rows = [], 0, 0.0, 0.0, 0.0, 0
+        batch.append(item)
+        width, depth = max(width, own.tokens), max(depth, own.depth)
+        useful += own.tokens * own.depth
+        held += own.bytes
+        rows += own.rows
+    if batch:
+        yield batch
+
+
+def bundles(pieces: Sequence[Piece], most: int) -> list[Lane]:
+    """Up to `most` pieces in a lane, where they follow one KV cache and start at one layer."""
+    alike: dict[object, list[Lane]] = {}
+    for piece in pieces:
+        alike.setdefault((piece.kv_lane, piece.first_layer), []).append((piece,))
+    return [lane for same in alike.values() for lane in _joined(same, _LANE_TOKENS, most)]
+
+
+def fewer_lanes(lanes: Sequence[Lane]) -> list[Lane]:
+    """Join a pass's lanes that follow one KV cache, to the width that needs the fewest tokens."""
+    by_cache: dict[int | None, list[Lane]] = {}
+    for lane in lanes:
+        by_cache.setdefault(lane[0].kv_lane, []).append(lane)
+    widest = max(map(_tokens, lanes))
+    widths = {widest, *(min(sum(map(_tokens, same)), _LANE_TOKENS) for same in by_cache.values())}
+    layouts = [
+        [lane for same in by_cache.values() for lane in _joined(same, width)]
+        for width in sorted(widths)
+    ]
+    # Each lane needs a copy of its cache, which counts as one more token.
+    return min(layouts, key=lambda layout: len(layout) * (max(map(_tokens, layout)) + 1))
+
+
+def _joined(lanes: Sequence[Lane], width: int, most: int = _LANE_TOKENS) -> list[Lane]:
+    joined: list[Lane] = []
+    used = 0
+    for lane in lanes:
+        tokens = _tokens(lane)
+        if joined and used + tokens <= width and len(joined[-1]) + len(lane) <= most:
+            joined[-1] += lane
+            used += tokens
+        else:
+            joined.append(lane)
+            used = tokens
+    return joined
+
+
+def _tokens(lane: Lane) -> int:
+    return sum(map(len, lane))

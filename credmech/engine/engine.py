@@ -1,0 +1,172 @@
+"""Plan, execute, verify; and where a shortcut fails, do the same without it."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from credmech.engine.budget import Budget
+from credmech.engine.execute import execute
+from credmech.engine.forward import Forward
+from credmech.engine.functions import with_own_draws
+from credmech.engine.images import IMAGE_BYTES, Images
+from credmech.engine.plan import Plan
+from credmech.engine.planner import Facts, make_plan
+from credmech.engine.rows import Outcome, Row
+from credmech.engine.shortcuts import (
+    PLAIN,
+    Shortcut,
+    ShortcutError,
+    Shortcuts,
+    admitted,
+    rounds_coarsely,
+)
+from credmech.engine.verdicts import Verdicts, verdicts_of
+from credmech.engine.verify import verify
+from credmech.model.core import Model
+from credmech.model.encoding import Encoded
+from credmech.model.memory import ImageMemory
+from credmech.model.survey import find_opaque
+from credmech.model.torch_hooks import evaluating
+from credmech.readouts import Reading, Readout, readings
+
+_log = logging.getLogger("credmech")
+_BACKWARD_MEMORY = 8
+"""About how many times more a token takes in a pass that keeps its graph."""
+
+
+class Engine:
+    """Runs rows on a model as it is now. Make and use one within a single `anatomy.turn()`.
+
+    Args:
+        shortcuts: Those that it may take. With none it is the plain path.
+        memory: Where to keep image features outside a `remember` scope.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        shortcuts: Shortcuts = frozenset(Shortcut),
+        batch_size: int | None = None,
+        memory: ImageMemory | None = None,
+    ) -> None:
+        self.model = model
+        self.opaque = find_opaque(model.anatomy)
+        self.shortcuts = shortcuts and shortcuts & admitted(model.anatomy)
+        if self.opaque.outer:
+            self.shortcuts = PLAIN
+        elif self.opaque.decoder:
+            self.shortcuts &= {Shortcut.IMAGE}
+        self.budget = Budget.of(model, batch_size)
+        self.verdicts = verdicts_of(model)
+        self._images = Images(model, memory or ImageMemory(IMAGE_BYTES))
+        self._position_limit = model.anatomy.position_limit or math.inf
+
+    def run(self, rows: Sequence[Row]) -> list[Outcome]:
+        """Each row's outcome. The rows either all generate, all want gradients, or do neither."""
+        alike: dict[Shortcuts, list[int]] = {}
+        for index, row in enumerate(rows):
+            usable = self._usable(row.prompt, len(row.ids), row.longest)
+            alike.setdefault(usable, []).append(index)
+        outcomes: dict[int, Outcome] = {}
+        with torch.inference_mode(False), torch.no_grad(), evaluating(self.model.hf):
+            for shortcuts, indices in alike.items():
+                found = self._run_until_exact([rows[index] for index in indices], shortcuts)
+                outcomes.update(zip(indices, found, strict=True))
+        return [outcomes[index] for index in range(len(rows))]
+
+    def plan(self, rows: Sequence[Row], shortcuts: Shortcuts) -> Plan:
+        """The passes that these rows would take."""
+        model, anatomy, budget = self.model, self.model.anatomy, self.budget
+        if rows[0].objective:
+            shortcuts &= {Shortcut.BATCH, Shortcut.IMAGE}
+            budget = replace(budget, tokens=budget.tokens // _BACKWARD_MEMORY)
+        may_skip = Shortcut.LAYERS in shortcuts and len(rows) > 1 and not rows[0].decoding
+        heads = getattr(anatomy.config, "num_attention_heads", 1)
+        grouped = (getattr(anatomy.config, "num_key_value_heads", None) or heads) / heads
+        facts = Facts(
+            n_layers=model.n_layers,
+            starts=anatomy.starts if may_skip and any(row.edits for row in rows) else (0,),
+            kv_bytes=2 * model.n_layers * model.d_model * grouped * model.dtype.itemsize,
+            rounds_coarsely=rounds_coarsely(anatomy),
+            runs_whole=self._whole_head or bool(self.opaque.decoder),
+        )
+        return make_plan(rows, shortcuts, facts, budget)
+
+    def shares_prefix(self, prompt: Encoded, length: int) -> bool:
+        """Whether a sequence's first tokens may be run without the rest, up to `length`."""
+        return Shortcut.PREFIX in self._usable(prompt, len(prompt.ids), length)
+
+    def readings(
+        self, readout: Readout, prompt: Encoded, index: int, count: int, *partners: Encoded
+    ) -> list[Reading]:
+        """The sequences that a readout needs for one of `count` prompts, and any partners alike."""
+        room = min(
+            self._position_limit - len(each.ids) if self.shares_prefix(each, len(each.ids)) else 0
+            for each in (prompt, *partners)
+        )
+        return readings(readout, index, count, partial(self.model.encoder.answer, prompt), room)
+
+    def _usable(self, prompt: Encoded, shortest: int, longest: int) -> Shortcuts:
+        if prompt.image_key is not None and self.opaque.vision:
+            return PLAIN
+        shortcuts = self.shortcuts
+        if longest > self._position_limit:
+            # Past its limit, LongRoPE changes the positions of all tokens in a pass.
+            shortcuts &= {Shortcut.IMAGE, Shortcut.LAYERS}
+        if self.verdicts.refused:
+            shortcuts -= self.verdicts.off(shortest, longest)
+        return shortcuts
+
+    def _run_until_exact(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
+        """Give up shortcuts one by one until the result stands. The last one was at fault."""
+        # What holds under a user's function says nothing of the next call.
+        has_function = any(edit.op.function for row in rows for edit in row.edits)
+        known = Verdicts() if has_function else self.verdicts
+        blamed: tuple[Shortcut, list[int], str] | None = None
+        while True:
+            try:
+                drawn = [with_own_draws(row) for row in rows]
+                outcomes = self._attempt(drawn, shortcuts)
+                verify(self.model, drawn, outcomes, known, partial(self._plain, shortcuts))
+                break
+            except torch.OutOfMemoryError:
+                if self.budget.rows == 1 or Shortcut.BATCH not in shortcuts:
+                    raise
+                self.budget = self.budget.halved()
+            except ShortcutError as error:
+                suspect = _suspect(error, shortcuts)
+                blamed = (suspect, error.lengths, str(error))
+                shortcuts -= {suspect}
+        if blamed is not None:
+            known.refuse(*blamed)
+            message = "The shortcut '%s' is off for %s: %s."
+            _log.warning(message, blamed[0], self.model.name, blamed[2])
+        self.verdicts.used.update(each for outcome in outcomes for each in outcome.shortcuts)
+        return outcomes
+
+    def _attempt(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
+        plan = self.plan(rows, shortcuts)
+        _log.debug("The plan for %d rows:\n%s", len(rows), plan)
+        images = self._images if plan.reuses_images else None
+        forward = Forward(self.model, images, self.budget.logit_bytes, self._whole_head)
+        return execute(plan, rows, forward)
+
+    def _plain(self, shortcuts: Shortcuts, row: Row) -> Outcome:
+        """One row alone and whole. Its image's features have been checked by themselves."""
+        return self._attempt([row], shortcuts & {Shortcut.IMAGE})[0]
+
+    @property
+    def _whole_head(self) -> bool:
+        return bool(self.opaque.outer) or not self.model.anatomy.has_shortcuts
+
+
+def _suspect(error: ShortcutError, shortcuts: Shortcuts) -> Shortcut:
+    """The shortcut to give up next. If the model fails with none, that is the user's to see."""
+    suspects = [each for each in Shortcut if each in error.suspects & shortcuts]
+    if not suspects:
+        raise error.__cause__ or error from None
+    return suspects[0]

@@ -1,0 +1,161 @@
+"""The row loop. Every primitive is a job for one prompt, or one pair, that this runs for all.
+
+A job is a generator. It yields rows, is sent their outcomes, may yield further rows that depend
+on them, and returns its result:
+
+    def job(engine, index, prompt):
+        (outcome,) = yield [Row(prompt, taps=[Tap(site, prompt.positions("last"))])]
+        return outcome.taps[0]
+
+The jobs of a window move in step, so the engine sees all their rows at once.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Generic, TypeVar
+
+from tqdm.auto import tqdm
+
+from credmech.engine.engine import Engine
+from credmech.engine.images import IMAGE_BYTES
+from credmech.engine.rows import Outcome, Row
+from credmech.engine.shortcuts import PLAIN, Shortcut
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.model.encoding import tensor_bytes
+from credmech.model.memory import ImageMemory
+from credmech.model.processing import Shown
+from credmech.prompts import Prompt, image_identity
+
+Result = TypeVar("Result")
+Job = Generator[list[Row], list[Outcome], Result]
+
+_WINDOW_BYTES = 2**28
+_WINDOW_ROWS = 4096
+_WINDOW_IMAGES = 16
+_BYTES_A_READ = 1100
+"""A read keeps a sample of its logits."""
+
+
+@dataclass(frozen=True)
+class Work(Generic[Result]):
+    """A job, and the units to run it on.
+
+    Args:
+        job: Called as `job(engine, index, *unit)`, with the unit's prompts encoded. It may be
+            started twice, so up to its first `yield` it must change nothing.
+        units: Prompts, or tuples with a prompt for each of `roles`, which name them in errors.
+        rows: About how many rows a job has in all, if more than those that it yields first.
+    """
+
+    model: Model
+    job: Callable[..., Job[Result]]
+    units: Sequence[Prompt] | Sequence[tuple[Prompt, ...]]
+    reuse: bool = True
+    batch_size: int | None = None
+    roles: Sequence[str] = ("prompt",)
+    rows: int = 1
+
+    def run(self) -> list[Result]:
+        """Each unit's result, in order."""
+        with self.model.anatomy.turn():
+            found = dict(self.stream(ImageMemory(IMAGE_BYTES)))
+        return [found[index] for index in range(len(self.units))]
+
+    def stream(self, memory: ImageMemory | None = None) -> Iterator[tuple[int, Result]]:
+        """Yield (index, result) in any order, and in bounded memory.
+
+        Between windows the model is free for other threads, and may be changed.
+        """
+        waiting = None
+        bar = tqdm(total=len(self.units), unit=self.roles[-1], delay=2, leave=False, disable=None)
+        with bar:
+            while waiting is None or waiting:
+                with self.model.anatomy.turn():
+                    shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
+                    engine = Engine(self.model, shortcuts, self.batch_size, memory)
+                    is_first = waiting is None
+                    waiting = self._order(engine) if waiting is None else waiting
+                    window = self._window(engine, waiting)
+                    for index in waiting if is_first else ():
+                        self._try(engine, index)
+                    results = _finish(engine, window)
+                yield from results.items()
+                bar.update(len(results))
+
+    def _unit(self, index: int) -> tuple[Prompt, ...]:
+        unit = self.units[index]
+        return unit if isinstance(unit, tuple) else (unit,)
+
+    def _order(self, engine: Engine) -> deque[int]:
+        """Units that show one image, or begin with the same text, come together."""
+        if not engine.shortcuts or engine.opaque.anywhere:
+            return deque(range(len(self.units)))
+        ranks: dict[object, int] = {}
+        keys = [
+            (ranks.setdefault(image_identity(prompt), len(ranks)), prompt.texts())
+            for prompt in (self._unit(index)[-1] for index in range(len(self.units)))
+        ]
+        return deque(sorted(range(len(self.units)), key=keys.__getitem__))
+
+    def _window(self, engine: Engine, waiting: deque[int]) -> dict[int, "_Started[Result]"]:
+        """Start as many of the waiting jobs as fit into memory."""
+        most_images = _WINDOW_IMAGES * (1 if self.model.device.type == "cpu" else 8)
+        window: dict[int, _Started[Result]] = {}
+        shown: dict[object, Shown] = {}
+        rows = held = 0
+        while waiting and rows < _WINDOW_ROWS and held < _WINDOW_BYTES:
+            index = waiting[0]
+            unit = self._unit(index)
+            if len(shown) >= most_images and image_identity(unit[-1]) not in shown:
+                break
+            prompts = []
+            for prompt, role in zip(unit, self.roles, strict=True):
+                known = len(shown)
+                prompts.append(self.model.encoder.encode(prompt, index, role, shown))
+                held += 256 * len(prompts[-1].ids)
+                held += tensor_bytes(prompts[-1].visual) * (len(shown) - known)
+            job = self.job(engine, waiting.popleft(), *prompts)
+            window[index] = job, (first := next(job))
+            rows += max(self.rows, len(first))
+            held += sum(_bytes(row, self.model.d_model) for row in first)
+        return window
+
+    def _try(self, engine: Engine, index: int) -> None:
+        """Raise now what would refuse a later window's prompt, before any work can be lost."""
+        pairs = zip(self._unit(index), self.roles, strict=True)
+        outlines = [self.model.encoder.outline(prompt, index, role) for prompt, role in pairs]
+        next(self.job(engine, index, *outlines))
+
+
+_Started = tuple[Job[Result], list[Row]]
+
+
+def _finish(engine: Engine, window: dict[int, _Started[Result]]) -> dict[int, Result]:
+    """Run the jobs' rows, and those that they ask for next, until all have returned."""
+    results = {}
+    while window:
+        outcomes = iter(engine.run([row for _, rows in window.values() for row in rows]))
+        going_on = {}
+        for index, (job, rows) in window.items():
+            try:
+                going_on[index] = job, job.send(list(islice(outcomes, len(rows))))
+            except StopIteration as returned:
+                results[index] = returned.value
+        window = going_on
+    return results
+
+
+def _bytes(row: Row, d_model: int) -> int:
+    """What a row's outcome holds, with any random draws."""
+    tokens = sum(len(tap.positions) for tap in row.taps)
+    tokens += sum(len(edit.positions) for edit in row.edits if edit.random)
+    return 4 * d_model * tokens + _BYTES_A_READ * len(row.reads)
+
+
+def require_model(model: Model) -> None:
+    """Raise unless a primitive's first argument is one of our models."""
+    if not isinstance(model, Model):
+        raise CredmechError("The first argument is a model from credmech's load or wrap.")

@@ -1,0 +1,308 @@
+"""Decide which passes to run for some rows. Nothing here touches a model.
+
+Shared prefixes run first. After a prefix, rows with the same tokens form a family: their unedited
+base runs once, and each member runs only from its first edited block and token.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from credmech.engine.batching import Size, batches, bundles, fewer_lanes
+from credmech.engine.budget import Budget
+from credmech.engine.plan import Lane, Pass, Piece, Plan, Role
+from credmech.engine.prefixes import Group, shared_prefixes, signature
+from credmech.engine.rows import Row
+from credmech.engine.shortcuts import Shortcut, Shortcuts
+from credmech.model.sites import KINDS, Found, Site
+
+_ORDER = {kind: place for place, kind in enumerate(KINDS)}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the planner knows of a model.
+
+    Args:
+        starts: The layers at which a pass can begin.
+        kv_bytes: The size of one token's keys and values.
+        rounds_coarsely: Keep all conditions of a prompt on one path, to be rounded alike.
+        runs_whole: Never stop a pass early, since a hook may sit anywhere.
+    """
+
+    n_layers: int
+    starts: tuple[int, ...] = (0,)
+    kv_bytes: float = 1.0
+    rounds_coarsely: bool = False
+    runs_whole: bool = False
+
+
+@dataclass(frozen=True)
+class _Family:
+    base: Piece
+    members: list[Piece]
+
+
+def make_plan(rows: Sequence[Row], shortcuts: Shortcuts, facts: Facts, budget: Budget) -> Plan:
+    """The plan for rows that either all generate or all do not. With no shortcuts, it is the plain
+    path: one whole pass for each row, in order.
+    """
+    planner = _Planner(rows, shortcuts, facts, budget)
+    if rows and rows[0].decoding:
+        planner.plan_replies()
+    else:
+        planner.plan_reads()
+    return Plan(tuple(planner.passes), Shortcut.IMAGE in shortcuts)
+
+
+class _Planner:
+    def __init__(
+        self, rows: Sequence[Row], shortcuts: Shortcuts, facts: Facts, budget: Budget
+    ) -> None:
+        self.rows = rows
+        self.shortcuts = shortcuts
+        self.facts = facts
+        self.budget = budget if Shortcut.BATCH in shortcuts else replace(budget, rows=1)
+        needed = {Shortcut.PACK, Shortcut.GAPS, Shortcut.PREFIX, Shortcut.BATCH}
+        self.packs = needed <= shortcuts
+        self.passes: list[Pass] = []
+
+    def plan_reads(self) -> None:
+        groups = self._groups(self.rows)
+        grouped = {index for _, members in groups for index in members}
+        alone = [index for index in range(len(self.rows)) if index not in grouped]
+        self._plan_branches([self._piece(index, 0) for index in alone], None)
+        for some in batches(groups, lambda group: Size(group[0]), self.budget):
+            branches = [
+                self._piece(index, cut, lane)
+                for lane, (cut, members) in enumerate(some)
+                for index in members
+            ]
+            prefixes = [self._prefix(members[0], cut) for cut, members in some]
+            source = self._add(_apart(prefixes), last_site=self._end(branches), keeps_kv=True)
+            self._plan_branches(branches, source)
+
+    def plan_replies(self) -> None:
+        """Each batch has one pass, after that of its prefixes. Its replies then go on together."""
+        cached = Shortcut.KV_CACHE in self.shortcuts
+        for batch in self._reply_batches():
+            cuts = self._reply_cuts([self.rows[index] for index in batch]) if cached else None
+            if cuts is None:
+                self._add(_apart([self._piece(index, 0) for index in batch]), keeps_kv=cached)
+                continue
+            lanes: dict[bytes, int] = {}
+            prefixes, pieces = [], []
+            for index, cut in zip(batch, cuts, strict=True):
+                lane = lanes.setdefault(signature(self.rows[index], cut).tobytes(), len(lanes))
+                if lane == len(prefixes):
+                    prefixes.append(self._prefix(index, cut))
+                pieces.append(self._piece(index, cut, lane))
+            source = self._add(_apart(prefixes), last_site=self._end(pieces), keeps_kv=True)
+            self._add(_apart(pieces), kv_from=source, keeps_kv=True)
+
+    def _groups(self, rows: Sequence[Row]) -> list[Group]:
+        """The prefixes to share, if together they save more than their pass costs."""
+        if Shortcut.PREFIX not in self.shortcuts or len(rows) < 2:
+            return []
+        weights = [self._depth(self._first_layer(row, 0)) for row in rows]
+        groups = shared_prefixes(rows, weights, self._kept_together(rows))
+        saved = sum(cut * (sum(weights[i] for i in members) - 1) for cut, members in groups)
+        return groups if saved > self.budget.overhead else []
+
+    def _kept_together(self, rows: Sequence[Row]) -> Sequence[int]:
+        """The rows that need no longer prefix than the others of their prompt have."""
+        if self.facts.rounds_coarsely:
+            return range(len(rows))
+        if not self.packs or Shortcut.LAYERS not in self.shortcuts or rows[0].decoding:
+            return []
+        # A family's base gives a row its unedited tokens. Edited ones take a prefix to share.
+        firsts = [min(row.edits, key=lambda e: e.positions[0], default=None) for row in rows]
+        keys = [edit and (edit.site, edit.op, edit.positions[0]) for edit in firsts]
+        counts = Counter(keys)
+        return [
+            index
+            for index, key in enumerate(keys)
+            if key is None or counts[key] == 1 or key[2] >= rows[index].first_needed
+        ]
+
+    def _plan_branches(self, pieces: list[Piece], kv_from: int | None) -> None:
+        families = self._families(pieces)
+        placed = {piece.row for family in families for piece in (family.base, *family.members)}
+        self._plan_passes([piece for piece in pieces if piece.row not in placed], kv_from)
+        # Every further pass of bases brings further passes of members with it.
+        starts = {member.first_layer for family in families for member in family.members}
+        roomy = replace(self.budget, overhead=self.budget.overhead * (1 + len(starts)))
+        for some in batches(families, self._size_of_base, roomy):
+            self._plan_families(some, kv_from)
+
+    def _plan_families(self, families: list[_Family], kv_from: int | None) -> None:
+        bases = [family.base for family in families]
+        members = [
+            replace(member, stream_lane=lane)
+            for lane, family in enumerate(families)
+            for member in family.members
+        ]
+        layers = sorted({member.first_layer - 1 for member in members if member.first_layer})
+        later = any(m.begin > family.base.begin for family in families for m in family.members)
+        asked = [base for base in bases if base.role is Role.ROW]
+        last = max([*layers, self._end([*asked, *members]).layer] if later or asked else layers)
+        reads = any(self.rows[base.row].reads for base in asked)
+        last_site = None if reads else Site("resid_post", last)
+        source = self._add(
+            _apart(bases), kv_from, last_site=last_site, keeps_kv=later, keeps_layers=tuple(layers)
+        )
+        if later:
+            going_on = [replace(m, kv_lane=m.stream_lane) for m in members if m.begin]
+            self._plan_passes(going_on, source, source)
+            members = [member for member in members if not member.begin]
+        self._plan_passes(members, kv_from, source)
+
+    def _families(self, pieces: list[Piece]) -> list[_Family]:
+        """Unedited bases with the pieces that gain from them, if that is worth further passes."""
+        if Shortcut.LAYERS not in self.shortcuts:
+            return []
+        same_tokens: dict[object, list[Piece]] = {}
+        for piece in pieces:
+            row = self.rows[piece.row]
+            same_tokens.setdefault((piece.kv_lane, row.ids, row.prompt.image_key), []).append(piece)
+        families, saved = [], 0.0
+        for same in same_tokens.values():
+            edited = {piece: self._from_first_edit(piece) for piece in same}
+            members = [later for piece, later in edited.items() if later and later != piece]
+            base = next((piece for piece, later in edited.items() if later is None), None)
+            whole = len(same[0])
+            gain = sum(whole - len(m) * self._depth(m.first_layer) for m in members)
+            gain -= 0 if base else whole
+            if gain > 0:
+                unedited = replace(same[0], row=members[0].row, role=Role.BASE)
+                families.append(_Family(base or unedited, members))
+                saved += gain
+        return families if saved > self.budget.overhead else []
+
+    def _from_first_edit(self, piece: Piece) -> Piece | None:
+        """What is left of a piece that has a base, or None if it is unedited."""
+        row = self.rows[piece.row]
+        edits = [edit for edit in row.edits if edit.positions[-1] >= piece.begin]
+        if not edits:
+            return None
+        begin = min(row.first_needed, *(edit.positions[0] for edit in edits))
+        if not self.packs or begin < max(piece.begin, row.prompt.first_cut):
+            begin = piece.begin
+        return replace(piece, begin=begin, first_layer=self._first_layer(row, piece.begin))
+
+    def _first_layer(self, row: Row, cut: int) -> int:
+        """The block at which a row's tokens from `cut` on can start, given their base."""
+        edited = [edit.site for edit in row.edits if edit.positions[-1] >= cut]
+        if not edited or Shortcut.LAYERS not in self.shortcuts or row.decoding:
+            return 0
+        # A skipped block's output can still be edited and read.
+        layer = min(
+            site.layer + (site.spec.found is Found.BLOCK_OUTPUT)
+            for site in (*edited, *(tap.site for tap in row.taps))
+        )
+        return self.facts.starts[bisect_right(self.facts.starts, layer) - 1]
+
+    def _plan_passes(
+        self, pieces: list[Piece], kv_from: int | None, stream_from: int | None = None
+    ) -> None:
+        packs = self.packs and kv_from is not None
+        before = 0 if kv_from is None else max(p.end for p in self.passes[kv_from].pieces)
+
+        def size(lane: Lane) -> Size:
+            tokens = sum(map(len, lane))
+            held = self.facts.kv_bytes * (before + tokens) if before else 0
+            return Size(tokens, self._depth(lane[0].first_layer), held, len(lane))
+
+        lanes = bundles(pieces, self.budget.rows) if packs else _apart(pieces)
+        for batch in batches(lanes, size, self.budget):
+            last_site = self._last_read([piece for lane in batch for piece in lane])
+            self._add(fewer_lanes(batch) if packs else batch, kv_from, stream_from, last_site)
+
+    def _reply_batches(self) -> list[list[int]]:
+        """Neighbouring rows with about as much left to read, as many as memory allows."""
+        if self.budget.rows == 1:
+            return [[index] for index in range(len(self.rows))]
+        most_tokens = min(4 * self.budget.tokens, 2 * self.budget.bytes / self.facts.kv_bytes)
+        shared = self._shared_lengths(self.rows)
+        left = [2 ** (len(r.ids) - shared.get(i, 0)).bit_length() for i, r in enumerate(self.rows)]
+        found: list[list[int]] = []
+        width = 0
+        for index in sorted(range(len(self.rows)), key=lambda i: (left[i], i)):
+            row, batch = self.rows[index], found[-1] if found else []
+            width = max(width, row.longest)
+            full = len(batch) >= self.budget.rows or (len(batch) + 1) * width > most_tokens
+            padding = len(batch) * (left[index] - left[batch[-1]]) if batch else 0
+            steps = row.longest - len(row.ids) + 1
+            if not batch or full or padding > self.budget.overhead * steps:
+                found.append([])
+                width = row.longest
+            found[-1].append(index)
+        return found
+
+    def _reply_cuts(self, rows: list[Row]) -> list[int] | None:
+        """Where each prompt's shared part ends, or None if sharing saves nothing here."""
+        shared = self._shared_lengths(rows)
+        if not shared:
+            return None
+        rest = max(len(rows[index].ids) - cut for index, cut in shared.items())
+        # Without gaps, every row must have equally many tokens left after its prefix.
+        cuts = [len(row.ids) - rest for row in rows]
+        if Shortcut.GAPS in self.shortcuts:
+            cuts = [shared.get(i, max(cuts[i], row.prompt.first_cut)) for i, row in enumerate(rows)]
+        pairs = list(zip(rows, cuts, strict=True))
+        if not all(row.prompt.first_cut <= cut < len(row.ids) for row, cut in pairs):
+            return None
+        prefixes = len({signature(row, cut).tobytes() for row, cut in pairs})
+        cost = prefixes * max(cuts) + len(rows) * rest + self.budget.overhead
+        return cuts if cost < len(rows) * max(len(row.ids) for row in rows) else None
+
+    def _shared_lengths(self, rows: Sequence[Row]) -> dict[int, int]:
+        return {index: cut for cut, members in self._groups(rows) for index in members}
+
+    def _add(
+        self,
+        lanes: Sequence[Lane],
+        kv_from: int | None = None,
+        stream_from: int | None = None,
+        last_site: Site | None = None,
+        *,
+        keeps_kv: bool = False,
+        keeps_layers: tuple[int, ...] = (),
+    ) -> int:
+        """Append a pass, and give its number."""
+        each = Pass(tuple(lanes), kv_from, stream_from, last_site, keeps_kv, keeps_layers)
+        self.passes.append(each)
+        return len(self.passes) - 1
+
+    def _piece(self, index: int, begin: int, kv_lane: int | None = None) -> Piece:
+        row = self.rows[index]
+        has_image = row.prompt.image_key is not None
+        return Piece(index, begin, len(row.ids), Role.ROW, has_image, kv_lane)
+
+    def _prefix(self, index: int, cut: int) -> Piece:
+        return replace(self._piece(index, 0), end=cut, role=Role.PREFIX)
+
+    def _last_read(self, pieces: Sequence[Piece]) -> Site | None:
+        """The last site that some pieces tap, or None if they need the whole pass."""
+        rows = [self.rows[piece.row] for piece in pieces]
+        if self.facts.runs_whole or any(row.reads for row in rows):
+            return None
+        sites = {tap.site for row in rows for tap in row.taps}
+        return max(sites, key=lambda site: (site.layer, _ORDER[site.kind]))
+
+    def _end(self, pieces: Sequence[Piece]) -> Site:
+        """The end of the last block that some pieces run."""
+        last = self._last_read(pieces)
+        return Site("resid_post", last.layer if last else self.facts.n_layers - 1)
+
+    def _depth(self, first_layer: int) -> float:
+        """The share of a pass that lies from a layer on. The head counts as one more."""
+        return 1 - first_layer / (self.facts.n_layers + 1)
+
+    def _size_of_base(self, family: _Family) -> Size:
+        return Size(len(family.base), bytes=self.facts.kv_bytes * family.base.end)
+
+
+def _apart(pieces: Sequence[Piece]) -> list[Lane]:
+    return [(piece,) for piece in pieces]

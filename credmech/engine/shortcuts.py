@@ -1,0 +1,76 @@
+"""The ways in which a pass can differ from the plain path, and which of them a model admits."""
+
+import inspect
+from enum import StrEnum
+from typing import NamedTuple
+
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from credmech.model.anatomy import Anatomy
+
+
+class Shortcut(StrEnum):
+    """In the order in which they are given up when a check fails."""
+
+    PACK = "pack"
+    """Sequences lie side by side after one copy of a KV cache, each from its first edit on."""
+    LAYERS = "layers"
+    """A sequence starts at its first edited block, from the unedited one's stream."""
+    GAPS = "gaps"
+    """Padding lies between a prefix and the rest of its sequence."""
+    PREFIX = "prefix"
+    """Tokens that sequences share run once, and the rest go on from their KV cache."""
+    BATCH = "batch"
+    """Sequences run together."""
+    KV_CACHE = "kv_cache"
+    """A reply's tokens go on from a KV cache."""
+    IMAGE = "image"
+    """An image is encoded once, and the model is handed its features."""
+
+
+Shortcuts = frozenset[Shortcut]
+PLAIN: Shortcuts = frozenset()
+
+
+class Use(NamedTuple):
+    """A shortcut, with the case of it where a model could treat cases differently."""
+
+    shortcut: Shortcut
+    case: str = ""
+
+
+class ShortcutError(Exception):
+    """The model raised an error under these shortcuts, or they did not match the plain path."""
+
+    def __init__(self, why: str, suspects: set[Shortcut], lengths: list[int]) -> None:
+        super().__init__(why)
+        self.suspects = suspects
+        self.lengths = lengths
+
+
+def admitted(anatomy: Anatomy) -> Shortcuts:
+    """The shortcuts that are worth trying on a model. Checks then decide."""
+    if not anatomy.has_shortcuts:
+        return PLAIN
+    found, core = set(Shortcut), anatomy.core
+    takes_features = "mm_encoder_outputs" in inspect.signature(core.forward).parameters
+    encodes = hasattr(core.base_model, "get_image_features") and anatomy.decoder is not core
+    if not (takes_features and encodes):
+        found.remove(Shortcut.IMAGE)
+    # Sliding windows and recurrent states count padding and other sequences' tokens.
+    if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=core.config).layers):
+        found -= {Shortcut.GAPS, Shortcut.PACK}
+    takes_any_mask = (
+        anatomy.config._attn_implementation in ("eager", "sdpa")
+        and getattr(anatomy.decoder, "_supports_attention_backend", False)
+        and anatomy.takes_positions
+    )
+    if not takes_any_mask or rounds_coarsely(anatomy):
+        found.discard(Shortcut.PACK)
+    return frozenset(found)
+
+
+def rounds_coarsely(anatomy: Anatomy) -> bool:
+    """Whether two paths round so differently that all conditions of a prompt must take one."""
+    return anatomy.hf.dtype.itemsize < 4 or torch.is_autocast_enabled(anatomy.device.type)

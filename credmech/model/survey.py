@@ -1,0 +1,111 @@
+"""Look a model over before a call: what is opaque in it, and what state it is in."""
+
+import hashlib
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from credmech.model.anatomy import Anatomy
+from credmech.model.opaque import comes_from, opaque_modules, own_attributes
+
+_WORDS = 2**10
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """The user's own code in each part of a model, in words.
+
+    `outer` is all that lies around decoder and image encoder: the root, embedding and head.
+    """
+
+    decoder: tuple[str, ...] = ()
+    vision: tuple[str, ...] = ()
+    outer: tuple[str, ...] = ()
+
+    @property
+    def anywhere(self) -> list[str]:
+        return [*self.decoder, *self.vision, *self.outer]
+
+
+def find_opaque(anatomy: Anatomy) -> Opaque:
+    """What is on the model now, for the present thread."""
+    found = opaque_modules(anatomy.hf)
+    decoder, vision, outer = [], [], []
+    if found:
+        around = _around(anatomy)
+        inside = set(anatomy.decoder.modules()) - around
+        decoder = [what for module, what in found.items() if module in inside]
+        outer = [what for module, what in found.items() if module in around]
+        vision = [what for what in found.values() if what not in (*decoder, *outer)]
+    if anatomy.turns.hook_scopes.depth:
+        decoder.append("the functions of model.hooks")
+    for name, config in {"": anatomy.config, **_sub_configs(anatomy.core.config)}.items():
+        kernel = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+        if kernel is not None and not comes_from(kernel):
+            part = decoder if config is anatomy.config else vision
+            part.append(f"a replaced attention function {name}".strip())
+    adapters = getattr(anatomy.hf, "peft_config", {}).values()
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        outer.append("an activated LoRA, which searches the whole sequence")
+    return Opaque(tuple(decoder), tuple(vision), tuple(outer))
+
+
+def setup_of(anatomy: Anatomy) -> Hashable:
+    """Changes with the modules, their switches and adapters, the config, precision and device."""
+    configs: dict[int, Hashable] = {}
+    modules = tuple(
+        (id(module), type(module), _plain(own_attributes(module), configs))
+        for module in anatomy.hf.modules()
+    )
+    device = anatomy.device
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    precision = (
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.backends.mkldnn.matmul.fp32_precision,
+    )
+    return anatomy.hf.dtype, device, autocast, precision, hash(modules)
+
+
+def vision_weights(anatomy: Anatomy) -> bytes:
+    """A checksum of all weights outside the decoder. Torch counts no write through `.data`."""
+    text = {*anatomy.decoder.modules(), *anatomy.head.modules()}
+    found = hashlib.sha256()
+    for module in (each for each in anatomy.hf.modules() if each not in text):
+        for weight in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if not weight.is_meta:
+                raw = weight.data.contiguous().reshape(-1).view(torch.uint8)
+                whole = len(raw) // (8 * _WORDS) * 8 * _WORDS * (raw.storage_offset() % 8 == 0)
+                if whole:
+                    words = raw[:whole].view(torch.int64).view(-1, _WORDS)
+                    found.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
+                found.update(raw[whole:].cpu().numpy().tobytes())
+    return found.digest()
+
+
+def _around(anatomy: Anatomy) -> set[nn.Module]:
+    ends = (anatomy.hf.get_input_embeddings(), anatomy.head)
+    return {anatomy.hf, *anatomy.owners, *(module for end in ends for module in end.modules())}
+
+
+def _sub_configs(config: Any) -> dict[str, Any]:
+    found = {name: getattr(config, name, None) for name in config.sub_configs}
+    return {f"in {name}": sub for name, sub in found.items() if sub is not None}
+
+
+def _plain(value: Any, configs: dict[int, Hashable]) -> Hashable:
+    """The numbers, flags and names within a value. All else counts as None."""
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, PreTrainedConfig):
+        if id(value) not in configs:
+            configs[id(value)] = hash(_plain(vars(value), configs))
+        return configs[id(value)]
+    items: Iterable[Any] = value.items() if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping | list | tuple | set):
+        return tuple(_plain(item, configs) for item in items)
+    return None
