@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from credmech.activations import Activations
+from credmech.activations import Activations, outsize_share
 from credmech.collecting import collect
 from credmech.edits import Edit
 from credmech.errors import CredmechError
@@ -47,6 +47,7 @@ def cache(
     if store is not None:
         return collect(model, given, site, out=store, at=at, layers=layers, pool=pool, **options)
     found: dict[str, Any] = {}
+    first: dict[str, Any] = {}
     # An attention pattern's width is its prompt's length, so such values cannot always be stacked.
     stacked = pool is not None or is_single(at)
     for item in iter_cache(model, given, site, at, layers=layers, **options):
@@ -54,10 +55,11 @@ def cache(
             if name not in found:
                 found[name] = [None] * len(given)
             found[name][item.index] = _mean(value).float() if stacked else value
+            first[name] = first.get(name, 0) + outsize_share(value, item.positions[0]) / len(given)
     for name, values in found.items():
         if stacked and len({value.shape for value in values}) == 1:
             found[name] = torch.stack(values)
-    return Activations(found, model.origin, model.n_layers)
+    return Activations(found, model.origin, model.n_layers, first)
 
 
 def mean_activations(
@@ -68,13 +70,16 @@ def mean_activations(
     Each prompt counts once, with its mean over `at`. The other arguments are those of `cache`.
     """
     sums: dict[str, Tensor] = {}
+    first: dict[str, Any] = {}
     count = 0
     for item in iter_cache(model, prompts, site, at, **options):
         count += 1
         for name, value in item.values.items():
             sums[name] = sums.get(name, 0) + _mean(value)
+            first[name] = first.get(name, 0) + outsize_share(value, item.positions[0])
     means = {name: (total / count).float()[None] for name, total in sums.items()}
-    return Activations(means, model.origin, model.n_layers)
+    first = {name: total / count for name, total in first.items()}
+    return Activations(means, model.origin, model.n_layers, first)
 
 
 def _mean(rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import credmech as cm
 from credmech.engine.verdicts import verdicts_of
@@ -57,3 +58,27 @@ def taking(model, *shortcuts):
     assert not verdicts.refused
     wanted = {s for s in shortcuts if s != "image" or model.sees_images}
     assert wanted <= set(verdicts.used - before)
+
+
+class _Watching(TorchFunctionMode):
+    def __init__(self, weight, see):
+        super().__init__()
+        self.weight, self.see = weight, see
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and args[1] is self.weight:
+            self.see(args[0])
+        return function(*args, **(kwargs or {}))
+
+
+def watching(linear, see):
+    """Call `see` on each input of a linear layer. Unlike a hook, this is no part of the model."""
+    return _Watching(linear.weight, see)
+
+
+@contextmanager
+def counting(linear):
+    """A list that gets the number of tokens in each call of a linear layer."""
+    sizes = []
+    with watching(linear, lambda value: sizes.append(value.shape[:-1].numel())):
+        yield sizes

@@ -1,12 +1,10 @@
-from contextlib import ExitStack
 
 import pytest
 import torch
 
 import credmech as cm
-from credmech.model.torch_hooks import override
 from tests import reference
-from tests.support import NOTE, TEXTS, close, fresh, prompt, shared
+from tests.support import NOTE, TEXTS, close, counting, fresh, prompt, shared
 
 
 def test_shapes_follow_the_positions():
@@ -47,9 +45,9 @@ def test_no_view_keeps_a_longer_tensor_alive(at):
 def test_the_model_stops_after_the_last_layer_asked_for():
     model, plain = fresh("llama"), reference.tiny("llama")
     prompts = [cm.Prompt(TEXTS[1] + ending) for ending in ("?", "!", " Well?")]
-    with ExitStack() as stack:
-        override(stack, model.anatomy.blocks[2], "forward", lambda *_, **__: pytest.fail("ran"))
+    with counting(model.anatomy.blocks[2].self_attn.q_proj) as later:
         found = cm.cache(model, prompts, layers=[1])["resid_post", 1]
+    assert later == []
     close(found, [plain.activations(each, "resid_post", 1)[-1] for each in prompts])
 
 

@@ -1,5 +1,6 @@
 """Directions from activations, and the nulls to set beside them."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,12 +11,14 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from credmech.activations import per_prompt
+from credmech.activations import Activations, per_prompt
 from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
 
 BySite = Mapping[str, Any]
+
+_LARGE_SHARE = 0.25
 
 
 def diff_of_means(a: BySite, b: BySite) -> dict[str, Direction]:
@@ -24,7 +27,7 @@ def diff_of_means(a: BySite, b: BySite) -> dict[str, Direction]:
     Each is a result of `cache` or `mean_activations`, an activation store, or a dict of `[n, d]`.
     """
     origin = _shared_origin(a, b)
-    found = {}
+    found, shares = {}, {}
     for name in a:
         first, second = _mean(a, name), _mean(b, name)
         if first.shape != second.shape:
@@ -32,6 +35,14 @@ def diff_of_means(a: BySite, b: BySite) -> dict[str, Direction]:
                 f"At {name} the shapes are {list(first.shape)} and {list(second.shape)}."
             )
         found[name] = Direction(name, first - second, origin)
+        shares[name] = _first_tokens_share(a, b, name, first - second)
+    if shares and (share := max(shares.values())) > _LARGE_SHARE:
+        warnings.warn(
+            f"At {max(shares, key=shares.__getitem__)}, {share:.0%} of this difference is the "
+            "outsize activation of the first token, which weighs more in a shorter prompt's mean. "
+            "Cache with at=slice(1, None) to leave it out.",
+            stacklevel=2,
+        )
     return found
 
 
@@ -111,6 +122,13 @@ def _mean(acts: Any, name: str) -> Float[Tensor, "*d"]:
     if hasattr(acts, "mean"):
         return torch.as_tensor(acts.mean(name)).double()
     return per_prompt(acts[name]).mean(0, dtype=torch.float64)
+
+
+def _first_tokens_share(a: BySite, b: BySite, name: str, difference: Tensor) -> float:
+    """How much of a difference of means the first tokens make up, along that difference."""
+    ours, theirs = (x.first_token(name) if isinstance(x, Activations) else 0.0 for x in (a, b))
+    share = ((ours - theirs) * difference).sum() / difference.square().sum()
+    return float(share.nan_to_num())
 
 
 def _shared_origin(a: Iterable[str], b: Iterable[str]) -> Origin | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
@@ -167,14 +167,10 @@ def _along(directions: list[Direction], at: At, op: ops.Op, layers: Layers) -> E
             raise CredmechError(f'layers is "all", a number or a list of them, not {layers!r}.')
         chosen = layers
     else:
-        chosen = tuple(_listed(layers))
+        listed: Any = layers.tolist() if hasattr(layers, "tolist") else layers
+        chosen = tuple(map(int, listed if isinstance(listed, Iterable) else [listed]))
     origin = common_origin(*(direction.origin for direction in directions))
     return Edit(sites[0], at, (op,), chosen, origin, _shape(directions[0].vector))
-
-
-def _listed(layers: int | Iterable[int]) -> list[int]:
-    is_many = isinstance(layers, Iterable) and getattr(layers, "ndim", 1)
-    return [int(layer) for layer in layers] if is_many else [int(layers)]  # type: ignore[union-attr, arg-type]
 
 
 def _mean(given: Mean, site: Site) -> Float[Tensor, "*d"]:
@@ -185,7 +181,7 @@ def _mean(given: Mean, site: Site) -> Float[Tensor, "*d"]:
     return _copy(given)
 
 
-def _copy(values: Tensor) -> Tensor:
+def _copy(values: Any) -> Tensor:
     return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
 
 

@@ -33,7 +33,7 @@ from credmech.model.survey import find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.readouts import Reading, Readout, readings
 
-_log = logging.getLogger("credmech")
+_log = logging.getLogger("credmech.engine")
 _BACKWARD_MEMORY = 8
 """About how many times more a token takes in a pass that keeps its graph."""
 

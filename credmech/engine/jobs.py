@@ -23,6 +23,7 @@ from credmech.engine.images import IMAGE_BYTES
 from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
+from credmech.model.admission import require_usable
 from credmech.model.core import Model
 from credmech.model.encoding import tensor_bytes
 from credmech.model.memory import ImageMemory
@@ -156,6 +157,8 @@ def _bytes(row: Row, d_model: int) -> int:
 
 
 def require_model(model: Model) -> None:
-    """Raise unless a primitive's first argument is one of our models."""
+    """Raise unless a primitive's first argument is one of our models, and still fit for use."""
     if not isinstance(model, Model):
         raise CredmechError("The first argument is a model from credmech's load or wrap.")
+    with model.anatomy.turn():
+        require_usable(model.hf)

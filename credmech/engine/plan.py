@@ -137,7 +137,7 @@ class Plan:
 
     def _own_uses(self, each: Pass, piece: Piece, lane: int, padded: bool) -> Iterator[Use]:
         goes_on = each.kv_from is not None
-        if len(each.lanes) > 1:
+        if len(each.lanes) > 1 or len(each.lanes[0]) > 1:
             yield Use(Shortcut.BATCH)
         if padded and each.keeps_kv and goes_on:
             yield Use(Shortcut.GAPS)

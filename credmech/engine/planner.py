@@ -92,7 +92,8 @@ class _Planner:
                 self._add(_apart([self._piece(index, 0) for index in batch]), keeps_kv=cached)
                 continue
             lanes: dict[bytes, int] = {}
-            prefixes, pieces = [], []
+            prefixes: list[Piece] = []
+            pieces = []
             for index, cut in zip(batch, cuts, strict=True):
                 lane = lanes.setdefault(signature(self.rows[index], cut).tobytes(), len(lanes))
                 if lane == len(prefixes):
@@ -118,7 +119,7 @@ class _Planner:
             return []
         # A family's base gives a row its unedited tokens. Edited ones take a prefix to share.
         firsts = [min(row.edits, key=lambda e: e.positions[0], default=None) for row in rows]
-        keys = [edit and (edit.site, edit.op, edit.positions[0]) for edit in firsts]
+        keys = [(edit.site, edit.op, edit.positions[0]) if edit else None for edit in firsts]
         counts = Counter(keys)
         return [
             index

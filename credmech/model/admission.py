@@ -11,14 +11,20 @@ from credmech.errors import CredmechError
 from credmech.model.adapters import adapter_configs
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
-from credmech.model.torch_hooks import on_output, undisturbed
+from credmech.model.torch_hooks import on_output
 
 _PROBE = "The quick brown fox jumps over a lazy dog, and then it runs away."
 _EARLY, _LATE = 4, 4
 _VIRTUAL_TOKENS = "Its positions are not those of the prompt's tokens, so it cannot be used."
 
 
-def require_uncompiled(model: nn.Module) -> None:
+def require_usable(model: nn.Module) -> None:
+    """Raise for what may have been done to a model at any time. It takes no pass."""
+    _require_uncompiled(model)
+    _require_plain_adapters(model)
+
+
+def _require_uncompiled(model: nn.Module) -> None:
     """Raise if any part runs under `torch.compile`, which skips hooks that are added later."""
     for path, module in model.named_modules():
         own = vars(module)
@@ -37,7 +43,7 @@ def require_uncompiled(model: nn.Module) -> None:
             )
 
 
-def require_plain_adapters(hf: nn.Module) -> None:
+def _require_plain_adapters(hf: nn.Module) -> None:
     """Raise for adapters that act through the sequence, and not on each token alike."""
     for name, config in adapter_configs(hf).items():
         kind = f"The adapter {name!r} ({type(config).__name__})"
@@ -60,7 +66,7 @@ def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
     if encoder.sees_images and "token_type_ids" in encoder.processor.model_input_names:
         inputs["token_type_ids"] = torch.zeros_like(ids)
     name = type(anatomy.hf).__name__
-    with undisturbed(anatomy.root):
+    with anatomy.turn(), anatomy.undisturbed():
         first, second = (_logits(anatomy, each, inputs) for each in (ids, other))
         if len(first) != ids.shape[1]:
             raise CredmechError(

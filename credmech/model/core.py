@@ -14,6 +14,7 @@ from torch.nn import functional
 from credmech.activations import Activations
 from credmech.errors import CredmechError
 from credmech.model import batch, hooks, identity, spelling
+from credmech.model.admission import require_usable
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
 from credmech.model.head import read_in_fp32
@@ -70,7 +71,8 @@ class Model:
     @property
     def origin(self) -> Origin:
         """What directions, stores and SAEs made from this model remember it by."""
-        return Origin(self.name, identity.sketch(self.anatomy))
+        with self.anatomy.turns.lock:
+            return Origin(self.name, identity.sketch(self.anatomy))
 
     def describe(self) -> dict[str, Any]:
         """Everything about the model that can change a result, as plain data for a manifest."""
@@ -179,6 +181,7 @@ class Model:
         if return_type not in ("logits", "loss", "both", None):
             raise CredmechError(f"return_type is logits, loss, both or None, not {return_type!r}.")
         with self.anatomy.turn(), ExitStack() as stack, evaluating(self.hf):
+            require_usable(self.hf)
             inputs = self._inputs(prompts, padding_side, attention_mask)
             ids, mask = inputs["input_ids"], inputs["attention_mask"]
             read_in_fp32(stack, self.anatomy.head)

@@ -150,7 +150,7 @@ class Encoder:
             raise CredmechError(
                 f"The token {self.tokenizer.decode(beyond[:1])!r} in {label} has the id "
                 f"{beyond[0]}, and the model's embedding has only {rows} rows. After adding "
-                "tokens, call resize_token_embeddings(len(tokenizer)) on the model, and wrap it."
+                "tokens, call resize_token_embeddings(len(tokenizer)) on the model."
             )
 
     def _tokenize(

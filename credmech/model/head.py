@@ -18,8 +18,7 @@ _CHUNK = 2**24
 
 def read_in_fp32(stack: ExitStack, head: nn.Module) -> None:
     """Have `head` compute in fp32 until `stack` closes."""
-    if hasattr(head, "get_base_layer"):  # A PEFT adapter follows its base layer's precision.
-        head = head.get_base_layer()
+    head = getattr(head, "base_layer", head)  # A PEFT adapter follows its base layer's precision.
     # accelerate wraps `forward` to fetch offloaded weights, and calls the original by this name.
     name = "_old_forward" if hasattr(head, "_old_forward") else "forward"
     own = getattr(head, name)

@@ -72,7 +72,7 @@ def load(
         if files.adapter is not None:
             n_tokens = len(getattr(processor, "tokenizer", processor))
             hf = files.adapter.put_on(hf, n_tokens, kwargs["use_safetensors"])
-    admission.require_plain_adapters(hf)
+    admission.require_usable(hf)
     encoder = Encoder(processor, hf, image_kwargs, template_kwargs or {})
     anatomy = Anatomy(hf, encoder.tokenizer, parts or Parts())
     admission.require_causal(anatomy, encoder)
@@ -100,8 +100,7 @@ def wrap(
         raise CredmechError(
             f"{type(hf).__name__} is not a causal or image-text transformers model."
         )
-    admission.require_uncompiled(model)
-    admission.require_plain_adapters(hf)
+    admission.require_usable(model)
     encoder = Encoder(processor, hf, {}, template_kwargs or {})
     anatomy = (
         BridgeAnatomy(model, encoder.tokenizer)

@@ -49,9 +49,6 @@ def find_opaque(anatomy: Anatomy) -> Opaque:
         if kernel is not None and not comes_from(kernel):
             part = decoder if config is anatomy.config else vision
             part.append(f"a replaced attention function {name}".strip())
-    adapters = getattr(anatomy.hf, "peft_config", {}).values()
-    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
-        outer.append("an activated LoRA, which searches the whole sequence")
     return Opaque(tuple(decoder), tuple(vision), tuple(outer))
 
 
@@ -64,10 +61,7 @@ def setup_of(anatomy: Anatomy) -> Hashable:
     )
     device = anatomy.device
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    precision = (
-        torch.backends.cuda.matmul.fp32_precision,
-        torch.backends.mkldnn.matmul.fp32_precision,
-    )
+    precision = torch.backends.cuda.matmul.fp32_precision
     return anatomy.hf.dtype, device, autocast, precision, hash(modules)
 
 

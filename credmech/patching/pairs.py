@@ -171,7 +171,7 @@ def _patch(
             positions = recipient.positions(at, reply)
             values = dict(zip(grid.sites, outcome.taps, strict=True))
             unchanged = _unchanged(engine, donor, recipient, at, len(reading.reply))
-            own = groups or [range(len(positions))]
+            own = groups or [list(range(len(positions)))]
             targets.append(Target(recipient, reading, positions, values, own, unchanged))
         measured = yield from (measure if method == "exact" else estimate)(grid, targets)
         is_same = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)

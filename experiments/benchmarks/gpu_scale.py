@@ -46,7 +46,7 @@ jobs = {
 }
 print(torch.cuda.get_device_name(), len(model.tokens(donors[0])), "tokens a prompt")
 for name, job in jobs.items():
-    loop = partial(job, reuse=False, batch_size=1)
+    loop = partial(job, reuse=False)
     fast, slow = race({name: job, "the same as a loop": loop}, repeats=2).values()
     print(f"{slow / fast:.1f}x the loop's speed")
 print("Shortcuts that failed their check:", verdicts_of(model).refused or "none")

@@ -3,7 +3,7 @@
 import torch
 
 import credmech as cm
-from credmech.engine import plan
+from credmech.engine import prefixes
 from tests.reference import picture
 from tests.support import TEXTS, shared
 
@@ -14,7 +14,9 @@ def test_activations_do_not_depend_on_the_hashes_of_a_process(monkeypatch):
     prompts = [cm.Prompt(text[: 20 + n], image) for n, image in enumerate(images) for text in TEXTS]
     found = []
     for salt in range(4):
-        monkeypatch.setattr(plan, "hash", lambda key, salt=salt: hash((salt, key)), raising=False)
+        monkeypatch.setattr(
+            prefixes, "hash", lambda key, salt=salt: hash((salt, key)), raising=False
+        )
         found.append(
             cm.cache(model, prompts, "resid_post", layers=1, batch_size=5)["resid_post", 1]
         )

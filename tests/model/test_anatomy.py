@@ -1,5 +1,7 @@
 """Odd models: sites that cannot be right, parts named by hand, and `check`."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -38,16 +40,20 @@ def test_blocks_that_borrow_keys_and_values_limit_where_a_pass_starts():
     lenders = [
         n for n, block in enumerate(model.anatomy.blocks) if block.self_attn.store_full_length_kv
     ]
-    assert model.anatomy.starts == [*range(min(lenders) + 1), model.n_layers]
+    assert model.anatomy.starts == (*range(min(lenders) + 1), model.n_layers)
 
 
 def test_a_user_can_name_a_branch_that_is_not_found():
     plain = reference.tiny("llama")
 
+    def squashed(block, h, **kwargs):
+        h = h + block.self_attn(block.input_layernorm(h), **kwargs)[0]
+        return (h + block.mlp(block.post_attention_layernorm(h))).tanh()
+
     def odd(**options):
         model = fresh("llama", **options)
         for block in model.anatomy.blocks:
-            block.forward = lambda *args, own=block.forward, **kwargs: own(*args, **kwargs).tanh()
+            block.forward = partial(squashed, block)
         return model
 
     with pytest.raises(cm.CredmechError, match=r"add up.*Parts"):
