@@ -1,36 +1,53 @@
 """Digests of content: equal for equal data, in any process and on any machine."""
 
 import dataclasses
+import datetime
+import enum
 import hashlib
+import os
 from collections.abc import Iterator, Mapping, Set
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
-from credmech.errors import CredmechError
+import numpy as np
+import pandas as pd
+from PIL import Image
 
-_FUNCTION = b"function"
+from credmech.errors import CredmechError
+from credmech.store.files import file_digest
+
+FUNCTION = b"function"
 
 
 def digest(value: Any) -> str:
-    """The SHA-256 of plain data, tensors, arrays and dataclasses, nested in any way.
+    """The SHA-256 of plain data, tensors, tables, images and dataclasses, nested in any way.
 
-    A class whose fields are not its content, such as a prompt that names an image file, gives
-    that content from a method `content()`. All functions count as the same: see `holds_function`.
+    A `Path` counts by its last name and by what it holds, wherever it lies. A class whose fields
+    are not its content, such as a prompt that names an image file, gives that content from a
+    method `content()`. All functions count as the same: see `holds_function`.
     """
     found = hashlib.sha256()
-    for part in _parts(value):
-        found.update(len(part).to_bytes(8, "little"))
-        found.update(part)
+    for part in parts(value):
+        data = part if isinstance(part, bytes) else part.tobytes()
+        found.update(len(data).to_bytes(8, "little"))
+        found.update(data)
     return found.hexdigest()
 
 
 def holds_function(value: Any) -> bool:
     """Whether a value holds a function, so that an equal digest does not prove equal behaviour."""
-    return any(part is _FUNCTION for part in _parts(value))
+    return any(part is FUNCTION for part in parts(value))
 
 
-def _parts(value: Any) -> Iterator[bytes]:
-    if value is None or isinstance(value, bool | slice):
+def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndarray]:
+    """A value's content piece by piece: floats as arrays, and all else as bytes.
+
+    Values of the types in `ignore` count as None.
+    """
+    if value is None or isinstance(value, ignore):
+        yield b"None"
+    elif isinstance(value, bool | slice | enum.Enum | datetime.date | datetime.timedelta):
         yield repr(value).encode()
     elif isinstance(value, str):
         yield b"text " + value.encode(errors="surrogatepass")
@@ -39,32 +56,53 @@ def _parts(value: Any) -> Iterator[bytes]:
     elif isinstance(value, Integral):
         yield f"integer {int(value)}".encode()
     elif isinstance(value, Real):
-        yield f"real {float(value)!r}".encode()
+        yield b"real"
+        yield np.array(float(value))
     elif callable(getattr(type(value), "content", None)):
         yield type(value).__name__.encode()
-        yield from _parts(value.content())
+        yield from parts(value.content(), ignore)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield type(value).__name__.encode()
         fields = [field.name for field in dataclasses.fields(value) if field.init]
-        yield from _parts({name: getattr(value, name) for name in fields})
+        yield from parts({name: getattr(value, name) for name in fields}, ignore)
     elif isinstance(value, Mapping):
         yield f"mapping {len(value)}".encode()
         for key in sorted(value, key=digest):
-            yield from _parts((key, value[key]))
+            yield from parts((key, value[key]), ignore)
     elif isinstance(value, list | tuple | range | Set):
         yield f"sequence {len(value)}".encode()
         for item in sorted(value, key=digest) if isinstance(value, Set) else value:
-            yield from _parts(item)
+            yield from parts(item, ignore)
+    elif isinstance(value, os.PathLike):
+        yield b"path"
+        yield from parts(_held_at(Path(value)))
+    elif isinstance(value, Image.Image):
+        yield b"image"
+        shown = value.getpalette(), value.info.get("transparency"), value.getexif().tobytes()
+        yield from parts((value.mode, value.size, *shown, value.tobytes()))
+    elif isinstance(value, pd.DataFrame):
+        yield b"table"
+        yield from parts(list(value.items()), ignore)
+    elif isinstance(value, pd.Series | pd.Index):
+        yield from parts(value.to_numpy(), ignore)
+    elif value is pd.NA:
+        yield b"missing"
     elif hasattr(value, "detach"):
         tensor = value.detach().cpu()
-        yield from _parts((tensor.float() if tensor.dtype.itemsize < 4 else tensor).numpy())
-    elif hasattr(value, "tobytes") and hasattr(value, "dtype"):
+        yield from parts((tensor.float() if tensor.dtype.itemsize < 4 else tensor).numpy())
+    elif isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind in "biuf":
             yield f"array {value.dtype} {value.shape}".encode()
-            yield value.tobytes()
+            yield np.asarray(value) if value.dtype.kind == "f" else value.tobytes()
         else:
-            yield from _parts(value.tolist())
+            yield from parts(value.tolist(), ignore)
     elif callable(value):
-        yield _FUNCTION
+        yield FUNCTION
     else:
         raise CredmechError(f"A {type(value).__name__} has no digest: {value!r:.80}")
+
+
+def _held_at(path: Path) -> tuple[str, Any]:
+    if path.is_dir():
+        return path.name, [_held_at(each) for each in sorted(path.iterdir())]
+    return path.name, file_digest(path) if path.is_file() else None

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,7 +31,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     Missing parent folders are made. On any failure, what was at `path` before is still there.
     """
     path = Path(path)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.with_name(_scratch_name())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -42,6 +43,36 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A new folder in `parent`, for files not yet in their place. It ends with the block."""
+    folder = parent / _scratch_name()
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise _cannot_write(parent, error) from error
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def move(source: Path, target: Path) -> None:
+    """Put a finished file in its place, atomically."""
+    with atomic_path(target) as partial:
+        source.replace(partial)
+
+
+def touch(path: Path) -> None:
+    """Make an empty file, unless there is one."""
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+    except OSError as error:
+        raise _cannot_write(path, error) from error
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
@@ -159,11 +190,18 @@ def lock_folder(folder: PathLike) -> Iterator[None]:
     except OSError as error:
         raise _cannot_write(folder, error) from error
     try:
-        for partial in list(folder.rglob(f"*{PARTIAL_SUFFIX}")):
-            partial.unlink()
+        for partial in sorted(folder.rglob(f"*{PARTIAL_SUFFIX}")):
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            else:
+                partial.unlink(missing_ok=True)
         yield
     finally:
         lock.release()
+
+
+def _scratch_name() -> str:
+    return f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
 
 
 def _cannot_write(path: Path, error: OSError) -> CredmechError:

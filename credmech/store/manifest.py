@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -13,19 +14,27 @@ from credmech.store.files import as_json, json_digest, read_json, write_json
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "credmech-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LIBRARIES = ("credmech", "torch", "transformers", "numpy", "pandas", "scipy")
 _UNSET = object()
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """The content of `manifest.json`. The fingerprint covers the command and its settings."""
+    """The content of `manifest.json`. The fingerprint covers the command and its settings.
+
+    `id` ties the run's files to it. `versions` are those that it began with, and `resumed_with`
+    has each other set since. A folder `begun_in_version` 1 may hold files with no seal.
+    """
 
     command: str
     settings: dict[str, Any]
     fingerprint: str
     versions: dict[str, str]
+    id: str
+    resumed_with: list[dict[str, str]]
+    begun_in_version: int
+    format_version: int
 
     @classmethod
     def new(cls, command: str, settings: Mapping[str, Any]) -> Self:
@@ -33,7 +42,8 @@ class Manifest:
         plain = as_json(settings)
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         versions["python"] = platform.python_version()
-        return cls(command, plain, json_digest([command, plain]), versions)
+        fingerprint, run = json_digest([command, plain]), uuid.uuid4().hex
+        return cls(command, plain, fingerprint, versions, run, [], FORMAT_VERSION, FORMAT_VERSION)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -44,22 +54,37 @@ class Manifest:
         saved = read_json(path)
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise CredmechError(
-                f"{folder} is not a run folder: its {MANIFEST_NAME} belongs to something else."
+                f"{folder} is not a run folder: its {MANIFEST_NAME} is damaged, or belongs to "
+                "something else."
             )
-        if saved.get("format_version") != FORMAT_VERSION:
+        if saved.get("format_version") not in range(1, FORMAT_VERSION + 1):
             raise CredmechError(
                 f"{folder} has format version {saved.get('format_version')}, and this credmech "
-                f"reads version {FORMAT_VERSION}. Upgrade credmech to use it."
+                f"reads up to version {FORMAT_VERSION}. Upgrade credmech to use it."
             )
+        if saved["format_version"] == 1:
+            saved |= {"id": saved.get("fingerprint"), "resumed_with": [], "begun_in_version": 1}
         try:
-            return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
+            found = cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
         except KeyError as error:
             raise CredmechError(f"{path} is damaged: it has no {error}.") from error
+        if found.fingerprint != json_digest([found.command, found.settings]):
+            raise CredmechError(
+                f"{path} is damaged or was edited: its settings do not match its fingerprint."
+            )
+        return found
 
     def write(self, folder: Path) -> None:
         """Write the manifest into `folder`."""
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+        header = {"format": FORMAT, "format_version": self.format_version}
         write_json(folder / MANIFEST_NAME, header | dataclasses.asdict(self))
+
+    def resumed(self, versions: dict[str, str]) -> Self:
+        """The manifest of this run as it goes on under `versions`, in the present format."""
+        later = self.resumed_with
+        if versions != self.versions and versions not in later:
+            later = [*later, versions]
+        return dataclasses.replace(self, resumed_with=later, format_version=FORMAT_VERSION)
 
     @property
     def today(self) -> str | None:
@@ -71,7 +96,8 @@ class Manifest:
 
     def require_same_run(self, wanted: "Manifest", folder: Path) -> None:
         """Refuse to go on with the saved run in `folder` as `wanted`, naming what differs."""
-        if wanted.fingerprint == self.fingerprint:
+        was, now = (json_digest([m.command, without_names(m.settings)]) for m in (self, wanted))
+        if was == now:
             return
         found = list(_differences(self.command, wanted.command, "the command"))
         found = found or list(_differences(self.settings, wanted.settings))
@@ -81,9 +107,20 @@ class Manifest:
                 " The chat template writes the date into each prompt: keep the run's own with "
                 f"--template today={self.today}, or template_kwargs={{'today': '{self.today}'}}."
             )
-        raise CredmechError(
-            f"{folder} holds another run: {'; '.join(found) or 'its manifest was edited'}. {advice}"
-        )
+        raise CredmechError(f"{folder} holds another run: {'; '.join(found)}. {advice}")
+
+
+def without_names(settings: Any) -> Any:
+    """Settings without what a model is called: its weights say which it is, wherever they lie."""
+    if isinstance(settings, list):
+        return [without_names(each) for each in settings]
+    if not isinstance(settings, dict):
+        return settings
+    names = ("name", "revision") if {"weights", "config", "tokenizer"} <= settings.keys() else ()
+    kept = {key: without_names(value) for key, value in settings.items() if key not in names}
+    if isinstance(kept.get("model"), str):
+        kept["model"] = kept["model"].rstrip("/")
+    return kept
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:

@@ -13,18 +13,18 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 import pandas as pd
-import pyarrow as pa
 from tqdm.auto import tqdm
 
 from credmech.errors import CredmechError
-from credmech.store import files, processes
+from credmech.store import agreement, files, processes, version1
 from credmech.store.manifest import MANIFEST_NAME, Manifest
+from credmech.store.requests import Request
+from credmech.store.stages import Note, Plan, Stage
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,23 +32,11 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_PLAN_NAME = "stage.json"
-_SUFFIXES = {"rows": "parquet", "tensors": "safetensors"}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    """How a stage's items are cut into chunks. A chunk is done when its file exists."""
-
-    kind: str
-    n_items: int
-    chunk_size: int
-    items_digest: str
-
-    def chunks(self, stage: Path) -> dict[Path, range]:
-        starts = range(0, self.n_items, self.chunk_size)
-        spans = (range(start, min(start + self.chunk_size, self.n_items)) for start in starts)
-        return {stage / f"{span.start:08d}.{_SUFFIXES[self.kind]}": span for span in spans}
+_SINGULAR = ("model", "readout", "SAE")
+_DISAGREES = (
+    "holds other results than it gives now: its prompts, edits, readout or code have changed, or "
+    "the hooks on the model, or it draws random numbers with no seed"
+)
 
 
 class SavedRun:
@@ -71,21 +59,51 @@ class SavedRun:
     @property
     def stages(self) -> list[str]:
         """The names of the finished stages, sorted."""
-        plans = self.folder.glob(f"chunks/*/{_PLAN_NAME}")
-        return sorted(name for plan in plans if self.has(name := unquote(plan.parent.name)))
+        return [name for name in self._names("chunks") if self.has(name)]
+
+    @property
+    def notes(self) -> list[str]:
+        """The names of the notes, sorted."""
+        return [name[: -len(".json")] for name in self._names("notes") if name.endswith(".json")]
 
     def has(self, name: str) -> bool:
         """Say whether the stage `name` has all of its chunks."""
-        plan = self._plan(name)
-        return plan is not None and all(path.exists() for path in plan.chunks(self._stage(name)))
+        return self._stage(name).lacks() is None
 
     def has_note(self, name: str) -> bool:
         """Say whether the note `name` was written."""
-        return self._note(name).exists()
+        return self._note(name).lacks() is None
+
+    def require_whole(
+        self,
+        stages: Iterable[str] = (),
+        notes: Iterable[str] = (),
+        *,
+        ignore: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        """Refuse a run with a stage that is unfinished, or that has lost a stage or note.
+
+        Call it before deriving anything from `stages`, which leaves such a stage out.
+
+        Args:
+            stages: Further stages that it must have.
+            notes: Further notes that it must have.
+            ignore: Says of a stage's name that it is not needed.
+        """
+        begun = [name for name in self._names("chunks") if not self.is_set_aside(name)]
+        for name in dict.fromkeys([*begun, *self._names("ledger/stages"), *stages]):
+            if not ignore(name):
+                self._require(self._stage(name))
+        for name in [*self._names("ledger/notes"), *notes]:
+            self._require(self._note(name))
+
+    def is_set_aside(self, name: str) -> bool:
+        """Say whether a stage was never finished, and a later command ended without it."""
+        return self._stage(name).set_aside_mark.exists()
 
     def read_rows(self, name: str) -> pd.DataFrame:
         """Give the rows of a finished stage, in the order of its items."""
-        frames = [_read_frame(path) for path in self._finished_chunks(name, "rows")]
+        frames = self._chunks(name, "rows")
         # Empty chunks have no types to speak of, and would turn whole columns into objects.
         frames = [frame for frame in frames if len(frame)] or frames[:1] or [pd.DataFrame()]
         return pd.concat(frames, ignore_index=True).infer_objects()
@@ -94,7 +112,7 @@ class SavedRun:
         """Give the tensors of a finished stage, their chunks joined along the first axis."""
         import torch
 
-        chunks = [files.read_tensors(path) for path in self._finished_chunks(name, "tensors")]
+        chunks = self._chunks(name, "tensors")
         if len(chunks) == 1:
             return chunks[0]
         keys = dict.fromkeys(key for chunk in chunks for key in chunk)
@@ -102,34 +120,37 @@ class SavedRun:
 
     def read_note(self, name: str) -> Any:
         """Give the value of a note."""
-        if not self.has_note(name):
+        self._require(self._note(name))
+        return self._note(name).read()[0]
+
+    def _stage(self, name: str) -> Stage:
+        return Stage(self.folder, self.manifest, name)
+
+    def _note(self, name: str) -> Note:
+        return Note(self.folder, self.manifest, name)
+
+    def _names(self, within: str) -> list[str]:
+        """The names in one of the run's folders. A stage counts if it has a plan or a chunk."""
+        paths = list((self.folder / within).glob("[!.]*"))
+        if within == "chunks":
+            paths = [
+                p for p in paths if (p / "stage.json").exists() or any(p.glob("[0-9]" * 8 + ".*"))
+            ]
+        return sorted(unquote(path.name) for path in paths)
+
+    def _require(self, part: Stage | Note) -> None:
+        if lacks := part.lacks():
             raise CredmechError(
-                f"{self.folder} has no note {name!r}. If the run was stopped, run the same "
+                f"The run in {self.folder} is unfinished or has lost files: {lacks}. Run the same "
                 "command again to finish it."
             )
-        return files.read_json(self._note(name))
 
-    def _stage(self, name: str) -> Path:
-        return self.folder / "chunks" / _file_name(name)
-
-    def _note(self, name: str) -> Path:
-        return self.folder / "notes" / f"{_file_name(name)}.json"
-
-    def _plan(self, name: str) -> _Plan | None:
-        path = self._stage(name) / _PLAN_NAME
-        return _Plan(**files.read_json(path)) if path.exists() else None
-
-    def _finished_chunks(self, name: str, kind: str) -> list[Path]:
-        plan = self._plan(name)
-        if plan is None or plan.kind != kind:
+    def _chunks(self, name: str, kind: str) -> list[Any]:
+        stage = self._stage(name)
+        self._require(stage)
+        if (plan := stage.plan()) is None or plan.kind != kind:
             raise CredmechError(f"{self.folder} has no {kind} called {name!r}.")
-        paths = list(plan.chunks(self._stage(name)))
-        if (done := sum(path.exists() for path in paths)) < len(paths):
-            raise CredmechError(
-                f"{name!r} in {self.folder} has {done} of its {len(paths)} chunks. "
-                "Run the same command again to finish it."
-            )
-        return paths
+        return [stage.read(plan, span) for span in plan.spans]
 
 
 class Run(SavedRun):
@@ -151,14 +172,23 @@ class Run(SavedRun):
         items: Sequence[Item],
         compute: Callable[[list[Item]], pd.DataFrame],
         chunk_size: int | None = None,
+        *,
+        depends_on: Any = None,
     ) -> pd.DataFrame:
         """Give the rows of all `items`, calling `compute` only on chunks that are not yet saved.
 
         `compute` may return any number of rows for its chunk. Each column holds one type, and
         the index is not kept. A stage keeps the `chunk_size` that it began with: by default 32,
         or less where that evens out the work of several processes.
+
+        Other items, or another model, prompts, edits or readout in `compute`, are refused. Where
+        it cannot be seen that the same is asked, saved chunks are computed again and must agree.
+
+        Args:
+            depends_on: All that the rows depend on beside the items and the run's settings, in
+                place of what is found in `compute`.
         """
-        self._fill(name, "rows", items, chunk_size, compute, _write_frame)
+        self._fill(name, "rows", items, chunk_size, compute, depends_on)
         return self.read_rows(name)
 
     def tensors(
@@ -167,28 +197,62 @@ class Run(SavedRun):
         items: Sequence[Item],
         compute: Callable[[list[Item]], Mapping[str, "Tensor"]],
         chunk_size: int | None = None,
+        *,
+        depends_on: Any = None,
     ) -> dict[str, "Tensor"]:
         """Like `rows`, for named tensors such as `cm.cache` gives; chunks join on the first axis.
 
         To save tensors that are computed in one go, pass a single item.
         """
-        self._fill(name, "tensors", items, chunk_size, compute, files.write_tensors)
+        self._fill(name, "tensors", items, chunk_size, compute, depends_on)
         return self.read_tensors(name)
 
-    def note(self, name: str, compute: Callable[[], Any]) -> Any:
-        """Give a small JSON-able value, such as a chosen layer, computing it only once."""
+    def note(self, name: str, compute: Callable[[], Any], *, depends_on: Any = None) -> Any:
+        """Give a small JSON-able value, such as a chosen layer, computing it only once.
 
-        def save(name: str) -> None:
-            if not self.has_note(name):
-                self.write_note(name, compute())
+        It is keyed on what `compute` asks, as in `rows`.
+        """
 
-        self._share(f"the note {name!r}", [name], save, self._note(name).parent)
+        def save(note: Note) -> None:
+            request = Request.of([], compute, depends_on)
+            if note.lacks():
+                note.write(compute(), request)
+                return
+            value, saved = note.read()
+            if saved is not None:
+                self._require_same(f"The note {name!r}", note.path, request, saved)
+            only_read = request.only_items and not (saved and saved.opaque)
+            if not only_read and not (saved and request.surely_equals(saved)):
+                within = agreement.tolerance(request.in_16_bits)
+                if not agreement.same_values(files.as_json(compute()), value, within):
+                    raise self._other_work(f"The note {name!r}", note.path, _DISAGREES)
+                note.write(value, request)
+            files.touch(note.ledger_entry)
+
+        self._share(f"the note {name!r}", [self._note(name)], save, self.folder / "notes")
         return self.read_note(name)
 
     def write_note(self, name: str, value: Any) -> None:
         """Save a small JSON-able value, in place of any earlier note of that name."""
-        path = self._note(name)
-        self._share(f"writing {name!r}", [value], partial(files.write_json, path), path.parent)
+        note = self._note(name)
+        self._share(
+            f"writing {name!r}", [note], lambda _: note.write(value, None), note.path.parent
+        )
+
+    def set_aside_unfinished(self) -> None:
+        """Let `require_whole` pass over the stages that an earlier command began and never ended.
+
+        Call it when this command's work is done. Such a stage can still be finished later.
+        """
+
+        def set_aside() -> None:
+            for stage in map(self._stage, self._names("chunks")):
+                plan = stage.plan()
+                # In version 1, nothing tells an unfinished stage from one that has lost a chunk.
+                if plan and plan.request and stage.lacks() and not stage.ledger_entry.exists():
+                    files.touch(stage.set_aside_mark)
+
+        self.once(set_aside)
 
     def share(self, items: Iterable[Item], work: Callable[[Item], object]) -> None:
         """Have one of the processes call `work` on each item, and wait until all are done.
@@ -220,8 +284,8 @@ class Run(SavedRun):
         kind: str,
         items: Sequence[Item],
         chunk_size: int | None,
-        compute: Callable[[list[Item]], Result],
-        write: Callable[[Path, Result], None],
+        compute: Callable[[list[Item]], Any],
+        depends_on: Any,
     ) -> None:
         if isinstance(items, pd.DataFrame):
             raise CredmechError("items must be a sequence: pass table.to_dict('records').")
@@ -230,42 +294,95 @@ class Run(SavedRun):
             chunk_size = processes.even_chunk_size(len(listed), 32)
         if chunk_size < 1:
             raise CredmechError(f"chunk_size must be at least 1, not {chunk_size}.")
-        wanted = _Plan(kind, len(listed), chunk_size, files.json_digest(_outline(listed)))
-        label = f"the stage {name!r} ({len(listed)} items, digest {wanted.items_digest[:8]})"
-        self._share(label, [wanted], partial(self._begin, name), stage)
-        chunks = _Plan(**files.read_json(stage / _PLAN_NAME)).chunks(stage)
-        with processes.apart(label) as mine:
-            own = [(path, chunks[path]) for path in mine(chunks)]
-            todo = [(path, span) for path, span in own if not path.exists()]
-            total, left = (sum(len(span) for _, span in part) for part in (own, todo))
-            hidden = None if todo and processes.is_main() else True
-            with tqdm(
-                desc=name, total=total, initial=total - left, disable=hidden, leave=None
-            ) as bar:
-                for path, span in todo:
-                    processes.stop_if_another_failed()
-                    write(path, compute(listed[span.start : span.stop]))
-                    bar.update(len(span))
-        _look_again(self.folder, stage)
+        request = Request.of(listed, compute, depends_on)
+        wanted = Plan.new(kind, len(listed), chunk_size, request)
+        items_digest = request.fixed["items"].exact[:8]
+        label = f"the stage {name!r} ({len(listed)} items, digest {items_digest})"
 
-    def _begin(self, name: str, wanted: _Plan) -> None:
-        saved = self._plan(name)
-        if saved is None:
-            files.write_json(self._stage(name) / _PLAN_NAME, dataclasses.asdict(wanted))
-        elif dataclasses.replace(saved, chunk_size=wanted.chunk_size) != wanted:
-            raise CredmechError(
-                f"{name!r} in {self.folder} was begun with other items ({saved.kind} for "
-                f"{saved.n_items}; now {wanted.kind} for {wanted.n_items}). Choose another folder, "
-                "or another name for this stage."
-            )
+        def computed(span: range) -> Any:
+            return compute(listed[span.start : span.stop])
+
+        self._share(label, [stage], lambda _: self._begin(stage, wanted, listed), stage.folder)
+        plan = stage.plan()
+        assert plan is not None
+        missing = set(stage.missing(plan))
+        checked = not _is_answered(plan, request, listed, finished=not missing)
+
+        def check(span: range) -> None:
+            if not stage.agrees(
+                plan, span, computed(span), agreement.tolerance(request.in_16_bits)
+            ):
+                raise self._other_work(f"The stage {name!r}", stage.folder, _DISAGREES)
+
+        # All that is saved is checked before any more is added, so two answers are never mixed.
+        saved = [span for span in plan.spans if span not in missing]
+        self._each_chunk(label, f"checking {name}", plan, saved if checked else [], check)
+        adopted = dataclasses.replace(plan, request=request)
+
+        def adopt(_: Stage) -> None:
+            for span in saved if plan.request is None else ():
+                stage.write(adopted, span, stage.read(plan, span))
+            if (checked or plan.request is None) and adopted != plan:
+                stage.write_plan(adopted)
+
+        self._share(label, [stage], adopt, stage.folder)
+        self._each_chunk(label, name, plan, missing, lambda s: stage.write(adopted, s, computed(s)))
+        self._share(label, [stage.ledger_entry], files.touch, stage.folder)
+
+    def _each_chunk(
+        self,
+        label: str,
+        title: str,
+        plan: Plan,
+        todo: Iterable[range],
+        work: Callable[[range], None],
+    ) -> None:
+        """Have each process call `work` on those of its own chunks that are in `todo`."""
+        with processes.apart(label) as mine:
+            own, wanted = list(mine(plan.spans)), set(todo)
+            spans = [span for span in own if span in wanted]
+            total, left = (sum(map(len, part)) for part in (own, spans))
+            hidden = None if spans and processes.is_main() else True
+            with tqdm(
+                desc=title, total=total, initial=total - left, disable=hidden, leave=None
+            ) as bar:
+                for span in spans:
+                    processes.stop_if_another_failed()
+                    work(span)
+                    bar.update(len(span))
+
+    def _begin(self, stage: Stage, wanted: Plan, items: list[Any]) -> None:
+        saved, what = stage.plan(), f"The stage {stage.name!r}"
+        if saved is None or len(stage.missing(saved)) == len(saved.spans):
+            if saved != wanted:
+                stage.write_plan(wanted)
+        elif (saved.kind, saved.n_items) != (wanted.kind, wanted.n_items):
+            counts = f"{saved.kind} for {saved.n_items}; now {wanted.kind} for {wanted.n_items}"
+            raise self._other_work(what, stage.folder, f"was begun with other items ({counts})")
+        elif saved.request and wanted.request:
+            self._require_same(what, stage.folder, wanted.request, saved.request)
+        elif version1.items_digest(items) not in (None, saved.id):
+            raise self._other_work(what, stage.folder, "was begun with other items")
+        stage.set_aside_mark.unlink(missing_ok=True)
+
+    def _require_same(self, what: str, path: Path, request: Request, saved: Request) -> None:
+        if names := request.differences(saved):
+            other = (f"{'another' if n in _SINGULAR else 'other'} {n}" for n in names)
+            raise self._other_work(what, path, f"was begun with {' and '.join(other)}")
+
+    def _other_work(self, what: str, path: Path, how: str) -> CredmechError:
+        return CredmechError(
+            f"{what} in {self.folder} {how}. Choose another folder or name, or delete {path} to "
+            "do it anew."
+        )
 
 
 @contextlib.contextmanager
 def open_run(folder: files.PathLike, command: str, settings: Mapping[str, Any]) -> Iterator[Run]:
     """Begin a run in `folder`, or go on with the one that is there.
 
-    `settings` must be JSON-able and hold everything that can change a result: the model's
-    `describe()`, a digest of each input, the seed. A folder that holds another run or somebody
+    `settings` must be JSON-able, and say what the run is: the model's `describe()`, the seed, a
+    digest of each file that `compute` opens itself. A folder that holds another run or somebody
     else's files, or that another process is writing, is refused and left as it is.
     """
     folder = Path(folder)
@@ -296,11 +413,24 @@ def read_run(folder: files.PathLike) -> SavedRun:
     return SavedRun(Path(folder), Manifest.read(Path(folder)))
 
 
+def _is_answered(plan: Plan, request: Request, items: list[Any], finished: bool) -> bool:
+    """Whether a stage's saved chunks can be taken unchecked."""
+    if plan.request is None:
+        return request.only_items and version1.items_digest(items) == plan.id
+    # With a `compute` that asks nothing, a finished stage is merely read.
+    only_read = finished and request.only_items and not plan.request.opaque
+    same_items = request.fixed["items"] == plan.request.fixed["items"]
+    return (only_read and same_items) or request.surely_equals(plan.request)
+
+
 def _begin_or_resume(folder: Path, wanted: Manifest) -> None:
     saved = _saved_manifest(folder, wanted)
     if saved is None:
         wanted.write(folder)
-    elif changed := [
+        return
+    if (resumed := saved.resumed(wanted.versions)) != saved:
+        resumed.write(folder)
+    if changed := [
         f"{library} {version} (now {wanted.versions.get(library)})"
         for library, version in saved.versions.items()
         if wanted.versions.get(library) != version
@@ -335,56 +465,3 @@ def _saved_manifest(folder: Path, wanted: Manifest) -> Manifest | None:
     saved = Manifest.read(folder)
     saved.require_same_run(wanted, folder)
     return saved
-
-
-def _file_name(name: str) -> str:
-    if not name or name.startswith("."):
-        raise CredmechError(
-            f"{name!r} cannot name a stage or note: it is empty or starts with '.'."
-        )
-    return quote(name, safe="")
-
-
-def _outline(value: Any) -> Any:
-    """Give the plain data in `value`, to notice a stage that is resumed with other items.
-
-    Folders are left out and floats are rounded, since a run may be moved to another machine.
-    Objects such as images count by their type alone: their content belongs in the settings.
-    """
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return f"{value:.5g}"
-    if isinstance(value, Path):
-        return value.name
-    if isinstance(value, Mapping):
-        return {str(key): _outline(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_outline(inner) for inner in value]
-    if dataclasses.is_dataclass(value):
-        return [_outline(getattr(value, field.name)) for field in dataclasses.fields(value)]
-    if getattr(value, "ndim", None) == 0:
-        return _outline(value.item())
-    return type(value).__name__
-
-
-def _write_frame(path: Path, frame: pd.DataFrame) -> None:
-    if not isinstance(frame, pd.DataFrame):
-        raise CredmechError(f"compute must return a DataFrame, not a {type(frame).__name__}.")
-    try:
-        data = frame.to_parquet(index=False)
-    except (pa.ArrowException, ValueError) as error:
-        raise CredmechError(
-            f"The rows of {unquote(path.parent.name)!r} cannot be saved; each column needs a name "
-            f"of its own and one plain type: {error}"
-        ) from error
-    files.write_bytes(path, data)
-
-
-def _read_frame(path: Path) -> pd.DataFrame:
-    try:
-        return pd.read_parquet(path)
-    except (pa.ArrowException, OSError) as error:
-        raise CredmechError(
-            f"{path} is damaged. Delete it and run the same command again to redo that chunk."
-        ) from error

@@ -81,7 +81,7 @@ def test_tensors_and_notes_are_computed_once(tmp_path):
 def test_the_manifest_shows_settings_and_versions(tmp_path):
     with open_run(tmp_path, "sweep", SETTINGS):
         manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["command"]) == (1, "sweep")
+    assert (manifest["format_version"], manifest["command"]) == (2, "sweep")
     assert manifest["settings"] == SETTINGS
     assert manifest["versions"]["pandas"] == pd.__version__
 
@@ -170,16 +170,19 @@ def edit_manifest(folder, **changes):
 
 def test_a_newer_format_is_refused(tmp_path):
     stop_at_six(tmp_path)
-    edit_manifest(tmp_path, format_version=2)
-    with pytest.raises(CredmechError, match="version 2.*Upgrade"):
+    edit_manifest(tmp_path, format_version=3)
+    with pytest.raises(CredmechError, match="version 3.*Upgrade"):
         read_run(tmp_path)
 
 
-def test_going_on_with_other_library_versions_warns(tmp_path):
+def test_going_on_with_other_library_versions_warns_and_records_both(tmp_path):
     stop_at_six(tmp_path)
     edit_manifest(tmp_path, versions={"torch": "0.4"})
     with pytest.warns(UserWarning, match="torch 0.4"), open_run(tmp_path, "sweep", SETTINGS):
         pass
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert manifest["versions"] == {"torch": "0.4"}
+    assert [each["pandas"] for each in manifest["resumed_with"]] == [pd.__version__]
 
 
 KILLED_RUN = """

@@ -1,0 +1,67 @@
+"""The tables and reports in a folder, among which the user may keep files of any name."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from credmech.errors import CredmechError
+from credmech.store import files
+from credmech.store.manifest import MANIFEST_NAME, Manifest
+
+RECORD_NAME = ".credmech-outputs.json"
+
+
+@contextlib.contextmanager
+def writing_outputs(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
+    """Write files into the folder that this yields; they move into `folder` as the block ends.
+
+    A file that is there is replaced, or removed if it is `obsolete`, only if it is as we wrote it.
+    If another is in the way, that is an error, and nothing changes.
+    """
+    with files.scratch_folder(folder) as drafts:
+        yield drafts
+        paths = sorted(path for path in drafts.rglob("*") if path.is_file())
+        new = {path.relative_to(drafts).as_posix(): files.file_digest(path) for path in paths}
+        there = {name: _digest(folder / name) for name in [*new, *obsolete]}
+        record = _read_record(folder)
+        # The new digest is recorded first, so a kill leaves no file of ours unknown.
+        wanted = record | {name: sorted({*record.get(name, []), new[name]}) for name in new}
+        for name in new:
+            known = there[name] is None or there[name] in wanted[name]
+            if not known and (name in record or not _from_version_1(folder, drafts, name)):
+                raise CredmechError(
+                    f"{folder / name} was not written by credmech, or was changed since, and is "
+                    "left as it is. Move or delete it, and run the same command again: all other "
+                    "work is saved."
+                )
+            wanted[name] = sorted({*wanted[name], there[name] or new[name]})
+        if wanted != record:
+            files.write_json(folder / RECORD_NAME, wanted)
+        for name, digest in there.items():
+            if name in new and digest != new[name]:
+                files.move(drafts / name, folder / name)
+            elif name not in new and digest in record.get(name, []):
+                (folder / name).unlink()
+
+
+def _digest(path: Path) -> str | None:
+    return files.file_digest(path) if path.is_file() else "a folder" if path.exists() else None
+
+
+def _read_record(folder: Path) -> dict[str, list[str]]:
+    """Every digest that each of our files has had."""
+    path = folder / RECORD_NAME
+    record = files.read_json(path) if path.exists() else {}
+    if not isinstance(record, dict) or not all(isinstance(v, list) for v in record.values()):
+        raise CredmechError(f"{path} is damaged. Delete it and run the same command again.")
+    return record
+
+
+def _from_version_1(folder: Path, drafts: Path, name: str) -> bool:
+    """Version 1 kept no record. Its files are known by their first line, such as a CSV's header."""
+    if not (folder / MANIFEST_NAME).exists() or Manifest.read(folder).begun_in_version > 1:
+        return False
+    if not (folder / name).is_file():
+        return False
+    old, new = ((each / name).read_bytes().partition(b"\n")[0] for each in (folder, drafts))
+    return b"credmech.directions" in old if name.endswith(".safetensors") else old == new

@@ -1,0 +1,174 @@
+"""The files of a run's stages and notes.
+
+The ledger has an empty file for each that was finished, so that one that is gone is missed.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import pandas as pd
+import pyarrow as pa
+
+from credmech.errors import CredmechError
+from credmech.store import agreement, files
+from credmech.store.manifest import Manifest
+from credmech.store.requests import Request
+from credmech.store.seals import Seal
+
+_SUFFIXES = {"rows": "parquet", "tensors": "safetensors"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The content of `stage.json`. A chunk is done when its file exists.
+
+    Each chunk's seal derives from `id`, the digest of what was first asked. In version 1 there is
+    no `request`, and `id` is the digest of the items.
+    """
+
+    kind: str
+    n_items: int
+    chunk_size: int
+    id: str
+    request: Request | None
+
+    @classmethod
+    def new(cls, kind: str, n_items: int, chunk_size: int, request: Request) -> Self:
+        """Of a stage that begins now."""
+        asked = files.json_digest([kind, n_items, chunk_size, dataclasses.asdict(request)])
+        return cls(kind, n_items, chunk_size, asked, request)
+
+    @property
+    def spans(self) -> list[range]:
+        """The items of each chunk."""
+        starts = range(0, self.n_items, self.chunk_size)
+        return [range(start, min(start + self.chunk_size, self.n_items)) for start in starts]
+
+
+class Stage:
+    """One stage of the run in `run_folder`, whether it is begun or not."""
+
+    def __init__(self, run_folder: Path, manifest: Manifest, name: str) -> None:
+        self.name, self._manifest = name, manifest
+        self.folder = run_folder / "chunks" / _file_name(name)
+        self.plan_path = self.folder / "stage.json"
+        self.ledger_entry = run_folder / "ledger" / "stages" / _file_name(name)
+        self.set_aside_mark = self.folder / "set-aside"
+
+    def plan(self) -> Plan | None:
+        """The saved plan, if there is one."""
+        if not self.plan_path.exists():
+            return None
+        seal = self._plan_seal()
+        saved = seal.read_json()
+        try:
+            if "items_digest" in saved:
+                saved = {"id": saved.pop("items_digest"), "request": None, **saved}
+            plan = Plan(
+                **saved | {"request": saved["request"] and Request.from_json(saved["request"])}
+            )
+            if plan.kind in _SUFFIXES and plan.chunk_size > 0 and plan.n_items >= 0:
+                return plan
+        except (KeyError, TypeError, AttributeError):
+            pass
+        raise seal.damaged("it does not describe a stage")
+
+    def write_plan(self, plan: Plan) -> None:
+        """Save the plan."""
+        self._plan_seal().write_json(dataclasses.asdict(plan))
+
+    def path(self, plan: Plan, span: range) -> Path:
+        """A chunk's file."""
+        return self.folder / f"{span.start:08d}.{_SUFFIXES[plan.kind]}"
+
+    def missing(self, plan: Plan) -> list[range]:
+        """The chunks that are not saved."""
+        return [span for span in plan.spans if not self.path(plan, span).exists()]
+
+    def lacks(self) -> str | None:
+        """What keeps the stage from being whole, in words."""
+        if (plan := self.plan()) is None:
+            return f"the stage {self.name!r} lacks {self.plan_path}"
+        if missing := self.missing(plan):
+            done, first = len(plan.spans) - len(missing), self.path(plan, missing[0])
+            return (
+                f"the stage {self.name!r} has {done} of its {len(plan.spans)} chunks, and lacks "
+                f"{first}"
+            )
+        return None
+
+    def read(self, plan: Plan, span: range) -> Any:
+        """One chunk's table or tensors."""
+        seal = self._chunk_seal(plan, span)
+        return seal.read_frame() if plan.kind == "rows" else seal.read_tensors()
+
+    def write(self, plan: Plan, span: range, result: Any) -> None:
+        """Save one chunk."""
+        if plan.kind == "tensors":
+            self._chunk_seal(plan, span).write_tensors(result)
+        else:
+            self._chunk_seal(plan, span).write_frame(self._storable(result))
+
+    def agrees(self, plan: Plan, span: range, result: Any, within: float) -> bool:
+        """Whether a chunk that was computed again gives what is saved."""
+        if plan.kind == "tensors":
+            return agreement.same_tensors(result, self.read(plan, span), within)
+        as_saved = self._storable(result).to_pandas()
+        return agreement.same_frames(as_saved, self.read(plan, span), within)
+
+    def _storable(self, frame: pd.DataFrame) -> pa.Table:
+        if not isinstance(frame, pd.DataFrame):
+            raise CredmechError(f"compute must return a DataFrame, not a {type(frame).__name__}.")
+        try:
+            return pa.Table.from_pandas(frame, preserve_index=False)
+        except (pa.ArrowException, ValueError) as error:
+            raise CredmechError(
+                f"The rows of {self.name!r} cannot be saved; each column needs a name of its own "
+                f"and one plain type: {error}"
+            ) from error
+
+    def _plan_seal(self) -> Seal:
+        asked = files.json_digest([self._manifest.id, "stage", self.name])
+        return Seal(self.plan_path, asked, required=self._manifest.begun_in_version > 1)
+
+    def _chunk_seal(self, plan: Plan, span: range) -> Seal:
+        asked = files.json_digest([self._manifest.id, self.name, plan.id, span.start])
+        return Seal(self.path(plan, span), asked, required=plan.request is not None)
+
+
+class Note:
+    """One note of the run in `run_folder`, whether it is written or not."""
+
+    def __init__(self, run_folder: Path, manifest: Manifest, name: str) -> None:
+        self.name, self.path = name, run_folder / "notes" / f"{_file_name(name)}.json"
+        self.ledger_entry = run_folder / "ledger" / "notes" / _file_name(name)
+        asked = files.json_digest([manifest.id, "note", name])
+        self._seal = Seal(self.path, asked, required=manifest.begun_in_version > 1)
+
+    def lacks(self) -> str | None:
+        """That the note is missing, in words."""
+        return None if self.path.exists() else f"the note {self.name!r} lacks {self.path}"
+
+    def read(self) -> tuple[Any, Request | None]:
+        """The value, and what was asked for it if that is known."""
+        saved = self._seal.read_json()
+        # In version 1 the file is the bare value.
+        if not isinstance(saved, Mapping) or set(saved) != {"value", "request"}:
+            return saved, None
+        return saved["value"], saved["request"] and Request.from_json(saved["request"])
+
+    def write(self, value: Any, request: Request | None) -> None:
+        """Save the note."""
+        self._seal.write_json({"value": value, "request": request and dataclasses.asdict(request)})
+        files.touch(self.ledger_entry)
+
+
+def _file_name(name: str) -> str:
+    if not name or name.startswith("."):
+        raise CredmechError(
+            f"{name!r} cannot name a stage or note: it is empty or starts with '.'."
+        )
+    return quote(name, safe="")
