@@ -3,12 +3,13 @@
 import base64
 import contextlib
 import dataclasses
-import hashlib
 import io
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -22,9 +23,11 @@ from credmech.model.core import Model
 from credmech.positions import At
 from credmech.prompts import Prompt, image_digest, open_image
 from credmech.sources import Source
-from credmech.store import files, processes
+from credmech.store import agreement, files, processes
 from credmech.store.activations import COMMAND, FORMAT_VERSION, ActivationStore
 from credmech.store.activations_shards import SHARD_BYTES, Entry, ShardIndex, ShardWriter
+from credmech.store.keys import ROUNDING, Key
+from credmech.store.manifest import MANIFEST_NAME, Manifest
 from credmech.store.runs import Run, open_run
 from credmech.streaming import Cached, Layers, Sites, iter_cache
 
@@ -32,6 +35,9 @@ from credmech.streaming import Cached, Layers, Sites, iter_cache
 # the stored numbers are the same to the last bit.
 CHUNK = 64
 THUMBNAIL_SIDE = 256
+
+Chunk = tuple[int, list[Prompt]]
+"""The number of its first prompt, and the prompts."""
 
 
 def collect(
@@ -54,15 +60,19 @@ def collect(
     mean what they do in `cache`, but `at` is `"all"` by default. The same call resumes
     a store that was stopped, and only checks one that is finished. Another model, other settings
     or other prompts are refused. Several processes take turns at chunks of 64 prompts.
+
+    Under your own hook or `transform`, then or now, stored rows are computed again and must agree.
     """
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
     names = [each.name for each in model.sites(site, layers)]
     edits = [edits] if isinstance(edits, Edit) else list(edits)
-    prompts: Iterable[Prompt] = data if isinstance(data, Source) else Source(data)
+    source = data if isinstance(data, Source) else Source(data)
+    prompts: Iterable[Prompt] = source
     if any(not isinstance(edit, Edit) or edit.prompts is not None for edit in edits):
         prompts = list(prompts)
         BoundEdits(model, edits, len(prompts))
+    read_once = prompts is source and isinstance(source.data, Iterator)
     chunks = _chunks(prompts)
     first = next(chunks, None)
     if first is None:
@@ -90,57 +100,154 @@ def collect(
         "sites": names,
         "at": repr(at),
         "pool": pool,
-        "edits": [_describe_edit(edit) for edit in edits],
+        "edits": [edit.site.name for edit in edits],
     }
-    with open_run(out, COMMAND, settings) as run:
-        stored = ShardIndex.read(run.folder)
-        _require_same_prompt(run, stored, 0, first[1][0])
-        _require_same_behaviour(run, model, probe, anything_stored=bool(stored.paths))
-        writer, total = ShardWriter(run.folder, shard_bytes), 0
-        finished = run.read_note("prompts") if run.has_note("prompts") else math.inf
-        hidden = None if run.is_main else True
-
-        def counted() -> Iterator[tuple[int, list[Prompt]]]:
-            nonlocal total
-            with tqdm(desc="collecting", unit=" prompts", disable=hidden, leave=False) as progress:
-                for start, chunk in itertools.chain([first], chunks):
-                    if (total := start + len(chunk)) > finished:
-                        raise _other_data(run, "it has fewer prompts")
-                    yield start, chunk
-                    progress.update(len(chunk))
-
-        with processes.apart("collecting") as mine, contextlib.ExitStack() as ending:
-            ending.callback(writer.flush)
-            for start, chunk in mine(counted()):
-                done = [
-                    _require_same_prompt(run, stored, number, prompt)
-                    for number, prompt in enumerate(chunk, start)
-                ]
-                for found in () if all(done) else cached(start, chunk):
-                    if not done[found.index]:
-                        writer.add(_entry(model, start, chunk[found.index], found, pool))
-        if stored.paths and stored.prompt[-1] >= total:
-            raise _other_data(run, f"it has more than {total} prompts")
-        run.note("prompts", lambda: total)
+    with open_run(out, COMMAND, _as_version_1_has_them(settings, Path(out))) as run:
+        filling = _Filling(run, model, Key.of(edits), pool, cached)
+        chunks = itertools.chain([first], chunks)
+        if filling.must_check_first():
+            again, chunks = itertools.tee(chunks) if read_once else (_chunks(prompts), chunks)
+            filling.check(again)
+            del again  # A tee keeps all that one of its readers has not had.
+        filling.fill(chunks, first, probe, shard_bytes)
     return ActivationStore(out)
 
 
-def _chunks(prompts: Iterable[Prompt]) -> Iterator[tuple[int, list[Prompt]]]:
+class _Filling:
+    """One call's work on a store. Nothing is added before what is stored is known to fit."""
+
+    def __init__(
+        self,
+        run: Run,
+        model: Model,
+        edits: Key,
+        pool: str | None,
+        cached: Callable[[int, list[Prompt]], Iterator[Cached]],
+    ) -> None:
+        self.run, self.model, self.edits, self.pool, self.cached = run, model, edits, pool, cached
+        self.opaque = edits.holds_function or bool(model.opaque())
+        self.tolerance = agreement.tolerance(model.dtype.itemsize < 4)
+        self.stored = ShardIndex.read(run.folder)
+        self.note = run.read_note("model") if self.stored.shards and run.has_note("model") else {}
+        # Version 1 did not record what was in force.
+        self.doubtful = self.opaque or self.note.get("opaque", True)
+        if "edits" in self.note and edits.distance(Key(**self.note["edits"])) > ROUNDING:
+            raise CredmechError(f"The store {run.folder} has other edits. Use another folder.")
+        run.share(self.stored.shards, lambda shard: shard.check())
+
+    def must_check_first(self) -> bool:
+        """Whether the rows are in doubt, or there is a gap that other data could slip into."""
+        has_gap = self.stored.first_missing < len(self.stored.prompt)
+        return bool(self.stored.shards) and (self.doubtful or has_gap)
+
+    def check(self, chunks: Iterator[Chunk]) -> None:
+        """Compare every stored prompt with the data, and if in doubt its rows with the model's."""
+        last = self.stored.prompt[-1]
+        reached = self._progress("checking", itertools.takewhile(lambda c: c[0] <= last, chunks))
+        with processes.apart("checking the store") as mine:
+            for start, chunk in mine(reached):
+                if any(self._are_stored(start, chunk)) and self.doubtful:
+                    for found in self.cached(start, chunk):
+                        self._require_same_rows(start + found.index, found, slice(None))
+
+    def fill(self, chunks: Iterator[Chunk], first: Chunk, probe: Cached, shard_bytes: int) -> None:
+        """Store the prompts that are missing."""
+        run, total = self.run, 0
+        finished = run.read_note("prompts") if run.has_note("prompts") else math.inf
+        self._are_stored(*first)
+        # For what nothing shows, such as another version of a library. The last row depends on all.
+        self._require_same_rows(0, probe, slice(-1, None))
+        self._write_note()
+
+        def counted() -> Iterator[Chunk]:
+            nonlocal total
+            for start, chunk in self._progress("collecting", chunks):
+                if (total := start + len(chunk)) > finished:
+                    raise self._other_data("it has fewer prompts")
+                yield start, chunk
+
+        writer = ShardWriter(run.folder, shard_bytes)
+        with processes.apart("collecting") as mine, contextlib.ExitStack() as ending:
+            ending.callback(writer.flush)
+            for start, chunk in mine(counted()):
+                done = self._are_stored(start, chunk)
+                for found in () if all(done) else self.cached(start, chunk):
+                    if not done[found.index]:
+                        writer.add(_entry(self.model, start, chunk[found.index], found, self.pool))
+        if total < finished < math.inf or (self.stored.shards and self.stored.prompt[-1] >= total):
+            raise self._other_data(f"it has more than {total} prompts")
+        run.note("prompts", lambda: total)
+
+    def _write_note(self) -> None:
+        """Record what is in force. `rows` is for an SAE to know its data by, and never changes."""
+        manifest, edits = self.run.manifest, dataclasses.asdict(self.edits)
+        rows = manifest.fingerprint
+        if manifest.begun_in_version > 1:
+            rows = uuid.uuid4().hex if self.opaque else files.json_digest([rows, edits])
+        origin, n_layers = self.model.origin.to_dict(), self.model.n_layers
+        note = {"origin": origin, "n_layers": n_layers, "edits": edits, "rows": rows} | self.note
+        self.run.write_note("model", note | {"opaque": self.opaque})
+
+    def _are_stored(self, start: int, chunk: list[Prompt]) -> list[bool]:
+        """Whether a prompt of each number is stored; an error if it is another one."""
+        places = [self.stored.find(number) for number in range(start, start + len(chunk))]
+        for number, (at, prompt) in enumerate(zip(places, chunk, strict=True), start):
+            if at is not None and self.stored.digest[at] != _digest(prompt):
+                raise self._other_data(f"its prompt {number} is another")
+        return [at is not None for at in places]
+
+    def _require_same_rows(self, number: int, found: Cached, rows: slice) -> None:
+        if (at := self.stored.find(number)) is None:
+            return
+        now = {name: values[rows] for name, values in _pooled(found, self.pool).items()}
+        saved = {name: self.stored.rows(at, name)[rows] for name in now}
+        if not agreement.same_tensors(now, saved, self.tolerance):
+            shard = self.stored.shards[self.stored.shard[at]].path
+            raise CredmechError(
+                f"{shard} holds other activations for prompt {number} than the model gives now: "
+                "the hooks or edits in force differ, or draw random numbers. Use another folder."
+            )
+
+    def _progress(self, title: str, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        hidden = None if self.run.is_main else True
+        with tqdm(desc=title, unit=" prompts", disable=hidden, leave=False) as progress:
+            for start, chunk in chunks:
+                yield start, chunk
+                progress.update(len(chunk))
+
+    def _other_data(self, reason: str) -> CredmechError:
+        folder = self.run.folder
+        return CredmechError(f"The store {folder} is of other data: {reason}. Use another folder.")
+
+
+def _as_version_1_has_them(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A store of version 1 keeps its own words for its edits. Its rows show if they are these."""
+    saved = Manifest.read(folder).settings if (folder / MANIFEST_NAME).is_file() else {}
+    if saved.get("store_version") != 1:
+        return settings
+    same_sites = [edit["site"] for edit in saved.get("edits", [])] == settings["edits"]
+    return settings | {"store_version": 1} | ({"edits": saved.get("edits")} if same_sites else {})
+
+
+def _chunks(prompts: Iterable[Prompt]) -> Iterator[Chunk]:
     stream, start = iter(prompts), 0
     while chunk := list(itertools.islice(stream, CHUNK)):
         yield start, chunk
         start += len(chunk)
 
 
+def _pooled(found: Cached, pool: str | None) -> dict[str, Tensor]:
+    if not pool:
+        return found.values
+    means = (rows.mean(0, keepdim=True, dtype=torch.float64) for rows in found.values.values())
+    return {name: mean.float() for name, mean in zip(found.values, means, strict=True)}
+
+
 def _entry(model: Model, start: int, prompt: Prompt, found: Cached, pool: str | None) -> Entry:
     positions, token_ids = torch.as_tensor(found.positions), torch.as_tensor(found.token_ids)
-    values, tokens = found.values, [] if pool else model.spell(token_ids.tolist())
+    values, tokens = _pooled(found, pool), [] if pool else model.spell_text(token_ids.tolist())
     if pool:
         positions = token_ids = torch.tensor([-1])
-        values = {
-            name: rows.mean(0, keepdim=True, dtype=torch.float64).float()
-            for name, rows in values.items()
-        }
     images, jpeg = prompt.images(), io.BytesIO()
     if images:
         picture = open_image(images[0])
@@ -156,34 +263,6 @@ def _entry(model: Model, start: int, prompt: Prompt, found: Cached, pool: str | 
     # Image tokens come before the text, so prompts with the same images have rows in common.
     group = _number(_describe_images(prompt)) if images else digest
     return Entry(start + found.index, digest, group, record, positions, token_ids, values)
-
-
-def _require_same_prompt(run: Run, stored: ShardIndex, number: int, prompt: Prompt) -> bool:
-    """Whether a prompt of that number is stored; an error if it is another one."""
-    digest = stored.find(number)
-    if digest is not None and digest != _digest(prompt):
-        raise _other_data(run, f"its prompt {number} is another")
-    return digest is not None
-
-
-def _require_same_behaviour(run: Run, model: Model, probe: Cached, anything_stored: bool) -> None:
-    """Catch what no setting shows, the user's own hooks and functions, on the first prompt."""
-    # The last row depends on all that came before it, and is rarely one of the huge ones.
-    now = torch.cat([rows[-1].flatten()[:256] for rows in probe.values.values()]).double()
-    if not anything_stored:
-        note = {"origin": model.origin.to_dict(), "n_layers": model.n_layers, "probe": now}
-        run.write_note("model", note)
-    before = torch.tensor(run.read_note("model")["probe"], dtype=torch.float64)
-    tolerance = 1e-4 if model.dtype.itemsize >= 4 else 3e-2
-    if (now - before).norm() > tolerance * before.norm():
-        raise CredmechError(
-            f"The store {run.folder} holds other activations for the first prompt than the model "
-            "gives now: the hooks or edits in force differ. Choose another folder."
-        )
-
-
-def _other_data(run: Run, reason: str) -> CredmechError:
-    return CredmechError(f"The store {run.folder} is of other data: {reason}. Use another folder.")
 
 
 def _digest(prompt: Prompt) -> int:
@@ -205,17 +284,3 @@ def _describe_images(prompt: Prompt) -> list[str]:
 
 def _number(value: Any) -> int:
     return int(files.json_digest(value)[:15], 16)
-
-
-def _describe_edit(edit: Edit) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return hashlib.sha256(value.float().cpu().numpy().tobytes()).hexdigest()
-        if dataclasses.is_dataclass(value):
-            given = (field.name for field in dataclasses.fields(value) if field.init)
-            return [type(value).__name__, *(plain(getattr(value, name)) for name in given)]
-        return "function" if callable(value) else repr(value)
-
-    ops = [plain(edit.op_at(edit.site, prompt)) for prompt in range(edit.prompts or 1)]
-    where = {"site": edit.site.name, "at": repr(edit.at), "layers": edit.layers}
-    return {**where, "operation": files.json_digest(ops)}

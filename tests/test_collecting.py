@@ -1,3 +1,4 @@
+import contextlib
 import errno
 from pathlib import Path
 
@@ -152,3 +153,66 @@ def test_a_slow_model_does_not_keep_its_rows_until_a_shard_is_full(tmp_path, mon
     monkeypatch.setattr("credmech.store.activations_shards.SHARD_SECONDS", 0)
     cm.collect(tiny(), sentences(3), SITE, out=tmp_path)
     assert len(list((tmp_path / "shards").iterdir())) == 3
+
+
+def on_the_last_prompt(scale):
+    """A hook on one early position of one late prompt, which no other row of the site sees."""
+    ids = torch.tensor(tiny().tokenizer(PROMPTS[-1])["input_ids"])
+    embedded = tiny().hf.transformer.wte(ids).detach()
+    seen = []
+
+    def remember(module, inputs, output):
+        seen[:] = [output.shape[1:] == embedded.shape and torch.equal(output[0], embedded)]
+
+    def change(module, inputs, output):
+        if seen[0]:
+            output[0, 1] *= scale
+
+    hooks = contextlib.ExitStack()
+    if scale:
+        hooks.enter_context(tiny().hf.transformer.wte.register_forward_hook(remember))
+        hooks.enter_context(tiny().hf.transformer.h[1].register_forward_hook(change))
+    return hooks
+
+
+@pytest.mark.parametrize("scales", [(2, 3), (2, None), (None, 2)])
+def test_a_hook_on_one_row_is_caught_before_a_lost_shard_is_filled(tmp_path, scales):
+    for _ in range(2):
+        with on_the_last_prompt(scales[0]):
+            collect(tmp_path, iter(PROMPTS))
+    next(iter(shards(tmp_path))).unlink()
+    before = shards(tmp_path)
+    with on_the_last_prompt(scales[1]), pytest.raises(cm.CredmechError, match="for prompt 21"):
+        collect(tmp_path, iter(PROMPTS))
+    assert shards(tmp_path) == before
+
+
+def test_neither_a_store_nor_its_sae_answers_for_another_transform(tmp_path):
+    def scaled(by):
+        return cm.transform(SITE, lambda h: h * by, at=slice(1, 3))
+
+    options = {"k": 2, "expansion": 1, "steps": 2, "out": tmp_path / "sae"}
+    cm.train_sae(collect(tmp_path / "a", edits=scaled(2)), **options)
+    cm.train_sae(collect(tmp_path / "a", edits=scaled(2)), **options)
+    with pytest.raises(cm.CredmechError, match="hooks or edits in force differ"):
+        collect(tmp_path / "a", edits=scaled(5))
+    with pytest.raises(cm.CredmechError, match="data was"):
+        cm.train_sae(collect(tmp_path / "b", edits=scaled(5)), **options)
+
+
+def test_other_data_does_not_slip_into_the_place_of_a_lost_shard(tmp_path):
+    collect(tmp_path)
+    for path in list(shards(tmp_path))[:-1]:
+        path.unlink()
+    before = shards(tmp_path)
+    with pytest.raises(cm.CredmechError, match="is another"):
+        collect(tmp_path, [f"{text} too" for text in PROMPTS])
+    assert shards(tmp_path) == before
+
+
+def test_a_store_goes_on_with_the_models_folder_spelled_otherwise(tmp_path):
+    def steer(model):
+        return cm.steer(cm.Direction(SITE, torch.ones(model.d_model), model.origin), 2)
+
+    expected, slashed = collect(tmp_path, edits=steer(tiny()))[SITE], cm.load(f"{tiny().name}/")
+    assert torch.equal(collect(tmp_path, model=slashed, edits=steer(slashed))[SITE], expected)

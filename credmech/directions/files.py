@@ -3,51 +3,81 @@
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.store.files import read_tensors, write_tensors
+from credmech.store import seals
+from credmech.store.files import json_digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "credmech.directions"
+_ADVICE = "Restore it from a copy, or delete it and save the directions again."
 
 
 def save_directions(
     directions: Mapping[str, Direction] | Direction, path: str | os.PathLike[str]
 ) -> None:
-    """Write named directions, or one under its site's name, atomically."""
+    """Write named directions, or one under its site's name, atomically.
+
+    It replaces earlier directions at `path`, and no other kind of file.
+    """
     named = {directions.site: directions} if isinstance(directions, Direction) else directions
     if not all(isinstance(k, str) and isinstance(v, Direction) for k, v in named.items()):
         raise CredmechError("save_directions takes a dict from names to Directions.")
+    path = Path(path)
+    if path.is_file() and path.stat().st_size and not _holds_directions(path):
+        raise CredmechError(
+            f"{path} was not written by save_directions, and is left as it is. Choose another "
+            "name, or delete it."
+        )
     entries = [
         {"name": name, "site": d.site, "origin": d.origin.to_dict() if d.origin else None}
         for name, d in named.items()
     ]
     header = json.dumps({"format_version": FORMAT_VERSION, "directions": entries})
     vectors = {str(index): d.vector for index, d in enumerate(named.values())}
-    write_tensors(path, vectors, {_KEY: header})
+    seals.Seal(path, json_digest(header)).write_tensors(vectors, {_KEY: header})
 
 
 def load_directions(path: str | os.PathLike[str]) -> dict[str, Direction]:
     """Read what `save_directions` wrote, in the same order."""
-    vectors = read_tensors(path)
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
+    try:
+        metadata = _metadata(Path(path))
+    except (OSError, SafetensorError) as error:
+        raise CredmechError(f"{path} is missing or damaged: {error}") from error
     if _KEY not in metadata:
         raise CredmechError(f"{path} was not written by save_directions.")
-    header = json.loads(metadata[_KEY])
-    if header["format_version"] > FORMAT_VERSION:
-        raise CredmechError(
-            f"{path} has format version {header['format_version']}; upgrade credmech to read it."
-        )
-    return {
-        entry["name"]: Direction(
-            entry["site"],
-            vectors[str(index)],
-            entry["origin"] and Origin.from_dict(entry["origin"]),
-        )
-        for index, entry in enumerate(header["directions"])
-    }
+    try:
+        header = json.loads(metadata[_KEY])
+        if (version := header["format_version"]) > FORMAT_VERSION:
+            raise CredmechError(
+                f"{path} has format version {version}; upgrade credmech to read it."
+            )
+        seal = seals.Seal(Path(path), json_digest(metadata[_KEY]), version > 1, _ADVICE)
+        vectors = seal.read_tensors()
+        return {
+            entry["name"]: Direction(
+                entry["site"],
+                vectors[str(index)],
+                entry["origin"] and Origin.from_dict(entry["origin"]),
+            )
+            for index, entry in enumerate(header["directions"])
+        }
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise CredmechError(f"{path} is damaged: its header cannot be read. {_ADVICE}") from error
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def _holds_directions(path: Path) -> bool:
+    try:
+        return _KEY in _metadata(path)
+    except (OSError, SafetensorError):
+        return False

@@ -18,16 +18,20 @@ from credmech.positions import At
 from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.report import write_layers_report
 from credmech.sae.rows import as_rows
+from credmech.sae.saving import CONFIG_NAME
 from credmech.sae.settings import Training
 from credmech.sae.stability import feature_stability
 from credmech.sae.survival import evaluate_splice
-from credmech.sae.training import FORMAT_VERSION, train_sae
+from credmech.sae.training import TRAINING_VERSION, train_sae
 from credmech.scoring import score
 from credmech.sources import Source
 from credmech.store import files
 from credmech.store.activations import ActivationStore
 from credmech.store.csv_files import write_csv
+from credmech.store.digests import digest
 from credmech.store.manifest import MANIFEST_NAME
+from credmech.store.outputs import writing_outputs
+from credmech.store.requests import ModelState
 from credmech.store.runs import open_run, read_run
 from credmech.streaming import Layers, Sites
 
@@ -83,9 +87,10 @@ def train_layers(
             )
         score(model, first[0], readout)
 
+    state = ModelState.of(model)
     settings = {
-        "sae_version": FORMAT_VERSION,
-        "model": model.describe(),
+        "sae_version": TRAINING_VERSION,
+        "model": state.description,
         "at": repr(at),
         **{name: value or "default" for name, value in dataclasses.asdict(asked).items()},
         "aux_weight": asked.aux_weight,
@@ -98,12 +103,18 @@ def train_layers(
         prompts = [prompt for number, prompt in enumerate(source) if number in chosen]
 
         options: dict[str, Any] = {"device": device, "checkpoint_every": checkpoint_every}
-        key = files.json_digest([seeds, splice_prompts, repr(readout)])[:12]
-        notes = {name: f"{name}-{key}-{stores[name].fingerprint[:12]}" for name in names}
+
+        def folder(name: str, seed: int) -> Path:
+            return run.folder / name / f"seed-{seed}"
 
         def trained(name: str, seed: int) -> Any:
-            folder = run.folder / name / f"seed-{seed}"
-            return train_sae(stores[name], name, seed=seed, out=folder, **options, **training)
+            where = folder(name, seed)
+            return train_sae(stores[name], name, seed=seed, out=where, **options, **training)
+
+        def note(name: str) -> str:
+            """Other prompts, answers or SAEs are measured anew, under another name."""
+            configs = [folder(name, seed) / CONFIG_NAME for seed in range(seeds)]
+            return f"{name}-{digest([prompts, readout, stores[name], configs])[:24]}"
 
         def measured(name: str) -> list[dict[str, Any]]:
             saes = [trained(name, seed).to(model.device) for seed in range(seeds)]
@@ -115,7 +126,7 @@ def train_layers(
             rows = [
                 _row(trained(name, seed).cfg.metadata) | more
                 for name in names
-                for seed, more in enumerate(run.read_note(notes[name]))
+                for seed, more in enumerate(run.read_note(note(name)))
             ]
             last = trained(names[-1], 0).cfg.metadata.training
             shown = {**settings, **last, "readout": repr(readout)}
@@ -126,7 +137,7 @@ def train_layers(
 
         run.share(itertools.product(names, range(seeds)), lambda job: trained(*job))
         with model.remember():
-            run.share(names, lambda name: run.note(notes[name], partial(measured, name)))
+            run.share(names, lambda n: run.note(note(n), partial(measured, n), depends_on=state))
         run.once(summarize)
         return pd.DataFrame(run.read_note("summary")["saes"])
 
@@ -136,8 +147,9 @@ def write_outputs(folder: files.PathLike) -> None:
     run = read_run(folder)
     summary = run.read_note("summary")
     table = pd.DataFrame(summary["saes"])
-    write_csv(table, run.folder / "saes.csv")
-    write_layers_report(run.folder / "report.html", table, summary["prompts"], summary["settings"])
+    with writing_outputs(run.folder) as drafts:
+        write_csv(table, drafts / "saes.csv")
+        write_layers_report(drafts / "report.html", table, summary["prompts"], summary["settings"])
 
 
 def _stores(

@@ -1,54 +1,128 @@
-"""SAEs on disk, in SAELens's format and through its own API."""
+"""SAEs on disk, in SAELens's format and through its own API.
 
-import shutil
+`cfg.json` gets two more fields, with checksums of the weights and of itself. SAELens passes over
+them as it loads, so an SAE that it saves again has none, and is taken as any other of its own.
+"""
+
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
 from credmech.errors import CredmechError
-from credmech.store import files
+from credmech.store import files, seals
 
 if TYPE_CHECKING:
     from sae_lens import SAE
 
+FORMAT_VERSION = 2
 CONFIG_NAME, WEIGHTS_NAME = "cfg.json", "sae_weights.safetensors"
+_FIELD = "credmech"
+_ADVICE = "Restore it from a copy, or delete the SAE's folder to train it again."
 
 
 def save_sae(sae: "SAE", folder: files.PathLike) -> None:
-    """Save for `load_sae` or `sae_lens.SAE.load_from_disk`. A kill never leaves half an SAE."""
-    folder = Path(folder)
-    staging = folder / ".saving"
-    try:
-        sae.save_model(staging)
-        # A folder holds an SAE when it has a config, so that goes first and comes last.
-        (folder / CONFIG_NAME).unlink(missing_ok=True)
-        for name in (WEIGHTS_NAME, CONFIG_NAME):
-            with files.atomic_path(folder / name) as partial:
-                (staging / name).replace(partial)
-    except (OSError, SafetensorError) as error:
-        raise CredmechError(
-            f"Cannot save the SAE in {folder}: {error}. Finished work is kept; if the disk is "
-            "full, free some space and run again."
-        ) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    """Save for `load_sae` or `sae_lens.SAE.load_from_disk`. A kill never leaves half an SAE.
+
+    It replaces an SAE that credmech saved in `folder`, and no other.
+    """
+    write_sae(sae, Path(folder), None)
 
 
 def load_sae(folder: files.PathLike, device: str = "cpu") -> "SAE":
     """Load an SAE that credmech or SAELens saved."""
-    if not has_sae(folder):
-        raise CredmechError(f"{folder} holds no finished SAE: it has no {CONFIG_NAME}.")
-    from sae_lens import SAE
-
-    try:
-        return SAE.load_from_disk(folder, device=device)
-    except (OSError, SafetensorError, ValueError) as error:
-        raise CredmechError(
-            f"The SAE in {folder} is damaged ({error}). Delete the folder to train it again."
-        ) from error
+    return read_sae(Path(folder), None, device=device)
 
 
 def has_sae(folder: files.PathLike) -> bool:
     """Whether `folder` holds a finished SAE."""
     return (Path(folder) / CONFIG_NAME).is_file()
+
+
+def weights_checksum(folder: Path) -> str:
+    """What work that rests on a saved SAE knows it by. A damaged SAE is an error."""
+    own, weights = _own_field(folder), folder / WEIGHTS_NAME
+    found = seals.file_checksum(weights) if weights.is_file() else None
+    if found is None or (own and found != own["weights"]):
+        raise CredmechError(
+            f"{weights} is missing or damaged, or is not the one that its {CONFIG_NAME} was saved "
+            f"with. {_ADVICE}"
+        )
+    return found
+
+
+def write_sae(sae: "SAE", folder: Path, place: str | None) -> None:
+    """`save_sae` within a run. `place` is a digest that says which of the run's SAEs it is."""
+    if has_sae(folder) and not _is_ours(folder / CONFIG_NAME):
+        raise CredmechError(
+            f"{folder / CONFIG_NAME} was not written by credmech, and is left as it is. Choose "
+            "another folder, or delete it."
+        )
+    try:
+        with files.scratch_folder(folder) as drafts:
+            sae.save_model(drafts)
+            weights = seals.file_checksum(drafts / WEIGHTS_NAME)
+            own = {"format_version": FORMAT_VERSION, "weights": weights, "place": place}
+            config = files.read_json(drafts / CONFIG_NAME) | {_FIELD: own}
+            # A folder holds an SAE when it has a config, so that goes first and comes last.
+            (folder / CONFIG_NAME).unlink(missing_ok=True)
+            files.move(drafts / WEIGHTS_NAME, folder / WEIGHTS_NAME)
+            _config_seal(folder).write_json(config)
+    except (OSError, SafetensorError) as error:
+        raise CredmechError(
+            f"Cannot save the SAE in {folder}: {error}. Finished work is kept; if the disk is "
+            "full, free some space and run again."
+        ) from error
+
+
+def read_sae(
+    folder: Path, place: str | None, *, device: str = "cpu", sealed: bool = False
+) -> "SAE":
+    """`load_sae` for the SAE of a `place`. It must have checksums if `sealed`."""
+    if not has_sae(folder):
+        raise CredmechError(f"{folder} holds no finished SAE: it has no {CONFIG_NAME}.")
+    own = _own_field(folder)
+    if (own and place not in (None, own["place"])) or (sealed and not own):
+        raise CredmechError(
+            f"{folder / CONFIG_NAME} and its {WEIGHTS_NAME} do not belong here: they were saved "
+            f"for other work. {_ADVICE}"
+        )
+    if own:
+        weights_checksum(folder)
+    from sae_lens import SAE
+
+    try:
+        return SAE.load_from_disk(folder, device=device)
+    except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
+        raise CredmechError(
+            f"{folder / WEIGHTS_NAME} or its {CONFIG_NAME} is damaged, or not in SAELens's format "
+            f"({error!r}). {_ADVICE}"
+        ) from error
+
+
+def _config_seal(folder: Path) -> seals.Seal:
+    return seals.Seal(folder / CONFIG_NAME, "an SAE's config", required=False, advice=_ADVICE)
+
+
+def _own_field(folder: Path) -> dict[str, Any] | None:
+    """What credmech added to the config, checked. Version 1 added nothing."""
+    seal = _config_seal(folder)
+    if not isinstance(config := files.read_json(seal.path), dict):
+        raise seal.damaged("it does not describe an SAE")
+    own = config.get(_FIELD)
+    if isinstance(own, dict) and own.get("format_version", 0) > FORMAT_VERSION:
+        raise CredmechError(
+            f"{seal.path} has format version {own['format_version']}; upgrade credmech to read it."
+        )
+    seal.required = own is not None
+    seal.read_json()
+    return own
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        config = json.loads(path.read_bytes())
+        return _FIELD in config or config["metadata"]["credmech_version"] == 1
+    except (ValueError, KeyError, TypeError):
+        return False

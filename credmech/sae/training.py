@@ -1,8 +1,8 @@
 """Train a TopK SAE on a tensor, a cache or a store."""
 
+import contextlib
 import dataclasses
 import math
-import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,18 +18,28 @@ from credmech.sae.coder import Coder
 from credmech.sae.gradients import Weights
 from credmech.sae.quality import measure
 from credmech.sae.rows import Data, Mask, Rows, Spread, as_rows
-from credmech.sae.saving import CONFIG_NAME, has_sae, load_sae, save_sae
+from credmech.sae.saving import (
+    CONFIG_NAME,
+    FORMAT_VERSION,
+    WEIGHTS_NAME,
+    has_sae,
+    read_sae,
+    write_sae,
+)
 from credmech.sae.settings import Training
 from credmech.sae.trainer import Trainer
 from credmech.store import files, processes
-from credmech.store.runs import open_run
+from credmech.store.runs import SavedRun, open_run
+from credmech.store.seals import Seal
 
 if TYPE_CHECKING:
     from sae_lens import SAE
 
-FORMAT_VERSION = 1
+# Of the method: a run cannot go on under another. The files have `FORMAT_VERSION`.
+TRAINING_VERSION = 1
 CHECKPOINT_SECONDS = 120
 _STATE_NAME = "trainer.safetensors"
+_CHECKPOINTS = "checkpoint-" + "[0-9]" * 9
 
 
 def train_sae(
@@ -71,23 +81,23 @@ def train_sae(
     training = asked.fitted(rows.count(~held_out), rows.width)
     where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
-    def train(folder: Path | None) -> "SAE":
+    def train(run: SavedRun | None) -> "SAE":
         # The caller's modes would change the arithmetic, or forbid the one autograd call.
         with torch.inference_mode(False), torch.autocast(where.type, enabled=False):
             job = _Job(rows, held_out, rows.spread(~held_out), training, int(seed))
-            trainer = job.start(where, folder)
-            job.run(trainer, folder, checkpoint_every)
+            trainer = job.start(where, run)
+            job.run(trainer, run, checkpoint_every)
             return job.export(trainer)
 
-    def finish(folder: Path) -> None:
-        if not has_sae(folder):
-            save_sae(train(folder), folder)
-        _remove_checkpoints(folder)
+    def finish(run: SavedRun) -> None:
+        if not has_sae(run.folder):
+            save_in_run(train(run), run, run.folder)
+        _remove_checkpoints(run.folder)
 
     if out is None:
         return train(None)
     settings = {
-        "sae_version": FORMAT_VERSION,
+        "sae_version": TRAINING_VERSION,
         "model": rows.origin and rows.origin.name,
         "site": rows.site,
         "data": files.json_digest([rows.fingerprint(), held_out.nonzero()[0]]),
@@ -95,8 +105,18 @@ def train_sae(
         **dataclasses.asdict(training),
     }
     with open_run(out, "train_sae", settings) as run:
-        run.once(lambda: finish(run.folder))
-    return load_sae(out)
+        run.once(lambda: finish(run))
+    return load_from_run(run, run.folder)
+
+
+def save_in_run(sae: "SAE", run: SavedRun, folder: Path) -> None:
+    """Save an SAE in `folder`, and tie it to that place in the run."""
+    write_sae(sae, folder, _place(run, folder))
+
+
+def load_from_run(run: SavedRun, folder: Path) -> "SAE":
+    """Load what `save_in_run` saved there, and no other SAE."""
+    return read_sae(folder, _place(run, folder), sealed=run.manifest.begun_in_version > 1)
 
 
 @dataclass(frozen=True)
@@ -113,11 +133,11 @@ class _Job:
     def scale(self) -> float:
         return math.sqrt(self.rows.width) / self.spread.radius
 
-    def start(self, device: torch.device, folder: Path | None) -> Trainer:
-        """A trainer at step 0, or at the newest checkpoint in `folder`."""
-        saved = sorted(folder.glob(f"checkpoint-*/{CONFIG_NAME}")) if folder else []
-        if saved:
-            sae = load_sae(saved[-1].parent).requires_grad_(False)
+    def start(self, device: torch.device, run: SavedRun | None) -> Trainer:
+        """A trainer at step 0, or at the run's newest checkpoint."""
+        saved = sorted(filter(has_sae, run.folder.glob(_CHECKPOINTS))) if run else []
+        if run and saved:
+            sae = load_from_run(run, saved[-1]).requires_grad_(False)
             weights = Weights(sae.W_enc.T, sae.W_dec, sae.b_enc, sae.b_dec)
         else:
             weights = self._first_weights()
@@ -127,14 +147,14 @@ class _Job:
             dead_after=self.training.dead_after,
             aux_weight=self.training.aux_weight,
         )
-        if saved:
-            state = files.read_tensors(saved[-1].with_name(_STATE_NAME))
+        if run and saved:
+            state = _state_seal(run, saved[-1]).read_tensors()
             for name, tensor in trainer.state().items():
                 tensor.copy_(state[name])
             trainer.steps = sae.cfg.metadata.step
         return trainer
 
-    def run(self, trainer: Trainer, folder: Path | None, every: int | None) -> None:
+    def run(self, trainer: Trainer, run: SavedRun | None, every: int | None) -> None:
         """Take the steps that are left."""
         training, first, saved_at = self.training, trainer.steps, time.monotonic()
         mean = self.spread.mean.to(trainer.idle.device)
@@ -150,11 +170,11 @@ class _Job:
                 raise CredmechError(f"The loss is {float(loss)} at step {step}. Try a lower lr.")
             late = time.monotonic() - saved_at > CHECKPOINT_SECONDS
             due = trainer.steps % every == 0 if every else late
-            if folder is not None and due and trainer.steps < training.steps:
-                checkpoint = folder / f"checkpoint-{trainer.steps:09d}"
-                files.write_tensors(checkpoint / _STATE_NAME, trainer.state())
-                save_sae(self.export(trainer), checkpoint)
-                _remove_checkpoints(folder, keep=checkpoint)
+            if run is not None and due and trainer.steps < training.steps:
+                checkpoint = run.folder / f"checkpoint-{trainer.steps:09d}"
+                _state_seal(run, checkpoint).write_tensors(trainer.state())
+                save_in_run(self.export(trainer), run, checkpoint)
+                _remove_checkpoints(run.folder, keep=checkpoint)
                 saved_at = time.monotonic()
                 processes.stop_if_another_failed()
 
@@ -211,8 +231,20 @@ class _Job:
         return Weights(W_dec * gain, W_dec, W_dec.new_zeros(d_sae), W_dec.new_zeros(d_in))
 
 
+def _place(run: SavedRun, path: Path) -> str:
+    return files.json_digest([run.manifest.id, path.relative_to(run.folder).parts])
+
+
+def _state_seal(run: SavedRun, checkpoint: Path) -> Seal:
+    path, advice = checkpoint / _STATE_NAME, "Delete its folder, and training begins again."
+    return Seal(path, _place(run, path), run.manifest.begun_in_version > 1, advice)
+
+
 def _remove_checkpoints(folder: Path, keep: Path | None = None) -> None:
-    for checkpoint in list(folder.glob("checkpoint-[0-9]*")):
-        if checkpoint != keep:
-            (checkpoint / CONFIG_NAME).unlink(missing_ok=True)
-            shutil.rmtree(checkpoint)
+    """Only our own files go: a checkpoint's folder stays if the user has put anything in it."""
+    for checkpoint in list(folder.glob(_CHECKPOINTS)):
+        if checkpoint != keep and checkpoint.is_dir():
+            for name in (CONFIG_NAME, WEIGHTS_NAME, _STATE_NAME):
+                (checkpoint / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                checkpoint.rmdir()

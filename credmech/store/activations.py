@@ -21,12 +21,12 @@ from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.sites import Site
 from credmech.store import files
-from credmech.store.activations_shards import ShardIndex, open_shard
+from credmech.store.activations_shards import ShardIndex, shard_path
 from credmech.store.activations_stream import prompt_of, shuffled_batches
 from credmech.store.runs import read_run
 
 COMMAND = "collect"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ROWS_AT_ONCE = 2048
 
 Key = str | Site | tuple[str, int]
@@ -54,26 +54,32 @@ class ActivationStore(Activations):
         run = read_run(folder)
         if run.command != COMMAND:
             raise CredmechError(f"{folder} is a run of {run.command!r}, not an activation store.")
-        if (version := run.settings["store_version"]) != FORMAT_VERSION:
+        if (version := run.settings["store_version"]) > FORMAT_VERSION:
             raise CredmechError(
-                f"{folder} has store version {version}, and this credmech reads {FORMAT_VERSION}."
+                f"{folder} has store version {version}, and this credmech reads up to "
+                f"{FORMAT_VERSION}. Upgrade credmech to use it."
             )
         self.folder = Path(folder).absolute()
         self.settings = run.settings
         self._index = index = ShardIndex.read(self.folder)
-        expected = run.read_note("prompts") if run.has_note("prompts") else -1
-        if not np.array_equal(index.prompt, np.arange(expected)) or not index.paths:
+        total = run.read_note("prompts") if run.has_note("prompts") else None
+        if total is None or not np.array_equal(index.prompt, np.arange(total)):
+            lacks = shard_path(self.folder, index.first_missing)
+            if total is None:
+                lacks = self.folder / "notes" / "prompts.json"
             raise CredmechError(
                 f"The store {folder} is unfinished or has lost a shard: it holds "
-                f"{len(index.prompt)} prompts. Collect again into the same folder to complete it."
+                f"{len(index.prompt)} prompts, and lacks {lacks}. Collect again into the same "
+                "folder to complete it."
             )
         self.starts = np.concatenate([[0], index.length.cumsum()])
         self.groups = index.group
         self.n_prompts, self.n_rows = len(index.prompt), int(self.starts[-1])
-        self.fingerprint = files.json_digest([run.manifest.fingerprint, index.digest])
-        with open_shard(index.paths[0]) as shard:
-            shapes = {name: shard.get_slice(name).get_shape()[1:] for name in run.settings["sites"]}
         model = run.read_note("model")
+        self.fingerprint = files.json_digest(
+            [model.get("rows", run.manifest.fingerprint), index.digest]
+        )
+        shapes = {name: index.shards[0].row_shape(name) for name in run.settings["sites"]}
         super().__init__(shapes, Origin.from_dict(model["origin"]), model["n_layers"])
 
     def __getitem__(self, key: Key) -> Float[Tensor, "row *d"]:
@@ -84,6 +90,10 @@ class ActivationStore(Activations):
 
     def __repr__(self) -> str:
         return f"ActivationStore({self.n_rows} rows of {self.n_prompts} prompts: {self._summary()})"
+
+    def content(self) -> str:
+        """What the store counts as in a digest, so that none of it is read for that."""
+        return self.fingerprint
 
     def read(self, key: Key, rows: ArrayLike) -> Float[Tensor, "row *d"]:
         """Those rows of one site, in float32."""
@@ -120,8 +130,8 @@ class ActivationStore(Activations):
 
     def prompt(self, index: int) -> StoredPrompt:
         """The text, tokens and picture of one prompt."""
-        with open_shard(self._index.paths[self._index.shard[index]]) as shard:
-            records = json.loads(shard.get_tensor("records").numpy().tobytes())
+        shard = self._index.shards[self._index.shard[index]]
+        records = json.loads(shard.read("records").numpy().tobytes())
         record = records[self._index.slot[index]]
         jpeg = record.pop("thumbnail")
         return StoredPrompt(
@@ -146,8 +156,7 @@ class ActivationStore(Activations):
         numbers, firsts = np.unique(shards[order], return_index=True)
         found = torch.empty(len(rows), *shape, dtype=dtype)
         for number, places in zip(numbers, np.split(order, firsts)[1:], strict=True):
-            with open_shard(self._index.paths[number]) as shard:
-                values = shard.get_tensor(name).index_select(0, torch.from_numpy(within[places]))
+            values = self._index.shards[number].read(name, torch.from_numpy(within[places]))
             found.index_copy_(0, torch.from_numpy(places), values.to(dtype))
         return found
 

@@ -1,7 +1,8 @@
 """The files of an activation store: safetensors shards that each hold some whole prompts.
 
 A shard has one `[row, ...]` tensor for each site; `position` and `token_id` for each row; `prompt`,
-`length`, `digest` and `group` for each prompt; and `records`, the prompts as UTF-8 JSON.
+`length`, `digest` and `group` for each prompt; and `records`, the prompts as UTF-8 JSON. Its
+seal has a checksum for each tensor, so that reading one site does not mean reading them all.
 """
 
 import contextlib
@@ -21,11 +22,15 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.store import files
+from credmech.store.manifest import Manifest
+from credmech.store.seals import Seal
 
 SHARD_BYTES = 2**25
 # Few rows from a slow model could take hours to fill a shard, all of which a kill would lose.
 SHARD_SECONDS = 120
 _PER_PROMPT = ["prompt", "length", "digest", "group"]
+_SHARDS = "[0-9]" * 9 + ".safetensors"
+_ADVICE = "Delete it and collect again into the same folder: only its prompts are redone."
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class ShardWriter:
 
     def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
         self._folder, self._shard_bytes = folder, shard_bytes
+        self._manifest = Manifest.read(folder)
         self._entries: list[Entry] = []
         self._bytes = 0
         self._due = time.monotonic() + SHARD_SECONDS
@@ -76,15 +82,61 @@ class ShardWriter:
         }
         for name in entries[0].values:
             tensors[name] = _smallest(torch.cat([entry.values[name] for entry in entries]))
-        path = self._folder / "shards" / f"{entries[0].prompt:09d}.safetensors"
-        files.write_bytes(path, save(tensors))
+        path = shard_path(self._folder, entries[0].prompt)
+        files.write_bytes(path, save(tensors, _seal(path, self._manifest).metadata(tensors)))
+
+
+class Shard:
+    """One file. A tensor is checked when it is first read, and again if the file changes."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self._seal = path, _seal(path, manifest)
+        self._checked: dict[str, tuple[int, ...]] = {}
+
+    def read(self, name: str, rows: Int[Tensor, " n"] | None = None) -> Tensor:
+        """A tensor, or some of its rows. Once it is checked, only those are read from disk."""
+        with self._open() as file:
+            stat = self.path.stat()
+            version = stat.st_ino, stat.st_size, stat.st_ctime_ns
+            if self._checked.get(name) == version:
+                tensor = file.get_tensor(name)
+            else:
+                tensor = self._seal.checked_tensor(file, name)
+                self._checked[name] = version
+            return tensor.clone() if rows is None else tensor.index_select(0, rows)
+
+    def per_prompt(self) -> list[Int[np.ndarray, " prompt"]]:
+        """Each prompt's number, length, digest and group."""
+        with self._open() as file:
+            return [self._seal.checked_tensor(file, name).numpy().copy() for name in _PER_PROMPT]
+
+    def row_shape(self, name: str) -> list[int]:
+        """The shape of one row of a tensor."""
+        with self._open() as file:
+            return file.get_slice(name).get_shape()[1:]
+
+    def check(self) -> None:
+        """Check every tensor."""
+        with self._open() as file:
+            for name in self._seal.tensor_names(file):
+                self._seal.checked_tensor(file, name)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with safe_open(self.path, framework="pt") as file:
+                yield file
+        except (OSError, SafetensorError) as error:
+            raise CredmechError(
+                f"The shard {self.path} is truncated or damaged ({error}). {_ADVICE}"
+            ) from error
 
 
 @dataclass(frozen=True)
 class ShardIndex:
     """Where each stored prompt is, in rising order of `prompt`. It holds nothing per row."""
 
-    paths: list[Path]
+    shards: list[Shard]
     prompt: Int[np.ndarray, " prompt"]
     length: Int[np.ndarray, " prompt"]
     digest: Int[np.ndarray, " prompt"]
@@ -96,33 +148,42 @@ class ShardIndex:
     @classmethod
     def read(cls, folder: Path) -> "ShardIndex":
         """Index the shards of the store in `folder`; a damaged one is an error that names it."""
-        paths = sorted((folder / "shards").glob("[0-9]*.safetensors"))
+        manifest, paths = Manifest.read(folder), (folder / "shards").glob(_SHARDS)
+        shards = [Shard(path, manifest) for path in sorted(paths)]
         tables = [np.zeros((7, 0), dtype=np.int64)]
-        for number, path in enumerate(paths):
-            with open_shard(path) as shard:
-                prompt, length, *keys = (shard.get_tensor(name).numpy() for name in _PER_PROMPT)
-                where = np.full(len(prompt), number), length.cumsum() - length, range(len(prompt))
-                tables.append(np.stack([prompt, length, *keys, *where]))
+        for number, shard in enumerate(shards):
+            prompt, length, *keys = shard.per_prompt()
+            if shard.path != shard_path(folder, prompt[0]):
+                raise CredmechError(f"The shard {shard.path} is damaged or was renamed. {_ADVICE}")
+            where = np.full(len(prompt), number), length.cumsum() - length, range(len(prompt))
+            tables.append(np.stack([prompt, length, *keys, *where]))
         table = np.concatenate(tables, axis=1)
-        return cls(paths, *table[:, table[0].argsort()])
+        return cls(shards, *table[:, table[0].argsort()])
+
+    @property
+    def first_missing(self) -> int:
+        """The lowest number of a prompt that is not stored."""
+        return int(np.setdiff1d(np.arange(len(self.prompt) + 1), self.prompt)[0])
 
     def find(self, prompt: int) -> int | None:
-        """The digest of that prompt, or None if it is not stored."""
-        at = np.searchsorted(self.prompt, prompt)
-        return int(self.digest[at]) if at < len(self.prompt) and self.prompt[at] == prompt else None
+        """Where that prompt is in the index, or None if it is not stored."""
+        at = int(np.searchsorted(self.prompt, prompt))
+        return at if at < len(self.prompt) and self.prompt[at] == prompt else None
+
+    def rows(self, at: int, name: str) -> Tensor:
+        """The rows of the prompt that is `at` that place in the index."""
+        first = int(self.first_row[at])
+        return self.shards[self.shard[at]].read(name, torch.arange(first, first + self.length[at]))
 
 
-@contextlib.contextmanager
-def open_shard(path: Path) -> Iterator[Any]:
-    """Map a shard into memory for a block. Only the rows that are indexed are read from disk."""
-    try:
-        with safe_open(path, framework="pt") as shard:
-            yield shard
-    except (OSError, SafetensorError) as error:
-        raise CredmechError(
-            f"The shard {path} is truncated or damaged ({error}). Delete it and collect again into "
-            "the same folder: only its prompts are redone."
-        ) from error
+def shard_path(folder: Path, first_prompt: int) -> Path:
+    """The file of the shard that begins with that prompt."""
+    return folder / "shards" / f"{first_prompt:09d}.safetensors"
+
+
+def _seal(path: Path, manifest: Manifest) -> Seal:
+    asked = files.json_digest([manifest.id, "shard", path.name])
+    return Seal(path, asked, required=manifest.begun_in_version > 1, advice=_ADVICE)
 
 
 def _smallest(rows: Float[Tensor, "row *d"]) -> Float[Tensor, "row *d"]:

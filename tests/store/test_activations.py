@@ -15,7 +15,7 @@ from credmech.store.runs import open_run
 SITE = "blocks.0.hook_resid_post"
 
 
-def write(folder, prompts, shard_bytes=4000, version=1):
+def write(folder, prompts, shard_bytes=4000, version=2):
     """A store of `(number, rows)` pairs, made with no model."""
     with open_run(folder, COMMAND, {"store_version": version, "sites": [SITE]}) as run:
         writer, count = ShardWriter(folder, shard_bytes), 0
@@ -80,8 +80,8 @@ def test_rows_of_a_16_bit_model_take_half_the_room_and_lose_nothing(tmp_path):
 def test_nan_rows_and_a_newer_format_are_refused(tmp_path):
     with pytest.raises(cm.CredmechError, match=f"Prompt 0 has NaN .* at {SITE}"):
         write(tmp_path / "a", [(0, torch.full((1, 2), torch.nan))])
-    with pytest.raises(cm.CredmechError, match="store version 2"):
-        write(tmp_path / "b", [(0, torch.ones(1, 2))], version=2)
+    with pytest.raises(cm.CredmechError, match="store version 3"):
+        write(tmp_path / "b", [(0, torch.ones(1, 2))], version=3)
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
