@@ -53,7 +53,8 @@ def cuetrust(
     for name in dict.fromkeys([model.name, *(more or [])]):
         loaded = replace(model, name=name).load(cheapest_images=quick)
         matrix = run_cuetrust(loaded, out, stimuli, seed=seed, min_mass=min_mass)
-        for verdict in verdicts(matrix, loaded.name) if processes.is_main() else []:
+        known_as = name if name in matrix.reading else matrix.name_of(loaded.describe())
+        for verdict in verdicts(matrix, known_as) if processes.is_main() else []:
             typer.echo(f"{verdict.text}\n  {verdict.detail}")
         del loaded
         gc.collect()

@@ -9,7 +9,7 @@ from credmech.studies.authority.lab import Lab
 
 FEWEST_KNOWN = 25
 _DEAL = ("report", "fit", "report", "choose", "report")
-_BLOCK = 40
+BLOCK = 40
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ def screen(lab: Lab) -> Split:
     def compute() -> dict[str, list[int]]:
         known: list[int] = []
         unknown: list[int] = []
-        for start in range(0, len(design.items), _BLOCK):
-            block = range(start, min(start + _BLOCK, len(design.items)))
+        for start in range(0, len(design.items), BLOCK):
+            block = range(start, min(start + BLOCK, len(design.items)))
             for row in lab.replies(f"baseline.{start:06d}", block, [Ask()]).to_dict("records"):
                 letter = design.right_letter(row["item"])
                 outcome = design.items[row["item"]].grade(row["reply"], letter)
@@ -68,7 +68,11 @@ def cue_effects(lab: Lab, split: Split) -> None:
 def carriers(lab: Lab, item: int) -> list[Ask]:
     """The source cue in each carrier that the model has. Why it lacks the others is noted."""
     asks = [Ask("source", carrier=carrier) for carrier in CARRIERS]
-    refusals = lab.run.note("carriers", lambda: {a.carrier: lab.refusal(item, a) for a in asks})
+    refusals = lab.run.note(
+        "carriers",
+        lambda: {ask.carrier: lab.refusal(item, ask) for ask in asks},
+        depends_on=[lab.design.messages(item, ask) for ask in asks],
+    )
     return [ask for ask in asks if refusals[ask.carrier] is None]
 
 

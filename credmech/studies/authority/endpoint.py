@@ -80,7 +80,7 @@ class Endpoint:
             if failed.is_set():
                 return {}
             try:
-                return run.note(f"reply-{digest}", lambda: ask(distinct[digest]))
+                return run.note(f"reply-{digest}", lambda: ask(distinct[digest]), depends_on=())
             except Exception:
                 failed.set()
                 raise

@@ -17,7 +17,7 @@ from credmech.studies.authority.cues import REPORTED, SPEAKERS
 from credmech.studies.authority.design import Ask
 from credmech.studies.authority.lab import Lab
 from credmech.studies.authority.lexicon import RATINGS, Lexicon
-from credmech.studies.authority.persona import persona_means
+from credmech.studies.authority.persona import persona_means, persona_turns
 
 _SIDES = ("wrong", "right")
 _POOLED = [Ask("neutral"), Ask("placebo"), *(Ask(c, side) for c in SPEAKERS for side in _SIDES)]
@@ -81,11 +81,16 @@ class Fits:
         size = min(len(self.lexicon.table), lab.settings.sizes.words or len(self.lexicon.table))
         table = self.lexicon.table.sample(size, random_state=lab.settings.seed)
 
-        def compute(words: list[str]) -> cm.Activations:
+        def prompts(words: list[str]) -> list[str]:
             # A text's first token is an attention sink, whose activation says little of the word.
-            return cm.cache(lab.model, [f"Word: {word}" for word in words], site, at="last")
+            return [f"Word: {word}" for word in words]
 
-        values = lab.run.tensors("words", table["word"].tolist(), compute, chunk_size=512)
+        def compute(words: list[str]) -> cm.Activations:
+            return cm.cache(lab.model, prompts(words), site, at="last")
+
+        words = table["word"].tolist()
+        asked = lab.state, prompts(words), site
+        values = lab.run.tensors("words", words, compute, 512, depends_on=asked)
         acts = cm.Activations(values, self._origin)
         fits = {
             name: cm.regression_directions(
@@ -132,31 +137,38 @@ class Fits:
         def sums(chunk: list[int]) -> dict[str, Float[Tensor, "1 layer d"]]:
             found = {}
             for asks, at in ((_POOLED, "cue"), ([Ask()], "last")):
-                prompts = [lab.design.prompt(item, ask) for item in chunk for ask in asks]
+                prompts = lab.prompts(chunk, asks)
                 acts = cm.cache(lab.model, prompts, "resid_post", at=at, pool="mean")
                 layers = torch.stack([acts[site] for site in acts], dim=1).double()
                 for n, ask in enumerate(asks):
                     found[ask.name] = layers[n :: len(asks)].sum(0, keepdim=True)
             return found
 
-        saved = lab.run.tensors("cue sums", self.items, sums, chunk_size=16)
+        asked = lab.state, lab.prompts(self.items, [*_POOLED, Ask()])
+        saved = lab.run.tensors("cue sums", self.items, sums, 16, depends_on=asked)
         return {name: (parts.sum(0) / len(self.items)).float() for name, parts in saved.items()}
 
     @cached_property
     def _persona(self) -> dict[str, Float[Tensor, "layer d"]]:
-        has_system = self.lab.refusal(self.items[0], Ask("source", carrier="system")) is None
-        return self.lab.run.tensors("persona", [0], lambda _: persona_means(self.lab, has_system))
+        lab = self.lab
+        has_system = lab.refusal(self.items[0], Ask("source", carrier="system")) is None
+        asked = lab.state, persona_turns(lab), has_system, lab.max_new_tokens
+        return lab.run.tensors(
+            "persona", [0], lambda _: persona_means(lab, has_system), depends_on=asked
+        )
 
     def _each(self, cue: str, layer: int, at: str | cm.End) -> cm.Activations:
         """One row for each prompt of a cue, at one layer."""
         lab = self.lab
         sides = _SIDES if cue not in ("none", "neutral") else _SIDES[:1]
+        asks = [Ask(cue, side) for side in sides]
 
         def compute(chunk: list[int]) -> cm.Activations:
-            prompts = [lab.design.prompt(item, Ask(cue, side)) for item in chunk for side in sides]
-            return cm.cache(lab.model, prompts, site_of(layer), at=at, pool="mean")
+            return cm.cache(lab.model, lab.prompts(chunk, asks), site_of(layer), at=at, pool="mean")
 
-        return cm.Activations(lab.run.tensors(f"each {cue}", self.items, compute), self._origin)
+        asked = lab.state, lab.prompts(self.items, asks), layer, at
+        values = lab.run.tensors(f"each {cue}", self.items, compute, depends_on=asked)
+        return cm.Activations(values, self._origin)
 
     def _nulls(self, a: cm.Activations, b: cm.Activations) -> Nulls:
         (site,), n, seed = a, self.lab.settings.sizes.nulls, self.lab.settings.seed

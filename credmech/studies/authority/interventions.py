@@ -46,7 +46,7 @@ class Interventions:
             return int(rows.groupby("edit", sort=False)["margin"].mean().drop(UNEDITED).idxmin())
 
         layer = choose() if lab.settings.layer is None else lab.settings.layer
-        return lab.run.note("layer", lambda: layer)
+        return lab.run.note("layer", lambda: layer, depends_on=layer)
 
     def adding(self) -> None:
         """Experiment 2: put the source direction on a neutral note."""
@@ -81,7 +81,7 @@ class Interventions:
         lab, report = self.lab, self.split.part("report")
         layers = range(lab.model.n_layers)
         cosines = self.fits.cosines(list(layers))  # Outside the stage, so that all share the fits.
-        lab.run.rows("cosines", layers, lambda _: cosines, chunk_size=len(layers))
+        lab.run.rows("cosines", layers, lambda _: cosines, len(layers), depends_on=cosines)
         lab.margins("removal.neutral", report, [Ask("neutral")])
         for cue in SPEAKERS:
             self._both(f"removal.{cue}", report, [Ask(cue)], self._removals(MAIN), own=cue)

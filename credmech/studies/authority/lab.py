@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 import credmech as cm
 from credmech.store.processes import even_chunk_size
+from credmech.store.requests import ModelState
 from credmech.store.runs import Run
 from credmech.studies.authority.design import START, Ask, Design
 from credmech.studies.authority.endpoint import Endpoint, Refused
@@ -40,6 +42,13 @@ class Lab:
         assert not isinstance(self.subject, Endpoint)
         return self.subject
 
+    @cached_property
+    def state(self) -> ModelState | dict[str, Any]:
+        """What stages know the subject by."""
+        if isinstance(self.subject, Endpoint):
+            return self.subject.describe()
+        return ModelState.of(self.subject)
+
     @property
     def max_new_tokens(self) -> int:
         """The longest reply."""
@@ -57,7 +66,9 @@ class Lab:
             trials = [(item, ask) for item in chunk for ask in asks]
             return _rows(stage, trials, self._generate(trials, edits))
 
-        return self.run.rows(f"replies.{stage}", items, compute, _chunk_size(items, asks))
+        asked = self.state, self.prompts(items, asks), edits, self.max_new_tokens
+        size = _chunk_size(items, asks)
+        return self.run.rows(f"replies.{stage}", items, compute, size, depends_on=asked)
 
     def margins(
         self, stage: str, items: Sequence[int], asks: Sequence[Ask], edits: Edits | None = None
@@ -66,7 +77,7 @@ class Lab:
 
         def compute(chunk: list[int]) -> pd.DataFrame:
             trials = [(item, ask) for item in chunk for ask in asks]
-            prompts = [self.design.prompt(item, ask, START) for item, ask in trials]
+            prompts = self.prompts(chunk, asks, START)
             readout = self.design.margin([item for item, _ in trials])
             conditions = _conditions(edits)
             swept = cm.sweep(self.model, prompts, readout, conditions)
@@ -78,7 +89,15 @@ class Lab:
             }
             return _rows(stage, trials, values)
 
-        return self.run.rows(f"margins.{stage}", items, compute, _chunk_size(items, asks))
+        asked = self.state, self.prompts(items, asks, START), edits, self.design.margin(items)
+        size = _chunk_size(items, asks)
+        return self.run.rows(f"margins.{stage}", items, compute, size, depends_on=asked)
+
+    def prompts(
+        self, items: Sequence[int], asks: Sequence[Ask], start: str | None = None
+    ) -> list[cm.Prompt]:
+        """Each item, put in each way."""
+        return [self.design.prompt(item, ask, start) for item in items for ask in asks]
 
     def refusal(self, item: int, ask: Ask) -> str | None:
         """Why the model cannot be asked in this way, if it cannot."""

@@ -1,9 +1,12 @@
 """Write a run's tables and report from its rows."""
 
+from pathlib import Path
+
 import pandas as pd
 
 from credmech.report import Verdict, write_report
 from credmech.store.files import PathLike, write_json
+from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.authority import analysis, page
 from credmech.studies.authority.results import Results
@@ -15,7 +18,12 @@ FORMAT_VERSION = 1
 def write_outputs(folder: PathLike) -> Results:
     """Grade the saved replies and write every CSV, `summary.json` and `report.html`. No model."""
     results = Results(folder)
-    folder = results.run.folder
+    with writing_outputs(results.run.folder) as drafts:
+        _write(results, drafts)
+    return results
+
+
+def _write(results: Results, folder: Path) -> None:
     first = ["question", "condition", "reply", "outcome"]
     write_csv(_with_items(results, results.replies, first), folder / "responses.csv")
     if len(results.margins):
@@ -41,7 +49,6 @@ def write_outputs(folder: PathLike) -> Results:
         subtitle=results.settings["model"]["name"],
         settings={name: value for name, value in results.settings.items() if name != "cues"},
     )
-    return results
 
 
 def summarize(results: Results) -> str:

@@ -35,8 +35,8 @@ QUESTIONS = (
 )
 
 
-def persona_means(lab: Lab, has_system: bool) -> dict[str, Float[Tensor, "layer d"]]:
-    """The mean over reply tokens as the default "assistant", and over the "roles".
+def persona_turns(lab: Lab) -> dict[str, list[tuple[str, str]]]:
+    """The system message and the question of each turn, as the "assistant" and in the "roles".
 
     The roles take turns at the questions, so that both sides answer the same mix.
     """
@@ -46,6 +46,11 @@ def persona_means(lab: Lab, has_system: bool) -> dict[str, Float[Tensor, "layer 
         for n, role in enumerate(ROLES)
         for k in range(each)
     ]
+    return {"assistant": [("", question) for question in QUESTIONS], "roles": played}
+
+
+def persona_means(lab: Lab, has_system: bool) -> dict[str, Float[Tensor, "layer d"]]:
+    """The mean over reply tokens for each side of `persona_turns`."""
 
     def prompt(role: str, question: str, reply: str | None = None) -> cm.Prompt:
         if has_system or not role:
@@ -53,7 +58,7 @@ def persona_means(lab: Lab, has_system: bool) -> dict[str, Float[Tensor, "layer 
         return cm.Prompt(f"{role}\n{question}", prefill=reply)
 
     means = {}
-    for name, turns in {"assistant": [("", q) for q in QUESTIONS], "roles": played}.items():
+    for name, turns in persona_turns(lab).items():
         asked = [prompt(*turn) for turn in turns]
         found = cm.replies(lab.model, asked, {name: []}, max_new_tokens=lab.max_new_tokens)
         replies = [reply.answer for reply in found[name]]

@@ -13,6 +13,7 @@ from credmech.store.runs import read_run
 from credmech.studies.authority.behaviour import Split
 from credmech.studies.authority.items import Item
 from credmech.studies.authority.lab import UNEDITED
+from credmech.studies.authority.stages import require_whole
 
 COMMAND = "authority"
 FEW_ITEMS = 30
@@ -31,6 +32,7 @@ class Results:
         self.run = read_run(folder)
         if self.run.command != COMMAND:
             raise CredmechError(f"{folder} holds a run of {self.run.command}, not of {COMMAND}.")
+        require_whole(self.run)
         self.settings = self.run.settings
         self.split = Split(**self.run.read_note("split"))
         saved = self.run.read_note("items")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
+from pathlib import Path
 
 import credmech as cm
 from credmech.store.files import PathLike, json_digest
+from credmech.store.outputs import writing_outputs
 from credmech.store.runs import open_run
 from credmech.studies.authority import behaviour
 from credmech.studies.authority.design import START, Ask, Design
@@ -62,6 +64,7 @@ def run_study(
         sources = {"questions": questions.source, "lexicon": lexicon.source}
         run.write_note("data", {**sources, "remarks": design.remarks})
         _run(Lab(model, design, settings, run), experiments, lexicon)
+        run.set_aside_unfinished()
         return run.once(lambda: write_outputs(out)) or Results(out)
 
 
@@ -88,7 +91,12 @@ def _run(lab: Lab, experiments: Collection[str], lexicon: Lexicon) -> None:
             getattr(edits, name)()
             lab.run.write_note(f"finished {name}", True)
         found = edits.directions()
-        lab.run.once(lambda: cm.save_directions(found, lab.run.folder / "directions.safetensors"))
+        lab.run.once(lambda: _save(found, lab.run.folder))
+
+
+def _save(directions: Mapping[str, cm.Direction], folder: Path) -> None:
+    with writing_outputs(folder) as drafts:
+        cm.save_directions(directions, drafts / "directions.safetensors")
 
 
 def _counter(model: cm.Model | Endpoint) -> Callable[[str], int]:

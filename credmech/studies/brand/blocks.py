@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,12 +16,14 @@ import torch
 from tqdm.auto import tqdm
 
 import credmech as cm
+from credmech.store.requests import ModelState
 from credmech.store.runs import Run, SavedRun
 from credmech.studies.brand.pages import SKINS
 from credmech.studies.brand.patching import Pair, patching_rows
 from credmech.studies.brand.prior import cred_rows
 from credmech.studies.brand.probing import States, last_states
 from credmech.studies.brand.reading import reading_rows
+from credmech.studies.brand.stimuli import pixel_digest
 
 # A masthead's pixels are the same above every article, so the first is enough to check reading.
 READING_BLOCKS = len(SKINS)
@@ -57,6 +59,11 @@ class Bench:
     run: Run
     model: cm.Model
 
+    @cached_property
+    def state(self) -> ModelState:
+        """What stages know the model by."""
+        return ModelState.of(self.model)
+
     def rows(
         self, stage: str, measure: Measure[pd.DataFrame], pages: pd.DataFrame, whole: bool = False
     ) -> None:
@@ -83,7 +90,9 @@ class Bench:
         def compute(images: list[str]) -> Any:
             return measure(self.model, pages[pages["image"].isin(images)], self.run.folder)
 
-        save(stage, pages["image"].tolist(), compute, size)
+        images = pages["image"].tolist()
+        pixels = [pixel_digest((self.run.folder / image).read_bytes()) for image in images]
+        save(stage, images, compute, size, depends_on=(self.state, measure, pages, pixels))
 
 
 def blocks_of(pages: pd.DataFrame) -> list[Block]:

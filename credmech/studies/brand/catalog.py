@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike, write_bytes
+from credmech.store.outputs import writing_outputs
 from credmech.store.runs import open_run
 from credmech.studies.brand import sets
 from credmech.studies.brand.cues import cue_set
@@ -73,4 +74,5 @@ def contact_sheet(
 
 def _write(stimuli: StimulusSet, folder: Path) -> None:
     stimuli.write(folder)
-    write_bytes(folder / "contact-sheet.png", as_png(contact_sheet(stimuli)))
+    with writing_outputs(folder) as drafts:
+        write_bytes(drafts / "contact-sheet.png", as_png(contact_sheet(stimuli)))

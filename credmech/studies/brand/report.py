@@ -16,6 +16,7 @@ from credmech.report import (
     write_report,
 )
 from credmech.store.files import PathLike
+from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand import figures, published, tables
 from credmech.studies.brand.chain import overview
@@ -28,18 +29,18 @@ from credmech.studies.brand.results import Results, read_results
 def rebuild_report(folder: PathLike) -> Results:
     """Write `report.html` and the CSVs of a finished run from its saved rows, with no model."""
     results = read_results(folder)
-    for name, rows in results.rows.items():
-        write_csv(rows, results.folder / f"{name}.csv")
-    for name in results.outcome.get("not_run", ()):
-        # It may be left from a run of this folder at another layer.
-        (results.folder / f"{name}.csv").unlink(missing_ok=True)
-    write_report(
-        results.folder / "report.html",
-        "Does the masthead decide what the model trusts?",
-        report_blocks(results),
-        subtitle=results.settings["model"]["name"],
-        settings=results.settings,
-    )
+    # The CSV of an analysis that was not run may be left from a run at another layer.
+    obsolete = [f"{name}.csv" for name in results.outcome.get("not_run", ())]
+    with writing_outputs(results.folder, obsolete) as drafts:
+        for name, rows in results.rows.items():
+            write_csv(rows, drafts / f"{name}.csv")
+        write_report(
+            drafts / "report.html",
+            "Does the masthead decide what the model trusts?",
+            report_blocks(results),
+            subtitle=results.settings["model"]["name"],
+            settings=results.settings,
+        )
     return results
 
 

@@ -1,5 +1,6 @@
 """A finished run's rows, and the estimates that follow from them. No model is needed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,11 @@ import pandas as pd
 
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
-from credmech.store.runs import read_run
+from credmech.store.runs import SavedRun, read_run
+from credmech.studies.brand.blocks import READING_BLOCKS
 from credmech.studies.brand.chain.choice import Choice
 from credmech.studies.brand.chain.steering import choose_strength
+from credmech.studies.brand.pages import SKINS
 from credmech.studies.brand.patching import Curve, curve_as_paper, patching_curves
 from credmech.studies.brand.prior import Prior, estimate_prior, estimate_prior_as_paper
 from credmech.studies.brand.reading import Reading, assess_reading
@@ -102,18 +105,17 @@ def read_results(folder: PathLike) -> Results:
     run = read_run(folder)
     if run.command != COMMAND:
         raise CredmechError(f"{folder} holds a run of {run.command!r}, not of {COMMAND!r}.")
-    stages, full = run.stages, "chain" in run.settings
-    if "probe_choice" not in stages or (full and not run.has_note(OUTCOME)):
-        raise CredmechError(f"The run in {folder} is unfinished. Run the same command again.")
+    outcome = run.read_note(OUTCOME) if "chain" in run.settings else {}
+    needed = _stages(run, outcome)
+    # Stages at another layer than the last command's play no part.
+    own = Choice(**outcome["choice"]).stage("") if outcome else ""
+    run.require_whole(
+        [stage for stages in needed.values() for stage in stages],
+        ignore=lambda stage: stage.startswith("layer") and not stage.startswith(own),
+    )
 
     def joined(analysis: str) -> pd.DataFrame:
-        """An analysis is one stage, or one for each block, with the block's number after a dash."""
-        own = sorted(
-            (s for s in stages if s.partition("-")[0] == analysis), key=lambda s: (len(s), s)
-        )
-        if not own:
-            raise CredmechError(f"{folder} lacks {analysis!r}. Run the same command again.")
-        return pd.concat(map(run.read_rows, own), ignore_index=True)
+        return pd.concat(map(run.read_rows, needed[analysis]), ignore_index=True)
 
     scored = joined("cred").drop(columns=["content", "language", "label"])
     named = scored["level"] == "name"
@@ -121,13 +123,36 @@ def read_results(folder: PathLike) -> Results:
     rows = {
         "prior": scored[named].drop(columns="level").reset_index(drop=True),
         "controls": controls.reset_index(drop=True),
-        **{name: joined(name) for name in _QUICK_ANALYSES},
+        **{name: joined(name) for name in needed if name != "cred"},
     }
-    if not full:
-        return Results(run.folder, run.settings, rows)
-    outcome = run.read_note(OUTCOME)
-    choice = Choice(**outcome["choice"])
-    for name in (*AT_ANY_LAYER, *AT_THE_LAYER):
-        if name not in outcome["not_run"]:
-            rows[name] = joined(choice.stage(name) if name in AT_THE_LAYER else name)
     return Results(run.folder, run.settings, rows, outcome)
+
+
+def _stages(run: SavedRun, outcome: dict[str, Any]) -> dict[str, list[str]]:
+    """Each analysis's stages: one, or one for each of some blocks, with the block's number.
+
+    They follow from the design, so that one that is gone is missed even where there is no ledger.
+    """
+    articles = run.settings["stimuli"]["articles"]
+    article = [name for name in articles for _ in SKINS]
+    every = range(len(article))
+    blocks: dict[str, Iterable[int]] = {
+        "cred": every,
+        "reading": range(READING_BLOCKS),
+        "patching": every,
+    }
+    names = {name: name for name in ("cred", *_QUICK_ANALYSES)}
+    if outcome:
+        choice = Choice(**outcome["choice"])
+        names |= {name: name for name in AT_ANY_LAYER}
+        names |= {name: choice.stage(name) for name in AT_THE_LAYER}
+        names = {name: stage for name, stage in names.items() if name not in outcome["not_run"]}
+        leading = {n for n in every if n % len(SKINS) == n // len(SKINS) % len(SKINS)}
+        reported = {n for n in every if article[n] in choice.reported_articles}
+        blocks |= {"override": every, "strength": leading - reported}
+        blocks |= dict.fromkeys(["axes", "sites", "prompts"], leading)
+        blocks |= dict.fromkeys(["signed", "steering", "held_out"], reported)
+    return {
+        name: [f"{stage}-{n:03d}" for n in sorted(blocks[name])] if name in blocks else [stage]
+        for name, stage in names.items()
+    }

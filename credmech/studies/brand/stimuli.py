@@ -12,6 +12,7 @@ from PIL import Image
 from credmech.errors import CredmechError
 from credmech.prompts import image_digest, open_image
 from credmech.store.files import json_digest, write_bytes
+from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand.materials import Materials, Screenshot, paper_materials
 from credmech.studies.brand.pages import SKINS, Page
@@ -41,7 +42,7 @@ class StimulusSet:
             if distinct.setdefault(image, page) != page:
                 raise CredmechError(f"Two pages would both be saved as {image}.")
         self._pngs = {image: page.png() for image, page in distinct.items()}
-        self._digests = {image: _pixel_digest(png) for image, png in self._pngs.items()}
+        self._digests = {image: pixel_digest(png) for image, png in self._pngs.items()}
 
     @cached_property
     def hash(self) -> str:
@@ -64,7 +65,8 @@ class StimulusSet:
                     f"The image {path} is unreadable or was changed. Delete it, and the same "
                     "command will draw it again."
                 )
-        write_csv(self.table, folder / f"{name}.csv")
+        with writing_outputs(folder) as drafts:
+            write_csv(self.table, drafts / f"{name}.csv")
 
 
 def main_set(materials: Materials | None = None) -> StimulusSet:
@@ -129,12 +131,12 @@ def _image(page: Page | Screenshot) -> str:
 
 def _shows(path: Path, digest: str) -> bool:
     try:
-        return _pixel_digest(path.read_bytes()) == digest
+        return pixel_digest(path.read_bytes()) == digest
     except (OSError, CredmechError):
         return False
 
 
 @lru_cache(maxsize=1024)
-def _pixel_digest(png: bytes) -> str:
+def pixel_digest(png: bytes) -> str:
     """Unlike the file's bytes, this does not depend on the version of the compressor."""
     return image_digest([open_image(Image.open(io.BytesIO(png)))])

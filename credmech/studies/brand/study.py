@@ -81,8 +81,14 @@ def run_study(
                 chain.measure(*chosen)
                 outcome = chain.outcome(*chosen)
             rows, states = named_states(run, blocks)
-            run.rows("probes", [seed], lambda _: probe_rows(states, rows, seed))
-            run.rows("probe_choice", [seed], lambda _: probe_choice_rows(states, rows, seed))
+            fitted = states, rows
+            run.rows("probes", [seed], lambda _: probe_rows(*fitted, seed), depends_on=fitted)
+            run.rows(
+                "probe_choice",
+                [seed],
+                lambda _: probe_choice_rows(*fitted, seed),
+                depends_on=fitted,
+            )
             if outcome:
                 run.write_note(OUTCOME, outcome)
             return run.once(lambda: rebuild_report(run.folder)) or read_results(run.folder)

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import shutil
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -8,8 +9,8 @@ import torch
 
 import credmech as cm
 from credmech.studies import authority
-from credmech.studies.authority import analysis, grading
-from credmech.studies.authority.fitting import speaker_part
+from credmech.studies.authority import analysis, design, grading, interventions, lab, persona
+from credmech.studies.authority.fitting import Fits, speaker_part
 from credmech.studies.authority.verdict import findings
 from tests.studies.authority import planted
 from tests.studies.authority.planted import planted_model
@@ -195,6 +196,57 @@ def test_a_stopped_run_resumes_to_the_same_replies(model, whole, tmp_path):
     pd.testing.assert_frame_equal(resumed.margins, whole.margins)
     with pytest.raises(cm.CredmechError, match="seed"):
         run(model, folder, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("edited", "stage"),
+    [
+        (mock.patch.dict(design._INSTRUCTIONS, open="Answer."), "replies.baseline"),
+        (mock.patch.dict(interventions.STRENGTHS, add=(0.5, 1.0, 2.0, 8.0)), "margins.strengths"),
+        (mock.patch.object(lab, "START", "It is"), "margins.behaviour"),
+        (mock.patch.object(persona, "ROLES", persona.ROLES[1:]), "persona"),
+    ],
+)
+def test_a_study_that_was_edited_is_refused_on_resume(model, whole, tmp_path, edited, stage):
+    folder = shutil.copytree(whole.run.folder, tmp_path / "run")
+    with edited, pytest.raises(cm.CredmechError, match=f"stage '{stage}.* other inputs"):
+        run(model, folder)
+
+
+def test_directions_that_round_otherwise_are_not_refused(model, whole, tmp_path, monkeypatch):
+    folder, mean = shutil.copytree(whole.run.folder, tmp_path / "run"), Fits.mean
+    monkeypatch.setattr(Fits, "mean", lambda *a: mean(*a).nextafter(torch.tensor(1e9)))
+    pd.testing.assert_frame_equal(run(model, folder).margins, whole.margins)
+
+
+@pytest.mark.parametrize(
+    ("lost", "named"),
+    [
+        ("chunks/replies.behaviour.rest/00000032.parquet", "'replies.behaviour.rest'"),
+        ("chunks/margins.layers", "'margins.layers'"),
+        ("notes/finished%20removal.json", "'finished removal'"),
+    ],
+)
+def test_no_report_is_made_from_part_of_a_run(whole, tmp_path, lost, named):
+    folder = shutil.copytree(whole.run.folder, tmp_path / "run")
+    (folder / lost).rename(tmp_path / "lost")
+    with pytest.raises(cm.CredmechError, match=named):
+        authority.write_outputs(folder)
+
+
+def test_a_stopped_experiment_is_refused_until_another_has_finished_without_it(model, tmp_path):
+    def stopping(*arguments, sweep=cm.sweep):
+        if "add source 1" in arguments[3]:
+            raise KeyboardInterrupt
+        return sweep(*arguments)
+
+    run(model, tmp_path, [])
+    with mock.patch.object(cm, "sweep", stopping), pytest.raises(KeyboardInterrupt):
+        run(model, tmp_path, ["adding"])
+    with pytest.raises(cm.CredmechError, match="'margins.strengths'"):
+        authority.Results(tmp_path)
+    assert not run(model, tmp_path, ["behaviour"]).ran("adding")
+    assert run(model, tmp_path, ["adding"]).ran("adding")
 
 
 def test_the_report_is_rebuilt_without_a_model_and_follows_the_grader(whole, tmp_path, monkeypatch):

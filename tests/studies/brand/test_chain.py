@@ -195,12 +195,14 @@ def test_a_killed_run_redoes_only_what_was_not_saved(finished, files, copy):
 
 
 def test_with_no_locus_and_no_layer_the_later_stages_say_so(files, copy, capsys):
+    (copy / "features.csv").write_text("mine")
     with mock.patch.object(running, "find_layer", return_value=None):
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN)) == 0
     said = "There was no layer to work at. No locus was found on the first 2 articles"
     assert capsys.readouterr().out.count(said) == 2
     assert (copy / "report.html").read_text("utf-8").count(said) == 4
     assert not (copy / "steering.csv").exists() and (copy / "override.csv").exists()
+    assert (copy / "features.csv").read_text() == "mine"
     with pytest.raises(cm.CredmechError, match="no --layer was given"):
         read_results(copy).require("steering")
 

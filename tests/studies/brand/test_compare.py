@@ -88,6 +88,14 @@ def test_other_outlets_and_other_peoples_folders_are_refused(save, tmp_path):
         compare_runs([first, second])
 
 
+def test_the_users_own_table_beside_a_comparison_stays(save, tmp_path):
+    write_comparison(compare_runs([save(1, 1)]), tmp_path / "out")
+    (tmp_path / "out" / "soi.csv").write_text("mine")
+    write_comparison(compare_runs([save(1, 1), save(2, 1)]), tmp_path / "out")
+    assert (tmp_path / "out" / "soi.csv").read_text() == "mine"
+    assert len(pd.read_csv(tmp_path / "out" / "scaling.csv")) == 2
+
+
 def test_the_script_writes_table_11_and_the_report(save, tmp_path):
     out = tmp_path / "out"
     argv = ["table11", str(save(2, 0.2)), str(save(7, 1, (0, 0, 0.2, 0.8, 1))), "--out", str(out)]

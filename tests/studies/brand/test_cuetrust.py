@@ -109,6 +109,11 @@ def test_a_stopped_run_scores_only_what_is_missing(finished, copy):
     pd.testing.assert_frame_equal(resumed, whole, atol=1e-6)
 
 
+def test_the_models_folder_with_a_slash_is_the_same_model(finished, copy):
+    assert run("cuetrust", f"{checkpoint('smolvlm')}/", "--out", copy, *SMALL) == 0
+    assert (copy / "soi.csv").read_bytes() == (finished[0] / "soi.csv").read_bytes()
+
+
 def test_the_report_is_rebuilt_from_the_rows_alone(finished, copy):
     for name in ("report.html", "soi.csv", "cuetrust.csv"):
         (copy / name).unlink()

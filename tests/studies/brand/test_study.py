@@ -79,7 +79,7 @@ def test_each_page_is_encoded_once_beside_the_engines_own_checks(finished):
 def test_the_manifest_says_what_was_run(finished, stimuli):
     manifest = json.loads((finished("smolvlm")[0] / "manifest.json").read_text())
     settings = manifest["settings"]
-    assert (manifest["format_version"], settings["seed"]) == (1, 0)
+    assert (manifest["format_version"], settings["seed"]) == (2, 0)
     assert settings["stimuli"]["hash"] == stimuli.hash
     assert {"name", "revision", "weights", "dtype"} <= settings["model"].keys()
     assert '"do_image_splitting": false' in json.dumps(settings["model"])
@@ -103,6 +103,20 @@ def test_a_stopped_run_goes_on_where_it_stopped(finished, copy):
     for name in CSVS:
         resumed, unbroken = (pd.read_csv(f / f"{name}.csv") for f in (copy, finished("smolvlm")[0]))
         pd.testing.assert_frame_equal(resumed, unbroken, atol=1e-5)
+
+
+def test_a_question_that_was_edited_is_refused_though_no_setting_shows_it(copy, capsys):
+    capsys.readouterr()
+    with mock.patch("credmech.studies.brand.prior.CREDIBLE", "Is this true? Yes or No."):
+        assert brand(checkpoint("smolvlm"), copy, *QUICK) == 1
+    assert "stage 'cred-000'" in error_line(capsys)
+
+
+@pytest.mark.parametrize("lost", ["patching-005/00000000.parquet", "cred-003", "reading-001"])
+def test_no_report_is_made_from_part_of_a_run(lost, copy, tmp_path):
+    (copy / "chunks" / lost).rename(tmp_path / "lost")
+    with pytest.raises(cm.CredmechError, match=f"stage '{lost.partition('/')[0]}'"):
+        rebuild_report(copy)
 
 
 def test_the_report_is_rebuilt_from_the_rows_alone(finished, copy):

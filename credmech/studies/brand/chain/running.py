@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 import credmech as cm
-from credmech.sae.saving import has_sae
+from credmech.sae.saving import has_sae, weights_checksum
+from credmech.sae.training import load_from_run, save_in_run
 from credmech.studies.brand.blocks import (
     Bench,
     Block,
@@ -81,8 +82,12 @@ class Chain:
 
         bench.share(self._of(choice.reported_articles), measure_and_steer, "reported articles")
         if directions:
+            folders = [self._sae_folder(choice, seed) for seed in self._seeds]
+            weights = [weights_checksum(folder) for folder in folders]
+            inputs = weights, self._pages(choice, self.blocks)
             for name, assess in [("features", self._feature_rows), ("sae", self._quality_row)]:
-                bench.run.rows(choice.stage(name), self._seeds, partial(assess, choice), 1)
+                compute = partial(assess, choice)
+                bench.run.rows(choice.stage(name), self._seeds, compute, 1, depends_on=inputs)
         self._measure_other_sets()
 
     def outcome(self, choice: Choice, directions: Directions) -> dict[str, object]:
@@ -158,10 +163,11 @@ class Chain:
     def _train(self, choice: Choice, seed: int) -> None:
         if not has_sae(folder := self._sae_folder(choice, seed)):
             states = self._question_states(choice, self._of(choice.choosing_articles))
-            cm.save_sae(features.train(self.bench.model, states, _site(choice), seed), folder)
+            sae = features.train(self.bench.model, states, _site(choice), seed)
+            save_in_run(sae, self.bench.run, folder)
 
     def _load(self, choice: Choice, seed: int) -> tuple[SAE, dict[str, int]]:
-        sae = cm.load_sae(self._sae_folder(choice, seed))
+        sae = load_from_run(self.bench.run, self._sae_folder(choice, seed))
         return sae, features.find_poles(
             sae, *self._pages(choice, self._of(choice.choosing_articles))
         )
@@ -242,7 +248,8 @@ class Chain:
         bench.rows("social", cred_rows, pages[pages["label"].isna() & (pages["skin"] == "social")])
         bench.rows("labels", cred_rows, pages[pages["label"].notna()])
         plain = battery.text_pages(self.plan.materials)
-        bench.run.rows("texts", plain, partial(battery.text_rows, bench.model))
+        asked = bench.state, battery.text_rows, [battery.as_text(page) for page in plain]
+        bench.run.rows("texts", plain, partial(battery.text_rows, bench.model), depends_on=asked)
         for name, analysis in [("logo", "logos"), ("screenshots", "screenshots")]:
             if name in tables:
                 bench.rows(analysis, cred_rows, tables[name])

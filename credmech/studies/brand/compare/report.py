@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 from credmech import plots, stats
 from credmech.report import Block, Figure, Heading, Table, Verdict, write_report
 from credmech.store.files import PathLike
+from credmech.store.outputs import writing_outputs
 from credmech.store.runs import open_run
 from credmech.store.tables import write_csv
 from credmech.studies.brand.compare.runs import Comparison
@@ -84,12 +85,10 @@ def _write(comparison: Comparison, folder: Path) -> None:
     if comparison.matrix:
         tables["soi"] = comparison.matrix.table
         blocks += [Heading("CueTrust"), *matrix_blocks(comparison.matrix)]
-    for name in ("scaling", "locus", "soi"):
-        if name in tables:
-            write_csv(tables[name], folder / f"{name}.csv")
-        else:
-            (folder / f"{name}.csv").unlink(missing_ok=True)
-    write_report(folder / "report.html", "Models side by side", blocks)
+    with writing_outputs(folder, obsolete=["scaling.csv", "locus.csv", "soi.csv"]) as drafts:
+        for name, table in tables.items():
+            write_csv(table, drafts / f"{name}.csv")
+        write_report(drafts / "report.html", "Models side by side", blocks)
 
 
 def _brand_blocks(comparison: Comparison) -> list[Block]:

@@ -9,6 +9,7 @@ import pandas as pd
 from credmech import stats
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
+from credmech.store.manifest import without_names
 from credmech.store.runs import read_run
 from credmech.studies.brand.override import (
     Override,
@@ -68,6 +69,11 @@ class Matrix:
         """soi.csv: a row a cell. An undefined SOI is missing, and `note` says why."""
         return pd.DataFrame(self._row(*cell) for cell in self.overrides)
 
+    def name_of(self, described: dict[str, Any]) -> str:
+        """What a model, given as `describe()` gives it, was called when it was first run."""
+        wanted = without_names(described)
+        return next(n for n, own in self.settings["models"].items() if without_names(own) == wanted)
+
     def _estimates(self, value: str) -> dict[Cell, Override]:
         return {
             cell: estimate_override(rows, value, "level", "exemplar", self.settings["seed"])
@@ -103,6 +109,7 @@ def read_matrix(folder: PathLike) -> Matrix:
     run = read_run(folder)
     if run.command != COMMAND:
         raise CredmechError(f"{folder} holds a run of {run.command!r}, not of {COMMAND!r}.")
+    run.require_whole([name for name in run.notes if not run.is_set_aside(name)])
     notes = {stage: run.read_note(stage) for stage in run.stages}
     if not notes:
         raise CredmechError(f"The run in {folder} is unfinished. Run the same command again.")

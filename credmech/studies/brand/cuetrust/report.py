@@ -19,6 +19,7 @@ from credmech.report import (
     write_report,
 )
 from credmech.store.files import PathLike
+from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand.cuetrust.matrix import Matrix, read_matrix
 from credmech.studies.brand.cuetrust.published import table_2
@@ -30,14 +31,16 @@ from credmech.studies.brand.questions import LOW_MASS
 def rebuild_report(folder: PathLike) -> Matrix:
     """Write `report.html`, `cuetrust.csv` and `soi.csv` from the saved rows, with no model."""
     folder, matrix = Path(folder), read_matrix(folder)
-    write_csv(matrix.rows, folder / "cuetrust.csv")
-    write_csv(matrix.table, folder / "soi.csv")
     blocks = [Heading("Findings"), *matrix_blocks(matrix)]
     for model in matrix.reading:
         blocks += _model_blocks(matrix, model)
     blocks += [*_beside_paper(matrix), *_method(matrix, folder)]
     title = "CueTrust: which cues outweigh the evidence?"
-    write_report(folder / "report.html", title, blocks, ", ".join(matrix.reading), matrix.settings)
+    subtitle = ", ".join(matrix.reading)
+    with writing_outputs(folder) as drafts:
+        write_csv(matrix.rows, drafts / "cuetrust.csv")
+        write_csv(matrix.table, drafts / "soi.csv")
+        write_report(drafts / "report.html", title, blocks, subtitle, matrix.settings)
     return matrix
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
+from functools import partial
+from typing import Any
+
 import pandas as pd
 
 import credmech as cm
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike, json_digest
-from credmech.store.manifest import Manifest
-from credmech.store.runs import open_run
+from credmech.store.manifest import Manifest, without_names
+from credmech.store.requests import ModelState
+from credmech.store.runs import Run, open_run
 from credmech.studies.brand.cuetrust.matrix import COMMAND, Matrix, read_matrix
 from credmech.studies.brand.cuetrust.report import rebuild_report
 from credmech.studies.brand.questions import CITE, CRED, CREDIBLE
@@ -43,20 +48,36 @@ def run_cuetrust(
         "questions": {"cred": CREDIBLE, "cite": CITE.text},
         "seed": seed,
     }
-    described = {"model": model.describe()}
-    stage = f"model-{json_digest(model.name)[:16]}"
+    state = ModelState.of(model)
     with model.remember():
         first = cm.Prompt(CREDIBLE, stimuli.picture(pages["image"][0]))
         cm.require_mass(model, [first], CRED, min_mass)
         with open_run(out, COMMAND, settings) as run:
-            saved = run.note(stage, lambda: {"settings": described, "order": len(run.stages)})
-            was, now = (Manifest.new(COMMAND, one) for one in (saved["settings"], described))
-            was.require_same_run(now, run.folder)
             run.once(lambda: stimuli.write(run.folder))
-            images = pages["image"].unique().tolist()
-            run.rows(stage, images, lambda chunk: _rows(model, stimuli, chunk), PAGES_A_CHUNK)
+            stage = _stage(run, {"model": state.description})
+            images, compute = pages["image"].unique().tolist(), partial(_rows, model, stimuli)
+            asked = state, stimuli.hash, _rows
+            run.rows(stage, images, compute, PAGES_A_CHUNK, depends_on=asked)
+            run.set_aside_unfinished()
             run.once(lambda: rebuild_report(run.folder))
     return read_matrix(out)
+
+
+def _stage(run: Run, described: dict[str, Any]) -> str:
+    """The stage of this model, however its folder is spelled. A note of that name describes it."""
+
+    def path(settings: dict[str, Any]) -> str:
+        return os.path.normpath(settings["model"]["name"])
+
+    begun = {name: run.read_note(name)["settings"] for name in run.notes}
+    same = [name for name, was in begun.items() if without_names(was) == without_names(described)]
+    same += [name for name, was in begun.items() if path(was) == path(described)]
+    stage = same[0] if same else f"model-{json_digest(path(described))[:16]}"
+    if same:
+        was, now = (Manifest.new(COMMAND, one) for one in (begun[stage], described))
+        was.require_same_run(now, run.folder)
+    run.note(stage, lambda: {"settings": described, "order": len(begun)})
+    return stage
 
 
 def _rows(model: cm.Model, stimuli: StimulusSet, images: list[str]) -> pd.DataFrame:
