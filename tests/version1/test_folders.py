@@ -1,0 +1,166 @@
+"""What 002109e stored still opens whole. `make.py` says how the folders were made."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import credmech as cm
+from credmech.cli import app
+from credmech.store.runs import open_run, read_run
+from credmech.studies import authority, brand
+from tests.sae.data import SITE, hooked, sentences, tiny
+from tests.studies.authority import planted
+
+PROMPTS = sentences(8)
+TRAINING = {"k": 4, "expansion": 2, "steps": 30, "batch_size": 32}
+
+
+@pytest.fixture
+def old(tmp_path):
+    with tarfile.open(Path(__file__).with_name("folders.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def tables(folder):
+    return {path: pd.read_csv(path) for path in folder.rglob("*.csv")}
+
+
+def assert_tables_stay(folder, before):
+    assert before and tables(folder).keys() == before.keys()
+    for path, table in tables(folder).items():
+        pd.testing.assert_frame_equal(table, before[path], obj=str(path))
+
+
+def as_described(model, folder):
+    """A config's digest follows the version of transformers, which may have moved on since."""
+    saved, now = read_run(folder).settings["model"], model.describe()
+    return mock.patch.object(model, "describe", return_value=now | {"config": saved["config"]})
+
+
+@pytest.mark.parametrize("name", ["brand-quick", "brand", "cuetrust", "authority", "sae"])
+def test_a_report_gives_the_tables_that_were_written_then(old, name):
+    before = tables(old / name)
+    for path in list(before)[::2]:
+        if "stimuli" not in path.name:
+            path.unlink()
+    command("report", old / name)
+    assert_tables_stay(old / name, before)
+    assert "</html>" in (old / name / "report.html").read_text("utf-8")
+
+
+def test_a_comparison_gives_the_tables_that_were_written_then(old):
+    before = tables(old / "comparison")
+    command("compare", old / "brand-quick", old / "cuetrust", "--out", old / "comparison")
+    assert_tables_stay(old / "comparison", before)
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "unused"),
+    [
+        ("brand", brand.read_results, ("states", "new_", "layer1.questions")),
+        ("authority", authority.Results, ("cue", "each", "persona", "words", "margins.layers")),
+        ("cuetrust", lambda folder: command("report", folder), ()),
+    ],
+)
+def test_any_stage_that_is_gone_is_missed_with_no_ledger(old, name, read, unused):
+    stages = [
+        path for path in (old / name / "chunks").iterdir() if not path.name.startswith(unused)
+    ]
+    assert len(stages) > 1
+    for stage in stages:
+        stage.rename(old / "aside")
+        with pytest.raises(cm.CredmechError, match=f"stage '{stage.name}'"):
+            read(old / name)
+        (old / "aside").rename(stage)
+
+
+def test_the_authority_study_goes_on_unless_it_now_asks_otherwise(old):
+    folder, model = old / "authority", planted.planted_model((1.0, 0.0), (0.0, 1.0))
+    data = {"questions": planted.QUESTIONS, "lexicon": planted.LEXICON, "experiments": ["adding"]}
+    before = authority.Results(folder).margins
+    shutil.rmtree(folder / "chunks" / "margins.adding")
+    with as_described(model, folder):
+        edited = mock.patch.dict(authority.interventions.STRENGTHS, add=(0.5, 1.0, 2.0, 8.0))
+        with edited, pytest.raises(cm.CredmechError, match="'margins.strengths'"):
+            authority.run_study(model, folder, planted.SETTINGS, **data)
+        results = authority.run_study(model, folder, planted.SETTINGS, **data)
+    pd.testing.assert_frame_equal(results.margins, before, atol=1e-3)
+
+
+def test_a_sweep_is_read_and_goes_on_with_only_what_ran_a_model_checked_once(old):
+    folder, model, calls = old / "sweep", tiny(), []
+    saved = read_run(folder)
+    scores = saved.read_rows("scores")
+    assert saved.read_tensors("numbers")["x"].tolist() == [0, 1, 2, 3, 4]
+    (folder / "chunks" / "squares" / "00000008.parquet").unlink()
+
+    def squares(chunk):
+        calls.append(chunk)
+        return pd.DataFrame({"x": [n * n for n in chunk]})
+
+    def asking(readout):
+        return lambda chunk: calls.append(len(chunk)) or cm.measure(model, chunk, readout)
+
+    with open_run(folder, "my-sweep", {"seed": 0}) as run:
+        with pytest.raises(cm.CredmechError, match="other items"):
+            run.rows("squares", range(1, 11), squares)
+        assert run.rows("squares", range(10), squares)["x"].tolist() == [n * n for n in range(10)]
+        assert run.note("best", lambda: 1 / 0) == {"layer": 3} and calls == [[8, 9]]
+        with pytest.raises(cm.CredmechError, match="other results"):
+            run.rows("scores", PROMPTS, asking(cm.LogitDiff(" dog", " cat")))
+        calls.clear()
+        for _ in range(2):
+            assert run.rows("scores", PROMPTS, asking(cm.LogitDiff(" cat", " dog"))).equals(scores)
+    assert calls == [4, 4]
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
+
+
+def test_directions_and_a_store_are_read_and_the_store_is_completed(old):
+    model, ramp = tiny(), torch.linspace(-1, 1, tiny().d_model)
+    direction = cm.load_directions(old / "directions.safetensors")["ramp"]
+    torch.testing.assert_close(direction.vector, ramp)
+    expected = torch.cat([hooked(model, text)[1] for text in PROMPTS]) + 2 * ramp / ramp.norm()
+    store = cm.open_store(old / "store")
+    torch.testing.assert_close(store[SITE], expected, atol=1e-4, rtol=1e-4)
+    assert store.prompt(7).text == PROMPTS[7]
+
+    (old / "store" / "shards" / "000000000.safetensors").unlink()
+    with as_described(model, old / "store"):
+        with pytest.raises(cm.CredmechError, match="other activations"):
+            cm.collect(model, PROMPTS, SITE, edits=cm.steer(direction, 3), out=old / "store")
+        whole = cm.collect(model, PROMPTS, SITE, edits=cm.steer(direction, 2), out=old / "store")
+    torch.testing.assert_close(whole[SITE], expected, atol=1e-4, rtol=1e-4)
+    assert whole.fingerprint == store.fingerprint
+
+
+def test_an_sae_loads_and_its_run_goes_on_without_training(old):
+    folder = old / "sae" / SITE / "seed-0"
+    weights, before = load_file(folder / "sae_weights.safetensors"), tables(old / "sae")
+    torch.testing.assert_close(dict(cm.load_sae(folder).state_dict()), weights, atol=0, rtol=0)
+    with as_described(tiny(), old / "sae"), mock.patch("credmech.sae.training.Trainer", None):
+        table = cm.train_layers(tiny(), PROMPTS, old / "sae", layers=1, **TRAINING)
+    assert table["loss_spliced"][0] == pytest.approx(
+        before[old / "sae" / "saes.csv"]["loss_spliced"][0], 1e-4
+    )
+
+
+def test_training_goes_on_from_a_checkpoint(old):
+    store = cm.open_store(old / "store")
+    unbroken = cm.train_sae(store, **TRAINING)
+    with mock.patch("credmech.sae.training._Job._first_weights", None):
+        resumed = cm.train_sae(store, out=old / "stopped", **TRAINING)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-3, rtol=0)
+    assert not list((old / "stopped").glob("checkpoint-*"))
