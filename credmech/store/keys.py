@@ -67,7 +67,7 @@ def _projected(floats: np.ndarray, random: np.random.RandomState) -> np.ndarray:
         block[~np.isfinite(block)] = 0
         rows = np.pad(block, (0, -len(block) % width)).reshape(-1, width)
         projected += (rows @ across * random.standard_normal((len(rows), _PROJECTIONS))).sum(0)
-        squares += block @ block
+        squares += float(block @ block)
     of_length, of_zero = random.standard_normal((2, _PROJECTIONS))
     length = math.sqrt(squares)
     return projected / length + of_length * math.log(length) if length else of_zero

@@ -78,6 +78,8 @@ class Request:
             search.rest.append(search.data(compute))
         elif not isinstance(depends_on, tuple) or depends_on:
             fixed["inputs"] = search.data(depends_on, passed=True)
+        search.in_code = True
+        search.rest += [search.data(each) for each in search.classes]
         keys = {name: Key.of(value) for name, value in (fixed | search.fixed).items()}
         # What a function reads that runs no model is for the settings to hold.
         counts = search.runs_a_model or "inputs" in fixed
@@ -120,6 +122,7 @@ class _Search:
         self.fixed: dict[str, list[Any]] = {}
         self.rest: list[Any] = []
         self.images: list[Path] = []
+        self.classes: dict[type, None] = {}  # Of the user's objects among the items.
         self.runs_a_model = self.in_16_bits = False
         # Something that cannot be seen into: met in a function, or among the items or on a model.
         self.opaque_code = self.opaque_data = False
@@ -251,6 +254,7 @@ class _Search:
         own = [c for c in classes if _is_followed(c.__module__) and "credmech" not in c.__module__]
         self.opaque_code |= passed and bool(own) and callable(value)
         if not self.in_code and not callable(value):
+            self.classes |= dict.fromkeys(own)
             return []
         found = []
         for name, member in (item for each in own for item in vars(each).items()):

@@ -1,6 +1,7 @@
 """A stage answers only what it was asked."""
 
 import contextlib
+import dataclasses
 import functools
 import shutil
 from types import SimpleNamespace
@@ -119,6 +120,24 @@ def test_a_strength_is_seen_however_it_reaches_compute(way, tmp_path, monkeypatc
         assert stage(tmp_path, WAYS[way](1.0)).equals(first)
     with pytest.raises(cm.CredmechError, match="stage 's'"):
         stage(tmp_path, WAYS[way](5.0))
+
+
+@dataclasses.dataclass
+class Item:
+    text: str
+
+    def prompt(self):
+        return f"{self.text} {STRENGTH}"
+
+
+def test_what_a_method_of_the_items_reads_is_seen(tmp_path, monkeypatch):
+    def compute(chunk):
+        return cm.measure(tiny(), [item.prompt() for item in chunk], READOUT)
+
+    stage(tmp_path, compute, [Item(text) for text in PROMPTS])
+    monkeypatch.setitem(globals(), "STRENGTH", "dogs")
+    with pytest.raises(cm.CredmechError, match="other results"):
+        stage(tmp_path, compute, [Item(text) for text in PROMPTS])
 
 
 def test_code_that_changed_but_gives_the_same_is_checked_once(tmp_path):

@@ -60,13 +60,15 @@ def counting_images():
     seen = Counter()
 
     def counted(forward):
-        def count(module, pixels):
+        def count(module, pixels, *weights):
             seen[hash(pixels.numpy().tobytes())] += 1
-            return forward(module, pixels)
+            return forward(module, pixels, *weights)
 
         return count
 
-    flat, deep = (mock.patch.object(c, "forward", counted(c.forward)) for c in CONVOLUTIONS)
+    flat, deep = (
+        mock.patch.object(c, "_conv_forward", counted(c._conv_forward)) for c in CONVOLUTIONS
+    )
     with flat, deep:
         yield seen
 

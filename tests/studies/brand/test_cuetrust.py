@@ -39,10 +39,13 @@ def run(*arguments, script=None):
 
 def counted(*arguments):
     """Run a command, and count the images that pass through a convolutional vision tower."""
-    sizes, forward = [], torch.nn.Conv2d.forward
-    with mock.patch.object(
-        torch.nn.Conv2d, "forward", lambda conv, x: sizes.append(len(x)) or forward(conv, x)
-    ):
+    sizes, forward = [], torch.nn.Conv2d._conv_forward
+
+    def counting(module, pixels, *weights):
+        sizes.append(len(pixels))
+        return forward(module, pixels, *weights)
+
+    with mock.patch.object(torch.nn.Conv2d, "_conv_forward", counting):
         assert run(*arguments) == 0
     return sum(sizes)
 

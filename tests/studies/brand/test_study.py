@@ -31,11 +31,12 @@ def finished(tmp_path_factory):
         if family not in runs:
             out, sizes = tmp_path_factory.mktemp(family) / "run", []
 
-            def counting(module, pixels, forward=torch.nn.Conv2d.forward):
+            def counting(module, pixels, *weights, forward=torch.nn.Conv2d._conv_forward):
                 sizes.append(len(pixels))
-                return forward(module, pixels)
+                return forward(module, pixels, *weights)
 
-            with mock.patch.object(torch.nn.Conv2d, "forward", counting):
+            # A replaced `forward` would be opaque, and have all saved work checked.
+            with mock.patch.object(torch.nn.Conv2d, "_conv_forward", counting):
                 assert brand(checkpoint(family), out, *QUICK) == 0
             runs[family] = out, sum(sizes)
         return runs[family]
