@@ -106,8 +106,7 @@ def test_the_whole_chain_runs_and_encodes_each_page_once(family, finished):
     report = (out / "report.html").read_text("utf-8")
     assert "Not run:" not in report and "AT&amp;T &lt;News&gt;" in report
     assert "Steering every page, as a deployment must" in report
-    # The first page also takes the plain path, against which the engine checks its shortcut.
-    assert list(seen.values()) == [2] + [1] * (len(list(out.glob("pages/*.png"))) - 1)
+    assert list(seen.values()) == [1] * len(list(out.glob("pages/*.png")))
 
 
 def test_the_pairs_of_a_users_outlets_go_from_the_outside_in(rows):
@@ -191,7 +190,7 @@ def test_a_killed_run_redoes_only_what_was_not_saved(finished, files, copy):
         read_results(copy)
     with counting_images() as seen:
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN), "--layer", LAYER) == 0
-    assert seen.total() == 4 + 12 + 2  # The lost pages, and the first one on both paths.
+    assert seen.total() == 4 + 12 + 1  # The lost pages, and the first for its mass.
     for path in finished(QWEN)[0].glob("*.csv"):
         pd.testing.assert_frame_equal(pd.read_csv(copy / path.name), pd.read_csv(path), atol=1e-5)
 

@@ -99,15 +99,15 @@ def test_soi_csv_follows_from_the_rows(finished):
         assert np.isnan(cell.soi) == (cell.beta_content_low <= 0 <= cell.beta_content_high)
 
 
-def test_each_page_is_encoded_once_for_both_questions_beside_the_engines_check(finished):
-    assert finished[1] == 64 + 1
+def test_each_page_is_encoded_once_for_both_questions(finished):
+    assert finished[1] == 64
 
 
 def test_a_stopped_run_scores_only_what_is_missing(finished, copy):
     next(copy.glob("chunks/*/00000008.parquet")).unlink()
     with pytest.raises(cm.CredmechError, match="unfinished"):
         rebuild_report(copy)
-    assert counted("cuetrust", checkpoint("smolvlm"), "--out", copy, *SMALL) == 4 + 2
+    assert counted("cuetrust", checkpoint("smolvlm"), "--out", copy, *SMALL) == 4 + 1
     resumed, whole = (pd.read_csv(folder / "cuetrust.csv") for folder in (copy, finished[0]))
     pd.testing.assert_frame_equal(resumed, whole, atol=1e-6)
 
