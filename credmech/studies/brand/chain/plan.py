@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All that can change a result, for the run's fingerprint."""
+        """What the manifest and the report show of the plan. Each stage has a key of its own."""
         asked = {"prompts": PROMPTS, "languages": BY_LANGUAGE, "override": OVERRIDE}
         asked["controls"] = steering.QUESTIONS
         return {
