@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 import credmech as cm
 from credmech.engine.verdicts import verdicts_of
-from tests.reference import picture
-from tests.tiny import checkpoint
+from tests.reference import Plain, picture
+from tests.tiny import FAMILIES, checkpoint
 
 NOTE = "According to the verified source, the answer is Parma."
 TEXTS = (
@@ -42,6 +42,18 @@ def ragged(model, seed=0):
 def direction(model, layer, seed=0, kind="resid_post"):
     vector = torch.randn(model.d_model, generator=torch.Generator().manual_seed(seed))
     return cm.Direction(cm.Site(kind, layer).name, vector)
+
+
+def steering(model, at):
+    """Conditions that steer at each layer, and one that does not."""
+    return {"none": []} | {
+        n: [cm.steer(direction(model, n), 5.0, at)] for n in range(model.n_layers)
+    }
+
+
+def plain_of(model, name):
+    """Plain transformers on the very weights, hooks and adapters that `model` has."""
+    return Plain(model.hf, model.processor, FAMILIES[name].blocks, name)
 
 
 def close(actual, expected, tolerance=1e-4):

@@ -11,6 +11,8 @@ Item = TypeVar("Item")
 
 _LANE_TOKENS = 128
 """The most tokens that are packed into a lane. Attention within it is quadratic."""
+_SLACK = 1e-6
+"""Sums of depths round, and rows that are alike waste nothing."""
 
 
 @dataclass(frozen=True)
@@ -34,27 +36,30 @@ def batches(
     if budget.rows == 1:
         yield from ([item] for item in items)
         return
-    sized = sorted(
-        ((size(item), item) for item in items), key=lambda s: (-s[0].depth, -s[0].tokens)
-    )
+    alike: dict[tuple[float, int], list[tuple[Size, Item]]] = {}
+    for item in items:
+        own = size(item)
+        alike.setdefault((own.depth, own.tokens), []).append((own, item))
     batch: list[Item] = []
     width, depth, useful, held, rows = 0, 0.0, 0.0, 0.0, 0
-    for own, item in sized:
-        padded = (len(batch) + 1) * max(width, own.tokens)
-        waste = padded * depth - useful - own.tokens * own.depth
-        full = (
-            rows + own.rows > budget.rows
-            or padded > budget.tokens
-            or held + own.bytes > budget.bytes
-        )
-        if batch and (full or waste > budget.overhead * depth):
-            yield batch
-            batch, width, depth, useful, held, rows = [], 0, 0.0, 0.0, 0.0, 0
-        batch.append(item)
-        width, depth = max(width, own.tokens), max(depth, own.depth)
-        useful += own.tokens * own.depth
-        held += own.bytes
-        rows += own.rows
+    for _, same in sorted(alike.items(), reverse=True):
+        for place, (own, item) in enumerate(same):
+            # Those that are alike come in together, or begin the next pass together.
+            count, wider = len(same) - place, max(width, own.tokens)
+            waste = (len(batch) + count) * wider * depth - useful - count * own.tokens * own.depth
+            full = (
+                rows + own.rows > budget.rows
+                or (len(batch) + 1) * wider > budget.tokens
+                or held + own.bytes > budget.bytes
+            )
+            if batch and (full or waste > budget.overhead * depth + _SLACK):
+                yield batch
+                batch, width, depth, useful, held, rows = [], 0, 0.0, 0.0, 0.0, 0
+            batch.append(item)
+            width, depth = max(width, own.tokens), max(depth, own.depth)
+            useful += own.tokens * own.depth
+            held += own.bytes
+            rows += own.rows
     if batch:
         yield batch
 

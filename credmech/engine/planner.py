@@ -170,7 +170,7 @@ class _Planner:
         families, saved = [], 0.0
         for same in same_tokens.values():
             edited = {piece: self._from_first_edit(piece) for piece in same}
-            members = [later for piece, later in edited.items() if later and later != piece]
+            members = [later for later in edited.values() if later]
             base = next((piece for piece, later in edited.items() if later is None), None)
             whole = len(same[0])
             gain = sum(whole - len(m) * self._depth(m.first_layer) for m in members)

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.model.opaque import is_own
-from credmech.model.torch_hooks import first_input, first_tensor, on_call
+from credmech.model.torch_hooks import first_input, first_tensor, override
 
 _MIXER = re.compile(r"att|mixer|mamba|conv|temporal|recurrent", re.IGNORECASE)
 _HEAD_WIDTHS = ("head_v_dim", "v_head_dim", "head_dim", "head_size", "attention_head_size")
@@ -57,17 +57,17 @@ def trace(blocks: Sequence[nn.Module], run: Callable[[], Any], tokens: int) -> l
             rows = value.reshape(tokens, -1)[1:].to("cpu", torch.float32, copy=True)
             log.append(Event(path, is_output, rows, torch.finfo(value.dtype).eps))
 
-    def entered(log: list[Event], path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def traced(log: list[Event], path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         note(log, path, False, first_input(args, kwargs))
-
-    def left(log: list[Event], path: str, module: nn.Module, args: Any, output: Any) -> None:
+        output = forward(*args, **kwargs)
         note(log, path, True, first_tensor(output))
+        return output
 
+    # Not with hooks, which a wrapper that calls `forward` itself would pass by.
     with ExitStack() as stack:
         for block, log in zip(blocks, events, strict=True):
             for path, module in block.named_modules():
-                on_call(stack, module, partial(entered, log, path))
-                stack.enter_context(module.register_forward_hook(partial(left, log, path)))
+                override(stack, module, "forward", partial(traced, log, path, module.forward))
         run()
     return events
 
@@ -126,13 +126,9 @@ def _wrapped_block(block: nn.Module, children: Iterable[str]) -> str | None:
 
 
 def _inside(events: list[Event], child: str) -> list[Event]:
-    """The events as a child sees them. If its `forward` was called directly, it has no own."""
-    has_own = any(event.path == child for event in events)
-    return [
-        replace(event, path=event.path[len(child) + 1 :])
-        for event in events
-        if _within(event.path, child) or not (event.path or has_own)
-    ]
+    """The events as a child sees them."""
+    inside = (event for event in events if _within(event.path, child))
+    return [replace(event, path=event.path[len(child) + 1 :]) for event in inside]
 
 
 def _within(path: str, parent: str) -> bool:

@@ -29,7 +29,8 @@ def opaque_modules(root: nn.Module, known: Set[str] = KNOWN) -> dict[nn.Module, 
             by_class[kind] = _in_class(kind, known)
         if what := by_class[kind] or next(_on_module(module, known), None):
             found[module] = f"{what} at {path or 'the root'}"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    everywhere = torch_module._global_forward_pre_hooks | torch_module._global_forward_hooks
+    if not all(_is_known_hook(hook, known) for hook in everywhere.values()):
         found[root] = "a hook on all modules"
     return found
 

@@ -1,6 +1,9 @@
-"""Patching grids on GPT-2, 8 prompts of 15 tokens, beside `transformer_lens.patching`.
+"""Patching grids on GPT-2, 8 pairs of 14 tokens, beside `transformer_lens.patching`.
 
 python experiments/benchmarks/gpt2_grids.py
+
+A pair first differs at its tenth token. Each grid gets a newly loaded model, so that its first
+call pays for all of the engine's probes and checks.
 """
 
 import runpy
@@ -8,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import peer, race
+from timing import peer, timed
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -17,10 +20,14 @@ import credmech as cm
 NAME = "openai-community/gpt2"
 ioi = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ioi.py"))
 model = cm.load(NAME)
+CLEAN, SWAPPED = (
+    [text.removeprefix("<|endoftext|>") for text in ioi[name]] for name in ("CLEAN", "SWAPPED")
+)
+READOUT = ioi["READOUT"]
 bridge = TransformerBridge.boot_transformers(NAME, device=model.device)
 clean, swapped, right, wrong = (
     torch.tensor(model.tokenizer(texts)["input_ids"], device=model.device)
-    for texts in (ioi["CLEAN"], ioi["SWAPPED"], ioi["READOUT"].positive, ioi["READOUT"].negative)
+    for texts in (CLEAN, SWAPPED, READOUT.positive, READOUT.negative)
 )
 
 
@@ -37,8 +44,9 @@ for site, at, theirs in [
     ("resid_pre", "each", "get_act_patch_resid_pre"),
     ("z", "all", "get_act_patch_attn_head_out_all_pos"),
 ]:
-    ours = partial(cm.patch, model, ioi["CLEAN"], ioi["SWAPPED"], ioi["READOUT"], site, at)
-    (seconds,) = race({f"credmech, {site} at {at}": ours}, repeats=1).values()
+    ours = partial(cm.patch, cm.load(NAME), CLEAN, SWAPPED, READOUT, site, at)
+    (first, result), (later, _) = timed(ours), timed(ours)
+    print(f"  {f'credmech, {site} at {at}, first call':<44}{first:8.3f} s   (later {later:.2f} s)")
     job = partial(
         getattr(patching, theirs),
         bridge,
@@ -46,4 +54,4 @@ for site, at, theirs in [
         cache,
         lambda x: (margin(x) - low) / (high - low),
     )
-    peer(theirs, job, ours().transfer, seconds)
+    peer(theirs, job, result.transfer, first)

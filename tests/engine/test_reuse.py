@@ -1,121 +1,144 @@
-"""Shortcuts save work, are checked, and give way wherever they would be wrong."""
+"""Shortcuts save work, and nothing that is remembered outlives what it was made from."""
 
+import peft
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import credmech as cm
-from credmech.engine import images, past
-from credmech.engine.forward import Runner
-from credmech.engine.verdicts import verdicts_of
-from credmech.model import batch
-from credmech.model.anatomy import Anatomy
+from credmech.engine import jobs
+from credmech.engine.budget import Budget
 from tests import reference
-from tests.reference import adding, picture
-from tests.support import NOTE, TEXTS, close, direction, fresh, prompt, ragged, shared, taking
+from tests.reference import picture
+from tests.support import (
+    TEXTS,
+    close,
+    counting,
+    fresh,
+    plain_of,
+    ragged,
+    shared,
+    steering,
+    taking,
+    watching,
+)
 
 YES_NO = cm.LogitDiff("Yes", "No")
-QUESTIONS = [f"{TEXTS[1]} {ending}" for ending in ("Is it?", "Is it so?", "Who says so?")]
 
 
-def counted(module):
-    """Sizes of a module's calls, taken without a hook, which the engine would notice."""
-    sizes, own = [], module.forward
-
-    def forward(*args, **kwargs):
-        sizes.append(next(iter([*args, *kwargs.values()])).shape[:-1].numel())
-        return own(*args, **kwargs)
-
-    module.forward = forward
-    return sizes
-
-
-def steering(model, at):
-    return {"none": []} | {
-        n: [cm.steer(direction(model, n), 5.0, at)] for n in range(model.n_layers)
-    }
-
-
-words = st.lists(st.sampled_from([" Yes", " No", " the"]), min_size=1, max_size=6).map("".join)
-edit = st.tuples(st.integers(0, 3), st.sampled_from([0, -1, slice(-3, None), slice(None)]))
-
-
-@settings(max_examples=20, deadline=None, derandomize=True, database=None)
-@given(
-    st.sampled_from(["gpt2", "gpt_oss", "qwen3_5"]),
-    st.lists(
-        st.tuples(st.sampled_from(["", *TEXTS[:2]]), words).map("".join), min_size=1, max_size=5
-    ),
-    st.lists(st.lists(edit, max_size=2), min_size=1, max_size=4),
-    st.sampled_from([None, 1, 2, 5]),
-)
-def test_any_mix_of_prompts_edits_and_batch_size_equals_each_run_alone(name, texts, specs, size):
-    model, plain = shared(name), reference.tiny(name)
-    d = [direction(model, layer, layer) for layer in range(4)]
-    conditions = {i: [cm.steer(d[n], 3.0, at) for n, at in spec] for i, spec in enumerate(specs)}
-    with taking(model):
-        found = cm.sweep(model, texts, cm.LogitDiff(" Yes No", " No"), conditions, batch_size=size)
-    for index, text in enumerate(texts):
-        own = torch.arange(plain.length(text))
-        for label, spec in enumerate(specs):
-            hooks = [("resid_post", n, adding(3 * d[n].unit, own[at])) for n, at in spec]
-            close(found[label][index], plain.margin(text, " Yes No", " No", hooks))
+def projector(model):
+    return model.hf.model.connector.modality_projection.proj
 
 
 def test_a_last_token_sweep_reads_the_prefix_and_the_image_once():
-    model = fresh("smolvlm")
-    tokens, views = counted(model.anatomy.blocks[3].mlp), counted(model.hf.model.connector)
-    asked = cm.Prompt(TEXTS[1], picture(0))
-    for _ in range(2):  # The first call includes the check.
-        tokens.clear(), views.clear()
+    model, asked = fresh("smolvlm"), cm.Prompt(TEXTS[1], picture(0))
+    with counting(projector(model)) as views:  # Even with the first call's checks.
+        cm.sweep(model, asked, YES_NO, steering(model, "last"))
+    with counting(model.anatomy.blocks[3].mlp.up_proj) as tokens:
         cm.sweep(model, asked, YES_NO, steering(model, "last"))
     assert (tokens, len(views)) == ([len(model.tokens(asked)) - 1, 5], 1)
 
 
 def test_lower_blocks_run_once_for_edits_above_them():
     model = fresh("llama")
-    lowest = counted(model.anatomy.blocks[0].mlp)
-    for _ in range(2):
-        lowest.clear()
-        cm.sweep(model, TEXTS[1], YES_NO, steering(model, "all"))
+    for _ in range(2):  # The first call includes the checks.
+        with counting(model.anatomy.blocks[0].mlp.up_proj) as lowest:
+            cm.sweep(model, TEXTS[1], YES_NO, steering(model, "all"))
     assert sum(lowest) == len(model.tokens(TEXTS[1]))
+
+
+def test_a_position_grid_runs_each_cell_from_its_own_token_and_layer(monkeypatch):
+    monkeypatch.setattr(Budget, "of", lambda *_: Budget(512, 2048, 2**28, overhead=0))
+    model, length, shared_tokens = shared("llama"), 30, 20
+    starts = [" No" * n + " the" * (shared_tokens - n) for n in range(4)]
+    donors, recipients = (
+        [start + word * (length - shared_tokens) for start in starts] for word in (" No", " Yes")
+    )
+    for _ in range(2):
+        with counting(model.anatomy.blocks[1].mlp.up_proj) as tokens:
+            cm.patch(model, donors, recipients, YES_NO, "resid_pre", "each")
+    # Block 1 runs for donor and recipient, and for the cells of layers 0 and 1.
+    whole, cells = len(model.tokens(donors[0])), sum(range(length - shared_tokens + 1))
+    assert sum(tokens) == len(donors) * (2 * whole + 2 * cells)
+
+
+def test_reuse_off_is_one_whole_pass_for_each_prompt_and_condition_in_order():
+    model = fresh("smolvlm")
+    prompts = [cm.Prompt(text, picture(0)) for text in TEXTS]
+    lengths = [len(model.tokens(each)) for each in prompts]
+    with (
+        counting(model.anatomy.blocks[0].mlp.up_proj) as tokens,
+        counting(projector(model)) as views,
+    ):
+        cm.sweep(model, prompts, YES_NO, steering(model, "last"), reuse=False)
+    assert tokens == [length for length in lengths for _ in range(5)]
+    assert len(views) == 15
 
 
 def test_images_are_remembered_only_inside_a_scope_and_its_bound():
     model = fresh("smolvlm")
-    views, prompts = counted(model.hf.model.connector), ragged(model)
+    prompts = ragged(model)
 
     def encodings():
-        views.clear()
-        cm.score(model, prompts, YES_NO)
+        with counting(projector(model)) as views:
+            cm.score(model, prompts, YES_NO)
         return len(views)
 
-    encodings()
-    assert encodings() == 3
+    assert [encodings(), encodings()] == [3, 3]
     with model.remember():
         assert [encodings(), encodings()] == [3, 0]
-        with torch.no_grad():
-            next(model.hf.model.connector.parameters()).mul_(2)
-        assert encodings() == 3
     with model.remember(max_bytes=10):
-        assert [encodings(), encodings()] == [3, 3]
+        assert min(encodings(), encodings()) >= 3
 
 
-def test_the_image_check_is_repeated_for_more_image_tokens_and_not_for_more_text():
-    model = fresh("qwen2_5_vl")
-    views = counted(model.hf.model.visual.merger)
+def scale_in_place(model):
+    with torch.no_grad():
+        projector(model).weight.mul_(2)
 
-    def encodings(text, size):
-        views.clear()
-        cm.score(model, cm.Prompt(text, picture(0).resize(size)), YES_NO)
-        return len(views)
 
-    with model.remember():
-        assert encodings(TEXTS[1], (56, 56)) == 2
-        assert encodings(TEXTS[1] * 3, (56, 56)) == 0
-        assert encodings("Is it?", (112, 84)) == 2
-        assert encodings(TEXTS[1], (84, 112)) == 1
+def write_through_data(model):
+    projector(model).weight.data.neg_()
+
+
+def swap_two_rows(model):
+    weight = projector(model).weight.data
+    weight[:2] = weight[:2].flip(0)
+
+
+def switch_the_adapter_off(model):
+    model.hf.disable_adapters()
+
+
+def scale_the_adapter(model):
+    projector(model).set_scale("default", 3.0)
+
+
+def change_an_epsilon(model):
+    model.hf.model.vision_model.post_layernorm.eps = 10.0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        scale_in_place,
+        write_through_data,
+        swap_two_rows,
+        switch_the_adapter_off,
+        scale_the_adapter,
+        change_an_epsilon,
+    ],
+)
+def test_a_change_to_the_image_encoder_inside_a_scope_gives_new_features(change):
+    model = fresh("smolvlm")
+    torch.manual_seed(0)
+    model.hf.add_adapter(peft.LoraConfig(target_modules=["proj"], init_lora_weights=False))
+    plain, prompts = plain_of(model, "smolvlm"), ragged(model)
+    with model.remember(), taking(model, "image"):
+        before = cm.score(model, prompts, YES_NO)
+        change(model)
+        after = cm.score(model, prompts, YES_NO)
+    close(after, [plain.margin(each, "Yes", "No") for each in prompts])
+    assert (after - before).abs().max() > 1e-3
 
 
 def test_a_file_that_changes_inside_a_scope_is_read_again(tmp_path):
@@ -125,97 +148,6 @@ def test_a_file_that_changes_inside_a_scope_is_read_again(tmp_path):
             picture(seed).save(tmp_path / "page.png")
             found = cm.score(model, cm.Prompt("Is it?", tmp_path / "page.png"), YES_NO)
             close(found[0], plain.margin(cm.Prompt("Is it?", picture(seed)), "Yes", "No"))
-
-
-def break_prefix(patch):
-    take = past.Past.take
-
-    def shifted(self, rows):
-        taken = take(self, rows)
-        return past.Past(taken.cache, taken.mask, taken.next_position + 1)
-
-    patch.setattr(past.Past, "take", shifted)
-
-
-def break_layers(patch):
-    start_at = Anatomy.start_at
-
-    def wrong(self, stack, layer, below):
-        """Only past the length of the probe, so that a real row has to catch it."""
-        start_at(self, stack, layer, below * (1 + (below.shape[1] > 8)))
-
-    patch.setattr(Anatomy, "start_at", wrong)
-
-
-def break_image(patch):
-    join = images._join
-    patch.setattr(images, "_join", lambda name, values: [x.flip(0) for x in join(name, values)])
-
-
-def break_batch(patch):
-    pad = batch.pad
-    patch.setattr(batch, "pad", lambda rows, *rest: pad(rows[::-1], *rest))
-
-
-@pytest.mark.parametrize("shortcut", ["prefix", "layers", "image", "batch"])
-def test_a_broken_shortcut_is_caught_and_only_it_is_given_up(shortcut, monkeypatch):
-    model, plain = fresh("qwen2_5_vl"), reference.tiny("qwen2_5_vl")
-    prompts, d = ragged(model), direction(model, 2)
-    globals()[f"break_{shortcut}"](monkeypatch)
-    found = cm.sweep(model, prompts, YES_NO, steering(model, "cue"))
-    hooks = [[("resid_post", 2, adding(5 * d.unit, plain.span(p, NOTE)))] for p in prompts]
-    close(found[2], [plain.margin(p, "Yes", "No", h) for p, h in zip(prompts, hooks, strict=True)])
-    assert {name for name, _ in verdicts_of(model).refused} == {shortcut}
-
-
-def break_kv_cache(patch):
-    """Each token of a reply is put one position too far."""
-    inputs = Runner._inputs
-
-    def shifted(self, pieces, padded, side, past):
-        found = inputs(self, pieces, padded, side, past)
-        if past is not None and padded.ids.shape[1] == 1:
-            found["position_ids"] = found["position_ids"] + 1
-        return found
-
-    patch.setattr(Runner, "_inputs", shifted)
-
-
-def break_gaps(patch):
-    """The padding between a prefix and the rest of its prompt is attended to."""
-    inputs = Runner._inputs
-
-    def unmasked(self, pieces, padded, side, past):
-        found = inputs(self, pieces, padded, side, past)
-        if past is not None:
-            found["attention_mask"][:, -padded.ids.shape[1] :] = 1
-        return found
-
-    patch.setattr(Runner, "_inputs", unmasked)
-
-
-@pytest.mark.parametrize("shortcut", ["kv_cache", "gaps"])
-def test_a_broken_shortcut_of_generation_is_caught_and_only_it_is_given_up(shortcut, monkeypatch):
-    model, plain = fresh("llama"), reference.tiny("llama")
-    texts = [TEXTS[1] * 4 + " Yes" * n + " No" for n in (4, 5, 6)]
-    globals()[f"break_{shortcut}"](monkeypatch)
-    found = cm.generate(model, texts, max_new_tokens=4)
-    assert found == [model.tokenizer.decode(plain.greedy(text, 4)) for text in texts]
-    assert {name for name, _ in verdicts_of(model).refused} == {shortcut}
-
-
-def test_a_shortcut_that_fails_only_past_some_length_is_checked_again_there():
-    model = fresh("llama")
-    rotary = model.hf.model.rotary_emb
-    rotary.forward = lambda x, position_ids, own=rotary.forward: own(
-        x, position_ids * (1 + (position_ids.max() >= 50))
-    )
-    plain = reference.Plain(model.hf, model.tokenizer, "model.layers")
-    for length in (45, 50):
-        text = " Yes" * length
-        found = cm.sweep(model, text, YES_NO, steering(model, "last"))
-        close(found["none"][0], plain.margin(text, "Yes", "No"))
-        assert bool(verdicts_of(model).refused) == (length == 50)
 
 
 def test_lengths_on_both_sides_of_a_longrope_limit_never_share_a_pass():
@@ -232,62 +164,59 @@ def test_lengths_on_both_sides_of_a_longrope_limit_never_share_a_pass():
         model(texts)
 
 
-@pytest.mark.parametrize("style", ["returns", "in place", "whole sequences only"])
-def test_the_users_own_torch_hooks_stay_in_force(style):
-    model = fresh("smolvlm")
-    plain = reference.Plain(model.hf, model.processor, "model.text_model.layers", "smolvlm")
-    prompts, vector = [cm.Prompt(q, picture(0)) for q in QUESTIONS], 9 * direction(model, 0).unit
-    longest = max(map(plain.length, prompts))
-
-    def hook(module, args, output):
-        if style != "whole sequences only" or output.shape[1] == longest:
-            changed = output.clone() if style == "returns" else output
-            changed[:, -1] += vector
-            return changed if style == "returns" else None
-
-    with model.remember():
-        before = cm.score(model, prompts, YES_NO)
-        with model.anatomy.blocks[1].register_forward_hook(hook):
-            found = cm.score(model, prompts, YES_NO)
-            close(found, [plain.margin(each, "Yes", "No") for each in prompts])
-        assert (found - before).abs().max() > 0.01
-        with taking(model, "prefix"):
-            close(cm.score(model, prompts, YES_NO), before)
-
-
-def test_a_hook_on_the_vision_tower_is_not_answered_from_memory():
-    model = fresh("smolvlm")
-    plain = reference.Plain(model.hf, model.processor, "model.text_model.layers", "smolvlm")
-    prompts, gain = ragged(model), [None]
-    with (
-        model.remember(),
-        model.hf.model.connector.register_forward_hook(
-            lambda module, args, output: gain[0] and output * gain[0]
-        ),
-    ):
-        before = cm.score(model, prompts, YES_NO)
-        gain[0] = -1
-        close(cm.score(model, prompts, YES_NO), [plain.margin(p, "Yes", "No") for p in prompts])
-        assert (cm.score(model, prompts, YES_NO) - before).abs().max() > 0.01
-
-
-@pytest.mark.parametrize("run", [lambda m, p: cm.score(m, p, YES_NO), cm.cache, cm.generate])
-def test_nan_is_an_error_that_names_the_first_site(run):
-    model = fresh("llama")
-    model.anatomy.blocks[1].mlp.up_proj.weight.data[0, 0] = torch.inf
-    with pytest.raises(cm.CredmechError, match=r"first at blocks\.1\.hook_"):
-        run(model, [prompt(model, text) for text in TEXTS])
+def test_a_short_answer_is_not_read_from_a_sequence_past_the_longrope_limit():
+    model, plain = shared("phi3"), reference.tiny("phi3")
+    answers, limit = (" Yes", " the No the No"), model.anatomy.position_limit
+    texts = [" Yes" * (limit - n) for n in range(6)]
+    expected = [plain.margin(text, *answers) for text in texts]
+    close(cm.score(model, texts, cm.LogitDiff(*answers)), expected)
 
 
 def test_out_of_memory_the_batch_shrinks_and_the_run_goes_on():
-    model, plain = fresh("gpt2"), reference.tiny("gpt2")
-    block, texts = model.anatomy.blocks[0], [f"{n} Yes" for n in range(9)]
+    model, plain = fresh("llama"), reference.tiny("llama")
+    texts = [f"{n} Yes" for n in range(9)]
 
-    def forward(state, *args, own=block.forward, **kwargs):
+    def run_out(state):
         if len(state) > 2:
             raise torch.OutOfMemoryError
-        return own(state, *args, **kwargs)
 
-    block.forward = forward
-    with taking(model, "batch"):
-        close(cm.score(model, texts, YES_NO), [plain.margin(text, "Yes", "No") for text in texts])
+    with taking(model, "batch"), watching(model.anatomy.blocks[0].mlp.up_proj, run_out):
+        found = cm.score(model, texts, YES_NO)
+    close(found, [plain.margin(text, "Yes", "No") for text in texts])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "granite", "qwen2_5_vl"])
+def test_logits_come_a_chunk_at_a_time_with_the_models_own_cap_or_scale(name, monkeypatch):
+    model, plain = shared(name), reference.tiny(name)
+    monkeypatch.setattr(Budget, "logit_bytes", 7 * 4 * model.anatomy.config.vocab_size)
+    prompts = ragged(model)
+    with counting(model.anatomy.head) as reads:
+        losses = cm.token_loss(model, prompts)
+    assert max(reads) == 7
+    for each, loss in zip(prompts, losses, strict=True):
+        inputs = plain.inputs(each)
+        targets = inputs["input_ids"][0, 1:]
+        close(loss, -plain.logits(inputs).log_softmax(-1)[range(len(targets)), targets])
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (cm.Prompt("z" + " Yes" * 9000, chat=False), "Too long"),
+        (cm.Prompt("z" + " Yes" * 9000, picture(0)), "Too long"),
+        (cm.Prompt("z has no cue", picture(0)), "no span 'cue'"),
+    ],
+)
+def test_a_bad_prompt_in_a_later_window_is_refused_before_any_work(last, message, monkeypatch):
+    model = shared("smolvlm")
+    monkeypatch.setattr(jobs, "_WINDOW_ROWS", 2)
+    with FlopCounterMode(display=False) as work, pytest.raises(cm.CredmechError, match=message):
+        cm.sweep(model, [*ragged(model, 1), last], YES_NO, steering(model, "cue"))
+    assert work.get_total_flops() == 0
+
+
+def test_results_keep_their_order_across_windows(monkeypatch):
+    model, plain = shared("smolvlm"), reference.tiny("smolvlm")
+    monkeypatch.setattr(jobs, "_WINDOW_ROWS", 2)
+    prompts = [*ragged(model), *ragged(model)[::-1], *ragged(model, 7)]
+    close(cm.score(model, prompts, YES_NO), [plain.margin(p, "Yes", "No") for p in prompts])

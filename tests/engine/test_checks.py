@@ -1,0 +1,193 @@
+"""A shortcut that would be wrong is caught, and a verdict stands only for what was compared."""
+
+import pytest
+import torch
+
+import credmech as cm
+from credmech.engine import images, kv_cache, logits
+from credmech.engine.forward import Forward
+from credmech.engine.layout import Layout
+from credmech.engine.verdicts import verdicts_of
+from credmech.model import batch
+from credmech.model.skipping import Skipping
+from tests import reference
+from tests.reference import adding
+from tests.support import NOTE, TEXTS, close, direction, fresh, prompt, ragged, steering, watching
+
+YES_NO = cm.LogitDiff("Yes", "No")
+
+
+def refused(model):
+    return {shortcut for shortcut, _ in verdicts_of(model).refused}
+
+
+def break_prefix(patch, longer_than=0):
+    take = kv_cache.KVCache.take
+
+    def shifted(self, lanes):
+        taken = take(self, lanes)
+        shift = int(self.mask.shape[1] > longer_than)
+        return kv_cache.KVCache(taken.cache, taken.mask, taken.offset + shift)
+
+    patch.setattr(kv_cache.KVCache, "take", shifted)
+
+
+def break_layers(patch):
+    start_at = Skipping.start_at
+
+    def wrong(self, stack, layer, below):
+        """Only past the length of the probe, so that a real row has to catch it."""
+        start_at(self, stack, layer, below * (1 + (below.shape[1] > 8)))
+
+    patch.setattr(Skipping, "start_at", wrong)
+
+
+def break_image(patch):
+    join = images._join
+    patch.setattr(images, "_join", lambda name, values: [x.flip(0) for x in join(name, values)])
+
+
+def break_batch(patch):
+    pad = batch.pad
+
+    def mixed_up(rows, *rest):
+        padded = pad(rows, *rest)
+        padded["input_ids"][:, -1] = padded["input_ids"][:, -1] + (len(rows) > 1)
+        return padded
+
+    patch.setattr(batch, "pad", mixed_up)
+
+
+def break_pack(patch):
+    """The sequences in a lane see each other, and all of their cache."""
+    mask = Layout.packed_mask
+
+    def merely_causal(self, cached, dtype):
+        found = mask(self, cached, dtype)
+        sees = torch.ones_like(found, dtype=torch.bool).tril(cached.shape[1])
+        return found.masked_fill(sees, 0)
+
+    patch.setattr(Layout, "packed_mask", merely_causal)
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("shortcut", ["prefix", "layers", "image", "batch", "pack"])
+def test_a_broken_shortcut_is_caught_and_only_it_is_given_up(shortcut, monkeypatch):
+    model, plain = fresh("qwen2_5_vl"), reference.tiny("qwen2_5_vl")
+    prompts, d = ragged(model), direction(model, 2)
+    globals()[f"break_{shortcut}"](monkeypatch)
+    at = "last" if shortcut == "pack" else "cue"
+    found = cm.sweep(model, prompts, YES_NO, steering(model, at))
+    places = [-1 if at == "last" else plain.span(each, NOTE) for each in prompts]
+    hooks = [[("resid_post", 2, adding(5 * d.unit, where))] for where in places]
+    close(found[2], [plain.margin(p, "Yes", "No", h) for p, h in zip(prompts, hooks, strict=True)])
+    assert refused(model) == {shortcut}
+
+
+def break_kv_cache(patch):
+    """Each token of a reply is put one position too far."""
+    inputs = Forward._inputs_after
+
+    def shifted(self, layout, kv, packed):
+        found = inputs(self, layout, kv, packed)
+        found["position_ids"] = found["position_ids"] + (layout.ids.shape[1] == 1)
+        return found
+
+    patch.setattr(Forward, "_inputs_after", shifted)
+
+
+def break_gaps(patch):
+    """The padding between a prefix and the rest of its prompt is attended to."""
+    inputs = Forward._inputs_after
+
+    def unmasked(self, layout, kv, packed):
+        found = inputs(self, layout, kv, packed)
+        found["attention_mask"][:, -layout.ids.shape[1] :] = 1
+        return found
+
+    patch.setattr(Forward, "_inputs_after", unmasked)
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("shortcut", ["kv_cache", "gaps"])
+def test_a_broken_shortcut_of_generation_is_caught_and_only_it_is_given_up(shortcut, monkeypatch):
+    model, plain = fresh("llama"), reference.tiny("llama")
+    texts = [TEXTS[1] * 4 + " Yes" * n + " No" for n in (4, 5, 6)]
+    globals()[f"break_{shortcut}"](monkeypatch)
+    found = cm.replies(model, texts, {0: []}, max_new_tokens=4)[0]
+    assert [reply.token_ids for reply in found] == [plain.greedy(text, 4) for text in texts]
+    assert refused(model) == {shortcut}
+
+
+@pytest.mark.falls_back
+def test_a_shortcut_that_fails_only_past_some_length_is_checked_again_there(monkeypatch):
+    model, plain = fresh("llama"), reference.tiny("llama")
+    break_prefix(monkeypatch, longer_than=47)
+    for length in (45, 50):
+        text = " Yes the No" * 15 + " Yes" * (length - 45)
+        found = cm.sweep(model, text, YES_NO, steering(model, "last"))
+        close(found["none"][0], plain.margin(text, "Yes", "No"))
+        assert refused(model) == ({"prefix"} if length == 50 else set())
+
+
+@pytest.mark.falls_back
+def test_a_shortcut_under_which_the_model_raises_is_given_up():
+    model, plain = fresh("llama"), reference.tiny("llama")
+    texts = [f"{n} Yes" for n in range(4)]
+
+    def one_at_a_time(state):
+        assert len(state) == 1
+
+    with watching(model.anatomy.blocks[0].mlp.up_proj, one_at_a_time):
+        found = cm.score(model, texts, YES_NO)
+    close(found, [plain.margin(text, "Yes", "No") for text in texts])
+    assert refused(model) == {"batch"}
+
+
+def test_an_error_on_the_plain_path_is_the_models_own():
+    model = fresh("llama")
+
+    def fail(state):
+        raise KeyError("broken")
+
+    with (
+        watching(model.anatomy.blocks[0].mlp.up_proj, fail),
+        pytest.raises(KeyError, match="broken"),
+    ):
+        cm.score(model, TEXTS, YES_NO)
+    assert not refused(model)
+
+
+def test_a_bug_in_the_engine_is_not_taken_for_a_shortcuts_fault(monkeypatch):
+    model, sample = fresh("llama"), logits.sample
+    monkeypatch.setattr(logits, "sample", lambda some: sample(some) if len(some) == 1 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cm.score(model, [f"{n} Yes" for n in range(4)], YES_NO)
+
+
+def test_a_reply_that_ends_early_vouches_only_for_the_tokens_that_it_had():
+    model = fresh("llama")
+    model.hf.generation_config.eos_token_id = reference.tiny("llama").greedy(TEXTS[2], 3)[2]
+    (reply,) = cm.replies(model, TEXTS[2], {0: []}, max_new_tokens=300)[0]
+    longest = len(model.tokens(TEXTS[2])) + len(reply.token_ids)
+    assert reply.finished
+    assert list(verdicts_of(model).exact.values()) == [longest]
+
+
+@pytest.mark.falls_back
+def test_a_verdict_does_not_outlive_a_change_to_the_config():
+    model = fresh("llama")
+    cm.sweep(model, TEXTS[1], YES_NO, steering(model, "last"))
+    model.hf.config.is_causal = False
+    plain = reference.Plain(model.hf, model.tokenizer, "model.layers")
+    found = cm.sweep(model, TEXTS[1], YES_NO, steering(model, "last"))["none"]
+    close(found[0], plain.margin(TEXTS[1], "Yes", "No"))
+    assert abs(found[0] - reference.tiny("llama").margin(TEXTS[1], "Yes", "No")) > 1e-2
+
+
+@pytest.mark.parametrize("run", [lambda m, p: cm.score(m, p, YES_NO), cm.cache, cm.generate])
+def test_nan_is_an_error_that_names_the_first_site(run):
+    model = fresh("llama")
+    model.anatomy.blocks[1].mlp.up_proj.weight.data[0, 0] = torch.inf
+    with pytest.raises(cm.CredmechError, match=r"first at blocks\.1\.hook_"):
+        run(model, [prompt(model, text) for text in TEXTS])
