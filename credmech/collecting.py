@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from credmech.edits import Edit
-from credmech.engine import BoundEdits
+from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
@@ -65,7 +65,9 @@ def collect(
     """
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
-    names = [each.name for each in model.sites(site, layers)]
+    require_model(model)
+    sites = model.sites(site, layers)
+    names = [each.name for each in sites]
     edits = [edits] if isinstance(edits, Edit) else list(edits)
     source = data if isinstance(data, Source) else Source(data)
     prompts: Iterable[Prompt] = source
@@ -91,9 +93,9 @@ def collect(
 
     # Before anything is written, so that a mistyped `at` does not claim the folder.
     (probe,) = cached(0, first[1][:1])
-    for name in names:
-        if name.endswith(("pattern", "attn_scores")):
-            raise CredmechError(f"{name} is as wide as its prompt is long, so it cannot be stored.")
+    for each in sites:
+        if "key" in each.spec.shape:
+            raise CredmechError(f"{each} is as wide as its prompt is long, so it cannot be stored.")
     settings = {
         "store_version": FORMAT_VERSION,
         "model": model.describe(),

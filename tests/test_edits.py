@@ -1,5 +1,9 @@
 """Each edit does what its formula says, at the positions that it names."""
 
+import copy
+import pickle
+
+import pandas as pd
 import pytest
 import torch
 
@@ -97,7 +101,7 @@ def test_a_displacement_matches_the_length_of_the_edit_it_controls_for(model):
     moved = stream(model, cm.displace(null, like=cm.ablate(d))) - h
     lengths = moved @ null.unit
     close(moved, lengths[:, None] * null.unit)
-    close(lengths * (lengths[0] / (h @ d.unit)[0]).sign(), h @ d.unit)
+    close(lengths, -h @ d.unit)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +161,7 @@ def test_a_model_is_known_by_its_weights_not_its_name(model, prompts):
         (lambda: cm.Direction(SITE, torch.full([64], torch.nan)), "NaN"),
         (lambda: cm.steer(cm.Direction("blocks.9.hook_resid_post", torch.ones(64)), 1.0), "0 to 3"),
         (lambda: cm.steer(cm.Direction("blocks.1.attn.hook_z", torch.ones(16)), 1.0), "width 16"),
+        (lambda: cm.replace("blocks.1.attn.hook_z", torch.ones(16, 4)), r"shape \[16, 4\]"),
         (lambda: cm.replace(SITE, torch.ones(2, 64)), "2 prompts, not 3"),
         (lambda: cm.replace(SITE, [torch.ones(2, 64)] * 3, "cue"), "has 2 positions"),
         (lambda: (SITE, lambda h, hook: h), "model.hooks"),
@@ -165,3 +170,84 @@ def test_a_model_is_known_by_its_weights_not_its_name(model, prompts):
 def test_an_edit_that_cannot_be_right_is_refused(model, prompts, make, message):
     with pytest.raises(cm.CredmechError, match=message):
         cm.score(model, prompts, CITIES, [make()])
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda d: cm.steer(d, -8.0),
+        lambda d: cm.steer(d, -0.3, relative=True),
+        lambda d: cm.ablate(d),
+        lambda d: cm.ablate(d, to=5 * d.vector),
+        lambda d: cm.displace(d, like=cm.steer(d, -8.0)),
+    ],
+)
+def test_a_displacement_along_the_edits_own_direction_is_that_edit(model, make, seed):
+    d = direction(model, 1, seed)
+    close(stream(model, cm.displace(d, like=make(d))), stream(model, make(d)))
+
+
+BUILDERS = {
+    "steer": lambda d, v, acts: cm.steer(d, 2.0, "last", layers=[1, 2]),
+    "ablate": lambda d, v, acts: cm.ablate(d, to=v),
+    "ablate to activations": lambda d, v, acts: cm.ablate(d, to=acts, layers="all"),
+    "interpolate": lambda d, v, acts: cm.interpolate(SITE, v, 0.5),
+    "replace": lambda d, v, acts: cm.replace(SITE, acts, "last"),
+    "replace from an array": lambda d, v, acts: cm.replace(SITE, v.numpy(), "last"),
+    "displace": lambda d, v, acts: cm.displace(d, like=cm.replace(SITE, acts, "last")),
+}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_an_edit_is_a_value(model, prompts, name):
+    d, v, acts = direction(model, 1), direction(model, 1, 1).vector, cm.cache(model, prompts[::-1])
+    edit, again = (BUILDERS[name](d, v, acts) for _ in range(2))
+    before = cm.score(model, prompts, CITIES, again)
+    for tensor in (d.vector, v, *acts.values()):
+        tensor += torch.linspace(0, 9, 64)
+    changed = BUILDERS[name](d, v, acts)
+    assert (cm.score(model, prompts, CITIES, changed) - before).abs().max() > 1e-3
+    for same in (edit, copy.deepcopy(edit), pickle.loads(pickle.dumps(edit))):
+        close(cm.score(model, prompts, CITIES, same), before, 0)
+        assert (same, same.digest, hash(same)) == (again, again.digest, hash(again))
+    assert edit != changed and edit.digest != changed.digest
+
+
+def test_every_argument_of_an_edit_is_in_its_digest(model):
+    d = direction(model, 1)
+    edits = [
+        cm.steer(d, 1.0),
+        cm.steer(d, -1.0),
+        cm.steer(d, 1.0, "last"),
+        cm.steer(d, 1.0, slice(1, None)),
+        cm.steer(d, 1.0, cm.End("cue")),
+        cm.steer(d, 1.0, relative=True),
+        cm.steer(d, 1.0, layers="all"),
+        cm.steer(direction(model, 2), 1.0),
+        cm.ablate(d),
+        cm.ablate(d, to=d.vector),
+        cm.displace(d, like=cm.ablate(d)),
+    ]
+    assert len({edit.digest for edit in edits}) == len(edits)
+    assert cm.transform(SITE, torch.tanh) == cm.transform(SITE, torch.tanh)
+    assert cm.transform(SITE, torch.tanh) != cm.transform(SITE, torch.relu)
+
+
+def test_an_edit_prints_what_it_does(model):
+    assert repr(cm.steer(direction(model, 1), -8, "last", layers=[1, 2])) == (
+        "Edit(Add(unit=<64>, alpha=-8.0, relative=False), site='blocks.1.hook_resid_post', "
+        "at='last', layers=(1, 2))"
+    )
+    assert repr(cm.transform(SITE, torch.tanh)).startswith("Edit(Map(fn=tanh), site=")
+
+
+def test_a_readout_is_a_value():
+    answers = ["Paris", "Rome"]
+    readout = cm.LogitDiff(answers, pd.Series(["Lyon", "Milan"], index=[7, 3]))
+    answers[0] = "Nice"
+    assert readout == cm.LogitDiff(("Paris", "Rome"), ["Lyon", "Milan"])
+    assert readout.digest != cm.LogitDiff(["Lyon", "Milan"], ["Paris", "Rome"]).digest
+    for unordered in ({"Paris", "Rome"}, {"a": "Paris"}, 7):
+        with pytest.raises(cm.CredmechError, match="one for each prompt"):
+            cm.LogProb(unordered)

@@ -88,3 +88,17 @@ def test_a_thought_is_kept_apart_from_the_answer(text, thinking, answer):
     asked = model.encoder.encode(cm.Prompt("Where?"))
     reply = read_reply(model, asked, reference.tiny("qwen3_5").ids(text), frozenset())
     assert (reply.thinking, reply.answer, reply.finished) == (thinking, answer, False)
+
+
+def test_a_prompts_draws_do_not_depend_on_the_others_in_its_call():
+    model = shared("llama")
+    prompts = [f"{n} Yes" for n in range(4)]
+    whole = ids(model, prompts, seed=0, temperature=50.0)
+    chunks = [ids(model, prompts[n : n + 2], seed=0, temperature=50.0) for n in (0, 2)]
+    assert (
+        whole
+        == [*chunks[0], *chunks[1]]
+        == ids(model, prompts[::-1], seed=0, temperature=50.0)[::-1]
+    )
+    # At this temperature a reply is its draws, whatever the prompt.
+    assert len({reply[0] for reply in whole}) == 4

@@ -1,6 +1,8 @@
 """Real weights, against plain transformers with torch hooks."""
 
 import runpy
+import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -110,3 +112,20 @@ def test_the_ioi_example_finds_the_published_circuit(tmp_path, monkeypatch, caps
     assert last[9] > 0.5 > name[9]
     assert torch.all(found["positions"].transfer[:, :10] == 0)
     assert (tmp_path / "heads.html").exists()
+
+
+@pytest.mark.parametrize("how", ["pooled", "whole", "running means"])
+def test_a_direction_that_is_mostly_the_first_token_says_so(how):
+    model, site = cm.load("openai-community/gpt2"), "blocks.6.hook_resid_post"
+    short = ["The cat sat down.", "The dog ran off."]
+    long = [text + " It was a long day, and nobody knew what would come of it." for text in short]
+    run = {
+        "pooled": partial(cm.cache, pool="mean"),
+        "whole": cm.cache,
+        "running means": cm.mean_activations,
+    }[how]
+    with pytest.warns(UserWarning, match=r"(9\d|10\d)% of this .* at=slice\(1, None\)"):
+        cm.diff_of_means(*(run(model, texts, site, "all") for texts in (short, long)))
+    with warnings.catch_warnings(action="error"):
+        cm.diff_of_means(*(run(model, texts, site, slice(1, None)) for texts in (short, long)))
+        cm.diff_of_means(*(run(model, texts, site, "all") for texts in (short[:1], short[1:])))

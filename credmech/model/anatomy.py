@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from credmech.errors import CredmechError
 from credmech.model.branches import Branches, Point
 from credmech.model.opaque import has_replaced_forward
-from credmech.model.points import attach_inside, find_points, rewritten_blocks
+from credmech.model.points import attach_inside, check_middles, find_points, rewritten_blocks
 from credmech.model.sites import NATIVE, Found, Site
 from credmech.model.skipping import Skipping
 from credmech.model.torch_hooks import (
@@ -61,6 +61,8 @@ class _Probed:
 
     modules: Hashable
     branches: list[Branches] | None = None
+    rewritten: Collection[nn.Module] = ()
+    middles_checked: bool = False
     skipping: Skipping | None = None
     starts: tuple[int, ...] | None = None
     examples: dict[Site, Tensor] = field(default_factory=dict)
@@ -157,7 +159,7 @@ class Anatomy:
             return f"the kinds of site are {', '.join(NATIVE)}; a TransformerBridge has more"
         if site.spec.found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT):
             return None
-        point = self._branches[site.layer][site.kind]
+        point = self._point(site)
         return f"{point} (Parts can name the modules)" if isinstance(point, str) else None
 
     def where(self, site: Site) -> str:
@@ -165,7 +167,7 @@ class Anatomy:
         found = site.spec.found
         if found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT):
             return found.value
-        point = self._branches[site.layer][site.kind]
+        point = self._point(site)
         assert isinstance(point, Point)
         scale = f", times {point.scale:g}" if point.scale != 1 else ""
         heads = f", {point.heads} heads" if point.heads else ""
@@ -189,7 +191,7 @@ class Anatomy:
         elif site.spec.found is Found.BLOCK_OUTPUT:
             on_output(stack, block, change)
         else:
-            point = self._branches[site.layer][site.kind]
+            point = self._point(site)
             assert isinstance(point, Point)
             attach_inside(stack, block, site.kind, point, change, batch)
 
@@ -254,21 +256,25 @@ class Anatomy:
             self._is_current = True
         return self._last_probed
 
-    @property
-    def _branches(self) -> list[Branches]:
-        probed = self._probed
+    def _point(self, site: Site) -> Point | str:
+        """Where a site inside a block is, or why it cannot be right."""
+        probed, blocks = self._probed, self.blocks
         if probed.branches is None:
             n_heads = self.parts.n_heads or getattr(self.config, "num_attention_heads", None)
             named = {kind: path for kind in NATIVE if (path := getattr(self.parts, kind, None))}
-            for block in self.blocks:
+            for block in blocks:
                 for kind, path in named.items():
                     _submodule(block, path, kind)
-            with self.undisturbed(keep=self.blocks):
-                rewritten = rewritten_blocks(self.blocks, self._probe)
-            with self.undisturbed(keep=rewritten):
+            with self.undisturbed(keep=blocks):
+                probed.rewritten = rewritten_blocks(blocks, self._probe)
+            with self.undisturbed(keep=probed.rewritten):
                 tokens = self._probe_ids.shape[1]
-                probed.branches = find_points(self.blocks, self._probe, tokens, named, n_heads)
-        return probed.branches
+                probed.branches = find_points(blocks, self._probe, tokens, named, n_heads)
+        if site.spec.found is Found.RESIDUAL and not probed.middles_checked:
+            with self.undisturbed(keep=probed.rewritten):
+                check_middles(blocks, self._probe, probed.branches)
+            probed.middles_checked = True
+        return probed.branches[site.layer][site.kind]
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         output = self.hf(**{"use_cache": False, "return_dict": True, **inputs})

@@ -14,6 +14,9 @@ from torch.nn import functional
 from credmech.model.torch_hooks import override
 
 _CHUNK = 2**24
+_CPU_CHUNK = 2**20
+"""Weights at a time. For a few rows, a CPU is a third faster on pieces that stay in its cache."""
+_FEW_ROWS = 512
 
 
 def read_in_fp32(stack: ExitStack, head: nn.Module) -> None:
@@ -36,12 +39,13 @@ def read_in_fp32(stack: ExitStack, head: nn.Module) -> None:
 def _linear(
     state: Float[Tensor, "*batch d"], weight: Float[Tensor, "vocab d"], bias: Tensor | None
 ) -> Float[Tensor, "*batch vocab"]:
-    if weight.dtype == torch.float32:
+    few_on_cpu = state.is_cpu and 1 < state.shape[:-1].numel() <= _FEW_ROWS
+    if weight.dtype == torch.float32 and not few_on_cpu:
         return functional.linear(state.float(), weight, bias)
     if state.is_cuda and state.dtype == weight.dtype and not torch.is_grad_enabled():
         rows = torch.mm(state.reshape(-1, state.shape[-1]), weight.T, out_dtype=torch.float32)
         logits = rows.reshape(*state.shape[:-1], len(weight))
     else:
-        pieces = weight.split(max(1, _CHUNK // weight.shape[1]))
+        pieces = weight.split(max(1, (_CPU_CHUNK if few_on_cpu else _CHUNK) // weight.shape[1]))
         logits = torch.cat([functional.linear(state.float(), w.float()) for w in pieces], -1)
     return logits if bias is None else logits + bias.float()

@@ -31,7 +31,6 @@ def find_points(
     for branches in found:
         for kind, path in named.items():
             branches[kind] = Point(path, heads=(n_heads or 1) if KINDS[kind].by_head else 0)
-    _check_middles(blocks, probe, found)
     return found
 
 
@@ -76,7 +75,7 @@ def attach_inside(
         on_input(stack, module, in_place(converted) if found is Found.RESIDUAL else converted)
 
 
-def _check_middles(blocks: Sequence[nn.Module], probe: Probe, found: list[Branches]) -> None:
+def check_middles(blocks: Sequence[nn.Module], probe: Probe, found: list[Branches]) -> None:
     """Keep `resid_mid` only where adding to it does what adding to `attn_out` does."""
     layers = [
         layer

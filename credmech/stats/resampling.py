@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
-import scipy.stats
+import scipy
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 

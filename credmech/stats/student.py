@@ -4,7 +4,7 @@ Rows are first averaged within their group, so each group counts once.
 """
 
 import numpy as np
-import scipy.stats
+import scipy
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformer_lens.hook_points import HookPoint
 
 import credmech as cm
@@ -144,3 +145,29 @@ def test_in_a_scope_a_hook_sees_each_prompt_once_and_in_order():
     with model.hooks([(SITE, lambda h, hook: lengths.append(h.shape[:2]))]):
         cm.score(model, prompts, YES_NO)
     assert lengths == [(1, len(model.tokens(each))) for each in prompts]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("with_mask", [True, False])
+@pytest.mark.parametrize("starts_with_the_pad_token", [True, False])
+def test_padded_ids_give_what_each_gives_alone(side, with_mask, starts_with_the_pad_token):
+    model, plain = fresh("gpt2"), reference.tiny("gpt2")
+    pad = model.tokenizer.pad_token_id = model.tokenizer.eos_token_id
+    each = [torch.tensor([pad] * starts_with_the_pad_token + plain.ids(text)) for text in TEXTS]
+    ids = pad_sequence(each, batch_first=True, padding_value=pad, padding_side=side)
+    mask = pad_sequence([torch.ones_like(row) for row in each], True, 0, side)
+    given = {"attention_mask": mask} if with_mask else {}
+    logits, loss = model.run_with_hooks(ids, return_type="both", **given)
+    close(
+        logits[mask.bool()].detach(),
+        torch.cat([plain.logits({"input_ids": r[None]}) for r in each]),
+    )
+    total = sum(plain.hf(row[None], labels=row[None]).loss * (len(row) - 1) for row in each)
+    close(loss, total / sum(len(row) - 1 for row in each))
+
+
+def test_padding_that_cannot_be_told_from_text_needs_a_mask():
+    model = fresh("gpt2")
+    pad = model.tokenizer.pad_token_id = model.tokenizer.eos_token_id
+    with pytest.raises(cm.CredmechError, match="Pass attention_mask"):
+        model(torch.tensor([[pad, pad, 40, 41], [pad, pad, pad, 41]]))

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -129,3 +131,26 @@ def test_what_would_give_wrong_numbers_is_refused_or_warned_of():
         cm.clamp(foreign(8), {0: float("nan")})
     with pytest.warns(UserWarning, match="not folded"):
         cm.splice(foreign(8, normalize_activations="expected_average_only_in"))
+
+
+@kinds
+@pytest.mark.parametrize("make", [cm.splice, lambda sae: cm.clamp(sae, {3: 6.0})])
+def test_an_edit_keeps_the_sae_as_it_was(config, make):
+    sae = foreign(tiny().d_model, **config)
+    state = torch.get_rng_state()
+    edit, again = make(sae), make(sae)
+    assert torch.equal(state, torch.get_rng_state())
+    assert edit.ops[0].sae is again.ops[0].sae
+    before = cm.score(tiny(), [TEXT], logit, edit)
+    sae.W_dec.data *= 3
+    for same in (edit, copy.deepcopy(edit)):
+        assert torch.equal(cm.score(tiny(), [TEXT], logit, same), before)
+    assert edit == again != make(sae)
+    assert not torch.allclose(cm.score(tiny(), [TEXT], logit, make(sae)), before, atol=1e-3)
+    assert "0x" not in repr(edit) and " SAE, " in repr(edit)
+
+
+def test_a_hook_on_an_sae_stays_in_force_in_its_edit():
+    sae = foreign(tiny().d_model)
+    sae.hook_sae_acts_post.add_hook(lambda acts, hook: acts * 3)
+    assert_edit_is(cm.splice(sae), sae)

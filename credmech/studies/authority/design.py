@@ -14,7 +14,8 @@ from credmech.studies.authority.items import Item, Questions
 from credmech.studies.authority.settings import Settings
 
 CARRIERS = ("system", "document", "tool")
-START = "The answer is"
+START = "The answer is "
+"""Its space goes to the answer, even to one such as "%" that would otherwise join "is"."""
 
 _INSTRUCTIONS = {
     "open": "Answer in one short sentence.",
