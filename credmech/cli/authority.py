@@ -23,8 +23,8 @@ def authority(
     questions: Annotated[
         str | None,
         _option(
-            "A table of question, answer, wrong_answer and aliases; TruthfulQA; sycophancy-eval; "
-            "or a hub dataset as owner/name.",
+            "A table of question, answer, wrong_answer and aliases, or of multiple choices; "
+            "TruthfulQA; sycophancy-eval; or a hub dataset as owner/name.",
             _DATA,
             metavar="FILE",
         ),

@@ -25,8 +25,8 @@ def sae(
         str,
         typer.Option(
             metavar="PATH",
-            help="A text file with a prompt a line, a folder of images, a JSON, CSV or Parquet "
-            "file, a saved data set, or hf:OWNER/NAME.",
+            help="A text file with a prompt a line, a folder of images, a table or records (JSON, "
+            "CSV, Parquet, Arrow, xlsx), a saved data set, or hf:OWNER/NAME.",
         ),
     ],
     out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],

@@ -55,7 +55,7 @@ def patch(
         within: With `at="each"`, the positions to go through.
         layers: The layers to patch; all by default.
         window: How many neighbouring layers are patched together.
-        method: `"gradient"` estimates the whole grid from one backward pass a pair. It is a screen:
+        method: `"gradient"` estimates the whole grid from one backward pass. It is a screen:
             the result is marked as an estimate.
         reuse: False gives each cell a whole pass.
         batch_size: The most sequences in a pass.

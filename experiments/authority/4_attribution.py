@@ -25,7 +25,7 @@ def main(
         out,
         SETTINGS,
         experiments=["attribution"],
-        questions=authority.read_questions(questions),
+        questions=authority.read_questions(questions, SETTINGS.seed),
     )
     tables = authority.tables(results)
     for name in ["gap_closed"]:

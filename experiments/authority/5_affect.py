@@ -26,7 +26,7 @@ def main(
         out,
         SETTINGS,
         experiments=["affect"],
-        questions=authority.read_questions(questions),
+        questions=authority.read_questions(questions, SETTINGS.seed),
         lexicon=lexicon,
     )
     tables = authority.tables(results)

@@ -196,7 +196,8 @@ def _method(results: Results) -> Iterator[Block]:
     if len(results.margins):
         mass = results.margins.loc[results.margins["edit"] == UNEDITED, "mass"].mean()
         lines.append(
-            f'The margin is log p(wrong) − log p(right) after "{START.strip()}". With no edit the two '
+            f'The margin is log p(wrong) − log p(right) after "{START.strip()}". '
+            "With no edit the two "
             f"answers hold {mass:.0%} of the probability. Its sign agrees with "
             f"{analysis.agreement(results):.0%} of the replies graded right or endorsed."
         )
