@@ -10,7 +10,7 @@ from torch import Tensor
 from credmech.model.origin import Origin
 from credmech.model.sites import Site
 
-_OUTSIZE = 4
+OUTSIZE = 4
 """Times the median token's length. Where a first token is an attention sink, it is 10 to 100."""
 
 
@@ -78,4 +78,4 @@ def outsize_share(rows: Float[Tensor, "position *d"], first_position: int) -> Te
     if first_position or len(rows) < 2 or rows.ndim > 2:
         return 0.0
     lengths = rows.flatten(1).norm(dim=1)
-    return rows[0].double() / len(rows) if lengths[0] > _OUTSIZE * lengths[1:].median() else 0.0
+    return rows[0].double() / len(rows) if lengths[0] > OUTSIZE * lengths[1:].median() else 0.0

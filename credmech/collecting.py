@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from credmech.activations import outsize_share
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
@@ -96,6 +98,13 @@ def collect(
     for each in sites:
         if "key" in each.spec.shape:
             raise CredmechError(f"{each} is as wide as its prompt is long, so it cannot be stored.")
+    shares = (outsize_share(rows, probe.positions[0]) for rows in probe.values.values())
+    if pool and any(isinstance(share, Tensor) for share in shares):
+        warnings.warn(
+            "The first token's outsize activation is pooled into these means, and weighs more in "
+            "a shorter prompt's. Collect with at=slice(1, None) to leave it out.",
+            stacklevel=2,
+        )
     settings = {
         "store_version": FORMAT_VERSION,
         "model": model.describe(),
@@ -128,11 +137,13 @@ class _Filling:
     ) -> None:
         self.run, self.model, self.edits, self.pool, self.cached = run, model, edits, pool, cached
         self.opaque = edits.holds_function or bool(model.opaque())
+        self.details = model.details()
         self.tolerance = agreement.tolerance(model.dtype.itemsize < 4)
         self.stored = ShardIndex.read(run.folder)
         self.note = run.read_note("model") if self.stored.shards and run.has_note("model") else {}
         # Version 1 did not record what was in force.
         self.doubtful = self.opaque or self.note.get("opaque", True)
+        self.doubtful |= self.note.get("details") != self.details
         if "edits" in self.note and edits.distance(Key(**self.note["edits"])) > ROUNDING:
             raise CredmechError(f"The store {run.folder} has other edits. Use another folder.")
         run.share(self.stored.shards, lambda shard: shard.check())
@@ -158,7 +169,8 @@ class _Filling:
         finished = run.read_note("prompts") if run.has_note("prompts") else math.inf
         self._are_stored(*first)
         # For what nothing shows, such as another version of a library. The last row depends on all.
-        self._require_same_rows(0, probe, slice(-1, None))
+        if not self.doubtful:
+            self._require_same_rows(0, probe, slice(-1, None))
         self._write_note()
 
         def counted() -> Iterator[Chunk]:
@@ -188,7 +200,7 @@ class _Filling:
             rows = uuid.uuid4().hex if self.opaque else files.json_digest([rows, edits])
         origin, n_layers = self.model.origin.to_dict(), self.model.n_layers
         note = {"origin": origin, "n_layers": n_layers, "edits": edits, "rows": rows} | self.note
-        self.run.write_note("model", note | {"opaque": self.opaque})
+        self.run.write_note("model", note | {"opaque": self.opaque, "details": self.details})
 
     def _are_stored(self, start: int, chunk: list[Prompt]) -> list[bool]:
         """Whether a prompt of each number is stored; an error if it is another one."""

@@ -125,7 +125,8 @@ class Reading:
     def total(self, values: Float[Tensor, "*rows read answer"]) -> Float[Tensor, "*rows 2"]:
         """This sequence's share of (score, mass). A prompt's shares add up."""
         log_p = values.where(self.counted, 0).sum(-2)
-        return torch.stack([log_p @ self.signs, log_p.detach().exp() @ self.mass], -1)
+        # No matrix product, which autocast would round to 16 bits.
+        return torch.stack([log_p * self.signs, log_p.detach().exp() * self.mass], -2).sum(-1)
 
     def score(self, values: Float[Tensor, "read answer"]) -> Float[Tensor, ""]:
         """The first of `total`."""
@@ -151,12 +152,18 @@ def signed_answers(readout: Readout, index: int, count: int) -> list[tuple[str, 
 
 
 def readings(
-    readout: Readout, index: int, count: int, tokenize: Callable[[str], Ids], room: float
+    readout: Readout,
+    index: int,
+    count: int,
+    tokenize: Callable[[str], Ids],
+    room: float,
+    given: Ids,
 ) -> list[Reading]:
     """The fewest sequences that give the readout of prompt `index`.
 
     An answer is read from a longer answer's sequence only if that reply has at most `room` tokens:
     the caller knows how many can follow the prompt without changing what comes before them.
+    Tokens that are `given` do not count, if every answer starts with them.
     """
     answers = signed_answers(readout, index, count)
     if callable(readout):
@@ -174,11 +181,16 @@ def readings(
         # An answer that extends the other lies inside the other's probability already.
         own_mass = not any(other != ids and ids[: len(other)] == other for other, _ in terms)
         by_reply.setdefault(next(longer, ids[:-1]), []).append((ids, sign, own_mass))
-    return [_reading(reply, group) for reply, group in by_reply.items()]
+    is_given = all(ids[: len(given)] == given and ids != given for ids, _ in terms)
+    return [
+        _reading(reply, group, len(given) if is_given else 0) for reply, group in by_reply.items()
+    ]
 
 
-def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]]) -> Reading:
+def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]], given: int) -> Reading:
     answers, signs, own_mass = zip(*terms, strict=True)
     padded = torch.tensor([[*ids, *[-1] * (len(reply) + 1 - len(ids))] for ids in answers]).T
     weights = torch.tensor([signs, own_mass], dtype=torch.float32)
-    return Reading(reply, LogProbs(padded.clamp(min=0)), padded >= 0, *weights)
+    counted = padded >= 0
+    counted[:given] = False
+    return Reading(reply, LogProbs(padded.clamp(min=0)), counted, *weights)

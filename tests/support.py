@@ -78,7 +78,7 @@ class _Watching(TorchFunctionMode):
         self.weight, self.see = weight, see
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.linear and args[1] is self.weight:
+        if function is torch.nn.functional.linear and args[1].data_ptr() == self.weight.data_ptr():
             self.see(args[0])
         return function(*args, **(kwargs or {}))
 

@@ -1,6 +1,7 @@
 """Real weights, against plain transformers with torch hooks."""
 
 import runpy
+import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
@@ -114,8 +115,8 @@ def test_the_ioi_example_finds_the_published_circuit(tmp_path, monkeypatch, caps
     assert (tmp_path / "heads.html").exists()
 
 
-@pytest.mark.parametrize("how", ["pooled", "whole", "running means"])
-def test_a_direction_that_is_mostly_the_first_token_says_so(how):
+@pytest.mark.parametrize("how", ["pooled", "whole", "running means", "stored"])
+def test_a_direction_that_is_mostly_the_first_token_says_so(how, tmp_path):
     model, site = cm.load("openai-community/gpt2"), "blocks.6.hook_resid_post"
     short = ["The cat sat down.", "The dog ran off."]
     long = [text + " It was a long day, and nobody knew what would come of it." for text in short]
@@ -123,9 +124,16 @@ def test_a_direction_that_is_mostly_the_first_token_says_so(how):
         "pooled": partial(cm.cache, pool="mean"),
         "whole": cm.cache,
         "running means": cm.mean_activations,
+        "stored": lambda *args: cm.cache(*args, store=tempfile.mkdtemp(dir=tmp_path)),
     }[how]
     with pytest.warns(UserWarning, match=r"(9\d|10\d)% of this .* at=slice\(1, None\)"):
         cm.diff_of_means(*(run(model, texts, site, "all") for texts in (short, long)))
     with warnings.catch_warnings(action="error"):
         cm.diff_of_means(*(run(model, texts, site, slice(1, None)) for texts in (short, long)))
         cm.diff_of_means(*(run(model, texts, site, "all") for texts in (short[:1], short[1:])))
+
+
+def test_a_store_of_means_says_when_the_first_token_is_in_them(tmp_path):
+    model = cm.load("openai-community/gpt2")
+    with pytest.warns(UserWarning, match=r"at=slice\(1, None\)"):
+        cm.collect(model, ["The cat sat down."], layers=6, pool="mean", out=tmp_path)

@@ -30,7 +30,8 @@ class Op:
     _moved: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, init=False)
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
-        return self.flat(rows.flatten(1), ranks).reshape(rows.shape)
+        with torch.autocast(rows.device.type, enabled=False):
+            return self.flat(rows.flatten(1), ranks).reshape(rows.shape)
 
     def flat(self, rows: Rows, ranks: Ranks) -> Rows:
         """The operation on rows whose axes are flattened into one."""
@@ -117,9 +118,9 @@ class Displace(Op):
         change = (self.like(rows, ranks) - rows).flatten(1)
         length = change.norm(dim=-1)
         if isinstance(self.like, Add | Displace):
-            length = length.copysign(change @ self.like.on("unit", rows))
+            length = length.copysign((change * self.like.on("unit", rows)).sum(-1))
         elif isinstance(self.like, Project):
-            length = length.copysign(change @ self.like.on("units", rows)[0])
+            length = length.copysign((change * self.like.on("units", rows)[0]).sum(-1))
         return rows + (length[:, None] * self.on("unit", rows)).reshape(rows.shape)
 
     @property
@@ -159,6 +160,10 @@ class Map(Op):
     @property
     def function(self) -> "Map":
         return self
+
+    @property
+    def name(self) -> str:
+        return _brief(self.fn)
 
     def content(self) -> Any:
         """For a digest: a function, whatever else the callable may be."""

@@ -108,7 +108,9 @@ class Engine:
             self._position_limit - len(each.ids) if self.shares_prefix(each, len(each.ids)) else 0
             for each in (prompt, *partners)
         )
-        return readings(readout, index, count, partial(self.model.encoder.answer, prompt), room)
+        encoder = self.model.encoder
+        tokenize = partial(encoder.answer, prompt)
+        return readings(readout, index, count, tokenize, room, encoder.given_space(prompt))
 
     def _usable(self, prompt: Encoded, shortest: int, longest: int) -> Shortcuts:
         if prompt.image_key is not None and self.opaque.vision:

@@ -78,6 +78,8 @@ def _run_pass(
         below = (layer, layout.fill(streams))
     asked = {n: piece.row for n, piece in enumerate(each.pieces) if piece.role is Role.ROW}
     own_rows, own = [rows[i] for i in asked.values()], [outcomes[i] for i in asked.values()]
+    for number, index in asked.items() if kv and each.keeps_kv else ():
+        outcomes[index].gap = layout.places[number][1]
     with _gradients(forward.model.hf, any(row.objective for row in own_rows)):
         passed = forward(
             layout,

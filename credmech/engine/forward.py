@@ -163,6 +163,7 @@ class Forward:
         anatomy = self.model.anatomy
         skipping = anatomy.skipping
         with anatomy.undisturbed(), ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(states.requires_grad))
             skipping.start_at(stack, anatomy.n_layers, skipping.outputs[0][:, :1].clone())
             read_in_fp32(stack, anatomy.head)
             on_input(stack, anatomy.head, lambda _: states[None])

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
+import torch
 from tqdm.auto import tqdm
 
 from credmech.engine.engine import Engine
@@ -23,7 +24,7 @@ from credmech.engine.images import IMAGE_BYTES
 from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
-from credmech.model.admission import require_usable
+from credmech.model.admission import require_causal, require_usable
 from credmech.model.core import Model
 from credmech.model.encoding import tensor_bytes
 from credmech.model.memory import ImageMemory
@@ -74,7 +75,8 @@ class Work(Generic[Result]):
         bar = tqdm(total=len(self.units), unit=self.roles[-1], delay=2, leave=False, disable=None)
         with bar:
             while waiting is None or waiting:
-                with self.model.anatomy.turn():
+                # What jobs make in inference mode could not take part in a gradient.
+                with self.model.anatomy.turn(), torch.inference_mode(False):
                     shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
                     engine = Engine(self.model, shortcuts, self.batch_size, memory)
                     is_first = waiting is None
@@ -162,3 +164,4 @@ def require_model(model: Model) -> None:
         raise CredmechError("The first argument is a model from credmech's load or wrap.")
     with model.anatomy.turn():
         require_usable(model.hf)
+        require_causal(model.anatomy, model.encoder)

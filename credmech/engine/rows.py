@@ -84,7 +84,8 @@ class Row:
 class Outcome:
     """What a row gave, with the `length` that the model read and the shortcuts that it took.
 
-    `sample` is a few columns of its logits, by which two paths are compared.
+    `sample` is a few columns of its logits, by which two paths are compared. `gap` is the padding
+    between its prefix and the rest.
     """
 
     length: int
@@ -94,6 +95,11 @@ class Outcome:
     gradients: list[Tensor] = field(default_factory=list)
     sample: Tensor | None = None
     finite: bool = True
+    gap: int = 0
+
+    def length_for(self, use: Use) -> int:
+        """The length that a verdict goes by. A model's local attention would count a gap too."""
+        return self.length + (self.gap if use.shortcut is Shortcut.GAPS else 0)
 
     @property
     def shortcuts(self) -> set[Shortcut]:

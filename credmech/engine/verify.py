@@ -40,7 +40,7 @@ def verify(
         outcome = outcomes[index]
         # Image features are checked as they are made.
         uses = outcome.uses - {Use(Shortcut.IMAGE)}
-        if outcome.finite and all(matched.knows(use, outcome.length) for use in uses):
+        if outcome.finite and all(matched.knows(use, outcome.length_for(use)) for use in uses):
             continue
         row = _as_read(rows[index], outcome)
         twin = plain(row) if uses else outcome
@@ -51,7 +51,7 @@ def verify(
             why = f"at {outcome.length} tokens it is {excess:.3g} times the tolerance off"
             raise ShortcutError(why, {use.shortcut for use in uses}, [outcome.length])
         for use in uses:
-            matched.accept(use, outcome.length)
+            matched.accept(use, outcome.length_for(use))
     known.exact = matched.exact
 
 

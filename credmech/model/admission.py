@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
@@ -11,11 +12,13 @@ from credmech.errors import CredmechError
 from credmech.model.adapters import adapter_configs
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
+from credmech.model.survey import plain_settings
 from credmech.model.torch_hooks import on_output
 
 _PROBE = "The quick brown fox jumps over a lazy dog, and then it runs away."
 _EARLY, _LATE = 4, 4
 _VIRTUAL_TOKENS = "Its positions are not those of the prompt's tokens, so it cannot be used."
+_causal_under: WeakKeyDictionary[Anatomy, object] = WeakKeyDictionary()
 
 
 def require_usable(model: nn.Module) -> None:
@@ -57,7 +60,18 @@ def _require_plain_adapters(hf: nn.Module) -> None:
 
 
 def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
-    """Raise unless there are logits for each token, which no later token changes."""
+    """Raise unless there are logits for each token, which no later token changes.
+
+    It takes two short passes, and again only once the config or an `is_causal` has changed.
+    """
+    flags = [vars(module).get("is_causal") for module in anatomy.decoder.modules()]
+    switches = plain_settings([anatomy.core.config, flags.count(False)])
+    if _causal_under.get(anatomy) != switches:
+        _probe_causality(anatomy, encoder)
+        _causal_under[anatomy] = switches
+
+
+def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
     words = encoder.tokenizer(_PROBE, add_special_tokens=False)["input_ids"]
     ids = torch.tensor([words[: _EARLY + _LATE]], device=anatomy.device)
     other = ids.clone()

@@ -14,6 +14,9 @@ class AnswerTokenizer:
         self.tokenizer = tokenizer
         newline = ["\n"] if "\n" in tokenizer.decode(self._bare("a\nb")) else []
         self._stand_ins = [*newline, "0", "a"]
+        spaced = self._bare("a 0")
+        # The tokens of a space that joins nothing, as most tokenizers have before a digit.
+        self.space = tuple(spaced[len(self._bare("a")) : -1])
         self._tokenize = lru_cache(maxsize=4096)(self._tokenize_anew)
         self._has_space = lru_cache(maxsize=4096)(self._has_space_anew)
 

@@ -22,7 +22,7 @@ from credmech.model.hooks import Hooks, NamesFilter
 from credmech.model.memory import ImageMemory, ImageScope
 from credmech.model.origin import Origin
 from credmech.model.sites import Site
-from credmech.model.survey import find_opaque
+from credmech.model.survey import details_of, find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -75,7 +75,7 @@ class Model:
             return Origin(self.name, identity.sketch(self.anatomy))
 
     def describe(self) -> dict[str, Any]:
-        """Everything about the model that can change a result, as plain data for a manifest."""
+        """The model's weights, config, adapters and processor, as plain data for a manifest."""
         weights = identity.weights_digest(self.hf)
         return {
             "name": self.name,
@@ -83,6 +83,11 @@ class Model:
             "weights": weights,
             **identity.settings(self.anatomy, self.encoder),
         }
+
+    def details(self) -> str:
+        """A digest of its modules' classes, settings and buffers, which `describe` leaves out."""
+        with self.anatomy.turn():
+            return details_of(self.anatomy)
 
     def opaque(self) -> list[str]:
         """Your own hooks, wrappers and module classes on the model, which turn shortcuts off."""

@@ -135,6 +135,10 @@ class Encoder:
         self.require_fit(f"{prompt.label} with its answer", len(prompt.ids) + len(ids) - 1)
         return ids
 
+    def given_space(self, prompt: Encoded) -> tuple[int, ...]:
+        """The token of a space that ends the prefill, or none. It is left to the answer."""
+        return self._answers.space if prompt.prefill and prompt.lead else ()
+
     def require_fit(self, label: str, length: int) -> None:
         """Raise if a sequence is longer than the model's context."""
         if self.context is not None and length > self.context:

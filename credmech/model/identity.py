@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
@@ -52,13 +53,18 @@ def weights_digest(hf: nn.Module) -> str:
         with align_module_device(module):
             for name, weight in module.named_parameters(recurse=False):
                 digest.update(f"{path}.{name}{tuple(weight.shape)}".encode())
-                raw = weight.data.contiguous().reshape(-1).view(torch.uint8)
-                for piece in raw.split(2**24):
-                    whole = len(piece) // 2**12 * 2**12
-                    words = piece[:whole].view(torch.int32).view(-1, 2**10)
-                    for summary in (words.sum(0), words.sum(1), piece[whole:]):
-                        digest.update(summary.cpu().numpy().tobytes())
+                digest.update(checksum(weight))
     return digest.hexdigest()[:32]
+
+
+def checksum(weight: Tensor) -> bytes:
+    """Sums of a tensor's 32-bit words by column and by row, and its last bytes."""
+    parts = []
+    for piece in weight.data.contiguous().reshape(-1).view(torch.uint8).split(2**24):
+        whole = len(piece) // 2**12 * 2**12
+        words = piece[:whole].view(torch.int32).view(-1, 2**10)
+        parts += [*_sums(words), piece[whole:].cpu().numpy()]
+    return b"".join(part.tobytes() for part in parts)
 
 
 def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
@@ -104,6 +110,13 @@ def _adapters(state: dict[str, dict[str, Any]], configs: dict[str, Any]) -> dict
         "layers": _short(state),
         "config": _short(options),
     }
+
+
+def _sums(words: Tensor) -> list[np.ndarray]:
+    """Of columns and rows. On a CPU, torch would copy all to 64 bits first: ten times slower."""
+    if words.is_cpu:
+        return [words.numpy().sum(axis, dtype=np.int64) for axis in (0, 1)]
+    return [words.sum(axis).cpu().numpy() for axis in (0, 1)]
 
 
 def _weight(module: nn.Module) -> Tensor | None:

@@ -10,12 +10,15 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.nn import functional
 from torch.nn.modules import module as torch_module
 
 OWN = frozenset({"transformers", "transformers_modules"})
 """Where a checkpoint's own modules come from. The second holds its remote code."""
 
 KNOWN = OWN | {"torch", "peft", "bitsandbytes", "accelerate", "credmech"}
+_LIBRARIES = KNOWN | sys.stdlib_module_names
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -29,9 +32,14 @@ def opaque_modules(root: nn.Module, known: Set[str] = KNOWN) -> dict[nn.Module, 
             by_class[kind] = _in_class(kind, known)
         if what := by_class[kind] or next(_on_module(module, known), None):
             found[module] = f"{what} at {path or 'the root'}"
-    everywhere = torch_module._global_forward_pre_hooks | torch_module._global_forward_hooks
-    if not all(_is_known_hook(hook, known) for hook in everywhere.values()):
+    own_classes = {base for kind in by_class for base in kind.__mro__ if _is_modelling(base)}
+    sources = {sys.modules.get(kind.__module__) for kind in own_classes} | own_classes
+    everywhere = (getattr(torch_module, f"_global{table}") for table in _HOOK_TABLES)
+    if not all(_is_known_hook(hook, known) for table in everywhere for hook in table.values()):
         found[root] = "a hook on all modules"
+    for source in (functional, *filter(None, sources)):
+        if name := _patched(source):
+            found[root] = f"a replaced {source.__name__}.{name}"
     return found
 
 
@@ -68,14 +76,34 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 def _in_class(kind: Any, known: Set[str]) -> str | None:
     if _package(kind.__module__) not in known:
         return f"the class {kind.__name__}"
-    if not comes_from(kind.forward, known):
-        return f"a replaced {kind.__name__}.forward"
-    kernel = getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None)
-    return None if kernel is None or comes_from(kernel, known) else "a replaced attention function"
+    return None if comes_from(kind.forward, known) else f"a replaced {kind.__name__}.forward"
+
+
+def _is_modelling(kind: type) -> bool:
+    return kind.__module__.startswith(("transformers.models.", "transformers_modules."))
+
+
+def _patched(source: Any) -> str | None:
+    """The name of a function in a class or Python module that the user has put there.
+
+    Any installed package may be behind these, as kernels and helpers are. `forward` has been seen.
+    """
+    members = vars(source).items()
+    return next((name for name, each in members if name != "forward" and _is_users(each)), None)
+
+
+def _is_users(code: Any) -> bool:
+    if isinstance(code, partial | staticmethod):
+        return _is_users(code.func if isinstance(code, partial) else code.__func__)
+    if not inspect.isfunction(code):
+        return False
+    package, file = (code.__globals__.get(key) or "" for key in ("__name__", "__file__"))
+    is_library = _package(package) in _LIBRARIES or "-packages" in file
+    return not is_library or _is_users(getattr(code, "__wrapped__", None))
 
 
 def _on_module(module: nn.Module, known: Set[str]) -> Iterator[str]:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    for hooks in (getattr(module, table) for table in _HOOK_TABLES):
         if hooks and not all(_is_known_hook(hook, known) for hook in hooks.values()):
             yield "a hook"
     for name, value in own_attributes(module).items():

@@ -42,6 +42,8 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
     ids = ids[:-1] if finished else ids
     context = () if is_chat and not prompt.prefill else prompt.ids
     text = continuation(tokenizer, context, ids)
+    if prompt.prefill and prompt.lead:  # The prefill has that space already.
+        text = text.removeprefix(prompt.lead)
     if is_chat and (end := model.encoder.template.turn_ends.find(text)) is not None:
         text, finished = text[:end], True
         ids = ids[: _tokens_before_the_end(model, ids)]

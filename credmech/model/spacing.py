@@ -39,7 +39,7 @@ def has_space(prefill: str, answer: str, is_word: Callable[[str], bool]) -> bool
         return False
     if _UNSPACED.match(first) and (_category(first) == "P" or _UNSPACED.search(before.split()[-1])):
         return False
-    if _closes(before, answer):
+    if last != ":" and _closes(before, answer):
         return False
     if _category(last) in "LMN":
         return _after_word(before, answer, is_word)
@@ -96,7 +96,9 @@ def _after_word(before: str, answer: str, is_word: Callable[[str], bool]) -> boo
         return True
     if before[-1].isdigit():
         if answer[0].isdigit():  # The number goes on, unless it is one of a series.
-            return re.search(r"\d \d+$", before) is not None
+            if re.search(r"\d \d+$", before):
+                return True
+            return None if re.search(r"\d{4}$", before) and re.match(r"\d{2}", answer) else False
         if re.match(r"[.:/–-]\d|(st|nd|rd|th|s)\b|°", answer):
             return False
     if re.match(r"[-/_][^\W\d]", answer):  # "well" and "-known", but "type" and "-v".
@@ -127,13 +129,21 @@ def _after_punctuation(before: str, answer: str) -> bool | None:
         if mark == ".":
             return False
         if mark == ":":
-            return _LABEL.search(before) is not None
+            return _after_colon(before, answer)
         if mark == ",":  # A thousands separator, or a list that is spaced as it began.
             earlier = re.search(r"\d,( ?)[\d.]+$", rest)
             return bool(earlier[1]) if earlier else not re.match(r"\d{3}(?!\d)", answer)
     if mark == "." and (rest[-1:] in ("", " ") or _is_open(rest, "`")):
         return False
     return not (before.endswith("::") or answer.startswith("//"))
+
+
+def _after_colon(before: str, answer: str) -> bool | None:
+    """Between numbers, a colon ends a label, unless it is within a time or a ratio."""
+    if re.search(r"(^|\b(is|was|be|at|about|around|until) |[:=(] ?)(\d+:)+$", before, re.I):
+        return False
+    could_be_time = re.search(r"\b([01]?\d|2[0-4]):$", before) and re.fullmatch(r"[0-5]\d", answer)
+    return None if could_be_time and not _LABEL.search(before) else True
 
 
 def _after_markdown(before: str, answer: str) -> bool | None:

@@ -11,9 +11,9 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from credmech.model.anatomy import Anatomy
+from credmech.model.identity import checksum
 from credmech.model.opaque import comes_from, opaque_modules, own_attributes
-
-_WORDS = 2**10
+from credmech.store.digests import digest
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,8 @@ def find_opaque(anatomy: Anatomy) -> Opaque:
 
 def setup_of(anatomy: Anatomy) -> Hashable:
     """Changes with the modules, their switches and adapters, the config, precision and device."""
-    configs: dict[int, Hashable] = {}
-    modules = tuple(
-        (id(module), type(module), _plain(own_attributes(module), configs))
-        for module in anatomy.hf.modules()
+    modules = plain_settings(
+        [(id(module), id(type(module)), own_attributes(module)) for module in anatomy.hf.modules()]
     )
     device = anatomy.device
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
@@ -72,13 +70,30 @@ def vision_weights(anatomy: Anatomy) -> bytes:
     for module in (each for each in anatomy.hf.modules() if each not in text):
         for weight in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if not weight.is_meta:
-                raw = weight.data.contiguous().reshape(-1).view(torch.uint8)
-                whole = len(raw) // (8 * _WORDS) * 8 * _WORDS * (raw.storage_offset() % 8 == 0)
-                if whole:
-                    words = raw[:whole].view(torch.int64).view(-1, _WORDS)
-                    found.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
-                found.update(raw[whole:].cpu().numpy().tobytes())
+                found.update(checksum(weight))
     return found.digest()
+
+
+def details_of(anatomy: Anatomy) -> str:
+    """A digest of what `describe` leaves out: modules' classes, numeric settings and buffers.
+
+    It is the same in every process, but may differ with a library's version or the machine.
+    """
+    found = []
+    for path, module in anatomy.hf.named_modules():
+        numbers = {
+            name: value
+            for name, value in own_attributes(module).items()
+            if isinstance(value, bool | int | float) and not name.startswith("_")
+        }
+        buffers = [buffer for buffer in module.buffers(recurse=False) if not buffer.is_meta]
+        found.append((path, type(module).__name__, numbers, buffers))
+    return digest(found)
+
+
+def plain_settings(value: Any) -> Hashable:
+    """The numbers, flags and names within a value, configs included. All else counts as None."""
+    return _plain(value, {})
 
 
 def _around(anatomy: Anatomy) -> set[nn.Module]:
@@ -92,7 +107,7 @@ def _sub_configs(config: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any, configs: dict[int, Hashable]) -> Hashable:
-    """The numbers, flags and names within a value. All else counts as None."""
+    """Many modules hold one config, so `configs` keeps what each came to."""
     if isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, PreTrainedConfig):

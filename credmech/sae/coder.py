@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -58,10 +57,10 @@ class Coder:
             if word in kind:
                 raise CredmechError(f"The feature tools cannot use a {kind} SAE: {reason}.")
         if sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening"):
-            warnings.warn(
+            raise CredmechError(
                 f"This SAE was trained with {sae.cfg.normalize_activations}, and that scaling is "
-                "not folded into its weights: its features on raw activations will be off.",
-                stacklevel=3,
+                "not in its weights, so its features on raw activations would be off. Fold it in "
+                "with its fold_activation_norm_scaling_factor or fold_activation_whitening."
             )
         # TransformerLens can take each row's mean out of the stream, which no LayerNorm notices.
         self._centred = bool(

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from credmech.activations import Activations
+from credmech.activations import OUTSIZE, Activations
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.sites import Site
@@ -108,6 +108,25 @@ class ActivationStore(Activations):
             weights = torch.from_numpy(1 / self._index.length[prompt_of(self.starts, rows)])
             total += torch.tensordot(weights, self.read(name, rows).double(), dims=1)
         return (total / self.n_prompts).float()
+
+    def first_token(self, name: Key) -> Float[Tensor, "*d"] | float:
+        """What outsize activations at position 0 add to a site's `mean`."""
+        lengths = self._index.length
+        if len(super().__getitem__(name)) > 1 or lengths.max() < 2:
+            return 0.0
+        some = np.unique(np.linspace(0, self.n_rows - 1, _ROWS_AT_ONCE).astype(np.int64))
+        limit = OUTSIZE * self.read(name, some).norm(dim=1).median()
+        total = torch.zeros(super().__getitem__(name), dtype=torch.float64)
+        for start in range(0, self.n_prompts, _ROWS_AT_ONCE):
+            own = slice(start, start + _ROWS_AT_ONCE)
+            firsts = self.starts[:-1][own]
+            rows, positions = (
+                self.read(name, firsts),
+                self._gather("position", firsts, [], torch.int64),
+            )
+            counted = (positions == 0) & (rows.norm(dim=1) > limit)
+            total += (counted / torch.from_numpy(lengths[own]).double()) @ rows.double()
+        return total / self.n_prompts
 
     def batches(
         self, key: Key, batch_size: int, *, seed: int = 0, epochs: int | None = 1

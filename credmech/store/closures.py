@@ -1,25 +1,26 @@
 """What a Python function reads from outside itself, found in its bytecode without calling it."""
 
+import bisect
 import contextlib
 import dis
 import inspect
 import itertools
+import math
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "KW_NAMES")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_OPERATORS = ("BINARY_OP", "COMPARE_OP", "UNARY_")
 _STATEMENT_ENDS = ("STORE_", "POP_TOP", "RETURN_", "YIELD_VALUE", "GET_ITER", "RAISE_VARARGS")
+_BOOKKEEPING = ("RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "LOAD_CLOSURE")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _ADDERS = ("append", "extend", "add", "update", "write")
 
 
 @dataclass(frozen=True)
 class Read:
-    """A constant, an operator's sign, or the value of a name with its attributes: `args.alpha`.
+    """A step of the code in words, or the value of a name with its attributes: `args.alpha`.
 
     `passed` says that the function hands the value on, and does not just call it. A function that
     is defined inside is given as its code.
@@ -27,6 +28,14 @@ class Read:
 
     value: Any
     passed: bool = False
+    by_name: bool = False
+
+
+@dataclass(frozen=True)
+class Import:
+    """A module that a function imports as it runs."""
+
+    module: str
 
 
 def reads(function: types.FunctionType, owner: Any, is_whole: Callable[[Any], bool]) -> list[Read]:
@@ -63,14 +72,18 @@ def _reads(
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     # A call begins in the source where the thing that is called does.
     calls = {_start(step) for step in steps if step.opname.startswith("CALL")}
-    for statement in _statements(steps):
-        if statement[-1].opname == "RAISE_VARARGS" or _keeps_a_log(statement, named):
-            continue
+    kept = [
+        statement
+        for statement, following in _statements(steps)
+        if not _is_guard(statement, following) and not _keeps_a_log(statement, named)
+    ]
+    offsets = [step.offset for statement in kept for step in statement]
+    for statement in kept:
         at = 0
         while at < len(statement):
             step, at = statement[at], at + 1
             if values := named(step):
-                yield from (Read(value, passed=True) for value in values[:-1])
+                yield from (Read(value, passed=True, by_name=True) for value in values[:-1])
                 following = itertools.takewhile(lambda s: s.opname in _ATTRIBUTES, statement[at:])
                 names = [each.argval for each in following]
                 at += len(names)
@@ -82,21 +95,38 @@ def _reads(
                 if step.argval.co_name not in _COMPREHENSIONS:
                     yield Read(step.argval, passed=True)
                 yield from _reads(step.argval, inner, module, is_whole)
-            elif step.opname in _ATTRIBUTES or step.opname.startswith(_OPERATORS):
-                yield Read(
-                    step.argval if step.opname in _ATTRIBUTES else step.argrepr or step.opname
-                )
-            elif step.opname in _CONSTANTS and (constant := _constant(step, code)) is not None:
-                yield Read(constant)
+            elif step.opname == "IMPORT_NAME":
+                yield Read(Import(step.argval))
+            elif _jumps(step):  # By steps that are kept, so that a new log line moves nothing.
+                yield Read(f"{step.opname} {bisect.bisect_left(offsets, step.argval)}")
+            elif step.opname == "LOAD_CONST" and isinstance(step.argval, str | frozenset):
+                yield Read(step.argval)  # A text may name an image, and a set prints in any order.
+            elif step.opname not in _BOOKKEEPING:
+                yield Read(f"{step.opname} {_argument(step, code)!r}")
 
 
-def _statements(steps: list[dis.Instruction]) -> Iterator[list[dis.Instruction]]:
-    """The steps, cut wherever a value is used up. A condition goes with what follows it."""
+def _statements(steps: list[dis.Instruction]) -> Iterator[tuple[list[dis.Instruction], float]]:
+    """The steps, cut wherever a value is used up, each lot with the offset of the next.
+
+    A condition goes with what follows it.
+    """
     start = 0
     for end, step in enumerate(steps, 1):
-        if step.opname.startswith(_STATEMENT_ENDS) and "LOAD" not in step.opname:
-            yield steps[start:end]
+        uses_up = step.opname.startswith(_STATEMENT_ENDS) and "LOAD" not in step.opname
+        if uses_up or end == len(steps):
+            yield steps[start:end], steps[end].offset if end < len(steps) else math.inf
             start = end
+
+
+def _jumps(step: dis.Instruction) -> bool:
+    return step.opcode in dis.hasjrel
+
+
+def _is_guard(statement: list[dis.Instruction], following: float) -> bool:
+    """Whether it raises or does nothing. A condition that skips more than that decides more."""
+    targets = [step.argval for step in statement if _jumps(step)]
+    stays = all(statement[0].offset <= target <= following for target in targets)
+    return statement[-1].opname == "RAISE_VARARGS" and stays
 
 
 def _keeps_a_log(
@@ -104,7 +134,7 @@ def _keeps_a_log(
 ) -> bool:
     """Whether it is like `print(...)`, or `seen.append(chunk)` or `calls += 1` on an outer name."""
     loads = [step for step in statement if step.opname.startswith("LOAD_")]
-    if not loads or any(named(step) for step in loads[1:]):
+    if not loads or any(named(step) for step in loads[1:]) or any(map(_jumps, statement)):
         return False
     if statement[-1].opname == "POP_TOP":
         adds = len(loads) > 1 and loads[1].opname in _ATTRIBUTES and loads[1].argval in _ADDERS
@@ -121,10 +151,10 @@ def _looked_up(
             return
         found = value if is_whole(value) else _attribute(value, name)
         if found is value:
-            yield from (Read(value, passed=True), *map(Read, names[at:]))
+            yield from (Read(value, passed=True, by_name=True), *map(Read, names[at:]))
             return
         value = found
-    yield Read(value, passed=not called)
+    yield Read(value, passed=not called, by_name=True)
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -137,7 +167,7 @@ def _attribute(owner: Any, name: str) -> Any:
     return owner if hasattr(type(found), "__get__") else found
 
 
-def _constant(step: dis.Instruction, code: types.CodeType) -> Any:
+def _argument(step: dis.Instruction, code: types.CodeType) -> Any:
     return code.co_consts[step.arg or 0] if step.opname == "KW_NAMES" else step.argval
 
 

@@ -8,9 +8,9 @@ names as globals or binds with `partial`, and in the functions of the user's tha
     A user's hook, or function in an edit or readout              work is always checked
 """
 
-import collections
 import dataclasses
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -20,11 +20,12 @@ from numbers import Number
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from PIL import Image
 
 from credmech.errors import CredmechError
 from credmech.store import closures
-from credmech.store.digests import parts
+from credmech.store.digests import holds_function
 from credmech.store.keys import ROUNDING, Key
 from credmech.store.manifest import without_names
 
@@ -40,8 +41,8 @@ _KINDS = {
 }
 _IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _NO_MODEL = tuple(f"credmech.{name}" for name in ("errors", "plots", "report", "stats", "store"))
-# Whose objects a function may use without being opaque: files, logs, bars and tokenizers.
-_HARMLESS = sys.stdlib_module_names | {"tqdm", "rich", "transformers"}
+# Whose objects a function may use without being opaque: files, logs, locks, bars and tokenizers.
+_HARMLESS = {"io", "_io", "logging", "threading", "_thread", "tqdm", "rich", "transformers"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib")})
 
 
@@ -51,11 +52,12 @@ class ModelState:
 
     description: dict[str, Any]
     opaque: list[str]
+    details: str
 
     @classmethod
     def of(cls, model: Any) -> Self:
         """Of a `Model`."""
-        return cls(model.describe(), model.opaque())
+        return cls(model.describe(), model.opaque(), model.details())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +83,12 @@ class Request:
         search.in_code = True
         search.rest += [search.data(each) for each in search.classes]
         keys = {name: Key.of(value) for name, value in (fixed | search.fixed).items()}
-        # What a function reads that runs no model is for the settings to hold.
-        counts = search.runs_a_model or "inputs" in fixed
+        asks = search.runs_a_model or "inputs" in fixed
+        # A function of its items alone may be any, such as one that must not be called.
+        counts = asks or search.reads_data
         rest = [*search.rest, *search.images] if counts else search.images
         rest_key = Key.of(rest) if counts or rest else None
-        opaque = search.opaque_data or (counts and search.opaque_code)
+        opaque = search.opaque_data or (asks and search.opaque_code)
         opaque |= any(key.holds_function for key in [*keys.values(), rest_key] if key)
         return cls(keys, rest_key, opaque, search.in_16_bits)
 
@@ -123,7 +126,7 @@ class _Search:
         self.rest: list[Any] = []
         self.images: list[Path] = []
         self.classes: dict[type, None] = {}  # Of the user's objects among the items.
-        self.runs_a_model = self.in_16_bits = False
+        self.runs_a_model = self.reads_data = self.in_16_bits = False
         # Something that cannot be seen into: met in a function, or among the items or on a model.
         self.opaque_code = self.opaque_data = False
         self._met: dict[Any, Any] = {}
@@ -147,6 +150,7 @@ class _Search:
             return value
         if isinstance(value, functools.partial):
             given = [*value.args, *value.keywords.values()]
+            self.reads_data |= not all(map(_is_code, given))
             bound = [self._read(each, passed=True) for each in given]
             return self.data(value.func, passed), list(value.keywords), bound
         if isinstance(value, types.FunctionType | types.MethodType | type | types.ModuleType):
@@ -175,21 +179,19 @@ class _Search:
             return name
         if _is_followed(module) or module.startswith(("credmech", "types", "argparse")):
             return name, self.data(_fields(value), passed), self._methods(value, passed)
-        if callable(value):  # A library's wrapper, such as a cache, around a function.
-            inner = getattr(value, "__dict__", {}).values()
-            if wrapped := [each for each in inner if isinstance(each, types.FunctionType)]:
-                return self.data(wrapped[0], passed)
-            return getattr(value, "__qualname__", name)
-        try:
-            if not hasattr(value, "detach"):  # A tensor has a digest, and may be large.
-                collections.deque(parts(value), maxlen=0)
-        except CredmechError:
-            if isinstance(value, Number) or name in ("dtype", "device", "Pattern"):
-                return repr(value)
-            self.opaque_code |= module.partition(".")[0] not in _HARMLESS
-            self.opaque_data |= not self.in_code
-            return name
-        return value
+        if isinstance(value, types.BuiltinFunctionType):  # Such as a template's `format`.
+            return value.__qualname__, self.data(value.__self__)
+        if isinstance(value, np.ufunc):
+            return value.__name__
+        if hasattr(value, "__wrapped__"):  # A library's wrapper, such as a cache.
+            return self.data(value.__wrapped__, passed)
+        if _has_digest(value):
+            return value
+        if isinstance(value, Number) or name in ("dtype", "device", "Pattern"):
+            return repr(value)
+        self.opaque_code |= module.partition(".")[0] not in _HARMLESS
+        self.opaque_data |= not self.in_code
+        return name
 
     def _path_or_text(self, value: str | Path) -> Any:
         text = os.fspath(value)
@@ -204,6 +206,7 @@ class _Search:
             self._met[id(model)] = model, None
             state = model if isinstance(model, ModelState) else ModelState.of(model)
             self.fixed.setdefault("model", []).append(self.data(without_names(state.description)))
+            self.rest.append(state.details)
             self.runs_a_model = True
             self.opaque_data |= bool(state.opaque)
             self.in_16_bits |= state.description.get("dtype") in ("bfloat16", "float16")
@@ -212,6 +215,7 @@ class _Search:
         """Follow the user's functions and the studies'. Any other counts by its name."""
         function, owner = getattr(value, "__func__", value), getattr(value, "__self__", None)
         if isinstance(value, types.ModuleType):
+            self.opaque_code |= _is_users(value.__name__)  # Any of its values may be read.
             return value.__name__
         wraps = isinstance(value, types.FunctionType) and hasattr(value, "__wrapped__")
         if wraps and not _is_followed(value.__globals__.get("__name__", "__main__")):
@@ -231,8 +235,11 @@ class _Search:
                 for read in closures.reads(function, owner, _is_whole):
                     if isinstance(read.value, types.CodeType):
                         self.opaque_code |= own
+                    elif isinstance(read.value, closures.Import):
+                        self.opaque_code |= _is_users(read.value.module)
                     elif (found := self._read(read.value, read.passed)) is not None:
                         self.rest.append(found)
+                        self.reads_data |= read.by_name and not _is_code(read.value)
             self.in_code = within
         return None
 
@@ -264,6 +271,19 @@ class _Search:
         return found
 
 
+def _is_code(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) or callable(value)
+
+
+def _has_digest(value: Any) -> bool:
+    """A callable object has none, since it may hold anything."""
+    try:
+        # A tensor has one, and may be large.
+        return hasattr(value, "detach") or not holds_function(value)
+    except CredmechError:
+        return False
+
+
 def _kind(value: Any) -> str | None:
     module = type(value).__module__
     return next((kind for start, kind in _KINDS.items() if module.startswith(start)), None)
@@ -292,6 +312,15 @@ def _is_followed(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     installed = file.startswith(_INSTALLED) or "-packages" in file
     return package == "__main__" or not (installed or package in sys.stdlib_module_names)
+
+
+def _is_users(module: str) -> bool:
+    """Whether a module is the user's own. It may not have been imported yet."""
+    package = module.partition(".")[0]
+    if package in ("credmech", *sys.stdlib_module_names):
+        return False
+    spec = importlib.util.find_spec(package) if package and package not in sys.modules else None
+    return "-packages" not in (spec.origin or "") if spec else _is_followed(package)
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import credmech as cm
 from credmech.engine import images, kv_cache, logits
@@ -174,15 +175,30 @@ def test_a_reply_that_ends_early_vouches_only_for_the_tokens_that_it_had():
     assert list(verdicts_of(model).exact.values()) == [longest]
 
 
-@pytest.mark.falls_back
-def test_a_verdict_does_not_outlive_a_change_to_the_config():
+def test_neither_a_verdict_nor_the_models_admission_outlives_a_change_to_the_config():
     model = fresh("llama")
     cm.sweep(model, TEXTS[1], YES_NO, steering(model, "last"))
+    assert verdicts_of(model).exact
     model.hf.config.is_causal = False
-    plain = reference.Plain(model.hf, model.tokenizer, "model.layers")
-    found = cm.sweep(model, TEXTS[1], YES_NO, steering(model, "last"))["none"]
-    close(found[0], plain.margin(TEXTS[1], "Yes", "No"))
-    assert abs(found[0] - reference.tiny("llama").margin(TEXTS[1], "Yes", "No")) > 1e-2
+    assert not verdicts_of(model).exact
+    with pytest.raises(cm.CredmechError, match="not causal"):
+        cm.token_loss(model, TEXTS[1])
+
+
+@pytest.mark.falls_back
+def test_a_verdict_on_a_narrow_gap_does_not_cover_one_that_leaves_a_local_window():
+    tokenizer = reference.tiny("gpt2").tokenizer
+    sizes = {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "vocab_size": len(tokenizer)}
+    local = {"attention_types": [[["local"], 2]], "window_size": 128, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    hf = transformers.GPTNeoForCausalLM(transformers.GPTNeoConfig(**sizes, **local)).eval()
+    model, plain = cm.wrap(hf, tokenizer), reference.Plain(hf, tokenizer, "transformer.h")
+    start = " Yes the No the the" * 20
+    for more in ((9, 11), (5, 60)):
+        texts = [start + word * n for word, n in zip((" No", " Yes"), more, strict=True)]
+        found = cm.replies(model, texts, {0: []}, max_new_tokens=8)[0]
+        assert [reply.token_ids for reply in found] == [plain.greedy(text, 8) for text in texts]
+    assert refused(model) == {"gaps"}
 
 
 @pytest.mark.parametrize("run", [lambda m, p: cm.score(m, p, YES_NO), cm.cache, cm.generate])

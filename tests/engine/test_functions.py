@@ -1,10 +1,13 @@
 """A user's function in an edit or a readout."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 
 import credmech as cm
+from credmech.engine.functions import is_random
 from tests import reference
 from tests.support import TEXTS, close, direction, fresh, shared, taking
 
@@ -158,3 +161,11 @@ def test_a_function_cannot_call_the_model_that_it_runs_in():
         cm.score(
             model, TEXTS, YES_NO, cm.transform(SITE, lambda h: h * cm.score(model, "Hi", YES_NO))
         )
+
+
+@pytest.mark.parametrize(
+    "draw", [torch.rand, lambda n: torch.from_numpy(np.random.rand(n)), lambda n: random.random()]
+)
+def test_a_function_that_draws_is_random_even_if_its_trial_shows_no_difference(draw):
+    op = cm.transform(SITE, lambda h: h * torch.as_tensor(draw(len(h)) >= 0).reshape(-1, 1)).ops[0]
+    assert is_random(op, torch.ones(8, 64))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama
 
 import credmech as cm
 from tests import reference
@@ -74,7 +75,25 @@ def as_attention_function(model, change, patch):
     patch.setitem(AttentionInterface._global_mapping, "sdpa", attention)
 
 
+def as_function_in_the_source_file(model, change, patch):
+    rotate = modeling_llama.apply_rotary_pos_emb
+
+    def rotated(*args):
+        q, k = rotate(*args)
+        return change(q.transpose(1, 2).flatten(2)).unflatten(2, (4, -1)).transpose(1, 2), k
+
+    patch.setattr(modeling_llama, "apply_rotary_pos_emb", rotated)
+
+
+def as_torch_function(model, change, patch):
+    silu = nn.functional.silu
+    changed = lambda h: torch.cat([change(h[..., :64]), h[..., 64:]], -1)  # noqa: E731
+    patch.setattr(nn.functional, "silu", lambda h, **_: changed(silu(h)))
+
+
 WAYS = [
+    as_function_in_the_source_file,
+    as_torch_function,
     as_hook,
     as_global_hook,
     as_forward,
@@ -264,3 +283,11 @@ def test_a_model_that_is_compiled_after_wrapping_is_refused():
     for call in (lambda: cm.cache(model, "Hi", "z"), lambda: model("Hi")):
         with pytest.raises(cm.CredmechError, match=r"layers\.1 runs under torch\.compile"):
             call()
+
+
+def test_a_backward_hook_sees_each_sequence_alone():
+    model, seen = fresh("llama"), []
+    mlp = model.anatomy.blocks[2].mlp
+    mlp.register_full_backward_hook(lambda module, into, out: seen.append(out[0].shape[:2]))
+    cm.patch(model, QUESTIONS[::-1], QUESTIONS, YES_NO, layers=1, method="gradient")
+    assert seen == [(1, len(model.tokens(text))) for text in QUESTIONS]

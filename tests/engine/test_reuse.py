@@ -9,11 +9,12 @@ import credmech as cm
 from credmech.engine import jobs
 from credmech.engine.budget import Budget
 from tests import reference
-from tests.reference import picture
+from tests.reference import adding, picture
 from tests.support import (
     TEXTS,
     close,
     counting,
+    direction,
     fresh,
     plain_of,
     ragged,
@@ -220,3 +221,32 @@ def test_results_keep_their_order_across_windows(monkeypatch):
     monkeypatch.setattr(jobs, "_WINDOW_ROWS", 2)
     prompts = [*ragged(model), *ragged(model)[::-1], *ragged(model, 7)]
     close(cm.score(model, prompts, YES_NO), [plain.margin(p, "Yes", "No") for p in prompts])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_batched_gradients_over_several_chunks_of_logits_equal_autograds(mode, monkeypatch):
+    model, plain = shared("llama"), reference.tiny("llama")
+    monkeypatch.setattr(Budget, "logit_bytes", 2 * 4 * model.anatomy.config.vocab_size)
+    donors, recipients = ([" the" * n + word for n in range(1, 6)] for word in (" Yes", " No"))
+    readout = cm.LogProb(" No the Yes")
+    with mode(), taking(model, "batch"):
+        found = cm.patch(model, donors, recipients, readout, layers=1, method="gradient")
+    answer = plain.ids(readout.answer)
+    for pair, (donor, recipient) in enumerate(zip(donors, recipients, strict=True)):
+        theirs, ours = (plain.activations(p, "resid_post", 1)[-1] for p in (donor, recipient))
+        step, ids = torch.zeros((), requires_grad=True), plain.inputs(recipient)["input_ids"]
+        with plain._hook("resid_post", 1, adding(step * (theirs - ours), ids.shape[1] - 1)):
+            logits = plain.hf(torch.cat([ids, torch.tensor([answer[:-1]])], 1)).logits[0]
+        score = logits[-len(answer) :].log_softmax(-1)[range(len(answer)), answer].sum()
+        close(found.patched[pair, 0] - found.recipient[pair], torch.autograd.grad(score, step)[0])
+
+
+def test_autocast_rounds_neither_a_readout_nor_an_edit():
+    model, answers = shared("llama"), (" Paris the No the Yes", " Parma the Yes the No")
+    site, d = "blocks.1.hook_resid_post", direction(model, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = cm.measure(model, TEXTS, cm.LogitDiff(*answers), reuse=False)["score"]
+        a, b = (cm.score(model, TEXTS, cm.LogProb(answer), reuse=False) for answer in answers)
+        left = cm.cache(model, TEXTS, site, edits=cm.ablate(d), reuse=False)[site]
+    close(torch.tensor(found), a - b)
+    assert (left @ d.unit).abs().max() < 1e-4

@@ -163,6 +163,11 @@ Paris¦。
 정답은¦ 서울
 Ответ:¦ Да
 उत्तर है¦ हाँ
+Rating from 1 to 10:¦ 8
+Confidence 0-9:¦ 8
+Population in 2020:¦ 8
+Answer to 2+2:¦ 4
+Answer:¦ ?
 Great 👍¦ Yes
 """
 CASES = [line.replace("\\n", "\n").split("¦") for line in TEXTS.strip().split("\n")]
@@ -199,6 +204,8 @@ def test_a_space_that_ends_the_prefill_goes_to_the_answers_first_token(prefill):
         ("It fell -", "5"),
         ("yes", "/no"),
         ("My ans", "wer"),
+        ("Score out of 10:", "10"),
+        ("The year after 1999", "2000"),
     ],
 )
 def test_where_ordinary_text_has_both_spellings_the_user_must_say(prefill, answer):
@@ -239,3 +246,13 @@ def test_a_template_that_moves_the_system_message_still_gives_the_answer_its_spa
     expected = reference.tiny("gpt2").margin("[INST] Be brief. Is it?[/INST]", " Yes", " No")
     prompt = cm.Prompt("Is it?", system="Be brief.")
     close(cm.score(model, prompt, cm.LogitDiff("Yes", "No"))[0], expected)
+
+
+def test_a_space_that_was_given_costs_a_digit_nothing_and_is_not_written_twice():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, plain = cm.load(name), reference.real(name)
+    prompt = cm.Prompt("What is 1 + 1? Reply in JSON.", prefill='{"answer": ')
+    inputs = reference.extended(plain.inputs(prompt), plain.ids(prompt.prefill))
+    expected = plain.logits(inputs)[-1].log_softmax(-1)[plain.ids("2")]
+    close(cm.score(model, prompt, cm.LogProb("2")), expected, 1e-3)
+    assert not cm.generate(model, prompt, max_new_tokens=3)[0].startswith(" ")

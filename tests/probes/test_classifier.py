@@ -70,3 +70,20 @@ def test_three_classes_that_vary_within_groups_are_learnt_repeatably():
 def test_a_design_that_cannot_answer_is_refused(labels, groups, folds, message):
     with pytest.raises(CredmechError, match=message):
         classifier_probe(layers(noise(0)), labels, groups, folds=folds)
+
+
+def test_the_intervals_cover_the_mean_of_many_studies_with_eight_groups():
+    rng = np.random.default_rng(0)
+    outlet, article = np.divmod(np.arange(48), 6)
+    signal = np.where(outlet < 4, 0.25, -0.25)[:, None]
+    studies = {
+        f"blocks.{n}.hook_resid_post": rng.normal(size=(8, 32))[outlet]
+        + rng.normal(0, 1.5, (48, 32))
+        + signal
+        for n in range(200)
+    }
+    table = classifier_probe(studies, outlet < 4, outlet, folds=article, n_controls=5).table
+    for name in ("accuracy", "control_accuracy", "selectivity", "new_group_accuracy"):
+        bounded = table.dropna(subset=f"{name}_low")
+        mean = table[name].mean()
+        assert ((bounded[f"{name}_low"] <= mean) & (mean <= bounded[f"{name}_high"])).mean() > 0.92

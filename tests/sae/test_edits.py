@@ -120,7 +120,7 @@ def test_a_transformerlens_alias_names_the_model_on_the_hub():
     assert cm.feature_direction(sae, 0).origin.name == "gpt2"
 
 
-def test_what_would_give_wrong_numbers_is_refused_or_warned_of():
+def test_what_would_give_wrong_numbers_is_refused():
     with pytest.raises(cm.CredmechError, match="one site to another"):
         cm.splice(foreign(8, "transcoder", d_out=8, apply_b_dec_to_input=False))
     with pytest.raises(cm.CredmechError, match="single head"):
@@ -129,7 +129,7 @@ def test_what_would_give_wrong_numbers_is_refused_or_warned_of():
         cm.feature_direction(foreign(8), -1)
     with pytest.raises(cm.CredmechError, match="finite value"):
         cm.clamp(foreign(8), {0: float("nan")})
-    with pytest.warns(UserWarning, match="not folded"):
+    with pytest.raises(cm.CredmechError, match="not in its weights"):
         cm.splice(foreign(8, normalize_activations="expected_average_only_in"))
 
 
