@@ -81,7 +81,9 @@ def check(
     replaces the built-in one, to try the size that you will use.
     """
     require_model(model)
-    notes = [f"Shortcuts are off around {what}." for what in model.opaque()]
+    opaque = model.opaque()
+    more = f", and {len(opaque) - 1} more in model.opaque()" if opaque[1:] else ""
+    notes = [f"Shortcuts are off around {what}{more}." for what in opaque[:1]]
     problems: list[str] = []
     answer_table = shortcut_table = pd.DataFrame()
     with model.anatomy.turn():

@@ -99,8 +99,16 @@ class Forward:
         caches: list[Any] = []
         positions: list[Tensor] = []
 
+        def read(value: Tensor) -> Tensor:
+            if value.shape[:2] != layout.ids.shape:
+                raise CredmechError(
+                    f"The model gives logits at {value.shape[1]} positions for "
+                    f"{layout.ids.shape[1]} tokens, as with virtual tokens, so it cannot be used."
+                )
+            return reads.of(value)
+
         def first_chunk(state: Tensor) -> Tensor:
-            states.extend(reads.of(state).split(chunk))
+            states.extend(read(state).split(chunk))
             return states.pop(0)[None]
 
         with ExitStack() as stack:
@@ -117,7 +125,7 @@ class Forward:
             with suppress(Stop), in_the_model(hooks):
                 output, cache = anatomy.forward(batch.on_device(inputs, anatomy))
                 caches.insert(0, cache)
-                logits.append((reads.of(output) if self.whole_head else output[0]).float())
+                logits.append((read(output) if self.whole_head else output[0]).float())
         hooks.require_fired(last_site)
         kept = _cache_after(layout, kv, caches[0], positions) if keeps_kv else None
         return Passed(chain(logits, map(self._logits_of, states)), hooks, kept)

@@ -40,6 +40,7 @@ _KINDS = {
     "sae_lens": "SAE",
 }
 _IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_READS_A_RUN = ("read_rows", "read_tensors", "read_note")
 _NO_MODEL = tuple(f"credmech.{name}" for name in ("errors", "plots", "report", "stats", "store"))
 # Whose objects a function may use without being opaque: files, logs, locks, bars and tokenizers.
 _HARMLESS = {"io", "_io", "logging", "threading", "_thread", "tqdm", "rich", "transformers"}
@@ -172,7 +173,7 @@ class _Search:
         if isinstance(value, Set):
             return sorted((self.data(each, passed) for each in value), key=str)
         module, name = type(value).__module__, type(value).__name__
-        if module == "credmech.store.runs":
+        if module in ("credmech.store.runs", "credmech.store.saved_runs"):
             return None
         if hasattr(type(value), "named_modules"):  # A bare torch module may have any hooks.
             self.runs_a_model = self.opaque_code = True
@@ -237,6 +238,8 @@ class _Search:
                         self.opaque_code |= own
                     elif isinstance(read.value, closures.Import):
                         self.opaque_code |= _is_users(read.value.module)
+                    elif isinstance(read.value, str) and read.value in _READS_A_RUN:
+                        self.opaque_data |= own
                     elif (found := self._read(read.value, read.passed)) is not None:
                         self.rest.append(found)
                         self.reads_data |= read.by_name and not _is_code(read.value)

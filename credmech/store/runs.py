@@ -15,7 +15,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import unquote
 
 import pandas as pd
 from tqdm.auto import tqdm
@@ -24,6 +23,7 @@ from credmech.errors import CredmechError
 from credmech.store import agreement, files, processes, version1
 from credmech.store.manifest import MANIFEST_NAME, Manifest
 from credmech.store.requests import Request
+from credmech.store.saved_runs import SavedRun
 from credmech.store.stages import Note, Plan, Stage
 
 if TYPE_CHECKING:
@@ -37,120 +37,6 @@ _DISAGREES = (
     "holds other results than it gives now: its prompts, edits, readout or code have changed, or "
     "the hooks on the model, or it draws random numbers with no seed"
 )
-
-
-class SavedRun:
-    """A run folder, read only. `read_run` gives one."""
-
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder = folder
-        self.manifest = manifest
-
-    @property
-    def command(self) -> str:
-        """The command that the folder belongs to."""
-        return self.manifest.command
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The settings that the run was opened with, as JSON gives them back."""
-        return self.manifest.settings
-
-    @property
-    def stages(self) -> list[str]:
-        """The names of the finished stages, sorted."""
-        return [name for name in self._names("chunks") if self.has(name)]
-
-    @property
-    def notes(self) -> list[str]:
-        """The names of the notes, sorted."""
-        return [name[: -len(".json")] for name in self._names("notes") if name.endswith(".json")]
-
-    def has(self, name: str) -> bool:
-        """Say whether the stage `name` has all of its chunks."""
-        return self._stage(name).lacks() is None
-
-    def has_note(self, name: str) -> bool:
-        """Say whether the note `name` was written."""
-        return self._note(name).lacks() is None
-
-    def require_whole(
-        self,
-        stages: Iterable[str] = (),
-        notes: Iterable[str] = (),
-        *,
-        ignore: Callable[[str], bool] = lambda name: False,
-    ) -> None:
-        """Refuse a run with a stage that is unfinished, or that has lost a stage or note.
-
-        Call it before deriving anything from `stages`, which leaves such a stage out.
-
-        Args:
-            stages: Further stages that it must have.
-            notes: Further notes that it must have.
-            ignore: Says of a stage's name that it is not needed.
-        """
-        begun = [name for name in self._names("chunks") if not self.is_set_aside(name)]
-        for name in dict.fromkeys([*begun, *self._names("ledger/stages"), *stages]):
-            if not ignore(name):
-                self._require(self._stage(name))
-        for name in [*self._names("ledger/notes"), *notes]:
-            self._require(self._note(name))
-
-    def is_set_aside(self, name: str) -> bool:
-        """Say whether a stage was never finished, and a later command ended without it."""
-        return self._stage(name).set_aside_mark.exists()
-
-    def read_rows(self, name: str) -> pd.DataFrame:
-        """Give the rows of a finished stage, in the order of its items."""
-        frames = self._chunks(name, "rows")
-        # Empty chunks have no types to speak of, and would turn whole columns into objects.
-        frames = [frame for frame in frames if len(frame)] or frames[:1] or [pd.DataFrame()]
-        return pd.concat(frames, ignore_index=True).infer_objects()
-
-    def read_tensors(self, name: str) -> dict[str, "Tensor"]:
-        """Give the tensors of a finished stage, their chunks joined along the first axis."""
-        import torch
-
-        chunks = self._chunks(name, "tensors")
-        if len(chunks) == 1:
-            return chunks[0]
-        keys = dict.fromkeys(key for chunk in chunks for key in chunk)
-        return {key: torch.cat([c.pop(key) for c in chunks if key in c]) for key in keys}
-
-    def read_note(self, name: str) -> Any:
-        """Give the value of a note."""
-        self._require(self._note(name))
-        return self._note(name).read()[0]
-
-    def _stage(self, name: str) -> Stage:
-        return Stage(self.folder, self.manifest, name)
-
-    def _note(self, name: str) -> Note:
-        return Note(self.folder, self.manifest, name)
-
-    def _names(self, within: str) -> list[str]:
-        """The names in one of the run's folders. A stage counts if it has a plan or a chunk."""
-        paths = list((self.folder / within).glob("[!.]*"))
-        if within == "chunks":
-            paths = [
-                p for p in paths if (p / "stage.json").exists() or any(p.glob("[0-9]" * 8 + ".*"))
-            ]
-        return sorted(unquote(path.name) for path in paths)
-
-    def _require(self, part: Stage | Note) -> None:
-        if lacks := part.lacks():
-            raise CredmechError(
-                f"The run in {self.folder} is unfinished or has lost files: {lacks}. Run the same "
-                "command again to finish it."
-            )
-
-    def _chunks(self, name: str, kind: str) -> list[Any]:
-        stage = self._stage(name)
-        self._require(stage)
-        if (plan := stage.plan()) is None or plan.kind != kind:
-            raise CredmechError(f"{self.folder} has no {kind} called {name!r}.")
-        return [stage.read(plan, span) for span in plan.spans]
 
 
 class Run(SavedRun):

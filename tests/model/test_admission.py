@@ -66,8 +66,9 @@ def test_a_soft_prompt_of_the_users_own_is_refused():
         return forward(inputs_embeds=torch.cat([soft, embedded], 1), **kwargs)
 
     model.forward = prompted
-    with pytest.raises(cm.CredmechError, match="11 positions for 8 tokens"):
-        cm.wrap(model, shared("llama").tokenizer)
+    wrapped = cm.wrap(model, shared("llama").tokenizer)
+    with pytest.raises(cm.CredmechError, match="5 positions for 2 tokens"):
+        cm.score(wrapped, " Yes No", cm.LogProb(" Yes"))
 
 
 @pytest.mark.parametrize("how", ["wrapped", "in place", "forward", "block"])

@@ -142,7 +142,7 @@ def test_an_edit_keeps_the_sae_as_it_was(config, make):
     assert torch.equal(state, torch.get_rng_state())
     assert edit.ops[0].sae is again.ops[0].sae
     before = cm.score(tiny(), [TEXT], logit, edit)
-    sae.W_dec.data *= 3
+    sae.W_dec.data *= -3
     for same in (edit, copy.deepcopy(edit)):
         assert torch.equal(cm.score(tiny(), [TEXT], logit, same), before)
     assert edit == again != make(sae)

@@ -337,3 +337,15 @@ def test_a_store_under_seeded_noise_is_taken_up_again(tmp_path):
         torch.manual_seed(0)
         found.append(cm.collect(MODEL, PROMPTS, SITE, edits=noise, out=tmp_path)[SITE])
     assert torch.equal(*found)
+
+
+def test_a_note_that_reads_a_stage_itself_is_checked_once_that_was_done_anew(tmp_path):
+    def total(items):
+        with open_run(tmp_path, "sweep", {}) as run:
+            run.rows("s", items, lambda chunk: pd.DataFrame({"x": chunk}))
+            return run.note("total", lambda: int(run.read_rows("s")["x"].sum()))
+
+    assert total([1, 2]) == total([1, 2]) == 3
+    shutil.rmtree(tmp_path / "chunks" / "s")
+    with pytest.raises(cm.CredmechError, match="The note 'total'"):
+        total([1, 5])
