@@ -19,7 +19,8 @@ OWN = frozenset({"transformers", "transformers_modules"})
 KNOWN = OWN | {"torch", "peft", "bitsandbytes", "accelerate", "credmech"}
 _LIBRARIES = KNOWN | sys.stdlib_module_names
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+# The last is a mark that transformers sets in the first pass.
+_OF_EVERY_MODULE = frozenset([*vars(nn.Module()), "_output_capturing_hooks_installed"])
 
 
 def opaque_modules(root: nn.Module, known: Set[str] = KNOWN) -> dict[nn.Module, str]:

@@ -106,4 +106,4 @@ def killed(run):
             os.kill(os.getpid(), signal.SIGKILL)
         return squares(items)
 
-    run.rows("rows", range(7), compute, chunk_size=1)
+    run.rows("rows", range(7), compute, chunk_size=1, depends_on=())

@@ -67,7 +67,7 @@ def test_a_soft_prompt_of_the_users_own_is_refused():
 
     model.forward = prompted
     wrapped = cm.wrap(model, shared("llama").tokenizer)
-    with pytest.raises(cm.CredmechError, match="5 positions for 2 tokens"):
+    with pytest.raises(cm.CredmechError, match="6 positions for 3 tokens"):
         cm.score(wrapped, " Yes No", cm.LogProb(" Yes"))
 
 

@@ -44,7 +44,7 @@ def test_letters_and_the_neutral_order_are_balanced_against_each_other():
 
 def test_an_answer_that_starts_the_other_is_ended_in_the_margin():
     margin = design([Item("How many?", "10", "1")]).margin([0])
-    assert (margin.positive, margin.negative) == (["1."], ["10."])
+    assert (margin.positive, margin.negative) == (("1.",), ("10.",))
 
 
 def test_a_question_that_holds_a_cue_is_left_out_with_a_remark():

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.studies.brand import blocks, read_results, rebuild_report, study
+from credmech.store.stages import Stage
+from credmech.studies.brand import read_results, rebuild_report, study
 from tests.studies.brand.plain import YES_NO, Plain, brand, error_line, exit_code
 from tests.tiny import checkpoint
 
@@ -96,11 +97,12 @@ def test_a_stopped_run_goes_on_where_it_stopped(finished, copy):
         read_results(copy)
 
     with (
-        mock.patch.object(blocks, "cred_rows", wraps=blocks.cred_rows) as scored,
-        mock.patch.object(blocks, "patching_rows", wraps=blocks.patching_rows) as patched,
+        mock.patch.object(Stage, "write", autospec=True, side_effect=Stage.write) as written,
+        mock.patch.object(Stage, "agrees", side_effect=AssertionError("computed again")),
     ):
         assert brand(checkpoint("smolvlm"), copy, *QUICK) == 0
-    assert (scored.call_count, patched.call_count) == (0, 1)
+    stages = [call.args[0].name for call in written.call_args_list]
+    assert stages == ["patching-005", "probes", "probe_choice"]
     for name in CSVS:
         resumed, unbroken = (pd.read_csv(f / f"{name}.csv") for f in (copy, finished("smolvlm")[0]))
         pd.testing.assert_frame_equal(resumed, unbroken, atol=1e-5)

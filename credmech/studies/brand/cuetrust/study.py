@@ -76,7 +76,7 @@ def _stage(run: Run, described: dict[str, Any]) -> str:
     if same:
         was, now = (Manifest.new(COMMAND, one) for one in (begun[stage], described))
         was.require_same_run(now, run.folder)
-    run.note(stage, lambda: {"settings": described, "order": len(begun)})
+    run.note(stage, lambda: {"settings": described, "order": len(begun)}, depends_on=())
     return stage
 
 
