@@ -85,6 +85,7 @@ def _run_pass(
             layout,
             kv,
             packed=plan.is_packed(each),
+            reads_only=each.reads_only,
             below=below,
             keep=[Site("resid_post", layer) for layer in each.keeps_layers],
             last_site=each.last_site,

@@ -1,5 +1,6 @@
 """One call of the model on a batch of segments."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -8,18 +9,18 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from credmech.engine.images import Images
 from credmech.engine.interventions import Interventions
 from credmech.engine.kv_cache import KVCache
-from credmech.engine.layout import Layout, Segment
+from credmech.engine.layout import Layout, Segment, Selection
 from credmech.errors import CredmechError
 from credmech.model import batch
 from credmech.model.core import Model
 from credmech.model.head import read_in_fp32
 from credmech.model.sites import Site
-from credmech.model.torch_hooks import Stop, on_call, on_input
+from credmech.model.torch_hooks import Stop, on_call, on_input, on_output
 from credmech.readouts import Logits
 
 
@@ -74,6 +75,7 @@ class Forward:
         kv: KVCache | None = None,
         *,
         packed: bool = False,
+        reads_only: bool = False,
         below: tuple[int, Tensor] | None = None,
         keep: Sequence[Site] = (),
         last_site: Site | None = None,
@@ -82,6 +84,7 @@ class Forward:
 
         Args:
             packed: Let each segment see only its own part of its lane and of the cache.
+            reads_only: Run the last MLP only on the tokens whose logits are read.
             below: A layer to start at, and the output of the block under it.
             keep: Sites whose whole tensors are wanted.
             last_site: Where to stop, for a pass that needs no logits.
@@ -113,6 +116,8 @@ class Forward:
 
         with ExitStack() as stack:
             hooks.attach(stack, anatomy)
+            if reads_only:
+                _last_mlp_at(stack, anatomy.blocks[-1], reads, layout)
             if below is not None:
                 anatomy.skipping.start_at(stack, *below)
             if keeps_kv and kv is None:
@@ -177,6 +182,22 @@ class Forward:
             on_input(stack, anatomy.head, lambda _: states[None])
             token = torch.tensor([[self.model.filler]], device=anatomy.device)
             return anatomy.forward({"input_ids": token})[0][0].float()
+
+
+def _last_mlp_at(stack: ExitStack, block: nn.Module, reads: Selection, layout: Layout) -> None:
+    """Run the last block's MLP only on the tokens that are read. Nothing looks at the others."""
+    mlp = getattr(block, "mlp", None)
+    if mlp is None or len(inspect.signature(mlp.forward).parameters) != 1:
+        return
+
+    def spread(value: Float[Tensor, "1 read d"]) -> Float[Tensor, "lane column d"]:
+        whole = value.new_zeros(*layout.ids.shape, value.shape[-1])
+        whole[reads.lanes.to(value.device), reads.columns.to(value.device)] = value
+        return whole
+
+    # Inside any edits of the MLP's input and output.
+    on_input(stack, mlp, lambda value: reads.of(value)[None])
+    on_output(stack, mlp, spread, first=True)
 
 
 def _cache_after(

@@ -61,6 +61,7 @@ class Pass:
         last_site: Where it stops, if it needs no logits.
         keeps_kv: Whether its KV cache is needed later. It is then padded on the left.
         keeps_layers: The blocks whose outputs are needed later.
+        reads_only: Whether the last block's MLP runs only on the tokens whose logits are read.
     """
 
     lanes: tuple[Lane, ...]
@@ -69,6 +70,7 @@ class Pass:
     last_site: Site | None = None
     keeps_kv: bool = False
     keeps_layers: tuple[int, ...] = ()
+    reads_only: bool = False
 
     @property
     def pieces(self) -> list[Piece]:
@@ -137,6 +139,8 @@ class Plan:
 
     def _own_uses(self, each: Pass, piece: Piece, lane: int, padded: bool) -> Iterator[Use]:
         goes_on = each.kv_from is not None
+        if each.reads_only:
+            yield Use(Shortcut.PACK, "last MLP")
         if len(each.lanes) > 1 or len(each.lanes[0]) > 1:
             yield Use(Shortcut.BATCH)
         if padded and each.keeps_kv and goes_on:

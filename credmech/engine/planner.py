@@ -217,8 +217,11 @@ class _Planner:
 
         lanes = bundles(pieces, self.budget.rows) if packs else _apart(pieces)
         for batch in batches(lanes, size, self.budget):
-            last_site = self._last_read([piece for lane in batch for piece in lane])
-            self._add(fewer_lanes(batch) if packs else batch, kv_from, stream_from, last_site)
+            own = [piece for lane in batch for piece in lane]
+            taps = any(self.rows[piece.row].taps for piece in own)
+            reads_only = packs and stream_from is not None and not taps
+            laid = fewer_lanes(batch) if packs else batch
+            self._add(laid, kv_from, stream_from, self._last_read(own), reads_only=reads_only)
 
     def _reply_batches(self) -> list[list[int]]:
         """Neighbouring rows with about as much left to read, as many as memory allows."""
@@ -270,9 +273,12 @@ class _Planner:
         *,
         keeps_kv: bool = False,
         keeps_layers: tuple[int, ...] = (),
+        reads_only: bool = False,
     ) -> int:
         """Append a pass, and give its number."""
-        each = Pass(tuple(lanes), kv_from, stream_from, last_site, keeps_kv, keeps_layers)
+        each = Pass(
+            tuple(lanes), kv_from, stream_from, last_site, keeps_kv, keeps_layers, reads_only
+        )
         self.passes.append(each)
         return len(self.passes) - 1
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,7 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
         if hasattr(quantization, "to_dict")
         else quantization,
         "config": _short(_without_paths(hf.config.to_dict())),
-        "tokenizer": _short([sorted(tokenizer.get_vocab().items()), tokenizer("a b")["input_ids"]]),
+        "tokenizer": _vocabulary(tokenizer, len(tokenizer), tuple(tokenizer("a b")["input_ids"])),
         "stop_tokens": getattr(hf.generation_config, "eos_token_id", None),
         "processor": {**images, **encoder.image_kwargs},
         "template": {
@@ -110,6 +111,12 @@ def _adapters(state: dict[str, dict[str, Any]], configs: dict[str, Any]) -> dict
         "layers": _short(state),
         "config": _short(options),
     }
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Any, size: int, example: tuple[int, ...]) -> str:
+    """Sorting it takes longer than hashing the weights, and it changes only by growing."""
+    return _short([sorted(tokenizer.get_vocab().items()), example])
 
 
 def _sums(words: Tensor) -> list[np.ndarray]:

@@ -36,14 +36,14 @@ def in_place(change: Change) -> Change:
     return write
 
 
-def on_output(stack: ExitStack, module: nn.Module, change: Change) -> None:
-    """Pass a module's main output through `change`."""
+def on_output(stack: ExitStack, module: nn.Module, change: Change, *, first: bool = False) -> None:
+    """Pass a module's main output through `change`, after its other hooks or `first`."""
 
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
         changed = change(first_tensor(output))
         return type(output)((changed, *output[1:])) if isinstance(output, tuple | list) else changed
 
-    stack.enter_context(module.register_forward_hook(hook))
+    stack.enter_context(module.register_forward_hook(hook, prepend=first))
 
 
 def on_input(stack: ExitStack, module: nn.Module, change: Change) -> None:

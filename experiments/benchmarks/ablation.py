@@ -12,6 +12,7 @@ from timing import peer, race
 from transformer_lens.model_bridge import TransformerBridge
 
 import credmech as cm
+from credmech.model.chat import TurnEnds
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ITEMS = [
@@ -115,5 +116,6 @@ print(model)
 peer("batched TransformerLens loop", transformer_lens_loop(), sweep().change, seconds)
 tokenizer.padding_side = "left"
 tokenizer.eos_token = model.hf.generation_config.eos_token_id = None
+model.encoder.template.turn_ends = TurnEnds()
 for count in (1, 8):
     generation(count)
