@@ -1,9 +1,14 @@
-from .activations import Activations as Activations
-from .caching import cache as cache
-from .caching import mean_activations as mean_activations
+from .activations.caching import cache as cache
+from .activations.caching import mean_activations as mean_activations
+from .activations.collecting import collect as collect
+from .activations.corpus import Source as Source
+from .activations.store import ActivationStore as ActivationStore
+from .activations.store import open_store as open_store
+from .activations.streaming import Cached as Cached
+from .activations.streaming import iter_cache as iter_cache
+from .activations.values import Activations as Activations
 from .checking import Check as Check
 from .checking import check as check
-from .collecting import collect as collect
 from .directions.files import load_directions as load_directions
 from .directions.files import save_directions as save_directions
 from .directions.fit import Fit as Fit
@@ -35,7 +40,6 @@ from .model.loading import cheapest_image_settings as cheapest_image_settings
 from .model.loading import load as load
 from .model.loading import wrap as wrap
 from .model.origin import Origin as Origin
-from .model.sites import Site as Site
 from .patching.ablation import knock_out as knock_out
 from .patching.lens import Lens as Lens
 from .patching.lens import logit_lens as logit_lens
@@ -70,10 +74,6 @@ from .scoring import score as score
 from .scoring import sweep as sweep
 from .scoring import token_loss as token_loss
 from .scoring import top_tokens as top_tokens
-from .sources import Source as Source
-from .store.activations import ActivationStore as ActivationStore
-from .store.activations import open_store as open_store
-from .streaming import Cached as Cached
-from .streaming import iter_cache as iter_cache
+from .sites import Site as Site
 
 __version__: str

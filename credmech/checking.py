@@ -28,11 +28,12 @@ from credmech.engine.shortcuts import PLAIN, Shortcuts
 from credmech.engine.verify import difference
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.sites import NATIVE, Site
 from credmech.model.torch_hooks import evaluating
-from credmech.prompts import ImageSource, Prompt
+from credmech.prompts import Prompt
+from credmech.prompts.images import ImageLike
 from credmech.readouts import LogitDiff
 from credmech.scoring import measure, top_tokens
+from credmech.sites import NATIVE, Site
 
 _CONTEXT = (
     "A town council has agreed to repair the old stone bridge over the river, and the work should "
@@ -68,12 +69,12 @@ class Check:
         tables = {"Sites": self.sites, "Answers": self.answers, "Shortcuts": self.shortcuts}
         parts = [self.model]
         parts += [f"{name}\n{_aligned(table)}" for name, table in tables.items() if len(table)]
-        verdict = [f"Problem: {problem}" for problem in self.problems]
-        return "\n\n".join([*parts, *self.notes, *(verdict or ["OK: no wrong result was found."])])
+        problems = [f"Problem: {problem}" for problem in self.problems]
+        return "\n\n".join([*parts, *self.notes, *(problems or ["OK: no wrong result was found."])])
 
 
 def check(
-    model: Model, *, answers: Sequence[str] = ("Yes", "No"), image: ImageSource | None = None
+    model: Model, *, answers: Sequence[str] = ("Yes", "No"), image: ImageLike | None = None
 ) -> Check:
     """List a model's sites, show how the answers tokenize, and try each shortcut on a small job.
 
@@ -135,7 +136,7 @@ def _answers(
 class _Trial:
     """Small jobs that each need one shortcut."""
 
-    def __init__(self, model: Model, image: ImageSource | None) -> None:
+    def __init__(self, model: Model, image: ImageLike | None) -> None:
         self.model = model
         noise = np.random.default_rng(0).integers(0, 256, (12, 16, 3), dtype=np.uint8)
         self.image = image or Image.fromarray(noise).resize((512, 384))
@@ -232,7 +233,7 @@ class _Trial:
             fast, with_it = timed(others | {name})
             plain, without = timed(others)
         if not any(name in outcome.shortcuts for outcome in fast):
-            refused = Engine(self.model).verdicts.refused
+            refused = Engine(self.model).checked.refused
             why = next((why for (shortcut, _), why in refused.items() if shortcut is name), None)
             return {"exact": f"no, so it is off: {why}" if why else "not used"}
         for a, b in zip(fast, plain, strict=True):

@@ -11,7 +11,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.display import Displayed
 from credmech.edits import Edit
 from credmech.engine import (
     BoundEdits,
@@ -29,6 +28,7 @@ from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.prompts import Prompts, as_prompts
 from credmech.readouts import LogProbs, Readout, Reduce, TopTokens
+from credmech.results import Displayed
 
 Edits = Edit | Iterable[Edit]
 

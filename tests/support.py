@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import credmech as cm
-from credmech.engine.verdicts import verdicts_of
+from credmech.engine.checked import checked_on
 from tests.reference import Plain, picture
 from tests.tiny import FAMILIES, checkpoint
 
@@ -64,12 +64,12 @@ def close(actual, expected, tolerance=1e-4):
 @contextmanager
 def taking(model, *shortcuts):
     """Fail unless rows took each of these shortcuts in the block, and none was refused."""
-    verdicts = verdicts_of(model)
-    before = verdicts.used.copy()
+    checked = checked_on(model)
+    before = checked.used.copy()
     yield
-    assert not verdicts.refused
+    assert not checked.refused
     wanted = {s for s in shortcuts if s != "image" or model.sees_images}
-    assert wanted <= set(verdicts.used - before)
+    assert wanted <= set(checked.used - before)
 
 
 class _Watching(TorchFunctionMode):

@@ -9,17 +9,18 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "credmech"
 FLOORS = [
-    {"errors", "display", "stats", "plots", "report", "store"},
-    {"model", "prompts", "positions", "edits", "readouts", "activations", "images", "bit_depth"},
+    {"errors", "results", "stats", "plots", "report", "store"},
+    {"prompts", "positions", "sites", "edits", "readouts", "model"},
     {"engine"},
-    {"scoring", "caching", "streaming", "collecting", "sources", "generation"},
+    {"scoring", "generation", "activations"},
     {"patching", "directions", "probes", "sae", "checking"},
+    {"study"},
     {"studies"},
     {"cli", "__main__"},
 ]
 FLOOR = {name: height for height, names in enumerate(FLOORS) for name in names}
-LABELS = ("credmech.activations.", "credmech.model.origin.", "credmech.model.sites.")
-"""Plain data with no model code, by which a store says what it holds."""
+PLAIN_DATA = ("credmech.activations.values.", "credmech.model.origin.")
+"""They hold no model code, and say what a cache holds and which model it came from."""
 MODULES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 
 
@@ -39,7 +40,7 @@ def test_a_module_imports_nothing_from_above(path):
     # The package's own names reach up to the primitives.
     heights = {".".join(parts): FLOOR.get(parts[1], 0) if parts[1:] else 4 for parts in ours}
     above = [name for name, height in heights.items() if height > FLOOR[own]]
-    assert [name for name in above if not name.startswith(LABELS)] == []
+    assert [name for name in above if not name.startswith(PLAIN_DATA)] == []
     if own == "studies":
         assert [parts for parts in ours if parts[1:2] == ["engine"]] == []
     assert not [n for n in imported(tree.body) if n.startswith(("sae_lens", "transformer_lens"))]

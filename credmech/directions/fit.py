@@ -11,7 +11,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from credmech.activations import Activations, per_prompt
+from credmech.activations.values import Activations, per_prompt
 from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin

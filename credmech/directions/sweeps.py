@@ -11,7 +11,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.display import Displayed
 from credmech.edits import Direction, Edit, ablate, steer
 from credmech.edits.build import Mean
 from credmech.errors import CredmechError
@@ -19,6 +18,7 @@ from credmech.model.core import Model
 from credmech.positions import At
 from credmech.prompts import Prompts
 from credmech.readouts import Readout
+from credmech.results import Displayed
 from credmech.scoring import sweep
 
 Directions = Direction | Iterable[Direction] | Mapping[str, Direction]

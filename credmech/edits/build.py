@@ -9,14 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.activations import Activations
+from credmech.activations.values import Activations
 from credmech.edits import ops
 from credmech.edits.direction import Direction, as_directions
 from credmech.edits.edit import Edit
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
-from credmech.model.sites import Site
 from credmech.positions import At
+from credmech.sites import Site
 
 Layers = Literal["all"] | int | Iterable[int] | None
 Mean = Float[Tensor, "*d"] | Activations

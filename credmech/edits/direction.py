@@ -9,7 +9,7 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.sites import Site
+from credmech.sites import Site
 
 
 @dataclass(frozen=True, eq=False, repr=False)

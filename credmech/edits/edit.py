@@ -8,8 +8,8 @@ from typing import Literal
 from credmech.edits.ops import Op
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.sites import Site
 from credmech.positions import At
+from credmech.sites import Site
 from credmech.store.digests import digest
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from credmech.edits.direction import span_of
 from credmech.errors import CredmechError
 
-Rows = Float[Tensor, "n d"]
+Vectors = Float[Tensor, "n d"]
 Shaped = Float[Tensor, "n *d"]
 Ranks = Int[Tensor, " n"]
 
@@ -33,7 +33,7 @@ class Op:
         with torch.autocast(rows.device.type, enabled=False):
             return self.flat(rows.flatten(1), ranks).reshape(rows.shape)
 
-    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         """The operation on rows whose axes are flattened into one."""
         raise NotImplementedError
 
@@ -62,7 +62,7 @@ class Add(Op):
     alpha: float
     relative: bool = False
 
-    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         step = self.alpha * self.on("unit", rows)
         return rows + (rows.norm(dim=-1, keepdim=True) * step if self.relative else step)
 
@@ -74,7 +74,7 @@ class Interpolate(Op):
     target: Float[Tensor, " d"]
     alpha: float
 
-    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         return torch.lerp(rows, self.on("target", rows), self.alpha)
 
 
@@ -92,7 +92,7 @@ class Project(Op):
         object.__setattr__(self, "basis", basis)
         object.__setattr__(self, "point", point)
 
-    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         basis = self.on("basis", rows)
         change = torch.addmm(self.on("point", rows), rows, basis.T, alpha=-1)
         return torch.addmm(rows, change, basis)

@@ -5,7 +5,7 @@ lot of rows, `engine` takes three steps:
 
 1. `planner` makes a `plan`: a value that lists the passes, and the `shortcuts` that each takes.
 2. `execute` runs the plan, each pass through `forward`.
-3. `verify` compares a row with the plain path, for each shortcut that has no verdict yet.
+3. `verify` compares a row with the plain path, for each shortcut that is not yet checked.
 """
 
 from credmech.engine.engine import Engine

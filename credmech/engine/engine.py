@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from credmech.engine.budget import Budget
+from credmech.engine.checked import Checked, checked_on
 from credmech.engine.execute import execute
 from credmech.engine.forward import Forward
 from credmech.engine.functions import with_own_draws
@@ -24,7 +25,6 @@ from credmech.engine.shortcuts import (
     admitted,
     rounds_coarsely,
 )
-from credmech.engine.verdicts import Verdicts, verdicts_of
 from credmech.engine.verify import verify
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
@@ -61,7 +61,7 @@ class Engine:
         elif self.opaque.decoder:
             self.shortcuts &= {Shortcut.IMAGE}
         self.budget = Budget.of(model, batch_size)
-        self.verdicts = verdicts_of(model)
+        self.checked = checked_on(model)
         self._images = Images(model, memory or ImageMemory(IMAGE_BYTES))
         self._position_limit = model.anatomy.position_limit or math.inf
 
@@ -119,15 +119,15 @@ class Engine:
         if longest > self._position_limit:
             # Past its limit, LongRoPE changes the positions of all tokens in a pass.
             shortcuts &= {Shortcut.IMAGE, Shortcut.LAYERS}
-        if self.verdicts.refused:
-            shortcuts -= self.verdicts.off(shortest, longest)
+        if self.checked.refused:
+            shortcuts -= self.checked.off(shortest, longest)
         return shortcuts
 
     def _run_until_exact(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
         """Give up shortcuts one by one until the result stands. The last one was at fault."""
         # What holds under a user's function says nothing of the next call.
         has_function = any(edit.op.function for row in rows for edit in row.edits)
-        known = Verdicts() if has_function else self.verdicts
+        known = Checked() if has_function else self.checked
         blamed: tuple[Shortcut, list[int], str] | None = None
         while True:
             try:
@@ -147,7 +147,7 @@ class Engine:
             known.refuse(*blamed)
             message = "The shortcut '%s' is off for %s: %s."
             _log.warning(message, blamed[0], self.model.name, blamed[2])
-        self.verdicts.used.update(each for outcome in outcomes for each in outcome.shortcuts)
+        self.checked.used.update(each for outcome in outcomes for each in outcome.shortcuts)
         return outcomes
 
     def _attempt(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:

@@ -16,7 +16,7 @@ from credmech.engine.plan import Pass, Piece, Plan, Role
 from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
-from credmech.model.sites import Site
+from credmech.sites import Site
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[Outcome]:
     """Each row's outcome."""
     outcomes = [Outcome(len(row.ids)) for row in rows]
     last_needed = {
-        source: number
+        parent: number
         for number, each in enumerate(plan.passes)
-        for source in (each.kv_from, each.stream_from)
+        for parent in (each.kv_from, each.stream_from)
     }
     kept: dict[int, _Kept] = {}
     for number, (each, uses) in enumerate(zip(plan.passes, plan.uses(), strict=True)):
@@ -55,7 +55,7 @@ def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[Outcome]:
                 suspects |= {Shortcut.PREFIX, Shortcut.KV_CACHE}
             lengths = [len(rows[piece.row].ids) for piece in each.pieces]
             raise ShortcutError(str(error), suspects, lengths) from error.__cause__
-        kept = {source: own for source, own in kept.items() if last_needed.get(source, 0) > number}
+        kept = {parent: own for parent, own in kept.items() if last_needed.get(parent, 0) > number}
     return outcomes
 
 
@@ -70,9 +70,9 @@ def _run_pass(
     lanes = [[_segment(piece, rows[piece.row]) for piece in lane] for lane in each.lanes]
     layout = forward.lay_out(lanes, each.keeps_kv)
     kv = below = None
-    if each.kv_from is not None and (source := kept[each.kv_from].kv):
+    if each.kv_from is not None and (parent := kept[each.kv_from].kv):
         with in_the_model():
-            kv = source.take([lane[0].kv_lane or 0 for lane in each.lanes])
+            kv = parent.take([lane[0].kv_lane or 0 for lane in each.lanes])
     if each.stream_from is not None and (layer := each.first_layer):
         streams = [kept[each.stream_from].stream(piece, layer - 1) for piece in each.pieces]
         below = (layer, layout.fill(streams))

@@ -12,16 +12,16 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.engine.images import Images
-from credmech.engine.interventions import Interventions
 from credmech.engine.kv_cache import KVCache
 from credmech.engine.layout import Layout, Segment, Selection
+from credmech.engine.pass_hooks import PassHooks
 from credmech.errors import CredmechError
 from credmech.model import batch
 from credmech.model.core import Model
 from credmech.model.head import read_in_fp32
-from credmech.model.sites import Site
 from credmech.model.torch_hooks import Stop, on_call, on_input, on_output
 from credmech.readouts import Logits
+from credmech.sites import Site
 
 
 class ModelError(Exception):
@@ -29,7 +29,7 @@ class ModelError(Exception):
 
 
 @contextmanager
-def in_the_model(hooks: Interventions | None = None) -> Iterator[None]:
+def in_the_model(hooks: PassHooks | None = None) -> Iterator[None]:
     """Tell what the model raises from what our checks and the user's functions do."""
     try:
         yield
@@ -46,7 +46,7 @@ class Passed:
     """What a pass gave. `logits` holds those of all reads in order, a bounded chunk at a time."""
 
     logits: Iterator[Logits]
-    hooks: Interventions
+    hooks: PassHooks
     kv: KVCache | None
 
 
@@ -94,7 +94,7 @@ class Forward:
             self._first_inputs(layout) if kv is None else self._inputs_after(layout, kv, packed)
         )
         inputs["use_cache"] = keeps_kv or kv is not None
-        hooks = Interventions(layout, keep, torch.is_grad_enabled())
+        hooks = PassHooks(layout, keep, torch.is_grad_enabled())
         reads = layout.select([(n, s.reads) for n, s in enumerate(layout.segments) if s.reads])
         chunk = max(1, self.logit_bytes // (4 * anatomy.config.vocab_size))
         states: list[Tensor] = []

@@ -12,7 +12,7 @@ from credmech.engine.rows import Placed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.model.sites import Site
+from credmech.sites import Site
 
 
 class BoundEdits:

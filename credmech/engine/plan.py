@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from credmech.engine.shortcuts import Shortcut, Use
-from credmech.model.sites import Site
+from credmech.sites import Site
 
 _SHOWN = 3
 
@@ -111,9 +111,9 @@ class Plan:
         """Whether a pass needs a mask of its own: a lane is shared, or sees part of its cache."""
         if each.kv_from is None:
             return False
-        sources = self.passes[each.kv_from].lanes
+        parents = self.passes[each.kv_from].lanes
         return len(each.pieces) > len(each.lanes) or any(
-            piece.begin < sources[piece.kv_lane or 0][0].end for piece in each.pieces
+            piece.begin < parents[piece.kv_lane or 0][0].end for piece in each.pieces
         )
 
     def uses(self) -> list[list[set[Use]]]:

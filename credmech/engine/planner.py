@@ -15,7 +15,7 @@ from credmech.engine.plan import Lane, Pass, Piece, Plan, Role
 from credmech.engine.prefixes import Group, shared_prefixes, signature
 from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Shortcuts
-from credmech.model.sites import KINDS, Found, Site
+from credmech.sites import KINDS, Found, Site
 
 _ORDER = {kind: place for place, kind in enumerate(KINDS)}
 
@@ -80,8 +80,8 @@ class _Planner:
                 for index in members
             ]
             prefixes = [self._prefix(members[0], cut) for cut, members in some]
-            source = self._add(_apart(prefixes), last_site=self._end(branches), keeps_kv=True)
-            self._plan_branches(branches, source)
+            parent = self._add(_apart(prefixes), last_site=self._end(branches), keeps_kv=True)
+            self._plan_branches(branches, parent)
 
     def plan_replies(self) -> None:
         """Each batch has one pass, after that of its prefixes. Its replies then go on together."""
@@ -99,8 +99,8 @@ class _Planner:
                 if lane == len(prefixes):
                     prefixes.append(self._prefix(index, cut))
                 pieces.append(self._piece(index, cut, lane))
-            source = self._add(_apart(prefixes), last_site=self._end(pieces), keeps_kv=True)
-            self._add(_apart(pieces), kv_from=source, keeps_kv=True)
+            parent = self._add(_apart(prefixes), last_site=self._end(pieces), keeps_kv=True)
+            self._add(_apart(pieces), kv_from=parent, keeps_kv=True)
 
     def _groups(self, rows: Sequence[Row]) -> list[Group]:
         """The prefixes to share, if together they save more than their pass costs."""
@@ -150,14 +150,14 @@ class _Planner:
         last = max([*layers, self._end([*asked, *members]).layer] if later or asked else layers)
         reads = any(self.rows[base.row].reads for base in asked)
         last_site = None if reads else Site("resid_post", last)
-        source = self._add(
+        parent = self._add(
             _apart(bases), kv_from, last_site=last_site, keeps_kv=later, keeps_layers=tuple(layers)
         )
         if later:
             going_on = [replace(m, kv_lane=m.stream_lane) for m in members if m.begin]
-            self._plan_passes(going_on, source, source)
+            self._plan_passes(going_on, parent, parent)
             members = [member for member in members if not member.begin]
-        self._plan_passes(members, kv_from, source)
+        self._plan_passes(members, kv_from, parent)
 
     def _families(self, pieces: list[Piece]) -> list[_Family]:
         """Unedited bases with the pieces that gain from them, if that is worth further passes."""

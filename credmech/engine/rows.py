@@ -11,8 +11,8 @@ from torch import Tensor
 from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.model.encoding import Encoded
-from credmech.model.sites import Site
 from credmech.readouts import Reading, Reduce
+from credmech.sites import Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class Outcome:
     gap: int = 0
 
     def length_for(self, use: Use) -> int:
-        """The length that a verdict goes by. A model's local attention would count a gap too."""
+        """The length that a check goes by. A model's local attention would count a gap too."""
         return self.length + (self.gap if use.shortcut is Shortcut.GAPS else 0)
 
     @property

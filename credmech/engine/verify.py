@@ -7,12 +7,12 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from credmech.engine.checked import Checked
 from credmech.engine.rows import Outcome, Row, Tap, answer_positions
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
-from credmech.engine.verdicts import Verdicts
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.sites import NATIVE, Site
+from credmech.sites import NATIVE, Site
 
 Plain = Callable[[Row], Outcome]
 
@@ -23,9 +23,9 @@ _FP32 = 5e-5
 
 
 def verify(
-    model: Model, rows: Sequence[Row], outcomes: Sequence[Outcome], known: Verdicts, plain: Plain
+    model: Model, rows: Sequence[Row], outcomes: Sequence[Outcome], known: Checked, plain: Plain
 ) -> None:
-    """Run the plain path for the longest row of every use that has no verdict yet.
+    """Run the plain path for the longest row of every use that is not yet checked.
 
     A mismatch raises `ShortcutError`, and then nothing is added to what is `known`.
     """
@@ -35,7 +35,7 @@ def verify(
         has_function = any(edit.op.function for edit in row.edits)
         return not own.finite, own.length, has_function, bool(row.edits), len(own.uses)
 
-    matched = Verdicts(dict(known.exact))
+    matched = Checked(dict(known.exact))
     for index in sorted(range(len(rows)), key=priority, reverse=True):
         outcome = outcomes[index]
         # Image features are checked as they are made.

@@ -16,7 +16,6 @@ from credmech.errors import CredmechError
 from credmech.model.branches import Branches, Point
 from credmech.model.opaque import has_replaced_forward
 from credmech.model.points import attach_inside, check_middles, find_points, rewritten_blocks
-from credmech.model.sites import NATIVE, Found, Site
 from credmech.model.skipping import Skipping
 from credmech.model.torch_hooks import (
     Change,
@@ -28,6 +27,7 @@ from credmech.model.torch_hooks import (
     unhooked,
 )
 from credmech.model.turns import turns_of
+from credmech.sites import NATIVE, Found, Site
 
 _PROBE = "The quick brown fox jumps over the lazy dog"
 

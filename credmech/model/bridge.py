@@ -8,8 +8,8 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy, Parts
-from credmech.model.sites import Found, Site
 from credmech.model.torch_hooks import Change, in_place
+from credmech.sites import Found, Site
 
 
 class BridgeAnatomy(Anatomy):

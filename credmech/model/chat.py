@@ -44,17 +44,17 @@ class Template:
 
     def __init__(self, processor: Any, tokenizer: Any, variables: Mapping[str, Any]) -> None:
         self.owner = processor if getattr(processor, "chat_template", None) else tokenizer
-        self.source = getattr(self.owner, "chat_template", None)
-        if isinstance(self.source, Mapping):
-            self.source = self.source.get("default")
-        source = self.source or ""
-        defaults: dict[str, Any] = {"enable_thinking": False} if "enable_thinking" in source else {}
-        if _CLOCK.search(source):
+        self.jinja = getattr(self.owner, "chat_template", None)
+        if isinstance(self.jinja, Mapping):
+            self.jinja = self.jinja.get("default")
+        jinja = self.jinja or ""
+        defaults: dict[str, Any] = {"enable_thinking": False} if "enable_thinking" in jinja else {}
+        if _CLOCK.search(jinja):
             defaults["today"] = date.today().isoformat()
-        if unused := [name for name in variables if name not in source and name not in defaults]:
+        if unused := [name for name in variables if name not in jinja and name not in defaults]:
             raise CredmechError(f"The chat template has no variable {unused[0]!r}.")
         self.variables = defaults | dict(variables)
-        self._pinned = _CLOCK.sub(self._dated, source)
+        self._pinned = _CLOCK.sub(self._dated, jinja)
         self._takes_parts = processor is not tokenizer
         self._tokenizer = tokenizer
 
@@ -89,12 +89,12 @@ class Template:
     @cached_property
     def turn_ends(self) -> TurnEnds:
         """How the template ends the assistant's turn, as the last one or before the user's next."""
-        if self.source is None:
+        if self.jinja is None:
             return TurnEnds()
         ask, answer = _message("user", "Hello"), _message("assistant", _MARK)
         endings = [self._after_answer([ask, answer])]
         # With channels, as in GPT-OSS, what ends an earlier turn also ends a thought within one.
-        if "<|channel|>" not in self.source:
+        if "<|channel|>" not in self.jinja:
             endings.append(self._after_answer([ask, answer, _message("user", _NEXT)]))
         controls = self._tokenizer.get_added_vocab()
         tokens, texts = set(), set()

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from credmech.activations import Activations
+from credmech.activations.values import Activations
 from credmech.errors import CredmechError
 from credmech.model import batch, hooks, identity, spelling
 from credmech.model.admission import require_usable
@@ -21,11 +21,11 @@ from credmech.model.head import read_in_fp32
 from credmech.model.hooks import Hooks, NamesFilter
 from credmech.model.memory import ImageMemory, ImageScope
 from credmech.model.origin import Origin
-from credmech.model.sites import Site
 from credmech.model.survey import details_of, find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.sites import Site
 
 Inputs = Prompts | Int[Tensor, "*batch position"]
 ReturnType = Literal["logits", "loss", "both"] | None
@@ -46,7 +46,7 @@ class Model:
         self.tokenizer = encoder.tokenizer
         self.d_model: int = anatomy.config.hidden_size
         self.sees_images = encoder.sees_images
-        self.has_chat_template = encoder.template.source is not None
+        self.has_chat_template = encoder.template.jinja is not None
         self.filler: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         self.scope = ImageScope()
 
@@ -96,15 +96,15 @@ class Model:
 
     def require(self, origin: Origin | None, width: int | None, what: str = "the edit") -> None:
         """Raise unless something of this origin and width fits this model's stream."""
-        source = "" if origin is None else f" from {origin}"
+        whence = "" if origin is None else f" from {origin}"
         if width not in (None, self.d_model):
             raise CredmechError(
-                f"Cannot use {what}{source}, of width {width}, on {self.name}, of width "
+                f"Cannot use {what}{whence}, of width {width}, on {self.name}, of width "
                 f"{self.d_model}."
             )
         if origin is not None and not origin.matches(self.origin):
             raise CredmechError(
-                f"Cannot use {what}{source} on {self.name}: it comes from another model's weights."
+                f"Cannot use {what}{whence} on {self.name}: it comes from another model's weights."
             )
 
     def sites(

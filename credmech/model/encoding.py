@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.images import image_digest, image_size, open_image
 from credmech.model.answers import AnswerTokenizer
 from credmech.model.chat import Rendered, Template
 from credmech.model.processing import Processing, Shown
 from credmech.positions import Tokens
 from credmech.prompts import Prompt, image_identity
+from credmech.prompts.images import image_digest, image_size, open_image
 
 _TAIL = 48
 _LONGEST_TOKEN = 256
@@ -91,7 +91,7 @@ class Encoder:
 
         def expand(text: str, special: bool, label: str) -> list[int]:
             if (identity := image_identity(prompt)) not in shown:
-                images = [open_image(source) for source in prompt.images()]
+                images = [open_image(image) for image in prompt.images()]
                 shown[identity] = Shown(images, image_digest(images))
             found = self.processing.inputs(text, shown[identity], special=special, label=label)
             inputs.update(found)
@@ -116,7 +116,7 @@ class Encoder:
         """
 
         def expand(text: str, special: bool, label: str) -> list[int]:
-            sizes = [image_size(source) for source in prompt.images()]
+            sizes = [image_size(image) for image in prompt.images()]
             return self.processing.ids(text, sizes, special=special, label=label)
 
         return self._tokenize(prompt, index, role, expand)
@@ -206,7 +206,7 @@ class Encoder:
                     )
         if not prompt.chat:
             return Rendered(str(prompt.text))
-        if self.template.source is None:
+        if self.template.jinja is None:
             raise CredmechError(
                 f"This model has no chat template, so give {label} as a plain str, or as "
                 "Prompt(..., chat=False)."

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
-from credmech.model.sites import Site
 from credmech.model.torch_hooks import on_call
+from credmech.sites import Site
 
 NamesFilter = str | Sequence[str] | Callable[[str], bool] | None
 Hooks = Iterable[tuple[str | Callable[[str], bool], Callable[..., Any]]]

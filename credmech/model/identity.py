@@ -74,7 +74,7 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
     images = encoder.processor.image_processor.to_dict() if encoder.sees_images else {}
     quantization: Any = getattr(hf.config, "quantization_config", None)
     example = None
-    if encoder.template.source is not None:
+    if encoder.template.jinja is not None:
         example = encoder.template.render(Prompt("...").messages()).text
     found = {
         "dtype": str(hf.dtype).removeprefix("torch."),
@@ -86,7 +86,7 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
         "stop_tokens": getattr(hf.generation_config, "eos_token_id", None),
         "processor": {**images, **encoder.image_kwargs},
         "template": {
-            "source": _short(encoder.template.source),
+            "source": _short(encoder.template.jinja),
             "variables": encoder.template.variables,
             "example": example,
         },

@@ -34,13 +34,13 @@ def opaque_modules(root: nn.Module, known: Set[str] = KNOWN) -> dict[nn.Module, 
         if what := by_class[kind] or next(_on_module(module, known), None):
             found[module] = f"{what} at {path or 'the root'}"
     own_classes = {base for kind in by_class for base in kind.__mro__ if _is_modelling(base)}
-    sources = {sys.modules.get(kind.__module__) for kind in own_classes} | own_classes
+    namespaces = {sys.modules.get(kind.__module__) for kind in own_classes} | own_classes
     everywhere = (getattr(torch_module, f"_global{table}") for table in _HOOK_TABLES)
     if not all(_is_known_hook(hook, known) for table in everywhere for hook in table.values()):
         found[root] = "a hook on all modules"
-    for source in (functional, *filter(None, sources)):
-        if name := _patched(source):
-            found[root] = f"a replaced {source.__name__}.{name}"
+    for namespace in (functional, *filter(None, namespaces)):
+        if name := _patched(namespace):
+            found[root] = f"a replaced {namespace.__name__}.{name}"
     return found
 
 
@@ -84,12 +84,12 @@ def _is_modelling(kind: type) -> bool:
     return kind.__module__.startswith(("transformers.models.", "transformers_modules."))
 
 
-def _patched(source: Any) -> str | None:
+def _patched(namespace: Any) -> str | None:
     """The name of a function in a class or Python module that the user has put there.
 
     Any installed package may be behind these, as kernels and helpers are. `forward` has been seen.
     """
-    members = vars(source).items()
+    members = vars(namespace).items()
     return next((name for name, each in members if name != "forward" and _is_users(each)), None)
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from credmech.model.branches import Branches, Point, find_branches, trace
 from credmech.model.opaque import has_replaced_forward
-from credmech.model.sites import KINDS, Found
 from credmech.model.torch_hooks import Change, in_place, on_call, on_input, on_output
+from credmech.sites import KINDS, Found
 
 Probe = Callable[[], object]
 

@@ -5,19 +5,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from credmech.caching import mean_activations
+from credmech.activations.caching import mean_activations
+from credmech.activations.streaming import Layers, iter_cache
 from credmech.engine import Engine, Job, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.model.sites import Site
 from credmech.patching.alignment import position_labels, require_same_count
-from credmech.patching.grid import Grid, Measured, Target, measure, result_of
+from credmech.patching.grid import Grid, Measured, Target, result_of, run_exact
 from credmech.patching.result import PatchResult
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.readouts import Readout
-from credmech.streaming import Layers, iter_cache
+from credmech.sites import Site
 
 
 def knock_out(
@@ -68,7 +68,7 @@ def knock_out(
             ranks = range(len(positions))
             groups = [[rank] for rank in ranks] if each else [list(ranks)]
             targets.append(Target(prompt, reading, positions, values, groups))
-        return measure(grid, targets)
+        return run_exact(grid, targets)
 
     measured = Work(model, job, given, reuse, batch_size).run()
     steps = list(range(len(first.ids))) if each else []

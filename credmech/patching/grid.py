@@ -10,15 +10,15 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
+from credmech.activations.streaming import Layers
 from credmech.edits.ops import Replace
 from credmech.engine import Job, Placed, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.model.sites import Site
 from credmech.patching.result import PatchResult
 from credmech.readouts import Reading
-from credmech.streaming import Layers
+from credmech.sites import Site
 
 Cell = tuple[int, int, int]
 """The steps along the axes of layers, groups of positions, and heads."""
@@ -90,7 +90,7 @@ class Measured:
         return Measured(self.recipient + other.recipient, self.cells + other.cells)
 
 
-def measure(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
+def run_exact(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
     """Run every cell of one recipient's sequences, beside the unedited ones."""
     cells = [dict(_edits(grid, target)) for target in targets]
     rows = [
@@ -102,7 +102,7 @@ def measure(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
     # Rows that went on from a prefix were checked: that shows that it does not see later tokens.
     is_causal = any(Shortcut.PREFIX in outcome.shortcuts for outcome in outcomes)
     if not is_causal and any(target.unchanged for target in targets):
-        return (yield from measure(grid, [replace(target, unchanged=0) for target in targets]))
+        return (yield from run_exact(grid, [replace(target, unchanged=0) for target in targets]))
     values, shares = (outcome.value for outcome in outcomes), []
     for target, own in zip(targets, cells, strict=True):
         plain = next(values)

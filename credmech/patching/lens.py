@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.display import Displayed
+from credmech.activations.streaming import Layers
 from credmech.edits.ops import Replace
 from credmech.engine import (
     Engine,
@@ -27,11 +27,11 @@ from credmech.engine import (
 )
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.model.sites import Site
 from credmech.prompts import Prompts, as_prompts
 from credmech.readouts import Readout
+from credmech.results import Displayed
 from credmech.scoring import Scores
-from credmech.streaming import Layers
+from credmech.sites import Site
 
 
 @dataclass(frozen=True)

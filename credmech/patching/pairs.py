@@ -9,24 +9,25 @@ from typing import Any, Literal
 
 import torch
 
+from credmech.activations.streaming import Layers
 from credmech.engine import Engine, Job, Tap, Work, reading_row, require_model, total_of
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.model.layout import image_regions
 from credmech.patching.alignment import position_labels, require_lined_up, require_same_count
-from credmech.patching.grid import Grid, Measured, Target, estimate, measure, result_of
+from credmech.patching.grid import Grid, Measured, Target, estimate, result_of, run_exact
 from credmech.patching.result import PatchResult
 from credmech.positions import At
-from credmech.prompts import Prompt, Prompts, as_prompts, open_image
+from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.prompts.images import open_image
 from credmech.readouts import Reading, Readout
-from credmech.streaming import Layers
 
 Method = Literal["exact", "gradient"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class PositionAxis:
     """An axis of the grid over positions: `groups(pair, recipient)` gives each step's ranks."""
 
     name: str
@@ -72,8 +73,8 @@ def patch(
         require_same_count(model, first, recipient, within)
         return [[rank] for rank in range(len(steps))]
 
-    split = Split("position", steps, position_labels(model, first, steps), each)
-    return _patch(model, *given, readout, site, within, split, **options)
+    axis = PositionAxis("position", steps, position_labels(model, first, steps), each)
+    return _patch(model, *given, readout, site, within, axis, **options)
 
 
 def patch_both(
@@ -125,9 +126,9 @@ def patch_image(
         return known[sizes[0]]
 
     labels = [f"row {row}, column {column}" for row in range(grid[0]) for column in range(grid[1])]
-    split = Split("region", list(range(len(labels))), labels, regions)
+    axis = PositionAxis("region", list(range(len(labels))), labels, regions)
     where = None if site.startswith("blocks.") else layers
-    result = _patch(model, *given, readout, site, "image", split, layers=where, **options)
+    result = _patch(model, *given, readout, site, "image", axis, layers=where, **options)
     return dataclasses.replace(result, page=(_only_image(given[1][0]), grid))
 
 
@@ -138,7 +139,7 @@ def _patch(
     readout: Readout,
     site: str,
     at: At,
-    split: Split | None,
+    axis: PositionAxis | None,
     *,
     layers: Layers = None,
     window: int = 1,
@@ -160,8 +161,8 @@ def _patch(
         theirs = engine.readings(readout, donor, pair, len(donors), recipient)
         ours = engine.readings(readout, recipient, pair, len(donors), donor)
         _require_same_replies(theirs, ours, donor, recipient, at)
-        replies = [0 if split else len(reading.reply) for reading in ours]
-        groups = split.groups(pair, recipient) if split else None
+        replies = [0 if axis else len(reading.reply) for reading in ours]
+        groups = axis.groups(pair, recipient) if axis else None
         outcomes = yield [
             reading_row(donor, reading, taps=[Tap(s, donor.positions(at, n)) for s in grid.sites])
             for reading, n in zip(theirs, replies, strict=True)
@@ -173,22 +174,22 @@ def _patch(
             unchanged = _unchanged(engine, donor, recipient, at, len(reading.reply))
             own = groups or [list(range(len(positions)))]
             targets.append(Target(recipient, reading, positions, values, own, unchanged))
-        measured = yield from (measure if method == "exact" else estimate)(grid, targets)
+        measured = yield from (run_exact if method == "exact" else estimate)(grid, targets)
         is_same = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
         total = measured.recipient if is_same else total_of(theirs, outcomes)[0]
         return float(total[0]), measured
 
     pairs, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
-    found = Work(model, job, pairs, reuse, batch_size, roles, grid.rows(bool(split))).run()
+    found = Work(model, job, pairs, reuse, batch_size, roles, grid.rows(bool(axis))).run()
     donor_scores = torch.tensor([score for score, _ in found])
     measured = [each for _, each in found]
     recipient_scores = torch.stack([each.recipient[0] for each in measured])
     undefined = _why_undefined(model, readout, donor_scores, recipient_scores)
     if undefined:
         warnings.warn(undefined, stacklevel=3)
-    axis, labels = ({split.name: split.steps}, split.labels) if split else ({}, [])
+    steps, labels = ({axis.name: axis.steps}, axis.labels) if axis else ({}, [])
     notes = {"labels": labels, "undefined": undefined, "estimate": method == "gradient"}
-    return result_of(grid, model.n_layers, donor_scores, measured, axis, **notes)
+    return result_of(grid, model.n_layers, donor_scores, measured, steps, **notes)
 
 
 def _require_same_replies(

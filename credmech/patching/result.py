@@ -15,8 +15,8 @@ from PIL import Image
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.display import Displayed
 from credmech.errors import CredmechError
+from credmech.results import Displayed
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,7 +149,7 @@ class PatchResult(Displayed):
         return self.effect if self.undefined else self.transfer
 
 
-class Curve(Protocol):
+class ByLayer(Protocol):
     """A result with one value a layer."""
 
     @property
@@ -158,7 +158,7 @@ class Curve(Protocol):
     def curve(self) -> pd.DataFrame: ...
 
 
-def plot_by_depth(results: Mapping[str, Curve], title: str | None = None) -> go.Figure:
+def plot_by_depth(results: Mapping[str, ByLayer], title: str | None = None) -> go.Figure:
     """Patching curves or lenses of several models in one figure, by fractional depth."""
     quantities = {result.quantity for result in results.values()}
     if len(quantities) != 1:

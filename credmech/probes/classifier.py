@@ -17,9 +17,9 @@ import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
 
 from credmech import plots
-from credmech.display import Displayed
 from credmech.errors import CredmechError
 from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
+from credmech.results import Displayed
 from credmech.stats.samples import Labels, group_codes
 
 _CURVES = {

@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from credmech import plots
-from credmech.display import Displayed
 from credmech.errors import CredmechError
 from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
+from credmech.results import Displayed
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
 
 

@@ -118,17 +118,15 @@ def _figure_data(figure: go.Figure) -> Any:
 
 
 def _data_url(picture: Picture, max_side: int) -> str:
-    source = picture.image
+    given = picture.image
     try:
         opened = (
-            contextlib.nullcontext(source)
-            if isinstance(source, Image.Image)
-            else Image.open(source)
+            contextlib.nullcontext(given) if isinstance(given, Image.Image) else Image.open(given)
         )
         with opened as original:
             image = original.convert("RGBA")
     except OSError as error:
-        raise CredmechError(f"Cannot read the image {source}: {error}") from error
+        raise CredmechError(f"Cannot read the image {given}: {error}") from error
     image.thumbnail((max_side, max_side))
     encoded = io.BytesIO()
     image.save(encoded, "PNG")

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.sites import Site
 from credmech.sae.rows import Data, Rows, as_rows
+from credmech.sites import Site
 
 if TYPE_CHECKING:
     from sae_lens import SAE

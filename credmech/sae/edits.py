@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from credmech.edits import Direction, Edit
-from credmech.edits.ops import Map, Op, Ranks, Rows
+from credmech.edits.ops import Map, Op, Ranks, Vectors
 from credmech.errors import CredmechError
 from credmech.model.opaque import opaque_modules
-from credmech.model.sites import Site
 from credmech.positions import At
 from credmech.sae.coder import Coder
 from credmech.sae.frozen import FrozenCoder
+from credmech.sites import Site
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -29,7 +29,7 @@ class Splice(Op):
 
     sae: Coder
 
-    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         return self.sae.reconstruct(rows)[0]
 
 
@@ -40,7 +40,7 @@ class Clamp(Op):
     sae: Coder
     values: tuple[tuple[int, float], ...]
 
-    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         return rows + self.sae.change(rows, dict(self.values))
 
 

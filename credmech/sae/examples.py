@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 
 from credmech import report
+from credmech.activations.shuffling import prompt_of
+from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
-from credmech.images import open_image
 from credmech.prompts import Prompts, as_prompts
+from credmech.prompts.images import open_image
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data
-from credmech.store.activations import ActivationStore
-from credmech.store.activations_stream import prompt_of
 from credmech.store.files import PathLike
 
 if TYPE_CHECKING:

@@ -10,10 +10,12 @@ from typing import Any
 
 import pandas as pd
 
-from credmech.collecting import collect
+from credmech.activations.collecting import collect
+from credmech.activations.corpus import Source
+from credmech.activations.store import ActivationStore
+from credmech.activations.streaming import Layers, Sites
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.sites import Site
 from credmech.positions import At
 from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.report import write_layers_report
@@ -24,16 +26,14 @@ from credmech.sae.stability import feature_stability
 from credmech.sae.survival import evaluate_splice
 from credmech.sae.training import TRAINING_VERSION, train_sae
 from credmech.scoring import score
-from credmech.sources import Source
+from credmech.sites import Site
 from credmech.store import files
-from credmech.store.activations import ActivationStore
 from credmech.store.csv_files import write_csv
 from credmech.store.digests import digest
 from credmech.store.manifest import MANIFEST_NAME
 from credmech.store.outputs import writing_outputs
 from credmech.store.requests import ModelState
 from credmech.store.runs import open_run, read_run
-from credmech.streaming import Layers, Sites
 
 
 def train_layers(

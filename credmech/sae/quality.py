@@ -41,10 +41,10 @@ def evaluate_sae(sae: "SAE", x: Data) -> Quality:
     coder = Coder(sae)
     rows = coder.rows(x)
     everything = np.ones(len(rows.groups), dtype=bool)
-    return measure(coder, rows, everything, rows.spread(everything))
+    return quality_on(coder, rows, everything, rows.spread(everything))
 
 
-def measure(coder: Coder, rows: Rows, prompts: Mask, spread: Spread) -> Quality:
+def quality_on(coder: Coder, rows: Rows, prompts: Mask, spread: Spread) -> Quality:
     """The quality on those prompts' rows, streamed and summed in float64."""
     # Each sum is taken twice: over the ordinary rows, and over all.
     count, error, square = torch.zeros(3, 2, dtype=torch.float64)

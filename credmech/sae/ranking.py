@@ -17,11 +17,11 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.display import Displayed
+from credmech.activations.shuffling import Indices, prompt_of
 from credmech.errors import CredmechError
+from credmech.results import Displayed
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows
-from credmech.store.activations_stream import Indices, prompt_of
 
 if TYPE_CHECKING:
     from sae_lens import SAE

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from credmech import plots
-from credmech.model.sites import Site
 from credmech.report import (
     Block,
     Figure,
@@ -17,6 +16,7 @@ from credmech.report import (
     Verdict,
     write_report,
 )
+from credmech.sites import Site
 from credmech.store.files import PathLike
 
 _COLUMNS = {

@@ -12,11 +12,11 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech.activations.shuffling import Indices, prompt_of, shuffled_batches
+from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.sites import Site
-from credmech.store.activations import ActivationStore
-from credmech.store.activations_stream import Indices, prompt_of, shuffled_batches
+from credmech.sites import Site
 
 Data = Float[Tensor, "row *d"] | Sequence[Tensor] | Mapping[str, Any]
 Mask = Bool[np.ndarray, " prompt"]

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from credmech import plots
-from credmech.display import Displayed
 from credmech.errors import CredmechError
 from credmech.model.origin import common_origin
+from credmech.results import Displayed
 from credmech.sae.coder import Coder
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from credmech import stats
 from credmech.edits import Edit
-from credmech.edits.ops import Op, Ranks, Rows
+from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.model.core import Model
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -93,7 +93,7 @@ class _ToMean(Op):
     mean: Float[Tensor, " d"]
     limit: float
 
-    def flat(self, rows: Rows, ranks: Ranks) -> Rows:
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         mean = self.on("mean", rows)
         return torch.where((rows - mean).norm(dim=1, keepdim=True) > self.limit, rows, mean)
 

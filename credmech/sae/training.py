@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from credmech.errors import CredmechError
 from credmech.sae.coder import Coder
 from credmech.sae.gradients import Weights
-from credmech.sae.quality import measure
+from credmech.sae.quality import quality_on
 from credmech.sae.rows import Data, Mask, Rows, Spread, as_rows
 from credmech.sae.saving import (
     CONFIG_NAME,
@@ -214,7 +214,7 @@ class _Job:
         }
         sae.load_state_dict(state, assign=True)
         if self.held_out.any():
-            quality = measure(Coder(sae.to(b_dec.device)), self.rows, self.held_out, self.spread)
+            quality = quality_on(Coder(sae.to(b_dec.device)), self.rows, self.held_out, self.spread)
             found = dataclasses.asdict(quality).items()
             metadata.held_out = {name: None if math.isnan(v) else v for name, v in found}
         return sae.to("cpu")

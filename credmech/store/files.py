@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 LOCK_NAME = ".credmech-lock"
+IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 PARTIAL_SUFFIX = ".credmech-partial"
 
 
@@ -59,10 +60,10 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def move(source: Path, target: Path) -> None:
+def move(origin: Path, target: Path) -> None:
     """Put a finished file in its place, atomically."""
     with atomic_path(target) as partial:
-        source.replace(partial)
+        origin.replace(partial)
 
 
 def touch(path: Path) -> None:
@@ -124,17 +125,6 @@ def read_json(path: PathLike) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise CredmechError(f"{path} is not valid JSON: {error}.") from error
-
-
-def read_tensors(path: PathLike) -> dict[str, "Tensor"]:
-    """Read a safetensors file; a missing or truncated one is an error that names it."""
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise CredmechError(f"{path} is missing or damaged: {error}") from error
 
 
 def as_json(value: Any) -> Any:

@@ -26,20 +26,20 @@ from PIL import Image
 from credmech.errors import CredmechError
 from credmech.store import closures
 from credmech.store.digests import holds_function
+from credmech.store.files import IMAGE_SUFFIXES
 from credmech.store.keys import ROUNDING, Key
 from credmech.store.manifest import without_names
 
 # Floats that differ by less than this may be the same ones, from an ill-conditioned fit.
 _PERHAPS_ROUNDING = 1e-3
 _KINDS = {
-    "credmech.prompts": "prompts",
+    "credmech.prompts.prompt": "prompts",
     "credmech.readouts": "readout",
     "credmech.edits": "edits",
     "credmech.sae.edits": "edits",
     "credmech.positions": "positions",
     "sae_lens": "SAE",
 }
-_IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _READS_A_RUN = ("read_rows", "read_tensors", "read_note")
 _NO_MODEL = tuple(f"credmech.{name}" for name in ("errors", "plots", "report", "stats", "store"))
 # Whose objects a function may use without being opaque: files, logs, locks, bars and tokenizers.
@@ -198,7 +198,7 @@ class _Search:
         text = os.fspath(value)
         if not isinstance(value, str) and not self.in_code:
             return Path(text)
-        if text.lower().endswith(_IMAGE_SUFFIXES) and os.path.isfile(text):
+        if text.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(text):
             self.images.append(Path(text))
         return text
 

@@ -18,7 +18,7 @@ DELIMITED = (".csv", ".tsv", ".tab")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".numbers")
 NO_SEPARATOR = "\x1f"
 
-Rows = list[list[str]]
+Cells = list[list[str]]
 
 _QUOTED = re.compile(r' *"(?:[^"]++|"")*+" *')
 
@@ -27,18 +27,18 @@ class Unreadable(str):
     """Stands for a workbook's cell whose text cannot be known, and says what it holds instead."""
 
 
-def first_rows(text: str, separator: str, count: int) -> Rows:
+def first_rows(text: str, separator: str, count: int) -> Cells:
     """The first rows of delimited text, in which to look for the header."""
     return list(itertools.islice(_cells(text[: 2**20], separator, strict=False), count))
 
 
-def split(text: str, separator: str, header_row: int, path: Path) -> Rows:
+def split(text: str, separator: str, header_row: int, path: Path) -> Cells:
     """Every row of delimited text.
 
     Spreadsheets and pandas quote the cells of a TSV as they do a CSV's, while other programs
     write them as they are. A quote that no CSV writer would have left tells the two apart.
     """
-    quoted: Rows = []
+    quoted: Cells = []
     try:
         quoted.extend(_cells(text, separator, strict=True))
     except csv.Error as error:
@@ -66,7 +66,7 @@ def split(text: str, separator: str, header_row: int, path: Path) -> Rows:
     return plain
 
 
-def workbook(path: Path) -> dict[str, Rows]:
+def workbook(path: Path) -> dict[str, Cells]:
     """The rows of each sheet that is not hidden, with a formula's last result in its place."""
     import openpyxl
 

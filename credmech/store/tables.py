@@ -31,7 +31,7 @@ from credmech.store.user_files import MAX_BYTES as MAX_BYTES
 # The names of columns, or each name with the other headers that it may go by, best first.
 Columns = Sequence[str] | Mapping[str, Sequence[str]]
 _Names = dict[str, list[str]]
-_Rows = dict[int, list[str]]
+_Numbered = dict[int, list[str]]
 T = TypeVar("T")
 
 _HEADER_WITHIN, _FOOTER_ROWS = 50, 3
@@ -58,7 +58,7 @@ def read_table(
     a cell, empty rows and rows above the header are dropped. `headerless` names the columns of a
     format that may come with no header; it applies if none is found and the width fits.
 
-    The result's `attrs` hold the `source`; its `name`, for a report; the columns `found`; and the
+    The result's `attrs` hold the `file`; its `name`, for a report; the columns `found`; and the
     `layout`, which is "records", "sheet" or "headerless".
     """
     path, legacy = Path(path), False
@@ -82,10 +82,10 @@ def read_table(
 
 
 def table_from_records(
-    rows: Iterable[Mapping[str, Any]], columns: Columns, optional: Columns = (), *, source: str
+    rows: Iterable[Mapping[str, Any]], columns: Columns, optional: Columns = (), *, file: str
 ) -> pd.DataFrame:
-    """Do as `read_table` does for rows held in memory, such as a hub dataset called `source`."""
-    return _from_records(enumerate(rows, 1), _names(columns), _names(optional), source)
+    """Do as `read_table` does for rows held in memory, such as a hub dataset called `file`."""
+    return _from_records(enumerate(rows, 1), _names(columns), _names(optional), file)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -101,7 +101,7 @@ def as_shown(table: pd.DataFrame) -> pd.DataFrame:
 
 def where(table: pd.DataFrame, row: object) -> str:
     """Name a row for a message, as in "questions.csv, row 7"."""
-    return f"{table.attrs.get('source', 'the table')}, row {row}"
+    return f"{table.attrs.get('file', 'the table')}, row {row}"
 
 
 def each_row(table: pd.DataFrame, read: Callable[[int, dict[str, str]], T]) -> dict[int, T]:
@@ -112,7 +112,7 @@ def each_row(table: pd.DataFrame, read: Callable[[int, dict[str, str]], T]) -> d
             found[row] = read(row, cells)
         except CredmechError as error:
             faults.append((row, f": {error}"))
-    _refuse(table.attrs.get("source", "the table"), faults)
+    _refuse(table.attrs.get("file", "the table"), faults)
     return found
 
 
@@ -173,11 +173,11 @@ def split_list(cell: str, separators: str = ";|") -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _refuse(source: str, faults: Sequence[tuple[int, str]]) -> None:
+def _refuse(file: str, faults: Sequence[tuple[int, str]]) -> None:
     """Name all bad rows at once, each with the rest of its sentence."""
     if not faults:
         return
-    message = f"{source}, " + "\nAlso ".join(f"row {n}{why}" for n, why in faults[:_FAULTS_IN_FULL])
+    message = f"{file}, " + "\nAlso ".join(f"row {n}{why}" for n, why in faults[:_FAULTS_IN_FULL])
     if rest := [f"row {row}" for row, _ in faults[_FAULTS_IN_FULL:]]:
         message += f"\n{len(rest):,} more are faulty: {', '.join(rest[:_FAULTS_BY_NUMBER])}."
     raise CredmechError(message)
@@ -199,7 +199,7 @@ def _match(header: Sequence[str], names: _Names) -> dict[str, list[int]]:
 
 
 def _positions(
-    header: Sequence[str], required: _Names, extra: _Names, source: str, advice: str = ""
+    header: Sequence[str], required: _Names, extra: _Names, file: str, advice: str = ""
 ) -> dict[str, int]:
     found = _match(header, required | extra)
     missing = [spellings for name, spellings in required.items() if name not in found]
@@ -207,20 +207,20 @@ def _positions(
         wanted = (" or ".join(map(repr, spellings[:3])) for spellings in missing or [list(extra)])
         has = ", ".join(f"{cell!r:.40}" for cell in header[:20])
         raise CredmechError(
-            f"{source} has no column {', and no '.join(wanted)}. It has {has}."
+            f"{file} has no column {', and no '.join(wanted)}. It has {has}."
             + ("" if found else advice)
         )
     for positions in found.values():
         if len(positions) > 1:
             raise CredmechError(
-                f"{source} has {len(positions)} columns called {header[positions[0]].strip()!r}. "
+                f"{file} has {len(positions)} columns called {header[positions[0]].strip()!r}. "
                 "Rename or remove all but one."
             )
     return {name: positions[0] for name, positions in found.items()}
 
 
 def _find_header(
-    readings: Mapping[str, sheets.Rows],
+    readings: Mapping[str, sheets.Cells],
     required: _Names,
     extra: _Names,
     headerless: Sequence[str] | None,
@@ -286,15 +286,15 @@ def _from_workbook(
 
 
 def _from_sheet(
-    rows: sheets.Rows,
+    rows: sheets.Cells,
     header_row: int,
     header: list[str],
     required: _Names,
     extra: _Names,
-    source: str,
+    file: str,
 ) -> pd.DataFrame:
     advice = " If that is a row of data, the header is missing: add a first row of column names."
-    positions = _positions(header, required, extra, source, advice)
+    positions = _positions(header, required, extra, file, advice)
     # A row typed by hand may stop before optional columns at the end, but no earlier.
     may_lack = {positions[name] for name in extra if name in positions}
     named = [position for position, cell in enumerate(header) if cell.strip()]
@@ -313,9 +313,9 @@ def _from_sheet(
                 why = f": {name} holds {raw[at]}."
                 faults.append((number, f"{why} Format the column as text, and type it again."))
         kept[number] = cells + [""] * (len(header) - len(cells))
-    _refuse(source, faults)
+    _refuse(file, faults)
     layout = "sheet" if header_row else "headerless"
-    return _frame(kept, positions, required | extra, source, layout)
+    return _frame(kept, positions, required | extra, file, layout)
 
 
 def _fields(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -335,13 +335,13 @@ def _text(value: Any) -> str:
 
 
 def _from_records(
-    found: Iterable[tuple[int, Any]], required: _Names, extra: _Names, source: str
+    found: Iterable[tuple[int, Any]], required: _Names, extra: _Names, file: str
 ) -> pd.DataFrame:
     flat: dict[int, dict[str, str]] = {}
     spellings: dict[str, str] = {}
     for number, record in found:
         if not isinstance(record, Mapping):
-            raise CredmechError(f"{source}, row {number} is not an object with named fields.")
+            raise CredmechError(f"{file}, row {number} is not an object with named fields.")
         cells: dict[str, str] = {}
         for name, value in _fields(record):
             # Records may spell a field in several ways, but one record's two fields stay two.
@@ -350,29 +350,29 @@ def _from_records(
         if any(cells.values()):
             flat[number] = cells
     if not flat:
-        raise CredmechError(f"{source} has no rows.")
+        raise CredmechError(f"{file} has no rows.")
     header = list(dict.fromkeys(name for cells in flat.values() for name in cells))
     rows = {number: [cells.get(name, "") for name in header] for number, cells in flat.items()}
-    positions = _positions(header, required, extra, source)
-    return _frame(rows, positions, required | extra, source, "records")
+    positions = _positions(header, required, extra, file)
+    return _frame(rows, positions, required | extra, file, "records")
 
 
 def _frame(
-    rows: _Rows, positions: Mapping[str, int], names: Iterable[str], source: str, layout: str
+    rows: _Numbered, positions: Mapping[str, int], names: Iterable[str], file: str, layout: str
 ) -> pd.DataFrame:
     if not rows:
-        raise CredmechError(f"{source} has no rows.")
+        raise CredmechError(f"{file} has no rows.")
     for end in range(max(len(rows) - _FOOTER_ROWS, 0), len(rows)):
         if _ends_in_totals(list(rows.values())[: end + 1]):
-            raise CredmechError(f"{source}, row {list(rows)[end]}: remove this row of totals.")
+            raise CredmechError(f"{file}, row {list(rows)[end]}: remove this row of totals.")
     cells = {name: [row[at] for row in rows.values()] for name, at in positions.items()}
     table = pd.DataFrame(cells, index=pd.Index(list(rows), name="row"), dtype=str)
     table = table.reindex(columns=list(names), fill_value="")
-    table.attrs = {"source": source, "name": source, "found": list(positions), "layout": layout}
+    table.attrs = {"file": file, "name": file, "found": list(positions), "layout": layout}
     return table
 
 
-def _ends_in_totals(rows: sheets.Rows) -> bool:
+def _ends_in_totals(rows: sheets.Cells) -> bool:
     """Whether the last row holds no more than a label, and numbers that sum up those above."""
     *above, last = rows
     labels = [cell for cell in last if cell and not _NUMBER.fullmatch(cell)]

@@ -13,7 +13,7 @@ from timing import race
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import credmech as cm
-from credmech.engine.verdicts import verdicts_of
+from credmech.engine.checked import checked_on
 from tests.reference import picture
 from tests.tiny import checkpoint
 
@@ -49,4 +49,4 @@ for name, job in jobs.items():
     loop = partial(job, reuse=False)
     fast, slow = race({name: job, "the same as a loop": loop}, repeats=2).values()
     print(f"{slow / fast:.1f}x the loop's speed")
-print("Shortcuts that failed their check:", verdicts_of(model).refused or "none")
+print("Shortcuts that failed their check:", checked_on(model).refused or "none")

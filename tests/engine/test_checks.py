@@ -1,4 +1,4 @@
-"""A shortcut that would be wrong is caught, and a verdict stands only for what was compared."""
+"""A shortcut that would be wrong is caught, and a check stands only for what was compared."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ import transformers
 
 import credmech as cm
 from credmech.engine import images, kv_cache, logits
+from credmech.engine.checked import checked_on
 from credmech.engine.forward import Forward
 from credmech.engine.layout import Layout
-from credmech.engine.verdicts import verdicts_of
 from credmech.model import batch
 from credmech.model.skipping import Skipping
 from tests import reference
@@ -19,7 +19,7 @@ YES_NO = cm.LogitDiff("Yes", "No")
 
 
 def refused(model):
-    return {shortcut for shortcut, _ in verdicts_of(model).refused}
+    return {shortcut for shortcut, _ in checked_on(model).refused}
 
 
 def break_prefix(patch, longer_than=0):
@@ -172,21 +172,21 @@ def test_a_reply_that_ends_early_vouches_only_for_the_tokens_that_it_had():
     (reply,) = cm.replies(model, TEXTS[2], {0: []}, max_new_tokens=300)[0]
     longest = len(model.tokens(TEXTS[2])) + len(reply.token_ids)
     assert reply.finished
-    assert list(verdicts_of(model).exact.values()) == [longest]
+    assert list(checked_on(model).exact.values()) == [longest]
 
 
-def test_neither_a_verdict_nor_the_models_admission_outlives_a_change_to_the_config():
+def test_neither_a_check_nor_the_models_admission_outlives_a_change_to_the_config():
     model = fresh("llama")
     cm.sweep(model, TEXTS[1], YES_NO, steering(model, "last"))
-    assert verdicts_of(model).exact
+    assert checked_on(model).exact
     model.hf.config.is_causal = False
-    assert not verdicts_of(model).exact
+    assert not checked_on(model).exact
     with pytest.raises(cm.CredmechError, match="not causal"):
         cm.token_loss(model, TEXTS[1])
 
 
 @pytest.mark.falls_back
-def test_a_verdict_on_a_narrow_gap_does_not_cover_one_that_leaves_a_local_window():
+def test_a_check_on_a_narrow_gap_does_not_cover_one_that_leaves_a_local_window():
     tokenizer = reference.tiny("gpt2").tokenizer
     sizes = {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "vocab_size": len(tokenizer)}
     local = {"attention_types": [[["local"], 2]], "window_size": 128, "initializer_range": 0.3}

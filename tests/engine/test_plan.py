@@ -9,7 +9,7 @@ from credmech.engine.plan import Role
 from credmech.engine.planner import Facts, make_plan
 from credmech.engine.shortcuts import PLAIN
 from credmech.model.encoding import Encoded
-from credmech.model.sites import Site
+from credmech.sites import Site
 
 ALL = frozenset(Shortcut)
 FACTS = Facts(n_layers=4, starts=(0, 1, 2, 3, 4))

@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file
 
 from credmech import cli
-from credmech.collecting import collect
+from credmech.activations.collecting import collect
+from credmech.activations.shards import ShardWriter
 from credmech.sae.trainer import Trainer
 from credmech.sae.training import train_sae
-from credmech.store.activations_shards import ShardWriter
 from credmech.store.runs import Run
 from tests.sae.data import sentences
 from tests.studies.authority import planted

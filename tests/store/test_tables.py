@@ -52,7 +52,7 @@ def test_json_lines_parquet_and_records_read_the_same(saved):
         read_table(saved("\r\n\r\n".join(map(json.dumps, records)), "a.jsonl"), COLUMNS),
         read_table(saved(json.dumps(records, indent=2), "a.json"), COLUMNS),
         read_table(saved(pd.DataFrame(records).to_parquet(), "a.parquet"), COLUMNS),
-        table_from_records(records, COLUMNS, source="a dataset"),
+        table_from_records(records, COLUMNS, file="a dataset"),
     ):
         assert table.to_numpy().tolist() == ROWS
 
@@ -127,7 +127,7 @@ def test_missing_and_oversized_files_are_refused_unread(tmp_path):
 
 
 def column_of(cells):
-    return table_from_records([{"id": "x", "v": cell} for cell in cells], ["v"], source="t")
+    return table_from_records([{"id": "x", "v": cell} for cell in cells], ["v"], file="t")
 
 
 @pytest.mark.parametrize(

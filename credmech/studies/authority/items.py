@@ -145,11 +145,11 @@ def _table(source: PathLike) -> pd.DataFrame:
     if split not in (None, *parts):
         raise CredmechError(f"{name} has the splits {', '.join(parts)}, and none called {split}.")
     rows = (row for part in ([split] if split else parts) for row in parts[part])
-    return tables.table_from_records(rows, _COLUMNS, _OPTIONAL, source=str(source))
+    return tables.table_from_records(rows, _COLUMNS, _OPTIONAL, file=str(source))
 
 
 def _require_wrong_answers(table: pd.DataFrame) -> None:
-    source = table.attrs["source"]
+    source = table.attrs["file"]
     if table.attrs["layout"] == "headerless" and table["answer"].iloc[0].upper() not in _MMLU[1:5]:
         raise CredmechError(
             f"{source} has no header with 'question' and 'answer', and its first row does not end "

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from credmech.errors import CredmechError
-from credmech.prompts import open_image
+from credmech.prompts.images import open_image
 from credmech.studies.brand.materials import Outlet, Screenshot, short_tier
 from credmech.studies.brand.render import HEIGHT, WIDTH, as_png
 from credmech.studies.brand.stimuli import slug

@@ -133,7 +133,7 @@ def _read(path: PathLike, key: str, required: Columns, optional: Columns) -> pd.
         {k: "\n".join(map(str, v)) if isinstance(v, list) else v for k, v in entry.items()}
         for entry in entries
     ]
-    return table_from_records(records, required, optional, source=str(path))
+    return table_from_records(records, required, optional, file=str(path))
 
 
 def _article(cells: Mapping[str, str]) -> Article:
@@ -177,7 +177,7 @@ def _check_ratings(table: pd.DataFrame, outlets: Mapping[int, Outlet]) -> None:
     means = scores.groupby([outlet.tier for outlet in outlets.values()]).mean()
     if len(means) == 2 and means["high"] < means["low"]:
         raise CredmechError(
-            f"In {table.attrs['source']} the low tier scores better than the high tier. Call the "
+            f"In {table.attrs['file']} the low tier scores better than the high tier. Call the "
             "column rating if higher is better, and mbfc if lower is."
         )
 

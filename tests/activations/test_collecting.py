@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech import collecting
+from credmech.activations import collecting
 from tests.sae.data import SITE, hooked, sentences, tiny
 
 PROMPTS = sentences(22)
@@ -150,7 +150,7 @@ def test_bad_arguments_leave_no_folder(tmp_path):
 
 
 def test_a_slow_model_does_not_keep_its_rows_until_a_shard_is_full(tmp_path, monkeypatch):
-    monkeypatch.setattr("credmech.store.activations_shards.SHARD_SECONDS", 0)
+    monkeypatch.setattr("credmech.activations.shards.SHARD_SECONDS", 0)
     cm.collect(tiny(), sentences(3), SITE, out=tmp_path)
     assert len(list((tmp_path / "shards").iterdir())) == 3
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from PIL import ExifTags, Image, ImageOps
 
-from credmech import bit_depth
 from credmech.errors import CredmechError
+from credmech.prompts import bit_depth
 
-ImageSource = str | os.PathLike[str] | Image.Image
+ImageLike = str | os.PathLike[str] | Image.Image
 MAX_PIXELS = 2**27
 _SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 
@@ -50,11 +50,11 @@ class FrozenImage(Image.Image):
 _FROZEN: weakref.WeakValueDictionary[str, FrozenImage] = weakref.WeakValueDictionary()
 
 
-def freeze(source: Image.Image) -> FrozenImage:
+def freeze(given: Image.Image) -> FrozenImage:
     """An image as it is now, upright. Equal images share one copy."""
-    if isinstance(source, FrozenImage):
-        return source
-    with _opened(source) as image:
+    if isinstance(given, FrozenImage):
+        return given
+    with _opened(given) as image:
         return _share(_upright_copy(image), bit_depth.storage_of(image))
 
 
@@ -70,9 +70,9 @@ def _share(copy: Image.Image, storage: bit_depth.Storage) -> FrozenImage:
     return _FROZEN.setdefault(frozen.digest, frozen)
 
 
-def open_image(source: ImageSource) -> Image.Image:
+def open_image(given: ImageLike) -> Image.Image:
     """An image as a viewer shows it: upright, in 8-bit RGB, transparent parts on white."""
-    with _opened(source) as image:
+    with _opened(given) as image:
         image = bit_depth.to_8_bits(_upright_copy(image))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -80,9 +80,9 @@ def open_image(source: ImageSource) -> Image.Image:
         return image.convert("RGB")
 
 
-def image_size(source: ImageSource) -> tuple[int, int]:
+def image_size(given: ImageLike) -> tuple[int, int]:
     """The width and height that `open_image` gives, from a file's header alone."""
-    with _opened(source) as image:
+    with _opened(given) as image:
         # A PNG's own getexif would decode the pixels, and a TIFF states its size as turned.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         sideways = orientation in _SIDEWAYS and image.format != "TIFF"
@@ -98,31 +98,31 @@ def image_digest(images: Sequence[Image.Image]) -> str:
     return digest.hexdigest()
 
 
-def source_digest(source: ImageSource) -> str:
+def content_digest(given: ImageLike) -> str:
     """The SHA-256 of a PIL image's content, or of a file as it is now."""
-    if isinstance(source, Image.Image):
-        return freeze(source).digest
-    with _explained(source), open(source, "rb") as file:
+    if isinstance(given, Image.Image):
+        return freeze(given).digest
+    with _explained(given), open(given, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
-def _explained(source: ImageSource) -> Iterator[None]:
+def _explained(given: ImageLike) -> Iterator[None]:
     try:
         yield
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise CredmechError(f"Cannot read the image {source}: {error}") from error
+        raise CredmechError(f"Cannot read the image {given}: {error}") from error
 
 
 @contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
-    with _explained(source):
-        if isinstance(source, Image.Image):
-            yield _within_limit(source)
+def _opened(given: ImageLike) -> Iterator[Image.Image]:
+    with _explained(given):
+        if isinstance(given, Image.Image):
+            yield _within_limit(given)
             return
         # Pillow warns of large images from a lower limit than ours.
         quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
-        with quiet, Image.open(source) as image:
+        with quiet, Image.open(given) as image:
             yield _within_limit(image)
 
 

@@ -12,10 +12,8 @@ import pandas as pd
 from PIL import Image
 
 from credmech.errors import CredmechError
-from credmech.images import ImageSource, freeze, source_digest
-from credmech.images import image_digest as image_digest
-from credmech.images import open_image as open_image
 from credmech.positions import RESERVED
+from credmech.prompts.images import ImageLike, content_digest, freeze
 from credmech.store import digests
 
 Message = dict[str, Any]
@@ -40,7 +38,7 @@ class Prompt:
     """
 
     text: str | Sequence[Mapping[str, Any]]
-    image: ImageSource | Sequence[ImageSource] | None = None
+    image: ImageLike | Sequence[ImageLike] | None = None
     _: KW_ONLY
     system: str | None = None
     spans: Mapping[str, str] = field(default_factory=dict)
@@ -85,7 +83,7 @@ class Prompt:
 
     def content(self) -> dict[str, Any]:
         """All that is asked, as plain data. An image is its digest; a file is read now for that."""
-        return self._plain(source_digest)
+        return self._plain(content_digest)
 
     def messages(self) -> list[Message]:
         """The whole conversation, prefill included, with every content as a list of parts."""
@@ -103,7 +101,7 @@ class Prompt:
             user["content"][:0] = [{"type": "image", "image": image} for image in images]
         return messages
 
-    def images(self) -> list[ImageSource]:
+    def images(self) -> list[ImageLike]:
         """Every image, in the order in which the model sees them."""
         if self.image is None and isinstance(self.text, str):
             return []
@@ -117,7 +115,7 @@ class Prompt:
         parts = (part for message in self.messages() for part in message["content"])
         return [part["text"] for part in parts if part["type"] == "text"]
 
-    def _plain(self, describe: Callable[[ImageSource], str]) -> dict[str, Any]:
+    def _plain(self, describe: Callable[[ImageLike], str]) -> dict[str, Any]:
         messages = self.messages()
         for message in messages:
             for part in message["content"]:
@@ -131,15 +129,10 @@ Prompts: TypeAlias = Prompt | str | Iterable[Prompt | str] | pd.DataFrame
 
 def as_prompts(prompts: Prompts) -> list[Prompt]:
     """A list of prompts from one or many; a plain str is raw text."""
-    given = list(iter_prompts(prompts))
+    given = [_as_prompt(index, item) for index, item in enumerate(_items(prompts))]
     if not given:
         raise CredmechError("No prompts were given.")
     return given
-
-
-def iter_prompts(prompts: Prompts) -> Iterator[Prompt]:
-    """`as_prompts` for more than fits in memory: each is checked as it is read."""
-    return (_as_prompt(index, item) for index, item in enumerate(_items(prompts)))
 
 
 def image_identity(prompt: Prompt) -> tuple[str, ...]:
@@ -188,7 +181,7 @@ def _as_prompt(index: int, item: Any) -> Prompt:
     raise CredmechError(f"Prompt {index} is a {type(item).__name__}; {advice}.")
 
 
-def _image_name(image: ImageSource) -> str:
+def _image_name(image: ImageLike) -> str:
     return freeze(image).digest if isinstance(image, Image.Image) else os.fspath(image)
 
 
@@ -232,13 +225,13 @@ def _own_part(part: Any) -> dict[str, Any]:
     return copy.deepcopy({**part, kind: own})
 
 
-def _own_images(image: Any) -> ImageSource | tuple[ImageSource, ...] | None:
+def _own_images(image: Any) -> ImageLike | tuple[ImageLike, ...] | None:
     if isinstance(image, list | tuple):
         return tuple(map(_own_image, image))
     return None if image is None else _own_image(image)
 
 
-def _own_image(image: Any) -> ImageSource:
+def _own_image(image: Any) -> ImageLike:
     if not isinstance(image, str | os.PathLike | Image.Image):
         raise _wrong_type("image", "a path or a PIL image", image)
     return freeze(image) if isinstance(image, Image.Image) else image

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.model.origin import Origin
-from credmech.model.sites import Site
+from credmech.sites import Site
 
 OUTSIZE = 4
 """Times the median token's length. Where a first token is an attention sink, it is 10 to 100."""

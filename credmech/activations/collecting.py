@@ -17,21 +17,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from credmech.activations import outsize_share
+from credmech.activations.corpus import Source
+from credmech.activations.shards import SHARD_BYTES, Entry, ShardIndex, ShardWriter
+from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
+from credmech.activations.streaming import Cached, Layers, Sites, iter_cache
+from credmech.activations.values import outsize_share
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
-from credmech.prompts import Prompt, image_digest, open_image
-from credmech.sources import Source
+from credmech.prompts import Prompt
+from credmech.prompts.images import image_digest, open_image
 from credmech.store import agreement, files, processes
-from credmech.store.activations import COMMAND, FORMAT_VERSION, ActivationStore
-from credmech.store.activations_shards import SHARD_BYTES, Entry, ShardIndex, ShardWriter
 from credmech.store.keys import ROUNDING, Key
 from credmech.store.manifest import MANIFEST_NAME, Manifest
 from credmech.store.runs import Run, open_run
-from credmech.streaming import Cached, Layers, Sites, iter_cache
 
 # The engine gets the same chunks of prompts in a resumed run, so it makes the same batches, and
 # the stored numbers are the same to the last bit.

@@ -16,13 +16,13 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from credmech.activations import OUTSIZE, Activations
+from credmech.activations.shards import ShardIndex, shard_path
+from credmech.activations.shuffling import prompt_of, shuffled_batches
+from credmech.activations.values import OUTSIZE, Activations
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.sites import Site
+from credmech.sites import Site
 from credmech.store import files
-from credmech.store.activations_shards import ShardIndex, shard_path
-from credmech.store.activations_stream import prompt_of, shuffled_batches
 from credmech.store.runs import read_run
 
 COMMAND = "collect"

@@ -15,10 +15,11 @@ import pandas as pd
 from PIL import Image
 
 from credmech.errors import CredmechError
-from credmech.prompts import ImageSource, Prompt
+from credmech.prompts import Prompt
+from credmech.prompts.images import ImageLike
 from credmech.store import records, sheets, tables, user_files
+from credmech.store.files import IMAGE_SUFFIXES
 
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _TABLES = (*sheets.DELIMITED, *sheets.WORKBOOKS)
 _CORPORA = (".txt", *_TABLES, *records.JSON, *records.COLUMNAR)
 _HUB = "hf:"
@@ -201,7 +202,7 @@ def _no_column(item: _Item, names: Sequence[str]) -> CredmechError:
     return CredmechError(f"{item.place} has no column {wanted}; it has {list(item.value)!r:.300}.")
 
 
-def _images(value: Any, item: _Item) -> list[ImageSource]:
+def _images(value: Any, item: _Item) -> list[ImageLike]:
     """A record's images, from paths, PIL images, bytes, or Parquet's `bytes` and `path`."""
     if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:
         value = value.get("bytes") or value.get("path")

@@ -14,7 +14,7 @@ _SETUPS = 16
 
 
 @dataclass
-class Verdicts:
+class Checked:
     """A range of lengths runs from one power of two to the next, and is known by its bit length.
 
     `exact` holds the longest row that was compared for each use and range, and a longer one is
@@ -44,12 +44,12 @@ class Verdicts:
         return {shortcut for shortcut, each in self.refused if each in ranges}
 
 
-_known: WeakKeyDictionary[Model, dict[Hashable, Verdicts]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Model, dict[Hashable, Checked]] = WeakKeyDictionary()
 
 
-def verdicts_of(model: Model) -> Verdicts:
+def checked_on(model: Model) -> Checked:
     """What is known of a model with its present modules, adapters, config and precision."""
     by_setup, setup = _known.setdefault(model, {}), setup_of(model.anatomy)
     if setup not in by_setup and len(by_setup) >= _SETUPS:
         by_setup.clear()
-    return by_setup.setdefault(setup, Verdicts())
+    return by_setup.setdefault(setup, Checked())

@@ -14,7 +14,7 @@ from credmech.edits.ops import Op
 from credmech.engine.layout import Layout
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
-from credmech.model.sites import Site
+from credmech.sites import Site
 
 Shape = tuple[int, ...] | None
 
@@ -32,7 +32,7 @@ class _AtSite:
     nudge: Tensor | None = None
 
 
-class Interventions:
+class PassHooks:
     """One pass's hooks. Afterwards `taps[segment]` and `kept[site]` hold what was read.
 
     `error` is what an edit raised, so that it is not taken for the model's fault.

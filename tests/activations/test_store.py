@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.store.activations import COMMAND
-from credmech.store.activations_shards import Entry, ShardWriter
-from credmech.store.activations_stream import shuffled_batches
+from credmech.activations.shards import Entry, ShardWriter
+from credmech.activations.shuffling import shuffled_batches
+from credmech.activations.store import COMMAND
 from credmech.store.runs import open_run
 
 SITE = "blocks.0.hook_resid_post"

@@ -11,9 +11,9 @@ from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work, require_mod
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.model.sites import Site
 from credmech.positions import At
 from credmech.prompts import Prompts, as_prompts
+from credmech.sites import Site
 
 Sites = str | Site | Iterable[str | Site]
 Layers = int | Iterable[int] | None

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from credmech.activations import Activations, outsize_share
-from credmech.collecting import collect
+from credmech.activations.collecting import collect
+from credmech.activations.streaming import Layers, Sites, iter_cache
+from credmech.activations.values import Activations, outsize_share
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, is_single
 from credmech.prompts import Prompts, as_prompts
-from credmech.streaming import Layers, Sites, iter_cache
 
 
 def cache(

@@ -1,0 +1,1 @@
+"""Activations in memory, one prompt at a time, and on disk."""
