@@ -31,6 +31,7 @@ from .edits import replace as replace
 from .edits import steer as steer
 from .edits import transform as transform
 from .errors import CredmechError as CredmechError
+from .generation import Replies as Replies
 from .generation import Reply as Reply
 from .generation import generate as generate
 from .generation import replies as replies

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import pandas as pd
+
 from credmech.edits import Edit
 from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
 from credmech.errors import CredmechError
@@ -12,9 +14,31 @@ from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.model.reply import Reply, read_reply, stop_tokens
 from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.prompts.labels import labels_of, with_labels
 from credmech.store.digests import digest
 
-Label = TypeVar("Label")
+Condition = TypeVar("Condition")
+
+
+class Replies(dict[Condition, list[Reply]]):
+    """What `replies` returns: a dict from each condition to its `Reply` for each prompt."""
+
+    def __init__(
+        self, replies: Mapping[Condition, list[Reply]], labels: pd.DataFrame | None = None
+    ) -> None:
+        super().__init__(replies)
+        self.labels = labels
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each condition and prompt: `text`, `answer`, `finished`, `thinking`, labels."""
+        rows = [
+            (condition, prompt, reply.text, reply.answer, reply.finished, reply.thinking)
+            for condition, own in self.items()
+            for prompt, reply in enumerate(own)
+        ]
+        columns = ["condition", "prompt", "text", "answer", "finished", "thinking"]
+        return with_labels(pd.DataFrame(rows, columns=columns), self.labels, "prompt")
 
 
 def generate(
@@ -31,15 +55,15 @@ def generate(
 def replies(
     model: Model,
     prompts: Prompts,
-    conditions: Mapping[Label, Edit | Iterable[Edit]],
+    conditions: Mapping[Condition, Edit | Iterable[Edit]],
     *,
     max_new_tokens: int = 24,
     seed: int | None = None,
     temperature: float | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
-) -> dict[Label, list[Reply]]:
-    """The reply to every prompt under every condition, given as `{label: edits}`.
+) -> Replies[Condition]:
+    """The reply to every prompt under every condition, given as `{name: edits}`.
 
     Decoding is greedy, whatever the checkpoint's generation config says. With a `seed` it samples
     from the whole distribution at `temperature` (1 by default). Each prompt has its own stream of
@@ -48,7 +72,7 @@ def replies(
     `reuse=False` runs with no KV cache.
     """
     require_model(model)
-    given = as_prompts(prompts)
+    given, labels = as_prompts(prompts), labels_of(prompts)
     if max_new_tokens < 1:
         raise CredmechError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
     if temperature is None:
@@ -73,7 +97,8 @@ def replies(
 
     # Replies are slow enough that smaller windows keep the progress bar moving.
     found = Work(model, job, given, reuse, batch_size, rows=4 * len(bound)).run()
-    return {label: [own[place] for own in found] for place, label in enumerate(conditions)}
+    by_condition = {name: [own[place] for own in found] for place, name in enumerate(conditions)}
+    return Replies(by_condition, labels)
 
 
 def _seeds(prompts: list[Prompt], seed: int) -> list[int]:

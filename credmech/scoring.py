@@ -1,7 +1,7 @@
 """Read a number from a model for each prompt, under any number of conditions."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -27,6 +27,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.prompts import Prompts, as_prompts
+from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import LogProbs, Readout, Reduce, TopTokens
 from credmech.results import Displayed
 
@@ -35,35 +36,39 @@ Edits = Edit | Iterable[Edit]
 
 @dataclass(frozen=True)
 class Scores(Displayed):
-    """What `sweep` returns. `scores[label]` is one condition's `[prompt]`.
+    """What `sweep` returns. `scores[name]` is one condition's `[prompt]`.
 
     `mass` is the probability that the model puts on the readout's answers; NaN for a function.
+    `labels` has a row for each prompt, and `groups` names the one that intervals are taken over.
     """
 
     conditions: list[Hashable]
     values: Float[Tensor, "condition prompt"]
     mass: Float[Tensor, "condition prompt"]
+    labels: pd.DataFrame | None = None
+    groups: str | None = None
 
     def __getitem__(self, condition: Hashable) -> Float[Tensor, " prompt"]:
         return self.values[self.conditions.index(condition)]
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each condition and prompt, with its `score` and `mass`."""
+        """A row for each condition and prompt, with its `score`, `mass` and labels."""
         count = self.values.shape[1]
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {
-                "condition": [label for label in self.conditions for _ in range(count)],
+                "condition": [name for name in self.conditions for _ in range(count)],
                 "prompt": list(range(count)) * len(self.conditions),
                 "score": self.values.flatten().numpy(),
                 "mass": self.mass.flatten().numpy(),
             }
         )
+        return with_labels(table, self.labels, "prompt")
 
     def plot(self) -> go.Figure:
-        """Each condition's mean, with its t interval over prompts."""
-        band = stats.t_band(self.values.T.numpy()).table
-        table = band.assign(condition=[str(label) for label in self.conditions])
+        """Each condition's mean, with its t interval over prompts or their `groups`."""
+        band = stats.t_band(self.values.T.numpy(), groups=groups_in(self.labels, self.groups)).table
+        table = band.assign(condition=[str(name) for name in self.conditions])
         return plots.dots(table, "condition", "estimate", low="low", high="high", x_title="score")
 
 
@@ -81,14 +86,18 @@ def score(
     `readout` is a `LogitDiff`, a `LogProb`, or a function from the fp32 logits `[batch, vocab]`
     at the answer's start to `[batch]`. `reuse=False` gives every prompt a whole pass of its own.
     """
-    return sweep(model, prompts, readout, {0: edits}, reuse=reuse, batch_size=batch_size).values[0]
+    require_model(model)
+    given = as_prompts(prompts)
+    return sweep(model, given, readout, {0: edits}, reuse=reuse, batch_size=batch_size).values[0]
 
 
 def measure(
     model: Model, prompts: Prompts, readout: Readout, edits: Edits = (), **options: Any
 ) -> pd.DataFrame:
-    """`score` as a table of `prompt`, `score` and the probability `mass` on the answers."""
-    return sweep(model, prompts, readout, {0: edits}, **options).table.drop(columns="condition")
+    """`score` as a table of `prompt`, `score`, the probability `mass` on the answers and labels."""
+    scores = sweep(model, prompts, readout, {0: edits}, **options)
+    table = replace(scores, labels=None).table.drop(columns="condition")
+    return with_labels(table, scores.labels, "prompt")
 
 
 def sweep(
@@ -97,16 +106,19 @@ def sweep(
     readout: Readout,
     conditions: Mapping[Any, Edits],
     *,
+    groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> Scores:
-    """Score every prompt under every condition, given as `{label: edits}`.
+    """Score every prompt under every condition, given as `{name: edits}`.
 
     Conditions share the image, the tokens before their edits and the layers under them. Include
-    `[]` as the baseline, so that in low precision it is rounded as the others are.
+    `[]` as the baseline, so that in low precision it is rounded as the others are. `groups`
+    names the label that intervals are taken over; each group then counts once in a figure.
     """
     require_model(model)
-    given = as_prompts(prompts)
+    given, labels = as_prompts(prompts), labels_of(prompts)
+    groups_in(labels, groups)
     bound = bind_conditions(model, conditions, len(given))
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
@@ -119,19 +131,21 @@ def sweep(
         return total_of(readings, outcomes)
 
     totals = torch.stack(Work(model, job, given, reuse, batch_size).run(), 1)
-    return Scores(list(conditions), totals[..., 0].clone(), totals[..., 1].clone())
+    return Scores(list(conditions), totals[..., 0].clone(), totals[..., 1].clone(), labels, groups)
 
 
 def top_tokens(model: Model, prompts: Prompts, k: int = 5, edits: Edits = ()) -> pd.DataFrame:
     """The `k` likeliest tokens at the start of each answer: `prompt`, `token`, `probability`."""
+    labels = labels_of(prompts)
     found = _per_prompt(model, prompts, edits, lambda p: ([len(p.ids) - 1], TopTokens(k)))
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {"prompt": index, "token": token, "probability": probability}
         for index, (probabilities, ids) in enumerate(best.view(2, k) for best in found)
         for token, probability in zip(
             model.spell(ids.long().tolist()), probabilities.tolist(), strict=True
         )
     )
+    return with_labels(table, labels, "prompt")
 
 
 def token_loss(

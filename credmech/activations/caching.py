@@ -15,6 +15,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, is_single
 from credmech.prompts import Prompts, as_prompts
+from credmech.prompts.labels import labels_of
 
 
 def cache(
@@ -33,21 +34,24 @@ def cache(
     """Activations by site, as fp32 CPU tensors. The model stops after the last site asked for.
 
     A value is `[prompt, d]` for one position or with `pool="mean"`, and otherwise a list of
-    `[position, d]`. At `z`, `d` is `[head, d_head]`.
+    `[position, d]`. At `z`, `d` is `[head, d_head]`. A DataFrame's other columns are `.labels`.
 
     Args:
         site: A kind such as `"resid_post"`, a full name, or a list of them.
         layers: The layers for a kind of site; all by default.
-        store: A folder to fill instead of memory. The activation store is returned.
+        store: A folder to fill instead of memory. The activation store is returned; its labels
+            are not written to the folder.
     """
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
-    given = as_prompts(prompts)
+    given, labels = as_prompts(prompts), labels_of(prompts)
     options: dict[str, Any] = {"edits": edits, "reuse": reuse, "batch_size": batch_size}
     if store is not None:
-        return collect(model, given, site, out=store, at=at, layers=layers, pool=pool, **options)
+        filled = collect(model, given, site, out=store, at=at, layers=layers, pool=pool, **options)
+        filled.labels = labels
+        return filled
     found: dict[str, Any] = {}
-    first: dict[str, Any] = {}
+    first: dict[str, Tensor] = {}
     # An attention pattern's width is its prompt's length, so such values cannot always be stacked.
     stacked = pool is not None or is_single(at)
     for item in iter_cache(model, given, site, at, layers=layers, **options):
@@ -55,11 +59,14 @@ def cache(
             if name not in found:
                 found[name] = [None] * len(given)
             found[name][item.index] = _mean(value).float() if stacked else value
-            first[name] = first.get(name, 0) + outsize_share(value, item.positions[0]) / len(given)
+            if (share := outsize_share(value, item.positions[0])) is not None:
+                if name not in first:
+                    first[name] = torch.zeros(len(given), len(share))
+                first[name][item.index] = share
     for name, values in found.items():
         if stacked and len({value.shape for value in values}) == 1:
             found[name] = torch.stack(values)
-    return Activations(found, model.origin, model.n_layers, first)
+    return Activations(found, model.origin, model.n_layers, first, labels=labels)
 
 
 def mean_activations(
@@ -76,9 +83,10 @@ def mean_activations(
         count += 1
         for name, value in item.values.items():
             sums[name] = sums.get(name, 0) + _mean(value)
-            first[name] = first.get(name, 0) + outsize_share(value, item.positions[0])
+            if (share := outsize_share(value, item.positions[0])) is not None:
+                first[name] = first.get(name, 0) + share
     means = {name: (total / count).float()[None] for name, total in sums.items()}
-    first = {name: total / count for name, total in first.items()}
+    first = {name: (total / count)[None] for name, total in first.items()}
     return Activations(means, model.origin, model.n_layers, first)
 
 

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
 from credmech.activations.shards import ShardIndex, shard_path
 from credmech.activations.shuffling import prompt_of, shuffled_batches
-from credmech.activations.values import OUTSIZE, Activations
+from credmech.activations.values import OUTSIZE, Activations, outsize_share
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.sites import Site
@@ -47,7 +48,7 @@ class ActivationStore(Activations):
 
     Rows are in the order of the prompts, then of the positions: those of prompt `i` run from
     `starts[i]` to `starts[i + 1]`. `store[name]` loads a whole site; `read`, `mean` and `batches`
-    work on stores larger than memory.
+    work on stores larger than memory. `where` loads the prompts that it selects.
     """
 
     def __init__(self, folder: files.PathLike) -> None:
@@ -156,6 +157,26 @@ class ActivationStore(Activations):
         return StoredPrompt(
             **record, thumbnail=Image.open(io.BytesIO(base64.b64decode(jpeg))) if jpeg else None
         )
+
+    def _count(self) -> int:
+        return self.n_prompts
+
+    def _select(self, kept: Int[np.ndarray, " prompt"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        rows = np.concatenate([np.arange(*self.starts[index : index + 2]) for index in kept])
+        if self.n_rows == self.n_prompts:
+            return {name: self.read(name, rows) for name in self}, {}
+        lengths = self._index.length[kept].tolist()
+        values = {name: list(self.read(name, rows).split(lengths)) for name in self}
+        first_positions = self.provenance(self.starts[kept])["position"].tolist()
+        first_tokens = {}
+        for name, prompts in values.items():
+            shares = map(outsize_share, prompts, first_positions)
+            for index, share in enumerate(shares):
+                if share is not None:
+                    if name not in first_tokens:
+                        first_tokens[name] = torch.zeros(len(kept), len(share))
+                    first_tokens[name][index] = share
+        return values, first_tokens
 
     def _name(self, key: Key) -> str:
         if isinstance(key, tuple):

@@ -3,11 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech.errors import CredmechError
 from credmech.model.origin import Origin
+from credmech.prompts.labels import labels_of
 from credmech.sites import Site
 
 OUTSIZE = 4
@@ -17,7 +22,8 @@ OUTSIZE = 4
 class Activations(Mapping[str, Any]):
     """Look up by full name, or as `acts["resid_post", 3]`; negative layers count from the end.
 
-    A value is a tensor with one row per prompt, or a list with one tensor per prompt.
+    A value is a tensor with one row per prompt, or a list with one tensor per prompt. `labels` is
+    a DataFrame with a row for each prompt, or None.
     """
 
     def __init__(
@@ -25,12 +31,22 @@ class Activations(Mapping[str, Any]):
         values: Mapping[str, Any],
         origin: Origin | None = None,
         n_layers: int = 0,
-        first_token: Mapping[str, Tensor] | None = None,
+        first_tokens: Mapping[str, Float[Tensor, "prompt d"]] | None = None,
+        *,
+        labels: pd.DataFrame | None = None,
     ) -> None:
         self._values = dict(values)
         self.origin = origin
         self.n_layers = n_layers
-        self._first_token = dict(first_token or {})
+        self._first_tokens = dict(first_tokens or {})
+        if not isinstance(labels, pd.DataFrame | None):
+            raise CredmechError(f"labels must be a DataFrame, not a {type(labels).__name__}.")
+        self.labels = labels_of(labels)
+        for name, value in self._values.items():
+            if labels is not None and len(labels) != len(value):
+                raise CredmechError(
+                    f"There are {len(labels)} rows of labels for {len(value)} prompts at {name}."
+                )
 
     def __getitem__(self, key: str | Site | tuple[str, int]) -> Any:
         if isinstance(key, tuple):
@@ -56,7 +72,36 @@ class Activations(Mapping[str, Any]):
 
     def first_token(self, name: str) -> Float[Tensor, "*d"] | float:
         """What outsize activations at position 0 add to a site's `mean`."""
-        return self._first_token.get(name, 0.0)
+        shares = self._first_tokens.get(name)
+        return 0.0 if shares is None else shares.mean(0, dtype=torch.float64)
+
+    def where(self, mask: ArrayLike) -> "Activations":
+        """The prompts for which `mask` is True, by position: `acts.where(acts.labels.n > 3)`."""
+        chosen = np.asarray(mask)
+        if chosen.dtype != bool or chosen.ndim != 1:
+            raise CredmechError("where takes True or False for each prompt, with none missing.")
+        if len(chosen) != self._count():
+            raise CredmechError(f"The mask has {len(chosen)} values for {self._count()} prompts.")
+        if not chosen.any():
+            raise CredmechError("The mask is False for every prompt.")
+        kept = np.flatnonzero(chosen)
+        values, first_tokens = self._select(kept)
+        labels = None if self.labels is None else self.labels.iloc[kept]
+        return Activations(values, self.origin, self.n_layers, first_tokens, labels=labels)
+
+    def _count(self) -> int:
+        counts = {len(value) for value in self._values.values()}
+        if len(counts) != 1:
+            raise CredmechError(f"The sites must hold one number of prompts, not {sorted(counts)}.")
+        return counts.pop()
+
+    def _select(self, kept: Int[np.ndarray, " prompt"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The values and first tokens of those prompts."""
+        values = {
+            name: [value[index] for index in kept] if isinstance(value, list) else value[kept]
+            for name, value in self._values.items()
+        }
+        return values, {name: shares[kept] for name, shares in self._first_tokens.items()}
 
     def _summary(self) -> str:
         names = list(self._values)
@@ -70,12 +115,12 @@ def per_prompt(value: Tensor | list[Tensor]) -> Float[Tensor, "prompt *d"]:
     return torch.as_tensor(value)
 
 
-def outsize_share(rows: Float[Tensor, "position *d"], first_position: int) -> Tensor | float:
+def outsize_share(rows: Float[Tensor, "position *d"], first_position: int) -> Tensor | None:
     """What a prompt's first token adds to the mean of its rows, if it dwarfs the others.
 
     That happens in the stream, not in heads.
     """
     if first_position or len(rows) < 2 or rows.ndim > 2:
-        return 0.0
+        return None
     lengths = rows.flatten(1).norm(dim=1)
-    return rows[0].double() / len(rows) if lengths[0] > OUTSIZE * lengths[1:].median() else 0.0
+    return rows[0].double() / len(rows) if lengths[0] > OUTSIZE * lengths[1:].median() else None

@@ -15,6 +15,8 @@ from credmech.activations.values import Activations, per_prompt
 from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
+from credmech.prompts.labels import per_prompt_values
+from credmech.stats.samples import Labels, group_codes
 
 BySite = Mapping[str, Any]
 
@@ -85,32 +87,47 @@ class Fit:
 
 
 def regression_directions(
-    acts: BySite, target: ArrayLike, components: int | None = 16, seed: int = 0
+    acts: BySite,
+    target: ArrayLike | str,
+    components: int | None = 16,
+    seed: int = 0,
+    *,
+    groups: Labels | str | None = None,
 ) -> dict[str, Fit]:
     """At each site, the direction along which `target` rises.
 
     This is a ridge regression on the first principal components, mapped back. Its R² comes from
-    five folds, with the components and the penalty fitted inside each.
+    five folds, with the components and the penalty fitted inside each. With `groups`, a fold holds
+    out whole groups. A str names a label of `acts`.
     """
     from sklearn.decomposition import PCA
     from sklearn.linear_model import RidgeCV
     from sklearn.metrics import r2_score
-    from sklearn.model_selection import KFold, cross_val_predict
+    from sklearn.model_selection import GroupKFold, KFold, cross_val_predict
     from sklearn.pipeline import make_pipeline
 
-    y = np.asarray(target, dtype=float)
+    y = np.asarray(per_prompt_values(acts, target), dtype=float)
     if y.ndim != 1 or len(y) < 10 or not np.isfinite(y).all() or not y.std():
         raise CredmechError("The target must be at least 10 finite numbers that are not all equal.")
+    if groups is None:
+        folds = list(KFold(5, shuffle=True, random_state=seed).split(y))
+    else:
+        codes = group_codes(per_prompt_values(acts, groups), len(y))
+        if (n_groups := codes.max() + 1) < 3:
+            raise CredmechError(f"A held-out R² needs at least 3 groups, not {n_groups}.")
+        splitter = GroupKFold(min(5, n_groups), shuffle=True, random_state=seed)
+        folds = list(splitter.split(y, groups=codes))
+    fewest = min(len(train) for train, _ in folds)
     found = {}
     for name in acts:
         rows = per_prompt(acts[name])
         if len(rows) != len(y):
             raise CredmechError(f"There are {len(rows)} rows at {name} for {len(y)} targets.")
         x = rows.flatten(1).double().numpy()
-        kept = min(components or x.shape[1], x.shape[1], len(x) * 4 // 5 - 1)
+        kept = min(components or x.shape[1], x.shape[1], fewest - 1)
         penalties = np.logspace(-5, 3, 17) * max(len(x) * x.var(0).sum() / kept, 1e-12)
         pipeline = make_pipeline(PCA(kept, random_state=seed), RidgeCV(penalties))
-        held_out = cross_val_predict(pipeline, x, y, cv=KFold(5, shuffle=True, random_state=seed))
+        held_out = cross_val_predict(pipeline, x, y, cv=folds)
         pca, ridge = pipeline.fit(x, y)
         vector = torch.from_numpy(ridge.coef_ @ pca.components_).reshape(rows.shape[1:])
         direction = Direction(name, vector, getattr(acts, "origin", None))

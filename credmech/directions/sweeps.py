@@ -17,6 +17,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
 from credmech.prompts import Prompts
+from credmech.prompts.labels import groups_in, with_labels
 from credmech.readouts import Readout
 from credmech.results import Displayed
 from credmech.scoring import sweep
@@ -26,19 +27,22 @@ Directions = Direction | Iterable[Direction] | Mapping[str, Direction]
 
 @dataclass(frozen=True)
 class DirectionSweep(Displayed):
-    """`table` has a row for each layer, strength and prompt: `score`, `baseline` and `mass`.
+    """`table` has a row for each layer, strength and prompt: `score`, `baseline`, `mass`, labels.
 
     `change` is the mean of score − baseline. An ablation has the one strength 1.
     """
 
     table: pd.DataFrame
     change: Float[Tensor, "layer strength"]
+    labels: pd.DataFrame | None = None
+    groups: str | None = None
 
     def plot(self) -> go.Figure:
-        """The change with its t interval over prompts: by layer, or for one layer by strength."""
+        """The change with its t interval over prompts or `groups`: by layer, or by strength."""
         rows = self.table.assign(change=self.table["score"] - self.table["baseline"])
         wide = rows.pivot(index="prompt", columns=["layer", "strength"], values="change")
-        points = wide.columns.to_frame(index=False).join(stats.t_band(wide.to_numpy()).table)
+        band = stats.t_band(wide.to_numpy(), groups=groups_in(self.labels, self.groups))
+        points = wide.columns.to_frame(index=False).join(band.table)
         x, other = ("layer", "strength") if len(self.change) > 1 else ("strength", "layer")
         points["line"] = [f"{other} {value:g}" for value in points[other]]
         color = "line" if points[other].nunique() > 1 else None
@@ -56,7 +60,10 @@ def sweep_steering(
     relative: bool = False,
     **options: Any,
 ) -> DirectionSweep:
-    """Steer along each direction (one a layer, as from `diff_of_means`) at each strength."""
+    """Steer along each direction (one a layer, as from `diff_of_means`) at each strength.
+
+    `options` are those of `sweep`, such as `groups`.
+    """
     alphas = list(dict.fromkeys(float(alpha) for alpha in strengths))
     if not alphas:
         raise CredmechError("No strengths were given.")
@@ -78,7 +85,10 @@ def sweep_ablation(
     to: Mean | None = None,
     **options: Any,
 ) -> DirectionSweep:
-    """Ablate each direction (one a layer) at its own site, to 0 or to the mean of `to`."""
+    """Ablate each direction (one a layer) at its own site, to 0 or to the mean of `to`.
+
+    `options` are those of `sweep`, such as `groups`.
+    """
     edits = {(d.layer, 1.0): ablate(d, at, to=to) for d in _one_a_layer(directions)}
     return _run(model, prompts, readout, edits, 1, options)
 
@@ -108,4 +118,5 @@ def _run(
         mass=scores.mass[1:].flatten().numpy(),
     )
     change = (values - baseline).mean(1, dtype=torch.float64).float()
-    return DirectionSweep(table, change.reshape(-1, strengths))
+    table = with_labels(table, scores.labels, "prompt")
+    return DirectionSweep(table, change.reshape(-1, strengths), scores.labels, scores.groups)

@@ -16,6 +16,7 @@ from credmech.patching.grid import Grid, Measured, Target, result_of, run_exact
 from credmech.patching.result import PatchResult
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import Readout
 from credmech.sites import Site
 
@@ -31,6 +32,7 @@ def knock_out(
     reference: Prompts | None = None,
     layers: Layers = None,
     window: int = 1,
+    groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> PatchResult:
@@ -38,9 +40,11 @@ def knock_out(
 
     The mean is over the `reference` prompts, by default the prompts themselves. With `at="each"`
     every position has its own; otherwise it is one vector, over the positions that `at` names.
+    `groups` names the label that intervals are taken over.
     """
     require_model(model)
-    given = as_prompts(prompts)
+    given, labels = as_prompts(prompts), labels_of(prompts)
+    groups_in(labels, groups)
     others = given if reference is None else as_prompts(reference)
     if to not in ("mean", "zero") or (to == "zero" and reference is not None):
         raise CredmechError('to is "mean", with or without reference prompts, or "zero".')
@@ -66,8 +70,8 @@ def knock_out(
             positions = prompt.positions(where, 0 if each else len(reading.reply))
             values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}
             ranks = range(len(positions))
-            groups = [[rank] for rank in ranks] if each else [list(ranks)]
-            targets.append(Target(prompt, reading, positions, values, groups))
+            together = [[rank] for rank in ranks] if each else [list(ranks)]
+            targets.append(Target(prompt, reading, positions, values, together))
         return run_exact(grid, targets)
 
     measured = Work(model, job, given, reuse, batch_size).run()
@@ -75,7 +79,7 @@ def knock_out(
     no_donor = torch.full([len(given)], torch.nan)
     return result_of(
         grid, model.n_layers, no_donor, measured, {"position": steps} if each else {},
-        labels=position_labels(model, first, steps),
+        labels=position_labels(model, first, steps), pair_labels=labels, groups=groups,
         undefined="transfer is undefined: an ablation has no donor, so read `effect`",
     )  # fmt: skip
 

@@ -28,6 +28,7 @@ from credmech.engine import (
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.prompts import Prompts, as_prompts
+from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import Readout
 from credmech.results import Displayed
 from credmech.scoring import Scores
@@ -42,19 +43,25 @@ class Lens(Displayed):
     n_layers: int
     values: Float[Tensor, "layer prompt"]
     mass: Float[Tensor, "layer prompt"]
+    labels: pd.DataFrame | None = None
+    groups: str | None = None
     quantity = "score through the logit lens"
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each layer and prompt, with its `score` and `mass`."""
+        """A row for each layer and prompt, with its `score`, `mass` and labels."""
         table = Scores(list(self.layers), self.values, self.mass).table
-        return table.rename(columns={"condition": "layer"})
+        return with_labels(table.rename(columns={"condition": "layer"}), self.labels, "prompt")
 
     def curve(self) -> pd.DataFrame:
-        """`layer`, fractional `depth`, the mean `value`, and its t interval over prompts."""
-        band, layers = stats.t_band(self.values.T.numpy()), np.array(self.layers)
+        """`layer`, fractional `depth`, the mean `value`, and its t interval over prompts.
+
+        With `groups`, the mean and the interval are over the groups' means.
+        """
+        band = stats.t_band(self.values.T.numpy(), groups=groups_in(self.labels, self.groups))
+        layers = np.array(self.layers)
         columns = {"layer": layers, "depth": (layers + 1) / self.n_layers}
-        value = self.values.mean(1).numpy()
+        value = band.estimate.astype(np.float32)
         return pd.DataFrame({**columns, "value": value, "low": band.low, "high": band.high})
 
     def plot(self, title: str | None = None) -> go.Figure:
@@ -65,11 +72,21 @@ class Lens(Displayed):
 
 
 def logit_lens(
-    model: Model, prompts: Prompts, readout: Readout, *, layers: Layers = None, **options: Any
+    model: Model,
+    prompts: Prompts,
+    readout: Readout,
+    *,
+    layers: Layers = None,
+    groups: str | None = None,
+    **options: Any,
 ) -> Lens:
-    """Read `readout` from each layer's output. `options` are `reuse` and `batch_size`."""
+    """Read `readout` from each layer's output.
+
+    `groups` names the label that intervals are taken over. `options` are `reuse` and `batch_size`.
+    """
     require_model(model)
-    given = as_prompts(prompts)
+    given, labels = as_prompts(prompts), labels_of(prompts)
+    groups_in(labels, groups)
     sites = model.sites("resid_post", layers)
     last = Site("resid_post", model.n_layers - 1)
 
@@ -88,4 +105,5 @@ def logit_lens(
         return total_of(readings, outcomes)
 
     totals = torch.stack(Work(model, job, given, rows=len(sites), **options).run(), 1)
-    return Lens([site.layer for site in sites], model.n_layers, *totals.movedim(-1, 0).clone())
+    values, mass = totals.movedim(-1, 0).clone()
+    return Lens([site.layer for site in sites], model.n_layers, values, mass, labels, groups)

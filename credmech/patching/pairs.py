@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, Literal
 
+import pandas as pd
 import torch
 
 from credmech.activations.streaming import Layers
@@ -21,6 +22,7 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.images import open_image
+from credmech.prompts.labels import groups_in, pair_labels
 from credmech.readouts import Reading, Readout
 
 Method = Literal["exact", "gradient"]
@@ -36,6 +38,25 @@ class PositionAxis:
     groups: Callable[[int, Encoded], list[list[int]]]
 
 
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """Donors and recipients, one to one, with each pair's labels and the one that groups them."""
+
+    donors: list[Prompt]
+    recipients: list[Prompt]
+    labels: pd.DataFrame | None
+    groups: str | None
+
+    @classmethod
+    def of(cls, donors: Prompts, recipients: Prompts, groups: str | None) -> "Pairs":
+        theirs, ours = as_prompts(donors), as_prompts(recipients)
+        if len(theirs) != len(ours):
+            raise CredmechError(f"There are {len(theirs)} donors for {len(ours)} recipients.")
+        labels = pair_labels(donors, recipients)
+        groups_in(labels, groups)
+        return cls(theirs, ours, labels, groups)
+
+
 def patch(
     model: Model,
     donors: Prompts,
@@ -45,6 +66,7 @@ def patch(
     at: At = "last",
     *,
     within: At = "all",
+    groups: str | None = None,
     **options: Any,
 ) -> PatchResult:
     """Write each donor's activations into its recipient, one layer at a time, and read the score.
@@ -54,6 +76,7 @@ def patch(
     Args:
         at: The positions that are patched together, or `"each"` for one at a time.
         within: With `at="each"`, the positions to go through.
+        groups: The label that intervals are taken over: the recipients', or `donor_<name>`.
         layers: The layers to patch; all by default.
         window: How many neighbouring layers are patched together.
         method: `"gradient"` estimates the whole grid from one backward pass. It is a screen:
@@ -61,12 +84,12 @@ def patch(
         reuse: False gives each cell a whole pass.
         batch_size: The most sequences in a pass.
     """
-    given = as_prompts(donors), as_prompts(recipients)
+    pairs = Pairs.of(donors, recipients, groups)
     if at != "each":
         if within != "all":
             raise CredmechError('within= goes with at="each".')
-        return _patch(model, *given, readout, site, at, None, **options)
-    first = model.encoder.encode(given[1][0], 0, "recipient")
+        return _patch(model, pairs, readout, site, at, None, **options)
+    first = model.encoder.encode(pairs.recipients[0], 0, "recipient")
     steps = list(first.positions(within))
 
     def each(pair: int, recipient: Encoded) -> list[list[int]]:
@@ -74,7 +97,7 @@ def patch(
         return [[rank] for rank in range(len(steps))]
 
     axis = PositionAxis("position", steps, position_labels(model, first, steps), each)
-    return _patch(model, *given, readout, site, within, axis, **options)
+    return _patch(model, pairs, readout, site, within, axis, **options)
 
 
 def patch_both(
@@ -84,7 +107,8 @@ def patch_both(
 
     From the prompt that has an effect, patching shows what suffices; into it, what is necessary.
     """
-    a, b = as_prompts(a), as_prompts(b)
+    a, b = (side if isinstance(side, pd.DataFrame) else as_prompts(side) for side in (a, b))
+    Pairs.of(b, a, options.get("groups"))  # The second way must not fail after the first has run.
     with model.remember():
         return patch(model, a, b, readout, *args, **options), patch(
             model, b, a, readout, *args, **options
@@ -100,6 +124,7 @@ def patch_image(
     *,
     grid: tuple[int, int] = (4, 4),
     layers: Layers = 0,
+    groups: str | None = None,
     **options: Any,
 ) -> PatchResult:
     """Patch the image's tokens one region at a time; `.overlay()` draws the result on the page.
@@ -107,11 +132,11 @@ def patch_image(
     `grid` is (rows, columns), and `transfer` is `[layer, region]`, row by row. A token belongs to
     the region that holds its centre. The other options are `patch`'s.
     """
-    given = as_prompts(donors), as_prompts(recipients)
+    pairs = Pairs.of(donors, recipients, groups)
     known: dict[tuple[int, int], list[list[int]]] = {}
 
     def regions(pair: int, recipient: Encoded) -> list[list[int]]:
-        sizes = [_only_image(side[pair]).size for side in given]
+        sizes = [_only_image(side[pair]).size for side in (pairs.donors, pairs.recipients)]
         if sizes[0] != sizes[1]:
             raise CredmechError(
                 f"The images of pair {pair} differ in size: {sizes[0]}, {sizes[1]}."
@@ -128,14 +153,13 @@ def patch_image(
     labels = [f"row {row}, column {column}" for row in range(grid[0]) for column in range(grid[1])]
     axis = PositionAxis("region", list(range(len(labels))), labels, regions)
     where = None if site.startswith("blocks.") else layers
-    result = _patch(model, *given, readout, site, "image", axis, layers=where, **options)
-    return dataclasses.replace(result, page=(_only_image(given[1][0]), grid))
+    result = _patch(model, pairs, readout, site, "image", axis, layers=where, **options)
+    return dataclasses.replace(result, page=(_only_image(pairs.recipients[0]), grid))
 
 
 def _patch(
     model: Model,
-    donors: list[Prompt],
-    recipients: list[Prompt],
+    pairs: Pairs,
     readout: Readout,
     site: str,
     at: At,
@@ -148,8 +172,7 @@ def _patch(
     batch_size: int | None = None,
 ) -> PatchResult:
     require_model(model)
-    if len(donors) != len(recipients):
-        raise CredmechError(f"There are {len(donors)} donors for {len(recipients)} recipients.")
+    donors, recipients = pairs.donors, pairs.recipients
     if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
         raise CredmechError('method is "exact", or "gradient" with a window of 1.')
     grid = Grid.of(model, site, layers, window)
@@ -179,8 +202,8 @@ def _patch(
         total = measured.recipient if is_same else total_of(theirs, outcomes)[0]
         return float(total[0]), measured
 
-    pairs, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
-    found = Work(model, job, pairs, reuse, batch_size, roles, grid.rows(bool(axis))).run()
+    both, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
+    found = Work(model, job, both, reuse, batch_size, roles, grid.rows(bool(axis))).run()
     donor_scores = torch.tensor([score for score, _ in found])
     measured = [each for _, each in found]
     recipient_scores = torch.stack([each.recipient[0] for each in measured])
@@ -188,8 +211,10 @@ def _patch(
     if undefined:
         warnings.warn(undefined, stacklevel=3)
     steps, labels = ({axis.name: axis.steps}, axis.labels) if axis else ({}, [])
-    notes = {"labels": labels, "undefined": undefined, "estimate": method == "gradient"}
-    return result_of(grid, model.n_layers, donor_scores, measured, steps, **notes)
+    return result_of(
+        grid, model.n_layers, donor_scores, measured, steps, labels=labels, undefined=undefined,
+        estimate=method == "gradient", pair_labels=pairs.labels, groups=pairs.groups,
+    )  # fmt: skip
 
 
 def _require_same_replies(

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.errors import CredmechError
+from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Displayed
 
 
@@ -30,6 +31,8 @@ class PatchResult(Displayed):
         undefined: Why `transfer` is NaN, if it is.
         estimate: Whether `patched` is a gradient's estimate, not a measurement.
         page: The first recipient's image and the grid of regions over it, from `patch_image`.
+        pair_labels: For each pair, the recipient's labels, then the donor's as `donor_<name>`.
+        groups: The one of these that intervals are taken over.
     """
 
     site: str
@@ -43,6 +46,8 @@ class PatchResult(Displayed):
     undefined: str | None = None
     estimate: bool = False
     page: tuple[Image.Image, tuple[int, int]] | None = None
+    pair_labels: pd.DataFrame | None = None
+    groups: str | None = None
 
     def __repr__(self) -> str:
         grid = " x ".join(f"{len(steps)} {name}s" for name, steps in self.axes.items())
@@ -63,7 +68,7 @@ class PatchResult(Displayed):
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """A row for each pair and cell, with its three scores and the mass on the answers."""
+        """A row for each pair and cell, with its three scores, the answers' mass and its labels."""
         index = product(range(len(self.recipient)), *self.axes.values())
         cells = self.patched[0].numel()
         table = pd.DataFrame(index, columns=["pair", *self.axes]).assign(
@@ -75,7 +80,8 @@ class PatchResult(Displayed):
         if self.estimate:
             table["estimate"] = True
         # Layers may differ in their number of heads, and a region may hold no token.
-        return table[table["patched"].notna()].reset_index(drop=True)
+        table = table[table["patched"].notna()].reset_index(drop=True)
+        return with_labels(table, self.pair_labels, "pair")
 
     @property
     def quantity(self) -> str:
@@ -88,16 +94,22 @@ class PatchResult(Displayed):
         """`layer`, fractional `depth`, `value` and its 95% interval over pairs, `low` and `high`.
 
         The value is the transfer, or the effect where that is undefined. The interval is NaN where
-        the pairs cannot give one, as when the interval of their gap holds 0.
+        the pairs cannot give one, as when the interval of their gap holds 0. With `groups` it is
+        over those, and an effect is then the mean of the groups' means.
         """
         if self.patched.ndim > 2:
             raise CredmechError(f"This result has the axes {list(self.axes)}, so it is no curve.")
         change = (self.patched - self.recipient[:, None]).numpy()
         gap = (self.donor - self.recipient).numpy()
-        band = stats.t_band(change) if self.undefined else stats.ratio_band(change, gap)
+        groups = groups_in(self.pair_labels, self.groups)
+        if self.undefined:
+            band = stats.t_band(change, groups=groups)
+            value = band.estimate.astype(np.float32)
+        else:
+            band, value = stats.ratio_band(change, gap, groups=groups), self.transfer.numpy()
         layers = np.array(self.axes["layer"])
         depth = (layers + (self.site != "resid_pre")) / self.n_layers
-        columns = {"layer": layers, "depth": depth, "value": self._shown.numpy()}
+        columns = {"layer": layers, "depth": depth, "value": value}
         return pd.DataFrame({**columns, "low": band.low, "high": band.high})
 
     def plot(self, title: str | None = None) -> go.Figure:
@@ -108,7 +120,8 @@ class PatchResult(Displayed):
             if self.undefined and not self.donor.isnan().all():
                 title += " (transfer is undefined)"
             elif len(self.donor) > 1 and curve["low"].isna().all():
-                title += " (the pairs give no interval: their gap may be 0)"
+                units = "groups" if self.groups else "pairs"
+                title += f" (the {units} give no interval: their gap may be 0)"
             return plots.curves(
                 curve, "layer", "value", None, "low", "high", title, None, self.quantity, 0
             )

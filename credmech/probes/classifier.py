@@ -19,6 +19,7 @@ from jaxtyping import Bool, Float, Int
 from credmech import plots
 from credmech.errors import CredmechError
 from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
+from credmech.prompts.labels import per_prompt_values
 from credmech.results import Displayed
 from credmech.stats.samples import Labels, group_codes
 
@@ -72,23 +73,26 @@ class ClassifierProbe(Displayed):
 
 def classifier_probe(
     acts: Mapping[str, Any],
-    labels: Labels,
-    groups: Labels,
+    labels: Labels | str,
+    groups: Labels | str,
     *,
-    folds: Labels | None = None,
+    folds: Labels | str | None = None,
     n_controls: int = 20,
     max_folds: int = 20,
     seed: int = 0,
 ) -> ClassifierProbe:
     """Classify `labels` from each site of `acts`, beside control tasks that relabel `groups`.
 
-        classifier_probe(acts, rows.tier, groups=rows.outlet, folds=rows.article)
+        classifier_probe(acts, "tier", groups="outlet", folds="article")
+
+    A str names a label of `acts`; otherwise give a value for each row.
 
     `folds` says which rows are held out together for `accuracy` and the controls; by default each
     group's rows are dealt into five. The classifier is ridge regression onto the classes, with
     scaling and penalty fitted inside each fold, and a row goes to the class whose mean training
     score is nearest.
     """
+    labels, groups, folds = (per_prompt_values(acts, given) for given in (labels, groups, folds))
     labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     classes = group_codes(labels, len(labels), "labels")
     codes = group_codes(groups, len(classes))

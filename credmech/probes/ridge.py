@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from credmech import plots
 from credmech.errors import CredmechError
 from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
+from credmech.prompts.labels import per_prompt_values, with_labels
 from credmech.results import Displayed
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
 
@@ -22,7 +23,7 @@ class RidgeProbe(Displayed):
     """The result of `ridge_probe`.
 
     `table` has a row for each site: `site, layer, r2, low, high`. `predictions` has a row for each
-    site and input row: `site, layer, row, fold, target, prediction`, all of them held out.
+    site and input row: `site, layer, row, fold, target, prediction`, all held out, and its labels.
     """
 
     table: pd.DataFrame
@@ -41,8 +42,8 @@ class RidgeProbe(Displayed):
 
 def ridge_probe(
     acts: Mapping[str, Any],
-    target: ArrayLike,
-    groups: Labels,
+    target: ArrayLike | str,
+    groups: Labels | str,
     *,
     max_folds: int = 20,
     seed: int = 0,
@@ -52,10 +53,10 @@ def ridge_probe(
     `acts` maps site names to `[row, d]`. Scaling and the penalty are fitted inside each fold, the
     penalty by leaving out groups again. R² is taken over all held-out predictions together, and
     is about 0 or below where nothing carries over to a new group. More than `max_folds` groups
-    are dealt into that many folds, by `seed`.
+    are dealt into that many folds, by `seed`. A str names a label of `acts`.
     """
-    y = as_sample(target, "target")
-    folds = deal(group_codes(groups, len(y)), max_folds, seed)
+    y = as_sample(per_prompt_values(acts, target), "target")
+    folds = deal(group_codes(per_prompt_values(acts, groups), len(y)), max_folds, seed)
     if folds.max() < 2:
         raise CredmechError(
             f"A probe needs at least 3 groups, not {folds.max() + 1}: one to score it, one to "
@@ -72,7 +73,11 @@ def ridge_probe(
         scores.append(site | _r2(y, guess, folds))
         rows = {"row": range(len(y)), "fold": folds, "target": y, "prediction": guess}
         predictions.append(pd.DataFrame(site | rows))
-    return RidgeProbe(pd.DataFrame(scores), pd.concat(predictions, ignore_index=True))
+    held_out = pd.concat(predictions, ignore_index=True)
+    labels = getattr(acts, "labels", None)
+    if labels is not None and len(labels) != len(y):  # A store's rows can be tokens.
+        labels = None
+    return RidgeProbe(pd.DataFrame(scores), with_labels(held_out, labels, "row"))
 
 
 def _r2(

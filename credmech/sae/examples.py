@@ -15,6 +15,7 @@ from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.images import open_image
+from credmech.prompts.labels import labels_of, with_labels
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data
 from credmech.store.files import PathLike
@@ -29,7 +30,8 @@ _BEFORE, _AFTER, _SIDE = 16, 6, 256
 class Examples:
     """A `table` of feature, activation, prompt, row and text, and `pictures` by prompt.
 
-    From a store the table also has the token's `position`, and `text` marks it ⟦so⟧.
+    From a store the table also has the token's `position`, and `text` marks it ⟦so⟧. The
+    prompts' labels follow.
     """
 
     table: pd.DataFrame
@@ -109,7 +111,10 @@ def top_examples(
             for image in given[number].images()[:1]:
                 pictures[number] = open_image(image)
                 pictures[number].thumbnail((_SIDE, _SIDE))
-    return Examples(table, pictures)
+    labels = labels_of(prompts)
+    if labels is None:
+        labels = getattr(x, "labels", None)
+    return Examples(with_labels(table, labels, "prompt"), pictures)
 
 
 def _in_context(store: ActivationStore, prompt: int, row: int) -> str:

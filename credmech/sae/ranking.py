@@ -19,6 +19,7 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.activations.shuffling import Indices, prompt_of
 from credmech.errors import CredmechError
+from credmech.prompts.labels import per_prompt_values
 from credmech.results import Displayed
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows
@@ -55,8 +56,8 @@ class Ranking(Displayed):
 def rank_features(
     sae: "SAE",
     x: Data,
-    readout: ArrayLike,
-    groups: ArrayLike | None = None,
+    readout: ArrayLike | str,
+    groups: ArrayLike | str | None = None,
     *,
     top: int = 20,
     held_out: float | Collection[Any] = 0.5,
@@ -67,7 +68,9 @@ def rank_features(
     A prompt with several rows counts with its mean activation. `held_out` is a share of the
     `groups`, drawn evenly from low to high readouts, or the labels of the groups to hold out.
     Among thousands of features some correlate by chance: believe `r_held_out`, not `r`.
+    For `readout` and `groups`, a str names a label of `x`.
     """
+    readout, groups = per_prompt_values(x, readout), per_prompt_values(x, groups)
     coder = Coder(sae)
     rows = coder.rows(x, groups)
     y = np.asarray(readout, dtype=np.float64)

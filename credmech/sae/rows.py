@@ -16,6 +16,7 @@ from credmech.activations.shuffling import Indices, prompt_of, shuffled_batches
 from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
+from credmech.prompts.labels import per_prompt_values
 from credmech.sites import Site
 
 Data = Float[Tensor, "row *d"] | Sequence[Tensor] | Mapping[str, Any]
@@ -136,7 +137,7 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
 
         starts, own = np.concatenate([[0], lengths.cumsum()]), np.arange(len(lengths))
     if groups is not None:
-        own = pd.factorize(pd.Series(list(np.asarray(groups))))[0]
+        own = pd.factorize(pd.Series(list(np.asarray(per_prompt_values(x, groups)))))[0]
         if len(own) != len(starts) - 1 or (own < 0).any():
             raise CredmechError(f"groups needs a label for each of the {len(starts) - 1} prompts.")
     width = read(np.zeros(1, dtype=np.int64)).shape[1]

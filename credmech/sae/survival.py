@@ -17,6 +17,7 @@ from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.model.core import Model
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import Readout
 from credmech.sae.coder import Coder
 from credmech.sae.edits import edit_for, splice
@@ -34,6 +35,8 @@ def evaluate_splice(
     reference: Data,
     at: At = "all",
     readout: Readout | None = None,
+    *,
+    groups: str | None = None,
 ) -> pd.DataFrame:
     """Splice in each SAE in turn, on prompts that it was not trained on; one row for each SAE.
 
@@ -41,12 +44,14 @@ def evaluate_splice(
     with the mean of `reference` in its place (outliers, such as the first token, stay as they are).
     `loss_kept`, with its interval, is the share of the way from ablated back to unedited. It is NaN
     if ablating does not clearly raise the loss. `at="last"` changes no loss, and gives none.
+    `groups` names the label that the interval is taken over.
 
     With a readout, `readout_kept` is the R² with which the spliced scores give the unedited ones,
     `readout_change` their mean distance, and `mass` the unedited probability of the answers.
     """
     listed = list(saes) if isinstance(saes, Sequence) else [saes]
     given, edits = as_prompts(prompts), [splice(sae, at) for sae in listed]
+    codes = groups_in(labels_of(prompts), groups)
     rows: list[dict[str, Any]] = [{"site": edit.site.name} for edit in edits]
     with model.remember():
         if at != "last":
@@ -61,7 +66,7 @@ def evaluate_splice(
             ablated = {site: losses([_ablation(s, reference, at)]) for site, s in by_site.items()}
             for row, edit in zip(rows, edits, strict=True):
                 spliced, floor = losses([edit]), ablated[edit.site]
-                kept = stats.ratio(floor - spliced, floor - plain)
+                kept = stats.ratio(floor - spliced, floor - plain, groups=codes)
                 if floor.sum() <= plain.sum():
                     kept = stats.Interval.undefined("ablating does not raise the loss")
                 sums = {"loss": plain, "loss_spliced": spliced, "loss_ablated": floor}

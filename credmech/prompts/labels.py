@@ -1,0 +1,99 @@
+"""Labels: the other columns of a DataFrame of prompts. They go by position, never by its index."""
+
+import copy
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from credmech.errors import CredmechError
+from credmech.stats.samples import group_codes
+
+_MUTABLE = (list, dict, set, tuple, np.ndarray)
+
+
+def labels_of(prompts: object) -> pd.DataFrame | None:
+    """A copy of a DataFrame's columns other than `prompt`, or None if there are none."""
+    if not isinstance(prompts, pd.DataFrame):
+        return None
+    if not prompts.columns.is_unique:
+        raise CredmechError(f"The DataFrame has a column twice: {list(prompts.columns)}.")
+    columns = {name: _copied(values) for name, values in prompts.items() if name != "prompt"}
+    return pd.DataFrame(columns) if columns else None
+
+
+def pair_labels(donors: object, recipients: object) -> pd.DataFrame | None:
+    """The recipients' labels under their own names, then the donors' as `donor_<name>`."""
+    theirs, ours = labels_of(donors), labels_of(recipients)
+    if theirs is None:
+        return ours
+    theirs = theirs.add_prefix("donor_")
+    return theirs if ours is None else pd.concat([_renamed(ours, theirs.columns), theirs], axis=1)
+
+
+def with_labels(table: pd.DataFrame, labels: pd.DataFrame | None, by: str) -> pd.DataFrame:
+    """`table`, followed by the labels at the positions in its column `by`.
+
+    A label that has the name of one of the table's columns comes as `label_<name>`.
+    """
+    if labels is None:
+        return table
+    rows = _renamed(labels, table.columns).iloc[table[by].to_numpy()]
+    return pd.concat([table, rows.set_axis(table.index)], axis=1)
+
+
+def label_column(labels: pd.DataFrame | None, name: str) -> pd.Series:
+    """The label of that name, which every prompt must have."""
+    if labels is None:
+        raise CredmechError(
+            f"{name!r} names a label, and these prompts have none. Give them as a DataFrame with "
+            f"the columns 'prompt' and {name!r}."
+        )
+    if name not in labels:
+        raise CredmechError(f"There is no label {name!r}; the labels are {list(labels)}.")
+    if len(missing := np.flatnonzero(labels[name].isna())):
+        raise CredmechError(f"The label {name!r} is missing for prompt {missing[0]}.")
+    return labels[name]
+
+
+def per_prompt_values(acts: object, given: Any) -> Any:
+    """The label of `acts` that a str names. Anything else is taken as the values themselves."""
+    return label_column(getattr(acts, "labels", None), given) if isinstance(given, str) else given
+
+
+def groups_in(labels: pd.DataFrame | None, groups: str | None) -> Int[np.ndarray, " prompt"] | None:
+    """Each prompt's group as a number, by the label that `groups` names."""
+    if groups is None:
+        return None
+    if not isinstance(groups, str):
+        raise CredmechError(
+            'groups names a column of the DataFrame of prompts, as in groups="article"; it cannot '
+            f"be a {type(groups).__name__}."
+        )
+    values = label_column(labels, groups)
+    try:
+        return group_codes(values, len(values))
+    except TypeError as error:
+        raise CredmechError(f"The label {groups!r} cannot name groups: {error}.") from error
+
+
+def _copied(values: pd.Series) -> pd.Series:
+    """pandas's own deep copy shares the lists and dicts in its cells."""
+    if values.dtype != object:
+        return values.reset_index(drop=True).copy()
+    cells = (copy.deepcopy(cell) if isinstance(cell, _MUTABLE) else cell for cell in values)
+    return pd.Series(np.fromiter(cells, object, len(values)), dtype=object)
+
+
+def _renamed(labels: pd.DataFrame, taken: Collection[Hashable]) -> pd.DataFrame:
+    used, names = {*taken, *labels.columns}, {}
+    for name in labels.columns:
+        if name in taken:
+            free = f"label_{name}"
+            while free in used:
+                free = f"label_{free}"
+            used.add(free)
+            names[name] = free
+    return labels.rename(columns=names)
