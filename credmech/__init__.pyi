@@ -60,7 +60,6 @@ from .sae.edits import clamp as clamp
 from .sae.edits import feature_direction as feature_direction
 from .sae.edits import splice as splice
 from .sae.examples import top_examples as top_examples
-from .sae.layers import train_layers as train_layers
 from .sae.quality import evaluate_sae as evaluate_sae
 from .sae.ranking import rank_features as rank_features
 from .sae.saving import load_sae as load_sae
@@ -76,5 +75,6 @@ from .scoring import sweep as sweep
 from .scoring import token_loss as token_loss
 from .scoring import top_tokens as top_tokens
 from .sites import Site as Site
+from .study.saes import train_layers as train_layers
 
 __version__: str

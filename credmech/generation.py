@@ -14,7 +14,7 @@ from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.model.reply import Reply, read_reply, stop_tokens
 from credmech.prompts import Prompt, Prompts, as_prompts
-from credmech.prompts.labels import labels_of, with_labels
+from credmech.prompts.labels import labels_of, with_factors, with_labels
 from credmech.store.digests import digest
 
 Condition = TypeVar("Condition")
@@ -38,7 +38,8 @@ class Replies(dict[Condition, list[Reply]]):
             for prompt, reply in enumerate(own)
         ]
         columns = ["condition", "prompt", "text", "answer", "finished", "thinking"]
-        return with_labels(pd.DataFrame(rows, columns=columns), self.labels, "prompt")
+        table = with_factors(pd.DataFrame(rows, columns=columns))
+        return with_labels(table, self.labels, "prompt")
 
 
 def generate(

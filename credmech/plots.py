@@ -6,7 +6,7 @@ restyle or put in a report. Titles and labels are shown as typed: do not escape 
 
 import html
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from plotly.colors import hex_to_rgb
 
 from credmech.errors import CredmechError
+from credmech.stats import Band, Interval, tabulate
 
 # Okabe and Ito's palette, with grey for its yellow, which is faint on white.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#999999")
@@ -144,6 +145,25 @@ def dots(
         )
     figure.update_yaxes(range=[at.nunique() - 0.5, -0.5])
     return _with_reference(figure, reference, "x")
+
+
+def intervals(
+    found: Mapping[Any, Interval], x_title: str, reference: float | None = 0
+) -> go.Figure:
+    """`dots` of some intervals. Each key is a label, or a label and the name of its colour."""
+    has_colors = isinstance(next(iter(found), None), tuple)
+    table = tabulate(found, *["label", "series"][: 1 + has_colors])
+    color = "series" if has_colors else None
+    return dots(table, "label", "estimate", color, "low", "high", None, x_title, None, reference)
+
+
+def by_layer(found: Mapping[str, Band], y_title: str, reference: float | None = 0) -> go.Figure:
+    """`curves` of some bands that have a point for each layer, each under its name."""
+    table, x_title = tabulate(found, "curve", "layer"), "layer (from 0)"
+    figure = curves(
+        table, "layer", "estimate", "curve", "low", "high", None, x_title, y_title, reference
+    )
+    return figure.update_layout(showlegend=True)
 
 
 def bars(

@@ -27,7 +27,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.prompts import Prompts, as_prompts
-from credmech.prompts.labels import groups_in, labels_of, with_labels
+from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readouts import LogProbs, Readout, Reduce, TopTokens
 from credmech.results import Displayed
 
@@ -63,7 +63,7 @@ class Scores(Displayed):
                 "mass": self.mass.flatten().numpy(),
             }
         )
-        return with_labels(table, self.labels, "prompt")
+        return with_labels(with_factors(table), self.labels, "prompt")
 
     def plot(self) -> go.Figure:
         """Each condition's mean, with its t interval over prompts or their `groups`."""
@@ -115,6 +115,7 @@ def sweep(
     Conditions share the image, the tokens before their edits and the layers under them. Include
     `[]` as the baseline, so that in low precision it is rounded as the others are. `groups`
     names the label that intervals are taken over; each group then counts once in a figure.
+    Where the names are named tuples, the table has a column for each of their fields.
     """
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)

@@ -38,7 +38,7 @@ class Activations(Mapping[str, Any]):
         self._values = dict(values)
         self.origin = origin
         self.n_layers = n_layers
-        self._first_tokens = dict(first_tokens or {})
+        self.first_tokens = dict(first_tokens or {})
         if not isinstance(labels, pd.DataFrame | None):
             raise CredmechError(f"labels must be a DataFrame, not a {type(labels).__name__}.")
         self.labels = labels_of(labels)
@@ -72,7 +72,7 @@ class Activations(Mapping[str, Any]):
 
     def first_token(self, name: str) -> Float[Tensor, "*d"] | float:
         """What outsize activations at position 0 add to a site's `mean`."""
-        shares = self._first_tokens.get(name)
+        shares = self.first_tokens.get(name)
         return 0.0 if shares is None else shares.mean(0, dtype=torch.float64)
 
     def where(self, mask: ArrayLike) -> "Activations":
@@ -101,7 +101,7 @@ class Activations(Mapping[str, Any]):
             name: [value[index] for index in kept] if isinstance(value, list) else value[kept]
             for name, value in self._values.items()
         }
-        return values, {name: shares[kept] for name, shares in self._first_tokens.items()}
+        return values, {name: shares[kept] for name, shares in self.first_tokens.items()}
 
     def _summary(self) -> str:
         names = list(self._values)

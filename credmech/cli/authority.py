@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from credmech.cli.options import ModelChoice, model_command, pairs
 from credmech.errors import CredmechError
+from credmech.study.command import ModelChoice, pairs, with_options
 
 _DATA, _DESIGN, _SIZE, _ENDPOINT = "Data", "Design", "Size", "Closed models"
 
@@ -16,7 +16,7 @@ def _option(text: str, panel: str | None, *names: str, metavar: str | None = Non
     return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar)
 
 
-@model_command
+@with_options
 def authority(
     model: ModelChoice,
     out: Annotated[Path, _option("The run folder. The same command resumes it.", None)],

@@ -5,15 +5,14 @@ from typing import Annotated
 
 import typer
 
-from credmech.cli.materials import MaterialsChoice, materials_options
-from credmech.cli.options import ModelChoice, model_command
+from credmech.cli.materials import MaterialsChoice
+from credmech.study.command import ModelChoice, with_options
 
 _QUICK = "Only the prior, probes and patching, on three articles at the cheapest resolution."
 _LAYER = "The layer (from 0) for the SAE and the steering, instead of the one that patching finds."
 
 
-@model_command
-@materials_options
+@with_options
 def brand(
     model: ModelChoice,
     materials: MaterialsChoice,

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import credmech as cm
-from credmech.cli.options import ModelChoice, model_command
+from credmech.study.command import ModelChoice, with_options
 
 
-@model_command
+@with_options
 def check(
     model: ModelChoice,
     answers: Annotated[tuple[str, str], typer.Option(help="The two answers to try.")] = (

@@ -7,13 +7,12 @@ from typing import Annotated
 
 import typer
 
-from credmech.cli.materials import MaterialsChoice, materials_options
-from credmech.cli.options import ModelChoice, model_command
+from credmech.cli.materials import MaterialsChoice
 from credmech.errors import CredmechError
+from credmech.study.command import ModelChoice, with_options
 
 
-@model_command
-@materials_options
+@with_options
 def cuetrust(
     model: ModelChoice,
     materials: MaterialsChoice,

@@ -1,9 +1,6 @@
 """The options that put the user's own outlets, articles and pictures into the brand study."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,19 +35,3 @@ class MaterialsChoice:
         from credmech.studies.brand.inputs import load_materials
 
         return load_materials(**asdict(self))
-
-
-def materials_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of `MaterialsChoice` in place of its parameter `materials`."""
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "materials"]
-    shared = list(inspect.signature(MaterialsChoice).parameters.values())
-
-    @functools.wraps(command)
-    def run(*first: Any, **given: Any) -> None:
-        chosen = {item.name: given.pop(item.name) for item in fields(MaterialsChoice)}
-        command(*first, materials=MaterialsChoice(**chosen), **given)
-
-    parameters = [item.replace(kind=item.KEYWORD_ONLY) for item in [*own, *shared]]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {item.name: item.annotation for item in parameters}
-    return run

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import credmech as cm
-from credmech.cli.options import ModelChoice, model_command
+from credmech.study.command import ModelChoice, Only, Out, with_options
 
 
 def _data(text: str) -> Any:
@@ -18,7 +18,7 @@ def _training(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Training")
 
 
-@model_command
+@with_options
 def sae(
     model: ModelChoice,
     data: Annotated[
@@ -29,7 +29,8 @@ def sae(
             "CSV, Parquet, Arrow, xlsx), a saved data set, or hf:OWNER/NAME.",
         ),
     ],
-    out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],
+    out: Out,
+    only: Only = None,
     layers: Annotated[str, typer.Option(help="Counted from 0, such as 8-23 or 4,8,12.")] = "all",
     seeds: Annotated[int, typer.Option(min=1, help="SAEs for each layer.")] = 1,
     site: Annotated[str, typer.Option(help="The kind of site, such as mlp_out.")] = "resid_post",
@@ -51,7 +52,13 @@ def sae(
     held_out: Annotated[float, _training("The share of prompts to measure on.")] = 0.05,
     checkpoint_every: Annotated[int | None, _training("Steps; by default two minutes.")] = None,
 ) -> None:
-    """Train TopK SAEs for many layers from one pass over the data, and report on them."""
+    """Train TopK SAEs for many layers from one pass over the data, and report on them.
+
+    Stages: collect, train, splice.
+    """
+    from credmech.study.saes import STUDY
+
+    STUDY.select(only)
     chosen = parse_layers(layers)
     source = cm.Source(
         data, ask=ask, text_column=text_column, image_column=image_column, words=words, limit=limit
@@ -67,6 +74,7 @@ def sae(
         readout=cm.LogitDiff(*answers) if answers else None,
         activations=activations,
         checkpoint_every=checkpoint_every,
+        only=only,
         k=k,
         expansion=expansion,
         steps=steps,
@@ -75,7 +83,8 @@ def sae(
         held_out=held_out,
     )
     shown = table.filter(["site", "seed", "fvu", "dead", "loss_kept", "readout_kept"])
-    typer.echo(shown.to_string(index=False, float_format="{:.3f}".format))
+    if len(shown):
+        typer.echo(shown.to_string(index=False, float_format="{:.3f}".format))
     typer.echo(f"Report: {out / 'report.html'}")
 
 

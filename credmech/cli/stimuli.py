@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from credmech.cli.materials import MaterialsChoice, materials_options
+from credmech.cli.materials import MaterialsChoice
+from credmech.study.command import with_options
 
 _SETS = "main, battery, logo, content, held-out, es, zh, screenshots, cuetrust, cuetrust-paper"
 
 
-@materials_options
+@with_options
 def stimuli(
     materials: MaterialsChoice,
     out: Annotated[Path, typer.Option(help="Each set gets a folder in this one.")],

@@ -44,6 +44,16 @@ def with_labels(table: pd.DataFrame, labels: pd.DataFrame | None, by: str) -> pd
     return pd.concat([table, rows.set_axis(table.index)], axis=1)
 
 
+def with_factors(table: pd.DataFrame) -> pd.DataFrame:
+    """`table`, with a column for each field of its conditions if they are named tuples."""
+    if not all(hasattr(condition, "_asdict") for condition in table["condition"]):
+        return table
+    factors = pd.DataFrame([condition._asdict() for condition in table["condition"]], table.index)
+    if taken := [name for name in factors if name in table]:
+        raise CredmechError(f"A condition's field cannot be called {taken[0]!r}, as a column is.")
+    return pd.concat([table, factors], axis=1)
+
+
 def label_column(labels: pd.DataFrame | None, name: str) -> pd.Series:
     """The label of that name, which every prompt must have."""
     if labels is None:

@@ -17,6 +17,7 @@ from credmech.report.blocks import (
     Table,
     Verdict,
 )
+from credmech.report.exhibits import write_exhibits
 from credmech.report.page import render_report, write_report
 
 __all__ = [
@@ -31,5 +32,6 @@ __all__ = [
     "Table",
     "Verdict",
     "render_report",
+    "write_exhibits",
     "write_report",
 ]

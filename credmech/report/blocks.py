@@ -59,20 +59,26 @@ class Table:
     """A DataFrame, without its index. Cells may hold `Interval`s, and missing ones show a dash.
 
     `formats` maps a column to a format such as "+.2f" or ".0%". A `folded` table opens on a click.
+    One with a `name` is also saved as `tables/<name>.csv` beside a study's report.
     """
 
     rows: pd.DataFrame
     caption: str = ""
     formats: Mapping[str, str] = field(default_factory=dict)
     folded: bool = False
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
 class Figure:
-    """A plotly figure with a caption."""
+    """A plotly figure with a caption.
+
+    One with a `name` is also saved as `figures/<name>.html` beside a study's report.
+    """
 
     figure: go.Figure
     caption: str = ""
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from credmech.stats.ratios import gap_ratio, ratio, ratio_band
 from credmech.stats.resampling import bootstrap, bootstrap_band, rate_difference, wilson
 from credmech.stats.results import Band, Interval, Significance
 from credmech.stats.student import gap_interval, t_band, t_interval, welch_interval
+from credmech.stats.tables import spread, tabulate
 
 __all__ = [
     "Band",
@@ -35,8 +36,10 @@ __all__ = [
     "ratio",
     "ratio_band",
     "spearman",
+    "spread",
     "t_band",
     "t_interval",
+    "tabulate",
     "welch_interval",
     "wilson",
 ]

@@ -44,6 +44,11 @@ def writing_outputs(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path
                 (folder / name).unlink()
 
 
+def written_outputs(folder: Path, starts: tuple[str, ...]) -> list[str]:
+    """The names, among those with one of `starts`, of the files that were written in `folder`."""
+    return [name for name in _read_record(folder) if name.startswith(starts)]
+
+
 def _digest(path: Path) -> str | None:
     return files.file_digest(path) if path.is_file() else "a folder" if path.exists() else None
 
@@ -58,10 +63,15 @@ def _read_record(folder: Path) -> dict[str, list[str]]:
 
 
 def _from_version_1(folder: Path, drafts: Path, name: str) -> bool:
-    """Version 1 kept no record. Its files are known by their first line, such as a CSV's header."""
+    """Version 1 kept no record. Its files are known by their first line, such as a CSV's header.
+
+    A table may have gained columns at its end since.
+    """
     if not (folder / MANIFEST_NAME).exists() or Manifest.read(folder).begun_in_version > 1:
         return False
     if not (folder / name).is_file():
         return False
     old, new = ((each / name).read_bytes().partition(b"\n")[0] for each in (folder, drafts))
-    return b"credmech.directions" in old if name.endswith(".safetensors") else old == new
+    if name.endswith(".safetensors"):
+        return b"credmech.directions" in old
+    return new == old or new.startswith(old + b",")

@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +25,6 @@ Item = TypeVar("Item")
 _TIME_TO_JOIN = timedelta(hours=1)
 # A process that dies closes its connections, which ends a wait at once; a slow one is waited for.
 _TIME_TO_WAIT = timedelta(days=20)
-_MESSAGE_CHARACTERS = 1000
 _FAILURE_NAME = f".failure{files.PARTIAL_SUFFIX}"
 
 
@@ -96,13 +94,13 @@ def together(label: str) -> Iterator[None]:
         return
     _state.depth += 1
     try:
-        _meet(label)
+        _barrier(label)
         try:
             yield
         except BaseException as error:
-            _tell(error)
+            _announce(error)
             raise
-        _meet(f"the end of {label}")
+        _barrier(f"the end of {label}")
     finally:
         _state.depth -= 1
         if not _state.depth:
@@ -178,7 +176,7 @@ def _group() -> Any:
     return torch.distributed.new_group(backend="gloo", timeout=_TIME_TO_WAIT)
 
 
-def _meet(label: str) -> None:
+def _barrier(label: str) -> None:
     """Wait until every process is at `label`, or has failed."""
     if _state.failure is None:
         _state.failure = _exchange(label, None)
@@ -186,8 +184,8 @@ def _meet(label: str) -> None:
         raise FailedElsewhere(_state.failure)
 
 
-def _tell(error: BaseException) -> None:
-    """Answer the others' next `_meet`, wherever that is, with this error."""
+def _announce(error: BaseException) -> None:
+    """Answer the others' next `_barrier`, wherever that is, with this error."""
     if _state.failure is not None:
         return
     said = str(error) if isinstance(error, CredmechError) else f"{type(error).__name__}: {error}"
@@ -205,16 +203,12 @@ def _exchange(label: str, failure: str | None) -> str | None:
     import torch
 
     group = _group()
-    cut = [text and text[:_MESSAGE_CHARACTERS] for text in (label, failure)]
-    # JSON writes a character in at most 12 bytes.
-    message = json.dumps(cut).ljust(25 * _MESSAGE_CHARACTERS).encode()
-    own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
-    heard = [torch.empty_like(own) for _ in range(group.size())]
+    heard: list[Any] = [None] * group.size()
     try:
-        torch.distributed.all_gather(heard, own, group=group)
+        torch.distributed.all_gather_object(heard, (label, failure), group=group)
     except RuntimeError:
         return "Another process died. Finished work is kept: run the same command again."
-    labels, failures = zip(*(json.loads(each.numpy().tobytes()) for each in heard), strict=True)
+    labels, failures = zip(*heard, strict=True)
     if any(failures):
         return next(filter(None, failures))
     for index, other in enumerate(labels):

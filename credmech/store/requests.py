@@ -62,6 +62,14 @@ class ModelState:
 
 
 @dataclasses.dataclass(frozen=True)
+class Call:
+    """A `depends_on` that says what a stage calls. Each of the arguments must stay the same."""
+
+    function: Callable[..., Any]
+    arguments: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
 class Request:
     """`fixed` has a key for each thing that must stay the same, and `rest` is that of all else."""
 
@@ -76,7 +84,13 @@ class Request:
         search = _Search()
         fixed = {"items": search.data(items, passed=True)}
         search.opaque_data |= search.opaque_code
-        if depends_on is None:
+        if isinstance(depends_on, Call):
+            for name, value in depends_on.arguments.items():
+                fixed[f"`{name}`"] = search.data(value, passed=True)
+            search.opaque_data |= search.opaque_code
+            search.in_code = True
+            search.rest.append(search.data(depends_on.function))
+        elif depends_on is None:
             search.in_code = True
             search.rest.append(search.data(compute))
         elif not isinstance(depends_on, tuple) or depends_on:
@@ -84,7 +98,7 @@ class Request:
         search.in_code = True
         search.rest += [search.data(each) for each in search.classes]
         keys = {name: Key.of(value) for name, value in (fixed | search.fixed).items()}
-        asks = search.runs_a_model or "inputs" in fixed
+        asks = search.runs_a_model or len(fixed) > 1
         # A function of its items alone may be any, such as one that must not be called.
         counts = asks or search.reads_data
         rest = [*search.rest, *search.images] if counts else search.images

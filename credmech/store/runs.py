@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_SINGULAR = ("model", "readout", "SAE")
 _DISAGREES = (
     "holds other results than it gives now: its prompts, edits, readout or code have changed, or "
     "the hooks on the model, or it draws random numbers with no seed"
@@ -125,21 +124,6 @@ class Run(SavedRun):
             f"writing {name!r}", [note], lambda _: note.write(value, None), note.path.parent
         )
 
-    def set_aside_unfinished(self) -> None:
-        """Let `require_whole` pass over the stages that an earlier command began and never ended.
-
-        Call it when this command's work is done. Such a stage can still be finished later.
-        """
-
-        def set_aside() -> None:
-            for stage in map(self._stage, self._names("chunks")):
-                plan = stage.plan()
-                # In version 1, nothing tells an unfinished stage from one that has lost a chunk.
-                if plan and plan.request and stage.lacks() and not stage.ledger_entry.exists():
-                    files.touch(stage.set_aside_mark)
-
-        self.once(set_aside)
-
     def share(self, items: Iterable[Item], work: Callable[[Item], object]) -> None:
         """Have one of the processes call `work` on each item, and wait until all are done.
 
@@ -191,6 +175,11 @@ class Run(SavedRun):
         self._share(label, [stage], lambda _: self._begin(stage, wanted, listed), stage.folder)
         plan = stage.plan()
         assert plan is not None
+        if processes.in_group() and plan.request and (names := request.differences(plan.request)):
+            raise CredmechError(
+                f"The processes are out of step: for {label} they have different "
+                f"{' and '.join(names)}. Seed what is random, and sort what comes from a set."
+            )
         missing = set(stage.missing(plan))
         checked = not _is_answered(plan, request, listed, finished=not missing)
 
@@ -253,7 +242,7 @@ class Run(SavedRun):
 
     def _require_same(self, what: str, path: Path, request: Request, saved: Request) -> None:
         if names := request.differences(saved):
-            other = (f"{'another' if n in _SINGULAR else 'other'} {n}" for n in names)
+            other = (f"{'other' if n.strip('`').endswith('s') else 'another'} {n}" for n in names)
             raise self._other_work(what, path, f"was begun with {' and '.join(other)}")
 
     def _other_work(self, what: str, path: Path, how: str) -> CredmechError:

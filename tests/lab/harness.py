@@ -87,7 +87,7 @@ def run(words, out, log, on_piece=lambda piece: None):
     small_shards = functools.partial(collect, shard_bytes=SHARD_BYTES)
     with (
         mock.patch.multiple(Run, rows=stage(Run.rows), tensors=stage(Run.tensors)),
-        mock.patch.multiple("credmech.sae.layers", collect=small_shards, train_sae=train),
+        mock.patch.multiple("credmech.study.saes", collect_store=small_shards, train_sae=train),
         mock.patch.object(ShardWriter, "add", add),
         mock.patch.object(Trainer, "step", step),
         mock.patch.object(sys, "argv", ["credmech", *words, "--out", str(out)]),

@@ -1,23 +1,15 @@
 """The page that `train_layers` writes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import pandas as pd
 
 from credmech import plots
-from credmech.report import (
-    Block,
-    Figure,
-    Heading,
-    NotRun,
-    Paragraph,
-    Table,
-    Verdict,
-    write_report,
-)
+from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
 from credmech.sites import Site
-from credmech.store.files import PathLike
+from credmech.store.runs import SavedRun
+from credmech.study import results
+from credmech.study.results import Outcome, Record
 
 _COLUMNS = {
     "fvu": ("FVU", ".3f"),
@@ -31,16 +23,51 @@ _COLUMNS = {
 }
 
 
-def write_layers_report(
-    path: PathLike, table: pd.DataFrame, prompts: Mapping[str, int], settings: Mapping[str, Any]
-) -> None:
-    """Write it from a row for each SAE, and the counts of all, held-out and spliced prompts."""
-    table = table.assign(kind=[Site.parse(site).kind for site in table["site"]])
-    if "loss" in table:
-        table["loss_added"] = table["loss_spliced"] - table["loss"]
-    first, seeds = table.iloc[0], table["seed"].nunique()
-    shown = [name for name in _COLUMNS if name in table and table[name].notna().any()]
+class Results(results.Results):
+    """`tables["saes"]` has a row for each SAE of the last call that spliced them in."""
+
+    def __init__(self, saved: SavedRun, record: Record) -> None:
+        super().__init__(saved, record)
+        if self.ran("splice"):
+            summary = self.notes["summary"]
+            self.tables["saes"] = pd.DataFrame(summary["saes"])
+            shown = self.settings | summary["settings"]
+            self.settings = {name: value for name, value in shown.items() if name != "seed"}
+
+    @staticmethod
+    def upgrade(saved: SavedRun) -> Record:
+        """Such a folder has the same summary."""
+        spliced = Outcome(notes={"summary": saved.read_note("summary")})
+        return Record({"collect": Outcome(), "train": Outcome(), "splice": spliced})
+
+
+def summary(found: Results) -> Iterator[Block]:
+    """Each site's figures, and any warning."""
+    yield Heading("Summary")
+    table, shown = _rows(found)
+    first, seeds, prompts = (
+        table.iloc[0],
+        table["seed"].nunique(),
+        found.notes["summary"]["prompts"],
+    )
+    yield Paragraph(
+        f"Each SAE, with k = {found.settings['k']} and an expansion of "
+        f"{found.settings['expansion']}, was trained on {first['training_rows']:,} rows. "
+        f"{prompts['held_out']:,} of the {prompts['all']:,} prompts, with "
+        f"{first['held_out_rows']:,} rows, were held out to measure FVU, and the SAEs were spliced "
+        f"in on {prompts['spliced']:,} of those."
+    )
+    yield from _warnings(table)
     means = table.groupby("site", sort=False)[shown].mean(skipna=False).reset_index()
+    yield _table(means, shown, f"The mean of {seeds} seeds." if seeds > 1 else "")
+
+
+def curves(found: Results) -> list[Block]:
+    """Each measure by layer."""
+    if not found.ran("splice"):
+        return []
+    table, shown = _rows(found)
+    first, seeds, settings = table.iloc[0], table["seed"].nunique(), found.settings
     band = " The band spans the seeds." if seeds > 1 else ""
 
     def curve(column: str, caption: str) -> Block:
@@ -58,14 +85,6 @@ def write_layers_report(
         return Figure(figure, caption + band)
 
     blocks: list[Block] = [
-        Heading("Summary"),
-        Paragraph(
-            f"Each SAE was trained on {first['training_rows']:,} rows. {prompts['held_out']:,} of "
-            f"the {prompts['all']:,} prompts, with {first['held_out_rows']:,} rows, were held out "
-            f"to measure FVU, and the SAEs were spliced in on {prompts['spliced']:,} of those."
-        ),
-        *_warnings(table),
-        _table(means, shown, f"The mean of {seeds} seeds." if seeds > 1 else ""),
         Heading("Reconstruction"),
         curve(
             "fvu",
@@ -93,9 +112,17 @@ def write_layers_report(
     ]
     if seeds > 1:
         blocks.append(_table(table[["site", "seed", *shown]], shown, "Every SAE", folded=True))
-    title = f"SAEs for {settings['model']['name']}"
-    subtitle = f"TopK, k = {settings['k']}, expansion {settings['expansion']}"
-    write_report(path, title, blocks, subtitle, settings)
+    return blocks
+
+
+def _rows(found: Results) -> tuple[pd.DataFrame, list[str]]:
+    """A row for each SAE, and the columns that are worth showing."""
+    found.require("splice")
+    table = found.tables["saes"]
+    table = table.assign(kind=[Site.parse(site).kind for site in table["site"]])
+    if "loss" in table:
+        table["loss_added"] = table["loss_spliced"] - table["loss"]
+    return table, [name for name in _COLUMNS if name in table and table[name].notna().any()]
 
 
 def _table(rows: pd.DataFrame, shown: list[str], caption: str, folded: bool = False) -> Table:

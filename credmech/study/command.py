@@ -1,19 +1,34 @@
-"""The model argument and options that all commands share."""
+"""What every study's command has: the model's options, `--out`, `--only`, and plain errors.
 
+Nothing heavy is imported until a command runs.
+"""
+
+import contextlib
 import functools
 import inspect
+import io
 import json
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import credmech as cm
+from credmech.errors import CredmechError
+from credmech.store import processes
 
 if TYPE_CHECKING:
     from credmech.model.core import Model
+    from credmech.study.study import Study
+
+Out = Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="STAGE", help="Run this stage and what it needs. Repeatable."),
+]
 
 
 def _option(*names: str, text: str, metavar: str | None = None) -> Any:
@@ -74,20 +89,72 @@ class ModelChoice:
         )
 
 
-def model_command(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command, whose first parameter is a `ModelChoice`, that argument and its options."""
-    shared = list(inspect.signature(ModelChoice).parameters.values())
-    own = list(inspect.signature(command).parameters.values())[1:]
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread each of a command's parameters that is a dataclass into an option for each field."""
+    own = inspect.signature(command).parameters
+    fields = {
+        name: inspect.signature(parameter.annotation, eval_str=True).parameters
+        for name, parameter in own.items()
+        if is_dataclass(parameter.annotation)
+    }
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        choice = ModelChoice(**{item.name: given.pop(item.name) for item in fields(ModelChoice)})
-        command(_on_the_runs_day(choice, given.get("out")), **given)
+        chosen = {
+            name: own[name].annotation(**{field: given.pop(field) for field in names})
+            for name, names in fields.items()
+        }
+        if "model" in chosen:
+            chosen["model"] = _on_the_runs_day(chosen["model"], given.get("out"))
+        command(**chosen, **given)
 
-    parameters = [item.replace(kind=item.KEYWORD_ONLY) for item in [*shared, *own]]
+    spread = [each for name in own for each in fields.get(name, {name: own[name]}).values()]
+    names = [each.name for each in spread]
+    if taken := [name for name in names if names.count(name) > 1]:
+        raise CredmechError(f"A setting cannot be called {taken[0]!r}: the command has that name.")
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in spread]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {item.name: item.annotation for item in parameters}
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
+
+
+def run_app(app: typer.Typer) -> None:
+    """Run a command. Bad input ends it with one line and status 1.
+
+    Of several processes only the main one prints results. Any of them may print an error.
+    """
+    try:
+        with contextlib.redirect_stdout(sys.stdout if processes.is_main() else io.StringIO()):
+            app()
+    except CredmechError as error:
+        print("Error:", " ".join(str(error).split()), file=sys.stderr)
+        sys.exit(1)
+
+
+def run_study(study: "Study") -> None:
+    """Run the command of a study whose settings are its options."""
+
+    def rewrite(folder: Path | None) -> None:
+        if folder:
+            typer.echo(study.summarize(study.write_report(folder)))
+            raise typer.Exit
+
+    text = "Only write this folder's report again, with no model."
+    again = typer.Option(metavar="DIR", help=text, callback=rewrite, is_eager=True)
+
+    def main(
+        model: ModelChoice,
+        out: Out,
+        settings: study.settings,  # type: ignore[name-defined]
+        only: Only = None,
+        report: Annotated[Path | None, again] = None,
+    ) -> None:
+        study.select(only)
+        typer.echo(study.summarize(study.run(model.load(), out, settings, only)))
+
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command(help=f"{study.title}\n\nStages: {', '.join(study.select())}.")(with_options(main))
+    run_app(app)
 
 
 def _on_the_runs_day(choice: ModelChoice, out: Path | None) -> ModelChoice:
@@ -105,7 +172,7 @@ def pairs(given: list[str] | None) -> dict[str, Any]:
     for item in given or []:
         key, equals, value = item.partition("=")
         if not equals:
-            raise cm.CredmechError(f"Expected KEY=VALUE, got {item!r}.")
+            raise CredmechError(f"Expected KEY=VALUE, got {item!r}.")
         found[key] = _value(value)
     return found
 

@@ -1,0 +1,163 @@
+"""What a study's finished stages hold, read back with no model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+
+from credmech.errors import CredmechError
+from credmech.report import Block, Heading, NotRun
+from credmech.store.runs import Run, SavedRun
+from credmech.store.tables import write_csv
+
+RECORD_NOTE = "study"
+RECORD_VERSION = 1
+
+
+class Skip(CredmechError):
+    """A stage cannot run on this model or these data. The message says why.
+
+    Raised in a stage, it also skips the stages that need that one. Raised in a section of the
+    report, it ends that section with "Not run" and the message.
+    """
+
+
+@dataclass
+class Outcome:
+    """How a stage ended. `tables` names, for each of its tables, the saved parts.
+
+    `numbering` has a part's column that counts its prompts or pairs, by which it is sorted.
+    """
+
+    tables: dict[str, list[str]] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    not_run: str | None = None
+    numbering: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Record:
+    """The stages that a folder's finished commands ran or skipped, by name.
+
+    `obsolete` are the tables that a stage had once, and has no more.
+    """
+
+    stages: dict[str, Outcome] = field(default_factory=dict)
+    obsolete: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, saved: SavedRun) -> Self:
+        """The record of a folder that has one."""
+        note = saved.read_note(RECORD_NOTE)
+        if note["format_version"] > RECORD_VERSION:
+            raise CredmechError(f"{saved.folder} is from a later credmech. Upgrade to use it.")
+        return cls({name: Outcome(**own) for name, own in note["stages"].items()}, note["obsolete"])
+
+    def write(self, saved: Run) -> None:
+        """Save it in the run folder."""
+        saved.write_note(RECORD_NOTE, {"format_version": RECORD_VERSION, **asdict(self)})
+
+    @property
+    def tables(self) -> dict[str, list[str]]:
+        """The saved parts of each table, over all stages that were run."""
+        parts = defaultdict(list)
+        for outcome in self.stages.values():
+            for name, own in outcome.tables.items():
+                parts[name] += own
+        return dict(parts)
+
+
+class Results:
+    """A study's rows. `Study.run` and `Study.read` give one.
+
+    `tables` and `notes` hold what the stages saved, by name, and `settings` is the manifest's.
+    Asking for a table or note that is not there raises `Skip`, with the reason.
+    """
+
+    def __init__(self, saved: SavedRun, record: Record) -> None:
+        if not record.stages:
+            raise CredmechError(
+                f"The run in {saved.folder} is unfinished. Run the same command again."
+            )
+        self.folder, self.settings, self._record = saved.folder, saved.settings, record
+        numbering = {part: n for own in record.stages.values() for part, n in own.numbering.items()}
+
+        def read(part: str) -> pd.DataFrame:
+            return in_order(saved.read_rows(part), numbering.get(part))
+
+        self.tables: dict[str, pd.DataFrame] = self.or_skip(
+            {name: _joined(map(read, parts)) for name, parts in record.tables.items()}
+        )
+        self.notes: dict[str, Any] = self.or_skip(
+            {name: value for own in record.stages.values() for name, value in own.notes.items()}
+        )
+
+    def why_not(self, stage: str) -> str | None:
+        """Why a stage was not run, or None if it was."""
+        if stage not in self._record.stages:
+            return f"It was not asked for. Add it with --only {stage}."
+        return self._record.stages[stage].not_run
+
+    def ran(self, stage: str) -> bool:
+        """Whether a stage was run to its end."""
+        return self.why_not(stage) is None
+
+    def require(self, stage: str) -> None:
+        """Raise `Skip` with the reason, if a stage was not run."""
+        if reason := self.why_not(stage):
+            raise Skip(reason)
+
+    def or_skip(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The same dict, in which a missing name raises `Skip`."""
+        return _OrSkip(values, self._record)
+
+    def write(self, folder: Path) -> None:
+        """Write the files that go beside the report: a CSV of each table."""
+        for name, rows in self.tables.items():
+            write_csv(rows, folder / f"{name}.csv")
+
+    @staticmethod
+    def upgrade(saved: SavedRun) -> Record:
+        """The record of a folder that was written before its study had one."""
+        return Record()
+
+
+Section = Callable[[Any], Iterable[Block]]
+
+
+def blocks_of(section: Section, results: Results, what: str = "This part") -> Iterator[Block]:
+    """A section's blocks. If it lacks a stage, the last says so, and names its last heading."""
+    try:
+        for block in section(results):
+            what = block.text if isinstance(block, Heading) else what
+            yield block
+    except Skip as reason:
+        yield NotRun(what, str(reason))
+
+
+def in_order(rows: pd.DataFrame, numbering: str | None) -> pd.DataFrame:
+    """Rows in the order of their prompts, whichever chunks those were in."""
+    return rows.sort_values(numbering, kind="stable", ignore_index=True) if numbering else rows
+
+
+class _OrSkip(dict[str, Any]):
+    def __init__(self, values: dict[str, Any], record: Record) -> None:
+        super().__init__(values)
+        self._stages = record.stages
+
+    def __missing__(self, name: str) -> Any:
+        reasons = {stage: own.not_run for stage, own in self._stages.items() if own.not_run}
+        if name in reasons:
+            raise Skip(reasons[name])
+        ran = [stage for stage in self._stages if stage not in reasons]
+        said = [f"No stage that was run ({', '.join(ran)}) saved {name!r}.", *reasons.values()]
+        raise Skip(" ".join(dict.fromkeys(said)))
+
+
+def _joined(parts: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    frames = list(parts)
+    # An empty part has no types to speak of, and would turn whole columns into objects.
+    return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)

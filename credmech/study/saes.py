@@ -1,0 +1,234 @@
+"""One SAE for each layer and seed: collect once, train each, measure, and write a report."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from credmech.activations.collecting import collect as collect_store
+from credmech.activations.corpus import Source
+from credmech.activations.store import ActivationStore
+from credmech.activations.streaming import Layers, Sites
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.positions import At
+from credmech.readouts import LogitDiff, LogProb
+from credmech.sae.rows import as_rows
+from credmech.sae.saving import CONFIG_NAME
+from credmech.sae.settings import Training
+from credmech.sae.stability import feature_stability
+from credmech.sae.survival import evaluate_splice
+from credmech.sae.training import TRAINING_VERSION, train_sae
+from credmech.scoring import score
+from credmech.sites import Site
+from credmech.store import files
+from credmech.store.digests import digest
+from credmech.store.manifest import MANIFEST_NAME
+from credmech.store.requests import ModelState
+from credmech.store.runs import read_run
+from credmech.study import saes_report
+from credmech.study.run import StudyRun
+from credmech.study.study import Study
+
+Stores = dict[str, ActivationStore]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    data: Source
+    sites: list[str]
+    at: At
+    seeds: int
+    readout: LogitDiff | LogProb | None
+    splice_prompts: int
+    activations: files.PathLike | None
+    device: str | None
+    checkpoint_every: int | None
+    training: dict[str, Any]
+
+
+def train_layers(
+    model: Model,
+    data: Source | str | os.PathLike[str] | Iterable[Any],
+    out: files.PathLike,
+    site: Sites = "resid_post",
+    *,
+    layers: Layers = None,
+    at: At = "all",
+    seeds: int = 1,
+    readout: LogitDiff | LogProb | None = None,
+    splice_prompts: int = 32,
+    activations: files.PathLike | None = None,
+    device: str | None = None,
+    checkpoint_every: int | None = None,
+    only: str | Collection[str] | None = None,
+    **training: Any,
+) -> pd.DataFrame:
+    """Train SAEs into `out/<site>/seed-<n>`, and return the table of `out/report.html`.
+
+    The same call skips what is done and resumes the rest; so does one with more layers or seeds.
+    Several processes share out the prompts to collect, then the SAEs to train.
+
+    Args:
+        data: As in `collect`.
+        readout: Also measure how much of this survives with each SAE spliced in.
+        splice_prompts: How many held-out prompts to splice on.
+        activations: A folder for the stores other than `out/activations`, to share between runs.
+        only: Stop after the stage "collect" or "train", before "splice". The table is then empty.
+        training: Settings for `train_sae`, such as `k`, `expansion` and `steps`.
+    """
+    source = data if isinstance(data, Source) else Source(data)
+    if isinstance(source.data, Iterator):
+        source = Source(list(source))
+    settings = _Settings(
+        data=source,
+        sites=[each.name for each in model.sites(site, layers)],
+        at=at,
+        seeds=seeds,
+        readout=readout,
+        splice_prompts=splice_prompts,
+        activations=activations,
+        device=device,
+        checkpoint_every=checkpoint_every,
+        training=training,
+    )
+    return STUDY.run(model, out, settings, only).tables.get("saes", pd.DataFrame())
+
+
+def design(model: Model, settings: _Settings) -> Training:
+    """Bad data, positions or answers should show now, not after the training."""
+    training, readout = Training.of(**settings.training), settings.readout
+    if min(settings.seeds, settings.splice_prompts) < 1 or not training.held_out:
+        raise CredmechError("seeds and splice_prompts must be at least 1, and held_out above 0.")
+    if any("resid" in name or name.endswith("_out") for name in settings.sites):
+        training.require_width(model.d_model)
+    first = list(itertools.islice(settings.data, 2))
+    if len(first) < 2:
+        raise CredmechError("The data holds fewer than two prompts, so none can be held out.")
+    model.positions(first[0], settings.at)
+    if readout is not None:
+        if not isinstance(readout, LogitDiff | LogProb) or not all(
+            isinstance(answer, str) for answer in vars(readout).values()
+        ):
+            raise CredmechError(
+                "Give a LogitDiff or LogProb with the same answers for all prompts."
+            )
+        score(model, first[0], readout)
+    return training
+
+
+def collect(run: StudyRun) -> Stores:
+    """Each site's store: one that an earlier run began, or a new one for all the other sites."""
+    names, at = run.settings.sites, run.settings.at
+    folder = Path(run.settings.activations or run.folder / "activations")
+    begun = [path.parent for path in sorted(folder.glob(f"*/{MANIFEST_NAME}"))]
+    plan = {path: read_run(path).settings["sites"] for path in begun}
+    if new := [name for name in names if not any(name in sites for sites in plan.values())]:
+        plan[folder / new[0]] = new
+    stores: Stores = {}
+    for path, sites in plan.items():
+        if set(sites) & set(names):
+            store = collect_store(run.model, run.settings.data, sites, out=path, at=at)
+            stores |= dict.fromkeys(sites, store)
+    return stores
+
+
+def train(run: StudyRun, collect: Stores) -> None:
+    """An SAE for each site and seed."""
+    jobs = itertools.product(run.settings.sites, range(run.settings.seeds))
+    run.share(jobs, lambda job: _trained(run, collect, *job))
+
+
+def splice(run: StudyRun, collect: Stores, train: None) -> None:
+    """Measure the model with each SAE spliced in, on some held-out prompts."""
+    settings, model, seeds = run.settings, run.model, range(run.settings.seeds)
+    store, state = collect[settings.sites[0]], ModelState.of(model)
+    held_out = as_rows(store, settings.sites[0]).held_out(run.design.held_out).nonzero()[0]
+    chosen = set(held_out[:: -(-len(held_out) // settings.splice_prompts)].tolist())
+    prompts = [prompt for number, prompt in enumerate(settings.data) if number in chosen]
+
+    def note(name: str) -> str:
+        """Each site has its own, so that adding layers measures none again."""
+        configs = [_folder(run, name, seed) / CONFIG_NAME for seed in seeds]
+        return f"{name}-{digest([prompts, settings.readout, collect[name], configs])[:24]}"
+
+    def spliced(name: str) -> list[dict[str, Any]]:
+        saes = [_trained(run, collect, name, seed).to(model.device) for seed in seeds]
+        table = evaluate_splice(model, saes, prompts, collect[name], settings.at, settings.readout)
+        table["shared"] = feature_stability(saes).shared() if len(saes) > 1 else float("nan")
+        return table.to_dict("records")
+
+    def save(name: str) -> None:
+        run.saved.note(note(name), partial(spliced, name), depends_on=state)
+
+    def summarize(_: Path) -> None:
+        rows = [
+            _row(_trained(run, collect, name, seed).cfg.metadata) | more
+            for name in settings.sites
+            for seed, more in enumerate(run.saved.read_note(note(name)))
+        ]
+        last = _trained(run, collect, settings.sites[-1], 0).cfg.metadata.training
+        counts = {"all": store.n_prompts, "held_out": len(held_out), "spliced": len(prompts)}
+        shown = {**last, "readout": repr(settings.readout)}
+        run.saved.write_note("summary", {"saes": rows, "prompts": counts, "settings": shown})
+
+    run.share(settings.sites, save)
+    run.write(summarize)
+    run.note("summary", run.saved.read_note("summary"))
+
+
+def _describe(model: Model, settings: _Settings, training: Training) -> dict[str, Any]:
+    """The layers and seeds are no part of it, so that a folder takes more."""
+    return {
+        "sae_version": TRAINING_VERSION,
+        "model": model.describe(),
+        "at": repr(settings.at),
+        **{name: value or "default" for name, value in dataclasses.asdict(training).items()},
+        "aux_weight": training.aux_weight,
+    }
+
+
+def _folder(run: StudyRun, name: str, seed: int) -> Path:
+    return run.folder / name / f"seed-{seed}"
+
+
+def _trained(run: StudyRun, stores: Stores, name: str, seed: int) -> Any:
+    """Train an SAE, or load it if that is done."""
+    return train_sae(
+        stores[name],
+        name,
+        seed=seed,
+        out=_folder(run, name, seed),
+        device=run.settings.device,
+        checkpoint_every=run.settings.checkpoint_every,
+        **run.settings.training,
+    )
+
+
+def _row(metadata: Any) -> dict[str, Any]:
+    quality = {name: float("nan") if v is None else v for name, v in metadata.held_out.items()}
+    return {
+        "site": metadata.hook_name,
+        "layer": Site.parse(metadata.hook_name).layer,
+        "seed": metadata.training["seed"],
+        "training_rows": metadata.training_rows,
+        "held_out_rows": quality["rows"],
+        **{name: quality[name] for name in ("fvu", "fvu_all", "outliers", "l0")},
+        "dead": metadata.dead,
+    }
+
+
+STUDY = Study(
+    "sae",
+    "TopK SAEs",
+    design,
+    [collect, train, splice],
+    [saes_report.summary, saes_report.curves],
+    describe=_describe,
+    results=saes_report.Results,
+)

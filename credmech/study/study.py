@@ -1,0 +1,216 @@
+"""A study: which stages to run, in which folder, and the report that follows from them."""
+
+import contextlib
+import dataclasses
+import inspect
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.report import NotRun, Verdict, write_exhibits, write_report
+from credmech.store import files, processes
+from credmech.store.outputs import writing_outputs, written_outputs
+from credmech.store.runs import Run, SavedRun, open_run, read_run
+from credmech.study import command
+from credmech.study.results import RECORD_NOTE, Outcome, Record, Results, Section, Skip, blocks_of
+from credmech.study.run import StudyRun, seed_all
+
+IMAGE_BYTES = 2**32
+
+
+@dataclasses.dataclass(frozen=True)
+class NoSettings:
+    """The settings of a study that has none."""
+
+
+def _model_and_settings(model: Model, settings: Any, design: Any) -> dict[str, Any]:
+    return {"model": model.describe(), **dataclasses.asdict(settings)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """A design, stages and a report. It adds the run folder, resuming, sharing and the command.
+
+    Args:
+        name: What its run folders are known by.
+        title: The report's.
+        design: `design(model, settings)` gives `run.design`, usually a table of labelled prompts.
+            It runs before anything is written, so it is the place to refuse a model.
+        stages: Functions of a `StudyRun`, in order. Each further parameter names an earlier
+            stage that it needs, and gets what that one returned.
+        report: Its sections, each a function from the `Results` to blocks. The verdicts of the
+            first are what the command prints.
+        settings: A dataclass, whose fields are the command's options.
+        describe: `describe(model, settings, design)` says what the run is. A folder that was
+            described otherwise is refused. By default it is the model and the settings.
+        results: A subclass of `Results`, for estimates that several sections share.
+    """
+
+    name: str
+    title: str
+    design: Callable[[Any, Any], Any]
+    stages: Sequence[Callable[..., Any]]
+    report: Sequence[Section]
+    settings: type = NoSettings
+    describe: Callable[[Any, Any, Any], Mapping[str, Any]] = _model_and_settings
+    results: type[Results] = Results
+
+    def __post_init__(self) -> None:
+        earlier: list[str] = []
+        for stage in self.stages:
+            name = stage.__name__
+            if name in earlier or not name.isidentifier():
+                raise CredmechError(f"Each stage needs a function name of its own, not {name!r}.")
+            if unknown := [need for need in _needs(stage) if need not in earlier]:
+                raise CredmechError(
+                    f"The stage {name!r} needs {unknown[0]!r}, which is no stage before it."
+                )
+            earlier.append(name)
+
+    def select(self, only: str | Collection[str] | None = None) -> list[str]:
+        """The names of the stages in `only` and of those that they need, in order; or of all."""
+        names = [stage.__name__ for stage in self.stages]
+        wanted = set(names if only is None else [only] if isinstance(only, str) else only)
+        if unknown := wanted - set(names):
+            raise CredmechError(
+                f"There is no stage {min(unknown)!r}: choose from {', '.join(names)}."
+            )
+        for stage in reversed(self.stages):
+            if stage.__name__ in wanted:
+                wanted |= set(_needs(stage))
+        return [name for name in names if name in wanted]
+
+    def run(
+        self,
+        model: Any,
+        out: files.PathLike,
+        settings: Any = None,
+        only: str | Collection[str] | None = None,
+    ) -> Any:
+        """Run the stages, or `only` some and what they need; write the report, and give `Results`.
+
+        The same call goes on with an unfinished run, and a call with other stages adds them.
+        """
+        chosen, settings = self.select(only), self.settings() if settings is None else settings
+        images = model.remember(IMAGE_BYTES) if isinstance(model, Model) else None
+        with images or contextlib.nullcontext(), _keeping_generators():
+            seed_all(getattr(settings, "seed", 0))
+            design = self.design(model, settings)
+            with open_run(out, self.name, self.describe(model, settings, design)) as saved:
+                record = self._begin(saved)
+                outcomes = self._run(chosen, saved, model, settings, design, record)
+                self._updated(record, outcomes).write(saved)
+                return saved.once(lambda: self._write_report(out)) or self.read(out)
+
+    def read(self, folder: files.PathLike) -> Any:
+        """The `Results` of the stages that finished commands ran in `folder`. No model."""
+        saved = read_run(folder)
+        if saved.command != self.name:
+            raise CredmechError(f"{folder} holds a run of {saved.command!r}, not of {self.name!r}.")
+        return self.results(saved, self._record(saved))
+
+    def write_report(self, folder: files.PathLike) -> Any:
+        """Write `report.html`, the tables and the figures again, and give `Results`. No model."""
+        results = self.read(folder)
+        if processes.is_main():
+            with files.lock_folder(Path(folder)):
+                self._write_report(folder)
+        return results
+
+    def summarize(self, results: Results) -> str:
+        """The verdicts of the report's first section, as plain text."""
+        lines = []
+        for block in blocks_of(self.report[0], results):
+            if isinstance(block, Verdict):
+                lines += [block.text, f"  {block.detail}"] if block.detail else [block.text]
+            elif isinstance(block, NotRun):
+                lines.append(f"Not run: {block.what.rstrip('.')}. {block.reason}")
+        return "\n".join([*lines, f"Report: {results.folder / 'report.html'}"])
+
+    def main(self) -> None:
+        """Run as a command: `MODEL --out DIR`, with `--only`, `--report` and the settings."""
+        command.run_study(self)
+
+    def _record(self, saved: SavedRun) -> Record:
+        return Record.read(saved) if saved.has_note(RECORD_NOTE) else self.results.upgrade(saved)
+
+    def _begin(self, saved: Run) -> Record:
+        def begin() -> None:
+            record = Record()
+            if not saved.has_note(RECORD_NOTE):
+                with contextlib.suppress(CredmechError):  # It is new, or never finished.
+                    record = self.results.upgrade(saved)
+                record.write(saved)
+
+        saved.once(begin)
+        return Record.read(saved)
+
+    def _run(
+        self, chosen: list[str], saved: Run, model: Any, settings: Any, design: Any, record: Record
+    ) -> dict[str, Outcome]:
+        values: dict[str, Any] = {}
+        outcomes: dict[str, Outcome] = {}
+        for stage in (stage for stage in self.stages if stage.__name__ in chosen):
+            name, needs = stage.__name__, _needs(stage)
+            if reasons := [outcomes[need].not_run for need in needs if outcomes[need].not_run]:
+                outcomes[name] = Outcome(not_run=reasons[0])
+                continue
+            run = StudyRun(saved, model, settings, design, name, record.stages.get(name, Outcome()))
+            try:
+                values[name] = stage(run, **{need: values[need] for need in needs})
+                outcomes[name] = run.outcome
+            except Skip as reason:
+                outcomes[name] = Outcome(not_run=str(reason) or "It was skipped.")
+        return outcomes
+
+    def _updated(self, record: Record, outcomes: dict[str, Outcome]) -> Record:
+        """Earlier commands' stages stay, unless they rest on a choice that is now another."""
+        stages: dict[str, Outcome] = {}
+        changed: set[str] = set()
+        for stage in self.stages:
+            name, earlier = stage.__name__, record.stages.get(stage.__name__)
+            now = outcomes.get(name, earlier)
+            if not changed.isdisjoint(_needs(stage)) or _choices(now) != _choices(earlier):
+                changed.add(name)
+            if now and (name in outcomes or name not in changed):
+                stages[name] = now
+        kept = Record(stages).tables
+        return Record(stages, sorted({*record.obsolete, *record.tables} - set(kept)))
+
+    def _write_report(self, folder: files.PathLike) -> Results:
+        results = self.read(folder)
+        blocks = [block for section in self.report for block in blocks_of(section, results)]
+        obsolete = [f"{name}.csv" for name in self._record(read_run(folder)).obsolete]
+        obsolete += written_outputs(results.folder, ("tables/", "figures/"))
+        with writing_outputs(results.folder, obsolete) as drafts:
+            results.write(drafts)
+            write_exhibits(drafts, blocks)
+            subtitle = results.settings.get("model", {}).get("name", "")
+            write_report(drafts / "report.html", self.title, blocks, subtitle, results.settings)
+        return results
+
+
+def _needs(stage: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(stage).parameters)[1:]
+
+
+def _choices(outcome: Outcome | None) -> object:
+    return outcome and (outcome.notes, outcome.not_run)
+
+
+@contextlib.contextmanager
+def _keeping_generators() -> Iterator[None]:
+    """Leave the caller's global random generators as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(processes.own_gpus()):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,281 @@
+"""The study runner, on a tiny model. `tests/lab` kills studies and shares them."""
+
+import random
+import sys
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import credmech as cm
+from credmech import plots, stats
+from credmech.report import Figure, Heading, Table, Verdict
+from credmech.store.stages import Stage
+from credmech.store.tables import read_csv
+from credmech.study import Skip, Study
+from tests.sae.data import SITE, hooked, sentences, tiny
+
+READOUT = cm.LogitDiff(" cat", " dog")
+# The index is shuffled, and the topics are not adjacent.
+FRAME = pd.DataFrame(
+    {"prompt": sentences(7), "topic": list("abcabca")}, index=[3, 1, 4, 1, 5, 9, 2]
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    layer: int = 1
+    seed: int = 0
+
+
+class Steering(NamedTuple):
+    sign: str
+    strength: float
+
+
+def study_of(*stages, report=lambda results: [], **more):
+    return Study("mine", "Mine", lambda *_: FRAME, stages, [report], Settings, **more)
+
+
+def in_a_stage(work, folder):
+    found = []
+
+    def only(run):
+        found.append(work(run))
+
+    study_of(only).run(tiny(), folder)
+    return found[0]
+
+
+def scores(run):
+    return run.table("scores", cm.measure, run.model, run.design, READOUT, chunk_size=3)
+
+
+def choice(run, scores):
+    return run.note("layer", run.settings.layer)
+
+
+def lens(run, choice):
+    run.table("lens", cm.logit_lens, run.model, run.design, READOUT, part=str(choice))
+
+
+def findings(results):
+    yield Heading("Scores")
+    mean = stats.t_interval(results.tables["scores"]["score"])
+    yield Verdict("It has a mean.", f"{mean}")
+    yield Table(pd.DataFrame({"mean": [mean]}), name="mean")
+    yield Heading("The lens")
+    rows = results.tables["lens"].groupby("layer", as_index=False)["score"].mean()
+    yield Figure(plots.curves(rows, "layer", "score"), name="lens")
+
+
+STUDY = study_of(scores, choice, lens, report=findings)
+
+
+def plain_score(text, positive, negative):
+    model = tiny()
+    logits = model.hf(torch.tensor([model.tokenizer(text)["input_ids"]])).logits[0, -1]
+    (a,), (b,) = (
+        model.tokenizer(w, add_special_tokens=False).input_ids for w in (positive, negative)
+    )
+    return (logits[a] - logits[b]).item()
+
+
+@pytest.mark.parametrize("by", [None, "topic"])
+def test_each_prompt_keeps_its_own_answers_and_labels_in_any_chunks(by, tmp_path):
+    words = [" Yes", " No"] * 3 + [" Yes"]
+    readout = cm.LogitDiff(words, " the")
+    rows = in_a_stage(
+        lambda run: run.table("t", cm.measure, tiny(), FRAME, readout, by=by, chunk_size=2),
+        tmp_path,
+    )
+    expected = [plain_score(t, w, " the") for t, w in zip(FRAME["prompt"], words, strict=True)]
+    assert rows["score"].tolist() == pytest.approx(expected, abs=1e-4)
+    assert rows["prompt"].tolist() == list(range(7)) and "".join(rows["topic"]) == "abcabca"
+    pd.testing.assert_frame_equal(read_csv(tmp_path / "t.csv"), rows, check_dtype=False)
+
+
+def test_pairs_own_edits_and_a_reference_are_cut_as_one_call_has_them(tmp_path):
+    model, others = tiny(), FRAME[::-1]
+    own = cm.replace(SITE, cm.cache(model, others, SITE)[SITE], at="last")
+    ramp = cm.Direction(SITE, torch.linspace(-1, 1, model.d_model))
+    conditions = {Steering("own", 0.0): [own], Steering("minus", 2.0): [cm.steer(ramp, -2.0)]}
+    calls = {
+        "patch": (cm.patch, (model, others, FRAME, READOUT), {}),
+        "sweep": (cm.sweep, (model, FRAME, READOUT, conditions), {}),
+        "knock": (cm.knock_out, (model, FRAME, READOUT), {"reference": others}),
+    }
+
+    def work(run):
+        return {n: run.table(n, f, *a, chunk_size=3, **o) for n, (f, a, o) in calls.items()}
+
+    for name, rows in in_a_stage(work, tmp_path).items():
+        function, arguments, options = calls[name]
+        with mock.patch("warnings.warn"):
+            whole = function(*arguments, **options).table.drop(columns="condition", errors="ignore")
+        whole = whole.sort_values(whole.columns[0], kind="stable", ignore_index=True)
+        pd.testing.assert_frame_equal(rows, whole, atol=1e-4)
+    assert set(read_csv(tmp_path / "sweep.csv")["sign"]) == {"own", "minus"}
+
+
+def test_samples_of_a_repeated_prompt_do_not_depend_on_the_chunks(tmp_path):
+    prompts, options = pd.concat([FRAME[:2]] * 3), {"seed": 0, "max_new_tokens": 4}
+    rows = in_a_stage(
+        lambda run: run.table("t", cm.replies, tiny(), prompts, {"": []}, chunk_size=1, **options),
+        tmp_path,
+    )
+    assert rows["text"].tolist() == cm.generate(tiny(), prompts, **options)
+    assert rows["text"].nunique() > 2
+
+
+def test_activations_come_in_the_order_of_the_prompts_with_their_labels(tmp_path):
+    acts = in_a_stage(
+        lambda run: run.activations("a", cm.cache, tiny(), FRAME, by="topic", chunk_size=2),
+        tmp_path,
+    )
+    expected = torch.stack([hooked(tiny(), text)[1][-1] for text in FRAME["prompt"]])
+    torch.testing.assert_close(acts[SITE], expected, atol=1e-4, rtol=1e-4)
+    assert "".join(acts.labels["topic"]) == "abcabca" and acts.origin == tiny().origin
+
+
+def centred(model, prompts):
+    rows = cm.measure(model, prompts, READOUT)
+    return rows.assign(score=rows["score"] - rows["score"].mean())
+
+
+@pytest.mark.parametrize(
+    ("work", "named"),
+    [
+        (lambda run: run.table("t", centred, tiny(), FRAME), "depend on the other prompts"),
+        (lambda run: run.table("t", cm.knock_out, tiny(), FRAME, READOUT), "reference="),
+        (lambda run: run.table("t", cm.score, tiny(), FRAME, READOUT), "cm.measure for"),
+        (lambda run: run.table("t", cm.patch, tiny(), FRAME, FRAME[1:], READOUT), "6 and 7"),
+        (lambda run: run.table("t", cm.measure, tiny(), FRAME, cm.LogProb(["a"])), "1 answers"),
+        (lambda run: run.table("t", cm.measure, tiny(), FRAME, READOUT, by="x"), "by= names 'x'"),
+        (lambda run: run.table("../t", cm.measure, tiny(), FRAME, READOUT), "letters"),
+        (lambda run: run.table("t", cm.sweep, tiny(), FRAME, READOUT, {(1, 2): []}), "NamedTuple"),
+        (lambda run: run.activations("t", cm.cache, tiny(), FRAME, at="all"), "pool="),
+        (lambda run: run.write(lambda _: scores(run)), "from the stage itself"),
+    ],
+)
+def test_a_call_that_would_go_wrong_is_refused(work, named, tmp_path):
+    with pytest.raises(cm.CredmechError, match=named):
+        in_a_stage(work, tmp_path)
+
+
+def test_rows_that_are_kept_together_may_depend_on_each_other(tmp_path):
+    def work(run):
+        return run.table("t", centred, tiny(), FRAME, by="topic", chunk_size=1)
+
+    means = in_a_stage(work, tmp_path).groupby("topic")["score"].mean()
+    assert means.tolist() == pytest.approx([0, 0, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"prompts": FRAME.assign(prompt=FRAME["prompt"] + "!")}, "other `prompts`"),
+        ({"prompts": FRAME.assign(topic="z")}, "other `prompts`"),
+        ({"readout": cm.LogitDiff(" dog", " cat")}, "another `readout`"),
+        ({"edits": cm.steer(cm.Direction(SITE, torch.ones(tiny().d_model)), 1)}, "other `edits`"),
+    ],
+)
+def test_saved_rows_are_taken_only_for_what_was_asked(change, named, tmp_path):
+    def asking(**given):
+        asked = {"prompts": FRAME, "readout": READOUT} | given
+        return lambda run: run.table("t", cm.measure, tiny(), **asked)
+
+    in_a_stage(asking(), tmp_path)
+    with mock.patch.object(Stage, "agrees", side_effect=AssertionError("computed again")):
+        in_a_stage(asking(batch_size=2), tmp_path)
+    with pytest.raises(cm.CredmechError, match=named):
+        in_a_stage(asking(**change), tmp_path)
+
+
+def test_a_hook_that_a_stage_adds_later_is_not_answered_from_saved_rows(tmp_path):
+    def hooked_scores(run):
+        with run.model.hooks([(SITE, lambda stream, hook: -stream)]):
+            scores(run)
+
+    in_a_stage(scores, tmp_path)
+    with pytest.raises(cm.CredmechError, match="other results"):
+        in_a_stage(hooked_scores, tmp_path)
+
+
+def test_only_runs_a_stage_with_what_it_needs_and_later_commands_add_to_it(tmp_path):
+    results = STUDY.run(tiny(), tmp_path, only="choice")
+    assert [results.ran(name) for name in STUDY.select()] == [True, True, False]
+    assert "Not run: The lens." in STUDY.summarize(results)
+    assert list(read_csv(tmp_path / "tables" / "mean.csv")) == ["mean", "mean low", "mean high"]
+    STUDY.run(tiny(), tmp_path, only="lens")
+    assert STUDY.run(tiny(), tmp_path, only="scores").ran("lens")
+    assert "Plotly.newPlot" in (tmp_path / "figures" / "lens.html").read_text()
+    with pytest.raises(cm.CredmechError, match="choose from scores, choice, lens"):
+        STUDY.run(tiny(), tmp_path, only="lense")
+
+
+def test_stages_that_rest_on_another_choice_leave_the_results_with_their_files(tmp_path):
+    study = replace(STUDY, describe=lambda *_: {})
+    study.run(tiny(), tmp_path)
+    results = study.run(tiny(), tmp_path, Settings(layer=0), only="choice")
+    assert results.notes["layer"] == 0 and not results.ran("lens")
+    assert not (tmp_path / "lens.csv").exists() and not (tmp_path / "figures/lens.html").exists()
+
+
+def test_a_skipped_stage_gives_its_reason_to_those_that_need_it(tmp_path):
+    def choice(run, scores):
+        raise Skip("No layer stands out.")
+
+    results = study_of(scores, choice, lens, report=findings).run(tiny(), tmp_path)
+    assert results.why_not("lens") == "No layer stands out."
+    assert "The lens.</strong> No layer stands out." in (tmp_path / "report.html").read_text()
+
+
+def test_no_results_come_from_an_unfinished_run_or_one_that_lost_a_chunk(tmp_path):
+    with mock.patch.object(cm, "logit_lens", side_effect=KeyboardInterrupt, autospec=True):
+        with pytest.raises(KeyboardInterrupt):
+            STUDY.run(tiny(), tmp_path)
+    with pytest.raises(cm.CredmechError, match="unfinished"):
+        STUDY.read(tmp_path)
+    STUDY.run(tiny(), tmp_path)
+    (tmp_path / "chunks" / "scores.scores" / "00000003.parquet").unlink()
+    with pytest.raises(cm.CredmechError, match="scores.scores"):
+        STUDY.write_report(tmp_path)
+
+
+def test_a_stage_draws_the_same_in_a_resumed_run_and_leaves_the_callers_generators(tmp_path):
+    def noisy():
+        return pd.DataFrame({"x": [torch.rand(1).item() + random.random() + np.random.rand()]})
+
+    def work(run):
+        run.table("t", noisy)
+        return noisy()["x"][0]
+
+    torch.manual_seed(1)
+    before = torch.get_rng_state()
+    assert in_a_stage(work, tmp_path) == in_a_stage(work, tmp_path)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_stage_can_need_only_earlier_ones():
+    with pytest.raises(cm.CredmechError, match="'choice' needs 'scores'"):
+        study_of(choice, scores)
+
+
+def test_the_command_has_the_settings_as_options_and_rewrites_a_report(tmp_path, capsys):
+    def command(*words):
+        with mock.patch.object(sys, "argv", ["mine", *map(str, words)]):
+            with pytest.raises(SystemExit) as ended:
+                STUDY.main()
+        return ended.value.code
+
+    assert command(tiny().name, "--out", tmp_path, "--layer", 0, "--only", "choice") == 0
+    assert STUDY.read(tmp_path).notes["layer"] == 0 and "It has a mean." in capsys.readouterr().out
+    (tmp_path / "report.html").unlink()
+    assert command("--report", tmp_path) == 0 and (tmp_path / "report.html").exists()
+    assert command(tiny().name, "--out", tmp_path) == 1
+    assert "layer was 0 and is now 1" in capsys.readouterr().err
