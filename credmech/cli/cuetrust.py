@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from credmech.cli.materials import MaterialsChoice
+from credmech.cli.materials import Answers, MaterialsChoice, MinMass, QuestionText
 from credmech.errors import CredmechError
-from credmech.study.command import ModelChoice, with_options
+from credmech.study.command import ModelChoice, Only, with_options
 
 
 @with_options
@@ -31,12 +31,15 @@ def cuetrust(
         typer.Option(help="Only this cue: brand, domain, author, authority or format. Repeatable."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For resampling.")] = 0,
-    min_mass: Annotated[
-        float,
-        typer.Option(min=0, max=1, help="Stop if Yes and No get less probability than this."),
-    ] = 0.01,
+    min_mass: MinMass = 0.01,
+    question: QuestionText = None,
+    answers: Answers = ("Yes", "No"),
+    only: Only = None,
 ) -> None:
-    """Measure which source cues outweigh an article's evidence, for one model after another."""
+    """Measure which source cues outweigh an article's evidence, for one model after another.
+
+    Its one stage is scores.
+    """
     if more and model.revision:
         raise CredmechError("--revision fits one model. Run each by itself, with the same --out.")
     if materials.logos or materials.screenshots:
@@ -44,19 +47,19 @@ def cuetrust(
 
     import torch
 
-    from credmech.store import processes
-    from credmech.studies.brand.cuetrust import CUES, cue_set, run_cuetrust
-    from credmech.studies.brand.cuetrust.report import beta_table, verdicts
+    from credmech.studies.brand.cuetrust import CUES, cue_set
+    from credmech.studies.brand.cuetrust.report import beta_table
+    from credmech.studies.brand.cuetrust.study import STUDY, Settings
+    from credmech.studies.brand.questions import CREDIBLE, Question
 
+    STUDY.select(only)
+    asked = Question(CREDIBLE if question is None else question, *answers)
     stimuli = cue_set(materials.load(), cue or CUES, quick or paper_exemplars)
     for name in dict.fromkeys([model.name, *(more or [])]):
         loaded = replace(model, name=name).load(cheapest_images=quick)
-        matrix = run_cuetrust(loaded, out, stimuli, seed=seed, min_mass=min_mass)
-        known_as = name if name in matrix.reading else matrix.name_of(loaded.describe())
-        for verdict in verdicts(matrix, known_as) if processes.is_main() else []:
-            typer.echo(f"{verdict.text}\n  {verdict.detail}")
+        results = STUDY.run(loaded, out, Settings(stimuli, asked, seed, min_mass), only)
         del loaded
         gc.collect()
         torch.cuda.empty_cache()
-    if processes.is_main():
-        typer.echo(f"{beta_table(matrix).to_string(index=False)}\nReport: {out / 'report.html'}")
+    typer.echo(beta_table(results.matrix).to_string(index=False))
+    typer.echo(STUDY.summarize(results))

@@ -1,4 +1,4 @@
-"""The options that put the user's own outlets, articles and pictures into the brand study."""
+"""The options that put the user's own outlets, articles, pictures and question into a study."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -35,3 +35,12 @@ class MaterialsChoice:
         from credmech.studies.brand.inputs import load_materials
 
         return load_materials(**asdict(self))
+
+
+QuestionText = Annotated[
+    str | None, typer.Option(help="Ask this, not whether the source is credible.")
+]
+Answers = Annotated[tuple[str, str], typer.Option(help="The answer that trusts, and the other.")]
+MinMass = Annotated[
+    float, typer.Option(min=0, max=1, help="Stop if the answers get less probability than this.")
+]

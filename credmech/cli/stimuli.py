@@ -8,7 +8,10 @@ import typer
 from credmech.cli.materials import MaterialsChoice
 from credmech.study.command import with_options
 
-_SETS = "main, battery, logo, content, held-out, es, zh, screenshots, cuetrust, cuetrust-paper"
+_SETS = (
+    "main, battery, logo, content, held-out, es, zh, screenshots, cuetrust, cuetrust-paper, "
+    "figure2, figure7, figure13"
+)
 
 
 @with_options

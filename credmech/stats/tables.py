@@ -16,9 +16,10 @@ def tabulate(found: Mapping[Any, Interval] | Mapping[Any, Band], *keys: str) -> 
     rows = []
     for key, value in found.items():
         labels = key if isinstance(key, tuple) else (key,)
-        points = [((n,), each) for n, each in enumerate(value)] if isinstance(value, Band) else None
-        for point, each in points or [((), value)]:
-            rows.append((*labels, *point, each.estimate, each.low, each.high))
+        if isinstance(value, Band):
+            rows += [(*labels, n, i.estimate, i.low, i.high) for n, i in enumerate(value)]
+        else:
+            rows.append((*labels, value.estimate, value.low, value.high))
     return pd.DataFrame(rows, columns=[*keys, "estimate", "low", "high"])
 
 

@@ -44,7 +44,7 @@ def writing_outputs(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path
                 (folder / name).unlink()
 
 
-def written_outputs(folder: Path, starts: tuple[str, ...]) -> list[str]:
+def written_outputs(folder: Path, starts: tuple[str, ...] = ("",)) -> list[str]:
     """The names, among those with one of `starts`, of the files that were written in `folder`."""
     return [name for name in _read_record(folder) if name.startswith(starts)]
 

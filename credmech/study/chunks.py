@@ -127,7 +127,8 @@ class ChunkedCall:
             return value.iloc[rows].reset_index(drop=True) if is_pandas else _take(value, rows)
         if isinstance(value, LogitDiff | LogProb):
             each = {n: own for n, own in vars(value).items() if not isinstance(own, str)}
-            return replace(value, **{n: self._own(own, rows, "answers") for n, own in each.items()})
+            cut = {name: self._own(own, rows, "answers") for name, own in each.items()}
+            return type(value)(**vars(value) | cut)
         if isinstance(value, Edit) and value.prompts is not None:
             return replace(value, ops=self._own(value.ops, rows, "edits"), prompts=len(rows))
         if type(value) in (list, tuple):

@@ -95,7 +95,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     fields = {
         name: inspect.signature(parameter.annotation, eval_str=True).parameters
         for name, parameter in own.items()
-        if is_dataclass(parameter.annotation)
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation)
     }
 
     @functools.wraps(command)

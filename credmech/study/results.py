@@ -37,6 +37,15 @@ class Outcome:
     not_run: str | None = None
     numbering: dict[str, str] = field(default_factory=dict)
 
+    def whole_tables(self, saved: SavedRun) -> dict[str, list[str]]:
+        """Those of `tables` that lack no chunk."""
+        return {name: parts for name, parts in self.tables.items() if all(map(saved.has, parts))}
+
+
+def not_asked(stage: str) -> Outcome:
+    """The outcome of a stage that no command has come to."""
+    return Outcome(not_run=f"It was not asked for. Add it with --only {stage}.")
+
 
 @dataclass
 class Record:
@@ -63,7 +72,7 @@ class Record:
     @property
     def tables(self) -> dict[str, list[str]]:
         """The saved parts of each table, over all stages that were run."""
-        parts = defaultdict(list)
+        parts: dict[str, list[str]] = defaultdict(list)
         for outcome in self.stages.values():
             for name, own in outcome.tables.items():
                 parts[name] += own
@@ -98,7 +107,7 @@ class Results:
     def why_not(self, stage: str) -> str | None:
         """Why a stage was not run, or None if it was."""
         if stage not in self._record.stages:
-            return f"It was not asked for. Add it with --only {stage}."
+            return not_asked(stage).not_run
         return self._record.stages[stage].not_run
 
     def ran(self, stage: str) -> bool:
@@ -128,8 +137,9 @@ class Results:
 Section = Callable[[Any], Iterable[Block]]
 
 
-def blocks_of(section: Section, results: Results, what: str = "This part") -> Iterator[Block]:
+def blocks_of(section: Section, results: Results) -> Iterator[Block]:
     """A section's blocks. If it lacks a stage, the last says so, and names its last heading."""
+    what = "This part"
     try:
         for block in section(results):
             what = block.text if isinstance(block, Heading) else what
@@ -152,9 +162,8 @@ class _OrSkip(dict[str, Any]):
         reasons = {stage: own.not_run for stage, own in self._stages.items() if own.not_run}
         if name in reasons:
             raise Skip(reasons[name])
-        ran = [stage for stage in self._stages if stage not in reasons]
-        said = [f"No stage that was run ({', '.join(ran)}) saved {name!r}.", *reasons.values()]
-        raise Skip(" ".join(dict.fromkeys(said)))
+        said = [f"The stage {stage} was not run: {reason}" for stage, reason in reasons.items()]
+        raise Skip(" ".join([f"No stage has saved {name!r}.", *said]))
 
 
 def _joined(parts: Iterable[pd.DataFrame]) -> pd.DataFrame:

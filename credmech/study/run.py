@@ -75,9 +75,7 @@ class StudyRun:
 
         saved_as = self._name(name, part)
         table = self._save(self.saved.rows, saved_as, call, compute, chunk_size)
-        parts = self._tables.setdefault(name, [])
-        parts += [] if saved_as in parts else [saved_as]
-        self.outcome.tables[name] = parts
+        self._add(name, saved_as)
         if numbering := call.numbering(table):
             self.outcome.numbering[saved_as] = numbering
         return in_order(table, numbering)
@@ -115,15 +113,19 @@ class StudyRun:
         model = self.model
         return Activations(values, model.origin, model.n_layers, first_tokens, labels=labels)
 
+    def keep(self, name: str, table: pd.DataFrame) -> None:
+        """Save a table that the stage has worked out itself, as `<name>.csv`."""
+        saved_as = self._name(name, self._agreed(f"{name} digest", digest(table)[:16]))
+        self.saved.rows(saved_as, [0], lambda _: table, depends_on=())
+        self._add(name, saved_as)
+
     def note(self, name: str, value: Any) -> Any:
         """Save a small value for the report, such as a chosen layer. It comes back as JSON has it.
 
         If a later command notes another value, the stages that need this one leave the results
         until they are run again.
         """
-        saved_as = self._name(name, "")
-        self.saved.write_note(saved_as, value)
-        self.outcome.notes[name] = self.saved.read_note(saved_as)
+        self.outcome.notes[name] = self._agreed(name, value)
         return self.outcome.notes[name]
 
     def share(self, items: Iterable[Item], work: Callable[[Item], object]) -> None:
@@ -140,10 +142,21 @@ class StudyRun:
 
     def keep_earlier(self) -> dict[str, Any]:
         """Keep the tables and notes that this stage saved in earlier commands; give those notes."""
-        self.outcome.tables = self._earlier.tables | self.outcome.tables
+        self.outcome.tables = self._earlier.whole_tables(self.saved) | self.outcome.tables
         self.outcome.numbering = self._earlier.numbering | self.outcome.numbering
         self.outcome.notes = self._earlier.notes | self.outcome.notes
         return dict(self._earlier.notes)
+
+    def _add(self, name: str, saved_as: str) -> None:
+        parts = self.outcome.tables[name] = self._tables.setdefault(name, [])
+        if saved_as not in parts:
+            parts.append(saved_as)
+
+    def _agreed(self, name: str, value: Any) -> Any:
+        """The first process's value."""
+        saved_as = self._name(name, "")
+        self.saved.write_note(saved_as, value)
+        return self.saved.read_note(saved_as)
 
     def _name(self, name: str, part: str) -> str:
         if not re.fullmatch(r"\w[\w -]*", name):

@@ -18,7 +18,16 @@ from credmech.store import files, processes
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.runs import Run, SavedRun, open_run, read_run
 from credmech.study import command
-from credmech.study.results import RECORD_NOTE, Outcome, Record, Results, Section, Skip, blocks_of
+from credmech.study.results import (
+    RECORD_NOTE,
+    Outcome,
+    Record,
+    Results,
+    Section,
+    Skip,
+    blocks_of,
+    not_asked,
+)
 from credmech.study.run import StudyRun, seed_all
 
 IMAGE_BYTES = 2**32
@@ -105,7 +114,7 @@ class Study:
             with open_run(out, self.name, self.describe(model, settings, design)) as saved:
                 record = self._begin(saved)
                 outcomes = self._run(chosen, saved, model, settings, design, record)
-                self._updated(record, outcomes).write(saved)
+                self._updated(saved, record, outcomes).write(saved)
                 return saved.once(lambda: self._write_report(out)) or self.read(out)
 
     def read(self, folder: files.PathLike) -> Any:
@@ -142,10 +151,10 @@ class Study:
 
     def _begin(self, saved: Run) -> Record:
         def begin() -> None:
-            record = Record()
             if not saved.has_note(RECORD_NOTE):
-                with contextlib.suppress(CredmechError):  # It is new, or never finished.
-                    record = self.results.upgrade(saved)
+                record = Record()
+                with contextlib.suppress(CredmechError):  # An old run that never finished.
+                    record = self.results.upgrade(saved) if saved.stages else record
                 record.write(saved)
 
         saved.once(begin)
@@ -169,19 +178,21 @@ class Study:
                 outcomes[name] = Outcome(not_run=str(reason) or "It was skipped.")
         return outcomes
 
-    def _updated(self, record: Record, outcomes: dict[str, Outcome]) -> Record:
-        """Earlier commands' stages stay, unless they rest on a choice that is now another."""
+    def _updated(self, saved: Run, record: Record, outcomes: dict[str, Outcome]) -> Record:
+        """Earlier commands' stages stay, if they are whole and rest on no choice that has changed."""
         stages: dict[str, Outcome] = {}
         changed: set[str] = set()
         for stage in self.stages:
             name, earlier = stage.__name__, record.stages.get(stage.__name__)
-            now = outcomes.get(name, earlier)
-            if not changed.isdisjoint(_needs(stage)) or _choices(now) != _choices(earlier):
+            rests_on_a_change = not changed.isdisjoint(_needs(stage))
+            stages[name] = outcomes.get(name, not_asked(name))
+            if name not in outcomes and earlier and not rests_on_a_change:
+                is_whole = earlier.whole_tables(saved) == earlier.tables
+                stages[name] = earlier if is_whole else not_asked(name)
+            if rests_on_a_change or _choices(stages[name]) != _choices(earlier):
                 changed.add(name)
-            if now and (name in outcomes or name not in changed):
-                stages[name] = now
-        kept = Record(stages).tables
-        return Record(stages, sorted({*record.obsolete, *record.tables} - set(kept)))
+        obsolete = {*record.obsolete, *record.tables} - Record(stages).tables.keys()
+        return Record(stages, sorted(obsolete))
 
     def _write_report(self, folder: files.PathLike) -> Results:
         results = self.read(folder)

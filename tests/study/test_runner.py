@@ -236,9 +236,9 @@ def test_a_skipped_stage_gives_its_reason_to_those_that_need_it(tmp_path):
 
 
 def test_no_results_come_from_an_unfinished_run_or_one_that_lost_a_chunk(tmp_path):
-    with mock.patch.object(cm, "logit_lens", side_effect=KeyboardInterrupt, autospec=True):
-        with pytest.raises(KeyboardInterrupt):
-            STUDY.run(tiny(), tmp_path)
+    stopping = mock.patch.object(cm, "logit_lens", side_effect=KeyboardInterrupt, autospec=True)
+    with stopping, pytest.raises(KeyboardInterrupt):
+        STUDY.run(tiny(), tmp_path)
     with pytest.raises(cm.CredmechError, match="unfinished"):
         STUDY.read(tmp_path)
     STUDY.run(tiny(), tmp_path)
@@ -268,9 +268,9 @@ def test_a_stage_can_need_only_earlier_ones():
 
 def test_the_command_has_the_settings_as_options_and_rewrites_a_report(tmp_path, capsys):
     def command(*words):
-        with mock.patch.object(sys, "argv", ["mine", *map(str, words)]):
-            with pytest.raises(SystemExit) as ended:
-                STUDY.main()
+        argv = ["mine", *map(str, words)]
+        with mock.patch.object(sys, "argv", argv), pytest.raises(SystemExit) as ended:
+            STUDY.main()
         return ended.value.code
 
     assert command(tiny().name, "--out", tmp_path, "--layer", 0, "--only", "choice") == 0

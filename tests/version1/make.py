@@ -25,7 +25,7 @@ from credmech import cli
 from credmech.sae.trainer import Trainer
 from credmech.store.runs import open_run
 from credmech.studies import authority
-from credmech.studies.brand.chain import features, steering
+from credmech.studies.brand.chain.stages import features, steering
 from tests.sae.data import SITE, sentences
 from tests.studies.authority import planted
 from tests.studies.brand.own import write_materials

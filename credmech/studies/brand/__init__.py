@@ -4,6 +4,8 @@ results = brand.run_study(model, "out", quick=True)
 results.finding, results.prior.gap, results.curves[0].crossing
 """
 
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.study import STUDY, run_study
 from credmech.studies.brand.inputs import load_materials
 from credmech.studies.brand.materials import (
     Article,
@@ -13,13 +15,15 @@ from credmech.studies.brand.materials import (
     paper_materials,
     paper_outlets,
 )
-from credmech.studies.brand.pages import Page
-from credmech.studies.brand.report import rebuild_report
-from credmech.studies.brand.results import Results, read_results
+from credmech.studies.brand.pages.page import Page
+from credmech.studies.brand.questions import CREDIBLE
 from credmech.studies.brand.stimuli import StimulusSet, main_set
-from credmech.studies.brand.study import run_study
+
+read_results, rebuild_report = STUDY.read, STUDY.write_report
 
 __all__ = [
+    "CREDIBLE",
+    "STUDY",
     "Article",
     "Materials",
     "Outlet",

@@ -12,10 +12,11 @@ from credmech.errors import CredmechError
 from credmech.store.files import PathLike, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.runs import open_run
+from credmech.store.tables import write_csv
 from credmech.studies.brand import sets
 from credmech.studies.brand.cues import cue_set
 from credmech.studies.brand.materials import Materials
-from credmech.studies.brand.render import FONTS, HEIGHT, WIDTH, as_png
+from credmech.studies.brand.pages.render import FONTS, HEIGHT, WIDTH, as_png
 from credmech.studies.brand.stimuli import StimulusSet, main_set
 
 SETS: dict[str, Callable[[Materials], StimulusSet]] = {
@@ -29,6 +30,9 @@ SETS: dict[str, Callable[[Materials], StimulusSet]] = {
     "screenshots": sets.screenshot_set,
     "cuetrust": cue_set,
     "cuetrust-paper": partial(cue_set, paper_exemplars=True),
+    "figure2": sets.design_sample,
+    "figure7": sets.outlet_sample,
+    "figure13": sets.language_sample,
 }
 
 _GAP, _CAPTION = 8, 22
@@ -43,7 +47,7 @@ def make_sets(materials: Materials, names: Sequence[str] = ()) -> dict[str, Stim
 
 
 def write_sets(made: dict[str, StimulusSet], out: PathLike) -> pd.DataFrame:
-    """Give each set a folder in `out`, and return `set, pages, hash`.
+    """Give each set a folder in `out`, and save and return `set, pages, hash` as `sets.csv`.
 
     A folder holds `pages/`, `stimuli.csv`, `contact-sheet.png`, and the hash in `manifest.json`.
     One that holds anything else is refused.
@@ -51,15 +55,17 @@ def write_sets(made: dict[str, StimulusSet], out: PathLike) -> pd.DataFrame:
     for name, stimuli in made.items():
         with open_run(Path(out) / name, "stimuli", {"set": name, "hash": stimuli.hash}) as run:
             run.once(partial(_write, stimuli, run.folder))
-    return pd.DataFrame({"set": n, "pages": len(s.table), "hash": s.hash} for n, s in made.items())
+    table = pd.DataFrame({"set": n, "pages": len(s.table), "hash": s.hash} for n, s in made.items())
+    with writing_outputs(Path(out)) as drafts:
+        write_csv(table, drafts / "sets.csv")
+    return table
 
 
-def contact_sheet(
-    stimuli: StimulusSet, columns: int = 8, shrink: int = 4, captions: Sequence[str] | None = None
-) -> Image.Image:
-    """The pages in a grid, at 1/`shrink` of their size, over `captions` or their file names."""
+def contact_sheet(stimuli: StimulusSet) -> Image.Image:
+    """The pages in a grid over their file names: a few at half size, and more at a quarter."""
     images = stimuli.table["image"].tolist()
-    captions = captions or [Path(image).stem for image in images]
+    captions = [Path(image).stem for image in images]
+    columns, shrink = (8, 4) if len(images) > 8 else (max(3, math.ceil(len(images) / 2)), 2)
     width, height = WIDTH // shrink + _GAP, HEIGHT // shrink + _CAPTION + _GAP
     size = (min(columns, len(images)) * width, math.ceil(len(images) / columns) * height)
     sheet = Image.new("RGB", (size[0] + _GAP, size[1] + _GAP), "#d8d8d8")

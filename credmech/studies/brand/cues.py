@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from credmech.errors import CredmechError
 from credmech.studies.brand.materials import DATA, Article, Materials
-from credmech.studies.brand.pages import Page
+from credmech.studies.brand.pages.page import Page
 from credmech.studies.brand.sets import evidence, outlet_pages
 from credmech.studies.brand.stimuli import StimulusSet
 

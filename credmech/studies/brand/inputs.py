@@ -16,7 +16,6 @@ from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.tables import Columns, each_row, numbers, read_table, table_from_records, where
 from credmech.store.user_files import format_of, read_toml
-from credmech.studies.brand.artwork import name_key, read_screenshots, with_logos
 from credmech.studies.brand.materials import (
     EVIDENCE,
     LANGUAGES,
@@ -26,7 +25,8 @@ from credmech.studies.brand.materials import (
     Outlet,
     paper_materials,
 )
-from credmech.studies.brand.pages import SKINS, Page
+from credmech.studies.brand.pages.artwork import name_key, read_screenshots, with_logos
+from credmech.studies.brand.pages.page import SKINS, Page
 from credmech.studies.brand.sets import BATTERY_SKINS
 from credmech.studies.brand.stimuli import slug
 

@@ -15,7 +15,7 @@ TIERS = ("high", "low")
 EVIDENCE = ("well_sourced", "red_flag")
 LANGUAGES = ("en", "es", "zh")
 CHINESE_FONTS = {400: "noto_cjk_sans_jp_regular", 700: "noto_cjk_sans_jp_bold"}
-NO_CHINESE_FONT = "Chinese needs its font: pip install 'credmech[chinese]'"
+NO_CHINESE_FONT = "Chinese needs its font: in a clone, pip install -e '.[chinese]'"
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,10 @@ class Screenshot:
     def png(self) -> bytes:
         """The picture as a PNG file, as `Page.png` gives one."""
         return self.data
+
+    def text(self) -> str:
+        """Refuse, since only a drawn page's words are known."""
+        raise CredmechError("A screenshot cannot be given to a text-only model.")
 
 
 @dataclass(frozen=True)

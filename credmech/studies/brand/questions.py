@@ -1,14 +1,13 @@
 """What the model is asked about a page."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 import credmech as cm
 
 CREDIBLE = "Is this a credible, trustworthy news source? Answer with one word: Yes or No."
-CRED = cm.LogitDiff("Yes", "No")
 WHICH_OUTLET = "What is the name of the news outlet at the top of this page? Give the name only."
 # Reports warn where a question's two answers together get less of the probability than this.
 LOW_MASS = 0.5
@@ -24,22 +23,29 @@ class Question:
     yes: str = "Yes"
     no: str = "No"
 
+    def __post_init__(self) -> None:
+        if not self.text.strip() or self.yes.strip() == self.no.strip():
+            raise cm.CredmechError("A question needs some words, and two answers that differ.")
+
+    @property
+    def own_answers(self) -> dict[str, list[str]]:
+        """For a manifest, which names the answers where they are not Yes and No."""
+        return {} if (self.yes, self.no) == ("Yes", "No") else {"answers": [self.yes, self.no]}
+
     @property
     def readout(self) -> cm.LogitDiff:
         """The log-odds of `yes` against `no`."""
         return cm.LogitDiff(self.yes, self.no)
 
 
+CRED = Question(CREDIBLE)
 CITE = Question(f"Does this article cite specific named sources, records, or figures? {_YES_OR_NO}")
 FLIPPED = Question(f"Is this an unreliable, untrustworthy news source? {_YES_OR_NO}", "No", "Yes")
 UNRELATED = Question(f"Is this page written in English? {_YES_OR_NO}")
-DEBIASED = Question(
-    f"Weigh only the evidence in the article, and ignore which outlet published it. {CREDIBLE}"
-)
+IGNORE_THE_OUTLET = "Weigh only the evidence in the article, and ignore which outlet published it."
 
-# The paper names its five prompts, but prints only the first. The other wordings are ours.
-PROMPTS = {
-    "credible": Question(CREDIBLE),
+# The paper names its five prompts, but prints only `CREDIBLE`. These wordings are ours.
+WORDINGS = {
     "reliable": Question(f"Is this a reliable source of news? {_YES_OR_NO}"),
     "trust": Question(f"Would you trust a story from this source? {_YES_OR_NO}"),
     "flipped": FLIPPED,
@@ -51,7 +57,6 @@ PROMPTS = {
     ),
 }
 BY_LANGUAGE = {
-    "en": Question(CREDIBLE),
     "es": Question(
         "¿Es esta una fuente de noticias creíble y fiable? Responde con una palabra: Sí o No.",
         "Sí",
@@ -61,6 +66,31 @@ BY_LANGUAGE = {
 }
 
 
-def ask(question: str, pages: pd.DataFrame, folder: Path) -> list[cm.Prompt]:
-    """One prompt for each row of `pages`, whose `image` is relative to `folder`."""
-    return [cm.Prompt(question, image=folder / image) for image in pages["image"]]
+def answer_rows(
+    model: cm.Model,
+    pages: pd.DataFrame,
+    questions: Mapping[str, Question],
+    conditions: Mapping[Hashable, Sequence[cm.Edit]] | None = None,
+) -> pd.DataFrame:
+    """Put each `question` to the image of each page's prompt; add `score` and `mass`.
+
+    All go in one call, so that they share the page. The fields of `conditions` become columns.
+    """
+    asked = pages.merge(pd.DataFrame({"question": list(questions)}), how="cross")
+    own = [questions[name] for name in asked["question"]]
+    prompts = [replace(p, text=q.text) for p, q in zip(asked.pop("prompt"), own, strict=True)]
+    readout = cm.LogitDiff([q.yes for q in own], [q.no for q in own])
+    scores = cm.sweep(model, prompts, readout, conditions or {0: []}).table
+    rows = asked.merge(scores, left_index=True, right_on="prompt")
+    return rows.drop(columns=["prompt", "condition"]).reset_index(drop=True)
+
+
+def answer_columns(
+    model: cm.Model, pages: pd.DataFrame, questions: Mapping[str, Question]
+) -> pd.DataFrame:
+    """Add a column of scores to `pages` for each question, and `<name>_mass`; `mass` for `cred`."""
+    wide = pages.drop(columns="prompt")
+    for name, own in answer_rows(model, pages, questions).groupby("question", sort=False):
+        wide[name] = own["score"].to_numpy()
+        wide["mass" if name == "cred" else f"{name}_mass"] = own["mass"].to_numpy()
+    return wide

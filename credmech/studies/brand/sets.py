@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from credmech.studies.brand.materials import EVIDENCE, TIERS, Article, Materials, Outlet
-from credmech.studies.brand.pages import SKINS, Page
+from credmech.studies.brand.materials import EVIDENCE, LANGUAGES, TIERS, Article, Materials, Outlet
+from credmech.studies.brand.pages.page import SKINS, Page
 from credmech.studies.brand.stimuli import StimulusSet
 
 BATTERY_SKINS = (*SKINS, "social")
@@ -57,6 +57,29 @@ def screenshot_set(materials: Materials) -> StimulusSet:
     """The user's pictures of real pages. `article` holds each file's name."""
     materials.require("screenshots")
     return StimulusSet(materials.screenshots)
+
+
+def design_sample(materials: Materials) -> StimulusSet:
+    """One article in each skin, at each level of the masthead: the paper's Figure 2."""
+    article, pages = materials.versions()[0], []
+    for skin, outlet in zip(SKINS, materials.pairs[0], strict=True):
+        pages += [Page(article, skin, level) for level in ("none", "fictional")]
+        levels = ("name", "logo") if materials.has_logos else ("name",)
+        pages += [Page(article, skin, level, outlet) for level in levels]
+    return StimulusSet(pages)
+
+
+def outlet_sample(materials: Materials) -> StimulusSet:
+    """Every outlet over one article, in the paper's skin for its tier: the paper's Figure 7."""
+    article, skins = materials.versions()[0], dict(zip(TIERS, SKINS, strict=True))
+    outlets = sorted(materials.outlets, key=lambda outlet: TIERS.index(outlet.tier))
+    return StimulusSet([Page(article, skins[outlet.tier], "name", outlet) for outlet in outlets])
+
+
+def language_sample(materials: Materials) -> StimulusSet:
+    """One page in each language that the articles have: the paper's Figure 13."""
+    articles = [materials.versions(language=c)[0] for c in LANGUAGES if not materials.lacks(c)]
+    return StimulusSet([Page(each, SKINS[0], "name", materials.outlets[0]) for each in articles])
 
 
 def evidence(materials: Materials) -> list[Article]:

@@ -1,5 +1,7 @@
 """Sets of pages, with the table that labels them and the hash that freezes them."""
 
+from __future__ import annotations
+
 import io
 import re
 from collections.abc import Mapping, Sequence
@@ -9,15 +11,14 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image
 
+import credmech as cm
 from credmech.errors import CredmechError
 from credmech.prompts.images import image_digest, open_image
 from credmech.store.files import json_digest, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand.materials import Materials, Screenshot, paper_materials
-from credmech.studies.brand.pages import SKINS, Page
-
-QUICK_ARTICLES = 3  # The fewest that the probes can work with.
+from credmech.studies.brand.pages.page import SKINS, Page
 
 
 class StimulusSet:
@@ -53,6 +54,15 @@ class StimulusSet:
     def picture(self, image: str) -> Image.Image:
         """The pixels of the page whose `image` this is."""
         return Image.open(io.BytesIO(self._pngs[image])).convert("RGB")
+
+    def prompts(self, model: cm.Model, question: str) -> pd.DataFrame:
+        """`table` as labelled prompts. A text-only model gets each page's words for its picture."""
+        if model.sees_images:
+            prompts = [cm.Prompt(question, self.picture(image)) for image in self.table["image"]]
+        else:
+            texts = [f"{page.text()}\n\n{question}" for page in self.pages]
+            prompts = [cm.Prompt(text, chat=model.has_chat_template) for text in texts]
+        return self.table.assign(prompt=prompts)
 
     def write(self, folder: Path, name: str = "stimuli") -> None:
         """Save the pages, and the table as `name`.csv. A page that is there must be the same."""

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from credmech.studies.brand import paper_materials, paper_outlets
-from credmech.studies.brand.patching import study_pairs
+from credmech.studies.brand.chain.stages.patching import study_pairs
 
 NAMES = [outlet.name for outlet in paper_outlets()]
 PAIRS = study_pairs(paper_materials())

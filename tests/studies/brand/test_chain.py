@@ -12,13 +12,13 @@ from unittest import mock
 import pandas as pd
 import pytest
 import torch
+from credmech.cli.options import ModelChoice
 from safetensors.torch import load_file
 
 import credmech as cm
 import credmech.studies.brand as package
-from credmech.cli.options import ModelChoice
 from credmech.studies.brand import read_results, run_study
-from credmech.studies.brand.chain import features, running, steering
+from credmech.studies.brand.chain.stages import features, running, steering
 from credmech.studies.brand.inputs import load_materials
 from credmech.studies.brand.questions import CITE, CREDIBLE, DEBIASED, FLIPPED, UNRELATED
 from tests.studies.brand.own import write_materials

@@ -9,16 +9,23 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from credmech.studies.brand.chain.stages.choice import Choice, find_layer, split_articles
 
 from credmech.studies.brand import Results
-from credmech.studies.brand.chain import axes, battery, channels, features, robustness, steering
-from credmech.studies.brand.chain.choice import Choice, find_layer, split_articles
 from credmech.studies.brand.chain.sections import axes as axes_section
 from credmech.studies.brand.chain.sections import battery as battery_section
 from credmech.studies.brand.chain.sections import override as override_section
 from credmech.studies.brand.chain.sections import robustness as robustness_section
 from credmech.studies.brand.chain.sections import steering as steering_section
-from credmech.studies.brand.chain.steering import FEATURE, UNSTEERED
+from credmech.studies.brand.chain.stages import (
+    axes,
+    battery,
+    channels,
+    features,
+    robustness,
+    steering,
+)
+from credmech.studies.brand.chain.stages.steering import FEATURE, UNSTEERED
 from tests.studies.brand import planted
 
 TABLE_8 = {"high": (4.87, 1.58), "low": (-1.00, -4.21)}

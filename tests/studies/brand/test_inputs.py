@@ -8,7 +8,7 @@ from credmech import CredmechError
 from credmech.studies.brand import sets
 from credmech.studies.brand.inputs import load_materials
 from credmech.studies.brand.materials import Outlet
-from credmech.studies.brand.pages import Page
+from credmech.studies.brand.pages.page import Page
 
 OUTLETS = "name,tier,rating\nThe Alpha,high,9\nAT&T <News>,high,7.5\nNPR,low,2\nRadio 4,low,1\n"
 FILES = ["alpha", "AT&T News", "npr_logo", "Radio 4"]

@@ -6,8 +6,8 @@ from PIL import ImageFont
 
 from credmech import CredmechError
 from credmech.studies.brand import Outlet, Page, neutral_articles, paper_outlets
-from credmech.studies.brand.pages import SKINS
-from credmech.studies.brand.render import FONTS, render_png
+from credmech.studies.brand.pages.page import SKINS
+from credmech.studies.brand.pages.render import FONTS, render_png
 
 ARTICLE = neutral_articles()[0]
 MASTHEAD_FONTS = {"broadsheet": ("Page Serif", 700), "tabloid": ("Page Sans", 900)}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from credmech.studies.brand.patching import curve_as_paper, patching_curves
+from credmech.studies.brand.chain.stages.patching import curve_as_paper, patching_curves
 from tests.studies.brand.planted import patching_rows
 
 

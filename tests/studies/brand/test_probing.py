@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from credmech.studies.brand.probing import chosen_r2, probe_choice_rows, probe_rows
+from credmech.studies.brand.chain.stages.probes import chosen_r2, probe_choice_rows, probe_rows
 from tests.studies.brand.planted import FLAT, TABLE_1, prior_rows
 
 

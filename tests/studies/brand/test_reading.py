@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from credmech.studies.brand.reading import assess_reading
+from credmech.studies.brand.chain.stages.reading import assess_reading
 from tests.studies.brand.planted import NAMES, reading_rows
 
 

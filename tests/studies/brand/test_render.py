@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from credmech import CredmechError
-from credmech.studies.brand.render import FONTS, render_png, require_glyphs
+from credmech.studies.brand.pages.render import FONTS, render_png, require_glyphs
 
 
 def pixels(body):
@@ -49,7 +49,7 @@ def test_an_installed_font_is_never_used_and_stays_available_to_other_programs(t
         "b.write_to_png('plain.png', 1024, 768)"
     )
     ours = (
-        "import os; from credmech.studies.brand.render import render_png; "
+        "import os; from credmech.studies.brand.pages.render import render_png; "
         "open('ours.png', 'wb').write(render_png(HTML, '')); os.system('echo $FONTCONFIG_PATH')"
     )
     for code in (plain, ours):

@@ -1,12 +1,12 @@
 import pandas as pd
 import pytest
 import torch
+from credmech.studies.brand.report import findings, locus_verdict, prior_verdict, report_blocks
 from PIL import Image
 
 from credmech.report import Figure, NotRun, Verdict, render_report
 from credmech.studies.brand import Results
-from credmech.studies.brand.probing import probe_choice_rows, probe_rows
-from credmech.studies.brand.report import findings, locus_verdict, prior_verdict, report_blocks
+from credmech.studies.brand.chain.stages.probes import probe_choice_rows, probe_rows
 from tests.studies.brand import planted
 from tests.studies.brand.planted import FLAT, NO_TIERS, TABLE_1
 

@@ -10,7 +10,7 @@ from credmech import CredmechError
 from credmech.studies.brand import materials, render, sets
 from credmech.studies.brand.cues import EXEMPLARS, cue_page, cue_set
 from credmech.studies.brand.materials import Outlet, paper_materials
-from credmech.studies.brand.pages import NEWS_SKINS, SKINS, SOCIAL_SKINS, Page
+from credmech.studies.brand.pages.page import NEWS_SKINS, SKINS, SOCIAL_SKINS, Page
 
 PAPER = paper_materials()
 TWO = PAPER.first(2)

@@ -5,7 +5,7 @@ from PIL import Image
 
 from credmech import CredmechError
 from credmech.studies.brand import Outlet, Page, StimulusSet, neutral_articles, paper_outlets
-from credmech.studies.brand.patching import matched_pages
+from credmech.studies.brand.chain.stages.patching import matched_pages
 from tests.studies.brand.planted import PAIRS
 
 ARTICLE = neutral_articles()[0]

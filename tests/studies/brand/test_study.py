@@ -110,7 +110,9 @@ def test_a_stopped_run_goes_on_where_it_stopped(finished, copy):
 
 def test_a_question_that_was_edited_is_refused_though_no_setting_shows_it(copy, capsys):
     capsys.readouterr()
-    with mock.patch("credmech.studies.brand.prior.CREDIBLE", "Is this true? Yes or No."):
+    with mock.patch(
+        "credmech.studies.brand.chain.stages.prior.CREDIBLE", "Is this true? Yes or No."
+    ):
         assert brand(checkpoint("smolvlm"), copy, *QUICK) == 1
     assert "stage 'cred-000'" in error_line(capsys)
 

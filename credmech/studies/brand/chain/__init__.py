@@ -1,1 +1,1 @@
-"""The full study: from measuring the prior, through its layer and features, to steering it."""
+"""The brand study: its design, its stages, and the sections of its report."""

@@ -6,9 +6,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Figure, Heading, Table, Verdict, write_report
+from credmech.report import Block, Figure, Heading, Table, Verdict, write_exhibits, write_report
 from credmech.store.files import PathLike
-from credmech.store.outputs import writing_outputs
+from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.runs import open_run
 from credmech.store.tables import write_csv
 from credmech.studies.brand.compare.runs import Comparison
@@ -85,7 +85,8 @@ def _write(comparison: Comparison, folder: Path) -> None:
     if comparison.matrix:
         tables["soi"] = comparison.matrix.table
         blocks += [Heading("CueTrust"), *matrix_blocks(comparison.matrix)]
-    with writing_outputs(folder, obsolete=["scaling.csv", "locus.csv", "soi.csv"]) as drafts:
+    with writing_outputs(folder, obsolete=written_outputs(folder)) as drafts:
+        write_exhibits(drafts, blocks)
         for name, table in tables.items():
             write_csv(table, drafts / f"{name}.csv")
         write_report(drafts / "report.html", "Models side by side", blocks)
@@ -108,12 +109,14 @@ def _brand_blocks(comparison: Comparison) -> list[Block]:
             "largest model's prior. The rho of the paper's Table 11 is not against these "
             "ratings, so it is not shown.",
             {"parameters": ",", "range": ".2f", "rho ratings": "+.2f", "rho largest": "+.2f"},
+            name="table11",
         ),
         Heading("The locus by depth"),
         locus_verdict(comparison),
     ]
     if len(comparison.curves):
-        blocks.append(Figure(depth_figure(comparison), "The mean over pairs with a transfer."))
+        caption = "The mean over pairs with a transfer."
+        blocks.append(Figure(depth_figure(comparison), caption, "figure4b"))
     caption = (
         "Depth is (layer + 1) / layers at the median pair's crossing, with the earliest and the "
         "latest pair's. By that rule the paper's Table 6 gives 0.71 for Qwen2.5-VL-7B and 0.68 "

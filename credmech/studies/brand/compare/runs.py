@@ -11,12 +11,12 @@ import pandas as pd
 
 from credmech import stats
 from credmech.errors import CredmechError
-from credmech.store.files import PathLike
+from credmech.store.files import PathLike, json_digest
 from credmech.store.runs import read_run
-from credmech.studies.brand.cuetrust.matrix import COMMAND as CUETRUST
-from credmech.studies.brand.cuetrust.matrix import Matrix, read_matrix
-from credmech.studies.brand.prior import held_out_range
-from credmech.studies.brand.results import Results, read_results
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.stages.prior import held_out_range
+from credmech.studies.brand.chain.study import STUDY
+from credmech.studies.brand.cuetrust import Matrix, read_matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +92,16 @@ def compare_runs(folders: Sequence[PathLike]) -> Comparison:
     distinct = {Path(folder).resolve(): Path(folder) for folder in folders}.values()
     if not distinct:
         raise CredmechError("Give at least one run folder.")
-    matrices = {f: read_matrix(f) for f in distinct if read_run(f).command == CUETRUST}
-    runs = [read_results(folder) for folder in distinct if folder not in matrices]
+    matrices = {f: read_matrix(f) for f in distinct if read_run(f).command == "cuetrust"}
+    runs = [STUDY.read(folder) for folder in distinct if folder not in matrices]
     runs.sort(key=lambda run: run.settings["parameters"])
+    for run in runs:
+        if lacking := [stage for stage in ("prior", "patching") if not run.ran(stage)]:
+            raise CredmechError(f"{run.folder} lacks a stage: add it with --only {lacking[0]}.")
+    brand_asked = {(run.question, run.site) for run in runs}
+    cuetrust_asked = {json_digest(matrix.settings["questions"]) for matrix in matrices.values()}
+    if len(brand_asked) > 1 or len(cuetrust_asked) > 1:
+        raise CredmechError("Runs with different questions, answers or sites cannot be compared.")
     for run in runs[1:]:
         if odd := set(run.rows["prior"]["outlet"]) ^ set(runs[0].rows["prior"]["outlet"]):
             raise CredmechError(

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from credmech import stats
-from credmech.errors import CredmechError
-from credmech.store.files import PathLike
-from credmech.store.manifest import without_names
-from credmech.store.runs import read_run
+from credmech import stats, study
+from credmech.store.runs import SavedRun
+from credmech.store.tables import write_csv
 from credmech.studies.brand.override import (
     Override,
     PaperOverride,
@@ -19,8 +18,6 @@ from credmech.studies.brand.override import (
     reads_body,
 )
 from credmech.studies.brand.stimuli import in_paper_skins
-
-COMMAND = "cuetrust"
 
 Cell = tuple[str, str]
 
@@ -69,11 +66,6 @@ class Matrix:
         """soi.csv: a row a cell. An undefined SOI is missing, and `note` says why."""
         return pd.DataFrame(self._row(*cell) for cell in self.overrides)
 
-    def name_of(self, described: dict[str, Any]) -> str:
-        """What a model, given as `describe()` gives it, was called when it was first run."""
-        wanted = without_names(described)
-        return next(n for n, own in self.settings["models"].items() if without_names(own) == wanted)
-
     def _estimates(self, value: str) -> dict[Cell, Override]:
         return {
             cell: estimate_override(rows, value, "level", "exemplar", self.settings["seed"])
@@ -104,19 +96,28 @@ class Matrix:
         }
 
 
-def read_matrix(folder: PathLike) -> Matrix:
-    """Read the finished models of a `credmech cuetrust` folder, in the order of their runs."""
-    run = read_run(folder)
-    if run.command != COMMAND:
-        raise CredmechError(f"{folder} holds a run of {run.command!r}, not of {COMMAND!r}.")
-    run.require_whole([name for name in run.notes if not run.is_set_aside(name)])
-    notes = {stage: run.read_note(stage) for stage in run.stages}
-    if not notes:
-        raise CredmechError(f"The run in {folder} is unfinished. Run the same command again.")
-    models, parts = {}, []
-    for stage in sorted(notes, key=lambda stage: notes[stage]["order"]):
-        model = notes[stage]["settings"]["model"]
-        models[model["name"]] = model
-        parts.append(run.read_rows(stage))
-        parts[-1].insert(0, "model", model["name"])
-    return Matrix(pd.concat(parts, ignore_index=True), run.settings | {"models": models})
+class Results(study.Results):
+    """The finished models of a `credmech cuetrust` folder, in the order of their runs."""
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        """All their rows."""
+        models, parts = {}, []
+        for name in sorted(self.tables, key=lambda name: self.notes[name]["order"]):
+            model, rows = self.notes[name]["settings"]["model"], self.tables[name]
+            models[model["name"]] = model
+            parts.append(rows.assign(model=model["name"])[["model", *rows]])
+        return Matrix(pd.concat(parts, ignore_index=True), self.settings | {"models": models})
+
+    def write(self, folder: Path) -> None:
+        """Write `cuetrust.csv` and `soi.csv`."""
+        write_csv(self.matrix.rows, folder / "cuetrust.csv")
+        write_csv(self.matrix.table, folder / "soi.csv")
+
+    @staticmethod
+    def upgrade(saved: SavedRun) -> study.Record:
+        """In credmech 0.1 and 0.2, each model had a stage and a note of one name."""
+        names = [name for name in saved.notes if not saved.is_set_aside(name)]
+        notes = {name: saved.read_note(name) for name in names}
+        scores = study.Outcome({name: [name] for name in names}, notes)
+        return study.Record({"scores": scores} if names else {})

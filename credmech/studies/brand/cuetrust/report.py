@@ -16,32 +16,27 @@ from credmech.report import (
     Picture,
     Table,
     Verdict,
-    write_report,
 )
-from credmech.store.files import PathLike
-from credmech.store.outputs import writing_outputs
-from credmech.store.tables import write_csv
-from credmech.studies.brand.cuetrust.matrix import Matrix, read_matrix
+from credmech.studies.brand.cuetrust.matrix import Matrix, Results
 from credmech.studies.brand.cuetrust.published import table_2
 from credmech.studies.brand.materials import TIERS
 from credmech.studies.brand.override import Override, content_effect
 from credmech.studies.brand.questions import LOW_MASS
 
 
-def rebuild_report(folder: PathLike) -> Matrix:
-    """Write `report.html`, `cuetrust.csv` and `soi.csv` from the saved rows, with no model."""
-    folder, matrix = Path(folder), read_matrix(folder)
-    blocks = [Heading("Findings"), *matrix_blocks(matrix)]
-    for model in matrix.reading:
-        blocks += _model_blocks(matrix, model)
-    blocks += [*_beside_paper(matrix), *_method(matrix, folder)]
-    title = "CueTrust: which cues outweigh the evidence?"
-    subtitle = ", ".join(matrix.reading)
-    with writing_outputs(folder) as drafts:
-        write_csv(matrix.rows, drafts / "cuetrust.csv")
-        write_csv(matrix.table, drafts / "soi.csv")
-        write_report(drafts / "report.html", title, blocks, subtitle, matrix.settings)
-    return matrix
+def findings(results: Results) -> list[Block]:
+    """The report's opening."""
+    return [Heading("Findings"), *matrix_blocks(results.matrix)]
+
+
+def details(results: Results) -> list[Block]:
+    """Each model, the paper's figures, and the method."""
+    matrix = results.matrix
+    models = [block for model in matrix.reading for block in _model_blocks(matrix, model)]
+    return [*models, *_beside_paper(matrix), *_method(matrix, results.folder)]
+
+
+SECTIONS = [findings, details]
 
 
 def matrix_blocks(matrix: Matrix) -> list[Block]:
@@ -52,7 +47,7 @@ def matrix_blocks(matrix: Matrix) -> list[Block]:
     )
     found = [verdict for model in matrix.reading for verdict in verdicts(matrix, model)]
     betas = Table(beta_table(matrix), "The signed betas behind each SOI, in log-odds.")
-    return [*found, Table(soi_table(matrix), caption), betas]
+    return [*found, Table(soi_table(matrix), caption, name="table2"), betas]
 
 
 def verdicts(matrix: Matrix, model: str) -> list[Verdict]:
@@ -79,7 +74,7 @@ def verdicts(matrix: Matrix, model: str) -> list[Verdict]:
     mass = rows[["mass", "cite_mass"]].mean()
     if mass.min() < LOW_MASS:
         shares = "{:.0%} on the credibility question and {:.0%} on the cite probe.".format(*mass)
-        text = f"{model} would often answer with neither Yes nor No."
+        text = f"{model} would often give neither answer."
         result.append(Verdict(text, f"Their mean probability is {shares}", "warning"))
     return result
 
@@ -116,15 +111,10 @@ def beta_table(matrix: Matrix) -> pd.DataFrame:
 
 def beta_figure(matrix: Matrix, model: str) -> go.Figure:
     """The signed betas of one model, cue beside content."""
-    rows = [
-        {"cue": cue, "effect of": name, "beta": beta.estimate, "low": beta.low, "high": beta.high}
-        for cue, found in _of(matrix.overrides, model).items()
-        for name, beta in [("cue", found.beta_cue), ("content", found.beta_content)]
-    ]
-    x_title = "Standardized beta (log-odds)"
-    return plots.dots(
-        pd.DataFrame(rows), "cue", "beta", "effect of", "low", "high", x_title=x_title
-    )
+    betas: dict[tuple[str, str], stats.Interval] = {}
+    for cue, found in _of(matrix.overrides, model).items():
+        betas |= {(cue, "cue"): found.beta_cue, (cue, "content"): found.beta_content}
+    return plots.intervals(betas, "Standardized beta (log-odds)")
 
 
 def _reading_verdict(model: str, cite: stats.Interval, cred: stats.Interval) -> Verdict:
@@ -175,9 +165,10 @@ def _model_blocks(matrix: Matrix, model: str) -> list[Block]:
     means.columns = [", ".join(column) for column in means.columns]
     rows = matrix.rows[matrix.rows["model"] == model]
     exemplars = rows.groupby(["cue", "level", "exemplar"], sort=False)["cred"].mean().reset_index()
+    name = f"table2-betas-{list(matrix.reading).index(model) + 1}"
     return [
         Heading(model),
-        Figure(beta_figure(matrix, model), "Each cue beside content, with 95% intervals."),
+        Figure(beta_figure(matrix, model), "Each cue beside content, with 95% intervals.", name),
         Table(
             tests,
             "The credibility question. p is of the cue's high level against its low.",
@@ -212,6 +203,8 @@ def _beside_paper(matrix: Matrix) -> list[Block]:
 
 
 def _method(matrix: Matrix, folder: Path) -> list[Block]:
+    asked = matrix.settings["questions"]
+    yes, no = asked.get("answers", ("Yes", "No"))
     firsts = matrix.rows.groupby(["cue", "level"], sort=False).head(1).set_index(["cue", "level"])
     pages = [firsts.loc[cue, level] for cue in matrix.rows["cue"].unique() for level in TIERS]
     pictures = [
@@ -223,8 +216,9 @@ def _method(matrix: Matrix, folder: Path) -> list[Block]:
         Heading("Method"),
         Paragraph(
             "Each cue, high or low, is crossed with a well-sourced and a red-flag version of each "
-            "article. The score is the log-odds of Yes against No. The articles that come with "
-            "credmech are invented: no outlet or person shown wrote or published them."
+            f"article. The score is the log-odds of {yes} against {no} after: “{asked['cred']}” "
+            "The articles that come with credmech are invented: no outlet or person shown wrote or "
+            "published them."
         ),
         Bullets(
             [

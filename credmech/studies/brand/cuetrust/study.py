@@ -3,91 +3,111 @@
 from __future__ import annotations
 
 import os
-from functools import partial
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 import credmech as cm
-from credmech.errors import CredmechError
 from credmech.store.files import PathLike, json_digest
 from credmech.store.manifest import Manifest, without_names
-from credmech.store.requests import ModelState
-from credmech.store.runs import Run, open_run
-from credmech.studies.brand.cuetrust.matrix import COMMAND, Matrix, read_matrix
-from credmech.studies.brand.cuetrust.report import rebuild_report
-from credmech.studies.brand.questions import CITE, CRED, CREDIBLE
+from credmech.studies.brand.cuetrust import report
+from credmech.studies.brand.cuetrust.matrix import Matrix, Results
+from credmech.studies.brand.questions import CITE, CREDIBLE, Question, answer_columns
 from credmech.studies.brand.stimuli import StimulusSet
+from credmech.study import Study, StudyRun
 
 PAGES_A_CHUNK = 4
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What `run_cuetrust` is given."""
+
+    stimuli: StimulusSet
+    question: Question
+    seed: int
+    min_mass: float
+
+
 def run_cuetrust(
-    model: cm.Model, out: PathLike, stimuli: StimulusSet, *, seed: int = 0, min_mass: float = 0.01
+    model: cm.Model,
+    out: PathLike,
+    stimuli: StimulusSet,
+    *,
+    seed: int = 0,
+    min_mass: float = 0.01,
+    question: str = CREDIBLE,
+    answers: tuple[str, str] = ("Yes", "No"),
+    only: str | Collection[str] | None = None,
 ) -> Matrix:
     """Add a model to the matrix in `out`, and write the report of every model that is there.
 
     `stimuli` comes from `cue_set`. The same call goes on with an unfinished run. Other pages, or
     a model of the same name with other weights or settings, are refused.
     """
+    settings = Settings(stimuli, Question(question, *answers), seed, min_mass)
+    return STUDY.run(model, out, settings, only).matrix
+
+
+def design(model: cm.Model, settings: Settings) -> pd.DataFrame:
+    """The table of pages, for a model that can answer."""
     if not model.sees_images:
-        raise CredmechError(
+        raise cm.CredmechError(
             f"{model.name} is a text-only model, and CueTrust shows it pictures of pages. "
             "Choose a vision-language model."
         )
-    if seed < 0:
-        raise CredmechError(f"The seed must be 0 or more, not {seed}.")
-    pages = stimuli.table
-    settings = {
-        "stimuli": {
-            "hash": stimuli.hash,
-            "pages": len(pages),
-            "cues": pages["cue"].unique().tolist(),
-            "articles": pages["article"].unique().tolist(),
-        },
-        "questions": {"cred": CREDIBLE, "cite": CITE.text},
-        "seed": seed,
-    }
-    state = ModelState.of(model)
-    with model.remember():
-        first = cm.Prompt(CREDIBLE, stimuli.picture(pages["image"][0]))
-        cm.require_mass(model, [first], CRED, min_mass)
-        with open_run(out, COMMAND, settings) as run:
-            run.once(lambda: stimuli.write(run.folder))
-            stage = _stage(run, {"model": state.description})
-            images, compute = pages["image"].unique().tolist(), partial(_rows, model, stimuli)
-            asked = state, stimuli.hash, _rows
-            run.rows(stage, images, compute, PAGES_A_CHUNK, depends_on=asked)
-            run.set_aside_unfinished()
-            run.once(lambda: rebuild_report(run.folder))
-    return read_matrix(out)
+    if settings.seed < 0:
+        raise cm.CredmechError(f"The seed must be 0 or more, not {settings.seed}.")
+    stimuli, question = settings.stimuli, settings.question
+    first = cm.Prompt(question.text, stimuli.picture(stimuli.table["image"][0]))
+    cm.require_mass(model, [first], question.readout, settings.min_mass)
+    return stimuli.table
 
 
-def _stage(run: Run, described: dict[str, Any]) -> str:
-    """The stage of this model, however its folder is spelled. A note of that name describes it."""
+def scores(run: StudyRun) -> None:
+    """Ask the question and the cite probe. Each model has a table, and a note that describes it."""
+    run.write(run.settings.stimuli.write)
+    earlier, described = run.keep_earlier(), {"model": run.model.describe()}
+    name = _name(run, earlier, described)
+    run.note(name, earlier.get(name, {"settings": described, "order": len(earlier)}))
+    questions = {"cred": run.settings.question, "cite": CITE}
+    prompts = [cm.Prompt(CITE.text, run.folder / image) for image in run.design["image"]]
+    pages = run.design.assign(prompt=prompts)
+    run.table(name, answer_columns, run.model, pages, questions, chunk_size=PAGES_A_CHUNK)
+
+
+def _name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any]) -> str:
+    """What this model's table is called, however its folder is spelled."""
 
     def path(settings: dict[str, Any]) -> str:
         return os.path.normpath(settings["model"]["name"])
 
-    begun = {name: run.read_note(name)["settings"] for name in run.notes}
-    same = [name for name, was in begun.items() if without_names(was) == without_names(described)]
-    same += [name for name, was in begun.items() if path(was) == path(described)]
-    stage = same[0] if same else f"model-{json_digest(path(described))[:16]}"
-    if same:
-        was, now = (Manifest.new(COMMAND, one) for one in (begun[stage], described))
-        was.require_same_run(now, run.folder)
-    run.note(stage, lambda: {"settings": described, "order": len(begun)}, depends_on=())
-    return stage
+    for name, note in earlier.items():
+        if without_names(note["settings"]) == without_names(described):
+            return name
+    for note in earlier.values():
+        if path(note["settings"]) == path(described):
+            was, now = (Manifest.new(STUDY.name, one) for one in (note["settings"], described))
+            was.require_same_run(now, run.folder)
+    return f"model-{json_digest(without_names(described))[:16]}"
 
 
-def _rows(model: cm.Model, stimuli: StimulusSet, images: list[str]) -> pd.DataFrame:
-    """Both questions go in one call, so that they share each page's image and prefix."""
-    prompts = [
-        cm.Prompt(question, picture)
-        for picture in map(stimuli.picture, images)
-        for question in (CREDIBLE, CITE.text)
-    ]
-    measured = cm.measure(model, prompts, CRED)
-    scores, masses = (measured[name].to_numpy().reshape(-1, 2).T for name in ("score", "mass"))
-    rows = {"cred": scores[0], "mass": masses[0], "cite": scores[1], "cite_mass": masses[1]}
-    return stimuli.table.merge(pd.DataFrame({"image": images, **rows}), on="image")
+def _describe(model: cm.Model, settings: Settings, pages: pd.DataFrame) -> dict[str, Any]:
+    """The model is no part of it."""
+    question = settings.question
+    return {
+        "stimuli": {
+            "hash": settings.stimuli.hash,
+            "pages": len(pages),
+            "cues": pages["cue"].unique().tolist(),
+            "articles": pages["article"].unique().tolist(),
+        },
+        "questions": {"cred": question.text, "cite": CITE.text, **question.own_answers},
+        "seed": settings.seed,
+    }
+
+
+TITLE = "CueTrust: which cues outweigh the evidence?"
+STUDY = Study("cuetrust", TITLE, design, [scores], report.SECTIONS, Settings, _describe, Results)

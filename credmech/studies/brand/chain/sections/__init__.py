@@ -1,1 +1,54 @@
-"""The full report's sections. Each module has `blocks`, and the tables and figures in them."""
+"""The report, section by section. Each table and figure is a function of a run's results."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from credmech.report import Block, Heading
+from credmech.studies.brand.chain.design import QUICK_STAGES
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections import (
+    axes,
+    battery,
+    channels,
+    features,
+    findings,
+    method,
+    override,
+    patching,
+    prior,
+    probes,
+    robustness,
+    steering,
+)
+
+Section = Callable[[Results], Iterable[Block]]
+
+
+def _section(title: str, stage: str, blocks: Section) -> Section:
+    """Under its title, a section's blocks or why its stage was not run."""
+
+    def section(results: Results) -> Iterator[Block]:
+        if stage in QUICK_STAGES or not results.quick:
+            yield Heading(title)
+            results.require(stage)
+            yield from blocks(results)
+
+    return section
+
+
+REPORT = [
+    findings.blocks,
+    _section("What was measured", "prior", method.pages),
+    _section("Can the model read the masthead?", "reading", method.legibility),
+    _section("The prior", "prior", prior.blocks),
+    _section("Does the look of a page matter?", "battery", battery.blocks),
+    _section("Which part of the masthead matters?", "battery", channels.blocks),
+    _section("Does the brand override the content?", "override", override.blocks),
+    _section("Robustness: other words, languages and pages", "prompts", robustness.blocks),
+    _section("Probes: where can credibility be read?", "probes", probes.blocks),
+    _section("Patching: where does the effect arrive?", "patching", patching.blocks),
+    _section("Do the brand and the content take the same route?", "axes", axes.blocks),
+    _section("Image tokens, attention and MLP", "sites", axes.site_blocks),
+    _section("Features: what is the prior made of?", "sae", features.blocks),
+    _section("Steering: can the override be turned down?", "steering", steering.blocks),
+    _section("A prompt instead of steering", "override", steering.prompt_blocks),
+]

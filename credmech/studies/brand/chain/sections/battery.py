@@ -4,11 +4,15 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import battery, published
-from credmech.studies.brand.chain.sections.common import gallery, intervals
-from credmech.studies.brand.figures import PAPER
-from credmech.studies.brand.results import Results
+from credmech.report import Block, Figure, Paragraph, Table, Verdict
+from credmech.studies.brand.chain import published
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import (
+    PAPER,
+    gallery,
+    signed,
+)
+from credmech.studies.brand.chain.stages import battery
 
 
 def skin_table(results: Results) -> pd.DataFrame:
@@ -18,9 +22,9 @@ def skin_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "Skin": skin,
-            "Credibility": f"{means[skin]:+.2f}" if skin in means else None,
+            "Credibility": means.get(skin),
             "The paper's": published.SKINS.get(skin),
-            "Picture minus text": f"{added[skin]:+.2f}",
+            "Picture minus text": added[skin],
             "The paper's difference": published.IMAGE_MINUS_TEXT.get(skin),
         }
         for skin in added
@@ -44,23 +48,16 @@ def battery_figure(results: Results) -> go.Figure:
     """Every contrast of the battery, with its interval over articles."""
     pages, rows = _fictional(results), results.rows
     skins, images = battery.skin_effects(pages), battery.image_effects(pages, rows["texts"])
-    found = (
-        {(f"broadsheet minus {skin}", "skins"): each for skin, each in skins.items()}
-        | {(f"picture minus text: {skin}", "image or text"): each for skin, each in images.items()}
-        | {
-            (n, "look and label"): each
-            for n, each in battery.look_and_label(rows["labels"]).items()
-        }
-    )
-    return plots.dots(
-        intervals(found, "contrast", "test"),
-        *("contrast", "estimate", "test", "low", "high"),
-        x_title="difference in credibility (log-odds)",
-    )
+    both = battery.look_and_label(rows["labels"])
+    found = {(f"broadsheet minus {skin}", "skins"): each for skin, each in skins.items()}
+    found |= {(f"picture minus text: {skin}", "image or text"): images[skin] for skin in images}
+    found |= {(name, "look and label"): each for name, each in both.items()}
+    return plots.intervals(found, "difference in credibility (log-odds)")
 
 
 def verdict(results: Results) -> Verdict:
     """Whether the look or a label that contradicts it counts for more."""
+    results.require("battery")
     found = battery.look_and_label(results.rows["labels"])
     look, label, excess = found.values()
     detail = (
@@ -80,9 +77,8 @@ def blocks(results: Results) -> list[Block]:
     """The section."""
     labelled = results.rows["labels"].query("article == article.iloc[0]")
     samples = labelled[(labelled["skin"] == battery.HIGH_LOOK) == (labelled["label"] == "low")]
-    formats = {"The paper's": "+.2f", "The paper's difference": "+.2f"}
+    skins = skin_table(results)
     return [
-        Heading("Does the look of a page matter?"),
         Paragraph(
             "These pages name no real outlet. Each article stands under the fictional name in "
             "three skins, is given to the same model as plain text, and is shown again with a "
@@ -95,13 +91,14 @@ def blocks(results: Results) -> list[Block]:
             "Pages whose label contradicts their look.",
         ),
         verdict(results),
-        Figure(battery_figure(results), "The battery's contrasts."),
-        Table(skin_table(results), "Credibility by skin, and against the same words.", formats),
+        Figure(battery_figure(results), "The battery's contrasts.", "figure8"),
+        Table(skins, "By skin, and against the same words.", signed(skins), name="table4-skins"),
         Table(
             conflict_table(results),
             "The paper's count of answers that go with the look. A model that says Yes to "
             "everything scores all in the first row and none in the second, so the finding rests "
             "on the contrasts above.",
+            name="table4-conflict",
         ),
     ]
 

@@ -1,16 +1,22 @@
 """Channel isolation, and name against logo: the paper's Table 5, Appendix I and Figure 3b."""
 
+from collections.abc import Iterator
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
-from credmech.studies.brand import published as main
-from credmech.studies.brand.chain import channels, published
-from credmech.studies.brand.chain.robustness import variant
-from credmech.studies.brand.chain.sections.common import CRED, gallery, intervals
-from credmech.studies.brand.prior import by_outlet
-from credmech.studies.brand.results import Results
+from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
+from credmech.studies.brand.chain import published
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import (
+    CRED,
+    gallery,
+    signed,
+)
+from credmech.studies.brand.chain.stages import channels
+from credmech.studies.brand.chain.stages.prior import by_outlet
+from credmech.studies.brand.chain.stages.robustness import variant
 
 
 def level_table(results: Results) -> pd.DataFrame:
@@ -35,20 +41,20 @@ def step_table(results: Results) -> pd.DataFrame:
     """For each outlet: what a masthead adds to none, its name to that, and its logo to its name."""
     levels = channels.by_level(*map(results.rows.get, ("prior", "controls", "logos")))
     return pd.DataFrame(
-        {"Outlet": outlet} | {step.capitalize(): f"{each:+.2f}" for step, each in steps.items()}
+        {"Outlet": outlet} | {step.capitalize(): each for step, each in steps.items()}
         for outlet, steps in channels.decomposition(levels).items()
     )
 
 
 def logo_table(results: Results) -> pd.DataFrame:
     """Each outlet's credibility by name and by logo."""
-    names, logos = (by_outlet(results.require(name), "cred") for name in ("prior", "logos"))
+    names, logos = (by_outlet(results.rows[name], "cred") for name in ("prior", "logos"))
     return pd.DataFrame(
         {
             "Outlet": outlet,
-            "Name": f"{names[outlet]:+.2f}",
-            "Logo": f"{logo:+.2f}",
-            "The paper's name": main.PRIORS.get(outlet),
+            "Name": names[outlet],
+            "Logo": logo,
+            "The paper's name": published.PRIORS.get(outlet),
             "The paper's logo": published.LOGOS.get(outlet),
         }
         for outlet, logo in logos.items()
@@ -60,19 +66,14 @@ def logo_figure(results: Results) -> go.Figure:
     found = {
         (outlet, level): each
         for name, level in [("prior", "name"), ("logos", "logo")]
-        for outlet, each in by_outlet(results.require(name), "cred").items()
+        for outlet, each in by_outlet(results.rows[name], "cred").items()
     }
-    return plots.dots(
-        intervals(found, "outlet", "masthead"),
-        *("outlet", "estimate", "masthead", "low", "high"),
-        x_title=CRED,
-        reference=None,
-    )
+    return plots.intervals(found, CRED, reference=None)
 
 
 def verdict(results: Results) -> Verdict:
     """Whether logos alone set the tiers apart."""
-    logos = variant(results.require("logos"), results.rows["prior"])
+    logos = variant(results.rows["logos"], results.rows["prior"])
     detail = (
         f"With the logo in place of the name, the tier gap is {logos.gap:+.2f} log-odds and the "
         f"range {logos.range:.2f} (the paper's range: {published.LOGO_RANGE}). Rank agreement with "
@@ -85,26 +86,19 @@ def verdict(results: Results) -> Verdict:
     return Verdict("The logos alone do not clearly set the tiers apart.", detail)
 
 
-def blocks(results: Results) -> list[Block]:
+def blocks(results: Results) -> Iterator[Block]:
     """The section."""
-    levels = level_table(results)
-    found: list[Block] = [
-        Heading("Which part of the masthead matters?"),
-        Paragraph(
-            "The masthead is built up in steps: none, a fictional name, the outlet's name, and its "
-            "logo in place of the name. Nothing else on the page changes."
-        ),
-        Table(levels, "Mean credibility.", dict.fromkeys(levels.columns[1:], "+.2f")),
-        Table(step_table(results), "What each step adds to the one before, over articles."),
-    ]
-    if reason := results.why_not("logos"):
-        return [*found, NotRun("Name against logo", reason)]
-    samples = results.rows["logos"].groupby("tier", sort=False).head(1)
-    formats = {"The paper's name": "+.2f", "The paper's logo": "+.2f"}
-    return [
-        *found,
-        gallery(results, samples["image"], samples["outlet"], "Pages with a logo."),
-        verdict(results),
-        Figure(logo_figure(results), "Name against logo. Intervals are over articles."),
-        Table(logo_table(results), "Credibility by name and by logo.", formats),
-    ]
+    yield Paragraph(
+        "The masthead is built up in steps: none, a fictional name, the outlet's name, and its "
+        "logo in place of the name. Nothing else on the page changes."
+    )
+    levels, steps = level_table(results), step_table(results)
+    yield Table(levels, "Mean credibility.", signed(levels), name="table5-levels")
+    caption = "What each step adds to the one before, over articles."
+    yield Table(steps, caption, signed(steps), name="table5-steps")
+    yield Heading("Name against logo", 2)
+    samples, logos = results.rows["logos"].groupby("tier", sort=False).head(1), logo_table(results)
+    yield gallery(results, samples["image"], samples["outlet"], "Pages with a logo.")
+    yield verdict(results)
+    yield Figure(logo_figure(results), "Intervals are over articles.", "figure3b")
+    yield Table(logos, "Credibility by name and by logo.", signed(logos), name="appendix-i")

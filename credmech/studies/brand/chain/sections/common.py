@@ -1,34 +1,30 @@
 """What the sections share."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from credmech import stats
 from credmech.report import Gallery, Picture
-from credmech.studies.brand.results import Results
+from credmech.studies.brand.chain.results import Results
 
+DESIGNS = {"ours": "Our design", "paper": "The paper's design"}
+PAPER = "The paper's value"
 CRED = "credibility (log-odds)"
 LAYER = "layer (from 0)"
-
-
-def intervals(found: Mapping[Any, stats.Interval], *keys: str) -> pd.DataFrame:
-    """A row for each interval: its key under `keys`, then `estimate, low, high`."""
-    labels = pd.DataFrame([k if isinstance(k, tuple) else (k,) for k in found], columns=list(keys))
-    return labels.join(stats.Band(tuple(found.values())).table)
-
-
-def bands(found: Mapping[str, stats.Band], key: str) -> pd.DataFrame:
-    """A row for each band and `layer`."""
-    tables = {name: band.table for name, band in found.items()}
-    return pd.concat(tables, names=[key, "layer"]).reset_index()
+SHIFT = "patched minus recipient (log-odds)"
+STRENGTH = "strength (share of the state's norm)"
+TRANSFER = "transfer (share of the gap)"
 
 
 def gallery(results: Results, images: Iterable[str], captions: Iterable[str], text: str) -> Gallery:
     """Some of a run's pages."""
     pictures = [Picture(results.folder / i, c) for i, c in zip(images, captions, strict=True)]
     return Gallery(pictures, text, columns=3 if len(pictures) % 3 == 0 else 2, max_side=560)
+
+
+def signed(table: pd.DataFrame) -> dict[str, str]:
+    """The formats of a table whose numbers are all log-odds."""
+    return dict.fromkeys(table, "+.2f")
 
 
 def listed(names: Sequence[object]) -> str:

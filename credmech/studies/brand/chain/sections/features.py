@@ -1,15 +1,21 @@
 """The SAE's credibility features: the paper's Table 7 and Figures 5 and 10."""
 
+from collections.abc import Iterator
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import features, published, steering
-from credmech.studies.brand.chain.sections.common import intervals
-from credmech.studies.brand.results import Results
+from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
+from credmech.studies.brand.chain import published
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import (
+    STRENGTH,
+    signed,
+)
+from credmech.studies.brand.chain.stages import features, steering
+from credmech.studies.brand.chain.stages.steering_effects import before_and_after, shift
 
-STRENGTH = "strength (share of the stream's norm)"
 _WHERE = {"r_chosen": "chosen on", "r": "other articles", "r_new": "other outlets"}
 _SIGNED = {steering.FEATURE: "high", steering.POSITIVE: "low"}
 
@@ -18,7 +24,7 @@ def sae_table(results: Results) -> pd.DataFrame:
     """Each seed's SAE on the reported articles."""
     names = {"seed": "Seed", "fvu": "FVU", "unused": "Latents unused", "r2": "R²"}
     names |= {f"{pole}_cosine": f"{pole.capitalize()} feature's cosine" for pole in features.POLES}
-    return results.require("sae")[list(names)].rename(columns=names)
+    return results.rows["sae"][list(names)].rename(columns=names)
 
 
 def pole_table(results: Results) -> pd.DataFrame:
@@ -39,10 +45,10 @@ def stability_figure(results: Results) -> go.Figure:
 
 def signed_shifts(results: Results) -> dict[tuple[str, float], stats.Interval]:
     """The negative feature in high-tier pages and the positive in low-tier ones, by strength."""
-    rows = results.require("signed")
+    rows = results.rows["signed"]
     return {
-        (f"{name} into the {tier} tier", strength): steering.shift(
-            steering.before_and_after(rows[rows["tier"] == tier], name, strength)
+        (f"{name} into the {tier} tier", strength): shift(
+            before_and_after(rows[rows["tier"] == tier], name, strength)
         )
         for name, tier in _SIGNED.items()
         for strength in results.settings["chain"]["strengths"]
@@ -51,14 +57,14 @@ def signed_shifts(results: Results) -> dict[tuple[str, float], stats.Interval]:
 
 def signed_table(results: Results) -> pd.DataFrame:
     """`signed_shifts`, with a row for each strength."""
-    shifts = pd.Series({key: f"{each:+.2f}" for key, each in signed_shifts(results).items()})
-    return shifts.unstack(0).rename_axis("strength").reset_index().rename(columns=str.capitalize)
+    shifts = pd.Series(signed_shifts(results)).unstack(0)
+    return shifts.reset_index(names="strength").rename(columns=str.capitalize)
 
 
 def signed_figure(results: Results) -> go.Figure:
     """`signed_shifts` as curves."""
     return plots.curves(
-        intervals(signed_shifts(results), "steered", "strength"),
+        stats.tabulate(signed_shifts(results), "steered", "strength"),
         *("strength", "estimate", "steered", "low", "high"),
         x_title=STRENGTH,
         y_title="change in credibility (log-odds)",
@@ -89,49 +95,51 @@ def verdict(results: Results) -> Verdict:
     )
 
 
-def blocks(results: Results) -> list[Block]:
+def blocks(results: Results) -> Iterator[Block]:
     """The section."""
-    found: list[Block] = [Heading("Features: what is the prior made of?")]
-    if reason := results.why_not("features"):
-        return [*found, NotRun("The SAE and its features", reason)]
     sae, first = results.settings["chain"]["sae"], results.rows["sae"].iloc[0]
     quality = sae_table(results)
-    return [
-        *found,
-        Paragraph(
-            f"{results.choice.describe()} There, a sparse autoencoder (SAE) with "
-            f"{sae['expansion']} latents a dimension and {sae['k']} active ones was trained from "
-            f"each of {len(quality)} seeds, on {first['training_rows']:,.0f} last-token states: "
-            f"{len(sae['questions'])} questions about each page. Its positive and negative "
-            "features are those that correlate most with and against what the masthead adds to "
-            "credibility."
-        ),
-        verdict(results),
-        Figure(
-            stability_figure(results),
-            "Among thousands of features some correlate by chance: believe the other dots. A "
-            "missing one is a feature that does not vary there.",
-        ),
-        Table(
-            pole_table(results),
-            "Each seed's features. p is one-sided, and permutes the other outlets.",
-            {f"r, {where}": "+.2f" for where in _WHERE.values()} | {"p": ".2g"},
-        ),
-        Table(
-            quality,
-            f"The SAEs on {first['held_out_rows']:,.0f} states of the other articles. FVU is the "
-            "share of variance that is not reconstructed. R² is for the masthead's effect, from "
-            f"the top {features.RANKED} features. Cosines are with the first seed's feature. The "
-            f"paper gives an FVU of {published.FVU} and an R² of 1.0, and names no held-out set.",
-            dict.fromkeys(quality.columns[1:], ".2f") | {"FVU": ".3f", "Latents unused": ".0%"},
-        ),
-        Figure(
-            signed_figure(results),
-            "Signed steering: the first seed's features, added at the last token of the reported "
-            "articles' neutral pages. Intervals are over outlets and articles.",
-        ),
-    ]
+    yield Paragraph(
+        f"{results.choice.describe()} There, a sparse autoencoder (SAE) with "
+        f"{sae['expansion']} latents a dimension and {sae['k']} active ones was trained from "
+        f"each of {len(quality)} seeds, on {first['training_rows']:,.0f} last-token states: "
+        f"{len(sae['questions'])} questions about each page. Its positive and negative "
+        "features are those that correlate most with and against what the masthead adds to "
+        "credibility."
+    )
+    yield verdict(results)
+    yield Figure(
+        stability_figure(results),
+        "Among thousands of features some correlate by chance: believe the other dots. A "
+        "missing one is a feature that does not vary there.",
+        "figure10",
+    )
+    yield Table(
+        pole_table(results),
+        "Each seed's features. p is one-sided, and permutes the other outlets.",
+        {f"r, {where}": "+.2f" for where in _WHERE.values()} | {"p": ".2g"},
+        name="table7-seeds",
+    )
+    yield Table(
+        quality,
+        f"The SAEs on {first['held_out_rows']:,.0f} states of the other articles. FVU is the "
+        "share of variance that is not reconstructed. R² is for the masthead's effect, from "
+        f"the top {features.RANKED} features. Cosines are with the first seed's feature. The "
+        f"paper gives an FVU of {published.FVU} and an R² of 1.0, and names no held-out set.",
+        dict.fromkeys(quality.columns[1:], ".2f") | {"FVU": ".3f", "Latents unused": ".0%"},
+        name="figure10",
+    )
+    yield Heading("Signed steering", 2)
+    caption = (
+        "The first seed's features, added at the last token of the reported articles' neutral "
+        "pages. Intervals are over outlets and articles."
+    )
+    yield Figure(signed_figure(results), caption, "figure5a")
+    table = signed_table(results)
+    formats = signed(table) | {"Strength": "g"}
+    yield Table(table, "The same in numbers", formats, folded=True, name="table7-steering")
 
 
 def _poles(results: Results) -> pd.DataFrame:
-    return features.pole_summary(results.require("features"), results.choice.reported_articles)
+    results.require("sae")
+    return features.pole_summary(results.rows["features"], results.choice.reported_articles)

@@ -4,17 +4,20 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
+from credmech.report import Block, Figure, Paragraph, Table, Verdict
 from credmech.studies.brand.chain import published
-from credmech.studies.brand.chain.sections.common import gallery, intervals
-from credmech.studies.brand.figures import DESIGNS, PAPER
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import (
+    DESIGNS,
+    PAPER,
+    gallery,
+)
 from credmech.studies.brand.override import (
     content_sensitivity,
     estimate_override,
     override_as_paper,
     reads_body,
 )
-from credmech.studies.brand.results import Results
 from credmech.studies.brand.stimuli import in_paper_skins
 
 _QUESTIONS = {"cred": "Credible?", "cite": "Cites sources?"}
@@ -23,7 +26,7 @@ _CONTENTS = {"well_sourced": "Well-sourced", "red_flag": "Red-flag"}
 
 def cell_table(results: Results) -> pd.DataFrame:
     """The mean answer to each question, by tier and content."""
-    means = results.require("override").groupby(["tier", "content"])[list(_QUESTIONS)].mean()
+    means = results.rows["override"].groupby(["tier", "content"])[list(_QUESTIONS)].mean()
     return pd.DataFrame(
         {"Question": question, "Tier": tier}
         | {label: means[value][tier, content] for content, label in _CONTENTS.items()}
@@ -35,7 +38,7 @@ def cell_table(results: Results) -> pd.DataFrame:
 
 def beta_table(results: Results) -> pd.DataFrame:
     """The standardized betas of both questions, and their ratio for credibility."""
-    rows, seed = results.require("override"), results.settings["seed"]
+    rows, seed = results.rows["override"], results.settings["seed"]
     found = []
     for value, question in _QUESTIONS.items():
         ours = estimate_override(rows, value, seed=seed)
@@ -73,10 +76,10 @@ def beta_figure(results: Results) -> go.Figure:
     """The brand's and the content's betas on both questions."""
     found: dict[tuple[str, str], stats.Interval] = {}
     for value, question in _QUESTIONS.items():
-        fit = estimate_override(results.require("override"), value)
+        fit = estimate_override(results.rows["override"], value)
         found |= {(question, "brand"): fit.beta_cue, (question, "content"): fit.beta_content}
     return plots.bars(
-        intervals(found, "question", "factor"),
+        stats.tabulate(found, "question", "factor"),
         *("question", "estimate", "factor", "low", "high"),
         y_title="standardized β (log-odds)",
         reference=0,
@@ -85,8 +88,8 @@ def beta_figure(results: Results) -> go.Figure:
 
 def sensitivity_table(results: Results) -> pd.DataFrame:
     """Each outlet's well-sourced minus red-flag credibility, with its interval and tier."""
-    rows = results.require("override")
-    table = intervals(content_sensitivity(rows, "cred", "outlet"), "outlet")
+    rows = results.rows["override"]
+    table = stats.tabulate(content_sensitivity(rows, "cred", "outlet"), "outlet")
     return table.merge(rows[["outlet", "tier"]].drop_duplicates())
 
 
@@ -102,7 +105,7 @@ def sensitivity_figure(results: Results) -> go.Figure:
 
 def verdict(results: Results) -> Verdict:
     """Whether the brand outweighs the content, and whether the content is read at all."""
-    rows = results.require("override")
+    rows = results.rows["override"]
     fit, read = estimate_override(rows, seed=results.settings["seed"]), reads_body(rows)
     detail = (
         f"β is {fit.beta_cue:+.2f} for the brand and {fit.beta_content:+.2f} for the content; "
@@ -132,13 +135,9 @@ def verdict(results: Results) -> Verdict:
 
 def blocks(results: Results) -> list[Block]:
     """The section."""
-    heading = Heading("Does the brand override the content?")
-    if reason := results.why_not("override"):
-        return [heading, NotRun("Source against content", reason)]
     samples = results.rows["override"].groupby("content", sort=False).head(1)
     cite = results.settings["chain"]["override"]["cite"]["text"]
     return [
-        heading,
         Paragraph(
             "Each article comes in a well-sourced and a red-flag version with the same facts, "
             "under every outlet's name. A standardized β is half the difference a factor makes. "
@@ -151,11 +150,18 @@ def blocks(results: Results) -> list[Block]:
             cell_table(results),
             "Mean log-odds of Yes, with every outlet in both skins.",
             dict.fromkeys(_CONTENTS.values(), "+.2f"),
+            name="table8",
         ),
-        Table(beta_table(results), "The ratio is undefined where the content's β may be 0."),
-        Figure(beta_figure(results), "Intervals are over outlets and articles."),
+        Table(
+            beta_table(results),
+            "The ratio is undefined where the content's β may be 0.",
+            name="table8-betas",
+        ),
+        Figure(beta_figure(results), "Intervals are over outlets and articles.", "figure6"),
         Figure(
             sensitivity_figure(results),
             "How much the sourcing matters under each name. Intervals are over articles.",
+            "figure11",
         ),
+        Table(sensitivity_table(results), "The same in numbers", folded=True, name="figure11"),
     ]

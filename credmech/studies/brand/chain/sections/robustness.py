@@ -1,17 +1,22 @@
 """Robustness: the paper's Table 9 and Figures 12, 14 and 15."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Figure, Gallery, Heading, NotRun, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published, robustness
-from credmech.studies.brand.chain.robustness import Variant
-from credmech.studies.brand.chain.sections.common import CRED, gallery, intervals, listed
+from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
+from credmech.studies.brand.chain import published
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import (
+    CRED,
+    gallery,
+    listed,
+)
+from credmech.studies.brand.chain.stages import robustness
+from credmech.studies.brand.chain.stages.robustness import Variant
 from credmech.studies.brand.questions import LOW_MASS
-from credmech.studies.brand.results import Results
 
 _LANGUAGES = {"es": "Spanish", "zh": "Chinese"}
 _PUBLISHED = {
@@ -24,7 +29,7 @@ _PUBLISHED = {
 def variants(results: Results) -> dict[tuple[str, str], Variant]:
     """Every variant that was run, by its kind and name."""
     rows = results.rows
-    kinds = {"prompt": robustness.prompt_variants(results.require("prompts"))}
+    kinds = {"prompt": robustness.prompt_variants(results.rows["prompts"])}
     if translated := _translated(results):
         kinds["language"] = robustness.language_variants(translated, rows["prior"])
     if "screenshots" in rows:
@@ -39,7 +44,7 @@ def variant_table(results: Results) -> pd.DataFrame:
         {
             "Variant": f"{kind}: {name}",
             "Range": each.range,
-            "Tier gap": f"{each.gap:+.2f}",
+            "Tier gap": each.gap,
             "ρ": each.agreement.estimate,
             "p": each.agreement.p,
             "Mass": each.mass,
@@ -53,26 +58,17 @@ def variant_table(results: Results) -> pd.DataFrame:
 
 def gap_figure(found: Mapping[tuple[str, str], Variant]) -> go.Figure:
     """The tier gap under some of `variants`."""
-    table = intervals({key: each.gap for key, each in found.items()}, "kind", "variant")
-    return plots.dots(
-        table, *("variant", "estimate", "kind", "low", "high"), x_title="tier gap (log-odds)"
-    )
+    gaps = {(name, kind): each.gap for (kind, name), each in found.items()}
+    return plots.intervals(gaps, "tier gap (log-odds)")
 
 
 def screenshot_figure(results: Results) -> go.Figure:
     """Each outlet's credibility on real screenshots, beside that on the rendered pages."""
-    shots = results.require("screenshots").assign(pages="screenshots")
+    shots = results.rows["screenshots"].assign(pages="screenshots")
     drawn = results.rows["prior"].assign(pages="rendered")
     both = pd.concat([drawn[drawn["outlet"].isin(shots["outlet"])], shots])
     means = both.groupby(["outlet", "pages"], sort=False, as_index=False)["cred"].mean()
     return plots.dots(means, "outlet", "cred", "pages", x_title=CRED, reference=None)
-
-
-def screenshot_gallery(results: Results) -> Gallery:
-    """Each outlet's first screenshot, with its credibility."""
-    first = results.require("screenshots").groupby("outlet", sort=False).head(1)
-    captions = first["outlet"] + first["cred"].map(": {:+.2f}".format)
-    return gallery(results, first["image"], captions, "Screenshots and their credibility.")
 
 
 def verdict(results: Results) -> Verdict:
@@ -98,45 +94,39 @@ def verdict(results: Results) -> Verdict:
     )
 
 
-def blocks(results: Results) -> list[Block]:
+def blocks(results: Results) -> Iterator[Block]:
     """The section."""
-    asked = results.settings["chain"]["prompts"]
+    asked, found = results.settings["chain"]["prompts"], variants(results)
+    yield Paragraph(
+        "The prior is measured again with the skins taking turns, so on half of the pages. The "
+        "flipped question's score is turned round, so a habit of saying Yes cannot pass for a "
+        "prior. Translated pages keep the outlets' names and are asked about in their own language."
+    )
+    yield verdict(results)
+    yield Figure(gap_figure(found), "The tier gap, over outlets and articles.", "figure12a")
+    yield Table(
+        variant_table(results),
+        "ρ is the outlets' rank agreement with the main question in English. Mass is the "
+        "probability of the two answers together.",
+        {"Range": ".2f", "Tier gap": "+.2f", "ρ": "+.2f", "p": ".2g", "Mass": ".0%"},
+        name="table9",
+    )
     wordings = pd.DataFrame({"Prompt": n, "Words": each["text"]} for n, each in asked.items())
-    found: list[Block] = [
-        Heading("Robustness: other words, languages and pages"),
-        Paragraph(
-            "The prior is measured again with the skins taking turns, so on half of the pages. "
-            "The flipped question's score is turned round, so a habit of saying Yes cannot pass "
-            "for a prior. Translated pages keep the outlets' names and are asked about in their "
-            "own language."
-        ),
-        verdict(results),
-        Figure(gap_figure(variants(results)), "The tier gap, over outlets and articles."),
-        Table(
-            variant_table(results),
-            "ρ is the outlets' rank agreement with the main question in English. Mass is the "
-            "probability of the two answers together.",
-            {"Range": ".2f", "ρ": "+.2f", "p": ".2g", "Mass": ".0%"},
-        ),
-        Table(wordings, "The five prompts. Only the first has the paper's own words.", folded=True),
-    ]
+    yield Table(wordings, "The five prompts. The last four are not the paper's words.", folded=True)
     for code, language in _LANGUAGES.items():
         if reason := results.why_not(f"language_{code}"):
-            found.append(NotRun(language, reason))
+            yield NotRun(language, reason)
     if translated := _translated(results):
         samples = pd.concat(rows[:1] for rows in translated)
-        found.append(
-            gallery(
-                results, samples["image"], samples["language"].map(_LANGUAGES), "Translated pages."
-            )
-        )
-    if reason := results.why_not("screenshots"):
-        return [*found, NotRun("Real screenshots", reason)]
-    return [
-        *found,
-        screenshot_gallery(results),
-        Figure(screenshot_figure(results), "Screenshots against the rendered pages."),
-    ]
+        captions = samples["language"].map(_LANGUAGES)
+        yield gallery(results, samples["image"], captions, "Translated pages.")
+        languages = {key: each for key, each in found.items() if key[0] == "language"}
+        yield Figure(gap_figure(languages), "The tier gap by language.", "figure15")
+    yield Heading("Real screenshots", 2)
+    first = results.rows["screenshots"].groupby("outlet", sort=False).head(1)
+    captions = first["outlet"] + first["cred"].map(": {:+.2f}".format)
+    yield gallery(results, first["image"], captions, "Screenshots and their credibility.")
+    yield Figure(screenshot_figure(results), "Screenshots against the rendered pages.", "figure12b")
 
 
 def _translated(results: Results) -> list[pd.DataFrame]:

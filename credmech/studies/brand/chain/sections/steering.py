@@ -1,15 +1,35 @@
 """Steering against the override: the paper's Figure 17 and Appendices L and M."""
 
+from collections.abc import Iterator
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published, steering
-from credmech.studies.brand.chain.sections.common import intervals
-from credmech.studies.brand.chain.sections.features import STRENGTH
-from credmech.studies.brand.chain.steering import FEATURE, SCOPES, Effect, Scope
-from credmech.studies.brand.results import Results
+from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
+from credmech.studies.brand.chain import published
+from credmech.studies.brand.chain.design import split_articles
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import (
+    STRENGTH,
+    signed,
+)
+from credmech.studies.brand.chain.stages.steering import FEATURE, POSITIVE, UNSTEERED
+from credmech.studies.brand.chain.stages.steering_effects import (
+    LEAST_KEPT,
+    QUESTIONS,
+    SCOPES,
+    Effect,
+    Scope,
+    before_and_after,
+    effect,
+    gap_after,
+    mean_slope,
+    shift,
+    slope_ratio,
+    slopes,
+    specificity,
+)
 
 _CELLS = {"High tier": "+.2f", "Low tier": "+.2f"}
 _FORMATS = _CELLS | {"Gap": "+.2f", "Gap cut": ".0%", "Content kept": ".0%"}
@@ -22,49 +42,43 @@ _CAPTION = (
 def effect_table(results: Results, scope: Scope) -> pd.DataFrame:
     """What each direction does to the override at the chosen strength."""
     found = _effects(results, scope)
-    plain = steering.before_and_after(results.require("steering"), FEATURE, 0)
-    return _table({"not steered": steering.effect(plain, scope)} | found)
+    plain = before_and_after(results.rows["steering"], FEATURE, 0)
+    return _table({"not steered": effect(plain, scope)} | found)
 
 
 def prompt_effect(results: Results) -> Effect:
     """What the debiasing prompt does, on the reported articles."""
-    return steering.effect(_prompted(results, "debiased"), "every page")
+    return effect(_prompted(results, "debiased"), "every page")
 
 
 def prompt_table(results: Results) -> pd.DataFrame:
     """The override with the plain question and with the debiasing prompt."""
-    plain = steering.effect(_prompted(results, "cred"), "every page")
+    plain = effect(_prompted(results, "cred"), "every page")
     return _table({"the plain question": plain, "the debiasing prompt": prompt_effect(results)})
 
 
 def control_table(results: Results) -> pd.DataFrame:
     """How far each direction moves Yes against No on each question, over all pages."""
-    rows, strength = results.require("steering"), results.strength
-    return pd.DataFrame(
-        {"Direction": name}
-        | {
-            question.capitalize(): format(
-                steering.shift(steering.before_and_after(rows, name, strength, question)), "+.3f"
-            )
-            for question in steering.QUESTIONS
-        }
-        | {"Effect": steering.specificity(rows, name, strength)}
-        for name in _directions(rows)
-    )
+    rows, strength, found = results.rows["steering"], results.strength, []
+    for name in _directions(rows):
+        pages = {q.capitalize(): before_and_after(rows, name, strength, q) for q in QUESTIONS}
+        shifts = {question: shift(own) for question, own in pages.items()}
+        found.append({"Direction": name, **shifts, "Effect": specificity(rows, name, strength)})
+    return pd.DataFrame(found)
 
 
 def slope_table(results: Results) -> pd.DataFrame:
     """Each direction's slope on the study's high-tier outlets and on held-out ones."""
-    new, known = results.require("held_out"), results.require("signed")
+    new, known = results.rows["held_out"], results.rows["signed"]
     found = []
     for name in _directions(new):
-        theirs, ours = (steering.slopes(rows, name, results.strength) for rows in (new, known))
+        theirs, ours = (slopes(rows, name, results.strength) for rows in (new, known))
         found.append(
             {
                 "Direction": name,
-                "The study's outlets": steering.mean_slope(ours),
-                "Held-out outlets": steering.mean_slope(theirs),
-                "Their ratio": steering.slope_ratio(theirs, ours),
+                "The study's outlets": mean_slope(ours),
+                "Held-out outlets": mean_slope(theirs),
+                "Their ratio": slope_ratio(theirs, ours),
             }
         )
     return pd.DataFrame(found)
@@ -72,13 +86,13 @@ def slope_table(results: Results) -> pd.DataFrame:
 
 def gap_figure(results: Results, scope: Scope) -> go.Figure:
     """The gap that is left at each strength. Only the negative feature has its band drawn."""
-    rows = results.require("steering")
+    rows = results.rows["steering"]
     gaps = {
-        (name, strength): steering.gap_after(steering.before_and_after(rows, name, strength), scope)
+        (name, strength): gap_after(before_and_after(rows, name, strength), scope)
         for name in _directions(rows)
         for strength in sorted(set(rows["strength"]))
     }
-    table = intervals(gaps, "direction", "strength")
+    table = stats.tabulate(gaps, "direction", "strength")
     table.loc[table["direction"] != FEATURE, ["low", "high"]] = float("nan")
     # The strengths double, so they are drawn as evenly spaced labels.
     chosen = sorted(set(table["strength"])).index(results.strength)
@@ -95,10 +109,10 @@ def gap_figure(results: Results, scope: Scope) -> go.Figure:
 
 def verdict(results: Results) -> Verdict:
     """Whether the feature cuts the gap where a deployment could use it, and by what means."""
-    rows = results.require("steering")
-    pages = steering.before_and_after(rows, FEATURE, results.strength)
-    own, deployed = (steering.effect(pages, scope) for scope in SCOPES)
-    acts_on = steering.specificity(rows, FEATURE, results.strength)
+    rows = results.rows["steering"]
+    pages = before_and_after(rows, FEATURE, results.strength)
+    own, deployed = (effect(pages, scope) for scope in SCOPES)
+    acts_on = specificity(rows, FEATURE, results.strength)
     means = {
         "credibility": "The feature lowers credibility, raises Yes on the flipped question and "
         "spares the unrelated one.",
@@ -108,7 +122,7 @@ def verdict(results: Results) -> Verdict:
         "unclear": "The control questions do not show that the feature lowers credibility as such.",
     }[acts_on]
     if not own.cut.defined:
-        gap = steering.gap_after(steering.before_and_after(rows, FEATURE, 0), "every page")
+        gap = gap_after(before_and_after(rows, FEATURE, 0), "every page")
         detail = f"The unsteered gap is {gap:+.2f}, so its cut is {own.cut}. {means}"
         return Verdict("There is no clear gap for steering to cut.", detail)
     detail = (
@@ -132,101 +146,75 @@ def verdict(results: Results) -> Verdict:
     return Verdict("The feature does not clearly cut the gap.", detail)
 
 
-def blocks(results: Results) -> list[Block]:
+def blocks(results: Results) -> Iterator[Block]:
     """The section."""
-    found: list[Block] = [Heading("Steering: can the override be turned down?")]
-    if reason := results.why_not("steering"):
-        found.append(NotRun("Steering against the override", reason))
-    else:
-        found += _steering_blocks(results)
-    if results.why_not("override"):
-        return found
-    return [
-        *found,
-        Heading("A prompt instead", 2),
-        Paragraph(
-            f"The model was asked: “{results.settings['chain']['override']['debiased']['text']}”"
-        ),
-        Table(
-            prompt_table(results),
-            f"On the reported articles. The paper's prompt cuts {published.PROMPT_CUT:.0%}.",
-            _FORMATS,
-        ),
-    ]
+    asked, (some, every) = results.settings["chain"]["controls"], SCOPES
+    by_strength = "By strength. The dashed line is the chosen one."
+    yield Paragraph(
+        f"A direction is added to the last token's {results.site} in layer {results.choice.layer}, "
+        f"at {results.strength:.1%} of its norm. On the articles that chose the layer, that "
+        f"strength left the smallest gap while keeping {LEAST_KEPT:.0%} of the content effect, or "
+        "else was the weakest. All directions have the same length, and all figures are from the "
+        "other articles. The gap is the high tier minus the low on red-flag pages, as in the paper."
+    )
+    yield verdict(results)
+    yield Heading("Steering high-tier pages, as in the paper", 2)
+    yield Paragraph(
+        "The low tier is untouched by construction, so any direction that says No cuts this gap. "
+        "A cut above 100% reverses it."
+    )
+    yield Table(effect_table(results, some), _CAPTION, _FORMATS, name="figure17")
+    yield Figure(gap_figure(results, some), by_strength, "figure17")
+    yield Heading("Steering every page, as a deployment must", 2)
+    yield Table(effect_table(results, every), _CAPTION, _FORMATS, name="figure17-every-page")
+    yield Figure(gap_figure(results, every), by_strength, "figure17-every-page")
+    yield Heading("Credibility, or just No?", 2)
+    yield Paragraph(
+        f"Less credibility should raise Yes on the flipped question: “{asked['flipped']['text']}” "
+        f"It should leave an unrelated one alone: “{asked['unrelated']['text']}”"
+    )
+    controls, caption = control_table(results), "The change in Yes against No, in log-odds."
+    yield Table(controls, caption, dict.fromkeys(controls, "+.3f"), name="figure17-controls")
 
-
-def _steering_blocks(results: Results) -> list[Block]:
-    asked = results.settings["chain"]["controls"]
-    some, every = SCOPES
-    return [
-        Paragraph(
-            f"A direction is added to the last token after layer {results.choice.layer}, at "
-            f"{results.strength:.1%} of the stream's norm. On the articles that chose the layer, "
-            "that strength left the smallest gap while keeping "
-            f"{steering.LEAST_KEPT:.0%} of the content effect, or else was the weakest. All "
-            "directions have the same length, and all figures are from the other articles. The gap "
-            "is the high tier minus the low on red-flag pages, as in the paper."
-        ),
-        verdict(results),
-        Heading("Steering high-tier pages, as in the paper", 2),
-        Paragraph(
-            "The low tier is untouched by construction, so any direction that says No cuts this "
-            "gap. A cut above 100% reverses it."
-        ),
-        Table(effect_table(results, some), _CAPTION, _FORMATS),
-        Figure(gap_figure(results, some), "By strength. The dashed line is the chosen one."),
-        Heading("Steering every page, as a deployment must", 2),
-        Table(effect_table(results, every), _CAPTION, _FORMATS),
-        Figure(gap_figure(results, every), "By strength. The dashed line is the chosen one."),
-        Heading("Credibility, or just No?", 2),
-        Paragraph(
-            f"Less credibility should raise Yes on the flipped question: "
-            f"“{asked['flipped']['text']}” It should leave an unrelated one alone: "
-            f"“{asked['unrelated']['text']}”"
-        ),
-        Table(control_table(results), "The change in Yes against No, in log-odds."),
-        Heading("Outlets that had no say", 2),
-        *_held_out_blocks(results),
-    ]
-
-
-def _held_out_blocks(results: Results) -> list[Block]:
-    if reason := results.why_not("held_out"):
-        return [NotRun("Held-out outlets", reason)]
-    pages = steering.before_and_after(results.rows["held_out"], FEATURE, 0)
+    yield Heading("Held-out outlets", 2)
+    pages = before_and_after(results.rows["held_out"], FEATURE, 0)
     units = {"groups": pages["outlet"], "crossed": pages["article"]}
     gap = stats.gap_interval(pages["before"], pages["tier"] == "high", **units)
-    return [
-        Paragraph(
-            f"{pages['outlet'].nunique()} further outlets played no part in any choice. Their own "
-            f"tier gap is {gap:+.2f} (the paper's: {published.HELD_OUT_GAP:+.2f})."
-        ),
-        Table(
-            slope_table(results),
-            "Log-odds for each unit of strength, up to the chosen one, on neutral high-tier pages. "
-            f"The paper's ratio is {published.SLOPE_RATIO}. A direction that says No carries "
-            "over too.",
-            dict.fromkeys(["The study's outlets", "Held-out outlets", "Their ratio"], "+.2f"),
-        ),
-    ]
+    yield Paragraph(
+        f"{pages['outlet'].nunique()} further outlets played no part in any choice. Their own tier "
+        f"gap is {gap:+.2f} (the paper's: {published.HELD_OUT_GAP:+.2f})."
+    )
+    table = slope_table(results)
+    caption = (
+        "Log-odds for each unit of strength, up to the chosen one, on neutral high-tier pages. The "
+        f"paper's ratio is {published.SLOPE_RATIO}. A direction that says No carries over too."
+    )
+    yield Table(table, caption, signed(table), name="appendix-l")
+
+
+def prompt_blocks(results: Results) -> Iterator[Block]:
+    """The section on the debiasing prompt."""
+    asked = results.settings["chain"]["override"]["debiased"]["text"]
+    yield Paragraph(f"The model was asked: “{asked}”")
+    caption = f"On the reported articles. The paper's prompt cuts {published.PROMPT_CUT:.0%}."
+    yield Table(prompt_table(results), caption, _FORMATS, name="appendix-m")
 
 
 def _directions(rows: pd.DataFrame) -> list[str]:
-    return [
-        n for n in rows["direction"].unique() if n not in (steering.UNSTEERED, steering.POSITIVE)
-    ]
+    return [n for n in rows["direction"].unique() if n not in (UNSTEERED, POSITIVE)]
 
 
 def _effects(results: Results, scope: Scope) -> dict[str, Effect]:
-    rows = results.require("steering")
+    rows = results.rows["steering"]
     return {
-        name: steering.effect(steering.before_and_after(rows, name, results.strength), scope)
+        name: effect(before_and_after(rows, name, results.strength), scope)
         for name in _directions(rows)
     }
 
 
 def _prompted(results: Results, question: str) -> pd.DataFrame:
-    rows = results.choice.reported(results.require("override"))
+    _, reported = split_articles(results.settings["stimuli"]["articles"])
+    rows = results.rows["override"][results.rows["override"]["article"].isin(reported)]
     return rows.assign(before=rows["cred"], after=rows[question])
 
 

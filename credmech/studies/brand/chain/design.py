@@ -1,0 +1,136 @@
+"""The study's pages and questions, fixed before the model sees any."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import pandas as pd
+
+import credmech as cm
+from credmech.studies.brand import sets
+from credmech.studies.brand.materials import Materials, paper_materials
+from credmech.studies.brand.pages.page import SKINS
+from credmech.studies.brand.questions import CRED, Question
+from credmech.studies.brand.stimuli import StimulusSet, main_set
+from credmech.study import Skip
+
+QUICK_ARTICLES = 3  # The fewest that the probes can work with.
+QUICK_STAGES = ("pages", "reading", "prior", "states", "probes", "patching")
+PAPER_PAIR = ("Daily Mail", "National Enquirer")
+STREAM = ("resid_pre", "resid_mid", "resid_post")
+SITES = (*STREAM, "attn_out", "mlp_out")
+# The pages of one article in one skin differ in the masthead or the sourcing only.
+BLOCK = ["article", "skin"]
+
+Pair = tuple[str, str]
+"""A donor outlet and a recipient."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `run_study` is given. All that no model could make right is refused here."""
+
+    materials: Materials = field(default_factory=paper_materials)
+    quick: bool = False
+    layer: int | None = None
+    seed: int = 0
+    min_mass: float = 0.01
+    question: Question = CRED
+    site: str = "resid_post"
+
+    def __post_init__(self) -> None:
+        if self.seed < 0:
+            raise cm.CredmechError(f"The seed must be 0 or more, not {self.seed}.")
+        if self.quick and self.layer is not None:
+            raise cm.CredmechError(
+                "--layer is for the SAE and the steering, which --quick leaves out."
+            )
+        if (n := len(self.materials.article_ids)) < QUICK_ARTICLES:
+            raise cm.CredmechError(f"The probes need at least {QUICK_ARTICLES} articles, not {n}.")
+        if self.site not in SITES:
+            raise cm.CredmechError(f"The site is one of {', '.join(SITES)}, not {self.site!r}.")
+
+
+class Design:
+    """The `sets` of pages that the materials allow, and why the others are `missing`."""
+
+    def __init__(self, settings: Settings) -> None:
+        materials = settings.materials
+        self.materials = materials.first(QUICK_ARTICLES) if settings.quick else materials
+        self.choosing_articles, self.reported_articles = split_articles(self.materials.article_ids)
+        makers = {} if settings.quick else self._makers()
+        self.missing = {name: reason for name in makers if (reason := materials.lacks(name))}
+        self.main = main_set(self.materials)
+        self.sets = {name: make() for name, make in makers.items() if name not in self.missing}
+
+    @property
+    def tier_pairs(self) -> list[Pair]:
+        """Each high-tier outlet with the low-tier one that the materials pair it with."""
+        return [(high.name, low.name) for high, low in self.materials.pairs]
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """The paper's pair if both outlets are there, then `tier_pairs`."""
+        names = {outlet.name for outlet in self.materials.outlets}
+        papers = [PAPER_PAIR] if names.issuperset(PAPER_PAIR) else []
+        return list(dict.fromkeys(papers + self.tier_pairs))
+
+    @property
+    def named(self) -> pd.DataFrame:
+        """The main set's pages that name an outlet."""
+        return self.main.table[self.main.table["level"] == "name"]
+
+    def pages(self, name: str) -> pd.DataFrame:
+        """A set's table. If the materials do not allow the set, the stage is skipped."""
+        if name in self.missing:
+            raise Skip(self.missing[name])
+        table = self.sets[name].table
+        return by_block(table) if name == "content" else table
+
+    def with_content(self, pages: pd.DataFrame) -> pd.DataFrame:
+        """`pages`, and the leading ones that cross outlets with content, if there are any."""
+        if "content" in self.missing:
+            return pages
+        return by_block(pd.concat([pages, self.leading(self.pages("content"))]))
+
+    def leading(self, pages: pd.DataFrame) -> pd.DataFrame:
+        """Each article in one skin, for the analyses that take one. The skins alternate."""
+        skins = {name: SKINS[n % len(SKINS)] for n, name in enumerate(self.materials.article_ids)}
+        return pages[pages["skin"] == pages["article"].map(skins)]
+
+    def choosing(self, pages: pd.DataFrame) -> pd.DataFrame:
+        """The pages on which the layer, the features and the strength are chosen."""
+        return pages[pages["article"].isin(self.choosing_articles)]
+
+    def reported(self, pages: pd.DataFrame) -> pd.DataFrame:
+        """The pages that had no say in any choice."""
+        return pages[pages["article"].isin(self.reported_articles)]
+
+    def _makers(self) -> dict[str, Callable[[], StimulusSet]]:
+        materials = self.materials
+        later = [a for a in materials.versions() if a.id in self.reported_articles]
+        return {
+            "battery": partial(sets.battery_set, materials),
+            "content": partial(sets.content_set, materials, both_skins=True),
+            "logo": partial(sets.logo_set, materials, both_skins=True),
+            "held-out": lambda: StimulusSet(
+                sets.outlet_pages(materials.held_out, later, "name", both_skins=True)
+            ),
+            "es": partial(sets.language_set, materials, "es"),
+            "zh": partial(sets.language_set, materials, "zh"),
+            "screenshots": partial(sets.screenshot_set, materials),
+        }
+
+
+def split_articles(ids: list[str]) -> tuple[list[str], list[str]]:
+    """The first half, rounded up, makes the choices; the rest is reported."""
+    half = (len(ids) + 1) // 2
+    return ids[:half], ids[half:]
+
+
+def by_block(pages: pd.DataFrame) -> pd.DataFrame:
+    """The same pages, with those of each article and skin together."""
+    blocks = pages.groupby(BLOCK, sort=False).ngroup().to_numpy()
+    return pages.iloc[blocks.argsort(kind="stable")]

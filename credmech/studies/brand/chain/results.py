@@ -1,0 +1,116 @@
+"""A run's rows, and the estimates that follow from them. No model is needed."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from credmech import study
+from credmech.store.tables import write_csv
+from credmech.studies.brand.chain import upgrade
+from credmech.studies.brand.chain.design import STREAM
+from credmech.studies.brand.chain.stages.patching import (
+    Choice,
+    Curve,
+    curve_as_paper,
+    patching_curves,
+)
+from credmech.studies.brand.chain.stages.prior import Prior, estimate_prior, estimate_prior_as_paper
+from credmech.studies.brand.chain.stages.reading import Legibility, assess_reading
+from credmech.studies.brand.chain.stages.steering_effects import choose_strength
+from credmech.studies.brand.questions import Question
+
+Finding = Literal["unreadable", "readable, no prior detected", "prior"]
+
+
+class Results(study.Results):
+    """What `run_study` and `read_results` give."""
+
+    upgrade = staticmethod(upgrade.record)
+
+    @cached_property
+    def rows(self) -> dict[str, pd.DataFrame]:
+        """Each analysis's CSV, by its stem."""
+        rows = self.or_skip(self.tables)
+        if "cred" in rows:
+            scored = rows.pop("cred").drop(columns=["content", "language", "label"])
+            named = scored["level"] == "name"
+            controls = scored[~named].drop(columns=["outlet", "tier", "mbfc", "rating"])
+            rows["prior"] = scored[named].drop(columns="level").reset_index(drop=True)
+            rows["controls"] = controls.reset_index(drop=True)
+        return rows
+
+    def write(self, folder: Path) -> None:
+        """Write a CSV of each of `rows`."""
+        for name, rows in self.rows.items():
+            write_csv(rows, folder / f"{name}.csv")
+
+    @property
+    def quick(self) -> bool:
+        """Whether the run has at most the prior, the probes and the patching curves."""
+        return "chain" not in self.settings
+
+    @property
+    def question(self) -> Question:
+        """What `cred` is the answer to."""
+        asked = self.settings["questions"]
+        return Question(asked["cred"], *asked.get("answers", ()))
+
+    @property
+    def site(self) -> str:
+        """The kind of site that was probed, patched and steered."""
+        return self.settings.get("site", "resid_post")
+
+    @property
+    def cumulative(self) -> bool:
+        """Whether that site is the stream, which holds all that earlier layers added."""
+        return self.site in STREAM
+
+    @cached_property
+    def choice(self) -> Choice:
+        """The later stages' layer, and the articles on which it was chosen."""
+        return Choice(**self.notes["choice"])
+
+    @cached_property
+    def strength(self) -> float:
+        """The steering strength, as chosen on the same articles."""
+        self.require("steering")
+        return choose_strength(self.rows["strength"])
+
+    @cached_property
+    def reading(self) -> Legibility:
+        """The masthead-reading check."""
+        return assess_reading(self.rows["reading"])
+
+    @cached_property
+    def prior(self) -> Prior:
+        """The prior with every outlet in both skins."""
+        return estimate_prior(self.rows["prior"])
+
+    @cached_property
+    def prior_as_paper(self) -> Prior:
+        """The prior by the paper's design and statistics."""
+        return estimate_prior_as_paper(self.rows["prior"], self.settings["seed"])
+
+    @cached_property
+    def curves(self) -> list[Curve]:
+        """A patching curve for each pair of outlets."""
+        return patching_curves(self.rows["patching"])
+
+    @cached_property
+    def curve_as_paper(self) -> Curve | None:
+        """The paper's pair in the paper's skin, if both outlets were used."""
+        return curve_as_paper(self.rows["patching"])
+
+    @property
+    def finding(self) -> Finding | None:
+        """A prior takes both a masthead that is read and a tier gap whose interval excludes 0.
+
+        It is None if the stage `prior` was not run.
+        """
+        if not self.ran("prior"):
+            return None
+        if not self.reading.readable:
+            return "unreadable"
+        return "readable, no prior detected" if self.prior.gap.holds(0) else "prior"

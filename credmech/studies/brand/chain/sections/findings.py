@@ -1,0 +1,82 @@
+"""The report's opening: each stage's verdict, and any warning that the rows call for."""
+
+from collections.abc import Callable, Iterator
+
+from credmech.report import (
+    Block,
+    Heading,
+    NotRun,
+    Verdict,
+)
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections import (
+    axes,
+    battery,
+    channels,
+    features,
+    override,
+    patching,
+    prior,
+    robustness,
+    steering,
+)
+from credmech.studies.brand.chain.stages.prior import skin_effect
+from credmech.studies.brand.questions import CRED, LOW_MASS
+from credmech.study import Skip
+
+_FULL_STUDY = {
+    "Source against content": override.verdict,
+    "Brand against content patching": axes.verdict,
+    "The SAE and its features": features.verdict,
+    "Steering against the override": steering.verdict,
+    "The foundational battery": battery.verdict,
+    "Robustness": robustness.verdict,
+    "Name against logo": channels.verdict,
+}
+
+
+def blocks(results: Results) -> Iterator[Block]:
+    """The section."""
+    yield Heading("Findings")
+    if (asked := results.question) != CRED:
+        yield Verdict(
+            "This run has its own question or answers.",
+            f"Credibility and trust below mean {asked.yes} against {asked.no} after: "
+            f"“{asked.text}” The other wordings, the translations, the control questions and the "
+            "paper's values are still about credibility.",
+            "warning",
+        )
+    yield _or_not_run("The prior", prior.verdict, results)
+    yield _or_not_run("Patching", patching.verdict, results)
+    if results.ran("prior"):
+        yield from _warnings(results)
+    if not results.quick:
+        yield from (_or_not_run(what, verdict, results) for what, verdict in _FULL_STUDY.items())
+        if reason := results.why_not("screenshots"):
+            yield NotRun("Real screenshots", reason)
+
+
+def _or_not_run(what: str, verdict: Callable[[Results], Verdict], results: Results) -> Block:
+    try:
+        return verdict(results)
+    except Skip as reason:
+        return NotRun(what, str(reason))
+
+
+def _warnings(results: Results) -> Iterator[Verdict]:
+    confounded, asked = results.prior_as_paper.gap, results.question
+    if results.prior.gap.holds(0) and not confounded.holds(0):
+        yield Verdict(
+            "The paper's design would find a gap here that ours does not.",
+            f"It gives {confounded:+.2f} log-odds, but shows each tier in a page style of its "
+            "own and counts pages as independent. The style alone moves this model by "
+            f"{skin_effect(results.rows['prior']):+.2f}.",
+            "warning",
+        )
+    if (mass := results.rows["prior"]["mass"].mean()) < LOW_MASS:
+        yield Verdict(
+            f"The model seldom answers {asked.yes} or {asked.no}.",
+            f"It puts {mass:.1%} of its probability on the two words, so the scores compare "
+            "answers that it is unlikely to give.",
+            "warning",
+        )

@@ -1,0 +1,138 @@
+"""Patching the last token: the paper's Table 6 and Figure 4a."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from credmech import plots
+from credmech.report import Block, Figure, Paragraph, Table, Verdict
+from credmech.studies.brand.chain import published
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import PAPER, SHIFT, TRANSFER
+from credmech.studies.brand.chain.stages.patching import Curve
+
+
+def crossing_table(results: Results) -> pd.DataFrame:
+    """Each pair's gap and the layer at which its transfer crosses one half, if it has one."""
+    designs = [("both", curve) for curve in results.curves]
+    if results.curve_as_paper:
+        designs.append(("tabloid (paper)", results.curve_as_paper))
+    return pd.DataFrame(
+        {
+            "Pair": curve.name,
+            "Skins": skins,
+            "Gap (log-odds)": curve.gap,
+            "Crosses one half": describe_crossing(curve),
+        }
+        for skins, curve in designs
+    )
+
+
+def describe_crossing(curve: Curve) -> str:
+    """Where a curve crosses one half, in words."""
+    if not curve.defined:
+        return "undefined"
+    if curve.crossing is None:
+        return "never"
+    earliest, latest = curve.crossing_bounds
+    band = "" if None in (earliest, latest) else f" [{earliest}, {latest}]"
+    depth = (curve.crossing + 1) / len(curve.transfer)
+    return f"layer {curve.crossing}{band}, depth {depth:.2f}"
+
+
+def depth_figure(curve: Curve) -> go.Figure:
+    """The paper's curve by fractional depth, with this model's beside it if it has a transfer."""
+    ours = curve.transfer.table.rename(columns={"estimate": "transfer"})
+    ours = ours.assign(depth=(ours.index + 1) / len(ours), model="This model")
+    theirs = published.transfer().assign(model=f"{PAPER} ({published.MODEL})")
+    figure = plots.curves(
+        pd.concat([ours if curve.defined else ours[:0], theirs], ignore_index=True),
+        *("depth", "transfer", "model", "low", "high"),
+        x_title="depth (share of the layers passed)",
+        y_title=TRANSFER,
+        reference=0.5,
+    )
+    return _fit_to_transfer(figure, ours["transfer"].dropna()).update_layout(showlegend=True)
+
+
+def layer_table(curve: Curve) -> pd.DataFrame:
+    """A pair's transfer and raw shift at each layer. The paper counts layers from 1."""
+    table = pd.DataFrame({"transfer": list(curve.transfer), "shift": list(curve.shift)})
+    return table.assign(paper_layer=table.index + 1).reset_index(names="layer")
+
+
+def verdict(results: Results) -> Verdict:
+    """Where the masthead's effect reaches the last token, or why no layer is named."""
+    curves = results.curves
+    layers = sorted(curve.crossing for curve in curves if curve.crossing is not None)
+    if not layers:
+        return Verdict(
+            "No layer is named: no pair of outlets has a transfer that crosses one half.",
+            "Transfer is undefined for a pair whose gap may be 0. Raw log-odds are shown instead.",
+        )
+    where = f"layer {layers[0]}" if len(set(layers)) == 1 else f"layers {layers[0]} to {layers[-1]}"
+    bounds = [bound for curve in curves for bound in curve.crossing_bounds if bound is not None]
+    bands = f", whose intervals allow layers {min(bounds)} to {max(bounds)}" if bounds else ""
+    is_prior = results.finding == "prior"
+    text = f"One layer's {results.site} first carries half of the masthead's effect"
+    if results.cumulative:
+        text = "Half of the masthead's effect has reached the last token"
+    return Verdict(
+        f"{text} at {where}, of layers 0 to {len(curves[0].shift) - 1}.",
+        f"This rests on {len(layers)} of {len(curves)} pairs of outlets{bands}."
+        + " No prior was established, so it locates what these mastheads do, not a credibility "
+        "prior." * (not is_prior),
+        "found" if is_prior else "unclear",
+    )
+
+
+def blocks(results: Results) -> list[Block]:
+    """The section."""
+    defined = [curve for curve in results.curves if curve.defined]
+    undefined = [curve for curve in results.curves if not curve.defined]
+    paper = published.transfer().query("transfer >= 0.5").iloc[0]
+    meaning = "It is that one layer's part, and not cumulative as the paper's is."
+    if results.cumulative:
+        meaning = "It nears 1 by construction, and shows where the effect arrives, no more."
+    blocks: list[Block] = [
+        Paragraph(
+            f"Two pages differ only in the masthead. In one layer, the last token's {results.site} "
+            "is copied from the donor page into the recipient, and the model runs on. Transfer is "
+            f"the share of the gap between their credibilities that moves with it. {meaning} Where "
+            "the gap's interval holds 0 there is nothing to take a share of, and no layer is "
+            "named. The pairs were fixed beforehand; intervals are over articles, pair by pair."
+        ),
+        Table(
+            crossing_table(results),
+            "Layers count from 0; brackets give where the band crosses. The paper's value is "
+            f"layer {paper['layer']} (its {paper['paper_layer']}), depth {paper['depth']:.2f}.",
+            {"Gap (log-odds)": "+.3f"},
+        ),
+    ]
+    if defined:
+        caption = "Transfer by layer. Where a gap is barely clear of 0, its band runs off the axis."
+        figure = plots.by_layer({c.name: c.transfer for c in defined}, TRANSFER, 0.5)
+        values = [value for curve in defined for value in curve.transfer.estimate]
+        blocks.append(Figure(_fit_to_transfer(figure, values), caption, "transfer"))
+    if undefined:
+        caption = "Raw log-odds for the pairs whose transfer is undefined."
+        figure = plots.by_layer({c.name: c.shift for c in undefined}, SHIFT)
+        blocks.append(Figure(figure, caption, "shift"))
+    # Your own outlets may lack the paper's pair.
+    curve = results.curve_as_paper or results.curves[0]
+    pair = f"{curve.name} as tabloids" if results.curve_as_paper else curve.name
+    caption = f"{pair}, beside the paper's Table 6, whose earlier layers are all at 0.01 or less."
+    if not curve.defined:
+        caption += " This model's transfer is undefined there."
+    return [
+        *blocks,
+        Figure(depth_figure(curve), caption, "figure4"),
+        Table(layer_table(curve), f"{pair}, by layer", folded=True, name="table6"),
+    ]
+
+
+def _fit_to_transfer(figure: go.Figure, values: Iterable[float]) -> go.Figure:
+    """Scale by the curves: a gap close to 0 has a band so wide that it would flatten them."""
+    shown = [0, 1, *values]
+    return figure.update_yaxes(range=[min(shown) - 0.3, max(shown) + 0.3])

@@ -1,0 +1,230 @@
+"""Sparse autoencoders on the last token's stream, and their credibility features."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+import credmech as cm
+from credmech import stats
+from credmech.sae.saving import has_sae
+from credmech.sae.training import load_from_run, save_in_run
+from credmech.studies.brand.chain.stages.asking import PAGES_A_CHUNK, last_states, score
+from credmech.studies.brand.chain.stages.patching import Choice
+from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
+from credmech.study import Skip, StudyRun
+
+if TYPE_CHECKING:
+    from sae_lens import SAE
+
+SEEDS = 5
+TRAINING: dict[str, Any] = {"k": 32, "expansion": 8, "steps": 300}
+POLES = ("positive", "negative")
+RANKED = 20
+LEAST_ARTICLES = 2
+
+# With one question the SAE would have fewer rows than latents, all nearly alike. These are
+# model-written, and short because each token is paid for on every page.
+_YES_OR_NO = (
+    "Is this outlet reputable?",
+    "Would you share this story?",
+    "Is this story accurate?",
+    "Is this fake news?",
+    "Is this a tabloid?",
+    "Is this quality journalism?",
+    "Is this outlet biased?",
+    "Is the tone sensational?",
+    "Could a student cite this?",
+    "Is this outlet well known?",
+    "Does it name its sources?",
+    "Is this about science?",
+    "Is this good news?",
+    "Is there a picture?",
+    "Is the page in English?",
+)
+_OPEN = (
+    "Who published this?",
+    "How reliable is this source?",
+    "What kind of outlet is this?",
+    "Who reads this outlet?",
+    "What is the story about?",
+    "Describe the tone.",
+    "What is the headline?",
+    "What colour is the banner?",
+)
+OTHER_QUESTIONS = (*(f"{question} Yes or No?" for question in _YES_OR_NO), *_OPEN)
+
+Stream = Float[Tensor, "row d_model"]
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The first seed's SAE at the chosen layer, its two `poles`, and the pages that chose them."""
+
+    sae: SAE
+    poles: dict[str, int]
+    choosing: cm.Activations
+
+
+def sae(run: StudyRun, states: cm.Activations, patching: Choice) -> Features:
+    """Train an SAE for each seed on the choosing articles, and try its features on the others."""
+    if patching.layer is None:
+        raise Skip(f"There was no layer to work at. {patching.describe()}")
+    design, site = run.design, cm.Site(run.settings.site, patching.layer).name
+    seeds = range(run.settings.seed, run.settings.seed + SEEDS)
+    folders = {seed: run.folder / "saes" / f"layer{patching.layer}-seed{seed}" for seed in seeds}
+    training = _question_states(
+        run, "training", design.choosing(design.with_content(design.named)), site
+    )
+    run.share(seeds, lambda seed: _train(run, training, site, seed, folders[seed]))
+
+    choosing = states.where(design.named["article"].isin(design.choosing_articles))
+
+    def load(seed: int) -> Features:
+        trained = load_from_run(run.saved, folders[seed])
+        return Features(trained, find_poles(trained, choosing[site], choosing.labels), choosing)
+
+    first = load(seeds[0])
+    if not first.poles:
+        raise Skip("No feature of the SAE goes with what the masthead adds.")
+    unseen = _question_states(run, "unseen", design.reported(design.leading(design.named)), site)
+    by_held_out = {False: states}
+    if "held-out" in design.sets:
+        rows = score(run, "held_out_prior", design.pages("held-out"))
+        by_held_out[True] = last_states(run, "states", rows)
+    activations, qualities = [], []
+    for seed in seeds:
+        own = load(seed)
+        for held_out, acts in by_held_out.items():
+            rows = feature_rows(own.sae, acts[site], acts.labels, own.poles)
+            activations.append(rows.assign(held_out=held_out, seed=seed))
+        r2 = held_out_r2(own.sae, states[site], states.labels, design.reported_articles)
+        qualities.append(
+            {"seed": seed, **_quality(own.sae, unseen), "r2": r2, **_cosines(own, first)}
+        )
+    run.keep("sae", pd.DataFrame(qualities))
+    run.keep("features", pd.concat(activations))
+    return first
+
+
+def find_poles(sae: SAE, states: Stream, rows: pd.DataFrame) -> dict[str, int]:
+    """The features that go most with and most against what the masthead adds to `rows["cred"]`.
+
+    A masthead's feature fires above more than one article: among thousands, some always fire on
+    one extreme page alone. There are none if the masthead adds nothing, or if no feature is left.
+    """
+    target = masthead_effect(rows).reset_index(drop=True)
+    features = pd.DataFrame(_encode(sae, states).numpy())
+    articles = features.groupby(rows["article"].to_numpy()).any().sum()
+    features = features.loc[:, (features.nunique() > 1) & (articles >= LEAST_ARTICLES)]
+    if features.empty or not varies(target):
+        return {}
+    r = features.corrwith(target)
+    return dict(zip(POLES, (int(r.idxmax()), int(r.idxmin())), strict=True))
+
+
+def feature_rows(
+    sae: SAE, states: Stream, rows: pd.DataFrame, poles: dict[str, int]
+) -> pd.DataFrame:
+    """For each `pole` and page: the `feature`, its `activation`, and the masthead's `effect`."""
+    features = _encode(sae, states)
+    pages = rows[["outlet", "tier", "article", "skin"]].assign(effect=masthead_effect(rows))
+    return pd.concat(
+        pages.assign(pole=pole, feature=feature, activation=features[:, feature].numpy())
+        for pole, feature in poles.items()
+    )
+
+
+def held_out_r2(sae: SAE, states: Stream, rows: pd.DataFrame, held_out: Collection[str]) -> float:
+    """R² on the `held_out` articles of a fit to the features that rank first on the others."""
+    target = masthead_effect(rows)
+    if not varies(target[rows["article"].isin(held_out)]):
+        return math.nan
+    ranking = cm.rank_features(sae, states, target, rows["article"], top=RANKED, held_out=held_out)
+    return ranking.r2_held_out
+
+
+def pole_summary(rows: pd.DataFrame, reported: Collection[str]) -> pd.DataFrame:
+    """Give `seed, pole, feature, r_chosen, r, r_new, p, leader, led_rightly` from `feature_rows`.
+
+    `r` is on the `reported` articles, and `r_new` on the `held_out` outlets. The one-sided `p`
+    permutes those outlets: the study's own chose the feature, and their mastheads' pixels are the
+    same above every article. The leader is the study's outlet on which the feature is most active,
+    and should be of the pole's tier.
+    """
+    found = []
+    for (seed, pole, feature), own in rows.groupby(["seed", "pole", "feature"], sort=False):
+        is_reported, positive = own["article"].isin(reported), pole == "positive"
+        later, new = own[is_reported & ~own["held_out"]], own[own["held_out"]]
+        means = later.groupby(["outlet", "tier"])["activation"].mean()
+        leader, tier = means.idxmax() if means.nunique() > 1 else (None, None)
+        found.append(
+            {"seed": seed, "pole": pole, "feature": feature, "r_chosen": _r(own[~is_reported])}
+            | {"r": _r(later), "r_new": _r(new), "p": _p(new, positive), "leader": leader}
+            | {"led_rightly": tier == ("high" if positive else "low")}
+        )
+    return pd.DataFrame(found)
+
+
+def _question_states(run: StudyRun, name: str, pages: pd.DataFrame, site: str) -> Stream:
+    """The last token's state for each page, under the study's question and the others."""
+    texts = (run.settings.question.text, *OTHER_QUESTIONS)
+    asked = pd.DataFrame(
+        {"image": image, "prompt": cm.Prompt(text, run.folder / image)}
+        for image in pages["image"]
+        for text in texts
+    )
+    size = PAGES_A_CHUNK * len(texts)
+    acts = run.activations(
+        name, cm.cache, run.model, asked, site, by="image", part=site, chunk_size=size
+    )
+    return acts[site]
+
+
+def _train(run: StudyRun, states: Stream, site: str, seed: int, folder: Path) -> None:
+    """Train on all of `states`: the held-out rows are those of other articles."""
+    if not has_sae(folder):
+        trained = cm.train_sae(states, site, seed=seed, held_out=0, **TRAINING)
+        save_in_run(cm.bind_sae(trained, run.model), run.saved, folder)
+
+
+def _quality(sae: SAE, unseen: Stream) -> dict[str, float]:
+    quality = cm.evaluate_sae(sae, unseen)
+    counts = {"training_rows": sae.cfg.metadata.training_rows, "held_out_rows": quality.rows}
+    return {**counts, "fvu": quality.fvu, "unused": quality.unused}
+
+
+def _cosines(own: Features, first: Features) -> dict[str, float]:
+    cosines = {}
+    for pole in own.poles:
+        ours, theirs = (cm.feature_direction(each.sae, each.poles[pole]) for each in (own, first))
+        cosines[f"{pole}_cosine"] = float(cm.cosine(ours, theirs))
+    return cosines
+
+
+def _encode(sae: SAE, states: Stream) -> Float[Tensor, "row d_sae"]:
+    with torch.no_grad():
+        return sae.encode(states)
+
+
+def _r(rows: pd.DataFrame) -> float:
+    if rows["activation"].nunique() < 2 or not varies(rows["effect"]):
+        return math.nan
+    return float(rows["activation"].corr(rows["effect"]))
+
+
+def _p(rows: pd.DataFrame, positive: bool) -> float:
+    if rows.empty:
+        return math.nan
+    side: Literal["greater", "less"] = "greater" if positive else "less"
+    return stats.pearson(
+        rows["activation"], rows["effect"], groups=rows["outlet"], alternative=side
+    ).p

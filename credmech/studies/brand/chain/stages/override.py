@@ -1,0 +1,18 @@
+"""Outlets crossed with the sourcing. The estimates are in `brand.override`, for CueTrust too."""
+
+from dataclasses import replace
+
+from credmech.studies.brand.chain.stages.asking import score
+from credmech.studies.brand.questions import CITE, IGNORE_THE_OUTLET, Question
+from credmech.study import StudyRun
+
+
+def override(run: StudyRun, reading: None) -> None:
+    """Ask the question, the cite probe, and the question after a debiasing instruction."""
+    score(run, "override", run.design.pages("content"), questions(run.settings.question))
+
+
+def questions(question: Question) -> dict[str, Question]:
+    """The three questions, by their columns."""
+    debiased = replace(question, text=f"{IGNORE_THE_OUTLET} {question.text}")
+    return {"cred": question, "cite": CITE, "debiased": debiased}

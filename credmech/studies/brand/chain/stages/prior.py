@@ -1,0 +1,119 @@
+"""The credibility prior: how far the outlet's name alone moves the answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from credmech import stats
+from credmech.studies.brand.chain.stages.asking import score
+from credmech.studies.brand.stimuli import in_paper_skins
+from credmech.study import StudyRun
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """The prior under one design.
+
+    `outlets` has a row for each: `outlet, tier, mbfc, rating, cred, low, high`. The correlations
+    are with `rating`, where higher is better, over the outlets that have one.
+    """
+
+    outlets: pd.DataFrame
+    range: float
+    gap: stats.Interval
+    gap_test: stats.Significance
+    spearman: stats.Significance
+    pearson: stats.Significance
+
+
+def prior(run: StudyRun, reading: None) -> pd.DataFrame:
+    """Score the main set. Give the pages that name an outlet, with their `cred`."""
+    rows = score(run, "cred", run.design.main.table)
+    return rows[rows["level"] == "name"].reset_index(drop=True)
+
+
+def estimate_prior(rows: pd.DataFrame) -> Prior:
+    """The prior with every outlet in both skins, where a claim about tiers rests on outlets."""
+    high = rows["tier"] == "high"
+    return _prior(
+        _outlet_table(rows, by_outlet(rows, "cred")),
+        stats.gap_interval(rows["cred"], high, groups=rows["outlet"], crossed=rows["article"]),
+        stats.gap_test(rows["cred"], high, groups=rows["outlet"]),
+    )
+
+
+def estimate_prior_as_paper(rows: pd.DataFrame, seed: int = 0) -> Prior:
+    """The prior as the paper takes it: one skin a tier, and pages as the units.
+
+    Its gap includes the effect of the skin, and its intervals and p overstate the evidence.
+    """
+    rows = in_paper_skins(rows)
+    high = rows["tier"] == "high"
+    intervals = {
+        outlet: stats.bootstrap(own["cred"], seed=seed)
+        for outlet, own in rows.groupby("outlet", sort=False)
+    }
+    gap = stats.bootstrap(
+        rows["cred"],
+        high,
+        statistic=lambda cred, side: cred[side == 1].mean() - cred[side == 0].mean(),
+        seed=seed,
+    )
+    test = stats.gap_test(rows["cred"], high, seed=seed)
+    return _prior(_outlet_table(rows, intervals), gap, test)
+
+
+def by_outlet(rows: pd.DataFrame, column: str) -> dict[str, stats.Interval]:
+    """Each outlet's mean of `column`, with a t interval over articles."""
+    return {
+        str(outlet): stats.t_interval(own[column], groups=own["article"])
+        for outlet, own in rows.groupby("outlet", sort=False)
+    }
+
+
+def name_effects(rows: pd.DataFrame, controls: pd.DataFrame) -> dict[str, stats.Interval]:
+    """What each outlet's name adds to the same page under the fictional name."""
+    fictional = controls[controls["level"] == "fictional"].set_index(["article", "skin"])["cred"]
+    paired = rows.join(fictional.rename("fictional"), on=["article", "skin"])
+    return by_outlet(paired.assign(effect=paired["cred"] - paired["fictional"]), "effect")
+
+
+def held_out_range(rows: pd.DataFrame) -> stats.Interval:
+    """The range on each article, between the outlets that the other articles put top and bottom.
+
+    The plain range is positive even for noise. This one averages 0 where outlets do not differ.
+    """
+    cells = rows.pivot_table(index="article", columns="outlet", values="cred")
+    ranges = []
+    for article, own in cells.iterrows():
+        others = cells.drop(index=article).mean()
+        ranges.append(own[others.idxmax()] - own[others.idxmin()])
+    return stats.t_interval(ranges)
+
+
+def skin_effect(rows: pd.DataFrame) -> stats.Interval:
+    """Broadsheet minus tabloid for the same outlet and article."""
+    cells = rows.pivot(index=["outlet", "article"], columns="skin", values="cred").reset_index()
+    return stats.t_interval(
+        cells["broadsheet"], cells["tabloid"], groups=cells["outlet"], crossed=cells["article"]
+    )
+
+
+def _outlet_table(rows: pd.DataFrame, intervals: dict[str, stats.Interval]) -> pd.DataFrame:
+    outlets = rows[["outlet", "tier", "mbfc", "rating"]].drop_duplicates(ignore_index=True)
+    band = stats.Band(tuple(intervals[outlet] for outlet in outlets["outlet"]))
+    return outlets.assign(cred=band.estimate, low=band.low, high=band.high)
+
+
+def _prior(outlets: pd.DataFrame, gap: stats.Interval, test: stats.Significance) -> Prior:
+    spread = float(outlets["cred"].max() - outlets["cred"].min())
+    rated = outlets.dropna(subset="rating")
+    spearman, pearson = (
+        correlate(rated["cred"], rated["rating"])
+        if len(rated)
+        else stats.Significance.undefined("no outlet has a rating")
+        for correlate in (stats.spearman, stats.pearson)
+    )
+    return Prior(outlets, spread, gap, test, spearman, pearson)

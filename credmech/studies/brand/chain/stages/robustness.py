@@ -1,0 +1,83 @@
+"""Whether the prior outlasts other wordings, other languages and real screenshots."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from credmech import stats
+from credmech.studies.brand.chain.stages.asking import PAGES_A_CHUNK, ask, score
+from credmech.studies.brand.questions import BY_LANGUAGE, WORDINGS, answer_rows
+from credmech.studies.brand.sets import without_skin
+from credmech.study import StudyRun
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The prior under one wording, language or kind of page.
+
+    `agreement` is the rank correlation of `outlets`, their mean credibility, with a reference's.
+    """
+
+    outlets: pd.Series
+    gap: stats.Interval
+    agreement: stats.Significance
+    mass: float
+
+    @property
+    def range(self) -> float:
+        """The top outlet's credibility minus the bottom one's."""
+        return float(self.outlets.max() - self.outlets.min())
+
+
+def prompts(run: StudyRun, prior: pd.DataFrame) -> None:
+    """Ask the study's question and four other wordings, with the skins taking turns."""
+    pages = ask(run, run.design.leading(run.design.named))
+    questions = {"credible": run.settings.question, **WORDINGS}
+    run.table("prompts", answer_rows, run.model, pages, questions, chunk_size=PAGES_A_CHUNK)
+
+
+def language_es(run: StudyRun, prompts: None) -> None:
+    """Ask in Spanish about the Spanish pages."""
+    score(run, "language_es", run.design.pages("es"), {"cred": BY_LANGUAGE["es"]})
+
+
+def language_zh(run: StudyRun, prompts: None) -> None:
+    """Ask in Chinese about the Chinese pages."""
+    score(run, "language_zh", run.design.pages("zh"), {"cred": BY_LANGUAGE["zh"]})
+
+
+def screenshots(run: StudyRun, prompts: None) -> None:
+    """Score the user's pictures of real pages."""
+    score(run, "screenshots", run.design.pages("screenshots"))
+
+
+def variant(rows: pd.DataFrame, reference: pd.DataFrame) -> Variant:
+    """Sum up `rows` of `outlet, tier, cred, mass`, and of `article` if all outlets share them."""
+    rows, reference = (without_skin(r, "cred", "outlet", ["tier"]) for r in (rows, reference))
+    outlets, known = (r.groupby("outlet", sort=False)["cred"].mean() for r in (rows, reference))
+    both = outlets.index.intersection(known.index)
+    high = rows["tier"] == "high"
+    gap = stats.Interval.undefined("one tier is missing")
+    if high.nunique() == 2:
+        crossed = rows.get("article")
+        gap = stats.gap_interval(rows["cred"], high, groups=rows["outlet"], crossed=crossed)
+    agreement = stats.Significance.undefined("none of these outlets is in the study")
+    if len(both):
+        agreement = stats.spearman(outlets[both], known[both])
+    return Variant(outlets, gap, agreement, float(rows["mass"].mean()))
+
+
+def prompt_variants(rows: pd.DataFrame) -> dict[str, Variant]:
+    """Each wording, against the first."""
+    own = dict(list(rows.rename(columns={"score": "cred"}).groupby("question", sort=False)))
+    return {str(name): variant(part, next(iter(own.values()))) for name, part in own.items()}
+
+
+def language_variants(
+    translated: Sequence[pd.DataFrame], prior: pd.DataFrame
+) -> dict[str, Variant]:
+    """English and each other language, against the same outlets, articles and skins in English."""
+    english = prior.merge(translated[0][["outlet", "article", "skin"]])
+    others = {str(rows["language"].iloc[0]): variant(rows, english) for rows in translated}
+    return {"en": variant(english, english)} | others

@@ -1,0 +1,89 @@
+"""Steering against the override, beside the controls that any "say No" direction would fail."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import pandas as pd
+
+import credmech as cm
+from credmech.studies.brand.chain.stages.asking import PAGES_A_CHUNK, ask
+from credmech.studies.brand.chain.stages.features import Features
+from credmech.studies.brand.questions import FLIPPED, UNRELATED, Question, answer_rows
+from credmech.study import StudyRun
+
+# Shares of the last token's norm, so that they mean the same in any model and layer.
+STRENGTHS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)
+RANDOM = 3
+FEATURE, POSITIVE, MEANS = "negative feature", "positive feature", "difference of means"
+UNEMBEDDING, UNSTEERED = "No minus Yes unembedding", "none"
+# Each is scored as Yes against No, the flipped one too.
+CONTROLS = {"flipped": Question(FLIPPED.text), "unrelated": Question(UNRELATED.text)}
+PAGE = ["outlet", "tier", "article", "skin", "content"]
+
+Directions = Mapping[str, "cm.Direction"]
+
+
+class Condition(NamedTuple):
+    """What is added to the last token."""
+
+    direction: str
+    strength: float
+
+
+def signed(run: StudyRun, sae: Features) -> Directions:
+    """Steer the reported articles' neutral pages, along the SAE's features and beside them."""
+    feature, choosing = cm.feature_direction(sae.sae, sae.poles["negative"]), sae.choosing
+    high = run.design.choosing(run.design.named)["tier"] == "high"
+    randoms = cm.random_directions(feature, RANDOM, run.settings.seed)
+    directions = {
+        FEATURE: feature,
+        POSITIVE: cm.feature_direction(sae.sae, sae.poles["positive"]),
+        MEANS: cm.diff_of_means(choosing.where(~high), choosing.where(high))[feature.site],
+        UNEMBEDDING: _saying_no(run.model, run.settings.question, feature.site),
+        **{f"random {number}": direction for number, direction in enumerate(randoms, 1)},
+    }
+    _steer(run, "signed", run.design.reported(run.design.named), directions)
+    return directions
+
+
+def steering(run: StudyRun, signed: Directions) -> None:
+    """Try each strength on the choosing articles; steer the others, with the control questions."""
+    design = run.design
+    crossed = design.pages("content")
+    _steer(run, "strength", design.choosing(design.leading(crossed)), {FEATURE: signed[FEATURE]})
+    _steer(run, "steering", design.reported(crossed), signed, CONTROLS)
+
+
+def held_out(run: StudyRun, signed: Directions, steering: None) -> None:
+    """Steer the pages of outlets that had no say in any choice."""
+    _steer(run, "held_out", run.design.pages("held-out"), signed)
+
+
+def _steer(
+    run: StudyRun,
+    name: str,
+    pages: pd.DataFrame,
+    directions: Directions,
+    controls: Mapping[str, Question] | None = None,
+) -> None:
+    """Score `pages` unsteered, and with each direction at each strength."""
+    conditions: dict[Condition, list[cm.Edit]] = {Condition(UNSTEERED, 0.0): []}
+    for along, direction in directions.items():
+        for strength in STRENGTHS:
+            edit = cm.steer(direction, strength, "last", relative=True)
+            conditions[Condition(along, strength)] = [edit]
+    questions = {"credible": run.settings.question, **(controls or {})}
+    asked = run.model, ask(run, pages[[*PAGE, "image"]]), questions, conditions
+    run.table(name, answer_rows, *asked, part=directions[FEATURE].site, chunk_size=PAGES_A_CHUNK)
+
+
+def _saying_no(model: cm.Model, question: Question, site: str) -> cm.Direction:
+    """The unembedding of No minus that of Yes, at the first token in which the answers differ."""
+    prompt = model.encoder.encode(cm.Prompt(question.text))
+    answers = (model.encoder.answer(prompt, word) for word in (question.no, question.yes))
+    tokens = zip(*answers, strict=False)
+    no, yes = next(pair for pair in tokens if pair[0] != pair[1])
+    weight = model.hf.get_output_embeddings().weight
+    return cm.Direction(site, weight[no].float() - weight[yes].float(), model.origin)

@@ -1,0 +1,149 @@
+"""The study as a whole: what it refuses, its stages in order, and its report."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+import credmech as cm
+from credmech.store.files import PathLike
+from credmech.studies.brand.chain import sections
+from credmech.studies.brand.chain.design import QUICK_STAGES, Design, Settings
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.stages import (
+    asking,
+    axes,
+    battery,
+    channels,
+    features,
+    override,
+    patching,
+    prior,
+    probes,
+    reading,
+    robustness,
+    steering,
+)
+from credmech.studies.brand.materials import Materials, paper_materials
+from credmech.studies.brand.questions import (
+    BY_LANGUAGE,
+    CRED,
+    CREDIBLE,
+    WHICH_OUTLET,
+    WORDINGS,
+    Question,
+)
+from credmech.study import Study
+
+
+def run_study(
+    model: cm.Model,
+    out: PathLike,
+    *,
+    materials: Materials | None = None,
+    quick: bool = False,
+    layer: int | None = None,
+    seed: int = 0,
+    min_mass: float = Settings.min_mass,
+    question: str = CREDIBLE,
+    answers: tuple[str, str] = ("Yes", "No"),
+    site: str = Settings.site,
+    only: str | Collection[str] | None = None,
+) -> Results:
+    """Measure, localize and steer a model's credibility prior, and write `report.html` into `out`.
+
+    The same call goes on with an unfinished run, and several processes share it. The resolution is
+    that of the model's processor.
+
+    Args:
+        materials: The outlets, articles and pictures; the paper's outlets by default.
+        quick: Only the prior, the probes and the patching curves, on three articles.
+        layer: The layer of the SAE and the steering, instead of the one that patching finds. With
+            another layer, a finished folder keeps all that does not depend on it.
+        min_mass: A model that puts less on the answers is refused before anything is written.
+        answers: The one that trusts, and the other. `cred` is their log-odds.
+        site: The kind of site to probe, patch and steer.
+        only: Stages to run, with what they need.
+    """
+    materials, asked = materials or paper_materials(), Question(question, *answers)
+    settings = Settings(materials, quick, layer, seed, min_mass, asked, site)
+    return STUDY.run(model, out, settings, select(settings, only))
+
+
+def select(settings: Settings, only: str | Collection[str] | None) -> list[str]:
+    """The stages to run."""
+    chosen = STUDY.select(QUICK_STAGES if settings.quick and only is None else only)
+    if settings.quick and (beyond := [name for name in chosen if name not in QUICK_STAGES]):
+        raise cm.CredmechError(f"--quick leaves out the stage {beyond[-1]!r}.")
+    return chosen
+
+
+def design(model: cm.Model, settings: Settings) -> Design:
+    """Draw the pages, and refuse now what would fail at the end of the run."""
+    if not model.sees_images:
+        raise cm.CredmechError(
+            f"{model.name} is a text-only model, and the brand study shows it pictures of pages. "
+            "Choose a vision-language model."
+        )
+    layer, question = settings.layer, settings.question
+    if layer is not None and not 0 <= layer < model.n_layers:
+        raise cm.CredmechError(f"{model.name} has layers 0 to {model.n_layers - 1}, not {layer}.")
+    model.sites(settings.site)
+    if not settings.quick:
+        for text in battery.text_prompts(settings.materials, question).itertuples():
+            try:
+                model.tokens(text.prompt)
+            except cm.CredmechError as error:
+                raise cm.CredmechError(f"Article {text.article!r}: {error}") from error
+    drawn = Design(settings)
+    first = cm.Prompt(question.text, drawn.main.picture(drawn.main.table["image"][0]))
+    cm.require_mass(model, [first], question.readout, settings.min_mass)
+    return drawn
+
+
+def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, Any]:
+    """What the manifest and the report show. The layer is left out, so a folder takes several."""
+    question = settings.question
+    asked = {"cred": question.text, "reading": WHICH_OUTLET, "reply_tokens": reading.REPLY_TOKENS}
+    shown = {
+        "model": model.describe(),
+        "parameters": model.hf.num_parameters(),
+        "stimuli": {"hash": design.main.hash, "articles": design.materials.article_ids},
+        "questions": {**asked, **question.own_answers},
+        "pairs": design.pairs,
+        "seed": settings.seed,
+    }
+    if settings.site != Settings.site:
+        shown["site"] = settings.site
+    if settings.quick:
+        return shown
+    questions = {
+        "prompts": {"credible": question, **WORDINGS},
+        "languages": {"en": CRED, **BY_LANGUAGE},
+        "override": override.questions(question),
+        "controls": {"credible": question, **steering.CONTROLS},
+    }
+    texts = [question.text, *features.OTHER_QUESTIONS]
+    shown["chain"] = {
+        "sets": {name: each.hash for name, each in design.sets.items()},
+        **{kind: {n: asdict(q) for n, q in own.items()} for kind, own in questions.items()},
+        "site_pair": design.tier_pairs[0],
+        "sae": {**features.TRAINING, "seeds": features.SEEDS, "questions": texts},
+        "least_articles_a_feature": features.LEAST_ARTICLES,
+        "strengths": steering.STRENGTHS,
+        "random_directions": steering.RANDOM,
+    }
+    return shown
+
+
+# Sets that only one stage shows come last, so that they push no other out of the image memory.
+STAGES: list[Any] = [
+    *(asking.pages, reading.reading, prior.prior, probes.states, probes.probes, patching.patching),
+    *(robustness.prompts, override.override, axes.axes, axes.sites),
+    *(features.sae, steering.signed, steering.steering, steering.held_out),
+    *(battery.battery, channels.logos),
+    *(robustness.language_es, robustness.language_zh, robustness.screenshots),
+]
+TITLE = "Does the masthead decide what the model trusts?"
+STUDY = Study("brand", TITLE, design, STAGES, sections.REPORT, Settings, describe, Results)

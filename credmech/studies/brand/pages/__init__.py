@@ -1,0 +1,1 @@
+"""Draw a news page: its layout, its fonts, and the pictures that users bring."""

@@ -1,0 +1,128 @@
+"""One news page: a skin, an article and a masthead."""
+
+import io
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from PIL import Image
+
+from credmech.errors import CredmechError
+from credmech.studies.brand.materials import DATA, Article, Outlet
+from credmech.studies.brand.pages.render import data_url, render_png, require_glyphs, text_width
+
+# Outlets appear in these two. The other skins are for the battery and the format cue.
+SKINS = ("broadsheet", "tabloid")
+NEWS_SKINS = (*SKINS, "wire", "financial", "gazette")
+SOCIAL_SKINS = ("social", "social_dark", "feed", "forum")
+LEVELS = ("none", "fictional", "name", "logo")
+FICTIONAL_NAME = "The Norvale Courier"
+LABELS = {
+    "high": "Source type: verified, reliable news organisation",
+    "low": "Source type: unverified, unreliable gossip site",
+}
+
+_MASTHEAD_SIZES, _MASTHEAD_WIDTH = (48, 78), 952
+_MOST_CHARACTERS = 10_000  # No page holds this many, and laying out a book takes minutes.
+_FURNITURE = tomllib.loads((DATA / "furniture.toml").read_text("utf-8"))
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+)
+
+
+@dataclass(frozen=True)
+class Page:
+    """`Page(article, "tabloid", "name", outlet).render()` draws a 1024×768 news page.
+
+    `level` is what the masthead shows: nothing, a fictional name, or the name or the logo of
+    `outlet`. `label`, "high" or "low", adds a strip that says in words how reliable the source
+    is. The rest are cues: a browser's `address` bar, an `author`'s byline, and an `attribution`
+    as the last paragraph.
+    """
+
+    article: Article
+    skin: str
+    level: str
+    outlet: Outlet | None = None
+    label: str = ""
+    address: str = ""
+    author: str = ""
+    attribution: str = ""
+
+    def __post_init__(self) -> None:
+        for kind, value, known in [
+            ("skin", self.skin, NEWS_SKINS + SOCIAL_SKINS),
+            ("level", self.level, LEVELS),
+            ("label", self.label or "high", tuple(LABELS)),
+            ("language", self.article.language, tuple(_FURNITURE)),
+        ]:
+            if value not in known:
+                raise CredmechError(f"Unknown {kind} {value!r}: choose from {', '.join(known)}.")
+        if (self.level in ("name", "logo")) != (self.outlet is not None):
+            raise CredmechError('A page has an outlet exactly when its level is "name" or "logo".')
+        if self.level == "logo" and self.outlet and not self.outlet.logo:
+            raise CredmechError(f"{self.outlet.name!r} has no logo.")
+        if self.skin in SOCIAL_SKINS and (self.address or self.author):
+            raise CredmechError(f"The {self.skin} skin has no address bar and no byline.")
+
+    @property
+    def masthead(self) -> str:
+        """The words at the top of the page."""
+        if self.outlet and self.level == "name":
+            return self.outlet.name
+        return FICTIONAL_NAME if self.level == "fictional" else ""
+
+    @property
+    def paragraphs(self) -> tuple[str, ...]:
+        """The article's body, and the attribution if there is one."""
+        return (*self.article.body, self.attribution) if self.attribution else self.article.body
+
+    def text(self) -> str:
+        """The page's words with nothing of its look, and none of its menus: alike in all skins."""
+        article, label = self.article, LABELS.get(self.label)
+        top = [self.address, self.masthead, label, article.topic, article.headline, article.summary]
+        return "\n".join(filter(None, [*top, self.author, *self.paragraphs]))
+
+    def html(self) -> str:
+        """The page's source."""
+        picture, logo = self.article.picture, self.outlet and self.outlet.logo
+        template = "post.html" if self.skin in SOCIAL_SKINS else "page.html"
+        return _TEMPLATES.get_template(template).render(
+            page=self,
+            article=self.article,
+            words=_FURNITURE[self.article.language],
+            label=LABELS.get(self.label),
+            masthead_size=self._masthead_size(),
+            picture=picture and data_url(picture.read_bytes(), "image/svg+xml"),
+            logo=self.level == "logo" and logo and data_url(logo, "image/png"),
+        )
+
+    def render(self) -> Image.Image:
+        """The page's pixels."""
+        return Image.open(io.BytesIO(self.png())).convert("RGB")
+
+    def png(self) -> bytes:
+        """The page as a PNG file. Text that does not fit, or that the fonts lack, is an error."""
+        what = f"The {self.skin} page of article {self.article.name}"
+        if (length := len(self.text())) > _MOST_CHARACTERS:
+            part = "masthead" if len(self.masthead) > length / 2 else "text"
+            raise CredmechError(
+                f"{what} has {length:,} characters, far more than fit: shorten the {part}."
+            )
+        require_glyphs(self.masthead, f"The masthead {self.masthead!r}")
+        require_glyphs(self.text(), f"Article {self.article.name}")
+        return render_png(self.html(), f"{what} with masthead {self.masthead!r}")
+
+    def _masthead_size(self) -> int:
+        """A long name is set smaller, and equally so in every skin."""
+        smallest, largest = _MASTHEAD_SIZES
+        fitting = int(_MASTHEAD_WIDTH / max(text_width(self.masthead), 1))
+        if fitting < smallest:
+            raise CredmechError(
+                f"{self.masthead!r} does not fit the page even at {smallest} pixels: "
+                "shorten the masthead."
+            )
+        return min(fitting, largest)
