@@ -55,6 +55,7 @@ from .probes import ridge_probe as ridge_probe
 from .prompts import Prompt as Prompt
 from .readouts import LogitDiff as LogitDiff
 from .readouts import LogProb as LogProb
+from .results import Result as Result
 from .sae.coder import bind_sae as bind_sae
 from .sae.edits import clamp as clamp
 from .sae.edits import feature_direction as feature_direction
@@ -68,6 +69,7 @@ from .sae.saving import save_sae as save_sae
 from .sae.stability import feature_stability as feature_stability
 from .sae.survival import evaluate_splice as evaluate_splice
 from .sae.training import train_sae as train_sae
+from .saved import load_result as load_result
 from .scoring import Scores as Scores
 from .scoring import measure as measure
 from .scoring import require_mass as require_mass

@@ -32,6 +32,7 @@ from credmech.model.torch_hooks import evaluating
 from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike
 from credmech.readouts import LogitDiff
+from credmech.results import Saveable
 from credmech.scoring import measure, top_tokens
 from credmech.sites import NATIVE, Site
 
@@ -47,8 +48,8 @@ _QUESTIONS = (
 )
 
 
-@dataclass(frozen=True, repr=False)
-class Check:
+@dataclass(frozen=True, eq=False, repr=False)
+class Check(Saveable, kind="check"):
     """What `check` found. `ok` is False if some result would be wrong; `problems` says which.
 
     A shortcut that is not exact is no problem, since the engine leaves it out.

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import asdict, replace
+from typing import Any, Self, TypeVar
 
 import pandas as pd
+import plotly.graph_objects as go
 
+from credmech import plots
 from credmech.edits import Edit
 from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
 from credmech.errors import CredmechError
@@ -15,12 +17,15 @@ from credmech.model.encoding import Encoded
 from credmech.model.reply import Reply, read_reply, stop_tokens
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_labels
+from credmech.results import Result
 from credmech.store.digests import digest
 
 Condition = TypeVar("Condition")
 
+_ANSWERS_SHOWN = len(plots.COLORS) - 1
 
-class Replies(dict[Condition, list[Reply]]):
+
+class Replies(dict[Condition, list[Reply]], Result, kind="replies"):
     """What `replies` returns: a dict from each condition to its `Reply` for each prompt."""
 
     def __init__(
@@ -39,6 +44,28 @@ class Replies(dict[Condition, list[Reply]]):
         ]
         columns = ["condition", "prompt", "text", "answer", "finished", "thinking"]
         return with_labels(pd.DataFrame(rows, columns=columns), self.labels, "prompt")
+
+    def plot(self) -> go.Figure:
+        """The share of each condition's replies that give each of the commonest answers."""
+        table = self.table
+        answers = table["answer"].str.strip().map(repr)
+        common = answers.value_counts().index[:_ANSWERS_SHOWN]
+        conditions = [str(condition) for condition, own in self.items() for _ in own]
+        shown = table.assign(
+            condition=conditions, answer=answers.where(answers.isin(common), "other")
+        )
+        counts = shown.groupby(["condition", "answer"], sort=False).size()
+        shares = counts / counts.groupby("condition").transform("sum")
+        return plots.bars(shares.reset_index(name="share"), "condition", "share", "answer")
+
+    def _fields(self) -> dict[str, Any]:
+        replies = {condition: [asdict(reply) for reply in own] for condition, own in self.items()}
+        return {"replies": replies, "labels": self.labels}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        replies = {name: [Reply(**each) for each in own] for name, own in fields["replies"].items()}
+        return cls(replies, fields["labels"])
 
 
 def generate(

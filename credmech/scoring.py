@@ -29,13 +29,13 @@ from credmech.model.encoding import Encoded
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import LogProbs, Readout, Reduce, TopTokens
-from credmech.results import Displayed
+from credmech.results import Result
 
 Edits = Edit | Iterable[Edit]
 
 
-@dataclass(frozen=True)
-class Scores(Displayed):
+@dataclass(frozen=True, eq=False)
+class Scores(Result, kind="scores"):
     """What `sweep` returns. `scores[name]` is one condition's `[prompt]`.
 
     `mass` is the probability that the model puts on the readout's answers; NaN for a function.

@@ -13,7 +13,7 @@ FLOORS = [
     {"prompts", "positions", "sites", "edits", "readouts", "model"},
     {"engine"},
     {"scoring", "generation", "activations"},
-    {"patching", "directions", "probes", "sae", "checking"},
+    {"patching", "directions", "probes", "sae", "checking", "saved"},
     {"study"},
     {"studies"},
     {"cli", "__main__"},

@@ -8,6 +8,7 @@ import torch
 from pandas.testing import assert_frame_equal
 
 import credmech as cm
+from tests.sae.data import identity
 from tests.support import close, direction, shared
 
 YES_NO = cm.LogitDiff(" Yes", " No")
@@ -172,7 +173,7 @@ def test_where_takes_only_a_truth_value_for_each_prompt(mask):
 
 
 def test_probes_and_regressions_take_labels_by_name():
-    rng, name = np.random.default_rng(0), "blocks.0.hook_resid_post"
+    rng, name = np.random.default_rng(0), "blocks.1.hook_resid_post"
     outlet = np.repeat(range(8), 5)
     labels = pd.DataFrame(
         {"outlet": outlet, "article": np.tile(range(5), 8), "tier": outlet % 2},
@@ -191,5 +192,7 @@ def test_probes_and_regressions_take_labels_by_name():
     # The target can be learnt only by knowing the outlet again.
     assert cm.regression_directions(acts, "target")[name].r2 > 0.9
     assert cm.regression_directions(acts, "target", groups="outlet")[name].r2 < 0.3
+    ranking = cm.rank_features(identity(12), acts, "target", "outlet", top=1, held_out=[0, 1, 2])
+    assert ranking.held_out.tolist() == (outlet < 3).tolist()
     with pytest.raises(cm.CredmechError, match="no label 'rating'"):
         cm.ridge_probe(acts, "rating", groups="outlet")

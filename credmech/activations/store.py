@@ -158,6 +158,16 @@ class ActivationStore(Activations):
             **record, thumbnail=Image.open(io.BytesIO(base64.b64decode(jpeg))) if jpeg else None
         )
 
+    def save(self, path: files.PathLike) -> None:
+        """Refused, since a store is on disk already. What `where` selects can be saved."""
+        raise CredmechError(
+            f"This store is saved already: open_store({str(self.folder)!r}) opens it. For one file "
+            "with some of its prompts, use store.where(mask).save(path)."
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        return {"fingerprint": self.fingerprint, "labels": self.labels}
+
     def _count(self) -> int:
         return self.n_prompts
 

@@ -1,7 +1,7 @@
 """Cached activations, by site."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,13 +13,14 @@ from torch import Tensor
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.prompts.labels import labels_of
+from credmech.results import Saveable
 from credmech.sites import Site
 
 OUTSIZE = 4
 """Times the median token's length. Where a first token is an attention sink, it is 10 to 100."""
 
 
-class Activations(Mapping[str, Any]):
+class Activations(Saveable, Mapping[str, Any], kind="activations"):
     """Look up by full name, or as `acts["resid_post", 3]`; negative layers count from the end.
 
     A value is a tensor with one row per prompt, or a list with one tensor per prompt. `labels` is
@@ -88,6 +89,20 @@ class Activations(Mapping[str, Any]):
         values, first_tokens = self._select(kept)
         labels = None if self.labels is None else self.labels.iloc[kept]
         return Activations(values, self.origin, self.n_layers, first_tokens, labels=labels)
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "values": self._values,
+            "origin": self.origin and self.origin.to_dict(),
+            "n_layers": self.n_layers,
+            "first_tokens": self._first_tokens,
+            "labels": self.labels,
+        }
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        origin = fields.pop("origin")
+        return cls(origin=origin and Origin.from_dict(origin), **fields)
 
     def _count(self) -> int:
         counts = {len(value) for value in self._values.values()}

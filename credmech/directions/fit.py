@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
 from credmech.prompts.labels import per_prompt_values
+from credmech.results import Saveable
 from credmech.stats.samples import Labels, group_codes
 
 BySite = Mapping[str, Any]
@@ -78,12 +79,26 @@ def random_directions(like: Direction, n: int, seed: int = 0) -> list[Direction]
     return [replace(like, vector=draw * (like.norm / draw.norm())) for draw in draws]
 
 
-@dataclass(frozen=True)
-class Fit:
+@dataclass(frozen=True, eq=False)
+class Fit(Saveable, kind="fit"):
     """A regression's weights in activation space, and its R² on rows that it had not seen."""
 
     direction: Direction
     r2: float
+
+    def _fields(self) -> dict[str, Any]:
+        site, vector, origin = self.direction.site, self.direction.vector, self.direction.origin
+        return {
+            "site": site,
+            "vector": vector,
+            "origin": origin and origin.to_dict(),
+            "r2": self.r2,
+        }
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        origin = fields["origin"] and Origin.from_dict(fields["origin"])
+        return cls(Direction(fields["site"], fields["vector"], origin), fields["r2"])
 
 
 def regression_directions(

@@ -19,14 +19,14 @@ from credmech.positions import At
 from credmech.prompts import Prompts
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.readouts import Readout
-from credmech.results import Displayed
+from credmech.results import Result
 from credmech.scoring import sweep
 
 Directions = Direction | Iterable[Direction] | Mapping[str, Direction]
 
 
-@dataclass(frozen=True)
-class DirectionSweep(Displayed):
+@dataclass(frozen=True, eq=False)
+class DirectionSweep(Result, kind="direction_sweep"):
     """`table` has a row for each layer, strength and prompt: `score`, `baseline`, `mass`, labels.
 
     `change` is the mean of score − baseline. An ablation has the one strength 1.

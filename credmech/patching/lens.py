@@ -30,13 +30,13 @@ from credmech.model.encoding import Encoded
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import Readout
-from credmech.results import Displayed
+from credmech.results import Result
 from credmech.scoring import Scores
 from credmech.sites import Site
 
 
-@dataclass(frozen=True)
-class Lens(Displayed):
+@dataclass(frozen=True, eq=False)
+class Lens(Result, kind="lens"):
     """The readout at each layer's `resid_post`, through the model's own final norm and head."""
 
     layers: list[int]

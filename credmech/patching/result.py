@@ -17,11 +17,11 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.errors import CredmechError
 from credmech.prompts.labels import groups_in, with_labels
-from credmech.results import Displayed
+from credmech.results import Result
 
 
-@dataclass(frozen=True, repr=False)
-class PatchResult(Displayed):
+@dataclass(frozen=True, eq=False, repr=False)
+class PatchResult(Result, kind="patch"):
     """Scores of donors, recipients and patched recipients, over a grid that starts with layers.
 
     Args:

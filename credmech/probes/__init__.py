@@ -1,8 +1,8 @@
 """Linear probes by layer, scored only on rows that took no part in fitting them.
 
-acts = cm.cache(model, prompts, "resid_post", at="last")
-ridge_probe(acts, scores, groups=outlets).plot()
-classifier_probe(acts, tiers, groups=outlets, folds=articles).plot()
+acts = cm.cache(model, frame, "resid_post", at="last")
+ridge_probe(acts, "rating", groups="outlet").plot()
+classifier_probe(acts, "tier", groups="outlet", folds="article").plot()
 """
 
 from credmech.probes.classifier import ClassifierProbe, classifier_probe

@@ -20,7 +20,7 @@ from credmech import plots
 from credmech.errors import CredmechError
 from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
 from credmech.prompts.labels import per_prompt_values
-from credmech.results import Displayed
+from credmech.results import Result
 from credmech.stats.samples import Labels, group_codes
 
 _CURVES = {
@@ -33,7 +33,7 @@ _DEFAULT_FOLDS = 5
 
 
 @dataclass(frozen=True, eq=False)
-class ClassifierProbe(Displayed):
+class ClassifierProbe(Result, kind="classifier_probe"):
     """The result of `classifier_probe`.
 
     `table` has a row for each site, with `site`, `layer` and these, each with its `_low` and

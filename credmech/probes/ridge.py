@@ -14,12 +14,12 @@ from credmech import plots
 from credmech.errors import CredmechError
 from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
 from credmech.prompts.labels import per_prompt_values, with_labels
-from credmech.results import Displayed
+from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
 
 
 @dataclass(frozen=True, eq=False)
-class RidgeProbe(Displayed):
+class RidgeProbe(Result, kind="ridge_probe"):
     """The result of `ridge_probe`.
 
     `table` has a row for each site: `site, layer, r2, low, high`. `predictions` has a row for each

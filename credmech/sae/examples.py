@@ -2,20 +2,23 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from PIL import Image
 
-from credmech import report
+from credmech import plots, report
 from credmech.activations.shuffling import prompt_of
 from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.images import open_image
 from credmech.prompts.labels import labels_of, with_labels
+from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data
 from credmech.store.files import PathLike
@@ -26,8 +29,8 @@ if TYPE_CHECKING:
 _BEFORE, _AFTER, _SIDE = 16, 6, 256
 
 
-@dataclass(frozen=True)
-class Examples:
+@dataclass(frozen=True, eq=False)
+class Examples(Result, kind="examples"):
     """A `table` of feature, activation, prompt, row and text, and `pictures` by prompt.
 
     From a store the table also has the token's `position`, and `text` marks it ⟦so⟧. The
@@ -36,6 +39,11 @@ class Examples:
 
     table: pd.DataFrame
     pictures: Mapping[int, Image.Image]
+
+    def plot(self) -> go.Figure:
+        """Each feature's activation in its examples, from the highest down."""
+        ranked = self.table.assign(rank=self.table.groupby("feature").cumcount() + 1)
+        return plots.curves(ranked, "rank", "activation", "feature")
 
     def blocks(self) -> list[report.Block]:
         """The examples as part of a report: a table for each feature, and its thumbnails."""
@@ -54,8 +62,11 @@ class Examples:
         return blocks or [report.Paragraph("These features fire on none of the prompts.")]
 
     def save(self, path: PathLike) -> None:
-        """Write the examples as one HTML page."""
-        report.write_report(path, "Top examples", self.blocks())
+        """Write the examples as a page if `path` ends in `.html`, and otherwise as a result."""
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            report.write_report(path, "Top examples", self.blocks())
+        else:
+            super().save(path)
 
 
 def top_examples(

@@ -1,12 +1,16 @@
 """How well an SAE reconstructs activations."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
 import torch
 
+from credmech import plots
+from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows, Spread
 
@@ -14,8 +18,8 @@ if TYPE_CHECKING:
     from sae_lens import SAE
 
 
-@dataclass(frozen=True)
-class Quality:
+@dataclass(frozen=True, eq=False)
+class Quality(Result, kind="quality"):
     """An SAE on some rows. An FVU is NaN where the rows do not vary.
 
     Attributes:
@@ -34,6 +38,17 @@ class Quality:
     l0: float
     unused: float
     rows: int
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row, with a column for each attribute."""
+        return pd.DataFrame([asdict(self)])
+
+    def plot(self) -> go.Figure:
+        """The measures that are shares, with L0 in the title."""
+        shares = self.table[["fvu", "fvu_all", "outliers", "unused"]].melt(var_name="measure")
+        title = f"L0 {self.l0:.3g} on {self.rows:,} rows"
+        return plots.bars(shares, "measure", "value", title=title, y_title="share")
 
 
 def evaluate_sae(sae: "SAE", x: Data) -> Quality:

@@ -20,7 +20,7 @@ from credmech import plots, stats
 from credmech.activations.shuffling import Indices, prompt_of
 from credmech.errors import CredmechError
 from credmech.prompts.labels import per_prompt_values
-from credmech.results import Displayed
+from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows
 
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from sae_lens import SAE
 
 
-@dataclass(frozen=True)
-class Ranking(Displayed):
+@dataclass(frozen=True, eq=False)
+class Ranking(Result, kind="ranking"):
     """Features by the size of their correlation with a readout, strongest first.
 
     Attributes:

@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from credmech import plots
 from credmech.errors import CredmechError
 from credmech.model.origin import common_origin
-from credmech.results import Displayed
+from credmech.results import Result
 from credmech.sae.coder import Coder
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 1024
 
 
-@dataclass(frozen=True)
-class Stability(Displayed):
+@dataclass(frozen=True, eq=False)
+class Stability(Result, kind="stability"):
     """Each feature's match in every other SAE.
 
     `table` has `sae`, `feature`, `other`, `match`, `cosine` and `mutual`: the match is the nearest

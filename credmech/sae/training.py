@@ -51,7 +51,7 @@ def train_sae(
     seed: int = 0,
     batch_size: int | None = None,
     steps: int | None = None,
-    groups: ArrayLike | None = None,
+    groups: ArrayLike | str | None = None,
     device: str | torch.device | None = None,
     out: files.PathLike | None = None,
     checkpoint_every: int | None = None,
@@ -65,7 +65,8 @@ def train_sae(
     Args:
         x: `[row, d]`, what `cache` returns, or a store. Whole prompts are held out.
         site: Which site of a cache or a store; for a tensor, the hook name to record.
-        groups: A label for each prompt, or each row of a tensor, to hold out whole groups.
+        groups: A label for each prompt, or each row of a tensor, to hold out whole groups;
+            or the name of one of a cache's labels.
         device: Where to train; a GPU if there is one.
         out: A folder for checkpoints and the result. The same call resumes it exactly.
         checkpoint_every: Steps between checkpoints, instead of two minutes.

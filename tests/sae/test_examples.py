@@ -62,3 +62,4 @@ def test_a_feature_that_never_fires_has_no_examples(tmp_path):
     sae.b_enc[0] = -1e9
     examples = cm.top_examples(sae, cm.collect(tiny(), sentences(3), SITE, out=tmp_path), 0)
     assert examples.table.empty and "none of the prompts" in examples.blocks()[0].text
+    assert not examples.plot().data

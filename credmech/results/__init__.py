@@ -1,0 +1,5 @@
+"""What all results share: they compare by content, show in a notebook, and last in one file."""
+
+from credmech.results.base import Result, Saveable
+
+__all__ = ["Result", "Saveable"]

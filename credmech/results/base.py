@@ -1,0 +1,81 @@
+"""The base classes of results."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+
+from credmech.errors import CredmechError
+from credmech.results.files import write_result
+from credmech.store.files import PathLike
+
+
+class Saveable:
+    """A value that `save` writes and `load_result` reads. Equal content is equal, NaN included.
+
+    A subclass gives its name in files, as in `class Scores(Result, kind="scores")`, and is listed
+    in `credmech.saved`. That name and those of its fields are part of the file format: they never
+    change, and a new field needs a default. A dataclass passes `eq=False`.
+    """
+
+    _kind: ClassVar[str | None]
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__()
+        cls._kind = kind
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Saveable) or type(other) is not type(self):
+            return NotImplemented
+        return _same(self._fields(), other._fields())
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, atomically. It replaces a saved result, and no other file."""
+        if self._kind is None:
+            raise CredmechError(
+                f"A {type(self).__name__} cannot be saved: load_result knows credmech's own "
+                "results only."
+            )
+        write_result(Path(path), self._kind, self._fields())
+
+    def _fields(self: Any) -> dict[str, Any]:
+        """The whole content, as plain data, tensors, tables and images."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields)
+
+
+class Result(Saveable):
+    """Has a `.table`, a `.plot()` and `.save(path)`. A notebook shows the first two."""
+
+    def _ipython_display_(self: Any) -> None:
+        from IPython.display import display
+
+        display(self.plot(), self.table)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor | np.ndarray):
+        if type(a) is not type(b) or (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        equal: Any = a == b
+        both_nan = (a != a) & (b != b)
+        return bool((equal | both_nan).all())
+    if isinstance(a, pd.DataFrame):
+        return a.equals(b)
+    if isinstance(a, Image.Image) and isinstance(b, Image.Image):
+        return (a.mode, a.size, a.tobytes()) == (b.mode, b.size, b.tobytes())
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return _same(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple):
+        return type(a) is type(b) and len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(b, torch.Tensor | np.ndarray | pd.DataFrame):
+        return False
+    return a is b or bool(a == b) or bool(a != a and b != b)

@@ -1,0 +1,90 @@
+"""A small result of each kind. `python -m tests.results.make` saves those that have no file yet.
+
+The files stand for what users have saved, so none is ever written again.
+"""
+
+from math import inf, nan
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+
+import credmech as cm
+from credmech.probes import ClassifierProbe, RidgeProbe
+from credmech.results.files import FORMAT_VERSION
+from credmech.sae.examples import Examples
+from credmech.sae.quality import Quality
+from credmech.sae.ranking import Ranking
+from credmech.sae.stability import Stability
+
+SITE = "blocks.1.hook_resid_post"
+
+
+def results():
+    labels = pd.DataFrame(
+        {
+            "article": ["a", "b", "a"],
+            "tier": pd.Categorical(["high", "low", None], ["low", "high"], ordered=True),
+            "rating": pd.array([1, None, 3], dtype="Int8"),
+        }
+    )
+    values = torch.tensor([[1.0, 2.0, 4.0], [0.5, -1.0, 3.0]])
+    mass, origin = torch.full([2, 3], nan), cm.Origin("tiny", {"embed": (0.5, -1.0)})
+    page = Image.fromarray(np.arange(72, dtype=np.uint8).reshape(4, 6, 3))
+    regions = values.T[:, None].clone()
+    sites = {"site": [SITE], "layer": [1]}
+    measures = ("accuracy", "control_accuracy", "selectivity", "new_group_accuracy")
+    ends = {"": 0.5, "_low": nan, "_high": nan}
+    accuracies = {name + end: [value] for name in measures for end, value in ends.items()}
+    steered = {"layer": 1, "strength": 2.0, "prompt": [0, 1, 2], "score": [1.0, 2.0, 4.0]}
+    features = {
+        "feature": [7],
+        "r": [0.9],
+        "r_held_out": [nan],
+        "p_held_out": [nan],
+        "fires": [1.0],
+    }
+    matches = {"sae": [0], "feature": [1], "other": [1], "match": [4], "cosine": [0.8]}
+    example = {"feature": [7], "activation": [1.5], "prompt": [2], "row": [2], "text": ["⟦猫⟧"]}
+    reply = cm.Reply(" Yes", (3, 4), finished=True, thinking=False, answer=" Yes")
+    return {
+        "activations": cm.Activations(
+            {SITE: values.T, "blocks.0.hook_resid_post": [values[:1], values, values[1:]]},
+            origin, 2, {SITE: values.T / 2}, labels=labels,
+        ),
+        "check": cm.Check(
+            "tiny", pd.DataFrame({"site": ["z"], "found": [True]}), pd.DataFrame(), pd.DataFrame(),
+            ["a note"], [],
+        ),
+        "classifier_probe": ClassifierProbe(pd.DataFrame(sites | accuracies), chance=0.5),
+        "direction_sweep": cm.DirectionSweep(
+            pd.DataFrame(steered | {"baseline": 1.0, "mass": 0.5}), torch.tensor([[4 / 3]]),
+            labels, "article",
+        ),
+        "examples": Examples(pd.DataFrame(example), {2: page}),
+        "fit": cm.Fit(cm.Direction(SITE, values[0], origin), r2=-inf),
+        "lens": cm.Lens([0, 1], 2, values, mass, labels, "article"),
+        "patch": cm.PatchResult(
+            "resid_pre", 2, {"layer": [0], "region": [0, 1]}, values[0], values[0], regions,
+            regions / 8, ["left", "right"], undefined="transfer is undefined", page=(page, (1, 2)),
+            pair_labels=labels, groups="article",
+        ),
+        "quality": Quality(fvu=nan, fvu_all=0.25, outliers=0.0, l0=4.0, unused=0.5, rows=3),
+        "ranking": Ranking(pd.DataFrame(features), -0.5, np.array([True, False]), values[:, :1]),
+        "replies": cm.Replies({(1, 0.5): [reply] * 3, None: [reply] * 3}, labels),
+        "ridge_probe": RidgeProbe(
+            pd.DataFrame(sites | {"r2": [0.5], "low": [nan], "high": [nan]}),
+            pd.DataFrame(sites | {"row": [0], "fold": [0], "target": [1.0], "prediction": [0.5]}),
+        ),
+        "scores": cm.Scores([("steer", 1, 0.5), 2], values, mass, labels, "article"),
+        "stability": Stability(pd.DataFrame(matches | {"mutual": [True]})),
+    }  # fmt: skip
+
+
+if __name__ == "__main__":
+    for kind, result in results().items():
+        path = Path(__file__).with_name(f"version{FORMAT_VERSION}") / f"{kind}.safetensors"
+        if not path.exists():
+            result.save(path)
