@@ -179,7 +179,7 @@ class Study:
         return outcomes
 
     def _updated(self, saved: Run, record: Record, outcomes: dict[str, Outcome]) -> Record:
-        """Earlier commands' stages stay, if they are whole and rest on no choice that has changed."""
+        """Earlier commands' stages stay, if they are whole and rest on no changed choice."""
         stages: dict[str, Outcome] = {}
         changed: set[str] = set()
         for stage in self.stages:
