@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float, Int
 
 from credmech import plots
 from credmech.errors import CredmechError
-from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
+from credmech.probes.fitting import assign_folds, cross_validate, jackknife, site_kind, sites
 from credmech.prompts.labels import per_prompt_values
 from credmech.results import Result
 from credmech.stats.samples import Labels, group_codes
@@ -98,10 +98,13 @@ def classifier_probe(
     codes = group_codes(groups, len(classes))
     rng = np.random.default_rng(seed)
     within = _across(codes, rng) if folds is None else group_codes(folds, len(classes), "folds")
-    within, between = deal(within, max_folds, seed), _one_of_each(classes, codes, max_folds, rng)
+    within, between = (
+        assign_folds(within, max_folds, seed),
+        _one_of_each(classes, codes, max_folds, rng),
+    )
     _check(labels, classes, codes, within, between)
     tasks = np.column_stack([classes, _controls(classes, codes, n_controls, rng)])
-    units = deal(codes, max_folds, seed)
+    units = assign_folds(codes, max_folds, seed)
     scores = [
         site | _score(x, tasks, within, between, units) for site, x in sites(acts, len(codes))
     ]

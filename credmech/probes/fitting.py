@@ -56,7 +56,9 @@ def sites(
         yield {"site": name, "layer": layer}, x
 
 
-def deal(codes: Int[np.ndarray, " row"], max_folds: int, seed: int) -> Int[np.ndarray, " row"]:
+def assign_folds(
+    codes: Int[np.ndarray, " row"], max_folds: int, seed: int
+) -> Int[np.ndarray, " row"]:
     """Make each group a fold, or deal whole groups into `max_folds` if there are more."""
     if max_folds < 3:
         raise CredmechError(f"max_folds must be at least 3, not {max_folds}.")

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from credmech import plots
 from credmech.errors import CredmechError
-from credmech.probes.fitting import cross_validate, deal, jackknife, site_kind, sites
+from credmech.probes.fitting import assign_folds, cross_validate, jackknife, site_kind, sites
 from credmech.prompts.labels import per_prompt_values, with_labels
 from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
@@ -56,7 +56,7 @@ def ridge_probe(
     are dealt into that many folds, by `seed`. A str names a label of `acts`.
     """
     y = as_sample(per_prompt_values(acts, target), "target")
-    folds = deal(group_codes(per_prompt_values(acts, groups), len(y)), max_folds, seed)
+    folds = assign_folds(group_codes(per_prompt_values(acts, groups), len(y)), max_folds, seed)
     if folds.max() < 2:
         raise CredmechError(
             f"A probe needs at least 3 groups, not {folds.max() + 1}: one to score it, one to "

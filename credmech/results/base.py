@@ -75,7 +75,9 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return _same(list(a.items()), list(b.items()))
     if isinstance(a, list | tuple):
-        return type(a) is type(b) and len(a) == len(b) and all(map(_same, a, b))
+        # A named tuple comes back from a file with its name and fields, but not its class.
+        alike = type(a).__name__ == type(b).__name__
+        return alike and len(a) == len(b) and all(map(_same, a, b))
     if isinstance(b, torch.Tensor | np.ndarray | pd.DataFrame):
         return False
     return a is b or bool(a == b) or bool(a != a and b != b)

@@ -8,6 +8,7 @@ import base64
 import datetime
 import io
 import math
+from collections import namedtuple
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,8 @@ def decode(encoded: Any, tensors: Tensors) -> Any:
             return dict(pairs)
         case (("tuple" | "set" | "frozenset"), items):
             return _COLLECTIONS[tag](items)
+        case "namedtuple", [name, fields]:
+            return namedtuple(name, fields)(**fields)
         case "range", [start, stop, step]:
             return range(start, stop, step)
         case "float", text:
@@ -123,6 +126,8 @@ def _plain(value: Any) -> Any:
         return [_plain(each) for each in value]
     if kind in _COLLECTIONS.values():
         return {kind.__name__: _plain(list(value))}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return {"namedtuple": _plain([kind.__name__, value._asdict()])}
     if kind is dict:
         return {"dict": [_plain([key, each]) for key, each in value.items()]}
     if kind is range:

@@ -1,8 +1,9 @@
-"""What 002109e stored still opens whole. `make.py` says how the folders were made."""
+"""What earlier releases stored still opens whole. `make.py` says how the folders were made."""
 
 import json
 import shutil
 import tarfile
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -15,19 +16,26 @@ from typer.testing import CliRunner
 import credmech as cm
 from credmech.cli import app
 from credmech.store.runs import open_run, read_run
-from credmech.studies import authority, brand
+from credmech.studies import brand
 from tests.sae.data import SITE, hooked, sentences, tiny
-from tests.studies.authority import planted
+from tests.studies.brand.own import write_materials
+from tests.tiny import checkpoint
 
 PROMPTS = sentences(8)
 TRAINING = {"k": 4, "expansion": 2, "steps": 30, "batch_size": 32}
 
 
+def unpacked(version, folder):
+    with tarfile.open(Path(__file__).parents[1] / f"version{version}/folders.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    for report in folder.rglob("report.html") if version == 2 else ():
+        report.unlink()  # It was cut short, and version 2 would take that for a user's edit.
+    return folder
+
+
 @pytest.fixture
 def old(tmp_path):
-    with tarfile.open(Path(__file__).with_name("folders.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked(1, tmp_path)
 
 
 def command(*words):
@@ -39,9 +47,9 @@ def tables(folder):
 
 
 def assert_tables_stay(folder, before):
-    assert before and tables(folder).keys() == before.keys()
-    for path, table in tables(folder).items():
-        pd.testing.assert_frame_equal(table, before[path], obj=str(path))
+    assert before
+    for path, table in before.items():
+        pd.testing.assert_frame_equal(pd.read_csv(path), table, obj=str(path))
 
 
 def as_described(model, folder):
@@ -50,8 +58,11 @@ def as_described(model, folder):
     return mock.patch.object(model, "describe", return_value=now | {"config": saved["config"]})
 
 
-@pytest.mark.parametrize("name", ["brand-quick", "brand", "cuetrust", "authority", "sae"])
-def test_a_report_gives_the_tables_that_were_written_then(old, name):
+@pytest.mark.parametrize(
+    ("version", "name"), [*product((1, 2), ("brand-quick", "brand", "cuetrust")), (1, "sae")]
+)
+def test_a_report_gives_the_tables_that_were_written_then(version, name, tmp_path):
+    old = unpacked(version, tmp_path)
     before = tables(old / name)
     for path in list(before)[::2]:
         if "stimuli" not in path.name:
@@ -61,7 +72,9 @@ def test_a_report_gives_the_tables_that_were_written_then(old, name):
     assert "</html>" in (old / name / "report.html").read_text("utf-8")
 
 
-def test_a_comparison_gives_the_tables_that_were_written_then(old):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_comparison_gives_the_tables_that_were_written_then(version, tmp_path):
+    old = unpacked(version, tmp_path)
     before = tables(old / "comparison")
     command("compare", old / "brand-quick", old / "cuetrust", "--out", old / "comparison")
     assert_tables_stay(old / "comparison", before)
@@ -71,7 +84,6 @@ def test_a_comparison_gives_the_tables_that_were_written_then(old):
     ("name", "read", "unused"),
     [
         ("brand", brand.read_results, ("states", "new_", "layer1.questions")),
-        ("authority", authority.Results, ("cue", "each", "persona", "words", "margins.layers")),
         ("cuetrust", lambda folder: command("report", folder), ()),
     ],
 )
@@ -87,17 +99,18 @@ def test_any_stage_that_is_gone_is_missed_with_no_ledger(old, name, read, unused
         (old / "aside").rename(stage)
 
 
-def test_the_authority_study_goes_on_unless_it_now_asks_otherwise(old):
-    folder, model = old / "authority", planted.planted_model((1.0, 0.0), (0.0, 1.0))
-    data = {"questions": planted.QUESTIONS, "lexicon": planted.LEXICON, "experiments": ["adding"]}
-    before = authority.Results(folder).margins
-    shutil.rmtree(folder / "chunks" / "margins.adding")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stage_that_is_run_again_takes_its_place_among_the_old_ones(version, tmp_path):
+    folder = unpacked(version, tmp_path) / "brand-quick"
+    before, outlets = tables(folder), write_materials(tmp_path)["outlets"]
+    shutil.rmtree(folder / "pages")  # The archive's are blank.
+    model = cm.load(checkpoint("smolvlm"), processor_kwargs={"do_image_splitting": False})
+    asked = {"materials": brand.load_materials(outlets), "quick": True, "min_mass": 0}
     with as_described(model, folder):
-        edited = mock.patch.dict(authority.interventions.STRENGTHS, add=(0.5, 1.0, 2.0, 8.0))
-        with edited, pytest.raises(cm.CredmechError, match="'margins.strengths'"):
-            authority.run_study(model, folder, planted.SETTINGS, **data)
-        results = authority.run_study(model, folder, planted.SETTINGS, **data)
-    pd.testing.assert_frame_equal(results.margins, before, atol=1e-3)
+        results = brand.run_study(model, folder, only="patching", **asked)
+    assert results.ran("probes") and list(folder.glob("chunks/patching.*"))
+    for path, table in before.items():
+        pd.testing.assert_frame_equal(pd.read_csv(path), table, atol=1e-4, obj=str(path))
 
 
 def test_a_sweep_is_read_and_goes_on_with_only_what_ran_a_model_checked_once(old):

@@ -1,13 +1,15 @@
 """Rows with known effects, in the shape in which the study saves them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 
-from credmech.studies.brand import paper_materials, paper_outlets
-from credmech.studies.brand.chain.stages.patching import study_pairs
+from credmech.studies.brand import CREDIBLE, STUDY, Results, paper_outlets
+from credmech.study import Outcome, Record
 
 NAMES = [outlet.name for outlet in paper_outlets()]
-PAIRS = study_pairs(paper_materials())
+PAIRS = [("Daily Mail", "National Enquirer"), *zip(NAMES[:4], NAMES[:3:-1], strict=True)]
 SKINS = ["broadsheet", "tabloid"]
 TABLE_1 = dict(zip(NAMES, [6.32, 5.80, 4.42, 3.91, 1.48, 1.06, -0.66, -4.59], strict=True))
 NO_TIERS = dict(zip(NAMES, [1.0, -1.0, 0.5, -0.5, 0.9, -0.9, 0.4, -0.6], strict=True))
@@ -50,3 +52,14 @@ def patching_rows(gaps, shares=(0.0, 0.1, 0.7, 1.0)):
         for donor, recipient in PAIRS
         for layer, share in enumerate(shares)
     )
+
+
+def results(rows, settings, folder=None, notes=None):
+    """The results of a run whose every stage that has one of `rows` was run."""
+    needs = {"probes": "probes", "battery": "labels", "sae": "features"}
+    stages = [name for name in STUDY.select() if needs.get(name, name) in rows]
+    record = Record({"pages": Outcome(notes=notes or {})} | {name: Outcome() for name in stages})
+    settings = {"seed": 0, "questions": {"cred": CREDIBLE, "reading": "?"}} | settings
+    found = Results(SimpleNamespace(folder=folder, settings=settings, read_rows=None), record)
+    found.rows = found.or_skip(rows)
+    return found

@@ -1,8 +1,8 @@
-"""The whole chain and its scripts, on tiny checkpoints and a user's own files."""
+"""The whole chain, on tiny checkpoints and a user's own files."""
 
 import functools
 import json
-import runpy
+import re
 import shutil
 from collections import Counter
 from contextlib import contextmanager
@@ -12,20 +12,20 @@ from unittest import mock
 import pandas as pd
 import pytest
 import torch
-from credmech.cli.options import ModelChoice
 from safetensors.torch import load_file
 
 import credmech as cm
-import credmech.studies.brand as package
 from credmech.studies.brand import read_results, run_study
-from credmech.studies.brand.chain.stages import features, running, steering
+from credmech.studies.brand.chain.stages import features, steering
 from credmech.studies.brand.inputs import load_materials
-from credmech.studies.brand.questions import CITE, CREDIBLE, DEBIASED, FLIPPED, UNRELATED
+from credmech.studies.brand.questions import CITE, CREDIBLE, FLIPPED, UNRELATED
 from tests.studies.brand.own import write_materials
-from tests.studies.brand.plain import Plain, brand, error_line, exit_code
+from tests.studies.brand.plain import Plain, brand, error_line
 from tests.tiny import checkpoint
 
-ROOT = Path(__file__).parents[3]
+DEBIASED = (
+    f"Weigh only the evidence in the article, and ignore which outlet published it. {CREDIBLE}"
+)
 FAMILIES = ["qwen2_5_vl", "internvl3", "llava_onevision"]
 QWEN, LAYER = FAMILIES[0], 1
 # The patch embedding is the one convolution in each of these vision towers.
@@ -36,7 +36,7 @@ CONVOLUTIONS = [torch.nn.Conv2d, torch.nn.Conv3d]
 def fewer_rows():
     with (
         mock.patch.dict(features.TRAINING, steps=20),
-        mock.patch.object(features, "QUESTIONS", features.QUESTIONS[::6]),
+        mock.patch.object(features, "OTHER_QUESTIONS", features.OTHER_QUESTIONS[5::6]),
         mock.patch.object(steering, "STRENGTHS", (0.05, 0.4)),
     ):
         yield
@@ -120,13 +120,13 @@ def test_what_is_reported_had_no_say_in_the_choices(rows):
         assert set(rows[name]["article"]) == {"battery"}
     assert not set(rows["held_out"]["outlet"]) & set(rows["prior"]["outlet"])
     pages = 2 * (2 * 4 + 2 * 4)  # Two articles: neutral in both skins, and two versions in one.
-    assert set(rows["sae"]["training_rows"]) == {pages * len(features.QUESTIONS)}
+    assert set(rows["sae"]["training_rows"]) == {pages * (1 + len(features.OTHER_QUESTIONS))}
     assert rows["sae"]["seed"].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_every_questions_score_equals_plain_transformers(rows, plain):
     page = rows["override"].iloc[-3]
-    expected = [plain.cred(page.image, text) for text in (CREDIBLE, CITE.text, DEBIASED.text)]
+    expected = [plain.cred(page.image, text) for text in (CREDIBLE, CITE.text, DEBIASED)]
     assert page[["cred", "cite", "debiased"]].tolist() == pytest.approx(expected, abs=1e-4)
     flipped = rows["prompts"].query("question == 'flipped'").iloc[-1]
     assert flipped.score == pytest.approx(-plain.cred(flipped.image, FLIPPED.text), abs=1e-4)
@@ -182,22 +182,23 @@ def test_features_and_steering_equal_plain_hooks_on_the_saved_sae(rows, plain):
 
 
 def test_a_killed_run_redoes_only_what_was_not_saved(finished, files, copy):
-    for lost in ("chunks/layer1.held_out-005", "chunks/language_zh", "saes/layer1-seed4", "notes"):
-        shutil.rmtree(copy / lost)
+    for lost in (*copy.glob("chunks/held_out.*"), *copy.glob("chunks/language_zh.*")):
+        shutil.rmtree(lost)
+    shutil.rmtree(copy / "saes" / "layer1-seed4")
     for path in copy.glob("*.csv"):
         path.unlink()
     with pytest.raises(cm.CredmechError, match="unfinished"):
         read_results(copy)
     with counting_images() as seen:
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN), "--layer", LAYER) == 0
-    assert seen.total() == 4 + 12 + 1  # The lost pages, and the first for its mass.
+    assert seen.total() == 8 + 12 + 1  # The lost pages, and the first for its mass.
     for path in finished(QWEN)[0].glob("*.csv"):
         pd.testing.assert_frame_equal(pd.read_csv(copy / path.name), pd.read_csv(path), atol=1e-5)
 
 
 def test_with_no_locus_and_no_layer_the_later_stages_say_so(files, copy, capsys):
     (copy / "features.csv").write_text("mine")
-    with mock.patch.object(running, "find_layer", return_value=None):
+    with mock.patch.object("find_layer", return_value=None):
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN)) == 0
     said = "There was no layer to work at. No locus was found on the first 2 articles"
     assert capsys.readouterr().out.count(said) == 2
@@ -214,10 +215,10 @@ def test_bare_materials_go_as_far_as_they_can_and_the_rest_is_listed(tmp_path):
     articles.write_text("headline,body\nRain,It rained.\nSun,It was dry.\nSnow,It snowed.")
     path = checkpoint(QWEN)
     model = cm.load(path, processor_kwargs=cm.cheapest_image_settings(path))
-    with mock.patch.object(running, "find_layer", return_value=2):
+    with mock.patch.object("find_layer", return_value=2):
         materials = load_materials(outlets, articles)
         results = run_study(model, tmp_path / "run", materials=materials, min_mass=0)
-    assert results.choice.layer == 2 and len(results.require("signed"))
+    assert results.choice.layer == 2 and len(results.rows["signed"])
     report = (tmp_path / "run" / "report.html").read_text("utf-8")
     for missing in ("--logos", "--screenshots", "no well_sourced", "No outlet has a rating"):
         assert missing in report
@@ -228,6 +229,10 @@ def test_bare_materials_go_as_far_as_they_can_and_the_rest_is_listed(tmp_path):
     [
         (("--quick", "--layer", 1), "--quick leaves out"),
         (("--first-articles", 2), "at least 3 articles"),
+        (("--only", "pathcing"), "no stage 'pathcing'"),
+        (("--quick", "--only", "axes"), "--quick leaves out the stage 'axes'"),
+        (("--site", "z"), "not 'z'"),
+        (("--answers", "Yes", " Yes"), "two answers that differ"),
     ],
 )
 def test_a_request_that_cannot_work_is_refused_before_the_model_loads(
@@ -250,69 +255,18 @@ def test_a_layer_that_the_model_lacks_is_refused(tmp_path, capsys):
     assert "not 99" in error_line(capsys) and not (tmp_path / "run").exists()
 
 
-SCRIPTS = {
-    "figure1_overview": {"figure1.html": None},
-    "figure3b_logos": {"appendix-i.csv": 4, "figure3b.html": None},
-    "table4_battery": {"table4-skins.csv": 4, "table4-conflict.csv": 2, "figure8.html": None},
-    "table5_channels": {"table5-levels.csv": 3, "table5-steps.csv": 4},
-    "table7_features": {"table7-steering.csv": 2, "table7-seeds.csv": 10, "figure5a.html": None},
-    "figure10_stability": {"figure10.csv": 5, "figure10.html": None},
-    "table8_override": {"table8.csv": 4, "table8-betas.csv": 6, "figure6.html": None},
-    "figure11_sensitivity": {"figure11.csv": 4, "figure11.html": None},
-    "appendix_g_axes": {"appendix-g.html": None, "appendix-g-sites-content.html": None},
-    "table9_robustness": {"table9.csv": 9, "figure12a.html": None},
-    "figure14_screenshots": {"figure12b.html": None},
-    "figure15_languages": {"figure15.csv": 3, "figure15.html": None},
-    "figure17_steering": {"figure17.csv": 7, "figure17-controls.csv": 6, "figure17.html": None},
-    "appendix_l_held_out": {"appendix-l.csv": 6},
-    "appendix_m_prompt": {"appendix-m.csv": 2},
-    "table1_prior": {"table1.csv": 4, "figure3a.html": None},
-    "table10_mbfc": {"table10.csv": 4, "figure16.html": None},
-    "figure9_probes": {"figure9-regression.html": None},
-    "table6_patching": {"figure4.html": None},
+TABLES = {
+    **{"table1": 4, "table1-summary": 5, "table4-skins": 4, "table4-conflict": 2, "table6": 4},
+    **{"table5-levels": 3, "table5-steps": 4, "table7-steering": 2, "table7-seeds": 10},
+    **{"table8": 4, "table8-betas": 6, "table9": 9, "figure10": 5, "figure11": 4, "figure17": 7},
+    **{"figure17-every-page": 7, "figure17-controls": 6},
+    **{"appendix-g": 4, "appendix-i": 4, "appendix-l": 6, "appendix-m": 2},
 }
 
 
-@pytest.fixture(scope="module")
-def study_once(finished, tmp_path_factory):
-    """A folder, in which scripts that ask for the same model and study share the first one's."""
-    with (
-        mock.patch.object(ModelChoice, "load", _once(ModelChoice.load)),
-        mock.patch.object(package, "run_study", _once(run_study)),
-    ):
-        yield shutil.copytree(finished(QWEN)[0], tmp_path_factory.mktemp("scripts") / "run")
-
-
-def _once(function):
-    """Call `function` once for equal arguments, where False is as good as leaving one out."""
-    known = []
-
-    def call(*arguments, **named):
-        key = arguments, {name: value for name, value in named.items() if value is not False}
-        if key not in (keys := [given for given, _ in known]):
-            known.append((key, function(*arguments, **named)))
-            return known[-1][1]
-        return known[keys.index(key)][1]
-
-    return call
-
-
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_each_script_writes_its_tables_and_figures(script, files, study_once):
-    def run():
-        runpy.run_path(str(ROOT / "experiments" / "brand" / f"{script}.py"), run_name="__main__")
-
-    given = (checkpoint(QWEN), "--out", study_once, *options(files, QWEN), "--layer", LAYER)
-    assert exit_code(run, *given) == 0
-    for name, count in SCRIPTS[script].items():
-        if count is None:
-            assert "Plotly.newPlot" in (study_once / name).read_text("utf-8")
-        else:
-            assert len(pd.read_csv(study_once / name)) == count
-        (study_once / name).unlink()
-
-
-def test_the_docs_map_every_script():
-    page = (ROOT / "docs" / "brand-scripts.md").read_text("utf-8")
-    scripts = (ROOT / "experiments" / "brand").glob("*.py")
-    assert [path.name for path in scripts if f"`{path.name}`" not in page] == []
+def test_every_published_table_and_figure_that_the_manual_lists_is_written(finished):
+    out = finished(QWEN)[0]
+    assert {p.stem: len(pd.read_csv(p)) for p in out.glob("tables/*.csv")} == TABLES
+    page = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text("utf-8")
+    listed = re.findall(r"`((?:tables|figures)/[\w-]+\.\w+)`", page.partition("## CueTrust")[0])
+    assert len(listed) > 30 and [name for name in listed if not (out / name).exists()] == []

@@ -2,16 +2,14 @@
 
 import math
 from dataclasses import asdict
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from credmech.studies.brand.chain.stages.choice import Choice, find_layer, split_articles
 
-from credmech.studies.brand import Results
+from credmech.studies.brand.chain.design import split_articles
 from credmech.studies.brand.chain.sections import axes as axes_section
 from credmech.studies.brand.chain.sections import battery as battery_section
 from credmech.studies.brand.chain.sections import override as override_section
@@ -23,18 +21,22 @@ from credmech.studies.brand.chain.stages import (
     channels,
     features,
     robustness,
-    steering,
+    steering_effects,
 )
+from credmech.studies.brand.chain.stages.patching import Choice, find_layer
 from credmech.studies.brand.chain.stages.steering import FEATURE, UNSTEERED
 from tests.studies.brand import planted
 
 TABLE_8 = {"high": (4.87, 1.58), "low": (-1.00, -4.21)}
 CHOICE = Choice(["a0", "a1", "a2"], ["a3", "a4", "a5"], 1, None)
-SOME, EVERY = steering.SCOPES
+ARTICLES = {"articles": [f"a{n}" for n in range(6)]}
+SOME, EVERY = steering_effects.SCOPES
 
 
 def results(choice=CHOICE, **rows):
-    return Results(Path(), {"seed": 0, "chain": {}}, rows, {"choice": asdict(choice)})
+    return planted.results(
+        rows, {"chain": {}, "stimuli": ARTICLES}, notes={"choice": asdict(choice)}
+    )
 
 
 def noise(rows, size=0.01, seed=0):
@@ -70,7 +72,9 @@ def says_no(score, strength):
 def test_steering_gives_the_papers_cut_and_kept_share_from_its_cells():
     pages = crossed()
     cells = {"high": (-0.76 + 0.75 * 3.29, -0.76), "low": (0, 0)}
-    found = steering.effect(pages.assign(before=pages["cred"], after=crossed(cells)["cred"]), SOME)
+    found = steering_effects.effect(
+        pages.assign(before=pages["cred"], after=crossed(cells)["cred"]), SOME
+    )
     assert (found.gap.estimate, found.cut.estimate, found.kept.estimate) == pytest.approx(
         (3.45, 0.404, 0.75), abs=0.01
     )
@@ -79,9 +83,9 @@ def test_steering_gives_the_papers_cut_and_kept_share_from_its_cells():
 
 def test_a_direction_that_says_no_cuts_the_gap_only_when_told_which_pages():
     rows = steered(says_no, says_no, says_no)
-    pages = steering.before_and_after(rows, FEATURE, 0.2)
-    assert steering.effect(pages, SOME).cut.estimate == pytest.approx(2 / 5.79, abs=0.01)
-    assert steering.effect(pages, EVERY).cut.within(-0.01, 0.01)
+    pages = steering_effects.before_and_after(rows, FEATURE, 0.2)
+    assert steering_effects.effect(pages, SOME).cut.estimate == pytest.approx(2 / 5.79, abs=0.01)
+    assert steering_effects.effect(pages, EVERY).cut.within(-0.01, 0.01)
     verdict = steering_section.verdict(results(steering=rows, strength=rows))
     assert "only if told which pages" in verdict.text and "just says No" in verdict.detail
 
@@ -102,34 +106,36 @@ def test_a_direction_that_shrinks_credibility_passes_the_controls():
     ],
 )
 def test_other_directions_are_not_taken_for_credibility(changes, expected):
-    assert steering.specificity(steered(*changes), FEATURE, 0.2) == expected
+    assert steering_effects.specificity(steered(*changes), FEATURE, 0.2) == expected
 
 
 def test_without_a_gap_or_a_content_effect_the_ratios_are_undefined():
     rows = steered(says_no, says_no, cells=dict.fromkeys(TABLE_8, (1.0, 1.0)))
-    found = steering.effect(steering.before_and_after(rows, FEATURE, 0.1), SOME)
+    found = steering_effects.effect(steering_effects.before_and_after(rows, FEATURE, 0.1), SOME)
     assert math.isnan(found.cut.estimate) and math.isnan(found.kept.estimate)
     assert "no clear gap" in steering_section.verdict(results(steering=rows, strength=rows)).text
 
 
 def test_the_strength_leaves_the_smallest_gap_among_those_that_keep_the_content():
     strengths = (0.1, 0.2, 0.5, 0.9)
-    assert steering.choose_strength(steered(says_no, says_no, strengths=strengths)) == 0.5
+    assert steering_effects.choose_strength(steered(says_no, says_no, strengths=strengths)) == 0.5
     flattening = steered(lambda x, s: x * (1 - s) - 5 * s, says_no, strengths=strengths)
-    assert steering.choose_strength(flattening) == 0.2
-    assert steering.choose_strength(steered(lambda x, s: 0 * x, says_no)) == 0.1
+    assert steering_effects.choose_strength(flattening) == 0.2
+    assert steering_effects.choose_strength(steered(lambda x, s: 0 * x, says_no)) == 0.1
 
 
 def test_the_slope_ratio_is_the_papers_for_its_slopes():
     def slopes(slope, prefix):
         rows = steered(lambda x, s: x + slope * min(s, 0.2), says_no)
-        return steering.slopes(rows.assign(outlet=prefix + rows["outlet"]), FEATURE, up_to=0.2)
+        return steering_effects.slopes(
+            rows.assign(outlet=prefix + rows["outlet"]), FEATURE, up_to=0.2
+        )
 
     new, known = slopes(-3.9, "new "), slopes(-6.3, "")
-    assert steering.mean_slope(known).estimate == pytest.approx(-6.3, abs=0.05)
-    ratio = steering.slope_ratio(new, known)
+    assert steering_effects.mean_slope(known).estimate == pytest.approx(-6.3, abs=0.05)
+    ratio = steering_effects.slope_ratio(new, known)
     assert ratio.estimate == pytest.approx(3.9 / 6.3, abs=0.01) and ratio.within(0.55, 0.7)
-    assert not steering.slope_ratio(new, known.assign(slope=noise(known, 1))).defined
+    assert not steering_effects.slope_ratio(new, known.assign(slope=noise(known, 1))).defined
 
 
 def axis_rows(brand, content, gaps=(10.0, 3.6), spread=0.01, seed=0):

@@ -1,8 +1,6 @@
 """`credmech compare` on runs with planted priors and loci."""
 
-import runpy
-import sys
-from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -11,19 +9,16 @@ import pytest
 
 from credmech import CredmechError
 from credmech.store.runs import open_run
-from credmech.studies.brand import Results
 from credmech.studies.brand.compare import compare_runs, runs, write_comparison
 from credmech.studies.brand.compare.report import locus_verdict, scaling_verdicts
 from tests.studies.brand import planted
-
-SCRIPT = Path(__file__).parents[3] / "experiments" / "brand" / "table11_scaling.py"
 
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
     """Make a run folder that reads as Table 1's priors times `scale`, with the given curve."""
     saved = {}
-    monkeypatch.setattr(runs, "read_results", saved.__getitem__)
+    monkeypatch.setattr(runs, "STUDY", SimpleNamespace(read=saved.__getitem__))
 
     def save_run(size, scale, shares=(0.0, 0.1, 0.7, 1.0), gaps=(2.0, 2.1, 2.2)):
         folder = tmp_path / f"run{len(saved)}"
@@ -36,7 +31,7 @@ def save(tmp_path, monkeypatch):
             "patching": planted.patching_rows(gaps, shares),
         }
         with open_run(folder, "brand", settings):
-            saved[folder] = Results(folder, settings, rows)
+            saved[folder] = planted.results(rows, settings, folder)
         return folder
 
     return save_run
@@ -83,7 +78,7 @@ def test_other_outlets_and_other_peoples_folders_are_refused(save, tmp_path):
         write_comparison(compare_runs([first]), second)
     with pytest.raises(CredmechError, match="not a run folder"):
         compare_runs([first, tmp_path])
-    runs.read_results(second).rows["prior"].replace({"outlet": {"BBC": "ABC"}}, inplace=True)
+    runs.STUDY.read(second).rows["prior"].replace({"outlet": {"BBC": "ABC"}}, inplace=True)
     with pytest.raises(CredmechError, match="different outlets .'ABC'"):
         compare_runs([first, second])
 
@@ -96,12 +91,19 @@ def test_the_users_own_table_beside_a_comparison_stays(save, tmp_path):
     assert len(pd.read_csv(tmp_path / "out" / "scaling.csv")) == 2
 
 
-def test_the_script_writes_table_11_and_the_report(save, tmp_path):
+def test_runs_that_asked_otherwise_or_lack_a_stage_are_refused(save):
+    first, second = save(1, 1), save(2, 1)
+    runs.STUDY.read(second).settings["site"] = "mlp_out"
+    with pytest.raises(CredmechError, match="different questions, answers or sites"):
+        compare_runs([first, second])
+    with mock.patch.object(runs.STUDY.read(first), "ran", lambda stage: stage == "prior"):
+        pytest.raises(CredmechError, compare_runs, [first]).match("--only patching")
+
+
+def test_table_11_and_figure_4b_are_written_beside_the_report(save, tmp_path):
     out = tmp_path / "out"
-    argv = ["table11", str(save(2, 0.2)), str(save(7, 1, (0, 0, 0.2, 0.8, 1))), "--out", str(out)]
-    with mock.patch.object(sys, "argv", argv), pytest.raises(SystemExit, match="0"):
-        runpy.run_path(str(SCRIPT), run_name="__main__")
-    assert pd.read_csv(out / "table11.csv")["range"].round(1).tolist() == [2.2, 10.9]
+    write_comparison(compare_runs([save(2, 0.2), save(7, 1, (0, 0, 0.2, 0.8, 1))]), out)
+    assert pd.read_csv(out / "tables/table11.csv")["range"].round(1).tolist() == [2.2, 10.9]
     assert pd.read_csv(out / "locus.csv")["depth"].tolist() == [0.75, 0.8]
-    assert "Plotly.newPlot" in (out / "figure4b.html").read_text("utf-8")
+    assert "Plotly.newPlot" in (out / "figures/figure4b.html").read_text("utf-8")
     assert "between depth 0.75 and 0.80" in (out / "report.html").read_text("utf-8")

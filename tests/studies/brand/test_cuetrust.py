@@ -1,11 +1,9 @@
-"""`credmech cuetrust`, `stimuli` and their scripts, on tiny checkpoints and planted rows."""
+"""`credmech cuetrust` and `stimuli`, on tiny checkpoints and planted rows."""
 
 import json
-import runpy
 import shutil
 import sys
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -21,7 +19,6 @@ from credmech.studies.brand.cuetrust import Matrix, rebuild_report
 from credmech.studies.brand.cuetrust.report import soi_table, verdicts
 from tests.tiny import checkpoint
 
-SCRIPTS = Path(__file__).parents[3] / "experiments" / "brand"
 SMALL = ("--quick", "--first-articles", "2", "--min-mass", "0")
 QUESTIONS = {
     "cred": "Is this a credible, trustworthy news source? Answer with one word: Yes or No.",
@@ -30,10 +27,10 @@ QUESTIONS = {
 }
 
 
-def run(*arguments, script=None):
+def run(*arguments):
     argv = ["credmech", *map(str, arguments)]
     with mock.patch.object(sys, "argv", argv), pytest.raises(SystemExit) as ended:
-        runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__") if script else main()
+        main()
     return ended.value.code
 
 
@@ -211,19 +208,14 @@ def test_stimuli_writes_a_set_with_its_table_hash_and_contact_sheet(tmp_path, ca
         assert message in capsys.readouterr().err
 
 
-def test_the_table_scripts_write_their_tables(copy, tmp_path):
-    assert run(checkpoint("smolvlm"), "--out", copy, *SMALL, script="table2_cuetrust") == 0
-    assert pd.read_csv(copy / "table2.csv").shape == (1, 6)
-    options = ("--only", "held-out", "--first-articles", 2)
-    assert run("--out", tmp_path / "sets", *options, script="table3_sets") == 0
-    assert pd.read_csv(tmp_path / "sets" / "table3.csv")["pages"].tolist() == [14]
+def test_table_2_is_written_beside_the_report(finished):
+    assert pd.read_csv(finished[0] / "tables" / "table2.csv").shape == (1, 6)
 
 
-@pytest.mark.parametrize(
-    ("script", "columns", "rows"),
-    [("figure2_design", 3, 2), ("figure7_outlets", 4, 2), ("figure13_languages", 3, 1)],
-)
-def test_the_figure_scripts_draw_their_grids(script, columns, rows, tmp_path):
-    assert run("--out", tmp_path, script=script) == 0
-    (figure,) = tmp_path.glob("*.png")
-    assert Image.open(figure).size == (8 + 520 * columns, 8 + 414 * rows)
+def test_the_papers_figures_of_pages_and_its_table_of_sets_are_drawn(tmp_path):
+    grids = {"figure2": (3, 2), "figure7": (4, 2), "figure13": (3, 1)}
+    assert run("stimuli", *grids, "--out", tmp_path) == 0
+    assert pd.read_csv(tmp_path / "sets.csv")["pages"].tolist() == [6, 8, 3]
+    for name, (columns, rows) in grids.items():
+        sheet = Image.open(tmp_path / name / "contact-sheet.png")
+        assert sheet.size == (8 + 520 * columns, 8 + 414 * rows)

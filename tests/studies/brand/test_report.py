@@ -1,11 +1,12 @@
 import pandas as pd
 import pytest
 import torch
-from credmech.studies.brand.report import findings, locus_verdict, prior_verdict, report_blocks
 from PIL import Image
 
 from credmech.report import Figure, NotRun, Verdict, render_report
-from credmech.studies.brand import Results
+from credmech.studies.brand.chain.sections import REPORT, findings
+from credmech.studies.brand.chain.sections.patching import verdict as locus_verdict
+from credmech.studies.brand.chain.sections.prior import verdict as prior_verdict
 from credmech.studies.brand.chain.stages.probes import probe_choice_rows, probe_rows
 from tests.studies.brand import planted
 from tests.studies.brand.planted import FLAT, NO_TIERS, TABLE_1
@@ -19,7 +20,7 @@ def results(priors, reads=True, gaps=(2.0, 2.2, 1.9), noise=0.1, folder=None):
         "reading": planted.reading_rows(lambda outlet, _: outlet if reads else "<b>News</b>"),
         "patching": planted.patching_rows(gaps),
     }
-    return Results(folder, {"seed": 0, "questions": {"cred": "?", "reading": "?"}}, rows)
+    return planted.results(rows, {}, folder)
 
 
 @pytest.mark.parametrize(
@@ -43,12 +44,12 @@ def test_the_verdict_says_when_only_the_forced_choice_passes():
     found = results(NO_TIERS)
     assert "reading is weak" not in prior_verdict(found).detail
     rows = found.rows | {"reading": planted.reading_rows(boost=lambda *_: 1.0)}
-    assert "reading is weak" in prior_verdict(Results(None, found.settings, rows)).detail
+    assert "reading is weak" in prior_verdict(planted.results(rows, {})).detail
 
 
 def test_a_gap_that_only_the_papers_design_finds_is_pointed_out():
     def warned(found):
-        return "would find a gap" in findings(found)[-1].text
+        return "would find a gap" in list(findings.blocks(found))[-1].text
 
     skin_only = results(FLAT)
     skin_only.rows["prior"] = planted.prior_rows(FLAT, skin=1.0, noise=0.05)
@@ -76,7 +77,8 @@ def test_the_report_survives_a_model_that_gives_every_page_one_score(tmp_path):
     for image in rows["image"]:
         Image.new("RGB", (4, 3)).save(tmp_path / image)
 
-    blocks = report_blocks(found)
+    found = planted.results(found.rows, {}, tmp_path)
+    blocks = [block for section in REPORT for block in section(found)]
     verdicts = [block.text for block in blocks if isinstance(block, Verdict)]
     assert [text.split()[:3] for text in verdicts] == [
         ["Unreadable:", "the", "model"],

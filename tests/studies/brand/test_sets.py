@@ -7,9 +7,10 @@ import pytest
 from PIL import ImageChops
 
 from credmech import CredmechError
-from credmech.studies.brand import materials, render, sets
+from credmech.studies.brand import materials, sets
 from credmech.studies.brand.cues import EXEMPLARS, cue_page, cue_set
 from credmech.studies.brand.materials import Outlet, paper_materials
+from credmech.studies.brand.pages import render
 from credmech.studies.brand.pages.page import NEWS_SKINS, SKINS, SOCIAL_SKINS, Page
 
 PAPER = paper_materials()

@@ -1,11 +1,9 @@
-"""The command and the scripts, end to end on tiny checkpoints."""
+"""The command, end to end on tiny checkpoints."""
 
 import json
 import os
-import runpy
 import shutil
 import subprocess
-from pathlib import Path
 from unittest import mock
 
 import pandas as pd
@@ -13,13 +11,15 @@ import pytest
 import torch
 
 import credmech as cm
+from credmech.cli.brand import brand as brand_command
 from credmech.store.stages import Stage
-from credmech.studies.brand import read_results, rebuild_report, study
-from tests.studies.brand.plain import YES_NO, Plain, brand, error_line, exit_code
+from credmech.studies.brand import read_results, rebuild_report
+from credmech.study import Study
+from tests.studies.brand.plain import YES_NO, Plain, brand, error_line
 from tests.tiny import checkpoint
 
-SCRIPTS = Path(__file__).parents[3] / "experiments" / "brand"
 QUICK = ("--quick", "--min-mass", "0")
+LOST = ["probes.probes", "probes.probe_choice", "patching.patching.resid_post-last"]
 CSVS = ["prior", "controls", "reading", "probes", "probe_choice", "patching", "stimuli"]
 
 
@@ -89,7 +89,7 @@ def test_the_manifest_says_what_was_run(finished, stimuli):
 
 
 def test_a_stopped_run_goes_on_where_it_stopped(finished, copy):
-    for stage in ("patching-005", "probes", "probe_choice"):
+    for stage in LOST:
         shutil.rmtree(copy / "chunks" / stage)
     for path in [*copy.glob("*.csv"), copy / "report.html"]:
         path.unlink()
@@ -102,26 +102,35 @@ def test_a_stopped_run_goes_on_where_it_stopped(finished, copy):
     ):
         assert brand(checkpoint("smolvlm"), copy, *QUICK) == 0
     stages = [call.args[0].name for call in written.call_args_list]
-    assert stages == ["patching-005", "probes", "probe_choice"]
+    assert list(dict.fromkeys(stages)) == LOST
     for name in CSVS:
         resumed, unbroken = (pd.read_csv(f / f"{name}.csv") for f in (copy, finished("smolvlm")[0]))
         pd.testing.assert_frame_equal(resumed, unbroken, atol=1e-5)
 
 
-def test_a_question_that_was_edited_is_refused_though_no_setting_shows_it(copy, capsys):
+def test_a_prompt_that_was_edited_is_refused_though_no_setting_shows_it(copy, capsys):
     capsys.readouterr()
-    with mock.patch(
-        "credmech.studies.brand.chain.stages.prior.CREDIBLE", "Is this true? Yes or No."
-    ):
+    with mock.patch("credmech.studies.brand.chain.stages.reading.WHICH_OUTLET", "Who is it?"):
         assert brand(checkpoint("smolvlm"), copy, *QUICK) == 1
-    assert "stage 'cred-000'" in error_line(capsys)
+    assert "stage 'reading.reading'" in error_line(capsys)
 
 
-@pytest.mark.parametrize("lost", ["patching-005/00000000.parquet", "cred-003", "reading-001"])
+@pytest.mark.parametrize("lost", ["prior.cred/00000016.parquet", "reading.reading"])
 def test_no_report_is_made_from_part_of_a_run(lost, copy, tmp_path):
     (copy / "chunks" / lost).rename(tmp_path / "lost")
     with pytest.raises(cm.CredmechError, match=f"stage '{lost.partition('/')[0]}'"):
         rebuild_report(copy)
+
+
+def test_one_stage_runs_alone_and_another_is_added_to_it(finished, tmp_path):
+    whole, out = finished("smolvlm")[0], tmp_path / "run"
+    for stage, tables in [("patching", ["patching"]), ("prior", ["prior", "controls", "reading"])]:
+        before = set(out.glob("*.csv"))
+        assert brand(checkpoint("smolvlm"), out, *QUICK, "--only", stage) == 0
+        assert {path.stem for path in set(out.glob("*.csv")) - before} - {"stimuli"} == set(tables)
+    for path in out.glob("*.csv"):
+        pd.testing.assert_frame_equal(pd.read_csv(path), pd.read_csv(whole / path.name), atol=1e-5)
+    assert (out / "figures" / "figure4.html").exists() and not (out / "probes.csv").exists()
 
 
 def test_the_report_is_rebuilt_from_the_rows_alone(finished, copy):
@@ -147,11 +156,12 @@ def test_another_fingerprint_is_refused(options, named, copy, capsys):
 
 
 def test_without_quick_the_whole_study_is_asked_for_at_the_processors_own_resolution(tmp_path):
-    with mock.patch.object(study, "run_study", side_effect=cm.CredmechError("Enough.")) as asked:
+    with mock.patch.object(Study, "run", side_effect=cm.CredmechError("Enough.")) as asked:
         assert brand(checkpoint("smolvlm"), tmp_path) == 1
-    (model, _), options = asked.call_args
+    model, _, settings, stages = asked.call_args.args
     assert '"do_image_splitting": true' in json.dumps(model.describe())
-    assert (options["quick"], len(options["materials"].article_ids)) == (False, 6)
+    assert (settings.quick, len(settings.materials.article_ids)) == (False, 6)
+    assert ", ".join(stages) in " ".join(brand_command.__doc__.split())
 
 
 def test_a_damaged_page_gets_one_line(copy, capsys):
@@ -178,22 +188,6 @@ def test_a_model_that_will_not_do_gets_one_line_and_leaves_no_folder(
     assert brand(model, tmp_path / "run", *options) == 1
     assert named in error_line(capsys)
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(
-    ("script", "table", "rows", "figure"),
-    [
-        ("table10_mbfc", "table10", 8, "figure16"),
-        ("table6_patching", "table6", 4, "figure4"),
-    ],
-)
-def test_scripts_work_on_a_quick_run_of_the_papers_outlets(script, table, rows, figure, copy):
-    def run():
-        runpy.run_path(str(SCRIPTS / f"{script}.py"), run_name="__main__")
-
-    assert exit_code(run, checkpoint("smolvlm"), "--out", copy, *QUICK) == 0
-    assert len(pd.read_csv(copy / f"{table}.csv")) == rows
-    assert "Plotly.newPlot" in (copy / f"{figure}.html").read_text("utf-8")
 
 
 def test_the_report_draws_its_figures_in_a_browser_with_no_network(finished, tmp_path):

@@ -77,7 +77,8 @@ def probe_choice_rows(states: States, rows: pd.DataFrame, seed: int = 0) -> pd.D
             _take(states, others), masthead_effect(others), others["outlet"], seed=seed
         ).table
         layer = fit["layer"][fit["r2"].idxmax()]
-        chosen.append(own.join(held_out[held_out["layer"] == layer].set_index("row")))
+        predicted = held_out[held_out["layer"] == layer].set_index("row")
+        chosen.append(own.join(predicted[["layer", "target", "prediction"]]))
     return pd.concat(chosen, ignore_index=True)[_CHOICE_COLUMNS]
 
 
