@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import credmech
-from credmech import stats
+from credmech import stats, study
 
 PAGE = Path(__file__).with_name("api.md")
 INTRO = """# API reference
 
 Made from the docstrings by `python docs/make_api.py`. Every name is an attribute of `credmech`,
-except those of `credmech.stats`. The studies' functions are on their own pages.
+except those of `credmech.stats` and `credmech.study`. The studies' functions are on their own pages.
 """
 
 
@@ -40,7 +40,7 @@ def entry(name: str, item: Any) -> str:
 
 def reference() -> str:
     sections: dict[str, list[str]] = {}
-    for owner, prefix in ((credmech, ""), (stats, "stats.")):
+    for owner, prefix in ((credmech, ""), (stats, "stats."), (study, "study.")):
         for name in sorted(owner.__all__, key=str.lower):
             item = getattr(owner, name)
             area = item.__module__.split(".")[1]

@@ -152,7 +152,7 @@ class Engine:
 
     def _attempt(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
         plan = self.plan(rows, shortcuts)
-        _log.debug("The plan for %d rows:\n%s", len(rows), plan)
+        _log.debug("The plan for %d %s:\n%s", len(rows), "rows" if rows[1:] else "row", plan)
         images = self._images if plan.reuses_images else None
         forward = Forward(self.model, images, self.budget.logit_bytes, self._whole_head)
         return execute(plan, rows, forward)

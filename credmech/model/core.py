@@ -32,7 +32,17 @@ ReturnType = Literal["logits", "loss", "both"] | None
 
 
 class Model:
-    """A transformers model with its processor. Get one from `load` or `wrap`."""
+    """A transformers model with its processor. Get one from `load` or `wrap`.
+
+    Attributes:
+        hf: The transformers model itself, unmodified, with its `config` and weights.
+        tokenizer: Its tokenizer.
+        processor: A vision-language model's processor; for a text-only one, the tokenizer.
+        name: The hub id or folder that it was loaded from.
+        d_model: The width of the decoder's residual stream.
+        sees_images: Whether prompts may hold images.
+        has_chat_template: Whether prompts may be chat turns, and not only raw text.
+    """
 
     def __init__(
         self, anatomy: Anatomy, encoder: Encoder, name: str, revision: str | None = None
