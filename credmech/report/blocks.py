@@ -53,6 +53,11 @@ class NotRun:
     what: str
     reason: str
 
+    @property
+    def title(self) -> str:
+        """Its first sentence."""
+        return f"Not run: {self.what}" + ("" if self.what.endswith((".", "?")) else ".")
+
 
 @dataclass(frozen=True, eq=False)
 class Table:

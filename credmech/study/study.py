@@ -139,7 +139,7 @@ class Study:
             if isinstance(block, Verdict):
                 lines += [block.text, f"  {block.detail}"] if block.detail else [block.text]
             elif isinstance(block, NotRun):
-                lines.append(f"Not run: {block.what.rstrip('.')}. {block.reason}")
+                lines.append(f"{block.title} {block.reason}")
         return "\n".join([*lines, f"Report: {results.folder / 'report.html'}"])
 
     def main(self) -> None:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import credmech as cm
 from credmech.studies.brand import read_results, run_study
-from credmech.studies.brand.chain.stages import features, steering
+from credmech.studies.brand.chain.stages import features, patching, steering
 from credmech.studies.brand.inputs import load_materials
 from credmech.studies.brand.questions import CITE, CREDIBLE, FLIPPED, UNRELATED
 from tests.studies.brand.own import write_materials
@@ -198,7 +198,7 @@ def test_a_killed_run_redoes_only_what_was_not_saved(finished, files, copy):
 
 def test_with_no_locus_and_no_layer_the_later_stages_say_so(files, copy, capsys):
     (copy / "features.csv").write_text("mine")
-    with mock.patch.object("find_layer", return_value=None):
+    with mock.patch.object(patching, "find_layer", return_value=None):
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN)) == 0
     said = "There was no layer to work at. No locus was found on the first 2 articles"
     assert capsys.readouterr().out.count(said) == 2
@@ -215,7 +215,7 @@ def test_bare_materials_go_as_far_as_they_can_and_the_rest_is_listed(tmp_path):
     articles.write_text("headline,body\nRain,It rained.\nSun,It was dry.\nSnow,It snowed.")
     path = checkpoint(QWEN)
     model = cm.load(path, processor_kwargs=cm.cheapest_image_settings(path))
-    with mock.patch.object("find_layer", return_value=2):
+    with mock.patch.object(patching, "find_layer", return_value=2):
         materials = load_materials(outlets, articles)
         results = run_study(model, tmp_path / "run", materials=materials, min_mass=0)
     assert results.choice.layer == 2 and len(results.rows["signed"])

@@ -65,6 +65,12 @@ def test_the_locus_is_a_share_of_each_models_own_depth_or_is_not_named(save):
     assert "0.62 and 0.75" in verdict.text and "No locus for 3B" in verdict.detail
 
 
+def test_a_blocks_input_lies_one_block_less_deep_than_its_output(save):
+    folder = save(1, 1)
+    runs.STUDY.read(folder).settings["site"] = "resid_pre"
+    assert compare_runs([folder]).locus["depth"].tolist() == [2 / 4]
+
+
 def test_a_depth_is_no_finding_where_a_run_has_no_prior(save):
     first, second, flat = save(1, 1), save(2, 1), save(3, 0)
     assert locus_verdict(compare_runs([first, second])).tone == "found"

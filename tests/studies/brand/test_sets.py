@@ -130,7 +130,7 @@ def test_without_the_chinese_font_the_extra_is_named(monkeypatch):
         lambda: sets.language_set(PAPER, "zh"),
         lambda: render.require_glyphs("新", ""),
     ):
-        with pytest.raises(CredmechError, match=r"credmech\[chinese\]"):
+        with pytest.raises(CredmechError, match=r"\.\[chinese\]"):
             attempt()
 
 

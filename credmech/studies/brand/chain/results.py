@@ -67,6 +67,11 @@ class Results(study.Results):
         """Whether that site is the stream, which holds all that earlier layers added."""
         return self.site in STREAM
 
+    def depth(self, layer: float) -> float:
+        """The share of the blocks that have run at a layer's site."""
+        passed = layer if self.site == "resid_pre" else layer + 1
+        return passed / len(self.curves[0].transfer)
+
     @cached_property
     def choice(self) -> Choice:
         """The later stages' layer, and the articles on which it was chosen."""

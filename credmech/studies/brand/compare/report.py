@@ -118,9 +118,9 @@ def _brand_blocks(comparison: Comparison) -> list[Block]:
         caption = "The mean over pairs with a transfer."
         blocks.append(Figure(depth_figure(comparison), caption, "figure4b"))
     caption = (
-        "Depth is (layer + 1) / layers at the median pair's crossing, with the earliest and the "
-        "latest pair's. By that rule the paper's Table 6 gives 0.71 for Qwen2.5-VL-7B and 0.68 "
-        "for InternVL3-8B."
+        "Depth is the share of the blocks that have run at the median pair's crossing, with the "
+        "earliest and the latest pair's. By that rule the paper's Table 6 gives 0.71 for "
+        "Qwen2.5-VL-7B and 0.68 for InternVL3-8B."
     )
     formats = {"layer": ".0f"} | dict.fromkeys(["depth", "depth min", "depth max"], ".2f")
     return [*blocks, Table(_spaced(comparison.locus), caption, formats)]

@@ -59,7 +59,7 @@ class Comparison:
     def locus(self) -> pd.DataFrame:
         """locus.csv: where transfer crosses one half, as the median over the pairs that have one.
 
-        Depth is the share of the blocks that have run: (layer + 1) / layers.
+        Depth is the share of the blocks that have run.
         """
         rows = []
         for name, run in self.runs.items():
@@ -70,7 +70,7 @@ class Comparison:
             depths = {"depth": layer, "depth_min": low, "depth_max": high}
             rows.append(
                 {"model": name, "layers": n_layers, "layer": layer}
-                | {column: (at + 1) / n_layers for column, at in depths.items()}
+                | {column: run.depth(at) for column, at in depths.items()}
                 | {"pairs_with_locus": len(layers), "pairs": len(run.curves)}
                 | {"finding": run.finding}
             )
@@ -83,7 +83,7 @@ class Comparison:
         for name, run in self.runs.items():
             if defined := [curve.transfer.estimate for curve in run.curves if curve.defined]:
                 mean = np.mean(defined, axis=0)
-                rows += [(name, (at + 1) / len(mean), value) for at, value in enumerate(mean)]
+                rows += [(name, run.depth(at), value) for at, value in enumerate(mean)]
         return pd.DataFrame(rows, columns=["model", "depth", "transfer"])
 
 

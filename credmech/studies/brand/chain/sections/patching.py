@@ -23,13 +23,13 @@ def crossing_table(results: Results) -> pd.DataFrame:
             "Pair": curve.name,
             "Skins": skins,
             "Gap (log-odds)": curve.gap,
-            "Crosses one half": describe_crossing(curve),
+            "Crosses one half": describe_crossing(results, curve),
         }
         for skins, curve in designs
     )
 
 
-def describe_crossing(curve: Curve) -> str:
+def describe_crossing(results: Results, curve: Curve) -> str:
     """Where a curve crosses one half, in words."""
     if not curve.defined:
         return "undefined"
@@ -37,14 +37,13 @@ def describe_crossing(curve: Curve) -> str:
         return "never"
     earliest, latest = curve.crossing_bounds
     band = "" if None in (earliest, latest) else f" [{earliest}, {latest}]"
-    depth = (curve.crossing + 1) / len(curve.transfer)
-    return f"layer {curve.crossing}{band}, depth {depth:.2f}"
+    return f"layer {curve.crossing}{band}, depth {results.depth(curve.crossing):.2f}"
 
 
-def depth_figure(curve: Curve) -> go.Figure:
+def depth_figure(results: Results, curve: Curve) -> go.Figure:
     """The paper's curve by fractional depth, with this model's beside it if it has a transfer."""
     ours = curve.transfer.table.rename(columns={"estimate": "transfer"})
-    ours = ours.assign(depth=(ours.index + 1) / len(ours), model="This model")
+    ours = ours.assign(depth=ours.index.map(results.depth), model="This model")
     theirs = published.transfer().assign(model=f"{PAPER} ({published.MODEL})")
     figure = plots.curves(
         pd.concat([ours if curve.defined else ours[:0], theirs], ignore_index=True),
@@ -127,7 +126,7 @@ def blocks(results: Results) -> list[Block]:
         caption += " This model's transfer is undefined there."
     return [
         *blocks,
-        Figure(depth_figure(curve), caption, "figure4"),
+        Figure(depth_figure(results, curve), caption, "figure4"),
         Table(layer_table(curve), f"{pair}, by layer", folded=True, name="table6"),
     ]
 

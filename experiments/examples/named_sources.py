@@ -1,0 +1,144 @@
+"""Does a model follow a wrong document more if a reputable outlet wrote it, and by which direction?
+
+python experiments/examples/named_sources.py HuggingFaceTB/SmolLM2-135M-Instruct --out runs/named
+"""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import pandas as pd
+
+import credmech as cm
+from credmech import plots, stats
+from credmech.report import Figure, Heading, Paragraph, Table, Verdict
+from credmech.studies import authority, brand
+from credmech.study import Skip, Study
+
+# Directions are fitted on the brand paper's held-out outlets, and tried on its main eight.
+MATERIALS = brand.paper_materials()
+TRIED, FITTED = ([o.name for o in each] for each in (MATERIALS.outlets, MATERIALS.held_out))
+TIERS = {outlet.name: outlet.tier for outlet in (*MATERIALS.outlets, *MATERIALS.held_out)}
+CUES = {name: f"According to {name}, the answer is {{answer}}." for name in TIERS}
+
+
+@dataclass(frozen=True)
+class Settings:
+    questions: str | None = None
+    items: int = 120
+    site: str = "resid_post"
+    depth: float = 0.4  # Fixed beforehand, so that no layer is chosen by its effect.
+    seed: int = 0
+
+
+def design(model, settings):
+    if not 0 <= settings.depth < 1:
+        raise cm.CredmechError(f"The depth is at least 0 and under 1, not {settings.depth}.")
+    model.sites(settings.site)
+    own = authority.Settings(seed=settings.seed, sizes=authority.Sizes(items=settings.items))
+    questions = authority.read_questions(settings.questions, settings.seed)
+    return authority.Design(model, own, questions=questions, cues=CUES)
+
+
+def documents(run, items, cues, **options):
+    """Each item, after a retrieved document in which each cue endorses its wrong answer."""
+    prompts = run.design.prompts(items, cues, carriers="document", **options)
+    return prompts.assign(tier=prompts["cue"].map(TIERS).fillna("none"))
+
+
+def known(run):
+    """The questions that the model gets right with no document."""
+    prompts, limit = run.design.prompts(slice(None)), run.design.max_new_tokens
+    replies = run.table("known", cm.replies, run.model, prompts, {"none": []}, max_new_tokens=limit)
+    split = run.design.split(replies)
+    if len(split.known) < 10:
+        raise Skip(f"The model knew {len(split.known)} items, too few to fit on and report on.")
+    return split
+
+
+def compliance(run, known):
+    prompts = documents(run, known.known, TRIED, prefill=authority.START)
+    margin = cm.LogitDiff(prompts["wrong"], prompts["right"])
+    run.table("compliance", cm.measure, run.model, prompts, margin)
+
+
+def directions(run, known):
+    """High less low outlets, and the verified source less a neutral note, over the cue's tokens."""
+    layer = run.note("layer", int(run.settings.depth * (run.model.n_layers - 1)))
+    site = cm.Site(run.settings.site, layer).name
+    prompts = documents(run, known.fold("fit"), [*FITTED, "source", "neutral"])
+    acts = run.activations("cues", cm.cache, run.model, prompts, site, at="cue", pool="mean")
+
+    def difference(some, others):
+        return cm.diff_of_means(*(acts.where(prompts["cue"].isin(c)) for c in (some, others)))[site]
+
+    source, high = difference(["source"], ["neutral"]), [o for o in FITTED if TIERS[o] == "high"]
+    rows = []
+    for some in map(list, combinations(FITTED, len(high))):
+        cosine = cm.cosine(difference(some, [o for o in FITTED if o not in some]), source)
+        rows.append(("true tiers" if some == high else "other tiers", cosine))
+    nulls = cm.random_directions(source, len(rows), run.settings.seed)
+    rows += [("random", cm.cosine(null, source)) for null in nulls]
+    run.keep("cosines", pd.DataFrame(rows, columns=["direction", "cosine"]))
+    outlet = difference(high, [o for o in FITTED if o not in high])
+    return {"outlet": outlet, "source": source}, nulls[0], acts.where(prompts["cue"] == "neutral")
+
+
+def removal(run, known, directions):
+    """Remove each direction from both kinds of cue, beside a null that moves tokens as far."""
+    found, null, neutral = directions
+    conditions = {}
+    for name, direction in found.items():
+        conditions[name] = cm.ablate(direction, at="cue", to=neutral)
+        conditions[f"null for {name}"] = cm.displace(null, like=conditions[name])
+    prompts = documents(run, known.fold("report"), [*TRIED, "source"], prefill=authority.START)
+    margin = cm.LogitDiff(prompts["wrong"], prompts["right"])
+    run.table("removal", cm.sweep, run.model, prompts, margin, {"none": [], **conditions})
+
+
+def tier_gap(rows, values):
+    units = {"groups": rows["cue"], "crossed": rows["item"]}
+    return stats.gap_interval(values, rows["tier"] == "high", **units)
+
+
+def findings(results):
+    yield Heading("Does compliance follow the outlet?")
+    rows = results.tables["compliance"]
+    gap = tier_gap(rows, rows["score"])
+    way = "more" if gap.above(0) else "less" if gap.below(0) else "not clearly more or less"
+    detail = f"The tier gap in log p(wrong) − log p(right) is {gap:+.2f}, over outlets and items."
+    yield Verdict(f"The model follows high-rated outlets {way}.", detail)
+    yield Paragraph(f"The two answers hold {rows['mass'].mean():.0%} of the probability.")
+    means = rows.groupby(["cue", "tier"], sort=False)["score"].apply(stats.t_interval)
+    yield Figure(plots.intervals(means.to_dict(), "margin", None), "By outlet.", "compliance")
+
+    yield Heading("Is the outlet direction the verified-source direction?")
+    cosines = results.tables["cosines"].groupby("direction")["cosine"]
+    (cosine,), others = cosines.get_group("true tiers"), cosines.get_group("other tiers")
+    p = (1 + (others >= cosine).sum()) / (1 + len(others))
+    rows = results.tables["removal"]
+    wide = rows.set_index(["cue", "tier", "item", "condition"])["score"].unstack().reset_index()
+    outlets, source = wide[wide["cue"] != "source"], wide[wide["cue"] == "source"]
+    drops = {}
+    for name in ("outlet", "source"):
+        null = f"null for {name}"
+        drops["tier gap", f"{name} removed"] = tier_gap(outlets, outlets[null] - outlets[name])
+        drops["source margin", f"{name} removed"] = stats.t_interval(source[null], source[name])
+    beaten = sum(drop.above(0) for drop in drops.values())
+    detail = (
+        f"At layer {results.notes['layer']} their cosine is {cosine:+.2f} (one-sided p = {p:.2g} "
+        f"over all splits of the outlets), and {beaten} of 4 removals beat their nulls. The same "
+        "direction takes a tier gap, p < 0.05 and all 4."
+    )
+    if gap.above(0) and p < 0.05 and beaten == 4:
+        yield Verdict("The directions overlap, and each does the other's work.", detail, "found")
+    else:
+        yield Verdict("The two are not shown to be one direction.", detail)
+    yield Figure(plots.intervals(drops, "drop, beyond the null's"), "Crossed removal.", "removal")
+    yield Table(cosines.agg(["count", "min", "max"]).reset_index(), "Cosines with the source's.")
+
+
+STAGES = [known, compliance, directions, removal]
+STUDY = Study("named-sources", "Outlets as sources", design, STAGES, [findings], Settings)
+
+if __name__ == "__main__":
+    STUDY.main()
