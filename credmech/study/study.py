@@ -43,7 +43,8 @@ class Study:
         design: `design(model, settings)` gives `run.design`, usually a table of labelled prompts.
             It runs before anything is written, so it is the place to refuse a model.
         stages: Functions of a `StudyRun`, in order. Each further parameter names an earlier
-            stage that it needs, and gets what that one returned.
+            stage that it needs, and gets what that one returned. If that one was skipped, so is
+            this one, unless the parameter has a default.
         report: Its sections, each a function from the `Results` to blocks. The verdicts of the
             first are what the command prints.
         settings: A dataclass, whose fields are the command's options.
@@ -157,13 +158,15 @@ class Study:
         values: dict[str, Any] = {}
         outcomes: dict[str, Outcome] = {}
         for stage in (stage for stage in self.stages if stage.__name__ in chosen):
-            name, needs = stage.__name__, _needs(stage)
-            if reasons := [outcomes[need].not_run for need in needs if outcomes[need].not_run]:
-                outcomes[name] = Outcome(not_run=reasons[0])
+            name, parameters = stage.__name__, inspect.signature(stage).parameters
+            given = {need: values[need] for need in _needs(stage) if need in values}
+            skipped = [parameters[need] for need in _needs(stage) if need not in values]
+            if lacking := [need.name for need in skipped if need.default is need.empty]:
+                outcomes[name] = Outcome(not_run=outcomes[lacking[0]].not_run)
                 continue
             run = StudyRun(saved, model, settings, design, name, record.stages.get(name, Outcome()))
             try:
-                values[name] = stage(run, **{need: values[need] for need in needs})
+                values[name] = stage(run, **given)
                 outcomes[name] = run.outcome
             except Skip as reason:
                 outcomes[name] = Outcome(not_run=str(reason) or "It was skipped.")

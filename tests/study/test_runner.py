@@ -235,6 +235,17 @@ def test_a_skipped_stage_gives_its_reason_to_those_that_need_it(tmp_path):
     assert "The lens.</strong> No layer stands out." in (tmp_path / "report.html").read_text()
 
 
+def test_a_stage_with_a_default_for_a_skipped_one_still_runs(tmp_path):
+    def choice(run):
+        raise Skip("No layer stands out.")
+
+    def either_way(run, scores=None, choice="none"):
+        run.note("given", [len(scores), choice])
+
+    results = study_of(scores, choice, either_way).run(tiny(), tmp_path, only="either_way")
+    assert results.notes["given"] == [7, "none"]
+
+
 def test_no_results_come_from_an_unfinished_run_or_one_that_lost_a_chunk(tmp_path):
     with mock.patch.object(cm, "logit_lens", side_effect=KeyboardInterrupt, autospec=True):
         with pytest.raises(KeyboardInterrupt):
