@@ -1,3 +1,4 @@
+from .endpoint import Endpoint as Endpoint
 from .results import Outcome as Outcome
 from .results import Record as Record
 from .results import Results as Results
