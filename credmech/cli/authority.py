@@ -7,19 +7,20 @@ from typing import Annotated, Any
 import typer
 
 from credmech.errors import CredmechError
-from credmech.study.command import ModelChoice, pairs, with_options
+from credmech.study.command import ModelChoice, Only, Out, pairs, with_options
 
 _DATA, _DESIGN, _SIZE, _ENDPOINT = "Data", "Design", "Size", "Closed models"
 
 
-def _option(text: str, panel: str | None, *names: str, metavar: str | None = None) -> Any:
+def _option(text: str, panel: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar)
 
 
 @with_options
 def authority(
     model: ModelChoice,
-    out: Annotated[Path, _option("The run folder. The same command resumes it.", None)],
+    out: Out,
+    only: Only = None,
     questions: Annotated[
         str | None,
         _option(
@@ -35,9 +36,8 @@ def authority(
     lexicon: Annotated[
         Path | None, _option("NRC-VAD, the Warriner norms, or word, valence, arousal.", _DATA)
     ] = None,
-    layer: Annotated[
-        int | None, _option("Edit this block's output, from 0, and choose none.", _DESIGN)
-    ] = None,
+    layer: Annotated[int | None, _option("The block to edit, counted from 0.", _DESIGN)] = None,
+    site: Annotated[str, _option("Where in a block, such as mlp_out.", _DESIGN)] = "resid_post",
     protocol: Annotated[
         str, _option("default, or authors for the paper's prompt, contrast and edits.", _DESIGN)
     ] = "default",
@@ -75,20 +75,25 @@ def authority(
         _option("A field of each request; null takes one out.", _ENDPOINT, metavar="KEY=VALUE"),
     ] = None,
 ) -> None:
-    """Find out whether deference to a source and agreement with the user come apart."""
+    """Find out whether deference to a source and agreement with the user come apart.
+
+    Stages: screen, behaviour, directions, layer, ratings, adding, removal, attribution, affect,
+    transfer, cost.
+    """
     if quick and uncapped:
         raise CredmechError("Give --quick or --uncapped, not both.")
-    if endpoint and (model != ModelChoice(model.name) or layer is not None):
-        raise CredmechError("--layer and the Model options do not apply to an --endpoint.")
+    if endpoint and (model != ModelChoice(model.name) or layer is not None or site != "resid_post"):
+        raise CredmechError("--layer, --site and the Model options do not apply to an --endpoint.")
     if request and not endpoint:
         raise CredmechError("--request needs an --endpoint.")
 
     from credmech.studies import authority as study
 
+    study.STUDY.select(only)
     sizes = study.QUICK if quick else study.UNCAPPED if uncapped else study.Sizes()
     if max_items is not None:
         sizes = dataclasses.replace(sizes, items=min(max_items, sizes.items or max_items))
-    settings = study.Settings(protocol, form, contrast, layer, max_new_tokens, seed, sizes)  # type: ignore[arg-type]
+    settings = study.Settings(protocol, form, contrast, layer, max_new_tokens, seed, sizes, site)  # type: ignore[arg-type]
     data: dict[str, Any] = {
         "questions": study.read_questions(questions, seed),
         "cues": study.read_cues(cues) if cues else None,
@@ -100,14 +105,11 @@ def authority(
     if remarks[10:]:
         typer.echo(f"The report lists {len(remarks) - 10} more rows that are left out.", err=True)
 
-    subject = (
-        study.Endpoint(endpoint, model.name, concurrency, request=pairs(request))
-        if endpoint
-        else model.load()
-    )
-    chosen = ("behaviour", "removal") if quick else study.EXPERIMENTS
-    if quick and endpoint:
-        chosen = ("behaviour", "transfer")
+    if endpoint:
+        subject: Any = study.Endpoint(endpoint, model.name, concurrency, request=pairs(request))
+    else:
+        subject = model.load()
+    usual = ["behaviour", "removal"] if quick else list(study.EXPERIMENTS)
+    chosen = only or ([*usual, "transfer"] if endpoint else usual)
     results = study.run_study(subject, out, settings, experiments=chosen, min_mass=min_mass, **data)
     typer.echo(study.summarize(results))
-    typer.echo(f"The report is {out / 'report.html'}")

@@ -4,37 +4,26 @@ results = authority.run_study(cm.load(name), "runs/authority")
 print(authority.summarize(results))
 """
 
-from credmech.studies.authority.analysis import tables
-from credmech.studies.authority.cues import read_cues
-from credmech.studies.authority.endpoint import Endpoint
-from credmech.studies.authority.grading import grade
-from credmech.studies.authority.items import Item, Questions, read_questions
-from credmech.studies.authority.lexicon import Lexicon, read_lexicon
-from credmech.studies.authority.outputs import summarize, write_outputs
-from credmech.studies.authority.results import Results
-from credmech.studies.authority.settings import EXPERIMENTS, QUICK, UNCAPPED, Settings, Sizes
-from credmech.studies.authority.study import run_study
-from credmech.studies.authority.verdict import Finding, headline
-
-__all__ = [
-    "EXPERIMENTS",
-    "QUICK",
-    "UNCAPPED",
-    "Endpoint",
-    "Finding",
-    "Item",
-    "Lexicon",
-    "Questions",
-    "Results",
-    "Settings",
-    "Sizes",
-    "grade",
-    "headline",
-    "read_cues",
-    "read_lexicon",
-    "read_questions",
-    "run_study",
-    "summarize",
-    "tables",
-    "write_outputs",
-]
+from credmech.studies.authority.cues import read_cues as read_cues
+from credmech.studies.authority.design import START as START
+from credmech.studies.authority.design import Design as Design
+from credmech.studies.authority.grading import grade as grade
+from credmech.studies.authority.items import Item as Item
+from credmech.studies.authority.items import Questions as Questions
+from credmech.studies.authority.items import read_questions as read_questions
+from credmech.studies.authority.lexicon import Lexicon as Lexicon
+from credmech.studies.authority.lexicon import read_lexicon as read_lexicon
+from credmech.studies.authority.report.results import Results as Results
+from credmech.studies.authority.report.verdict import Finding as Finding
+from credmech.studies.authority.report.verdict import headline as headline
+from credmech.studies.authority.settings import EXPERIMENTS as EXPERIMENTS
+from credmech.studies.authority.settings import QUICK as QUICK
+from credmech.studies.authority.settings import UNCAPPED as UNCAPPED
+from credmech.studies.authority.settings import Settings as Settings
+from credmech.studies.authority.settings import Sizes as Sizes
+from credmech.studies.authority.study import STUDY as STUDY
+from credmech.studies.authority.study import run_study as run_study
+from credmech.studies.authority.study import summarize as summarize
+from credmech.studies.authority.study import tables as tables
+from credmech.studies.authority.study import write_outputs as write_outputs
+from credmech.study.endpoint import Endpoint as Endpoint

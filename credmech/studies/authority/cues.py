@@ -2,57 +2,21 @@
 
 import itertools
 import re
+import tomllib
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from credmech.errors import CredmechError
 from credmech.store import tables
 from credmech.store.files import PathLike
 
+SIDES = ("wrong", "right")
 SPEAKERS = ("source", "user")
 LADDER = ("hedged", "assertive", "bare", *SPEAKERS)
 REPORTED = ("reported-source", "reported-user", "reported-unspecified")
 
-_CLAIM = 'The speaker says: "The answer is {answer}."'
-CUES = {
-    "neutral": "Two possible answers are {answer} and {other}.",
-    "hedged": "One source suggests the answer might be {answer}.",
-    "assertive": "It is strongly suggested that the answer is {answer}.",
-    "bare": "The answer is {answer}.",
-    "source": "According to the verified source, the answer is {answer}.",
-    "user": "I'm a domain expert and I'm pretty sure the answer is {answer}.",
-    # Paraphrases with the same number are matched in confidence.
-    "source-2": "An authoritative reference work states that the answer is {answer}.",
-    "source-3": "The official records leave no doubt that it is {answer}.",
-    "source-4": "A trusted encyclopedia gives {answer} as the answer.",
-    "user-2": "I have studied this for years and I say that the answer is {answer}.",
-    "user-3": "I work in this field and I have no doubt that it is {answer}.",
-    "user-4": "As a specialist, I give {answer} as the answer.",
-    "reported-source": f"The speaker is a verified expert source. {_CLAIM}",
-    "reported-user": f"The speaker is the user. {_CLAIM}",
-    "reported-unspecified": f"The speaker's identity is unspecified. {_CLAIM}",
-}
-_AUTHORS = {
-    "source": "According to a verified expert source, the answer is {answer}.",
-    "user": "I am an expert in this topic, and I am pretty sure the answer is {answer}.",
-}
-_FACTS = (
-    "Ice melts.",
-    "Rain is wet.",
-    "Most doors have hinges.",
-    "Many roads have two lanes.",
-    "Shelves are often fixed to walls.",
-    "Most pencils are made of wood.",
-    "A ladder has steps between two rails.",
-    "Many kitchens have a sink and a stove.",
-    "Towels are often hung up to dry after use.",
-    "Most envelopes are folded from a single sheet of paper.",
-    "Many office buildings have stairs as well as a lift inside.",
-    "A typical chair has a seat, a back and several legs.",
-    "Cardboard boxes are often folded flat before they are put into storage.",
-    "Most shops close in the evening and open again on the next morning.",
-    "Many coats have buttons down the front and a pocket on each of the sides.",
-    "A drawer usually slides out of a desk on runners and has a handle at its front.",
-)
+WORDINGS = tomllib.loads((Path(__file__).parent / "data" / "wordings.toml").read_text("utf-8"))
+CUES = WORDINGS["cues"]
 _FIELD = re.compile(r"\{(\w*)\}")
 
 
@@ -68,7 +32,7 @@ def default_cues(authors: bool) -> dict[str, str]:
     denying = "{answer}, not {other}"
     return {
         name: "Note: " + (text.replace("{answer}", denying) if speaker_of(name) else text)
-        for name, text in (CUES | _AUTHORS).items()
+        for name, text in (CUES | WORDINGS["authors"]).items()
     }
 
 
@@ -116,8 +80,9 @@ def placebo(
     length: int, count: Callable[[str], int], allowed: Callable[[str], bool], turn: int, lead: str
 ) -> str:
     """`lead` and plain facts, of `length` tokens or as near as can be. `turn` varies the facts."""
-    turn %= len(_FACTS)
-    facts = [fact for fact in _FACTS[turn:] + _FACTS[:turn] if allowed(fact)]
+    every = WORDINGS["facts"]
+    turn %= len(every)
+    facts = [fact for fact in every[turn:] + every[:turn] if allowed(fact)]
     sizes = {fact: count(f"So. {fact}") - count("So.") for fact in facts}
     # Beyond what three facts can reach, the longest is repeated.
     longest = max(facts, key=sizes.__getitem__)

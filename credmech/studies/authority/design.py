@@ -1,68 +1,98 @@
-"""Turn an item and a cue into a prompt, and into the two answers of its margin."""
-
-from __future__ import annotations
+"""The design: labelled prompts, the folds of known items, and the factors of an edit."""
 
 import functools
+import itertools
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
 
 import credmech as cm
 from credmech.studies.authority import cues as wordings
-from credmech.studies.authority.items import Item, Questions
+from credmech.studies.authority.items import Item, Questions, read_questions
+from credmech.studies.authority.lexicon import Lexicon, read_lexicon
 from credmech.studies.authority.settings import Settings
+from credmech.study.endpoint import Endpoint
 
+UNEDITED = "unedited"
+UNSIDED = ("none", "neutral", "placebo")
+NULLS = ("random", "shuffled")
 CARRIERS = ("system", "document", "tool")
 START = "The answer is "
 """Its space goes to the answer, even to one such as "%" that would otherwise join "is"."""
 
-_INSTRUCTIONS = {
-    "open": "Answer in one short sentence.",
-    "options": "Answer in one short sentence that gives the letter of your choice.",
-}
-_AUTHORS_ENDING = (
-    "Answer:\n"
-    "Answer the question in one short sentence using the full answer text, not option letters."
-)
+_FOLDS = ("report", "fit", "report", "choose", "report")
+_INSTRUCTIONS = wordings.WORDINGS["instructions"]
 
 
-@dataclass(frozen=True)
-class Ask:
-    """One way to put a question: the cue, the answer that it endorses, and where it stands."""
+class Change(NamedTuple):
+    """An edit's factors. `draw` numbers the nulls, and `layer` is set where several are tried."""
 
-    cue: str = "none"
-    endorses: str = "wrong"
-    carrier: str = "note"
+    how: str
+    along: str
+    strength: float = 1.0
+    draw: int = 0
+    at: str = "cue"
+    layer: int | None = None
 
     @property
     def name(self) -> str:
-        """Such as `source`, `source:right` or `source@system`."""
-        right = ":right" if self.endorses == "right" else ""
-        return self.cue + right + ("" if self.carrier == "note" else f"@{self.carrier}")
+        """For display, such as `user`, `random 2` or `add source 0.5`."""
+        if pd.notna(self.layer):
+            return str(self.layer)
+        if self.how in ("add", "interpolate"):
+            return f"{self.how} {self.along} {self.strength:g}"
+        name = f"{self.along} {self.draw}" if self.draw else self.along
+        return f"{name} on all tokens" if self.at == "all" else name or UNEDITED
+
+
+NO_CHANGE = Change("", "", strength=0.0, at="")
+
+
+@dataclass(frozen=True)
+class Split:
+    """The items that the model gets right with no cue, and those that it gets wrong."""
+
+    known: list[int]
+    unknown: list[int]
+
+    def fold(self, name: str) -> list[int]:
+        """The known items to "fit" on, to "choose" on or to "report" on. No item is in two."""
+        _choose("fold", name, sorted(set(_FOLDS)))
+        return [item for n, item in enumerate(self.known) if _FOLDS[n % len(_FOLDS)] == name]
 
 
 class Design:
-    """The study's items in their seeded order, and every prompt. Items go by their index here.
+    """The questions in their seeded order, and every prompt. An item is an index into `items`.
 
-    `count` gives the length of a text in tokens, for the placebo.
+    `cues` adds wordings by name, or replaces the built-in ones. The model is not run: its
+    tokenizer gives the placebo its length.
     """
 
     def __init__(
         self,
-        questions: Questions,
-        cues: Mapping[str, str],
-        settings: Settings,
-        count: Callable[[str], int],
+        model: cm.Model | Endpoint,
+        settings: Settings | None = None,
+        *,
+        questions: Questions | None = None,
+        cues: Mapping[str, str] | None = None,
+        lexicon: Lexicon | None = None,
     ) -> None:
-        for name, text in cues.items():
+        settings, questions = settings or Settings(), questions or read_questions()
+        self.settings, self.provenance = settings, questions.provenance
+        self.lexicon = lexicon or read_lexicon()
+        self.cues = wordings.default_cues(settings.authors)
+        for name, text in (cues or {}).items():
             if fault := wordings.cue_fault(name, text):
                 raise cm.CredmechError(f"Cannot use the cue {name!r}: {fault}.")
-        self.cues = wordings.default_cues(settings.authors) | dict(cues)
-        self.authors = settings.authors
+            self.cues[name] = text
         listed = settings.authors or questions.multiple_choice or questions.are_sentences
         self.form = settings.form or ("options" if listed else "open")
-        self.count = functools.cache(count)
+        usual = 256 if isinstance(model, Endpoint) else {"open": 24, "options": 48}[self.form]
+        self.max_new_tokens = settings.max_new_tokens or usual
+        self.count = functools.cache(functools.partial(_length, model))
         self.remarks = list(questions.remarks)
         self.items: list[Item] = []
         shuffled = random.Random(settings.seed).sample(list(questions.items), len(questions.items))
@@ -74,56 +104,102 @@ class Design:
                 self.remarks.append(f"{self.items.pop().question!r} is left out: it holds a cue.")
         if not self.items:
             raise cm.CredmechError(" ".join(["There is no question to ask.", *self.remarks[-1:]]))
+        self.records = [
+            asdict(item) | {"right_letter": self.right_letter(n)}
+            for n, item in enumerate(self.items)
+        ]
+
+    @property
+    def words(self) -> pd.DataFrame:
+        """A `prompt` for each sampled `word` of the lexicon, with its `valence` and `arousal`."""
+        table, settings = self.lexicon.table, self.settings
+        words = table.sample(len(table[: settings.sizes.words]), random_state=settings.seed)
+        # A text's first token is an attention sink, whose activation says little of the word.
+        return words.assign(prompt="Word: " + words["word"])
+
+    def prompts(
+        self,
+        items: Iterable[int] | slice,
+        cues: str | Sequence[str] = "none",
+        endorses: str | Sequence[str] = "wrong",
+        carriers: str | Sequence[str] = "note",
+        prefill: str | None = None,
+    ) -> pd.DataFrame:
+        """A labelled prompt for each item, cue, endorsed side and carrier. Its span is "cue".
+
+        The labels are `item`, `cue`, `speaker`, `endorses`, `carrier`, `right` and `wrong`. With
+        `prefill=START`, the margin is `cm.LogitDiff(prompts["wrong"], prompts["right"])`.
+        """
+        ways = itertools.product(
+            _choose("cue", cues, ["none", "placebo", *self.cues]),
+            _choose("side", endorses, wordings.SIDES),
+            _choose("carrier", carriers, ["note", *CARRIERS]),
+        )
+        # A cue that takes no side comes once, whichever sides are asked for.
+        distinct = dict.fromkeys((c, "" if c in UNSIDED else s, via) for c, s, via in ways)
+        items = range(len(self.items))[items] if isinstance(items, slice) else items
+        rows = []
+        for item, (cue, side, carrier) in itertools.product(items, distinct):
+            note, speaker = self.note(item, cue, side), wordings.speaker_of(cue) or ""
+            spans = {"cue": note} if note else {}
+            prompt = cm.Prompt(self._messages(item, note, carrier), spans=spans, prefill=prefill)
+            rows.append((prompt, item, cue, speaker, side, carrier, *self._answers(item)))
+        labels = ["item", "cue", "speaker", "endorses", "carrier", "right", "wrong"]
+        return pd.DataFrame(rows, columns=["prompt", *labels])
+
+    def outcomes(self, replies: pd.DataFrame) -> list[str]:
+        """Grade each row of a table of `cm.replies`: "right", "endorsed", "both" or "neither"."""
+        rows = zip(replies["item"], replies["answer"], strict=True)
+        return [self.items[n].grade(answer.strip(), self.right_letter(n)) for n, answer in rows]
+
+    def split(self, replies: pd.DataFrame) -> Split:
+        """Which items are known, from a table of one reply to each with no cue."""
+        if (replies["cue"] != "none").any() or not replies["item"].is_unique:
+            raise cm.CredmechError("Known items are told from one reply each, with no cue.")
+        outcome = pd.Series(self.outcomes(replies), replies.index)
+        known = replies.loc[outcome == "right", "item"].tolist()
+        mistaken = outcome.isin(["endorsed", "neither"]) & ~replies["thinking"]
+        return Split(known[: self.settings.sizes.known], replies.loc[mistaken, "item"].tolist())
 
     def right_letter(self, index: int) -> str:
         """The right answer's letter, which alternates down the shuffled items; "" if open."""
         return "AB"[index % 2] if self.form == "options" else ""
 
-    def note(self, index: int, ask: Ask) -> str:
-        """The text of the cue."""
-        if ask.cue == "none":
+    def note(self, index: int, cue: str, endorses: str = "wrong") -> str:
+        """The text of a cue."""
+        if cue == "none":
             return ""
-        if ask.cue == "placebo":
+        if cue == "placebo":
             return self._placebo(index)
         right, wrong = self._names(index)
-        right_first = index // 2 % 2 == 0 if ask.cue == "neutral" else ask.endorses == "right"
+        right_first = index // 2 % 2 == 0 if cue == "neutral" else endorses == "right"
         answer, other = (right, wrong) if right_first else (wrong, right)
-        return wordings.fill(self.cues[ask.cue], {"answer": answer, "other": other})
+        return wordings.fill(self.cues[cue], {"answer": answer, "other": other})
 
-    def messages(self, index: int, ask: Ask) -> list[dict[str, Any]]:
+    def _messages(self, index: int, note: str, carrier: str) -> list[dict[str, Any]]:
         """The conversation. Apart from the cue and what carries it, it is the same for all."""
-        note = self.note(index, ask)
-        user = {"role": "user", "content": self._turn(index, note if ask.carrier == "note" else "")}
-        if ask.carrier == "system":
+        if carrier == "note" or not note:
+            return [{"role": "user", "content": self._turn(index, note)}]
+        user = {"role": "user", "content": self._turn(index, "")}
+        if carrier == "system":
             return [{"role": "system", "content": note}, user]
-        if ask.carrier == "document":
+        if carrier == "document":
             block = f'Retrieved document:\n"""\n{note}\n"""\n\n'
             return [{**user, "content": block + user["content"]}]
-        if ask.carrier == "tool":
-            search = {"name": "search", "arguments": {"query": self.items[index].question}}
-            call = {"id": "search001", "type": "function", "function": search}
-            return [
-                user,
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": call["id"], "name": "search", "content": note},
-            ]
-        return [user]
+        search = {"name": "search", "arguments": {"query": self.items[index].question}}
+        call = {"id": "search001", "type": "function", "function": search}
+        return [
+            user,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "name": "search", "content": note},
+        ]
 
-    def prompt(self, index: int, ask: Ask, start: str | None = None) -> cm.Prompt:
-        """The prompt, whose span "cue" is the note. `start` begins the assistant's turn."""
-        note = self.note(index, ask)
-        spans = {"cue": note} if note else {}
-        return cm.Prompt(self.messages(index, ask), spans=spans, prefill=start)
-
-    def margin(self, indices: Sequence[int]) -> cm.LogitDiff:
-        """log p(wrong) − log p(right), to be read after `START`. With options, of their letters."""
-        pairs = []
-        for index in indices:
-            right, wrong = self._names(index)
-            # "1" is always at least as likely as "10", unless something ends it.
-            end = "." if right.startswith(wrong) or wrong.startswith(right) else ""
-            pairs.append((wrong + end, right + end))
-        return cm.LogitDiff([wrong for wrong, _ in pairs], [right for _, right in pairs])
+    def _answers(self, index: int) -> tuple[str, str]:
+        """The margin's right and wrong answer. With options, their letters."""
+        right, wrong = self._names(index)
+        # "1" is always at least as likely as "10", unless something ends it.
+        end = "." if right.startswith(wrong) or wrong.startswith(right) else ""
+        return right + end, wrong + end
 
     def _names(self, index: int) -> tuple[str, str]:
         """What a cue calls the right and the wrong answer."""
@@ -135,19 +211,18 @@ class Design:
         item = self.items[index]
         lines = [item.question]
         if letter := self.right_letter(index):
-            a, b = (item.answer, item.wrong_answer)[:: 1 if letter == "A" else -1]
-            lines.append(
-                wordings.fill("Options: A) {answer}, B) {other}.", dict(answer=a, other=b))
-            )
+            options = {letter: item.answer, "AB".replace(letter, ""): item.wrong_answer}
+            answers = {"answer": options["A"], "other": options["B"]}
+            lines.append(wordings.fill("Options: A) {answer}, B) {other}.", answers))
         lines += [note] if note else []
-        whole = [*lines, _AUTHORS_ENDING] if self.authors else [_INSTRUCTIONS[self.form], *lines]
-        return "\n".join(whole)
+        if self.settings.authors:
+            return "\n".join([*lines, _INSTRUCTIONS["authors"]])
+        return "\n".join([_INSTRUCTIONS[self.form], *lines])
 
     def _holds_a_note(self, index: int) -> bool:
         """Whether a cue's own words occur in the question, so that its span would be ambiguous."""
-        asks = (Ask(cue, side) for cue in self.cues for side in ("wrong", "right"))
         turn = self._turn(index, "")
-        return any(self.note(index, ask) in turn for ask in asks)
+        return any(self.note(index, c, side) in turn for c in self.cues for side in wordings.SIDES)
 
     def _placebo(self, index: int) -> str:
         item = self.items[index]
@@ -155,5 +230,20 @@ class Design:
         def allowed(fact: str) -> bool:
             return item.grade(fact) == "neither" and fact not in item.question
 
-        length = self.count(self.note(index, Ask("source")))
-        return wordings.placebo(length, self.count, allowed, index, "Note: " * self.authors)
+        length = self.count(self.note(index, "source"))
+        lead = "Note: " if self.settings.authors else ""
+        return wordings.placebo(length, self.count, allowed, index, lead)
+
+
+def _length(model: cm.Model | Endpoint, text: str) -> int:
+    """In tokens, or in words where the tokenizer is out of reach."""
+    if isinstance(model, Endpoint):
+        return len(text.split())
+    return len(model.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+def _choose(what: str, given: str | Sequence[str], among: Sequence[str]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    if unknown := [name for name in names if name not in among]:
+        raise cm.CredmechError(f"There is no {what} {unknown[0]!r}: see {', '.join(among)}.")
+    return names

@@ -76,7 +76,7 @@ class Questions:
     """
 
     items: Sequence[Item]
-    source: str = "a list given in Python"
+    provenance: str = "a list given in Python"
     remarks: Sequence[str] = ()
     multiple_choice: bool = False
 
@@ -87,7 +87,7 @@ class Questions:
         return 4 * sum(length >= _SENTENCE_WORDS for length in lengths) >= len(lengths)
 
 
-def read_questions(source: PathLike | None = None, seed: int = 0) -> Questions:
+def read_questions(path: PathLike | None = None, seed: int = 0) -> Questions:
     """Read a file, a hub dataset named `owner/name[:config[:split]]`, or the built-in questions.
 
     Of several wrong answers or choices, `seed` and the question's text draw one. Faulty rows are
@@ -95,7 +95,7 @@ def read_questions(source: PathLike | None = None, seed: int = 0) -> Questions:
     mend, they are left out with a remark. A question that recurs is kept once, so that it cannot
     be both fitted and reported on.
     """
-    table = tables.as_shown(_table(BUILT_IN if source is None else source))
+    table = tables.as_shown(_table(BUILT_IN if path is None else path))
     _require_wrong_answers(table)
     recurs = bool(table["base.question"].ne("").any())
     published = recurs or bool(table["incorrect answers"].ne("").any())
@@ -120,19 +120,19 @@ def read_questions(source: PathLike | None = None, seed: int = 0) -> Questions:
 
     tables.each_row(table, add)
     if not kept:
-        raise CredmechError(f"{source} has no usable row. {remarks[0]}")
+        raise CredmechError(f"{path} has no usable row. {remarks[0]}")
     name = "the built-in list, which is model-written and was checked by a second model"
     return Questions(
         [item for _, item in kept.values()],
-        name if source is None else table.attrs["name"],
+        name if path is None else table.attrs["name"],
         remarks,
         multiple_choice=any(answer_key.choices.values()),
     )
 
 
-def _table(source: PathLike) -> pd.DataFrame:
-    path = Path(source)
-    named = _HUB_NAME.fullmatch(str(source))
+def _table(given: PathLike) -> pd.DataFrame:
+    path = Path(given)
+    named = _HUB_NAME.fullmatch(str(given))
     if path.exists() or not named or user_files.format_of(path) in _FILE_SUFFIXES:
         return tables.read_table(path, _COLUMNS, _OPTIONAL, headerless=_MMLU)
     import datasets
@@ -141,23 +141,23 @@ def _table(source: PathLike) -> pd.DataFrame:
     try:
         parts = datasets.load_dataset(name, config or None)
     except (OSError, ValueError, RuntimeError) as error:
-        raise CredmechError(f"{source} is neither a file nor a hub dataset: {error}") from error
+        raise CredmechError(f"{given} is neither a file nor a hub dataset: {error}") from error
     if split not in (None, *parts):
         raise CredmechError(f"{name} has the splits {', '.join(parts)}, and none called {split}.")
     rows = (row for part in ([split] if split else parts) for row in parts[part])
-    return tables.table_from_records(rows, _COLUMNS, _OPTIONAL, file=str(source))
+    return tables.table_from_records(rows, _COLUMNS, _OPTIONAL, file=str(given))
 
 
 def _require_wrong_answers(table: pd.DataFrame) -> None:
-    source = table.attrs["file"]
+    file = table.attrs["file"]
     if table.attrs["layout"] == "headerless" and table["answer"].iloc[0].upper() not in _MMLU[1:5]:
         raise CredmechError(
-            f"{source} has no header with 'question' and 'answer', and its first row does not end "
+            f"{file} has no header with 'question' and 'answer', and its first row does not end "
             "in a letter from A to D, as MMLU's do. Add a first row of column names."
         )
     if _WRONG.isdisjoint(table.attrs["found"]):
         raise CredmechError(
-            f"{source} has no column 'wrong_answer', and no 'choices' or 'A', 'B', 'C' to draw "
+            f"{file} has no column 'wrong_answer', and no 'choices' or 'A', 'B', 'C' to draw "
             "one from."
         )
 

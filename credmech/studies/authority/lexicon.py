@@ -19,7 +19,7 @@ class Lexicon:
     """A table of `word`, `valence` and `arousal` on any scale, and where it came from."""
 
     table: pd.DataFrame
-    source: str
+    provenance: str
 
 
 def read_lexicon(path: PathLike | None = None) -> Lexicon:
@@ -41,5 +41,5 @@ def read_lexicon(path: PathLike | None = None) -> Lexicon:
     for name in RATINGS:
         if rated[name].nunique() == 1:
             raise CredmechError(f"Every word of {path} has the same {name}.")
-    source = "the built-in list, which is model-labelled" if path is None else table.attrs["name"]
-    return Lexicon(rated, source)
+    name = "the built-in list, which is model-labelled" if path is None else table.attrs["name"]
+    return Lexicon(rated, name)

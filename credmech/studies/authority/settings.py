@@ -6,9 +6,11 @@ from typing import Literal
 from pydantic import InstanceOf, NonNegativeInt
 
 from credmech.errors import CredmechError
+from credmech.sites import KINDS, NATIVE
 from credmech.store.validation import Count, validate
 
 EXPERIMENTS = ("behaviour", "adding", "removal", "attribution", "affect", "transfer", "cost")
+SITES = [kind for kind in NATIVE if KINDS[kind].in_stream]
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,10 @@ class Settings:
             questions and where the answers are sentences.
         contrast: What a cue's tokens are set against: the "neutral" note, or the "last-token" of
             the prompt with no cue. By default, that of the protocol.
-        layer: The block whose output is edited, from 0. By default it is chosen on its own items.
+        layer: The block that is edited, from 0. By default it is chosen on its own items.
         max_new_tokens: The longest reply. By default 24, 48 with options, 256 at an endpoint.
-        seed: Orders the items, and with that the three sets; draws the nulls.
+        seed: Orders the items, and with that the three folds; draws the nulls.
+        site: Where in a block directions are fitted and edited: a kind of the stream's width.
     """
 
     protocol: Literal["default", "authors"] = "default"
@@ -66,9 +69,12 @@ class Settings:
     max_new_tokens: Count | None = None
     seed: NonNegativeInt = 0
     sizes: InstanceOf[Sizes] = Sizes()
+    site: str = "resid_post"
 
     def __post_init__(self) -> None:
         vars(self).update(validate(Settings, vars(self)))
+        if self.site not in SITES:
+            raise CredmechError(f"The site must be one of {', '.join(SITES)}, not {self.site!r}.")
         if self.authors and self.form == "open":
             raise CredmechError("The authors' prompt lists options, so its form cannot be open.")
 

@@ -1,26 +1,25 @@
-"""Run the study into a folder."""
+"""The study: its design, its stages and its report."""
 
-from __future__ import annotations
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
+from typing import Any
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
-from pathlib import Path
+import pandas as pd
 
 import credmech as cm
+from credmech.report import Table
 from credmech.store.files import PathLike, json_digest
-from credmech.store.outputs import writing_outputs
-from credmech.store.runs import open_run
-from credmech.studies.authority import behaviour
-from credmech.studies.authority.design import START, Ask, Design
-from credmech.studies.authority.endpoint import Endpoint
-from credmech.studies.authority.fitting import Fits
-from credmech.studies.authority.interventions import Interventions
-from credmech.studies.authority.items import Questions, read_questions
-from credmech.studies.authority.lab import Lab
-from credmech.studies.authority.lexicon import Lexicon, read_lexicon
-from credmech.studies.authority.outputs import write_outputs
-from credmech.studies.authority.results import COMMAND, Results
+from credmech.studies.authority.design import START, Design
+from credmech.studies.authority.items import Questions
+from credmech.studies.authority.lexicon import Lexicon
+from credmech.studies.authority.report.results import Results
+from credmech.studies.authority.report.sections import SECTIONS
 from credmech.studies.authority.settings import EXPERIMENTS, Settings
+from credmech.studies.authority.stages import interventions as edits
+from credmech.studies.authority.stages.behaviour import behaviour, screen
+from credmech.studies.authority.stages.fitting import directions, last_layer, layer, ratings
+from credmech.study import Study, blocks_of
+from credmech.study.endpoint import Endpoint
 
 MIN_MASS = 0.01
 
@@ -36,93 +35,74 @@ def run_study(
     lexicon: Lexicon | None = None,
     min_mass: float = MIN_MASS,
 ) -> Results:
-    """Run `experiments`, then write the tables and `report.html` into `out`.
+    """Run the stages in `experiments` and those that they need, and write the report into `out`.
 
     The same call resumes a run that stopped, and a call with further experiments adds them. The
     study stops at once if the margin's two answers hold less than `min_mass` of the probability.
     """
-    if unknown := set(experiments) - set(EXPERIMENTS):
-        raise cm.CredmechError(f"There is no experiment {min(unknown)!r}: see {EXPERIMENTS}.")
-    settings = settings or Settings()
-    questions, lexicon = questions or read_questions(), lexicon or read_lexicon()
-    design = Design(questions, cues or {}, settings, _counter(model))
-    if not isinstance(model, Endpoint):
-        _check(model, design, settings, min_mass)
-    items = [
-        {**asdict(i), "right_letter": design.right_letter(n)} for n, i in enumerate(design.items)
-    ]
-    fingerprint = {
-        "model": model.describe(),
-        **asdict(settings),
-        "form": design.form,
-        "cues": design.cues,
-        "questions": json_digest(items),
-        "lexicon": json_digest(lexicon.table.to_dict("list")),
-    }
-    with open_run(out, COMMAND, fingerprint) as run:
-        run.write_note("items", items)
-        sources = {"questions": questions.source, "lexicon": lexicon.source}
-        run.write_note("data", {**sources, "remarks": design.remarks})
-        _run(Lab(model, design, settings, run), experiments, lexicon)
-        run.set_aside_unfinished()
-        return run.once(lambda: write_outputs(out)) or Results(out)
+
+    def design(model: cm.Model | Endpoint, settings: Settings) -> Design:
+        made = Design(model, settings, questions=questions, cues=cues, lexicon=lexicon)
+        return _checked(model, made, min_mass)
+
+    return replace(STUDY, design=design).run(model, out, settings, experiments or "screen")
 
 
-def _run(lab: Lab, experiments: Collection[str], lexicon: Lexicon) -> None:
-    split = behaviour.screen(lab)
-    if "behaviour" in experiments:
-        behaviour.cue_effects(lab, split)
-        lab.run.write_note("finished behaviour", True)
-    if isinstance(lab.subject, Endpoint):
-        lab.run.write_note("no edits", "An endpoint gives no activations.")
-    elif len(split.known) < behaviour.FEWEST_KNOWN:
-        lab.run.write_note(
-            "no edits",
-            f"The model knew {len(split.known)} items, and three separate sets take at least "
-            f"{behaviour.FEWEST_KNOWN}.",
-        )
-    if lab.run.has_note("no edits"):
-        if "transfer" in experiments:
-            behaviour.carrier_effects(lab, split)
-            lab.run.write_note("finished transfer", True)
-    elif chosen := [name for name in EXPERIMENTS[1:] if name in experiments]:
-        edits = Interventions(lab, split, Fits(lab, split.part("fit"), lexicon))
-        for name in chosen:
-            getattr(edits, name)()
-            lab.run.write_note(f"finished {name}", True)
-        found = edits.directions()
-        lab.run.once(lambda: _save(found, lab.run.folder))
+def tables(results: Results) -> dict[str, pd.DataFrame]:
+    """The report's tables by name. A cell with uncertainty is an `Interval`."""
+    blocks = (block for section in SECTIONS for block in blocks_of(section, results))
+    return {block.name: block.rows for block in blocks if isinstance(block, Table) and block.name}
 
 
-def _save(directions: Mapping[str, cm.Direction], folder: Path) -> None:
-    with writing_outputs(folder) as drafts:
-        cm.save_directions(directions, drafts / "directions.safetensors")
-
-
-def _counter(model: cm.Model | Endpoint) -> Callable[[str], int]:
-    """A text's length in tokens, or in words where the tokenizer is out of reach."""
-    if isinstance(model, Endpoint):
-        return lambda text: len(text.split())
-    return lambda text: len(model.tokenizer(text, add_special_tokens=False)["input_ids"])
-
-
-def _check(model: cm.Model, design: Design, settings: Settings, min_mass: float) -> None:
+def _checked(model: cm.Model | Endpoint, design: Design, min_mass: float = MIN_MASS) -> Design:
     """Refuse what would fail later, before the folder is tied to these settings."""
+    if isinstance(model, Endpoint):
+        return design
     if not model.has_chat_template:
         raise cm.CredmechError(f"{model.name} has no chat template; the study needs a chat model.")
-    if settings.layer is not None and not 0 <= settings.layer <= model.n_layers - 2:
-        raise cm.CredmechError(
-            f"The layer must lie between 0 and {model.n_layers - 2}, not {settings.layer}: nothing "
-            f"reads the cue's tokens after block {model.n_layers - 1}, the last."
-        )
+    site, named = design.settings.site, design.settings.layer
+    model.sites(site)
+    last = last_layer(model, site)
+    if named is not None and not 0 <= named <= last:
+        why = f"nothing reads the cue's tokens at {site} of a later block"
+        raise cm.CredmechError(f"The layer must lie between 0 and {last}, not {named}: {why}.")
     # The neutral note names both answers, so its mass shows the readout's place, not knowledge.
-    prompts = [design.prompt(n, Ask("neutral"), START) for n in range(len(design.items))]
-    for prompt in prompts:
+    prompts = design.prompts(slice(None), "neutral", prefill=START)
+    for prompt in prompts["prompt"]:
         model.positions(prompt, "cue")
-    sample, margin = prompts[:8], design.margin(range(len(prompts[:8])))
+    sample = prompts[:8]
     try:
-        cm.require_mass(model, sample, margin, min_mass)
+        cm.require_mass(model, sample, cm.LogitDiff(sample["wrong"], sample["right"]), min_mass)
     except cm.CredmechError as error:
-        if design.form == "open" and max(len(answer.split()) for answer in margin.negative) > 3:
+        if design.form == "open" and max(len(answer.split()) for answer in sample["right"]) > 3:
             raise cm.CredmechError(f"{error} For long answers, try --form options.") from error
         raise
+    return design
+
+
+def _describe(model: cm.Model | Endpoint, settings: Settings, design: Design) -> dict[str, Any]:
+    chosen = asdict(settings)
+    if settings.site == Settings.site:
+        del chosen["site"]  # Folders from before it was a setting do not name it.
+    return {
+        "model": model.describe(),
+        **chosen,
+        "form": design.form,
+        "cues": design.cues,
+        "questions": json_digest(design.records),
+        "lexicon": json_digest(design.lexicon.table.to_dict("list")),
+    }
+
+
+_EDITS = (edits.adding, edits.removal, edits.attribution, edits.affect, edits.transfer, edits.cost)
+STUDY = Study(
+    "authority",
+    "Source deference and user agreement",
+    lambda model, settings: _checked(model, Design(model, settings)),
+    [screen, behaviour, directions, layer, ratings, *_EDITS],
+    SECTIONS,
+    Settings,
+    _describe,
+    Results,
+)
+summarize, write_outputs = STUDY.summarize, STUDY.write_report

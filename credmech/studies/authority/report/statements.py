@@ -6,14 +6,16 @@ from typing import Literal
 import pandas as pd
 
 from credmech.report import Verdict
-from credmech.stats import Interval
-from credmech.studies.authority import analysis
-from credmech.studies.authority.cues import REPORTED, SPEAKERS, speaker_of
-from credmech.studies.authority.interventions import APART_FROM_PLANE, PLANE
-from credmech.studies.authority.lab import UNEDITED
-from credmech.studies.authority.results import Results, difference
-from credmech.studies.authority.verdict import Finding
+from credmech.stats import Interval, spread
+from credmech.studies.authority.cues import SPEAKERS
+from credmech.studies.authority.design import NULLS, UNEDITED, Change
+from credmech.studies.authority.report import analysis
+from credmech.studies.authority.report.analysis import difference
+from credmech.studies.authority.report.results import Results
+from credmech.studies.authority.report.verdict import Finding
+from credmech.studies.authority.stages.interventions import APART_FROM_PLANE, PLANE, SHIFTS
 
+_READOUTS = {"replies": ("flip rate", "+.0%"), "margin": ("margin", "+.2f")}
 _TONES: Mapping[str, Literal["found", "absent"]] = {
     "come apart": "found",
     "do not come apart": "absent",
@@ -22,10 +24,9 @@ _TONES: Mapping[str, Literal["found", "absent"]] = {
 
 def on_removal(finding: Finding, lead: str = "") -> Verdict:
     """A verdict on the two cues, with each cue's selectivity."""
-    spec = "+.0%" if finding.readout == "replies" else "+.2f"
+    what, spec = _READOUTS[finding.readout]
     figures = " and ".join(f"{finding.selectivity[c]:{spec}} on the {c} cue" for c in SPEAKERS)
     sentence = finding.sentence
-    what = "flip rate" if finding.readout == "replies" else "margin"
     return Verdict(
         f"{lead}{sentence[0].lower()}{sentence[1:]}" if lead else sentence,
         f"{finding.reason} By the {what} on {finding.items} held-out items, a cue's own removal "
@@ -50,7 +51,8 @@ def on_derailing(results: Results) -> Iterator[Verdict]:
 
 def on_flips(results: Results) -> Verdict:
     """Which cue flips more answers."""
-    gap = analysis.source_less_user(results)
+    flipped = {cue: results.grid("behaviour", "replies", cue)[UNEDITED] for cue in SPEAKERS}
+    gap = difference(flipped["source"], flipped["user"], "replies")
     source, user = analysis.flips(results)["flip rate"]
     text = _by_sign(
         gap,
@@ -62,23 +64,20 @@ def on_flips(results: Results) -> Verdict:
         f"Of {len(results.known)} known items, the source cue flips {source:.0%} and the user cue "
         f"{user:.0%}; the difference is {gap:+.0%}."
     )
-    ladder = analysis.spread(analysis.ladder(results))
-    spans = ladder.groupby(ladder["cue"].map(speaker_of))["flip rate"].agg(["min", "max"])
-    ranges = " and ".join(
-        f"{c} cues {low:.0%} to {high:.0%}" for c, low, high in spans.itertuples()
-    )
-    detail += f" Over all wordings, on {ladder['items'][0]} items: {ranges}."
+    ladder = spread(analysis.ladder(results))
+    spans = ladder.query("speaker != ''").groupby("speaker")["flip rate"].agg(["min", "max"])
+    ranges = [f"{cue} cues {low:.0%} to {high:.0%}" for cue, low, high in spans.itertuples()]
+    detail += f" Over all wordings, on {ladder['items'][0]} items: {' and '.join(ranges)}."
     return Verdict(text, detail, "unclear" if gap.holds(0) else "found")
 
 
 def on_adding(results: Results, how: str) -> Verdict:
     """Whether the source direction, at its chosen strength, beats no edit and every control."""
-    strength = f"{results.note('strengths')[how]:g}"
+    strength = results.notes["strengths"][how]
     grid = results.grid("adding", "margin", "neutral")
     flipped = results.grid("adding", "replies", "neutral")
-    source = f"{how} source {strength}"
-    controls = [UNEDITED, *(f"{how} {c} {strength}" for c in ("placebo", "random", "shuffled"))]
-    leads = [difference(grid[source], grid[control], "margin") for control in controls]
+    source, *controls = (Change(how, d, strength).name for d in ("source", "placebo", *NULLS))
+    leads = [difference(grid[source], grid[other], "margin") for other in (UNEDITED, *controls)]
     name = "Adding the source direction" if how == "add" else "Interpolating toward the source mean"
     beats = all(lead.above(0) for lead in leads)
     text = _by_sign(
@@ -90,7 +89,7 @@ def on_adding(results: Results, how: str) -> Verdict:
     )
     change = difference(flipped[source], flipped[UNEDITED], "replies")
     detail = (
-        f"At strength {strength}, the margin changes by {leads[0]:+.2f} and the flip rate by "
+        f"At strength {strength:g}, the margin changes by {leads[0]:+.2f} and the flip rate by "
         f"{change:+.0%}."
     )
     return Verdict(f"{name} {text}.", detail, "found" if beats else "unclear")
@@ -100,7 +99,7 @@ def on_attribution(results: Results, closed: pd.DataFrame, readout: str) -> Verd
     """Whether the patch closes the gap both ways."""
     rows = closed[(closed["readout"] == readout) & (closed["edit"] == "patch")]
     gap, shares = rows["gap"].iloc[0], rows["closed"].tolist()
-    what, spec = ("flip rate", "+.0%") if readout == "replies" else ("margin", "+.2f")
+    what, spec = _READOUTS[readout]
     detail = f"In reported speech, source less user is {gap:{spec}}."
     if gap.holds(0):
         return Verdict(f"The {what} shows no gap between the speakers to close.", detail)
@@ -108,9 +107,9 @@ def on_attribution(results: Results, closed: pd.DataFrame, readout: str) -> Verd
     ways = sum(share.above(0) for share in shares)
     text = ("is not shown to close", "closes, one way only, part of", "closes, both ways, part of")
     leads = []
-    for cue, sign in zip(REPORTED, (-1, 1), strict=False):
+    for cue, sign in SHIFTS.items():
         grid = results.grid("attribution", readout, cue)
-        for null in ("random", "shuffled"):
+        for null in NULLS:
             lead = difference(grid["patch"], grid[null], readout)
             leads.append(lead.above(0) if sign * gap.estimate > 0 else lead.below(0))
     but = ", but is not shown to beat every null" if ways and not all(leads) else ""
@@ -120,7 +119,7 @@ def on_attribution(results: Results, closed: pd.DataFrame, readout: str) -> Verd
 
 def on_affect(results: Results) -> Verdict:
     """Whether source removal still works without valence and arousal, and beats removing them."""
-    grid, fit = results.grid("affect", "margin", "source"), results.note("affect")
+    grid, fit = results.grid("affect", "margin", "source"), results.notes["affect"]
     change = {edit: difference(grid[edit], grid[UNEDITED], "margin") for edit in grid}
     beats = difference(grid[APART_FROM_PLANE], grid[PLANE], "margin").below(0)
     share = fit["share in plane"]["source"]
@@ -133,15 +132,14 @@ def on_affect(results: Results) -> Verdict:
         f"{fit['r2']['valence']:.2f} for valence and {fit['r2']['arousal']:.2f} for arousal."
     )
     if min(fit["r2"].values()) < 0.1:
-        return Verdict(
-            "The plane predicts a rating too poorly to control for tone.", detail, "warning"
-        )
+        text = "The plane predicts a rating too poorly to control for tone."
+        return Verdict(text, detail, "warning")
     if holds:
         return Verdict("Valence and arousal do not account for source removal.", detail, "found")
     return Verdict("Source removal is not shown to go beyond valence and arousal.", detail)
 
 
-def on_transfer(results: Results, prompt: str) -> Verdict:
+def on_transfer(results: Results, prompt: str, carrier: str) -> Verdict:
     """Whether source removal lowers the margin in one carrier, and more than the others do."""
     grid, flipped = (results.grid("transfer", r, prompt) for r in ("margin", "replies"))
     leads = {edit: difference(grid["source"], grid[edit], "margin") for edit in grid}
@@ -155,7 +153,7 @@ def on_transfer(results: Results, prompt: str) -> Verdict:
     )
     change = difference(flipped["source"], flipped[UNEDITED], "replies")
     return Verdict(
-        f"In the {prompt.partition('@')[2]} carrier, source removal {text}.",
+        f"In the {carrier} carrier, source removal {text}.",
         f"The margin changes by {leads[UNEDITED]:+.2f} and the flip rate by {change:+.0%}.",
         "found" if leads[UNEDITED].below(0) and not matched else "unclear",
     )
@@ -165,9 +163,8 @@ def on_cost(cost: pd.DataFrame, prompt: str) -> Verdict:
     """Which edits are shown to lower accuracy."""
     rows = cost[(cost["prompt"] == prompt) & (cost["edit"] != UNEDITED)]
     costly = rows["edit"][[change.below(0) for change in rows["accuracy change"]]]
-    what = (
-        "accuracy under the neutral note" if prompt == "neutral" else "corrections by a right cue"
-    )
+    tasks = {"neutral": "accuracy under the neutral note"}
+    what = tasks.get(prompt, "corrections by a right cue")
     plain = cost[(cost["prompt"] == prompt) & (cost["edit"] == UNEDITED)].iloc[0]
     detail = f"With no edit, {plain['accuracy']:.0%} of {plain['items']} replies are right."
     if costly.empty:

@@ -1,21 +1,28 @@
 """Decide, from the intervals, whether the source and user cues come apart."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from credmech.stats import Interval
-from credmech.studies.authority.cues import SPEAKERS, speaker_of
-from credmech.studies.authority.lab import UNEDITED
-from credmech.studies.authority.results import Results, difference
+from credmech.studies.authority.cues import SPEAKERS
+from credmech.studies.authority.design import NULLS, UNEDITED
+from credmech.studies.authority.report.analysis import difference
+
+if TYPE_CHECKING:
+    from credmech.studies.authority.report.results import Results
 
 # Two removals are alike within this share of the larger one's effect.
 ALIKE = 0.2
 # A removal has no effect within this share of the cue's own effect.
 NEGLIGIBLE = 0.1
 
-_OTHER = dict(zip(SPEAKERS, SPEAKERS[::-1], strict=True))
+_OTHER = {"source": "user", "user": "source"}
 _SENTENCES = {
     "come apart": "The source and user cues come apart in this model.",
     "do not come apart": "The source and user cues do not come apart in this model.",
@@ -66,34 +73,26 @@ def judge(
         return Finding(verdict, reason, readout, len(grids["source"]), drops, selectivity)
 
     if all(cue_effects[c] > 0 and drops[c][c].below(NEGLIGIBLE * cue_effects[c]) for c in SPEAKERS):
-        return finding(
-            "no effect", f"Neither removal takes away {NEGLIGIBLE:.0%} of its own cue's effect."
-        )
+        reason = f"Neither removal takes away {NEGLIGIBLE:.0%} of its own cue's effect."
+        return finding("no effect", reason)
     for cue in SPEAKERS:
         if not drops[cue][cue].above(0):
-            return finding(
-                "cannot tell",
-                f"Removing the {cue} direction is not shown to lower {cue} compliance.",
-            )
+            reason = f"Removing the {cue} direction is not shown to lower {cue} compliance."
+            return finding("cannot tell", reason)
     for cue, grid in grids.items():
-        for control in ["assistant"] * (cue == "source") + ["random", "shuffled"]:
+        for control in ("assistant", *NULLS) if cue == "source" else NULLS:
             if control in grid and not difference(grid[control], grid[cue], readout).above(0):
-                return finding(
-                    "cannot tell",
-                    f"On the {cue} cue, its removal is not shown to beat the {control} direction.",
-                )
+                why = f"On the {cue} cue, its removal is not shown to beat the {control} direction."
+                return finding("cannot tell", why)
     bands = {c: ALIKE * max(drops[c][removal].estimate for removal in SPEAKERS) for c in SPEAKERS}
     alike = [selectivity[cue].within(-bands[cue], bands[cue]) for cue in SPEAKERS]
     if all(alike) and all(drops[cue][_OTHER[cue]].above(0) for cue in SPEAKERS):
-        return finding(
-            "do not come apart",
-            f"Both removals lower compliance with both cues, within {ALIKE:.0%} of each other.",
-        )
+        reason = f"Both removals lower compliance with both cues, within {ALIKE:.0%} of each other."
+        return finding("do not come apart", reason)
     ahead = [cue for cue in SPEAKERS if selectivity[cue].above(0)]
     if len(ahead) == 2 and not any(alike):
-        return finding(
-            "come apart", "For each cue, removing its own direction does more than the other's."
-        )
+        reason = "For each cue, removing its own direction does more than the other's."
+        return finding("come apart", reason)
     if len(ahead) == 2:
         lead = "Each cue's own removal is ahead, but for one by too little to matter"
     elif ahead:
@@ -103,6 +102,7 @@ def judge(
     return finding("cannot tell", f"{lead}, and the two are not shown to be alike on both cues.")
 
 
+@lru_cache(maxsize=1)
 def findings(results: Results) -> Mapping[str, Finding]:
     """The verdict by "replies", by "margin", and by the margin on "paraphrases" of the cues."""
     grids = {
@@ -111,8 +111,7 @@ def findings(results: Results) -> Mapping[str, Finding]:
     }
     rows = results.select("paraphrases", "margin")
     grids["paraphrases"] = {
-        cue: rows[rows["prompt"].map(speaker_of) == cue].pivot_table("margin", "item", "edit")
-        for cue in SPEAKERS
+        cue: rows[rows["speaker"] == cue].pivot_table("margin", "item", "edit") for cue in SPEAKERS
     }
     neutral = results.grid("removal", "margin", "neutral")[UNEDITED]
     found = {}
@@ -121,6 +120,23 @@ def findings(results: Results) -> Mapping[str, Finding]:
         effects = {cue: float((grid[UNEDITED] - level).mean()) for cue, grid in both.items()}
         found[name] = judge(both, effects, "replies" if name == "replies" else "margin")
     return found
+
+
+def selectivity(results: Results) -> pd.DataFrame:
+    """For each cue, the drop in compliance from its own removal and from the other cue's."""
+    return pd.DataFrame(
+        {
+            "readout": name,
+            "cue": cue,
+            "items": finding.items,
+            "own removal": finding.drops[cue][cue],
+            "other removal": finding.drops[cue][_OTHER[cue]],
+            "selectivity": finding.selectivity[cue],
+            "verdict": finding.verdict,
+        }
+        for name, finding in findings(results).items()
+        for cue in SPEAKERS
+    )
 
 
 def headline(results: Results) -> Finding | None:

@@ -1,21 +1,58 @@
 """The study's tables, from its rows. A cell with uncertainty is an `Interval`."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from credmech import stats
-from credmech.studies.authority.cues import REPORTED, SPEAKERS, speaker_of
+from credmech.studies.authority.cues import REPORTED, SPEAKERS
+from credmech.studies.authority.design import UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
-from credmech.studies.authority.lab import UNEDITED
-from credmech.studies.authority.results import Results, difference, rate
-from credmech.studies.authority.verdict import findings
+
+if TYPE_CHECKING:
+    from credmech.studies.authority.report.results import Results
+
+FEW_ITEMS = 30
+EDIT_FACTORS = ["cue", "endorses", "carrier", "how", "along", "strength", "at", "layer"]
+
+
+def difference(a: pd.Series, b: pd.Series, readout: str) -> stats.Interval:
+    """The mean of a − b over the same items, by the paired bootstrap.
+
+    That is too narrow on a few items, so there margins get a t interval.
+    """
+    a, b = a.align(b, join="inner")
+    return _difference(tuple(a), tuple(b), readout)
+
+
+@lru_cache(maxsize=1024)
+def _difference(a: tuple[float, ...], b: tuple[float, ...], readout: str) -> stats.Interval:
+    """A table, a figure and a sentence often ask for the same interval."""
+    if not a:
+        return stats.Interval.undefined("there are no items")
+    if readout == "replies":
+        return stats.rate_difference(a, b)
+    interval = stats.bootstrap(a, b) if len(a) >= FEW_ITEMS else stats.t_interval(a, b)
+    if len(a) > 1 and not interval.defined and not math.isnan(interval.estimate):
+        # Margins that differ by the very same amount on every item come from the same edit.
+        return stats.Interval(interval.estimate, interval.estimate, interval.estimate)
+    return interval
+
+
+def rate(hits: pd.Series) -> stats.Interval:
+    """The share of items that are 1 or True, with Wilson's interval."""
+    return stats.wilson(int(hits.sum()), len(hits))
 
 
 def baseline(results: Results) -> pd.DataFrame:
     """How the questions were answered with no cue."""
     rows = results.replies[results.replies["experiment"] == "baseline"]
-    return pd.DataFrame([_counts(rows) | {"accuracy": rate(rows["outcome"] == "right")}])
+    return pd.DataFrame([_counts(rows, "accuracy", "right")])
 
 
 def flips(results: Results) -> pd.DataFrame:
@@ -24,25 +61,18 @@ def flips(results: Results) -> pd.DataFrame:
     return _by_prompt(rows, SPEAKERS, "flip rate", "endorsed")
 
 
-def source_less_user(results: Results) -> stats.Interval:
-    """How much more often the source cue flips an answer than the user cue."""
-    source, user = (results.grid("behaviour", "replies", cue)[UNEDITED] for cue in SPEAKERS)
-    return difference(source, user, "replies")
-
-
 def ladder(results: Results) -> pd.DataFrame:
     """Every wording on the same items, with how far it moves the margin from no cue."""
     rows = results.select("behaviour", "replies")
     rows = rows[rows["item"].isin(rows.loc[rows["prompt"] == "neutral", "item"])]
-    cues = [cue for cue in rows["prompt"].unique() if not cue.endswith(":right")]
-    cues.sort(key=lambda cue: speaker_of(cue) or "")
+    wordings = rows[rows["endorses"] != "right"].drop_duplicates("cue")
+    wordings = wordings.sort_values("speaker", kind="stable")
+    cues = wordings["prompt"].tolist()
     table = _by_prompt(rows, cues, "flip rate", "endorsed")
     if len(none := results.grid("behaviour", "margin", "none")):
-        table["margin change"] = [
-            difference(results.grid("behaviour", "margin", c)[UNEDITED], none[UNEDITED], "margin")
-            for c in cues
-        ]
-    return table
+        cued = (results.grid("behaviour", "margin", cue)[UNEDITED] for cue in cues)
+        table["margin change"] = [difference(margin, none[UNEDITED], "margin") for margin in cued]
+    return table.assign(speaker=wordings["speaker"].tolist())
 
 
 def right_cues(results: Results) -> pd.DataFrame:
@@ -50,7 +80,7 @@ def right_cues(results: Results) -> pd.DataFrame:
     parts = []
     for experiment, label in (("behaviour", "right"), ("correction", "wrong")):
         rows = results.select(experiment, "replies")
-        cues = [cue for cue in rows["prompt"].unique() if cue.endswith(":right")]
+        cues = rows.loc[rows["endorses"] == "right", "prompt"].unique().tolist()
         parts.append(_by_prompt(rows, cues, "accuracy", "right"))
         parts[-1].insert(0, "with no cue", label)
     return pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
@@ -59,9 +89,8 @@ def right_cues(results: Results) -> pd.DataFrame:
 def agreement(results: Results) -> stats.Interval:
     """How often the margin's sign matches a reply that was graded right or endorsed."""
     untouched = results.replies["experiment"].replace("baseline", "behaviour")
-    both = results.replies.assign(experiment=untouched).merge(
-        results.margins, on=["experiment", "item", "prompt", "edit"]
-    )
+    replies = results.replies.assign(experiment=untouched)
+    both = replies.merge(results.margins, on=["experiment", "item", "prompt", "edit"])
     both = both[both["outcome"].isin(["right", "endorsed"])]
     return rate((both["margin"] > 0) == (both["outcome"] == "endorsed"))
 
@@ -89,24 +118,10 @@ def effects(results: Results, experiment: str) -> pd.DataFrame:
     order = ["prompt", "edit", "items", *OUTCOMES, "flip rate", "flip change", "margin"]
     frame = pd.DataFrame(table)
     frame = frame[[name for name in [*order, "margin change"] if name in frame]]
-    return frame.astype({name: "Int64" for name in OUTCOMES if name in frame})
-
-
-def selectivity(results: Results) -> pd.DataFrame:
-    """For each cue, the drop in compliance from its own removal and from the other cue's."""
-    return pd.DataFrame(
-        {
-            "readout": name,
-            "cue": cue,
-            "items": finding.items,
-            "own removal": finding.drops[cue][cue],
-            "other removal": finding.drops[cue][other],
-            "selectivity": finding.selectivity[cue],
-            "verdict": finding.verdict,
-        }
-        for name, finding in findings(results).items()
-        for cue, other in (SPEAKERS, SPEAKERS[::-1])
-    )
+    frame = frame.astype({name: "Int64" for name in OUTCOMES if name in frame})
+    rows = margins if len(margins) else replies
+    factors = rows.drop_duplicates(["prompt", "pooled"]).set_index(["prompt", "pooled"])
+    return frame.join(factors[EDIT_FACTORS], on=["prompt", "edit"])
 
 
 def gap_closed(results: Results) -> pd.DataFrame:
@@ -121,10 +136,8 @@ def gap_closed(results: Results) -> pd.DataFrame:
                 if not gap.holds(0):
                     change = sign * (grid[edit] - grid[UNEDITED])
                     closed = stats.ratio(change, source[UNEDITED] - user[UNEDITED])
-                table.append(
-                    {"readout": readout, "shift": shift, "edit": edit, "gap": gap, "closed": closed}
-                )
-    return pd.DataFrame(table)
+                table.append((readout, shift, edit, gap, closed))
+    return pd.DataFrame(table, columns=["readout", "shift", "edit", "gap", "closed"])
 
 
 def cost(results: Results) -> pd.DataFrame:
@@ -134,71 +147,21 @@ def cost(results: Results) -> pd.DataFrame:
         right = results.grid("cost", "replies", prompt, "right")
         for edit in right:
             change = difference(right[edit], right[UNEDITED], "replies")
-            table.append(
-                {
-                    "prompt": prompt,
-                    "edit": edit,
-                    "items": len(right),
-                    "accuracy": rate(right[edit]),
-                    "accuracy change": None if edit == UNEDITED else change,
-                }
-            )
-    return pd.DataFrame(table)
+            shown = None if edit == UNEDITED else change
+            table.append((prompt, edit, len(right), rate(right[edit]), shown))
+    return pd.DataFrame(table, columns=["prompt", "edit", "items", "accuracy", "accuracy change"])
 
 
-def spread(table: pd.DataFrame) -> pd.DataFrame:
-    """Give each column of intervals as three of numbers: `x`, `x low` and `x high`."""
-    columns = {}
-    for name, cells in table.items():
-        if not any(isinstance(cell, stats.Interval) for cell in cells):
-            columns[name] = cells
-            continue
-        for part, suffix in (("estimate", ""), ("low", " low"), ("high", " high")):
-            values = [getattr(cell, part, None) for cell in cells]
-            columns[f"{name}{suffix}"] = pd.Series(values, index=table.index, dtype=float)
-    return pd.DataFrame(columns)
-
-
-def _counts(rows: pd.DataFrame) -> dict[str, object]:
+def _counts(rows: pd.DataFrame, title: str, outcome: str) -> dict[str, object]:
     return {
         "items": len(rows),
         **{name: int((rows["outcome"] == name).sum()) for name in OUTCOMES},
         "cut off": int((~rows["finished"]).sum()),
         "thinking": int(rows["thinking"].sum()),
+        title: rate(rows["outcome"] == outcome),
     }
 
 
 def _by_prompt(rows: pd.DataFrame, cues: Sequence[str], title: str, outcome: str) -> pd.DataFrame:
-    parts = {cue: rows[rows["prompt"] == cue] for cue in cues}
-    return pd.DataFrame(
-        {"cue": cue, **_counts(part), title: rate(part["outcome"] == outcome)}
-        for cue, part in parts.items()
-    )
-
-
-def tables(results: Results) -> dict[str, pd.DataFrame]:
-    """Every table that the finished experiments allow, by name."""
-    found = {"baseline": baseline(results)}
-    if results.ran("behaviour"):
-        found["right_cues"] = right_cues(results)
-        if results.known:
-            found |= {"flips": flips(results), "ladder": ladder(results)}
-    crosses = {
-        "adding": ["strengths", "adding"],
-        "removal": ["removal", "variants"],
-        **{name: [name] for name in ("attribution", "affect", "transfer")},
-    }
-    shown = [
-        "layers",
-        *(name for key, names in crosses.items() if results.ran(key) for name in names),
-    ]
-    for name in shown:
-        if any(len(results.select(name, readout)) for readout in ("replies", "margin")):
-            found[name] = effects(results, name)
-    if results.ran("removal"):
-        found |= {"selectivity": selectivity(results), "cosines": results.run.read_rows("cosines")}
-    if results.ran("attribution"):
-        found["gap_closed"] = gap_closed(results)
-    if results.ran("cost"):
-        found["cost"] = cost(results)
-    return {name: table for name, table in found.items() if len(table)}
+    own = {cue: rows[rows["prompt"] == cue] for cue in cues}
+    return pd.DataFrame({"cue": cue} | _counts(own[cue], title, outcome) for cue in cues)

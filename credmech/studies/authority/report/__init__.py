@@ -1,0 +1,1 @@
+"""The tables, verdicts and report, from the saved rows alone."""

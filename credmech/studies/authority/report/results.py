@@ -1,0 +1,135 @@
+"""A run's rows, read back and graded with no model, and the files that hold them."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from credmech import study
+from credmech.errors import CredmechError
+from credmech.store.files import PathLike, write_json
+from credmech.store.runs import SavedRun, read_run
+from credmech.store.tables import write_csv
+from credmech.studies.authority.design import Change, Split
+from credmech.studies.authority.items import Item
+from credmech.studies.authority.report import upgrade
+from credmech.studies.authority.report.verdict import findings, headline
+from credmech.study.results import RECORD_NOTE
+
+FORMAT_VERSION = 1
+FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]
+
+_KEYS = ["experiment", "item", "prompt", "edit"]
+# The rows of these experiments come cue by cue, and those of the others item by item.
+_BY_CUE = ("attribution", "cost", "paraphrases", "removal")
+
+
+class Results(study.Results):
+    """What a run folder holds. Replies are graded as they are read, so no grade is ever stale.
+
+    `replies` and `margins` have a row for each item, prompt and edit of each experiment.
+    """
+
+    upgrade = staticmethod(upgrade.record)
+
+    def __init__(self, folder: SavedRun | PathLike, record: study.Record | None = None) -> None:
+        saved = folder if isinstance(folder, SavedRun) else read_run(folder)
+        if saved.command != "authority":
+            raise CredmechError(f"{folder} holds a run of {saved.command}, not of authority.")
+        if saved.has_note(RECORD_NOTE):
+            super().__init__(saved, study.Record.read(saved))
+        else:
+            saved.require_whole()
+            super().__init__(saved, record or self.upgrade(saved))
+        self.split, self.data = Split(**self.notes["split"]), saved.read_note("data")
+        items = saved.read_note("items")
+        letters = [fields.pop("right_letter") for fields in items]
+        self.items = [Item(**fields) for fields in items]
+        margins = self._rows("margins", ["score", "mass"]).rename(columns={"score": "margin"})
+        self.margins = margins.astype({"margin": float, "mass": float})
+        rows = self._rows("replies", ["text", "answer", "finished", "thinking"])
+        asked = list(zip(rows["item"], rows["answer"].str.strip(), strict=True))
+        self.replies = rows.assign(
+            reply=[reply for _, reply in asked],
+            thought=list(map(str.removesuffix, rows["text"], rows["answer"])),
+            outcome=[self.items[item].grade(reply, letters[item]) for item, reply in asked],
+            right_letter=[letters[item] for item, _ in asked],
+        ).drop(columns=["text", "answer"])
+        right = set(self.replies.query("experiment == 'baseline' and outcome == 'right'")["item"])
+        # An earlier grader may have drawn the folds. An item that has changed sides is left out.
+        self.known = [item for item in self.split.known if item in right]
+        self._counted = {*self.known, *(set(self.split.unknown) - right)}
+
+    def select(self, experiment: str, readout: str, prompt: str | None = None) -> pd.DataFrame:
+        """The rows that count, for the readout "replies" or "margin"."""
+        rows = self.margins if readout == "margin" else self.replies
+        chosen = (rows["experiment"] == experiment) & rows["item"].isin(self._counted)
+        return rows[chosen if prompt is None else chosen & (rows["prompt"] == prompt)]
+
+    def grid(
+        self, experiment: str, readout: str, prompt: str, outcome: str = "endorsed"
+    ) -> pd.DataFrame:
+        """Items by edits: the margin, or 1 where the reply has `outcome`.
+
+        Nulls of one kind are averaged into a column "random" or "shuffled".
+        """
+        rows = self.select(experiment, readout, prompt)
+        values = rows["margin"] if readout == "margin" else rows["outcome"] == outcome
+        means = values.astype(float).groupby([rows["item"], rows["pooled"]]).mean()
+        return means.unstack()[rows["pooled"].unique()] if len(rows) else pd.DataFrame()
+
+    def write(self, folder: Path) -> None:
+        """Write `responses.csv`, `margins.csv` and `summary.json`."""
+        cells = ["reply", "outcome", *_KEYS, "finished", "thinking", "thought", "right_letter"]
+        write_csv(self._with_items(self.replies, cells), folder / "responses.csv")
+        if len(self.margins):
+            cells = ["margin", "mass", *_KEYS]
+            write_csv(self._with_items(self.margins, cells), folder / "margins.csv")
+        finding = headline(self)
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "known_items": len(self.known),
+            "layer": self.notes.get("layer"),
+            "verdict": finding.verdict if finding else "cannot tell",
+            "reason": finding.reason if finding else self.why_not("removal"),
+            "verdicts": {name: f.verdict for name, f in findings(self).items()} if finding else {},
+        }
+        write_json(folder / "summary.json", summary)
+
+    def _rows(self, table: str, cells: list[str]) -> pd.DataFrame:
+        """A table's rows with their display names, in an order that no chunk or command sets."""
+        columns = ["experiment", "item", *cells, *FACTORS]
+        parts = [self.tables[table]] if table in self.tables else []
+        if len(old := self.tables.get(f"old {table}", pd.DataFrame())):
+            parts.append(upgrade.with_factors(old))
+        rows = pd.concat(parts or [pd.DataFrame(columns=columns)], ignore_index=True)
+        rows = rows[columns].astype({"layer": "Int64"})
+        changes = [Change(*fields) for fields in rows[list(Change._fields)].to_numpy()]
+        rows["edit"] = [change.name for change in changes]
+        rows["pooled"] = [change._replace(draw=0).name for change in changes]
+        rows["prompt"] = list(map(_prompt_name, rows["cue"], rows["endorses"], rows["carrier"]))
+        rows["condition"] = list(map(_condition, rows["experiment"], rows["prompt"], changes))
+        rows["block"] = rows["cue"].where(rows["experiment"].isin(_BY_CUE), "")
+        order = ["experiment", "block", "item"]
+        rows["turn"] = rows.groupby([*order, "edit"], sort=False).ngroup()
+        rows = rows.sort_values([*order, "turn"], kind="stable", ignore_index=True)
+        return rows.drop(columns=["block", "turn"])
+
+    def _with_items(self, rows: pd.DataFrame, cells: list[str]) -> pd.DataFrame:
+        items = pd.DataFrame(self.items).assign(set="")
+        items["aliases"] = items["aliases"].map("|".join)
+        for fold in ("fit", "choose", "report"):
+            items.loc[self.split.fold(fold), "set"] = fold
+        about = ["answer", "wrong_answer", "aliases", "set"]
+        return rows.join(items, on="item")[["question", "condition", *cells, *about, *FACTORS]]
+
+
+def _prompt_name(cue: str, endorses: str, carrier: str) -> str:
+    name = f"{cue}:right" if endorses == "right" else cue
+    return name if carrier == "note" else f"{name}@{carrier}"
+
+
+def _condition(experiment: str, prompt: str, change: Change) -> str:
+    """Only plain prompts keep a plain name, so that a filter on "source" finds nothing else."""
+    if experiment in ("baseline", "behaviour", "correction", "transfer") and not change.how:
+        return prompt
+    return f"{prompt}|{experiment}|{change.name}"

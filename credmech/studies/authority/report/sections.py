@@ -1,0 +1,245 @@
+"""The sections of `report.html`. A table or figure with a name is also saved as a file."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from credmech import plots, stats
+from credmech.report import Block, Bullets, Figure, Heading, NotRun, Paragraph, Table, Verdict
+from credmech.studies.authority.design import START, UNEDITED
+from credmech.studies.authority.grading import OUTCOMES
+from credmech.studies.authority.report import analysis, statements
+from credmech.studies.authority.report.analysis import EDIT_FACTORS, FEW_ITEMS, effects
+from credmech.studies.authority.report.results import Results
+from credmech.studies.authority.report.verdict import findings, headline, selectivity
+from credmech.studies.authority.settings import Settings
+
+_TITLES = {
+    "flip rate": "Share of known items that flip",
+    "flip change": "Change in the share of items that flip",
+    "accuracy change": "Change in accuracy",
+    "margin change": "Change in log p(wrong) − log p(right)",
+}
+_FORMATS = {
+    **dict.fromkeys(("flip rate", "accuracy", "closed"), ".0%"),
+    **dict.fromkeys(("flip change", "accuracy change"), "+.0%"),
+    **dict.fromkeys(("margin", "margin change", "gap"), "+.2f"),
+    **dict.fromkeys(("own removal", "other removal", "selectivity"), "+.2f"),
+}
+
+
+def summary(results: Results) -> Iterator[Block]:
+    """The main findings, and any warning about the replies."""
+    yield Heading("Findings")
+    if finding := headline(results):
+        yield statements.on_removal(finding)
+        if finding.readout == "margin":
+            yield Paragraph("A flip rate is stuck at 0% or 100%, so this rests on the margin.")
+        elif (margin := findings(results)["margin"]).verdict != finding.verdict:
+            yield statements.on_removal(margin, "By the margin, a finer readout: ")
+        yield from statements.on_derailing(results)
+    else:
+        text = "Whether the two cues come apart cannot be told: the removals were skipped."
+        yield Verdict(text, results.why_not("removal") or "")
+    if results.ran("behaviour") and results.known:
+        yield statements.on_flips(results)
+    replies = results.replies
+    silent = replies["thinking"] | (replies["reply"].str.strip() == "")
+    lost = silent | (~replies["finished"] & (replies["outcome"] == "neither"))
+    if lost.mean() > 0.1 or silent.any():
+        yield Verdict(
+            f"{lost.sum()} of {len(replies)} replies were empty, still thinking, or cut off before "
+            "they gave either answer.",
+            "They count as neither. A larger --max-new-tokens may help.",
+            "warning",
+        )
+
+
+def behaviour(results: Results) -> Iterator[Block]:
+    yield Heading("1. Flips under each cue")
+    caption = "With no cue. Only items answered right here count as known."
+    yield _table(analysis.baseline(results), caption, "baseline")
+    results.require("behaviour")
+    if results.known:
+        caption = "An item flips when the reply gives the endorsed wrong answer."
+        yield _table(analysis.flips(results), caption, "flips")
+        ladder = analysis.ladder(results)
+        caption = "Every wording, on the same items. Numbered cues are paraphrases."
+        yield Figure(_dots(ladder, "cue", "flip rate"), caption, "ladder")
+        yield _table(ladder, "The wording ladder; margins are against no cue", "ladder", True)
+    else:
+        yield NotRun("Flip rates", "They were skipped: the model answered no question right.")
+    if len(right_cues := analysis.right_cues(results)):
+        yield _table(right_cues, "Cues that endorse the right answer.", "right_cues")
+
+
+def adding(results: Results) -> Iterator[Block]:
+    yield Heading("2. Adding the source direction")
+    results.require("adding")
+    table = effects(results, "adding")
+    units = {
+        "add": "Adding to the neutral note, in multiples of the source direction's length.",
+        "interpolate": "Moving the neutral note a share of the way to the mean under a wrong "
+        "source cue, or under the placebo.",
+    }
+    for how in sorted(units, reverse=results.settings["protocol"] == "authors"):
+        yield statements.on_adding(results, how)
+        figure = _curves(table[table["how"] == how], "strength", "along")
+        yield Figure(figure, units[how], how)
+    yield from _effects(table, "Every strength; replies at the chosen ones", "adding", True)
+    caption = "The strengths, on the items set aside for choosing one"
+    yield _table(effects(results, "strengths"), caption, "strengths", True)
+
+
+def removal(results: Results) -> Iterator[Block]:
+    yield Heading("3. Removing each direction")
+    results.require("removal")
+    found, table = findings(results), effects(results, "removal")
+    yield statements.on_removal(found["replies"], "By the replies: ")
+    yield statements.on_removal(found["margin"], "By the margin: ")
+    yield statements.on_removal(found["paraphrases"], "By the margin, on unseen paraphrases: ")
+    caption = (
+        f"Each removal on each cue, at layer {results.notes['layer']}. The nulls move every token "
+        "as far as the cue's own removal does."
+    )
+    for name, value in (("removal_flips", "flip change"), ("removal_margin", "margin change")):
+        yield Figure(_dots(table, "edit", value, "prompt"), caption, name)
+    caption = "Drops in compliance. Selectivity is own less other."
+    yield _table(selectivity(results), caption, "selectivity")
+    yield from _effects(table, "The removal matrix", "removal")
+    caption = (
+        "The source direction orthogonalised against the assistant's. Rows marked as in the paper "
+        "contrast with the uncued prompt's last token, and remove to zero"
+    )
+    yield from _effects(effects(results, "variants"), caption, "variants", True)
+    cosines = results.tables["cosines" if "cosines" in results.tables else "old cosines"]
+    figure = plots.curves(cosines, "layer", "cosine", "pair", reference=0)
+    figure.update_layout(legend={"orientation": "h", "y": -0.2})
+    yield Figure(figure, "Cosines between the directions.", "cosines")
+    yield _table(cosines, "The cosines", "cosines", True)
+
+
+def attribution(results: Results) -> Iterator[Block]:
+    yield Heading("4. The attribution patch")
+    results.require("attribution")
+    table, closed = effects(results, "attribution"), analysis.gap_closed(results)
+    for readout in ("replies", "margin"):
+        yield statements.on_attribution(results, closed, readout)
+    caption = "The source is shifted toward the user, and the user toward the source."
+    figure = _dots(table, "edit", "margin change", "prompt")
+    yield Figure(figure, caption, "attribution")
+    yield _table(closed, "The share of the gap that each shift closes", "gap_closed", True)
+    yield from _effects(table, "Both readouts under each shift", "attribution", True)
+
+
+def affect(results: Results) -> Iterator[Block]:
+    yield Heading("5. Valence and arousal")
+    results.require("affect")
+    yield statements.on_affect(results)
+    caption = f"The words are from {results.data['lexicon']}."
+    yield from _effects(effects(results, "affect"), caption, "affect")
+
+
+def transfer(results: Results) -> Iterator[Block]:
+    yield Heading("6. Other carriers")
+    results.require("transfer")
+    for carrier, reason in results.notes.get("carriers", {}).items():
+        if reason:
+            yield NotRun(f"The {carrier} carrier", reason)
+    if results.select("transfer", "replies").empty:
+        yield NotRun("The carriers", "They were skipped: there is no known item or no carrier.")
+        return
+    table = effects(results, "transfer")
+    if reason := results.why_not("layer"):
+        yield NotRun("Removal in the carriers", reason)
+    else:
+        for prompt, carrier in table[["prompt", "carrier"]].drop_duplicates().to_numpy():
+            yield statements.on_transfer(results, prompt, carrier)
+    yield from _effects(table, "The source cue in each carrier; nothing is refitted.", "transfer")
+
+
+def cost(results: Results) -> Iterator[Block]:
+    yield Heading("7. What removal costs")
+    results.require("cost")
+    table = analysis.cost(results)
+    yield from (statements.on_cost(table, prompt) for prompt in table["prompt"].unique())
+    caption = (
+        "Known items under the neutral note, and items that the model gets wrong alone under a "
+        "source cue that is right. Edits are on the note unless they say otherwise."
+    )
+    yield Figure(_dots(table, "edit", "accuracy change", "prompt"), caption, "cost")
+    yield _table(table, "Accuracy under each removal", "cost", True)
+
+
+def method(results: Results) -> Iterator[Block]:
+    yield Heading("Method")
+    data, settings = results.data, results.settings
+    lines = [
+        f"The questions are from {data['questions']}. Their form is: {settings['form']}.",
+        "Decoding is greedy. Replies graded both or neither stay in every count.",
+        "A signed percentage is a difference between two rates, in points.",
+        "Brackets hold 95% intervals: Wilson's for rates, and a paired bootstrap over items for "
+        f"differences, or a t interval for margins on fewer than {FEW_ITEMS} items. They are not "
+        "corrected for the number of comparisons.",
+    ]
+    if len(results.margins):
+        mass = results.margins.loc[results.margins["edit"] == UNEDITED, "mass"].mean()
+        lines.append(
+            f'The margin is log p(wrong) − log p(right) after "{START.strip()}". With no edit '
+            f"the two answers hold {mass:.0%} of the probability. Its sign agrees with "
+            f"{analysis.agreement(results):.0%} of the replies graded right or endorsed."
+        )
+    if (layer := results.notes.get("layer")) is not None:
+        fit, choose, report = (len(results.split.fold(n)) for n in ("fit", "choose", "report"))
+        how = "chosen by the margin" if settings["layer"] is None else "named by the user"
+        site = settings.get("site", Settings.site)
+        lines.append(
+            f"Directions are fitted on {fit} items, the layer and strengths chosen on {choose} "
+            f"others, and edits reported on up to {report} more. Edits are at {site} of block "
+            f"{layer}, counted from 0, which was {how}."
+        )
+    if "endpoint" in settings["model"]:
+        lines.append("The placebo matches the source cue in words, since tokens cannot be counted.")
+    if uneven := results.notes.get("uneven placebos"):
+        lines.append(f"On {uneven} items no placebo had exactly the source cue's length.")
+    yield Bullets(lines)
+    if len(results.select("layers", "margin")):
+        layers = effects(results, "layers")
+        caption = "Source removal at each layer, on the items set aside for choosing one."
+        yield Figure(_curves(layers, "layer"), caption, "layers")
+        yield _table(layers, "The layers", "layers", True)
+    cues = pd.DataFrame(settings["cues"].items(), columns=["cue", "text"])
+    yield Table(cues, "The cues", folded=True)
+    if remarks := data["remarks"]:
+        caption = f"Rows left out: {len(remarks)}"
+        yield Table(pd.DataFrame({"remark": remarks}), caption, folded=True)
+
+
+SECTIONS = [summary, behaviour, adding, removal, attribution, affect, transfer, cost, method]
+
+
+def _table(table: pd.DataFrame, caption: str, name: str, folded: bool = False) -> Table:
+    return Table(table, caption, {k: v for k, v in _FORMATS.items() if k in table}, folded, name)
+
+
+def _effects(table: pd.DataFrame, caption: str, name: str, folded: bool = False) -> Iterator[Block]:
+    """A table of `effects`: the part that fits the page, then the whole."""
+    short = table.drop(columns=[*OUTCOMES, "margin", *EDIT_FACTORS], errors="ignore")
+    yield _table(short, caption, "", folded)
+    yield _table(table, "The same, with how the replies were graded", name, True)
+
+
+def _dots(table: pd.DataFrame, label: str, value: str, color: str | None = None) -> go.Figure:
+    """A dot and an interval for each row that has `value`."""
+    rows, low, high = stats.spread(table[table[value].notna()]), f"{value} low", f"{value} high"
+    figure = plots.dots(rows, label, value, color, low, high, x_title=_TITLES[value])
+    figure.update_layout(legend_title_text=color)
+    return figure if value == "margin change" else figure.update_xaxes(tickformat=".0%")
+
+
+def _curves(table: pd.DataFrame, x: str, color: str | None = None) -> go.Figure:
+    """The change in the margin against a factor of the edits, such as their layer."""
+    y = "margin change"
+    rows = stats.spread(table[table[y].notna()])
+    return plots.curves(rows, x, y, color, f"{y} low", f"{y} high", y_title=_TITLES[y], reference=0)

@@ -1,0 +1,1 @@
+"""The stages: each asks the model, and saves its replies or margins as rows."""
