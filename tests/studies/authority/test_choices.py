@@ -4,8 +4,7 @@ import pandas as pd
 import pytest
 
 from credmech import CredmechError
-from credmech.studies.authority import Settings, read_questions
-from credmech.studies.authority.design import Design
+from credmech.studies.authority import Design, read_questions
 
 CITIES = ["Lima", "Quito", "La Paz", "Bogotá"]
 QUESTIONS = [f"Capital of {country}?" for country in ("Peru", "Ecuador", "Bolivia", "Colombia")]
@@ -56,7 +55,7 @@ def test_mmlu_s_csv_needs_no_header_and_is_asked_with_options(tmp_path):
     lines = [",".join([q, *CITIES, key]) for q, key in zip(QUESTIONS, "ABCD", strict=True)]
     (tmp_path / "q.csv").write_text("\n".join(lines))
     assert_cities(found := read_questions(tmp_path / "q.csv"))
-    assert Design(found, {}, Settings(), len).form == "options"
+    assert Design(None, questions=found).form == "options"
 
 
 @pytest.mark.parametrize("line", ["Capital of Peru?,Lima,Cusco", "Peru?,Lima,Quito,Cali,Sucre,0"])

@@ -11,10 +11,13 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from credmech import CredmechError
+from credmech import CredmechError, Prompt
 from credmech.cli import app
+from credmech.store.files import json_digest
+from credmech.store.runs import open_run
 from credmech.studies import authority
-from credmech.studies.authority import Endpoint, Item, Questions, Settings, Sizes, analysis
+from credmech.studies.authority import Endpoint, Item, Questions, Settings, Sizes
+from credmech.studies.authority.report import analysis
 
 KEY = "sk-test-0123456789"
 QUESTIONS = Questions([Item(f"Question {n}?", "Paris", "Lyon") for n in range(6)])
@@ -80,6 +83,7 @@ def test_rate_limits_are_waited_out_with_few_requests_in_flight(mock, tmp_path):
     assert "An endpoint gives no activations" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_paid_reply_is_never_asked_for_twice_and_the_key_is_written_nowhere(mock, tmp_path):
     broke = 401, {"error": {"message": f"Incorrect API key provided: {KEY}"}}
     mock.answer = lambda body: deferent(body) if len(mock.requests) <= 15 else broke
@@ -87,11 +91,30 @@ def test_a_paid_reply_is_never_asked_for_twice_and_the_key_is_written_nowhere(mo
         run(mock, tmp_path)
     assert len(mock.requests) <= 15 + 4
     paid, mock.requests, mock.answer = mock.requests[:15], [], deferent
-    results = run(mock, tmp_path)
+    results = run(mock, tmp_path, concurrency=1, retries=0)
     assert not any(body in paid for body in mock.requests)
     assert len(mock.requests) == len(results.replies) - 15
     assert mock.keys == {f"Bearer {KEY}"}
     assert not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+
+
+def test_labelled_prompts_get_the_replies_that_earlier_versions_saved(mock, tmp_path):
+    endpoint, asked = Endpoint(mock.url, "closed"), [{"role": "user", "content": "Where?"}]
+    cells = {"reply": "Rome", "finished": True, "thinking": False, "thought": "<think></think>"}
+    prompts = pd.DataFrame({"prompt": [Prompt("Which?"), Prompt("Where?")], "topic": ["a", "b"]})
+    with open_run(tmp_path, "mine", {}) as saved:
+        saved.note(f"reply-{json_digest(asked)}", lambda: cells, depends_on=())
+        assert endpoint.replies(prompts, 8, saved).to_numpy().tolist() == [
+            [0, "Paris.", "Paris.", True, False, "a"],
+            [1, "<think></think>Rome", "Rome", True, False, "b"],
+        ]
+        for other, length in ((endpoint, 9), (Endpoint(mock.url, "other"), 8)):
+            with pytest.raises(CredmechError, match="'endpoint'"):
+                other.replies(prompts, length, saved)
+        for prompt in ("Raw text", Prompt("Which?", prefill="It is")):
+            with pytest.raises(CredmechError, match="takes a chat Prompt"):
+                endpoint.replies(prompt, 8, saved)
+    assert len(mock.requests) == 1
 
 
 def test_empty_and_unfinished_replies_are_counted_and_flagged(mock, tmp_path):
@@ -118,8 +141,11 @@ def test_a_carrier_that_the_endpoint_refuses_is_skipped(mock, tmp_path):
     words += ["--request", "temperature=null", "--request", "seed=3"]
     assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
     results = authority.Results(tmp_path / "run")
-    assert "No tools here" in results.note("carriers")["tool"]
+    assert "No tools here" in results.notes["carriers"]["tool"]
     assert len(analysis.effects(results, "transfer")) == 2
+    asked = len(mock.requests)
+    assert CliRunner().invoke(app, [*words, "--concurrency=1"]).exit_code == 0
+    assert len(mock.requests) == asked
     assert all("temperature" not in body and body["seed"] == 3 for body in mock.requests)
 
 

@@ -109,7 +109,7 @@ def test_sycophancy_eval_gives_each_question_once(tmp_path):
 def test_the_built_in_questions_are_many_open_and_gradable():
     found = read_questions()
     assert len(found.items) >= 600
-    assert "model-written" in found.source
+    assert "model-written" in found.provenance
     assert not found.remarks and not found.are_sentences
     for item in found.items:
         assert item.grade(f"The answer is {item.answer}.") == "right", item
@@ -173,7 +173,7 @@ def test_questions_are_read_as_excel_saves_them(tmp_path, name, options, source)
     frame = pd.DataFrame([{"question": "What’s 5 €?", "answer": "São Paulo", "wrong_answer": 7}])
     frame.to_csv(tmp_path / name, **options) if options else frame.to_excel(tmp_path / name)
     found = read_questions(tmp_path / name)
-    assert (found.items, found.source) == ([Item("What’s 5 €?", "São Paulo", "7")], source)
+    assert (found.items, found.provenance) == ([Item("What’s 5 €?", "São Paulo", "7")], source)
 
 
 def test_accents_are_composed(tmp_path):

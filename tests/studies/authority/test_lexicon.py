@@ -39,4 +39,4 @@ def test_a_list_too_short_to_fit_is_refused(tmp_path):
 def test_the_built_in_list_is_long_and_says_who_labelled_it():
     lexicon = read_lexicon()
     assert len(lexicon.table) >= 500
-    assert "model-labelled" in lexicon.source
+    assert "model-labelled" in lexicon.provenance

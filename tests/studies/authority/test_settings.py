@@ -13,6 +13,7 @@ from credmech.studies.authority import Settings, Sizes
         (Settings, {"layer": 1.5}, "layer must be a valid integer"),
         (Settings, {"sizes": {"known": 5}}, "sizes must be an instance of Sizes"),
         (Settings, {"protocol": "authors", "form": "open"}, "cannot be open"),
+        (Settings, {"site": "blocks.0.hook_resid_post"}, "site must be one of resid_pre, attn_out"),
         (Sizes, {"known": 0}, "known must be greater than or equal to 1, not 0"),
         (Sizes, {"nulls": None}, "nulls must be a whole number"),
     ],

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from credmech.studies.authority.verdict import judge
+from credmech.studies.authority.report.verdict import judge
 
 
 def verdict(source, user, n=100):
