@@ -9,7 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+import pandas as pd
+
 from credmech.errors import CredmechError
+from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.prompts.labels import labels_of, with_labels
 from credmech.store.files import json_digest
 from credmech.store.runs import Run
 
@@ -25,6 +29,8 @@ class Refused(CredmechError):
 @dataclass(frozen=True)
 class Endpoint:
     """A model to ask over HTTP. The key is read from `OPENAI_API_KEY`, and is never saved.
+
+        run.table("replies", endpoint.replies, prompts, 256, run.saved)
 
     Args:
         url: The API's base, such as "https://api.openai.com/v1".
@@ -56,14 +62,33 @@ class Endpoint:
         """What can change a reply, for a run's settings."""
         return {"name": self.name, "endpoint": self.url.rstrip("/"), "request": dict(self.request)}
 
-    def replies(
+    def content(self) -> dict[str, Any]:
+        """For a digest. How fast and how often it is asked changes no reply."""
+        return self.describe()
+
+    def replies(self, prompts: Prompts, max_tokens: int, run: Run) -> pd.DataFrame:
+        """A row for each prompt: `prompt`, `text`, `answer`, `finished`, `thinking` and labels.
+
+        Each reply is saved in `run` as it arrives, and is never asked for again. It is known by
+        its conversation alone, so a folder takes one endpoint and one `max_tokens`.
+        """
+        conversations = [_conversation(prompt) for prompt in as_prompts(prompts)]
+        run.note("endpoint", lambda: max_tokens, depends_on=[self, max_tokens])
+        rows = [
+            {"prompt": index, **_cells(reply)}
+            for index, reply in enumerate(self._ask(conversations, max_tokens, run))
+        ]
+        return with_labels(pd.DataFrame(rows), labels_of(prompts), "prompt")
+
+    def _ask(
         self, conversations: Sequence[Messages], max_tokens: int, run: Run
     ) -> list[dict[str, Any]]:
-        """A row of cells for each reply, which is saved in `run` as it arrives."""
         try:
             import openai
         except ImportError as error:
-            raise CredmechError("An endpoint needs: pip install 'credmech[endpoint]'") from error
+            raise CredmechError(
+                "An endpoint needs the openai package. In your clone: pip install -e '.[endpoint]'"
+            ) from error
 
         key = os.environ.get(KEY_VARIABLE, "").strip()
         fields = {"temperature": 0, "max_tokens": max_tokens, **self.request}
@@ -99,6 +124,26 @@ class Endpoint:
                 f"{self.url} gave no reply: {said[:400].rstrip('.')}. Replies so far are saved."
             ) from None  # The client's own error may quote the key.
         return [found[digest] for digest in digests]
+
+
+def _conversation(prompt: Prompt) -> Messages:
+    """The messages, each with its text as one str. Saved replies are known by their digest."""
+    messages = prompt.messages()
+    if not prompt.chat or prompt.images() or messages[-1]["role"] == "assistant":
+        raise CredmechError("An endpoint takes a chat Prompt, with no image and no prefill.")
+    for message in messages:
+        message["content"] = "".join(part["text"] for part in message["content"])
+    return messages
+
+
+def _cells(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved reply under the names of `cm.replies`."""
+    return {
+        "text": saved["thought"] + saved["reply"],
+        "answer": saved["reply"],
+        "finished": saved["finished"],
+        "thinking": saved["thinking"],
+    }
 
 
 def _on_the_wire(message: Mapping[str, Any]) -> Any:
