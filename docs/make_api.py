@@ -11,7 +11,8 @@ PAGE = Path(__file__).with_name("api.md")
 INTRO = """# API reference
 
 Made from the docstrings by `python docs/make_api.py`. Every name is an attribute of `credmech`,
-except those of `credmech.stats` and `credmech.study`. The studies' functions are on their own pages.
+except those of `credmech.stats` and `credmech.study`. The studies' functions are on their own
+pages.
 """
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import runpy
 import signal
 import sys
 import traceback
@@ -19,6 +20,7 @@ from credmech.activations.shards import ShardWriter
 from credmech.sae.trainer import Trainer
 from credmech.sae.training import train_sae
 from credmech.store.runs import Run
+from tests.recipes import EXPERIMENTS
 from tests.sae.data import sentences
 from tests.studies.authority import planted
 from tests.studies.brand.own import write_materials
@@ -26,6 +28,7 @@ from tests.tiny import checkpoint
 
 CHECKPOINT_EVERY = 4
 SHARD_BYTES = 2**15
+NAMED_SOURCES = EXPERIMENTS / "examples" / "named_sources.py"
 
 
 def commands(folder):
@@ -47,6 +50,7 @@ def commands(folder):
         "sae": [checkpoint("gpt2"), "--data", folder / "text.txt", *training],
     }
     found["sae"] += ["--checkpoint-every", CHECKPOINT_EVERY]
+    found["named"] = [folder / "model", "--questions", folder / "questions.csv"]
     return {name: [name, *map(str, words)] for name, words in found.items()}
 
 
@@ -84,6 +88,9 @@ def run(words, out, log, on_piece=lambda piece: None):
         say("step", [*training, self.steps], 1)
         return step(self, *arguments)
 
+    command = cli.main
+    if words[0] == "named":
+        command, words = runpy.run_path(str(NAMED_SOURCES))["STUDY"].main, words[1:]
     small_shards = functools.partial(collect, shard_bytes=SHARD_BYTES)
     with (
         mock.patch.multiple(Run, rows=stage(Run.rows), tensors=stage(Run.tensors)),
@@ -94,7 +101,7 @@ def run(words, out, log, on_piece=lambda piece: None):
     ):
         Path(log).touch()
         try:
-            cli.main()
+            command()
         except SystemExit as ended:
             return ended.code
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ import torch
 from credmech.errors import CredmechError
 from credmech.store import processes
 from credmech.store.runs import open_run
+from credmech.study import Study
 from tests.lab import harness
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
@@ -78,6 +80,32 @@ def failing_between_stages(run):
 @scenario
 def out_of_step(run):
     run.rows("rows", range(3 + RANK), squares)
+
+
+def drawn(run):
+    """Written with no thought of processes: it draws, writes a file and notes its own rank."""
+    numbers = pd.DataFrame({"prompt": [str(random.random()) for _ in range(6)]})
+    rows = run.table("drawn", with_noise, numbers, chunk_size=1)
+    run.write(lambda folder: (folder / "once").open("x").close())
+    run.keep("kept", pd.DataFrame({"by": [RANK]}))
+    SEEN["study"] = [rows["by"].tolist(), torch.rand(1).item(), run.note("by", RANK)]
+
+
+def with_noise(prompts):
+    torch.rand(1 + RANK)
+    return pd.DataFrame({"text": prompts["prompt"], "by": RANK})
+
+
+def disagreeing(run):
+    run.table("rows", with_noise, pd.DataFrame({"prompt": [f"{RANK} {n}" for n in range(4)]}))
+
+
+for stage in (drawn, disagreeing):
+    study = Study("sweep", "", lambda *_: None, [stage], [lambda _: []], describe=lambda *_: {})
+    try:
+        study.run(None, FOLDER / stage.__name__)
+    except CredmechError as error:
+        SEEN[stage.__name__] = str(error)
 
 
 def stop_at(last):

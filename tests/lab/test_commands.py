@@ -23,7 +23,7 @@ from credmech.store.files import lock_folder
 from credmech.store.runs import open_run
 from tests.lab import harness
 
-NAMES = ["brand", "cuetrust", "authority", "sae"]
+NAMES = ["brand", "cuetrust", "authority", "sae", "named"]
 each_command = pytest.mark.parametrize("name", NAMES)
 
 
@@ -151,6 +151,16 @@ def test_processes_with_other_items_are_stopped(two):
         assert "out of step" in seen["out_of_step"] and "(4 items" in seen["out_of_step"]
 
 
+def test_a_study_that_ignores_the_processes_gives_each_the_same(two):
+    first, second = (seen["study"] for seen in two.seen)
+    assert first == second and first[0] == [0, 1] * 3 and "drawn" not in two.seen[0]
+    assert pd.read_csv(two.folder / "drawn" / "kept.csv")["by"].tolist() == [0]
+
+
+def test_processes_whose_prompts_differ_are_stopped_before_they_mix_their_rows(two):
+    assert all("different `prompts`" in seen["disagreeing"] for seen in two.seen)
+
+
 def test_when_one_process_is_killed_the_other_ends_and_one_can_finish(two):
     assert "Another process died" in two.seen[0]["killed"]
     with open_run(two.folder / "killed", "sweep", {}) as run:
@@ -163,7 +173,7 @@ def report(folder):
     return CliRunner().invoke(app, ["report", str(folder)], catch_exceptions=False).output
 
 
-@each_command
+@pytest.mark.parametrize("name", NAMES[:-1])
 def test_the_report_command_writes_the_same_files_with_no_model(
     name, unbroken, tmp_path, monkeypatch
 ):

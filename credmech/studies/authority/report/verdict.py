@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -102,7 +101,6 @@ def judge(
     return finding("cannot tell", f"{lead}, and the two are not shown to be alike on both cues.")
 
 
-@lru_cache(maxsize=1)
 def findings(results: Results) -> Mapping[str, Finding]:
     """The verdict by "replies", by "margin", and by the margin on "paraphrases" of the cues."""
     grids = {
