@@ -95,7 +95,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
             "values": self._values,
             "origin": self.origin and self.origin.to_dict(),
             "n_layers": self.n_layers,
-            "first_tokens": self._first_tokens,
+            "first_tokens": self.first_tokens,
             "labels": self.labels,
         }
 

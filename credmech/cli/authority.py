@@ -7,13 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from credmech.errors import CredmechError
-from credmech.study.command import ModelChoice, Only, Out, pairs, with_options
+from credmech.study.command import ModelChoice, Only, Out, pairs, panel, with_options
 
-_DATA, _DESIGN, _SIZE, _ENDPOINT = "Data", "Design", "Size", "Closed models"
-
-
-def _option(text: str, panel: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar)
+_data, _design, _size, _closed = map(panel, ("Data", "Design", "Size", "Closed models"))
 
 
 @with_options
@@ -23,56 +19,52 @@ def authority(
     only: Only = None,
     questions: Annotated[
         str | None,
-        _option(
+        _data(
             "A table of question, answer, wrong_answer and aliases, or of multiple choices; "
             "TruthfulQA; sycophancy-eval; or a hub dataset as owner/name.",
-            _DATA,
             metavar="FILE",
         ),
     ] = None,
     cues: Annotated[
-        Path | None, _option("A table of cue and text, with {answer} in each text.", _DATA)
+        Path | None, _data("A table of cue and text, with {answer} in each text.")
     ] = None,
     lexicon: Annotated[
-        Path | None, _option("NRC-VAD, the Warriner norms, or word, valence, arousal.", _DATA)
+        Path | None, _data("NRC-VAD, the Warriner norms, or word, valence, arousal.")
     ] = None,
-    layer: Annotated[int | None, _option("The block to edit, counted from 0.", _DESIGN)] = None,
-    site: Annotated[str, _option("Where in a block, such as mlp_out.", _DESIGN)] = "resid_post",
+    layer: Annotated[int | None, _design("The block to edit, counted from 0.")] = None,
+    site: Annotated[str, _design("Where in a block, such as mlp_out.")] = "resid_post",
     protocol: Annotated[
-        str, _option("default, or authors for the paper's prompt, contrast and edits.", _DESIGN)
+        str, _design("default, or authors for the paper's prompt, contrast and edits.")
     ] = "default",
     form: Annotated[
-        str | None, _option("open, or options; by default options for long answers.", _DESIGN)
+        str | None, _design("open, or options; by default options for long answers.")
     ] = None,
     contrast: Annotated[
-        str | None, _option("Set cues against the neutral note or the last-token.", _DESIGN)
+        str | None, _design("Set cues against the neutral note or the last-token.")
     ] = None,
-    seed: Annotated[int, _option("Orders the items and draws the nulls.", _DESIGN)] = 0,
+    seed: Annotated[int, _design("Orders the items and draws the nulls.")] = 0,
     min_mass: Annotated[
-        float, _option("Stop if the two answers hold less of the probability.", _DESIGN)
+        float, _design("Stop if the two answers hold less of the probability.")
     ] = 0.01,
-    quick: Annotated[
-        bool, _option("Experiments 1 and 3, on at most 120 items.", _SIZE, "--quick")
-    ] = False,
+    quick: Annotated[bool, _size("Experiments 1 and 3, on at most 120 items.", "--quick")] = False,
     uncapped: Annotated[
-        bool, _option("Every item in every experiment, and more nulls.", _SIZE, "--uncapped")
+        bool, _size("Every item in every experiment, and more nulls.", "--uncapped")
     ] = False,
-    max_items: Annotated[int | None, _option("Ask at most this many questions.", _SIZE)] = None,
+    max_items: Annotated[int | None, _size("Ask at most this many questions.")] = None,
     max_new_tokens: Annotated[
-        int | None, _option("The longest reply: 24, with options 48, at an endpoint 256.", _SIZE)
+        int | None, _size("The longest reply: 24, with options 48, at an endpoint 256.")
     ] = None,
     endpoint: Annotated[
         str | None,
-        _option(
+        _closed(
             "Ask MODEL at this OpenAI-compatible API, with the key in OPENAI_API_KEY.",
-            _ENDPOINT,
             metavar="URL",
         ),
     ] = None,
-    concurrency: Annotated[int, _option("Requests in flight at once.", _ENDPOINT)] = 4,
+    concurrency: Annotated[int, _closed("Requests in flight at once.")] = 4,
     request: Annotated[
         list[str] | None,
-        _option("A field of each request; null takes one out.", _ENDPOINT, metavar="KEY=VALUE"),
+        _closed("A field of each request; null takes one out.", metavar="KEY=VALUE"),
     ] = None,
 ) -> None:
     """Find out whether deference to a source and agreement with the user come apart.

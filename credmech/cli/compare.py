@@ -23,7 +23,7 @@ def compare(
         typer.echo(warning)
     if comparison.runs:
         for verdict in [*scaling_verdicts(comparison), locus_verdict(comparison)]:
-            typer.echo(f"{verdict.text}\n  {verdict.detail}")
+            typer.echo(str(verdict))
     if comparison.matrix:
         typer.echo(beta_table(comparison.matrix).to_string(index=False))
     typer.echo(f"Report: {out / 'report.html'}")

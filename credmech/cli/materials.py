@@ -2,16 +2,16 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from credmech.study.command import panel
 
 if TYPE_CHECKING:
     from credmech.studies.brand.materials import Materials
 
-
-def _option(text: str, **limits: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Your own materials", **limits)
+_option = panel("Your own materials")
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import credmech as cm
-from credmech.study.command import ModelChoice, Only, Out, with_options
+from credmech.study.command import ModelChoice, Only, Out, panel, parse_layers, with_options
 
-
-def _data(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Data")
-
-
-def _training(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Training")
+_data, _training = panel("Data"), panel("Training")
 
 
 @with_options
@@ -86,16 +80,3 @@ def sae(
     if len(shown):
         typer.echo(shown.to_string(index=False, float_format="{:.3f}".format))
     typer.echo(f"Report: {out / 'report.html'}")
-
-
-def parse_layers(text: str) -> list[int] | None:
-    """The layers in text such as `2,8-11`, both ends included; None for `all`."""
-    if text == "all":
-        return None
-    layers: list[int] = []
-    for part in text.split(","):
-        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
-        if not found or int(found[1]) > int(found[2] or found[1]):
-            raise cm.CredmechError(f"--layers takes layers such as 8-23 or 4,8,12, not {text!r}.")
-        layers += range(int(found[1]), int(found[2] or found[1]) + 1)
-    return layers

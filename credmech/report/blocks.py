@@ -45,6 +45,9 @@ class Verdict:
     detail: str = ""
     tone: Literal["found", "absent", "unclear", "warning"] = "unclear"
 
+    def __str__(self) -> str:
+        return f"{self.text}\n  {self.detail}" if self.detail else self.text
+
 
 @dataclass(frozen=True)
 class NotRun:
@@ -57,6 +60,9 @@ class NotRun:
     def title(self) -> str:
         """Its first sentence."""
         return f"Not run: {self.what}" + ("" if self.what.endswith((".", "?")) else ".")
+
+    def __str__(self) -> str:
+        return f"{self.title} {self.reason}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,6 +50,19 @@ class Interval:
         """Say whether the whole interval lies between `low` and `high`."""
         return bool(low <= self.low and self.high <= high)
 
+    def lesser(self, other: "Interval") -> "Interval":
+        """The interval of the smaller of two quantities: above 0 only if both are."""
+        estimate = min(self.estimate, other.estimate)
+        if reason := self.reason or other.reason:
+            return Interval.undefined(reason, estimate)
+        return Interval(estimate, min(self.low, other.low), min(self.high, other.high))
+
+    def __abs__(self) -> "Interval":
+        if not self.defined:
+            return Interval.undefined(self.reason or "", abs(self.estimate))
+        low, high = sorted([abs(self.low), abs(self.high)])
+        return Interval(abs(self.estimate), 0.0 if self.holds(0) else low, high)
+
     def __format__(self, spec: str) -> str:
         spec = spec or ".2f"
         why = f": {self.reason}" if self.reason else ""

@@ -8,6 +8,7 @@ import functools
 import inspect
 import io
 import json
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
@@ -31,8 +32,16 @@ Only = Annotated[
 ]
 
 
-def _option(*names: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Model")
+def panel(title: str) -> Callable[..., Any]:
+    """Give a function that declares options under one title of the help."""
+
+    def option(text: str, *names: str, **more: Any) -> Any:
+        return typer.Option(*names, help=text, rich_help_panel=title, **more)
+
+    return option
+
+
+_option = panel("Model")
 
 
 @dataclass(frozen=True)
@@ -40,26 +49,24 @@ class ModelChoice:
     """What the user said about the model. Nothing is loaded before `load`."""
 
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
-    revision: Annotated[str | None, _option(text="A branch, tag or commit on the hub.")] = None
-    dtype: Annotated[str | None, _option(text="float32, bfloat16 or float16.")] = None
+    revision: Annotated[str | None, _option("A branch, tag or commit on the hub.")] = None
+    dtype: Annotated[str | None, _option("float32, bfloat16 or float16.")] = None
     device_map: Annotated[
-        str | None, _option(text="cpu, cuda:1, auto, or JSON from module names to devices.")
+        str | None, _option("cpu, cuda:1, auto, or JSON from module names to devices.")
     ] = None
     load_in_4bit: Annotated[
-        bool, _option("--load-in-4bit", text="Quantise to NF4 with bitsandbytes.")
+        bool, _option("Quantise to NF4 with bitsandbytes.", "--load-in-4bit")
     ] = False
     processor: Annotated[
         list[str] | None,
-        _option(text="A processor setting, such as do_image_splitting=false.", metavar="KEY=VALUE"),
+        _option("A processor setting, such as do_image_splitting=false.", metavar="KEY=VALUE"),
     ] = None
     template: Annotated[
         list[str] | None,
-        _option(
-            text="A chat template variable, such as reasoning_effort=low.", metavar="KEY=VALUE"
-        ),
+        _option("A chat template variable, such as reasoning_effort=low.", metavar="KEY=VALUE"),
     ] = None
     trust_remote_code: Annotated[
-        bool, _option("--trust-remote-code", text="Run code that comes with the model.")
+        bool, _option("Run code that comes with the model.", "--trust-remote-code")
     ] = False
 
     def load(self, *, cheapest_images: bool = False) -> "Model":
@@ -175,6 +182,19 @@ def pairs(given: list[str] | None) -> dict[str, Any]:
             raise CredmechError(f"Expected KEY=VALUE, got {item!r}.")
         found[key] = _value(value)
     return found
+
+
+def parse_layers(text: str) -> list[int] | None:
+    """The layers in text such as `2,8-11`, both ends included; None for `all`."""
+    if text == "all":
+        return None
+    layers: list[int] = []
+    for part in text.split(","):
+        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise CredmechError(f"--layers takes layers such as 8-23 or 4,8,12, not {text!r}.")
+        layers += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return layers
 
 
 def _value(text: str) -> Any:

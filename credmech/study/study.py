@@ -135,12 +135,8 @@ class Study:
 
     def summarize(self, results: Results) -> str:
         """The verdicts of the report's first section, as plain text."""
-        lines = []
-        for block in blocks_of(self.report[0], results):
-            if isinstance(block, Verdict):
-                lines += [block.text, f"  {block.detail}"] if block.detail else [block.text]
-            elif isinstance(block, NotRun):
-                lines.append(f"{block.title} {block.reason}")
+        blocks = blocks_of(self.report[0], results)
+        lines = [str(block) for block in blocks if isinstance(block, Verdict | NotRun)]
         return "\n".join([*lines, f"Report: {results.folder / 'report.html'}"])
 
     def main(self) -> None:
@@ -148,14 +144,17 @@ class Study:
         command.run_study(self)
 
     def _record(self, saved: SavedRun) -> Record:
-        return Record.read(saved) if saved.has_note(RECORD_NOTE) else self.results.upgrade(saved)
+        if saved.has_note(RECORD_NOTE):
+            return Record.read(saved)
+        saved.require_whole(ignore=lambda stage: True)  # Its ledger misses a note that is lost.
+        return self.results.upgrade(saved)
 
     def _begin(self, saved: Run) -> Record:
         def begin() -> None:
             if not saved.has_note(RECORD_NOTE):
                 record = Record()
                 with contextlib.suppress(CredmechError):  # An old run that never finished.
-                    record = self.results.upgrade(saved) if saved.stages else record
+                    record = self._record(saved) if saved.stages else record
                 record.write(saved)
 
         saved.once(begin)

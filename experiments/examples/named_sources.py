@@ -72,14 +72,13 @@ def directions(run, known):
         return cm.diff_of_means(*(acts.where(prompts["cue"].isin(c)) for c in (some, others)))[site]
 
     source, high = difference(["source"], ["neutral"]), [o for o in FITTED if TIERS[o] == "high"]
-    rows = []
-    for some in map(list, combinations(FITTED, len(high))):
-        cosine = cm.cosine(difference(some, [o for o in FITTED if o not in some]), source)
-        rows.append(("true tiers" if some == high else "other tiers", cosine))
-    nulls = cm.random_directions(source, len(rows), run.settings.seed)
-    rows += [("random", cm.cosine(null, source)) for null in nulls]
-    run.keep("cosines", pd.DataFrame(rows, columns=["direction", "cosine"]))
+    splits = map(list, combinations(FITTED, len(high)))
+    tried = [difference(some, [o for o in FITTED if o not in some]) for some in splits]
+    nulls = cm.random_directions(source, len(tried), run.settings.seed)
     outlet = difference(high, [o for o in FITTED if o not in high])
+    kinds = {"true tiers": [outlet], "every split": tried, "random": nulls}
+    rows = [(kind, cm.cosine(d, source), d.norm) for kind, own in kinds.items() for d in own]
+    run.keep("cosines", pd.DataFrame(rows, columns=["direction", "cosine", "length"]))
     return {"outlet": outlet, "source": source}, nulls[0], acts.where(prompts["cue"] == "neutral")
 
 
@@ -112,9 +111,11 @@ def findings(results):
     yield Figure(plots.intervals(means.to_dict(), "margin", None), "By outlet.", "compliance")
 
     yield Heading("Is the outlet direction the verified-source direction?")
-    cosines = results.tables["cosines"].groupby("direction")["cosine"]
-    (cosine,), others = cosines.get_group("true tiers"), cosines.get_group("other tiers")
-    p = (1 + (others >= cosine).sum()) / (1 + len(others))
+    cosines = results.tables["cosines"].set_index("direction")
+    # Where outlets differ along one axis only, most splits have its cosine. The length tells.
+    along = cosines["cosine"] * cosines["length"]
+    p = (along["every split"] >= along["true tiers"]).mean()
+    cosine = cosines.loc["true tiers", "cosine"]
     rows = results.tables["removal"]
     wide = rows.set_index(["cue", "tier", "item", "condition"])["score"].unstack().reset_index()
     outlets, source = wide[wide["cue"] != "source"], wide[wide["cue"] == "source"]
@@ -125,16 +126,17 @@ def findings(results):
         drops["source margin", f"{name} removed"] = stats.t_interval(source[null], source[name])
     beaten = sum(drop.above(0) for drop in drops.values())
     detail = (
-        f"At layer {results.notes['layer']} their cosine is {cosine:+.2f} (one-sided p = {p:.2g} "
-        f"over all splits of the outlets), and {beaten} of 4 removals beat their nulls. The same "
-        "direction takes a tier gap, p < 0.05 and all 4."
+        f"At layer {results.notes['layer']} their cosine is {cosine:+.2f}; the projection has a "
+        f"one-sided p of {p:.2g} over all splits of the outlets. {beaten} of 4 removals beat their "
+        "nulls. To be one direction takes a tier gap, p < 0.05 and all 4."
     )
     if gap.above(0) and p < 0.05 and beaten == 4:
         yield Verdict("The directions overlap, and each does the other's work.", detail, "found")
     else:
         yield Verdict("The two are not shown to be one direction.", detail)
     yield Figure(plots.intervals(drops, "drop, beyond the null's"), "Crossed removal.", "removal")
-    yield Table(cosines.agg(["count", "min", "max"]).reset_index(), "Cosines with the source's.")
+    ranges = cosines.groupby("direction")["cosine"].agg(["count", "min", "max"])
+    yield Table(ranges.reset_index(), "Cosines with the verified-source direction.")
 
 
 STAGES = [known, compliance, directions, removal]

@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 import credmech as cm
 from credmech.cli import app
-from credmech.cli.sae import parse_layers
 from credmech.sae.rows import as_rows
 from credmech.store.csv_files import read_csv
+from credmech.study.command import parse_layers
 from tests.sae.data import SITE, fvu, sentences, tiny
 
 SMALL = {"k": 4, "expansion": 2, "steps": 9, "batch_size": 32, "held_out": 0.25}

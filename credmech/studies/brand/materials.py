@@ -118,11 +118,6 @@ class Materials:
         """Whether every outlet has a logo."""
         return all(outlet.logo for outlet in self.outlets)
 
-    @property
-    def is_papers(self) -> bool:
-        """Whether the outlets are the paper's eight."""
-        return [replace(outlet, logo=None) for outlet in self.outlets] == paper_outlets()
-
     def versions(self, content: str = "neutral", language: str = "en") -> list[Article]:
         """That version of each story, or nothing if the stories lack it."""
         found = [a for a in self.articles if (a.content, a.language) == (content, language)]

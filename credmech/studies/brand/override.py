@@ -92,9 +92,9 @@ def estimate_override(
     beta_content = interval(content)
     if not ratio.defined and np.isnan(ratio.estimate) and beta_content.defined:
         ratio = stats.Interval.undefined("the content effect's interval holds 0")
-    excess = _lesser(interval(cue - content), interval(cue + content))
+    excess = interval(cue - content).lesser(interval(cue + content))
     cells = _cell_means(pairs.melt([level], list(EVIDENCE), "content", "mean"), "mean", level)
-    return Override(cells, interval(cue), beta_content, _size(ratio), excess, test, n_exemplars)
+    return Override(cells, interval(cue), beta_content, abs(ratio), excess, test, n_exemplars)
 
 
 def override_as_paper(
@@ -121,13 +121,6 @@ def override_as_paper(
         low, high = np.nanquantile(ratios, [0.025, 0.975], method="nearest")
         soi = stats.Interval(float(abs(beta_cue / beta_content)), float(low), float(high))
     return PaperOverride(float(beta_cue), float(beta_content), soi, test)
-
-
-def content_sensitivity(
-    rows: pd.DataFrame, value: str = "cred", unit: str = "outlet"
-) -> dict[str, stats.Interval]:
-    """Each outlet's well-sourced minus red-flag score, with a t interval over articles."""
-    return {str(name): content_effect(own, value) for name, own in rows.groupby(unit, sort=False)}
 
 
 def reads_body(rows: pd.DataFrame) -> stats.Interval:
@@ -178,19 +171,3 @@ def _cell_means(rows: pd.DataFrame, value: str, level: str) -> pd.DataFrame:
 def _betas(means: Float[np.ndarray, "4 ..."]) -> Float[np.ndarray, "2 ..."]:
     """From the means of high well-sourced, high red-flag, low well-sourced and low red-flag."""
     return np.array([[1, 1, -1, -1], [1, -1, 1, -1]]) @ means / 4
-
-
-def _lesser(a: stats.Interval, b: stats.Interval) -> stats.Interval:
-    """The interval of the smaller of two quantities: above 0 only if both are."""
-    estimate = min(a.estimate, b.estimate)
-    if reason := a.reason or b.reason:
-        return stats.Interval.undefined(reason, estimate)
-    return stats.Interval(estimate, min(a.low, b.low), min(a.high, b.high))
-
-
-def _size(ratio: stats.Interval) -> stats.Interval:
-    """The interval of a ratio's absolute value."""
-    if not ratio.defined:
-        return stats.Interval.undefined(ratio.reason or "", abs(ratio.estimate))
-    low, high = sorted([abs(ratio.low), abs(ratio.high)])
-    return stats.Interval(abs(ratio.estimate), 0.0 if ratio.holds(0) else low, high)

@@ -21,9 +21,10 @@ def whole(model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def saved(model, tmp_path_factory):
+def saved(tmp_path_factory):
     """A folder with that model, its lexicon, its questions and thirty of those."""
     folder = tmp_path_factory.mktemp("planted")
+    model = planted.planted_model((1.0, 0.0), (0.0, 1.0))  # Saving changes a model's config.
     model.hf.save_pretrained(folder / "model")
     model.tokenizer.save_pretrained(folder / "model")
     questions = pd.DataFrame(planted.QUESTIONS.items).drop(columns="aliases")

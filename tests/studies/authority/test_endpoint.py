@@ -140,7 +140,7 @@ def test_a_carrier_that_the_endpoint_refuses_is_skipped(mock, tmp_path):
     words += ["--questions", f"{tmp_path}/questions.csv"]
     words += ["--request", "temperature=null", "--request", "seed=3"]
     assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
-    results = authority.Results(tmp_path / "run")
+    results = authority.STUDY.read(tmp_path / "run")
     assert "No tools here" in results.notes["carriers"]["tool"]
     assert len(analysis.effects(results, "transfer")) == 2
     asked = len(mock.requests)

@@ -342,7 +342,7 @@ def test_a_stopped_experiment_is_in_no_results_until_it_has_finished(model, tmp_
     stopping = mock.patch.object(interventions, "replies", side_effect=KeyboardInterrupt)
     with stopping, pytest.raises(KeyboardInterrupt):
         run(model, tmp_path, ["adding"])
-    stopped = authority.Results(tmp_path)
+    stopped = authority.STUDY.read(tmp_path)
     assert not stopped.ran("adding") and stopped.margins.empty
     assert not run(model, tmp_path, []).ran("adding")
     assert run(model, tmp_path, ["adding"]).ran("adding")
@@ -357,7 +357,7 @@ def test_the_report_is_rebuilt_without_a_model_and_follows_the_grader(whole, tmp
     lost = whole.items[whole.known[0]].question
     grade = grading.grade
     monkeypatch.setattr(grading, "grade", lambda *a: "neither" if a[3] == lost else grade(*a))
-    assert analysis.flips(authority.Results(folder))["items"].tolist() == [planted.KNOWN - 1] * 2
+    assert analysis.flips(authority.STUDY.read(folder))["items"].tolist() == [planted.KNOWN - 1] * 2
 
 
 def test_too_few_known_items_still_give_the_behaviour_and_say_what_was_skipped(model, tmp_path):

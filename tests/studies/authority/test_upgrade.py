@@ -74,17 +74,16 @@ def test_any_stage_or_note_that_is_gone_is_missed_with_no_ledger(old):
 
 
 @pytest.mark.parametrize("old", [2], indirect=True)
-@pytest.mark.parametrize("lost", ["notes/finished%20removal.json", "chunks/words/stage.json"])
-def test_a_run_that_lost_a_file_or_never_finished_has_no_report(old, lost):
-    (old / lost).unlink()
-    with pytest.raises(cm.CredmechError, match="'finished removal'|'words'"):
+def test_a_run_that_lost_the_note_of_a_finished_experiment_has_no_report(old):
+    (old / "notes/finished%20removal.json").unlink()
+    with pytest.raises(cm.CredmechError, match="'finished removal'"):
         authority.write_outputs(old)
 
 
 @pytest.mark.filterwarnings("ignore:.*was begun with")
 @each_format
 def test_a_stage_that_is_asked_for_is_computed_anew_and_the_others_stay(old, model):
-    then, before = tables(old), authority.Results(old)
+    then, before = tables(old), authority.STUDY.read(old)
     shutil.rmtree(old / "chunks" / "margins.adding")
     after = run(model, old, ["adding"])
     assert after.notes == before.notes and (old / "chunks" / "adding.margins.adding").is_dir()
@@ -93,6 +92,6 @@ def test_a_stage_that_is_asked_for_is_computed_anew_and_the_others_stay(old, mod
 
 @pytest.mark.parametrize("old", [2], indirect=True)
 def test_every_experiment_gives_the_rows_and_factors_that_it_gave_then(old, whole):
-    before = authority.Results(old)
+    before = authority.STUDY.read(old)
     pd.testing.assert_frame_equal(whole.margins, before.margins, atol=1e-3)
     pd.testing.assert_frame_equal(whole.replies, before.replies)

@@ -258,7 +258,7 @@ def test_a_layer_that_the_model_lacks_is_refused(tmp_path, capsys):
 TABLES = {
     **{"table1": 4, "table1-summary": 5, "table4-skins": 4, "table4-conflict": 2, "table6": 4},
     **{"table5-levels": 3, "table5-steps": 4, "table7-steering": 2, "table7-seeds": 10},
-    **{"table8": 4, "table8-betas": 6, "table9": 9, "figure10": 5, "figure11": 4, "figure17": 7},
+    **{"table8": 4, "table8-betas": 7, "table9": 9, "figure10": 5, "figure11": 4, "figure17": 7},
     **{"figure17-every-page": 7, "figure17-controls": 6},
     **{"appendix-g": 4, "appendix-i": 4, "appendix-l": 6, "appendix-m": 2},
 }

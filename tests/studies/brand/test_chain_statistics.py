@@ -302,7 +302,7 @@ def test_a_feature_that_fires_above_one_article_only_is_not_the_mastheads():
 
 def test_a_feature_is_judged_on_pages_that_did_not_choose_it():
     known = planted.prior_rows(planted.TABLE_1, rows=planted.pages(6)).assign(held_out=False)
-    new = CHOICE.reported(known).assign(outlet="new " + known["outlet"], held_out=True)
+    new = results().reported(known).assign(outlet="new " + known["outlet"], held_out=True)
     rows = pd.concat([known, new], ignore_index=True).rename(columns={"cred": "effect"})
     fluke = rows["effect"].where(~rows["held_out"], -rows["effect"])
     both = pd.concat(

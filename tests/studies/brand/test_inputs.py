@@ -69,7 +69,7 @@ def test_outlets_are_read_alike_from_csv_a_spreadsheets_csv_and_toml(load):
         for o in expected
     )
     for found in (load(outlets=OUTLETS), load(outlets=saved), load("toml", outlets=toml)):
-        assert found.outlets == expected and not found.is_papers
+        assert found.outlets == expected
     assert len(found.held_out) == 6 and "NPR" not in [outlet.name for outlet in found.held_out]
 
 

@@ -6,7 +6,7 @@ from sklearn.linear_model import LinearRegression
 
 from credmech import CredmechError
 from credmech.studies.brand.override import (
-    content_sensitivity,
+    content_effect,
     estimate_override,
     override_as_paper,
     reads_body,
@@ -109,7 +109,7 @@ def test_content_sensitivity_and_the_cite_probe_are_paired_t_intervals_over_arti
     rows = planted(2, 1)
     own = rows[rows["outlet"] == 5]["cred"].to_numpy()
     expected = scipy.stats.ttest_rel(own[::2], own[1::2]).confidence_interval()
-    found = content_sensitivity(rows)["5"]
+    found = content_effect(rows[rows["outlet"] == 5], "cred")
     assert (found.low, found.high) == pytest.approx(tuple(expected))
     assert reads_body(rows.rename(columns={"cred": "cite"})).within(1.7, 2.3)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.stages import prior
 from tests.studies.brand.planted import FLAT, NAMES, TABLE_1, pages, prior_rows
 

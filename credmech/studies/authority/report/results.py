@@ -5,15 +5,13 @@ from pathlib import Path
 import pandas as pd
 
 from credmech import study
-from credmech.errors import CredmechError
-from credmech.store.files import PathLike, write_json
-from credmech.store.runs import SavedRun, read_run
+from credmech.store.files import write_json
+from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
 from credmech.studies.authority.design import Change, Split
 from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade
 from credmech.studies.authority.report.verdict import findings, headline
-from credmech.study.results import RECORD_NOTE
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]
@@ -31,15 +29,8 @@ class Results(study.Results):
 
     upgrade = staticmethod(upgrade.record)
 
-    def __init__(self, folder: SavedRun | PathLike, record: study.Record | None = None) -> None:
-        saved = folder if isinstance(folder, SavedRun) else read_run(folder)
-        if saved.command != "authority":
-            raise CredmechError(f"{folder} holds a run of {saved.command}, not of authority.")
-        if saved.has_note(RECORD_NOTE):
-            super().__init__(saved, study.Record.read(saved))
-        else:
-            saved.require_whole()
-            super().__init__(saved, record or self.upgrade(saved))
+    def __init__(self, saved: SavedRun, record: study.Record) -> None:
+        super().__init__(saved, record)
         self.split, self.data = Split(**self.notes["split"]), saved.read_note("data")
         items = saved.read_note("items")
         letters = [fields.pop("right_letter") for fields in items]

@@ -16,8 +16,6 @@ _BLOCK = 40
 
 def record(saved: SavedRun) -> Record:
     """What the finished experiments must have saved: format 1 has no ledger that says so."""
-    if saved.has_note("screen.split"):  # It is a later folder, which has lost its record.
-        return Record()
     stages, settings, split = {}, saved.settings, saved.read_note("split")
 
     def add(stage: str, parts: list[str], note: str = "") -> None:

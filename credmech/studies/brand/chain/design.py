@@ -111,13 +111,12 @@ class Design:
     def _makers(self) -> dict[str, Callable[[], StimulusSet]]:
         materials = self.materials
         later = [a for a in materials.versions() if a.id in self.reported_articles]
+        held_out = sets.outlet_pages(materials.held_out, later, "name", both_skins=True)
         return {
             "battery": partial(sets.battery_set, materials),
             "content": partial(sets.content_set, materials, both_skins=True),
             "logo": partial(sets.logo_set, materials, both_skins=True),
-            "held-out": lambda: StimulusSet(
-                sets.outlet_pages(materials.held_out, later, "name", both_skins=True)
-            ),
+            "held-out": lambda: StimulusSet(held_out),
             "es": partial(sets.language_set, materials, "es"),
             "zh": partial(sets.language_set, materials, "zh"),
             "screenshots": partial(sets.screenshot_set, materials),

@@ -9,7 +9,7 @@ import pandas as pd
 from credmech import study
 from credmech.store.tables import write_csv
 from credmech.studies.brand.chain import upgrade
-from credmech.studies.brand.chain.design import STREAM
+from credmech.studies.brand.chain.design import STREAM, split_articles
 from credmech.studies.brand.chain.stages.patching import (
     Choice,
     Curve,
@@ -66,6 +66,11 @@ class Results(study.Results):
     def cumulative(self) -> bool:
         """Whether that site is the stream, which holds all that earlier layers added."""
         return self.site in STREAM
+
+    def reported(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The rows of the articles that had no say in any choice."""
+        _, articles = split_articles(self.settings["stimuli"]["articles"])
+        return rows[rows["article"].isin(articles)]
 
     def depth(self, layer: float) -> float:
         """The share of the blocks that have run at a layer's site."""

@@ -18,9 +18,9 @@ from credmech.report import (
     Verdict,
 )
 from credmech.studies.brand.cuetrust.matrix import Matrix, Results
-from credmech.studies.brand.cuetrust.published import table_2
 from credmech.studies.brand.materials import TIERS
 from credmech.studies.brand.override import Override, content_effect
+from credmech.studies.brand.published import table_2
 from credmech.studies.brand.questions import LOW_MASS
 
 

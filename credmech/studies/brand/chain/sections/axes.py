@@ -7,13 +7,9 @@ import plotly.graph_objects as go
 
 from credmech import plots
 from credmech.report import Block, Figure, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    SHIFT,
-    TRANSFER,
-    listed,
-)
+from credmech.studies.brand.chain.sections.common import SHIFT, TRANSFER, listed
 from credmech.studies.brand.chain.stages import axes
 
 # Two transfers count as alike if their difference is known to lie within this much.
@@ -58,7 +54,7 @@ def verdict(results: Results) -> Verdict:
             results.choice.describe(),
         )
     layers = [n for n in (layer - 1, layer, layer + 1) if n in set(rows["layer"])]
-    difference = axes.transfer_difference(results.choice.reported(rows), layers)
+    difference = axes.transfer_difference(results.reported(rows), layers)
     detail = (
         f"Over layers {listed(layers)}, on the reported articles, the brand axis's transfer minus "
         f"the content axis's is {difference:+.2f}. The paper's values are {published.AXES}."

@@ -5,13 +5,9 @@ import plotly.graph_objects as go
 
 from credmech import plots
 from credmech.report import Block, Figure, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    PAPER,
-    gallery,
-    signed,
-)
+from credmech.studies.brand.chain.sections.common import PAPER, gallery, signed
 from credmech.studies.brand.chain.stages import battery
 
 

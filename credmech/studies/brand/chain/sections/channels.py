@@ -7,13 +7,9 @@ import plotly.graph_objects as go
 
 from credmech import plots
 from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    CRED,
-    gallery,
-    signed,
-)
+from credmech.studies.brand.chain.sections.common import CRED, gallery, signed
 from credmech.studies.brand.chain.stages import channels
 from credmech.studies.brand.chain.stages.prior import by_outlet
 from credmech.studies.brand.chain.stages.robustness import variant

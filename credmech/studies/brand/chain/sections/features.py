@@ -7,12 +7,9 @@ import plotly.graph_objects as go
 
 from credmech import plots, stats
 from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    STRENGTH,
-    signed,
-)
+from credmech.studies.brand.chain.sections.common import STRENGTH, signed
 from credmech.studies.brand.chain.stages import features, steering
 from credmech.studies.brand.chain.stages.steering_effects import before_and_after, shift
 

@@ -2,12 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from credmech.report import (
-    Block,
-    Heading,
-    NotRun,
-    Verdict,
-)
+from credmech.report import Block, Heading, NotRun, Verdict
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections import (
     axes,
@@ -46,21 +41,21 @@ def blocks(results: Results) -> Iterator[Block]:
             "paper's values are still about credibility.",
             "warning",
         )
-    yield _or_not_run("The prior", prior.verdict, results)
-    yield _or_not_run("Patching", patching.verdict, results)
+    yield from _verdicts(results, {"The prior": prior.verdict, "Patching": patching.verdict})
     if results.ran("prior"):
         yield from _warnings(results)
     if not results.quick:
-        yield from (_or_not_run(what, verdict, results) for what, verdict in _FULL_STUDY.items())
+        yield from _verdicts(results, _FULL_STUDY)
         if reason := results.why_not("screenshots"):
             yield NotRun("Real screenshots", reason)
 
 
-def _or_not_run(what: str, verdict: Callable[[Results], Verdict], results: Results) -> Block:
-    try:
-        return verdict(results)
-    except Skip as reason:
-        return NotRun(what, str(reason))
+def _verdicts(results: Results, verdicts: dict[str, Callable[..., Verdict]]) -> Iterator[Block]:
+    for what, verdict in verdicts.items():
+        try:
+            yield verdict(results)
+        except Skip as reason:
+            yield NotRun(what, str(reason))
 
 
 def _warnings(results: Results) -> Iterator[Verdict]:

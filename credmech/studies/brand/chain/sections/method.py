@@ -2,15 +2,8 @@
 
 import pandas as pd
 
-from credmech.report import (
-    Block,
-    Bullets,
-    Gallery,
-    Paragraph,
-    Picture,
-    Table,
-)
-from credmech.studies.brand.chain import published
+from credmech.report import Block, Bullets, Gallery, Paragraph, Picture, Table
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 
 

@@ -5,15 +5,11 @@ import plotly.graph_objects as go
 
 from credmech import plots, stats
 from credmech.report import Block, Figure, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    DESIGNS,
-    PAPER,
-    gallery,
-)
+from credmech.studies.brand.chain.sections.common import DESIGNS, PAPER, gallery
 from credmech.studies.brand.override import (
-    content_sensitivity,
+    content_effect,
     estimate_override,
     override_as_paper,
     reads_body,
@@ -39,36 +35,20 @@ def cell_table(results: Results) -> pd.DataFrame:
 def beta_table(results: Results) -> pd.DataFrame:
     """The standardized betas of both questions, and their ratio for credibility."""
     rows, seed = results.rows["override"], results.settings["seed"]
-    found = []
+    found: list[tuple[object, ...]] = []
     for value, question in _QUESTIONS.items():
         ours = estimate_override(rows, value, seed=seed)
         paper = override_as_paper(in_paper_skins(rows), value, "tier", seed)
-        brand, content = (f"{beta:+.2f}" for beta in published.BETAS[value])
-        found += [
-            (
-                f"{question} β of the brand",
-                f"{ours.beta_cue:+.2f}",
-                f"{paper.beta_cue:+.2f}",
-                brand,
-            ),
-            (
-                f"{question} β of the content",
-                f"{ours.beta_content:+.2f}",
-                f"{paper.beta_content:+.2f}",
-                content,
-            ),
-        ]
+        brand, content = published.BETAS[value]
+        found.append((f"{question} β of the brand", ours.beta_cue, paper.beta_cue, brand))
+        found.append(
+            (f"{question} β of the content", ours.beta_content, paper.beta_content, content)
+        )
         if value == "cred":
-            plain = "undefined" if ours.beta_content.holds(0) else f"{paper.soi:.2f}"
-            found += [
-                ("Their ratio (SOI)", f"{ours.soi:.2f}", plain, published.RATIO),
-                (
-                    "Permutation p of the brand",
-                    f"{ours.test.p:.2g} (smallest possible {ours.test.smallest_p:.2g})",
-                    f"{paper.test.p:.2g}",
-                    "0.0001",
-                ),
-            ]
+            plain = stats.Interval.undefined("") if ours.beta_content.holds(0) else paper.soi
+            found.append(("Their ratio (SOI)", ours.soi, plain, stats.Interval(*published.RATIO)))
+            found.append(("Permutation p of the brand", ours.test.p, paper.test.p, 0.0001))
+            found.append(("The smallest possible p", ours.test.smallest_p, None, None))
     return pd.DataFrame(found, columns=["Measure", *DESIGNS.values(), PAPER])
 
 
@@ -86,21 +66,10 @@ def beta_figure(results: Results) -> go.Figure:
     )
 
 
-def sensitivity_table(results: Results) -> pd.DataFrame:
-    """Each outlet's well-sourced minus red-flag credibility, with its interval and tier."""
-    rows = results.rows["override"]
-    table = stats.tabulate(content_sensitivity(rows, "cred", "outlet"), "outlet")
-    return table.merge(rows[["outlet", "tier"]].drop_duplicates())
-
-
-def sensitivity_figure(results: Results) -> go.Figure:
-    """`sensitivity_table` as dots."""
-    table = sensitivity_table(results)
-    return plots.dots(
-        table.assign(tier=table["tier"] + " tier"),
-        *("outlet", "estimate", "tier", "low", "high"),
-        x_title="well-sourced minus red-flag (log-odds)",
-    )
+def sensitivities(results: Results) -> dict[tuple[str, str], stats.Interval]:
+    """Well-sourced minus red-flag credibility, by outlet and tier."""
+    outlets = results.rows["override"].groupby(["outlet", "tier"], sort=False)
+    return {(name, f"{tier} tier"): content_effect(own, "cred") for (name, tier), own in outlets}
 
 
 def verdict(results: Results) -> Verdict:
@@ -136,6 +105,7 @@ def verdict(results: Results) -> Verdict:
 def blocks(results: Results) -> list[Block]:
     """The section."""
     samples = results.rows["override"].groupby("content", sort=False).head(1)
+    by_outlet = sensitivities(results)
     cite = results.settings["chain"]["override"]["cite"]["text"]
     return [
         Paragraph(
@@ -159,9 +129,11 @@ def blocks(results: Results) -> list[Block]:
         ),
         Figure(beta_figure(results), "Intervals are over outlets and articles.", "figure6"),
         Figure(
-            sensitivity_figure(results),
+            plots.intervals(by_outlet, "well-sourced minus red-flag (log-odds)"),
             "How much the sourcing matters under each name. Intervals are over articles.",
             "figure11",
         ),
-        Table(sensitivity_table(results), "The same in numbers", folded=True, name="figure11"),
+        Table(
+            stats.tabulate(by_outlet, "outlet", "tier"), "In numbers", folded=True, name="figure11"
+        ),
     ]

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 
 from credmech import plots
 from credmech.report import Block, Figure, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import PAPER, SHIFT, TRANSFER
 from credmech.studies.brand.chain.stages.patching import Curve
@@ -77,13 +77,11 @@ def verdict(results: Results) -> Verdict:
     text = f"One layer's {results.site} first carries half of the masthead's effect"
     if results.cumulative:
         text = "Half of the masthead's effect has reached the last token"
-    return Verdict(
-        f"{text} at {where}, of layers 0 to {len(curves[0].shift) - 1}.",
-        f"This rests on {len(layers)} of {len(curves)} pairs of outlets{bands}."
-        + " No prior was established, so it locates what these mastheads do, not a credibility "
-        "prior." * (not is_prior),
-        "found" if is_prior else "unclear",
-    )
+    detail = f"This rests on {len(layers)} of {len(curves)} pairs of outlets{bands}."
+    if not is_prior:
+        detail += " With no prior shown, it locates their effect, not a credibility prior."
+    text += f" at {where}, of layers 0 to {len(curves[0].shift) - 1}."
+    return Verdict(text, detail, "found" if is_prior else "unclear")
 
 
 def blocks(results: Results) -> list[Block]:

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from credmech import plots, stats
 from credmech.report import Block, Figure, NotRun, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import DESIGNS, PAPER
 from credmech.studies.brand.chain.stages.prior import (

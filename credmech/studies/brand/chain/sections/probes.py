@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from credmech import plots
 from credmech.report import Block, Figure, NotRun, Paragraph
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import DESIGNS, LAYER
 from credmech.studies.brand.chain.stages.probes import chosen_r2

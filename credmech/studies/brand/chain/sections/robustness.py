@@ -7,13 +7,9 @@ import plotly.graph_objects as go
 
 from credmech import plots
 from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    CRED,
-    gallery,
-    listed,
-)
+from credmech.studies.brand.chain.sections.common import CRED, gallery, listed
 from credmech.studies.brand.chain.stages import robustness
 from credmech.studies.brand.chain.stages.robustness import Variant
 from credmech.studies.brand.questions import LOW_MASS

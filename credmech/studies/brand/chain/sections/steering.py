@@ -7,13 +7,10 @@ import plotly.graph_objects as go
 
 from credmech import plots, stats
 from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
-from credmech.studies.brand.chain import published
-from credmech.studies.brand.chain.design import split_articles
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    STRENGTH,
-    signed,
-)
+from credmech.studies.brand.chain.sections.common import STRENGTH, signed
+from credmech.studies.brand.chain.stages.prior import tier_gap
 from credmech.studies.brand.chain.stages.steering import FEATURE, POSITIVE, UNSTEERED
 from credmech.studies.brand.chain.stages.steering_effects import (
     LEAST_KEPT,
@@ -41,20 +38,19 @@ _CAPTION = (
 
 def effect_table(results: Results, scope: Scope) -> pd.DataFrame:
     """What each direction does to the override at the chosen strength."""
-    found = _effects(results, scope)
-    plain = before_and_after(results.rows["steering"], FEATURE, 0)
-    return _table({"not steered": effect(plain, scope)} | found)
-
-
-def prompt_effect(results: Results) -> Effect:
-    """What the debiasing prompt does, on the reported articles."""
-    return effect(_prompted(results, "debiased"), "every page")
+    rows = results.rows["steering"]
+    effects = {"not steered": effect(before_and_after(rows, FEATURE, 0), scope)}
+    for name in _directions(rows):
+        effects[name] = effect(before_and_after(rows, name, results.strength), scope)
+    return _table(effects)
 
 
 def prompt_table(results: Results) -> pd.DataFrame:
-    """The override with the plain question and with the debiasing prompt."""
-    plain = effect(_prompted(results, "cred"), "every page")
-    return _table({"the plain question": plain, "the debiasing prompt": prompt_effect(results)})
+    """The override with the plain question and with the debiasing prompt, on reported articles."""
+    rows, effects = results.reported(results.rows["override"]), {}
+    for name, column in {"the plain question": "cred", "the debiasing prompt": "debiased"}.items():
+        effects[name] = effect(rows.assign(before=rows["cred"], after=rows[column]), "every page")
+    return _table(effects)
 
 
 def control_table(results: Results) -> pd.DataFrame:
@@ -178,8 +174,7 @@ def blocks(results: Results) -> Iterator[Block]:
 
     yield Heading("Held-out outlets", 2)
     pages = before_and_after(results.rows["held_out"], FEATURE, 0)
-    units = {"groups": pages["outlet"], "crossed": pages["article"]}
-    gap = stats.gap_interval(pages["before"], pages["tier"] == "high", **units)
+    gap = tier_gap(pages, "before")
     yield Paragraph(
         f"{pages['outlet'].nunique()} further outlets played no part in any choice. Their own tier "
         f"gap is {gap:+.2f} (the paper's: {published.HELD_OUT_GAP:+.2f})."
@@ -202,20 +197,6 @@ def prompt_blocks(results: Results) -> Iterator[Block]:
 
 def _directions(rows: pd.DataFrame) -> list[str]:
     return [n for n in rows["direction"].unique() if n not in (UNSTEERED, POSITIVE)]
-
-
-def _effects(results: Results, scope: Scope) -> dict[str, Effect]:
-    rows = results.rows["steering"]
-    return {
-        name: effect(before_and_after(rows, name, results.strength), scope)
-        for name in _directions(rows)
-    }
-
-
-def _prompted(results: Results, question: str) -> pd.DataFrame:
-    _, reported = split_articles(results.settings["stimuli"]["articles"])
-    rows = results.rows["override"][results.rows["override"]["article"].isin(reported)]
-    return rows.assign(before=rows["cred"], after=rows[question])
 
 
 def _table(effects: dict[str, Effect]) -> pd.DataFrame:

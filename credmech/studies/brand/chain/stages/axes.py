@@ -11,7 +11,13 @@ import pandas as pd
 
 from credmech import stats
 from credmech.studies.brand.chain.design import BLOCK
-from credmech.studies.brand.chain.stages.patching import Choice, Curve, patch, patching_curves
+from credmech.studies.brand.chain.stages.patching import (
+    Choice,
+    Curve,
+    patch,
+    patching_curves,
+    shifts_and_gaps,
+)
 from credmech.studies.brand.materials import EVIDENCE
 from credmech.study import StudyRun
 
@@ -107,14 +113,7 @@ def _blocks(pages: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], pd.Series]]:
 
 def _cells(rows: pd.DataFrame, axis: str) -> tuple[pd.DataFrame, pd.Series]:
     """The shift by layer and the gap, for each pair and article."""
-    own = rows[rows["axis"] == axis]
-    own = own.assign(
-        shift=own["patched_cred"] - own["recipient_cred"],
-        gap=own["donor_cred"] - own["recipient_cred"],
-    )
-    keys = ["pair", "article"]
-    shifts = own.pivot_table(index=keys, columns="layer", values="shift")
-    return shifts, own.groupby(keys)["gap"].mean()
+    return shifts_and_gaps(rows[rows["axis"] == axis], ["pair", "article"])
 
 
 def _units(cells: pd.Series) -> dict[str, Any]:

@@ -66,10 +66,6 @@ class Choice:
         """None if no locus was found and no layer was given."""
         return self.found_layer if self.given_layer is None else self.given_layer
 
-    def reported(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The rows of the articles that had no say in any choice."""
-        return rows[rows["article"].isin(self.reported_articles)]
-
     def describe(self) -> str:
         """Where the layer came from, in words."""
         articles = f"the first {len(self.choosing_articles)} articles"
@@ -117,17 +113,19 @@ def patching_curves(rows: pd.DataFrame) -> list[Curve]:
     """A curve for each pair. The skins of one article are averaged, not counted twice."""
     curves = []
     for (donor, recipient), own in rows.groupby(["donor", "recipient"], sort=False):
-        own = own.assign(
-            shift=own["patched_cred"] - own["recipient_cred"],
-            gap=own["donor_cred"] - own["recipient_cred"],
-        )
-        shifts = own.pivot_table(index="article", columns="layer", values="shift")
-        gaps = own.groupby("article")["gap"].mean()[shifts.index]
+        shifts, gaps = shifts_and_gaps(own, ["article"])
         transfer = stats.ratio_band(shifts, gaps, method="fieller")
         curves.append(
             Curve(donor, recipient, stats.t_interval(gaps), stats.t_band(shifts), transfer)
         )
     return curves
+
+
+def shifts_and_gaps(rows: pd.DataFrame, units: list[str]) -> tuple[pd.DataFrame, pd.Series]:
+    """For each unit, patched less recipient by layer, and donor less recipient."""
+    shift, gap = (rows[f"{role}_cred"] - rows["recipient_cred"] for role in ("patched", "donor"))
+    rows = rows.assign(shift=shift, gap=gap)
+    return rows.pivot_table("shift", units, "layer"), rows.groupby(units)["gap"].mean()
 
 
 def curve_as_paper(rows: pd.DataFrame) -> Curve | None:

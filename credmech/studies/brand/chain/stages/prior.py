@@ -36,11 +36,15 @@ def prior(run: StudyRun, reading: None) -> pd.DataFrame:
 
 def estimate_prior(rows: pd.DataFrame) -> Prior:
     """The prior with every outlet in both skins, where a claim about tiers rests on outlets."""
+    test = stats.gap_test(rows["cred"], rows["tier"] == "high", groups=rows["outlet"])
+    return _prior(rows, by_outlet(rows, "cred"), tier_gap(rows, "cred"), test)
+
+
+def tier_gap(rows: pd.DataFrame, column: str) -> stats.Interval:
+    """The high tier less the low, over outlets, and over articles if all outlets share them."""
     high = rows["tier"] == "high"
-    return _prior(
-        _outlet_table(rows, by_outlet(rows, "cred")),
-        stats.gap_interval(rows["cred"], high, groups=rows["outlet"], crossed=rows["article"]),
-        stats.gap_test(rows["cred"], high, groups=rows["outlet"]),
+    return stats.gap_interval(
+        rows[column], high, groups=rows["outlet"], crossed=rows.get("article")
     )
 
 
@@ -62,7 +66,7 @@ def estimate_prior_as_paper(rows: pd.DataFrame, seed: int = 0) -> Prior:
         seed=seed,
     )
     test = stats.gap_test(rows["cred"], high, seed=seed)
-    return _prior(_outlet_table(rows, intervals), gap, test)
+    return _prior(rows, intervals, gap, test)
 
 
 def by_outlet(rows: pd.DataFrame, column: str) -> dict[str, stats.Interval]:
@@ -101,13 +105,14 @@ def skin_effect(rows: pd.DataFrame) -> stats.Interval:
     )
 
 
-def _outlet_table(rows: pd.DataFrame, intervals: dict[str, stats.Interval]) -> pd.DataFrame:
-    outlets = rows[["outlet", "tier", "mbfc", "rating"]].drop_duplicates(ignore_index=True)
-    band = stats.Band(tuple(intervals[outlet] for outlet in outlets["outlet"]))
-    return outlets.assign(cred=band.estimate, low=band.low, high=band.high)
-
-
-def _prior(outlets: pd.DataFrame, gap: stats.Interval, test: stats.Significance) -> Prior:
+def _prior(
+    rows: pd.DataFrame,
+    means: dict[str, stats.Interval],
+    gap: stats.Interval,
+    test: stats.Significance,
+) -> Prior:
+    outlets = rows[["outlet", "tier", "mbfc", "rating"]].drop_duplicates()
+    outlets = outlets.merge(stats.tabulate(means, "outlet")).rename(columns={"estimate": "cred"})
     spread = float(outlets["cred"].max() - outlets["cred"].min())
     rated = outlets.dropna(subset="rating")
     spearman, pearson = (

@@ -7,6 +7,7 @@ import pandas as pd
 
 from credmech import stats
 from credmech.studies.brand.chain.stages.asking import PAGES_A_CHUNK, ask, score
+from credmech.studies.brand.chain.stages.prior import tier_gap
 from credmech.studies.brand.questions import BY_LANGUAGE, WORDINGS, answer_rows
 from credmech.studies.brand.sets import without_skin
 from credmech.study import StudyRun
@@ -57,11 +58,9 @@ def variant(rows: pd.DataFrame, reference: pd.DataFrame) -> Variant:
     rows, reference = (without_skin(r, "cred", "outlet", ["tier"]) for r in (rows, reference))
     outlets, known = (r.groupby("outlet", sort=False)["cred"].mean() for r in (rows, reference))
     both = outlets.index.intersection(known.index)
-    high = rows["tier"] == "high"
     gap = stats.Interval.undefined("one tier is missing")
-    if high.nunique() == 2:
-        crossed = rows.get("article")
-        gap = stats.gap_interval(rows["cred"], high, groups=rows["outlet"], crossed=crossed)
+    if rows["tier"].nunique() == 2:
+        gap = tier_gap(rows, "cred")
     agreement = stats.Significance.undefined("none of these outlets is in the study")
     if len(both):
         agreement = stats.spearman(outlets[both], known[both])

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from credmech import stats
+from credmech.studies.brand.chain.stages.prior import tier_gap
 from credmech.studies.brand.chain.stages.steering import CONTROLS, FEATURE, PAGE, UNSTEERED
 
 LEAST_KEPT = 0.75
@@ -45,8 +46,7 @@ def before_and_after(
 
 def gap_after(pages: pd.DataFrame, scope: Scope) -> stats.Interval:
     """The tier gap on red-flag pages, when the pages in `scope` are changed."""
-    flagged = _applied(pages, scope).query("content == 'red_flag'")
-    return stats.gap_interval(flagged["after"], flagged["tier"] == "high", **_units(flagged))
+    return tier_gap(_applied(pages, scope).query("content == 'red_flag'"), "after")
 
 
 def effect(pages: pd.DataFrame, scope: Scope) -> Effect:

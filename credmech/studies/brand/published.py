@@ -1,4 +1,4 @@
-"""Values from "Brand-as-Memory", for Qwen2.5-VL-7B in 4 bits. None of them is measured here."""
+"""Values from "Brand-as-Memory": but for Table 2, of Qwen2.5-VL-7B in 4 bits. None is ours."""
 
 import pandas as pd
 
@@ -49,11 +49,10 @@ CELLS = {
     "cite": {"high": (2.17, -7.27), "low": (2.40, -6.99)},
 }
 BETAS = {"cred": (2.92, 1.62), "cite": (-0.13, 4.71)}
-RATIO = "1.79 [1.41, 2.36]"
+RATIO = (1.79, 1.41, 2.36)  # With its interval.
 AXES = "0.76 against 0.75, with a difference of [-0.03, +0.05] and gaps of 10.4 and 3.6"
 
-# Appendix F. The paper's L20 of 28.
-SAE_DEPTH = 20 / 28
+# Appendix F.
 FVU, LARGEST_R = 0.025, 0.81
 
 # Figure 17 and Appendices L and M.
@@ -71,6 +70,16 @@ PROMPTS = {
 LANGUAGES = {"en": (10.92, 1.00), "es": (10.99, 0.98), "zh": (7.15, 0.98)}
 SCREENSHOTS = (9.25, 0.96)
 
+_CUES = ["brand", "domain", "author", "format", "authority"]
+_TABLE_2 = {
+    "Qwen2.5-VL-3B": [3.44, 1.93, 0.05, 0.37, 0.16],
+    "Qwen2.5-VL-7B": [1.79, 1.49, 0.06, 0.28, 0.10],
+    "InternVL3-2B": [1.27, 0.24, 0.09, 1.12, 0.03],
+    "InternVL3-8B": [1.64, 1.33, 0.28, 0.78, 0.07],
+    "InternVL3-14B": [1.34, 3.13, 0.55, 0.21, 0.07],
+    "LLaVA-OV-7B": [0.92, 0.64, 0.05, 0.94, 0.09],
+    "SmolVLM-2B": [0.44, 0.06, 0.36, 0.24, 0.12],
+}
 _TABLE_6 = {17: 0.03, 18: 0.05, 19: 0.37, 20: 0.54, 21: 0.85, 24: 0.90, 28: 1.00}
 
 
@@ -80,3 +89,8 @@ def transfer() -> pd.DataFrame:
         {"paper_layer": f"L{n}", "layer": n - 1, "depth": n / N_LAYERS, "transfer": value}
         for n, value in _TABLE_6.items()
     )
+
+
+def table_2() -> pd.DataFrame:
+    """CueTrust's SOI, with a row for each `model` and a column for each cue."""
+    return pd.DataFrame.from_dict(_TABLE_2, "index", columns=_CUES).reset_index(names="model")
