@@ -1,7 +1,7 @@
 """Read a number from a model for each prompt, under any number of conditions."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -45,7 +45,7 @@ class Scores(Result, kind="scores"):
     conditions: list[Hashable]
     values: Float[Tensor, "condition prompt"]
     mass: Float[Tensor, "condition prompt"]
-    labels: pd.DataFrame | None = None
+    labels: pd.DataFrame | None = field(default=None, repr=False)
     groups: str | None = None
 
     def __getitem__(self, condition: Hashable) -> Float[Tensor, " prompt"]:
@@ -94,9 +94,16 @@ def score(
 def measure(
     model: Model, prompts: Prompts, readout: Readout, edits: Edits = (), **options: Any
 ) -> pd.DataFrame:
-    """`score` as a table of `prompt`, `score`, the probability `mass` on the answers and labels."""
+    """`score` as a table of `prompt`, `score`, the probability `mass` on the answers and labels.
+
+    It has the index of a DataFrame of prompts, so that a column of it can be assigned to that.
+    """
+    if "groups" in options:
+        raise CredmechError("measure gives no interval, so it takes no groups. Use sweep.")
     scores = sweep(model, prompts, readout, {0: edits}, **options)
     table = replace(scores, labels=None).table.drop(columns="condition")
+    if isinstance(prompts, pd.DataFrame):  # Its names are columns, and cannot be both.
+        table.index = prompts.index.set_names([None] * prompts.index.nlevels)
     return with_labels(table, scores.labels, "prompt")
 
 

@@ -43,11 +43,29 @@ def test_labels_follow_a_tables_own_columns_by_position(name):
     model, given = shared("gpt2"), frame()
     plain, labelled = TABLES[name](model, TEXTS), TABLES[name](model, given)
     assert list(labelled) == [*plain, "article", "tier", "rating"]
+    labelled = labelled.reset_index(drop=True)
     assert_frame_equal(labelled[list(plain)], plain)
     positions = plain["pair" if "pair" in plain else "prompt"]
     expected = frame().drop(columns="prompt").iloc[positions].reset_index(drop=True)
     assert_frame_equal(labelled[list(expected)], expected)
     assert_frame_equal(given, frame())
+
+
+@pytest.mark.parametrize("index", [[4, 2, 0, 5, 1, 3], [5, 3, 3, 0, 9, 1], ["article", "tier"]])
+def test_a_measured_column_can_be_assigned_to_its_frame(index):
+    given = frame().set_index(index) if "tier" in index else frame().set_axis(index)
+    table = cm.measure(shared("gpt2"), given, YES_NO)
+    given["score"] = table["score"]
+    assert given["score"].tolist() == cm.score(shared("gpt2"), TEXTS, YES_NO).tolist()
+    assert table.groupby("article").size().tolist() == [3, 2, 1]
+
+
+@pytest.mark.parametrize(("last", "warned"), [(2.5, False), (-9.0, True)])
+def test_a_heatmap_says_so_where_the_gap_may_be_zero(last, warned):
+    gap, cells = torch.tensor([2.0, 3.0, 2.2, last]), torch.arange(8.0).view(4, 1, 2)
+    axes = {"layer": [0], "head": [0, 1]}
+    result = cm.PatchResult("z", 1, axes, gap, torch.zeros(4), cells, torch.ones(4, 1, 2))
+    assert ("gap may be 0" in result.plot().layout.title.text) == warned
 
 
 def test_a_later_change_to_the_frame_changes_no_result():

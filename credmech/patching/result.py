@@ -114,14 +114,9 @@ class PatchResult(Result, kind="patch"):
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A curve over layers with its interval, or a heatmap for positions, regions or heads."""
-        title = title or f"{self.site}: {self.quantity}"
+        title = (title or f"{self.site}: {self.quantity}") + self._caution
         if self.patched.ndim == 2:
             curve = self.curve()
-            if self.undefined and not self.donor.isnan().all():
-                title += " (transfer is undefined)"
-            elif len(self.donor) > 1 and curve["low"].isna().all():
-                units = "groups" if self.groups else "pairs"
-                title += f" (the {units} give no interval: their gap may be 0)"
             return plots.curves(
                 curve, "layer", "value", None, "low", "high", title, None, self.quantity, 0
             )
@@ -144,7 +139,7 @@ class PatchResult(Result, kind="patch"):
             raise CredmechError(f"Layer {layer} was not patched; these were: {layers}.")
         image, (down, across) = self.page
         place = 0 if layer is None else layers.index(layer)
-        title = f"{self.site}, layer {layers[place]}: {self.quantity} by region"
+        title = f"{self.site}, layer {layers[place]}: {self.quantity} by region{self._caution}"
         values = self._shown[place].reshape(down, across).numpy()
         figure = plots.heatmap(values, title=title, color_title=self.quantity)
         figure.update_traces(opacity=0.6, textfont={"color": "black", "size": 14})
@@ -156,6 +151,20 @@ class PatchResult(Result, kind="patch"):
         figure.update_xaxes(visible=False, constrain="domain")
         figure.update_yaxes(visible=False, scaleanchor="x", scaleratio=shape, constrain="domain")
         return figure.update_layout(height=620)
+
+    @property
+    def _caution(self) -> str:
+        """What a figure's title must add, where a transfer cannot be read."""
+        if self.undefined:
+            return "" if self.donor.isnan().all() else " (transfer is undefined)"
+        cells = self.patched.flatten(1)
+        change = cells[:, ~cells.isnan().any(0)][:, :1] - self.recipient[:, None]
+        if len(change) == 1 or not change.numel():
+            return ""
+        gap, groups = self.donor - self.recipient, groups_in(self.pair_labels, self.groups)
+        if not np.isnan(stats.ratio_band(change.numpy(), gap.numpy(), groups=groups).low).all():
+            return ""
+        return f" (the {'groups' if self.groups else 'pairs'} give no interval: their gap may be 0)"
 
     @property
     def _shown(self) -> Tensor:

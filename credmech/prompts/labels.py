@@ -10,17 +10,19 @@ from jaxtyping import Int
 
 from credmech.errors import CredmechError
 from credmech.stats.samples import group_codes
+from credmech.store.row_names import named_index_as_columns
 
 _MUTABLE = (list, dict, set, tuple, np.ndarray)
 
 
 def labels_of(prompts: object) -> pd.DataFrame | None:
-    """A copy of a DataFrame's columns other than `prompt`, or None if there are none."""
+    """A copy of a DataFrame's named index and columns but `prompt`, or None if there are none."""
     if not isinstance(prompts, pd.DataFrame):
         return None
     if not prompts.columns.is_unique:
         raise CredmechError(f"The DataFrame has a column twice: {list(prompts.columns)}.")
-    columns = {name: _copied(values) for name, values in prompts.items() if name != "prompt"}
+    given = named_index_as_columns(prompts).items()
+    columns = {name: _copied(values) for name, values in given if name != "prompt"}
     return pd.DataFrame(columns) if columns else None
 
 

@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from PIL import Image
 
 from credmech.store.files import PathLike
+from credmech.store.row_names import with_row_names
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,9 @@ class NotRun:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A DataFrame, without its index. Cells may hold `Interval`s, and missing ones show a dash.
+    """A DataFrame. Cells may hold `Interval`s, and missing ones show a dash.
 
+    Its index is shown if that has a name or is text.
     `formats` maps a column to a format such as "+.2f" or ".0%". A `folded` table opens on a click.
     One with a `name` is also saved as `tables/<name>.csv` beside a study's report.
     """
@@ -78,6 +80,9 @@ class Table:
     formats: Mapping[str, str] = field(default_factory=dict)
     folded: bool = False
     name: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", with_row_names(self.rows))
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 from credmech.errors import CredmechError
@@ -85,7 +86,10 @@ class Request:
         fixed = {"items": search.data(items, passed=True)}
         search.opaque_data |= search.opaque_code
         if isinstance(depends_on, Call):
+            search.in_call = True
             for name, value in depends_on.arguments.items():
+                if isinstance(value, str) and os.path.isfile(value):
+                    search.files.append(Path(value))
                 fixed[f"`{name}`"] = search.data(value, passed=True)
             search.opaque_data |= search.opaque_code
             search.in_code = True
@@ -101,7 +105,7 @@ class Request:
         asks = search.runs_a_model or len(fixed) > 1
         # A function of its items alone may be any, such as one that must not be called.
         counts = asks or search.reads_data
-        rest = [*search.rest, *search.images] if counts else search.images
+        rest = [*search.rest, *search.files] if counts else search.files
         rest_key = Key.of(rest) if counts or rest else None
         opaque = search.opaque_data or (asks and search.opaque_code)
         opaque |= any(key.holds_function for key in [*keys.values(), rest_key] if key)
@@ -139,7 +143,7 @@ class _Search:
     def __init__(self) -> None:
         self.fixed: dict[str, list[Any]] = {}
         self.rest: list[Any] = []
-        self.images: list[Path] = []
+        self.files: list[Path] = []
         self.classes: dict[type, None] = {}  # Of the user's objects among the items.
         self.runs_a_model = self.reads_data = self.in_16_bits = False
         # Something that cannot be seen into: met in a function, or among the items or on a model.
@@ -147,6 +151,8 @@ class _Search:
         self._met: dict[Any, Any] = {}
         # A path in code may as well be where results go, and an unknown object a progress bar.
         self.in_code = False
+        # Other keys leave out an index and a named tuple's fields, and saved ones must still hold.
+        self.in_call = False
 
     def data(self, value: Any, passed: bool = False) -> Any:
         """`value` as plain data. A function is `passed` if it is handed on, not just called."""
@@ -171,7 +177,8 @@ class _Search:
         if isinstance(value, types.FunctionType | types.MethodType | type | types.ModuleType):
             return self._function(value, passed)
         if isinstance(value, tuple):
-            return [self.data(each, passed) for each in value]
+            fields = getattr(value, "_fields", ()) if self.in_call else ()
+            return [*fields, *(self.data(each, passed) for each in value)]
         if id(value) in self._met:
             return self._met[id(value)][1]
         self._met[id(value)] = value, None  # It may hold itself; and kept, its id stays its own.
@@ -183,7 +190,11 @@ class _Search:
             return [self.data(each, passed) for each in value]
         if isinstance(value, Mapping):
             pairs = [(self.data(key), self.data(each, passed)) for key, each in value.items()]
-            return sorted(pairs, key=lambda pair: str(pair[0]))
+            found = sorted(pairs, key=lambda pair: str(pair[0]))
+            labels = getattr(value, "labels", None)  # Of cached activations.
+            return (found, labels) if isinstance(labels, pd.DataFrame) else found
+        if isinstance(value, pd.DataFrame | pd.Series) and self.in_call and _has_digest(value):
+            return value, value.index
         if isinstance(value, Set):
             return sorted((self.data(each, passed) for each in value), key=str)
         module, name = type(value).__module__, type(value).__name__
@@ -213,7 +224,7 @@ class _Search:
         if not isinstance(value, str) and not self.in_code:
             return Path(text)
         if text.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(text):
-            self.images.append(Path(text))
+            self.files.append(Path(text))
         return text
 
     def _model(self, model: Any) -> None:

@@ -46,6 +46,11 @@ class SavedRun:
         """Say whether the stage `name` has all of its chunks."""
         return self._stage(name).lacks() is None
 
+    def id_of(self, name: str) -> str:
+        """A digest of what a stage was first asked; empty if it is not begun."""
+        plan = self._stage(name).plan()
+        return plan.id if plan else ""
+
     def has_note(self, name: str) -> bool:
         """Say whether the note `name` was written."""
         return self._note(name).lacks() is None

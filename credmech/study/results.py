@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,8 @@ from credmech.store.tables import write_csv
 
 RECORD_NOTE = "study"
 RECORD_VERSION = 1
+POSITION = "credmech position"
+"""A column that only puts saved rows back in the order of their prompts."""
 
 
 class Skip(CredmechError):
@@ -30,12 +33,19 @@ class Outcome:
     """How a stage ended. `tables` names, for each of its tables, the saved parts.
 
     `numbering` has a part's column that counts its prompts or pairs, by which it is sorted.
+    `asked` has a digest of each call that was saved.
     """
 
     tables: dict[str, list[str]] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
     not_run: str | None = None
     numbering: dict[str, str] = field(default_factory=dict)
+    asked: dict[str, str] = field(default_factory=dict)
+
+    def differs_from(self, earlier: "Outcome") -> bool:
+        """Whether what rests on `earlier` is outdated. An upgraded one has no `asked`."""
+        other_calls = bool(earlier.asked) and earlier.asked != self.asked
+        return other_calls or (self.notes, self.not_run) != (earlier.notes, earlier.not_run)
 
     def whole_tables(self, saved: SavedRun) -> dict[str, list[str]]:
         """Those of `tables` that lack no chunk."""
@@ -68,6 +78,18 @@ class Record:
     def write(self, saved: Run) -> None:
         """Save it in the run folder."""
         saved.write_note(RECORD_NOTE, {"format_version": RECORD_VERSION, **asdict(self)})
+
+    def require_own_names(self) -> None:
+        """Refuse a note or table that two stages save, unless both add to it by a `part`."""
+        for (first, a), (second, b) in combinations(self.stages.items(), 2):
+            for name in (a.tables.keys() & b.tables.keys()) | (a.notes.keys() & b.notes.keys()):
+                saved_as = [*a.tables.get(name, ()), *b.tables.get(name, ())]
+                whole = {f"{first}.{name}", f"{second}.{name}"}
+                if name in a.notes or any(each.partition("@")[0] in whole for each in saved_as):
+                    raise CredmechError(
+                        f"The stages {first!r} and {second!r} both save {name!r}. Rename one; or, "
+                        "to join two tables, give each call a part=."
+                    )
 
     @property
     def tables(self) -> dict[str, list[str]]:
@@ -150,7 +172,9 @@ def blocks_of(section: Section, results: Results) -> Iterator[Block]:
 
 def in_order(rows: pd.DataFrame, numbering: str | None) -> pd.DataFrame:
     """Rows in the order of their prompts, whichever chunks those were in."""
-    return rows.sort_values(numbering, kind="stable", ignore_index=True) if numbering else rows
+    if numbering:
+        rows = rows.sort_values(numbering, kind="stable", ignore_index=True)
+    return rows.drop(columns=POSITION, errors="ignore")
 
 
 class _OrSkip(dict[str, Any]):

@@ -1,9 +1,9 @@
 """What a stage works with: calls whose results are saved, resumed and shared among processes."""
 
 import contextlib
+import itertools
 import random
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,19 +12,30 @@ import numpy as np
 import pandas as pd
 import torch
 
+from credmech.activations.caching import cache
 from credmech.activations.values import Activations
 from credmech.errors import CredmechError
-from credmech.prompts import Prompt
+from credmech.generation import replies
+from credmech.scoring import measure, sweep
 from credmech.store import processes
 from credmech.store.digests import digest
 from credmech.store.runs import Run
-from credmech.study.chunks import ChunkedCall
+from credmech.study.chunk_results import (
+    FIRST_TOKEN,
+    numbering,
+    require_rowwise,
+    storable,
+    table_of,
+    tensors_of,
+)
+from credmech.study.chunks import ChunkedCall, rows_of
 from credmech.study.results import Outcome, Skip, in_order
 
 Item = TypeVar("Item")
 
 PROMPTS_A_CHUNK = 32
-_FIRST = "first token"
+# Their rows are known not to depend on each other.
+_ROWWISE = (measure, sweep, replies, cache)
 
 
 class StudyRun:
@@ -41,7 +52,8 @@ class StudyRun:
         self.saved, self.outcome = saved, Outcome()
         self._stage, self._earlier, self._inside = stage, earlier, False
         self._tables: dict[str, list[str]] = {}
-        self._reseed("")
+        self._calls = itertools.count()
+        self._reseed(next(self._calls))
 
     def table(
         self,
@@ -50,7 +62,7 @@ class StudyRun:
         /,
         *arguments: Any,
         by: str | Sequence[str] | None = None,
-        part: str = "",
+        part: object = "",
         chunk_size: int = PROMPTS_A_CHUNK,
         **options: Any,
     ) -> pd.DataFrame:
@@ -65,20 +77,12 @@ class StudyRun:
             part: Tells apart several calls of one stage whose rows form one table.
             chunk_size: About how many prompts are in a call.
         """
-        call = ChunkedCall(function, arguments, options, by)
-
-        def compute(groups: list[list[int]]) -> pd.DataFrame:
-            table = _table(call, groups)
-            if call.is_untried(groups):
-                call.require_rowwise(_table(call, groups[:1]), table, name)
-            return table
-
-        saved_as = self._name(name, part)
-        table = self._save(self.saved.rows, saved_as, call, compute, chunk_size)
+        call, saved_as = ChunkedCall(function, arguments, options, by), self._name(name, part)
+        table = self._save(self.saved.rows, saved_as, call, table_of, chunk_size)
         self._add(name, saved_as)
-        if numbering := call.numbering(table):
-            self.outcome.numbering[saved_as] = numbering
-        return in_order(table, numbering)
+        if call.given and (column := numbering(table)):
+            self.outcome.numbering[saved_as] = column
+        return in_order(table, self.outcome.numbering.get(saved_as))
 
     def activations(
         self,
@@ -87,7 +91,7 @@ class StudyRun:
         /,
         *arguments: Any,
         by: str | Sequence[str] | None = None,
-        part: str = "",
+        part: object = "",
         chunk_size: int = PROMPTS_A_CHUNK,
         **options: Any,
     ) -> Activations:
@@ -96,34 +100,37 @@ class StudyRun:
         They are for later stages, and no part of the results.
         """
         call = ChunkedCall(function, arguments, options, by)
-
-        def compute(groups: list[list[int]]) -> dict[str, torch.Tensor]:
-            return _tensors(call, groups, name)
-
-        found = self._save(self.saved.tensors, self._name(name, part), call, compute, chunk_size)
-        order = np.argsort([row for group in call.groups for row in group]).tolist() or ...
-        keys = sorted((key for key in found if not key.startswith(_FIRST)), key=_in_numeric_order)
+        found = self._save(self.saved.tensors, self._name(name, part), call, tensors_of, chunk_size)
+        order = np.argsort(call.order).tolist() if call.given else slice(None)
+        keys = sorted(
+            (key for key in found if not key.startswith(FIRST_TOKEN)), key=_in_numeric_order
+        )
         values = {key: found[key][order] for key in keys}
         first_tokens = {}
-        for key in (key for key in keys if f"{_FIRST} {key}" in found):
+        for key in (key for key in keys if f"{FIRST_TOKEN} {key}" in found):
             first_tokens[key] = torch.zeros_like(values[key], dtype=torch.float64)
-            first_tokens[key][found[f"{_FIRST} rows {key}"]] = found[f"{_FIRST} {key}"].double()
+            first_tokens[key][found[f"{FIRST_TOKEN} rows {key}"]] = found[
+                f"{FIRST_TOKEN} {key}"
+            ].double()
         frames = [each for each in call.given if isinstance(each, pd.DataFrame)]
         labels = frames[-1].drop(columns="prompt").reset_index(drop=True) if frames else None
         model = self.model
         return Activations(values, model.origin, model.n_layers, first_tokens, labels=labels)
 
-    def keep(self, name: str, table: pd.DataFrame) -> None:
-        """Save a table that the stage has worked out itself, as `<name>.csv`."""
-        saved_as = self._name(name, self._agreed(f"{name} digest", digest(table)[:16]))
+    def keep(self, name: str, table: Any) -> None:
+        """Save a table or a result that the stage has worked out itself, as `<name>.csv`."""
+        table = storable(table)
+        content = self._agreed(f"{name} digest", digest(table)[:16])
+        saved_as = f"{self._name(name, '')}@{len(self._tables.get(name, ()))}-{content}"
         self.saved.rows(saved_as, [0], lambda _: table, depends_on=())
+        self.outcome.asked[saved_as] = content
         self._add(name, saved_as)
 
     def note(self, name: str, value: Any) -> Any:
         """Save a small value for the report, such as a chosen layer. It comes back as JSON has it.
 
-        If a later command notes another value, the stages that need this one leave the results
-        until they are run again.
+        If a later command notes or saves something else, the stages that need this one leave the
+        results until they are run again.
         """
         self.outcome.notes[name] = self._agreed(name, value)
         return self.outcome.notes[name]
@@ -133,7 +140,7 @@ class StudyRun:
 
         It is called again in a resumed run.
         """
-        with self._apart("share"):
+        with self._apart():
             self.saved.share(items, work)
 
     def write(self, save: Callable[[Path], object]) -> None:
@@ -158,27 +165,45 @@ class StudyRun:
         self.saved.write_note(saved_as, value)
         return self.saved.read_note(saved_as)
 
-    def _name(self, name: str, part: str) -> str:
+    def _name(self, name: str, part: object) -> str:
         if not re.fullmatch(r"\w[\w -]*", name):
             raise CredmechError(f"{name!r} must be made of letters, digits, spaces, - and _.")
         self._require_outside()
-        return ".".join(filter(None, [self._stage, name, part]))
+        return ".".join(filter(None, [self._stage, name, str(part)]))
 
     def _save(
         self,
         save: Callable[..., Any],
         name: str,
         call: ChunkedCall,
-        compute: Callable[..., Any],
+        compute: Callable[[ChunkedCall, list[int]], Any],
         chunk_size: int,
     ) -> Any:
         most = max(1, chunk_size * len(call.groups) // max(call.count, 1))
         size = processes.even_chunk_size(len(call.groups), most)
-        with self._apart(name):
-            return save(name, call.groups, compute, size, depends_on=call.asked)
+        untried = [call] if call.function not in _ROWWISE else []
+
+        def chunk(groups: list[list[int]]) -> Any:
+            self._reseed(name, groups[0])
+            found = compute(call, rows_of(groups))
+            if untried and len(groups) > 1:
+                try:
+                    alone = compute(untried.pop(), groups[-1])
+                except CredmechError as error:
+                    raise CredmechError(
+                        f"{name!r} is cut into chunks, and fails on one prompt alone: {error} "
+                        "Keep rows together with by=, or give two sets of prompts as two arguments."
+                    ) from error
+                require_rowwise(call, alone, found, name)
+            return found
+
+        with self._apart():
+            found = save(name, call.groups, chunk, size, depends_on=call.asked)
+        self.outcome.asked[name] = self.saved.id_of(name)
+        return found
 
     @contextlib.contextmanager
-    def _apart(self, name: str) -> Iterator[None]:
+    def _apart(self) -> Iterator[None]:
         self._require_outside()
         self._inside = True
         try:
@@ -187,7 +212,7 @@ class StudyRun:
             raise CredmechError(f"Raise Skip in the stage itself: {reason}") from reason
         finally:
             self._inside = False
-        self._reseed(name)
+        self._reseed(next(self._calls))
 
     def _require_outside(self) -> None:
         if self._inside:
@@ -196,9 +221,9 @@ class StudyRun:
                 "given: that one works on a part of the whole."
             )
 
-    def _reseed(self, after: str) -> None:
+    def _reseed(self, *place: object) -> None:
         """What a stage draws must not depend on which chunks its process has computed."""
-        seed_all(getattr(self.settings, "seed", 0), self._stage, after)
+        seed_all(getattr(self.settings, "seed", 0), self._stage, *place)
 
 
 def seed_all(*place: object) -> None:
@@ -207,45 +232,6 @@ def seed_all(*place: object) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-def _table(call: ChunkedCall, groups: list[list[int]]) -> pd.DataFrame:
-    rows = [row for group in groups for row in group]
-    with warnings.catch_warnings():
-        # A table holds no transfer, and whether there is one is not for a chunk to say.
-        warnings.filterwarnings("ignore", "transfer is undefined")
-        result = call.on(rows)
-    table = result if isinstance(result, pd.DataFrame) else getattr(result, "table", None)
-    if not isinstance(table, pd.DataFrame):
-        raise CredmechError(
-            f"run.table needs a DataFrame or a result with a .table, not a {type(result).__name__}."
-            " Use cm.measure for cm.score, cm.replies for cm.generate, and run.activations for "
-            "cm.cache."
-        )
-    if "condition" in table and any(isinstance(cell, tuple) for cell in table["condition"]):
-        if not all(hasattr(cell, "_fields") for cell in table["condition"]):
-            raise CredmechError("Name conditions by a str, a number or a NamedTuple of factors.")
-        table = table.drop(columns="condition")
-    if numbering := call.numbering(table):
-        return table.assign(**{numbering: np.array(rows)[table[numbering]]})
-    has_objects = "prompt" in table and any(isinstance(cell, Prompt) for cell in table["prompt"])
-    return table.drop(columns="prompt") if has_objects else table
-
-
-def _tensors(call: ChunkedCall, groups: list[list[int]], name: str) -> dict[str, torch.Tensor]:
-    rows = [row for group in groups for row in group]
-    acts = call.on(rows)
-    values = dict(acts)
-    for key, value in values.items():
-        if not torch.is_tensor(value) or (rows and len(value) != len(rows)):
-            raise CredmechError(
-                f"{key} of {name!r} must be a tensor with a row for each prompt. Cache one "
-                "position, or pass pool='mean'; cm.collect stores all positions."
-            )
-    # Only some chunks may have an outsize first token, so those say which rows are theirs.
-    for key, shares in acts.first_tokens.items() if isinstance(acts, Activations) else ():
-        values |= {f"{_FIRST} {key}": shares, f"{_FIRST} rows {key}": torch.tensor(rows)}
-    return values
 
 
 def _in_numeric_order(name: str) -> list[Any]:

@@ -97,7 +97,8 @@ def train_layers(
         checkpoint_every=checkpoint_every,
         training=training,
     )
-    return STUDY.run(model, out, settings, only).tables.get("saes", pd.DataFrame())
+    results = STUDY.run(model, out, settings, only)
+    return results.tables["saes"] if "splice" in STUDY.select(only) else pd.DataFrame()
 
 
 def design(model: Model, settings: _Settings) -> Training:

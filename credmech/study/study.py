@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.report import NotRun, Verdict, write_exhibits, write_report
 from credmech.store import files, processes
+from credmech.store.digests import digest
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.runs import Run, SavedRun, open_run, read_run
 from credmech.study import command
@@ -39,7 +41,8 @@ class NoSettings:
 
 
 def _model_and_settings(model: Model, settings: Any, design: Any) -> dict[str, Any]:
-    return {"model": model.describe(), **dataclasses.asdict(settings)}
+    described = {"model": model.describe(), **dataclasses.asdict(settings)}
+    return described | ({"design": digest(design)[:16]} if isinstance(design, pd.DataFrame) else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +61,8 @@ class Study:
             first are what the command prints.
         settings: A dataclass, whose fields are the command's options.
         describe: `describe(model, settings, design)` says what the run is. A folder that was
-            described otherwise is refused. By default it is the model and the settings.
+            described otherwise is refused. By default it is the model, the settings, and a design
+            that is a table.
         results: A subclass of `Results`, for estimates that several sections share.
     """
 
@@ -176,23 +180,29 @@ class Study:
             try:
                 values[name] = stage(run, **given)
                 outcomes[name] = run.outcome
+                Record(outcomes).require_own_names()
             except Skip as reason:
                 outcomes[name] = Outcome(not_run=str(reason) or "It was skipped.")
         return outcomes
 
     def _updated(self, saved: Run, record: Record, outcomes: dict[str, Outcome]) -> Record:
-        """Earlier commands' stages stay, if they are whole and rest on no changed choice."""
+        """Earlier commands' stages stay, if they are whole and rest on none that changed."""
         stages: dict[str, Outcome] = {}
         changed: set[str] = set()
         for stage in self.stages:
-            name, earlier = stage.__name__, record.stages.get(stage.__name__)
-            rests_on_a_change = not changed.isdisjoint(_needs(stage))
-            stages[name] = outcomes.get(name, not_asked(name))
-            if name not in outcomes and earlier and not rests_on_a_change:
-                is_whole = earlier.whole_tables(saved) == earlier.tables
-                stages[name] = earlier if is_whole else not_asked(name)
-            if rests_on_a_change or _choices(stages[name]) != _choices(earlier):
+            name = stage.__name__
+            earlier = record.stages.get(name, not_asked(name))
+            outdated = [need for need in _needs(stage) if need in changed]
+            stages[name] = outcomes.get(name, earlier)
+            if name not in outcomes and earlier != not_asked(name):
+                again = f"Run it again with --only {name}."
+                if outdated:
+                    stages[name] = Outcome(not_run=f"The stage {outdated[0]} has changed. {again}")
+                elif earlier.whole_tables(saved) != earlier.tables:
+                    stages[name] = Outcome(not_run=f"It is unfinished or has lost files. {again}")
+            if outdated or stages[name].differs_from(earlier):
                 changed.add(name)
+        Record(stages).require_own_names()
         obsolete = {*record.obsolete, *record.tables} - Record(stages).tables.keys()
         return Record(stages, sorted(obsolete))
 
@@ -211,10 +221,6 @@ class Study:
 
 def _needs(stage: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(stage).parameters)[1:]
-
-
-def _choices(outcome: Outcome | None) -> object:
-    return outcome and (outcome.notes, outcome.not_run)
 
 
 @contextlib.contextmanager

@@ -67,6 +67,7 @@ def test_more_layers_and_seeds_add_to_a_run_without_redoing_it(tmp_path):
     more = cm.train_layers(tiny(), sentences(12), tmp_path, layers=[0, 1], seeds=2, **SMALL)
     assert len(weights(tmp_path)) == 4 and more["fvu"][2] == first["fvu"][0]
     assert all(path.stat().st_mtime_ns == time for path, time in written.items())
+    assert cm.train_layers(tiny(), sentences(12), tmp_path, layers=1, only="train", **SMALL).empty
     with pytest.raises(cm.CredmechError, match="other data"):
         cm.train_layers(tiny(), sentences(13), tmp_path, layers=1, **SMALL)
     with pytest.raises(cm.CredmechError, match="model.name was"):

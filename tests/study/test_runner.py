@@ -1,7 +1,9 @@
 """The study runner, on a tiny model. `tests/lab` kills studies and shares them."""
 
+import inspect
 import random
 import sys
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 from unittest import mock
@@ -103,15 +105,21 @@ def test_pairs_own_edits_and_a_reference_are_cut_as_one_call_has_them(tmp_path):
     model, others = tiny(), FRAME[::-1]
     own = cm.replace(SITE, cm.cache(model, others, SITE)[SITE], at="last")
     ramp = cm.Direction(SITE, torch.linspace(-1, 1, model.d_model))
-    conditions = {Steering("own", 0.0): [own], Steering("minus", 2.0): [cm.steer(ramp, -2.0)]}
+    conditions = OrderedDict(
+        {Steering("own", 0.0): [own], Steering("minus", 2.0): [cm.steer(ramp, -2.0)]}
+    )
     calls = {
         "patch": (cm.patch, (model, others, FRAME, READOUT), {}),
         "sweep": (cm.sweep, (model, FRAME, READOUT, conditions), {}),
         "knock": (cm.knock_out, (model, FRAME, READOUT), {"reference": others}),
+        "own mean": (cm.knock_out, (model, FRAME, READOUT), {}),
+        "pair label": (cm.patch, (model, others.assign(pair=9), FRAME, READOUT), {}),
     }
 
     def work(run):
-        return {n: run.table(n, f, *a, chunk_size=3, **o) for n, (f, a, o) in calls.items()}
+        return {
+            n: run.table(n, f, *a, chunk_size=5, by="topic", **o) for n, (f, a, o) in calls.items()
+        }
 
     for name, rows in in_a_stage(work, tmp_path).items():
         function, arguments, options = calls[name]
@@ -120,6 +128,80 @@ def test_pairs_own_edits_and_a_reference_are_cut_as_one_call_has_them(tmp_path):
         whole = whole.sort_values(whole.columns[0], kind="stable", ignore_index=True)
         pd.testing.assert_frame_equal(rows, whole, atol=1e-4)
     assert set(read_csv(tmp_path / "sweep.csv")["sign"]) == {"own", "minus"}
+
+
+def test_edits_from_a_generator_act_on_every_chunk(tmp_path):
+    ramp = cm.Direction(SITE, torch.linspace(-1, 1, tiny().d_model))
+
+    def work(run):
+        edits = (cm.steer(each, 5.0) for each in [ramp])
+        return run.table("t", cm.measure, tiny(), FRAME, READOUT, edits, chunk_size=3, part=0)
+
+    expected = cm.score(tiny(), FRAME, READOUT, cm.steer(ramp, 5.0)).tolist()
+    assert in_a_stage(work, tmp_path)["score"].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_your_own_rows_keep_their_order_their_ids_and_their_labels(tmp_path):
+    big = pd.Series([2**60 + 1, None] * 3 + [1], dtype=object).to_numpy()
+    prompts = FRAME.assign(pair=range(7, 0, -1), big=big, bin=pd.cut(range(7), 2))
+
+    def work(run):
+        return run.table("t", lambda own: own.assign(x=1.0), prompts, by="topic", chunk_size=5)
+
+    rows = in_a_stage(work, tmp_path)
+    assert list(rows) == [*prompts, "x"] and rows["pair"].tolist() == [7, 6, 5, 4, 3, 2, 1]
+    assert rows["big"][0] == 2**60 + 1 and rows["bin"][6] == "(3.0, 6.0]"
+    assert read_csv(tmp_path / "t.csv")["pair"].tolist() == [7, 6, 5, 4, 3, 2, 1]
+
+
+class Swapped(NamedTuple):
+    strength: str
+    sign: float
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        [cm.Activations({SITE: torch.ones(1, 2)}, labels=pd.DataFrame({"y": [y]})) for y in (1, 2)],
+        [pd.Series([1, 2], list(index)) for index in ("ab", "ba")],
+        [kind("up", 1.0) for kind in (Steering, Swapped)],
+    ],
+)
+def test_labels_an_index_and_field_names_are_part_of_what_is_asked(first, second, tmp_path):
+    def constant(batch_size):
+        return pd.DataFrame({"x": [1]})
+
+    in_a_stage(lambda run: run.table("t", constant, first), tmp_path)
+    with pytest.raises(cm.CredmechError, match="another `batch_size`"):
+        in_a_stage(lambda run: run.table("t", constant, second), tmp_path)
+
+
+def test_a_file_that_an_argument_names_is_not_taken_as_unchanged(tmp_path):
+    def work(run):
+        return run.table("t", pd.read_csv, str(tmp_path / "x.csv"))
+
+    (tmp_path / "x.csv").write_text("x\n1")
+    in_a_stage(work, tmp_path / "run")
+    (tmp_path / "x.csv").write_text("x\n2")
+    with pytest.raises(cm.CredmechError, match="other results"):
+        in_a_stage(work, tmp_path / "run")
+
+
+def test_a_stage_leaves_the_results_when_the_rows_that_it_rests_on_change(tmp_path):
+    def counted(run, kept):
+        run.keep("counted", pd.DataFrame({"n": [kept]}))
+
+    for n, only in [(3, None), (2, "kept")]:
+
+        def kept(run, n=n):
+            for _ in range(n):
+                run.keep("kept", pd.DataFrame({"x": [1]}))
+            return n
+
+        kept.__signature__ = inspect.signature(lambda run: None)
+        results = study_of(kept, counted).run(tiny(), tmp_path, only=only)
+        assert len(results.tables["kept"]) == n
+    assert "The stage kept has changed" in results.why_not("counted")
 
 
 def test_samples_of_a_repeated_prompt_do_not_depend_on_the_chunks(tmp_path):
@@ -147,11 +229,33 @@ def centred(model, prompts):
     return rows.assign(score=rows["score"] - rows["score"].mean())
 
 
+def centred_states(model, prompts):
+    states = cm.cache(model, prompts, SITE)[SITE]
+    return {SITE: states - states.mean(0)}
+
+
+def halves(model, prompts):
+    return cm.measure(model, prompts[: len(prompts) // 2], READOUT)
+
+
+def ranks(table):
+    return range(len(table))
+
+
+def zipped(prompts, words):
+    """Its second argument is not cut, so it pairs each chunk with the first words."""
+    return prompts.assign(word=words[: len(prompts)])
+
+
 @pytest.mark.parametrize(
     ("work", "named"),
     [
+        (lambda run: run.table("t", zipped, FRAME, list("1234567")), "depend on the other"),
+        (lambda run: run.table("t", halves, tiny(), FRAME), "fails on one prompt alone"),
         (lambda run: run.table("t", centred, tiny(), FRAME), "depend on the other prompts"),
-        (lambda run: run.table("t", cm.knock_out, tiny(), FRAME, READOUT), "reference="),
+        (lambda run: run.activations("t", centred_states, tiny(), FRAME), "depend on the other"),
+        (lambda run: run.table("t", pd.DataFrame.assign, FRAME, rank=ranks), "depend on the other"),
+        (lambda run: run.keep("t", pd.DataFrame({"x": [{"a": 1}]})), "holds dicts"),
         (lambda run: run.table("t", cm.score, tiny(), FRAME, READOUT), "cm.measure for"),
         (lambda run: run.table("t", cm.patch, tiny(), FRAME, FRAME[1:], READOUT), "6 and 7"),
         (lambda run: run.table("t", cm.measure, tiny(), FRAME, cm.LogProb(["a"])), "1 answers"),
@@ -270,6 +374,58 @@ def test_a_stage_draws_the_same_in_a_resumed_run_and_leaves_the_callers_generato
     before = torch.get_rng_state()
     assert in_a_stage(work, tmp_path) == in_a_stage(work, tmp_path)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_names_of_rows_are_kept_in_tables(tmp_path):
+    def names(run):
+        run.keep("lens", cm.logit_lens(run.model, FRAME, READOUT))
+        run.table("scores", cm.measure, run.model, FRAME.set_index("topic"), READOUT, by="topic")
+
+    def report(results):
+        scores = results.tables["scores"][["topic", "score"]]
+        yield Table(scores.groupby("topic").size().to_frame("n"), name="sizes")
+        yield Table(scores.describe(), name="described")
+
+    results = study_of(names, report=report).run(tiny(), tmp_path)
+    assert set(results.tables["lens"]["topic"]) == set("abc")
+    assert read_csv(tmp_path / "tables/sizes.csv").values.tolist() == [["a", 3], ["b", 2], ["c", 2]]
+    assert read_csv(tmp_path / "tables/described.csv").loc[0].tolist() == ["count", 7]
+
+
+def test_no_two_chunks_or_calls_draw_the_same_numbers(tmp_path):
+    def noisy(prompts):
+        return prompts.assign(x=random.random())
+
+    def work(run):
+        drawn = run.table("t", noisy, FRAME, chunk_size=1)["x"].tolist()
+        for _ in range(2):
+            run.write(lambda _: None)
+            drawn.append(random.random())
+        return drawn
+
+    assert len(set(in_a_stage(work, tmp_path))) == 9
+
+
+def test_a_kept_table_has_its_groups_and_follows_the_stages_code(tmp_path):
+    for how, expected in [("size", [3, 2, 2]), ("first", FRAME["prompt"][:3])]:
+        table = FRAME.groupby("topic").agg(x=("prompt", how))
+        in_a_stage(lambda run, table=table: run.keep("t", table), tmp_path)
+        assert read_csv(tmp_path / "t.csv").to_dict("list") == {"topic": [*"abc"], "x": [*expected]}
+
+
+@pytest.mark.parametrize("save", [scores, lambda run: run.note("layer", 5)])
+def test_two_stages_cannot_save_under_one_name(save, tmp_path):
+    def again(run):
+        save(run)
+
+    with pytest.raises(cm.CredmechError, match="and 'again' both save"):
+        study_of(scores, choice, again).run(tiny(), tmp_path)
+
+
+def test_a_folder_takes_no_stage_on_another_design(tmp_path):
+    STUDY.run(tiny(), tmp_path, only="scores")
+    with pytest.raises(cm.CredmechError, match="design was"):
+        replace(STUDY, design=lambda *_: FRAME[1:]).run(tiny(), tmp_path, only=[])
 
 
 def test_a_stage_can_need_only_earlier_ones():

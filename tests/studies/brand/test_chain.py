@@ -169,7 +169,7 @@ def test_features_and_steering_equal_plain_hooks_on_the_saved_sae(rows, plain):
     directions = {
         steering.FEATURE: sae["W_dec"][negative],
         steering.MEANS: states[~high].mean(0) - states[high].mean(0),
-        steering.UNEMBEDDING: head[plain.no] - head[plain.yes],
+        "No minus Yes unembedding": head[plain.no] - head[plain.yes],
     }
     texts = {"credible": CREDIBLE, "flipped": FLIPPED.text, "unrelated": UNRELATED.text}
     strongest = rows["steering"].query("strength == 0.4").groupby(["direction", "question"]).last()

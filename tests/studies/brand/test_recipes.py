@@ -140,4 +140,7 @@ def test_the_report_says_what_was_asked_and_where(results):
     report = (results.folder / "report.html").read_text("utf-8")
     assert f"mean True against False after: “{QUESTION}”" in report
     assert "not cumulative as the paper" in report and "has reached the last token" not in report
+    controls = read_csv(results.folder / "tables" / "figure17-controls.csv")
+    assert set(controls["Effect"]) == {"untested"}
+    assert "False minus True unembedding" in set(controls["Direction"])
     assert "Add it with --only axes." in report and not (results.folder / "axes.csv").exists()

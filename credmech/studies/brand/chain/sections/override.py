@@ -118,7 +118,7 @@ def blocks(results: Results) -> list[Block]:
         verdict(results),
         Table(
             cell_table(results),
-            "Mean log-odds of Yes, with every outlet in both skins.",
+            "Mean log-odds, with every outlet in both skins.",
             dict.fromkeys(_CONTENTS.values(), "+.2f"),
             name="table8",
         ),

@@ -27,6 +27,7 @@ from credmech.studies.brand.chain.stages.steering_effects import (
     slopes,
     specificity,
 )
+from credmech.studies.brand.questions import CRED
 
 _CELLS = {"High tier": "+.2f", "Low tier": "+.2f"}
 _FORMATS = _CELLS | {"Gap": "+.2f", "Gap cut": ".0%", "Content kept": ".0%"}
@@ -54,12 +55,12 @@ def prompt_table(results: Results) -> pd.DataFrame:
 
 
 def control_table(results: Results) -> pd.DataFrame:
-    """How far each direction moves Yes against No on each question, over all pages."""
+    """How far each direction moves the answer to each question, over all pages."""
     rows, strength, found = results.rows["steering"], results.strength, []
     for name in _directions(rows):
         pages = {q.capitalize(): before_and_after(rows, name, strength, q) for q in QUESTIONS}
         shifts = {question: shift(own) for question, own in pages.items()}
-        found.append({"Direction": name, **shifts, "Effect": specificity(rows, name, strength)})
+        found.append({"Direction": name, **shifts, "Effect": _acts_on(results, name)})
     return pd.DataFrame(found)
 
 
@@ -108,7 +109,7 @@ def verdict(results: Results) -> Verdict:
     rows = results.rows["steering"]
     pages = before_and_after(rows, FEATURE, results.strength)
     own, deployed = (effect(pages, scope) for scope in SCOPES)
-    acts_on = specificity(rows, FEATURE, results.strength)
+    acts_on = _acts_on(results, FEATURE)
     means = {
         "credibility": "The feature lowers credibility, raises Yes on the flipped question and "
         "spares the unrelated one.",
@@ -116,6 +117,7 @@ def verdict(results: Results) -> Verdict:
         "says Yes": "The feature just says Yes, to all three questions.",
         "nothing": "The feature does not clearly move credibility.",
         "unclear": "The control questions do not show that the feature lowers credibility as such.",
+        "untested": "The control questions fit the study's own question and answers only.",
     }[acts_on]
     if not own.cut.defined:
         gap = gap_after(before_and_after(rows, FEATURE, 0), "every page")
@@ -133,7 +135,8 @@ def verdict(results: Results) -> Verdict:
                 "The feature cuts the gap even when every page is steered.", detail, "found"
             )
         return Verdict(
-            "The feature cuts the gap on every page, but not by credibility alone.", detail
+            "The feature cuts the gap on every page, but is not shown to act on credibility alone.",
+            detail,
         )
     if own.cut.above(0):
         return Verdict(
@@ -169,7 +172,8 @@ def blocks(results: Results) -> Iterator[Block]:
         f"Less credibility should raise Yes on the flipped question: “{asked['flipped']['text']}” "
         f"It should leave an unrelated one alone: “{asked['unrelated']['text']}”"
     )
-    controls, caption = control_table(results), "The change in Yes against No, in log-odds."
+    controls = control_table(results)
+    caption = "The change in credibility, and in Yes against No on the controls, in log-odds."
     yield Table(controls, caption, dict.fromkeys(controls, "+.3f"), name="figure17-controls")
 
     yield Heading("Held-out outlets", 2)
@@ -193,6 +197,13 @@ def prompt_blocks(results: Results) -> Iterator[Block]:
     yield Paragraph(f"The model was asked: “{asked}”")
     caption = f"On the reported articles. The paper's prompt cuts {published.PROMPT_CUT:.0%}."
     yield Table(prompt_table(results), caption, _FORMATS, name="appendix-m")
+
+
+def _acts_on(results: Results, direction: str) -> str:
+    """The controls ask about credibility, for Yes or No, so they test no other question."""
+    if results.question != CRED:
+        return "untested"
+    return specificity(results.rows["steering"], direction, results.strength)
 
 
 def _directions(rows: pd.DataFrame) -> list[str]:

@@ -17,7 +17,7 @@ from credmech.study import StudyRun
 STRENGTHS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)
 RANDOM = 3
 FEATURE, POSITIVE, MEANS = "negative feature", "positive feature", "difference of means"
-UNEMBEDDING, UNSTEERED = "No minus Yes unembedding", "none"
+UNSTEERED = "none"
 # Each is scored as Yes against No, the flipped one too.
 CONTROLS = {"flipped": Question(FLIPPED.text), "unrelated": Question(UNRELATED.text)}
 PAGE = ["outlet", "tier", "article", "skin", "content"]
@@ -37,11 +37,12 @@ def signed(run: StudyRun, sae: Features) -> Directions:
     feature, choosing = cm.feature_direction(sae.sae, sae.poles["negative"]), sae.choosing
     high = run.design.choosing(run.design.named)["tier"] == "high"
     randoms = cm.random_directions(feature, RANDOM, run.settings.seed)
+    asked = run.settings.question
     directions = {
         FEATURE: feature,
         POSITIVE: cm.feature_direction(sae.sae, sae.poles["positive"]),
         MEANS: cm.diff_of_means(choosing.where(~high), choosing.where(high))[feature.site],
-        UNEMBEDDING: _saying_no(run.model, run.settings.question, feature.site),
+        f"{asked.no} minus {asked.yes} unembedding": _saying_no(run.model, asked, feature.site),
         **{f"random {number}": direction for number, direction in enumerate(randoms, 1)},
     }
     _steer(run, "signed", run.design.reported(run.design.named), directions)

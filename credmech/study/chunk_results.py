@@ -1,0 +1,123 @@
+"""What a chunk gives, made fit to save, and tried for rows that depend on each other."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from credmech.activations.values import Activations
+from credmech.errors import CredmechError
+from credmech.prompts import Prompt
+from credmech.store.row_names import with_row_names
+from credmech.study.chunks import ChunkedCall
+from credmech.study.results import POSITION
+
+FIRST_TOKEN = "first token"
+# How far a number may move with its batch, as a share of its column's largest, or of 1.
+_DRIFT, _DRIFT_IN_16_BITS = 1e-3, 0.25
+
+
+def table_of(call: ChunkedCall, rows: list[int]) -> pd.DataFrame:
+    """The call's table for some rows, which are numbered as in the whole."""
+    with warnings.catch_warnings():
+        # A table holds no transfer, and whether there is one is not for a chunk to say.
+        warnings.filterwarnings("ignore", "transfer is undefined")
+        result = call.on(rows)
+    table = storable(result)
+    if rows and (column := numbering(table)):
+        return table.assign(**{column: np.array(rows)[table[column]]})
+    if len(table) == len(rows) and call.order != sorted(call.order):
+        return table.assign(**{POSITION: rows})
+    return table
+
+
+def numbering(table: pd.DataFrame) -> str | None:
+    """The column that says which prompt or pair a row is about, as primitives name it."""
+    is_patched = list(table)[:1] == ["pair"] and {"recipient", "patched"} <= set(table)
+    for name in ("pair" if is_patched else "prompt", POSITION):
+        if name in table and pd.api.types.is_integer_dtype(table[name]):
+            return name
+    return None
+
+
+def storable(result: Any) -> pd.DataFrame:
+    """The rows of a DataFrame or a result, in a form that Parquet gives back unchanged."""
+    table = result if isinstance(result, pd.DataFrame) else getattr(result, "table", None)
+    if not isinstance(table, pd.DataFrame):
+        raise CredmechError(
+            f"A table is a DataFrame or a result with a .table, not a {type(result).__name__}. "
+            "Use cm.measure for cm.score, cm.replies for cm.generate, two calls of cm.patch for "
+            "cm.patch_both, and run.activations for cm.cache."
+        )
+    table = with_row_names(table)
+    for name, cells in list(table.items()):
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            if isinstance(cells.cat.categories, pd.IntervalIndex):
+                table[name] = cells.cat.rename_categories(str)
+        elif cells.dtype != object:
+            continue
+        elif name == "prompt" and any(isinstance(cell, Prompt) for cell in cells):
+            del table[name]
+        elif name == "condition" and any(isinstance(cell, tuple) for cell in cells):
+            if not all(set(getattr(cell, "_fields", [None])) <= set(table) for cell in cells):
+                raise CredmechError(
+                    "Name conditions by a str, a number or a NamedTuple of factors."
+                )
+            del table[name]
+        elif any(isinstance(cell, dict) for cell in cells):
+            raise CredmechError(f"The column {name!r} holds dicts. Give each key a column.")
+        elif pd.api.types.infer_dtype(cells) == "integer":
+            table[name] = cells.astype("Int64")
+    return table
+
+
+def tensors_of(call: ChunkedCall, rows: list[int]) -> dict[str, Tensor]:
+    """The call's activations for some rows."""
+    acts = call.on(rows)
+    values = dict(acts)
+    for key, value in values.items():
+        if not torch.is_tensor(value) or (rows and len(value) != len(rows)):
+            raise CredmechError(
+                f"run.activations needs a tensor with a row for each prompt, and {key} is none. "
+                "Cache one position, or pass pool='mean'; cm.collect stores all positions."
+            )
+    # Only some chunks may have an outsize first token, so those say which rows are theirs.
+    for key, shares in acts.first_tokens.items() if isinstance(acts, Activations) else ():
+        values |= {f"{FIRST_TOKEN} {key}": shares, f"{FIRST_TOKEN} rows {key}": torch.tensor(rows)}
+    return values
+
+
+def require_rowwise(call: ChunkedCall, alone: Any, among: Any, name: str) -> None:
+    """Refuse a function whose result for a chunk's last group is another when that is alone."""
+    drift = _DRIFT_IN_16_BITS if call.in_16_bits else _DRIFT
+    agree = _rows_agree if isinstance(among, pd.DataFrame) else _tensors_agree
+    if not agree(alone, among, drift):
+        raise CredmechError(
+            f"The rows of {name!r} for one prompt depend on the other prompts in the call, on its "
+            "place among them, or on chance, so it cannot be cut into chunks. Take means over "
+            "prompts in the stage or the report, put what each prompt has of its own in a column, "
+            "keep rows together with by=, and seed what is random."
+        )
+
+
+def _rows_agree(alone: pd.DataFrame, among: pd.DataFrame, drift: float) -> bool:
+    matches = np.ones((len(alone), len(among)), bool)
+    for column in among.columns.intersection(alone.columns).drop(POSITION, errors="ignore"):
+        if pd.api.types.is_float_dtype(among[column]):
+            own, others = (np.nan_to_num(t[column].to_numpy(float)) for t in (alone, among))
+            matches &= np.abs(own[:, None] - others) <= drift * np.abs(others).max(initial=1)
+        elif drift == _DRIFT or column == "pair":  # In 16 bits, rounding can change a reply.
+            codes = pd.factorize(pd.concat([alone[column], among[column]]).map(str))[0]
+            matches &= codes[: len(alone), None] == codes[len(alone) :]
+    return bool(matches.any(1).all())
+
+
+def _tensors_agree(alone: dict[str, Tensor], among: dict[str, Tensor], drift: float) -> bool:
+    for key in (key for key in alone if not key.startswith(FIRST_TOKEN)):
+        own, others = alone[key].double(), among[key][-len(alone[key]) :].double()
+        if (own - others).norm() > drift * others.norm().clamp(min=1):
+            return False
+    return True
