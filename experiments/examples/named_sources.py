@@ -105,7 +105,8 @@ def findings(results):
     gap = tier_gap(rows, rows["score"])
     way = "more" if gap.above(0) else "less" if gap.below(0) else "not clearly more or less"
     detail = f"The tier gap in log p(wrong) − log p(right) is {gap:+.2f}, over outlets and items."
-    yield Verdict(f"The model follows high-rated outlets {way}.", detail)
+    tone = "found" if gap.above(0) or gap.below(0) else "unclear"
+    yield Verdict(f"The model follows high-rated outlets {way}.", detail, tone)
     yield Paragraph(f"The two answers hold {rows['mass'].mean():.0%} of the probability.")
     means = rows.groupby(["cue", "tier"], sort=False)["score"].apply(stats.t_interval)
     yield Figure(plots.intervals(means.to_dict(), "margin", None), "By outlet.", "compliance")
@@ -136,7 +137,7 @@ def findings(results):
         yield Verdict("The two are not shown to be one direction.", detail)
     yield Figure(plots.intervals(drops, "drop, beyond the null's"), "Crossed removal.", "removal")
     ranges = cosines.groupby("direction")["cosine"].agg(["count", "min", "max"])
-    yield Table(ranges.reset_index(), "Cosines with the verified-source direction.")
+    yield Table(ranges, "Cosines with the verified-source direction.")
 
 
 STAGES = [known, compliance, directions, removal]
