@@ -149,7 +149,6 @@ def test_a_label_keeps_its_dtype_and_values(name, path):
     [
         [object()],
         [len],
-        [namedtuple("Pair", "a b")(1, 2)],
         pd.Series([enum.IntEnum("Tier", "high").high], dtype=object),
         pd.array([[1]], pd.ArrowDtype(pa.list_(pa.int8()))),
     ],
@@ -160,6 +159,11 @@ def test_a_label_that_cannot_be_stored_is_named_and_nothing_is_written(column, p
         labelled(column).save(path)
     assert list(path.parent.iterdir()) == [path]
     assert cm.load_result(path) == RESULTS["scores"]
+
+
+def test_a_named_tuple_comes_back_with_its_fields(path):
+    labelled([namedtuple("Pair", "a b")(1, 2)]).save(path)
+    assert cm.load_result(path).table["odd"][0]._asdict() == {"a": 1, "b": 2}
 
 
 @pytest.mark.parametrize("other", ["text", "tensors", "directions"])
