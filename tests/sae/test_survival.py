@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -42,6 +43,23 @@ def test_a_perfect_sae_keeps_all_of_a_real_models_loss_and_the_mean_keeps_none()
 
     assert found["loss_kept"].tolist() == pytest.approx([1, 0], abs=1e-3)
     assert cm.evaluate_sae(blind, reference).outliers == pytest.approx(3 / len(rows))
+
+
+def test_copies_of_a_prompt_in_one_group_do_not_narrow_the_interval():
+    model = cm.load("distilbert/distilgpt2")
+    prompts = [f"{start} one, two, three, four, five" for start in ("So", "And", "Now", "Say", "A")]
+    reference, sae = cm.cache(model, prompts, SITE, "all"), foreign(768, "standard")
+    both = torch.cat([torch.eye(768), -torch.eye(768)])
+    zeros = {"b_enc": torch.zeros(1536), "b_dec": torch.zeros(768)}
+    sae.load_state_dict({"W_enc": both.T, "W_dec": both / 2, **zeros})
+    copies = pd.DataFrame({"prompt": prompts * 2, "text": list(range(5)) * 2})
+    once, grouped, apart = (
+        cm.evaluate_splice(model, sae, given, reference, groups=groups).iloc[0]
+        for given, groups in [(prompts, None), (copies, "text"), (copies, None)]
+    )
+    bounds = ["loss_low", "loss_high"]
+    assert grouped[bounds].tolist() == pytest.approx(once[bounds].tolist(), abs=1e-4)
+    assert grouped.loss_low < apart.loss_low < apart.loss_high < grouped.loss_high
 
 
 def test_image_placeholders_do_not_count_towards_the_loss():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import sae_lens
 import torch
@@ -171,6 +172,16 @@ def test_whole_groups_are_held_out_and_play_no_part_in_training(x):
     changed = torch.where(torch.from_numpy(unseen)[:, None], x + 1, x)
     a, b = (cm.train_sae(each, groups=groups, held_out=0.2, **SMALL) for each in (x, changed))
     torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
+
+
+def test_a_label_names_the_groups():
+    frame = pd.DataFrame({"prompt": sentences(30), "topic": np.arange(30) % 5})
+    cache = cm.cache(tiny(), frame, SITE, at="all")
+    named, given, apart = (
+        cm.train_sae(cache, groups=groups, held_out=0.2, **SMALL).W_dec
+        for groups in ("topic", frame["topic"], None)
+    )
+    assert torch.equal(named, given) and not torch.equal(named, apart)
 
 
 @pytest.mark.parametrize("site", [SITE, "blocks.1.attn.hook_z"])
