@@ -190,6 +190,26 @@ def test_where_takes_only_a_truth_value_for_each_prompt(mask):
         cm.Activations({"blocks.0.hook_resid_post": torch.zeros(2, 3)}).where(mask)
 
 
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("index", [range(6), [4, 2, 0, 5, 1, 3], [5, 3, 3, 0, 9, 1]])
+def test_a_series_from_a_frame_that_was_sorted_since_is_refused(index, stored, tmp_path):
+    given = frame().set_axis(index).assign(n=range(6))
+    acts = cm.cache(shared("gpt2"), given, layers=1, store=tmp_path if stored else None)
+    later = given.sort_values("n", ascending=False)
+    some = acts.where(given["n"] > 1)
+    for call in (
+        lambda: acts.where(later["n"] > 1),
+        lambda: some.where(later["n"][:4] > 3),
+        lambda: cm.ridge_probe(acts, later["n"], groups="article"),
+        lambda: cm.ridge_probe(acts, "n", groups=given.sort_values("article")["article"]),
+    ):
+        with pytest.raises(cm.CredmechError, match="another order"):
+            call()
+    assert some.labels["n"].tolist() == [2, 3, 4, 5]
+    assert acts.where(acts.labels["n"] > 1) == some
+    assert some.where(given["n"][2:] > 3).labels["n"].tolist() == [4, 5]
+
+
 def test_probes_and_regressions_take_labels_by_name():
     rng, name = np.random.default_rng(0), "blocks.1.hook_resid_post"
     outlet = np.repeat(range(8), 5)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -45,10 +46,11 @@ def cache(
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
     given, labels = as_prompts(prompts), labels_of(prompts)
+    frame = prompts if isinstance(prompts, pd.DataFrame) else None
     options: dict[str, Any] = {"edits": edits, "reuse": reuse, "batch_size": batch_size}
     if store is not None:
         filled = collect(model, given, site, out=store, at=at, layers=layers, pool=pool, **options)
-        filled.labels = labels
+        filled.labels, filled.frame_index = labels, None if frame is None else frame.index
         return filled
     found: dict[str, Any] = {}
     first: dict[str, Tensor] = {}
@@ -66,7 +68,7 @@ def cache(
     for name, values in found.items():
         if stacked and len({value.shape for value in values}) == 1:
             found[name] = torch.stack(values)
-    return Activations(found, model.origin, model.n_layers, first, labels=labels)
+    return Activations(found, model.origin, model.n_layers, first, labels=frame)
 
 
 def mean_activations(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.prompts.labels import labels_of
+from credmech.prompts.labels import labels_of, require_same_order
 from credmech.results import Saveable
 from credmech.sites import Site
 
@@ -26,6 +26,9 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     A value is a tensor with one row per prompt, or a list with one tensor per prompt. `labels` is
     a DataFrame with a row for each prompt, or None.
     """
+
+    # Of the DataFrame that the labels came from, to tell a Series that was sorted since.
+    frame_index: pd.Index | None = None
 
     def __init__(
         self,
@@ -43,6 +46,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         if not isinstance(labels, pd.DataFrame | None):
             raise CredmechError(f"labels must be a DataFrame, not a {type(labels).__name__}.")
         self.labels = labels_of(labels)
+        self.frame_index = None if labels is None else labels.index
         for name, value in self._values.items():
             if labels is not None and len(labels) != len(value):
                 raise CredmechError(
@@ -78,6 +82,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
     def where(self, mask: ArrayLike) -> "Activations":
         """The prompts for which `mask` is True, by position: `acts.where(acts.labels.n > 3)`."""
+        require_same_order(mask, self.frame_index)
         chosen = np.asarray(mask)
         if chosen.dtype != bool or chosen.ndim != 1:
             raise CredmechError("where takes True or False for each prompt, with none missing.")
@@ -88,7 +93,9 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         kept = np.flatnonzero(chosen)
         values, first_tokens = self._select(kept)
         labels = None if self.labels is None else self.labels.iloc[kept]
-        return Activations(values, self.origin, self.n_layers, first_tokens, labels=labels)
+        some = Activations(values, self.origin, self.n_layers, first_tokens, labels=labels)
+        some.frame_index = None if self.frame_index is None else self.frame_index[kept]
+        return some
 
     def _fields(self) -> dict[str, Any]:
         return {

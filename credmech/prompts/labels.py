@@ -1,6 +1,7 @@
 """Labels: the other columns of a DataFrame of prompts. They go by position, never by its index."""
 
 import copy
+from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -72,7 +73,22 @@ def label_column(labels: pd.DataFrame | None, name: str) -> pd.Series:
 
 def per_prompt_values(acts: object, given: Any) -> Any:
     """The label of `acts` that a str names. Anything else is taken as the values themselves."""
-    return label_column(getattr(acts, "labels", None), given) if isinstance(given, str) else given
+    if isinstance(given, str):
+        return label_column(getattr(acts, "labels", None), given)
+    require_same_order(given, getattr(acts, "frame_index", None))
+    return given
+
+
+def require_same_order(given: object, index: pd.Index | None) -> None:
+    """Refuse a Series that has the rows of `index` in another order. A fresh index says nothing."""
+    if index is None or not isinstance(given, pd.Series) or given.index.equals(index):
+        return
+    is_fresh = isinstance(given.index, pd.RangeIndex) and given.index.step == 1
+    if not is_fresh and Counter(given.index) == Counter(index):
+        raise CredmechError(
+            "This Series has the prompts' rows in another order than they were cached in. Take it "
+            "from the activations' .labels, or pass .to_numpy() if its order is the right one."
+        )
 
 
 def groups_in(labels: pd.DataFrame | None, groups: str | None) -> Int[np.ndarray, " prompt"] | None:

@@ -32,6 +32,7 @@ class ChunkedCall:
     """A function with its arguments, of which some have a row for each prompt.
 
     `groups` lists the rows that stay together. It is `[[]]` where no argument holds prompts.
+    `frame` is the last DataFrame of prompts, as it was given.
     """
 
     def __init__(
@@ -42,8 +43,10 @@ class ChunkedCall:
         by: str | Sequence[str] | None,
     ) -> None:
         self.function = function
+        frames = (v for v in _but_the_whole(arguments, options) if isinstance(v, pd.DataFrame))
+        self.frame = [None, *filter(_holds_prompts, frames)][-1]
         self.arguments, self.options = _mapped((list(arguments), dict(options)), _settled)
-        own = [*self.arguments, *(value for name, value in self.options.items() if name != _WHOLE)]
+        own = _but_the_whole(self.arguments, self.options)
         self.given = [each for each in own if _holds_prompts(each)]
         self.in_16_bits = any(isinstance(m, Model) and m.dtype.itemsize < 4 for m in own)
         counts = sorted({len(each) for each in self.given})
@@ -128,6 +131,10 @@ class ChunkedCall:
 def rows_of(groups: list[list[int]]) -> list[int]:
     """The rows of some groups, in turn."""
     return [row for group in groups for row in group]
+
+
+def _but_the_whole(arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    return [*arguments, *(value for name, value in options.items() if name != _WHOLE)]
 
 
 def _holds_prompts(value: Any) -> bool:

@@ -112,10 +112,8 @@ class StudyRun:
             first_tokens[key][found[f"{FIRST_TOKEN} rows {key}"]] = found[
                 f"{FIRST_TOKEN} {key}"
             ].double()
-        frames = [each for each in call.given if isinstance(each, pd.DataFrame)]
-        labels = frames[-1].drop(columns="prompt").reset_index(drop=True) if frames else None
         model = self.model
-        return Activations(values, model.origin, model.n_layers, first_tokens, labels=labels)
+        return Activations(values, model.origin, model.n_layers, first_tokens, labels=call.frame)
 
     def keep(self, name: str, table: Any) -> None:
         """Save a table or a result that the stage has worked out itself, as `<name>.csv`."""

@@ -234,6 +234,10 @@ def centred_states(model, prompts):
     return {SITE: states - states.mean(0)}
 
 
+def states(run):
+    return run.activations("t", cm.cache, run.model, FRAME, SITE)
+
+
 def halves(model, prompts):
     return cm.measure(model, prompts[: len(prompts) // 2], READOUT)
 
@@ -251,6 +255,7 @@ def zipped(prompts, words):
     ("work", "named"),
     [
         (lambda run: run.table("t", zipped, FRAME, list("1234567")), "depend on the other"),
+        (lambda run: states(run).where(FRAME["topic"][::-1] == "a"), "another order"),
         (lambda run: run.table("t", halves, tiny(), FRAME), "fails on one prompt alone"),
         (lambda run: run.table("t", centred, tiny(), FRAME), "depend on the other prompts"),
         (lambda run: run.activations("t", centred_states, tiny(), FRAME), "depend on the other"),
