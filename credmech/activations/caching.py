@@ -10,7 +10,7 @@ from torch import Tensor
 
 from credmech.activations.collecting import collect
 from credmech.activations.streaming import Layers, Sites, iter_cache
-from credmech.activations.values import Activations, outsize_share
+from credmech.activations.values import Activations, keep_share, outsize_share
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -61,10 +61,7 @@ def cache(
             if name not in found:
                 found[name] = [None] * len(given)
             found[name][item.index] = _mean(value).float() if stacked else value
-            if (share := outsize_share(value, item.positions[0])) is not None:
-                if name not in first:
-                    first[name] = torch.zeros(len(given), len(share))
-                first[name][item.index] = share
+            keep_share(first, name, item.index, len(given), outsize_share(value, item.positions[0]))
     for name, values in found.items():
         if stacked and len({value.shape for value in values}) == 1:
             found[name] = torch.stack(values)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from credmech.activations.shards import ShardIndex, shard_path
 from credmech.activations.shuffling import prompt_of, shuffled_batches
-from credmech.activations.values import OUTSIZE, Activations, outsize_share
+from credmech.activations.values import OUTSIZE, Activations, keep_share, outsize_share
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.sites import Site
@@ -178,14 +178,11 @@ class ActivationStore(Activations):
         lengths = self._index.length[kept].tolist()
         values = {name: list(self.read(name, rows).split(lengths)) for name in self}
         first_positions = self.provenance(self.starts[kept])["position"].tolist()
-        first_tokens = {}
+        first_tokens: dict[str, Tensor] = {}
         for name, prompts in values.items():
             shares = map(outsize_share, prompts, first_positions)
             for index, share in enumerate(shares):
-                if share is not None:
-                    if name not in first_tokens:
-                        first_tokens[name] = torch.zeros(len(kept), len(share))
-                    first_tokens[name][index] = share
+                keep_share(first_tokens, name, index, len(kept), share)
         return values, first_tokens
 
     def _name(self, key: Key) -> str:

@@ -146,3 +146,13 @@ def outsize_share(rows: Float[Tensor, "position *d"], first_position: int) -> Te
         return None
     lengths = rows.flatten(1).norm(dim=1)
     return rows[0].double() / len(rows) if lengths[0] > OUTSIZE * lengths[1:].median() else None
+
+
+def keep_share(
+    first_tokens: dict[str, Tensor], name: str, index: int, count: int, share: Tensor | None
+) -> None:
+    """Put a prompt's `outsize_share` among those of `count`. A site with none gets no entry."""
+    if share is not None:
+        if name not in first_tokens:
+            first_tokens[name] = torch.zeros(count, len(share))
+        first_tokens[name][index] = share

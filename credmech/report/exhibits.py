@@ -7,6 +7,7 @@ from pathlib import Path
 from credmech.errors import CredmechError
 from credmech.report.blocks import Block, Figure, Table
 from credmech.stats import spread
+from credmech.store.files import PLAIN_NAME
 from credmech.store.tables import write_csv
 
 
@@ -17,7 +18,7 @@ def write_exhibits(folder: Path, blocks: Iterable[Block]) -> None:
             continue
         is_table = isinstance(block, Table)
         path = folder / (f"tables/{block.name}.csv" if is_table else f"figures/{block.name}.html")
-        if not re.fullmatch(r"\w[\w -]*", block.name) or path.exists():
+        if not re.fullmatch(PLAIN_NAME, block.name) or path.exists():
             raise CredmechError(
                 f"{block.name!r} cannot name a table or figure: each needs a name of its own, of "
                 "letters, digits, spaces, - and _."

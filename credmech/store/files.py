@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 LOCK_NAME = ".credmech-lock"
+PLAIN_NAME = r"\w[\w -]*"
+"""What a user's name for a table or figure must match, since it names a file."""
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 PARTIAL_SUFFIX = ".credmech-partial"
 

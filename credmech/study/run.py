@@ -19,6 +19,7 @@ from credmech.generation import replies
 from credmech.scoring import measure, sweep
 from credmech.store import processes
 from credmech.store.digests import digest
+from credmech.store.files import PLAIN_NAME
 from credmech.store.runs import Run
 from credmech.study.chunk_results import (
     FIRST_TOKEN,
@@ -164,7 +165,7 @@ class StudyRun:
         return self.saved.read_note(saved_as)
 
     def _name(self, name: str, part: object) -> str:
-        if not re.fullmatch(r"\w[\w -]*", name):
+        if not re.fullmatch(PLAIN_NAME, name):
             raise CredmechError(f"{name!r} must be made of letters, digits, spaces, - and _.")
         self._require_outside()
         return ".".join(filter(None, [self._stage, name, str(part)]))

@@ -102,7 +102,7 @@ def sae(run: StudyRun, states: cm.Activations, patching: Choice) -> Features:
         by_held_out[True] = last_states(run, "states", rows)
     activations, qualities = [], []
     for seed in seeds:
-        own = load(seed)
+        own = first if seed == seeds[0] else load(seed)
         for held_out, acts in by_held_out.items():
             rows = feature_rows(own.sae, acts[site], acts.labels, own.poles)
             activations.append(rows.assign(held_out=held_out, seed=seed))
