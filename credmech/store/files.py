@@ -1,4 +1,4 @@
-"""Write files so that a kill or a full disk never leaves half of one, and lock a folder."""
+"""Write files so that a kill or a full disk never leaves half of one."""
 
 import contextlib
 import errno
@@ -10,8 +10,6 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import filelock
 
 from credmech.errors import CredmechError
 
@@ -42,7 +40,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -55,7 +53,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True)
     except OSError as error:
-        raise _cannot_write(parent, error) from error
+        raise cannot_write(parent, error) from error
     try:
         yield folder
     finally:
@@ -75,7 +73,7 @@ def touch(path: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
@@ -160,43 +158,15 @@ def file_digest(path: PathLike) -> str:
 
 def is_scratch(path: Path) -> bool:
     """Say whether `path` is a lock or a half-written file of ours, as a kill leaves behind."""
-    return path.name == LOCK_NAME or path.name.endswith(PARTIAL_SUFFIX)
-
-
-@contextlib.contextmanager
-def lock_folder(folder: PathLike) -> Iterator[None]:
-    """Be the only writer of `folder` for the block; a second writer is refused at once.
-
-    The operating system holds the lock, so a killed process never leaves a stale one. The
-    folder is made if it is missing, and the half-written files of a killed writer are removed.
-    """
-    folder = Path(folder)
-    lock = filelock.FileLock(folder / LOCK_NAME, blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise CredmechError(
-            f"Another run is writing to {folder}. Wait for it to end, or choose another folder."
-        ) from error
-    except OSError as error:
-        raise _cannot_write(folder, error) from error
-    try:
-        for partial in sorted(folder.rglob(f"*{PARTIAL_SUFFIX}")):
-            if partial.is_dir():
-                shutil.rmtree(partial)
-            else:
-                partial.unlink(missing_ok=True)
-        yield
-    finally:
-        lock.release()
+    return path.name.startswith(LOCK_NAME) or path.name.endswith(PARTIAL_SUFFIX)
 
 
 def _scratch_name() -> str:
     return f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
 
 
-def _cannot_write(path: Path, error: OSError) -> CredmechError:
+def cannot_write(path: Path, error: OSError) -> CredmechError:
+    """The error for a failed write, which names a full disk as such."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return CredmechError(
             f"The disk is full, so {path} was not written. Finished work is kept: "

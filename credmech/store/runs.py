@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 from credmech.errors import CredmechError
 from credmech.store import agreement, files, processes, version1
+from credmech.store.locks import lock_folder
 from credmech.store.manifest import MANIFEST_NAME, Manifest
 from credmech.store.requests import Request
 from credmech.store.saved_runs import SavedRun
@@ -266,7 +267,7 @@ def open_run(folder: files.PathLike, command: str, settings: Mapping[str, Any]) 
         with processes.apart(f"opening the folder {folder.name!r}") as mine:
             for _ in mine([folder]):
                 _saved_manifest(folder, wanted)  # Refuse before even the lock file is put there.
-                held.enter_context(files.lock_folder(folder))
+                held.enter_context(lock_folder(folder))
                 _begin_or_resume(folder, wanted)
         # The lock outlasts this block, which no process leaves before all have stopped writing.
         with processes.failures_in(folder), processes.together(f"the run in {folder.name!r}"):

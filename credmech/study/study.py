@@ -17,6 +17,7 @@ from credmech.model.core import Model
 from credmech.report import NotRun, Verdict, write_exhibits, write_report
 from credmech.store import files, processes
 from credmech.store.digests import digest
+from credmech.store.locks import lock_folder
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.runs import Run, SavedRun, open_run, read_run
 from credmech.study import command
@@ -133,7 +134,7 @@ class Study:
         """Write `report.html`, the tables and the figures again, and give `Results`. No model."""
         results = self.read(folder)
         if processes.is_main():
-            with files.lock_folder(Path(folder)):
+            with lock_folder(Path(folder)):
                 self._write_report(folder)
         return results
 

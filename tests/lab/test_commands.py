@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 
 from credmech.cli import app
 from credmech.errors import CredmechError
-from credmech.store.files import lock_folder
+from credmech.store.locks import lock_folder
 from credmech.store.runs import open_run
 from tests.lab import harness
 

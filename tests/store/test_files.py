@@ -62,12 +62,3 @@ def test_digests_follow_the_content(tmp_path):
     assert files.file_digest(tmp_path / "a") == hashlib.sha256(b"abc").hexdigest()
     assert files.json_digest({"a": 1, "b": 2}) == files.json_digest({"b": 2, "a": 1})
     assert files.json_digest({"a": 1}) != files.json_digest({"a": "1"})
-
-
-def test_a_folder_has_one_writer_at_a_time(tmp_path):
-    with files.lock_folder(tmp_path), files.atomic_path(tmp_path / "a") as partial:
-        partial.write_text("in progress")
-        with pytest.raises(CredmechError, match="Another run"), files.lock_folder(tmp_path):
-            pass
-    with files.lock_folder(tmp_path):
-        assert (tmp_path / "a").read_text() == "in progress"
