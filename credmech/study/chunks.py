@@ -101,7 +101,8 @@ class ChunkedCall:
             labels = pd.DataFrame(self.given[-1])
             if unknown := [name for name in columns if name not in labels]:
                 raise CredmechError(f"by= names {unknown[0]!r}; the prompts have {list(labels)}.")
-            keys.append(labels.groupby(columns, sort=False, dropna=False).ngroup().to_numpy())
+            alike = labels.groupby(columns, sort=False, dropna=False, observed=True)
+            keys.append(alike.ngroup().to_numpy())
         # Each row is linked to the first that has its key.
         rows = np.arange(self.count)
         firsts = np.concatenate([np.unique(key, return_index=True)[1][key] for key in keys])

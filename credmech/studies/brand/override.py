@@ -72,11 +72,11 @@ def estimate_override(
     # Signed so that the gap between the levels is beta_cue, and beta_content.
     cue = (pairs["well_sourced"] + pairs["red_flag"]) / 4
     content = (pairs["well_sourced"] - pairs["red_flag"]) / 4 * np.where(high, 1, -1)
-    n_exemplars = int(pairs.groupby(level)[unit].nunique().min())
+    n_exemplars = int(pairs.groupby(level, observed=True)[unit].nunique().min())
     interval: Callable[[pd.Series], stats.Interval]
 
     if n_exemplars > 1:
-        units = pairs.groupby([level, unit]).ngroup()
+        units = pairs.groupby([level, unit], observed=True).ngroup()
 
         def interval(values: pd.Series) -> stats.Interval:
             return stats.gap_interval(values, high, groups=units, crossed=pairs["article"])
@@ -105,7 +105,7 @@ def override_as_paper(
     Four rows, the cell means, are enough for the estimates.
     """
     _require_cells(rows, value, level)
-    groups = rows.groupby([level, "content"])[value]
+    groups = rows.groupby([level, "content"], observed=True)[value]
     cells = [groups.get_group((tier, content)).to_numpy() for tier in TIERS for content in EVIDENCE]
     beta_cue, beta_content = _betas(np.array([cell.mean() for cell in cells]))
     test = stats.gap_test(rows[value], rows[level] == "high", draws=PAPER_DRAWS, seed=seed)
@@ -151,7 +151,8 @@ def _require_cells(rows: pd.DataFrame, value: str, level: str) -> None:
 
 def _paired(rows: pd.DataFrame, value: str, keys: list[str]) -> pd.DataFrame:
     """A row for each of `keys`, with a column for each content. Skins are averaged."""
-    scores = rows[value].astype(float).groupby([rows[key] for key in [*keys, "content"]]).mean()
+    cells = [rows[key] for key in [*keys, "content"]]
+    scores = rows[value].astype(float).groupby(cells, observed=True).mean()
     pairs = scores.unstack().reindex(columns=list(EVIDENCE))
     if len(lacking := pairs.index[pairs.isna().any(axis=1)]):
         raise CredmechError(f"{lacking[0]!r} lacks its well_sourced or its red_flag row.")
@@ -159,12 +160,12 @@ def _paired(rows: pd.DataFrame, value: str, keys: list[str]) -> pd.DataFrame:
 
 
 def _gap_by_article(values: pd.Series, pairs: pd.DataFrame, level: str) -> pd.Series:
-    means = values.groupby([pairs["article"], pairs[level]]).mean().unstack()
+    means = values.groupby([pairs["article"], pairs[level]], observed=True).mean().unstack()
     return means["high"] - means["low"]
 
 
 def _cell_means(rows: pd.DataFrame, value: str, level: str) -> pd.DataFrame:
-    means = rows.pivot_table(index=level, columns="content", values=value)
+    means = rows.pivot_table(index=level, columns="content", values=value, observed=True)
     return means.loc[list(TIERS), list(EVIDENCE)]
 
 

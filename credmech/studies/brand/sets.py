@@ -118,7 +118,8 @@ def without_skin(rows: pd.DataFrame, value: str, unit: str, cells: Sequence[str]
         return rows
 
     def mean(values: pd.Series, *more: str) -> pd.Series:
-        return values.groupby([rows[key] for key in (*cells, *more)]).transform("mean")
+        keys = [rows[key] for key in (*cells, *more)]
+        return values.groupby(keys, observed=True).transform("mean")
 
     scores, skin = rows[value].astype(float), (rows["skin"] == rows["skin"].iloc[0]).astype(float)
     alone = (skin - mean(skin, unit) - mean(skin, "article") + mean(skin)).round(12)
