@@ -23,6 +23,7 @@ from credmech.activations.values import OUTSIZE, Activations, keep_share, outsiz
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.sites import Site
+from credmech.stats.samples import as_array
 from credmech.store import files
 from credmech.store.runs import read_run
 
@@ -141,7 +142,7 @@ class ActivationStore(Activations):
 
     def provenance(self, rows: ArrayLike | None = None) -> pd.DataFrame:
         """The `prompt`, `position` and `token_id` of those rows, or of all; -1 in a pooled row."""
-        chosen = np.arange(self.n_rows) if rows is None else np.asarray(rows, dtype=np.int64)
+        chosen = np.arange(self.n_rows) if rows is None else as_array(rows).astype(np.int64)
         table = {
             name: self._gather(name, chosen, [], torch.int64).numpy()
             for name in ("position", "token_id")
@@ -191,7 +192,7 @@ class ActivationStore(Activations):
         return str(key)
 
     def _gather(self, name: str, given: ArrayLike, shape: list[int], dtype: torch.dtype) -> Tensor:
-        rows = np.asarray(given)
+        rows = as_array(given)
         if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
             raise CredmechError("rows must be a list of row numbers.")
         if len(outside := rows[(rows < 0) | (rows >= self.n_rows)]):

@@ -15,6 +15,7 @@ from credmech.model.origin import Origin
 from credmech.prompts.labels import labels_of, require_same_order
 from credmech.results import Saveable
 from credmech.sites import Site
+from credmech.stats.samples import as_array
 
 OUTSIZE = 4
 """Times the median token's length. Where a first token is an attention sink, it is 10 to 100."""
@@ -78,12 +79,12 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     def first_token(self, name: str) -> Float[Tensor, "*d"] | float:
         """What outsize activations at position 0 add to a site's `mean`."""
         shares = self.first_tokens.get(name)
-        return 0.0 if shares is None else shares.mean(0, dtype=torch.float64)
+        return 0.0 if shares is None else shares.cpu().mean(0, dtype=torch.float64)
 
     def where(self, mask: ArrayLike) -> "Activations":
         """The prompts for which `mask` is True, by position: `acts.where(acts.labels.n > 3)`."""
         require_same_order(mask, self.frame_index)
-        chosen = np.asarray(mask)
+        chosen = as_array(mask)
         if chosen.dtype != bool or chosen.ndim != 1:
             raise CredmechError("where takes True or False for each prompt, with none missing.")
         if len(chosen) != self._count():
@@ -131,10 +132,10 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
 
 def per_prompt(value: Tensor | list[Tensor]) -> Float[Tensor, "prompt *d"]:
-    """One row per prompt from a cached value, taking the mean over a prompt's positions."""
+    """One row per prompt from a cached value, on the CPU, as the mean over its positions."""
     if isinstance(value, list):
-        return torch.stack([rows.mean(0, dtype=torch.float64).float() for rows in value])
-    return torch.as_tensor(value)
+        return torch.stack([rows.cpu().mean(0, dtype=torch.float64).float() for rows in value])
+    return torch.as_tensor(value).cpu()
 
 
 def outsize_share(rows: Float[Tensor, "position *d"], first_position: int) -> Tensor | None:

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from credmech.errors import CredmechError
-from credmech.stats.samples import group_codes
+from credmech.stats.samples import as_array, group_codes
 from credmech.store.row_names import named_index_as_columns
 
 _MUTABLE = (list, dict, set, tuple, np.ndarray)
@@ -76,7 +76,7 @@ def per_prompt_values(acts: object, given: Any) -> Any:
     if isinstance(given, str):
         return label_column(getattr(acts, "labels", None), given)
     require_same_order(given, getattr(acts, "frame_index", None))
-    return given
+    return as_array(given) if hasattr(given, "detach") else given
 
 
 def require_same_order(given: object, index: pd.Index | None) -> None:

@@ -1,6 +1,7 @@
 """Check the rows that a statistic is given, and gather them into their groups."""
 
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,12 +16,17 @@ ONE_GROUP = "it takes at least two groups"
 NO_SPREAD = "the values do not vary"
 
 
+def as_array(values: Any) -> np.ndarray:
+    """`np.asarray` that also takes a tensor on a GPU, in bfloat16 or with a gradient."""
+    return np.asarray(values.tolist() if hasattr(values, "detach") else values)
+
+
 def as_sample(
     values: ArrayLike, name: str = "values", ndim: int = 1
 ) -> Float[np.ndarray, "row ..."]:
     """Give `values` in double precision, refusing the wrong shape, no rows, NaN and infinity."""
     try:
-        array = np.asarray(values).astype(np.float64)
+        array = as_array(values).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise CredmechError(f"{name} must be numbers: {error}") from error
     if array.ndim != ndim:
