@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError
 
 from credmech.errors import CredmechError
+from credmech.sae.devices import usable_device
 from credmech.store import files, seals
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def save_sae(sae: "SAE", folder: files.PathLike) -> None:
 
 def load_sae(folder: files.PathLike, device: str = "cpu") -> "SAE":
     """Load an SAE that credmech or SAELens saved."""
+    usable_device(device)
     return read_sae(Path(folder), None, device=device)
 
 

@@ -19,7 +19,8 @@ class Trainer:
     """Call `step` with batches of centred, scaled rows; `weights` is updated in place.
 
     A latent that has not fired for `dead_after` rows is dead, and AuxK trains it on what the
-    others leave unexplained. On CUDA the dense products run in bfloat16, the rest in float32.
+    others leave unexplained. All is in float32, but the dense products are in bfloat16 on a CUDA
+    GPU that has it in hardware, from compute capability 8.
     """
 
     def __init__(self, weights: Weights, *, k: int, dead_after: int, aux_weight: float) -> None:
@@ -32,9 +33,8 @@ class Trainer:
         self.square = Weights(*map(torch.zeros_like, weights))
         self.idle = torch.zeros(d_sae, dtype=torch.int64, device=device)
         self.steps = 0
-        on_gpu = device.type == "cuda"
-        mixed = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._block = d_sae if on_gpu else max(CPU_BLOCK // d_in, 1)
+        mixed = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        self._block = max(CPU_BLOCK // d_in, 1) if device.type == "cpu" else d_sae
         self._pre = weights.W_dec.new_empty(0, dtype=torch.bfloat16 if mixed else None)
 
     def step(
@@ -61,11 +61,9 @@ class Trainer:
             self._adam({"W_enc": grads.W_enc.block(rows.start, rows.stop)}, rows, lr * ENCODER_RATE)
         self._adam({"b_enc": grads.b_enc, "b_dec": grads.b_dec}, slice(None), lr)
 
-        self.idle += len(x)
-        still_idle = (grads.values <= 0).flatten().long()
-        self.idle *= torch.ones_like(self.idle).scatter_reduce_(
-            0, grads.indices.flatten(), still_idle, "amin"
-        )
+        # No value is negative, so the order of this sum cannot change whether it is 0.
+        fired = x.new_zeros(d_sae).index_add_(0, grads.indices.flatten(), grads.values.flatten())
+        self.idle.add_(len(x)).masked_fill_(fired > 0, 0)
         self.steps += 1
         return grads.loss
 

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from credmech.errors import CredmechError
 from credmech.sae.coder import Coder
+from credmech.sae.devices import training_device
 from credmech.sae.gradients import Weights
 from credmech.sae.quality import quality_on
 from credmech.sae.rows import Data, Mask, Rows, Spread, as_rows
@@ -67,7 +68,7 @@ def train_sae(
         site: Which site of a cache or a store; for a tensor, the hook name to record.
         groups: A label for each prompt, or each row of a tensor, to hold out whole groups;
             or the name of one of a cache's labels.
-        device: Where to train; a GPU if there is one.
+        device: Where to train; by default a CUDA GPU or Apple's, if there is one.
         out: A folder for checkpoints and the result. The same call resumes it exactly.
         checkpoint_every: Steps between checkpoints, instead of two minutes.
         more: `lr`, `held_out`, `aux_weight` and `dead_after`; see `Training`.
@@ -80,7 +81,7 @@ def train_sae(
     rows = as_rows(x, site, groups)
     held_out = rows.held_out(asked.held_out)
     training = asked.fitted(rows.count(~held_out), rows.width)
-    where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    where = training_device(device)
 
     def train(run: SavedRun | None) -> "SAE":
         # The caller's modes would change the arithmetic, or forbid the one autograd call.
@@ -194,7 +195,7 @@ class _Job:
             training={**dataclasses.asdict(self.training), "seed": self.seed},
             training_rows=self.rows.count(~self.held_out),
             step=trainer.steps,
-            dead=float((trainer.idle >= trainer.dead_after).double().mean()),
+            dead=int((trainer.idle >= trainer.dead_after).sum()) / len(W_dec),
         )
         config = TopKSAEConfig(
             d_in=W_dec.shape[1],

@@ -33,6 +33,12 @@ _NO_TENSOR_RESULT = {"size", "dim", "numel", "__len__", "stride", "data_ptr", "u
 _NO_CPU_SCALARS = {"stack", "equal"}
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "matmul", "__matmul__", "linear"}
+# Of torch 2.9, 2.10 and 2.14, the first whose `native_functions.yaml` has an MPS kernel. Many more
+# operations lack one; these are the ones that this field uses.
+_ON_MPS_FROM = {"embedding_bag": "2.10"}
+_ON_MPS_FROM |= dict.fromkeys(["svd", "linalg_svd", "linalg_eigh", "linalg_qr"], "2.14")
+_ON_MPS_FROM |= dict.fromkeys(["linalg_lstsq", "index_reduce", "index_reduce_"], "2.14")
+_NOT_ON_MPS = {"linalg_eig", "linalg_eigvals", "mode", "take", "put_", "logspace"}
 
 
 @contextmanager
@@ -175,7 +181,7 @@ class _Rules(TorchFunctionMode):
             _require_pinnable(device)
             kwargs = kwargs | {"pin_memory": False}
         if device.type in GPUS:
-            self._require_kernel(name, device, inputs, kwargs)
+            self._require_kernel(name, device, args, kwargs)
             function = _as_on_gpu(name, function, kwargs)
         result = function(*args, **kwargs)
         if name in ("as_tensor", "asarray") and _device(result) != device:
@@ -227,21 +233,21 @@ class _Rules(TorchFunctionMode):
         with self:
             return hook(gradient)
 
-    def _require_kernel(self, name, device, inputs, kwargs):
+    def _require_kernel(self, name, device, args, kwargs):
         if kwargs.get("generator") is not None:
             raise RuntimeError(
                 f"Expected a '{device.type}' device type for generator but found 'cpu'"
             )
         if device.type == "mps":
-            if "out_dtype" in kwargs:
+            if not _has_mps_kernel(name, args, kwargs):
                 raise NotImplementedError(f"{name} is not implemented for the MPS device.")
-        elif "out_dtype" in kwargs and inputs[0].dtype == torch.bfloat16 and self.capability < 8:
+        elif "out_dtype" in kwargs and args[0].dtype == torch.bfloat16 and self.capability < 8:
             raise RuntimeError(
                 "gemm input type at::BFloat16 and output type float is only supported for CUDA "
                 "devices with compute capability 8.0 or higher"
             )
-        elif name in _PRODUCTS and not inputs[0].is_floating_point():
-            raise NotImplementedError(f'"{name}_cuda" not implemented for {inputs[0].dtype}')
+        elif name in _PRODUCTS and not args[0].is_floating_point():
+            raise NotImplementedError(f'"{name}_cuda" not implemented for {args[0].dtype}')
 
 
 def _device_of_result(name, args, inputs):
@@ -271,7 +277,7 @@ def _require_indexable(device, index, value=None):
     indices = [t for t in _tensors(parts) if t.ndim]
     if any(_device(t) not in (CPU, device) for t in indices):
         raise RuntimeError(
-            f"indices should be either on cpu or on the same device as the indexed tensor ({device})"
+            f"indices should be either on cpu or on the indexed tensor's device ({device})"
         )
     scattered = indices or any(isinstance(p, list) or getattr(p, "ndim", 0) for p in parts)
     if scattered and isinstance(value, Tensor) and value.ndim and _device(value) != device:
@@ -292,6 +298,15 @@ def _require_mps_dtype(dtype):
             "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support "
             "float64. Please use float32 instead."
         )
+
+
+def _has_mps_kernel(name, args, kwargs):
+    if name.startswith("scatter_reduce") and args[0].dtype == torch.int64:
+        # torch 2.9 lists these two as missing, in `testing/_internal/common_mps.py`.
+        return (args[4] if len(args) > 4 else kwargs["reduce"]) not in ("amin", "amax")
+    if name in _ON_MPS_FROM:
+        return torch.__version__ >= _ON_MPS_FROM[name]
+    return name not in _NOT_ON_MPS and "out_dtype" not in kwargs
 
 
 def _as_on_gpu(name, function, kwargs):
