@@ -24,10 +24,12 @@ from credmech.engine import (
     require_model,
 )
 from credmech.engine.logits import sample
+from credmech.engine.noise import Noise, distance
 from credmech.engine.shortcuts import PLAIN, Shortcuts
-from credmech.engine.verify import difference
+from credmech.engine.verify import as_read, excess_of
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.precision import FP32
 from credmech.model.torch_hooks import evaluating
 from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike
@@ -139,6 +141,7 @@ class _Trial:
 
     def __init__(self, model: Model, image: ImageLike | None) -> None:
         self.model = model
+        self.precision = model.anatomy.precision
         noise = np.random.default_rng(0).integers(0, 256, (12, 16, 3), dtype=np.uint8)
         self.image = image or Image.fromarray(noise).resize((512, 384))
         self.vector = torch.randn(model.d_model, generator=torch.Generator().manual_seed(0))
@@ -176,12 +179,12 @@ class _Trial:
         )
         longer = [replace(row, reply=row.ids[start : start + 3]) for start in (-3, -6)]
         first, again, steered, one, other = engine.run([row, row, edited, *longer])
-        problems = []
-        if difference(first, again, model.dtype) > 1:
+        problems, noise = [], self._noise()
+        if excess_of(noise, row, first, again) > 1:
             problems.append("Two passes over one prompt differ: the model is not deterministic.")
-        if difference(one, other, model.dtype) > 1:
+        if excess_of(noise, longer[1], one, other) > 1:
             problems.append("Later tokens change earlier logits, so answers would see themselves.")
-        if difference(first, steered, torch.float32) <= 1:
+        if distance(first, steered, FP32).max() <= 1:
             problems.append("An edit of the last block does not reach the logits; see Parts.")
         if not self._head_is_right(row, first):
             problems.append("The fp32 readout differs from the model's own logits; see Parts.")
@@ -237,11 +240,22 @@ class _Trial:
             refused = Engine(self.model).checked.refused
             why = next((why for (shortcut, _), why in refused.items() if shortcut is name), None)
             return {"exact": f"no, so it is off: {why}" if why else "not used"}
-        for a, b in zip(fast, plain, strict=True):
-            if difference(_until_they_part(a, b), _until_they_part(b, a), self.model.dtype) > 1:
+        noise = self._noise()
+        for row, a, b in zip(rows, fast, plain, strict=True):
+            own, twin = _until_they_part(a, b), _until_they_part(b, a)
+            if excess_of(noise, as_read(row, twin), own, twin) > 1:
                 problems.append(f"The shortcut '{name}' passed its check, yet gave a wrong row.")
                 return {"exact": "NO"}
         return {"exact": "yes", "speed-up": f"{without / with_it:.1f}x"}
+
+    def _noise(self) -> Noise:
+        engine = Engine(self.model, PLAIN)
+        return Noise(lambda row: engine.run([row])[0], self.precision)
+
+    def _differ(self, a: Outcome, b: Outcome, in_low_precision: float) -> bool:
+        """For two things from one pass, which no noise separates: only their last rounding does."""
+        limit = in_low_precision if self.precision.is_low else 1
+        return bool(distance(a, b, self.precision).max() > limit)
 
     def _head_is_right(self, row: Row, ours: Outcome) -> bool:
         anatomy = self.model.anatomy
@@ -249,9 +263,7 @@ class _Trial:
             own = anatomy.forward({"input_ids": torch.tensor([row.ids], device=anatomy.device)})[0]
         theirs = Outcome(0, sample=sample(own[0, -1:].float()))
         # In low precision the model's own logits are the rounded ones.
-        return difference(ours, theirs, self.model.dtype) <= (
-            1 if self.model.dtype == torch.float32 else 4
-        )
+        return not self._differ(ours, theirs, in_low_precision=16)
 
     def _branches_add_up(self, engine: Engine, row: Row) -> list[str]:
         """Parts that the user named are taken on trust elsewhere; here their sums are tried."""
@@ -272,7 +284,7 @@ class _Trial:
             if attn is not None and mlp is not None and ("mlp_out" in named or mid is None):
                 sums.taps.append(pre + attn + mlp)
                 streams.taps.append(post)
-            if difference(sums, streams, model.dtype) > 1:
+            if self._differ(sums, streams, in_low_precision=4):
                 parts = " and ".join(named)
                 return [f"The named {parts} do not add up to the stream in block {layer}."]
         return []
@@ -284,7 +296,8 @@ def _until_they_part(a: Outcome, b: Outcome) -> Outcome:
         return a
     steps = min(len(a.value), len(b.value))
     same = int((a.value[:steps] == b.value[:steps]).cumprod(0).sum())
-    return replace(a, sample=a.sample[: min(same + 1, steps)])
+    kept = min(same + 1, steps)
+    return replace(a, value=a.value[:kept], sample=a.sample[:kept])
 
 
 def _ranges(layers: list[int]) -> str:

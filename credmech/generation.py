@@ -124,7 +124,7 @@ def replies(
         return [read_reply(model, prompt, outcome.value.tolist(), stops) for outcome in outcomes]
 
     # Replies are slow enough that smaller windows keep the progress bar moving.
-    found = Work(model, job, given, reuse, batch_size, rows=4 * len(bound)).run()
+    found = Work(model, job, given, reuse, batch_size, rows=4 * len(bound), to_reply=True).run()
     by_condition = {name: [own[place] for own in found] for place, name in enumerate(conditions)}
     return Replies(by_condition, labels)
 

@@ -16,9 +16,11 @@ from credmech.engine import (
     BoundEdits,
     Engine,
     Job,
+    NoiseFloor,
     Row,
     Work,
     bind_conditions,
+    noise_note,
     reading_row,
     require_model,
     total_of,
@@ -40,6 +42,7 @@ class Scores(Result, kind="scores"):
 
     `mass` is the probability that the model puts on the readout's answers; NaN for a function.
     `labels` has a row for each prompt, and `groups` names the one that intervals are taken over.
+    In low precision, rounding can move a difference of two conditions' means by `noise_floor`.
     """
 
     conditions: list[Hashable]
@@ -47,6 +50,7 @@ class Scores(Result, kind="scores"):
     mass: Float[Tensor, "condition prompt"]
     labels: pd.DataFrame | None = field(default=None, repr=False)
     groups: str | None = None
+    noise_floor: float | None = None
 
     def __getitem__(self, condition: Hashable) -> Float[Tensor, " prompt"]:
         return self.values[self.conditions.index(condition)]
@@ -69,7 +73,8 @@ class Scores(Result, kind="scores"):
         """Each condition's mean, with its t interval over prompts or their `groups`."""
         band = stats.t_band(self.values.T.numpy(), groups=groups_in(self.labels, self.groups)).table
         table = band.assign(condition=[str(name) for name in self.conditions])
-        return plots.dots(table, "condition", "estimate", low="low", high="high", x_title="score")
+        title = noise_note(self.noise_floor)
+        return plots.dots(table, "condition", "estimate", None, "low", "high", title, "score")
 
 
 def score(
@@ -128,18 +133,22 @@ def sweep(
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     bound = bind_conditions(model, conditions, len(given))
+    # One condition has nothing to differ from.
+    floor = NoiseFloor(len(given) if len(bound) > 1 else 0)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
         readings = engine.readings(readout, prompt, index, len(given))
-        outcomes = yield [
+        rows = [
             reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
             for reading in readings
             for edits in bound
         ]
+        outcomes = yield from floor.beside(engine, index, prompt, readings, rows)
         return total_of(readings, outcomes)
 
     totals = torch.stack(Work(model, job, given, reuse, batch_size).run(), 1)
-    return Scores(list(conditions), totals[..., 0].clone(), totals[..., 1].clone(), labels, groups)
+    values, mass = totals[..., 0].clone(), totals[..., 1].clone()
+    return Scores(list(conditions), values, mass, labels, groups, floor.value)
 
 
 def top_tokens(model: Model, prompts: Prompts, k: int = 5, edits: Edits = ()) -> pd.DataFrame:

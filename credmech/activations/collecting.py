@@ -139,7 +139,7 @@ class _Filling:
         self.run, self.model, self.edits, self.pool, self.cached = run, model, edits, pool, cached
         self.opaque = edits.holds_function or bool(model.opaque())
         self.details = model.details()
-        self.tolerance = agreement.tolerance(model.dtype.itemsize < 4)
+        self.tolerance = agreement.tolerance(model.in_low_precision)
         self.stored = ShardIndex.read(run.folder)
         self.note = run.read_note("model") if self.stored.shards and run.has_note("model") else {}
         # Version 1 did not record what was in force.

@@ -13,6 +13,7 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.edits import Direction, Edit, ablate, steer
 from credmech.edits.build import Mean
+from credmech.engine import noise_note
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
@@ -29,13 +30,15 @@ Directions = Direction | Iterable[Direction] | Mapping[str, Direction]
 class DirectionSweep(Result, kind="direction_sweep"):
     """`table` has a row for each layer, strength and prompt: `score`, `baseline`, `mass`, labels.
 
-    `change` is the mean of score − baseline. An ablation has the one strength 1.
+    `change` is the mean of score − baseline. In low precision, rounding can move it by
+    `noise_floor`. An ablation has the one strength 1.
     """
 
     table: pd.DataFrame
     change: Float[Tensor, "layer strength"]
     labels: pd.DataFrame | None = None
     groups: str | None = None
+    noise_floor: float | None = None
 
     def plot(self) -> go.Figure:
         """The change with its t interval over prompts or `groups`: by layer, or by strength."""
@@ -46,7 +49,8 @@ class DirectionSweep(Result, kind="direction_sweep"):
         x, other = ("layer", "strength") if len(self.change) > 1 else ("strength", "layer")
         points["line"] = [f"{other} {value:g}" for value in points[other]]
         color = "line" if points[other].nunique() > 1 else None
-        return plots.curves(points, x, "estimate", color, "low", "high", y_title="change in score")
+        title, y_title = noise_note(self.noise_floor), "change in score"
+        return plots.curves(points, x, "estimate", color, "low", "high", title, y_title=y_title)
 
 
 def sweep_steering(
@@ -119,4 +123,5 @@ def _run(
     )
     change = (values - baseline).mean(1, dtype=torch.float64).float()
     table = with_labels(table, scores.labels, "prompt")
-    return DirectionSweep(table, change.reshape(-1, strengths), scores.labels, scores.groups)
+    by_layer = change.reshape(-1, strengths)
+    return DirectionSweep(table, by_layer, scores.labels, scores.groups, scores.noise_floor)

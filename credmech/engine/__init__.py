@@ -10,6 +10,7 @@ lot of rows, `engine` takes three steps:
 
 from credmech.engine.engine import Engine
 from credmech.engine.jobs import Job, Work, require_model
+from credmech.engine.noise_floor import NoiseFloor, noise_note
 from credmech.engine.placing import BoundEdits, bind_conditions
 from credmech.engine.rows import (
     Decoding,
@@ -28,6 +29,7 @@ __all__ = [
     "Decoding",
     "Engine",
     "Job",
+    "NoiseFloor",
     "Outcome",
     "Placed",
     "Row",
@@ -36,6 +38,7 @@ __all__ = [
     "Work",
     "answer_positions",
     "bind_conditions",
+    "noise_note",
     "reading_row",
     "require_model",
     "total_of",

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.devices import memory_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Budget:
         devices = {p.device for p in model.anatomy.blocks.parameters() if p.is_cuda} | {
             model.device
         }
-        spare = min(map(_free, devices)) // 6
+        spare = min(memory_of(device).free for device in devices) // 6
         per_token = 3 * model.n_layers * model.d_model * model.dtype.itemsize
         return cls(batch_size or 4096, max(512, min(32768, spare // per_token)), spare, 1024)
 
@@ -47,8 +46,3 @@ class Budget:
         """The limits to go on with after running out of memory."""
         rows, tokens = max(1, self.rows // 2), max(1, self.tokens // 2)
         return replace(self, rows=rows, tokens=tokens, bytes=self.bytes // 2)
-
-
-def _free(device: torch.device) -> int:
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused

@@ -17,20 +17,17 @@ from credmech.engine.images import IMAGE_BYTES, Images
 from credmech.engine.plan import Plan
 from credmech.engine.planner import Facts, make_plan
 from credmech.engine.rows import Outcome, Row
-from credmech.engine.shortcuts import (
-    PLAIN,
-    Shortcut,
-    ShortcutError,
-    Shortcuts,
-    admitted,
-    rounds_coarsely,
-)
+from credmech.engine.shortcuts import PLAIN, Shortcut, ShortcutError, Shortcuts, admitted
 from credmech.engine.verify import verify
+from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.devices import is_out_of_memory
 from credmech.model.encoding import Encoded
+from credmech.model.gradients import require_gradients
 from credmech.model.memory import ImageMemory
 from credmech.model.survey import find_opaque
 from credmech.model.torch_hooks import evaluating
+from credmech.model.weight_sizes import gigabytes
 from credmech.readouts import Reading, Readout, readings
 
 _log = logging.getLogger("credmech.engine")
@@ -54,6 +51,7 @@ class Engine:
         memory: ImageMemory | None = None,
     ) -> None:
         self.model = model
+        self.precision = model.anatomy.precision
         self.opaque = find_opaque(model.anatomy)
         self.shortcuts = shortcuts and shortcuts & admitted(model.anatomy)
         if self.opaque.outer:
@@ -67,6 +65,8 @@ class Engine:
 
     def run(self, rows: Sequence[Row]) -> list[Outcome]:
         """Each row's outcome. The rows either all generate, all want gradients, or do neither."""
+        if any(row.objective for row in rows[:1]):
+            require_gradients(self.model.anatomy)
         alike: dict[Shortcuts, list[int]] = {}
         for index, row in enumerate(rows):
             usable = self._usable(row.prompt, len(row.ids), row.longest)
@@ -91,7 +91,7 @@ class Engine:
             n_layers=model.n_layers,
             starts=anatomy.starts if may_skip and any(row.edits for row in rows) else (0,),
             kv_bytes=2 * model.n_layers * model.d_model * grouped * model.dtype.itemsize,
-            rounds_coarsely=rounds_coarsely(anatomy),
+            rounds_coarsely=self.precision.is_low,
             runs_whole=self._whole_head or bool(self.opaque.decoder),
         )
         return make_plan(rows, shortcuts, facts, budget)
@@ -135,9 +135,11 @@ class Engine:
                 outcomes = self._attempt(drawn, shortcuts)
                 verify(self.model, drawn, outcomes, known, partial(self._plain, shortcuts))
                 break
-            except torch.OutOfMemoryError:
-                if self.budget.rows == 1 or Shortcut.BATCH not in shortcuts:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
                     raise
+                if self.budget.rows == 1 or Shortcut.BATCH not in shortcuts:
+                    raise _too_long(self.model, rows) from error
                 self.budget = self.budget.halved()
             except ShortcutError as error:
                 suspect = _suspect(error, shortcuts)
@@ -172,3 +174,14 @@ def _suspect(error: ShortcutError, shortcuts: Shortcuts) -> Shortcut:
     if not suspects:
         raise error.__cause__ or error from None
     return suspects[0]
+
+
+def _too_long(model: Model, rows: Sequence[Row]) -> CredmechError:
+    """The error for memory that runs out with one sequence in a pass."""
+    longest = max(rows, key=lambda row: row.longest)
+    return CredmechError(
+        f"Out of memory on {model.device} with one sequence at a time. The weights of {model.name} "
+        f"take {gigabytes(model.hf.get_memory_footprint())}, and the longest sequence, "
+        f"{longest.prompt.label}, has {longest.longest} tokens. Options: shorter prompts or fewer "
+        'image tiles; dtype="bfloat16" (--dtype); load_in_4bit=True (--load-in-4bit); more GPUs.'
+    )

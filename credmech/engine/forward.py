@@ -18,6 +18,7 @@ from credmech.engine.pass_hooks import PassHooks
 from credmech.errors import CredmechError
 from credmech.model import batch
 from credmech.model.core import Model
+from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
 from credmech.model.torch_hooks import Stop, on_call, on_input, on_output
 from credmech.readouts import Logits
@@ -33,10 +34,10 @@ def in_the_model(hooks: PassHooks | None = None) -> Iterator[None]:
     """Tell what the model raises from what our checks and the user's functions do."""
     try:
         yield
-    except (CredmechError, torch.OutOfMemoryError):
+    except CredmechError:
         raise
     except Exception as error:
-        if hooks is not None and error is hooks.error:
+        if is_out_of_memory(error) or (hooks is not None and error is hooks.error):
             raise
         raise ModelError(str(error) or type(error).__name__) from error
 

@@ -50,6 +50,7 @@ class Work(Generic[Result]):
             started twice, so up to its first `yield` it must change nothing.
         units: Prompts, or tuples with a prompt for each of `roles`, which name them in errors.
         rows: About how many rows a job has in all, if more than those that it yields first.
+        to_reply: Whether the model will reply to the prompts, and so may think first.
     """
 
     model: Model
@@ -59,6 +60,7 @@ class Work(Generic[Result]):
     batch_size: int | None = None
     roles: Sequence[str] = ("prompt",)
     rows: int = 1
+    to_reply: bool = False
 
     def run(self) -> list[Result]:
         """Each unit's result, in order."""
@@ -117,7 +119,7 @@ class Work(Generic[Result]):
             prompts = []
             for prompt, role in zip(unit, self.roles, strict=True):
                 known = len(shown)
-                prompts.append(self.model.encoder.encode(prompt, index, role, shown))
+                prompts.append(self.model.encoder.encode(prompt, index, role, shown, self.to_reply))
                 held += 256 * len(prompts[-1].ids)
                 held += tensor_bytes(prompts[-1].visual) * (len(shown) - known)
             job = self.job(engine, waiting.popleft(), *prompts)
@@ -129,7 +131,8 @@ class Work(Generic[Result]):
     def _try(self, engine: Engine, index: int) -> None:
         """Raise now what would refuse a later window's prompt, before any work can be lost."""
         pairs = zip(self._unit(index), self.roles, strict=True)
-        outlines = [self.model.encoder.outline(prompt, index, role) for prompt, role in pairs]
+        outline = self.model.encoder.outline
+        outlines = [outline(prompt, index, role, self.to_reply) for prompt, role in pairs]
         next(self.job(engine, index, *outlines))
 
 

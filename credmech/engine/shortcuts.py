@@ -4,7 +4,6 @@ import inspect
 from enum import StrEnum
 from typing import NamedTuple
 
-import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from credmech.model.anatomy import Anatomy
@@ -66,11 +65,6 @@ def admitted(anatomy: Anatomy) -> Shortcuts:
         and getattr(anatomy.decoder, "_supports_attention_backend", False)
         and anatomy.takes_positions
     )
-    if not takes_any_mask or rounds_coarsely(anatomy):
+    if not takes_any_mask or anatomy.precision.is_low:
         found.discard(Shortcut.PACK)
     return frozenset(found)
-
-
-def rounds_coarsely(anatomy: Anatomy) -> bool:
-    """Whether two paths round so differently that all conditions of a prompt must take one."""
-    return anatomy.hf.dtype.itemsize < 4 or torch.is_autocast_enabled(anatomy.device.type)

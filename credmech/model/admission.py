@@ -94,7 +94,7 @@ def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
         try:
             sees_later = _has_gradient_from_later(anatomy, ids, inputs)
         except RuntimeError:  # Some kernels and weights take no gradient.
-            rounding = 20 * torch.finfo(anatomy.hf.dtype).eps * change[_EARLY:].max()
+            rounding = 20 * anatomy.precision.eps * change[_EARLY:].max()
             sees_later = bool(change[:_EARLY].max() > rounding)
     if sees_later:
         raise CredmechError(

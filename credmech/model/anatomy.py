@@ -16,6 +16,7 @@ from credmech.errors import CredmechError
 from credmech.model.branches import Branches, Point
 from credmech.model.opaque import has_replaced_forward
 from credmech.model.points import attach_inside, check_middles, find_points, rewritten_blocks
+from credmech.model.precision import Precision, precision_of
 from credmech.model.skipping import Skipping
 from credmech.model.torch_hooks import (
     Change,
@@ -120,6 +121,11 @@ class Anatomy:
         device = self.hf.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device
 
+    @property
+    def precision(self) -> Precision:
+        """What the blocks compute in, for the present thread."""
+        return precision_of(self.blocks[0], self.hf.dtype, self.device)
+
     @cached_property
     def position_limit(self) -> int | None:
         """The length past which the position scheme changes for all tokens (LongRoPE), if any.
@@ -145,6 +151,16 @@ class Anatomy:
         with ExitStack() as stack:
             override(stack, self.turns, "in_pass", True)
             return self._call(inputs)
+
+    def probe(self) -> None:
+        """A short pass through the blocks."""
+
+        def stop(state: Tensor) -> Tensor:
+            raise Stop
+
+        with ExitStack() as stack, suppress(Stop):
+            on_input(stack, self.head, stop)
+            self.forward({"input_ids": self._probe_ids.to(self.device)})
 
     def names(self) -> list[str]:
         """Every site that is right for this model, in the order of a forward pass."""
@@ -208,7 +224,7 @@ class Anatomy:
             self.require(site)
             with self.undisturbed(), ExitStack() as stack:
                 self.attach(stack, site.name, keep, [1])
-                self._probe()
+                self.probe()
         if site not in examples:
             raise CredmechError(f"The hook at {site} never fired: the model does not run it.")
         return examples[site]
@@ -219,7 +235,7 @@ class Anatomy:
         probed = self._probed
         if probed.skipping is None:
             with self.undisturbed():
-                probed.skipping = Skipping(self.blocks, self._probe)
+                probed.skipping = Skipping(self.blocks, self.probe)
         return probed.skipping
 
     @property
@@ -250,7 +266,7 @@ class Anatomy:
     def _probed(self) -> _Probed:
         if not self._is_current:
             parts = [(id(m), type(m), id(vars(m).get("forward"))) for m in self.hf.modules()]
-            modules = (self.hf.dtype, self.device, hash(tuple(parts)))
+            modules = (self.hf.dtype, self.precision, self.device, hash(tuple(parts)))
             if modules != self._last_probed.modules:
                 self._last_probed = _Probed(modules)
             self._is_current = True
@@ -266,29 +282,19 @@ class Anatomy:
                 for kind, path in named.items():
                     _submodule(block, path, kind)
             with self.undisturbed(keep=blocks):
-                probed.rewritten = rewritten_blocks(blocks, self._probe)
+                probed.rewritten = rewritten_blocks(blocks, self.probe)
             with self.undisturbed(keep=probed.rewritten):
                 tokens = self._probe_ids.shape[1]
-                probed.branches = find_points(blocks, self._probe, tokens, named, n_heads)
+                probed.branches = find_points(blocks, self.probe, tokens, named, n_heads)
         if site.spec.found is Found.RESIDUAL and not probed.middles_checked:
             with self.undisturbed(keep=probed.rewritten):
-                check_middles(blocks, self._probe, probed.branches)
+                check_middles(blocks, self.probe, probed.branches)
             probed.middles_checked = True
         return probed.branches[site.layer][site.kind]
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         output = self.hf(**{"use_cache": False, "return_dict": True, **inputs})
         return output.logits, output.get("past_key_values", output.get("cache_params"))
-
-    def _probe(self) -> None:
-        """A short pass through the blocks."""
-
-        def stop(state: Tensor) -> Tensor:
-            raise Stop
-
-        with ExitStack() as stack, suppress(Stop):
-            on_input(stack, self.head, stop)
-            self.forward({"input_ids": self._probe_ids.to(self.device)})
 
 
 def _submodule(root: nn.Module, path: str, part: str) -> nn.Module:

@@ -15,7 +15,9 @@ from credmech.prompts import Message
 _MARK = "\ue000mark\ue001"
 _NEXT = "\ue000next\ue001"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_OPEN_THOUGHT = re.compile(r"<(think|thinking|thought|reasoning)>\s*$")
+OPEN_THOUGHT = re.compile(r"<(think|thinking|thought|reasoning)>\s*$")
+_ABOUT_THINKING = re.compile("think|reason")
+_ABOUT_EARLIER_TURNS = re.compile("clear|preserve|keep|history")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,10 @@ class TurnEnds:
 
 
 class Template:
-    """One model's chat template, with thinking switched off unless `variables` say otherwise."""
+    """One model's chat template, with thinking switched off unless `variables` say otherwise.
+
+    Even then only a reply may begin with a thought. An answer that is scored comes after none.
+    """
 
     def __init__(self, processor: Any, tokenizer: Any, variables: Mapping[str, Any]) -> None:
         self.owner = processor if getattr(processor, "chat_template", None) else tokenizer
@@ -54,12 +59,13 @@ class Template:
         if unused := [name for name in variables if name not in jinja and name not in defaults]:
             raise CredmechError(f"The chat template has no variable {unused[0]!r}.")
         self.variables = defaults | dict(variables)
+        self.thinks = any(_asks_for_thought(*variable) for variable in variables.items())
         self._pinned = _CLOCK.sub(self._dated, jinja)
         self._takes_parts = processor is not tokenizer
         self._tokenizer = tokenizer
 
-    def render(self, messages: list[Message]) -> Rendered:
-        """The text that the model reads before the first token of its answer."""
+    def render(self, messages: list[Message], to_reply: bool = False) -> Rendered:
+        """The text that the model reads before the first token of its answer, or of its reply."""
         prefill = ""
         if messages[-1]["role"] == "assistant":
             prefill = "".join(part.get("text", "") for part in messages[-1]["content"])
@@ -67,7 +73,7 @@ class Template:
         opening = self._whole(messages)
         text, lead = self._answer_start(messages, opening)
         if not (prefill := prefill.lstrip(" ")):
-            return Rendered(text, lead)
+            return Rendered(opening) if to_reply and self.thinks else Rendered(text, lead)
         # A last space belongs to the answer's first token.
         kept = prefill.removesuffix(" ")
         return Rendered(text + lead + kept, prefill[len(kept) :], kept)
@@ -142,10 +148,10 @@ class Template:
         """Compare the generation prompt with how the template writes out a finished answer."""
         answer = _message("assistant", _MARK)
         before, found, _ = self._apply([*messages, answer]).partition(_MARK)
-        if found and before.startswith(opening) and not _OPEN_THOUGHT.search(before):
+        if found and before.startswith(opening) and not OPEN_THOUGHT.search(before):
             text = opening + before[len(opening) :].rstrip(" ")
             return text, before[len(text) :]
-        if thought := _OPEN_THOUGHT.search(opening):
+        if thought := OPEN_THOUGHT.search(opening):
             return f"{opening}\n</{thought[1]}>\n\n", ""
         # The two differ further up, as where a template moves the system message.
         spaced = found and opening[-1:].strip() and before.endswith(opening[-1] + " ")
@@ -166,6 +172,12 @@ class Template:
         if self._takes_parts:
             return [{"type": "image"} if part["type"] == "image" else part for part in parts]
         return "".join(part["text"] for part in parts)
+
+
+def _asks_for_thought(name: str, value: Any) -> bool:
+    """As `enable_thinking=True` or `reasoning_effort="low"` do."""
+    is_switch = _ABOUT_THINKING.search(name) and not _ABOUT_EARLIER_TURNS.search(name)
+    return bool(is_switch and value and str(value).lower() not in ("none", "off", "disabled"))
 
 
 def _message(role: str, text: str) -> Message:

@@ -17,6 +17,7 @@ from credmech.model import batch, hooks, identity, spelling
 from credmech.model.admission import require_usable
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
+from credmech.model.gradients import require_gradients
 from credmech.model.head import read_in_fp32
 from credmech.model.hooks import Hooks, NamesFilter
 from credmech.model.memory import ImageMemory, ImageScope
@@ -77,6 +78,11 @@ class Model:
     def dtype(self) -> torch.dtype:
         """The precision of the activations."""
         return self.hf.dtype
+
+    @property
+    def in_low_precision(self) -> bool:
+        """Whether it computes in less than fp32: in 16 bits, under autocast, or in TF32."""
+        return self.anatomy.precision.is_low
 
     @property
     def origin(self) -> Origin:
@@ -178,6 +184,9 @@ class Model:
         Primitives called inside run each prompt alone and whole, as such functions expect. Other
         threads' calls do not meet the functions.
         """
+        if bwd_hooks:
+            with self.anatomy.turn():
+                require_gradients(self.anatomy)
         with hooks.attached(self.anatomy, fwd_hooks, bwd_hooks):
             yield self
 
@@ -250,6 +259,8 @@ class Model:
 
         with_gradients = incl_bwd or torch.is_grad_enabled()
         with self.anatomy.turn(), ExitStack() as stack, torch.set_grad_enabled(with_gradients):
+            if incl_bwd:
+                require_gradients(self.anatomy)
             names = hooks.select(self.anatomy, names_filter)
             size = hooks.watch_batch(stack, self.anatomy)
             for name in names:

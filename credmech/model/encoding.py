@@ -81,10 +81,12 @@ class Encoder:
         index: int = 0,
         role: str = "prompt",
         shown: dict[object, Shown] | None = None,
+        to_reply: bool = False,
     ) -> Encoded:
         """Tokenize one prompt; `role` and `index` name it in errors.
 
         Prompts that are given the same `shown` have each image opened and processed once.
+        `to_reply` leaves a thinking block to the model, if the template was asked for one.
         """
         shown = {} if shown is None else shown
         inputs: dict[str, Any] = {}
@@ -98,7 +100,7 @@ class Encoder:
             inputs.pop("attention_mask", None)
             return inputs.pop("input_ids")[0].tolist()
 
-        encoded = self._tokenize(prompt, index, role, expand)
+        encoded = self._tokenize(prompt, index, role, expand, to_reply)
         if not prompt.images():
             return encoded
         per_token = {
@@ -109,7 +111,9 @@ class Encoder:
         key = shown[image_identity(prompt)].key
         return replace(encoded, image_key=key, per_token=per_token, visual=inputs)
 
-    def outline(self, prompt: Prompt, index: int = 0, role: str = "prompt") -> Encoded:
+    def outline(
+        self, prompt: Prompt, index: int = 0, role: str = "prompt", to_reply: bool = False
+    ) -> Encoded:
         """`encode` without the images' inputs, to check a prompt cheaply. It cannot be run.
 
         Only the headers of image files are read.
@@ -119,7 +123,7 @@ class Encoder:
             sizes = [image_size(image) for image in prompt.images()]
             return self.processing.ids(text, sizes, special=special, label=label)
 
-        return self._tokenize(prompt, index, role, expand)
+        return self._tokenize(prompt, index, role, expand, to_reply)
 
     def answer(self, prompt: Encoded, answer: str) -> tuple[int, ...]:
         """An answer's tokens: literal after raw text, and in a chat spaced as ordinary text is."""
@@ -158,7 +162,12 @@ class Encoder:
             )
 
     def _tokenize(
-        self, prompt: Prompt, index: int, role: str, expand: Callable[[str, bool, str], list[int]]
+        self,
+        prompt: Prompt,
+        index: int,
+        role: str,
+        expand: Callable[[str, bool, str], list[int]],
+        to_reply: bool,
     ) -> Encoded:
         """All but the images' inputs. `expand` gives the ids of a text that has images."""
         texts, has_images = prompt.texts(), bool(prompt.images())
@@ -168,7 +177,7 @@ class Encoder:
             raise CredmechError(f"Too long for the context of {self.context} tokens: {label}.")
         if has_images and not self.sees_images:
             raise CredmechError(f"This is a text-only model, and {label} has an image.")
-        rendered = self._render(prompt, label)
+        rendered = self._render(prompt, label, to_reply)
         special = self._adds_special_tokens(prompt, rendered.text)
         spans = self._character_spans(prompt, rendered, label)
         plain = self.tokenizer(
@@ -188,7 +197,7 @@ class Encoder:
         tail = rendered.text[-_TAIL:]
         return Encoded(label, tuple(ids), positions, tail, lead, prefill=rendered.prefill)
 
-    def _render(self, prompt: Prompt, label: str) -> Rendered:
+    def _render(self, prompt: Prompt, label: str, to_reply: bool) -> Rendered:
         messages = prompt.messages()
         for message in messages:
             # Raw text and the assistant's own turns may use control tokens on purpose.
@@ -211,7 +220,7 @@ class Encoder:
                 f"This model has no chat template, so give {label} as a plain str, or as "
                 "Prompt(..., chat=False)."
             )
-        rendered = self.template.render(messages)
+        rendered = self.template.render(messages, to_reply)
         text = rendered.text
         if (
             text.endswith(" ")

@@ -42,10 +42,17 @@ def _linear(
     few_on_cpu = state.is_cpu and 1 < state.shape[:-1].numel() <= _FEW_ROWS
     if weight.dtype == torch.float32 and not few_on_cpu:
         return functional.linear(state.float(), weight, bias)
-    if state.is_cuda and state.dtype == weight.dtype and not torch.is_grad_enabled():
+    if state.dtype == weight.dtype and _has_fp32_output(state) and not torch.is_grad_enabled():
         rows = torch.mm(state.reshape(-1, state.shape[-1]), weight.T, out_dtype=torch.float32)
         logits = rows.reshape(*state.shape[:-1], len(weight))
     else:
         pieces = weight.split(max(1, (_CPU_CHUNK if few_on_cpu else _CHUNK) // weight.shape[1]))
         logits = torch.cat([functional.linear(state.float(), w.float()) for w in pieces], -1)
     return logits if bias is None else logits + bias.float()
+
+
+def _has_fp32_output(state: Tensor) -> bool:
+    """cuBLAS gives the product of two bf16 matrices in fp32 only from compute capability 8 on."""
+    return state.is_cuda and (
+        state.dtype == torch.float16 or torch.cuda.get_device_capability(state.device) >= (8, 0)
+    )

@@ -91,6 +91,10 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
             "example": example,
         },
     }
+    if encoder.template.thinks:
+        found["replies_think"] = True
+    if anatomy.precision.is_low and anatomy.precision.name != found["dtype"]:
+        found["computes_in"] = anatomy.precision.name
     if state := adapter_state(hf):
         found["adapters"] = _adapters(state, adapter_configs(hf))
     return json.loads(json.dumps(found, default=str))

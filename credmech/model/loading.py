@@ -1,10 +1,10 @@
 """`load` and `wrap`."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,10 +18,13 @@ from credmech.model.adapters import SavedAdapter, find_adapter
 from credmech.model.anatomy import Anatomy, Parts
 from credmech.model.bridge import BridgeAnatomy
 from credmech.model.core import Model
+from credmech.model.devices import is_out_of_memory, unusable_gpu
 from credmech.model.encoding import Encoder
-from credmech.store.processes import own_gpus
+from credmech.model.placement import Placement, place
+from credmech.model.weight_sizes import WeightSizes
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+_PLACING = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "config")
 _SMALL_PAGE = 512 * 384
 
 
@@ -34,6 +37,12 @@ class _Files:
     adapter: SavedAdapter | None
     vision: bool
     revision: str | None
+
+    @property
+    def auto(self) -> Any:
+        if self.vision:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
 
 
 def load(
@@ -48,8 +57,9 @@ def load(
 ) -> Model:
     """Load a causal or image-text model from a hub id or a folder, or a PEFT adapter on its own.
 
-    The default is the best device: all CUDA GPUs with the checkpoint's own dtype, else Apple's GPU
-    or the CPU in fp32. Under a launcher each process takes its share of the GPUs.
+    By default it goes to one CUDA GPU, or over all if it needs them; else to Apple's GPU or the
+    CPU. It is in fp32, unless that would take over half of a CUDA GPU: then it keeps the
+    checkpoint's dtype. Under a launcher each process takes its share of the GPUs.
     Other keywords go to `from_pretrained`.
 
     Args:
@@ -62,20 +72,28 @@ def load(
     name = os.fspath(name)
     kwargs = {"trust_remote_code": False, "use_safetensors": True, **kwargs}
     hub = {key: kwargs[key] for key in _HUB if key in kwargs}
+    if device is not None:
+        if "device_map" in kwargs:
+            raise CredmechError("Give device= or device_map=, not both.")
+        kwargs["device_map"] = str(device)
     with _explained(name):
         files = _find_files(name, hub)
         reader = transformers.AutoProcessor if files.vision else transformers.AutoTokenizer
-        processor = reader.from_pretrained(**files.processor, **(processor_kwargs or {}))
+        # A copy, since transformers writes the checkpoint's settings into a dict among them.
+        settings = copy.deepcopy(dict(processor_kwargs or {}))
+        processor = reader.from_pretrained(**files.processor, **settings)
         image_kwargs = _image_kwargs(processor, processor_kwargs or {})
-        _place(kwargs, device, load_in_4bit)
-        hf = _weights(files, kwargs)
-        if files.adapter is not None:
-            n_tokens = len(getattr(processor, "tokenizer", processor))
-            hf = files.adapter.put_on(hf, n_tokens, kwargs["use_safetensors"])
-    admission.require_usable(hf)
-    encoder = Encoder(processor, hf, image_kwargs, template_kwargs or {})
-    anatomy = Anatomy(hf, encoder.tokenizer, parts or Parts())
-    admission.require_causal(anatomy, encoder)
+        placement = place(name, _sizes(files, kwargs), kwargs, load_in_4bit)
+    with _on_the_device(name, placement):
+        with _explained(name):
+            hf = _weights(files, placement.options)
+            if files.adapter is not None:
+                n_tokens = len(getattr(processor, "tokenizer", processor))
+                hf = files.adapter.put_on(hf, n_tokens, kwargs["use_safetensors"])
+        admission.require_usable(hf)
+        encoder = Encoder(processor, hf, image_kwargs, template_kwargs or {})
+        anatomy = Anatomy(hf, encoder.tokenizer, parts or Parts())
+        admission.require_causal(anatomy, encoder)
     return Model(anatomy, encoder, _plain_name(name), files.revision)
 
 
@@ -143,6 +161,18 @@ def _explained(name: str) -> Iterator[None]:
         raise CredmechError(f"Cannot load the model {name!r}: {reason}") from error
 
 
+@contextmanager
+def _on_the_device(name: str, placement: Placement) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "no kernel image" in str(error):
+            raise unusable_gpu(error) from error
+        if is_out_of_memory(error):
+            raise placement.too_large(name) from None
+        raise
+
+
 def _plain_name(name: str) -> str:
     """A folder's name is the same with or without a separator at its end."""
     return name.rstrip("/" + os.sep) or name
@@ -163,13 +193,20 @@ def _find_files(name: str, hub: Mapping[str, Any]) -> _Files:
     return _Files(base, own if adapter.has_processor(vision) else base, adapter, vision, revision)
 
 
-def _weights(files: _Files, kwargs: Mapping[str, Any]) -> Any:
-    auto = (
-        transformers.AutoModelForImageTextToText
-        if files.vision
-        else transformers.AutoModelForCausalLM
+def _sizes(files: _Files, kwargs: Mapping[str, Any]) -> WeightSizes:
+    """Keywords may change the config, as `num_hidden_layers=` does, or give another."""
+    trusted = kwargs["trust_remote_code"]
+    if isinstance(config := kwargs.get("config"), transformers.PreTrainedConfig):
+        return WeightSizes.of(files.auto, copy.deepcopy(config), trusted)
+    changes = {key: value for key, value in kwargs.items() if key not in _PLACING}
+    config, _ = transformers.AutoConfig.from_pretrained(
+        **{**changes, **files.weights}, return_unused_kwargs=True
     )
-    hf, info = auto.from_pretrained(**{**kwargs, **files.weights}, output_loading_info=True)
+    return WeightSizes.of(files.auto, config, trusted)
+
+
+def _weights(files: _Files, kwargs: Mapping[str, Any]) -> Any:
+    hf, info = files.auto.from_pretrained(**{**kwargs, **files.weights}, output_loading_info=True)
     if missing := sorted(info["missing_keys"]):
         raise CredmechError(
             f"The checkpoint {hf.name_or_path} lacks {len(missing)} weights, such as {missing[0]}; "
@@ -215,7 +252,11 @@ def _image_kwargs(processor: Any, given: Mapping[str, Any]) -> dict[str, Any]:
                 f"{type(processor).__name__} has no setting {key!r}, and would ignore it. "
                 f"Its image settings are: {', '.join(sorted(known)) or 'none'}."
             )
-    return {key: value for key, value in given.items() if key in known}
+    repeated = {key: copy.deepcopy(value) for key, value in given.items() if key in known}
+    if images is not None and "max_pixels" in known and isinstance(given.get("size"), Mapping):
+        # The checkpoint's min_pixels and max_pixels have won over the size that was asked for.
+        repeated["size"] = {**dict(images.size), **given["size"]}
+    return repeated
 
 
 def _declares(owner: Any, key: str) -> bool:
@@ -223,34 +264,3 @@ def _declares(owner: Any, key: str) -> bool:
     special = getattr(owner, "SPECIAL_TOKENS_ATTRIBUTES", ())
     named = ("chat_template", "model_max_length", "add_bos_token", "add_prefix_space", *special)
     return hasattr(type(owner), key) or key in named or key in getattr(code, "co_varnames", ())
-
-
-def _place(kwargs: dict[str, Any], device: str | torch.device | None, in_4bit: bool) -> None:
-    """Fill in the device, dtype and quantisation that the user left open."""
-    if device is not None and "device_map" in kwargs:
-        raise CredmechError("Give device= or device_map=, not both.")
-    if gpus := own_gpus():
-        best = "auto" if len(gpus) > 1 else f"cuda:{gpus[0]}"
-    else:
-        best = "mps" if torch.backends.mps.is_available() else "cpu"
-    where = kwargs.setdefault("device_map", str(device or best))
-    if where == "auto" and len(gpus) < torch.cuda.device_count():
-        sizes = {gpu: torch.cuda.get_device_properties(gpu).total_memory * 9 // 10 for gpu in gpus}
-        kwargs.setdefault("max_memory", sizes)
-    places = map(str, where.values() if isinstance(where, Mapping) else [where])
-    on_cuda = torch.cuda.is_available() and any(p not in ("cpu", "disk", "mps") for p in places)
-    dtype = kwargs.pop("torch_dtype", None) or kwargs.get("dtype")
-    dtype = dtype or ("auto" if on_cuda else torch.float32)
-    if isinstance(dtype, str) and dtype != "auto":
-        short = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-        if not isinstance(found := getattr(torch, short.get(dtype, dtype), None), torch.dtype):
-            raise CredmechError(f"{dtype!r} is no dtype; use float32, bfloat16 or float16.")
-        dtype = found
-    kwargs["dtype"] = dtype
-    if in_4bit:
-        if find_spec("bitsandbytes") is None:
-            raise CredmechError("4-bit loading needs bitsandbytes: install the extra [quantized].")
-        kwargs["dtype"] = dtype = torch.bfloat16 if dtype == "auto" else dtype
-        kwargs["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )

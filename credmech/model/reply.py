@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import accumulate
 
+from credmech.model.chat import OPEN_THOUGHT
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.model.spelling import continuation
@@ -16,8 +17,8 @@ _CLOSES = r"</think>|<\|channel\|>final<\|message\|>|<channel\|>"
 class Reply:
     """One reply. `text` leaves out control tokens, and `token_ids` the token that ended it.
 
-    `finished` is False if it was cut off. `thinking` is True if it ended inside a thinking block
-    that the model opened, and `answer` is the text after any such block.
+    `finished` is False if it was cut off. `thinking` is True if it ended inside a thinking block,
+    and `answer` is the text after any such block.
     """
 
     text: str
@@ -47,7 +48,10 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
     if is_chat and (end := model.encoder.template.turn_ends.find(text)) is not None:
         text, finished = text[:end], True
         ids = ids[: _tokens_before_the_end(model, ids)]
-    *thought, last = re.split(_CLOSES, tokenizer.decode(ids))
+    said = tokenizer.decode(ids)
+    if opened := OPEN_THOUGHT.search(prompt.tail):
+        said = "<think>" + said.replace(f"</{opened[1]}>", "</think>")
+    *thought, last = re.split(_CLOSES, said)
     thinking = re.search(_OPENS, last) is not None
     answer = text
     if thought or thinking:

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -57,10 +56,7 @@ def setup_of(anatomy: Anatomy) -> Hashable:
     modules = plain_settings(
         [(id(module), id(type(module)), own_attributes(module)) for module in anatomy.hf.modules()]
     )
-    device = anatomy.device
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    precision = torch.backends.cuda.matmul.fp32_precision
-    return anatomy.hf.dtype, device, autocast, precision, hash(modules)
+    return anatomy.hf.dtype, anatomy.precision, anatomy.device, hash(modules)
 
 
 def vision_weights(anatomy: Anatomy) -> bytes:

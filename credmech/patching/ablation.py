@@ -1,5 +1,6 @@
 """Knock activations out, cell by cell, with zeros or a mean in place of a donor."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from credmech.activations.caching import mean_activations
 from credmech.activations.streaming import Layers, iter_cache
-from credmech.engine import Engine, Job, Work, require_model
+from credmech.engine import Engine, Job, NoiseFloor, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
@@ -50,7 +51,7 @@ def knock_out(
         raise CredmechError('to is "mean", with or without reference prompts, or "zero".')
     if to == "mean" and reference is None and len(given) < 2:
         raise CredmechError("One prompt is its own mean; give reference= prompts.")
-    grid = Grid.of(model, site, layers, window)
+    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(len(given))
     each, where = at == "each", "all" if at == "each" else at
     first = model.encoder.encode(given[0])
     if to == "zero":
@@ -65,14 +66,14 @@ def knock_out(
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Measured]:
         if each:
             require_same_count(model, first, prompt, where)
-        targets = []
-        for reading in engine.readings(readout, prompt, index, len(given)):
+        targets, readings = [], engine.readings(readout, prompt, index, len(given))
+        for reading in readings:
             positions = prompt.positions(where, 0 if each else len(reading.reply))
             values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}
             ranks = range(len(positions))
             together = [[rank] for rank in ranks] if each else [list(ranks)]
             targets.append(Target(prompt, reading, positions, values, together))
-        return run_exact(grid, targets)
+        return run_exact(grid, targets, partial(floor.beside, engine, index, prompt, readings))
 
     measured = Work(model, job, given, reuse, batch_size).run()
     steps = list(range(len(first.ids))) if each else []
@@ -81,6 +82,7 @@ def knock_out(
         grid, model.n_layers, no_donor, measured, {"position": steps} if each else {},
         labels=position_labels(model, first, steps), pair_labels=labels, groups=groups,
         undefined="transfer is undefined: an ablation has no donor, so read `effect`",
+        noise_floor=floor.value,
     )  # fmt: skip
 
 

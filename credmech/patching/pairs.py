@@ -4,14 +4,16 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, Literal
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from credmech.activations.streaming import Layers
-from credmech.engine import Engine, Job, Tap, Work, reading_row, require_model, total_of
+from credmech.engine import Engine, Job, NoiseFloor, Tap, Work, reading_row, require_model, total_of
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
@@ -175,7 +177,7 @@ def _patch(
     donors, recipients = pairs.donors, pairs.recipients
     if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
         raise CredmechError('method is "exact", or "gradient" with a window of 1.')
-    grid = Grid.of(model, site, layers, window)
+    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(len(donors))
 
     def job(
         engine: Engine, pair: int, donor: Encoded, recipient: Encoded
@@ -197,7 +199,8 @@ def _patch(
             unchanged = _unchanged(engine, donor, recipient, at, len(reading.reply))
             own = groups or [list(range(len(positions)))]
             targets.append(Target(recipient, reading, positions, values, own, unchanged))
-        measured = yield from (run_exact if method == "exact" else estimate)(grid, targets)
+        run = partial(floor.beside, engine, pair, recipient, ours)
+        measured = yield from (run_exact if method == "exact" else estimate)(grid, targets, run)
         is_same = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
         total = measured.recipient if is_same else total_of(theirs, outcomes)[0]
         return float(total[0]), measured
@@ -207,13 +210,14 @@ def _patch(
     donor_scores = torch.tensor([score for score, _ in found])
     measured = [each for _, each in found]
     recipient_scores = torch.stack([each.recipient[0] for each in measured])
-    undefined = _why_undefined(model, readout, donor_scores, recipient_scores)
+    undefined = _why_undefined(model, readout, donor_scores, recipient_scores, floor.value)
     if undefined:
         warnings.warn(undefined, stacklevel=3)
     steps, labels = ({axis.name: axis.steps}, axis.labels) if axis else ({}, [])
     return result_of(
         grid, model.n_layers, donor_scores, measured, steps, labels=labels, undefined=undefined,
         estimate=method == "gradient", pair_labels=pairs.labels, groups=pairs.groups,
+        noise_floor=floor.value,
     )  # fmt: skip
 
 
@@ -240,14 +244,19 @@ def _unchanged(engine: Engine, donor: Encoded, recipient: Encoded, at: At, reply
 
 
 def _why_undefined(
-    model: Model, readout: Readout, donor: torch.Tensor, recipient: torch.Tensor
+    model: Model, readout: Readout, donor: Tensor, recipient: Tensor, floor: float | None
 ) -> str | None:
     """A gap within rounding is no gap. A log-probability is rounded as its logits are."""
-    size = float(torch.cat([donor, recipient]).abs().mean())
-    rounding = 2e-5 * size if callable(readout) else max(1e-4, torch.finfo(model.dtype).eps)
-    if abs(float((donor.double() - recipient.double()).mean())) > rounding:
-        return None
-    return "transfer is undefined: donors and recipients score the same on average"
+    size, precision = float(torch.cat([donor, recipient]).abs().mean()), model.anatomy.precision
+    gap = abs(float((donor.double() - recipient.double()).mean()))
+    if gap <= (2e-5 * size if callable(readout) else max(1e-4, precision.eps)):
+        return "transfer is undefined: donors and recipients score the same on average"
+    if floor is not None and gap <= floor:
+        return (
+            f"transfer is undefined: the gap of {gap:.2g} is under the noise floor of {floor:.2g} "
+            f"in {precision.name}; compute in float32"
+        )
+    return None
 
 
 def _only_image(prompt: Prompt) -> Any:

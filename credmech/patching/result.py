@@ -1,5 +1,6 @@
 """What patching returns, and its figures."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from credmech import plots, stats
+from credmech.engine import noise_note
 from credmech.errors import CredmechError
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
@@ -33,6 +35,8 @@ class PatchResult(Result, kind="patch"):
         page: The first recipient's image and the grid of regions over it, from `patch_image`.
         pair_labels: For each pair, the recipient's labels, then the donor's as `donor_<name>`.
         groups: The one of these that intervals are taken over.
+        noise_floor: How far rounding can move `effect`, or the gap between donors and recipients.
+            None in fp32, and NaN where your own hooks kept it from being measured.
     """
 
     site: str
@@ -48,10 +52,11 @@ class PatchResult(Result, kind="patch"):
     page: tuple[Image.Image, tuple[int, int]] | None = None
     pair_labels: pd.DataFrame | None = None
     groups: str | None = None
+    noise_floor: float | None = None
 
     def __repr__(self) -> str:
         grid = " x ".join(f"{len(steps)} {name}s" for name, steps in self.axes.items())
-        notes = ["a gradient estimate"] * self.estimate + [self.undefined or ""]
+        notes = ["a gradient estimate"] * self.estimate + [self.undefined or "", self._noise]
         parts = [self.site, f"{len(self.recipient)} pairs", grid, *filter(None, notes)]
         return f"PatchResult({', '.join(parts)})"
 
@@ -63,8 +68,16 @@ class PatchResult(Result, kind="patch"):
     @property
     def transfer(self) -> Float[Tensor, "layer *rest"]:
         """`effect` over (mean donor − mean recipient): 0 is the recipient and 1 the donor."""
-        gap = float((self.donor.double() - self.recipient.double()).mean())
-        return self.effect / (torch.nan if self.undefined else gap)
+        return self.effect / self._gap
+
+    @property
+    def transfer_floor(self) -> Float[Tensor, "layer *rest"] | None:
+        """How far rounding can move each cell's `transfer`. None in fp32."""
+        if self.noise_floor is None:
+            return None
+        # To first order, the error is (patched − (1 − t) recipient − t donor) / gap.
+        t = self.transfer
+        return self.noise_floor / abs(self._gap) * ((1 + (1 - t) ** 2 + t**2) / 2).sqrt()
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -95,7 +108,8 @@ class PatchResult(Result, kind="patch"):
 
         The value is the transfer, or the effect where that is undefined. The interval is NaN where
         the pairs cannot give one, as when the interval of their gap holds 0. With `groups` it is
-        over those, and an effect is then the mean of the groups' means.
+        over those, and an effect is then the mean of the groups' means. In low precision,
+        `noise_floor` is how far rounding can move the value; the interval leaves that out.
         """
         if self.patched.ndim > 2:
             raise CredmechError(f"This result has the axes {list(self.axes)}, so it is no curve.")
@@ -110,7 +124,8 @@ class PatchResult(Result, kind="patch"):
         layers = np.array(self.axes["layer"])
         depth = (layers + (self.site != "resid_pre")) / self.n_layers
         columns = {"layer": layers, "depth": depth, "value": value}
-        return pd.DataFrame({**columns, "low": band.low, "high": band.high})
+        curve = pd.DataFrame({**columns, "low": band.low, "high": band.high})
+        return curve if self.noise_floor is None else curve.assign(noise_floor=self._floor.numpy())
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A curve over layers with its interval, or a heatmap for positions, regions or heads."""
@@ -154,9 +169,14 @@ class PatchResult(Result, kind="patch"):
 
     @property
     def _caution(self) -> str:
-        """What a figure's title must add, where a transfer cannot be read."""
+        """What a figure's title must add."""
+        notes = "; ".join(filter(None, [self._why_unreadable, self._noise]))
+        return f" ({notes})" if notes else ""
+
+    @property
+    def _why_unreadable(self) -> str:
         if self.undefined:
-            return "" if self.donor.isnan().all() else " (transfer is undefined)"
+            return "" if self.donor.isnan().all() else "transfer is undefined"
         cells = self.patched.flatten(1)
         change = cells[:, ~cells.isnan().any(0)][:, :1] - self.recipient[:, None]
         if len(change) == 1 or not change.numel():
@@ -164,7 +184,25 @@ class PatchResult(Result, kind="patch"):
         gap, groups = self.donor - self.recipient, groups_in(self.pair_labels, self.groups)
         if not np.isnan(stats.ratio_band(change.numpy(), gap.numpy(), groups=groups).low).all():
             return ""
-        return f" (the {'groups' if self.groups else 'pairs'} give no interval: their gap may be 0)"
+        return f"the {'groups' if self.groups else 'pairs'} give no interval: their gap may be 0"
+
+    @property
+    def _gap(self) -> float:
+        gap = float((self.donor.double() - self.recipient.double()).mean())
+        return math.nan if self.undefined else gap
+
+    @property
+    def _floor(self) -> Float[Tensor, "layer *rest"]:
+        """The noise floor of what the figures show."""
+        if self.undefined or (floor := self.transfer_floor) is None:
+            return torch.full_like(self.effect, self.noise_floor or 0)
+        return floor
+
+    @property
+    def _noise(self) -> str:
+        if self.noise_floor is None or math.isnan(self.noise_floor):
+            return noise_note(self.noise_floor)
+        return f"{noise_note(float(self._floor.nan_to_num().max()))} in {self.quantity}"
 
     @property
     def _shown(self) -> Tensor:
@@ -185,7 +223,12 @@ def plot_by_depth(results: Mapping[str, ByLayer], title: str | None = None) -> g
     quantities = {result.quantity for result in results.values()}
     if len(quantities) != 1:
         raise CredmechError(f"One figure shows one quantity; these hold {sorted(quantities)}.")
-    table = pd.concat(result.curve().assign(name=name) for name, result in results.items())
+    curves = []
+    for name, result in results.items():
+        curve = result.curve()
+        note = noise_note(curve["noise_floor"].max() if "noise_floor" in curve else None)
+        curves.append(curve.assign(name=f"{name} ({note})" if note else name))
+    table = pd.concat(curves)
     return plots.curves(
         table.reset_index(drop=True), "depth", "value", "name", "low", "high", title,
         "fractional depth", quantities.pop(), 0,

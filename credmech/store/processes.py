@@ -68,7 +68,7 @@ def own_gpus() -> list[int]:
     """Give this process's equal part of the machine's CUDA devices; with no launcher, all."""
     import torch
 
-    count = torch.cuda.device_count()
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count or not _launched():
         return list(range(count))
     index = int(os.environ["LOCAL_RANK"])

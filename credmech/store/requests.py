@@ -236,6 +236,7 @@ class _Search:
             self.runs_a_model = True
             self.opaque_data |= bool(state.opaque)
             self.in_16_bits |= state.description.get("dtype") in ("bfloat16", "float16")
+            self.in_16_bits |= "computes_in" in state.description
 
     def _function(self, value: Any, passed: bool) -> Any:
         """Follow the user's functions and the studies'. Any other counts by its name."""

@@ -48,7 +48,7 @@ class ChunkedCall:
         self.arguments, self.options = _mapped((list(arguments), dict(options)), _settled)
         own = _but_the_whole(self.arguments, self.options)
         self.given = [each for each in own if _holds_prompts(each)]
-        self.in_16_bits = any(isinstance(m, Model) and m.dtype.itemsize < 4 for m in own)
+        self.in_16_bits = any(isinstance(m, Model) and m.in_low_precision for m in own)
         counts = sorted({len(each) for each in self.given})
         if len(counts) > 1:
             raise CredmechError(

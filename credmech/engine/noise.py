@@ -1,0 +1,98 @@
+"""A model's own noise: how far a row moves when all its sums are rounded another way.
+
+Moving each input of the first block by about one unit in its last place does that. The move is as
+small as any one rounding, and every later one then falls anew, an expert's routing included.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import count
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from credmech.edits.ops import Op, Ranks, Vectors
+from credmech.engine.rows import Outcome, Placed, Row
+from credmech.model.precision import Precision
+from credmech.sites import Site
+
+Plain = Callable[[Row], Outcome]
+Distance = Float[Tensor, "2"]
+"""Between two outcomes, in units of the tolerance: the mean over positions, and the largest."""
+
+FIRST_INPUT = Site("resid_pre", 0)
+_PATTERNS = 1021
+"""How many tokens in a row are dithered differently."""
+_FP32 = 5e-5
+"""The tolerance in fp32, as a share of the largest value."""
+_ROUNDINGS = 2
+"""And in low precision, in units of eps × the values' spread."""
+_DRAWS = 8
+_MARGIN = 1.5
+"""A sound shortcut is one more draw of the noise, so it may well exceed the largest of a few."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dither(Op):
+    """h (1 + eps u), with each u uniform in ±1. It follows from the seed and the token's rank."""
+
+    eps: float
+    seed: int
+
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
+        generator, width = torch.Generator().manual_seed(self.seed), rows.shape[1]
+        draws = torch.rand(width + _PATTERNS, generator=generator, device="cpu").to(rows)
+        u = 2 * draws.unfold(0, width, 1)[ranks % _PATTERNS] - 1
+        return rows + self.eps * u * rows
+
+
+def distance(a: Outcome, b: Outcome, precision: Precision) -> Distance:
+    """How far the logits and activations of `a` lie from those of `b`."""
+    pairs: list[tuple[Tensor, Tensor]] = list(zip(a.taps, b.taps, strict=True))
+    if a.sample is not None and b.sample is not None:
+        ruled_out = a.sample.isneginf() & b.sample.isneginf()
+        pairs.append((a.sample.masked_fill(ruled_out, 0), b.sample.masked_fill(ruled_out, 0)))
+    ratios = []
+    for own, other in pairs:
+        change, values = (own - other).flatten(1), other.flatten(1)
+        if precision.is_low:
+            # Low precision moves single values far, so compare root mean squares. A shift of all
+            # logits together changes no probability.
+            tolerance = _ROUNDINGS * precision.eps * values.std(-1, correction=0)
+            ratios.append(change.std(-1, correction=0) / (tolerance + 1e-6))
+        else:
+            ratios.append(change.abs().amax(-1) / (_FP32 * values.abs().amax(-1) + 1e-6))
+    by_position = torch.cat(ratios or [torch.zeros(1)])
+    found = torch.stack([by_position.mean(), by_position.max()])
+    return found.masked_fill(found.isnan(), torch.inf)
+
+
+class Noise:
+    """The largest distance of the plain path from itself, over the rows measured so far."""
+
+    def __init__(self, plain: Plain, precision: Precision) -> None:
+        self.plain = plain
+        self.precision = precision
+        self.largest = torch.zeros(2)
+        self._seeds = count()
+
+    def excess(self, found: Distance) -> float:
+        """A distance in units of what the tolerance or the noise explains."""
+        return float((found / (_MARGIN * self.largest).clamp(min=1)).max())
+
+    def explains(self, found: Distance, row: Row, twin: Outcome) -> bool:
+        """Measure a row, whose plain outcome is `twin`, until the noise explains a distance."""
+        for _ in range(_DRAWS):
+            if self.excess(found) <= 1:
+                return True
+            again = self.plain(self._dithered(row))
+            if (moved := distance(again, twin, self.precision)).isfinite().all():
+                self.largest = self.largest.maximum(moved)
+        return self.excess(found) <= 1
+
+    def _dithered(self, row: Row) -> Row:
+        """Also after each edit, which may have written over the first dither."""
+        sites = dict.fromkeys([FIRST_INPUT, *(edit.site for edit in row.edits)])
+        dither, tokens = Dither(self.precision.eps, next(self._seeds)), range(len(row.ids))
+        return replace(row, edits=[*row.edits, *(Placed(site, tokens, dither) for site in sites)])

@@ -1,0 +1,53 @@
+"""The precision that a model computes in, which may be lower than that of its weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A number format. `eps` is the distance from 1 to its next number."""
+
+    name: str
+    eps: float
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Precision":
+        return cls(str(dtype).removeprefix("torch."), torch.finfo(dtype).eps)
+
+    @property
+    def is_low(self) -> bool:
+        """Whether rounding shows in a result."""
+        return self.eps > FP32.eps
+
+
+FP32 = Precision.of(torch.float32)
+_OF_PRODUCTS = {"tf32": Precision("tf32", 2**-10), "bf16": Precision.of(torch.bfloat16)}
+_LARGE_ENOUGH = 256
+"""The side of a matrix that is multiplied by the kernels that a model's are."""
+
+
+def precision_of(block: nn.Module, dtype: torch.dtype, device: torch.device) -> Precision:
+    """The coarsest of the stream's `dtype`, a block's own, autocast and fp32 products in TF32."""
+    dtypes = [dtype, *(weight.dtype for weight in block.parameters())]
+    # bitsandbytes multiplies in this one, whatever it is given.
+    dtypes += [vars(module).get("compute_dtype") or dtype for module in block.modules()]
+    if torch.is_autocast_enabled(device.type):
+        dtypes.append(torch.get_autocast_dtype(device.type))
+    found = [Precision.of(each) for each in {*dtypes} & {dtype, torch.bfloat16, torch.float16}]
+    if dtype == torch.float32 and not any(each.is_low for each in found):
+        found.append(_of_products(device))
+    return max(found, key=lambda each: (each.eps, each.name))
+
+
+def _of_products(device: torch.device) -> Precision:
+    """Torch's switch only permits a lower precision, so try whether the hardware takes it."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    if (permitted := _OF_PRODUCTS.get(backend.matmul.fp32_precision)) is None:
+        return FP32
+    identity = torch.eye(_LARGE_ENOUGH, dtype=torch.float32, device=device)
+    fine = identity * (1 + permitted.eps / 16)
+    return FP32 if torch.equal(functional.linear(fine, identity), fine) else permitted

@@ -1,0 +1,52 @@
+"""How much memory a checkpoint's weights will take, known from its config before any is fetched."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+_FOUR_BITS = 4.25 / 8
+"""Bytes a weight, with the scales of its block."""
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    """Counts of parameters.
+
+    Args:
+        linear: Those that bitsandbytes quantises.
+        experts: Those that MXFP4 does.
+        dtype: The checkpoint's own. It is fp32 if the config does not say.
+        quantization: The method that the checkpoint was saved with, if any.
+    """
+
+    total: int
+    linear: int
+    experts: int
+    dtype: torch.dtype
+    quantization: str | None
+
+    @classmethod
+    def of(cls, auto: Any, config: Any, trust_remote_code: bool) -> Self:
+        """From a model of the class `auto` that has shapes and no values."""
+        dtype = config.dtype or config.get_text_config().dtype or torch.float32
+        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        with torch.device("meta"), torch.random.fork_rng([]):
+            hf = auto.from_config(config, trust_remote_code=trust_remote_code)
+        head = hf.get_output_embeddings()
+        linear = [m for m in hf.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+        counts = {name: weight.numel() for name, weight in hf.named_parameters()}
+        experts = sum(count for name, count in counts.items() if ".experts." in name)
+        return cls(
+            sum(counts.values()), sum(m.weight.numel() for m in linear), experts, dtype, method
+        )
+
+    def bytes(self, dtype: torch.dtype, in_4bit: int = 0) -> int:
+        """With `in_4bit` of the parameters in 4 bits, and the others in `dtype`."""
+        return int((self.total - in_4bit) * dtype.itemsize + in_4bit * _FOUR_BITS)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.3g} GB" if size < 1e11 else f"{size / 1e9:,.0f} GB"
