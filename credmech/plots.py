@@ -287,7 +287,8 @@ def _series(
     if color is None:
         yield 0, None, table
         return
-    for index, (name, rows) in enumerate(table.groupby(color, sort=False, dropna=False)):
+    groups = table.groupby(color, sort=False, dropna=False, observed=True)
+    for index, (name, rows) in enumerate(groups):
         yield index, escape(name), rows
 
 

@@ -68,7 +68,7 @@ def _from_header(image: Image.Image) -> Storage:
             # Pillow turns an 8-bit TIFF whose 0 is white around, but not a deeper one.
             inverted=_is_deep(image) and tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
         )
-    decoding = next((tile.args for tile in getattr(image, "tile", ())), None)
+    decoding = next((args for *_, args in getattr(image, "tile", ())), None)
     if image.format == "PPM" and image.mode in ("I", "RGB"):
         stated = decoding[-1] if isinstance(decoding, tuple) else None
         if stated not in (None, _WHITE_16):  # Pillow has scaled that value to its own white.

@@ -73,7 +73,7 @@ def decode(encoded: Any, tensors: Tensors) -> Any:
         case "categorical", [codes, categories, ordered]:
             return pd.Categorical.from_codes(codes, _index(categories), ordered)
         case "strings", [storage, missing, cells]:
-            return pd.array(cells, pd.StringDtype(storage, missing))
+            return _strings(cells, storage, missing)
         case "arrow", [dtype, cells]:
             return pd.array(cells, pd.ArrowDtype(pa.type_for_alias(dtype)))
         case "column", ["object", cells]:
@@ -202,6 +202,15 @@ def _encode_index(index: pd.Index, name: str, tensors: Tensors) -> Any:
     if isinstance(index, pd.RangeIndex):
         return _plain(range(index.start, index.stop, index.step))
     return _encode_column(index, name, tensors)
+
+
+def _strings(cells: list[Any], storage: str, missing: Any) -> Any:
+    if missing is pd.NA:
+        return pd.array(cells, pd.StringDtype(storage))
+    try:
+        return pd.array(cells, pd.StringDtype(storage, missing))
+    except TypeError:  # pandas 2.2 has no `str` dtype, and holds text as objects.
+        return np.fromiter(cells, object, len(cells))
 
 
 def _index(values: Any) -> pd.Index:

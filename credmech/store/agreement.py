@@ -53,6 +53,8 @@ def same_values(new: Any, saved: Any, within: float) -> bool:
 def _same_arrays(new: np.ndarray, saved: np.ndarray, within: float) -> bool:
     if new.shape != saved.shape:
         return False
+    if new.dtype.kind == saved.dtype.kind and new.dtype.kind in "mM":  # In whatever unit.
+        return bool(np.array_equal(new, saved, equal_nan=True))
     if new.dtype.kind != "f" or saved.dtype.kind != "f":
         return same_values(new.tolist(), saved.tolist(), within)
     largest = np.abs(saved[np.isfinite(saved)]).max(initial=0)

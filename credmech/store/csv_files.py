@@ -20,9 +20,10 @@ _FORMULA = r"(?!-\d+(?:\.\d+)?\Z)(?='*(?:[\t\r]|\s*[=+\-@＝＋－＠]))"
 
 def write_csv(table: pd.DataFrame, path: PathLike) -> None:
     """Write `table`, without its index, atomically as UTF-8. Missing values are left empty."""
-    rows = pd.DataFrame([table.columns, *table.itertuples(index=False, name=None)], dtype=object)
+    rows = [table.columns, *table.itertuples(index=False, name=None)]
+    cells = pd.DataFrame([[_guarded(cell) for cell in row] for row in rows], dtype=object)
     missing = uuid.uuid4().hex  # pandas would write "", which is the empty text.
-    text = rows.replace(rf"\A{_FORMULA}", "'", regex=True).to_csv(
+    text = cells.to_csv(
         header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, na_rep=missing, lineterminator="\n"
     )
     write_text(path, text.replace(f'"{missing}"', ""))
@@ -45,6 +46,10 @@ def read_csv(path: PathLike) -> pd.DataFrame:
             "For other tables, use read_table."
         ) from error
     return pd.DataFrame(rows[1:], columns=rows[0] if rows else [])
+
+
+def _guarded(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell
 
 
 def _value(cell: str) -> object:

@@ -18,6 +18,7 @@ from credmech.errors import CredmechError
 from credmech.store.files import file_digest
 
 FUNCTION = b"function"
+_IS_PANDAS_2 = pd.__version__.startswith("2.")
 
 
 def digest(value: Any) -> str:
@@ -84,7 +85,7 @@ def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndar
         yield b"table"
         yield from parts(list(value.items()), ignore)
     elif isinstance(value, pd.Series | pd.Index):
-        yield from parts(value.to_numpy(), ignore)
+        yield from parts(_cells(value), ignore)
     elif value is pd.NA:
         yield b"missing"
     elif hasattr(value, "detach"):
@@ -100,6 +101,17 @@ def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndar
         yield FUNCTION
     else:
         raise CredmechError(f"A {type(value).__name__} has no digest: {value!r:.80}")
+
+
+def _cells(column: pd.Series | pd.Index) -> np.ndarray:
+    """A column's cells in the types that pandas 3 infers, whichever pandas made it."""
+    cells = column.to_numpy()
+    if _IS_PANDAS_2 and cells.dtype.kind in "mM":
+        microseconds = cells.astype(f"{cells.dtype.kind}8[us]")
+        return microseconds if np.array_equal(microseconds, cells, equal_nan=True) else cells
+    if _IS_PANDAS_2 and column.dtype == object and pd.api.types.infer_dtype(cells) == "string":
+        return np.where(pd.isna(cells), np.nan, cells)
+    return cells
 
 
 def _held_at(path: Path) -> tuple[str, Any]:

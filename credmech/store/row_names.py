@@ -6,7 +6,7 @@ import pandas as pd
 def named_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
     """A new frame, with a column for each level of the index that has a name, as `groupby`'s."""
     named = [name for name in table.index.names if name is not None and name not in table]
-    return table.reset_index(named) if named else table.copy(deep=False)
+    return table.reset_index(named) if named else table.copy()
 
 
 def with_row_names(table: pd.DataFrame) -> pd.DataFrame:

@@ -21,9 +21,10 @@ def validate(
     """
     kinds = get_type_hints(schema, include_extras=True)
     fields: dict[str, Any] = {name: (kind, None) for name, kind in kinds.items()}
-    model = pydantic.create_model(schema.__name__, **fields)
+    config = pydantic.ConfigDict(extra="forbid")
+    model = pydantic.create_model(schema.__name__, __config__=config, **fields)
     try:
-        checked = model.model_validate(dict(values), strict=strict, extra="forbid")
+        checked = model.model_validate(dict(values), strict=strict)
     except pydantic.ValidationError as error:
         faults = {}
         for found in error.errors():

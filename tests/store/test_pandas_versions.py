@@ -1,0 +1,44 @@
+"""What pandas 2 and 3 do differently. `.ci/floors` runs these under pandas 2."""
+
+import datetime
+from math import nan
+
+import pandas as pd
+
+from credmech import plots
+from credmech.report import Table
+from credmech.store.agreement import same_frames
+from credmech.store.csv_files import write_csv
+from credmech.store.digests import digest
+
+
+def test_missing_text_and_times_have_one_digest():
+    assert digest(pd.Series(["a", None])) == digest(["a", nan])
+    assert digest(pd.to_datetime(["2020-01-02"])) == digest([datetime.datetime(2020, 1, 2)])
+    assert digest(pd.to_timedelta(["2h"])) == digest([datetime.timedelta(hours=2)])
+    a, b = (pd.to_datetime([f"2020-01-02 00:00:00.00000000{n}"]) for n in (1, 2))
+    assert digest(a) != digest(b)
+
+
+def test_times_agree_whatever_their_unit():
+    days = pd.DataFrame({"day": pd.to_datetime(["2020-01-02", None]).as_unit("us")})
+    assert same_frames(days, days.astype("datetime64[ns]"), 0)
+    assert not same_frames(days, days + pd.Timedelta(1, "ns"), 0)
+
+
+def test_a_number_as_a_header_stays_whole_above_floats(tmp_path):
+    write_csv(pd.DataFrame({7: [0.5]}), tmp_path / "a.csv")
+    assert (tmp_path / "a.csv").read_text() == "7\n0.5\n"
+
+
+def test_an_unused_category_is_not_drawn():
+    tier = pd.Categorical(["low"], ["high", "low"])
+    figure = plots.bars(pd.DataFrame({"x": ["a"], "y": [1.0], "tier": tier}), "x", "y", "tier")
+    assert [trace.name for trace in figure.data] == ["low"]
+
+
+def test_a_table_in_a_report_does_not_follow_later_changes_to_its_frame():
+    rows = pd.DataFrame({"score": [1.0]})
+    table = Table(rows)
+    rows.loc[0, "score"] = 2.0
+    assert table.rows["score"].tolist() == [1.0]
