@@ -1,20 +1,29 @@
-"""Time several ways of doing one job, side by side."""
+"""Time several ways of doing one job side by side, and see where the time goes."""
 
 import statistics
 import time
-from collections.abc import Callable
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 
-def timed(job: Callable[[], Any]) -> tuple[float, Any]:
-    """Seconds for one call, with any GPU work finished, and its result."""
-    start = time.perf_counter()
-    with torch.no_grad():
-        result = job()
+def finish() -> None:
+    """Wait for any GPU work."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def timed(job: Callable[[], Any], grad: bool = False) -> tuple[float, Any]:
+    """Seconds for one call, with its own GPU work and no other, and its result."""
+    finish()
+    start = time.perf_counter()
+    with torch.set_grad_enabled(grad):
+        result = job()
+    finish()
     return time.perf_counter() - start, result
 
 
@@ -36,3 +45,38 @@ def peer(name: str, job: Callable[[], Any], ours: torch.Tensor, seconds: float) 
         f"  {name:<44}{own:8.3f} s   {own / seconds:.1f}x credmech; differs by {gap:.1e}",
         flush=True,
     )
+
+
+def profile(job: Callable[[], Any]) -> str:
+    """The lines at which a call waits for the GPU, and the operations that take longest."""
+    on_gpu = torch.cuda.is_available()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with _warning_of_syncs() if on_gpu else nullcontext():
+            job()
+    syncs = Counter(
+        f"{each.filename}:{each.lineno}"
+        for each in caught
+        if "called a synchronizing" in str(each.message)
+    )
+    with torch.profiler.profile() as profiler:
+        job()
+        finish()
+    operations = profiler.key_averages()
+    orders = ["self_device_time_total"] * on_gpu + ["self_cpu_time_total"]
+    return "\n".join(
+        [
+            f"{syncs.total()} host-device syncs" if on_gpu else "No GPU, so no syncs to count",
+            *(f"{count:8} {line}" for line, count in syncs.most_common()),
+            *(f"\nBy {by}\n{operations.table(sort_by=by, row_limit=20)}" for by in orders),
+        ]
+    )
+
+
+@contextmanager
+def _warning_of_syncs() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
