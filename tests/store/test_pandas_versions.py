@@ -10,6 +10,8 @@ from credmech.report import Table
 from credmech.store.agreement import same_frames
 from credmech.store.csv_files import write_csv
 from credmech.store.digests import digest
+from credmech.studies.brand.override import estimate_override
+from tests.studies.brand.test_override import planted
 
 
 def test_missing_text_and_times_have_one_digest():
@@ -42,3 +44,9 @@ def test_a_table_in_a_report_does_not_follow_later_changes_to_its_frame():
     table = Table(rows)
     rows.loc[0, "score"] = 2.0
     assert table.rows["score"].tolist() == [1.0]
+
+
+def test_an_override_is_the_same_for_categorical_columns():
+    rows = planted(2, 1)
+    kinds = dict.fromkeys(["tier", "outlet", "article", "content"], "category")
+    assert estimate_override(rows.astype(kinds)).beta_cue == estimate_override(rows).beta_cue
