@@ -241,7 +241,7 @@ class _Rules(TorchFunctionMode):
         if device.type == "mps":
             if not _has_mps_kernel(name, args, kwargs):
                 raise NotImplementedError(f"{name} is not implemented for the MPS device.")
-        elif "out_dtype" in kwargs and args[0].dtype == torch.bfloat16 and self.capability < 8:
+        elif kwargs.get("out_dtype") and args[0].dtype == torch.bfloat16 and self.capability < 8:
             raise RuntimeError(
                 "gemm input type at::BFloat16 and output type float is only supported for CUDA "
                 "devices with compute capability 8.0 or higher"
@@ -306,12 +306,12 @@ def _has_mps_kernel(name, args, kwargs):
         return (args[4] if len(args) > 4 else kwargs["reduce"]) not in ("amin", "amax")
     if name in _ON_MPS_FROM:
         return torch.__version__ >= _ON_MPS_FROM[name]
-    return name not in _NOT_ON_MPS and "out_dtype" not in kwargs
+    return name not in _NOT_ON_MPS and not kwargs.get("out_dtype")
 
 
 def _as_on_gpu(name, function, kwargs):
     """Stand in for the kernels that only a GPU has."""
-    if name == "mm" and "out_dtype" in kwargs:
+    if name == "mm" and kwargs.get("out_dtype"):
         return lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype)
     if name == "histc":
         return lambda x, *args, **options: function(x.float(), *args, **options).to(x.dtype)

@@ -1,0 +1,286 @@
+"""Every primitive, used as a researcher would. Each use returns what the CPU must give too.
+
+A researcher's own tensors come from `lab.own`, which puts them on the model's device.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import torch
+from sae_lens import TopKSAE, TopKSAEConfig
+
+import credmech as cm
+from tests.reference import picture
+from tests.support import NOTE, TEXTS, prompt, ragged
+
+CITIES = cm.LogitDiff("Paris", "Parma")
+# In a model that is split in halves, these lie on different GPUs.
+EARLY, LATE = "blocks.0.hook_resid_post", "blocks.2.hook_resid_post"
+USES = {}
+
+
+@dataclass
+class Lab:
+    model: cm.Model
+    folder: Path
+
+    @property
+    def prompts(self):
+        """Two with images, where the model sees, and one without."""
+        return [*ragged(self.model)[:2], prompt(self.model, TEXTS[2])]
+
+    @property
+    def pairs(self):
+        """Donors and recipients of equal length."""
+        texts = (f"Is it {place}? {NOTE} Go." for place in ("1 1 1", "7 8 9"))
+        return [[prompt(self.model, text, picture(n, (96, 64)))] for n, text in enumerate(texts)]
+
+    def own(self, values):
+        return torch.as_tensor(values).to(self.model.device)
+
+    def random(self, *shape, seed=0):
+        return self.own(torch.randn(*shape, generator=torch.Generator().manual_seed(seed)))
+
+    def rows(self, n=12, seed=0):
+        return self.random(n, self.model.d_model, seed=seed)
+
+    def direction(self, site=LATE, seed=0):
+        return cm.Direction(site, self.random(self.model.d_model, seed=seed))
+
+    def sae(self, site=LATE, seed=0):
+        """All its features stay active, so that rounding cannot swap one for another."""
+        sae = TopKSAE(TopKSAEConfig(d_in=self.model.d_model, d_sae=8, k=8))
+        weights = {n: self.random(*w.shape, seed=seed) / 8 for n, w in sae.state_dict().items()}
+        sae.load_state_dict(weights)
+        return cm.bind_sae(sae.to(self.model.device), self.model, site)
+
+
+def use(function):
+    USES[function.__name__] = function
+    return function
+
+
+@use
+def scoring(lab):
+    model, prompts = lab.model, lab.prompts
+    weights = lab.random(5)
+    return [
+        cm.score(model, prompts, CITIES),
+        cm.score(model, prompts[1:], cm.LogProb("Paris is large"), reuse=False),
+        cm.score(model, prompts[2], lambda logits: logits[:, :5] @ weights.to(logits.device)),
+        cm.measure(model, pd.DataFrame({"prompt": prompts[1:], "tier": ["a", "b"]}), CITIES),
+        cm.require_mass(model, prompts[2], CITIES, 0.0),
+        cm.token_loss(model, prompts[1:]),
+        cm.top_tokens(model, prompts[2], k=2)["probability"],
+    ]
+
+
+@use
+def edits(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    early, late, mean = lab.direction(EARLY), lab.direction(seed=1), lab.rows(1)[0]
+    heads = cm.cache(model, prompts, "z", layers=[2])
+    ablation = cm.ablate([late, lab.direction(seed=2)], "cue", to=mean)
+    conditions = {
+        "none": [],
+        "steer": [cm.steer(early, lab.own(2.0), "cue", layers=lab.own([0, 3]))],
+        "relative": [cm.steer(late, 0.2, relative=True)],
+        "everywhere": [cm.ablate(early, layers="all"), cm.ablate(late)],
+        "to a mean": [ablation],
+        "to activations": [cm.ablate(late, to={LATE: lab.rows()})],
+        "displace": [cm.displace(lab.direction(seed=3), ablation)],
+        "interpolate": [cm.interpolate(LATE, mean, 0.5, "last")],
+        "replace": [cm.replace(LATE, lab.rows(2), "last")],
+        "heads": [cm.replace("blocks.2.attn.hook_z", lab.own(heads["z", 2].flip(0)), "last")],
+        "transform": [cm.transform(LATE, lambda rows: rows + mean.to(rows.device), "cue")],
+    }
+    scores = cm.sweep(model, prompts, CITIES, conditions)
+    return [scores, [edit.digest for edit in conditions["replace"]]]
+
+
+@use
+def random_transform(lab):
+    noise = cm.transform(LATE, lambda rows: rows + 1e-6 * torch.randn_like(rows), "last")
+    return cm.score(lab.model, lab.prompts[2], CITIES, [noise])
+
+
+@use
+def generation(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    conditions = {"none": [], "steered": [cm.steer(lab.direction(), 5.0, "generated")]}
+    return [
+        cm.replies(model, prompts, conditions, max_new_tokens=3),
+        cm.replies(model, prompts, {"none": []}, max_new_tokens=3, temperature=0.7, seed=1),
+        cm.generate(model, prompts[1], max_new_tokens=2, reuse=False),
+    ]
+
+
+@use
+def caching(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    kinds = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "z"]
+    return [
+        cm.cache(model, prompts, kinds, layers=[0, 3]),
+        cm.cache(model, prompts, LATE, at="all"),
+        cm.cache(model, prompts, LATE, at="cue", pool="mean"),
+        cm.mean_activations(model, prompts, LATE, at="all"),
+        {item.index: item.values for item in cm.iter_cache(model, prompts, LATE)},
+    ]
+
+
+@use
+def stores(lab):
+    for _ in ("fill", "check"):
+        cm.collect(lab.model, lab.prompts[1:], [EARLY, LATE], out=lab.folder / "store")
+    store = cm.open_store(lab.folder / "store")
+    return [
+        store.mean(LATE),
+        store.read(LATE, lab.own([3, 1])),
+        store.provenance(lab.own([3, 1])),
+        store.where(lab.own([False, True])),
+        next(store.batches(EARLY, 4)),
+    ]
+
+
+@use
+def hooks(lab):
+    """Whole passes give their logits on the device, as the model's own call does."""
+    model, prompts = lab.model, lab.prompts[1:]
+    halve = [(LATE, lambda value, hook: value / 2)]
+    ids = lab.own([[5, 6, 7], [8, 9, 10]])
+    gradients = []
+    keep = [(LATE, lambda gradient, hook: gradients.append(gradient.float().cpu()))]
+    with model.hooks(halve), model.remember():
+        hooked = cm.score(model, prompts, CITIES)
+    with model.hooks(bwd_hooks=keep):
+        model(ids, return_type="loss").backward()
+    loss, cached = model.run_with_cache(prompts, [EARLY, LATE], incl_bwd=True, return_type="loss")
+    logits = model.run_with_hooks(ids, halve, attention_mask=lab.own([[0, 1, 1], [1, 1, 1]]))
+    return [hooked, gradients, loss.detach().cpu(), cached, logits[:, -1].detach().cpu()]
+
+
+@use
+def patching(lab):
+    model, (donors, recipients) = lab.model, lab.pairs
+    found = [
+        cm.patch(model, donors, recipients, CITIES),
+        cm.patch(model, donors, recipients, CITIES, "z", layers=[0, 3]),
+        cm.patch(model, donors, recipients, CITIES, at="each", within=slice(-2, None), layers=[2]),
+        *cm.patch_both(model, donors, recipients, CITIES, "mlp_out", "cue", layers=[1, 2]),
+    ]
+    if model.sees_images:
+        found.append(cm.patch_image(model, donors, recipients, CITIES, grid=(1, 2)))
+    return [(result.donor, result.recipient, result.patched, result.effect) for result in found]
+
+
+@use
+def gradient_patching(lab):
+    model, (donors, recipients) = lab.model, lab.pairs
+    return [
+        cm.patch(model, donors, recipients, CITIES, site, at, method="gradient").patched
+        for site, at in [("resid_post", "each"), ("z", "last")]
+    ]
+
+
+@use
+def knocking_out_and_the_lens(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    return [
+        cm.knock_out(model, prompts, CITIES, "z", layers=[2]).effect,
+        cm.knock_out(model, prompts[1], CITIES, "mlp_out", to="zero", window=2).effect,
+        cm.logit_lens(model, prompts, CITIES).table,
+    ]
+
+
+@use
+def directions(lab):
+    a, b = {LATE: lab.rows()}, cm.Activations({LATE: list(lab.rows(12, seed=1).split(3))})
+    found, other = cm.diff_of_means(a, b)[LATE], lab.direction()
+    cm.save_directions(found, lab.folder / "directions.safetensors")
+    return [
+        cm.load_directions(lab.folder / "directions.safetensors"),
+        cm.shuffled_directions(a, b, 2),
+        cm.random_directions(found, 2),
+        cm.regression_directions(a, lab.random(12), groups=lab.own([0, 1, 2] * 4)),
+        cm.cosine(found, other),
+        cm.orthogonalize(found, other),
+        cm.orthonormalize([found, other]),
+        b.mean(LATE),
+    ]
+
+
+@use
+def direction_sweeps(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    both = [lab.direction(EARLY), lab.direction()]
+    return [
+        cm.sweep_steering(model, prompts, CITIES, both, lab.own([-2.0, 2.0]), "last"),
+        cm.sweep_ablation(model, prompts, CITIES, both, "cue", to=lab.rows(1)[0]),
+    ]
+
+
+@use
+def probes(lab):
+    acts, groups = {LATE: lab.rows(24)}, lab.own(list(range(6)) * 4)
+    return [
+        cm.ridge_probe(acts, lab.random(24), groups),
+        cm.classifier_probe(acts, groups % 2, groups, n_controls=2),
+        cm.stats.t_interval(lab.random(24), groups=groups),
+    ]
+
+
+@use
+def sae_features(lab):
+    sae, rows = lab.sae(), lab.rows(24)
+    cm.save_sae(sae, lab.folder / "sae")
+    loaded = cm.load_sae(lab.folder / "sae", device=str(lab.model.device))
+    assert loaded.W_dec.device == lab.model.device
+    return [
+        cm.evaluate_sae(loaded, rows),
+        cm.rank_features(sae, rows, lab.random(24), lab.own(list(range(8)) * 3), top=2),
+        cm.top_examples(sae, rows, lab.own([1, 2]), n=2),
+        cm.feature_stability([sae, lab.sae(seed=1), lab.sae(seed=2).to("cpu")]),
+        cm.feature_direction(sae, lab.own(3)),
+    ]
+
+
+@use
+def sae_edits(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    conditions = {
+        "splice": [cm.splice(lab.sae(), "last")],
+        "from the CPU": [cm.splice(lab.sae(EARLY).to("cpu"), "cue")],
+        "clamp": [cm.clamp(lab.sae(), {1: lab.own(2.0)})],
+    }
+    table = cm.evaluate_splice(model, lab.sae(), prompts, lab.rows(), readout=CITIES)
+    return [
+        cm.sweep(model, prompts, CITIES, conditions),
+        table[["loss", "loss_spliced", "loss_ablated", "readout_change"]],
+        len(conditions["splice"][0].digest),
+    ]
+
+
+@use
+def sae_layers(lab):
+    texts = [f"{n} {text}" for n in range(2) for text in TEXTS]
+    table = cm.train_layers(lab.model, texts, lab.folder, layers=[2], k=4, expansion=1, steps=3)
+    return table[["loss", "loss_ablated"]]
+
+
+@use
+def saving(lab):
+    results = [
+        cm.sweep(lab.model, lab.prompts[2], CITIES, {"none": []}),
+        cm.Activations({EARLY: lab.rows(2), LATE: list(lab.rows(2).split(1))}),
+    ]
+    for number, result in enumerate(results):
+        result.save(lab.folder / f"{number}.safetensors")
+    return [cm.load_result(lab.folder / f"{n}.safetensors") for n in range(len(results))]
+
+
+@use
+def checking(lab):
+    model = cm.wrap(lab.model.hf, lab.model.processor)
+    found = cm.check(model)
+    return [found.ok, found.problems, model.describe()["weights"], bool(model.details())]
