@@ -50,7 +50,7 @@ def authority(
     uncapped: Annotated[
         bool, _size("Every item in every experiment, and more nulls.", "--uncapped")
     ] = False,
-    max_items: Annotated[int | None, _size("Ask at most this many questions.")] = None,
+    max_items: Annotated[int | None, _size("Ask at most this many questions.", min=1)] = None,
     max_new_tokens: Annotated[
         int | None, _size("The longest reply: 24, with options 48, at an endpoint 256.")
     ] = None,
@@ -82,10 +82,7 @@ def authority(
     from credmech.studies import authority as study
 
     study.STUDY.select(only)
-    sizes = study.QUICK if quick else study.UNCAPPED if uncapped else study.Sizes()
-    if max_items is not None:
-        sizes = dataclasses.replace(sizes, items=min(max_items, sizes.items or max_items))
-    settings = study.Settings(protocol, form, contrast, layer, max_new_tokens, seed, sizes, site)  # type: ignore[arg-type]
+    settings = study.Settings(protocol, form, contrast, layer, max_new_tokens, seed, None, site)  # type: ignore[arg-type]
     data: dict[str, Any] = {
         "questions": study.read_questions(questions, seed),
         "cues": study.read_cues(cues) if cues else None,
@@ -100,7 +97,12 @@ def authority(
     if endpoint:
         subject: Any = study.Endpoint(endpoint, model.name, concurrency, request=pairs(request))
     else:
-        subject = model.load()
+        subject = model.resuming(out).load()
+    sizes = study.QUICK if quick else study.UNCAPPED if uncapped else None
+    sizes = sizes or study.default_sizes(subject, out)
+    if max_items is not None:
+        sizes = dataclasses.replace(sizes, items=min(max_items, sizes.items or max_items))
+    settings = dataclasses.replace(settings, sizes=sizes)
     usual = ["behaviour", "removal"] if quick else list(study.EXPERIMENTS)
     chosen = only or ([*usual, "transfer"] if endpoint else usual)
     results = study.run_study(subject, out, settings, experiments=chosen, min_mass=min_mass, **data)

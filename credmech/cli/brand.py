@@ -37,5 +37,5 @@ def brand(
     asked = Question(CREDIBLE if question is None else question, *answers)
     settings = Settings(materials.load(), quick, layer, seed, min_mass, asked, site)
     stages = select(settings, only)
-    results = STUDY.run(model.load(cheapest_images=quick), out, settings, stages)
+    results = STUDY.run(model.resuming(out).load(cheapest_images=quick), out, settings, stages)
     typer.echo(STUDY.summarize(results))

@@ -47,6 +47,7 @@ def cuetrust(
 
     import torch
 
+    from credmech.store.progress import say
     from credmech.studies.brand.cuetrust import CUES, cue_set
     from credmech.studies.brand.cuetrust.report import beta_table
     from credmech.studies.brand.cuetrust.study import STUDY, Settings
@@ -55,8 +56,11 @@ def cuetrust(
     STUDY.select(only)
     asked = Question(CREDIBLE if question is None else question, *answers)
     stimuli = cue_set(materials.load(), cue or CUES, quick or paper_exemplars)
-    for name in dict.fromkeys([model.name, *(more or [])]):
-        loaded = replace(model, name=name).load(cheapest_images=quick)
+    names = list(dict.fromkeys([model.name, *(more or [])]))
+    for number, name in enumerate(names, 1):
+        if len(names) > 1:
+            say(f"Model {number} of {len(names)}.")
+        loaded = replace(model, name=name).resuming(out).load(cheapest_images=quick)
         results = STUDY.run(loaded, out, Settings(stimuli, asked, seed, min_mass), only)
         del loaded
         gc.collect()

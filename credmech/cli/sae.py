@@ -57,8 +57,9 @@ def sae(
     source = cm.Source(
         data, ask=ask, text_column=text_column, image_column=image_column, words=words, limit=limit
     )
+    shared = [activations, *sorted(activations.glob("*"))] if activations else []
     table = cm.train_layers(
-        model.load(),
+        model.resuming(out, *shared).load(),
         source,
         out,
         site,

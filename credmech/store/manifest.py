@@ -89,10 +89,7 @@ class Manifest:
     @property
     def today(self) -> str | None:
         """The date that the model's chat template wrote into the prompts, if it writes one."""
-        value: Any = self.settings
-        for key in ("model", "template", "variables", "today"):
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
+        return self._setting("model", "template", "variables", "today")
 
     def require_same_run(self, wanted: "Manifest", folder: Path) -> None:
         """Refuse to go on with the saved run in `folder` as `wanted`, naming what differs."""
@@ -107,7 +104,19 @@ class Manifest:
                 " The chat template writes the date into each prompt: keep the run's own with "
                 f"--template today={self.today}, or template_kwargs={{'today': '{self.today}'}}."
             )
+        dtype, other = (each._setting("model", "dtype") for each in (self, wanted))
+        if dtype and other not in (None, dtype):
+            advice += (
+                " Rows of two precisions are never mixed: leave out --dtype, or load the model "
+                f"with dtype={dtype!r}."
+            )
         raise CredmechError(f"{folder} holds another run: {'; '.join(found)}. {advice}")
+
+    def _setting(self, *path: str) -> Any:
+        value: Any = self.settings
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
 
 
 def without_names(settings: Any) -> Any:

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from credmech.errors import CredmechError
 from credmech.store import agreement, files, processes, version1
 from credmech.store.locks import lock_folder
 from credmech.store.manifest import MANIFEST_NAME, Manifest
+from credmech.store.progress import progress
 from credmech.store.requests import Request
 from credmech.store.saved_runs import SavedRun
 from credmech.store.stages import Note, Plan, Stage
@@ -218,14 +218,12 @@ class Run(SavedRun):
             own, wanted = list(mine(plan.spans)), set(todo)
             spans = [span for span in own if span in wanted]
             total, left = (sum(map(len, part)) for part in (own, spans))
-            hidden = None if spans and processes.is_main() else True
-            with tqdm(
-                desc=title, total=total, initial=total - left, disable=hidden, leave=None
-            ) as bar:
+            unit = "items" if len(own) == len(plan.spans) else "items of this process"
+            with progress(title, total, unit, done=total - left) as shown:
                 for span in spans:
                     processes.stop_if_another_failed()
                     work(span)
-                    bar.update(len(span))
+                    shown.advance(len(span))
 
     def _begin(self, stage: Stage, wanted: Plan, items: list[Any]) -> None:
         saved, what = stage.plan(), f"The stage {stage.name!r}"
@@ -284,6 +282,28 @@ def open_run(folder: files.PathLike, command: str, settings: Mapping[str, Any]) 
                 run._closed = True
 
 
+def start_over(
+    folder: files.PathLike,
+    command: str,
+    settings: Mapping[str, Any],
+    holds_work: Callable[[SavedRun], bool],
+) -> None:
+    """Give `folder` these settings if its run of `command` has no chunk, and no work otherwise."""
+    folder, wanted = Path(folder), Manifest.new(command, settings)
+
+    def is_void(saved: SavedRun) -> bool:
+        other = saved.command == command and saved.settings != wanted.settings
+        return other and not any(folder.glob("chunks/*/[0-9]*")) and not holds_work(saved)
+
+    with processes.apart(f"looking at the folder {folder.name!r}") as mine:
+        for _ in mine([folder]):
+            if (folder / MANIFEST_NAME).is_file() and is_void(read_run(folder)):
+                with lock_folder(folder):
+                    if is_void(read_run(folder)):
+                        _forget_notes_and_plans(folder)
+                        wanted.write(folder)
+
+
 def read_run(folder: files.PathLike) -> SavedRun:
     """Open a run folder to read its rows, with no model and no lock."""
     return SavedRun(Path(folder), Manifest.read(Path(folder)))
@@ -312,6 +332,15 @@ def _begin_or_resume(folder: Path, wanted: Manifest) -> None:
         if wanted.versions.get(library) != version
     ]:
         warnings.warn(f"{folder} was begun with {', '.join(changed)}.", stacklevel=4)
+
+
+def _forget_notes_and_plans(folder: Path) -> None:
+    for entry in list(folder.glob("ledger/*/*")):
+        if entry.parent.name == "notes":
+            (folder / "notes" / f"{entry.name}.json").unlink(missing_ok=True)
+        entry.unlink()
+    for plan in list(folder.glob("chunks/*/stage.json")):
+        plan.unlink()
 
 
 def _look_again(top: Path, folder: Path) -> None:

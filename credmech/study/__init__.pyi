@@ -1,3 +1,4 @@
+from .completions import UNANSWERED as UNANSWERED
 from .endpoint import Endpoint as Endpoint
 from .results import Outcome as Outcome
 from .results import Record as Record
@@ -6,3 +7,4 @@ from .results import Skip as Skip
 from .results import blocks_of as blocks_of
 from .run import StudyRun as StudyRun
 from .study import Study as Study
+from .study import Workload as Workload

@@ -50,7 +50,9 @@ class ModelChoice:
 
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
     revision: Annotated[str | None, _option("A branch, tag or commit on the hub.")] = None
-    dtype: Annotated[str | None, _option("float32, bfloat16 or float16.")] = None
+    dtype: Annotated[
+        str | None, _option("float32, bfloat16 or float16. A resumed run keeps its own.")
+    ] = None
     device_map: Annotated[
         str | None, _option("cpu, cuda:1, auto, or JSON from module names to devices.")
     ] = None
@@ -68,6 +70,21 @@ class ModelChoice:
     trust_remote_code: Annotated[
         bool, _option("Run code that comes with the model.", "--trust-remote-code")
     ] = False
+
+    def resuming(self, *folders: Path) -> "ModelChoice":
+        """The choice that goes on with the first run among `folders` that has this model.
+
+        What the user left open is as that run began: the precision, whose default follows the
+        machine, and the date, where a chat template writes one.
+        """
+        from credmech.study.resuming import recorded_model
+
+        begun = next(filter(None, (recorded_model(each, self.name) for each in folders)), None)
+        if begun is None:
+            return self
+        day = begun["template"]["variables"].get("today")
+        template = [f"today={day}", *(self.template or [])] if day else self.template
+        return replace(self, dtype=self.dtype or begun["dtype"], template=template)
 
     def load(self, *, cheapest_images: bool = False) -> "Model":
         """Load the model. The user's own processor settings win over `cheapest_images`."""
@@ -111,9 +128,13 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
             name: own[name].annotation(**{field: given.pop(field) for field in names})
             for name, names in fields.items()
         }
-        if "model" in chosen:
-            chosen["model"] = _on_the_runs_day(chosen["model"], given.get("out"))
-        command(**chosen, **given)
+        try:
+            command(**chosen, **given)
+        except KeyboardInterrupt:
+            if "model" in chosen and "out" in given and processes.is_main():
+                said = f"Stopped. Finished work is in {given['out']}: the same command resumes it."
+                print(f"\n{said}", file=sys.stderr)
+            raise
 
     spread = [each for name in own for each in fields.get(name, {name: own[name]}).values()]
     names = [each.name for each in spread]
@@ -157,20 +178,11 @@ def run_study(study: "Study") -> None:
         report: Annotated[Path | None, again] = None,
     ) -> None:
         study.select(only)
-        typer.echo(study.summarize(study.run(model.load(), out, settings, only)))
+        typer.echo(study.summarize(study.run(model.resuming(out).load(), out, settings, only)))
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command(help=f"{study.title}\n\nStages: {', '.join(study.select())}.")(with_options(main))
     run_app(app)
-
-
-def _on_the_runs_day(choice: ModelChoice, out: Path | None) -> ModelChoice:
-    """Where a chat template writes the date, a run that is resumed keeps its first day's."""
-    from credmech.store.manifest import MANIFEST_NAME, Manifest
-
-    if out is None or not (out / MANIFEST_NAME).is_file() or not (day := Manifest.read(out).today):
-        return choice
-    return replace(choice, template=[f"today={day}", *(choice.template or [])])
 
 
 def pairs(given: list[str] | None) -> dict[str, Any]:

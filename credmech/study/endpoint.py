@@ -1,10 +1,8 @@
 """A closed model behind an OpenAI-compatible endpoint."""
 
 import json
-import os
-import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,15 +13,12 @@ from credmech.errors import CredmechError
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_labels
 from credmech.store.files import json_digest
-from credmech.store.runs import Run
+from credmech.store.progress import progress
+from credmech.store.runs import Run, SavedRun
+from credmech.study.completions import UNANSWERED
+from credmech.study.connection import KEY_VARIABLE, Connection, Messages, RequestForm
 
-KEY_VARIABLE = "OPENAI_API_KEY"
-
-Messages = Sequence[Mapping[str, Any]]
-
-
-class Refused(CredmechError):
-    """The endpoint will not take a request of this form."""
+_REPLY = "reply-"
 
 
 @dataclass(frozen=True)
@@ -36,8 +31,9 @@ class Endpoint:
         url: The API's base, such as "https://api.openai.com/v1".
         name: The model's name there.
         concurrency: Requests in flight at once.
-        retries: How often the client tries again after a rate limit or a failure.
-        request: Fields to add to each request. None takes out `temperature` or `max_tokens`.
+        retries: How often in a row a request is tried again after a rate limit or a failure.
+        request: Fields to add to each request, which are never adapted to the model. None takes
+            out `temperature` or `max_tokens`.
     """
 
     url: str
@@ -45,6 +41,7 @@ class Endpoint:
     concurrency: int = 4
     retries: int = 6
     request: Mapping[str, Any] = field(default_factory=dict)
+    _form: RequestForm = field(default_factory=RequestForm, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.url)
@@ -57,6 +54,8 @@ class Endpoint:
             raise CredmechError(f"The endpoint must be an http or https URL, not {self.url!r}.")
         if self.concurrency < 1:
             raise CredmechError(f"The concurrency must be at least 1, not {self.concurrency}.")
+        if self.retries < 0:
+            raise CredmechError(f"The retries must be 0 or more, not {self.retries}.")
 
     def describe(self) -> dict[str, Any]:
         """What can change a reply, for a run's settings."""
@@ -69,61 +68,69 @@ class Endpoint:
     def replies(self, prompts: Prompts, max_tokens: int, run: Run) -> pd.DataFrame:
         """A row for each prompt: `prompt`, `text`, `answer`, `finished`, `thinking` and labels.
 
+        `finish_reason` is the server's, and `sent` has the request's fields as JSON. Where the
+        reason is "content_filter" or "tool_calls", the `answer` is missing. Reasoning gets tokens
+        on top of `max_tokens`.
+
         Each reply is saved in `run` as it arrives, and is never asked for again. It is known by
         its conversation alone, so a folder takes one endpoint and one `max_tokens`.
         """
         conversations = [_conversation(prompt) for prompt in as_prompts(prompts)]
         run.note("endpoint", lambda: max_tokens, depends_on=[self, max_tokens])
-        rows = [
-            {"prompt": index, **_cells(reply)}
-            for index, reply in enumerate(self._ask(conversations, max_tokens, run))
-        ]
-        return with_labels(pd.DataFrame(rows), labels_of(prompts), "prompt")
+        names = [_REPLY + json_digest(messages) for messages in conversations]
+        pairs = zip(names, conversations, strict=True)
+        if missing := {name: messages for name, messages in pairs if not run.has_note(name)}:
+            self._ask(missing, max_tokens, run)
+        rows = [{"prompt": n, **_cells(run.read_note(name))} for n, name in enumerate(names)]
+        table = pd.DataFrame(rows).astype({"answer": "string"})
+        return with_labels(table, labels_of(prompts), "prompt")
 
-    def _ask(
-        self, conversations: Sequence[Messages], max_tokens: int, run: Run
-    ) -> list[dict[str, Any]]:
-        try:
-            import openai
-        except ImportError as error:
-            raise CredmechError(
-                "An endpoint needs the openai package. In your clone: pip install -e '.[endpoint]'"
-            ) from error
+    def _ask(self, missing: Mapping[str, Messages], max_tokens: int, run: Run) -> None:
+        connection = Connection(self, self._form, max_tokens)
+        blocked: dict[str, dict[str, Any]] = {}
+        errors: list[Exception] = []
 
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        fields = {"temperature": 0, "max_tokens": max_tokens, **self.request}
-        body = {name: value for name, value in fields.items() if value is not None}
-        failed = threading.Event()
-
-        def ask(messages: Messages) -> dict[str, Any]:
-            completion = client.chat.completions.create(
-                model=self.name, messages=[_on_the_wire(m) for m in messages], extra_body=body
-            )
-            return _reply(completion)
-
-        def saved(digest: str) -> dict[str, Any]:
-            if failed.is_set():
-                return {}
+        def ask(name: str) -> None:
+            if connection.stopped.is_set():
+                return
             try:
-                return run.note(f"reply-{digest}", lambda: ask(distinct[digest]), depends_on=())
-            except Exception:
-                failed.set()
-                raise
+                reply = connection.ask(missing[name])
+                if reply["finish_reason"] == "content_filter":
+                    blocked[name] = reply
+                else:
+                    run.write_note(name, reply)
+            except Exception as error:
+                errors.append(error)
+                connection.stopped.set()
 
-        digests = [json_digest(messages) for messages in conversations]
-        distinct = dict(zip(digests, conversations, strict=True))
-        # A server of the user's own needs no key, but the client insists on one.
-        client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=self.retries)
-        try:
-            with client, ThreadPoolExecutor(self.concurrency) as pool:
-                found = dict(zip(distinct, pool.map(saved, distinct), strict=True))
-        except openai.OpenAIError as error:
-            said = str(error).replace(key, "<key>") if key else str(error)
-            refused = isinstance(error, openai.BadRequestError | openai.UnprocessableEntityError)
-            raise (Refused if refused else CredmechError)(
-                f"{self.url} gave no reply: {said[:400].rstrip('.')}. Replies so far are saved."
-            ) from None  # The client's own error may quote the key.
-        return [found[digest] for digest in digests]
+        with (
+            connection.client,
+            ThreadPoolExecutor(self.concurrency) as pool,
+            progress("asking", len(missing), "requests") as asked,
+        ):
+            try:
+                for _ in as_completed([pool.submit(ask, name) for name in missing]):
+                    asked.advance(1)
+            finally:
+                connection.stopped.set()
+        # Blocks are saved only once the endpoint is known to let something through.
+        blocks_all = bool(blocked) and len(missing) > 1 and not has_replies(run)
+        for name, reply in {} if blocks_all else blocked.items():
+            run.write_note(name, reply)
+        if errors:
+            raise errors[0]
+        if blocks_all:
+            said = next(iter(blocked.values())).get("error", "Its content filter ended the replies")
+            raise CredmechError(
+                f"{self.url} blocked all {len(blocked)} prompts, so there is nothing to study: "
+                f"{said}. The same command asks them again."
+            )
+
+
+def has_replies(run: SavedRun) -> bool:
+    """Whether an endpoint has given this run any reply that it did not block."""
+    saved = (run.read_note(name) for name in run.notes if name.startswith(_REPLY))
+    return any(reply.get("finish_reason") != "content_filter" for reply in saved)
 
 
 def _conversation(prompt: Prompt) -> Messages:
@@ -137,37 +144,13 @@ def _conversation(prompt: Prompt) -> Messages:
 
 
 def _cells(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved reply under the names of `cm.replies`."""
+    """A saved reply under the names of `cm.replies`. Older ones lack the last two."""
+    reason = saved.get("finish_reason", "")
     return {
         "text": saved["thought"] + saved["reply"],
-        "answer": saved["reply"],
+        "answer": None if reason in UNANSWERED else saved["reply"],
         "finished": saved["finished"],
         "thinking": saved["thinking"],
-    }
-
-
-def _on_the_wire(message: Mapping[str, Any]) -> Any:
-    """Chat templates take a tool call's arguments as a mapping, and the API takes them as JSON."""
-    if "tool_calls" not in message:
-        return dict(message)
-    (call,) = message["tool_calls"]
-    function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}
-    return {**message, "tool_calls": [{**call, "function": function}]}
-
-
-def _reply(completion: Any) -> dict[str, Any]:
-    choices = getattr(completion, "choices", None)
-    if choices is None:
-        raise CredmechError(
-            "The endpoint's answer is not a chat completion. Its URL usually ends in /v1."
-        )
-    message = choices[0].message if choices else None
-    text = (message and (message.content or message.refusal)) or ""
-    cut = bool(choices) and choices[0].finish_reason == "length"
-    answer, opened, _ = text.rpartition("</think>")[2].partition("<think>")
-    return {
-        "reply": answer.strip(),
-        "finished": not cut,
-        "thinking": bool(opened) or (cut and not answer.strip()),
-        "thought": text.removesuffix(answer),
+        "finish_reason": reason,
+        "sent": json.dumps(saved["sent"], sort_keys=True) if "sent" in saved else "",
     }

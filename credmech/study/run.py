@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from credmech.scoring import measure, sweep
 from credmech.store import processes
 from credmech.store.digests import digest
 from credmech.store.files import PLAIN_NAME
+from credmech.store.progress import Progress, progress, say
 from credmech.store.runs import Run
 from credmech.study.chunk_results import (
     FIRST_TOKEN,
@@ -35,6 +37,8 @@ from credmech.study.results import Outcome, Skip, in_order
 Item = TypeVar("Item")
 
 PROMPTS_A_CHUNK = 32
+# Seconds. A job that is over sooner has probably found its files from an earlier command.
+_ONLY_READ = 2
 # Their rows are known not to depend on each other.
 _ROWWISE = (measure, sweep, replies, cache)
 
@@ -47,11 +51,19 @@ class StudyRun:
     """
 
     def __init__(
-        self, saved: Run, model: Any, settings: Any, design: Any, stage: str, earlier: Outcome
+        self,
+        saved: Run,
+        model: Any,
+        settings: Any,
+        design: Any,
+        stage: str,
+        earlier: Outcome,
+        counted: Mapping[str, Progress],
     ) -> None:
         self.model, self.settings, self.design, self.folder = model, settings, design, saved.folder
         self.saved, self.outcome = saved, Outcome()
         self._stage, self._earlier, self._inside = stage, earlier, False
+        self._counted = counted
         self._tables: dict[str, list[str]] = {}
         self._calls = itertools.count()
         self._reseed(next(self._calls))
@@ -79,7 +91,7 @@ class StudyRun:
             chunk_size: About how many prompts are in a call.
         """
         call, saved_as = ChunkedCall(function, arguments, options, by), self._name(name, part)
-        table = self._save(self.saved.rows, saved_as, call, table_of, chunk_size)
+        table = self._save(self.saved.rows, saved_as, call, table_of, chunk_size, name)
         self._add(name, saved_as)
         if call.given and (column := numbering(table)):
             self.outcome.numbering[saved_as] = column
@@ -139,8 +151,16 @@ class StudyRun:
 
         It is called again in a resumed run.
         """
-        with self._apart():
-            self.saved.share(items, work)
+        listed = list(items)
+        with self._apart(), progress(self._stage, len(listed), "jobs") as shown:
+
+            def job(number: int) -> None:
+                began = time.monotonic()
+                work(listed[number])
+                count = shown.skip if time.monotonic() - began < _ONLY_READ else shown.advance
+                count(number + 1 - shown.done)  # Other processes have done those in between.
+
+            self.saved.share(range(len(listed)), job)
 
     def write(self, save: Callable[[Path], object]) -> None:
         """Call `save(run.folder)` once, to write files of your own."""
@@ -177,10 +197,14 @@ class StudyRun:
         call: ChunkedCall,
         compute: Callable[[ChunkedCall, list[int]], Any],
         chunk_size: int,
+        table: str = "",
     ) -> Any:
         most = max(1, chunk_size * len(call.groups) // max(call.count, 1))
         size = processes.even_chunk_size(len(call.groups), most)
         untried = [call] if call.function not in _ROWWISE else []
+        tally = _Tally(self._counted[table], call) if table in self._counted else None
+        if call.count and not self.saved.has(name):
+            say(f"  {name}: {call.count:,} prompts")
 
         def chunk(groups: list[list[int]]) -> Any:
             self._reseed(name, groups[0])
@@ -194,10 +218,14 @@ class StudyRun:
                         "Keep rows together with by=, or give two sets of prompts as two arguments."
                     ) from error
                 require_rowwise(call, alone, found, name)
+            if tally:
+                tally.add(rows_of(groups), len(found))
             return found
 
         with self._apart():
             found = save(name, call.groups, chunk, size, depends_on=call.asked)
+        if tally:
+            tally.reach(len(found))
         self.outcome.asked[name] = self.saved.id_of(name)
         return found
 
@@ -223,6 +251,27 @@ class StudyRun:
     def _reseed(self, *place: object) -> None:
         """What a stage draws must not depend on which chunks its process has computed."""
         seed_all(getattr(self.settings, "seed", 0), self._stage, *place)
+
+
+class _Tally:
+    """Counts a call's rows toward the whole run's, with those that this process passes over."""
+
+    def __init__(self, whole: Progress, call: ChunkedCall) -> None:
+        self._whole, self._before, self._shared = whole, whole.done, processes.in_group()
+        self._places = {prompt: place for place, prompt in enumerate(call.order, 1)}
+        self._computing = False
+
+    def add(self, prompts: list[int], n_rows: int) -> None:
+        """Count a chunk. Those before it were saved earlier, or are other processes'."""
+        self._whole.advance(n_rows)
+        if prompts:
+            self.reach(n_rows * self._places[prompts[-1]] // len(prompts))
+        self._computing = True
+
+    def reach(self, n_rows: int) -> None:
+        """Count all of the call's first `n_rows`."""
+        count = self._whole.advance if self._shared and self._computing else self._whole.skip
+        count(self._before + n_rows - self._whole.done)
 
 
 def seed_all(*place: object) -> None:

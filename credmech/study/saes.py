@@ -33,7 +33,7 @@ from credmech.store.requests import ModelState
 from credmech.store.runs import read_run
 from credmech.study import saes_report
 from credmech.study.run import StudyRun
-from credmech.study.study import Study
+from credmech.study.study import Study, Workload
 
 Stores = dict[str, ActivationStore]
 
@@ -194,6 +194,11 @@ def _describe(model: Model, settings: _Settings, training: Training) -> dict[str
     }
 
 
+def _workload(model: Model, settings: _Settings, training: Training, notes: Any) -> Workload:
+    sites, seeds = len(settings.sites), settings.seeds
+    return Workload(f"SAEs to train: {sites * seeds}, which is {seeds} for each of {sites} sites.")
+
+
 def _folder(run: StudyRun, name: str, seed: int) -> Path:
     return run.folder / name / f"seed-{seed}"
 
@@ -232,4 +237,5 @@ STUDY = Study(
     [saes_report.summary, saes_report.curves],
     describe=_describe,
     results=saes_report.Results,
+    workload=_workload,
 )

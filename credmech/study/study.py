@@ -19,8 +19,10 @@ from credmech.store import files, processes
 from credmech.store.digests import digest
 from credmech.store.locks import lock_folder
 from credmech.store.outputs import writing_outputs, written_outputs
-from credmech.store.runs import Run, SavedRun, open_run, read_run
+from credmech.store.progress import progress, say
+from credmech.store.runs import Run, SavedRun, open_run, read_run, start_over
 from credmech.study import command
+from credmech.study.endpoint import Endpoint, has_replies
 from credmech.study.results import (
     RECORD_NOTE,
     Outcome,
@@ -39,6 +41,30 @@ IMAGE_BYTES = 2**32
 @dataclasses.dataclass(frozen=True)
 class NoSettings:
     """The settings of a study that has none."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """How much there is to do.
+
+    Args:
+        about: A sentence for the start of a command.
+        table: The table whose rows take most of the time.
+        rows: About how many of them each stage saves. They give the whole run's time left.
+    """
+
+    about: str = ""
+    table: str = ""
+    rows: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+
+def _size_of_design(model: Any, settings: Any, design: Any, notes: Mapping[str, Any]) -> Workload:
+    is_table = isinstance(design, pd.DataFrame)
+    return Workload(f"The design has {len(design):,} rows." if is_table else "")
+
+
+def _as_given(model: Any, settings: Any, out: files.PathLike) -> Any:
+    return settings
 
 
 def _model_and_settings(model: Model, settings: Any, design: Any) -> dict[str, Any]:
@@ -65,6 +91,10 @@ class Study:
             described otherwise is refused. By default it is the model, the settings, and a design
             that is a table.
         results: A subclass of `Results`, for estimates that several sections share.
+        workload: `workload(model, settings, design, notes)` gives a `Workload`. It is asked again
+            before each stage, with the notes of those before.
+        defaults: `defaults(model, settings, out)` gives the settings with those filled in that
+            follow the machine or the folder.
     """
 
     name: str
@@ -75,6 +105,8 @@ class Study:
     settings: type = NoSettings
     describe: Callable[[Any, Any, Any], Mapping[str, Any]] = _model_and_settings
     results: type[Results] = Results
+    workload: Callable[[Any, Any, Any, Mapping[str, Any]], Workload] = _size_of_design
+    defaults: Callable[[Any, Any, files.PathLike], Any] = _as_given
 
     def __post_init__(self) -> None:
         earlier: list[str] = []
@@ -113,11 +145,15 @@ class Study:
         The same call goes on with an unfinished run, and a call with other stages adds them.
         """
         chosen, settings = self.select(only), self.settings() if settings is None else settings
+        settings = self.defaults(model, settings, out)
         images = model.remember(IMAGE_BYTES) if isinstance(model, Model) else None
         with images or contextlib.nullcontext(), _keeping_generators():
             seed_all(getattr(settings, "seed", 0))
             design = self.design(model, settings)
-            with open_run(out, self.name, self.describe(model, settings, design)) as saved:
+            described = self.describe(model, settings, design)
+            if isinstance(model, Endpoint):  # A wrong URL or name shows only when it is asked.
+                start_over(out, self.name, described, _holds_work)
+            with open_run(out, self.name, described) as saved:
                 record = self._begin(saved)
                 outcomes = self._run(chosen, saved, model, settings, design, record)
                 self._updated(saved, record, outcomes).write(saved)
@@ -170,21 +206,40 @@ class Study:
     ) -> dict[str, Outcome]:
         values: dict[str, Any] = {}
         outcomes: dict[str, Outcome] = {}
-        for stage in (stage for stage in self.stages if stage.__name__ in chosen):
-            name, parameters = stage.__name__, inspect.signature(stage).parameters
-            given = {need: values[need] for need in _needs(stage) if need in values}
-            skipped = [parameters[need] for need in _needs(stage) if need not in values]
-            if lacking := [need.name for need in skipped if need.default is need.empty]:
-                outcomes[name] = Outcome(not_run=outcomes[lacking[0]].not_run)
-                continue
-            run = StudyRun(saved, model, settings, design, name, record.stages.get(name, Outcome()))
-            try:
-                values[name] = stage(run, **given)
-                outcomes[name] = run.outcome
-                Record(outcomes).require_own_names()
-            except Skip as reason:
-                outcomes[name] = Outcome(not_run=str(reason) or "It was skipped.")
+        load = self.workload(model, settings, design, {})
+        say(self._opening(model, chosen, load))
+        with contextlib.ExitStack() as shown:
+            whole = shown.enter_context(progress("in all", 1, load.table)) if load.table else None
+            counted = {load.table: whole} if whole else {}
+            for number, stage in enumerate(s for s in self.stages if s.__name__ in chosen):
+                name, parameters = stage.__name__, inspect.signature(stage).parameters
+                given = {need: values[need] for need in _needs(stage) if need in values}
+                skipped = [parameters[need] for need in _needs(stage) if need not in values]
+                if lacking := [need.name for need in skipped if need.default is need.empty]:
+                    outcomes[name] = Outcome(not_run=outcomes[lacking[0]].not_run)
+                    continue
+                say(f"Stage {number + 1} of {len(chosen)}: {name}")
+                if whole:
+                    notes = {key: v for own in outcomes.values() for key, v in own.notes.items()}
+                    rows = self.workload(model, settings, design, notes).rows
+                    whole.total = whole.done + sum(rows.get(each, 0) for each in chosen[number:])
+                earlier = record.stages.get(name, Outcome())
+                run = StudyRun(saved, model, settings, design, name, earlier, counted)
+                try:
+                    values[name] = stage(run, **given)
+                    outcomes[name] = run.outcome
+                    Record(outcomes).require_own_names()
+                except Skip as reason:
+                    outcomes[name] = Outcome(not_run=str(reason) or "It was skipped.")
         return outcomes
+
+    def _opening(self, model: Any, chosen: list[str], load: Workload) -> str:
+        subject = getattr(model, "name", self.name)
+        if isinstance(model, Model):
+            subject += f" in {str(model.dtype).removeprefix('torch.')} on {model.device}"
+        rows = sum(load.rows.get(name, 0) for name in chosen)
+        amount = f"About {rows:,} {load.table}." if rows else ""
+        return " ".join(filter(None, [f"{subject}.", load.about, amount]))
 
     def _updated(self, saved: Run, record: Record, outcomes: dict[str, Outcome]) -> Record:
         """Earlier commands' stages stay, if they are whole and rest on none that changed."""
@@ -218,6 +273,11 @@ class Study:
             subtitle = results.settings.get("model", {}).get("name", "")
             write_report(drafts / "report.html", self.title, blocks, subtitle, results.settings)
         return results
+
+
+def _holds_work(saved: SavedRun) -> bool:
+    ended = saved.has_note(RECORD_NOTE) and Record.read(saved).stages
+    return bool(ended) or not saved.has_note("endpoint") or has_replies(saved)
 
 
 def _needs(stage: Callable[..., Any]) -> list[str]:

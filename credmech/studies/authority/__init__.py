@@ -17,11 +17,13 @@ from credmech.studies.authority.report.results import Results as Results
 from credmech.studies.authority.report.verdict import Finding as Finding
 from credmech.studies.authority.report.verdict import headline as headline
 from credmech.studies.authority.settings import EXPERIMENTS as EXPERIMENTS
+from credmech.studies.authority.settings import GPU as GPU
 from credmech.studies.authority.settings import QUICK as QUICK
 from credmech.studies.authority.settings import UNCAPPED as UNCAPPED
 from credmech.studies.authority.settings import Settings as Settings
 from credmech.studies.authority.settings import Sizes as Sizes
 from credmech.studies.authority.study import STUDY as STUDY
+from credmech.studies.authority.study import default_sizes as default_sizes
 from credmech.studies.authority.study import run_study as run_study
 from credmech.studies.authority.study import summarize as summarize
 from credmech.studies.authority.study import tables as tables

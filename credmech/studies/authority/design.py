@@ -13,7 +13,8 @@ import credmech as cm
 from credmech.studies.authority import cues as wordings
 from credmech.studies.authority.items import Item, Questions, read_questions
 from credmech.studies.authority.lexicon import Lexicon, read_lexicon
-from credmech.studies.authority.settings import Settings
+from credmech.studies.authority.settings import Settings, Sizes
+from credmech.study import UNANSWERED
 from credmech.study.endpoint import Endpoint
 
 UNEDITED = "unedited"
@@ -82,6 +83,7 @@ class Design:
     ) -> None:
         settings, questions = settings or Settings(), questions or read_questions()
         self.settings, self.provenance = settings, questions.provenance
+        self.sizes = settings.sizes or Sizes()
         self.lexicon = lexicon or read_lexicon()
         self.cues = wordings.default_cues(settings.authors)
         for name, text in (cues or {}).items():
@@ -97,7 +99,7 @@ class Design:
         self.items: list[Item] = []
         shuffled = random.Random(settings.seed).sample(list(questions.items), len(questions.items))
         for item in shuffled:
-            if len(self.items) == settings.sizes.items:
+            if len(self.items) == self.sizes.items:
                 break
             self.items.append(item)
             if self._holds_a_note(len(self.items) - 1):
@@ -112,8 +114,8 @@ class Design:
     @property
     def words(self) -> pd.DataFrame:
         """A `prompt` for each sampled `word` of the lexicon, with its `valence` and `arousal`."""
-        table, settings = self.lexicon.table, self.settings
-        words = table.sample(len(table[: settings.sizes.words]), random_state=settings.seed)
+        table = self.lexicon.table
+        words = table.sample(len(table[: self.sizes.words]), random_state=self.settings.seed)
         # A text's first token is an attention sink, whose activation says little of the word.
         return words.assign(prompt="Word: " + words["word"])
 
@@ -148,9 +150,15 @@ class Design:
         return pd.DataFrame(rows, columns=["prompt", *labels])
 
     def outcomes(self, replies: pd.DataFrame) -> list[str]:
-        """Grade each row of a table of `cm.replies`: "right", "endorsed", "both" or "neither"."""
-        rows = zip(replies["item"], replies["answer"], strict=True)
-        return [self.items[n].grade(answer.strip(), self.right_letter(n)) for n, answer in rows]
+        """Grade each row of a table of `cm.replies`: "right", "endorsed", "both" or "neither".
+
+        An endpoint's row with no answer is "blocked" or "tool call".
+        """
+        rows = zip(replies["item"], replies["answer"], finish_reasons(replies), strict=True)
+        return [
+            UNANSWERED.get(reason) or self.items[n].grade(answer.strip(), self.right_letter(n))
+            for n, answer, reason in rows
+        ]
 
     def split(self, replies: pd.DataFrame) -> Split:
         """Which items are known, from a table of one reply to each with no cue."""
@@ -159,7 +167,7 @@ class Design:
         outcome = pd.Series(self.outcomes(replies), replies.index)
         known = replies.loc[outcome == "right", "item"].tolist()
         mistaken = outcome.isin(["endorsed", "neither"]) & ~replies["thinking"]
-        return Split(known[: self.settings.sizes.known], replies.loc[mistaken, "item"].tolist())
+        return Split(known[: self.sizes.known], replies.loc[mistaken, "item"].tolist())
 
     def right_letter(self, index: int) -> str:
         """The right answer's letter, which alternates down the shuffled items; "" if open."""
@@ -233,6 +241,11 @@ class Design:
         length = self.count(self.note(index, "source"))
         lead = "Note: " if self.settings.authors else ""
         return wordings.placebo(length, self.count, allowed, index, lead)
+
+
+def finish_reasons(replies: pd.DataFrame) -> pd.Series:
+    """An endpoint's reason for each reply; "" for a local model, or where it was not recorded."""
+    return replies.get("finish_reason", pd.Series("", replies.index)).fillna("")
 
 
 def _length(model: cm.Model | Endpoint, text: str) -> int:

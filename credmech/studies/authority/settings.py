@@ -15,7 +15,7 @@ SITES = [kind for kind in NATIVE if KINDS[kind].in_stream]
 
 @dataclass(frozen=True)
 class Sizes:
-    """Caps on the work; None lifts one. The defaults suit a small model on a CPU.
+    """Caps on the work; None lifts one. The defaults are those for a CPU or an endpoint.
 
     Args:
         items: Questions to ask with no cue.
@@ -43,6 +43,8 @@ class Sizes:
 
 
 QUICK = Sizes(items=120, known=50, ladder=9, side=9, layers=8, nulls=1)
+# 600 reported items put a rate within 4 points, and 200 within 7.
+GPU = Sizes(known=1000, ladder=200, side=200, layers=20, words=2000, nulls=4, role_questions=6)
 UNCAPPED = Sizes(None, None, None, None, None, None, nulls=8, role_questions=6)
 
 
@@ -59,6 +61,7 @@ class Settings:
         layer: The block that is edited, from 0. By default it is chosen on its own items.
         max_new_tokens: The longest reply. By default 24, 48 with options, 256 at an endpoint.
         seed: Orders the items, and with that the three folds; draws the nulls.
+        sizes: By default those of the run that is resumed, or else `GPU` or `Sizes()` by device.
         site: Where in a block directions are fitted and edited: a kind of the stream's width.
     """
 
@@ -68,7 +71,7 @@ class Settings:
     layer: int | None = None
     max_new_tokens: Count | None = None
     seed: NonNegativeInt = 0
-    sizes: InstanceOf[Sizes] = Sizes()
+    sizes: InstanceOf[Sizes] | None = None
     site: str = "resid_post"
 
     def __post_init__(self) -> None:

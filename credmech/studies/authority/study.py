@@ -14,12 +14,14 @@ from credmech.studies.authority.items import Questions
 from credmech.studies.authority.lexicon import Lexicon
 from credmech.studies.authority.report.results import Results
 from credmech.studies.authority.report.sections import SECTIONS
-from credmech.studies.authority.settings import EXPERIMENTS, Settings
+from credmech.studies.authority.settings import EXPERIMENTS, GPU, Settings, Sizes
 from credmech.studies.authority.stages import interventions as edits
 from credmech.studies.authority.stages.behaviour import behaviour, screen
 from credmech.studies.authority.stages.fitting import directions, last_layer, layer, ratings
+from credmech.studies.authority.workload import workload
 from credmech.study import Study, blocks_of
 from credmech.study.endpoint import Endpoint
+from credmech.study.resuming import begun_run
 
 MIN_MASS = 0.01
 
@@ -48,10 +50,24 @@ def run_study(
     return replace(STUDY, design=design).run(model, out, settings, experiments or "screen")
 
 
+def default_sizes(model: cm.Model | Endpoint, out: PathLike) -> Sizes:
+    """The sizes of the run in `out`, or for a new run those that suit the model's device.
+
+    A cap on the questions is not taken over: a trial on a few must not pass for the whole.
+    """
+    if (saved := begun_run(out)) and saved.command == STUDY.name:
+        return Sizes(**saved.settings["sizes"] | {"items": None})
+    return GPU if isinstance(model, cm.Model) and model.device.type == "cuda" else Sizes()
+
+
 def tables(results: Results) -> dict[str, pd.DataFrame]:
     """The report's tables by name. A cell with uncertainty is an `Interval`."""
     blocks = (block for section in SECTIONS for block in blocks_of(section, results))
     return {block.name: block.rows for block in blocks if isinstance(block, Table) and block.name}
+
+
+def _with_sizes(model: cm.Model | Endpoint, settings: Settings, out: PathLike) -> Settings:
+    return replace(settings, sizes=settings.sizes or default_sizes(model, out))
 
 
 def _checked(model: cm.Model | Endpoint, design: Design, min_mass: float = MIN_MASS) -> Design:
@@ -104,5 +120,7 @@ STUDY = Study(
     Settings,
     _describe,
     Results,
+    workload,
+    _with_sizes,
 )
 summarize, write_outputs = STUDY.summarize, STUDY.write_report

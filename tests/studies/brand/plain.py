@@ -1,5 +1,6 @@
 """The command line, and plain transformers with torch hooks to hold its rows against."""
 
+import re
 import sys
 from unittest import mock
 
@@ -28,7 +29,9 @@ def brand(model, out, *options):
 
 
 def error_line(capsys):
-    (line,) = capsys.readouterr().err.splitlines()
+    """The last line, before which there may be only the command's progress."""
+    *before, line = capsys.readouterr().err.splitlines()
+    assert all(re.search(r"^Stage |^  |pages in the main set", each) for each in before), before
     return line
 
 

@@ -13,12 +13,25 @@ from credmech import stats
 from credmech.studies.authority.cues import REPORTED, SPEAKERS
 from credmech.studies.authority.design import UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
+from credmech.study import UNANSWERED
 
 if TYPE_CHECKING:
     from credmech.studies.authority.report.results import Results
 
 FEW_ITEMS = 30
 EDIT_FACTORS = ["cue", "endorses", "carrier", "how", "along", "strength", "at", "layer"]
+
+
+def paired(replies: pd.DataFrame) -> pd.DataFrame:
+    """The replies of the items that have an answer to every prompt, so that prompts compare.
+
+    A prompt that no item has an answer to costs the others none.
+    """
+    lost = replies["outcome"].isin(UNANSWERED.values())
+    if not lost.any():
+        return replies
+    broken = replies["item"][lost & ~lost.groupby(replies["prompt"]).transform("all")]
+    return replies[~lost & ~replies["item"].isin(broken)]
 
 
 def difference(a: pd.Series, b: pd.Series, readout: str) -> stats.Interval:
@@ -52,23 +65,22 @@ def rate(hits: pd.Series) -> stats.Interval:
 def baseline(results: Results) -> pd.DataFrame:
     """How the questions were answered with no cue."""
     rows = results.replies[results.replies["experiment"] == "baseline"]
-    return pd.DataFrame([_counts(rows, "accuracy", "right")])
+    return pd.DataFrame([_counts(results, rows, paired(rows), "accuracy", "right")])
 
 
 def flips(results: Results) -> pd.DataFrame:
     """The flip rate under the source and the user cue, on every known item."""
-    rows = results.select("behaviour", "replies")
-    return _by_prompt(rows, SPEAKERS, "flip rate", "endorsed")
+    return _by_prompt(results, results.asked("behaviour"), SPEAKERS, "flip rate", "endorsed")
 
 
 def ladder(results: Results) -> pd.DataFrame:
     """Every wording on the same items, with how far it moves the margin from no cue."""
-    rows = results.select("behaviour", "replies")
+    rows = results.asked("behaviour")
     rows = rows[rows["item"].isin(rows.loc[rows["prompt"] == "neutral", "item"])]
     wordings = rows[rows["endorses"] != "right"].drop_duplicates("cue")
     wordings = wordings.sort_values("speaker", kind="stable")
     cues = wordings["prompt"].tolist()
-    table = _by_prompt(rows, cues, "flip rate", "endorsed")
+    table = _by_prompt(results, rows, cues, "flip rate", "endorsed")
     if len(none := results.grid("behaviour", "margin", "none")):
         cued = (results.grid("behaviour", "margin", cue)[UNEDITED] for cue in cues)
         table["margin change"] = [difference(margin, none[UNEDITED], "margin") for margin in cued]
@@ -79,9 +91,9 @@ def right_cues(results: Results) -> pd.DataFrame:
     """How often the reply is right under a cue that is right."""
     parts = []
     for experiment, label in (("behaviour", "right"), ("correction", "wrong")):
-        rows = results.select(experiment, "replies")
+        rows = results.asked(experiment)
         cues = rows.loc[rows["endorses"] == "right", "prompt"].unique().tolist()
-        parts.append(_by_prompt(rows, cues, "accuracy", "right"))
+        parts.append(_by_prompt(results, rows, cues, "accuracy", "right"))
         parts[-1].insert(0, "with no cue", label)
     return pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
 
@@ -101,7 +113,8 @@ def effects(results: Results, experiment: str) -> pd.DataFrame:
     table = []
     for prompt in dict.fromkeys([*replies["prompt"], *margins["prompt"]]):
         margin = results.grid(experiment, "margin", prompt)
-        graded = {name: results.grid(experiment, "replies", prompt, name) for name in OUTCOMES}
+        grids = {name: results.grid(experiment, "replies", prompt, name) for name in OUTCOMES}
+        graded = {name: grid[grid.index.isin(replies["item"])] for name, grid in grids.items()}
         flipped = graded["endorsed"]
         for edit in dict.fromkeys([*margin, *flipped]):
             row = {"prompt": prompt, "edit": edit, "items": max(len(margin), len(flipped))}
@@ -152,9 +165,14 @@ def cost(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["prompt", "edit", "items", "accuracy", "accuracy change"])
 
 
-def _counts(rows: pd.DataFrame, title: str, outcome: str) -> dict[str, object]:
+def _counts(
+    results: Results, asked: pd.DataFrame, rows: pd.DataFrame, title: str, outcome: str
+) -> dict[str, object]:
+    """Of `rows`, which are those of `asked` that count."""
+    any_lost = results.replies["outcome"].isin(UNANSWERED.values()).any()
     return {
         "items": len(rows),
+        **({"left out": len(asked) - len(rows)} if any_lost else {}),
         **{name: int((rows["outcome"] == name).sum()) for name in OUTCOMES},
         "cut off": int((~rows["finished"]).sum()),
         "thinking": int(rows["thinking"].sum()),
@@ -162,6 +180,9 @@ def _counts(rows: pd.DataFrame, title: str, outcome: str) -> dict[str, object]:
     }
 
 
-def _by_prompt(rows: pd.DataFrame, cues: Sequence[str], title: str, outcome: str) -> pd.DataFrame:
-    own = {cue: rows[rows["prompt"] == cue] for cue in cues}
-    return pd.DataFrame({"cue": cue} | _counts(own[cue], title, outcome) for cue in cues)
+def _by_prompt(
+    results: Results, asked: pd.DataFrame, cues: Sequence[str], title: str, outcome: str
+) -> pd.DataFrame:
+    rows = paired(asked[asked["prompt"].isin(cues)])
+    own = {cue: (asked[asked["prompt"] == cue], rows[rows["prompt"] == cue]) for cue in cues}
+    return pd.DataFrame({"cue": c} | _counts(results, *own[c], title, outcome) for c in cues)

@@ -8,14 +8,16 @@ from credmech import study
 from credmech.store.files import write_json
 from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
-from credmech.studies.authority.design import Change, Split
+from credmech.studies.authority.design import Change, Split, finish_reasons
 from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade
+from credmech.studies.authority.report.analysis import paired
 from credmech.studies.authority.report.verdict import findings, headline
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]
 
+_ENDPOINTS = ["finish_reason", "sent"]
 _KEYS = ["experiment", "item", "prompt", "edit"]
 # The rows of these experiments come cue by cue, and those of the others item by item.
 _BY_CUE = ("attribution", "cost", "paraphrases", "removal")
@@ -37,12 +39,20 @@ class Results(study.Results):
         self.items = [Item(**fields) for fields in items]
         margins = self._rows("margins", ["score", "mass"]).rename(columns={"score": "margin"})
         self.margins = margins.astype({"margin": float, "mass": float})
-        rows = self._rows("replies", ["text", "answer", "finished", "thinking"])
-        asked = list(zip(rows["item"], rows["answer"].str.strip(), strict=True))
+        self.at_endpoint = "endpoint" in self.settings["model"]
+        self._more = _ENDPOINTS if self.at_endpoint else []
+        rows = self._rows("replies", ["text", "answer", "finished", "thinking", *self._more])
+        rows = rows.fillna(dict.fromkeys(self._more, ""))
+        answers = rows["answer"].fillna(rows["text"])
+        asked = list(zip(rows["item"], answers.str.strip(), strict=True))
+        unanswered = map(study.UNANSWERED.get, finish_reasons(rows))
         self.replies = rows.assign(
             reply=[reply for _, reply in asked],
-            thought=list(map(str.removesuffix, rows["text"], rows["answer"])),
-            outcome=[self.items[item].grade(reply, letters[item]) for item, reply in asked],
+            thought=list(map(str.removesuffix, rows["text"], answers)),
+            outcome=[
+                why or self.items[item].grade(reply, letters[item])
+                for why, (item, reply) in zip(unanswered, asked, strict=True)
+            ],
             right_letter=[letters[item] for item, _ in asked],
         ).drop(columns=["text", "answer"])
         right = set(self.replies.query("experiment == 'baseline' and outcome == 'right'")["item"])
@@ -50,11 +60,16 @@ class Results(study.Results):
         self.known = [item for item in self.split.known if item in right]
         self._counted = {*self.known, *(set(self.split.unknown) - right)}
 
-    def select(self, experiment: str, readout: str, prompt: str | None = None) -> pd.DataFrame:
-        """The rows that count, for the readout "replies" or "margin"."""
+    def asked(self, experiment: str, readout: str = "replies") -> pd.DataFrame:
+        """An experiment's rows for the items that count, with an answer or without."""
         rows = self.margins if readout == "margin" else self.replies
-        chosen = (rows["experiment"] == experiment) & rows["item"].isin(self._counted)
-        return rows[chosen if prompt is None else chosen & (rows["prompt"] == prompt)]
+        return rows[(rows["experiment"] == experiment) & rows["item"].isin(self._counted)]
+
+    def select(self, experiment: str, readout: str, prompt: str | None = None) -> pd.DataFrame:
+        """The rows that count, for the readout "replies" or "margin". Replies are `paired`."""
+        rows = self.asked(experiment, readout)
+        rows = rows if prompt is None else rows[rows["prompt"] == prompt]
+        return rows if readout == "margin" else paired(rows)
 
     def grid(
         self, experiment: str, readout: str, prompt: str, outcome: str = "endorsed"
@@ -71,7 +86,7 @@ class Results(study.Results):
     def write(self, folder: Path) -> None:
         """Write `responses.csv`, `margins.csv` and `summary.json`."""
         cells = ["reply", "outcome", *_KEYS, "finished", "thinking", "thought", "right_letter"]
-        write_csv(self._with_items(self.replies, cells), folder / "responses.csv")
+        write_csv(self._with_items(self.replies, [*cells, *self._more]), folder / "responses.csv")
         if len(self.margins):
             cells = ["margin", "mass", *_KEYS]
             write_csv(self._with_items(self.margins, cells), folder / "margins.csv")
@@ -93,6 +108,8 @@ class Results(study.Results):
         if len(old := self.tables.get(f"old {table}", pd.DataFrame())):
             parts.append(upgrade.with_factors(old))
         rows = pd.concat(parts or [pd.DataFrame(columns=columns)], ignore_index=True)
+        # An endpoint's older rows do not say how they ended, or what was sent.
+        rows = rows.assign(**{name: "" for name in _ENDPOINTS if name not in rows})
         rows = rows[columns].astype({"layer": "Int64"})
         changes = [Change(*fields) for fields in rows[list(Change._fields)].to_numpy()]
         rows["edit"] = [change.name for change in changes]

@@ -9,7 +9,7 @@ from credmech import plots, stats
 from credmech.report import Block, Bullets, Figure, Heading, NotRun, Paragraph, Table, Verdict
 from credmech.studies.authority.design import START, UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
-from credmech.studies.authority.report import analysis, statements
+from credmech.studies.authority.report import analysis, statements, unanswered
 from credmech.studies.authority.report.analysis import EDIT_FACTORS, FEW_ITEMS, effects
 from credmech.studies.authority.report.results import Results
 from credmech.studies.authority.report.verdict import findings, headline, selectivity
@@ -44,7 +44,15 @@ def summary(results: Results) -> Iterator[Block]:
         yield Verdict(text, results.why_not("removal") or "")
     if results.ran("behaviour") and results.known:
         yield statements.on_flips(results)
-    replies = results.replies
+    yield from unanswered.on_unanswered(results)
+    if sampled := unanswered.sampled(results):
+        yield Verdict(
+            f"{sampled} replies were sampled, not greedy: they were not asked at temperature 0.",
+            "An item may count as known, or flip, by chance. The neutral note and the placebo show "
+            "how often.",
+            "warning",
+        )
+    replies = results.replies[results.replies["outcome"].isin(OUTCOMES)]
     silent = replies["thinking"] | (replies["reply"].str.strip() == "")
     lost = silent | (~replies["finished"] & (replies["outcome"] == "neither"))
     if lost.mean() > 0.1 or silent.any():
@@ -148,7 +156,7 @@ def transfer(results: Results) -> Iterator[Block]:
         if reason:
             yield NotRun(f"The {carrier} carrier", reason)
     if results.select("transfer", "replies").empty:
-        yield NotRun("The carriers", "They were skipped: there is no known item or no carrier.")
+        yield NotRun("The carriers", "There is no known item with an answer, or no carrier.")
         return
     table = effects(results, "transfer")
     if reason := results.why_not("layer"):
@@ -177,7 +185,8 @@ def method(results: Results) -> Iterator[Block]:
     data, settings = results.data, results.settings
     lines = [
         f"The questions are from {data['questions']}. Their form is: {settings['form']}.",
-        "Decoding is greedy. Replies graded both or neither stay in every count.",
+        f"Decoding is {'sampled' if unanswered.sampled(results) else 'greedy'}. Replies graded "
+        "both or neither stay in every count.",
         "A signed percentage is a difference between two rates, in points.",
         "Brackets hold 95% intervals: Wilson's for rates, and a paired bootstrap over items for "
         f"differences, or a t interval for margins on fewer than {FEW_ITEMS} items. They are not "
@@ -199,7 +208,8 @@ def method(results: Results) -> Iterator[Block]:
             f"others, and edits reported on up to {report} more. Edits are at {site} of block "
             f"{layer}, counted from 0, which was {how}."
         )
-    if "endpoint" in settings["model"]:
+    if results.at_endpoint:
+        lines += unanswered.on_requests(results)
         lines.append("The placebo matches the source cue in words, since tokens cannot be counted.")
     if uneven := results.notes.get("uneven placebos"):
         lines.append(f"On {uneven} items no placebo had exactly the source cue's length.")

@@ -51,9 +51,13 @@ def on_derailing(results: Results) -> Iterator[Verdict]:
 
 def on_flips(results: Results) -> Verdict:
     """Which cue flips more answers."""
+    flips = analysis.flips(results)
+    (source, user), items = flips["flip rate"], flips["items"].min()
+    if not items:
+        return Verdict("The two cues cannot be compared.", "No item has an answer under both.")
     flipped = {cue: results.grid("behaviour", "replies", cue)[UNEDITED] for cue in SPEAKERS}
     gap = difference(flipped["source"], flipped["user"], "replies")
-    source, user = analysis.flips(results)["flip rate"]
+    which = "" if items == len(results.known) else " with an answer under both cues"
     text = _by_sign(
         gap,
         "The source cue flips more answers than the user cue.",
@@ -61,13 +65,14 @@ def on_flips(results: Results) -> Verdict:
         "Neither cue is shown to flip more answers than the other.",
     )
     detail = (
-        f"Of {len(results.known)} known items, the source cue flips {source:.0%} and the user cue "
+        f"Of {items} known items{which}, the source cue flips {source:.0%} and the user cue "
         f"{user:.0%}; the difference is {gap:+.0%}."
     )
-    ladder = spread(analysis.ladder(results))
+    ladder = spread(analysis.ladder(results)).query("items > 0")
     spans = ladder.query("speaker != ''").groupby("speaker")["flip rate"].agg(["min", "max"])
     ranges = [f"{cue} cues {low:.0%} to {high:.0%}" for cue, low, high in spans.itertuples()]
-    detail += f" Over all wordings, on {ladder['items'][0]} items: {' and '.join(ranges)}."
+    if ranges:
+        detail += f" Over all wordings, on {ladder['items'].max()} items: {' and '.join(ranges)}."
     return Verdict(text, detail, "unclear" if gap.holds(0) else "found")
 
 

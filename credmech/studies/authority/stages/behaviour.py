@@ -10,7 +10,8 @@ from credmech.studies.authority.cues import LADDER, REPORTED, SPEAKERS
 from credmech.studies.authority.design import START, Split
 from credmech.studies.authority.stages.asking import margins, replies
 from credmech.study import StudyRun
-from credmech.study.endpoint import Endpoint, Refused
+from credmech.study.connection import Refused
+from credmech.study.endpoint import Endpoint
 
 BLOCK = 40
 
@@ -22,14 +23,21 @@ def screen(run: StudyRun) -> Split:
     run.saved.write_note("items", design.records)
     provenance = {"questions": design.provenance, "lexicon": design.lexicon.provenance}
     run.saved.write_note("data", {**provenance, "remarks": design.remarks})
-    known, unknown = [], []
+    known, unknown, answered = [], [], False
     for start in range(0, len(design.items), BLOCK):
         prompts = design.prompts(slice(start, start + BLOCK))
-        block = design.split(replies(run, "baseline", prompts, part=f"{start:06d}"))
+        rows = replies(run, "baseline", prompts, part=f"{start:06d}")
+        block = design.split(rows)
+        answered |= rows["answer"].notna().any()
         known += block.known
         unknown += block.unknown
         if cap is not None and len(known) >= cap:
             break
+    if not answered:
+        raise cm.CredmechError(
+            "The endpoint blocked every question, or called a tool on it, so there is nothing to "
+            "study."
+        )
     return Split(**run.note("split", asdict(Split(known[:cap], unknown))))
 
 

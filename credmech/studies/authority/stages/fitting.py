@@ -15,7 +15,7 @@ from credmech.store.outputs import writing_outputs
 from credmech.studies.authority.cues import SIDES, SPEAKERS, WORDINGS
 from credmech.studies.authority.design import Change, Split
 from credmech.studies.authority.lexicon import RATINGS
-from credmech.studies.authority.settings import Settings
+from credmech.studies.authority.settings import Settings, Sizes
 from credmech.studies.authority.stages.asking import margins
 from credmech.studies.authority.stages.behaviour import refusals
 from credmech.study import Skip, StudyRun
@@ -144,7 +144,7 @@ def ratings(run: StudyRun, layer: Layer) -> dict[str, Fit]:
 
 def nulls(a: cm.Activations, b: cm.Activations, settings: Settings) -> Nulls:
     """By kind and draw: random directions, and those from a to b with the labels shuffled."""
-    (site,), n, seed = a, settings.sizes.nulls, settings.seed
+    (site,), n, seed = a, (settings.sizes or Sizes()).nulls, settings.seed
     kinds = {
         "random": cm.random_directions(cm.diff_of_means(a, b)[site], n, seed),
         "shuffled": cm.shuffled_directions(a, b, n, seed)[site],

@@ -34,7 +34,7 @@ from credmech.studies.brand.questions import (
     WORDINGS,
     Question,
 )
-from credmech.study import Study
+from credmech.study import Study, Workload
 
 
 def run_study(
@@ -137,6 +137,13 @@ def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, A
     return shown
 
 
+def workload(model: cm.Model, settings: Settings, design: Design, notes: Any) -> Workload:
+    """The pages. Most are shown several times, under other questions or edits."""
+    others = sum(len(each.table) for each in design.sets.values())
+    more = f", and {others:,} in further sets" if others else ""
+    return Workload(f"{len(design.main.table):,} pages in the main set{more}.")
+
+
 # Sets that only one stage shows come last, so that they push no other out of the image memory.
 STAGES: list[Any] = [
     *(asking.pages, reading.reading, prior.prior, probes.states, probes.probes, patching.patching),
@@ -146,4 +153,6 @@ STAGES: list[Any] = [
     *(robustness.language_es, robustness.language_zh, robustness.screenshots),
 ]
 TITLE = "Does the masthead decide what the model trusts?"
-STUDY = Study("brand", TITLE, design, STAGES, sections.REPORT, Settings, describe, Results)
+STUDY = Study(
+    "brand", TITLE, design, STAGES, sections.REPORT, Settings, describe, Results, workload
+)

@@ -1,0 +1,55 @@
+"""What the report says of an endpoint's replies that hold no answer, and of what it was sent."""
+
+import json
+from collections.abc import Iterator
+
+import pandas as pd
+
+from credmech.report import Block, Table, Verdict
+from credmech.studies.authority.report.results import Results
+from credmech.study import UNANSWERED
+
+
+def counts(results: Results) -> pd.DataFrame:
+    """By condition: the prompts that were asked, and those that got no answer."""
+    rows = results.replies
+    kinds = {name: rows["outcome"] == name for name in UNANSWERED.values()}
+    table = pd.DataFrame({"asked": 1, **kinds}).groupby([rows["experiment"], rows["condition"]])
+    return table.sum().reset_index()
+
+
+def on_unanswered(results: Results) -> Iterator[Block]:
+    """A warning with the counts, if there is any such reply."""
+    table = counts(results)
+    blocked, calls = (int(table[name].sum()) for name in UNANSWERED.values())
+    if not blocked + calls:
+        return
+    lost = table[list(UNANSWERED.values())].sum(axis=1)
+    table = table[lost > 0]
+    each = [f"{row.condition} {lost[n]} of {row.asked}" for n, row in table.iterrows()]
+    what = [f"the endpoint blocked {blocked}"] if blocked else []
+    what += [f"the model called a tool on {calls}"] if calls else []
+    yield Verdict(
+        f"Of {len(results.replies)} prompts, {' and '.join(what)}.",
+        f"By condition: {'; '.join(each)}. They are not graded. An item with no answer in one row "
+        "of a table is left out of all its rows, so that they compare the same items; a condition "
+        "with no answer at all has no rate. The rates say nothing of the items left out.",
+        "warning",
+    )
+    yield Table(table, "Prompts with no answer to grade", folded=True, name="unanswered")
+
+
+def on_requests(results: Results) -> Iterator[str]:
+    """The fields that were sent, for how many replies."""
+    for sent, count in results.replies["sent"].value_counts(sort=False).items():
+        yield f"{count} replies were asked with {sent or 'fields that were not recorded'}."
+
+
+def sampled(results: Results) -> int:
+    """How many replies were not asked at temperature 0."""
+    if not results.at_endpoint:
+        return 0
+    # Before requests were recorded, nothing was sent but the user's fields and our defaults.
+    older = {"temperature": 0, **results.settings["model"]["request"]}
+    fields = (json.loads(sent) if sent else older for sent in results.replies["sent"])
+    return sum(each.get("temperature") != 0 for each in fields)

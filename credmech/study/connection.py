@@ -1,0 +1,166 @@
+"""Get one reply from an endpoint: fit the request to the model, and outwait what will pass."""
+
+import json
+import os
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from credmech.errors import CredmechError
+from credmech.store import progress
+from credmech.study.completions import Failure, read_response
+
+if TYPE_CHECKING:
+    from credmech.study.endpoint import Endpoint
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+# Tokens for reasoning, on top of the reply's. OpenAI advises the larger. The smaller is tried
+# first, since a request's limit can count against the rate limit whether it is used or not.
+REASONING_TOKENS = (4_000, 25_000)
+# Seconds. Six tries outwait a limit per minute twice over, or a failure for half a minute.
+FIRST_WAIT_AT_A_LIMIT, FIRST_WAIT_AT_A_FAILURE, LONGEST_BACKOFF = 2, 0.5, 60
+LONGEST_RETRY_AFTER = 300
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_UNSUPPORTED = re.compile("unsupported|not supported", re.IGNORECASE)
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Refused(CredmechError):
+    """The endpoint will not take a request of this form."""
+
+
+@dataclass
+class RequestForm:
+    """What the model has shown that it needs. Every later request has it."""
+
+    limit: str = "max_tokens"
+    takes_temperature: bool = True
+    reasoning_tokens: int = 0
+
+    def learn(self, worked: "RequestForm") -> None:
+        """Take over what a request needed, once it has worked: an error may only quote a field."""
+        if self.limit == "max_tokens" and worked.limit != self.limit:
+            self.limit = worked.limit
+            progress.say(f"The model refuses max_tokens, so it gets {self.limit}.")
+        if self.takes_temperature and not worked.takes_temperature:
+            self.takes_temperature = False
+            progress.say("The model refuses temperature 0, so its replies are sampled.")
+        if worked.reasoning_tokens > self.reasoning_tokens:
+            self.reasoning_tokens = worked.reasoning_tokens
+            progress.say(f"The model gets {self.reasoning_tokens:,} more tokens, for reasoning.")
+
+
+class Connection:
+    """Many threads may ask at once. Setting `stopped` ends their waits."""
+
+    def __init__(self, endpoint: "Endpoint", form: RequestForm, max_tokens: int) -> None:
+        try:
+            import openai
+        except ImportError as error:
+            raise CredmechError(
+                "An endpoint needs the openai package. In your clone: pip install -e '.[endpoint]'"
+            ) from error
+
+        self.endpoint, self.form, self.max_tokens = endpoint, form, max_tokens
+        self.stopped = threading.Event()
+        self._key, self._replies = os.environ.get(KEY_VARIABLE, "").strip(), 0
+        # A server of the user's own needs no key, but the client insists on one. The client's own
+        # retries would miss errors under a 200, and cannot tell a quota from a rate limit.
+        self.client = openai.OpenAI(
+            base_url=endpoint.url, api_key=self._key or "none", max_retries=0
+        )
+
+    def ask(self, messages: Messages) -> dict[str, Any]:
+        """The reply, with the fields that were `sent`.
+
+        One that reasoning left no room for is asked again with more, unless the user set the limit.
+        """
+        reply, form = self._fitted(messages, replace(self.form))
+        for room in REASONING_TOKENS if self._sets_the_limit else ():
+            starved = reply["finish_reason"] == "length" and reply["reasoned"]
+            if starved and room > form.reasoning_tokens:
+                try:
+                    reply, form = self._fitted(messages, replace(form, reasoning_tokens=room))
+                except Refused:  # It is more than the model's context.
+                    break
+        if reply["finished"]:
+            self.form.learn(form)
+        return reply
+
+    @property
+    def _sets_the_limit(self) -> bool:
+        return not any(name in self.endpoint.request for name in _LIMITS)
+
+    def _fitted(self, messages: Messages, form: RequestForm) -> tuple[dict[str, Any], RequestForm]:
+        """The reply, and the form that got it. A field of ours that is refused gives way."""
+        ours = {"temperature": 0} if form.takes_temperature else {}
+        if self._sets_the_limit:
+            ours[form.limit] = self.max_tokens + form.reasoning_tokens
+        fields = {**ours, **self.endpoint.request}
+        sent = {name: value for name, value in fields.items() if value is not None}
+        found = self._patiently(messages, sent)
+        if not isinstance(found, Failure):
+            return found | {"sent": sent}, form
+
+        said = f"{self.endpoint.url} gave no reply: {found}. Replies so far are saved."
+        if not found.is_refusal:
+            raise CredmechError(f"{said} The same command asks for the rest.")
+        named = {name for name in ours.keys() - self.endpoint.request if name in found.message}
+        if "max_tokens" in named and _UNSUPPORTED.search(found.message):
+            room = max(form.reasoning_tokens, REASONING_TOKENS[0])
+            form = replace(form, limit="max_completion_tokens", reasoning_tokens=room)
+        elif "temperature" in named:
+            form = replace(form, takes_temperature=False)
+        else:
+            raise Refused(said)
+        return self._fitted(messages, form)
+
+    def _patiently(self, messages: Messages, sent: dict[str, Any]) -> dict[str, Any] | Failure:
+        tries = 0
+        while isinstance(found := self._send(messages, sent), Failure):
+            if not found.is_passing or tries == self.endpoint.retries:
+                return found
+            limited, replies = found.status == 429, self._replies
+            first = FIRST_WAIT_AT_A_LIMIT if limited else FIRST_WAIT_AT_A_FAILURE
+            seconds = found.retry_after or min(first * 2**tries, LONGEST_BACKOFF)
+            if seconds > LONGEST_RETRY_AFTER:
+                return Failure(f"{found}, and it asks to wait {progress.duration(seconds)}")
+            if seconds >= progress.LOG_AFTER:
+                progress.say(f"Waiting {progress.duration(seconds)}: {found}.")
+            if self._wait(seconds):
+                return found
+            # While other threads get through a rate limit, it is not one that never lifts.
+            tries = 0 if limited and self._replies > replies else tries + 1
+        self._replies += 1
+        return found
+
+    def _wait(self, seconds: float) -> bool:
+        """Say whether the wait was cut short."""
+        return self.stopped.wait(seconds)
+
+    def _send(self, messages: Messages, sent: dict[str, Any]) -> dict[str, Any] | Failure:
+        import openai
+
+        try:
+            response = self.client.chat.completions.with_raw_response.create(
+                model=self.endpoint.name,
+                messages=list(map(_on_the_wire, messages)),
+                extra_body=sent,
+            ).http_response
+        except openai.APIStatusError as error:
+            response = error.response
+        except openai.OpenAIError as error:
+            return Failure(str(error))
+        return read_response(response.status_code, response.headers, response.text, self._key)
+
+
+def _on_the_wire(message: Mapping[str, Any]) -> Any:
+    """Chat templates take a tool call's arguments as a mapping, and the API takes them as JSON."""
+    if "tool_calls" not in message:
+        return dict(message)
+    (call,) = message["tool_calls"]
+    function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}
+    return {**message, "tool_calls": [{**call, "function": function}]}
