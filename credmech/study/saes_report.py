@@ -58,7 +58,8 @@ def summary(found: Results) -> Iterator[Block]:
         f"in on {prompts['spliced']:,} of those."
     )
     yield from _warnings(table)
-    means = table.groupby("site", sort=False)[shown].mean(skipna=False).reset_index()
+    by_site = table.groupby("site", sort=False)[shown]
+    means = by_site.agg(lambda values: values.mean(skipna=False)).reset_index()
     yield _table(means, shown, f"The mean of {seeds} seeds." if seeds > 1 else "")
 
 
