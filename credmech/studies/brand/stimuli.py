@@ -38,6 +38,10 @@ class StimulusSet:
         images = [_image(page) for page in self.pages]
         self.table = pd.DataFrame(labels or [_labels(page) for page in self.pages])
         self.table["image"] = images
+        # As pandas 3 has it, so that rows with no label have one digest under pandas 2 and 3.
+        for name, cells in list(self.table.items()):
+            if pd.api.types.infer_dtype(cells) == "string":
+                self.table.loc[cells.isna(), name] = float("nan")
         distinct: dict[str, Page | Screenshot] = {}
         for image, page in zip(images, self.pages, strict=True):
             if distinct.setdefault(image, page) != page:
