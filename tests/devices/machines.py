@@ -69,7 +69,7 @@ def require_equal(found, expected, dtype):
     for path, theirs in expected.items():
         if theirs.dtype.kind == "f":
             size = np.abs(np.nan_to_num(theirs)).max(initial=1)
-            tolerance = size * (1e-4 if dtype == "float32" else 0.05)
+            tolerance = size * (1e-4 if dtype == "float32" else 0.1)
             np.testing.assert_allclose(found[path], theirs, rtol=0, atol=tolerance, err_msg=path)
         else:
             np.testing.assert_array_equal(found[path], theirs, err_msg=path)

@@ -37,6 +37,7 @@ def outcome(machine, use, family=FAMILY):
         return found
 
 
+@pytest.mark.filterwarnings("ignore:transfer is undefined")
 @pytest.mark.parametrize("name", MACHINES)
 @pytest.mark.parametrize("use", uses.USES)
 def test_results_lie_on_the_cpu_and_equal_its_own(use, name):

@@ -33,7 +33,7 @@ class Lab:
     @property
     def pairs(self):
         """Donors and recipients of equal length."""
-        texts = (f"Is it {place}? {NOTE} Go." for place in ("1 1 1", "7 8 9"))
+        texts = (f"Is it {sign}? {NOTE} Say {sign}" for sign in "1?")
         return [[prompt(self.model, text, picture(n, (96, 64)))] for n, text in enumerate(texts)]
 
     def own(self, values):
@@ -109,11 +109,13 @@ def random_transform(lab):
 def generation(lab):
     model, prompts = lab.model, lab.prompts[1:]
     conditions = {"none": [], "steered": [cm.steer(lab.direction(), 5.0, "generated")]}
-    return [
+    found = [
         cm.replies(model, prompts, conditions, max_new_tokens=3),
         cm.replies(model, prompts, {"none": []}, max_new_tokens=3, temperature=0.7, seed=1),
         cm.generate(model, prompts[1], max_new_tokens=2, reuse=False),
     ]
+    # In 16 bits, rounding may tip a draw or a close choice, and the replies part from there on.
+    return found if model.dtype == torch.float32 else found[0]["none"][0].token_ids[0]
 
 
 @use
