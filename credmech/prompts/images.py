@@ -29,6 +29,10 @@ class FrozenImage(Image.Image):
             raise CredmechError("A prompt's image cannot be changed; change its .copy().")
         super().__setattr__(name, value)
 
+    def save(self, *arguments: Any, **options: Any) -> None:
+        """Save a copy: an older Pillow would first make this image writable."""
+        self.copy().save(*arguments, **options)
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, FrozenImage):
             return self.digest == other.digest
@@ -138,7 +142,7 @@ def _upright_copy(image: Image.Image) -> Image.Image:
     storage = bit_depth.storage_of(image)
     try:
         copy = ImageOps.exif_transpose(image)
-    except AssertionError as error:  # How Pillow reports a file that it can no longer read.
+    except (AssertionError, AttributeError) as error:  # Pillow's, for a file that it has lost.
         raise OSError("its file was closed before its pixels were loaded") from error
     bit_depth.note_storage(copy, storage)
     return copy
