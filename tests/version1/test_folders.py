@@ -109,8 +109,10 @@ def test_a_stage_that_is_run_again_takes_its_place_among_the_old_ones(version, t
     with as_described(model, folder):
         results = brand.run_study(model, folder, only="patching", **asked)
     assert results.ran("probes") and list(folder.glob("chunks/patching.*"))
+    # Under torchvision 0.27, Pillow resizes SmolVLM's pages, and rounds them otherwise.
+    atol = 1e-4 if model.processor.image_processor.backend == "torchvision" else 1e-2
     for path, table in before.items():
-        pd.testing.assert_frame_equal(pd.read_csv(path), table, atol=1e-4, obj=str(path))
+        pd.testing.assert_frame_equal(pd.read_csv(path), table, atol=atol, obj=str(path))
 
 
 def test_a_sweep_is_read_and_goes_on_with_only_what_ran_a_model_checked_once(old):
