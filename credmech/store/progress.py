@@ -25,7 +25,7 @@ class Progress:
         self._timed = 0
         self._next_line = self._began + LOG_AFTER
         self._bar = tqdm(
-            bar_format="{bar:20} {desc}" if total else "{desc}",
+            bar_format="{desc} |{bar}|" if total else "{desc}",
             total=total,
             delay=_BAR_AFTER,
             miniters=0,
