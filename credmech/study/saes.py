@@ -18,6 +18,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
 from credmech.readouts import LogitDiff, LogProb
+from credmech.sae.devices import training_device
 from credmech.sae.rows import as_rows
 from credmech.sae.saving import CONFIG_NAME
 from credmech.sae.settings import Training
@@ -102,8 +103,9 @@ def train_layers(
 
 
 def design(model: Model, settings: _Settings) -> Training:
-    """Bad data, positions or answers should show now, not after the training."""
+    """Bad data, positions, answers or devices should show now, not after the training."""
     training, readout = Training.of(**settings.training), settings.readout
+    training_device(settings.device)
     if min(settings.seeds, settings.splice_prompts) < 1 or not training.held_out:
         raise CredmechError("seeds and splice_prompts must be at least 1, and held_out above 0.")
     if any("resid" in name or name.endswith("_out") for name in settings.sites):

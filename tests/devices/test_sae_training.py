@@ -7,7 +7,8 @@ import credmech as cm
 from credmech.sae.trainer import Trainer
 from tests.devices import pretend
 from tests.devices.machines import MACHINES
-from tests.sae.data import foreign, planted
+from tests.sae.data import foreign, planted, sentences
+from tests.support import shared
 
 SMALL = {"k": 4, "expansion": 8, "batch_size": 64, "steps": 16, "dead_after": 128}
 X = planted(600, directions=32, d=16)[0]
@@ -84,6 +85,7 @@ def test_a_device_that_is_not_there_is_named_before_any_work(device, tmp_path):
     cm.save_sae(foreign(4), tmp_path / "sae")
     for call in (
         lambda: cm.train_sae(X, out=tmp_path / "run", device=device, **SMALL),
+        lambda: cm.train_layers(shared("gpt2"), sentences(8), tmp_path / "run", device=device),
         lambda: cm.load_sae(tmp_path / "sae", device=device),
     ):
         with pytest.raises(cm.CredmechError, match=f"Cannot use the device '{device}'"):
