@@ -5,12 +5,11 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers.utils import find_adapter_config_file
+from transformers.utils import find_adapter_config_file, is_peft_greater_or_equal
 from transformers.utils.hub import cached_file
 
 from credmech.errors import CredmechError
@@ -72,8 +71,8 @@ def find_adapter(name: str, hub: Mapping[str, Any]) -> SavedAdapter | None:
     found = find_adapter_config_file(name, **hub)
     if found is None:
         return None
-    if find_spec("peft") is None:
-        raise CredmechError(f"{name} holds a PEFT adapter, which needs peft: pip install peft.")
+    if not is_peft_greater_or_equal("0.22"):  # An older one ignores `strict_adapter_check`.
+        raise CredmechError(f"{name} holds a PEFT adapter, which needs: pip install 'peft>=0.22'")
     folder = Path(found).parent
     if any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
         return None  # transformers puts the adapter on the weights beside it.
