@@ -102,3 +102,30 @@ def test_a_prompts_draws_do_not_depend_on_the_others_in_its_call():
     )
     # At this temperature a reply is its draws, whatever the prompt.
     assert len({reply[0] for reply in whole}) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [("qwen3_5", {"enable_thinking": True}), ("gpt_oss", {"reasoning_effort": "high"})],
+)
+def test_thinking_that_was_asked_for_is_left_open_in_a_reply_and_closed_for_a_score(
+    name, variables
+):
+    model, question = fresh(name, template_kwargs=variables), cm.Prompt("Name a city.")
+    turn = [{"role": "user", "content": question.text}]
+    text = model.processor.apply_chat_template(
+        turn, tokenize=False, add_generation_prompt=True, **variables
+    )
+    (reply,) = cm.replies(model, question, {0: []}, max_new_tokens=5)[0]
+    assert reply.token_ids == reference.tiny(name).greedy(text, 5)
+    assert (reply.thinking, reply.answer == "") == (name == "qwen3_5",) * 2
+    assert "".join(model.tokens(question)).endswith(("</think>\n\n", "final<|message|>"))
+    assert model.describe()["replies_think"]
+
+
+def test_a_reply_that_began_in_a_thought_has_what_follows_it_as_its_answer():
+    model = fresh("qwen3_5", template_kwargs={"enable_thinking": True})
+    asked = model.encoder.encode(cm.Prompt("Name a city."), to_reply=True)
+    ids = model.tokenizer("Parma? No.</think>Paris", add_special_tokens=False)["input_ids"]
+    reply = read_reply(model, asked, ids, frozenset())
+    assert (reply.thinking, reply.answer) == (False, "Paris")

@@ -1,14 +1,12 @@
 """The noise floor of a call in low precision: how far rounding can move its mean differences.
 
-A few prompts are scored again with their inputs dithered. Each gets two dithered copies of its
-prefix, and several draws at the tokens that are read, which cost little and carry most noise.
+A few prompts are scored again several times, with their last tokens dithered. The tokens before
+those run once, so the cost does not grow with a prompt's length.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-
-import torch
 
 from credmech.engine.engine import Engine
 from credmech.engine.jobs import Job
@@ -17,14 +15,15 @@ from credmech.engine.rows import Outcome, Placed, Row, reading_row, total_of
 from credmech.model.encoding import Encoded
 from credmech.readouts import Reading
 
-_DRAWS = 4
-"""For each copy of a prefix."""
+_DRAWS, _LAST_TOKENS = 8, 32
 _MOST_MEASURED, _ONE_IN = 4, 8
 """How many of a call's prompts are measured."""
 _STANDARD_DEVIATIONS = 3
+_UNSEEN = 3
+"""The whole variance over what the draws show. They miss the rounding of earlier tokens, images,
+weights and rotary angles. experiments/benchmarks/noise_floor.py holds this against fp32."""
 _SHARED = 0.25
-"""The share of the variance that all prompts are taken to have in common, so that no mean loses
-it: weights and rotary angles round alike for all of them."""
+"""The share of the variance that prompts are taken to have in common, so that no mean loses it."""
 
 
 class NoiseFloor:
@@ -41,7 +40,7 @@ class NoiseFloor:
         """A bound on the rounding in a difference between two means of scores over the prompts."""
         if not self._variances:
             return None
-        variance = sum(self._variances.values()) / len(self._variances)
+        variance = _UNSEEN * sum(self._variances.values()) / len(self._variances)
         of_a_mean = _SHARED + (1 - _SHARED) / len(self._distinct)
         return _STANDARD_DEVIATIONS * math.sqrt(2 * variance * of_a_mean)
 
@@ -61,8 +60,8 @@ class NoiseFloor:
         outcomes = yield [*rows, *dithered]
         self._distinct.add(hash((prompt.ids, prompt.image_key)))
         if is_measured:
-            one, other = total_of(readings, outcomes[len(rows) :])[:, 0].double().chunk(2)
-            self._variances[index] = float(torch.mean((one[:, None] - other) ** 2) / 2)
+            scores = total_of(readings, outcomes[len(rows) :])[:, 0]
+            self._variances[index] = float(scores.double().var())
         elif is_due:
             self._variances[index] = math.nan
         return outcomes[: len(rows)]
@@ -76,15 +75,13 @@ def noise_note(floor: float | None) -> str:
 
 
 def _dithered(prompt: Encoded, readings: Sequence[Reading], eps: float) -> list[Row]:
-    last = len(prompt.ids) - 1
-    # Rows of one prompt are cut at one place. These are prompts of their own.
-    copies = [(replace(prompt), Dither(eps, seed)) for seed in range(2)]
+    length = len(prompt.ids)
+    after_images = 0 if prompt.image_key is None else min(prompt.first_cut, length - 1)
+    start = max(length - _LAST_TOKENS, after_images)
+    # All rows of one prompt are cut at one place, so these get a prompt of their own.
+    copy, dithers = replace(prompt), [Dither(eps, seed) for seed in range(_DRAWS)]
     rows = []
     for reading in readings:
-        read = range(last, last + 1 + len(reading.reply))
-        for place, (copy, dither) in enumerate(copies):
-            before = [Placed(FIRST_INPUT, range(last), dither)] if last else []
-            for draw in range(_DRAWS):
-                own = Placed(FIRST_INPUT, read, Dither(eps, 2 + place * _DRAWS + draw))
-                rows.append(reading_row(copy, reading, [*before, own]))
+        tokens = range(start, length + len(reading.reply))
+        rows += [reading_row(copy, reading, [Placed(FIRST_INPUT, tokens, d)]) for d in dithers]
     return rows

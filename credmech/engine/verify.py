@@ -22,15 +22,16 @@ _FURTHER_ROWS = 2
 def verify(
     model: Model, rows: Sequence[Row], outcomes: Sequence[Outcome], known: Checked, plain: Plain
 ) -> None:
-    """Run the plain path for the longest row of every use that is not yet checked.
+    """Run the plain path for the longest row, or widest gap, of every use that is not yet checked.
 
     A mismatch raises `ShortcutError`, and then nothing is added to what is `known`.
     """
 
-    def priority(index: int) -> tuple[bool, int, bool, bool, int]:
+    def priority(index: int) -> tuple[bool, int, int, bool, bool, int]:
         row, own = rows[index], outcomes[index]
         has_function = any(edit.op.function for edit in row.edits)
-        return not own.finite, own.length, has_function, bool(row.edits), len(own.uses)
+        columns = own.length + own.gap
+        return not own.finite, columns, own.gap, has_function, bool(row.edits), len(own.uses)
 
     matched, noise = Checked(dict(known.exact)), Noise(plain, model.anatomy.precision)
     order = sorted(range(len(rows)), key=priority, reverse=True)

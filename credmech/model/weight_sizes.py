@@ -18,7 +18,8 @@ class WeightSizes:
     Args:
         linear: Those that bitsandbytes quantises.
         experts: Those that MXFP4 does.
-        dtype: The checkpoint's own. It is fp32 if the config does not say.
+        dtype: The checkpoint's own. Where the config does not say, as GPT-OSS's, 16 bits are
+            taken, so that no model is refused for a guess.
         quantization: The method that the checkpoint was saved with, if any.
     """
 
@@ -31,7 +32,7 @@ class WeightSizes:
     @classmethod
     def of(cls, auto: Any, config: Any, trust_remote_code: bool) -> Self:
         """From a model of the class `auto` that has shapes and no values."""
-        dtype = config.dtype or config.get_text_config().dtype or torch.float32
+        dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
         with torch.device("meta"), torch.random.fork_rng([]):
             hf = auto.from_config(config, trust_remote_code=trust_remote_code)

@@ -1,6 +1,5 @@
 """Knock activations out, cell by cell, with zeros or a mean in place of a donor."""
 
-from functools import partial
 from typing import Literal
 
 import torch
@@ -73,7 +72,9 @@ def knock_out(
             ranks = range(len(positions))
             together = [[rank] for rank in ranks] if each else [list(ranks)]
             targets.append(Target(prompt, reading, positions, values, together))
-        return run_exact(grid, targets, partial(floor.beside, engine, index, prompt, readings))
+        measured = yield from run_exact(grid, targets)
+        yield from floor.beside(engine, index, prompt, readings, [])
+        return measured
 
     measured = Work(model, job, given, reuse, batch_size).run()
     steps = list(range(len(first.ids))) if each else []

@@ -1,7 +1,7 @@
 """The cells of a patching grid, and the rows that measure them for one prompt."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from credmech.activations.streaming import Layers
 from credmech.edits.ops import Replace
-from credmech.engine import Job, Outcome, Placed, Row, Shortcut, Tap, reading_row
+from credmech.engine import Job, Placed, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
@@ -22,8 +22,6 @@ from credmech.sites import Site
 
 Cell = tuple[int, int, int]
 """The steps along the axes of layers, groups of positions, and heads."""
-Run = Callable[[list[Row]], Job[list[Outcome]]]
-"""Runs rows, with those that measure the noise floor beside them."""
 
 _STEPS_AN_AXIS = 16
 """A guess at the length of an axis of positions or heads, by which windows are sized."""
@@ -92,7 +90,7 @@ class Measured:
         return Measured(self.recipient + other.recipient, self.cells + other.cells)
 
 
-def run_exact(grid: Grid, targets: Sequence[Target], run: Run) -> Job[Measured]:
+def run_exact(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
     """Run every cell of one recipient's sequences, beside the unedited ones."""
     cells = [dict(_edits(grid, target)) for target in targets]
     rows = [
@@ -100,12 +98,11 @@ def run_exact(grid: Grid, targets: Sequence[Target], run: Run) -> Job[Measured]:
         for target, own in zip(targets, cells, strict=True)
         for edits in [[], *filter(None, own.values())]
     ]
-    outcomes = yield from run(rows)
+    outcomes = yield rows
     # Rows that went on from a prefix were checked: that shows that it does not see later tokens.
     is_causal = any(Shortcut.PREFIX in outcome.shortcuts for outcome in outcomes)
     if not is_causal and any(target.unchanged for target in targets):
-        whole = [replace(target, unchanged=0) for target in targets]
-        return (yield from run_exact(grid, whole, run))
+        return (yield from run_exact(grid, [replace(target, unchanged=0) for target in targets]))
     values, shares = (outcome.value for outcome in outcomes), []
     for target, own in zip(targets, cells, strict=True):
         plain = next(values)
@@ -118,9 +115,8 @@ def run_exact(grid: Grid, targets: Sequence[Target], run: Run) -> Job[Measured]:
     return sum(shares[1:], shares[0])
 
 
-def estimate(grid: Grid, targets: Sequence[Target], run: Run) -> Job[Measured]:
+def estimate(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
     """Take each cell's effect to first order: (new − old activation) · gradient of the score."""
-    yield from run([])  # Rows that want gradients run with no others.
     rows = []
     for target in targets:
         taps = [Tap(site, target.positions) for site in grid.sites]

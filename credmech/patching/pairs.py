@@ -4,7 +4,6 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -188,10 +187,11 @@ def _patch(
         _require_same_replies(theirs, ours, donor, recipient, at)
         replies = [0 if axis else len(reading.reply) for reading in ours]
         groups = axis.groups(pair, recipient) if axis else None
-        outcomes = yield [
+        rows = [
             reading_row(donor, reading, taps=[Tap(s, donor.positions(at, n)) for s in grid.sites])
             for reading, n in zip(theirs, replies, strict=True)
         ]
+        outcomes = yield from floor.beside(engine, pair, donor, theirs, rows)
         targets = []
         for reading, reply, outcome in zip(ours, replies, outcomes, strict=True):
             positions = recipient.positions(at, reply)
@@ -199,8 +199,7 @@ def _patch(
             unchanged = _unchanged(engine, donor, recipient, at, len(reading.reply))
             own = groups or [list(range(len(positions)))]
             targets.append(Target(recipient, reading, positions, values, own, unchanged))
-        run = partial(floor.beside, engine, pair, recipient, ours)
-        measured = yield from (run_exact if method == "exact" else estimate)(grid, targets, run)
+        measured = yield from (run_exact if method == "exact" else estimate)(grid, targets)
         is_same = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
         total = measured.recipient if is_same else total_of(theirs, outcomes)[0]
         return float(total[0]), measured

@@ -121,6 +121,23 @@ def test_a_broken_shortcut_of_generation_is_caught_and_only_it_is_given_up(short
 
 
 @pytest.mark.falls_back
+@pytest.mark.parametrize("shortcut", ["prefix", "layers", "image", "batch", "kv_cache", "gaps"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "autocast"])
+def test_a_broken_shortcut_is_caught_in_low_precision_too(shortcut, dtype, monkeypatch):
+    generates = shortcut in ("kv_cache", "gaps")
+    model = fresh("llama" if generates else "qwen2_5_vl", dtype=dtype.replace("autocast", "fp32"))
+    globals()[f"break_{shortcut}"](monkeypatch)
+    with torch.autocast("cpu", enabled=dtype == "autocast"):
+        if generates:
+            # Two tokens of padding in 280 would move the logits by less than bf16 does.
+            texts = [TEXTS[1] + " Yes" * n + " No" for n in (4, 5, 10)]
+            cm.generate(model, texts, max_new_tokens=4)
+        else:
+            cm.sweep(model, ragged(model), YES_NO, steering(model, "cue"))
+        assert refused(model) == {shortcut}
+
+
+@pytest.mark.falls_back
 def test_a_shortcut_that_fails_only_past_some_length_is_checked_again_there(monkeypatch):
     model, plain = fresh("llama"), reference.tiny("llama")
     break_prefix(monkeypatch, longer_than=47)

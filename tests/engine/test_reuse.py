@@ -173,13 +173,16 @@ def test_a_short_answer_is_not_read_from_a_sequence_past_the_longrope_limit():
     close(cm.score(model, texts, cm.LogitDiff(*answers)), expected)
 
 
-def test_out_of_memory_the_batch_shrinks_and_the_run_goes_on():
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory")]
+)
+def test_out_of_memory_the_batch_shrinks_and_the_run_goes_on(error):
     model, plain = fresh("llama"), reference.tiny("llama")
     texts = [f"{n} Yes" for n in range(9)]
 
     def run_out(state):
         if len(state) > 2:
-            raise torch.OutOfMemoryError
+            raise error
 
     with taking(model, "batch"), watching(model.anatomy.blocks[0].mlp.up_proj, run_out):
         found = cm.score(model, texts, YES_NO)

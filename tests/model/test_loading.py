@@ -106,6 +106,21 @@ def test_the_cheapest_image_settings_take_effect(name):
     assert cheap < own if name in ("smolvlm", "internvl3") else cheap == own
 
 
+@pytest.mark.parametrize(
+    "size", [{"shortest_edge": 3136, "longest_edge": 12544}, {"longest_edge": 12544}]
+)
+def test_a_size_wins_over_the_checkpoints_own_limits_on_pixels(size, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path / "model")
+    config = json.loads((folder / "processor_config.json").read_text())
+    config["image_processor"] |= {"min_pixels": 3136, "max_pixels": 12845056}
+    (folder / "processor_config.json").write_text(json.dumps(config))
+    settings, page = {"size": dict(size)}, cm.Prompt("Hi", picture(0, (448, 448)))
+    model = cm.load(folder, processor_kwargs=settings)
+    images = model.processor.image_processor
+    assert len(model.positions(page, "image")) == (112 // images.patch_size // 2) ** 2
+    assert settings == {"size": size}
+
+
 def test_the_description_changes_with_any_weight_or_setting():
     model = fresh("smolvlm")
     before = model.describe()

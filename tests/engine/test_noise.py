@@ -1,0 +1,190 @@
+"""Rounding is told from a fault by the model's own noise, and results say how large it is."""
+
+import math
+import warnings
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+import credmech as cm
+from credmech.engine import Outcome, Row
+from credmech.engine.checked import checked_on
+from credmech.engine.noise import Noise
+from credmech.engine.verify import excess_of
+from credmech.model.precision import Precision
+from tests import reference
+from tests.support import TEXTS, counting, direction, fresh, shared, steering, taking
+
+YES_NO = cm.LogitDiff("Yes", "No")
+
+
+class AsTensorCores(TorchFunctionMode):
+    """16-bit products whose fp32 sums run in an order that follows the batch's shape, as on a GPU.
+
+    A CPU's kernels mostly give a row the same bits in any batch, which would leave nothing to test.
+    """
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.linear or args[0].dtype == torch.float32:
+            return function(*args, **(kwargs or {}))
+        state, weight, *bias = (each.float() for each in args if each is not None)
+        cut = 8 + state.shape[:-1].numel() % 5 * 8
+        first = function(state[..., :cut], weight[:, :cut], *bias).to(args[0].dtype)
+        return (first + function(state[..., cut:], weight[:, cut:])).to(args[0].dtype)
+
+
+def experts(seed):
+    tokenizer = reference.tiny("llama").tokenizer
+    sizes = {"hidden_size": 64, "intermediate_size": 16, "head_dim": 16, "num_attention_heads": 4}
+    config = transformers.GptOssConfig(
+        **sizes, vocab_size=len(tokenizer), num_hidden_layers=24, num_local_experts=32,
+        num_key_value_heads=2, initializer_range=0.05,
+    )  # fmt: skip
+    torch.manual_seed(seed)
+    return cm.wrap(transformers.GptOssForCausalLM(config).bfloat16().eval(), tokenizer)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_deep_mixture_of_experts_loses_no_shortcut_in_bf16(seed):
+    model = experts(seed)
+    with AsTensorCores(), taking(model, "batch", "kv_cache"):
+        cm.generate(model, TEXTS, max_new_tokens=6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fp32_weights_under_autocast_lose_no_shortcut_and_are_another_model_to_a_run(dtype):
+    model = fresh("llama")
+    cm.sweep(model, TEXTS, YES_NO, steering(model, "last"))
+    before = model.describe()
+    with torch.autocast("cpu", dtype), taking(model, "batch", "kv_cache", "layers", "prefix"):
+        cm.generate(model, TEXTS, max_new_tokens=8)
+        scores = cm.sweep(model, TEXTS, YES_NO, steering(model, "all") | steering(model, "last"))
+        assert model.describe() != before
+        assert cm.check(model).ok
+    assert scores.noise_floor > 0
+    assert model.describe() == before
+
+
+class InTF32(TorchFunctionMode):
+    """Products that keep 10 bits of each fp32 factor."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            args = [(x.view(torch.int32) & -(2**13)).view(x.dtype) for x in args[:2]] + [*args[2:]]
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("hardware", [InTF32, nullcontext])
+def test_tf32_counts_where_it_is_both_permitted_and_taken(hardware, request):
+    model = fresh("llama")
+    products = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "tf32"
+    with hardware(), taking(model, "batch", "kv_cache"):
+        cm.generate(model, TEXTS, max_new_tokens=8)
+        exact = torch.nn.functional.linear(torch.eye(256) * (1 + 2**-14), torch.eye(256)).max() > 1
+        assert model.describe().get("computes_in") == (None if exact else "tf32")
+
+
+def test_check_finds_no_problem_in_the_noise_of_experts():
+    with AsTensorCores():
+        model = fresh("gpt_oss", dtype="bfloat16")
+        assert cm.check(model).ok
+        assert not checked_on(model).refused
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_noise_floors_cover_the_distance_from_fp32_and_are_not_far_larger(name, dtype):
+    def results(model):
+        directions = [direction(model, layer) for layer in range(4)]
+        patched = cm.patch(model, TEXTS[0], TEXTS[2], YES_NO)
+        screened = cm.patch(model, TEXTS[0], TEXTS[2], YES_NO, "z", method="gradient")
+        knocked = cm.knock_out(model, TEXTS, YES_NO, "mlp_out")
+        steered = cm.sweep_steering(model, TEXTS, YES_NO, directions, [-2, 2])
+        found = [(each.effect, each.noise_floor) for each in (patched, screened, knocked)]
+        return [*found, (steered.change, steered.noise_floor)]
+
+    for (rounded, floor), (exact, none) in zip(
+        results(fresh(name, dtype=dtype)), results(shared(name)), strict=True
+    ):
+        assert none is None
+        assert floor / 50 < (rounded - exact).abs().max() < floor
+
+
+def test_a_gap_under_the_noise_floor_has_no_transfer():
+    low, exact = fresh("llama", dtype="bfloat16"), shared("llama")
+    # One more word far back, and a readout of it that is small beside another's rounding.
+    donor, recipient = (f"{word} " + TEXTS[1] * 3 for word in ("Yes", "No"))
+    logits = exact([donor, recipient])[:, -1].detach()
+    token = int(((logits[0] - logits[1]).abs() - 0.02).abs().argmin())
+    with pytest.warns(UserWarning, match="under the noise floor"):
+        found = cm.patch(low, donor, recipient, lambda x: x[:, token])
+    assert found.transfer.isnan().all()
+    assert cm.patch(exact, donor, recipient, lambda x: x[:, token]).transfer.isfinite().all()
+
+
+def test_the_noise_floor_shows_wherever_a_result_does_and_is_saved(tmp_path):
+    model = fresh("llama", dtype="bfloat16")
+    found = cm.patch(model, TEXTS[0], TEXTS[2], YES_NO)
+    stated = f"noise floor ±{float(found.transfer_floor.max()):.2g}"
+    assert stated in repr(found)
+    assert stated in found.plot().layout.title.text
+    assert stated in cm.plot_by_depth({"tiny": found}).data[-1].name
+    assert found.curve()["noise_floor"].tolist() == found.transfer_floor.tolist()
+    found.save(tmp_path / "curve")
+    assert cm.load_result(tmp_path / "curve").noise_floor == found.noise_floor
+    assert "noise" not in repr(cm.patch(shared("llama"), TEXTS[0], TEXTS[2], YES_NO))
+
+
+def test_repeating_a_prompt_does_not_lower_the_noise_floor():
+    model = fresh("llama", dtype="bfloat16")
+    once, often = (
+        cm.sweep(model, [TEXTS[0]] * n, YES_NO, steering(model, "last")).noise_floor for n in (1, 8)
+    )
+    assert often == pytest.approx(once, rel=0.1)
+
+
+def test_a_long_prompts_noise_floor_takes_no_further_whole_pass():
+    model, long = fresh("llama", dtype="bfloat16"), " the" * 1000
+    pair = " Yes" + long + " Yes", " No" + long + " No"
+    with warnings.catch_warnings(action="ignore"):
+        cm.patch(model, *pair, YES_NO)
+        with counting(model.anatomy.blocks[0].mlp.up_proj) as tokens:
+            assert cm.patch(model, *pair, YES_NO).noise_floor > 0
+    assert sum(tokens) < 2400
+
+
+def test_a_recording_hook_sees_no_dithered_row():
+    model, seen = fresh("llama", dtype="bfloat16"), []
+    with model.anatomy.blocks[1].register_forward_hook(lambda *_: seen.append(1)):
+        found = cm.sweep(model, TEXTS, YES_NO, {"a": [], "b": []})
+    assert len(seen) == 6
+    assert math.isnan(found.noise_floor)
+    assert "not measured" in found.plot().layout.title.text
+
+
+@pytest.mark.parametrize(
+    ("noise_of_other", "other_is_off", "is_refused"),
+    [(0.3, 0.02, False), (0.02, 0.02, True), (0.3, 0.9, True)],
+)
+def test_what_a_rows_own_noise_does_not_explain_is_settled_on_further_rows(
+    noise_of_other, other_is_off, is_refused
+):
+    model = shared("llama")
+    first, other = (Row(model.encoder.encode(cm.Prompt(text))) for text in TEXTS[:2])
+    logits, away = torch.randn(2, 1, 256, generator=torch.Generator().manual_seed(0))
+
+    def off_by(share):
+        return Outcome(0, sample=logits + share * away)
+
+    def plain(row):
+        noise = 0.02 if row.prompt is first.prompt else noise_of_other
+        return off_by(noise if row.edits else 0)
+
+    noise, further = Noise(plain, Precision.of(torch.bfloat16)), [(other, off_by(other_is_off))]
+    assert (excess_of(noise, first, off_by(0.25), off_by(0), further) > 1) == is_refused
