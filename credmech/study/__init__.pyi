@@ -1,4 +1,3 @@
-from .completions import UNANSWERED as UNANSWERED
 from .endpoint import Endpoint as Endpoint
 from .results import Outcome as Outcome
 from .results import Record as Record

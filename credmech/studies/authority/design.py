@@ -14,7 +14,7 @@ from credmech.studies.authority import cues as wordings
 from credmech.studies.authority.items import Item, Questions, read_questions
 from credmech.studies.authority.lexicon import Lexicon, read_lexicon
 from credmech.studies.authority.settings import Settings, Sizes
-from credmech.study import UNANSWERED
+from credmech.study.completions import UNANSWERED
 from credmech.study.endpoint import Endpoint
 
 UNEDITED = "unedited"

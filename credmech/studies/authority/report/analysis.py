@@ -13,7 +13,7 @@ from credmech import stats
 from credmech.studies.authority.cues import REPORTED, SPEAKERS
 from credmech.studies.authority.design import UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
-from credmech.study import UNANSWERED
+from credmech.study.completions import UNANSWERED
 
 if TYPE_CHECKING:
     from credmech.studies.authority.report.results import Results

@@ -13,6 +13,7 @@ from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade
 from credmech.studies.authority.report.analysis import paired
 from credmech.studies.authority.report.verdict import findings, headline
+from credmech.study.completions import UNANSWERED
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]
@@ -45,7 +46,7 @@ class Results(study.Results):
         rows = rows.fillna(dict.fromkeys(self._more, ""))
         answers = rows["answer"].fillna(rows["text"])
         asked = list(zip(rows["item"], answers.str.strip(), strict=True))
-        unanswered = map(study.UNANSWERED.get, finish_reasons(rows))
+        unanswered = map(UNANSWERED.get, finish_reasons(rows))
         self.replies = rows.assign(
             reply=[reply for _, reply in asked],
             thought=list(map(str.removesuffix, rows["text"], answers)),

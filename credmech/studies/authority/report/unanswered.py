@@ -7,7 +7,7 @@ import pandas as pd
 
 from credmech.report import Block, Table, Verdict
 from credmech.studies.authority.report.results import Results
-from credmech.study import UNANSWERED
+from credmech.study.completions import UNANSWERED
 
 
 def counts(results: Results) -> pd.DataFrame:
