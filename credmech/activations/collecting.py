@@ -15,7 +15,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from credmech.activations.corpus import Source
 from credmech.activations.shards import SHARD_BYTES, Entry, ShardIndex, ShardWriter
@@ -32,6 +31,7 @@ from credmech.prompts.images import image_digest, open_image
 from credmech.store import agreement, files, processes
 from credmech.store.keys import ROUNDING, Key
 from credmech.store.manifest import MANIFEST_NAME, Manifest
+from credmech.store.progress import progress
 from credmech.store.runs import Run, open_run
 
 # The engine gets the same chunks of prompts in a resumed run, so it makes the same batches, and
@@ -121,7 +121,8 @@ def collect(
             again, chunks = itertools.tee(chunks) if read_once else (_chunks(prompts), chunks)
             filling.check(again)
             del again  # A tee keeps all that one of its readers has not had.
-        filling.fill(chunks, first, probe, shard_bytes)
+        known = run.read_note("prompts") if run.has_note("prompts") else source.count()
+        filling.fill(chunks, first, probe, shard_bytes, known)
     return ActivationStore(out)
 
 
@@ -157,15 +158,26 @@ class _Filling:
     def check(self, chunks: Iterator[Chunk]) -> None:
         """Compare every stored prompt with the data, and if in doubt its rows with the model's."""
         last = self.stored.prompt[-1]
-        reached = self._progress("checking", itertools.takewhile(lambda c: c[0] <= last, chunks))
-        with processes.apart("checking the store") as mine:
+        reached = itertools.takewhile(lambda c: c[0] <= last, chunks)
+        with (
+            processes.apart("checking the store") as mine,
+            progress("checking", int(last) + 1, "prompts") as shown,
+        ):
             for start, chunk in mine(reached):
                 if any(self._are_stored(start, chunk)) and self.doubtful:
                     for found in self.cached(start, chunk):
                         self._require_same_rows(start + found.index, found, slice(None))
+                shown.advance(start + len(chunk) - shown.done)
 
-    def fill(self, chunks: Iterator[Chunk], first: Chunk, probe: Cached, shard_bytes: int) -> None:
-        """Store the prompts that are missing."""
+    def fill(
+        self,
+        chunks: Iterator[Chunk],
+        first: Chunk,
+        probe: Cached,
+        shard_bytes: int,
+        count: int | None,
+    ) -> None:
+        """Store the prompts that are missing, of about `count`."""
         run, total = self.run, 0
         finished = run.read_note("prompts") if run.has_note("prompts") else math.inf
         self._are_stored(*first)
@@ -176,7 +188,7 @@ class _Filling:
 
         def counted() -> Iterator[Chunk]:
             nonlocal total
-            for start, chunk in self._progress("collecting", chunks):
+            for start, chunk in chunks:
                 if (total := start + len(chunk)) > finished:
                     raise self._other_data("it has fewer prompts")
                 yield start, chunk
@@ -184,11 +196,13 @@ class _Filling:
         writer = ShardWriter(run.folder, shard_bytes)
         with processes.apart("collecting") as mine, contextlib.ExitStack() as ending:
             ending.callback(writer.flush)
+            shown = ending.enter_context(progress("collecting", count, "prompts"))
             for start, chunk in mine(counted()):
                 done = self._are_stored(start, chunk)
                 for found in () if all(done) else self.cached(start, chunk):
                     if not done[found.index]:
                         writer.add(_entry(self.model, start, chunk[found.index], found, self.pool))
+                (shown.skip if all(done) else shown.advance)(start + len(chunk) - shown.done)
         if total < finished < math.inf or (self.stored.shards and self.stored.prompt[-1] >= total):
             raise self._other_data(f"it has more than {total} prompts")
         run.note("prompts", lambda: total)
@@ -222,13 +236,6 @@ class _Filling:
                 f"{shard} holds other activations for prompt {number} than the model gives now: "
                 "the hooks or edits in force differ, or draw random numbers. Use another folder."
             )
-
-    def _progress(self, title: str, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        hidden = None if self.run.is_main else True
-        with tqdm(desc=title, unit=" prompts", disable=hidden, leave=False) as progress:
-            for start, chunk in chunks:
-                yield start, chunk
-                progress.update(len(chunk))
 
     def _other_data(self, reason: str) -> CredmechError:
         folder = self.run.folder

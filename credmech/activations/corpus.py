@@ -78,6 +78,15 @@ class Source:
         for prompt in itertools.islice(prompts, self.limit):
             yield Prompt(prompt, chat=False) if isinstance(prompt, str) else prompt
 
+    def count(self) -> int | None:
+        """About how many prompts there are, or None. Only what lies on disk is read to tell."""
+        if isinstance(self.data, str | os.PathLike):
+            is_on_disk = os.path.isfile(self.data) or os.path.isdir(self.data)
+            return sum(1 for _ in self) if is_on_disk else self.limit
+        if isinstance(self.data, list | tuple | pd.DataFrame) and self.words is None:
+            return min(len(self.data), self.limit or len(self.data))
+        return self.limit
+
     @property
     def _columns(self) -> dict[str, list[str]]:
         """The names that a record's text and image may go by, best first."""

@@ -17,7 +17,6 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
 from credmech.engine.engine import Engine
 from credmech.engine.images import IMAGE_BYTES
@@ -30,6 +29,7 @@ from credmech.model.encoding import tensor_bytes
 from credmech.model.memory import ImageMemory
 from credmech.model.processing import Shown
 from credmech.prompts import Prompt, image_identity
+from credmech.store.progress import progress
 
 Result = TypeVar("Result")
 Job = Generator[list[Row], list[Outcome], Result]
@@ -74,8 +74,7 @@ class Work(Generic[Result]):
         Between windows the model is free for other threads, and may be changed.
         """
         waiting = None
-        bar = tqdm(total=len(self.units), unit=self.roles[-1], delay=2, leave=False, disable=None)
-        with bar:
+        with progress("running", len(self.units), f"{self.roles[-1]}s") as shown:
             while waiting is None or waiting:
                 # What jobs make in inference mode could not take part in a gradient.
                 with self.model.anatomy.turn(), torch.inference_mode(False):
@@ -88,7 +87,7 @@ class Work(Generic[Result]):
                         self._try(engine, index)
                     results = _finish(engine, window)
                 yield from results.items()
-                bar.update(len(results))
+                shown.advance(len(results))
 
     def _unit(self, index: int) -> tuple[Prompt, ...]:
         unit = self.units[index]

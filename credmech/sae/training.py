@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import torch
 from numpy.typing import ArrayLike
 from torch.nn.functional import embedding_bag, normalize
-from tqdm.auto import tqdm
 
 from credmech.errors import CredmechError
 from credmech.sae.coder import Coder
@@ -30,6 +29,7 @@ from credmech.sae.saving import (
 from credmech.sae.settings import Training
 from credmech.sae.trainer import Trainer
 from credmech.store import files, processes
+from credmech.store.progress import progress
 from credmech.store.runs import SavedRun, open_run
 from credmech.store.seals import Seal
 
@@ -162,23 +162,26 @@ class _Job:
         mean = self.spread.mean.to(trainer.idle.device)
         batches = self.rows.batches(~self.held_out, training.batch_size, self.seed, skip=first)
         label = self.rows.site or "training"
-        hidden = None if processes.is_main() else True
-        for step in tqdm(range(first, training.steps), label, leave=False, disable=hidden):
-            centred = next(batches).to(mean.device) - mean
-            # Outliers are learnt too, since the model needs them, but do not swamp the loss.
-            row_weights = (self.spread.limit / centred.norm(dim=1)).clamp(max=1).square()
-            loss = trainer.step(centred.mul_(self.scale), row_weights, training.rate(step))
-            if not loss.isfinite():
-                raise CredmechError(f"The loss is {float(loss)} at step {step}. Try a lower lr.")
-            late = time.monotonic() - saved_at > CHECKPOINT_SECONDS
-            due = trainer.steps % every == 0 if every else late
-            if run is not None and due and trainer.steps < training.steps:
-                checkpoint = run.folder / f"checkpoint-{trainer.steps:09d}"
-                _state_seal(run, checkpoint).write_tensors(trainer.state())
-                save_in_run(self.export(trainer), run, checkpoint)
-                _remove_checkpoints(run.folder, keep=checkpoint)
-                saved_at = time.monotonic()
-                processes.stop_if_another_failed()
+        with progress(label, training.steps, "steps", done=first) as shown:
+            for step in range(first, training.steps):
+                centred = next(batches).to(mean.device) - mean
+                # Outliers are learnt too, since the model needs them, but do not swamp the loss.
+                row_weights = (self.spread.limit / centred.norm(dim=1)).clamp(max=1).square()
+                loss = trainer.step(centred.mul_(self.scale), row_weights, training.rate(step))
+                if not loss.isfinite():
+                    raise CredmechError(
+                        f"The loss is {float(loss)} at step {step}. Try a lower lr."
+                    )
+                late = time.monotonic() - saved_at > CHECKPOINT_SECONDS
+                due = trainer.steps % every == 0 if every else late
+                if run is not None and due and trainer.steps < training.steps:
+                    checkpoint = run.folder / f"checkpoint-{trainer.steps:09d}"
+                    _state_seal(run, checkpoint).write_tensors(trainer.state())
+                    save_in_run(self.export(trainer), run, checkpoint)
+                    _remove_checkpoints(run.folder, keep=checkpoint)
+                    saved_at = time.monotonic()
+                    processes.stop_if_another_failed()
+                shown.advance(1)
 
     def export(self, trainer: Trainer) -> "SAE":
         """The SAE for raw activations. Centring and scaling fold into the two biases alone."""
