@@ -19,7 +19,7 @@ _DRAWS, _LAST_TOKENS = 8, 32
 _MOST_MEASURED, _ONE_IN = 4, 8
 """How many of a call's prompts are measured."""
 _STANDARD_DEVIATIONS = 3
-_UNSEEN = 3
+_UNSEEN = 2
 """The whole variance over what the draws show. They miss the rounding of earlier tokens, images,
 weights and rotary angles. experiments/benchmarks/noise_floor.py holds this against fp32."""
 _SHARED = 0.25
