@@ -328,13 +328,18 @@ def _tensors(values):
     return found
 
 
+def _storage(tensor):
+    """Under `vmap`, with which transformers builds some masks, a tensor wraps the one with data."""
+    return torch.func.debug_unwrap(tensor).untyped_storage()
+
+
 def _device(tensor):
-    return getattr(tensor.untyped_storage(), "pretend_device", None) or tensor.device
+    return getattr(_storage(tensor), "pretend_device", None) or tensor.device
 
 
 def _mark(tensor, device):
     if device.type == "mps":
         _require_mps_dtype(tensor.dtype)
     if device.type in GPUS:
-        tensor.untyped_storage().pretend_device = device
+        _storage(tensor).pretend_device = device
     return tensor

@@ -59,6 +59,7 @@ ALLOWED = {
     "as_tensor": (lambda: torch.as_tensor(gpu(2)), "cuda:0"),
     "as_tensor, elsewhere": (lambda: torch.as_tensor(gpu(2), device="cpu"), "cpu"),
     "of scalars": (lambda: torch.tensor([gpu(), gpu()]), "cpu"),
+    "vmap": (lambda: torch.vmap(lambda row: row + gpu(2))(gpu(3, 2)), "cuda:0"),
     "several results": (lambda: gpu(2).topk(1).indices, "cuda:0"),
     "pinning": (lambda: ones(2).pin_memory(), "cpu"),
 }
