@@ -91,6 +91,9 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
             "example": example,
         },
     }
+    # Pillow resizes to other pixels, and stands in for an older torchvision unasked.
+    if images and getattr(encoder.processor.image_processor, "backend", None) == "pil":
+        found["image_backend"] = "pil"
     if encoder.template.thinks:
         found["replies_think"] = True
     if anatomy.precision.is_low and anatomy.precision.name != found["dtype"]:

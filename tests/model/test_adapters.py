@@ -128,3 +128,10 @@ def test_an_activated_lora_is_refused():
     tuned = adapted("llama", lora(task_type="CAUSAL_LM", alora_invocation_tokens=[5]))
     with pytest.raises(cm.CredmechError, match="activated LoRA"):
         cm.wrap(tuned, shared("llama").tokenizer)
+
+
+def test_an_adapter_is_not_loaded_by_a_peft_that_would_miss_absent_weights(tmp_path, monkeypatch):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("credmech.model.adapters.is_peft_greater_or_equal", lambda version: False)
+    with pytest.raises(cm.CredmechError, match=r"peft>=0\.22"):
+        cm.load(tmp_path)

@@ -126,6 +126,10 @@ def test_the_description_changes_with_any_weight_or_setting():
     before = model.describe()
     assert json.loads(json.dumps(before)) == shared("smolvlm").describe()
     assert fresh("smolvlm", processor_kwargs={"do_image_splitting": False}).describe() != before
+    pillow, other = (
+        fresh("qwen2_5_vl", processor_kwargs={"backend": b}) for b in ("pil", "torchvision")
+    )
+    assert pillow.describe() != other.describe()
     model.anatomy.blocks[2].mlp.up_proj.weight.data[17, 23] += 1e-3
     assert model.describe()["weights"] != before["weights"]
 
