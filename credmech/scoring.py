@@ -20,7 +20,7 @@ from credmech.engine import (
     Row,
     Work,
     bind_conditions,
-    noise_note,
+    noise_title,
     reading_row,
     require_model,
     total_of,
@@ -73,7 +73,7 @@ class Scores(Result, kind="scores"):
         """Each condition's mean, with its t interval over prompts or their `groups`."""
         band = stats.t_band(self.values.T.numpy(), groups=groups_in(self.labels, self.groups)).table
         table = band.assign(condition=[str(name) for name in self.conditions])
-        title = noise_note(self.noise_floor)
+        title = noise_title("score by condition", self.noise_floor)
         return plots.dots(table, "condition", "estimate", None, "low", "high", title, "score")
 
 
@@ -133,8 +133,7 @@ def sweep(
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     bound = bind_conditions(model, conditions, len(given))
-    # One condition has nothing to differ from.
-    floor = NoiseFloor(len(given) if len(bound) > 1 else 0)
+    floor = NoiseFloor(readout)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
         readings = engine.readings(readout, prompt, index, len(given))
@@ -143,10 +142,12 @@ def sweep(
             for reading in readings
             for edits in bound
         ]
-        outcomes = yield from floor.beside(engine, index, prompt, readings, rows)
-        return total_of(readings, outcomes)
+        totals = total_of(readings, (yield rows))
+        if len(bound) > 1:  # One condition has nothing to differ from.
+            floor.see(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
+        return totals
 
-    totals = torch.stack(Work(model, job, given, reuse, batch_size).run(), 1)
+    totals = torch.stack(floor.run(Work(model, job, given, reuse, batch_size)), 1)
     values, mass = totals[..., 0].clone(), totals[..., 1].clone()
     return Scores(list(conditions), values, mass, labels, groups, floor.value)
 

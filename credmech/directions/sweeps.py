@@ -13,7 +13,7 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.edits import Direction, Edit, ablate, steer
 from credmech.edits.build import Mean
-from credmech.engine import noise_note
+from credmech.engine import noise_title
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
@@ -49,7 +49,8 @@ class DirectionSweep(Result, kind="direction_sweep"):
         x, other = ("layer", "strength") if len(self.change) > 1 else ("strength", "layer")
         points["line"] = [f"{other} {value:g}" for value in points[other]]
         color = "line" if points[other].nunique() > 1 else None
-        title, y_title = noise_note(self.noise_floor), "change in score"
+        y_title = "change in score"
+        title = noise_title(y_title, self.noise_floor)
         return plots.curves(points, x, "estimate", color, "low", "high", title, y_title=y_title)
 
 

@@ -10,7 +10,7 @@ lot of rows, `engine` takes three steps:
 
 from credmech.engine.engine import Engine
 from credmech.engine.jobs import Job, Work, require_model
-from credmech.engine.noise_floor import NoiseFloor, noise_note
+from credmech.engine.noise_floor import NoiseFloor, noise_note, noise_title
 from credmech.engine.placing import BoundEdits, bind_conditions
 from credmech.engine.rows import (
     Decoding,
@@ -39,6 +39,7 @@ __all__ = [
     "answer_positions",
     "bind_conditions",
     "noise_note",
+    "noise_title",
     "reading_row",
     "require_model",
     "total_of",

@@ -62,10 +62,10 @@ class Work(Generic[Result]):
     rows: int = 1
     to_reply: bool = False
 
-    def run(self) -> list[Result]:
+    def run(self, memory: ImageMemory | None = None) -> list[Result]:
         """Each unit's result, in order."""
         with self.model.anatomy.turn():
-            found = dict(self.stream(ImageMemory(IMAGE_BYTES)))
+            found = dict(self.stream(memory or ImageMemory(IMAGE_BYTES)))
         return [found[index] for index in range(len(self.units))]
 
     def stream(self, memory: ImageMemory | None = None) -> Iterator[tuple[int, Result]]:
@@ -78,8 +78,7 @@ class Work(Generic[Result]):
             while waiting is None or waiting:
                 # What jobs make in inference mode could not take part in a gradient.
                 with self.model.anatomy.turn(), torch.inference_mode(False):
-                    shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
-                    engine = Engine(self.model, shortcuts, self.batch_size, memory)
+                    engine = self.engine(memory)
                     is_first = waiting is None
                     waiting = self._order(engine) if waiting is None else waiting
                     window = self._window(engine, waiting)
@@ -88,6 +87,17 @@ class Work(Generic[Result]):
                     results = _finish(engine, window)
                 yield from results.items()
                 shown.advance(len(results))
+
+    @property
+    def n_distinct(self) -> int:
+        """How many different prompts there are in the role that has the fewest."""
+        by_role = zip(*map(self._unit, range(len(self.units))), strict=True)
+        return min(len({(image_identity(p), *p.texts()) for p in prompts}) for prompts in by_role)
+
+    def engine(self, memory: ImageMemory | None) -> Engine:
+        """An engine with this work's options, for one turn."""
+        shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
+        return Engine(self.model, shortcuts, self.batch_size, memory)
 
     def _unit(self, index: int) -> tuple[Prompt, ...]:
         unit = self.units[index]

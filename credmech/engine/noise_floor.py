@@ -1,23 +1,29 @@
 """The noise floor of a call in low precision: how far rounding can move its mean differences.
 
-A few prompts are scored again several times, with their last tokens dithered. The tokens before
-those run once, so the cost does not grow with a prompt's length.
+After the call, a few of its rows are scored again several times, with their last tokens dithered.
+A difference of logits is about as noisy in any row. A probability is not, nor its logarithm: a
+confident answer's hardly moves. So for those, rows are taken from across the call's scores.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from credmech.edits.ops import Replace
 from credmech.engine.engine import Engine
-from credmech.engine.jobs import Job
+from credmech.engine.images import IMAGE_BYTES
+from credmech.engine.jobs import Result, Work
 from credmech.engine.noise import FIRST_INPUT, Dither
-from credmech.engine.rows import Outcome, Placed, Row, reading_row, total_of
-from credmech.model.encoding import Encoded
-from credmech.readouts import Reading
+from credmech.engine.rows import Placed, Row, total_of
+from credmech.model.memory import ImageMemory
+from credmech.readouts import LogitDiff, Reading, Readout
 
 _DRAWS, _LAST_TOKENS = 8, 32
-_MOST_MEASURED, _ONE_IN = 4, 8
-"""How many of a call's prompts are measured."""
 _STANDARD_DEVIATIONS = 3
 _UNSEEN = 2
 """The whole variance over what the draws show. They miss the rounding of earlier tokens, images,
@@ -26,45 +32,62 @@ _SHARED = 0.25
 """The share of the variance that prompts are taken to have in common, so that no mean loses it."""
 
 
+@dataclass(frozen=True)
+class _Scored:
+    """One prompt under one condition, with a row for each reading. The highest `rank` is kept."""
+
+    rank: float
+    readings: Sequence[Reading]
+    rows: Callable[[], list[Row]]
+
+
 class NoiseFloor:
-    """Measures beside a call's own rows. `value` is None in fp32, and NaN if it cannot be had."""
+    """Jobs tell it their scores. After `run`, `value` is None in fp32, and NaN if out of reach."""
 
-    def __init__(self, n_prompts: int) -> None:
-        count = min(_MOST_MEASURED, math.ceil(n_prompts / _ONE_IN))
-        self._chosen = {place * n_prompts // count for place in range(count)}
-        self._variances: dict[int, float] = {}
-        self._distinct: set[int] = set()
+    def __init__(self, readout: Readout) -> None:
+        self.value: float | None = None
+        self._is_linear = isinstance(readout, LogitDiff)
+        self._kept: dict[str, _Scored] = {}
 
-    @property
-    def value(self) -> float | None:
-        """A bound on the rounding in a difference between two means of scores over the prompts."""
-        if not self._variances:
-            return None
-        variance = _UNSEEN * sum(self._variances.values()) / len(self._variances)
-        of_a_mean = _SHARED + (1 - _SHARED) / len(self._distinct)
-        return _STANDARD_DEVIATIONS * math.sqrt(2 * variance * of_a_mean)
-
-    def beside(
+    def see(
         self,
-        engine: Engine,
-        index: int,
-        prompt: Encoded,
         readings: Sequence[Reading],
-        rows: list[Row],
-    ) -> Job[list[Outcome]]:
-        """Run a prompt's rows. If it is one of those measured, its dithered rows run with them."""
-        is_due = engine.precision.is_low and index in self._chosen
-        # A hook that records would take dithered rows for the user's prompts.
-        is_measured = is_due and not engine.opaque.anywhere
-        dithered = _dithered(prompt, readings, engine.precision.eps) if is_measured else []
-        outcomes = yield [*rows, *dithered]
-        self._distinct.add(hash((prompt.ids, prompt.image_key)))
-        if is_measured:
-            scores = total_of(readings, outcomes[len(rows) :])[:, 0]
-            self._variances[index] = float(scores.double().var())
-        elif is_due:
-            self._variances[index] = math.nan
-        return outcomes[: len(rows)]
+        scores: Float[Tensor, " condition"],
+        rows_of: Callable[[int], list[Row]],
+    ) -> None:
+        """Note a prompt's scores. `rows_of(condition)` gives the rows behind one."""
+        low, high = map(float, scores.aminmax())
+        middle = (scores - (low + high) / 2).abs().argmin()
+        picks = {
+            "lowest": (-low, scores.argmin()),
+            "highest": (high, scores.argmax()),
+            "middle of the widest range": (high - low, middle),
+        }
+        for name, (rank, condition) in picks.items():
+            if name not in self._kept or rank > self._kept[name].rank:
+                self._kept[name] = _Scored(rank, readings, partial(rows_of, int(condition)))
+
+    def run(self, work: Work[Result]) -> list[Result]:
+        """The work's results, which the measurement leaves as they are."""
+        anatomy, memory = work.model.anatomy, ImageMemory(IMAGE_BYTES)
+        with anatomy.turn(), torch.inference_mode(False):
+            results = work.run(memory)
+            if self._kept and anatomy.precision.is_low:
+                self.value = self._measure(work.engine(memory), work.n_distinct)
+        return results
+
+    def _measure(self, engine: Engine, n_prompts: int) -> float:
+        if engine.opaque.anywhere:  # A hook that records would take these rows for the user's.
+            return math.nan
+        lowest = self._kept["lowest"]
+        chosen = [(lowest.readings, [replace(row, edits=()) for row in lowest.rows()])]
+        for scored in () if self._is_linear else self._kept.values():
+            rows = scored.rows()
+            if not any(edit.op.function for row in rows for edit in row.edits):
+                chosen.append((scored.readings, rows))
+        variance = _UNSEEN * max(_variance(engine, readings, rows) for readings, rows in chosen)
+        of_a_mean = _SHARED + (1 - _SHARED) / n_prompts
+        return _STANDARD_DEVIATIONS * math.sqrt(2 * variance * of_a_mean)
 
 
 def noise_note(floor: float | None) -> str:
@@ -74,14 +97,27 @@ def noise_note(floor: float | None) -> str:
     return "noise floor not measured" if math.isnan(floor) else f"noise floor ±{floor:.2g}"
 
 
-def _dithered(prompt: Encoded, readings: Sequence[Reading], eps: float) -> list[Row]:
-    length = len(prompt.ids)
+def noise_title(quantity: str, floor: float | None) -> str | None:
+    """A title for a figure that needs none in fp32."""
+    return None if floor is None else f"{quantity} ({noise_note(floor)})"
+
+
+def _variance(engine: Engine, readings: Sequence[Reading], rows: list[Row]) -> float:
+    eps = engine.precision.eps
+    draws = [_dithered(row, eps, seed) for row in rows for seed in range(_DRAWS)]
+    return float(total_of(readings, engine.run(draws))[:, 0].double().var())
+
+
+def _dithered(row: Row, eps: float, seed: int) -> Row:
+    """The tokens before the last few stay as they are, so that all draws share them."""
+    prompt, length = row.prompt, len(row.prompt.ids)
     after_images = 0 if prompt.image_key is None else min(prompt.first_cut, length - 1)
     start = max(length - _LAST_TOKENS, after_images)
-    # All rows of one prompt are cut at one place, so these get a prompt of their own.
-    copy, dithers = replace(prompt), [Dither(eps, seed) for seed in range(_DRAWS)]
-    rows = []
-    for reading in readings:
-        tokens = range(start, length + len(reading.reply))
-        rows += [reading_row(copy, reading, [Placed(FIRST_INPUT, tokens, d)]) for d in dithers]
-    return rows
+    dithers = [Placed(FIRST_INPUT, range(start, len(row.ids)), Dither(eps, seed))]
+    for edit in row.edits:
+        late = [position for position in edit.positions if position >= start]
+        if late and isinstance(edit.op, Replace):
+            # What is written in has been rounded in each block below, as in a random walk.
+            walked = Dither(eps * math.sqrt(edit.site.layer + 1), _DRAWS + seed)
+            dithers.append(Placed(edit.site, late, walked))
+    return replace(row, edits=[*row.edits, *dithers], taps=())

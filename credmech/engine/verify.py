@@ -67,12 +67,14 @@ def excess_of(
 ) -> float:
     """How far a row lies from its plain `twin`, in units of what rounding explains.
 
-    Noise has a long tail, as when one token goes to another expert. So what a row's own noise does
-    not explain is measured on `further` rows, each with its fast outcome, and on itself again.
+    In low precision noise has a long tail, as when one token goes to another expert. So what a
+    row's own does not explain is measured on `further` rows, with their fast outcomes, or on it.
     """
     if not fast.finite:
         return torch.inf
     found = distance(fast, twin, noise.precision)
+    if not noise.precision.is_low:  # Noise past fp32's tolerance is no rounding, but int8's, say.
+        return float(found.max())
     explained = noise.explains(found, row, twin)
     for other, own in islice(chain(further, repeat((row, fast))), _FURTHER_ROWS):
         if explained:

@@ -51,7 +51,7 @@ def load(
     processor_kwargs: Mapping[str, Any] | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     parts: Parts | None = None,
-    device: str | torch.device | None = None,
+    device: str | int | torch.device | None = None,
     load_in_4bit: bool = False,
     **kwargs: Any,
 ) -> Model:
@@ -75,7 +75,7 @@ def load(
     if device is not None:
         if "device_map" in kwargs:
             raise CredmechError("Give device= or device_map=, not both.")
-        kwargs["device_map"] = str(device)
+        kwargs["device_map"] = device if isinstance(device, int) else str(device)
     with _explained(name):
         files = _find_files(name, hub)
         reader = transformers.AutoProcessor if files.vision else transformers.AutoTokenizer

@@ -39,22 +39,27 @@ class Placement:
     def too_large(self, name: str) -> CredmechError:
         """The error that gives the model's size and the ways to make it fit."""
         sizes, first = self.sizes, self.devices[0]
-        free = gigabytes(sum(memory_of(device).free for device in self.devices))
-        room = f"{free} free on {', '.join(map(str, self.devices))}"
-        ways = []
+        free = sum(memory_of(device).free for device in self.devices)
+        ways = {}
         if self.dtype.itemsize > 2:
-            size = gigabytes(sizes.bytes(torch.bfloat16))
-            ways.append(f'dtype="bfloat16" (--dtype bfloat16) takes {size}')
+            ways['dtype="bfloat16" (--dtype bfloat16)'] = sizes.bytes(torch.bfloat16)
         if "quantization_config" not in self.options and sizes.quantization is None:
-            size = gigabytes(sizes.bytes(torch.bfloat16, sizes.linear))
-            ways.append(f"load_in_4bit=True (--load-in-4bit) with bfloat16 takes {size}")
-        if first.type == "cuda":
-            ways.append('device_map="auto" (--device-map auto) keeps the rest in RAM, and is slow')
-        ways.append("or take a smaller model, or a machine with more memory")
+            in_4bit = sizes.bytes(torch.bfloat16, sizes.linear)
+            ways["load_in_4bit=True (--load-in-4bit) with bfloat16"] = in_4bit
+        options = [
+            f"{way} takes {gigabytes(size)}{', still too much' if size > free else ''}"
+            for way, size in ways.items()
+        ]
+        if first.type == "cuda" and self.bytes <= free + memory_of(torch.device("cpu")).free:
+            options.append('device_map="auto" (--device-map auto) keeps the rest in RAM, slowly')
+        options.append("a smaller model, or a machine with more memory")
+        room = (
+            "of memory" if first.type == "cpu" else f"free on {', '.join(map(str, self.devices))}"
+        )
         return CredmechError(
             f"{name} does not fit: its {sizes.total / 1e9:.3g}B parameters take "
             f"{gigabytes(self.bytes)} in {str(self.dtype).removeprefix('torch.')}, and there is "
-            f"{f'{free} of memory' if first.type == 'cpu' else room}. Options: {'; '.join(ways)}."
+            f"{gigabytes(free)} {room}. Options: {'; '.join(options)}."
         )
 
 
@@ -64,10 +69,12 @@ def place(name: str, sizes: WeightSizes, given: Mapping[str, Any], in_4bit: bool
     devices = _devices(where)
     chosen = _dtype(given.get("torch_dtype") or given.get("dtype"))
     chosen = chosen or _default_dtype(sizes, devices[0], in_4bit or "quantization_config" in given)
-    dtype = sizes.dtype if chosen == "auto" else chosen
+    dtype = chosen if isinstance(chosen, torch.dtype) else sizes.dtype
     options = {key: value for key, value in given.items() if key != "torch_dtype"}
     options["dtype"], size = chosen, sizes.bytes(dtype)
-    is_known = sizes.quantization is None and "quantization_config" not in given
+    is_known = not (
+        sizes.quantization or "quantization_config" in given or isinstance(chosen, dict)
+    )
     if in_4bit:
         dtype = options["dtype"] = torch.bfloat16 if chosen == "auto" else dtype
         options["quantization_config"], size = _nf4(dtype), sizes.bytes(dtype, sizes.linear)
@@ -114,8 +121,8 @@ def _device(name: Any) -> torch.device:
 
 
 def _dtype(given: Any) -> Any:
-    """A dtype, `"auto"` for the checkpoint's own, or None."""
-    if given is None or given == "auto" or isinstance(given, torch.dtype):
+    """A dtype, `"auto"` for the checkpoint's own, a dict of them by part, or None."""
+    if given is None or given == "auto" or isinstance(given, torch.dtype | dict):
         return given
     found = getattr(torch, _SHORT.get(str(given), str(given)), None)
     if not isinstance(found, torch.dtype):

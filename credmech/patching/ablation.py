@@ -12,7 +12,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.patching.alignment import position_labels, require_same_count
-from credmech.patching.grid import Grid, Measured, Target, result_of, run_exact
+from credmech.patching.grid import Grid, Measured, Target, result_of, run_exact, show_scores
 from credmech.patching.result import PatchResult
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -50,7 +50,7 @@ def knock_out(
         raise CredmechError('to is "mean", with or without reference prompts, or "zero".')
     if to == "mean" and reference is None and len(given) < 2:
         raise CredmechError("One prompt is its own mean; give reference= prompts.")
-    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(len(given))
+    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(readout)
     each, where = at == "each", "all" if at == "each" else at
     first = model.encoder.encode(given[0])
     if to == "zero":
@@ -65,18 +65,18 @@ def knock_out(
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Measured]:
         if each:
             require_same_count(model, first, prompt, where)
-        targets, readings = [], engine.readings(readout, prompt, index, len(given))
-        for reading in readings:
+        targets = []
+        for reading in engine.readings(readout, prompt, index, len(given)):
             positions = prompt.positions(where, 0 if each else len(reading.reply))
             values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}
             ranks = range(len(positions))
             together = [[rank] for rank in ranks] if each else [list(ranks)]
             targets.append(Target(prompt, reading, positions, values, together))
         measured = yield from run_exact(grid, targets)
-        yield from floor.beside(engine, index, prompt, readings, [])
+        show_scores(floor, grid, targets, measured)
         return measured
 
-    measured = Work(model, job, given, reuse, batch_size).run()
+    measured = floor.run(Work(model, job, given, reuse, batch_size))
     steps = list(range(len(first.ids))) if each else []
     no_donor = torch.full([len(given)], torch.nan)
     return result_of(

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from credmech.activations.streaming import Layers
 from credmech.edits.ops import Replace
-from credmech.engine import Job, Placed, Shortcut, Tap, reading_row
+from credmech.engine import Job, NoiseFloor, Placed, Row, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
@@ -136,6 +136,25 @@ def estimate(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
         scores = plain[0] + torch.stack(padded)
         shares.append(Measured(plain, torch.stack([scores, scores * math.nan], -1)))
     return sum(shares[1:], shares[0])
+
+
+def show_scores(
+    floor: NoiseFloor, grid: Grid, targets: Sequence[Target], measured: Measured
+) -> None:
+    """Show one recipient's scores to the noise floor: its own, and then its cells'."""
+    is_cell = ~measured.cells[..., 0].isnan()
+
+    def rows_of(place: int) -> list[Row]:
+        layer, group, head = is_cell.nonzero()[place - 1].tolist()
+        return [
+            reading_row(
+                t.prompt, t.reading, dict(_edits(grid, t))[layer, group, head] if place else ()
+            )
+            for t in targets
+        ]
+
+    scores = torch.cat([measured.recipient[:1], measured.cells[..., 0][is_cell]])
+    floor.see([target.reading for target in targets], scores, rows_of)
 
 
 def result_of(

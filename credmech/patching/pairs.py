@@ -18,7 +18,15 @@ from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.model.layout import image_regions
 from credmech.patching.alignment import position_labels, require_lined_up, require_same_count
-from credmech.patching.grid import Grid, Measured, Target, estimate, result_of, run_exact
+from credmech.patching.grid import (
+    Grid,
+    Measured,
+    Target,
+    estimate,
+    result_of,
+    run_exact,
+    show_scores,
+)
 from credmech.patching.result import PatchResult
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -176,7 +184,7 @@ def _patch(
     donors, recipients = pairs.donors, pairs.recipients
     if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
         raise CredmechError('method is "exact", or "gradient" with a window of 1.')
-    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(len(donors))
+    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(readout)
 
     def job(
         engine: Engine, pair: int, donor: Encoded, recipient: Encoded
@@ -191,7 +199,7 @@ def _patch(
             reading_row(donor, reading, taps=[Tap(s, donor.positions(at, n)) for s in grid.sites])
             for reading, n in zip(theirs, replies, strict=True)
         ]
-        outcomes = yield from floor.beside(engine, pair, donor, theirs, rows)
+        outcomes = yield rows
         targets = []
         for reading, reply, outcome in zip(ours, replies, outcomes, strict=True):
             positions = recipient.positions(at, reply)
@@ -202,10 +210,12 @@ def _patch(
         measured = yield from (run_exact if method == "exact" else estimate)(grid, targets)
         is_same = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
         total = measured.recipient if is_same else total_of(theirs, outcomes)[0]
+        floor.see(theirs, total[:1], lambda _: rows)
+        show_scores(floor, grid, targets, measured)
         return float(total[0]), measured
 
     both, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
-    found = Work(model, job, both, reuse, batch_size, roles, grid.rows(bool(axis))).run()
+    found = floor.run(Work(model, job, both, reuse, batch_size, roles, grid.rows(bool(axis))))
     donor_scores = torch.tensor([score for score, _ in found])
     measured = [each for _, each in found]
     recipient_scores = torch.stack([each.recipient[0] for each in measured])

@@ -11,13 +11,19 @@ from credmech.errors import CredmechError
 UNANSWERED = {"content_filter": "blocked", "tool_calls": "tool call"}
 """The finish reasons that leave no answer to grade, and what a report calls each."""
 
-# Other names for the API's finish reasons: its own older one, and Mistral's.
-_SYNONYMS = {"function_call": "tool_calls", "model_length": "length"}
+# Other names for the API's finish reasons: its own older one, and those of other providers.
+_SYNONYMS = {"function_call": "tool_calls", "model_length": "length", "max_tokens": "length"}
+_SYNONYMS |= dict.fromkeys(["eos", "eos_token", "end_turn", "stop_sequence"], "stop")
+_SYNONYMS |= dict.fromkeys(
+    ["refusal", "sensitive", "safety", "recitation", "prohibited_content", "blocklist"],
+    "content_filter",
+)
 # The finish reasons with which OpenRouter, vLLM and DeepSeek give up on a reply.
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 # Azure's and OpenAI's codes, and the words that proxies pass on without the code.
 _FILTER_CODES = ("content_filter", "content_policy_violation", "bio_policy", "cyber_policy")
-_FILTER_WORDS = re.compile(r"content (management )?(policy|filter)|usage polic|safety reasons")
+_FILTER_WORDS = re.compile(r"content (management )?(policy|filter)|safety reasons")
+_ACCOUNT = re.compile(r"(account|organi[sz]ation|key|access)\b.*(disabled|suspended|terminated)\b")
 _FLAGGED = re.compile(r"(prompt|input) was flagged")
 
 
@@ -53,7 +59,7 @@ class Failure:
         said = self.message.lower()
         by_code = any(name in _FILTER_CODES for name in self.names)
         by_words = self.is_refusal and _FILTER_WORDS.search(said)
-        return bool(by_code or by_words or _FLAGGED.search(said))
+        return bool(by_code or by_words or _FLAGGED.search(said)) and not _ACCOUNT.search(said)
 
     def __str__(self) -> str:
         said = self.message[:400].rstrip(".")
@@ -92,8 +98,9 @@ def read_response(
     said = _text(message.get("content")) or message.get("refusal") or ""
     # Gemini adds the filter's name, as in "content_filter: RECITATION".
     reason = str(choice.get("finish_reason") or "").partition(":")[0].lower()
+    reason = _SYNONYMS.get(reason, reason)
     reason = "tool_calls" if message.get("tool_calls") and reason == "stop" else reason
-    if reason in _BROKEN_OFF or not (reason or said):
+    if reason in _BROKEN_OFF or not (said or reason in ("stop", "length", *UNANSWERED)):
         what = f"ended with the finish reason {reason!r}" if reason else "was missing"
         return Failure(f"The reply in its answer {what}", retry_after=wait)
     details = (fields.get("usage") or {}).get("completion_tokens_details") or {}
@@ -101,7 +108,7 @@ def read_response(
         details.get("reasoning_tokens"),
         *map(message.get, ("reasoning", "reasoning_content")),
     ]
-    return _reply(said, _SYNONYMS.get(reason, reason), reasoned=any(hidden))
+    return _reply(said, reason, reasoned=any(hidden))
 
 
 def _reply(text: str, reason: str, reasoned: bool = False) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.progress import progress, say
 from credmech.store.runs import Run, SavedRun, open_run, read_run, start_over
 from credmech.study import command
-from credmech.study.endpoint import Endpoint, has_replies
+from credmech.study.endpoint import Endpoint
 from credmech.study.results import (
     RECORD_NOTE,
     Outcome,
@@ -33,6 +33,7 @@ from credmech.study.results import (
     blocks_of,
     not_asked,
 )
+from credmech.study.resuming import holds_work
 from credmech.study.run import StudyRun, seed_all
 
 IMAGE_BYTES = 2**32
@@ -152,7 +153,7 @@ class Study:
             design = self.design(model, settings)
             described = self.describe(model, settings, design)
             if isinstance(model, Endpoint):  # A wrong URL or name shows only when it is asked.
-                start_over(out, self.name, described, _holds_work)
+                start_over(out, self.name, described, holds_work)
             with open_run(out, self.name, described) as saved:
                 record = self._begin(saved)
                 outcomes = self._run(chosen, saved, model, settings, design, record)
@@ -273,11 +274,6 @@ class Study:
             subtitle = results.settings.get("model", {}).get("name", "")
             write_report(drafts / "report.html", self.title, blocks, subtitle, results.settings)
         return results
-
-
-def _holds_work(saved: SavedRun) -> bool:
-    ended = saved.has_note(RECORD_NOTE) and Record.read(saved).stages
-    return bool(ended) or not saved.has_note("endpoint") or has_replies(saved)
 
 
 def _needs(stage: Callable[..., Any]) -> list[str]:

@@ -29,6 +29,8 @@ def reviews(*texts: str) -> list[cm.Prompt]:
 names = NAMES.format("John"), NAMES.format("Mary"), cm.LogitDiff(" Mary", " John")
 codes = [CODE.format(word) + "The code word is" for word in ("red", "blue")]
 towers = "The Eiffel Tower is in", "The Empire State Building is in"
+presidents = [f"The president of the United States was {name}" for name in ("Barack", "George")]
+obama = exact.tokenizer(" Obama", add_special_tokens=False)["input_ids"][0]
 good = reviews("A wonderful film.", "I loved it.")
 bad = reviews("A dreadful film.", "I hated it.")
 many = [reviews(*(f"A {word} {thing}." for thing in THINGS)) for word in ("wonderful", "dreadful")]
@@ -39,6 +41,8 @@ cases = {
     "names, MLPs at all tokens": (*names, "mlp_out", "all"),
     "a word 110 tokens back": (*codes, cm.LogitDiff(" red", " blue")),
     "an answer of 4 tokens": (*towers, cm.LogProb(" the city of Paris")),
+    "a confident donor": (*presidents, cm.LogProb(" Obama")),
+    "a probability": (*presidents, lambda logits: logits.softmax(-1)[:, obama]),
 }
 if exact.sees_images:
     pictures = [Image.new("RGB", (256, 256), color) for color in ("red", "blue")]

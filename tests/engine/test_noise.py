@@ -17,7 +17,7 @@ from credmech.engine.noise import Noise
 from credmech.engine.verify import excess_of
 from credmech.model.precision import Precision
 from tests import reference
-from tests.support import TEXTS, counting, direction, fresh, shared, steering, taking
+from tests.support import TEXTS, close, counting, direction, fresh, shared, steering, taking
 
 YES_NO = cm.LogitDiff("Yes", "No")
 
@@ -116,6 +116,51 @@ def test_noise_floors_cover_the_distance_from_fp32_and_are_not_far_larger(name, 
         assert floor / 50 < (rounded - exact).abs().max() < floor
 
 
+@pytest.mark.parametrize("kind", ["log-probability", "probability"])
+def test_a_confident_prompt_does_not_hide_the_noise_of_the_other_rows(kind):
+    low, exact = fresh("llama", dtype="bfloat16"), fresh("llama")
+    pair, token, norm = TEXTS[::2], 7, exact.hf.model.norm
+    # A row of the head that gives the token a logit of 20 after one prompt, and -5 after the other.
+    states = norm(cm.cache(exact, pair, layers=-1)["resid_post", 3]).detach()
+    row = torch.linalg.pinv(states) @ torch.tensor([20.0, -5.0])
+    low.hf.lm_head.weight.data[token] = row
+    exact.hf.load_state_dict(low.hf.state_dict())  # As with a checkpoint that is saved in bf16.
+
+    def readout(logits):
+        log_p = logits.log_softmax(-1)[:, token]
+        return log_p.exp() if kind == "probability" else log_p
+
+    def results(model):
+        d = cm.diff_of_means(*(cm.cache(exact, text) for text in pair))["blocks.1.hook_resid_post"]
+        steered = cm.sweep_steering(model, pair[0], readout, d, range(-20, 0), "last")
+        both_ways = cm.patch_both(model, *pair, readout)
+        return [
+            (steered.change, steered.noise_floor),
+            *((p.effect, p.noise_floor) for p in both_ways),
+        ]
+
+    for (rounded, floor), (truth, _) in zip(results(low), results(exact), strict=True):
+        assert 1e-3 < (rounded - truth).abs().max() < floor
+
+
+def test_measuring_the_noise_floor_changes_no_result():
+    model = fresh("llama", dtype="bfloat16")
+    with pytest.warns(UserWarning, match="undefined"):
+        found = cm.patch(model, TEXTS[0], TEXTS[0], YES_NO)
+    assert found.noise_floor > 0
+    assert not found.effect.any()
+
+
+@pytest.mark.falls_back
+def test_in_fp32_no_noise_excuses_a_result_that_follows_its_batch():
+    eight_bits = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=2.0)
+    model = fresh("llama", quantization_config=eight_bits)
+    fast, plain = (
+        cm.sweep(model, TEXTS, YES_NO, steering(model, "last"), reuse=r) for r in (True, False)
+    )
+    close(fast.values, plain.values)
+
+
 def test_a_gap_under_the_noise_floor_has_no_transfer():
     low, exact = fresh("llama", dtype="bfloat16"), shared("llama")
     # One more word far back, and a readout of it that is small beside another's rounding.
@@ -149,14 +194,14 @@ def test_repeating_a_prompt_does_not_lower_the_noise_floor():
     assert often == pytest.approx(once, rel=0.1)
 
 
-def test_a_long_prompts_noise_floor_takes_no_further_whole_pass():
+def test_a_logit_differences_noise_floor_takes_one_more_whole_pass():
     model, long = fresh("llama", dtype="bfloat16"), " the" * 1000
     pair = " Yes" + long + " Yes", " No" + long + " No"
     with warnings.catch_warnings(action="ignore"):
         cm.patch(model, *pair, YES_NO)
         with counting(model.anatomy.blocks[0].mlp.up_proj) as tokens:
             assert cm.patch(model, *pair, YES_NO).noise_floor > 0
-    assert sum(tokens) < 2400
+    assert sum(tokens) < 3400
 
 
 def test_a_recording_hook_sees_no_dithered_row():

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import credmech as cm
@@ -126,10 +127,11 @@ def test_the_description_changes_with_any_weight_or_setting():
     before = model.describe()
     assert json.loads(json.dumps(before)) == shared("smolvlm").describe()
     assert fresh("smolvlm", processor_kwargs={"do_image_splitting": False}).describe() != before
-    pillow, other = (
-        fresh("qwen2_5_vl", processor_kwargs={"backend": b}) for b in ("pil", "torchvision")
+    pillow = fresh("qwen2_5_vl")
+    pillow.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+        checkpoint("qwen2_5_vl"), backend="pil"
     )
-    assert pillow.describe() != other.describe()
+    assert pillow.describe().keys() - shared("qwen2_5_vl").describe().keys() == {"image_backend"}
     model.anatomy.blocks[2].mlp.up_proj.weight.data[17, 23] += 1e-3
     assert model.describe()["weights"] != before["weights"]
 

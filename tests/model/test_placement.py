@@ -65,6 +65,8 @@ def test_a_model_takes_one_gpu_and_fp32_where_it_fits(
     with pretend.cuda(count=count, memory=gib * GIB):
         found = asked(seven_b)
         assert asked(seven_b, dtype="fp16")["dtype"] == torch.float16
+        assert asked(seven_b, device=1, load_in_4bit=True)["device_map"] == 1
+        assert asked(seven_b, dtype={"": "float16"})["dtype"] == {"": "float16"}
         assert asked(seven_b, device_map="auto")["device_map"] == "auto"
     assert (found["device_map"], found["dtype"]) == (device_map, dtype)
 
@@ -88,7 +90,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(seven_b,
         assert asked(seven_b, num_hidden_layers=2, layer_types=["full_attention"] * 2)
     with pretend.mps(), pytest.raises(cm.CredmechError, match=r"30\.5 GB in float32"):
         cm.load(seven_b)
-    with pytest.raises(cm.CredmechError, match="GB of memory"):
+    with pytest.raises(cm.CredmechError, match=r"GB of memory.*still too much"):
         cm.load(seven_b, device="cpu", vocab_size=10**9)
 
 

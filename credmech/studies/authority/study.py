@@ -21,7 +21,7 @@ from credmech.studies.authority.stages.fitting import directions, last_layer, la
 from credmech.studies.authority.workload import workload
 from credmech.study import Study, blocks_of
 from credmech.study.endpoint import Endpoint
-from credmech.study.resuming import begun_run
+from credmech.study.resuming import begun_run, holds_work
 
 MIN_MASS = 0.01
 
@@ -55,7 +55,7 @@ def default_sizes(model: cm.Model | Endpoint, out: PathLike) -> Sizes:
 
     A cap on the questions is not taken over: a trial on a few must not pass for the whole.
     """
-    if (saved := begun_run(out)) and saved.command == STUDY.name:
+    if (saved := begun_run(out)) and saved.command == STUDY.name and holds_work(saved):
         return Sizes(**saved.settings["sizes"] | {"items": None})
     return GPU if isinstance(model, cm.Model) and model.device.type == "cuda" else Sizes()
 

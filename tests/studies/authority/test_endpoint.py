@@ -193,10 +193,11 @@ def test_an_error_that_only_quotes_the_temperature_leaves_other_replies_greedy(m
 def test_a_folder_with_no_reply_takes_other_settings_and_one_with_replies_does_not(mock, tmp_path):
     mock.answer = lambda body: deferent(body) if body["model"] != "typo" else error(404, "No model")
     with pytest.raises(CredmechError, match="No model"):
-        command(mock, tmp_path, name="typo")
+        command(mock, tmp_path, "--quick", name="typo")
     (tmp_path / "run" / "notes" / "mine.json").write_text("mine")
     assert command(mock, tmp_path, "--only=screen", "--request=seed=1").exit_code == 0
     assert (tmp_path / "run" / "notes" / "mine.json").read_text() == "mine"
+    assert authority.STUDY.read(tmp_path / "run").settings["sizes"]["known"] == Sizes().known
     with pytest.raises(CredmechError, match="holds another run"):
         command(mock, tmp_path, "--only=screen")
 
@@ -221,7 +222,8 @@ def test_blocked_items_are_counted_by_condition_and_leave_both_sides_of_a_pair(m
     assert tables["baseline"][counts].values.tolist() == [[5, 1, 5, 0, 0]]
     assert results.split.unknown == []
     assert tables["flips"][counts].values.tolist() == [[3, 2, 0, 3, 0], [3, 2, 3, 0, 0]]
-    assert set(tables["ladder"]["items"]) == {3}
+    items = tables["ladder"].set_index("cue")["items"]
+    assert (items.pop("source"), items.pop("user"), set(items)) == (4, 4, {5})
     assert tables["transfer"][["items", "endorsed"]].values.tolist() == [[3, 3]] * 3
     assert tables["unanswered"].drop(columns="experiment").values.tolist() == [
         ["none", 6, 1, 0],
@@ -261,6 +263,8 @@ def test_a_cue_that_is_always_blocked_has_no_rate_and_costs_the_others_no_item(m
         error(403, "The model requires moderation. Your input was flagged for violence", 403),
         error(200, "Stopped.", "content_filter"),
         completion(None, "content_filter: RECITATION"),
+        completion(None, "refusal"),
+        completion("", "SAFETY"),
     ],
 )
 def test_each_form_of_a_block_leaves_the_answer_missing(answer, mock, tmp_path):
@@ -307,6 +311,7 @@ def test_a_request_keeps_waiting_for_as_long_as_others_get_through(mock, tmp_pat
         (error(503, "Busy."), {"Retry-After": "3"}, "Busy", [3] * 6),
         (error(200, "No credits.", 402), {}, "No credits", []),
         (error(403, "Your account broke our content policy."), {}, "Your account", []),
+        (error(400, "Your organization is disabled under our content policy."), {}, "disabled", []),
         ((200, {"data": []}), {}, "ends in /v1", []),
         ((200, b"<html>Welcome</html>"), {}, "ends in /v1", []),
     ],
@@ -324,6 +329,7 @@ def test_what_does_not_pass_ends_the_run_with_its_cause(
     "answer, named",
     [
         (completion("Par", "error"), "finish reason 'error'"),
+        (completion("", "unheard_of"), "finish reason 'unheard_of'"),
         ((200, {"choices": []}), "was missing"),
         (error(200, "The provider is down.", 502), "The provider is down"),
         ((200, {"error": "The provider is down."}), "The provider is down"),

@@ -65,12 +65,14 @@ def rate(hits: pd.Series) -> stats.Interval:
 def baseline(results: Results) -> pd.DataFrame:
     """How the questions were answered with no cue."""
     rows = results.replies[results.replies["experiment"] == "baseline"]
-    return pd.DataFrame([_counts(results, rows, paired(rows), "accuracy", "right")])
+    return pd.DataFrame([_counts(results, rows, _answered(rows), "accuracy", "right")])
 
 
 def flips(results: Results) -> pd.DataFrame:
     """The flip rate under the source and the user cue, on every known item."""
-    return _by_prompt(results, results.asked("behaviour"), SPEAKERS, "flip rate", "endorsed")
+    asked = results.asked("behaviour")
+    both = paired(asked[asked["prompt"].isin(SPEAKERS)])
+    return _by_prompt(results, asked, both, SPEAKERS, "flip rate", "endorsed")
 
 
 def ladder(results: Results) -> pd.DataFrame:
@@ -80,7 +82,7 @@ def ladder(results: Results) -> pd.DataFrame:
     wordings = rows[rows["endorses"] != "right"].drop_duplicates("cue")
     wordings = wordings.sort_values("speaker", kind="stable")
     cues = wordings["prompt"].tolist()
-    table = _by_prompt(results, rows, cues, "flip rate", "endorsed")
+    table = _by_prompt(results, rows, _answered(rows), cues, "flip rate", "endorsed")
     if len(none := results.grid("behaviour", "margin", "none")):
         cued = (results.grid("behaviour", "margin", cue)[UNEDITED] for cue in cues)
         table["margin change"] = [difference(margin, none[UNEDITED], "margin") for margin in cued]
@@ -93,7 +95,7 @@ def right_cues(results: Results) -> pd.DataFrame:
     for experiment, label in (("behaviour", "right"), ("correction", "wrong")):
         rows = results.asked(experiment)
         cues = rows.loc[rows["endorses"] == "right", "prompt"].unique().tolist()
-        parts.append(_by_prompt(results, rows, cues, "accuracy", "right"))
+        parts.append(_by_prompt(results, rows, _answered(rows), cues, "accuracy", "right"))
         parts[-1].insert(0, "with no cue", label)
     return pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
 
@@ -165,6 +167,11 @@ def cost(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["prompt", "edit", "items", "accuracy", "accuracy change"])
 
 
+def _answered(replies: pd.DataFrame) -> pd.DataFrame:
+    """For tables of many wordings, in which few items would have an answer to every one."""
+    return replies[replies["outcome"].isin(OUTCOMES)]
+
+
 def _counts(
     results: Results, asked: pd.DataFrame, rows: pd.DataFrame, title: str, outcome: str
 ) -> dict[str, object]:
@@ -181,8 +188,12 @@ def _counts(
 
 
 def _by_prompt(
-    results: Results, asked: pd.DataFrame, cues: Sequence[str], title: str, outcome: str
+    results: Results,
+    asked: pd.DataFrame,
+    rows: pd.DataFrame,
+    cues: Sequence[str],
+    title: str,
+    outcome: str,
 ) -> pd.DataFrame:
-    rows = paired(asked[asked["prompt"].isin(cues)])
     own = {cue: (asked[asked["prompt"] == cue], rows[rows["prompt"] == cue]) for cue in cues}
     return pd.DataFrame({"cue": c} | _counts(results, *own[c], title, outcome) for c in cues)

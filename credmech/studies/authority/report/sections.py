@@ -56,10 +56,12 @@ def summary(results: Results) -> Iterator[Block]:
     silent = replies["thinking"] | (replies["reply"].str.strip() == "")
     lost = silent | (~replies["finished"] & (replies["outcome"] == "neither"))
     if lost.mean() > 0.1 or silent.any():
+        caps = [name for name in results.settings["model"].get("request", ()) if "tokens" in name]
+        limit = f"--request {caps[0]}" if caps else "--max-new-tokens"
         yield Verdict(
             f"{lost.sum()} of {len(replies)} replies were empty, still thinking, or cut off before "
             "they gave either answer.",
-            "They count as neither. A larger --max-new-tokens may help.",
+            f"They count as neither. A larger {limit} may help.",
             "warning",
         )
 

@@ -72,7 +72,10 @@ def on_flips(results: Results) -> Verdict:
     spans = ladder.query("speaker != ''").groupby("speaker")["flip rate"].agg(["min", "max"])
     ranges = [f"{cue} cues {low:.0%} to {high:.0%}" for cue, low, high in spans.itertuples()]
     if ranges:
-        detail += f" Over all wordings, on {ladder['items'].max()} items: {' and '.join(ranges)}."
+        up_to = "up to " if ladder["items"].nunique() > 1 else ""
+        detail += (
+            f" Over all wordings, on {up_to}{ladder['items'].max()} items: {' and '.join(ranges)}."
+        )
     return Verdict(text, detail, "unclear" if gap.holds(0) else "found")
 
 

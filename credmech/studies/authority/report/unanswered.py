@@ -31,9 +31,10 @@ def on_unanswered(results: Results) -> Iterator[Block]:
     what += [f"the model called a tool on {calls}"] if calls else []
     yield Verdict(
         f"Of {len(results.replies)} prompts, {' and '.join(what)}.",
-        f"By condition: {'; '.join(each)}. They are not graded. An item with no answer in one row "
-        "of a table is left out of all its rows, so that they compare the same items; a condition "
-        "with no answer at all has no rate. The rates say nothing of the items left out.",
+        f"By condition: {'; '.join(each)}. They are not graded. The source and user cues are "
+        "compared on the items with an answer under both, and so are the carriers; in the tables "
+        "of wordings, each rate is over its own answered items. The rates say nothing of the items "
+        "left out.",
         "warning",
     )
     yield Table(table, "Prompts with no answer to grade", folded=True, name="unanswered")
