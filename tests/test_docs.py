@@ -55,7 +55,8 @@ def test_the_notebook_runs_and_shows_results_as_a_figure_and_a_table(tmp_path):
     notebook = nbformat.read(ROOT / "docs" / "tour.ipynb", as_version=4)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     (cell,) = [cell for cell in notebook.cells if "cm.patch(" in cell.source]
-    figure, table = (output.data for output in cell.outputs if "data" in output)
+    # plotly 5 first shows a script that loads it.
+    *_, figure, table = (output.data for output in cell.outputs if "data" in output)
     assert "application/vnd.plotly.v1+json" in figure
     assert "<table" in table["text/html"]
     assert (tmp_path / "patching.pdf").read_bytes().startswith(b"%PDF")

@@ -33,7 +33,7 @@ class WeightSizes:
     def of(cls, auto: Any, config: Any, trust_remote_code: bool) -> Self:
         """From a model of the class `auto` that has shapes and no values."""
         dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
-        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        method = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
         with torch.device("meta"), torch.random.fork_rng([]):
             hf = auto.from_config(config, trust_remote_code=trust_remote_code)
         head = hf.get_output_embeddings()

@@ -18,6 +18,7 @@ from credmech.store import processes
 )
 def test_the_processes_of_a_machine_divide_its_gpus(monkeypatch, gpus, on_this_machine, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     assert processes.own_gpus() == list(range(gpus))
     monkeypatch.setenv("WORLD_SIZE", str(2 * on_this_machine))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(on_this_machine))

@@ -55,6 +55,7 @@ def assert_tables_stay(folder, before):
 def as_described(model, folder):
     """A config's digest follows the version of transformers, which may have moved on since."""
     saved, now = read_run(folder).settings["model"], model.describe()
+    now.pop("image_backend", None)  # Pillow's, under an older torchvision.
     return mock.patch.object(model, "describe", return_value=now | {"config": saved["config"]})
 
 
