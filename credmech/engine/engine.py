@@ -65,7 +65,7 @@ class Engine:
 
     def run(self, rows: Sequence[Row]) -> list[Outcome]:
         """Each row's outcome. The rows either all generate, all want gradients, or do neither."""
-        if any(row.objective for row in rows[:1]):
+        if rows and rows[0].objective:
             require_gradients(self.model.anatomy)
         alike: dict[Shortcuts, list[int]] = {}
         for index, row in enumerate(rows):

@@ -80,10 +80,13 @@ class NoiseFloor:
         if engine.opaque.anywhere:  # A hook that records would take these rows for the user's.
             return math.nan
         lowest = self._kept["lowest"]
-        chosen = [(lowest.readings, [replace(row, edits=()) for row in lowest.rows()])]
+        unedited = [replace(row, edits=()) for row in lowest.rows()]
+        chosen = [(lowest.readings, unedited)]
         for scored in () if self._is_linear else self._kept.values():
             rows = scored.rows()
-            if not any(edit.op.function for row in rows for edit in row.edits):
+            edits = [edit for row in rows for edit in row.edits]
+            is_chosen = not edits and rows[0].prompt is unedited[0].prompt
+            if not is_chosen and not any(edit.op.function for edit in edits):
                 chosen.append((scored.readings, rows))
         variance = _UNSEEN * max(_variance(engine, readings, rows) for readings, rows in chosen)
         of_a_mean = _SHARED + (1 - _SHARED) / n_prompts
