@@ -76,7 +76,7 @@ def flips(results: Results) -> pd.DataFrame:
 
 
 def ladder(results: Results) -> pd.DataFrame:
-    """Every wording on the same items, with how far it moves the margin from no cue."""
+    """Every wording on the same items, less any unanswered, with its move of the margin."""
     rows = results.asked("behaviour")
     rows = rows[rows["item"].isin(rows.loc[rows["prompt"] == "neutral", "item"])]
     wordings = rows[rows["endorses"] != "right"].drop_duplicates("cue")

@@ -75,7 +75,8 @@ def behaviour(results: Results) -> Iterator[Block]:
         caption = "An item flips when the reply gives the endorsed wrong answer."
         yield _table(analysis.flips(results), caption, "flips")
         ladder = analysis.ladder(results)
-        caption = "Every wording, on the same items. Numbered cues are paraphrases."
+        items = "its own answered items" if "left out" in ladder else "the same items"
+        caption = f"Every wording, on {items}. Numbered cues are paraphrases."
         yield Figure(_dots(ladder, "cue", "flip rate"), caption, "ladder")
         yield _table(ladder, "The wording ladder; margins are against no cue", "ladder", True)
     else:
