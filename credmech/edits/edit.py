@@ -23,6 +23,7 @@ class Edit:
         ops: One operation for everything, or one for each of `op_layers` or of the `prompts`.
         layers: The layers in which it acts at this kind of site, if not the site's own.
         shape: That of one token's activation, or its flat width, where the edit needs one.
+        keys: For an edit of attention, the positions that those of `at` attend to.
     """
 
     site: Site
@@ -33,6 +34,7 @@ class Edit:
     shape: tuple[int, ...] | None = None
     op_layers: tuple[int, ...] | None = None
     prompts: int | None = None
+    keys: At | None = None
 
     def op_at(self, site: Site, prompt: int) -> Op:
         """The operation at one of the edit's sites, for the prompt of that index."""
@@ -56,7 +58,8 @@ class Edit:
 
     def content(self) -> tuple[object, ...]:
         """What decides the result. The origin only says which models to refuse."""
-        return self.site, self.at, self.ops, self.layers, self.op_layers, self.prompts
+        content = self.site, self.at, self.ops, self.layers, self.op_layers, self.prompts
+        return content if self.keys is None else (*content, self.keys)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Edit):
@@ -68,6 +71,8 @@ class Edit:
 
     def __repr__(self) -> str:
         parts = [repr(self.ops[0]), f"site={self.site.name!r}", f"at={self.at!r}"]
+        if self.keys is not None:
+            parts.append(f"keys={self.keys!r}")
         if self.layers is not None:
             parts.append(f"layers={self.layers!r}")
         if self.prompts is not None:

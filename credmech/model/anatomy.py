@@ -28,6 +28,7 @@ from credmech.model.torch_hooks import (
     unhooked,
 )
 from credmech.model.turns import turns_of
+from credmech.model.vision import find_vision_blocks
 from credmech.sites import NATIVE, Found, Site
 
 _PROBE = "The quick brown fox jumps over the lazy dog"
@@ -86,6 +87,7 @@ class Anatomy:
         self._probe_ids = torch.tensor([tokenizer(_PROBE)["input_ids"][:8]])
         self._blocks = parts.blocks or _find_blocks(core, self.config)
         _submodule(core, self._blocks, "blocks")
+        self._vision_blocks = find_vision_blocks(core)
         if self.head is None:
             raise CredmechError(
                 f"{type(hf).__name__} has no language-model head. Load it as a causal or "
@@ -114,6 +116,11 @@ class Anatomy:
     @property
     def n_layers(self) -> int:
         return len(self.blocks)
+
+    @property
+    def vision_blocks(self) -> Any:
+        """The image encoder's blocks. A text-only model has none."""
+        return self.core.get_submodule(self._vision_blocks) if self._vision_blocks else ()
 
     @property
     def device(self) -> torch.device:
@@ -290,7 +297,7 @@ class Anatomy:
             with self.undisturbed(keep=probed.rewritten):
                 check_middles(blocks, self.probe, probed.branches)
             probed.middles_checked = True
-        return probed.branches[site.layer][site.kind]
+        return probed.branches[site.layer].get(site.kind, "it was not found")
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         output = self.hf(**{"use_cache": False, "return_dict": True, **inputs})

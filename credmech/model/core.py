@@ -70,6 +70,11 @@ class Model:
         return self.anatomy.n_layers
 
     @property
+    def n_vision_layers(self) -> int:
+        """How many blocks the image encoder has: 0 in a text-only model."""
+        return len(self.anatomy.vision_blocks)
+
+    @property
     def device(self) -> torch.device:
         """Where the embedding lies."""
         return self.anatomy.device
@@ -131,16 +136,19 @@ class Model:
         A kind stands for every layer, or for `layers`; negative ones count from the end.
         """
         given = [layers] if isinstance(layers, Integral) else layers
-        chosen = range(self.n_layers) if given is None else [int(layer) for layer in given]  # type: ignore[union-attr]
-        chosen = [layer + self.n_layers * (-self.n_layers <= layer < 0) for layer in chosen]
+        listed = None if given is None else [int(layer) for layer in given]  # type: ignore[union-attr]
         found: list[Site] = []
         for name in [site] if isinstance(site, str | Site) else site:
-            if isinstance(name, Site) or name.startswith("blocks."):
-                found.append(Site.parse(name))
-                if given is not None and chosen != [found[-1].layer]:
-                    raise CredmechError(f"{name} names its layer; use layers= with a kind of site.")
+            first = Site.parse(name) if Site.is_name(name) else Site.of(str(name), 0)
+            depth = self.n_vision_layers if first.in_encoder else self.n_layers
+            chosen = range(depth or 1) if listed is None else listed
+            chosen = [layer + depth * (-depth <= layer < 0) for layer in chosen]
+            if not Site.is_name(name):
+                found += [Site(first.kind, layer) for layer in chosen]
+            elif listed is not None and first.in_block and chosen != [first.layer]:
+                raise CredmechError(f"{name} names its layer; use layers= with a kind of site.")
             else:
-                found += [Site(name.removeprefix("hook_"), layer) for layer in chosen]
+                found.append(first)
         if not found:
             raise CredmechError("No site or layer was chosen.")
         with self.anatomy.turn():
