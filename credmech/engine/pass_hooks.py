@@ -1,39 +1,47 @@
 """Apply a batch's edits and taps at their sites during one pass."""
 
-import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from credmech.edits.ops import Op
+from credmech.engine.computed_hooks import Computed, Members
 from credmech.engine.layout import Layout
+from credmech.engine.rows import Shape, Tap, require_shape
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
-from credmech.sites import Site
+from credmech.model.computed import Demand, Piece, Rows
+from credmech.sites import Found, Site
 
-Shape = tuple[int, ...] | None
+ByTap = dict[tuple[int, int], Tensor]
 
 
 @dataclass
 class _AtSite:
     """`edits` are keyed by their turn at the site, and `taps` by segment and slot."""
 
-    edits: dict[tuple[int, Op, Shape], list[tuple[int, Sequence[int]]]] = field(
-        default_factory=dict
-    )
-    taps: dict[tuple[int, int], Sequence[int]] = field(default_factory=dict)
+    edits: dict[tuple[int, Op, Shape], Members] = field(default_factory=dict)
+    taps: dict[tuple[int, int], Tap] = field(default_factory=dict)
     keep: bool = False
     calls: int = 0
-    nudge: Tensor | None = None
+    read: ByTap = field(default_factory=dict)
+    nudges: list[Tensor] = field(default_factory=list)
+    computed: Computed | None = None
+
+    @property
+    def in_order(self) -> list[Members]:
+        return [self.edits[key] for key in sorted(self.edits, key=lambda key: key[0])]
 
 
 class PassHooks:
-    """One pass's hooks. Afterwards `taps[segment]` and `kept[site]` hold what was read.
+    """One pass's hooks. Afterwards `taps()[segment]` and `kept[site]` hold what was read.
 
     `error` is what an edit raised, so that it is not taken for the model's fault.
     """
@@ -41,7 +49,6 @@ class PassHooks:
     def __init__(self, layout: Layout, keep: Sequence[Site], with_gradients: bool) -> None:
         self.layout = layout
         self.with_gradients = with_gradients
-        self.taps = self._slots()
         self.kept: dict[Site, Tensor] = {}
         self.error: Exception | None = None
         self._sites: dict[Site, _AtSite] = {site: _AtSite(keep=True) for site in keep}
@@ -52,14 +59,21 @@ class PassHooks:
                 if _meets(edit.positions, segment.begin, end):
                     turn = turns[edit.site] = turns.get(edit.site, -1) + 1
                     members = self._at(edit.site).edits.setdefault((turn, edit.op, edit.shape), [])
-                    members.append((number, edit.positions))
+                    members.append((number, edit))
             for slot, tap in enumerate(segment.taps):
-                self._at(tap.site).taps[number, slot] = tap.positions
+                self._at(tap.site).taps[number, slot] = tap
 
     def attach(self, stack: ExitStack, anatomy: Anatomy) -> None:
         """Hook every site until `stack` closes."""
-        for site in self._sites:
-            anatomy.attach(stack, site.name, partial(self._visit, site), [len(self.layout.ids)])
+        batch = [len(self.layout.ids)]
+        for site, at in self._sites.items():
+            if site.spec.found is Found.COMPUTED:
+                at.computed = Computed(site, self.layout, at.in_order, at.taps, self.with_gradients)
+                at.nudges = at.computed.nudges
+                serve = partial(self._owning_errors, self._serve, at)
+                anatomy.demand(stack, site, Demand(site.spec.name, at.computed.tokens, serve), batch)
+            else:
+                anatomy.on_tokens(stack, site, partial(self._visit, site), batch)
 
     def require_fired(self, last_site: Site | None) -> None:
         """Raise if the pass did not reach some site. If it stopped early, later edits are idle."""
@@ -68,52 +82,73 @@ class PassHooks:
             if is_due and not at.calls:
                 raise CredmechError(f"The hook at {site} never fired: the model does not run it.")
 
-    def gradients(self, objective: Tensor) -> list[list[Tensor]]:
-        """The gradient of `objective` for each segment's taps."""
-        nudges = {site: at.nudge for site, at in self._sites.items() if at.nudge is not None}
-        gradients = torch.autograd.grad(objective, list(nudges.values()), materialize_grads=True)
-        found = self._slots()
-        for site, gradient in zip(nudges, gradients, strict=True):
-            if not self._read(self._sites[site], gradient, found).isfinite().all():
-                raise CredmechError(f"The gradient at {site} is NaN or infinite.")
-        return found
+    def taps(self) -> list[list[Tensor]]:
+        """What each segment's taps read."""
+        tapped = [at for at in self._sites.values() if at.taps]
+        return self._by_segment([at.computed.values() if at.computed else at.read for at in tapped])
 
-    def _slots(self) -> list[list[Tensor]]:
-        return [[torch.empty(0)] * len(segment.taps) for segment in self.layout.segments]
+    @property
+    def nudges(self) -> list[Tensor]:
+        """Zeros that were added where the taps are, to take gradients for."""
+        return [nudge for at in self._sites.values() for nudge in at.nudges]
+
+    def gradients(self, of_nudges: Sequence[Tensor]) -> list[list[Tensor]]:
+        """The gradient for each segment's taps, from those of `nudges`."""
+        found, remaining = [], iter(of_nudges)
+        for site, at in self._sites.items():
+            if own := list(islice(remaining, len(at.nudges))):
+                found.append(at.computed.gradients(own) if at.computed else self._read(at, own[0]))
+                if not all(rows.isfinite().all() for rows in found[-1].values()):
+                    raise CredmechError(f"The gradient at {site} is NaN or infinite.")
+        return self._by_segment(found)
+
+    def _by_segment(self, by_site: list[ByTap]) -> list[list[Tensor]]:
+        found = {key: rows for own in by_site for key, rows in own.items()}
+        segments = enumerate(self.layout.segments)
+        return [[found[n, slot] for slot in range(len(segment.taps))] for n, segment in segments]
 
     def _at(self, site: Site) -> _AtSite:
         if site not in self._sites:
             self._sites[site] = _AtSite()
         return self._sites[site]
 
-    def _visit(self, site: Site, given: Tensor) -> Tensor:
-        at, axis = self._sites[site], site.spec.position_axis
+    def _owning_errors(self, work: Callable[..., Tensor], *args: Any) -> Tensor:
+        try:
+            return work(*args)
+        except Exception as error:
+            self.error = error
+            raise
+
+    def _serve(self, at: _AtSite, rows: Rows, piece: Piece) -> Rows:
+        assert at.computed is not None
         at.calls += 1
-        value = first = given if axis == 1 else given.movedim(axis, 1)
+        return at.computed.visit(rows, piece)
+
+    def _visit(self, site: Site, given: Tensor) -> Tensor:
+        at = self._sites[site]
+        at.calls += 1
+        value = first = self.layout.arranged(given)
         if at.calls > 1 or value.shape[:2] != self.layout.ids.shape:
             raise CredmechError(
                 f"{site} does not hold one value for each token: it ran {at.calls} times, with "
                 f"shape {list(given.shape)} for tokens of shape {list(self.layout.ids.shape)}."
             )
-        try:
-            value = self._edited(site, at, value)
-        except Exception as error:
-            self.error = error
-            raise
+        value = self._owning_errors(self._edited, site, at, value)
         if at.taps:
-            self._read(at, value, self.taps)
+            at.read = self._read(at, value)
             if self.with_gradients:
-                at.nudge = torch.zeros_like(value, requires_grad=True)
-                value = value + at.nudge
+                at.nudges.append(torch.zeros_like(value, requires_grad=True))
+                value = value + at.nudges[0]
         if at.keep:
             self.kept[site] = value.clone()
-        return given if value is first else value.movedim(1, axis)
+        return given if value is first else value.reshape(given.shape)
 
     def _edited(self, site: Site, at: _AtSite, value: Tensor) -> Tensor:
         owned = False
-        for (_, op, shape), members in sorted(at.edits.items(), key=lambda item: item[0][0]):
-            _require_shape(site, shape, tuple(value.shape[2:]))
-            where = self.layout.select(members)
+        for members in at.in_order:
+            op = members[0][1].op
+            require_shape(site, members[0][1].shape, tuple(value.shape[2:]))
+            where = self.layout.select([(number, edit.positions) for number, edit in members])
             if len(where.ranks) == self.layout.ids.numel():
                 changed = op(value.flatten(0, 1).float(), where.ranks)
                 value = changed.to(value).reshape(value.shape)
@@ -124,24 +159,12 @@ class PassHooks:
             owned = True
         return value
 
-    def _read(self, at: _AtSite, value: Tensor, into: list[list[Tensor]]) -> Tensor:
-        where = self.layout.select([(number, at) for (number, _), at in at.taps.items()])
+    def _read(self, at: _AtSite, value: Tensor) -> ByTap:
+        where = self.layout.select([(n, tap.positions) for (n, _), tap in at.taps.items()])
         read = where.of(value).detach().to("cpu", torch.float32)
-        for (number, slot), rows in zip(at.taps, read.split(where.counts), strict=True):
-            into[number][slot] = rows
-        return read
+        return dict(zip(at.taps, read.split(where.counts), strict=True))
 
 
 def _meets(positions: Sequence[int], begin: int, end: int) -> bool:
     first = bisect_left(positions, begin)
     return first < len(positions) and positions[first] < end
-
-
-def _require_shape(site: Site, needed: Shape, shape: tuple[int, ...]) -> None:
-    width = math.prod(shape)
-    if needed is not None and math.prod(needed) != width:
-        raise CredmechError(f"An edit has width {math.prod(needed)}, and {site} has {width}.")
-    if needed not in (None, (width,), shape):
-        raise CredmechError(
-            f"An edit has the shape {list(needed or ())}, and {site} {list(shape)}."
-        )

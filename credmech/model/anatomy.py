@@ -1,7 +1,7 @@
 """A model's parts, found by structure, and the way to reach each site."""
 
 import inspect
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers import BatchFeature
 
+from credmech.model.computed import Demand
+from credmech.model.embedding import at_image_tokens, on_embeddings
+from credmech.model.tower import Tower
 from credmech.errors import CredmechError
-from credmech.model.branches import Branches, Point
 from credmech.model.opaque import has_replaced_forward
-from credmech.model.points import attach_inside, check_middles, find_points, rewritten_blocks
 from credmech.model.precision import Precision, precision_of
 from credmech.model.skipping import Skipping
 from credmech.model.torch_hooks import (
@@ -25,13 +27,15 @@ from credmech.model.torch_hooks import (
     on_input,
     on_output,
     override,
+    stop,
     unhooked,
 )
 from credmech.model.turns import turns_of
 from credmech.model.vision import find_vision_blocks
-from credmech.sites import NATIVE, Found, Site
+from credmech.sites import NATIVE, VISION, Found, Site
 
 _PROBE = "The quick brown fox jumps over the lazy dog"
+_PROBE_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,7 @@ class _Probed:
     """What short passes have found. It holds for as long as the `modules` stay the same."""
 
     modules: Hashable
-    branches: list[Branches] | None = None
-    rewritten: Collection[nn.Module] = ()
-    middles_checked: bool = False
+    towers: dict[bool, Tower] = field(default_factory=dict)
     skipping: Skipping | None = None
     starts: tuple[int, ...] | None = None
     examples: dict[Site, Tensor] = field(default_factory=dict)
@@ -74,9 +76,11 @@ class Anatomy:
     """The blocks, head and sites of a transformers model, which stays unmodified.
 
     `hf` is the model that is called, and `core` the transformers model within any PEFT wrapper.
+    `pictured` gives the model's inputs for one small image; the `Model` sets it.
     """
 
     has_shortcuts = True
+    pictured: Callable[[], Mapping[str, Any]]
 
     def __init__(self, hf: Any, tokenizer: Any, parts: Parts) -> None:
         self.hf = self.root = hf
@@ -84,7 +88,7 @@ class Anatomy:
         self.parts = parts
         self.config = core.config.get_text_config()
         self.turns = turns_of(core)
-        self._probe_ids = torch.tensor([tokenizer(_PROBE)["input_ids"][:8]])
+        self._probe_ids = torch.tensor([tokenizer(_PROBE)["input_ids"][:_PROBE_TOKENS]])
         self._blocks = parts.blocks or _find_blocks(core, self.config)
         _submodule(core, self._blocks, "blocks")
         self._vision_blocks = find_vision_blocks(core)
@@ -161,38 +165,52 @@ class Anatomy:
 
     def probe(self) -> None:
         """A short pass through the blocks."""
-
-        def stop(state: Tensor) -> Tensor:
-            raise Stop
-
         with ExitStack() as stack, suppress(Stop):
             on_input(stack, self.head, stop)
             self.forward({"input_ids": self._probe_ids.to(self.device)})
 
-    def names(self) -> list[str]:
-        """Every site that is right for this model, in the order of a forward pass."""
-        sites = (Site(kind, layer) for layer in range(self.n_layers) for kind in NATIVE)
-        return [site.name for site in sites if self.why_not(site) is None]
+    def probe_vision(self) -> None:
+        """A pass of one small image through the image encoder's blocks."""
+        with ExitStack() as stack, suppress(Stop):
+            on_output(stack, self.vision_blocks[-1], stop)
+            self.forward(BatchFeature(self.pictured()).to(self.device, dtype=self.hf.dtype))
+
+    def names(self, vision: bool = False) -> list[str]:
+        """The decoder's sites that are right for this model, or those of `vision`, in order."""
+        prefix, blocks = (VISION, self.vision_blocks) if vision else ("", self.blocks)
+        sites = [Site(prefix + kind, layer) for layer in range(len(blocks)) for kind in NATIVE]
+        sites.append(Site("vision.projected" if vision else "embed", 0))
+        return [s.name for s in sorted(sites, key=lambda s: s.order) if self.why_not(s) is None]
 
     def why_not(self, site: Site) -> str | None:
         """Why a site cannot be used on this model, if it cannot."""
-        if not 0 <= site.layer < self.n_layers:
-            return f"the layers are 0 to {self.n_layers - 1}"
-        if site.kind not in NATIVE:
-            return f"the kinds of site are {', '.join(NATIVE)}; a TransformerBridge has more"
-        if site.spec.found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT):
+        if site.kind.startswith(VISION) and not self._vision_blocks:
+            return "no image encoder was found in it"
+        depth = len(self.vision_blocks) if site.in_encoder else self.n_layers
+        if not 0 <= site.layer < depth:
+            return f"the layers are 0 to {depth - 1}"
+        if not site.in_block:
+            has_tokens = site.kind == "embed" or hasattr(self.core.config, "image_token_id")
+            return None if has_tokens else "it has no image tokens"
+        if site.spec.name not in NATIVE:
+            return (
+                f"the kinds of site are embed, {', '.join(NATIVE)}, those after '{VISION}' and "
+                "vision.projected; a TransformerBridge has more"
+            )
+        point = self.tower(site).point(site.spec.name, site.layer)
+        if not isinstance(point, str):
             return None
-        point = self._point(site)
-        return f"{point} (Parts can name the modules)" if isinstance(point, str) else None
+        can_name = hasattr(self.parts, site.kind)
+        return f"{point} (Parts can name the modules)" if can_name else point
 
     def where(self, site: Site) -> str:
         """In words, which tensor a usable site is."""
         found = site.spec.found
-        if found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT):
+        if found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT, Found.EMBEDDING):
             return found.value
-        point = self._point(site)
-        assert isinstance(point, Point)
-        scale = f", times {point.scale:g}" if point.scale != 1 else ""
+        point = self.tower(site).usable(site.spec.name, site.layer)
+        factor = point.scale if isinstance(point.scale, str) else f"{point.scale:g}"
+        scale = f", times {factor}" if point.scale != 1 else ""
         heads = f", {point.heads} heads" if point.heads else ""
         return f"{found.value} {point.path}{scale}{heads}"
 
@@ -201,37 +219,62 @@ class Anatomy:
         if why := self.why_not(site):
             raise CredmechError(f"There is no site {site} in {type(self.core).__name__}: {why}.")
 
+    def n_heads(self, site: Site) -> int:
+        """How many heads a usable site has."""
+        return self.tower(site).usable(site.spec.name, site.layer).heads
+
+    def tower(self, site: Site) -> Tower:
+        """The blocks that a site lies in."""
+        towers = self._probed.towers
+        if site.in_encoder not in towers:
+            towers[site.in_encoder] = self._encoder() if site.in_encoder else self._decoder()
+        return towers[site.in_encoder]
+
     def attach(self, stack: ExitStack, name: str, change: Change, batch: list[int]) -> None:
-        """Pass a site's `[batch, position, ...]` tensor through `change` until `stack` closes.
+        """Pass a site's whole tensor, as a hook function gets it, through `change`.
 
         `batch[0]` is the batch size at the time of a pass: some modules flatten that axis away.
         """
         site = Site.parse(name)
         self.require(site)
-        block = self.blocks[site.layer]
-        if site.spec.found is Found.BLOCK_INPUT:
-            on_input(stack, block, change)
-        elif site.spec.found is Found.BLOCK_OUTPUT:
-            on_output(stack, block, change)
+        if site.kind == "vision.projected":
+            change = at_image_tokens(stack, self.core, change)
+        if site.in_encoder and site.spec.by_key and self.tower(site).packs_images:
+            raise CredmechError(
+                f"{site} is no one tensor: this encoder attends within each image or window apart. "
+                "Use cache, attention or an edit."
+            )
+        self.on_tokens(stack, site, change, batch)
+
+    def on_tokens(self, stack: ExitStack, site: Site, change: Change, batch: list[int]) -> None:
+        """`attach`, except that `vision.projected` holds the text's tokens too."""
+        self.require(site)
+        if site.in_block:
+            lanes = [1] if site.in_encoder else batch
+            self.tower(site).attach(stack, site.spec.name, site.layer, change, lanes)
         else:
-            point = self._point(site)
-            assert isinstance(point, Point)
-            attach_inside(stack, block, site.kind, point, change, batch)
+            embedding = self.hf.get_input_embeddings()
+            on_embeddings(stack, self.decoder, embedding, change, first=site.kind != "embed")
+
+    def demand(self, stack: ExitStack, site: Site, demand: Demand, batch: list[int]) -> None:
+        """Have some tokens of a computed site served until `stack` closes."""
+        self.require(site)
+        self.tower(site).demand(stack, site.layer, demand, [1] if site.in_encoder else batch)
 
     def example(self, site: Site) -> Float[Tensor, "position *d"]:
         """A few rows of activations at a site, in fp32 on their own device."""
         examples = self._probed.examples
 
         def keep(value: Tensor) -> Tensor:
-            rows = value.movedim(site.spec.position_axis, 1)[0]
+            rows = value.movedim(site.spec.position_axis, 1)[0, :_PROBE_TOKENS]
             examples[site] = rows.to(torch.float32, copy=True)
             raise Stop
 
         if site not in examples:
             self.require(site)
             with self.undisturbed(), ExitStack() as stack:
-                self.attach(stack, site.name, keep, [1])
-                self.probe()
+                self.on_tokens(stack, site, keep, [1])
+                (self.probe_vision if site.in_encoder else self.probe)()
         if site not in examples:
             raise CredmechError(f"The hook at {site} never fired: the model does not run it.")
         return examples[site]
@@ -273,31 +316,26 @@ class Anatomy:
     def _probed(self) -> _Probed:
         if not self._is_current:
             parts = [(id(m), type(m), id(vars(m).get("forward"))) for m in self.hf.modules()]
-            modules = (self.hf.dtype, self.precision, self.device, hash(tuple(parts)))
+            kernel = self.config._attn_implementation
+            modules = (self.hf.dtype, self.precision, self.device, kernel, hash(tuple(parts)))
             if modules != self._last_probed.modules:
                 self._last_probed = _Probed(modules)
             self._is_current = True
         return self._last_probed
 
-    def _point(self, site: Site) -> Point | str:
-        """Where a site inside a block is, or why it cannot be right."""
-        probed, blocks = self._probed, self.blocks
-        if probed.branches is None:
-            n_heads = self.parts.n_heads or getattr(self.config, "num_attention_heads", None)
-            named = {kind: path for kind in NATIVE if (path := getattr(self.parts, kind, None))}
-            for block in blocks:
-                for kind, path in named.items():
-                    _submodule(block, path, kind)
-            with self.undisturbed(keep=blocks):
-                probed.rewritten = rewritten_blocks(blocks, self.probe)
-            with self.undisturbed(keep=probed.rewritten):
-                tokens = self._probe_ids.shape[1]
-                probed.branches = find_points(blocks, self.probe, tokens, named, n_heads)
-        if site.spec.found is Found.RESIDUAL and not probed.middles_checked:
-            with self.undisturbed(keep=probed.rewritten):
-                check_middles(blocks, self.probe, probed.branches)
-            probed.middles_checked = True
-        return probed.branches[site.layer].get(site.kind, "it was not found")
+    def _decoder(self) -> Tower:
+        n_heads = self.parts.n_heads or getattr(self.config, "num_attention_heads", None)
+        named = {kind: path for kind in NATIVE if (path := getattr(self.parts, kind, None))}
+        for block in self.blocks:
+            for kind, path in named.items():
+                _submodule(block, path, kind)
+        return Tower(self.blocks, self.probe, self.undisturbed, named, n_heads, self.precision.eps)
+
+    def _encoder(self) -> Tower:
+        config = getattr(self.core.config, "vision_config", None)
+        n_heads = getattr(config, "num_attention_heads", getattr(config, "num_heads", None))
+        blocks, eps = self.vision_blocks, self.precision.eps
+        return Tower(blocks, self.probe_vision, self.undisturbed, {}, n_heads, eps, is_encoder=True)
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         output = self.hf(**{"use_cache": False, "return_dict": True, **inputs})

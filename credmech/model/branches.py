@@ -21,15 +21,37 @@ from credmech.model.torch_hooks import first_input, first_tensor, override
 
 _MIXER = re.compile(r"att|mixer|mamba|conv|temporal|recurrent", re.IGNORECASE)
 _HEAD_WIDTHS = ("head_v_dim", "v_head_dim", "head_dim", "head_size", "attention_head_size")
+_CLAMPED = 0.05
+"""How much of an MLP's output may differ from that of its last linear map."""
+_ROWS = 8
+"""How many tokens of a pass are kept."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Some heads' columns in a projection's output: `size` of them in every `stride`."""
+
+    start: int
+    stride: int
+    heads: int
+    size: int
+
+    def of(self, value: Float[Tensor, "*tokens width"]) -> Float[Tensor, "*tokens head d_head"]:
+        """A view of them."""
+        return value[..., self.start :].unfold(-1, self.size, self.stride)[..., : self.heads, :]
 
 
 @dataclass(frozen=True)
 class Point:
-    """A submodule's path in its block, and what turns its tensor into the site's."""
+    """A submodule's path in its block, and what turns its tensor into the site's.
+
+    `scale` is a number, or the name of a vector in the block that a branch is multiplied by.
+    """
 
     path: str
-    scale: float = 1.0
+    scale: float | str = 1.0
     heads: int = 0
+    columns: Columns | None = None
 
 
 Branches = dict[str, Point | str]
@@ -46,15 +68,19 @@ class Event:
     eps: float
 
 
-def trace(blocks: Sequence[nn.Module], run: Callable[[], Any], tokens: int) -> list[list[Event]]:
+def trace(blocks: Sequence[nn.Module], run: Callable[[], Any]) -> list[list[Event]]:
     """Every per-token tensor that enters or leaves a submodule, in order, for each block."""
     events: list[list[Event]] = [[] for _ in blocks]
+    tokens: list[torch.Size] = []
 
     def note(log: list[Event], path: str, is_output: bool, value: Any) -> None:
-        usable = isinstance(value, Tensor) and value.is_floating_point()
-        if usable and value.shape[:-1] in ((1, tokens), (tokens,)):
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return
+        if not tokens:  # As the first block gets them, or flattened.
+            tokens.extend([value.shape[:-1], value.flatten(0, -2).shape[:1]])
+        if value.shape[:-1] in tokens:
             # The first token's huge activations would drown every sum in rounding.
-            rows = value.reshape(tokens, -1)[1:].to("cpu", torch.float32, copy=True)
+            rows = value.flatten(0, -2)[1:_ROWS].to("cpu", torch.float32, copy=True)
             log.append(Event(path, is_output, rows, torch.finfo(value.dtype).eps))
 
     def traced(log: list[Event], path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +99,8 @@ def trace(blocks: Sequence[nn.Module], run: Callable[[], Any], tokens: int) -> l
 
 
 def find_branches(block: nn.Module, events: list[Event], n_heads: int | None) -> Branches:
-    """Where one block's `attn_out`, `resid_mid`, `mlp_out` and `z` are."""
-    kinds = ("z", "attn_out", "resid_mid", "mlp_out")
+    """Where one block's `attn_out`, `resid_mid`, `mlp_out`, `z` and `post` are."""
+    kinds = ("z", "attn_out", "resid_mid", "post", "mlp_out")
     ran = dict.fromkeys(event.path.split(".")[0] for event in events if event.path)
     if inner := _wrapped_block(block, ran):
         within = find_branches(block.get_submodule(inner), _inside(events, inner), n_heads)
@@ -111,6 +137,8 @@ def find_branches(block: nn.Module, events: list[Event], n_heads: int | None) ->
     elif pair := _parallel(stream, mixer):
         found["attn_out"], found["mlp_out"] = pair
         found["resid_mid"] = "attention and MLP run in parallel, so no stream lies between them"
+    mlp_out = found["mlp_out"]
+    found["post"] = mlp_out if isinstance(mlp_out, str) else _neurons(block, mixer, events, mlp_out)
     return found
 
 
@@ -150,17 +178,21 @@ def _addition(
             for branch in reversed(stream[start + 1 : end]):
                 if not branch.is_output:
                     continue
-                for scale in _scales(block, branch.path):
-                    if _adds_up(added, scale * branch.value, state):
+                for scale, factor in _scales(block, branch).items():
+                    if _adds_up(added, factor * branch.value, state):
                         return Point(branch.path, scale), end
     return None
 
 
-def _scales(block: nn.Module, path: str) -> list[float]:
-    """1, and the constants that a block might multiply a branch by."""
-    owners = (block, block.get_submodule(path.split(".")[0]))
+def _scales(block: nn.Module, branch: Event) -> dict[float | str, float | Tensor]:
+    """1, and the constants and vectors (a layer scale) that a block might multiply a branch by."""
+    owners = (block, block.get_submodule(branch.path.split(".")[0]))
     constants = [v for owner in owners for v in vars(owner).values() if isinstance(v, float) and v]
-    return [1.0, *constants]
+    scales: dict[float | str, float | Tensor] = {each: each for each in [1.0, *constants]}
+    for name, vector in block.named_parameters(recurse=False):
+        if vector.shape == branch.value.shape[1:] and not vector.is_meta and vector.all():
+            scales[name] = vector.to("cpu", torch.float32)
+    return scales
 
 
 def _parallel(stream: list[Event], mixer: str) -> tuple[Point, Point] | None:
@@ -183,14 +215,8 @@ def _adds_up(added: Tensor, branch: Tensor, state: Event) -> bool:
 def _heads(block: nn.Module, mixer: str, events: list[Event], n_heads: int | None) -> Point | str:
     """`z` is what enters the last linear map of the attention module, with any adapter on it."""
     entered = {e.path: e for e in events if _within(e.path, mixer) and not e.is_output}
-    linear = [path for path in entered if _is_linear(block.get_submodule(path))]
-    owners = {path: _own_ancestor(block, path) for path in linear}
-    # A map outside all of the checkpoint's modules is an adapter around attention as a whole.
-    linear = [path for path in linear if owners[path]] or linear
-    if linear:
-        owner = owners[linear[-1]] or mixer
-        around = [path for path in entered if _within(linear[-1], path) and len(path) > len(owner)]
-        projection = min(around, key=len, default=linear[-1])
+    if last := _last_projection(block, list(entered), mixer):
+        projection, owner = last
         width = entered[projection].value.shape[-1]
         sizes = [getattr(block.get_submodule(owner), name, None) for name in _HEAD_WIDTHS]
         size = next((size for size in sizes if isinstance(size, int)), None)
@@ -201,7 +227,38 @@ def _heads(block: nn.Module, mixer: str, events: list[Event], n_heads: int | Non
     return f"its {mixer} module has no output projection over heads"
 
 
-def _is_linear(module: nn.Module) -> bool:
+def _neurons(block: nn.Module, mixer: str, events: list[Event], mlp_out: Point) -> Point | str:
+    """`post` is what enters the MLP's last linear map, if that makes the MLP's whole output."""
+    end = max(i for i, event in enumerate(events) if event.path == mlp_out.path)
+    own = [event for event in events[: end + 1] if not _within(event.path, mixer)]
+    if any("expert" in path for path, _ in block.named_modules()):
+        return "a mixture of experts has no one layer of neurons"
+    if last := _last_projection(block, [event.path for event in own if not event.is_output], ""):
+        outputs = {event.path: event.value for event in own if event.is_output}
+        made, mlp = outputs.get(last[0]), last[0].split(".")[0]
+        # Not to rounding: Gemma 4 clamps the output.
+        for whole in (outputs.get(mlp), outputs[mlp_out.path]):
+            if made is not None and whole is not None and made.shape == whole.shape:
+                if (made - whole).norm() <= _CLAMPED * whole.norm():
+                    return Point(last[0])
+    return "no linear map makes its MLP's output"
+
+
+def _last_projection(block: nn.Module, entered: list[str], top: str) -> tuple[str, str] | None:
+    """The last linear map among some modules, with any adapter on it, and the module it is in."""
+    linear = [path for path in entered if is_linear(block.get_submodule(path))]
+    owners = {path: _own_ancestor(block, path) for path in linear}
+    # A map outside all of the checkpoint's modules is an adapter around a branch as a whole.
+    linear = [path for path in linear if owners[path]] or linear
+    if not linear:
+        return None
+    owner = owners[linear[-1]] or top
+    around = [path for path in entered if _within(linear[-1], path) and len(path) > len(owner)]
+    return min(around, key=len, default=linear[-1]), owner
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether a module is a linear map, in torch's form or GPT-2's."""
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 

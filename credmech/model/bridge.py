@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from credmech.model.computed import Demand, Piece
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy, Parts
 from credmech.model.torch_hooks import Change, in_place
@@ -31,14 +33,38 @@ class BridgeAnatomy(Anatomy):
         rest = {key: value for key, value in inputs.items() if key != "input_ids"}
         return self.root(inputs["input_ids"], **rest), None
 
-    def names(self) -> list[str]:
-        return list(self._points)
+    def names(self, vision: bool = False) -> list[str]:
+        return [] if vision else list(self._points)
 
     def why_not(self, site: Site) -> str | None:
         return None if site.name in self._points else "the bridge has no hook point of that name"
 
     def where(self, site: Site) -> str:
         return Found.BRIDGE.value
+
+    def on_tokens(self, stack: ExitStack, site: Site, change: Change, batch: list[int]) -> None:
+        self.attach(stack, site.name, change, batch)
+
+    def demand(self, stack: ExitStack, site: Site, demand: Demand, batch: list[int]) -> None:
+        """A bridge holds the whole tensor, so every token is served."""
+
+        def change(value: Tensor) -> Tensor:
+            shown = value.movedim(site.spec.position_axis, 1)
+            rows, width = shown.flatten(0, 1).float(), shown.shape[1]
+            tokens = torch.arange(len(rows))
+            hidden = torch.zeros_like(rows[:, :1], dtype=torch.bool)
+            if site.kind == "attn_scores":
+                hidden = rows < torch.finfo(value.dtype).min / 2
+                rows = rows.masked_fill(hidden, -torch.inf)
+            new = demand.change(rows, Piece(tokens, width, tokens - tokens % width, hidden))
+            if new is rows:
+                return value
+            return new.to(value).reshape(shown.shape).movedim(1, site.spec.position_axis)
+
+        self.attach(stack, site.name, change, batch)
+
+    def n_heads(self, site: Site) -> int:
+        return self.example(site).shape[1]
 
     def attach(self, stack: ExitStack, name: str, change: Change, batch: list[int]) -> None:
         if name not in self._points:

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from credmech.model.vision import small_image_inputs
 from credmech.activations.values import Activations
 from credmech.errors import CredmechError
 from credmech.model import batch, hooks, identity, spelling
@@ -60,6 +61,7 @@ class Model:
         self.has_chat_template = encoder.template.jinja is not None
         self.filler: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         self.scope = ImageScope()
+        anatomy.pictured = partial(small_image_inputs, encoder.processor)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.dtype}, {self.device})"

@@ -12,16 +12,23 @@ from torch import Tensor
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
 from credmech.model.torch_hooks import on_call
-from credmech.sites import Site
+from credmech.sites import VISION, Site
 
 NamesFilter = str | Sequence[str] | Callable[[str], bool] | None
 Hooks = Iterable[tuple[str | Callable[[str], bool], Callable[..., Any]]]
 
 
 def select(anatomy: Anatomy, names: NamesFilter) -> list[str]:
-    """The site names that a filter picks. Picking none is an error."""
-    if names is None or callable(names):
-        found = [name for name in anatomy.names() if names is None or names(name)]
+    """The site names that a filter picks. Picking none is an error.
+
+    A function is shown the names that begin with `vision.` only if it picks none of the others,
+    so that one written for a language model never reaches the image encoder.
+    """
+    if names is None:
+        is_large = "hook_result" if anatomy.has_shortcuts else ()  # As in TransformerLens.
+        found = [name for name in anatomy.names() if not name.endswith(is_large)]
+    elif callable(names):
+        found = list(filter(names, anatomy.names())) or list(filter(names, anatomy.names(True)))
     else:
         found = [str(names)] if isinstance(names, str | Site) else list(dict.fromkeys(names))
     if not found:
@@ -48,6 +55,7 @@ def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[N
 
     stack, scopes = ExitStack(), anatomy.turns.hook_scopes
     scopes.depth += 1
+    was_in_encoder = scopes.in_encoder
     try:
         with anatomy.turn():
             batch = watch_batch(stack, anatomy)
@@ -57,9 +65,11 @@ def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[N
                     for name in select(anatomy, names):
                         anatomy.attach(stack, name, partial(change, name, function, call), batch)
                         points.setdefault(name, _hook_point(name))
+                        scopes.in_encoder |= name.startswith(f"{VISION}blocks.")
         yield
     finally:
         scopes.depth -= 1
+        scopes.in_encoder = was_in_encoder
         with anatomy.turns.lock:
             stack.close()
     if thread in passes and (silent := [name for name in points if name not in fired]):

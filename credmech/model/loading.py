@@ -12,6 +12,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers.utils.hub import cached_file, extract_commit_hash
 
+from credmech.model.vision import fewest_tokens
 from credmech.errors import CredmechError
 from credmech.model import admission
 from credmech.model.adapters import SavedAdapter, find_adapter
@@ -25,7 +26,6 @@ from credmech.model.weight_sizes import WeightSizes
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 _PLACING = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "config")
-_SMALL_PAGE = 512 * 384
 
 
 @dataclass(frozen=True)
@@ -138,16 +138,7 @@ def cheapest_image_settings(name: str | os.PathLike[str], **hub: Any) -> dict[st
         if not files.vision:
             return {}
         images = transformers.AutoProcessor.from_pretrained(**files.processor).image_processor
-    known = images.valid_kwargs.__annotations__
-    settings: dict[str, Any] = {
-        key: False for key in ("do_image_splitting", "crop_to_patches") if key in known
-    }
-    if "max_pixels" in known and images.size["longest_edge"] > _SMALL_PAGE:
-        fewest = min(images.size["shortest_edge"], _SMALL_PAGE)
-        settings |= {"min_pixels": fewest, "max_pixels": _SMALL_PAGE}
-    if "max_soft_tokens" in known:
-        settings["max_soft_tokens"] = min(images.max_soft_tokens, 70)
-    return settings
+    return fewest_tokens(images)
 
 
 @contextmanager

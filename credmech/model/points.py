@@ -11,8 +11,9 @@ import einops
 from torch import Tensor, nn
 
 from credmech.model.branches import Branches, Point, find_branches, trace
+from credmech.model.kernel import Call, KernelHook, on_kernel
 from credmech.model.opaque import has_replaced_forward
-from credmech.model.torch_hooks import Change, in_place, on_call, on_input, on_output
+from credmech.model.torch_hooks import Change, in_place, on_call, on_input, on_output, recorders_last
 from credmech.sites import KINDS, Found
 
 Probe = Callable[[], object]
@@ -21,12 +22,11 @@ Probe = Callable[[], object]
 def find_points(
     blocks: Sequence[nn.Module],
     probe: Probe,
-    tokens: int,
     named: Mapping[str, str],
     n_heads: int | None,
 ) -> list[Branches]:
-    """Each block's sites, from a `probe` of so many tokens. Those that the user `named` stand."""
-    traces = trace(blocks, probe, tokens)
+    """Each block's sites, from one `probe`. Those that the user `named` stand."""
+    traces = trace(blocks, probe)
     found = [find_branches(*pair, n_heads) for pair in zip(blocks, traces, strict=True)]
     for branches in found:
         for kind, path in named.items():
@@ -52,31 +52,49 @@ def rewritten_blocks(blocks: Sequence[nn.Module], probe: Probe) -> set[nn.Module
     return rewritten
 
 
-def attach_inside(
+def attach(
     stack: ExitStack, block: nn.Module, kind: str, point: Point, change: Change, batch: list[int]
 ) -> None:
     """Pass a point's tensor through `change`, in its site's shape and units."""
 
     def converted(value: Tensor) -> Tensor:
-        shown = value if value.ndim > 2 else value.unflatten(0, (batch[0], -1))
-        if point.heads:
+        shown = whole = value if value.ndim > 2 else value.unflatten(0, (batch[0], -1))
+        scale = getattr(block, point.scale) if isinstance(point.scale, str) else point.scale
+        if point.columns:
+            shown = point.columns.of(whole)
+        elif point.heads:
             shown = einops.rearrange(shown, "b p (head d) -> b p head d", head=point.heads)
         if point.scale != 1:
-            shown = shown * point.scale
+            shown = shown * scale
         changed = change(shown)
         if changed is shown:
             return value
-        return (changed / point.scale if point.scale != 1 else changed).reshape(value.shape)
+        if point.columns:
+            point.columns.of(whole := whole.clone()).copy_(changed)
+            changed = whole
+        return (changed / scale if point.scale != 1 else changed).reshape(value.shape)
+
+    def rotated(call: Call) -> None:
+        if kind == "rot_q":
+            call.q = change(call.q.transpose(1, 2)).transpose(1, 2)
+        else:  # The keys of this pass are the last, and the KV cache holds the very same tensor.
+            in_place(change)(call.k[:, :, -call.q.shape[2] :].transpose(1, 2))
 
     module, found = block.get_submodule(point.path), KINDS[kind].found
-    if found is Found.OUTPUT:
+    if found is Found.KERNEL:
+        on_kernel(stack, module, KernelHook(before=rotated))
+    elif found in (Found.OUTPUT, Found.BLOCK_OUTPUT, Found.COLUMNS):
         on_output(stack, module, converted)
+        recorders_last(stack, module)
     else:
         on_input(stack, module, in_place(converted) if found is Found.RESIDUAL else converted)
 
 
-def check_middles(blocks: Sequence[nn.Module], probe: Probe, found: list[Branches]) -> None:
-    """Keep `resid_mid` only where adding to it does what adding to `attn_out` does."""
+def checked_middles(
+    blocks: Sequence[nn.Module], probe: Probe, found: list[Branches]
+) -> list[Point | str]:
+    """Each block's `resid_mid`, where adding to it does what adding to `attn_out` does."""
+    middles = [branches["resid_mid"] for branches in found]
     layers = [
         layer
         for layer, branches in enumerate(found)
@@ -100,7 +118,7 @@ def check_middles(blocks: Sequence[nn.Module], probe: Probe, found: list[Branche
             for layer in layers:
                 point = found[layer][kind]
                 assert isinstance(point, Point)
-                attach_inside(stack, blocks[layer], kind, point, partial(nudge, layer), [1])
+                attach(stack, blocks[layer], kind, point, partial(nudge, layer), [1])
                 on_output(stack, blocks[layer], partial(keep, layer))
             probe()
         return outputs
@@ -109,4 +127,5 @@ def check_middles(blocks: Sequence[nn.Module], probe: Probe, found: list[Branche
     for layer in layers:
         missed = (directly[layer] - through_branch[layer]).float().norm()
         if not missed < 0.5 * nudges[layer].float().norm():
-            found[layer]["resid_mid"] = "the block keeps a copy of the stream out of reach"
+            middles[layer] = "the block keeps a copy of the stream out of reach"
+    return middles

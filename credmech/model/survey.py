@@ -43,6 +43,8 @@ def find_opaque(anatomy: Anatomy) -> Opaque:
         vision = [what for what in found.values() if what not in (*decoder, *outer)]
     if anatomy.turns.hook_scopes.depth:
         decoder.append("the functions of model.hooks")
+    if anatomy.turns.hook_scopes.in_encoder:
+        vision.append("the functions of model.hooks in the image encoder")
     for name, config in {"": anatomy.config, **_sub_configs(anatomy.core.config)}.items():
         kernel = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
         if kernel is not None and not comes_from(kernel):

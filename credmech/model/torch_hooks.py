@@ -3,16 +3,38 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+
+from credmech.model.opaque import OWN, comes_from
 
 Change = Callable[[Tensor], Tensor]
 
 
 class Stop(BaseException):
     """Raised in a hook, it ends a pass once all that was wanted of it has been seen."""
+
+
+def stop(value: Tensor) -> Tensor:
+    """A change that ends the pass."""
+    raise Stop
+
+
+class Mark:
+    """A pre-hook that does nothing but sit on a module, so that `unhooked` hides it too."""
+
+    def __call__(self, *_: Any) -> None:
+        return None
+
+
+Marked = TypeVar("Marked", bound=Mark)
+
+
+def marks_on(module: nn.Module, kind: type[Marked]) -> list[Marked]:
+    """A module's marks of one class, in the order in which they were put on."""
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, kind)]
 
 
 def first_tensor(output: Any) -> Any:
@@ -44,6 +66,23 @@ def on_output(stack: ExitStack, module: nn.Module, change: Change, *, first: boo
         return type(output)((changed, *output[1:])) if isinstance(output, tuple | list) else changed
 
     stack.enter_context(module.register_forward_hook(hook, prepend=first))
+
+
+def recorders_last(stack: ExitStack, module: nn.Module) -> None:
+    """Have transformers record a module's output as our hooks leave it.
+
+    LLaVA takes an image's features from the encoder's recorded `hidden_states`.
+    """
+    hooks = module._forward_hooks
+    order = list(hooks)
+
+    def move(keys: list[int]) -> None:
+        for key in keys:
+            if key in hooks:
+                hooks.move_to_end(key)  # type: ignore[attr-defined]
+
+    stack.callback(move, order)
+    move([key for key in order if comes_from(hooks[key], OWN)])
 
 
 def on_input(stack: ExitStack, module: nn.Module, change: Change) -> None:
@@ -95,5 +134,8 @@ def unhooked(root: nn.Module) -> Iterator[None]:
                 override(stack, torch_module, f"_global{table}", OrderedDict())
             for module in root.modules():
                 if getattr(module, table):
-                    override(stack, module, table, OrderedDict())
+                    # transformers puts its recorders on once, in whichever pass needs them first.
+                    added: OrderedDict[int, Any] = OrderedDict()
+                    stack.callback(getattr(module, table).update, added)
+                    override(stack, module, table, added)
         yield

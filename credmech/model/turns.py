@@ -7,9 +7,10 @@ from torch import nn
 
 
 class _Scopes(threading.local):
-    """How many `model.hooks` blocks the present thread is in."""
+    """How many `model.hooks` blocks the present thread is in, and if one hooks the image encoder."""
 
     depth = 0
+    in_encoder = False
 
 
 class Turns:

@@ -1,0 +1,189 @@
+"""Edits and taps at a site that is computed on demand, a piece of its tokens at a time.
+
+A kernel's keys are the columns of a batch: padding, a KV cache, other sequences. What edits and
+taps see runs over the positions of one sequence instead, so it does not depend on the pass.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from credmech.edits.attention import Reweigh
+from credmech.engine.layout import Layout, Selection
+from credmech.engine.rows import Placed, Tap, require_shape
+from credmech.model.computed import Piece, Rows, Tokens
+from credmech.sites import Site
+
+Members = list[tuple[int, Placed]]
+"""Segments by their number, each with its own placing of one operation."""
+
+
+@dataclass
+class _Part:
+    """Some rows of a piece, by their `places` in it. `chosen` says which of a selection they are."""
+
+    places: Int[Tensor, " n"]
+    chosen: Int[Tensor, " n"]
+
+
+@dataclass
+class Computed:
+    """One site in one pass. `edits` come in order, and `taps` are keyed by segment and slot."""
+
+    site: Site
+    layout: Layout
+    edits: Sequence[Members]
+    taps: dict[tuple[int, int], Tap]
+    with_gradients: bool
+    nudges: list[Tensor] = field(default_factory=list)
+    _read: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    _pieces: list[Piece] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> Tokens:
+        """All that are edited or read."""
+        selections = [*map(self._edited, self.edits), self._tapped]
+        return torch.cat([selection.flat for selection in selections]).unique()
+
+    def visit(self, rows: Rows, piece: Piece) -> Rows:
+        """Edit and read those rows of a piece that are ours."""
+        for members in self.edits:
+            where = self._edited(members)
+            part = _part(where, piece)
+            if len(part.places):
+                rows = self._edit(rows, piece, members, where, part)
+        if self.taps:
+            self._read.append(self._tap(rows, piece, self._nothing))
+            if self.with_gradients:
+                self.nudges.append(torch.zeros_like(rows, requires_grad=True))
+                self._pieces.append(piece)
+                rows = rows + self.nudges[-1]
+        return rows
+
+    def values(self) -> dict[tuple[int, int], Tensor]:
+        """What each tap read."""
+        return self._by_tap(self._read)
+
+    def gradients(self, of_nudges: Sequence[Tensor]) -> dict[tuple[int, int], Tensor]:
+        """Each tap's gradient, from those of `nudges`."""
+        pairs = zip(of_nudges, self._pieces, strict=True)
+        return self._by_tap([self._tap(gradient, piece, 0.0) for gradient, piece in pairs])
+
+    @property
+    def _nothing(self) -> float:
+        """The value at a key that is hidden."""
+        return -math.inf if self.site.spec.name == "attn_scores" else 0.0
+
+    @property
+    def _tapped(self) -> Selection:
+        return self.layout.select([(n, tap.positions) for (n, _), tap in self.taps.items()])
+
+    def _edited(self, members: Members) -> Selection:
+        return self.layout.select([(number, edit.positions) for number, edit in members])
+
+    def _edit(
+        self, rows: Rows, piece: Piece, members: Members, where: Selection, part: _Part
+    ) -> Rows:
+        edit, places = members[0][1], part.places.to(rows.device)
+        own, ranks = rows[places], where.ranks[part.chosen]
+        if not self.site.spec.by_key:
+            require_shape(self.site, edit.shape, tuple(own.shape[1:]))
+            return rows.index_copy(0, places, edit.op(own, ranks))
+        owners, positions = where.owners[part.chosen], self._key_positions(piece, part, rows)
+        if isinstance(edit.op, Reweigh):
+            is_key = self.layout.marks([placed.keys or () for _, placed in members])
+            is_key = is_key.to(rows.device)[owners.to(rows.device)[:, None], positions]
+            return rows.index_copy(0, places, edit.op.at_keys(own, is_key))
+        hidden, changed = _hidden(piece, places, rows), own.clone()
+        for width, some in self._by_width(members, owners, ranks):
+            index = positions[some][:, None].masked_fill(hidden[some], width).clamp(max=width)
+            spread = _spread(own[some], index, width, self._nothing)
+            require_shape(self.site, edit.shape, tuple(spread.shape[1:]))
+            new = edit.op(spread, ranks[some]).gather(2, index.clamp(max=width - 1))
+            changed[some] = new.masked_fill(hidden[some], self._nothing)
+        return rows.index_copy(0, places, changed)
+
+    def _by_width(
+        self, members: Members, owners: Tensor, ranks: Tensor
+    ) -> Iterator[tuple[int, list[int]]]:
+        """An operation sees the prompt's keys, and in a reply those up to the query's own."""
+        alike: dict[int, list[int]] = {}
+        for place, (owner, rank) in enumerate(zip(owners.tolist(), ranks.tolist(), strict=True)):
+            number, edit = members[owner]
+            width = max(self.layout.prompt_length(number), edit.positions[rank] + 1)
+            has_width = edit.shape is not None and edit.shape[-1] >= width
+            alike.setdefault(edit.shape[-1] if edit.shape and has_width else width, []).append(place)
+        yield from alike.items()
+
+    def _tap(self, rows: Rows, piece: Piece, nothing: float) -> tuple[Tensor, Tensor]:
+        """Some rows of the taps' values, on the CPU, and which rows those are."""
+        where, rows = self._tapped, rows.detach()
+        part = _part(where, piece)
+        places = part.places.to(rows.device)
+        own, slots = rows[places], self._slots(where)[part.chosen]
+        if self.site.spec.by_key:
+            width = max(self._length(number) for number, _ in self.taps)
+            positions = self._key_positions(piece, part, rows)[:, None]
+            index = positions.masked_fill(_hidden(piece, places, rows), width)
+            if any(tap.pooled for tap in self.taps.values()):
+                slots, pool = slots.unique(return_inverse=True)
+                return slots, _pooled(own, index, width, pool.to(rows.device), len(slots)).cpu()
+            own = _spread(own, index, width, nothing)
+        return slots, own.cpu()
+
+    def _slots(self, where: Selection) -> Int[Tensor, " n"]:
+        """The row of all taps' values that each tapped token goes to. A pooled tap has one."""
+        pooled = torch.tensor([tap.pooled for tap in self.taps.values()])[where.owners]
+        repeats = pooled & (where.owners.diff(prepend=torch.tensor([-1])) == 0)
+        return (~repeats).cumsum(0) - 1
+
+    def _by_tap(self, read: list[tuple[Tensor, Tensor]]) -> dict[tuple[int, int], Tensor]:
+        taps, counts = self.taps.items(), self._tapped.counts
+        sizes = [1 if tap.pooled else count for (_, tap), count in zip(taps, counts, strict=True)]
+        joined = torch.zeros(sum(sizes), *read[0][1].shape[1:])
+        for slots, rows in read:
+            joined.index_add_(0, slots, rows)
+        found = {}
+        for (key, tap), rows, count in zip(taps, joined.split(sizes), counts, strict=True):
+            own = rows[..., : self._length(key[0])] if self.site.spec.by_key else rows
+            found[key] = own / count if tap.pooled else own
+        return found
+
+    def _length(self, number: int) -> int:
+        segment = self.layout.segments[number]
+        return segment.begin + len(segment.ids)
+
+    def _key_positions(self, piece: Piece, part: _Part, rows: Rows) -> Int[Tensor, "n key"]:
+        assert piece.starts is not None
+        return self.layout.key_positions(piece.starts[part.places], rows.shape[-1], rows.device)
+
+
+def _part(where: Selection, piece: Piece) -> _Part:
+    places = torch.searchsorted(piece.tokens, where.flat).clamp(max=len(piece.tokens) - 1)
+    chosen = (piece.tokens[places] == where.flat).nonzero()[:, 0]
+    return _Part(places[chosen], chosen)
+
+
+def _hidden(piece: Piece, places: Tensor, rows: Rows) -> Bool[Tensor, "n head key"]:
+    assert piece.hidden is not None
+    return piece.hidden[places].expand(-1, *rows.shape[1:])
+
+
+def _spread(
+    rows: Rows, index: Int[Tensor, "n head key"], width: int, nothing: float
+) -> Float[Tensor, "n head position"]:
+    """From a batch's columns to a sequence's positions. What is sent to `width` is dropped."""
+    return rows.new_full((*rows.shape[:2], width + 1), nothing).scatter(2, index, rows)[..., :-1]
+
+
+def _pooled(
+    rows: Rows, index: Int[Tensor, "n head key"], width: int, pool: Tensor, count: int
+) -> Float[Tensor, "pool head position"]:
+    """`_spread`, summed over the rows of each pool."""
+    heads = torch.arange(rows.shape[1], device=rows.device)[:, None]
+    total = rows.new_zeros(count, rows.shape[1], width + 1)
+    return total.index_put_((pool[:, None, None], heads, index), rows, accumulate=True)[..., :-1]

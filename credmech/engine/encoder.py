@@ -1,0 +1,137 @@
+"""Edits and taps in the image encoder.
+
+To the decoder, an edited image is simply another image. So a row's encoder edits move into its
+prompt, under a key of their own, and planning goes on as if they were not there.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from credmech.engine.layout import PatchLayout
+from credmech.engine.pass_hooks import PassHooks
+from credmech.engine.rows import Outcome, Placed, Row, Tap
+from credmech.engine.shortcuts import Shortcut, ShortcutError
+from credmech.model.anatomy import Anatomy
+from credmech.model.computed import agrees
+from credmech.model.encoding import Encoded
+from credmech.model.torch_hooks import first_tensor, override
+from credmech.sites import Found
+
+
+@dataclass(frozen=True, eq=False)
+class Edited(Encoded):
+    """A prompt whose images are encoded under `edits`. `unedited` is their key without those."""
+
+    edits: Sequence[Placed] = ()
+    unedited: str | None = None
+
+
+def edits_of(prompt: Encoded) -> Sequence[Placed]:
+    """The edits in a prompt's image encoder."""
+    return prompt.edits if isinstance(prompt, Edited) else ()
+
+
+def works_in_encoder(row: Row) -> bool:
+    """Whether a row that was set apart edits or reads the image encoder."""
+    return bool(row.encoder_taps or edits_of(row.prompt))
+
+
+class Variants:
+    """Sets the encoder's share of rows apart. Rows with the same edits of an image share a key."""
+
+    def __init__(self) -> None:
+        self._keys: dict[object, str] = {}
+        self._prompts: dict[object, Edited] = {}
+
+    def apart(self, row: Row) -> Row:
+        """The row with only the decoder's `edits` and `taps`."""
+        edits = [edit for edit in row.edits if edit.site.in_encoder]
+        taps = [tap for tap in row.taps if tap.site.in_encoder]
+        if not edits and not taps:
+            return row
+        return replace(
+            row,
+            prompt=self._edited(row.prompt, edits) if edits else row.prompt,
+            edits=[edit for edit in row.edits if not edit.site.in_encoder],
+            taps=[tap for tap in row.taps if not tap.site.in_encoder],
+            encoder_taps=taps,
+        )
+
+    def _edited(self, prompt: Encoded, edits: list[Placed]) -> Edited:
+        content = [(e.site, e.op, tuple(e.positions), tuple(e.keys or ())) for e in edits]
+        key = f"{prompt.image_key}, edit {len(self._keys)}"
+        key = self._keys.setdefault((prompt.image_key, *content), key)
+        if (prompt, key) not in self._prompts:
+            own = {field.name: getattr(prompt, field.name) for field in fields(prompt)}
+            own |= {"image_key": key, "edits": edits, "unedited": prompt.image_key}
+            self._prompts[prompt, key] = Edited(**own)
+        return self._prompts[prompt, key]
+
+
+def together(row: Row, outcome: Outcome) -> Outcome:
+    """Put what was read in encoder and decoder back into the order of a row's taps."""
+    for name in ("taps", "gradients"):
+        if in_encoder := getattr(outcome, f"encoder_{name}"):
+            sides = {True: iter(in_encoder), False: iter(getattr(outcome, name))}
+            setattr(outcome, name, [next(sides[tap.site.in_encoder]) for tap in row.taps])
+    return outcome
+
+
+def encoder_hooks(prompt: Encoded, taps: Sequence[Tap], device: torch.device) -> PassHooks:
+    """The hooks for a pass whose only images are this prompt's."""
+    layout = PatchLayout(prompt, edits_of(prompt), taps, device)
+    return PassHooks(layout, (), torch.is_grad_enabled())
+
+
+def first_block(work: Sequence[Placed | Tap], depth: int) -> int:
+    """The lowest block that must run for these. A replayed one's output is still hooked."""
+    sites = (each.site for each in work)
+    return min((s.layer + (s.spec.found is Found.BLOCK_OUTPUT) for s in sites), default=depth)
+
+
+class Replay:
+    """The outputs of the encoder's lowest blocks for an unedited image, as far as they are known.
+
+    Each skipped block puts out what it did before, since a model may take features from any.
+    """
+
+    def __init__(self) -> None:
+        self.outputs: list[Any] = []
+
+    def attach(
+        self, stack: ExitStack, anatomy: Anatomy, first: int, unedited: int, check: bool
+    ) -> bool:
+        """Skip the known blocks under `first`, and learn those under `unedited`.
+
+        With `check`, the highest known one runs all the same, and must give what it did when the
+        others ran too. Returns whether that shows anything.
+        """
+        skipped = min(first, len(self.outputs))
+        checks = check and skipped > 1
+        for layer, block in enumerate(anatomy.vision_blocks):
+            if layer < skipped - checks:
+                override(stack, block, "forward", partial(_copy, self.outputs[layer]))
+            elif layer < unedited:
+                see = partial(self._see, layer, anatomy.precision.eps)
+                stack.enter_context(block.register_forward_hook(see, prepend=True))
+        return checks
+
+    def _see(self, layer: int, eps: float, block: nn.Module, args: Any, output: Any) -> None:
+        if layer == len(self.outputs):
+            self.outputs.append(_copy(output))
+        elif not agrees(first_tensor(output), first_tensor(self.outputs[layer]), eps):
+            why = f"the encoder's block {layer} needs more of the lower blocks than their outputs"
+            raise ShortcutError(why, {Shortcut.IMAGE}, [])
+
+
+def _copy(output: Any, /, *_: Any, **__: Any) -> Any:
+    """What follows a block may write into its output."""
+    if isinstance(output, Tensor):
+        return output.clone()
+    return type(output)(map(_copy, output)) if isinstance(output, tuple | list) else output
