@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from credmech.engine.layout import PatchLayout
 from credmech.engine.pass_hooks import PassHooks
-from credmech.engine.rows import Outcome, Placed, Row, Tap
+from credmech.engine.rows import Outcome, Placed, Row, Tap, are_sound
+from credmech.errors import CredmechError
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.model.anatomy import Anatomy
 from credmech.model.computed import agrees
@@ -83,6 +84,13 @@ def together(row: Row, outcome: Outcome) -> Outcome:
     return outcome
 
 
+def require_sound(row: Row, outcome: Outcome) -> None:
+    """Raise if what a row read in the encoder is not numbers."""
+    for tap, rows in zip(row.encoder_taps, outcome.encoder_taps, strict=True):
+        if not are_sound([tap], [rows]):
+            raise CredmechError(f"NaN or infinite activations for {row.prompt.label} at {tap.site}.")
+
+
 def encoder_hooks(prompt: Encoded, taps: Sequence[Tap], device: torch.device) -> PassHooks:
     """The hooks for a pass whose only images are this prompt's."""
     layout = PatchLayout(prompt, edits_of(prompt), taps, device)
@@ -95,39 +103,31 @@ def first_block(work: Sequence[Placed | Tap], depth: int) -> int:
     return min((s.layer + (s.spec.found is Found.BLOCK_OUTPUT) for s in sites), default=depth)
 
 
-class Replay:
-    """The outputs of the encoder's lowest blocks for an unedited image, as far as they are known.
+def replay(
+    stack: ExitStack, anatomy: Anatomy, outputs: list[Any], first: int, unedited: int, check: bool
+) -> bool:
+    """Skip the blocks under `first` whose `outputs` are known, and add those under `unedited`.
 
-    Each skipped block puts out what it did before, since a model may take features from any.
+    Each skipped block puts out what it did before, since a model may take features from any. With
+    `check`, the highest runs all the same, and must give what it did when the others ran too.
+    Returns whether that shows anything.
     """
 
-    def __init__(self) -> None:
-        self.outputs: list[Any] = []
-
-    def attach(
-        self, stack: ExitStack, anatomy: Anatomy, first: int, unedited: int, check: bool
-    ) -> bool:
-        """Skip the known blocks under `first`, and learn those under `unedited`.
-
-        With `check`, the highest known one runs all the same, and must give what it did when the
-        others ran too. Returns whether that shows anything.
-        """
-        skipped = min(first, len(self.outputs))
-        checks = check and skipped > 1
-        for layer, block in enumerate(anatomy.vision_blocks):
-            if layer < skipped - checks:
-                override(stack, block, "forward", partial(_copy, self.outputs[layer]))
-            elif layer < unedited:
-                see = partial(self._see, layer, anatomy.precision.eps)
-                stack.enter_context(block.register_forward_hook(see, prepend=True))
-        return checks
-
-    def _see(self, layer: int, eps: float, block: nn.Module, args: Any, output: Any) -> None:
-        if layer == len(self.outputs):
-            self.outputs.append(_copy(output))
-        elif not agrees(first_tensor(output), first_tensor(self.outputs[layer]), eps):
+    def see(layer: int, block: nn.Module, args: Any, output: Any) -> None:
+        if layer == len(outputs):
+            outputs.append(_copy(output))
+        elif not agrees(first_tensor(output), first_tensor(outputs[layer]), eps):
             why = f"the encoder's block {layer} needs more of the lower blocks than their outputs"
             raise ShortcutError(why, {Shortcut.IMAGE}, [])
+
+    skipped, eps = min(first, len(outputs)), anatomy.precision.eps
+    checks = check and skipped > 1
+    for layer, block in enumerate(anatomy.vision_blocks):
+        if layer < skipped - checks:
+            override(stack, block, "forward", partial(_copy, outputs[layer]))
+        elif layer < unedited:
+            stack.enter_context(block.register_forward_hook(partial(see, layer), prepend=True))
+    return checks
 
 
 def _copy(output: Any, /, *_: Any, **__: Any) -> Any:

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from credmech.engine.encoder import Variants, require_sound, together, works_in_encoder
 from credmech.engine.budget import Budget
 from credmech.engine.checked import Checked, checked_on
 from credmech.engine.execute import execute
@@ -61,6 +62,7 @@ class Engine:
         self.budget = Budget.of(model, batch_size)
         self.checked = checked_on(model)
         self._images = Images(model, memory or ImageMemory(IMAGE_BYTES))
+        self._variants = Variants()
         self._position_limit = model.anatomy.position_limit or math.inf
 
     def run(self, rows: Sequence[Row]) -> list[Outcome]:
@@ -131,7 +133,7 @@ class Engine:
         blamed: tuple[Shortcut, list[int], str] | None = None
         while True:
             try:
-                drawn = [with_own_draws(row) for row in rows]
+                drawn = [self._variants.apart(with_own_draws(row)) for row in rows]
                 outcomes = self._attempt(drawn, shortcuts)
                 verify(self.model, drawn, outcomes, known, partial(self._plain, shortcuts))
                 break
@@ -150,9 +152,25 @@ class Engine:
             message = "The shortcut '%s' is off for %s: %s."
             _log.warning(message, blamed[0], self.model.name, blamed[2])
         self.checked.used.update(each for outcome in outcomes for each in outcome.shortcuts)
-        return outcomes
+        return list(map(together, rows, outcomes))
 
     def _attempt(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
+        if not any(map(works_in_encoder, rows)):
+            return self._run_passes(rows, shortcuts)
+        if rows[0].objective or Shortcut.IMAGE not in shortcuts:
+            outcomes = self._run_passes(rows, PLAIN)
+        else:
+            read = self._images.read(rows)
+            going_on = [row for row in rows if row.reads or row.taps]
+            found = iter(self._run_passes(going_on, shortcuts) if going_on else ())
+            outcomes = [next(found) if r.reads or r.taps else Outcome(len(r.ids)) for r in rows]
+            for outcome, taps in zip(outcomes, read, strict=True):
+                outcome.encoder_taps = taps
+        for row, outcome in zip(rows, outcomes, strict=True):
+            require_sound(row, outcome)
+        return outcomes
+
+    def _run_passes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
         plan = self.plan(rows, shortcuts)
         _log.debug("The plan for %d %s:\n%s", len(rows), "rows" if rows[1:] else "row", plan)
         images = self._images if plan.reuses_images else None

@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
+from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.decode import decode
 from credmech.engine.forward import Forward, ModelError, Passed, in_the_model
 from credmech.engine.kv_cache import KVCache
 from credmech.engine.layout import Layout, Segment
 from credmech.engine.logits import read_logits
 from credmech.engine.plan import Pass, Piece, Plan, Role
-from credmech.engine.rows import Outcome, Row
+from credmech.engine.rows import Outcome, Row, are_sound
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
 from credmech.sites import Site
@@ -94,21 +96,22 @@ def _run_pass(
             decode(forward, passed, own_rows, own)
         else:
             _collect(passed, list(asked), own_rows, own)
-    return _Kept(layout, passed.kv, passed.hooks.kept)
+    return _Kept(layout, passed.kv, passed.hooks[0].kept)
 
 
 def _segment(piece: Piece, row: Row) -> Segment:
     ids = row.ids[piece.begin : piece.end]
     if piece.role is Role.ROW:
-        return Segment(row.prompt, ids, piece.begin, row.edits, row.taps, row.reads)
+        return Segment(row.prompt, ids, piece.begin, row.edits, row.taps, row.reads, row.encoder_taps)
     return Segment(row.prompt, ids, piece.begin, row.edits if piece.role is Role.PREFIX else ())
 
 
 def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list[Outcome]) -> None:
     """Fill in the outcomes of the segments with these numbers."""
-    for number, outcome in zip(numbers, outcomes, strict=True):
-        outcome.taps = passed.hooks.taps[number]
-        outcome.finite = all(bool(tap.sum().isfinite()) for tap in outcome.taps)
+    taps, *in_encoder = (hooks.taps() for hooks in passed.hooks)
+    for number, row, outcome in zip(numbers, rows, outcomes, strict=True):
+        outcome.taps, outcome.encoder_taps = taps[number], in_encoder[0][0] if in_encoder else []
+        outcome.finite = are_sound(row.taps, outcome.taps)
     read_logits(passed.logits, rows, outcomes)
     if torch.is_grad_enabled() and all(outcome.finite for outcome in outcomes):
         pairs = zip(rows, outcomes, strict=True)
@@ -116,9 +119,17 @@ def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list
         total = torch.stack([row.objective(own.value) for row, own in pairs if row.objective]).sum()
         if not total.requires_grad:
             raise CredmechError('method="gradient" needs a readout that torch can differentiate.')
-        gradients = passed.hooks.gradients(total)
+        gradients, *in_encoder = _gradients_of(total, passed.hooks)
         for number, outcome in zip(numbers, outcomes, strict=True):
             outcome.value, outcome.gradients = outcome.value.detach(), gradients[number]
+            outcome.encoder_gradients = in_encoder[0][0] if in_encoder else []
+
+
+def _gradients_of(total: Tensor, hooks: list[PassHooks]) -> list[list[list[Tensor]]]:
+    """For each of a pass's hooks, the gradient at each segment's taps."""
+    nudges = [nudge for each in hooks for nudge in each.nudges]
+    found = iter(torch.autograd.grad(total, nudges, materialize_grads=True))
+    return [each.gradients(list(islice(found, len(each.nudges)))) for each in hooks]
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from credmech.engine.encoder import edits_of, encoder_hooks
 from credmech.engine.images import Images
 from credmech.engine.kv_cache import KVCache
 from credmech.engine.layout import Layout, Segment, Selection
@@ -30,24 +31,27 @@ class ModelError(Exception):
 
 
 @contextmanager
-def in_the_model(hooks: PassHooks | None = None) -> Iterator[None]:
+def in_the_model(*hooks: PassHooks) -> Iterator[None]:
     """Tell what the model raises from what our checks and the user's functions do."""
     try:
         yield
     except CredmechError:
         raise
     except Exception as error:
-        if is_out_of_memory(error) or (hooks is not None and error is hooks.error):
+        if is_out_of_memory(error) or any(error is each.error for each in hooks):
             raise
         raise ModelError(str(error) or type(error).__name__) from error
 
 
 @dataclass(frozen=True)
 class Passed:
-    """What a pass gave. `logits` holds those of all reads in order, a bounded chunk at a time."""
+    """What a pass gave. `logits` holds those of all reads in order, a bounded chunk at a time.
+
+    `hooks` has the decoder's, and then the image encoder's if that was edited or read in the pass.
+    """
 
     logits: Iterator[Logits]
-    hooks: PassHooks
+    hooks: list[PassHooks]
     kv: KVCache | None
 
 
@@ -95,7 +99,11 @@ class Forward:
             self._first_inputs(layout) if kv is None else self._inputs_after(layout, kv, packed)
         )
         inputs["use_cache"] = keeps_kv or kv is not None
-        hooks = PassHooks(layout, keep, torch.is_grad_enabled())
+        layout.cached = kv and kv.mask
+        hooks = [PassHooks(layout, keep, torch.is_grad_enabled())]
+        alone = layout.segments[0]  # Without reuse of images, such a row has its pass to itself.
+        if not self.images and kv is None and (alone.encoder_taps or edits_of(alone.prompt)):
+            hooks.append(encoder_hooks(alone.prompt, alone.encoder_taps, self.model.device))
         reads = layout.select([(n, s.reads) for n, s in enumerate(layout.segments) if s.reads])
         chunk = max(1, self.logit_bytes // (4 * anatomy.config.vocab_size))
         states: list[Tensor] = []
@@ -116,7 +124,8 @@ class Forward:
             return states.pop(0)[None]
 
         with ExitStack() as stack:
-            hooks.attach(stack, anatomy)
+            for each in hooks:
+                each.attach(stack, anatomy)
             if reads_only:
                 _last_mlp_at(stack, anatomy.blocks[-1], reads, layout)
             if below is not None:
@@ -128,11 +137,12 @@ class Forward:
             read_in_fp32(stack, anatomy.head)
             if not self.whole_head:
                 on_input(stack, anatomy.head, first_chunk)
-            with suppress(Stop), in_the_model(hooks):
+            with suppress(Stop), in_the_model(*hooks):
                 output, cache = anatomy.forward(batch.on_device(inputs, anatomy))
                 caches.insert(0, cache)
                 logits.append((read(output) if self.whole_head else output[0]).float())
-        hooks.require_fired(last_site)
+        for each, end in zip(hooks, (last_site, None), strict=False):
+            each.require_fired(end)
         kept = _cache_after(layout, kv, caches[0], positions) if keeps_kv else None
         return Passed(chain(logits, map(self._logits_of, states)), hooks, kept)
 

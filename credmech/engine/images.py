@@ -4,6 +4,7 @@ The features are those that the model's own `forward` makes of the pixels. Each 
 the decoder must be given the very same inputs either way, which takes no block and no encoder.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -12,16 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from credmech.engine.encoder import Edited, edits_of, encoder_hooks, first_block, replay
+from credmech.engine.rows import Row, Tap
+from credmech.sites import Site
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.model import batch
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.model.memory import ImageMemory
 from credmech.model.survey import setup_of, vision_weights
-from credmech.model.torch_hooks import Stop, override
+from credmech.model.torch_hooks import Stop, override, stop
 
 IMAGE_BYTES = 2**28
 """The most that one call keeps of its images' features."""
+
+_REPLAY_BYTES = 2**30
+"""And of the encoder's block outputs, from which edits there go on."""
 
 _UNUSED = ("last_hidden_state", "hidden_states", "attentions")
 Features = tuple[type, dict[str, Any]]
@@ -33,6 +40,25 @@ class Images:
     def __init__(self, model: Model, memory: ImageMemory) -> None:
         self.model = model
         self.memory = model.scope.memory or memory
+        self._edited = ImageMemory(IMAGE_BYTES)
+        self._replays = ImageMemory(_REPLAY_BYTES)
+        self._in_variants: set[str | None] = set()
+        self._replay_is_checked = False
+
+    def read(self, rows: Sequence[Row]) -> list[list[Tensor]]:
+        """What each row's encoder taps read. Call it before any of the rows runs."""
+        by_image: dict[str | None, list[Row]] = {}
+        for row in rows:
+            by_image.setdefault(row.prompt.image_key, []).append(row)
+        variants = Counter(_unedited(same[0].prompt) for same in by_image.values())
+        self._in_variants = {key for key, count in variants.items() if count > 1}
+        found: dict[object, Tensor] = {}
+        for key, same in by_image.items():
+            if taps := {_place(key, tap): tap for row in same for tap in row.encoder_taps}:
+                goes_on = any(row.reads or row.taps for row in same)
+                read = self._run(same[0].prompt, list(taps.values()), goes_on)[1]
+                found |= zip(taps, read, strict=True)
+        return [[found[_place(row.prompt.image_key, t)] for t in row.encoder_taps] for row in rows]
 
     def inputs(self, prompts: Sequence[Encoded]) -> dict[str, Any]:
         """The image inputs of a batch."""
@@ -50,23 +76,53 @@ class Images:
         return repr(processor), setup_of(self.model.anatomy), vision_weights(self.model.anatomy)
 
     def _features(self, prompt: Encoded) -> Features:
-        key = (prompt.image_key, self._state)
-        if (found := self.memory.get(key)) is None:
-            found = self._encode(prompt)
-            self.memory.put(key, found)
-        return found
+        found = self._memory_for(prompt).get((prompt.image_key, self._state))
+        return self._run(prompt, [], True)[0] if found is None else found
 
-    def _encode(self, prompt: Encoded) -> Features:
-        owner, made = self.model.anatomy.core.base_model, []
-        encode = owner.get_image_features
+    def _memory_for(self, prompt: Encoded) -> ImageMemory:
+        """The key of an edited image means nothing to a later call."""
+        return self._edited if edits_of(prompt) else self.memory
+
+    def _run(self, prompt: Encoded, taps: list[Tap], whole: bool) -> tuple[Any, list[Tensor]]:
+        """Encode a prompt's images, to the last tap or `whole`: their features, and the taps."""
+        anatomy, made = self.model.anatomy, []
+        owner = anatomy.core.base_model
+        encode, is_hooked = owner.get_image_features, bool(taps or edits_of(prompt))
 
         def keep(*args: Any, **kwargs: Any) -> Any:
             made.append(encode(*args, **kwargs))
             return made[-1]
 
+        hooks = encoder_hooks(prompt, taps, anatomy.device) if is_hooked else None
+        last = None if whole else Site("vision.resid_post", max(tap.site.layer for tap in taps))
         with ExitStack() as stack:
+            if hooks:
+                hooks.attach(stack, anatomy)
+            if last:
+                anatomy.on_tokens(stack, last, stop, [1])
+            if _unedited(prompt) in self._in_variants:
+                self._replay(stack, prompt, taps)
             override(stack, owner, "get_image_features", keep)
-            from_pixels = self._decoder_inputs(prompt, batch.visual_inputs([prompt]))
+            seen = self._decoder_inputs(prompt, batch.visual_inputs([prompt]))
+        features = None
+        if whole:
+            features = self._checked(prompt, made, seen)
+            self._memory_for(prompt).put((prompt.image_key, self._state), features)
+        if hooks:
+            hooks.require_fired(last)
+        return features, hooks.taps()[0] if hooks else []
+
+    def _replay(self, stack: ExitStack, prompt: Encoded, taps: list[Tap]) -> None:
+        """Skip the blocks under the edits, if another variant of the image has run them."""
+        anatomy, key = self.model.anatomy, _unedited(prompt)
+        depth, edits = len(anatomy.vision_blocks), edits_of(prompt)
+        outputs = self._replays.get(key) or []
+        first, unedited = first_block([*edits, *taps], depth), first_block(edits, depth)
+        check = not self._replay_is_checked
+        self._replay_is_checked |= replay(stack, anatomy, outputs, first, unedited, check)
+        stack.callback(self._replays.put, key, outputs)
+
+    def _checked(self, prompt: Encoded, made: list[Any], from_pixels: Any) -> Features:
         try:
             (output,) = made
             features = type(output), {k: v for k, v in output.items() if k not in _UNUSED}
@@ -80,16 +136,24 @@ class Images:
     def _decoder_inputs(self, prompt: Encoded, visual: dict[str, Any]) -> Any:
         anatomy, seen = self.model.anatomy, []
 
-        def stop(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        def see(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
             seen.append((args, kwargs))
             raise Stop
 
         inputs = batch.pad([prompt.ids], "right", 0) | visual
         inputs |= batch.per_token_inputs([prompt], [len(prompt.ids)], "right")
-        hook = anatomy.decoder.register_forward_pre_hook(stop, prepend=True, with_kwargs=True)
+        hook = anatomy.decoder.register_forward_pre_hook(see, prepend=True, with_kwargs=True)
         with hook, torch.no_grad(), suppress(Stop):
             anatomy.forward(batch.on_device(inputs, anatomy))
-        return seen[0]
+        return seen[0] if seen else None
+
+
+def _unedited(prompt: Encoded) -> str | None:
+    return prompt.unedited if isinstance(prompt, Edited) else prompt.image_key
+
+
+def _place(image_key: str | None, tap: Tap) -> object:
+    return image_key, tap.site, tuple(tap.positions), tap.pooled
 
 
 def _as_inputs(prompts: Sequence[Encoded], features: Sequence[Features]) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from credmech.engine.rows import Placed, Tap
@@ -25,16 +26,26 @@ class Segment:
     edits: Sequence[Placed] = ()
     taps: Sequence[Tap] = ()
     reads: Sequence[int] = ()
+    encoder_taps: Sequence[Tap] = ()
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Tokens of a batch, each with its rank among the positions that were asked for."""
+    """Tokens of a batch, each with its rank among the positions that were asked for.
+
+    `counts` has how many each member has. `flat` counts through the batch's lanes, on the CPU.
+    """
 
     lanes: Int[Tensor, " n"]
     columns: Int[Tensor, " n"]
     ranks: Int[Tensor, " n"]
     counts: list[int]
+    flat: Int[Tensor, " n"]
+
+    @cached_property
+    def owners(self) -> Int[Tensor, " n"]:
+        """The member that each token belongs to."""
+        return torch.repeat_interleave(torch.tensor(self.counts, dtype=torch.long))
 
     def of(self, value: Float[Tensor, "lane column *d"]) -> Float[Tensor, "n *d"]:
         """A copy of the selected tokens, which keeps nothing else alive."""
@@ -46,7 +57,10 @@ Members = Sequence[tuple[int, Sequence[int]]]
 
 
 class Layout:
-    """Segments laid into lanes of one width. `places` has each one's lane and first column."""
+    """Segments laid into lanes of one width. `places` has each one's lane and first column.
+
+    `cached` is the mask of the KV cache that the lanes go on from, if any.
+    """
 
     def __init__(
         self,
@@ -67,7 +81,9 @@ class Layout:
             for segment in lane:
                 self.places.append((number, column))
                 column += len(segment.ids)
+        self.cached: Grid | None = None
         self._selections: dict[object, Selection] = {}
+        self._marks: dict[object, Tensor] = {}
 
     def select(self, members: Members) -> Selection:
         """Where some positions of some segments lie, leaving out those in other passes."""
@@ -83,10 +99,43 @@ class Layout:
                 columns += [first + position - segment.begin for position in positions[low:high]]
                 ranks += range(low, high)
                 counts.append(high - low)
-            index = torch.tensor([lanes, columns], dtype=torch.long, device=self.device)
-            ranked = torch.tensor(ranks, dtype=torch.long)
-            self._selections[key] = Selection(index[0], index[1], ranked, counts)
+            index = torch.tensor([lanes, columns, ranks], dtype=torch.long)
+            flat, (lane_at, column_at) = index[0] * self.width + index[1], index[:2].to(self.device)
+            self._selections[key] = Selection(lane_at, column_at, index[2], counts, flat)
         return self._selections[key]
+
+    @property
+    def width(self) -> int:
+        return self.ids.shape[1]
+
+    def arranged(self, value: Tensor) -> Float[Tensor, "lane column *d"]:
+        """A site's tensor, by this layout's lanes."""
+        return value
+
+    def prompt_length(self, number: int) -> int:
+        """How many tokens a segment's sequence has before any reply."""
+        return len(self.segments[number].prompt.ids)
+
+    def key_positions(
+        self, starts: Int[Tensor, " n"], keys: int, device: torch.device
+    ) -> Int[Tensor, "n key"]:
+        """For the lanes that begin at `starts`, each key's index in its own sequence.
+
+        A sliding window's cache holds only the last keys.
+        """
+        return self._all_keys.to(device)[(starts // self.width).to(device), -keys:]
+
+    def marks(self, positions: Sequence[Sequence[int]]) -> Bool[Tensor, "list position"]:
+        """For each of some lists, whether it holds each position that a key can have."""
+        key = tuple(map(id, positions))
+        if key not in self._marks:
+            length = max(segment.begin + len(segment.ids) for segment in self.segments)
+            length = max(length, 0 if self.cached is None else self.cached.shape[1])
+            found = torch.zeros(len(positions), length, dtype=torch.bool)
+            for marks, own in zip(found, positions, strict=True):
+                marks[list(own[: bisect_left(own, length)])] = True
+            self._marks[key] = found.to(self.device)
+        return self._marks[key]
 
     def positions(self) -> Grid:
         """Each token's index in its own sequence."""
@@ -107,7 +156,34 @@ class Layout:
         found[self.mask.bool()] = torch.cat(list(values))
         return found
 
+    @cached_property
+    def _all_keys(self) -> Grid:
+        cached = [] if self.cached is None else [(self.cached.cumsum(1) - 1).clamp(min=0)]
+        return torch.cat([*cached, self.positions()], 1).to(self.device)
+
     def _grid(self, values: Sequence[Sequence[int]]) -> Grid:
         found = torch.zeros_like(self.ids)
         found[self.mask.bool()] = torch.tensor([value for own in values for value in own])
         return found
+
+
+class PatchLayout(Layout):
+    """The image encoder's rows for one prompt, as one lane, whatever tiles they come in."""
+
+    def __init__(
+        self, prompt: Encoded, edits: Sequence[Placed], taps: Sequence[Tap], device: torch.device
+    ) -> None:
+        segment = Segment(prompt, [0] * prompt.n_encoder_rows, 0, edits, taps)
+        super().__init__([[segment]], "right", 0, device)
+
+    def arranged(self, value: Tensor) -> Float[Tensor, "lane column *d"]:
+        return value.flatten(0, 1)[None]
+
+    def prompt_length(self, number: int) -> int:
+        return self.width
+
+    def key_positions(
+        self, starts: Int[Tensor, " n"], keys: int, device: torch.device
+    ) -> Int[Tensor, "n key"]:
+        """A tile or window attends within itself."""
+        return starts.to(device)[:, None] + torch.arange(keys, device=device)

@@ -15,7 +15,7 @@ from torch import Tensor
 from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.engine.rows import Outcome, Placed, Row
 from credmech.model.precision import Precision
-from credmech.sites import Site
+from credmech.sites import Found, Site
 
 Plain = Callable[[Row], Outcome]
 Distance = Float[Tensor, "2"]
@@ -51,10 +51,11 @@ def distance(a: Outcome, b: Outcome, precision: Precision) -> Distance:
     """How far the logits and activations of `a` lie from those of `b`."""
     pairs: list[tuple[Tensor, Tensor]] = list(zip(a.taps, b.taps, strict=True))
     if a.sample is not None and b.sample is not None:
-        ruled_out = a.sample.isneginf() & b.sample.isneginf()
-        pairs.append((a.sample.masked_fill(ruled_out, 0), b.sample.masked_fill(ruled_out, 0)))
+        pairs.append((a.sample, b.sample))
     ratios = []
     for own, other in pairs:
+        ruled_out = own.isneginf() & other.isneginf()
+        own, other = own.masked_fill(ruled_out, 0), other.masked_fill(ruled_out, 0)
         change, values = (own - other).flatten(1), other.flatten(1)
         if precision.is_low:
             # Low precision moves single values far, so compare root mean squares. A shift of all
@@ -93,6 +94,7 @@ class Noise:
 
     def _dithered(self, row: Row) -> Row:
         """Also after each edit, which may have written over the first dither."""
-        sites = dict.fromkeys([FIRST_INPUT, *(edit.site for edit in row.edits)])
+        edited = (edit.site for edit in row.edits if edit.site.spec.found is not Found.COMPUTED)
+        sites = dict.fromkeys([FIRST_INPUT, *edited])
         dither, tokens = Dither(self.precision.eps, next(self._seeds)), range(len(row.ids))
         return replace(row, edits=[*row.edits, *(Placed(site, tokens, dither) for site in sites)])

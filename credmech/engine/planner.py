@@ -15,9 +15,7 @@ from credmech.engine.plan import Lane, Pass, Piece, Plan, Role
 from credmech.engine.prefixes import Group, shared_prefixes, signature
 from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Shortcuts
-from credmech.sites import KINDS, Found, Site
-
-_ORDER = {kind: place for place, kind in enumerate(KINDS)}
+from credmech.sites import Found, Site
 
 
 @dataclass(frozen=True)
@@ -218,8 +216,9 @@ class _Planner:
         lanes = bundles(pieces, self.budget.rows) if packs else _apart(pieces)
         for batch in batches(lanes, size, self.budget):
             own = [piece for lane in batch for piece in lane]
-            taps = any(self.rows[piece.row].taps for piece in own)
-            reads_only = packs and stream_from is not None and not taps
+            rows, neurons = [self.rows[p.row] for p in own], Site("post", self.facts.n_layers - 1)
+            is_hooked = any(row.taps or any(e.site == neurons for e in row.edits) for row in rows)
+            reads_only = packs and stream_from is not None and not is_hooked
             laid = fewer_lanes(batch) if packs else batch
             self._add(laid, kv_from, stream_from, self._last_read(own), reads_only=reads_only)
 
@@ -296,7 +295,12 @@ class _Planner:
         if self.facts.runs_whole or any(row.reads for row in rows):
             return None
         sites = {tap.site for row in rows for tap in row.taps}
-        return max(sites, key=lambda site: (site.layer, _ORDER[site.kind]))
+        last = max(sites, key=lambda site: site.order, default=Site("embed", 0))
+        if last.spec.found is Found.EMBEDDING:
+            return Site("resid_pre", 0)
+        # Within attention, modules run in any order.
+        in_attention = last.spec.found in (Found.COLUMNS, Found.KERNEL, Found.COMPUTED)
+        return Site("resid_post", last.layer) if in_attention else last
 
     def _end(self, pieces: Sequence[Piece]) -> Site:
         """The end of the last block that some pieces run."""

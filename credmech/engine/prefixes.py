@@ -33,7 +33,9 @@ def signature(row: Row, length: int) -> Signature:
         mix([0], row.prompt.image_key)
     for edit in row.edits:
         if edit.positions[0] < length:
-            mix(edit.positions, (edit.site, id(edit.op)))
+            # An operation on a pattern sees how long the prompt is.
+            keys = (len(row.prompt.ids),) if edit.site.spec.by_key else ()
+            mix(edit.positions, (edit.site, id(edit.op), *(edit.keys or keys)))
     return marks
 
 

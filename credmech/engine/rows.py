@@ -1,5 +1,6 @@
 """The engine's unit of work: one sequence, its edits, and what to read from it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,11 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from credmech.errors import CredmechError
 from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.model.encoding import Encoded
 from credmech.readouts import Reading, Reduce
 from credmech.sites import Site
+
+Shape = tuple[int, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,21 +24,27 @@ class Placed:
     """An edit at one site, resolved to ascending positions of one sequence.
 
     `shape` is the edit's own. `random` marks a user's function that draws random numbers.
+    `keys` are the positions that an edit of attention is about.
     """
 
     site: Site
     positions: Sequence[int]
     op: Op
-    shape: tuple[int, ...] | None = None
+    shape: Shape = None
     random: bool = False
+    keys: Sequence[int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """Activations to keep, as they are after any edits at that site."""
+    """Activations to keep, as they are after any edits at that site.
+
+    A `pooled` tap of `pattern` keeps one row, their mean.
+    """
 
     site: Site
     positions: Sequence[int]
+    pooled: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class Row:
     Args:
         objective: Turns the row's value into a number, whose gradient is wanted at each tap.
         decoding: Generate a reply, for which the edits are placed. It becomes the row's value.
+        encoder_taps: The engine's own: it moves the image encoder's `taps` here.
     """
 
     prompt: Encoded
@@ -64,6 +75,7 @@ class Row:
     reduce: Reduce | None = None
     objective: Callable[[Tensor], Tensor] | None = None
     decoding: Decoding | None = None
+    encoder_taps: Sequence[Tap] = ()
 
     @cached_property
     def ids(self) -> tuple[int, ...]:
@@ -96,6 +108,8 @@ class Outcome:
     sample: Tensor | None = None
     finite: bool = True
     gap: int = 0
+    encoder_taps: list[Tensor] = field(default_factory=list)
+    encoder_gradients: list[Tensor] = field(default_factory=list)
 
     def length_for(self, use: Use) -> int:
         """The length that a check goes by. A model's local attention would count a gap too."""
@@ -104,6 +118,24 @@ class Outcome:
     @property
     def shortcuts(self) -> set[Shortcut]:
         return {use.shortcut for use in self.uses}
+
+
+def are_sound(taps: Sequence[Tap], values: Sequence[Tensor]) -> bool:
+    """Whether what some taps read is numbers. The score of a hidden key is −inf."""
+    pairs = zip(taps, values, strict=True)
+    kept = (rows.clamp(min=0) if tap.site.spec.by_key else rows for tap, rows in pairs)
+    return all(bool(rows.sum().isfinite()) for rows in kept)
+
+
+def require_shape(site: Site, needed: Shape, shape: tuple[int, ...]) -> None:
+    """Raise unless an edit that needs one shape fits a token's activation at its site."""
+    width = math.prod(shape)
+    if needed is not None and math.prod(needed) != width:
+        raise CredmechError(f"An edit has width {math.prod(needed)}, and {site} has {width}.")
+    if needed not in (None, (width,), shape):
+        raise CredmechError(
+            f"An edit has the shape {list(needed or ())}, and {site} {list(shape)}."
+        )
 
 
 def answer_positions(prompt: Encoded, reply: Sequence[int]) -> range:

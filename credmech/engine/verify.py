@@ -39,6 +39,7 @@ def verify(
         outcome = outcomes[index]
         # Image features are checked as they are made.
         uses = outcome.uses - {Use(Shortcut.IMAGE)}
+        uses |= {Use(use.shortcut, f"{use.case} {kind}") for use in uses for kind in _inner(rows[index])}
         if outcome.finite and all(matched.knows(use, outcome.length_for(use)) for use in uses):
             continue
         row = as_read(rows[index], outcome)
@@ -56,6 +57,12 @@ def verify(
         for use in uses:
             matched.accept(use, outcome.length_for(use))
     known.exact = matched.exact
+
+
+def _inner(row: Row) -> set[str]:
+    """A row's sites that rest on how the model lays out its KV cache: each is a case of its own."""
+    sites = (each.site.spec for each in (*row.edits, *row.taps))
+    return {"keys" if site.by_key else site.name for site in sites if site.by_key or site.name == "rot_k"}
 
 
 def excess_of(
@@ -87,6 +94,7 @@ def excess_of(
 
 def as_read(row: Row, outcome: Outcome) -> Row:
     """The sequence that the model read for a row, with any reply that it generated."""
+    row = replace(row, encoder_taps=())
     if row.decoding is None:
         return replace(row, reduce=None, objective=None)
     reply = tuple(outcome.value[:-1].tolist())

@@ -24,7 +24,8 @@ class ImageMemory:
         return self._items[key][0]
 
     def put(self, key: Hashable, value: Any) -> None:
-        """Store a new value, dropping the least recently used to make room."""
+        """Store a value, dropping the least recently used to make room."""
+        self.bytes -= self._items.pop(key, (None, 0))[1]
         size = tensor_bytes(value)
         if size <= self.max_bytes:
             self._items[key] = (value, size)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import nn
 
@@ -53,8 +53,11 @@ class Tower:
             return self._middles[layer]
         if kind == "result":
             return self._results[layer]
+        if found is Found.KERNEL and self.is_encoder:
+            return "the image encoder has q and k, before any rotary embedding, only"
         if found in (Found.COLUMNS, Found.KERNEL, Found.COMPUTED):
-            return self._attention_point(kind, layer)
+            own = (self._patterns if KINDS[kind].by_key else self._projections)[layer]
+            return own if isinstance(own, str) else own[kind]
         return self._branches[layer][kind]
 
     def attach(
@@ -81,26 +84,18 @@ class Tower:
         assert isinstance(point, Point)
         return point
 
-    def packs_images(self, layer: int) -> bool:
-        """Whether a block's attention gets one flat sequence, which it cuts up for its kernel."""
-        attended = self._attended[layer]
-        return isinstance(attended, heads.Attended) and attended.is_packed
-
-    def _attention_point(self, kind: str, layer: int) -> Point | str:
-        attended, known = self._attended[layer], self._in_attention[layer]
-        if isinstance(attended, str):
-            return attended
-        if self.is_encoder and KINDS[kind].found is Found.KERNEL:
-            return "the image encoder has q and k before any rotary embedding only"
-        if attended.calls > 1 and not self.is_encoder:
-            return "its attention calls the kernel several times"
-        if kind not in known:
-            with self._probing():
-                if KINDS[kind].by_key:
-                    known |= heads.find_pattern(attended, self._eps)
+    def _in_attention(self, find: Callable[[heads.Attended], Branches]) -> list[Branches | str]:
+        found: list[Branches | str] = []
+        with self._probing():
+            for attended in heads.find_attention(self.blocks, self.probe):
+                if isinstance(attended, str):
+                    found.append(attended)
+                elif attended.calls > 1 and not self.is_encoder:
+                    found.append("its attention calls the kernel several times")
                 else:
-                    known |= heads.find_projections(attended)
-        return known[kind]
+                    found.append(find(attended))
+                    self.packs_images |= attended.is_packed
+        return found
 
     def _probing(self) -> AbstractContextManager[None]:
         return self._undisturbed(self._rewritten)
@@ -128,6 +123,9 @@ class Tower:
             return heads.find_results(self.blocks, self.probe, zs, self._eps)
 
     @cached_property
-    def _attended(self) -> list[heads.Attended | str]:
-        with self._probing():
-            return heads.find_attention(self.blocks, self.probe)
+    def _patterns(self) -> list[Branches | str]:
+        return self._in_attention(partial(heads.find_pattern, eps=self._eps))
+
+    @cached_property
+    def _projections(self) -> list[Branches | str]:
+        return self._in_attention(heads.find_projections)
