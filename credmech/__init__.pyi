@@ -25,11 +25,13 @@ from .directions.sweeps import sweep_steering as sweep_steering
 from .edits import Direction as Direction
 from .edits import Edit as Edit
 from .edits import ablate as ablate
+from .edits import add_noise as add_noise
 from .edits import displace as displace
 from .edits import interpolate as interpolate
 from .edits import replace as replace
 from .edits import steer as steer
 from .edits import transform as transform
+from .edits import zero as zero
 from .errors import CredmechError as CredmechError
 from .generation import Replies as Replies
 from .generation import Reply as Reply
@@ -50,11 +52,14 @@ from .patching.pairs import patch_image as patch_image
 from .patching.result import PatchResult as PatchResult
 from .patching.result import plot_by_depth as plot_by_depth
 from .positions import End as End
+from .positions import Region as Region
 from .probes import classifier_probe as classifier_probe
 from .probes import ridge_probe as ridge_probe
 from .prompts import Prompt as Prompt
+from .readouts import KL as KL
 from .readouts import LogitDiff as LogitDiff
 from .readouts import LogProb as LogProb
+from .readouts import Metric as Metric
 from .results import Result as Result
 from .sae.coder import bind_sae as bind_sae
 from .sae.edits import clamp as clamp
@@ -70,6 +75,7 @@ from .sae.survival import evaluate_splice as evaluate_splice
 from .sae.training import train_sae as train_sae
 from .saved import load_result as load_result
 from .scoring import Scores as Scores
+from .scoring import logits as logits
 from .scoring import measure as measure
 from .scoring import require_mass as require_mass
 from .scoring import score as score

@@ -20,10 +20,13 @@ from credmech.stats.samples import as_array
 OUTSIZE = 4
 """Times the median token's length. Where a first token is an attention sink, it is 10 to 100."""
 
+Key = str | Site | tuple[str, int]
+
 
 class Activations(Saveable, Mapping[str, Any], kind="activations"):
     """Look up by full name, or as `acts["resid_post", 3]`; negative layers count from the end.
 
+    The image encoder's are `acts["vision.resid_post", 5]`, and `acts["embed"]` needs no layer.
     A value is a tensor with one row per prompt, or a list with one tensor per prompt. `labels` is
     a DataFrame with a row for each prompt, or None.
     """
@@ -39,10 +42,12 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         first_tokens: Mapping[str, Float[Tensor, "prompt d"]] | None = None,
         *,
         labels: pd.DataFrame | None = None,
+        n_vision_layers: int = 0,
     ) -> None:
         self._values = dict(values)
         self.origin = origin
         self.n_layers = n_layers
+        self.n_vision_layers = n_vision_layers
         self.first_tokens = dict(first_tokens or {})
         if not isinstance(labels, pd.DataFrame | None):
             raise CredmechError(f"labels must be a DataFrame, not a {type(labels).__name__}.")
@@ -54,11 +59,8 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
                     f"There are {len(labels)} rows of labels for {len(value)} prompts at {name}."
                 )
 
-    def __getitem__(self, key: str | Site | tuple[str, int]) -> Any:
-        if isinstance(key, tuple):
-            kind, layer = key
-            key = Site(kind, layer + self.n_layers if layer < 0 else layer)
-        name = str(key)
+    def __getitem__(self, key: Key) -> Any:
+        name = self._name(key)
         if name not in self._values:
             raise KeyError(f"{name} was not cached; this cache holds {self._summary()}.")
         return self._values[name]
@@ -72,13 +74,13 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     def __repr__(self) -> str:
         return f"Activations({self._summary()})"
 
-    def mean(self, name: str) -> Float[Tensor, "*d"]:
+    def mean(self, name: Key) -> Float[Tensor, "*d"]:
         """The mean over prompts at one site. Each prompt counts once, however long it is."""
         return per_prompt(self[name]).mean(0, dtype=torch.float64).float()
 
-    def first_token(self, name: str) -> Float[Tensor, "*d"] | float:
+    def first_token(self, name: Key) -> Float[Tensor, "*d"] | float:
         """What outsize activations at position 0 add to a site's `mean`."""
-        shares = self.first_tokens.get(name)
+        shares = self.first_tokens.get(self._name(name))
         return 0.0 if shares is None else shares.cpu().mean(0, dtype=torch.float64)
 
     def where(self, mask: ArrayLike) -> "Activations":
@@ -94,7 +96,10 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         kept = np.flatnonzero(chosen)
         values, first_tokens = self._select(kept)
         labels = None if self.labels is None else self.labels.iloc[kept]
-        some = Activations(values, self.origin, self.n_layers, first_tokens, labels=labels)
+        some = Activations(
+            values, self.origin, self.n_layers, first_tokens, labels=labels,
+            n_vision_layers=self.n_vision_layers,
+        )  # fmt: skip
         some.frame_index = None if self.frame_index is None else self.frame_index[kept]
         return some
 
@@ -105,12 +110,21 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
             "n_layers": self.n_layers,
             "first_tokens": self.first_tokens,
             "labels": self.labels,
+            "n_vision_layers": self.n_vision_layers,
         }
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
         origin = fields.pop("origin")
         return cls(origin=origin and Origin.from_dict(origin), **fields)
+
+    def _name(self, key: Key) -> str:
+        if isinstance(key, tuple):
+            kind, layer = key
+            depth = self.n_vision_layers if Site.of(kind, 0).in_encoder else self.n_layers
+            key = Site.of(kind, layer + depth if layer < 0 else layer)
+        name = str(key)
+        return name if name in self._values else str(site_named(name) or name)
 
     def _count(self) -> int:
         counts = {len(value) for value in self._values.values()}
@@ -124,6 +138,11 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
             name: [value[index] for index in kept] if isinstance(value, list) else value[kept]
             for name, value in self._values.items()
         }
+        for name, value in values.items():
+            # One query's [head, key] are listed only while their widths differ.
+            site = site_named(name)
+            if site and site.spec.by_key and isinstance(value, list) and value[0].ndim == 2:
+                values[name] = stacked(value)
         return values, {name: shares[kept] for name, shares in self.first_tokens.items()}
 
     def _summary(self) -> str:
@@ -131,10 +150,36 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         return ", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]])
 
 
+def site_named(name: str) -> Site | None:
+    """The site of that full name. Activations can also be kept under names of the user's own."""
+    try:
+        return Site.parse(name)
+    except CredmechError:
+        return None
+
+
+def stacked(values: list[Tensor]) -> Tensor | list[Tensor]:
+    """One tensor if the shapes allow. An attention pattern is as wide as its prompt is long."""
+    return torch.stack(values) if len({value.shape for value in values}) == 1 else values
+
+
+def require_same_shape(a: Tensor, b: Tensor) -> None:
+    """Raise unless two prompts' activations can be averaged."""
+    if a.shape != b.shape:
+        raise CredmechError(
+            f"These prompts' activations differ in width, {a.shape[-1]} and {b.shape[-1]}, so they "
+            "have no mean. A pattern is as wide as its prompt is long: use prompts of one length, "
+            "or `attention`, which sums over named keys."
+        )
+
+
 def per_prompt(value: Tensor | list[Tensor]) -> Float[Tensor, "prompt *d"]:
     """One row per prompt from a cached value, on the CPU, as the mean over its positions."""
     if isinstance(value, list):
-        return torch.stack([rows.cpu().mean(0, dtype=torch.float64).float() for rows in value])
+        means = [rows.cpu().mean(0, dtype=torch.float64).float() for rows in value]
+        for mean in means:
+            require_same_shape(means[0], mean)
+        return torch.stack(means)
     return torch.as_tensor(value).cpu()
 
 

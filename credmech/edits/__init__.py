@@ -1,6 +1,15 @@
 """Edits and directions, as plain data."""
 
-from credmech.edits.build import ablate, displace, interpolate, replace, steer, transform
+from credmech.edits.build import (
+    ablate,
+    add_noise,
+    displace,
+    interpolate,
+    replace,
+    steer,
+    transform,
+    zero,
+)
 from credmech.edits.direction import Direction
 from credmech.edits.edit import Edit
 
@@ -8,9 +17,11 @@ __all__ = [
     "Direction",
     "Edit",
     "ablate",
+    "add_noise",
     "displace",
     "interpolate",
     "replace",
     "steer",
     "transform",
+    "zero",
 ]

@@ -3,20 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.activations.values import Activations
+from credmech.activations.values import Activations, site_named
 from credmech.edits import ops
 from credmech.edits.direction import Direction, as_directions
 from credmech.edits.edit import Edit
+from credmech.edits.selection import Indices, Selection
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
 from credmech.positions import At
 from credmech.sites import Site
+from credmech.store.digests import digest
 
 Layers = Literal["all"] | int | Iterable[int] | None
 Mean = Float[Tensor, "*d"] | Activations
@@ -29,14 +32,17 @@ def steer(
     *,
     relative: bool = False,
     layers: Layers = None,
+    heads: Indices = None,
+    neurons: Indices = None,
 ) -> Edit:
     """Add `alpha` times the unit direction, or with `relative`, `alpha` times each token's norm.
 
     `layers` applies it at the same kind of site in those layers, instead of the direction's own.
+    With `heads` or `neurons`, those get their part of that step, and the others stay as they are.
     """
     (direction,) = as_directions([direction])
-    op = ops.Add(direction.unit.flatten(), _finite(alpha), bool(relative))
-    return _along([direction], at, op, layers)
+    edit = _along([direction], at, layers, heads, neurons)
+    return _with_ops(edit, [ops.Add(direction.unit.flatten(), _finite(alpha), bool(relative))])
 
 
 def ablate(
@@ -45,18 +51,21 @@ def ablate(
     *,
     to: Mean | None = None,
     layers: Layers = None,
+    heads: Indices = None,
+    neurons: Indices = None,
 ) -> Edit:
     """Remove a direction, or the span of several: set the component to 0, or to that of `to`.
 
     `to` is a mean vector, or activations, whose mean at each edited site is used. `layers="all"`
-    ablates at the same kind of site in every layer. Ablations that follow one another in a list
-    of edits remove their joint span wherever they meet.
+    ablates at the same kind of site in every layer. With `heads` or `neurons`, each direction is
+    first cut down to its part within those. Ablations that follow one another in a list of edits
+    remove their joint span wherever they meet.
     """
     found = as_directions(directions)
-    units = torch.stack([direction.unit.flatten() for direction in found])
-    edit = _along(found, at, ops.Project(units, torch.zeros(len(units))), layers)
+    edit = _along(found, at, layers, heads, neurons)
+    units = torch.stack([_unit(direction, edit.selection).flatten() for direction in found])
     if to is None:
-        return edit
+        return dataclasses.replace(edit, ops=(ops.Project(units, torch.zeros(len(units))),))
 
     def to_mean(site: Site) -> ops.Op:
         mean = _mean(to, site).flatten()
@@ -67,50 +76,116 @@ def ablate(
         return ops.Project(units, units.double() @ mean.double())
 
     origin = common_origin(edit.origin, getattr(to, "origin", None))
-    if layers is None or not isinstance(to, Mapping):
-        return dataclasses.replace(edit, ops=(to_mean(edit.site),), origin=origin)
-    held = [Site.parse(name) for name in to if name.startswith("blocks.")]
-    sites = [site for site in held if site.kind == edit.site.kind] or [edit.site]
-    op_layers = tuple(site.layer for site in sites)
+    sites, op_layers = _sources(edit, to, by_layer=layers is not None)
     return dataclasses.replace(
         edit, ops=tuple(map(to_mean, sites)), op_layers=op_layers, origin=origin
     )
 
 
-def interpolate(site: str, mean: Mean, alpha: float, at: At = "all") -> Edit:
-    """Move part of the way to a mean: h + alpha (mean − h)."""
-    parsed = Site.parse(site)
-    target = _mean(mean, parsed)
-    op = ops.Interpolate(target.flatten(), _finite(alpha))
-    return Edit(parsed, at, (op,), origin=getattr(mean, "origin", None), shape=_shape(target))
+def interpolate(
+    site: str,
+    mean: Mean,
+    alpha: float,
+    at: At = "all",
+    *,
+    layers: Layers = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+) -> Edit:
+    """Move part of the way to a mean: h + alpha (mean − h).
+
+    The mean is that of the whole site, also with `heads` or `neurons`. `site` and `layers` are as
+    in `replace`.
+    """
+    edit = _at_site(site, at, layers, heads, neurons)
+    sites, op_layers = _sources(edit, mean, by_layer=not Site.is_name(site))
+    targets = [_mean(mean, each) for each in sites]
+    return _with_ops(
+        dataclasses.replace(
+            edit,
+            origin=getattr(mean, "origin", None),
+            shape=_one_shape(targets, edit.site),
+            op_layers=op_layers,
+        ),
+        [ops.Interpolate(target.flatten(), _finite(alpha)) for target in targets],
+    )
 
 
-def replace(site: str, values: Tensor | Sequence[Tensor] | Activations, at: At = "all") -> Edit:
+def replace(
+    site: str,
+    values: Tensor | Sequence[Tensor] | Activations,
+    at: At = "all",
+    *,
+    layers: Layers = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+) -> Edit:
     """Overwrite activations with `values`, in any form that `cache` returns.
 
     That is one vector for all prompts, `[prompt, d]`, or one `[position, d]` for each prompt. At
-    `z` a vector is `[head, d_head]`.
+    `z` a vector is `[head, d_head]`. With `heads` or `neurons` only those are overwritten, and a
+    vector holds either all of them or just those, in that order.
+
+    With a site's full name, `layers` writes that site's values into those layers instead. With a
+    kind of site, each of `layers` gets its own values from a cache.
     """
-    parsed = Site.parse(site)
-    given = values[parsed.name] if isinstance(values, Mapping) else values
-    given = given if isinstance(given, Sequence) else torch.as_tensor(given)
-    axes = len(parsed.spec.shape)
-    if isinstance(given, Tensor) and given.shape[:-axes] == (1,):
-        given = given[0]
-    shared = isinstance(given, Tensor) and given.ndim <= axes
-    each = [_copy(value) for value in ([given] if shared else given)]
-    each = [value if value.ndim > axes else value[None] for value in each]
-    shapes = {_shape(value[0]) for value in each if len(value)}
-    if len(shapes) != 1:
-        raise CredmechError(f"The values for {parsed} need one shape, not {sorted(shapes)}.")
-    return Edit(
-        parsed,
-        at,
-        tuple(map(ops.Replace, each)),
-        origin=getattr(values, "origin", None),
-        shape=shapes.pop(),
-        prompts=None if shared else len(each),
+    edit = _at_site(site, at, layers, heads, neurons)
+    sites, op_layers = _sources(edit, values, by_layer=not Site.is_name(site))
+    by_layer = [_by_prompt(values, each) for each in sites]
+    each = [value for by_prompt, _ in by_layer for value in by_prompt]
+    counts = {count for _, count in by_layer}
+    if len(counts) > 1:
+        raise CredmechError(f"The layers' values for {site} are for different numbers of prompts.")
+    # Values may be as wide as a selection or as their prompt, so there the operation checks them.
+    is_fixed = edit.selection is None and not edit.site.spec.by_key
+    firsts = [value[0] for value in each if len(value)]
+    shape = _one_shape(firsts, edit.site) if is_fixed or not firsts else None
+    origin = getattr(values, "origin", None)
+    return _with_ops(
+        dataclasses.replace(
+            edit, origin=origin, shape=shape, op_layers=op_layers, prompts=counts.pop()
+        ),
+        map(ops.Replace, each),
     )
+
+
+def zero(
+    site: str,
+    at: At = "all",
+    *,
+    layers: Layers = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+) -> Edit:
+    """Set activations to 0, or only some `heads` or `neurons`.
+
+    `site` is a full name, or a kind such as `"z"` with `layers`.
+    """
+    return _with_ops(_at_site(site, at, layers, heads, neurons), [ops.Zero()])
+
+
+def add_noise(
+    site: str,
+    std: float = 0.1,
+    at: At = "all",
+    seed: int = 0,
+    *,
+    layers: Layers = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+) -> Edit:
+    """Add Gaussian noise of standard deviation `std`, in the activation's own units.
+
+    Tokens, sites, seeds and values of `at` have independent draws. Prompts do not: the n-th token
+    that `at` names gets the same noise in every prompt, condition and call, on any device. `site`
+    is a full name, or a kind with `layers`.
+    """
+    if not 0 <= std < math.inf:
+        raise CredmechError(f"std must be a finite number, at least 0, not {std}.")
+    if not isinstance(seed, Integral):
+        raise CredmechError(f"seed must be a whole number, not {seed!r}.")
+    edit = _at_site(site, at, layers, heads, neurons)
+    return _with_ops(edit, [ops.AddNoise(float(std), int(seed), stream=digest(edit.at))])
 
 
 def displace(direction: Direction, like: Edit) -> Edit:
@@ -118,18 +193,17 @@ def displace(direction: Direction, like: Edit) -> Edit:
 
     Ablating a random direction hardly moves the activations, so it controls for little. This
     matches the length token by token. The sign follows `like`'s move along its own direction, or
-    along the first of several.
+    along the first of several. If `like` selects heads or neurons, the move stays within them.
     """
     unit = direction.unit.flatten()
     if like.shape is not None and math.prod(like.shape) != len(unit):
         raise CredmechError(
             f"The direction has width {len(unit)} and the edit {math.prod(like.shape)}."
         )
-    return dataclasses.replace(
-        like,
-        ops=tuple(ops.Displace(unit, op) for op in like.ops),
-        origin=common_origin(like.origin, direction.origin),
-        shape=_shape(direction.vector),
+    origin = common_origin(like.origin, direction.origin)
+    return _with_ops(
+        dataclasses.replace(like, origin=origin, shape=ops.squeezed(direction.vector)),
+        [ops.Displace(unit, op.without_selection) for op in like.ops],
     )
 
 
@@ -138,39 +212,115 @@ def transform(
     function: Callable[[Float[Tensor, "n *d"]], Float[Tensor, "n *d"]],
     at: At = "all",
     *,
+    layers: Layers = None,
+    heads: Indices = None,
+    neurons: Indices = None,
     origin: Origin | None = None,
     width: int | None = None,
 ) -> Edit:
     """Apply your own function to each selected token's activation, with full reuse.
 
     It gets fp32 rows in the site's shape, `[n, d]` or `[n, head, d_head]`, on the activation's
-    device, from any prompts in any order. It is tried on a few rows first: one that mixes rows is
-    an error, and a random one draws anew for each sequence. For a function of whole sequences,
-    use `model.hooks`.
+    device, from any prompts in any order. With `heads` or `neurons` it gets only those, in that
+    order. It is tried on a few rows first: one that mixes rows is an error, and a random one draws
+    anew for each sequence. For a function of whole sequences, use `model.hooks`.
     """
     if not callable(function):
         raise CredmechError(f"transform takes a function, not a {type(function).__name__}.")
+    edit = _at_site(site, at, layers, heads, neurons)
     shape = None if width is None else (width,)
-    return Edit(Site.parse(site), at, (ops.Map(function),), origin=origin, shape=shape)
+    op = ops.Map(function, edit.selection)
+    return dataclasses.replace(edit, ops=(op,), origin=origin, shape=shape)
 
 
-def _along(directions: list[Direction], at: At, op: ops.Op, layers: Layers) -> Edit:
+def _at_site(site: str | Site, at: At, layers: Layers, heads: Indices, neurons: Indices) -> Edit:
+    """Where an edit acts. It has no operations yet."""
+    chosen = _layers(layers)
+    if Site.is_name(site):
+        parsed = Site.parse(site)
+    elif chosen is None:
+        raise CredmechError(
+            f"{site!r} is not a site's full name, such as 'blocks.3.hook_resid_post'. With a kind "
+            'of site, give layers=: a list, or "all".'
+        )
+    else:
+        parsed = Site.of(str(site), 0 if isinstance(chosen, str) else max(chosen[0], 0))
+    return Edit(parsed, at, (), chosen, selection=Selection.at(parsed, heads, neurons))
+
+
+def _along(
+    directions: list[Direction], at: At, layers: Layers, heads: Indices, neurons: Indices
+) -> Edit:
+    """Where an edit along some directions acts."""
     sites = [Site.parse(site) for site in sorted({direction.site for direction in directions})]
     if len(sites) > 1 and (layers is None or len({site.kind for site in sites}) > 1):
         raise CredmechError(
             f"These directions lie at different sites, {sites[0]} and {sites[-1]}: make one edit "
             "for each site, or, for one kind of site, say with layers= where to remove their span."
         )
-    chosen: Literal["all"] | tuple[int, ...] | None
+    return dataclasses.replace(
+        _at_site(sites[0], at, layers, heads, neurons),
+        origin=common_origin(*(direction.origin for direction in directions)),
+        shape=ops.squeezed(directions[0].vector),
+    )
+
+
+def _with_ops(edit: Edit, whole: Iterable[ops.Op]) -> Edit:
+    return dataclasses.replace(edit, ops=tuple(ops.selected(op, edit.selection) for op in whole))
+
+
+def _layers(layers: Layers) -> Literal["all"] | tuple[int, ...] | None:
     if layers is None or isinstance(layers, str):
         if layers not in (None, "all"):
             raise CredmechError(f'layers is "all", a number or a list of them, not {layers!r}.')
-        chosen = layers
-    else:
-        listed: Any = layers.tolist() if hasattr(layers, "tolist") else layers
-        chosen = tuple(map(int, listed if isinstance(listed, Iterable) else [listed]))
-    origin = common_origin(*(direction.origin for direction in directions))
-    return Edit(sites[0], at, (op,), chosen, origin, _shape(directions[0].vector))
+        return layers
+    listed: Any = layers.tolist() if hasattr(layers, "tolist") else layers
+    chosen = tuple(map(int, listed if isinstance(listed, Iterable) else [listed]))
+    if not chosen:
+        raise CredmechError("No site or layer was chosen.")
+    return chosen
+
+
+def _sources(
+    edit: Edit, given: object, by_layer: bool
+) -> tuple[list[Site], tuple[int, ...] | None]:
+    """The sites to take an edit's values from, and their layers if each layer gets its own."""
+    if not by_layer or not isinstance(given, Mapping):
+        return [edit.site], None
+    held = [site for site in map(site_named, given) if site and site.kind == edit.site.kind]
+    sites = held or [edit.site]
+    return sites, tuple(site.layer for site in sites)
+
+
+def _unit(direction: Direction, selection: Selection | None) -> Float[Tensor, "*d"]:
+    if selection is None:
+        return direction.unit
+    if direction.vector.ndim != len(Site.parse(direction.site).spec.shape):
+        raise CredmechError(
+            f"The direction at {direction.site} has the shape {list(direction.vector.shape)}, in "
+            f"which {selection} cannot be told. Reshape its vector to that of the site."
+        )
+    return selection.unit(direction.unit)
+
+
+def _by_prompt(values: Any, site: Site) -> tuple[list[Float[Tensor, "position *d"]], int | None]:
+    """Each prompt's values and the number of prompts, or one value for all and None."""
+    given = values[site.name] if isinstance(values, Mapping) else values
+    given = given if isinstance(given, Sequence) else torch.as_tensor(given)
+    axes = len(site.spec.shape)
+    if isinstance(given, Tensor) and given.shape[:-axes] == (1,):
+        given = given[0]
+    shared = isinstance(given, Tensor) and given.ndim <= axes
+    each = [_copy(value) for value in ([given] if shared else given)]
+    each = [value if value.ndim > axes else value[None] for value in each]
+    return each, None if shared else len(each)
+
+
+def _one_shape(vectors: list[Tensor], site: Site) -> tuple[int, ...]:
+    shapes = set(map(ops.squeezed, vectors))
+    if len(shapes) != 1:
+        raise CredmechError(f"The values for {site} need one shape, not {sorted(shapes)}.")
+    return shapes.pop()
 
 
 def _mean(given: Mean, site: Site) -> Float[Tensor, "*d"]:
@@ -183,11 +333,6 @@ def _mean(given: Mean, site: Site) -> Float[Tensor, "*d"]:
 
 def _copy(values: Any) -> Tensor:
     return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
-
-
-def _shape(vector: Tensor) -> tuple[int, ...]:
-    """Without axes of length 1, which hold no order to get wrong."""
-    return tuple(size for size in vector.shape if size != 1) or (1,)
 
 
 def _finite(alpha: float) -> float:

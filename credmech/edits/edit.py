@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from credmech.edits.ops import Op
+from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.positions import At
@@ -20,10 +21,11 @@ class Edit:
     It holds its own copy of what it was built from. Edits with the same content are equal.
 
     Args:
-        ops: One operation for everything, or one for each of `op_layers` or of the `prompts`.
+        ops: One operation for everything, or one for each of the `prompts` in each of `op_layers`.
         layers: The layers in which it acts at this kind of site, if not the site's own.
         shape: That of one token's activation, or its flat width, where the edit needs one.
         keys: For an edit of attention, the positions that those of `at` attend to.
+        selection: The heads or neurons that its operations are confined to.
     """
 
     site: Site
@@ -35,21 +37,24 @@ class Edit:
     op_layers: tuple[int, ...] | None = None
     prompts: int | None = None
     keys: At | None = None
+    selection: Selection | None = None
 
     def op_at(self, site: Site, prompt: int) -> Op:
         """The operation at one of the edit's sites, for the prompt of that index."""
-        if self.op_layers is None:
-            return self.ops[0 if self.prompts is None else prompt]
-        if site.layer not in self.op_layers:
+        if self.op_layers is not None and site.layer not in self.op_layers:
             raise CredmechError(f"The reference activations hold nothing at {site}.")
-        return self.ops[self.op_layers.index(site.layer)]
+        step = 0 if self.op_layers is None else self.op_layers.index(site.layer)
+        index = step if self.prompts is None else step * self.prompts + prompt
+        # Rows share work where they hold the very same operation.
+        return self._at_sites.setdefault((index, site), self.ops[index].at_site(site))
 
     def for_prompts(self, start: int, count: int) -> "Edit":
         """The edit for `count` of its prompts, from number `start` on."""
         if self.prompts is None:
             return self
-        ops = self.ops[start : start + count]
-        return replace(self, ops=ops, prompts=len(ops))
+        kept = range(self.prompts)[start : start + count]
+        ops = tuple(op for index, op in enumerate(self.ops) if index % self.prompts in kept)
+        return replace(self, ops=ops, prompts=len(kept))
 
     @cached_property
     def digest(self) -> str:
@@ -70,7 +75,9 @@ class Edit:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        parts = [repr(self.ops[0]), f"site={self.site.name!r}", f"at={self.at!r}"]
+        parts = [repr(self.ops[0].without_selection), f"site={self.site.name!r}", f"at={self.at!r}"]
+        if self.selection is not None:
+            parts.append(repr(self.selection))
         if self.keys is not None:
             parts.append(f"keys={self.keys!r}")
         if self.layers is not None:
@@ -78,6 +85,10 @@ class Edit:
         if self.prompts is not None:
             parts.append(f"prompts={self.prompts}")
         return f"Edit({', '.join(parts)})"
+
+    @cached_property
+    def _at_sites(self) -> dict[tuple[int, Site], Op]:
+        return {}
 
     @property
     def _functions(self) -> list[Callable[..., object]]:

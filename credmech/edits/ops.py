@@ -4,16 +4,21 @@ An operation treats each token's row on its own. That is what lets the engine cu
 anywhere. Operations compare by identity, by which the engine tells the rows that share one.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech.edits.direction import span_of
+from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
+from credmech.sites import Site
+from credmech.store.digests import digest
 
 Vectors = Float[Tensor, "n d"]
 Shaped = Float[Tensor, "n *d"]
@@ -36,6 +41,19 @@ class Op:
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         """The operation on rows whose axes are flattened into one."""
         raise NotImplementedError
+
+    def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
+        """The new values of the selected heads or neurons: what they would get in any case."""
+        return selection.read(self(rows, ranks))
+
+    def at_site(self, site: Site) -> "Op":
+        """The operation at one of its edit's sites. Only noise differs between them."""
+        return self
+
+    @property
+    def without_selection(self) -> "Op":
+        """This operation, or the one inside a `Selected`."""
+        return self
 
     @property
     def function(self) -> "Map | None":
@@ -115,13 +133,25 @@ class Displace(Op):
     like: Op
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
-        change = (self.like(rows, ranks) - rows).flatten(1)
+        return self._along(self.on("unit", rows), rows, self.like(rows, ranks))
+
+    def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
+        unit = selection.unit(self.unit.reshape(rows.shape[1:])).flatten().to(rows)
+        edited = selection.write(rows, self.like.within(selection, rows, ranks))
+        return selection.read(self._along(unit, rows, edited))
+
+    def at_site(self, site: Site) -> Op:
+        like = self.like.at_site(site)
+        return self if like is self.like else replace(self, like=like)
+
+    def _along(self, unit: Float[Tensor, " d"], rows: Shaped, edited: Shaped) -> Shaped:
+        change = (edited - rows).flatten(1)
         length = change.norm(dim=-1)
         if isinstance(self.like, Add | Displace):
             length = length.copysign((change * self.like.on("unit", rows)).sum(-1))
         elif isinstance(self.like, Project):
             length = length.copysign((change * self.like.on("units", rows)[0]).sum(-1))
-        return rows + (length[:, None] * self.on("unit", rows)).reshape(rows.shape)
+        return rows + (length[:, None] * unit).reshape(rows.shape)
 
     @property
     def function(self) -> "Map | None":
@@ -136,6 +166,11 @@ class Replace(Op):
     head: int | None = None
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
+        if self.values[0].numel() != math.prod(rows.shape[1:]):
+            raise CredmechError(
+                f"The replacement has the shape {list(self.values.shape[1:])}, and its site "
+                f"{list(rows.shape[1:])}."
+            )
         values = self.values if len(self.values) == 1 else self.values[ranks]
         values = values.reshape(-1, *rows.shape[1:])
         where = slice(None) if self.head is None else self.head
@@ -143,19 +178,104 @@ class Replace(Op):
         rows[:, where] = values[:, where].to(rows)
         return rows
 
+    def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
+        """The values may be those of all heads or neurons, or of the selected ones alone."""
+        part, given = selection.read(rows), squeezed(self.values[0])
+        is_whole, is_part = (given in (squeezed(x[0]), (x[0].numel(),)) for x in (rows, part))
+        if is_whole and is_part and list(selection.indices) != sorted(selection.indices):
+            raise CredmechError(
+                f"{selection} selects all in another order, so the values could be in either. "
+                f"Sort {selection.axis}=."
+            )
+        if not is_whole and not is_part:
+            raise CredmechError(
+                f"The replacement has the shape {list(self.values.shape[1:])}. With {selection} "
+                f"it needs {list(rows.shape[1:])}, or {list(part.shape[1:])} for those alone."
+            )
+        return selection.read(self(rows, ranks)) if is_whole else self(part, ranks)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Zero(Op):
+    """0."""
+
+    def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
+        return torch.zeros_like(rows)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AddNoise(Op):
+    """h + std e, with e standard normal. It follows from `seed`, `stream` and the token's rank.
+
+    Each token has a generator of its own, on the CPU, so neither batch nor device plays a part.
+    """
+
+    std: float
+    seed: int
+    stream: str
+
+    def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
+        key = int(digest([self.seed, self.stream])[:32], 16)
+        distinct, inverse = np.unique(ranks.tolist(), return_inverse=True)
+        # The last axis is drawn slowest, so that a key's draw does not depend on how many follow.
+        shape = tuple(reversed(rows.shape[1:]))
+        draws = np.stack(
+            [
+                np.random.default_rng([key, rank]).standard_normal(shape, np.float32).T
+                for rank in distinct.tolist()
+            ]
+        )
+        return rows + self.std * torch.from_numpy(draws[inverse]).to(rows)
+
+    def at_site(self, site: Site) -> Op:
+        return replace(self, stream=f"{self.stream} {site}")
+
+    def __repr__(self) -> str:
+        return f"AddNoise(std={self.std}, seed={self.seed})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Selected(Op):
+    """`op` on some heads or neurons. The others stay as they are."""
+
+    op: Op
+    selection: Selection
+
+    def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
+        return self.selection.write(rows, self.op.within(self.selection, rows, ranks))
+
+    def at_site(self, site: Site) -> Op:
+        op = self.op.at_site(site)
+        return self if op is self.op else replace(self, op=op)
+
+    @property
+    def without_selection(self) -> Op:
+        return self.op
+
+    @property
+    def function(self) -> "Map | None":
+        return self.op.function
+
+
+def selected(op: Op, selection: Selection | None) -> Op:
+    """`op` on a selection, if there is one."""
+    return op if selection is None else Selected(op, selection)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(Op):
-    """The user's own function of the rows."""
+    """The user's own function of the rows, or of a `selection` within them."""
 
     fn: Callable[[Shaped], Shaped]
+    selection: Selection | None = None
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
-        result = self.fn(rows.clone())
-        if not isinstance(result, Tensor) or result.shape != rows.shape:
+        given = self.selection.read(rows) if self.selection else rows.clone()
+        shape, result = given.shape, self.fn(given)
+        if not isinstance(result, Tensor) or result.shape != shape:
             got = list(result.shape) if isinstance(result, Tensor) else result
-            raise CredmechError(f"A transform was given {list(rows.shape)} and returned {got}.")
-        return result.to(rows)
+            raise CredmechError(f"A transform was given {list(shape)} and returned {got}.")
+        return self.selection.write(rows, result.to(rows)) if self.selection else result.to(rows)
 
     @property
     def function(self) -> "Map":
@@ -167,7 +287,15 @@ class Map(Op):
 
     def content(self) -> Any:
         """For a digest: a function, whatever else the callable may be."""
-        return self.__call__
+        return (self.__call__, self.selection) if self.selection else self.__call__
+
+    def __repr__(self) -> str:
+        return f"Map(fn={self.name})"
+
+
+def squeezed(vector: Tensor) -> tuple[int, ...]:
+    """Its shape without axes of length 1, which hold no order to get wrong."""
+    return tuple(size for size in vector.shape if size != 1) or (1,)
 
 
 def _brief(value: Any) -> str:

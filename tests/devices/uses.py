@@ -93,6 +93,8 @@ def edits(lab):
         "interpolate": [cm.interpolate(LATE, mean, 0.5, "last")],
         "replace": [cm.replace(LATE, lab.rows(2), "last")],
         "heads": [cm.replace("blocks.2.attn.hook_z", lab.own(heads["z", 2].flip(0)), "last")],
+        "some heads": [cm.zero("z", layers=[0, 2], heads=lab.own([1]))],
+        "noise": [cm.add_noise(EARLY, 0.1, "cue"), cm.add_noise("z", layers=2, heads=0)],
         "transform": [cm.transform(LATE, lambda rows: rows + mean.to(rows.device), "cue")],
     }
     scores = cm.sweep(model, prompts, CITIES, conditions)

@@ -1,0 +1,78 @@
+"""Some of a site's heads or neurons."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from credmech.errors import CredmechError
+from credmech.sites import Site
+
+Indices = int | Iterable[int] | None
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """Indices along the first axis of a token's activation. `axis` is "heads" or "neurons"."""
+
+    axis: str
+    indices: tuple[int, ...]
+
+    @classmethod
+    def at(cls, site: Site, heads: Indices, neurons: Indices) -> "Selection | None":
+        """What a user's `heads=` and `neurons=` select, or None for the whole activation."""
+        if heads is not None and not site.spec.by_head:
+            raise CredmechError(f"{site.kind} has no heads; heads= needs a site such as z or v.")
+        if neurons is not None and site.spec.shape != ("d_mlp",):
+            raise CredmechError(f"{site.kind} has no neurons; neurons= needs the MLP's post.")
+        if heads is None and neurons is None:
+            return None
+        axis = "neurons" if heads is None else "heads"
+        given: Any = neurons if heads is None else heads
+        given = given.tolist() if hasattr(given, "tolist") else given
+        listed = list(given) if isinstance(given, Iterable) else [given]
+        listed = [each.tolist() if hasattr(each, "tolist") else each for each in listed]
+        if not listed:
+            raise CredmechError(f"{axis}= selects nothing. Leave it out to select all.")
+        for each in listed:
+            if isinstance(each, bool) or not isinstance(each, Integral) or int(each) < 0:
+                raise CredmechError(f"{axis}= takes numbers that count from 0, not {each!r}.")
+        index, count = Counter(listed).most_common(1)[0]
+        if count > 1:
+            raise CredmechError(f"{axis}= has {index} more than once.")
+        return cls(axis, tuple(map(int, listed)))
+
+    def read(self, rows: Float[Tensor, "n all *d"]) -> Float[Tensor, "n selected *d"]:
+        """A copy of the selected part, in the order of `indices`."""
+        return rows.index_select(1, self._index(rows))
+
+    def write(
+        self, rows: Float[Tensor, "n all *d"], part: Float[Tensor, "n selected *d"]
+    ) -> Float[Tensor, "n all *d"]:
+        """A copy of `rows` with `part` in the selected place."""
+        return rows.index_copy(1, self._index(rows), part)
+
+    def unit(self, vector: Float[Tensor, "all *d"]) -> Float[Tensor, "all *d"]:
+        """A direction's part within the selection, at length 1."""
+        part = self.read(vector[None])
+        if not part.any():
+            raise CredmechError(f"The direction has no part within {self}.")
+        return self.write(torch.zeros_like(vector)[None], part / part.norm())[0]
+
+    def __repr__(self) -> str:
+        shown = ", ".join(map(str, self.indices[:8]))
+        return f"{self.axis}=[{shown}{', ...' if self.indices[8:] else ''}]"
+
+    def _index(self, rows: Tensor) -> Tensor:
+        if max(self.indices) >= rows.shape[1]:
+            note = " At k, v and rot_k these are the KV heads." if self.axis == "heads" else ""
+            raise CredmechError(
+                f"{self.axis}= has {max(self.indices)}, and this site has {self.axis} 0 to "
+                f"{rows.shape[1] - 1}.{note}"
+            )
+        return torch.tensor(self.indices, device=rows.device)
