@@ -1,23 +1,126 @@
 """What `at=` means. Every function resolves it here."""
 
+import hashlib
+import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from functools import cached_property, partial
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxtyping import Bool, Float
+from PIL import Image
 
 from credmech.errors import CredmechError
+from credmech.prompts.images import freeze
 
 RESERVED = frozenset({"last", "all", "image", "generated", "each", "prefill"})
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """The image tokens, or the encoder's patches, whose centres lie in a part of an image.
+
+    Args:
+        box: `(left, top, right, bottom)` in pixels of the image as you gave it, turned upright.
+            As in PIL's `crop`, the right and bottom edges are outside.
+        mask: In place of a box, a boolean array, tensor or PIL image of that image's height and
+            width.
+        image: Which of a prompt's images, from 0. Alone, it names all of that image's tokens.
+    """
+
+    box: tuple[float, float, float, float] | None = None
+    mask: Any = None
+    image: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.box is None and self.mask is None and self.image is None:
+            raise CredmechError("A Region needs a box, mask= or image=.")
+        if self.box is not None and self.mask is not None:
+            raise CredmechError("A Region takes a box or a mask, not both.")
+        if self.box is not None:
+            object.__setattr__(self, "box", _as_box(self.box))
+        if self.mask is not None:
+            object.__setattr__(self, "mask", _as_mask(self.mask))
+        if self.image is not None:
+            if not _is_index(self.image) or self.image < 0:
+                raise CredmechError(f"image= counts a prompt's images from 0, not {self.image!r}.")
+            object.__setattr__(self, "image", int(self.image))
+
+    def content(self) -> tuple[Any, ...]:
+        """What tells it from other regions, as plain data."""
+        return self.box, self._mask_content, self.image
+
+    def which_image(self, count: int, label: str) -> int:
+        """The index of its image, in a prompt that has `count` of them."""
+        if not count:
+            raise CredmechError(f"at={self} needs an image, and {label} has none.")
+        if self.image is None and count > 1:
+            raise CredmechError(f"There are {count} images in {label}: give {self} an image=.")
+        if (self.image or 0) >= count:
+            raise CredmechError(f"at={self}: the images of {label} are 0 to {count - 1}.")
+        return self.image or 0
+
+    def require_within(self, size: tuple[int, int], label: str) -> None:
+        """Raise unless it fits an image of this width and height."""
+        width, height = size
+        image = f"the image of {label}, which is {width} wide and {height} high"
+        if self.mask is not None and self.mask.shape != (height, width):
+            raise CredmechError(
+                f"A mask {self.mask.shape[1]} wide and {self.mask.shape[0]} high does not fit "
+                f"{image}. Masks are [height, width]."
+            )
+        if self.box is not None:
+            left, top, right, bottom = self.box
+            if left >= width or top >= height or right <= 0 or bottom <= 0:
+                raise CredmechError(f"at={self} lies outside {image}.")
+
+    def holds(self, boxes: Float[np.ndarray, "n 4"]) -> Bool[np.ndarray, " n"]:
+        """Whether the centre of each box lies in its own box or mask."""
+        x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2).T
+        if self.box is None:
+            return self.mask[y.astype(int), x.astype(int)]
+        left, top, right, bottom = self.box
+        return (left <= x) & (x < right) & (top <= y) & (y < bottom)
+
+    @cached_property
+    def _mask_content(self) -> tuple[int, int, str] | None:
+        if self.mask is None:
+            return None
+        height, width = self.mask.shape
+        return width, height, hashlib.sha256(np.packbits(self.mask).tobytes()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Region) and self.content() == other.content()
+
+    def __hash__(self) -> int:
+        return hash(self.content())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Region, (self.box, self.mask, self.image)
+
+    def __repr__(self) -> str:
+        given = [] if self.box is None else [repr(self.box)]
+        if self._mask_content is not None:
+            width, height, digest = self._mask_content
+            given.append(f"mask=<{width}×{height} {digest[:16]}>")
+        if self.image is not None:
+            given.append(f"image={self.image}")
+        return f"Region({', '.join(given)})"
+
+
 @dataclass(frozen=True)
 class End:
-    """The last token of a span, or of the image: `at=End("cue")`."""
+    """The last token of a span, of the image or of a region: `at=End("cue")`."""
 
-    of: str
+    of: str | Region
 
 
-At = str | int | slice | End
+One: TypeAlias = str | int | slice | End | Region
+At: TypeAlias = One | Sequence["At"]
+"""A list of positions is their union."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,22 +136,15 @@ class Tokens:
 
         Indices and slices count the prompt's own tokens. Only `"generated"` can be empty.
         """
+        return resolve(at, len(self.ids), f"tokens of {self.label}", partial(self._named, reply))
+
+    def _in_region(self, region: Region) -> Sequence[int]:
+        raise CredmechError(f"at={region} needs an image, and {self.label} has none.")
+
+    def _named(self, reply: int, at: str | Region) -> Sequence[int]:
+        if isinstance(at, Region):
+            return self._in_region(at)
         n = len(self.ids)
-        if isinstance(at, End):
-            if at.of in ("all", "generated"):
-                raise CredmechError(f"End takes a span's name or 'image', not {at.of!r}.")
-            return self.positions(at.of)[-1:]
-        if isinstance(at, slice):
-            if not range(n)[at]:
-                raise CredmechError(f"at={at} selects none of the {n} tokens of {self.label}.")
-            return sorted(range(n)[at])
-        if isinstance(at, Integral):
-            index = operator.index(at)
-            if not -n <= index < n:
-                raise CredmechError(f"at={at} is outside the {n} tokens of {self.label}.")
-            return [index % n]
-        if not isinstance(at, str):
-            raise CredmechError(f"at= takes a name, an index or a slice, not {at!r}.")
         named = {"last": [n - 1], "all": range(n + reply), "generated": range(n, n + reply)}
         if at in named:
             return named[at]
@@ -63,6 +159,110 @@ class Tokens:
         )
 
 
+def resolve(
+    at: At, n: int, what: str, named: Callable[[str | Region], Sequence[int]]
+) -> Sequence[int]:
+    """The ascending indices that `at` names among `n` of `what`. `named` finds all but numbers."""
+    at = frozen(at)
+    if isinstance(at, str | Region):
+        return named(at)
+    if isinstance(at, End):
+        return named(at.of)[-1:]
+    if isinstance(at, slice):
+        if not range(n)[at]:
+            raise CredmechError(f"at={at} selects none of the {n} {what}.")
+        return sorted(range(n)[at])
+    if isinstance(at, Sequence):
+        return sorted({index for part in at for index in resolve(part, n, what, named)})
+    if not -n <= at < n:
+        raise CredmechError(f"at={at} is outside the {n} {what}.")
+    return [operator.index(at) % n]
+
+
+def frozen(at: Any) -> At:
+    """Any `at` as a value that cannot change: a list, range or array becomes a flat tuple."""
+    if isinstance(at, str | Region) or _is_index(at):
+        return at
+    if isinstance(at, End):
+        if not isinstance(at.of, str | Region) or at.of in ("all", "generated"):
+            raise CredmechError(f"End takes a span's name, 'image' or a Region, not {at.of!r}.")
+        return at
+    if isinstance(at, slice):
+        bounds = [bound for bound in (at.start, at.stop, at.step) if bound is not None]
+        if not all(hasattr(bound, "__index__") for bound in bounds) or at.step == 0:
+            raise CredmechError(f"at={at} needs whole numbers, and a step that is not 0.")
+        return at
+    if hasattr(at, "tolist"):
+        if np.ndim(at) > 1:
+            raise CredmechError(
+                f"at= takes indices along one axis, not of shape {tuple(at.shape)}. For a mask "
+                "over the image, use Region(mask=...)."
+            )
+        return frozen(at.tolist())
+    if isinstance(at, bool):
+        raise CredmechError("at= takes indices, not True or False; use .nonzero() on a mask.")
+    if not isinstance(at, list | tuple | range):
+        raise CredmechError(
+            f"at= takes a name, an index, a slice, a Region or a list of them, not {at!r:.80}."
+        )
+    union = [int(one) if _is_index(one) else one for part in at for one in parts_of(part)]
+    if not union:
+        raise CredmechError("at= is an empty list, which names no position.")
+    if "each" in union:
+        raise CredmechError('"each" cannot be part of a list of positions.')
+    return tuple(union)
+
+
+def parts_of(at: At) -> tuple[Any, ...]:
+    """The positions of which `at` is the union: itself, unless it is a list."""
+    at = frozen(at)
+    return at if isinstance(at, tuple) else (at,)
+
+
 def is_single(at: At) -> bool:
-    """Whether `at` names exactly one position in any prompt."""
+    """Whether `at` names exactly one position in any prompt. A list never counts as one."""
+    at = frozen(at)
     return at == "last" or isinstance(at, Integral | End)
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _as_box(given: Any) -> tuple[float, ...]:
+    """Whole numbers become ints, so that equal boxes print alike."""
+    box = given.tolist() if hasattr(given, "tolist") else given
+    edges = list(box) if isinstance(box, list | tuple) else []
+    edges = [edge.tolist() if hasattr(edge, "tolist") else edge for edge in edges]
+    if len(edges) != 4 or not all(isinstance(e, Real) and math.isfinite(e) for e in edges):
+        raise CredmechError(
+            f"A Region's box is four numbers, (left, top, right, bottom), not {given!r:.80}. "
+            "Give a mask as mask=."
+        )
+    left, top, right, bottom = edges
+    if left >= right or top >= bottom:
+        raise CredmechError(f"The box {tuple(edges)} is empty: it is (left, top, right, bottom).")
+    return tuple(int(edge) if edge == int(edge) else float(edge) for edge in edges)
+
+
+def _as_mask(given: Any) -> Bool[np.ndarray, "height width"]:
+    """A copy that cannot be written to. Two values, such as 0 and 255, count as a boolean mask."""
+    if isinstance(given, Image.Image):
+        upright = freeze(given)
+        given = upright.convert("L") if upright.mode == "RGB" else upright
+    elif hasattr(given, "detach"):
+        given = given.detach().cpu().float().numpy()
+    values = np.asarray(given)
+    if values.ndim != 2 or values.dtype.kind not in "biuf":
+        raise CredmechError(
+            f"A mask is a boolean [height, width], not {values.dtype} of shape {values.shape}."
+        )
+    mask = values != 0
+    if not mask.any():
+        raise CredmechError("The mask is empty: it has no true pixel.")
+    if (values[mask] != values.max()).any():
+        raise CredmechError(
+            "The mask has several values besides 0. Say which are inside, as with `mask > 0.5` "
+            "or `mask == label`."
+        )
+    return np.frombuffer(mask.tobytes(), bool).reshape(mask.shape)

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.answers import AnswerTokenizer
 from credmech.model.chat import Rendered, Template
-from credmech.model.processing import Processing, Shown
-from credmech.positions import Tokens
+from credmech.model.geometry import Geometry, Tracer
+from credmech.model.processing import Processing, Shown, Sizes
+from credmech.positions import At, Region, Tokens, parts_of, resolve
 from credmech.prompts import Prompt, image_identity
 from credmech.prompts.images import image_digest, image_size, open_image
+from credmech.sites import VISION, Site
 
 _TAIL = 48
 _LONGEST_TOKEN = 256
@@ -35,6 +38,50 @@ class Encoded(Tokens):
     per_token: Mapping[str, Tensor] = field(default_factory=dict)
     visual: Mapping[str, Any] = field(default_factory=dict)
     prefill: str = ""
+    geometry: Geometry | None = field(default=None, repr=False)
+
+    def positions_in(self, site: Site, at: At, reply: int = 0) -> Sequence[int]:
+        """`positions` at any site. In the image encoder they index its rows for this prompt."""
+        if not site.kind.startswith(VISION):
+            return self.positions(at, reply)
+        geometry = self._geometry(str(site))
+        if site.in_encoder:
+            rows = f"rows of the image encoder for {self.label}"
+            return resolve(at, geometry.n_rows, rows, geometry.rows_at)
+        found = self.positions(["image" if part == "all" else part for part in parts_of(at)], 1)
+        if not set(found) <= set(self.positions("image")):
+            raise CredmechError(
+                f"{site} holds image tokens only, and at={at!r:.80} names other tokens of "
+                f'{self.label}. Use at="image" or a Region.'
+            )
+        return found
+
+    def boxes_in(
+        self, site: Site, positions: Sequence[int]
+    ) -> tuple[Int[Tensor, " n"], Float[Tensor, "n 4"]]:
+        """Which image each position shows, and its (left, top, right, bottom) in that image.
+
+        They are -1 and NaN for text, class tokens, row separators and padding.
+        """
+        geometry = self._geometry("A box")
+        if site.in_encoder:
+            return geometry.row_boxes(positions)
+        ranks = {position: rank for rank, position in enumerate(self.positions("image"))}
+        return geometry.token_boxes([ranks.get(int(position), -1) for position in positions])
+
+    @property
+    def n_encoder_rows(self) -> int:
+        """How many rows the image encoder's blocks have for this prompt, padding included."""
+        return 0 if self.geometry is None else self.geometry.n_rows
+
+    def _in_region(self, region: Region) -> Sequence[int]:
+        geometry, tokens = self._geometry(f"at={region}"), self.positions("image")
+        return [tokens[rank] for rank in geometry.tokens_in(region)]
+
+    def _geometry(self, needed_by: str) -> Geometry:
+        if self.geometry is None:
+            raise CredmechError(f"{needed_by} needs an image, and {self.label} has none.")
+        return self.geometry
 
     @property
     def first_cut(self) -> int:
@@ -61,6 +108,7 @@ class Encoder:
         self.processing = Processing(processor, self.image_kwargs)
         self.sees_images = getattr(processor, "image_processor", None) is not None
         self._hf = hf
+        self._tracer = Tracer(hf, self.processing)
         text = hf.config.get_text_config()
         self._vocab_size = getattr(text, "vocab_size", 0)
         self.context = getattr(text, "max_position_embeddings", getattr(text, "max_seq_len", None))
@@ -91,14 +139,15 @@ class Encoder:
         shown = {} if shown is None else shown
         inputs: dict[str, Any] = {}
 
-        def expand(text: str, special: bool, label: str) -> list[int]:
+        def expand(text: str, special: bool, label: str) -> tuple[list[int], Sizes]:
             if (identity := image_identity(prompt)) not in shown:
                 images = [open_image(image) for image in prompt.images()]
                 shown[identity] = Shown(images, image_digest(images))
             found = self.processing.inputs(text, shown[identity], special=special, label=label)
             inputs.update(found)
             inputs.pop("attention_mask", None)
-            return inputs.pop("input_ids")[0].tolist()
+            sizes = [image.size for image in shown[identity].images]
+            return inputs.pop("input_ids")[0].tolist(), sizes
 
         encoded = self._tokenize(prompt, index, role, expand, to_reply)
         if not prompt.images():
@@ -119,9 +168,9 @@ class Encoder:
         Only the headers of image files are read.
         """
 
-        def expand(text: str, special: bool, label: str) -> list[int]:
+        def expand(text: str, special: bool, label: str) -> tuple[list[int], Sizes]:
             sizes = [image_size(image) for image in prompt.images()]
-            return self.processing.ids(text, sizes, special=special, label=label)
+            return self.processing.ids(text, sizes, special=special, label=label), sizes
 
         return self._tokenize(prompt, index, role, expand, to_reply)
 
@@ -166,10 +215,10 @@ class Encoder:
         prompt: Prompt,
         index: int,
         role: str,
-        expand: Callable[[str, bool, str], list[int]],
+        expand: Callable[[str, bool, str], tuple[list[int], Sizes]],
         to_reply: bool,
     ) -> Encoded:
-        """All but the images' inputs. `expand` gives the ids of a text that has images."""
+        """All but the images' inputs. `expand` gives a text's ids and its images' sizes."""
         texts, has_images = prompt.texts(), bool(prompt.images())
         quoted = textwrap.shorten(" ".join(texts)[:400], 70, placeholder="...")
         label = f"{role} {index} ({quoted!r})"
@@ -183,7 +232,9 @@ class Encoder:
         plain = self.tokenizer(
             rendered.text, add_special_tokens=special, return_offsets_mapping=bool(spans)
         )
-        ids = expand(rendered.text, special, label) if has_images else plain["input_ids"]
+        ids, sizes = plain["input_ids"], []
+        if has_images:
+            ids, sizes = expand(rendered.text, special, label)
         if not ids:
             raise CredmechError(f"There are no tokens in {label}.")
         self.require_fit(label, len(ids))
@@ -195,7 +246,13 @@ class Encoder:
             positions["image"] = found
         lead = rendered.lead if prompt.chat else None
         tail = rendered.text[-_TAIL:]
-        return Encoded(label, tuple(ids), positions, tail, lead, prefill=rendered.prefill)
+        geometry = None
+        if has_images:
+            tokens = positions.get("image", [])
+            geometry = Geometry(self._tracer, rendered.text, sizes, tokens, label)
+        return Encoded(
+            label, tuple(ids), positions, tail, lead, prefill=rendered.prefill, geometry=geometry
+        )
 
     def _render(self, prompt: Prompt, label: str, to_reply: bool) -> Rendered:
         messages = prompt.messages()

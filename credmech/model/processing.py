@@ -16,6 +16,9 @@ from credmech.model.torch_hooks import override
 _KNOWN_SIZES = 1024
 _OVERRIDING = threading.Lock()
 
+Sizes = list[tuple[int, int]]
+"""The width and height of each of a prompt's images."""
+
 
 @dataclass
 class Shown:
@@ -33,6 +36,11 @@ class Processing:
         self.processor = processor
         self.image_kwargs = image_kwargs
         self._by_size: dict[object, Any] = {}
+
+    @property
+    def settings(self) -> str:
+        """All that sets how an image is cut up, which a user may change at any time."""
+        return repr((vars(self.processor.image_processor), self.image_kwargs))
 
     def inputs(self, text: str, shown: Shown, *, special: bool, label: str) -> dict[str, Any]:
         """The model's inputs for one text and its images."""
@@ -57,11 +65,9 @@ class Processing:
             raise CredmechError(f"The processor refuses {label}: {error}") from error
         return dict(inputs)
 
-    def ids(
-        self, text: str, sizes: list[tuple[int, int]], *, special: bool, label: str
-    ) -> list[int]:
+    def ids(self, text: str, sizes: Sizes, *, special: bool, label: str) -> list[int]:
         """The token ids for one text and any images of these sizes."""
-        key = (*sizes, repr((vars(self.processor.image_processor), self.image_kwargs)))
+        key = (*sizes, self.settings)
         known = self._by_size.get(key)
         blank = Shown([Image.new("RGB", size, None) for size in sizes], "", known)
         ids = self.inputs(text, blank, special=special, label=label)["input_ids"][0].tolist()

@@ -1,0 +1,130 @@
+"""A copy of a model's way from pixels to image tokens that only moves and averages its input.
+
+It is built from the config, with no weights. Linear layers and convolutions average what they are
+given, and norms, activations and the encoder's blocks pass it on. What remains is the model's own
+code for cutting, reordering, pooling and unpadding. So each output is a constant plus a weighted
+mean of the pixels behind it: given each pixel's x, it tells where those pixels lie.
+"""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from credmech.errors import CredmechError
+from credmech.model.torch_hooks import Stop, first_input
+from credmech.model.vision import find_vision_blocks
+
+_ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
+_POOLS = {2: nn.functional.avg_pool2d, 3: nn.functional.avg_pool3d}
+
+
+class Skeleton:
+    """One call at a time. The model that it copies is never run.
+
+    Attributes:
+        patch_side: How many pixels wide a patch is, after a first call.
+        is_padding: Which rows of the last call no query could attend to.
+    """
+
+    def __init__(self, core: Any) -> None:
+        config = copy.deepcopy(core.config)
+        config._attn_implementation = "sdpa" if core._supports_sdpa else "eager"
+        with torch.device("meta"):
+            model = type(core)(config).eval()
+        if (path := find_vision_blocks(model)) is None:
+            raise CredmechError("its image encoder has no list of attention blocks")
+        blocks = model.get_submodule(path)
+        self._signature = inspect.signature(blocks[0].forward)
+        self._owner = model.base_model
+        for module in model.modules():
+            self._hollow(module)
+        for block in blocks:
+            block.forward = lambda *args, **kwargs: first_input(args, kwargs)
+        blocks[0].forward = self._first_block
+        self.patch_side = 0
+        self.is_padding: Bool[Tensor, "tile row"] = torch.empty(0, 0, dtype=torch.bool)
+        self._received: list[Tensor] = []
+        self._replacement: Tensor | None = None
+
+    def rows(self, inputs: Mapping[str, Any]) -> Float[Tensor, "tile row"]:
+        """What the encoder's first block receives. Images packed in one sequence are one tile."""
+        self._received, self._replacement = [], None
+        with suppress(Stop):
+            self._features(inputs)
+        return self._received[0]
+
+    def tokens(
+        self, inputs: Mapping[str, Any], rows: Float[Tensor, "tile row"]
+    ) -> list[Float[Tensor, " token"]]:
+        """The image tokens that these rows become, in the model's own groups: tiles or images."""
+        self._received, self._replacement = [], rows
+        features = self._features(inputs).pooler_output
+        if len(self._received) != 1:
+            raise CredmechError("it runs its image encoder more than once for a prompt")
+        if isinstance(features, Tensor) and features.ndim == 2:
+            features = [features]
+        return [group[..., 0].flatten().double() for group in features]
+
+    def _features(self, inputs: Mapping[str, Any]) -> Any:
+        encode = self._owner.get_image_features
+        taken = inspect.signature(encode).parameters
+        return encode(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
+
+    def _first_block(self, *args: Any, **kwargs: Any) -> Tensor:
+        state = first_input(args, kwargs)
+        rows = state[..., 0].reshape(-1, state.shape[-2]).clone()
+        self._received.append(rows)
+        if self._replacement is not None:
+            return self._replacement.reshape(*state.shape[:-1], 1).expand(state.shape).contiguous()
+        mask = self._signature.bind_partial(*args, **kwargs).arguments.get("attention_mask")
+        self.is_padding = _hidden_keys(mask).expand(rows.shape)
+        raise Stop
+
+    def _hollow(self, module: nn.Module) -> None:
+        one = torch.ones((), dtype=torch.float64)
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    fill = (
+                        one
+                        if tensor.is_floating_point()
+                        else torch.zeros_like(one).to(tensor.dtype)
+                    )
+                    tensors[name] = fill.expand(tensor.shape)  # type: ignore[assignment]
+        kind = type(module)
+        if "Linear" in kind.__name__:  # Gemma 4 wraps its own in a module that clips.
+            inner = [each for each in module.modules() if isinstance(each, nn.Linear)]
+            if len(inner) == 1:
+                module.forward = partial(self._linear, inner[0])
+        elif isinstance(module, nn.Conv2d | nn.Conv3d):
+            module.forward = partial(self._convolution, module)
+        elif "Norm" in kind.__name__ or (
+            kind.__module__ in _ACTIVATIONS and kind is not nn.MultiheadAttention
+        ):
+            module.forward = lambda state: state
+
+    def _linear(self, layer: nn.Linear, state: Tensor) -> Tensor:
+        self.patch_side = self.patch_side or round((layer.in_features / 3) ** 0.5)
+        return state.double().mean(-1, keepdim=True).expand(*state.shape[:-1], layer.out_features)
+
+    def _convolution(self, layer: nn.Conv2d | nn.Conv3d, state: Tensor) -> Tensor:
+        self.patch_side = self.patch_side or layer.kernel_size[-1]
+        padding = 0 if layer.padding == "valid" else layer.padding
+        pool = _POOLS[len(layer.kernel_size)]
+        mean = pool(state.double().mean(1, keepdim=True), layer.kernel_size, layer.stride, padding)
+        return mean.expand(-1, layer.out_channels, *mean.shape[2:])
+
+
+def _hidden_keys(mask: Tensor | None) -> Bool[Tensor, "#tile #row"]:
+    """The keys that a boolean or additive `[tile, head, query, key]` mask always hides."""
+    if mask is None:
+        return torch.tensor([[False]])
+    best = mask.flatten(1, -2).amax(1)
+    return ~best if best.dtype == torch.bool else best < -1e4

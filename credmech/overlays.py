@@ -1,0 +1,172 @@
+"""Draw a value for each image token or patch over the image."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from credmech.errors import CredmechError
+from credmech.plots import escape, new_figure
+from credmech.prompts.images import ImageLike, open_image
+
+Combine = Literal["finest", "sum"]
+
+_LONGEST = 640  # The pixels that the image's longer side takes on the screen.
+_MARGIN = {"l": 60, "r": 130, "t": 50, "b": 50}
+_SAME_EDGE = 1e-3
+"""Edges closer than this share of the image are drawn as one."""
+_FONT, _SMALLEST_FONT, _LETTER = 13, 7, 0.62  # A letter is about this wide, for its font's size.
+
+
+def overlay(
+    image: ImageLike,
+    boxes: ArrayLike,
+    values: ArrayLike,
+    title: str | None = None,
+    color_title: str | None = None,
+    text: Sequence[object] | None = None,
+    combine: Combine = "finest",
+    limit: float | None = None,
+) -> go.Figure:
+    """Draw `values[n]` in `boxes[n, 4]`, each (left, top, right, bottom) in the image's pixels.
+
+    A box or a value that is NaN is left out. Values of one sign run from clear to blue, or to red
+    if negative.
+
+    Args:
+        text: A word for each box, shown on hover and written where it fits.
+        combine: What to show where boxes overlap, as tiles and a thumbnail do. `"finest"` shows
+            the smallest box's value, which suits a score. `"sum"` suits amounts that add, such as
+            attention: each is spread evenly over its box, and a place shows the total that falls
+            on the area of a typical box.
+        limit: The magnitude at which the colours end; by default the largest.
+    """
+    picture = open_image(image)
+    boxes, values = _as_floats(boxes), _as_floats(values)
+    if values.ndim != 1 or boxes.shape != (len(values), 4):
+        raise CredmechError(
+            f"An overlay needs one value for each box, not values of shape {values.shape} for "
+            f"boxes of shape {boxes.shape}."
+        )
+    if text is not None and (isinstance(text, str) or len(text) != len(values)):
+        raise CredmechError(f"text= needs a word for each of the {len(values)} boxes.")
+    if combine not in ("finest", "sum"):
+        raise CredmechError(f'combine is "finest" or "sum", not {combine!r}.')
+    kept = np.flatnonzero(np.isfinite(boxes).all(-1) & np.isfinite(values))
+    if not len(kept):
+        raise CredmechError("There is nothing to draw: no position has both a box and a value.")
+    boxes, values = boxes[kept], values[kept]
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
+    if (boxes[:, 2:] <= boxes[:, :2]).any():
+        raise CredmechError("A box is empty: boxes are (left, top, right, bottom).")
+
+    xs, columns = _edges(boxes[:, 0::2], picture.width)
+    ys, rows = _edges(boxes[:, 1::2], picture.height)
+    finest = np.full((len(ys) - 1, len(xs) - 1), -1)
+    total, typical = np.zeros(finest.shape), np.median(areas)
+    for box in np.argsort(-areas, kind="stable"):
+        cells = slice(*rows[box]), slice(*columns[box])
+        finest[cells] = box
+        total[cells] += values[box] * typical / areas[box]
+    shown = np.where(finest < 0, np.nan, total if combine == "sum" else values[finest])
+
+    figure, scale = _on_image(picture, title)
+    words = None if text is None else [str(word) for word in np.array(list(text), object)[kept]]
+    labels = np.array([f"{escape(word)}: " for word in words or []] or [""] * len(kept), object)
+    figure.add_heatmap(
+        x=xs.tolist(),
+        y=ys.tolist(),
+        z=np.where(finest < 0, None, shown).tolist(),  # type: ignore[call-overload]
+        colorbar={"title": {"text": escape(color_title or ""), "side": "right"}, "thickness": 14},
+        hovertext=labels[finest].tolist() if words else None,
+        hovertemplate=("%{hovertext}" if words else "") + "%{z:.4~g}<extra></extra>",
+        hoverongaps=False,
+        **_colors(shown[finest >= 0], limit),
+    )
+    if words:
+        whole = [(finest[slice(*rows[n]), slice(*columns[n])] == n).all() for n in range(len(kept))]
+        _write(figure, boxes[whole], np.array(words, object)[whole].tolist(), scale)
+    return figure
+
+
+def _as_floats(values: ArrayLike) -> np.ndarray:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().double()
+    try:
+        return np.asarray(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise CredmechError(f"An overlay's boxes and values are numbers: {error}") from error
+
+
+def _edges(spans: Float[np.ndarray, "n 2"], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lines of a grid that has every box's edges, and the cells that each box spans."""
+    spans = spans.clip(0, length)
+    _, first, index = np.unique(
+        (spans / (length * _SAME_EDGE)).round(), return_index=True, return_inverse=True
+    )
+    lines = spans.ravel()[first]
+    return lines, index.reshape(spans.shape)
+
+
+def _colors(shown: np.ndarray, limit: float | None) -> dict[str, object]:
+    """Zero is clear, so that the image shows through where nothing happens."""
+    limit = limit or float(np.abs(shown).max(initial=0)) or 1.0
+    red, clear, blue = "rgba(213,60,0,0.85)", "rgba(255,255,255,0.15)", "rgba(0,90,190,0.85)"
+    if (shown >= 0).all():
+        return {"zmin": 0, "zmax": limit, "colorscale": [[0, clear], [1, blue]]}
+    return {"zmin": -limit, "zmax": limit, "colorscale": [[0, red], [0.5, clear], [1, blue]]}
+
+
+def _on_image(picture: Image.Image, title: str | None) -> tuple[go.Figure, float]:
+    """A figure whose axes are the image's pixels, and the screen's pixels for each of them."""
+    width, height = picture.size
+    scale = _LONGEST / max(width, height)
+    # In grey, so that the only colours are the values'.
+    faded = picture.convert("L").point(lambda grey: 90 + grey * 165 // 255)
+    faded.thumbnail((2 * _LONGEST, 2 * _LONGEST))
+    faded.save(file := io.BytesIO(), "PNG")
+    figure = new_figure(title, None, None)
+    figure.add_layout_image(
+        source="data:image/png;base64," + base64.b64encode(file.getvalue()).decode(),
+        xref="x",
+        yref="y",
+        x=0,
+        y=0,
+        sizex=width,
+        sizey=height,
+        sizing="stretch",
+        layer="below",
+    )
+    figure.update_xaxes(range=[0, width], showgrid=False, constrain="domain")
+    figure.update_yaxes(range=[height, 0], showgrid=False, constrain="domain", scaleanchor="x")
+    figure.update_layout(
+        width=max(round(width * scale), 320) + _MARGIN["l"] + _MARGIN["r"],
+        height=max(round(height * scale), 160) + _MARGIN["t"] + _MARGIN["b"],
+        margin=_MARGIN,
+    )
+    return figure, scale
+
+
+def _write(
+    figure: go.Figure, boxes: Float[np.ndarray, "n 4"], words: list[str], scale: float
+) -> None:
+    width, height = ((boxes[:, 2:] - boxes[:, :2]) * scale).T
+    letters = np.array([max(len(word.strip()), 1) for word in words])
+    sizes = np.minimum(np.minimum(width / (letters * _LETTER), height * 0.8), _FONT)
+    fits = np.flatnonzero(sizes >= _SMALLEST_FONT)
+    x, y = ((boxes[fits, :2] + boxes[fits, 2:]) / 2).T
+    figure.add_scatter(
+        x=x.tolist(),
+        y=y.tolist(),
+        mode="text",
+        text=[escape(words[n].strip()) for n in fits],
+        textfont={"size": sizes[fits].round(1).tolist(), "color": "black"},
+        hoverinfo="skip",
+        showlegend=False,
+    )
