@@ -7,6 +7,9 @@ from .activations.store import open_store as open_store
 from .activations.streaming import Cached as Cached
 from .activations.streaming import iter_cache as iter_cache
 from .activations.values import Activations as Activations
+from .attending.reading import attention as attention
+from .attending.result import Attention as Attention
+from .attending.sweeps import sweep_attention as sweep_attention
 from .checking import Check as Check
 from .checking import check as check
 from .directions.files import load_directions as load_directions
@@ -32,6 +35,8 @@ from .edits import replace as replace
 from .edits import steer as steer
 from .edits import transform as transform
 from .edits import zero as zero
+from .edits.attention import block_attention as block_attention
+from .edits.attention import scale_attention as scale_attention
 from .errors import CredmechError as CredmechError
 from .generation import Replies as Replies
 from .generation import Reply as Reply

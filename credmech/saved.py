@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from credmech.activations.values import Activations
+from credmech.attending.result import Attention
 from credmech.checking import Check
 from credmech.directions.fit import Fit
 from credmech.directions.sweeps import DirectionSweep
@@ -22,6 +23,7 @@ from credmech.store.files import PathLike
 
 CLASSES: tuple[type[Saveable], ...] = (
     Activations,
+    Attention,
     Check,
     ClassifierProbe,
     DirectionSweep,

@@ -54,7 +54,8 @@ class Plain:
             return {"input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"]}
         content = prompt.text
         if self.processor is not self.tokenizer:
-            content = [{"type": "image", "image": prompt.image}] * (prompt.image is not None)
+            images = prompt.image if isinstance(prompt.image, tuple) else [prompt.image]
+            content = [{"type": "image", "image": each} for each in images if each is not None]
             content += [{"type": "text", "text": prompt.text}]
         inputs = self.processor.apply_chat_template(
             [{"role": "user", "content": content}],

@@ -1,22 +1,21 @@
 """Edits of what queries attend to."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from credmech.edits.build import Layers, as_layers
 from credmech.edits.edit import Edit
 from credmech.edits.ops import Op
+from credmech.edits.selection import Indices, Selection
 from credmech.errors import CredmechError
 from credmech.positions import At, frozen
 from credmech.sites import VISION, Site
 
 Part = Literal["decoder", "vision"]
-Numbers = int | Iterable[int] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,23 +23,25 @@ class Reweigh(Op):
     """Multiply the attention on an edit's keys by `factor`, and renormalise: add its logarithm."""
 
     factor: float
-    heads: tuple[int, ...] | None = None
+    heads: Selection | None = None
 
     def at_keys(
         self, scores: Float[Tensor, "n head key"], is_key: Bool[Tensor, "n key"]
     ) -> Float[Tensor, "n head key"]:
         """The new scores."""
-        chosen = is_key[:, None]
-        if self.heads is not None:
-            is_head = [head in self.heads for head in range(scores.shape[1])]
-            chosen = chosen & torch.tensor(is_head, device=scores.device)[:, None]
-        if not self.factor:
-            return scores.masked_fill(chosen, -math.inf)
-        return scores + math.log(self.factor) * chosen
+        own, chosen = self.heads.read(scores) if self.heads else scores, is_key[:, None]
+        if self.factor:
+            own = own + math.log(self.factor) * chosen
+        else:
+            own = own.masked_fill(chosen, -math.inf)
+        return self.heads.write(scores, own) if self.heads else own
+
+    def __repr__(self) -> str:
+        return f"Reweigh(factor={self.factor})"
 
 
 def block_attention(
-    queries: At, keys: At, *, layers: Numbers = None, heads: Numbers = None, part: Part = "decoder"
+    queries: At, keys: At, *, layers: Layers = None, heads: Indices = None, part: Part = "decoder"
 ) -> Edit:
     """Keep `queries` from attending to `keys`; the rest of their attention is renormalised.
 
@@ -60,8 +61,8 @@ def scale_attention(
     queries: At,
     keys: At,
     *,
-    layers: Numbers = None,
-    heads: Numbers = None,
+    layers: Layers = None,
+    heads: Indices = None,
     part: Part = "decoder",
 ) -> Edit:
     """Multiply the attention of `queries` on `keys` by `factor`, and renormalise.
@@ -70,10 +71,10 @@ def scale_attention(
     """
     if not 0 <= factor < math.inf:
         raise CredmechError(f"Attention is scaled by a finite factor of 0 or more, not {factor}.")
-    op = Reweigh(float(factor), numbers("heads", heads))
-    chosen = None if isinstance(layers, str) and layers == "all" else numbers("layers", layers)
     site = Site(kind_in(part, "attn_scores"), 0)
-    return Edit(site, frozen(queries), (op,), chosen or "all", keys=frozen(keys))
+    selection = Selection.at(site, heads, None)
+    ops, chosen = (Reweigh(float(factor), selection),), as_layers(layers) or "all"
+    return Edit(site, frozen(queries), ops, chosen, keys=frozen(keys), selection=selection)
 
 
 def kind_in(part: Part, kind: str) -> str:

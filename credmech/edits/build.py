@@ -235,7 +235,7 @@ def transform(
 
 def _at_site(site: str | Site, at: At, layers: Layers, heads: Indices, neurons: Indices) -> Edit:
     """Where an edit acts. It has no operations yet."""
-    chosen = _layers(layers)
+    chosen = as_layers(layers)
     if Site.is_name(site):
         parsed = Site.parse(site)
     elif chosen is None:
@@ -269,7 +269,7 @@ def _with_ops(edit: Edit, whole: Iterable[ops.Op]) -> Edit:
     return dataclasses.replace(edit, ops=tuple(ops.selected(op, edit.selection) for op in whole))
 
 
-def _layers(layers: Layers) -> Literal["all"] | tuple[int, ...] | None:
+def as_layers(layers: Layers) -> Literal["all"] | tuple[int, ...] | None:
     if layers is None or isinstance(layers, str):
         if layers not in (None, "all"):
             raise CredmechError(f'layers is "all", a number or a list of them, not {layers!r}.')

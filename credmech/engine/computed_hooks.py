@@ -24,7 +24,7 @@ Members = list[tuple[int, Placed]]
 
 @dataclass
 class _Part:
-    """Some rows of a piece, by their `places` in it. `chosen` says which of a selection they are."""
+    """Some rows of a piece, by their `places` in it. `chosen` is their places in a selection."""
 
     places: Int[Tensor, " n"]
     chosen: Int[Tensor, " n"]
@@ -116,7 +116,9 @@ class Computed:
             number, edit = members[owner]
             width = max(self.layout.prompt_length(number), edit.positions[rank] + 1)
             has_width = edit.shape is not None and edit.shape[-1] >= width
-            alike.setdefault(edit.shape[-1] if edit.shape and has_width else width, []).append(place)
+            alike.setdefault(edit.shape[-1] if edit.shape and has_width else width, []).append(
+                place
+            )
         yield from alike.items()
 
     def _tap(self, rows: Rows, piece: Piece, nothing: float) -> tuple[Tensor, Tensor]:

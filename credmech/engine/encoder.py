@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from credmech.engine.layout import PatchLayout
 from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.rows import Outcome, Placed, Row, Tap, are_sound
-from credmech.errors import CredmechError
 from credmech.engine.shortcuts import Shortcut, ShortcutError
+from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
 from credmech.model.computed import agrees
 from credmech.model.encoding import Encoded
@@ -88,7 +88,9 @@ def require_sound(row: Row, outcome: Outcome) -> None:
     """Raise if what a row read in the encoder is not numbers."""
     for tap, rows in zip(row.encoder_taps, outcome.encoder_taps, strict=True):
         if not are_sound([tap], [rows]):
-            raise CredmechError(f"NaN or infinite activations for {row.prompt.label} at {tap.site}.")
+            raise CredmechError(
+                f"NaN or infinite activations for {row.prompt.label} at {tap.site}."
+            )
 
 
 def encoder_hooks(prompt: Encoded, taps: Sequence[Tap], device: torch.device) -> PassHooks:

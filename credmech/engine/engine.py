@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 
-from credmech.engine.encoder import Variants, require_sound, together, works_in_encoder
 from credmech.engine.budget import Budget
 from credmech.engine.checked import Checked, checked_on
+from credmech.engine.encoder import Variants, require_sound, together, works_in_encoder
 from credmech.engine.execute import execute
 from credmech.engine.forward import Forward
 from credmech.engine.functions import with_own_draws

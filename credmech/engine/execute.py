@@ -8,12 +8,12 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.decode import decode
 from credmech.engine.forward import Forward, ModelError, Passed, in_the_model
 from credmech.engine.kv_cache import KVCache
 from credmech.engine.layout import Layout, Segment
 from credmech.engine.logits import read_logits
+from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.plan import Pass, Piece, Plan, Role
 from credmech.engine.rows import Outcome, Row, are_sound
 from credmech.engine.shortcuts import Shortcut, ShortcutError
@@ -102,7 +102,9 @@ def _run_pass(
 def _segment(piece: Piece, row: Row) -> Segment:
     ids = row.ids[piece.begin : piece.end]
     if piece.role is Role.ROW:
-        return Segment(row.prompt, ids, piece.begin, row.edits, row.taps, row.reads, row.encoder_taps)
+        return Segment(
+            row.prompt, ids, piece.begin, row.edits, row.taps, row.reads, row.encoder_taps
+        )
     return Segment(row.prompt, ids, piece.begin, row.edits if piece.role is Role.PREFIX else ())
 
 

@@ -99,7 +99,7 @@ class Forward:
             self._first_inputs(layout) if kv is None else self._inputs_after(layout, kv, packed)
         )
         inputs["use_cache"] = keeps_kv or kv is not None
-        layout.cached = kv and kv.mask
+        layout.cached = None if kv is None else kv.mask
         hooks = [PassHooks(layout, keep, torch.is_grad_enabled())]
         alone = layout.segments[0]  # Without reuse of images, such a row has its pass to itself.
         if not self.images and kv is None and (alone.encoder_taps or edits_of(alone.prompt)):

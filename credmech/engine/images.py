@@ -15,7 +15,6 @@ from torch import Tensor
 
 from credmech.engine.encoder import Edited, edits_of, encoder_hooks, first_block, replay
 from credmech.engine.rows import Row, Tap
-from credmech.sites import Site
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.model import batch
 from credmech.model.core import Model
@@ -23,6 +22,7 @@ from credmech.model.encoding import Encoded
 from credmech.model.memory import ImageMemory
 from credmech.model.survey import setup_of, vision_weights
 from credmech.model.torch_hooks import Stop, override, stop
+from credmech.sites import Site
 
 IMAGE_BYTES = 2**28
 """The most that one call keeps of its images' features."""

@@ -71,7 +71,9 @@ class PassHooks:
                 at.computed = Computed(site, self.layout, at.in_order, at.taps, self.with_gradients)
                 at.nudges = at.computed.nudges
                 serve = partial(self._owning_errors, self._serve, at)
-                anatomy.demand(stack, site, Demand(site.spec.name, at.computed.tokens, serve), batch)
+                anatomy.demand(
+                    stack, site, Demand(site.spec.name, at.computed.tokens, serve), batch
+                )
             else:
                 anatomy.on_tokens(stack, site, partial(self._visit, site), batch)
 

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
+import torch
+
 from credmech.edits import Edit, ops
+from credmech.edits.attention import Reweigh
 from credmech.engine.functions import is_random
 from credmech.engine.rows import Placed
 from credmech.errors import CredmechError
@@ -14,27 +17,35 @@ from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.sites import Site
 
+_TRIED_PATTERNS = 8
+
 
 class BoundEdits:
     """Edits that are known to fit a model and a number of prompts."""
 
     def __init__(self, model: Model, edits: Edit | Iterable[Edit], prompts: int) -> None:
         with model.anatomy.turn():
-            self._edits = [
-                (edit, _sites(model, edit, prompts), _draws(model, edit))
-                for edit in as_edits(edits)
-            ]
+            self._edits = [(edit, _sites(model, edit, prompts)) for edit in as_edits(edits)]
+            self._draws = cache(partial(_draws, model))
+            for edit, sites in self._edits:
+                if not edit.site.spec.by_key:
+                    self._draws(edit.ops[0], sites[0], 0)
         self._joint = cache(ops.Project.joint)
 
     def place(self, prompt: Encoded, index: int, reply: int) -> list[Placed]:
         """The edits for the prompt of that index, followed by `reply` tokens."""
         by_site: dict[Site, list[Placed]] = {}
-        for edit, sites, random in self._edits:
-            positions = prompt.positions(edit.at, reply)
-            for site in sites if positions else ():
+        for edit, sites in self._edits:
+            positions = prompt.positions_in(edit.site, edit.at, reply)
+            keys = None if edit.keys is None else prompt.positions_in(edit.site, edit.keys, reply)
+            if not positions or (keys is not None and not keys):
+                continue
+            random = self._draws(edit.ops[0], sites[0], _n_keys(edit, prompt))
+            for site in sites:
                 op = edit.op_at(site, index)
                 _require_count(op, len(positions), edit, prompt)
-                by_site.setdefault(site, []).append(Placed(site, positions, op, edit.shape, random))
+                placed = Placed(site, positions, op, edit.shape, random, keys)
+                by_site.setdefault(site, []).append(placed)
         return [edit for at_site in by_site.values() for edit in self._with_joint_spans(at_site)]
 
     def _with_joint_spans(self, edits: list[Placed]) -> list[Placed]:
@@ -74,30 +85,51 @@ def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
     for edit in given:
         if not isinstance(edit, Edit):
             raise CredmechError(
-                f"edits= takes what steer, ablate and replace return, not a {type(edit).__name__}. "
+                f"edits= takes edits such as steer's and ablate's, not a {type(edit).__name__}. "
                 "For hook functions, use `with model.hooks(...)`."
             )
     return given
 
 
 def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
-    width = math.prod(edit.shape) if edit.shape and edit.site.spec.in_stream else None
+    in_stream = edit.site.spec.in_stream and not edit.site.in_encoder
+    width = math.prod(edit.shape) if edit.shape and in_stream else None
     model.require(edit.origin, width, f"the edit at {edit.site}")
     if edit.prompts not in (None, prompts):
         raise CredmechError(
             f"The edit at {edit.site} has values for {edit.prompts} prompts, not {prompts}."
         )
-    if edit.layers is None:
+    by_position = (ops.Replace, ops.Zero, ops.AddNoise, ops.Map, Reweigh)
+    if edit.site.spec.by_key and not isinstance(edit.ops[0].without_selection, by_position):
+        raise CredmechError(
+            f"{edit.site.kind} is as wide as its prompt is long, so it has no directions or means. "
+            "Use block_attention, scale_attention, replace or zero."
+        )
+    if edit.layers is None or not edit.site.in_block:
         return model.sites(edit.site)
     return model.sites(edit.site.kind, None if edit.layers == "all" else edit.layers)
 
 
-def _draws(model: Model, edit: Edit) -> bool:
-    function = edit.ops[0].function
-    return function is not None and is_random(function, model.anatomy.example(edit.site))
+def _n_keys(edit: Edit, prompt: Encoded) -> int:
+    if not edit.site.spec.by_key or edit.ops[0].function is None:
+        return 0
+    return prompt.n_encoder_rows if edit.site.in_encoder else len(prompt.ids)
+
+
+def _draws(model: Model, op: ops.Op, site: Site, n_keys: int) -> bool:
+    """Try a user's function on a site's activations, or on patterns as wide as its prompt's."""
+    if op.function is None:
+        return False
+    if not n_keys:
+        return is_random(op.function, model.anatomy.example(site))
+    shape = (_TRIED_PATTERNS, model.anatomy.n_heads(site), n_keys)
+    scores = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    rows = scores.softmax(-1) if site.spec.name == "pattern" else scores
+    return is_random(op.function, rows.to(model.device))
 
 
 def _require_count(op: ops.Op, count: int, edit: Edit, prompt: Encoded) -> None:
+    op = op.without_selection
     while isinstance(op, ops.Displace):
         op = op.like
     if isinstance(op, ops.Replace) and len(op.values) not in (1, count):

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.errors import CredmechError
 from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
+from credmech.errors import CredmechError
 from credmech.model.encoding import Encoded
 from credmech.readouts import Reading, Reduce
 from credmech.sites import Site

@@ -39,7 +39,9 @@ def verify(
         outcome = outcomes[index]
         # Image features are checked as they are made.
         uses = outcome.uses - {Use(Shortcut.IMAGE)}
-        uses |= {Use(use.shortcut, f"{use.case} {kind}") for use in uses for kind in _inner(rows[index])}
+        uses |= {
+            Use(use.shortcut, f"{use.case} {kind}") for use in uses for kind in _inner(rows[index])
+        }
         if outcome.finite and all(matched.knows(use, outcome.length_for(use)) for use in uses):
             continue
         row = as_read(rows[index], outcome)
@@ -61,8 +63,8 @@ def verify(
 
 def _inner(row: Row) -> set[str]:
     """A row's sites that rest on how the model lays out its KV cache: each is a case of its own."""
-    sites = (each.site.spec for each in (*row.edits, *row.taps))
-    return {"keys" if site.by_key else site.name for site in sites if site.by_key or site.name == "rot_k"}
+    kinds = {edit.site.spec for edit in row.edits} | {tap.site.spec for tap in row.taps}
+    return {kind.name for kind in kinds if kind.by_key or kind.name == "rot_k"}
 
 
 def excess_of(

@@ -13,10 +13,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import BatchFeature
 
+from credmech.errors import CredmechError
 from credmech.model.computed import Demand
 from credmech.model.embedding import at_image_tokens, on_embeddings
-from credmech.model.tower import Tower
-from credmech.errors import CredmechError
 from credmech.model.opaque import has_replaced_forward
 from credmech.model.precision import Precision, precision_of
 from credmech.model.skipping import Skipping
@@ -30,6 +29,7 @@ from credmech.model.torch_hooks import (
     stop,
     unhooked,
 )
+from credmech.model.tower import Tower
 from credmech.model.turns import turns_of
 from credmech.model.vision import find_vision_blocks
 from credmech.sites import NATIVE, VISION, Found, Site
@@ -214,10 +214,19 @@ class Anatomy:
         heads = f", {point.heads} heads" if point.heads else ""
         return f"{found.value} {point.path}{scale}{heads}"
 
+    def layers_with(self, kind: str) -> list[int]:
+        """The layers in which a kind of site can be used."""
+        depth = len(self.vision_blocks) if Site(kind, 0).in_encoder else self.n_layers
+        return [layer for layer in range(depth) if self.why_not(Site(kind, layer)) is None]
+
     def require(self, site: Site) -> None:
         """Raise unless the site is right for this model."""
         if why := self.why_not(site):
-            raise CredmechError(f"There is no site {site} in {type(self.core).__name__}: {why}.")
+            others = self.layers_with(site.kind) if site.spec.component else []
+            is_hybrid = others and not why.startswith("the layers are")
+            advice = f" It is in layers={others}." if is_hybrid else ""
+            model = type(self.core).__name__
+            raise CredmechError(f"There is no site {site} in {model}: {why}.{advice}")
 
     def n_heads(self, site: Site) -> int:
         """How many heads a usable site has."""

@@ -236,11 +236,11 @@ def _neurons(block: nn.Module, mixer: str, events: list[Event], mlp_out: Point) 
     if last := _last_projection(block, [event.path for event in own if not event.is_output], ""):
         outputs = {event.path: event.value for event in own if event.is_output}
         made, mlp = outputs.get(last[0]), last[0].split(".")[0]
-        # Not to rounding: Gemma 4 clamps the output.
         for whole in (outputs.get(mlp), outputs[mlp_out.path]):
-            if made is not None and whole is not None and made.shape == whole.shape:
-                if (made - whole).norm() <= _CLAMPED * whole.norm():
-                    return Point(last[0])
+            if made is None or whole is None or made.shape != whole.shape:
+                continue
+            if (made - whole).norm() <= _CLAMPED * whole.norm():  # Gemma 4 clamps the output.
+                return Point(last[0])
     return "no linear map makes its MLP's output"
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from credmech.model.computed import Demand, Piece
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy, Parts
+from credmech.model.computed import Demand, Piece
 from credmech.model.torch_hooks import Change, in_place
 from credmech.sites import Found, Site
 

@@ -67,7 +67,9 @@ class Demand(Mark):
         def on_rows(rows: Rows, piece: Piece) -> Rows:
             shown = einops.rearrange(rows, f"(b p) head d -> {axes}", p=piece.width)
             changed = change(shown)
-            return rows if changed is shown else einops.rearrange(changed, f"{axes} -> (b p) head d")
+            return (
+                rows if changed is shown else einops.rearrange(changed, f"{axes} -> (b p) head d")
+            )
 
         return cls(kind, None, on_rows)
 

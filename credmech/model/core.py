@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from credmech.model.vision import small_image_inputs
 from credmech.activations.values import Activations
 from credmech.errors import CredmechError
 from credmech.model import batch, hooks, identity, spelling
@@ -25,6 +24,7 @@ from credmech.model.memory import ImageMemory, ImageScope
 from credmech.model.origin import Origin
 from credmech.model.survey import details_of, find_opaque
 from credmech.model.torch_hooks import evaluating
+from credmech.model.vision import small_image_inputs
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.sites import Site
@@ -158,6 +158,14 @@ class Model:
                 self.anatomy.require(each)
         return list(dict.fromkeys(found))
 
+    def n_heads(self, site: str | Site) -> int:
+        """How many heads one site has. At `k`, `v` and `rot_k` these are the KV heads."""
+        (found,) = self.sites(Site.parse(site))
+        if not found.spec.by_head:
+            raise CredmechError(f"{found} has no heads.")
+        with self.anatomy.turn():
+            return self.anatomy.n_heads(found)
+
     def tokens(self, prompt: Prompt | str) -> list[str]:
         """The prompt as the model reads it, one string a token."""
         return self.spell(self.encoder.encode(as_prompts(prompt)[0]).ids)
@@ -173,9 +181,21 @@ class Model:
         """
         return spelling.spell_text(self.tokenizer, ids)
 
-    def positions(self, prompt: Prompt | str, at: At) -> list[int]:
-        """The indices of the tokens that `at` names in a prompt."""
-        return list(self.encoder.encode(as_prompts(prompt)[0]).positions(at))
+    def positions(self, prompt: Prompt | str, at: At, site: str | Site = "resid_post") -> list[int]:
+        """The indices of the tokens that `at` names, or of the image encoder's rows at its sites."""
+        return list(
+            self.encoder.encode(as_prompts(prompt)[0]).positions_in(self.sites(site)[0], at)
+        )
+
+    def boxes(
+        self, prompt: Prompt, at: At = "image", site: str | Site = "resid_post"
+    ) -> tuple[Int[Tensor, " position"], Float[Tensor, "position 4"]]:
+        """Which image each of `positions` shows, and its (left, top, right, bottom) in pixels.
+
+        They are -1 and NaN for what shows no part of an image.
+        """
+        encoded, found = self.encoder.encode(as_prompts(prompt)[0]), self.sites(site)[0]
+        return encoded.boxes_in(found, encoded.positions_in(found, at))
 
     @contextmanager
     def remember(self, max_bytes: int = 2**30) -> Iterator[None]:

@@ -49,7 +49,9 @@ class Attended:
         self.call.module(*args, **own)
 
 
-def find_attention(blocks: Sequence[nn.Module], probe: Callable[[], object]) -> list[Attended | str]:
+def find_attention(
+    blocks: Sequence[nn.Module], probe: Callable[[], object]
+) -> list[Attended | str]:
     """For each block, the one module that calls a kernel, or why there is none."""
     found: list[dict[str, Attended]] = [{} for _ in blocks]
     given: dict[nn.Module, tuple[Any, dict[str, Any]]] = {}

@@ -12,7 +12,6 @@ import transformers
 from safetensors import SafetensorError
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from credmech.model.vision import fewest_tokens
 from credmech.errors import CredmechError
 from credmech.model import admission
 from credmech.model.adapters import SavedAdapter, find_adapter
@@ -22,6 +21,7 @@ from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory, unusable_gpu
 from credmech.model.encoding import Encoder
 from credmech.model.placement import Placement, place
+from credmech.model.vision import fewest_tokens
 from credmech.model.weight_sizes import WeightSizes
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")

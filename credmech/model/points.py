@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from credmech.model.branches import Branches, Point, find_branches, trace
 from credmech.model.kernel import Call, KernelHook, on_kernel
 from credmech.model.opaque import has_replaced_forward
-from credmech.model.torch_hooks import Change, in_place, on_call, on_input, on_output, recorders_last
+from credmech.model.torch_hooks import (
+    Change,
+    in_place,
+    on_call,
+    on_input,
+    on_output,
+    recorders_last,
+)
 from credmech.sites import KINDS, Found
 
 Probe = Callable[[], object]

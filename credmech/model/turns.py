@@ -7,7 +7,7 @@ from torch import nn
 
 
 class _Scopes(threading.local):
-    """How many `model.hooks` blocks the present thread is in, and if one hooks the image encoder."""
+    """How many `model.hooks` blocks the present thread is in, and if one hooks the encoder."""
 
     depth = 0
     in_encoder = False

@@ -1,0 +1,1 @@
+"""Read attention between named positions, and sweep edits of it over layers."""

@@ -1,0 +1,87 @@
+"""Read how much some queries attend to some keys."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from credmech.activations.streaming import Layers
+from credmech.attending.layers import attending
+from credmech.attending.result import Attention, Boxes
+from credmech.edits import Edit
+from credmech.edits.attention import Part, kind_in
+from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.model.encoding import Encoded
+from credmech.positions import At, parts_of
+from credmech.prompts import Prompts, as_prompts
+from credmech.prompts.labels import groups_in, labels_of
+from credmech.sites import Site
+
+
+def attention(
+    model: Model,
+    prompts: Prompts,
+    queries: At = "last",
+    keys: At = "all",
+    *,
+    layers: Layers = None,
+    part: Part = "decoder",
+    edits: Edit | Iterable[Edit] = (),
+    groups: str | None = None,
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> Attention:
+    """The share of their attention that `queries` put on `keys`, by layer and head.
+
+    It is summed over the keys, and averaged over the queries. Only those queries' rows of each
+    pattern are computed. Both are positions, as in `at=`; give a reply as a `prefill`.
+
+    Args:
+        layers: By default, all that have softmax attention.
+        part: `"vision"` for the attention within the image encoder.
+        groups: The label that intervals are taken over.
+    """
+    sites = attending(model, kind_in(part, "pattern"), layers)
+    given, labels = as_prompts(prompts), labels_of(prompts)
+    groups_in(labels, groups)
+    if "generated" in parts_of([queries, keys]):
+        raise CredmechError(
+            'attention has no reply for "generated". Give the reply as Prompt(prefill=...), and '
+            'use "prefill".'
+        )
+    bound = BoundEdits(model, edits, len(given))
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Boxes]]:
+        rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
+        taps = [Tap(site, rows, pooled=True) for site in sites]
+        (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
+        by_layer = [tap[0, :, list(columns)] for tap in outcome.taps]
+        weights = pad_sequence(by_layer, batch_first=True, padding_value=torch.nan)
+        return list(columns), weights, _boxes(prompt, sites[0], list(columns))
+
+    positions, weights, boxes = zip(*Work(model, job, given, reuse, batch_size).run(), strict=True)
+    return Attention(
+        layers=[site.layer for site in sites],
+        quantity=f"attention from {_named(queries)} to {_named(keys)}",
+        keys=list(positions),
+        weights=list(weights),
+        images=[prompt.images() for prompt in given],
+        boxes=list(boxes),
+        labels=labels,
+        groups=groups,
+    )
+
+
+def _boxes(prompt: Encoded, site: Site, keys: list[int]) -> Boxes:
+    """Attention can be read even where it cannot be drawn; `overlay` then says why."""
+    try:
+        return prompt.boxes_in(site, keys)
+    except CredmechError as error:
+        return str(error)
+
+
+def _named(at: At) -> str:
+    return " and ".join(map(str, parts_of(at)))[:60]

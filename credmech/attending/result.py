@@ -1,0 +1,123 @@
+"""What `attention` returns, and its figures."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from credmech import plots, stats
+from credmech.errors import CredmechError
+from credmech.overlays import overlay
+from credmech.prompts.images import ImageLike, open_image
+from credmech.prompts.labels import groups_in, with_labels
+from credmech.results import Result
+
+Boxes = tuple[Int[Tensor, " key"], Float[Tensor, "key 4"]] | str
+"""The image that each key shows, and where; or why that is not known."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Result, kind="attention"):
+    """Attention by prompt, layer and head. Where layers differ in their heads, the rest is NaN.
+
+    Args:
+        layers: The layer at each step of the layer axis.
+        keys: For each prompt, the positions of its keys.
+        weights: For each prompt, the attention on each of those, as a mean over the queries.
+    """
+
+    layers: list[int]
+    quantity: str
+    keys: list[list[int]]
+    weights: list[Float[Tensor, "layer head key"]]
+    images: list[list[ImageLike]]
+    boxes: list[Boxes]
+    labels: pd.DataFrame | None = None
+    groups: str | None = None
+
+    def __repr__(self) -> str:
+        prompts, layers, heads = self.values.shape
+        return f"Attention({self.quantity}, {prompts} prompts, {layers} layers x {heads} heads)"
+
+    @cached_property
+    def values(self) -> Float[Tensor, "prompt layer head"]:
+        """Each prompt's attention on all of its keys together."""
+        return torch.stack([own.sum(-1) for own in self.weights])
+
+    @property
+    def mass(self) -> Float[Tensor, "layer head"]:
+        """The mean of `values` over prompts."""
+        return self.values.mean(0)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each prompt, layer and head, with its `mass` and labels."""
+        prompts, _, heads = self.values.shape
+        cells = product(range(prompts), self.layers, range(heads))
+        table = pd.DataFrame(cells, columns=["prompt", "layer", "head"])
+        table = table.assign(mass=self.values.flatten().numpy()).dropna(ignore_index=True)
+        return with_labels(table, self.labels, "prompt")
+
+    def top(self, n: int = 10) -> pd.DataFrame:
+        """The `n` heads with most `mass`, with its 95% interval over prompts, `low` and `high`.
+
+        With `groups`, the mean and the interval are over the groups' means.
+        """
+        if n < 1:
+            raise CredmechError(f"top takes a count of at least 1, not {n}.")
+        exists = ~self.mass.isnan()
+        steps, heads = exists.nonzero().T.tolist()
+        groups = groups_in(self.labels, self.groups)
+        band = stats.t_band(self.values[:, exists].numpy(), groups=groups)
+        table = pd.DataFrame({"layer": [self.layers[step] for step in steps], "head": heads})
+        table = table.assign(mass=band.estimate, low=band.low, high=band.high)
+        return table.nlargest(n, "mass").reset_index(drop=True)
+
+    def plot(self, title: str | None = None) -> go.Figure:
+        """A heatmap of `mass`."""
+        heads, title = range(self.mass.shape[1]), title or self.quantity
+        return plots.heatmap(self.mass.numpy(), heads, self.layers, title, "head", "layer", "mass")
+
+    def overlay(
+        self, layer: int | None = None, head: int | None = None, prompt: int = 0, image: int = 0
+    ) -> go.Figure:
+        """One prompt's attention over one of its images. A layer or head left out is averaged over.
+
+        Where tiles and a thumbnail show the same place, their attention adds up.
+        """
+        _require_among("layer", layer, self.layers)
+        _require_among("head", head, list(range(self.mass.shape[1])))
+        _require_among("prompt", prompt, list(range(len(self.weights))))
+        if isinstance(found := self.boxes[prompt], str):
+            raise CredmechError(found)
+        _require_among("image", image, list(range(len(self.images[prompt]))))
+        weights = self.weights[prompt]
+        weights = weights if layer is None else weights[[self.layers.index(layer)]]
+        weights = weights if head is None else weights[:, [head]]
+        shown, chosen = found[0] == image, {"layer": layer, "head": head}
+        where = [f"all {name}s" if n is None else f"{name} {n}" for name, n in chosen.items()]
+        return overlay(
+            self.images[prompt][image],
+            found[1][shown],
+            weights.nanmean((0, 1))[shown],
+            title=f"{self.quantity}: {', '.join(where)}",
+            color_title="attention",
+            combine="sum",
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        """A saved result holds its images, and not the names of files that may go."""
+        images = [list(map(open_image, own)) for own in self.images]
+        return super()._fields() | {"images": images}
+
+
+def _require_among(name: str, number: int | None, known: list[int]) -> None:
+    if number is not None and number not in known:
+        shown = known if len(known) < 12 else f"{known[0]} to {known[-1]}"
+        raise CredmechError(f"There is no {name} {number} in this result; it has {shown}.")

@@ -1,0 +1,88 @@
+"""Attention knockout: block attention in one layer, or window of layers, at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import torch
+
+from credmech.activations.streaming import Layers
+from credmech.attending.layers import attending
+from credmech.edits import Edit
+from credmech.edits.attention import Part, kind_in, scale_attention
+from credmech.edits.selection import Indices
+from credmech.engine.placing import as_edits
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.patching.result import PatchResult
+from credmech.positions import At
+from credmech.prompts import Prompts
+from credmech.readouts import Readout
+from credmech.scoring import sweep
+
+
+def sweep_attention(
+    model: Model,
+    prompts: Prompts,
+    readout: Readout,
+    queries: At = "last",
+    keys: At = "image",
+    *,
+    window: int = 1,
+    layers: Layers = None,
+    heads: Literal["each"] | Indices = None,
+    factor: float = 0.0,
+    part: Part = "decoder",
+    edits: Edit | Iterable[Edit] = (),
+    groups: str | None = None,
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> PatchResult:
+    """Block the attention of `queries` on `keys` layer by layer. `effect` is the change in score.
+
+    Args:
+        window: How many neighbouring layers are blocked together. It is centred on its layer, and
+            cut short at the model's ends.
+        layers: By default, all that have softmax attention. A window skips the others.
+        heads: Only these, or `"each"` for one at a time: `effect` is then `[layer, head]`.
+        factor: Scale the attention by this, instead of blocking it.
+        part: `"vision"` for the attention within the image encoder.
+        edits: In force throughout, also in the score that `effect` is measured from.
+        groups: The label that intervals are taken over.
+    """
+    kind, throughout = kind_in(part, "attn_scores"), as_edits(edits)
+    centres = attending(model, kind, layers)
+    by_head = isinstance(heads, str) and heads == "each"
+    heads = list(heads) if isinstance(heads, Iterator) else heads
+    if window < 1 or (window > 1 and by_head):
+        raise CredmechError('window is at least 1, and 1 with heads="each".')
+    able = [site.layer for site in attending(model, kind, None)]
+    conditions: dict[tuple[int, int] | None, list[Edit]] = {None: throughout}
+    for step, centre in enumerate(centres):
+        reach = range(centre.layer - (window - 1) // 2, centre.layer + window // 2 + 1)
+        together = [layer for layer in able if layer in reach]
+        choices: Iterable[Any] = range(model.n_heads(centre)) if by_head else [heads]
+        for place, chosen in enumerate(choices):
+            edit = scale_attention(factor, queries, keys, layers=together, heads=chosen, part=part)
+            conditions[step, place] = [*throughout, edit]
+    scores = sweep(
+        model, prompts, readout, conditions, groups=groups, reuse=reuse, batch_size=batch_size
+    )
+    steps, places = torch.tensor([cell for cell in conditions if cell]).T
+    axes = {"layer": [site.layer for site in centres]}
+    axes |= {"head": list(range(int(places.max()) + 1))} if by_head else {}
+    cells = torch.full([2, scores.values.shape[1], len(centres), int(places.max()) + 1], torch.nan)
+    cells[:, :, steps, places] = torch.stack([scores.values[1:].T, scores.mass[1:].T])
+    patched, mass = (each.clone() for each in (cells if by_head else cells[..., 0]))
+    return PatchResult(
+        site=kind,
+        n_layers=model.n_vision_layers if part == "vision" else model.n_layers,
+        axes=axes,
+        donor=torch.full_like(scores.values[0], torch.nan),
+        recipient=scores.values[0].clone(),
+        patched=patched,
+        mass=mass,
+        undefined="transfer is undefined: blocked attention has no donor, so read `effect`",
+        pair_labels=scores.labels,
+        groups=groups,
+        noise_floor=scores.noise_floor,
+    )

@@ -1,0 +1,153 @@
+"""Every site inside attention, the MLP and the image encoder, against plain eager transformers."""
+
+import math
+
+import pytest
+import torch
+
+import credmech as cm
+from tests.reference import picture
+from tests.reference_inside import ENCODERS, inside
+from tests.support import NOTE, TEXTS, close, prompt, shared, taking
+from tests.tiny import FAMILIES, UNSEEN
+
+CITIES = cm.LogitDiff("Paris", "Parma")
+ATTENTION = ["q", "k", "v", "rot_q", "rot_k", "attn_scores", "pattern"]
+ENCODER = ["resid_pre", "q", "k", "v", "attn_scores", "pattern", "z", "result", "attn_out"]
+ENCODER += ["resid_mid", "post", "mlp_out", "resid_post"]
+LACKS = {
+    "gpt2": ["rot_q", "rot_k"],
+    "opt": ["rot_q", "rot_k"],
+    "bloom": ATTENTION,
+    "gpt_oss": ["post"],
+}
+
+
+def prompts_of(model):
+    """Ragged, one with two images."""
+    images = [picture(0), [picture(1, (48, 144)), picture(2, (64, 64))]]
+    return [prompt(model, text, image) for text, image in zip(TEXTS[1:], images, strict=True)]
+
+
+def decoder_sites(name):
+    kinds = [kind for kind in [*ATTENTION, "result", "post"] if kind not in LACKS.get(name, [])]
+    return [cm.Site("embed", 0), *(cm.Site(kind, 1) for kind in kinds)]
+
+
+def encoder_sites(model):
+    layers = {0, model.n_vision_layers - 1}
+    return [cm.Site(f"vision.{kind}", layer) for layer in layers for kind in ENCODER]
+
+
+def bend(h):
+    """A change that no norm undoes, and that leaves a hidden key hidden."""
+    return h * (1 + torch.arange(h.shape[-1], device=h.device) % 3)
+
+
+def bending(site, positions):
+    def by_row(h):
+        h[positions] = bend(h[positions])
+
+    def by_key(h, start):
+        rows = [p - start for p in positions if start <= p < start + len(h)]
+        h[rows] *= 1 + (start + torch.arange(h.shape[-1])) % 3
+
+    return site.kind, site.layer, by_key if site.spec.by_key else by_row
+
+
+def same_scores(found, expected):
+    """Up to a shift of each row, which GPT-OSS makes before its softmax."""
+    hidden = expected < -1e30
+    assert found[hidden].isneginf().all()
+    visible = found.isfinite()
+    change = (found - expected).where(visible, math.nan)
+    assert (change - change.nanmean(-1, keepdim=True))[visible].abs().max() < 1e-4
+    assert (visible | hidden | (expected == 0)).all()  # 0 is a key in another tile.
+
+
+@pytest.mark.parametrize("name", FAMILIES | UNSEEN)
+def test_every_site_reads_what_plain_transformers_computes(name):
+    model, plain = shared(name), inside(name)
+    prompts = prompts_of(model)
+    groups = [decoder_sites(name), *[encoder_sites(model)] * model.sees_images]
+    for sites in groups:
+        found = cm.cache(model, prompts, sites, at="all")
+        for index, each in enumerate(prompts):
+            expected = plain.read(each, [(site.kind, site.layer) for site in sites])
+            rows = model.positions(each, "all", sites[0])
+            for site in sites:
+                check = same_scores if site.spec.name == "attn_scores" else close
+                check(found[site][index], expected[site.kind, site.layer][rows])
+
+
+@pytest.mark.parametrize("name", FAMILIES | UNSEEN)
+def test_an_edit_at_every_site_of_the_decoder_does_what_a_hook_does(name):
+    model, plain = shared(name), inside(name)
+    prompts, sites = prompts_of(model), decoder_sites(name)
+    edits = {site: cm.transform(site.name, bend, ["cue", "last", "generated"]) for site in sites}
+    if name == "gpt_oss":  # Its softmax is given shifted scores, and bend is no shift.
+        del edits[cm.Site("attn_scores", 1)]
+    with taking(model, "prefix"):
+        found = cm.sweep(model, prompts, CITIES, {"none": [], **edits})
+    for index, each in enumerate(prompts):
+        length, cue = plain.length(each), plain.span(each, NOTE)
+        for site in edits:
+
+            def hooks(more, site=site, positions=(*cue, length - 1), length=length):
+                return [bending(site, [*positions, *range(length, length + len(more))])]
+
+            close(found[site][index], plain.margin(each, "Paris", "Parma", hooks))
+            assert abs(found[site][index] - found["none"][index]) > 2e-4
+
+
+@pytest.mark.parametrize("name", FAMILIES | UNSEEN)
+def test_replies_under_these_edits_are_the_same_with_and_without_the_kv_cache(name):
+    model, plain = shared(name), inside(name)
+    prompts = prompts_of(model)
+    sites = [site for site in decoder_sites(name) if site.kind != "attn_scores"]
+    edits = {"bent": [cm.transform(site.name, bend, "all") for site in sites]}
+    with taking(model, "kv_cache"):
+        cached = cm.replies(model, prompts, edits, max_new_tokens=4)["bent"]
+    whole = cm.replies(model, prompts, edits, max_new_tokens=4, reuse=False)["bent"]
+    hooks = [(s.kind, s.layer, lambda h, *_: h.copy_(bend(h))) for s in sites]
+    expected = [plain.greedy(each, 4, hooks) for each in prompts]
+    assert [r.token_ids for r in cached] == [r.token_ids for r in whole] == expected
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_edit_at_every_site_of_the_encoder_does_what_a_hook_does(name):
+    model, plain = shared(name), inside(name)
+    prompts, last = prompts_of(model), model.n_vision_layers - 1
+    sites = [site for site in encoder_sites(model) if site.layer == last]
+    sites += [cm.Site("vision.resid_post", 0), cm.Site("vision.projected", 0)]
+    corner = cm.Region((0, 0, 40, 50), image=0)
+    edits = {site: cm.transform(site.name, bend, corner) for site in sites}
+    yes = cm.LogitDiff("Yes", "No")
+    with taking(model, "image"):
+        found = cm.sweep(model, prompts, yes, {"none": [], **edits})
+    close(
+        found.values[:, 1:], cm.sweep(model, prompts[1], yes, {0: [], **edits}, reuse=False).values
+    )
+    for index, each in enumerate(prompts):
+        for site in edits:
+            hooks = [bending(site, model.positions(each, corner, site))]
+            close(found[site][index], plain.margin(each, "Yes", "No", hooks))
+    assert ((found.values[1:] - found["none"]).abs().amax(1) > 1e-4).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "site", "why"),
+    [
+        ("gpt2", "blocks.0.attn.hook_rot_q", "no rotary embedding, so use q"),
+        ("bloom", "blocks.0.attn.hook_pattern", "attention interface"),
+        ("gpt_oss", "blocks.0.mlp.hook_post", "mixture of experts"),
+        ("qwen3_5", "blocks.0.attn.hook_pattern", r"It is in layers=\[1, 3\]"),
+        ("gemma4", "blocks.3.attn.hook_k", "borrowed from an earlier layer"),
+        ("gemma4", "blocks.3.attn.hook_rot_k", "borrowed from an earlier layer"),
+        ("llama", "vision.blocks.0.hook_resid_post", "no image encoder"),
+        ("smolvlm", "vision.blocks.2.hook_resid_post", "the layers are 0 to 1"),
+    ],
+)
+def test_a_site_that_cannot_be_right_says_why(name, site, why):
+    with pytest.raises(cm.CredmechError, match=why):
+        shared(name).sites(site)
