@@ -191,7 +191,7 @@ def _while_running(stack, module, make):
     inner = ExitStack()
     stack.enter_context(inner)
     stack.enter_context(module.register_forward_pre_hook(lambda *_: _enter(inner, make)))
-    stack.enter_context(module.register_forward_hook(lambda *_: inner.close()))
+    stack.enter_context(module.register_forward_hook(lambda *_: inner.close(), prepend=True))
 
 
 def _enter(stack, make):
