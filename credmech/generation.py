@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from numbers import Integral, Real
 from typing import Any, Self, TypeVar
 
 import pandas as pd
@@ -88,16 +89,20 @@ def replies(
     max_new_tokens: int = 24,
     seed: int | None = None,
     temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> Replies[Condition]:
     """The reply to every prompt under every condition, given as `{name: edits}`.
 
     Decoding is greedy, whatever the checkpoint's generation config says. With a `seed` it samples
-    from the whole distribution at `temperature` (1 by default). Each prompt has its own stream of
-    random numbers, which follows from the seed and its content: it is the same in every condition,
-    batch and call. A prompt that is repeated in one call gets a further stream each time.
-    `reuse=False` runs with no KV cache.
+    at `temperature` (1 by default): from the whole distribution, or as in transformers from the
+    `top_k` likeliest tokens, and of those from the fewest whose probabilities add up to `top_p`.
+
+    Each prompt has its own stream of random numbers, which follows from the seed and its content:
+    it is the same in every condition, batch and call. A prompt that is repeated in one call gets a
+    further stream each time. `reuse=False` runs with no KV cache.
     """
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)
@@ -107,6 +112,14 @@ def replies(
         temperature = 0.0 if seed is None else 1.0
     if not temperature >= 0 or (temperature and (seed is None or seed < 0)):
         raise CredmechError("Sampling needs a seed of 0 or more, and a temperature above 0.")
+    if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 0):
+        raise CredmechError(f"top_k is a whole number of tokens, or 0 for all, not {top_k!r}.")
+    if top_p is not None and not (isinstance(top_p, Real) and 0 <= top_p <= 1):
+        raise CredmechError(f"top_p is a probability from 0 to 1, not {top_p!r}.")
+    if not temperature and (top_k, top_p) != (None, None):
+        raise CredmechError(
+            "top_k and top_p are for sampling, which needs a seed and a temperature above 0."
+        )
     bound = bind_conditions(model, conditions, len(given))
     stops = stop_tokens(model)
     seeds = _seeds(given, seed or 0) if temperature else [0] * len(given)
@@ -114,7 +127,9 @@ def replies(
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[list[Reply]]:
         last, read_back = len(prompt.ids) - 1, max_new_tokens - 1
         model.encoder.require_fit(f"{prompt.label} with its reply", len(prompt.ids) + read_back)
-        decoding = Decoding(max_new_tokens, stops, temperature, seeds[index])
+        decoding = Decoding(
+            max_new_tokens, stops, temperature, seeds[index], int(top_k or 0), top_p
+        )
         outcomes = yield [
             Row(
                 prompt, edits=edits.place(prompt, index, read_back), reads=[last], decoding=decoding

@@ -129,3 +129,28 @@ def test_a_reply_that_began_in_a_thought_has_what_follows_it_as_its_answer():
     ids = model.tokenizer("Parma? No.</think>Paris", add_special_tokens=False)["input_ids"]
     reply = read_reply(model, asked, ids, frozenset())
     assert (reply.thinking, reply.answer) == (False, "Paris")
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.2}, {"top_k": 6, "top_p": 0.6}])
+def test_top_k_and_top_p_sample_what_transformers_generate_would(cut):
+    model, plain = shared("llama"), reference.tiny("llama")
+    options = {"max_new_tokens": 1, "temperature": 0.5, **cut}
+    scores = plain.hf.generate(
+        **plain.inputs("Yes"), do_sample=True, output_scores=True, return_dict_in_generate=True,
+        **{"top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0} | options,
+    ).scores  # fmt: skip
+    expected = scores[0][0].softmax(-1)
+    drawn = torch.tensor(ids(model, ["Yes"] * 300, seed=0, **options))[:, 0]
+    shares = drawn.bincount(minlength=len(expected)) / len(drawn)
+    assert (expected > 0).sum() > 1 and (shares > 0).equal(expected > 0)
+    assert (shares - expected).abs().max() < 0.1
+    assert ids(model, TEXTS, seed=0, **cut) == ids(model, TEXTS, seed=0, batch_size=1, **cut)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"top_p": 0.9}, "needs a seed"), ({"top_p": 90}, "0 to 1"), ({"top_k": 0.5}, "whole number")],
+)
+def test_a_wrong_top_k_or_top_p_is_named(options, message):
+    with pytest.raises(cm.CredmechError, match=message):
+        cm.generate(shared("llama"), "Yes", **options)

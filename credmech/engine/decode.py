@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from credmech.engine.forward import Forward, Passed, in_the_model
 from credmech.engine.layout import Segment
@@ -70,10 +72,21 @@ def decode(
 
 
 def _choose(logits: Logits, replies: list[_Reply]) -> list[int]:
-    temperature = replies[0].decoding.temperature
-    if not temperature:
+    decoding = replies[0].decoding
+    if not decoding.temperature:
         return logits.argmax(-1).tolist()
-    totals = (logits / temperature).nan_to_num().softmax(-1).cpu().double().cumsum(-1)
+    totals = _probabilities(logits, decoding).cpu().double().cumsum(-1)
     draws = [torch.rand(1, dtype=torch.float64, generator=reply.generator) for reply in replies]
     points = torch.stack(draws) * totals[:, -1:]
     return torch.searchsorted(totals, points, right=True)[:, 0].tolist()
+
+
+def _probabilities(logits: Logits, decoding: Decoding) -> Logits:
+    """In the order of transformers' `generate`: temperature, then top-k, then top-p."""
+    scores: Any = (logits / decoding.temperature).nan_to_num()
+    no_ids: Any = None
+    if decoding.top_k:
+        scores = TopKLogitsWarper(decoding.top_k)(no_ids, scores)
+    if decoding.top_p is not None and decoding.top_p < 1:
+        scores = TopPLogitsWarper(decoding.top_p)(no_ids, scores)
+    return scores.softmax(-1)

@@ -45,6 +45,8 @@ class Decoding:
     stop_tokens: frozenset[int] = frozenset()
     temperature: float = 0.0
     seed: int = 0
+    top_k: int | None = None
+    top_p: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
