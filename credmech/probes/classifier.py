@@ -7,7 +7,6 @@ cut across the groups. Whether the labels carry over to new groups is a second q
 by a second set of folds.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +15,9 @@ import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
 
-from credmech import plots
 from credmech.errors import CredmechError
-from credmech.probes.fitting import assign_folds, cross_validate, jackknife, site_kind, sites
+from credmech.probes.fitting import assign_folds, cross_validate, jackknife
+from credmech.probes.inputs import Named, by_site, sites, with_layers
 from credmech.prompts.labels import per_prompt_values
 from credmech.results import Result
 from credmech.stats.samples import Labels, group_codes
@@ -49,13 +48,12 @@ class ClassifierProbe(Result, kind="classifier_probe"):
     chance: float
 
     def plot(self) -> go.Figure:
-        """Draw the three accuracies and the selectivity by layer, with a line at chance."""
-        kinds = self.table["site"].map(site_kind)
+        """Draw the three accuracies and the selectivity by layer or name, with a line at chance."""
         curves = [
             pd.DataFrame(
                 {
-                    "layer": self.table["layer"],
-                    "curve": kinds + f": {label}" if kinds.nunique() > 1 else label,
+                    "site": self.table["site"],
+                    "measure": label,
                     "value": self.table[column],
                     "low": self.table[f"{column}_low"],
                     "high": self.table[f"{column}_high"],
@@ -63,16 +61,12 @@ class ClassifierProbe(Result, kind="classifier_probe"):
             )
             for column, label in _CURVES.items()
         ]
-        return plots.curves(
-            pd.concat(curves, ignore_index=True),
-            *("layer", "value", "curve", "low", "high"),
-            y_title="held-out balanced accuracy",
-            reference=self.chance,
-        )
+        table = pd.concat(curves, ignore_index=True)
+        return by_site(table, "held-out balanced accuracy", reference=self.chance)
 
 
 def classifier_probe(
-    acts: Mapping[str, Any],
+    acts: Named,
     labels: Labels | str,
     groups: Labels | str,
     *,
@@ -85,7 +79,8 @@ def classifier_probe(
 
         classifier_probe(acts, "tier", groups="outlet", folds="article")
 
-    A str names a label of `acts`; otherwise give a value for each row.
+    `acts` is what `cache` gives, or a dict from any names to `[row, d]` tensors or arrays. A str
+    names a label of `acts`; otherwise give a value for each row.
 
     `folds` says which rows are held out together for `accuracy` and the controls; by default each
     group's rows are dealt into five. The classifier is ridge regression onto the classes, with
@@ -106,9 +101,10 @@ def classifier_probe(
     tasks = np.column_stack([classes, _controls(classes, codes, n_controls, rng)])
     units = assign_folds(codes, max_folds, seed)
     scores = [
-        site | _score(x, tasks, within, between, units) for site, x in sites(acts, len(codes))
+        {"site": site} | _score(x, tasks, within, between, units)
+        for site, x in sites(acts, len(codes))
     ]
-    return ClassifierProbe(pd.DataFrame(scores), chance=1 / float(classes.max() + 1))
+    return ClassifierProbe(with_layers(pd.DataFrame(scores)), chance=1 / float(classes.max() + 1))
 
 
 def _across(codes: Int[np.ndarray, " row"], rng: np.random.Generator) -> Int[np.ndarray, " row"]:

@@ -4,15 +4,12 @@ One eigendecomposition for each training set serves every penalty and every targ
 thousands of fits, and scikit-learn, whose predictions these equal, would take minutes over them.
 """
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import scipy.stats
 from jaxtyping import Bool, Float, Int
-from tqdm.auto import tqdm
 
 from credmech.errors import CredmechError
 
@@ -27,33 +24,6 @@ class Fold:
 
     held_out: Bool[np.ndarray, " row"]
     predictions: Float[np.ndarray, "row task output"]
-
-
-def sites(
-    acts: Mapping[str, Any], n_rows: int
-) -> Iterator[tuple[dict[str, Any], Float[np.ndarray, "row d"]]]:
-    """Load one site at a time, by layer, and give its `site` and `layer` with its rows."""
-    if not isinstance(acts, Mapping) or not acts:
-        raise CredmechError("acts must map site names to [row, d] activations, as cache gives.")
-    layers = {name: re.match(r"blocks\.(\d+)\.", name) for name in acts}
-    if odd := [name for name, match in layers.items() if not match]:
-        raise CredmechError(f"{odd[0]!r} is not a site's name, such as 'blocks.3.hook_resid_post'.")
-    order = sorted((int(match[1]), name) for name, match in layers.items() if match)
-    for layer, name in tqdm(order, desc="probing", disable=None, leave=False):
-        values = acts[name]
-        if isinstance(values, list):
-            raise CredmechError(
-                f"{name} has several positions for each prompt. Cache one, or pass pool='mean'."
-            )
-        if hasattr(values, "detach"):
-            values = values.detach().cpu().double().numpy()
-        x = np.asarray(values, dtype=np.float64)
-        if x.ndim < 2 or len(x) != n_rows:
-            raise CredmechError(f"{name} has shape {list(x.shape)}, but there are {n_rows} rows.")
-        x = x.reshape(n_rows, -1)
-        if len(bad := np.flatnonzero(~np.isfinite(x).all(1))):
-            raise CredmechError(f"{name} has NaN or infinite values in row {bad[0]}.")
-        yield {"site": name, "layer": layer}, x
 
 
 def assign_folds(
@@ -124,8 +94,3 @@ def jackknife(
         error = np.sqrt((len(partial) - 1) * partial.var())
     half = scipy.stats.t.ppf(0.975, len(partial) - 1) * error if error > 1e-12 else np.nan
     return float(estimate), float(estimate - half), float(estimate + half)
-
-
-def site_kind(name: str) -> str:
-    """Give a site's name without its layer, to label a curve."""
-    return name.split(".", 2)[2].replace("hook_", "")

@@ -1,8 +1,6 @@
 """The ridge probe: can a number be read from a layer, for groups that the probe never saw?"""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,12 +8,14 @@ import plotly.graph_objects as go
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from credmech import plots
 from credmech.errors import CredmechError
-from credmech.probes.fitting import assign_folds, cross_validate, jackknife, site_kind, sites
+from credmech.probes.fitting import assign_folds, cross_validate, jackknife
+from credmech.probes.inputs import Named, by_site, sites, with_layers
 from credmech.prompts.labels import per_prompt_values, with_labels
 from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
+
+_R2 = "held-out R²"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,24 +24,23 @@ class RidgeProbe(Result, kind="ridge_probe"):
 
     `table` has a row for each site: `site, layer, r2, low, high`. `predictions` has a row for each
     site and input row: `site, layer, row, fold, target, prediction`, all held out, and its labels.
+    `layer` is missing for a site in no block, and for a name of your own.
     """
 
     table: pd.DataFrame
     predictions: pd.DataFrame
 
     def plot(self) -> go.Figure:
-        """Draw held-out R² by layer. The axis starts no lower than -1, as R² has no floor."""
-        table = self.table.assign(kind=self.table["site"].map(site_kind))
-        color = "kind" if table["kind"].nunique() > 1 else None
-        figure = plots.curves(
-            table, "layer", "r2", color, "low", "high", y_title="held-out R²", reference=0
-        )
+        """Draw held-out R² by layer or name. R² has no floor, so intervals are cut off at -1."""
+        table = self.table
+        figure = by_site(table.assign(value=table["r2"], measure=""), _R2, reference=0)
         floor = min(0, table["r2"].min(), max(-1, table["low"].min()))
-        return figure.update_yaxes(range=[floor - 0.05, 1.05])
+        axis = "yaxis" if figure.layout.yaxis.title.text == _R2 else "xaxis"
+        return figure.update_layout({axis: {"range": [floor - 0.05, 1.05]}})
 
 
 def ridge_probe(
-    acts: Mapping[str, Any],
+    acts: Named,
     target: ArrayLike | str,
     groups: Labels | str,
     *,
@@ -50,10 +49,11 @@ def ridge_probe(
 ) -> RidgeProbe:
     """Predict `target` from each site of `acts`, leaving one group out at a time.
 
-    `acts` maps site names to `[row, d]`. Scaling and the penalty are fitted inside each fold, the
-    penalty by leaving out groups again. R² is taken over all held-out predictions together, and
-    is about 0 or below where nothing carries over to a new group. More than `max_folds` groups
-    are dealt into that many folds, by `seed`. A str names a label of `acts`.
+    `acts` is what `cache` gives, or a dict from any names to `[row, d]` tensors or arrays.
+    Scaling and the penalty are fitted inside each fold, the penalty by leaving out groups again.
+    R² is taken over all held-out predictions together, and is about 0 or below where nothing
+    carries over to a new group. More than `max_folds` groups are dealt into that many folds, by
+    `seed`. A str names a label of `acts`.
     """
     y = as_sample(per_prompt_values(acts, target), "target")
     folds = assign_folds(group_codes(per_prompt_values(acts, groups), len(y)), max_folds, seed)
@@ -70,14 +70,14 @@ def ridge_probe(
         guess = np.empty_like(y)
         for fold in cross_validate(x, y[:, None, None], folds):
             guess[fold.held_out] = fold.predictions[fold.held_out, 0, 0]
-        scores.append(site | _r2(y, guess, folds))
+        scores.append({"site": site} | _r2(y, guess, folds))
         rows = {"row": range(len(y)), "fold": folds, "target": y, "prediction": guess}
-        predictions.append(pd.DataFrame(site | rows))
-    held_out = pd.concat(predictions, ignore_index=True)
+        predictions.append(pd.DataFrame({"site": site} | rows))
+    held_out = with_layers(pd.concat(predictions, ignore_index=True))
     labels = getattr(acts, "labels", None)
     if labels is not None and len(labels) != len(y):  # A store's rows can be tokens.
         labels = None
-    return RidgeProbe(pd.DataFrame(scores), with_labels(held_out, labels, "row"))
+    return RidgeProbe(with_layers(pd.DataFrame(scores)), with_labels(held_out, labels, "row"))
 
 
 def _r2(

@@ -106,7 +106,7 @@ def test_sites_are_loaded_one_at_a_time_in_any_dtype_and_with_heads():
         ({SITE: np.eye(47)}, GROUPS, GROUPS, "there are 48 rows"),
         ({SITE: np.full((48, 2), np.nan)}, GROUPS, GROUPS, f"{SITE} has NaN"),
         ({SITE: [np.eye(2)] * 48}, GROUPS, GROUPS, "pool="),
-        ({"layer 3": np.eye(48)}, GROUPS, GROUPS, "not a site's name"),
+        ({"words": [["a"]] * 48}, GROUPS, GROUPS, "must be numbers"),
         (np.eye(48), GROUPS, GROUPS, "must map site names"),
     ],
 )

@@ -1,0 +1,130 @@
+"""What a probe reads: activations by site or by any name, and their order in tables and figures."""
+
+import re
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from jaxtyping import Float
+from tqdm.auto import tqdm
+
+from credmech import plots
+from credmech.errors import CredmechError
+
+Named = Mapping[Any, Any]
+
+
+class _Part(IntEnum):
+    """In the order of a pass."""
+
+    ENCODER = 0
+    PROJECTED = 1
+    EMBED = 2
+    DECODER = 3
+    NO_SITE = 4
+
+
+class _Place(NamedTuple):
+    part: _Part
+    layer: int | None = None
+    kind: str = ""
+
+
+_BEFORE_BLOCKS = {
+    "vision.hook_projected": _Place(_Part.PROJECTED),
+    "hook_embed": _Place(_Part.EMBED),
+}
+_STEP_NAMES = {
+    _Part.ENCODER: "vision {}",
+    _Part.PROJECTED: "projected",
+    _Part.EMBED: "embed",
+    _Part.DECODER: "{}",
+}
+
+
+def sites(acts: Named, n_rows: int) -> Iterator[tuple[str, Float[np.ndarray, "row d"]]]:
+    """Load one at a time: sites as a pass reaches their blocks, then other names as given."""
+    if not isinstance(acts, Mapping) or not acts:
+        raise CredmechError(
+            "acts must map site names, or any others, to [row, d] activations: what cache gives, "
+            'or a dict such as {"features": tensor}.'
+        )
+    keys = {str(key): key for key in acts}
+    if len(keys) < len(acts):
+        raise CredmechError(f"Two names of acts read the same: {list(acts)!r:.200}.")
+    for name in tqdm(sorted(keys, key=_order), desc="probing", disable=None, leave=False):
+        yield name, _rows(name, acts[keys[name]], n_rows)
+
+
+def with_layers(table: pd.DataFrame) -> pd.DataFrame:
+    """A table with `layer` after its first column, `site`. It is missing outside the blocks."""
+    layers = {name: _place(name).layer for name in table["site"].unique()}
+    dtype = "Int64" if None in layers.values() else "int64"
+    table.insert(1, "layer", table["site"].map(layers).astype(dtype))
+    return table
+
+
+def by_site(table: pd.DataFrame, title: str, reference: float) -> go.Figure:
+    """Draw each `measure`'s `value`, from `low` to `high`, at each `site`.
+
+    Sites lie along the model's depth, with a curve for each kind. Other names get a dot each.
+    """
+    places = [_place(name) for name in table["site"]]
+    parts, kinds = {place.part for place in places}, {place.kind for place in places} - {""}
+    if _Part.NO_SITE in parts:
+        color = "measure" if table["measure"].nunique() > 1 else None
+        return plots.dots(
+            table, "site", "value", color, "low", "high", None, title, None, reference
+        )
+    curves = [
+        ": ".join(filter(None, [(p.kind or _STEP_NAMES[p.part]) * (len(kinds) > 1), measure]))
+        for p, measure in zip(places, table["measure"], strict=True)
+    ]
+    if parts in ({_Part.DECODER}, {_Part.ENCODER}):
+        steps: list[Any] = [place.layer for place in places]
+    else:
+        steps = [_STEP_NAMES[place.part].format(place.layer) for place in places]
+    x_title = "layer of the image encoder" if parts == {_Part.ENCODER} else "layer"
+    table, color = table.assign(step=steps, curve=curves), "curve" if any(curves) else None
+    return plots.curves(
+        table, "step", "value", color, "low", "high", None, x_title, title, reference
+    )
+
+
+def _place(name: str) -> _Place:
+    if found := re.fullmatch(r"(vision\.)?blocks\.(\d+)\.(.+)", name):
+        part = _Part.ENCODER if found[1] else _Part.DECODER
+        return _Place(part, int(found[2]), found[3].replace("hook_", ""))
+    return _BEFORE_BLOCKS.get(name, _Place(_Part.NO_SITE))
+
+
+def _order(name: str) -> tuple[_Part, int, str]:
+    place = _place(name)
+    return place.part, place.layer or 0, "" if place.part is _Part.NO_SITE else name
+
+
+def _rows(name: str, values: Any, n_rows: int) -> Float[np.ndarray, "row d"]:
+    if isinstance(values, list | tuple):
+        if any(getattr(row, "ndim", 1) > 1 for row in values):
+            raise CredmechError(
+                f"{name} has several positions for each prompt, or as many keys as it has tokens. "
+                "Cache one position, or pass pool='mean'; a pattern needs prompts of one length."
+            )
+        values = [_from_torch(row) for row in values]
+    try:
+        x = np.asarray(_from_torch(values), dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise CredmechError(f"{name} must be numbers of the shape [row, d]: {error}") from error
+    if x.ndim < 2 or len(x) != n_rows:
+        raise CredmechError(f"{name} has shape {list(x.shape)}, but there are {n_rows} rows.")
+    x = x.reshape(n_rows, -1)
+    if len(bad := np.flatnonzero(~np.isfinite(x).all(1))):
+        raise CredmechError(f"{name} has NaN or infinite values in row {bad[0]}.")
+    return x
+
+
+def _from_torch(values: Any) -> Any:
+    return values.detach().cpu().double().numpy() if hasattr(values, "detach") else values
