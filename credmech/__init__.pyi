@@ -2,6 +2,7 @@ from .activations.caching import cache as cache
 from .activations.caching import mean_activations as mean_activations
 from .activations.collecting import collect as collect
 from .activations.corpus import Source as Source
+from .activations.drawing import overlay as overlay
 from .activations.store import ActivationStore as ActivationStore
 from .activations.store import open_store as open_store
 from .activations.streaming import Cached as Cached
@@ -46,6 +47,7 @@ from .model.origin import Origin as Origin
 from .patching.ablation import knock_out as knock_out
 from .patching.lens import Lens as Lens
 from .patching.lens import logit_lens as logit_lens
+from .patching.lens_map import LensMap as LensMap
 from .patching.pairs import patch as patch
 from .patching.pairs import patch_both as patch_both
 from .patching.pairs import patch_image as patch_image

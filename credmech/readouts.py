@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -56,8 +59,97 @@ class LogProb(_OfAnswers):
     answer: Answers
 
 
+@dataclass(frozen=True)
+class KL:
+    """KL(unedited ‖ edited) of the next token at the answer's start, in nats.
+
+    The reference is the same prompt with no edits, whose own score is exactly 0. In `patch` it is
+    the recipient, and a donor's score is its KL from that.
+    """
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the readout's content."""
+        return digest(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Metric:
+    """Your own `function(logits [batch, vocab], labels [batch]) -> [batch]`.
+
+    `labels` is a tensor, array, list or Series with one label for each prompt, by position. The
+    function gets numbers as a tensor on the logits' device, and strings as a numpy array.
+    """
+
+    function: Callable[[Float[Tensor, "batch vocab"], Any], Float[Tensor, " batch"]]
+    labels: Any
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise CredmechError(
+                f"Metric takes a function and then labels, not a {type(self.function).__name__}."
+            )
+        object.__setattr__(self, "labels", _copy_of_labels(self.labels))
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"Metric({name}, {len(self.labels)} labels)"
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the labels. The function is not part of it."""
+        return digest(self)
+
+    def content(self) -> tuple[Any, Any]:
+        """For a digest: a function, whatever else the callable may be, and the labels."""
+        return self.for_prompt, self.labels
+
+    def for_prompt(self, index: int, count: int) -> "Function":
+        """The function of the logits alone, for prompt `index` of `count`."""
+        if len(self.labels) != count:
+            raise CredmechError(f"The Metric has {len(self.labels)} labels for {count} prompts.")
+
+        def function(logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1"]:
+            label = self.labels[[index]]  # A copy, which the function may change.
+            is_number = isinstance(label, Tensor)
+            return self.function(logits, label.to(logits.device) if is_number else label)
+
+        return function
+
+
+def _copy_of_labels(labels: Any) -> Tensor | np.ndarray:
+    """Strings in an array; numbers in a tensor, in fp32 as the logits are, or in int64."""
+    is_scalar = getattr(labels, "ndim", 1) == 0 or not isinstance(labels, Iterable)
+    if is_scalar or isinstance(labels, str | Mapping | Set | pd.DataFrame):
+        raise CredmechError(
+            "A Metric's labels are a tensor, array, list or Series with one for each prompt, such "
+            f"as frame['target'], not {labels!r:.80}."
+        )
+    if isinstance(labels, Tensor):
+        array = labels.detach().cpu()
+        array = (array.float() if array.is_floating_point() else array).numpy()
+    elif isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf":
+        array = labels
+    else:
+        each = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+        if missing := [n for n, label in enumerate(each) if pd.isna(label) is True]:
+            raise CredmechError(f"The Metric's label for prompt {missing[0]} is missing.")
+        if each and all(isinstance(label, str) for label in each):
+            return np.array(each, dtype=object)
+        try:
+            array = np.array(each)
+        except ValueError as error:
+            raise CredmechError("A Metric's labels must all have one shape.") from error
+    dtypes = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
+    if array.dtype.kind not in dtypes:
+        raise CredmechError(f"A Metric's labels are all numbers or all strings: {labels!r:.80}.")
+    if len(nans := np.argwhere(np.isnan(array))):
+        raise CredmechError(f"The Metric's label for prompt {nans[0, 0]} is missing.")
+    return torch.from_numpy(np.array(array, dtypes[array.dtype.kind], order="C"))
+
+
 Function = Callable[[Float[Tensor, "batch vocab"]], Float[Tensor, " batch"]]
-Readout = LogitDiff | LogProb | Function
+Readout = LogitDiff | LogProb | KL | Metric | Function
 
 
 class Reduce:
@@ -72,13 +164,21 @@ class Reduce:
 
 @dataclass(frozen=True, eq=False)
 class LogProbs(Reduce):
-    """The log-probabilities of some tokens."""
+    """The log-probabilities of some tokens: each read's own, or one row of them for all reads."""
 
     tokens: Int[Tensor, "read k"]
 
     def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
-        chosen = logits.gather(1, self.tokens[reads].to(logits.device))
+        tokens = self.tokens if len(self.tokens) == 1 else self.tokens[reads]
+        chosen = logits.gather(1, tokens.to(logits.device).expand(len(logits), -1))
         return chosen - logits.logsumexp(-1, keepdim=True)
+
+
+class WholeLogits(Reduce):
+    """All of them."""
+
+    def __call__(self, logits: Logits, reads: slice) -> Logits:
+        return logits
 
 
 @dataclass(frozen=True)
@@ -93,12 +193,25 @@ class TopTokens(Reduce):
 
 
 @dataclass(frozen=True)
+class SideBySide(Reduce):
+    """The columns of several reductions."""
+
+    parts: Sequence[Reduce]
+
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
+        return torch.cat([part(logits, reads) for part in self.parts], -1)
+
+
+@dataclass(frozen=True)
 class Apply(Reduce):
-    """The user's own function, on one prompt at a time."""
+    """The user's own function, on one read at a time."""
 
     function: Function
 
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "1 1"]:
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
+        return torch.cat([self._one(each) for each in logits.split(1)])
+
+    def _one(self, logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1 1"]:
         value = torch.as_tensor(self.function(logits.clone())).to(logits)
         if value.numel() != 1:
             raise CredmechError(
@@ -122,6 +235,12 @@ class Reading:
     signs: Float[Tensor, " answer"]
     mass: Float[Tensor, " answer"]
 
+    @classmethod
+    def at_start(cls, reduce: Reduce) -> "Reading":
+        """For a score that is one number from the logits at the answer's start, with no mass."""
+        one = torch.ones(1)
+        return cls((), reduce, one[None].bool(), one, one * math.nan)
+
     def total(self, values: Float[Tensor, "*rows read answer"]) -> Float[Tensor, "*rows 2"]:
         """This sequence's share of (score, mass). A prompt's shares add up."""
         log_p = values.where(self.counted, 0).sum(-2)
@@ -139,10 +258,11 @@ def signed_answers(readout: Readout, index: int, count: int) -> list[tuple[str, 
         terms = [(readout.positive, 1), (readout.negative, -1)]
     elif isinstance(readout, LogProb):
         terms = [(readout.answer, 1)]
-    elif callable(readout):
-        return []
     else:
-        raise CredmechError(f"A readout is a LogitDiff, a LogProb or a function, not {readout!r}.")
+        raise CredmechError(
+            "A readout is a LogitDiff(a, b), a LogProb(a), a KL(), a Metric(function, labels) or "
+            f"a function, not {readout!r}."
+        )
     for answers, _ in terms:
         if not isinstance(answers, str) and len(answers) != count:
             raise CredmechError(f"The readout has {len(answers)} answers for {count} prompts.")
@@ -165,10 +285,11 @@ def readings(
     the caller knows how many can follow the prompt without changing what comes before them.
     Tokens that are `given` do not count, if every answer starts with them.
     """
+    if isinstance(readout, Metric):
+        return [Reading.at_start(Apply(readout.for_prompt(index, count)))]
+    if callable(readout) and not isinstance(readout, type):
+        return [Reading.at_start(Apply(readout))]
     answers = signed_answers(readout, index, count)
-    if callable(readout):
-        one = torch.ones(1)
-        return [Reading((), Apply(readout), one[None].bool(), one, one * math.nan)]
     terms = [(tokenize(answer), sign) for answer, sign in answers]
     if len(terms) == 2 and terms[0][0] == terms[1][0]:
         raise CredmechError(

@@ -9,6 +9,7 @@ from credmech.directions.fit import Fit
 from credmech.directions.sweeps import DirectionSweep
 from credmech.generation import Replies
 from credmech.patching.lens import Lens
+from credmech.patching.lens_map import LensMap
 from credmech.patching.result import PatchResult
 from credmech.probes import ClassifierProbe, RidgeProbe
 from credmech.results import Saveable
@@ -28,6 +29,7 @@ CLASSES: tuple[type[Saveable], ...] = (
     Examples,
     Fit,
     Lens,
+    LensMap,
     PatchResult,
     Quality,
     Ranking,

@@ -1,6 +1,7 @@
 """Read a number from a model for each prompt, under any number of conditions."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,12 +26,14 @@ from credmech.engine import (
     require_model,
     total_of,
 )
+from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
+from credmech.positions import At, is_single
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
-from credmech.readouts import LogProbs, Readout, Reduce, TopTokens
+from credmech.readouts import LogProbs, Readout, Reduce, TopTokens, WholeLogits
 from credmech.results import Result
 
 Edits = Edit | Iterable[Edit]
@@ -40,7 +43,7 @@ Edits = Edit | Iterable[Edit]
 class Scores(Result, kind="scores"):
     """What `sweep` returns. `scores[name]` is one condition's `[prompt]`.
 
-    `mass` is the probability that the model puts on the readout's answers; NaN for a function.
+    `mass` is the probability that the model puts on the readout's answers; NaN if it has none.
     `labels` has a row for each prompt, and `groups` names the one that intervals are taken over.
     In low precision, rounding can move a difference of two conditions' means by `noise_floor`.
     """
@@ -88,8 +91,9 @@ def score(
 ) -> Float[Tensor, " prompt"]:
     """Read `readout` for each prompt, with `edits` in force.
 
-    `readout` is a `LogitDiff`, a `LogProb`, or a function from the fp32 logits `[batch, vocab]`
-    at the answer's start to `[batch]`. `reuse=False` gives every prompt a whole pass of its own.
+    `readout` is a `LogitDiff`, a `LogProb`, `KL()`, a `Metric`, or a function from the fp32 logits
+    `[batch, vocab]` at the answer's start to `[batch]`. `reuse=False` gives every prompt a whole
+    pass of its own.
     """
     require_model(model)
     given = as_prompts(prompts)
@@ -152,6 +156,41 @@ def sweep(
     return Scores(list(conditions), values, mass, labels, groups, floor.value)
 
 
+def logits(
+    model: Model,
+    prompts: Prompts,
+    edits: Edits = (),
+    at: At = "last",
+    *,
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> Any:
+    """The fp32 logits with `edits` in force, on the CPU.
+
+    They are `[prompt, vocab]` at one position, and otherwise a list of `[position, vocab]`.
+    Outside `torch.no_grad()`, gradients flow to the tensors that a `transform` uses, and never to
+    the model's weights. The other edits hold copies of theirs, so learn through a `transform`:
+
+        edit = cm.transform("blocks.5.hook_resid_post", lambda h: h + vector.to(h.device))
+        cross_entropy(cm.logits(model, prompts, edit), targets).backward()
+    """
+    given = as_edits(edits)
+    learns = torch.is_grad_enabled() and any(op.function for edit in given for op in edit.ops)
+    if "generated" in (at, *(edit.at for edit in given)):
+        raise CredmechError(
+            'logits has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
+            'use at="prefill".'
+        )
+
+    def reader(prompt: Encoded) -> tuple[Sequence[int], Reduce]:
+        return prompt.positions(at), WholeLogits()
+
+    with _no_autocast_cache():
+        found = _per_prompt(model, prompts, given, reader, reuse, batch_size, keeps_graph=learns)
+    # Each is a view of its whole batch's.
+    return torch.cat(found) if is_single(at) else [each.clone() for each in found]
+
+
 def top_tokens(model: Model, prompts: Prompts, k: int = 5, edits: Edits = ()) -> pd.DataFrame:
     """The `k` likeliest tokens at the start of each answer: `prompt`, `token`, `probability`."""
     labels = labels_of(prompts)
@@ -207,6 +246,7 @@ def _per_prompt(
     reader: Callable[[Encoded], tuple[Sequence[int], Reduce]],
     reuse: bool = True,
     batch_size: int | None = None,
+    keeps_graph: bool = False,
 ) -> list[Float[Tensor, "read k"]]:
     """Run each prompt with no reply; `reader(prompt)` gives its reads and their reduction."""
     require_model(model)
@@ -214,7 +254,22 @@ def _per_prompt(
     bound = BoundEdits(model, edits, len(given))
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Tensor]:
-        (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), (), *reader(prompt))]
+        row = Row(prompt, (), bound.place(prompt, index, 0), (), *reader(prompt))
+        # A row with an objective runs with gradients. With no taps, none is taken of it.
+        (outcome,) = yield [replace(row, objective=torch.sum) if keeps_graph else row]
         return outcome.value
 
     return Work(model, job, given, reuse, batch_size).run()
+
+
+@contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    """A transform is first tried with no gradients. Autocast would keep the 16-bit copy that it
+    made of a learnt tensor then, through which none can flow.
+    """
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

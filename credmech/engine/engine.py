@@ -10,6 +10,7 @@ import torch
 
 from credmech.engine.budget import Budget
 from credmech.engine.checked import Checked, checked_on
+from credmech.engine.divergence import Divergence
 from credmech.engine.execute import execute
 from credmech.engine.forward import Forward
 from credmech.engine.functions import with_own_draws
@@ -28,7 +29,7 @@ from credmech.model.memory import ImageMemory
 from credmech.model.survey import find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.model.weight_sizes import gigabytes
-from credmech.readouts import Reading, Readout, readings
+from credmech.readouts import KL, Reading, Readout, readings
 
 _log = logging.getLogger("credmech.engine")
 _BACKWARD_MEMORY = 8
@@ -101,9 +102,20 @@ class Engine:
         return Shortcut.PREFIX in self._usable(prompt, len(prompt.ids), length)
 
     def readings(
-        self, readout: Readout, prompt: Encoded, index: int, count: int, *partners: Encoded
+        self,
+        readout: Readout,
+        prompt: Encoded,
+        index: int,
+        count: int,
+        *partners: Encoded,
+        reference: Encoded | None = None,
     ) -> list[Reading]:
-        """The sequences that a readout needs for one of `count` prompts, and any partners alike."""
+        """The sequences that a readout needs for one of `count` prompts, and any partners alike.
+
+        A KL is from the unedited `reference`, by default the prompt itself.
+        """
+        if isinstance(readout, KL):
+            return [Reading.at_start(Divergence(reference or prompt))]
         room = min(
             self._position_limit - len(each.ids) if self.shares_prefix(each, len(each.ids)) else 0
             for each in (prompt, *partners)

@@ -110,7 +110,9 @@ def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list
         outcome.taps = passed.hooks.taps[number]
         outcome.finite = all(bool(tap.sum().isfinite()) for tap in outcome.taps)
     read_logits(passed.logits, rows, outcomes)
-    if torch.is_grad_enabled() and all(outcome.finite for outcome in outcomes):
+    # With an objective and no taps, a row's value keeps its graph for the caller.
+    has_taps = any(row.taps for row in rows)
+    if torch.is_grad_enabled() and has_taps and all(outcome.finite for outcome in outcomes):
         pairs = zip(rows, outcomes, strict=True)
         # Rows do not meet, so the gradient of their sum is each one's own.
         total = torch.stack([row.objective(own.value) for row, own in pairs if row.objective]).sum()

@@ -20,6 +20,7 @@ import torch
 
 from credmech.engine.engine import Engine
 from credmech.engine.images import IMAGE_BYTES
+from credmech.engine.reader import Reader
 from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
@@ -97,7 +98,7 @@ class Work(Generic[Result]):
     def engine(self, memory: ImageMemory | None) -> Engine:
         """An engine with this work's options, for one turn."""
         shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
-        return Engine(self.model, shortcuts, self.batch_size, memory)
+        return Reader(self.model, shortcuts, self.batch_size, memory)
 
     def _unit(self, index: int) -> tuple[Prompt, ...]:
         unit = self.units[index]

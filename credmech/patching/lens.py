@@ -1,6 +1,8 @@
-"""The logit lens: the readout as it would stand if the model stopped after each layer."""
+"""The logit lens: what the model would say if it stopped after each layer."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,27 +14,21 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.activations.streaming import Layers
-from credmech.edits.ops import Replace
-from credmech.engine import (
-    Engine,
-    Job,
-    Placed,
-    Row,
-    Tap,
-    Work,
-    answer_positions,
-    reading_row,
-    require_model,
-    total_of,
-)
+from credmech.engine import BoundEdits, Engine, Job, Tap, Work, answer_positions, require_model
+from credmech.engine.reader import LensRow
+from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.prompts import Prompts, as_prompts
+from credmech.patching.lens_map import LensMap
+from credmech.positions import At, is_single
+from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
-from credmech.readouts import Readout
+from credmech.readouts import KL, Ids, LogProbs, Reading, Readout, Reduce, SideBySide, TopTokens
 from credmech.results import Result
-from credmech.scoring import Scores
+from credmech.scoring import Edits, Scores
 from credmech.sites import Site
+
+_TOP = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,36 +70,156 @@ class Lens(Result, kind="lens"):
 def logit_lens(
     model: Model,
     prompts: Prompts,
-    readout: Readout,
+    readout: Readout | None = None,
     *,
+    at: At = "last",
+    top: int | None = None,
+    words: str | Iterable[str] = (),
     layers: Layers = None,
+    edits: Edits = (),
     groups: str | None = None,
-    **options: Any,
-) -> Lens:
-    """Read `readout` from each layer's output.
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> Any:
+    """Put each layer's output at `at` through the model's own final norm and head.
 
-    `groups` names the label that intervals are taken over. `options` are `reuse` and `batch_size`.
+    A readout at one position gives a `Lens`, a curve over layers. Anything else gives a `LensMap`:
+    the likeliest words by layer and position, with any readout's score beside them.
+
+    Args:
+        readout: An answer of several tokens is read only in a `Lens` of the last position. `KL()`
+            is from the unedited model's own prediction at the same position.
+        top: How many words to keep; 5 by default.
+        words: Tokens whose probability to keep too, spelt exactly, as in `" red"`.
+        groups: The label that a `Lens`'s intervals are taken over.
     """
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
-    sites = model.sites("resid_post", layers)
-    last = Site("resid_post", model.n_layers - 1)
+    words = [str(word) for word in dict.fromkeys([words] if isinstance(words, str) else words)]
+    if at == "generated":
+        raise CredmechError(
+            'The lens has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
+            'use at="prefill".'
+        )
+    sites, bound = model.sites("resid_post", layers), BoundEdits(model, edits, len(given))
+    lens = _Lens(model, given, labels, at, sites, bound, reuse, batch_size)
+    if readout is not None and is_single(at) and top is None and not words:
+        return lens.curve(readout, groups)
+    if groups is not None:
+        raise CredmechError("Words by position have no interval, so they take no groups.")
+    return lens.map(readout, _TOP if top is None else top, words)
 
-    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "layer 2"]]:
-        readings = engine.readings(readout, prompt, index, len(given))
-        reads = [answer_positions(prompt, reading.reply) for reading in readings]
-        states = yield [
-            Row(prompt, reading.reply, taps=[Tap(site, at) for site in sites])
-            for reading, at in zip(readings, reads, strict=True)
-        ]
-        outcomes = yield [
-            reading_row(prompt, reading, [Placed(last, at, Replace(state))])
-            for reading, at, outcome in zip(readings, reads, states, strict=True)
-            for state in outcome.taps
-        ]
-        return total_of(readings, outcomes)
 
-    totals = torch.stack(Work(model, job, given, rows=len(sites), **options).run(), 1)
-    values, mass = totals.movedim(-1, 0).clone()
-    return Lens([site.layer for site in sites], model.n_layers, values, mass, labels, groups)
+@dataclass(frozen=True)
+class _Lens:
+    """What to look at."""
+
+    model: Model
+    prompts: list[Prompt]
+    labels: pd.DataFrame | None
+    at: At
+    sites: list[Site]
+    edits: BoundEdits
+    reuse: bool
+    batch_size: int | None
+
+    def curve(self, readout: Readout, groups: str | None) -> Lens:
+        def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "layer 2"]]:
+            readings = engine.readings(readout, prompt, index, len(self.prompts))
+            if list(prompt.positions(self.at)) != [len(prompt.ids) - 1]:
+                _require_one_token(readings, prompt)
+            outcomes = yield [self._row(prompt, index, r.reduce, r.reply) for r in readings]
+            shares = [r.total(own.value) for r, own in zip(readings, outcomes, strict=True)]
+            return torch.stack(shares).sum(0)
+
+        values, mass = torch.stack(self._run(job), 1).movedim(-1, 0).clone()
+        return Lens(self._layers, self.model.n_layers, values, mass, self.labels, groups)
+
+    def map(self, readout: Readout | None, top: int, words: list[str]) -> LensMap:
+        model, vocabulary = self.model, self.model.anatomy.config.vocab_size
+        if not isinstance(top, Integral) or not 1 <= top <= vocabulary:
+            raise CredmechError(f"top is a number of words from 1 to {vocabulary}, not {top!r}.")
+        asked = torch.tensor([[_token_of(model, word) for word in words]], dtype=torch.long)
+        reductions = [TopTokens(int(top)), *([LogProbs(asked)] if words else [])]
+
+        def job(engine: Engine, index: int, prompt: Encoded) -> Job[dict[str, Any]]:
+            count = len(self.prompts)
+            readings = [] if readout is None else engine.readings(readout, prompt, index, count)
+            _require_one_token(readings, prompt)
+            scored = [reading.reduce for reading in readings]
+            # A KL is no function of one row's logits alone, so it has a row of its own.
+            beside, apart = ([], scored) if isinstance(readout, KL) else (scored, [])
+            by_row = [SideBySide([*reductions, *beside]), *apart]
+            outcomes = yield [self._row(prompt, index, reduce) for reduce in by_row]
+            value = torch.cat([outcome.value for outcome in outcomes], -1)
+            ends = [top, 2 * top, 2 * top + len(words)]
+            probabilities, ids, log_p, answers = value.tensor_split(ends, -1)
+            positions = list(prompt.positions(self.at))
+            found = {
+                "positions": positions,
+                "tokens": model.spell(prompt.ids[position] for position in positions),
+                "top_ids": ids.long(),
+                "top_probabilities": probabilities.clone(),
+                "word_probabilities": log_p.exp(),
+            }
+            for reading in readings:
+                found["values"], found["mass"] = reading.total(answers[:, :, None]).movedim(-1, 0)
+            return found | self._on_images(prompt, index, positions)
+
+        found = self._run(job)
+        why_not = next(filter(None, [own.pop("no_overlay") for own in found]), None)
+        lists = {name: [own[name] for own in found] for name in found[0]}
+        ids = torch.cat([own.flatten() for own in lists["top_ids"]]).unique().tolist()
+        spelling = dict(zip(ids, model.spell(ids), strict=True))
+        return LensMap(
+            self._layers, model.n_layers, spelling=spelling, words=words, labels=self.labels,
+            no_overlay=why_not, **lists,
+        )  # fmt: skip
+
+    @property
+    def _layers(self) -> list[int]:
+        return [site.layer for site in self.sites]
+
+    def _row(self, prompt: Encoded, index: int, reduce: Reduce, reply: Ids = ()) -> LensRow:
+        reads = answer_positions(prompt, reply) if reply else prompt.positions(self.at)
+        taps = [Tap(site, reads) for site in self.sites]
+        edits = self.edits.place(prompt, index, len(reply))
+        return LensRow(prompt, reply, edits, taps, reads, reduce)
+
+    def _run(self, job: Callable[[Engine, int, Encoded], Job[Any]]) -> list[Any]:
+        work = Work(
+            self.model, job, self.prompts, self.reuse, self.batch_size, rows=len(self.sites)
+        )
+        return work.run()
+
+    def _on_images(self, prompt: Encoded, index: int, positions: list[int]) -> dict[str, Any]:
+        """Where the positions lie. The words stand even for a model whose layout is unknown."""
+        image_of = torch.full([len(positions)], -1)
+        boxes, why_not = torch.full([len(positions), 4], torch.nan), None
+        if not set(positions).isdisjoint(prompt.spans.get("image", ())):
+            try:
+                image_of, boxes = prompt.boxes_in(self.sites[0], positions)
+            except CredmechError as error:
+                why_not = str(error)
+        images = list(self.prompts[index].images()) if (image_of >= 0).any() else []
+        return {"images": images, "image_of": image_of, "boxes": boxes, "no_overlay": why_not}
+
+
+def _require_one_token(readings: Sequence[Reading], prompt: Encoded) -> None:
+    if any(reading.reply for reading in readings):
+        raise CredmechError(
+            f"An answer for {prompt.label} has several tokens, and the lens reads only the next "
+            'one from each position. Choose answers of one token, or read at="last" with no top= '
+            "or words=."
+        )
+
+
+def _token_of(model: Model, word: str) -> int:
+    ids = model.tokenizer(word, add_special_tokens=False)["input_ids"]
+    if len(ids) != 1:
+        raise CredmechError(
+            f"Each of words= must be one token, and {word!r} is {len(ids)}: {model.spell(ids)}. "
+            "Try it with or without a space in front."
+        )
+    return ids[0]

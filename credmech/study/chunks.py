@@ -18,7 +18,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.ablation import knock_out
 from credmech.prompts import Prompt, as_prompts
-from credmech.readouts import LogitDiff, LogProb
+from credmech.readouts import LogitDiff, LogProb, Metric
 from credmech.store.requests import Call
 from credmech.store.row_names import named_index_as_columns
 
@@ -119,6 +119,9 @@ class ChunkedCall:
             each = {n: own for n, own in vars(value).items() if not isinstance(own, str)}
             cut = {name: self._own(own, rows, "answers") for name, own in each.items()}
             return type(value)(**vars(value) | cut)
+        if isinstance(value, Metric):
+            own = self._own(range(len(value.labels)), rows, "labels of a Metric")
+            return Metric(value.function, value.labels[own])
         if isinstance(value, Edit) and value.prompts is not None:
             return replace(value, ops=tuple(self._own(value.ops, rows, "edits")), prompts=len(rows))
         return value

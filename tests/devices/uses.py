@@ -114,6 +114,7 @@ def generation(lab):
     found = [
         cm.replies(model, prompts, conditions, max_new_tokens=3),
         cm.replies(model, prompts, {"none": []}, max_new_tokens=3, temperature=0.7, seed=1),
+        cm.generate(model, prompts[1], max_new_tokens=2, top_k=5, top_p=0.9, seed=1),
         cm.generate(model, prompts[1], max_new_tokens=2, reuse=False),
     ]
     # In 16 bits, rounding may tip a draw or a close choice, and the replies part from there on.
@@ -194,6 +195,23 @@ def knocking_out_and_the_lens(lab):
         cm.knock_out(model, prompts, CITIES, "z", layers=[2]).effect,
         cm.knock_out(model, prompts[1], CITIES, "mlp_out", to="zero", window=2).effect,
         cm.logit_lens(model, prompts, CITIES).table,
+    ]
+
+
+@use
+def readouts(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    vector = lab.rows(1)[0].requires_grad_()
+    edit = cm.transform(LATE, lambda rows: rows + vector.to(rows.device))
+    logits = cm.logits(model, prompts, edit)
+    metric = cm.Metric(lambda logits, ids: logits.gather(1, ids[:, None])[:, 0], lab.own([5, 7]))
+    lens = cm.logit_lens(model, prompts[0], cm.KL(), at="image", words=" the", layers=[1])
+    return [
+        logits.detach(),
+        torch.autograd.grad(logits[:, 5].sum(), vector)[0].cpu(),
+        cm.score(model, prompts, cm.KL(), edit),
+        cm.score(model, prompts, metric),
+        [lens.values, lens.top_probabilities, lens.word_probabilities],
     ]
 
 

@@ -66,6 +66,12 @@ def results():
         "examples": Examples(pd.DataFrame(example), {2: page}),
         "fit": cm.Fit(cm.Direction(SITE, values[0], origin), r2=-inf),
         "lens": cm.Lens([0, 1], 2, values, mass, labels, "article"),
+        "lens_map": cm.LensMap(
+            [0, 1], 2, [[1, 2, 3]], [["<image>", "<image>", "?"]],
+            [torch.ones(2, 3, 1, dtype=torch.long)], [values[..., None].softmax(1)], {1: " cat"},
+            [], [torch.zeros(2, 3, 0)], [values], [mass], labels[:1], [[page]],
+            [torch.tensor([0, 0, -1])], [torch.tensor([[0, 0, 3, 4], [3, 0, 6, 4], [nan] * 4])],
+        ),
         "patch": cm.PatchResult(
             "resid_pre", 2, {"layer": [0], "region": [0, 1]}, values[0], values[0], regions,
             regions / 8, ["left", "right"], undefined="transfer is undefined", page=(page, (1, 2)),

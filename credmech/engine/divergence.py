@@ -1,0 +1,55 @@
+"""KL(p ‖ q) = Σ p (log p − log q), between two next-token distributions."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from credmech.model.encoding import Encoded
+from credmech.readouts import Logits, Reduce
+
+_ROWS = 16
+"""How many distributions are held in float64 at a time."""
+
+
+@dataclass(frozen=True, eq=False)
+class Divergence(Reduce):
+    """Asks for the KL from `reference`, unedited. That takes a second row, which `Reader` adds."""
+
+    reference: Encoded
+
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
+        raise NotImplementedError("Only a Reader runs rows with a Divergence.")
+
+
+@dataclass(frozen=True, eq=False)
+class DivergenceFrom(Reduce):
+    """The KL from logits that are known, one row of them for each read."""
+
+    reference: Logits
+
+    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
+        return kl(self.reference[reads], logits)[:, None].to(logits.device)
+
+
+def kl(p: Float[Tensor, "n vocab"], q: Logits) -> Float[Tensor, " read"]:
+    """From the logits of each q and of its p, or of one p for all.
+
+    The terms are as large as the logits' changes, and their sum as their square. So fp32 would
+    leave a KL under 1e-6 no digit, and it is taken in float64.
+    """
+    device = torch.device("cpu") if q.device.type == "mps" else q.device  # MPS has no float64.
+
+    def log_probs(logits: Logits) -> Tensor:
+        return logits.to(device).log_softmax(-1, dtype=torch.float64)
+
+    found = []
+    for start in range(0, len(q), _ROWS):
+        if not start or len(p) > 1:
+            log_p = log_probs(p[start : start + _ROWS])
+            weights = log_p.exp()
+        change = log_probs(q[start : start + _ROWS]).neg_().add_(log_p)
+        # A model may rule tokens out with −inf, and 0 log 0 is 0.
+        found.append(change.mul_(weights).masked_fill_(weights == 0, 0).sum(-1))
+    return torch.cat(found).clamp(min=0).float()

@@ -1,0 +1,69 @@
+"""The head alone: logits for stored outputs of the last block, with no block run.
+
+Each state goes through the model's `forward` as a sequence of one token whose blocks are skipped.
+So the final norm, the head and any soft cap or scale are the model's own code.
+"""
+
+from contextlib import ExitStack
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from credmech.model.core import Model
+from credmech.model.devices import is_out_of_memory
+from credmech.model.head import read_in_fp32
+from credmech.model.skipping import Skipping
+from credmech.model.torch_hooks import on_output
+from credmech.readouts import Logits
+
+States = Float[Tensor, "read d_model"]
+
+_TOKENS = 4
+_VERDICTS: WeakKeyDictionary[Skipping, bool] = WeakKeyDictionary()
+"""A `Skipping` lasts for as long as its model's modules stay the same."""
+
+
+def unembed(model: Model, states: States) -> Logits:
+    """The fp32 logits of some states, on the head's device."""
+    anatomy = model.anatomy
+    skipping = anatomy.skipping
+    with anatomy.undisturbed(), ExitStack() as stack:
+        like = skipping.outputs[model.n_layers - 1]
+        skipping.start_at(stack, model.n_layers, states.to(like, copy=True)[:, None])
+        read_in_fp32(stack, anatomy.head)
+        tokens = torch.full([len(states), 1], model.filler, device=anatomy.device)
+        return anatomy.forward({"input_ids": tokens})[0][:, 0].float()
+
+
+def can_unembed(model: Model) -> bool:
+    """Whether `unembed` gives the logits of a whole pass, which a few tokens are run to see."""
+    if not model.anatomy.has_shortcuts:
+        return False
+    skipping = model.anatomy.skipping
+    if skipping not in _VERDICTS:
+        _VERDICTS[skipping] = _is_exact(model)
+    return _VERDICTS[skipping]
+
+
+def _is_exact(model: Model) -> bool:
+    anatomy, seen = model.anatomy, []
+
+    def keep(stream: Tensor) -> Tensor:
+        seen.append(stream[0].clone())
+        return stream
+
+    with anatomy.undisturbed(), ExitStack() as stack:
+        on_output(stack, anatomy.blocks[-1], keep)
+        read_in_fp32(stack, anatomy.head)
+        tokens = torch.arange(model.filler, model.filler + _TOKENS, device=anatomy.device)
+        whole = anatomy.forward({"input_ids": tokens[None] % anatomy.config.vocab_size})[0][0]
+    try:
+        alone = unembed(model, seen[0])
+    except Exception as error:  # The model needed more than the stream.
+        if is_out_of_memory(error):
+            raise
+        return False
+    rounding = max(1e-4, 4 * anatomy.precision.eps) * float(whole.nan_to_num(0, 0, 0).abs().max())
+    return alone.shape == whole.shape and torch.allclose(alone, whole.float(), 0, rounding)

@@ -1,0 +1,173 @@
+"""The logit lens by layer and position: the likeliest words, in a grid and on the image."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from credmech import overlays, plots
+from credmech.errors import CredmechError
+from credmech.prompts.images import ImageLike, open_image
+from credmech.prompts.labels import with_labels
+from credmech.results import Result
+
+_WRITTEN_COLUMNS = 16
+"""With more positions than this, a grid's cells are too narrow for a word."""
+_ROW_HEIGHT = 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LensMap(Result, kind="lens_map"):
+    """What `logit_lens` gives by layer and position. Its lists have an entry for each prompt.
+
+    `top_ids` and `top_probabilities` are `[layer, position, rank]`, and `spelling` gives each id's
+    word. `word_probabilities` is `[layer, position, word]`, for the `words` that were asked for.
+    With a readout, `values` and `mass` are `[layer, position]`.
+    """
+
+    layers: list[int]
+    n_layers: int
+    positions: list[list[int]]
+    tokens: list[list[str]]
+    top_ids: list[Int[Tensor, "layer position rank"]]
+    top_probabilities: list[Float[Tensor, "layer position rank"]]
+    spelling: dict[int, str]
+    words: list[str]
+    word_probabilities: list[Float[Tensor, "layer position word"]]
+    values: list[Float[Tensor, "layer position"]] | None = None
+    mass: list[Float[Tensor, "layer position"]] | None = None
+    labels: pd.DataFrame | None = None
+    # The pictures, and for each position which of them it shows and where.
+    images: list[list[ImageLike]] = field(default_factory=list)
+    image_of: list[Int[Tensor, " position"]] = field(default_factory=list)
+    boxes: list[Float[Tensor, "position 4"]] = field(default_factory=list)
+    no_overlay: str | None = None
+
+    def __repr__(self) -> str:
+        return (
+            f"LensMap({len(self.positions)} prompts, {len(self.layers)} layers, "
+            f"{sum(map(len, self.positions))} positions, top {self.top_ids[0].shape[-1]})"
+        )
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each prompt, layer, position and `rank`, from 1: `word` and `probability`.
+
+        `token` is the prompt's own at that position. Each of `words` has a column `p(<word>)`, and
+        a readout has `score` and `mass`; they repeat over the ranks. Then come the labels.
+        """
+        table = pd.concat(map(self._rows, range(len(self.positions))), ignore_index=True)
+        return with_labels(table, self.labels, "prompt")
+
+    def plot(self, prompt: int | None = None, word: str | None = None) -> go.Figure:
+        """The top word by layer and position, coloured as in `overlay`.
+
+        It shows the first prompt by default, or all side by side where each has one position.
+        """
+        side_by_side = prompt is None and all(len(own) == 1 for own in self.positions)
+        prompts = range(len(self.positions)) if side_by_side else [self._prompt(prompt or 0)]
+        colors = torch.cat([self._colors(n, word) for n in prompts], 1)
+        tops = np.concatenate([self._spelt(self.top_ids[n][..., 0]) for n in prompts], 1)
+        columns = [
+            f"{n if side_by_side else position} {token}"
+            for n in prompts
+            for position, token in zip(self.positions[n], self.tokens[n], strict=True)
+        ]
+        x_title, quantity = "prompt" if side_by_side else "position", self._quantity(word)
+        figure = plots.heatmap(colors, columns, self.layers, None, x_title, "layer", quantity)
+        figure.update_traces(
+            text=[[plots.escape(top) for top in row] for row in tops],
+            texttemplate="%{text}" if len(columns) <= _WRITTEN_COLUMNS else "",
+            textfont_size=11,
+            hovertemplate="%{hovertext}: %{text}, %{z:.4~g}<extra></extra>",
+        )
+        if (colors >= 0).all():
+            figure.update_traces(zmin=0, colorscale="Blues")
+        return figure.update_layout(height=max(320, 160 + _ROW_HEIGHT * len(self.layers)))
+
+    def overlay(
+        self, layer: int | None = None, word: str | None = None, prompt: int = 0, image: int = 0
+    ) -> go.Figure:
+        """One layer's top word on each token of an image; by default the last layer that was read.
+
+        The colour is the probability of `word`, which is one of `words`; without it, the readout's
+        score, or else the top word's probability.
+        """
+        if self.no_overlay:
+            raise CredmechError(self.no_overlay)
+        prompt, step = self._prompt(prompt), self._step(layer)
+        shown = self.image_of[prompt] == image
+        if image < 0 or not shown.any():
+            raise CredmechError(
+                f"No position that was read lies in image {image} of prompt {prompt}. Read "
+                'at="image" or a Region, and count images from 0.'
+            )
+        return overlays.overlay(
+            self.images[prompt][image],
+            self.boxes[prompt][shown],
+            self._colors(prompt, word)[step, shown],
+            title=f"logit lens after layer {self.layers[step]}",
+            color_title=self._quantity(word),
+            text=self._spelt(self.top_ids[prompt][step, shown, 0]).tolist(),
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        """A file holds the pictures themselves, not their paths."""
+        images = [[open_image(image) for image in own] for own in self.images]
+        return super()._fields() | {"images": images}
+
+    def _rows(self, prompt: int) -> pd.DataFrame:
+        ids = self.top_ids[prompt]
+        layer, position, rank = np.indices(ids.shape).reshape(3, -1)
+        by_word = zip(self.words, self.word_probabilities[prompt].unbind(-1), strict=True)
+        cells = {f"p({word})": own for word, own in by_word}
+        if self.values and self.mass:
+            cells |= {"score": self.values[prompt], "mass": self.mass[prompt]}
+        return pd.DataFrame(
+            {
+                "prompt": prompt,
+                "layer": np.array(self.layers)[layer],
+                "position": np.array(self.positions[prompt])[position],
+                "token": np.array(self.tokens[prompt], object)[position],
+                "rank": rank + 1,
+                "word": self._spelt(ids.flatten()),
+                "probability": self.top_probabilities[prompt].flatten().numpy(),
+                **{name: own.numpy()[layer, position] for name, own in cells.items()},
+            }
+        )
+
+    def _spelt(self, ids: Tensor) -> np.ndarray:
+        words = [self.spelling[token] for token in ids.flatten().tolist()]
+        return np.array(words, object).reshape(ids.shape)
+
+    def _colors(self, prompt: int, word: str | None) -> Float[Tensor, "layer position"]:
+        if word is None:
+            return self.values[prompt] if self.values else self.top_probabilities[prompt][..., 0]
+        if word not in self.words:
+            raise CredmechError(
+                f"The probability of {word!r} was not kept; pass words=[{word!r}] to logit_lens."
+            )
+        return self.word_probabilities[prompt][..., self.words.index(word)]
+
+    def _quantity(self, word: str | None) -> str:
+        if word is not None:
+            return f"probability of {word!r}"
+        return "score" if self.values else "probability of the top word"
+
+    def _prompt(self, prompt: int) -> int:
+        if prompt not in range(-len(self.positions), len(self.positions)):
+            raise CredmechError(f"There is no prompt {prompt!r} among {len(self.positions)}.")
+        return prompt % len(self.positions)
+
+    def _step(self, layer: int | None) -> int:
+        if layer is None:
+            return len(self.layers) - 1
+        counted = layer + self.n_layers if layer < 0 else layer
+        if counted not in self.layers:
+            raise CredmechError(f"Layer {layer} was not read; the layers are {self.layers}.")
+        return self.layers.index(counted)
