@@ -10,7 +10,7 @@ from torch import Tensor
 
 from credmech.activations.collecting import collect
 from credmech.activations.streaming import Layers, Sites, iter_cache
-from credmech.activations.values import Activations, keep_share, outsize_share
+from credmech.activations.values import Activations, keep_share, require_same_shape, stacked
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -35,7 +35,8 @@ def cache(
     """Activations by site, as fp32 CPU tensors. The model stops after the last site asked for.
 
     A value is `[prompt, d]` for one position or with `pool="mean"`, and otherwise a list of
-    `[position, d]`. At `z`, `d` is `[head, d_head]`. A DataFrame's other columns are `.labels`.
+    `[position, d]`. At `z`, `d` is `[head, d_head]`. At `pattern` it is `[head, key]`, so prompts
+    of different lengths give a list. A DataFrame's other columns are `.labels`.
 
     Args:
         site: A kind such as `"resid_post"`, a full name, or a list of them.
@@ -54,18 +55,19 @@ def cache(
         return filled
     found: dict[str, Any] = {}
     first: dict[str, Tensor] = {}
-    # An attention pattern's width is its prompt's length, so such values cannot always be stacked.
-    stacked = pool is not None or is_single(at)
+    one_row = pool is not None or is_single(at)
     for item in iter_cache(model, given, site, at, layers=layers, **options):
         for name, value in item.values.items():
             if name not in found:
                 found[name] = [None] * len(given)
-            found[name][item.index] = _mean(value).float() if stacked else value
-            keep_share(first, name, item.index, len(given), outsize_share(value, item.positions[0]))
-    for name, values in found.items():
-        if stacked and len({value.shape for value in values}) == 1:
-            found[name] = torch.stack(values)
-    return Activations(found, model.origin, model.n_layers, first, labels=frame)
+            found[name][item.index] = _mean(value).float() if one_row else value
+            keep_share(first, name, item.index, len(given), item.first_token(name))
+    if one_row:
+        found = {name: stacked(values) for name, values in found.items()}
+    return Activations(
+        found, model.origin, model.n_layers, first, labels=frame,
+        n_vision_layers=model.n_vision_layers,
+    )  # fmt: skip
 
 
 def mean_activations(
@@ -81,12 +83,16 @@ def mean_activations(
     for item in iter_cache(model, prompts, site, at, **options):
         count += 1
         for name, value in item.values.items():
-            sums[name] = sums.get(name, 0) + _mean(value)
-            if (share := outsize_share(value, item.positions[0])) is not None:
+            mean = _mean(value)
+            require_same_shape(sums.get(name, mean), mean)
+            sums[name] = sums.get(name, 0) + mean
+            if (share := item.first_token(name)) is not None:
                 first[name] = first.get(name, 0) + share
     means = {name: (total / count).float()[None] for name, total in sums.items()}
     first = {name: (total / count)[None] for name, total in first.items()}
-    return Activations(means, model.origin, model.n_layers, first)
+    return Activations(
+        means, model.origin, model.n_layers, first, n_vision_layers=model.n_vision_layers
+    )
 
 
 def _mean(rows: Tensor) -> Tensor:

@@ -20,14 +20,14 @@ from credmech.activations.corpus import Source
 from credmech.activations.shards import SHARD_BYTES, Entry, ShardIndex, ShardWriter
 from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
 from credmech.activations.streaming import Cached, Layers, Sites, iter_cache
-from credmech.activations.values import outsize_share
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.prompts import Prompt
 from credmech.prompts.images import image_digest, open_image
+from credmech.sites import Site
 from credmech.store import agreement, files, processes
 from credmech.store.keys import ROUNDING, Key
 from credmech.store.manifest import MANIFEST_NAME, Manifest
@@ -70,7 +70,10 @@ def collect(
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
     require_model(model)
     sites = model.sites(site, layers)
-    names = [each.name for each in sites]
+    names, at = [each.name for each in sites], frozen(at)
+    for each in sites:
+        if each.spec.by_key:
+            raise CredmechError(f"{each} is as wide as its prompt is long, so it cannot be stored.")
     edits = [edits] if isinstance(edits, Edit) else list(edits)
     source = data if isinstance(data, Source) else Source(data)
     prompts: Iterable[Prompt] = source
@@ -96,11 +99,9 @@ def collect(
 
     # Before anything is written, so that a mistyped `at` does not claim the folder.
     (probe,) = cached(0, first[1][:1])
-    for each in sites:
-        if "key" in each.spec.shape:
-            raise CredmechError(f"{each} is as wide as its prompt is long, so it cannot be stored.")
-    shares = (outsize_share(rows, probe.positions[0]) for rows in probe.values.values())
-    if pool and any(isinstance(share, Tensor) for share in shares):
+    if not pool:
+        _require_same_positions(sites, probe)
+    if pool and any(probe.first_token(name) is not None for name in names):
         warnings.warn(
             "The first token's outsize activation is pooled into these means, and weighs more in "
             "a shorter prompt's. Collect with at=slice(1, None) to leave it out.",
@@ -215,6 +216,7 @@ class _Filling:
             rows = uuid.uuid4().hex if self.opaque else files.json_digest([rows, edits])
         origin, n_layers = self.model.origin.to_dict(), self.model.n_layers
         note = {"origin": origin, "n_layers": n_layers, "edits": edits, "rows": rows} | self.note
+        note["n_vision_layers"] = self.model.n_vision_layers
         self.run.write_note("model", note | {"opaque": self.opaque, "details": self.details})
 
     def _are_stored(self, start: int, chunk: list[Prompt]) -> list[bool]:
@@ -242,6 +244,17 @@ class _Filling:
         return CredmechError(f"The store {folder} is of other data: {reason}. Use another folder.")
 
 
+def _require_same_positions(sites: list[Site], found: Cached) -> None:
+    """A row of a store is one position at all of its sites."""
+    first, positions = sites[0], found.positions_at
+    for site in sites:
+        if site.in_encoder != first.in_encoder or positions[site.name] != positions[first.name]:
+            raise CredmechError(
+                f"{first} and {site} have different positions, so they cannot share a store's "
+                'rows. Collect each into a folder of its own, or use pool="mean".'
+            )
+
+
 def _as_version_1_has_them(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A store of version 1 keeps its own words for its edits. Its rows show if they are these."""
     saved = Manifest.read(folder).settings if (folder / MANIFEST_NAME).is_file() else {}
@@ -267,7 +280,8 @@ def _pooled(found: Cached, pool: str | None) -> dict[str, Tensor]:
 
 def _entry(model: Model, start: int, prompt: Prompt, found: Cached, pool: str | None) -> Entry:
     positions, token_ids = torch.as_tensor(found.positions), torch.as_tensor(found.token_ids)
-    values, tokens = _pooled(found, pool), [] if pool else model.spell_text(token_ids.tolist())
+    has_tokens = not pool and found.token_ids[0] >= 0
+    values, tokens = _pooled(found, pool), model.spell_text(found.token_ids) if has_tokens else []
     if pool:
         positions = token_ids = torch.tensor([-1])
     images, jpeg = prompt.images(), io.BytesIO()

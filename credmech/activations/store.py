@@ -19,10 +19,10 @@ from torch import Tensor
 
 from credmech.activations.shards import ShardIndex, shard_path
 from credmech.activations.shuffling import prompt_of, shuffled_batches
-from credmech.activations.values import OUTSIZE, Activations, keep_share, outsize_share
+from credmech.activations.values import OUTSIZE, Activations, Key, keep_share, outsize_share
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.sites import Site
+from credmech.sites import VISION, Site
 from credmech.stats.samples import as_array
 from credmech.store import files
 from credmech.store.runs import read_run
@@ -31,12 +31,10 @@ COMMAND = "collect"
 FORMAT_VERSION = 2
 _ROWS_AT_ONCE = 2048
 
-Key = str | Site | tuple[str, int]
-
 
 @dataclass(frozen=True)
 class StoredPrompt:
-    """What a store remembers of a prompt. `tokens` spells its stored rows, one string each."""
+    """What a store remembers of a prompt. `tokens` spells its stored tokens, one string each."""
 
     text: str
     tokens: list[str]
@@ -82,7 +80,8 @@ class ActivationStore(Activations):
             [model.get("rows", run.manifest.fingerprint), index.digest]
         )
         shapes = {name: index.shards[0].row_shape(name) for name in run.settings["sites"]}
-        super().__init__(shapes, Origin.from_dict(model["origin"]), model["n_layers"])
+        origin, depth = Origin.from_dict(model["origin"]), model.get("n_vision_layers", 0)
+        super().__init__(shapes, origin, model["n_layers"], n_vision_layers=depth)
 
     def __getitem__(self, key: Key) -> Float[Tensor, "row *d"]:
         return self.read(key, np.arange(self.n_rows))
@@ -114,7 +113,8 @@ class ActivationStore(Activations):
     def first_token(self, name: Key) -> Float[Tensor, "*d"] | float:
         """What outsize activations at position 0 add to a site's `mean`."""
         lengths = self._index.length
-        if len(super().__getitem__(name)) > 1 or lengths.max() < 2:
+        is_image = self._name(name).startswith(VISION)
+        if len(super().__getitem__(name)) > 1 or lengths.max() < 2 or is_image:
             return 0.0
         some = np.unique(np.linspace(0, self.n_rows - 1, _ROWS_AT_ONCE).astype(np.int64))
         limit = OUTSIZE * self.read(name, some).norm(dim=1).median()
@@ -141,7 +141,10 @@ class ActivationStore(Activations):
         return shuffled_batches(read, self.starts, keep, batch_size, seed=seed, epochs=epochs)
 
     def provenance(self, rows: ArrayLike | None = None) -> pd.DataFrame:
-        """The `prompt`, `position` and `token_id` of those rows, or of all; -1 in a pooled row."""
+        """The `prompt`, `position` and `token_id` of those rows, or of all; -1 in a pooled row.
+
+        In the image encoder, a position is one of its rows, and has the token id -1.
+        """
         chosen = np.arange(self.n_rows) if rows is None else as_array(rows).astype(np.int64)
         table = {
             name: self._gather(name, chosen, [], torch.int64).numpy()
@@ -181,15 +184,10 @@ class ActivationStore(Activations):
         first_positions = self.provenance(self.starts[kept])["position"].tolist()
         first_tokens: dict[str, Tensor] = {}
         for name, prompts in values.items():
-            shares = map(outsize_share, prompts, first_positions)
+            shares = map(partial(outsize_share, name), prompts, first_positions)
             for index, share in enumerate(shares):
                 keep_share(first_tokens, name, index, len(kept), share)
         return values, first_tokens
-
-    def _name(self, key: Key) -> str:
-        if isinstance(key, tuple):
-            key = Site(key[0], key[1] + self.n_layers if key[1] < 0 else key[1])
-        return str(key)
 
     def _gather(self, name: str, given: ArrayLike, shape: list[int], dtype: torch.dtype) -> Tensor:
         rows = as_array(given)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from jaxtyping import Float
 from torch import Tensor
 
+from credmech.activations.values import outsize_share
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.prompts import Prompts, as_prompts
 from credmech.sites import Site
 
@@ -21,12 +22,21 @@ Layers = int | Iterable[int] | None
 
 @dataclass(frozen=True)
 class Cached:
-    """One prompt's activations by site, with the prompt's index and the tokens that they are at."""
+    """One prompt's activations by site, with the prompt's index and the tokens that they are at.
+
+    In the image encoder, `positions` are its rows, and their `token_ids` are -1. Where the sites'
+    positions differ, those two are for the site that a pass reaches last; `positions_at` has all.
+    """
 
     index: int
     positions: list[int]
     token_ids: list[int]
     values: dict[str, Float[Tensor, "position *d"]]
+    positions_at: dict[str, list[int]]
+
+    def first_token(self, name: str) -> Tensor | None:
+        """What an outsize first token adds to the mean of a site's rows."""
+        return outsize_share(name, self.values[name], self.positions_at[name][0])
 
 
 def iter_cache(
@@ -45,6 +55,7 @@ def iter_cache(
     given = as_prompts(prompts)
     sites = model.sites(site, layers)
     bound = BoundEdits(model, edits, len(given))
+    at, last = frozen(at), max(sites, key=lambda each: each.order)
     if at == "generated":
         raise CredmechError(
             'A cache has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
@@ -52,11 +63,14 @@ def iter_cache(
         )
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
-        positions = prompt.positions(at)
-        taps = [Tap(each, positions) for each in sites]
+        by_kind = {each.kind: each for each in sites}
+        found = {kind: list(prompt.positions_in(each, at)) for kind, each in by_kind.items()}
+        taps = [Tap(each, found[each.kind]) for each in sites]
         (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
         values = {each.name: tap for each, tap in zip(sites, outcome.taps, strict=True)}
-        return Cached(index, list(positions), [prompt.ids[p] for p in positions], values)
+        positions = found[last.kind]
+        token_ids = [-1 if last.in_encoder else prompt.ids[p] for p in positions]
+        return Cached(index, positions, token_ids, values, {s.name: found[s.kind] for s in sites})
 
     # A tap is a view of its whole batch's.
     return (

@@ -14,7 +14,7 @@ from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.prompts.labels import labels_of, require_same_order
 from credmech.results import Saveable
-from credmech.sites import Site
+from credmech.sites import VISION, Site
 from credmech.stats.samples import as_array
 
 OUTSIZE = 4
@@ -183,12 +183,14 @@ def per_prompt(value: Tensor | list[Tensor]) -> Float[Tensor, "prompt *d"]:
     return torch.as_tensor(value).cpu()
 
 
-def outsize_share(rows: Float[Tensor, "position *d"], first_position: int) -> Tensor | None:
+def outsize_share(
+    name: str, rows: Float[Tensor, "position *d"], first_position: int
+) -> Tensor | None:
     """What a prompt's first token adds to the mean of its rows, if it dwarfs the others.
 
-    That happens in the stream, not in heads.
+    That happens in the decoder's stream, not in heads. An image's first patch is like any other.
     """
-    if first_position or len(rows) < 2 or rows.ndim > 2:
+    if first_position or len(rows) < 2 or rows.ndim > 2 or name.startswith(VISION):
         return None
     lengths = rows.flatten(1).norm(dim=1)
     return rows[0].double() / len(rows) if lengths[0] > OUTSIZE * lengths[1:].median() else None

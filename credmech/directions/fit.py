@@ -138,6 +138,8 @@ def regression_directions(
         rows = per_prompt(acts[name])
         if len(rows) != len(y):
             raise CredmechError(f"There are {len(rows)} rows at {name} for {len(y)} targets.")
+        if not rows.isfinite().all():
+            raise CredmechError(f"The activations at {name} hold NaN or infinite values.")
         x = rows.detach().flatten(1).double().numpy()
         kept = min(components or x.shape[1], x.shape[1], fewest - 1)
         penalties = np.logspace(-5, 3, 17) * max(len(x) * x.var(0).sum() / kept, 1e-12)

@@ -22,6 +22,7 @@ from credmech.prompts.labels import groups_in, with_labels
 from credmech.readouts import Readout
 from credmech.results import Result
 from credmech.scoring import sweep
+from credmech.sites import Site
 
 Directions = Direction | Iterable[Direction] | Mapping[str, Direction]
 
@@ -103,6 +104,8 @@ def _one_a_layer(directions: Directions) -> list[Direction]:
     found = [given] if isinstance(given, Direction) else list(given)
     if not found or len({direction.layer for direction in found}) < len(found):
         raise CredmechError("A sweep takes one direction a layer; for anything else, use `sweep`.")
+    if len({Site.parse(direction.site).in_encoder for direction in found}) > 1:
+        raise CredmechError("The image encoder and the decoder have their own layers: sweep each.")
     return found
 
 

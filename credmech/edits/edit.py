@@ -9,7 +9,7 @@ from credmech.edits.ops import Op
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.sites import Site
 from credmech.store.digests import digest
 
@@ -38,6 +38,11 @@ class Edit:
     prompts: int | None = None
     keys: At | None = None
     selection: Selection | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "at", frozen(self.at))
+        if self.keys is not None:
+            object.__setattr__(self, "keys", frozen(self.keys))
 
     def op_at(self, site: Site, prompt: int) -> Op:
         """The operation at one of the edit's sites, for the prompt of that index."""

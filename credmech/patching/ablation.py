@@ -7,18 +7,21 @@ from torch import Tensor
 
 from credmech.activations.caching import mean_activations
 from credmech.activations.streaming import Layers, iter_cache
-from credmech.engine import Engine, Job, NoiseFloor, Work, require_model
+from credmech.activations.values import require_same_shape
+from credmech.edits.selection import Indices
+from credmech.engine import BoundEdits, Engine, Job, NoiseFloor, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.patching.alignment import position_labels, require_same_count
-from credmech.patching.grid import Grid, Measured, Target, result_of, run_exact, show_scores
+from credmech.patching.axes import each_position
+from credmech.patching.grid import Grid, Measured, Method, Target, is_each, result_of, show_scores
 from credmech.patching.result import PatchResult
-from credmech.positions import At
+from credmech.positions import At, is_single
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import Readout
-from credmech.sites import Site
+from credmech.scoring import Edits
+from credmech.sites import VISION, Site
 
 
 def knock_out(
@@ -30,17 +33,22 @@ def knock_out(
     *,
     to: Literal["mean", "zero"] = "mean",
     reference: Prompts | None = None,
+    within: At = "all",
     layers: Layers = None,
     window: int = 1,
+    heads: Indices = None,
+    neurons: Indices = None,
+    edits: Edits = (),
+    method: Method = "exact",
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> PatchResult:
     """Mean or zero ablation over the same grids as `patch`. Read `.effect`: there is no donor.
 
-    The mean is over the `reference` prompts, by default the prompts themselves. With `at="each"`
-    every position has its own; otherwise it is one vector, over the positions that `at` names.
-    `groups` names the label that intervals are taken over.
+    The mean is over the `reference` prompts, by default the prompts themselves, without `edits`.
+    With `at="each"` every position has its own; otherwise it is one vector, over the positions
+    that `at` names. The other arguments are those of `patch`.
     """
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)
@@ -50,38 +58,54 @@ def knock_out(
         raise CredmechError('to is "mean", with or without reference prompts, or "zero".')
     if to == "mean" and reference is None and len(given) < 2:
         raise CredmechError("One prompt is its own mean; give reference= prompts.")
-    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(readout)
-    each, where = at == "each", "all" if at == "each" else at
-    first = model.encoder.encode(given[0])
+    grid = Grid.of(model, site, layers, window, method, heads, neurons)
+    bound, floor, first = BoundEdits(model, edits, len(given)), NoiseFloor(readout), grid.sites[0]
+    axis = each_position(model, first, given[0], "prompt", within) if is_each(at, within) else None
+    where = within if axis else at
+    has_keys = to == "mean" and first.spec.by_key
+    if has_keys and not axis and not is_single(at):
+        raise CredmechError(
+            f"Each query sees other keys, so {first.kind} has no mean over positions. Name one "
+            'position, or use at="each".'
+        )
     if to == "zero":
-        shapes = mean_activations(model, given[0], grid.sites, "last", reuse=reuse)
-        fill = {each_site: torch.zeros_like(shapes[each_site]) for each_site in grid.sites}
-    elif each:
-        fill = _means_by_position(model, others, grid.sites, len(first.ids), reuse, batch_size)
+        anywhere = "image" if first.kind.startswith(VISION) else "last"
+        shapes = mean_activations(model, given[0], grid.sites, anywhere, reuse=reuse)
+        fill = {each: torch.zeros_like(shapes[each]) for each in grid.sites}
+    elif axis:
+        fill = _means_by_position(
+            model, others, grid.sites, where, len(axis.steps), reuse, batch_size
+        )
     else:
         means = mean_activations(model, others, grid.sites, at, reuse=reuse, batch_size=batch_size)
-        fill = {each_site: means[each_site] for each_site in grid.sites}
+        fill = {each: means[each] for each in grid.sites}
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Measured]:
-        if each:
-            require_same_count(model, first, prompt, where)
+        steps = axis.groups(prompt) if axis else None
+        length = prompt.n_encoder_rows if first.in_encoder else len(prompt.ids)
+        if has_keys and length != fill[first].shape[-1]:
+            raise CredmechError(
+                f"The mean of {first.kind} has {fill[first].shape[-1]} keys, and {prompt.label} "
+                f"has {length} positions."
+            )
         targets = []
         for reading in engine.readings(readout, prompt, index, len(given)):
-            positions = prompt.positions(where, 0 if each else len(reading.reply))
+            reply = len(reading.reply)
+            positions = prompt.positions_in(first, where, 0 if axis else reply)
             values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}
-            ranks = range(len(positions))
-            together = [[rank] for rank in ranks] if each else [list(ranks)]
-            targets.append(Target(prompt, reading, positions, values, together))
-        measured = yield from run_exact(grid, targets)
+            together = steps or [list(range(len(positions)))]
+            placed = bound.place(prompt, index, reply)
+            targets.append(
+                Target(prompt, reading, positions, values, together, placed, is_zero=to == "zero")
+            )
+        measured = yield from grid.measure(targets)
         show_scores(floor, grid, targets, measured)
         return measured
 
     measured = floor.run(Work(model, job, given, reuse, batch_size))
-    steps = list(range(len(first.ids))) if each else []
     no_donor = torch.full([len(given)], torch.nan)
     return result_of(
-        grid, model.n_layers, no_donor, measured, {"position": steps} if each else {},
-        labels=position_labels(model, first, steps), pair_labels=labels, groups=groups,
+        grid, no_donor, measured, axis, pair_labels=labels, groups=groups,
         undefined="transfer is undefined: an ablation has no donor, so read `effect`",
         noise_floor=floor.value,
     )  # fmt: skip
@@ -91,16 +115,20 @@ def _means_by_position(
     model: Model,
     prompts: list[Prompt],
     sites: list[Site],
+    at: At,
     length: int,
     reuse: bool,
     batch_size: int | None,
 ) -> dict[Site, Tensor]:
     sums: dict[Site, Tensor] = {}
-    for item in iter_cache(model, prompts, sites, "all", reuse=reuse, batch_size=batch_size):
+    for item in iter_cache(model, prompts, sites, at, reuse=reuse, batch_size=batch_size):
         if len(item.positions) != length:
             raise CredmechError(
                 f'at="each" needs equal lengths: reference prompt {item.index} has '
                 f"{len(item.positions)} tokens, and prompt 0 has {length}."
             )
-        sums = {site: sums.get(site, 0) + item.values[site.name].double() for site in sites}
+        for site in sites:
+            value = item.values[site.name].double()
+            require_same_shape(sums.get(site, value), value)
+            sums[site] = sums.get(site, 0) + value
     return {site: (total / len(prompts)).float() for site, total in sums.items()}

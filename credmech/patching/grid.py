@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
@@ -11,15 +11,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from credmech.activations.streaming import Layers
-from credmech.edits.ops import Replace
+from credmech.edits import ops
+from credmech.edits.selection import Indices, Selection
 from credmech.engine import Job, NoiseFloor, Placed, Row, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
+from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
+from credmech.positions import At, frozen
 from credmech.readouts import Reading
 from credmech.sites import Site
 
+Method = Literal["exact", "gradient"]
 Cell = tuple[int, int, int]
 """The steps along the axes of layers, groups of positions, and heads."""
 
@@ -29,23 +33,43 @@ _STEPS_AN_AXIS = 16
 
 @dataclass(frozen=True)
 class Grid:
-    """Which sites are patched together at each step of the layer axis."""
+    """Which sites are patched together at each step of the layer axis, and how.
+
+    Args:
+        n_layers: Of the decoder, or of the image encoder for its sites.
+        selection: Heads or neurons that are patched together, in place of an axis of heads.
+    """
 
     layers: list[int]
     windows: list[list[Site]]
+    n_layers: int
+    method: Method = "exact"
+    selection: Selection | None = None
 
     @classmethod
-    def of(cls, model: Model, site: str, layers: Layers, window: int) -> "Grid":
-        """A window is centred on its layer, and cut short at the model's ends."""
-        if not isinstance(site, str | Site):
-            raise CredmechError('Patch one kind of site at a time, such as site="resid_post".')
-        centres = model.sites(site, layers)
-        if window < 1 or (window > 1 and centres[0].spec.by_head):
+    def of(
+        cls,
+        model: Model,
+        site: str,
+        layers: Layers,
+        window: int,
+        method: Method = "exact",
+        heads: Indices = None,
+        neurons: Indices = None,
+    ) -> "Grid":
+        """A window is centred on its layer, and cut short at the decoder's or encoder's ends."""
+        first = first_site(site)
+        if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
+            raise CredmechError('method is "exact", or "gradient" with a window of 1.')
+        centres, selection = model.sites(site, layers), Selection.at(first, heads, neurons)
+        if window < 1 or (window > 1 and first.spec.by_head and not selection):
             raise CredmechError("window is at least 1, and 1 for heads, which differ by layer.")
+        if window > 1 and not first.in_block:
+            raise CredmechError(f"{first.kind} lies in no layer, so it has no window.")
         reach = [range(c.layer - (window - 1) // 2, c.layer + window // 2 + 1) for c in centres]
-        kind, n_layers = centres[0].kind, model.n_layers
-        windows = [[Site(kind, layer) for layer in r if 0 <= layer < n_layers] for r in reach]
-        grid = cls([centre.layer for centre in centres], windows)
+        n_layers = model.n_vision_layers if first.in_encoder else model.n_layers
+        windows = [[Site(first.kind, layer) for layer in r if 0 <= layer < n_layers] for r in reach]
+        grid = cls([centre.layer for centre in centres], windows, n_layers, method, selection)
         model.sites(grid.sites)
         return grid
 
@@ -55,7 +79,11 @@ class Grid:
 
     @property
     def by_head(self) -> bool:
-        return self.windows[0][0].spec.by_head
+        return self.windows[0][0].spec.by_head and not self.selection
+
+    def measure(self, targets: Sequence["Target"]) -> Job["Measured"]:
+        """The cells of one recipient's sequences."""
+        return (run_exact if self.method == "exact" else estimate)(self, targets)
 
     def rows(self, by_position: bool) -> int:
         """About how many rows one prompt takes."""
@@ -69,6 +97,10 @@ class Target:
     `values[site]` has a row for each of `positions`. `groups` holds, for each step of the position
     axis, the ranks within `positions` that are patched together. The first `unchanged` positions
     get the values that they have already, provided that they do not see later tokens.
+
+    Args:
+        edits: In force in every cell, before its patch, and without one.
+        is_zero: Write zeros, of any width. `values` then only tell the number of heads.
     """
 
     prompt: Encoded
@@ -76,7 +108,12 @@ class Target:
     positions: Sequence[int]
     values: Mapping[Site, Float[Tensor, "position *d"]]
     groups: Sequence[Sequence[int]]
+    edits: Sequence[Placed] = ()
     unchanged: int = 0
+    is_zero: bool = False
+
+    def row(self, patch: Sequence[Placed] = (), taps: Sequence[Tap] = ()) -> Row:
+        return reading_row(self.prompt, self.reading, [*self.edits, *patch], taps)
 
 
 @dataclass(frozen=True)
@@ -90,11 +127,25 @@ class Measured:
         return Measured(self.recipient + other.recipient, self.cells + other.cells)
 
 
+def first_site(site: str) -> Site:
+    """The site of a full name, or a kind's site in layer 0."""
+    if not isinstance(site, str | Site):
+        raise CredmechError('Patch one kind of site at a time, such as site="resid_post".')
+    return Site.parse(site) if Site.is_name(site) else Site.of(site, 0)
+
+
+def is_each(at: At, within: At) -> bool:
+    """Whether the positions of `within` are patched one at a time."""
+    if frozen(at) != "each" and frozen(within) != "all":
+        raise CredmechError('within= goes with at="each".')
+    return frozen(at) == "each"
+
+
 def run_exact(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
-    """Run every cell of one recipient's sequences, beside the unedited ones."""
-    cells = [dict(_edits(grid, target)) for target in targets]
+    """Run every cell of one recipient's sequences, beside the unpatched ones."""
+    cells = _cells(grid, targets)
     rows = [
-        reading_row(target.prompt, target.reading, edits)
+        target.row(edits)
         for target, own in zip(targets, cells, strict=True)
         for edits in [[], *filter(None, own.values())]
     ]
@@ -120,15 +171,17 @@ def estimate(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
     rows = []
     for target in targets:
         taps = [Tap(site, target.positions) for site in grid.sites]
-        row = reading_row(target.prompt, target.reading, taps=taps)
-        rows.append(replace(row, objective=target.reading.score))
+        rows.append(replace(target.row(taps=taps), objective=target.reading.score))
     outcomes = yield rows
     shares = []
     for target, outcome in zip(targets, outcomes, strict=True):
         layers = []
         for site, own, gradient in zip(grid.sites, outcome.taps, outcome.gradients, strict=True):
-            products = (target.values[site] - own) * gradient
-            by_head = products.reshape(len(own), own.shape[1] if grid.by_head else 1, -1).sum(-1)
+            products = _change(target, site, own) * gradient
+            products = grid.selection.read(products) if grid.selection else products
+            by_head = (
+                products.flatten(2).sum(-1) if grid.by_head else products.flatten(1).sum(1, True)
+            )
             layers.append(torch.stack([by_head[list(group)].sum(0) for group in target.groups]))
         heads = max(layer.shape[1] for layer in layers)
         padded = [functional.pad(x, (0, heads - x.shape[1]), value=math.nan) for x in layers]
@@ -146,12 +199,8 @@ def show_scores(
 
     def rows_of(place: int) -> list[Row]:
         layer, group, head = is_cell.nonzero()[place - 1].tolist()
-        return [
-            reading_row(
-                t.prompt, t.reading, dict(_edits(grid, t))[layer, group, head] if place else ()
-            )
-            for t in targets
-        ]
+        both = zip(targets, _cells(grid, targets), strict=True)
+        return [target.row(own[layer, group, head] if place else ()) for target, own in both]
 
     scores = torch.cat([measured.recipient[:1], measured.cells[..., 0][is_cell]])
     floor.see([target.reading for target in targets], scores, rows_of)
@@ -159,25 +208,61 @@ def show_scores(
 
 def result_of(
     grid: Grid,
-    n_layers: int,
     donor: Float[Tensor, " pair"],
     measured: Sequence[Measured],
-    axis: dict[str, list[int]],
+    axis: PositionAxis | None,
     **notes: Any,
 ) -> PatchResult:
-    """The finished grid. `axis` names the steps of the position axis, if it has one."""
+    """The finished grid."""
     cells = torch.stack([each.cells for each in measured])
     recipient = torch.stack([each.recipient[0] for each in measured])
-    heads = {"head": list(range(cells.shape[3]))} if grid.by_head else {}
-    axes = {"layer": grid.layers, **axis, **heads}
+    axes = {"layer": grid.layers}
+    if axis:
+        axes[axis.name] = axis.steps
+        notes |= {"labels": axis.labels, "page": axis.page, "boxes": axis.boxes}
+    if grid.by_head:
+        axes["head"] = list(range(cells.shape[3]))
     patched, mass = cells.reshape(len(cells), *map(len, axes.values()), 2).unbind(-1)
-    kind = grid.sites[0].kind
     return PatchResult(
-        kind, n_layers, axes, donor, recipient, patched.clone(), mass.clone(), **notes
-    )
+        grid.sites[0].kind, grid.n_layers, axes, donor, recipient, patched.clone(), mass.clone(),
+        estimate=grid.method == "gradient", selection=grid.selection and repr(grid.selection),
+        **notes,
+    )  # fmt: skip
 
 
-def _edits(grid: Grid, target: Target) -> Iterator[tuple[Cell, list[Placed]]]:
+def _change(target: Target, site: Site, own: Tensor) -> Float[Tensor, "position *d"]:
+    """New − old activation. A hidden key's score is −inf before and after, and so has none."""
+    new = torch.zeros_like(own) if target.is_zero else target.values[site]
+    if site.spec.by_key:  # A mean has no keys for the reply, which its queries do not see.
+        new = functional.pad(new, (0, own.shape[-1] - new.shape[-1]))
+    if new.shape != own.shape:
+        raise CredmechError(
+            f"The patch has the shape {list(new.shape[1:])}, and {site} {list(own.shape[1:])}."
+        )
+    change = (new - own).masked_fill(own.isneginf(), 0)
+    if change.isinf().any():
+        raise CredmechError(
+            f"The patch hides keys that {site} sees. A gradient cannot estimate that change: use "
+            'method="exact".'
+        )
+    return change
+
+
+def _cells(grid: Grid, targets: Sequence[Target]) -> list[dict[Cell, list[Placed]]]:
+    """Each sequence's patches. An image is encoded once for all that hold the same operations."""
+    if grid.sites[0].in_encoder:
+        return [dict(_patches(grid, targets[0]))] * len(targets)
+    return [dict(_patches(grid, target)) for target in targets]
+
+
+def _patches(grid: Grid, target: Target) -> Iterator[tuple[Cell, list[Placed]]]:
+    def placed(site: Site, positions: list[int], values: Tensor, head: int | None) -> Placed:
+        if target.is_zero:
+            selection = grid.selection if head is None else Selection("heads", (head,))
+            return Placed(site, positions, ops.selected(ops.Zero(), selection))
+        op = ops.selected(ops.Replace(values, head), grid.selection)
+        return Placed(site, positions, op, tuple(values.shape[1:]))
+
     for place, group in enumerate(target.groups):
         ranks = [rank for rank in group if rank >= target.unchanged]
         positions = [target.positions[rank] for rank in ranks]
@@ -185,8 +270,5 @@ def _edits(grid: Grid, target: Target) -> Iterator[tuple[Cell, list[Placed]]]:
             values = {site: target.values[site][ranks] for site in window}
             heads = range(values[window[0]].shape[1]) if grid.by_head else [None]
             for head in heads:
-                edits = [
-                    Placed(site, positions, Replace(value, head), tuple(value.shape[1:]))
-                    for site, value in values.items()
-                ]
+                edits = [placed(site, positions, value, head) for site, value in values.items()]
                 yield (step, place, head or 0), edits if positions else []

@@ -3,48 +3,51 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any, Literal
+from numbers import Integral
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from credmech.activations.streaming import Layers
-from credmech.engine import Engine, Job, NoiseFloor, Tap, Work, reading_row, require_model, total_of
+from credmech.edits.selection import Indices
+from credmech.engine import (
+    BoundEdits,
+    Engine,
+    Job,
+    NoiseFloor,
+    Tap,
+    Work,
+    reading_row,
+    require_model,
+    total_of,
+)
+from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.model.layout import image_regions
-from credmech.patching.alignment import position_labels, require_lined_up, require_same_count
+from credmech.patching.alignment import require_lined_up
+from credmech.patching.axes import PositionAxis, each_position, image_regions
 from credmech.patching.grid import (
     Grid,
     Measured,
+    Method,
     Target,
-    estimate,
+    first_site,
+    is_each,
     result_of,
-    run_exact,
     show_scores,
 )
 from credmech.patching.result import PatchResult
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
-from credmech.prompts.images import open_image
 from credmech.prompts.labels import groups_in, pair_labels
 from credmech.readouts import Reading, Readout
-
-Method = Literal["exact", "gradient"]
-
-
-@dataclasses.dataclass(frozen=True)
-class PositionAxis:
-    """An axis of the grid over positions: `groups(pair, recipient)` gives each step's ranks."""
-
-    name: str
-    steps: list[int]
-    labels: list[str]
-    groups: Callable[[int, Encoded], list[list[int]]]
+from credmech.scoring import Edits
+from credmech.sites import Site
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +83,8 @@ def patch(
 ) -> PatchResult:
     """Write each donor's activations into its recipient, one layer at a time, and read the score.
 
-    `transfer` is `[layer]`; `at="each"` adds an axis of positions, and `site="z"` one of heads.
+    `transfer` is `[layer]`; `at="each"` adds an axis of positions, and a site with heads, such as
+    `"z"`, one of heads. At a site of the image encoder, layers and positions are the encoder's.
 
     Args:
         at: The positions that are patched together, or `"each"` for one at a time.
@@ -88,25 +92,22 @@ def patch(
         groups: The label that intervals are taken over: the recipients', or `donor_<name>`.
         layers: The layers to patch; all by default.
         window: How many neighbouring layers are patched together.
+        from_layer: Read the donor at this layer, whichever is written. A prompt may then be its
+            own donor.
+        heads: Patch just these heads, together, so that there is no axis of heads.
+        neurons: Patch just these neurons, together.
+        edits: In force in the recipients, with and without a patch, and never in the donors.
         method: `"gradient"` estimates the whole grid from one backward pass. It is a screen:
             the result is marked as an estimate.
         reuse: False gives each cell a whole pass.
         batch_size: The most sequences in a pass.
     """
+    require_model(model)
     pairs = Pairs.of(donors, recipients, groups)
-    if at != "each":
-        if within != "all":
-            raise CredmechError('within= goes with at="each".')
-        return _patch(model, pairs, readout, site, at, None, **options)
-    first = model.encoder.encode(pairs.recipients[0], 0, "recipient")
-    steps = list(first.positions(within))
-
-    def each(pair: int, recipient: Encoded) -> list[list[int]]:
-        require_same_count(model, first, recipient, within)
-        return [[rank] for rank in range(len(steps))]
-
-    axis = PositionAxis("position", steps, position_labels(model, first, steps), each)
-    return _patch(model, pairs, readout, site, within, axis, **options)
+    if not is_each(at, within):
+        return _patch(model, pairs, readout, site, frozen(at), None, **options)
+    axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
+    return _patch(model, pairs, readout, site, frozen(within), axis, **options)
 
 
 def patch_both(
@@ -118,6 +119,8 @@ def patch_both(
     """
     a, b = (side if isinstance(side, pd.DataFrame) else as_prompts(side) for side in (a, b))
     Pairs.of(b, a, options.get("groups"))  # The second way must not fail after the first has run.
+    if "edits" in options:  # An iterator would be empty the second time.
+        options["edits"] = as_edits(options["edits"])
     with model.remember():
         return patch(model, a, b, readout, *args, **options), patch(
             model, b, a, readout, *args, **options
@@ -138,32 +141,14 @@ def patch_image(
 ) -> PatchResult:
     """Patch the image's tokens one region at a time; `.overlay()` draws the result on the page.
 
-    `grid` is (rows, columns), and `transfer` is `[layer, region]`, row by row. A token belongs to
-    the region that holds its centre. The other options are `patch`'s.
+    `grid` is (rows, columns), and `transfer` is `[layer, region]`, row by row. A token, or in the
+    image encoder a patch, belongs to the region that holds its centre. The other options are
+    `patch`'s.
     """
     pairs = Pairs.of(donors, recipients, groups)
-    known: dict[tuple[int, int], list[list[int]]] = {}
-
-    def regions(pair: int, recipient: Encoded) -> list[list[int]]:
-        sizes = [_only_image(side[pair]).size for side in (pairs.donors, pairs.recipients)]
-        if sizes[0] != sizes[1]:
-            raise CredmechError(
-                f"The images of pair {pair} differ in size: {sizes[0]}, {sizes[1]}."
-            )
-        if sizes[0] not in known:
-            count = len(recipient.positions("image"))
-            known[sizes[0]] = image_regions(model.encoder, sizes[0], count, grid)
-        if not all(known[sizes[0]]):
-            raise CredmechError(
-                f"A grid of {grid} has regions that hold no image token; coarsen it."
-            )
-        return known[sizes[0]]
-
-    labels = [f"row {row}, column {column}" for row in range(grid[0]) for column in range(grid[1])]
-    axis = PositionAxis("region", list(range(len(labels))), labels, regions)
-    where = None if site.startswith("blocks.") else layers
-    result = _patch(model, pairs, readout, site, "image", axis, layers=where, **options)
-    return dataclasses.replace(result, page=(_only_image(pairs.recipients[0]), grid))
+    axis = image_regions(first_site(site), pairs.donors, pairs.recipients, grid)
+    where = None if Site.is_name(site) else layers
+    return _patch(model, pairs, readout, site, "image", axis, layers=where, **options)
 
 
 def _patch(
@@ -176,40 +161,56 @@ def _patch(
     *,
     layers: Layers = None,
     window: int = 1,
+    from_layer: int | None = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+    edits: Edits = (),
     method: Method = "exact",
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> PatchResult:
     require_model(model)
     donors, recipients = pairs.donors, pairs.recipients
-    if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
-        raise CredmechError('method is "exact", or "gradient" with a window of 1.')
-    grid, floor = Grid.of(model, site, layers, window), NoiseFloor(readout)
+    grid = Grid.of(model, site, layers, window, method, heads, neurons)
+    bound, floor = BoundEdits(model, edits, len(donors)), NoiseFloor(readout)
+    first, sources = grid.sites[0], _sources(model, grid, from_layer)
+    tapped = list(dict.fromkeys(sources.values()))
+    own_donors: set[int] = set()
 
     def job(
         engine: Engine, pair: int, donor: Encoded, recipient: Encoded
     ) -> Job[tuple[float, Measured]]:
-        require_lined_up(model, donor, recipient, at)
+        require_lined_up(model, first, donor, recipient, at)
         theirs = engine.readings(readout, donor, pair, len(donors), recipient)
         ours = engine.readings(readout, recipient, pair, len(donors), donor)
         _require_same_replies(theirs, ours, donor, recipient, at)
         replies = [0 if axis else len(reading.reply) for reading in ours]
-        groups = axis.groups(pair, recipient) if axis else None
+        groups = axis.groups(recipient) if axis else None
+        placed = [bound.place(recipient, pair, len(reading.reply)) for reading in ours]
         rows = [
-            reading_row(donor, reading, taps=[Tap(s, donor.positions(at, n)) for s in grid.sites])
-            for reading, n in zip(theirs, replies, strict=True)
+            reading_row(donor, r, taps=[Tap(s, donor.positions_in(s, at, n)) for s in tapped])
+            for r, n in zip(theirs, replies, strict=True)
         ]
+        if first.in_encoder:  # What it computes does not depend on the reply.
+            rows[1:] = [dataclasses.replace(row, taps=()) for row in rows[1:]]
         outcomes = yield rows
         targets = []
-        for reading, reply, outcome in zip(ours, replies, outcomes, strict=True):
-            positions = recipient.positions(at, reply)
-            values = dict(zip(grid.sites, outcome.taps, strict=True))
-            unchanged = _unchanged(engine, donor, recipient, at, len(reading.reply))
-            own = groups or [list(range(len(positions)))]
-            targets.append(Target(recipient, reading, positions, values, own, unchanged))
-        measured = yield from (run_exact if method == "exact" else estimate)(grid, targets)
-        is_same = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
-        total = measured.recipient if is_same else total_of(theirs, outcomes)[0]
+        for reading, reply, own, outcome in zip(ours, replies, placed, outcomes, strict=True):
+            positions = recipient.positions_in(first, at, reply)
+            taps = dict(zip(tapped, outcome.taps or outcomes[0].taps, strict=True))
+            values = {each: taps[source] for each, source in sources.items()}
+            together = groups or [list(range(len(positions)))]
+            target = Target(recipient, reading, positions, values, together, own)
+            if from_layer is None and not first.in_encoder:
+                unchanged = _unchanged(engine, donor, donor.positions_in(first, at), target)
+                target = dataclasses.replace(target, unchanged=unchanged)
+            targets.append(target)
+        measured = yield from grid.measure(targets)
+        total = total_of(theirs, outcomes)[0]
+        same_prompt = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
+        if same_prompt and not any(placed):
+            total = measured.recipient
+            own_donors.add(pair)
         floor.see(theirs, total[:1], lambda _: rows)
         show_scores(floor, grid, targets, measured)
         return float(total[0]), measured
@@ -220,14 +221,27 @@ def _patch(
     measured = [each for _, each in found]
     recipient_scores = torch.stack([each.recipient[0] for each in measured])
     undefined = _why_undefined(model, readout, donor_scores, recipient_scores, floor.value)
-    if undefined:
+    if from_layer is not None and len(own_donors) == len(donors):
+        undefined = "transfer is undefined: each prompt is its own donor, so read `effect`"
+    elif undefined:
         warnings.warn(undefined, stacklevel=3)
-    steps, labels = ({axis.name: axis.steps}, axis.labels) if axis else ({}, [])
     return result_of(
-        grid, model.n_layers, donor_scores, measured, steps, labels=labels, undefined=undefined,
-        estimate=method == "gradient", pair_labels=pairs.labels, groups=pairs.groups,
-        noise_floor=floor.value,
+        grid, donor_scores, measured, axis, undefined=undefined, pair_labels=pairs.labels,
+        groups=pairs.groups, noise_floor=floor.value,
+        from_layer=None if from_layer is None else tapped[0].layer,
     )  # fmt: skip
+
+
+def _sources(model: Model, grid: Grid, from_layer: int | None) -> dict[Site, Site]:
+    """For each site that is written, the donor's site that is read."""
+    if from_layer is None:
+        return {site: site for site in grid.sites}
+    kind = grid.sites[0].kind
+    if not grid.sites[0].in_block:
+        raise CredmechError(f"{kind} lies in no layer, so it has no from_layer.")
+    if not isinstance(from_layer, Integral):
+        raise CredmechError(f"from_layer is one layer's number, not {from_layer!r}.")
+    return dict.fromkeys(grid.sites, model.sites(kind, from_layer)[0])
 
 
 def _require_same_replies(
@@ -241,14 +255,18 @@ def _require_same_replies(
         raise CredmechError('at="generated" has nothing to patch for an answer of one token.')
 
 
-def _unchanged(engine: Engine, donor: Encoded, recipient: Encoded, at: At, reply: int) -> int:
-    """How many of the patched positions lie in a prefix that the two prompts could share."""
-    pair = (donor, recipient)
-    can_share = all(engine.shares_prefix(prompt, len(prompt.ids) + reply) for prompt in pair)
-    shared = len(os.path.commonprefix([donor.ids, recipient.ids]))
+def _unchanged(engine: Engine, donor: Encoded, positions: Sequence[int], target: Target) -> int:
+    """How many of the patched positions lie in a prefix that the two prompts could share.
+
+    It ends at the recipient's first edit.
+    """
+    recipient, reply = target.prompt, len(target.reading.reply)
+    can_share = all(engine.shares_prefix(p, len(p.ids) + reply) for p in (donor, recipient))
+    edited = [0 if edit.site.in_encoder else edit.positions[0] for edit in target.edits]
+    shared = min([len(os.path.commonprefix([donor.ids, recipient.ids])), *edited])
     if not can_share or donor.image_key != recipient.image_key or shared < recipient.first_cut:
         return 0
-    both = zip(donor.positions(at), recipient.positions(at), strict=True)
+    both = zip(positions, target.positions, strict=False)
     return sum(1 for _ in takewhile(lambda each: each[0] == each[1] < shared, both))
 
 
@@ -266,9 +284,3 @@ def _why_undefined(
             f"in {precision.name}; compute in float32"
         )
     return None
-
-
-def _only_image(prompt: Prompt) -> Any:
-    if len(images := prompt.images()) != 1:
-        raise CredmechError(f"patch_image needs one image in each prompt, not {len(images)}.")
-    return open_image(images[0])

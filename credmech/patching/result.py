@@ -5,21 +5,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
+from numbers import Integral
 from typing import Protocol
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 
-from credmech import plots, stats
+from credmech import overlays, plots, stats
 from credmech.engine import noise_note
 from credmech.errors import CredmechError
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
+from credmech.sites import Site
+from credmech.stats.samples import group_codes, group_means
+
+_CELLS_AT_ONCE = 1024
+"""A bootstrap holds thousands of draws for each."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,11 +38,14 @@ class PatchResult(Result, kind="patch"):
         labels: What to call the steps of the second axis in a figure.
         undefined: Why `transfer` is NaN, if it is.
         estimate: Whether `patched` is a gradient's estimate, not a measurement.
-        page: The first recipient's image and the grid of regions over it, from `patch_image`.
+        page: The first recipient's image, and the grid of regions over it from `patch_image`.
         pair_labels: For each pair, the recipient's labels, then the donor's as `donor_<name>`.
         groups: The one of these that intervals are taken over.
         noise_floor: How far rounding can move `effect`, or the gap between donors and recipients.
             None in fp32, and NaN where your own hooks kept it from being measured.
+        boxes: Where each step of `position` lies on `page`; NaN for one that does not.
+        from_layer: The donors' layer, if one was written into all.
+        selection: The heads or neurons that were patched together.
     """
 
     site: str
@@ -49,15 +58,18 @@ class PatchResult(Result, kind="patch"):
     labels: list[str] = field(default_factory=list)
     undefined: str | None = None
     estimate: bool = False
-    page: tuple[Image.Image, tuple[int, int]] | None = None
+    page: tuple[Image.Image, tuple[int, int] | None] | None = None
     pair_labels: pd.DataFrame | None = None
     groups: str | None = None
     noise_floor: float | None = None
+    boxes: Float[Tensor, "position 4"] | None = None
+    from_layer: int | None = None
+    selection: str | None = None
 
     def __repr__(self) -> str:
         grid = " x ".join(f"{len(steps)} {name}s" for name, steps in self.axes.items())
         notes = ["a gradient estimate"] * self.estimate + [self.undefined or "", self._noise]
-        parts = [self.site, f"{len(self.recipient)} pairs", grid, *filter(None, notes)]
+        parts = [self._what, f"{len(self.recipient)} pairs", grid, *filter(None, notes)]
         return f"PatchResult({', '.join(parts)})"
 
     @property
@@ -103,33 +115,43 @@ class PatchResult(Result, kind="patch"):
             "change in score" if self.undefined else "transfer"
         )
 
-    def curve(self) -> pd.DataFrame:
-        """`layer`, fractional `depth`, `value` and its 95% interval over pairs, `low` and `high`.
+    @cached_property
+    def cells(self) -> pd.DataFrame:
+        """A row for each cell: its place, its `value`, and a 95% interval, `low` and `high`.
 
-        The value is the transfer, or the effect where that is undefined. The interval is NaN where
-        the pairs cannot give one, as when the interval of their gap holds 0. With `groups` it is
-        over those, and an effect is then the mean of the groups' means. In low precision,
-        `noise_floor` is how far rounding can move the value; the interval leaves that out.
+        The value is the transfer, or the effect where that is undefined. The interval is over
+        pairs, and NaN where they cannot give one, as when the interval of their gap holds 0. With
+        `groups` it is over those, and an effect is then the mean of the groups' means. In low
+        precision, `noise_floor` is how far rounding can move the value; the interval leaves that
+        out. A position or region also has its `label`.
         """
+        return self._cells(np.flatnonzero(~np.isnan(self._values)))
+
+    def top(self, n: int = 10) -> pd.DataFrame:
+        """The `n` rows of `cells` whose values lie furthest from 0, in either direction.
+
+        They are picked on the same pairs that give their intervals, so the top of many cells is
+        overstated. Confirm it on other pairs.
+        """
+        if not isinstance(n, Integral) or n < 1:
+            raise CredmechError(f"top takes a number of cells, at least 1, not {n!r}.")
+        order = np.argsort(-np.abs(self._values), kind="stable")
+        return self._cells(order[~np.isnan(self._values[order])][:n])
+
+    def curve(self) -> pd.DataFrame:
+        """`cells` for a result with one value a layer, with the fractional `depth` of each."""
         if self.patched.ndim > 2:
-            raise CredmechError(f"This result has the axes {list(self.axes)}, so it is no curve.")
-        change = (self.patched - self.recipient[:, None]).numpy()
-        gap = (self.donor - self.recipient).numpy()
-        groups = groups_in(self.pair_labels, self.groups)
-        if self.undefined:
-            band = stats.t_band(change, groups=groups)
-            value = band.estimate.astype(np.float32)
-        else:
-            band, value = stats.ratio_band(change, gap, groups=groups), self.transfer.numpy()
-        layers = np.array(self.axes["layer"])
-        depth = (layers + (self.site != "resid_pre")) / self.n_layers
-        columns = {"layer": layers, "depth": depth, "value": value}
-        curve = pd.DataFrame({**columns, "low": band.low, "high": band.high})
-        return curve if self.noise_floor is None else curve.assign(noise_floor=self._floor.numpy())
+            raise CredmechError(
+                f"This result has the axes {list(self.axes)}, so it is no curve. Read its `cells`."
+            )
+        site, curve = Site(self.site, 0), self.cells.copy()
+        is_inside = site.in_block and site.spec.name != "resid_pre"
+        curve.insert(1, "depth", (curve["layer"] + is_inside) / self.n_layers)
+        return curve
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A curve over layers with its interval, or a heatmap for positions, regions or heads."""
-        title = (title or f"{self.site}: {self.quantity}") + self._caution
+        title = (title or f"{self._what}: {self.quantity}") + self._caution
         if self.patched.ndim == 2:
             curve = self.curve()
             return plots.curves(
@@ -145,27 +167,72 @@ class PatchResult(Result, kind="patch"):
         columns = self.labels or [str(step) for step in self.axes[across]]
         return plots.heatmap(values.numpy(), columns, rows, title, across, down, self.quantity)
 
-    def overlay(self, layer: int | None = None) -> go.Figure:
-        """The first recipient's page in grey, tinted by each region at a layer (the first)."""
-        layers = self.axes["layer"]
-        if self.page is None or self.patched.ndim != 3:
-            raise CredmechError("An overlay needs a result of patch_image at a site without heads.")
+    def overlay(self, layer: int | None = None, head: int | None = None) -> go.Figure:
+        """The first recipient's image, tinted by each region or position at a layer (the first).
+
+        At a site with heads, name one.
+        """
+        layers, heads = self.axes["layer"], self.axes.get("head", [None])
+        if self.page is None:
+            raise CredmechError(
+                'An overlay needs a result of patch_image, or of at="each" over image tokens whose '
+                "places in the image can be told."
+            )
         if layer is not None and layer not in layers:
             raise CredmechError(f"Layer {layer} was not patched; these were: {layers}.")
-        image, (down, across) = self.page
+        if head not in heads:
+            raise CredmechError(f"For this result, head= is one of {heads}, not {head}.")
+        image, grid = self.page
         place = 0 if layer is None else layers.index(layer)
-        title = f"{self.site}, layer {layers[place]}: {self.quantity} by region{self._caution}"
-        values = self._shown[place].reshape(down, across).numpy()
-        figure = plots.heatmap(values, title=title, color_title=self.quantity)
-        figure.update_traces(opacity=0.6, textfont={"color": "black", "size": 14})
-        figure.add_layout_image(
-            source=image.convert("L"), xref="x", yref="y", x=-0.5, y=-0.5, sizex=across, sizey=down,
-            sizing="stretch", layer="below",
-        )  # fmt: skip
-        shape = (image.height / down) / (image.width / across)
-        figure.update_xaxes(visible=False, constrain="domain")
-        figure.update_yaxes(visible=False, scaleanchor="x", scaleratio=shape, constrain="domain")
-        return figure.update_layout(height=620)
+        values = self._shown[place] if head is None else self._shown[place, :, head]
+        where = f"layer {layers[place]}" + ("" if head is None else f", head {head}")
+        title = f"{self._what}, {where}: {self.quantity} by {list(self.axes)[1]}{self._caution}"
+        if grid is None:
+            return overlays.overlay(image, self.boxes, values, title, self.quantity)
+        xs, ys = np.linspace(0, image.width, grid[1] + 1), np.linspace(0, image.height, grid[0] + 1)
+        boxes = [(xs[x], ys[y], xs[x + 1], ys[y + 1]) for y, x in np.ndindex(*grid)]
+        text = [f"{value:.2g}" for value in values.tolist()]
+        return overlays.overlay(image, boxes, values, title, self.quantity, text)
+
+    def _cells(self, chosen: Int[np.ndarray, " cell"]) -> pd.DataFrame:
+        """The rows of `cells` at these places in the flattened grid."""
+        steps = np.unravel_index(chosen, self.patched.shape[1:])
+        axes = zip(self.axes.items(), steps, strict=True)
+        table = pd.DataFrame({name: np.array(values)[step] for (name, values), step in axes})
+        if self.labels:
+            table["label"] = [self.labels[step] for step in steps[1]]
+        change, gap = self._changes, (self.donor - self.recipient).numpy()
+        groups = groups_in(self.pair_labels, self.groups)
+        parts = np.split(chosen, range(_CELLS_AT_ONCE, len(chosen), _CELLS_AT_ONCE))
+        bands = [
+            stats.t_band(change[:, part], groups=groups)
+            if self.undefined
+            else stats.ratio_band(change[:, part], gap, groups=groups)
+            for part in parts
+        ]
+        table["value"] = self._values[chosen]
+        table["low"] = np.concatenate([band.low for band in bands])
+        table["high"] = np.concatenate([band.high for band in bands])
+        if self.noise_floor is not None:
+            table["noise_floor"] = self._floor.flatten().numpy()[chosen]
+        return table
+
+    @property
+    def _changes(self) -> Float[np.ndarray, "pair cell"]:
+        return (self.patched.flatten(1) - self.recipient[:, None]).numpy()
+
+    @cached_property
+    def _values(self) -> Float[np.ndarray, " cell"]:
+        """NaN for a head that its layer lacks."""
+        if not self.undefined:
+            return self.transfer.flatten().numpy()
+        codes = group_codes(groups_in(self.pair_labels, self.groups), len(self.recipient))
+        return group_means(self._changes, codes).mean(0).astype(np.float32)
+
+    @property
+    def _what(self) -> str:
+        source = None if self.from_layer is None else f"from layer {self.from_layer}"
+        return " ".join(filter(None, [self.site, self.selection, source]))
 
     @property
     def _caution(self) -> str:

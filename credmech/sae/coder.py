@@ -77,7 +77,7 @@ class Coder:
         for pattern, kind in _OTHER_NAMES.items():
             if found := re.fullmatch(pattern, name):
                 return Site(kind, int(found[1])).name
-        return name if name.startswith("blocks.") else None
+        return name if Site.is_name(name) else None
 
     @property
     def origin(self) -> Origin | None:

@@ -116,6 +116,8 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
         site = site or next(iter(x))
         if site not in list(x):
             raise CredmechError(f"There is nothing at {site}; these hold {', '.join(x)}.")
+    if site and Site.parse(site).spec.by_key:
+        raise CredmechError(f"{site} is as wide as its prompt is long, so no SAE can read it.")
     if isinstance(x, ActivationStore):
         store, name = x, str(site)
 
@@ -145,7 +147,7 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
 
 
 def _flat(given: Any, site: str | None) -> tuple[Tensor, Int[np.ndarray, " prompt"]]:
-    axes = 2 if site and Site.parse(site).kind == "z" else 1
+    axes = len(Site.parse(site).spec.shape) if site else 1
     if isinstance(given, list | tuple) and given:
         values = torch.cat([torch.as_tensor(part).detach() for part in given])
         lengths = np.array([len(part) for part in given])

@@ -16,7 +16,7 @@ from credmech.activations.store import ActivationStore
 from credmech.activations.streaming import Layers, Sites
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.devices import training_device
 from credmech.sae.rows import as_rows
@@ -89,7 +89,7 @@ def train_layers(
     settings = _Settings(
         data=source,
         sites=[each.name for each in model.sites(site, layers)],
-        at=at,
+        at=frozen(at),
         seeds=seeds,
         readout=readout,
         splice_prompts=splice_prompts,
@@ -108,12 +108,15 @@ def design(model: Model, settings: _Settings) -> Training:
     training_device(settings.device)
     if min(settings.seeds, settings.splice_prompts) < 1 or not training.held_out:
         raise CredmechError("seeds and splice_prompts must be at least 1, and held_out above 0.")
-    if any("resid" in name or name.endswith("_out") for name in settings.sites):
+    sites = [Site.parse(name) for name in settings.sites]
+    if len({site.in_encoder for site in sites}) > 1:
+        raise CredmechError("Train the image encoder's SAEs and the decoder's in separate runs.")
+    if any(site.spec.in_stream and not site.in_encoder for site in sites):
         training.require_width(model.d_model)
     first = list(itertools.islice(settings.data, 2))
     if len(first) < 2:
         raise CredmechError("The data holds fewer than two prompts, so none can be held out.")
-    model.positions(first[0], settings.at)
+    model.encoder.encode(first[0]).positions_in(sites[0], settings.at)
     if readout is not None:
         if not isinstance(readout, LogitDiff | LogProb) or not all(
             isinstance(answer, str) for answer in vars(readout).values()

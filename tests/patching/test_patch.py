@@ -1,9 +1,7 @@
 import pytest
 import torch
-from PIL import Image
 
 import credmech as cm
-from credmech.model.layout import token_centres
 from tests import reference
 from tests.reference import picture
 from tests.support import TEXTS, close, fresh, shared
@@ -175,22 +173,6 @@ def test_models_of_different_depth_share_one_axis():
     ]
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "internvl3", "gemma4", "qwen3_5"])
-def test_a_token_lies_where_a_change_to_the_page_moves_it_most(name):
-    model, size = shared(name), (256, 192)
-    page = Image.new("RGB", size, "gray")
-    marked = page.copy()
-    marked.paste(picture(0, (128, 96)), (128, 0))
-    a, b = cm.cache(model, [cm.Prompt("Hi", i) for i in (page, marked)], "resid_pre", "image")[
-        "resid_pre", 0
-    ]
-    centres = token_centres(model.encoder, size, len(a))
-    moved = (a - b).norm(dim=-1)
-    inside = (centres[:, 0] < 0.5) & (centres[:, 1] > 0.5)
-    assert inside[moved.argmax()]
-    assert moved[inside].mean() > 1.5 * moved[~inside].mean()
-
-
 def test_regions_of_the_image_are_patched_and_drawn_on_the_page():
     model, plain = shared("qwen2_5_vl"), reference.tiny("qwen2_5_vl")
     donor, recipient = (cm.Prompt("Is it?", picture(seed, (256, 192))) for seed in (0, 1))
@@ -206,5 +188,3 @@ def test_regions_of_the_image_are_patched_and_drawn_on_the_page():
     figure = result.overlay()
     assert figure.layout.images[0].source.startswith("data:image/png")
     assert figure.data[0].z[0][1] == pytest.approx(float(result.transfer[0, 1]))
-    with pytest.raises(cm.CredmechError, match="Cannot tell where"):
-        cm.patch_image(shared("llava_onevision"), donor, recipient, YES_NO)

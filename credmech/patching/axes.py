@@ -1,0 +1,96 @@
+"""A grid's axis over positions: one token or patch a step, or one region of the image."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import torch
+from jaxtyping import Float
+from PIL import Image
+from torch import Tensor
+
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.model.encoding import Encoded
+from credmech.patching.alignment import require_same_count
+from credmech.positions import At
+from credmech.prompts import Prompt
+from credmech.prompts.images import image_size, open_image
+from credmech.sites import Site
+
+
+@dataclass(frozen=True)
+class PositionAxis:
+    """`groups(prompt)` gives each step's ranks among the patched positions.
+
+    `page` and `boxes` are for an overlay, as in `PatchResult`.
+    """
+
+    name: str
+    steps: list[int]
+    labels: list[str]
+    groups: Callable[[Encoded], list[list[int]]]
+    page: tuple[Image.Image, tuple[int, int] | None] | None = None
+    boxes: Float[Tensor, "step 4"] | None = None
+
+
+def each_position(model: Model, site: Site, prompt: Prompt, role: str, within: At) -> PositionAxis:
+    """A step for each position of `within`, labelled by the first prompt's tokens."""
+    first = model.encoder.encode(prompt, 0, role)
+    steps = list(first.positions_in(site, within))
+
+    def groups(other: Encoded) -> list[list[int]]:
+        require_same_count(model, site, first, other, within)
+        return [[rank] for rank in range(len(steps))]
+
+    if site.in_encoder:
+        labels = [str(step) for step in steps]
+    else:
+        tokens = model.spell(first.ids[step] for step in steps)
+        labels = [f"{step} {token}" for step, token in zip(steps, tokens, strict=True)]
+    page = boxes = None
+    if site.in_encoder or set(steps) & set(first.spans.get("image", ())):
+        # The grid stands without an overlay, in a model whose layout cannot be told.
+        with contextlib.suppress(CredmechError):
+            images, found = first.boxes_in(site, steps)
+            if shown := images[images >= 0].tolist():
+                page = open_image(prompt.images()[shown[0]]), None
+                boxes = found.where(images[:, None] == shown[0], torch.nan)
+    return PositionAxis("position", steps, labels, groups, page, boxes)
+
+
+def image_regions(
+    site: Site, donors: Sequence[Prompt], recipients: Sequence[Prompt], grid: tuple[int, int]
+) -> PositionAxis:
+    """A step for each region of a grid, row by row, with the positions centred in it."""
+    if len(grid) != 2 or not all(isinstance(n, Integral) and n > 0 for n in grid):
+        raise CredmechError(f"grid is (rows, columns), each at least 1, not {grid!r}.")
+    down, across = map(int, grid)
+    for pair, prompts in enumerate(zip(donors, recipients, strict=True)):
+        theirs, ours = map(_only_size, prompts)
+        if theirs != ours:
+            raise CredmechError(f"The images of pair {pair} differ in size: {theirs}, {ours}.")
+
+    def groups(prompt: Encoded) -> list[list[int]]:
+        _, boxes = prompt.boxes_in(site, prompt.positions_in(site, "image"))
+        assert prompt.geometry is not None
+        width, height = prompt.geometry.sizes[0]
+        x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2).T
+        region = (y * down / height).floor() * across + (x * across / width).floor()
+        found = [(region == index).nonzero()[:, 0].tolist() for index in range(down * across)]
+        if not all(found):
+            raise CredmechError(
+                f"A grid of {grid} has regions that hold no image token; coarsen it."
+            )
+        return found
+
+    labels = [f"row {row}, column {column}" for row in range(down) for column in range(across)]
+    page = open_image(recipients[0].images()[0]), (down, across)
+    return PositionAxis("region", list(range(len(labels))), labels, groups, page)
+
+
+def _only_size(prompt: Prompt) -> tuple[int, int]:
+    if len(images := prompt.images()) != 1:
+        raise CredmechError(f"patch_image needs one image in each prompt, not {len(images)}.")
+    return image_size(images[0])
