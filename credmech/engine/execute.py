@@ -115,7 +115,9 @@ def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list
         outcome.taps, outcome.encoder_taps = taps[number], in_encoder[0][0] if in_encoder else []
         outcome.finite = are_sound(row.taps, outcome.taps)
     read_logits(passed.logits, rows, outcomes)
-    if torch.is_grad_enabled() and all(outcome.finite for outcome in outcomes):
+    # With an objective and no taps, a row's value keeps its graph for the caller.
+    has_taps = any(row.taps or row.encoder_taps for row in rows)
+    if torch.is_grad_enabled() and has_taps and all(outcome.finite for outcome in outcomes):
         pairs = zip(rows, outcomes, strict=True)
         # Rows do not meet, so the gradient of their sum is each one's own.
         total = torch.stack([row.objective(own.value) for row, own in pairs if row.objective]).sum()
