@@ -11,7 +11,8 @@ import pandas as pd
 import torch
 from PIL import Image
 
-from credmech.edits import Direction, steer
+from credmech.edits import Direction, steer, zero
+from credmech.edits.attention import scale_attention
 from credmech.engine import (
     BoundEdits,
     Decoding,
@@ -36,7 +37,7 @@ from credmech.prompts.images import ImageLike
 from credmech.readouts import LogitDiff
 from credmech.results import Saveable
 from credmech.scoring import measure, top_tokens
-from credmech.sites import NATIVE, Site
+from credmech.sites import KINDS, NATIVE, VISION, Found, Site
 
 _CONTEXT = (
     "A town council has agreed to repair the old stone bridge over the river, and the work should "
@@ -103,9 +104,14 @@ def check(
 
 
 def _sites(model: Model) -> pd.DataFrame:
+    by_kind = {"embed": [Site("embed", 0)]}
+    by_kind |= {kind: [Site(kind, layer) for layer in range(model.n_layers)] for kind in NATIVE}
+    if depth := model.n_vision_layers:
+        kinds = [VISION + kind for kind in NATIVE if KINDS[kind].found is not Found.KERNEL]
+        by_kind |= {kind: [Site(kind, layer) for layer in range(depth)] for kind in kinds}
+        by_kind["vision.projected"] = [Site("vision.projected", 0)]
     rows = []
-    for kind in NATIVE:
-        sites = [Site(kind, layer) for layer in range(model.n_layers)]
+    for kind, sites in by_kind.items():
         by_place: dict[tuple[bool, str], list[int]] = {}
         for site in sites:
             why = model.anatomy.why_not(site)
@@ -188,7 +194,7 @@ class _Trial:
             problems.append("An edit of the last block does not reach the logits; see Parts.")
         if not self._head_is_right(row, first):
             problems.append("The fp32 readout differs from the model's own logits; see Parts.")
-        return problems + self._branches_add_up(engine, row)
+        return problems + self._branches_add_up(engine, row) + self._encoder_is_reached()
 
     def shortcuts(self, problems: list[str]) -> list[dict[str, str]]:
         model = self.model
@@ -202,6 +208,7 @@ class _Trial:
             for row in self.rows(texts[:1], layers, slice(start, None))
         ]
         ragged, alike = self.rows(texts, [0], "last"), self.rows(pictured, [0], "last")
+        ragged, alike, staggered = map(self._with_attention, (ragged, alike, staggered))
         cached = {Shortcut.BATCH, Shortcut.PREFIX, Shortcut.KV_CACHE}
         jobs: list[tuple[Shortcut, str, set[Shortcut], list[Row]]] = [
             (Shortcut.BATCH, "4 ragged prompts", set(), ragged),
@@ -219,6 +226,32 @@ class _Trial:
                 entry |= {"job": job, **self._try(name, frozenset(others - {name}), rows, problems)}
             found.append(entry)
         return found
+
+    def _with_attention(self, rows: list[Row]) -> list[Row]:
+        """The rows with the last token's attention on a few others scaled, where there is any."""
+        layers = self.model.anatomy.layers_with("attn_scores")[-1:]
+        edits = [scale_attention(4.0, "last", slice(-6, -2), layers=layers)] if layers else []
+        bound = BoundEdits(self.model, edits, 1)
+        return [replace(row, edits=[*row.edits, *bound.place(row.prompt, 0, 0)]) for row in rows]
+
+    def _encoder_is_reached(self) -> list[str]:
+        """An edit of the image encoder must move the logits, and alike with its blocks reused."""
+        model = self.model
+        if not model.n_vision_layers or not model.has_chat_template:
+            return []
+        prompt = model.encoder.encode(self.prompts(pictured=True)[0])
+        edit = zero(
+            Site("vision.resid_post", (model.n_vision_layers - 1) // 2).name, slice(0, None, 2)
+        )
+        placed = BoundEdits(model, edit, 1).place(prompt, 0, 0)
+        rows = [Row(prompt, (), edits, (), answer_positions(prompt, ())) for edits in ([], placed)]
+        unedited, edited = Engine(model).run(rows)
+        (plain,) = Engine(model, PLAIN).run(rows[1:])
+        if distance(unedited, edited, FP32).max() <= 1:
+            return ["An edit of the image encoder does not reach the logits."]
+        if excess_of(self._noise(), rows[1], edited, plain) > 1:
+            return ["An edit of the image encoder gives another result when blocks are reused."]
+        return []
 
     def _try(
         self, name: Shortcut, others: Shortcuts, rows: list[Row], problems: list[str]

@@ -94,7 +94,8 @@ class Noise:
 
     def _dithered(self, row: Row) -> Row:
         """Also after each edit, which may have written over the first dither."""
-        edited = (edit.site for edit in row.edits if edit.site.spec.found is not Found.COMPUTED)
+        edited = (edit.site for edit in row.edits if not edit.site.in_encoder)
+        edited = (site for site in edited if site.spec.found is not Found.COMPUTED)
         sites = dict.fromkeys([FIRST_INPUT, *edited])
         dither, tokens = Dither(self.precision.eps, next(self._seeds)), range(len(row.ids))
         return replace(row, edits=[*row.edits, *(Placed(site, tokens, dither) for site in sites)])

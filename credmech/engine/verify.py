@@ -13,7 +13,7 @@ from credmech.engine.rows import Outcome, Row, Tap, answer_positions
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.sites import NATIVE, Site
+from credmech.sites import NATIVE, Found, Site
 
 _FURTHER_ROWS = 2
 """How many more rows are measured before a shortcut is refused."""
@@ -62,9 +62,9 @@ def verify(
 
 
 def _inner(row: Row) -> set[str]:
-    """A row's sites that rest on how the model lays out its KV cache: each is a case of its own."""
+    """A row's sites that rest on how the model lays out positions and keys: each is a case of its own."""
     kinds = {edit.site.spec for edit in row.edits} | {tap.site.spec for tap in row.taps}
-    return {kind.name for kind in kinds if kind.by_key or kind.name == "rot_k"}
+    return {kind.name for kind in kinds if kind.by_key or kind.found is Found.KERNEL}
 
 
 def excess_of(

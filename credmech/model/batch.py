@@ -108,7 +108,9 @@ def count_from_mask(stack: ExitStack, anatomy: Anatomy, mask: Tensor) -> list[Te
     seen: list[Tensor] = []
 
     def fill(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if kwargs.get("position_ids") is None:
+        own = kwargs.get("position_ids")
+        # One row for all lanes, as Gemma 4 makes, counts the padding. That shows in rot_q.
+        if own is None or (own.shape == (1, mask.shape[1]) and len(mask) > 1):
             counted = (mask.cumsum(-1) - 1).clamp(min=0).to(anatomy.device)
             kwargs = {**kwargs, "position_ids": counted}
         positions = kwargs["position_ids"]

@@ -24,7 +24,7 @@ LACKS = {
 
 
 def prompts_of(model):
-    """Ragged, one with two images."""
+    """Ragged, one with two images. They pass the length at which Phi-3 takes no shortcut."""
     images = [picture(0), [picture(1, (48, 144)), picture(2, (64, 64))]]
     return [prompt(model, text, image) for text, image in zip(TEXTS[1:], images, strict=True)]
 
@@ -87,7 +87,7 @@ def test_an_edit_at_every_site_of_the_decoder_does_what_a_hook_does(name):
     edits = {site: cm.transform(site.name, bend, ["cue", "last", "generated"]) for site in sites}
     if name == "gpt_oss":  # Its softmax is given shifted scores, and bend is no shift.
         del edits[cm.Site("attn_scores", 1)]
-    with taking(model, "prefix"):
+    with taking(model, *["prefix"] * (name != "phi3")):
         found = cm.sweep(model, prompts, CITIES, {"none": [], **edits})
     for index, each in enumerate(prompts):
         length, cue = plain.length(each), plain.span(each, NOTE)
@@ -106,7 +106,7 @@ def test_replies_under_these_edits_are_the_same_with_and_without_the_kv_cache(na
     prompts = prompts_of(model)
     sites = [site for site in decoder_sites(name) if site.kind != "attn_scores"]
     edits = {"bent": [cm.transform(site.name, bend, "all") for site in sites]}
-    with taking(model, "kv_cache"):
+    with taking(model, *["kv_cache"] * (name != "phi3")):
         cached = cm.replies(model, prompts, edits, max_new_tokens=4)["bent"]
     whole = cm.replies(model, prompts, edits, max_new_tokens=4, reuse=False)["bent"]
     hooks = [(s.kind, s.layer, lambda h, *_: h.copy_(bend(h))) for s in sites]
