@@ -48,7 +48,7 @@ def overlay(
         limit: The magnitude at which the colours end; by default the largest.
     """
     picture = open_image(image)
-    boxes, values = _as_floats(boxes), _as_floats(values)
+    boxes, values = as_floats(boxes), as_floats(values)
     if values.ndim != 1 or boxes.shape != (len(values), 4):
         raise CredmechError(
             f"An overlay needs one value for each box, not values of shape {values.shape} for "
@@ -95,7 +95,8 @@ def overlay(
     return figure
 
 
-def _as_floats(values: ArrayLike) -> np.ndarray:
+def as_floats(values: ArrayLike) -> np.ndarray:
+    """An array of any numbers, a tensor on any device included."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()
     try:

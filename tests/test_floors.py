@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "credmech"
 FLOORS = [
     {"errors", "results", "stats", "plots", "report", "store"},
-    {"prompts", "positions", "sites", "edits", "readouts", "model"},
+    {"prompts", "positions", "sites", "edits", "readouts", "overlays", "model"},
     {"engine"},
     {"scoring", "generation", "activations"},
     {"patching", "directions", "probes", "sae", "checking", "saved"},

@@ -22,6 +22,7 @@ from credmech.model.torch_hooks import Stop, first_input
 from credmech.model.vision import find_vision_blocks
 
 _ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
+_WIDTH = 16
 _POOLS = {2: nn.functional.avg_pool2d, 3: nn.functional.avg_pool3d}
 
 
@@ -36,13 +37,14 @@ class Skeleton:
     def __init__(self, core: Any) -> None:
         config = copy.deepcopy(core.config)
         config._attn_implementation = "sdpa" if core._supports_sdpa else "eager"
+        _narrow(config.vision_config)
         with torch.device("meta"):
             model = type(core)(config).eval()
         if (path := find_vision_blocks(model)) is None:
             raise CredmechError("its image encoder has no list of attention blocks")
         blocks = model.get_submodule(path)
         self._signature = inspect.signature(blocks[0].forward)
-        self._owner = model.base_model
+        self._encode = model.base_model.get_image_features
         for module in model.modules():
             self._hollow(module)
         for block in blocks:
@@ -53,11 +55,16 @@ class Skeleton:
         self._received: list[Tensor] = []
         self._replacement: Tensor | None = None
 
+    def taken(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a prompt's inputs that go to the image encoder."""
+        names = inspect.signature(self._encode).parameters
+        return {name: value for name, value in inputs.items() if name in names}
+
     def rows(self, inputs: Mapping[str, Any]) -> Float[Tensor, "tile row"]:
         """What the encoder's first block receives. Images packed in one sequence are one tile."""
         self._received, self._replacement = [], None
         with suppress(Stop):
-            self._features(inputs)
+            self._encode(**inputs)
         return self._received[0]
 
     def tokens(
@@ -65,17 +72,12 @@ class Skeleton:
     ) -> list[Float[Tensor, " token"]]:
         """The image tokens that these rows become, in the model's own groups: tiles or images."""
         self._received, self._replacement = [], rows
-        features = self._features(inputs).pooler_output
+        features = self._encode(**inputs, return_dict=True).pooler_output
         if len(self._received) != 1:
             raise CredmechError("it runs its image encoder more than once for a prompt")
         if isinstance(features, Tensor) and features.ndim == 2:
             features = [features]
         return [group[..., 0].flatten().double() for group in features]
-
-    def _features(self, inputs: Mapping[str, Any]) -> Any:
-        encode = self._owner.get_image_features
-        taken = inspect.signature(encode).parameters
-        return encode(**{name: inputs[name] for name in inputs if name in taken}, return_dict=True)
 
     def _first_block(self, *args: Any, **kwargs: Any) -> Tensor:
         state = first_input(args, kwargs)
@@ -112,14 +114,26 @@ class Skeleton:
 
     def _linear(self, layer: nn.Linear, state: Tensor) -> Tensor:
         self.patch_side = self.patch_side or round((layer.in_features / 3) ** 0.5)
-        return state.double().mean(-1, keepdim=True).expand(*state.shape[:-1], layer.out_features)
+        return _mean(state, -1).expand(*state.shape[:-1], layer.out_features)
 
     def _convolution(self, layer: nn.Conv2d | nn.Conv3d, state: Tensor) -> Tensor:
         self.patch_side = self.patch_side or layer.kernel_size[-1]
         padding = 0 if layer.padding == "valid" else layer.padding
         pool = _POOLS[len(layer.kernel_size)]
-        mean = pool(state.double().mean(1, keepdim=True), layer.kernel_size, layer.stride, padding)
+        mean = pool(_mean(state, 1), layer.kernel_size, layer.stride, padding)
         return mean.expand(-1, layer.out_channels, *mean.shape[2:])
+
+
+def _narrow(vision: Any) -> None:
+    """No width changes where a patch goes, so a narrow encoder with one head will do."""
+    vision.hidden_size = _WIDTH
+    for name in ("num_heads", "num_attention_heads", "num_key_value_heads"):
+        if hasattr(vision, name):
+            setattr(vision, name, 1)
+
+
+def _mean(state: Tensor, axis: int) -> Tensor:
+    return state.sum(axis, keepdim=True, dtype=torch.float64).div_(state.shape[axis])
 
 
 def _hidden_keys(mask: Tensor | None) -> Bool[Tensor, "#tile #row"]:

@@ -5,21 +5,21 @@ what it makes of them. Both are affine, so differences from a blank image yield 
 variance of x and y behind each output. A uniform box of width w has the variance w² / 12.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
+from PIL import Image
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from credmech.errors import CredmechError
 from credmech.model.processing import Processing, Shown, Sizes
+from credmech.model.ramps import pixels_of
 from credmech.model.skeleton import Skeleton
 
-_WHITE = 255.0
 _NOTHING = 1e-3
 """A smaller share of a patch or token that lies on the image counts as none."""
 _STEP = 2**-7
@@ -35,33 +35,37 @@ class Places:
         image: Which image each was made from, or -1 where that is not known.
         centre: The mean (x, y) of what it shows, in that image's pixels; NaN where it shows none.
         variance: Their variance.
+        size: That image's width and height.
     """
 
     share: Float[Tensor, " n"]
     image: Int[Tensor, " n"]
     centre: Float[Tensor, "n 2"]
     variance: Float[Tensor, "n 2"]
+    size: Int[Tensor, "n 2"]
 
     @cached_property
     def boxes(self) -> Float[Tensor, "n 4"]:
         """Each as (left, top, right, bottom)."""
         centre = (self.centre / _STEP).round() * _STEP
         half = ((3 * self.variance.clamp(min=0)).sqrt() / _STEP).round().clamp(min=1) * _STEP
-        return torch.cat([centre - half, centre + half], -1).float()
+        return torch.cat(
+            [(centre - half).clamp(min=0), (centre + half).minimum(self.size)], -1
+        ).float()
 
 
 class Trace:
     """The rows and tokens of one set of image sizes. Each part is worked out when first used."""
 
     def __init__(self, skeleton: Skeleton, processing: Processing, text: str, sizes: Sizes) -> None:
-        self._skeleton, self._processing, self._text, self._sizes = (
-            skeleton,
-            processing,
-            text,
-            sizes,
+        self._skeleton, self._sizes = skeleton, sizes
+        self._pixels = partial(pixels_of, processing, text, sizes)
+        blank = Shown([Image.new("RGB", size) for size in sizes], "")
+        inputs = skeleton.taken(
+            processing.inputs(text, blank, special=False, label="a blank image")
         )
-        self._others = self._process([torch.zeros(1, 1)] * len(sizes))
-        self._shape = self._others.pop("pixel_values").shape
+        self._shape = inputs.pop("pixel_values").shape
+        self._others = {name: _small(value) for name, value in inputs.items()}
         self._blank = skeleton.rows(self._inputs(torch.zeros(())))
         self.is_padding: Bool[Tensor, " row"] = skeleton.is_padding.flatten()
         self._gain = skeleton.rows(self._inputs(torch.ones(()))) - self._blank
@@ -72,31 +76,36 @@ class Trace:
         """The places of the encoder's rows."""
         sizes = self._sizes
         blank = self._pixels([torch.zeros(1, 1)] * len(sizes))
-        white = self._pixels([torch.ones(1, 1)] * len(sizes)) - blank
-        # Normalising scales the colours differently, which no mean over them all may depend on.
-        inside = (white.abs() > white.abs().max() / 4).double()
+        white = self._pixels([torch.ones(1, 1)] * len(sizes)).sub_(blank)
+        # It is 0 on padding. Dividing by it also undoes each colour's normalisation.
+        weight = (white / white.max()).clamp_(min=0)
+        share = self._row_means(weight)
 
         def at_pixels(fields: Sequence[Tensor]) -> Tensor:
-            return ((self._pixels(fields) - blank) / white).where(inside > 0, 0).double()
+            return self._pixels(fields).sub_(blank).div_(white).nan_to_num_(0, 0, 0).double()
 
-        share = self._row_means(inside)
         image = torch.zeros_like(share)
         if len(sizes) > 1:
             indices = [torch.full((1, 1), float(index)) for index in range(len(sizes))]
-            image = self._row_means(at_pixels(indices)) / share
+            image = self._row_means(at_pixels(indices).mul_(weight)) / share
         longest = max(map(max, sizes))
         across = [(torch.arange(width)[None] + 0.5) / longest for width, _ in sizes]
         down = [(torch.arange(height)[:, None] + 0.5) / longest for _, height in sizes]
-        means, variances = [], []
+        means, squares = [], []
         for ramps in (across, down):
             coordinate = at_pixels(ramps)
-            means.append(self._row_means(coordinate) / share)
-            variances.append(self._row_means(coordinate.square_()) / share - means[-1] ** 2)
-        side = self._skeleton.patch_side
-        # That was the variance of n pixels' centres, (n² - 1) / 12, and not of the area they cover.
-        variance = torch.stack(variances, -1) * side**2 / (side**2 - 1) * longest**2
-        tiles = [self._blank.shape[1]] * len(self._blank)
-        return self._places(share, image, torch.stack(means, -1) * longest, variance, tiles)
+            means.append(self._row_means(weighted := coordinate * weight) / share)
+            squares.append(self._row_means(weighted.mul_(coordinate)) / share)
+        centre = torch.stack(means, -1) * longest
+        variance = torch.stack(squares, -1) * longest**2 - centre**2
+        # That is the variance of n pixels' centres, (n² - 1) / 12; their area has 1 / 12 more.
+        # Where padding cuts a patch short, its other axis tells the size of a pixel.
+        is_whole = (share > share.max() * (1 - _NOTHING))[:, None]
+        uncut = variance.where(is_whole, variance.amax(-1, keepdim=True))
+        variance += uncut / (self._skeleton.patch_side**2 - 1)
+        return self._places(
+            share, image, centre, variance, [self._blank.shape[1]] * len(self._blank)
+        )
 
     @cached_property
     def tokens(self) -> Places:
@@ -139,7 +148,7 @@ class Trace:
             if len(owners := group[group >= 0].unique()) == 1:
                 group.copy_(owners)
         return Places(
-            share.where(shows, 0), index, centre.where(shows[:, None], torch.nan), variance
+            share.where(shows, 0), index, centre.where(shows[:, None], torch.nan), variance, limits
         )
 
     def _row_means(self, pixels: Tensor) -> Float[Tensor, " row"]:
@@ -150,45 +159,9 @@ class Trace:
         # Idefics3 drops a tile that is all zeros, so 1 stands for blank.
         return self._others | {"pixel_values": (1 + pixels.double()).expand(self._shape)}
 
-    def _pixels(self, fields: Sequence[Float[Tensor, "#y #x"]]) -> Tensor:
-        return self._process(fields)["pixel_values"]
 
-    def _process(self, fields: Sequence[Float[Tensor, "#y #x"]]) -> dict[str, Any]:
-        images = [
-            (field * _WHITE).expand(3, height, width)
-            for field, (width, height) in zip(fields, self._sizes, strict=True)
-        ]
-        with _ExactResizing():
-            return self._processing.inputs(
-                self._text, Shown(images, ""), special=False, label="an image of floats"
-            )
-
-
-class _ExactResizing(TorchFunctionMode):
-    """Resize so that a ramp stays a ramp up to its edges, which the usual filters blur."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function is not torch.nn.functional.interpolate or not kwargs.get("size"):
-            return function(*args, **kwargs)
-        height, width = kwargs["size"]
-        return _stretched(_stretched(args[0], height, -2), width, -1)
-
-
-def _stretched(image: Tensor, length: int, axis: int) -> Tensor:
-    """Interpolate along one axis, and extrapolate at its ends."""
-    image = image.movedim(axis, -1)
-    shape, given = (*image.shape[:-1], length), image.shape[-1]
-    # An axis that was only expanded is constant, and one line of it will do.
-    image = image[tuple(slice(None if stride else 1) for stride in image.stride())]
-    if image.shape[-1] > 1:
-        position = (torch.arange(length, dtype=torch.float64) + 0.5) * given / length - 0.5
-        low = position.floor().clamp(0, given - 2).long()
-        image = image[..., low].lerp(image[..., low + 1], (position - low).to(image.dtype))
-    return image.expand(shape).movedim(-1, axis)
+def _small(value: Any) -> Any:
+    """A mask that is the same at every pixel, in no memory."""
+    if isinstance(value, Tensor) and value.ndim > 2 and value.min() == value.max():
+        return value.max().expand(value.shape)
+    return value

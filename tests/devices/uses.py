@@ -306,3 +306,12 @@ def checking(lab):
     model = cm.wrap(lab.model.hf, lab.model.processor)
     found = cm.check(model)
     return [found.ok, found.problems, model.describe()["weights"], bool(model.details())]
+
+
+@use
+def regions(lab):
+    model, page, corner = lab.model, lab.prompts[0], cm.Region((0, 0, 48, 32))
+    mask = cm.Region(mask=lab.own(torch.ones(64, 96, dtype=torch.bool).triu()))
+    rows = cm.cache(model, page, at=[corner, mask], layers=[1])["resid_post", 1][0]
+    figure = cm.overlay(model, page, lab.own(rows[:, 0]), at=[corner, mask])
+    return [rows, torch.tensor(figure.data[0].x)]

@@ -1,0 +1,59 @@
+"""Draw what was computed from a cache over the prompt's image."""
+
+from collections.abc import Sequence
+
+import plotly.graph_objects as go
+from numpy.typing import ArrayLike
+
+from credmech import overlays
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.positions import At, Region
+from credmech.prompts import Prompt, as_prompts
+from credmech.sites import Site
+
+
+def overlay(
+    model: Model,
+    prompt: Prompt,
+    values: ArrayLike,
+    site: str | Site = "resid_post",
+    at: At = "image",
+    image: int = 0,
+    *,
+    combine: overlays.Combine = "finest",
+    text: Sequence[object] | None = None,
+    title: str | None = None,
+    color_title: str | None = None,
+    limit: float | None = None,
+) -> go.Figure:
+    """Draw `[position]` values over a prompt's image. `site` and `at` are those of their `cache`.
+
+    Positions that show no part of that image are left out.
+
+    Args:
+        image: Which of the prompt's images to draw.
+        combine: What to show where tiles and a thumbnail overlap. `"finest"` shows the smallest
+            token's value, which suits a score. `"sum"` suits amounts that add, such as attention.
+        text: A word for each position, shown on hover and written where it fits.
+        limit: The magnitude at which the colours end; by default the largest.
+    """
+    given = as_prompts(prompt)
+    if len(given) != 1:
+        raise CredmechError(f"An overlay is drawn on one prompt, not on {len(given)}.")
+    encoded, images = model.encoder.outline(given[0]), given[0].images()
+    image = Region(image=image).which_image(len(images), encoded.label)
+    first = model.sites(site)[0]
+    positions = encoded.positions_in(first, at)
+    values = overlays.as_floats(values)
+    if values.shape != (len(positions),):
+        raise CredmechError(
+            f"at={at!r:.80} names {len(positions)} positions of {first.kind}, and the values have "
+            f"the shape {values.shape}. Give one number for each, and the site and at= that they "
+            "came from."
+        )
+    shown, boxes = encoded.boxes_in(first, positions)
+    if not (shown == image).any():
+        raise CredmechError(f"at={at!r:.80} names no part of image {image} of {encoded.label}.")
+    boxes[shown != image] = float("nan")
+    return overlays.overlay(images[image], boxes, values, title, color_title, text, combine, limit)
