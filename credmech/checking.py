@@ -240,9 +240,8 @@ class _Trial:
         if not model.n_vision_layers or not model.has_chat_template:
             return []
         prompt = model.encoder.encode(self.prompts(pictured=True)[0])
-        edit = zero(
-            Site("vision.resid_post", (model.n_vision_layers - 1) // 2).name, slice(0, None, 2)
-        )
+        middle = Site("vision.resid_post", (model.n_vision_layers - 1) // 2)
+        edit = zero(middle.name, slice(0, None, 2))
         placed = BoundEdits(model, edit, 1).place(prompt, 0, 0)
         rows = [Row(prompt, (), edits, (), answer_positions(prompt, ())) for edits in ([], placed)]
         unedited, edited = Engine(model).run(rows)

@@ -78,7 +78,7 @@ def attention(
 def _boxes(prompt: Encoded, site: Site, keys: list[int]) -> Boxes:
     """Attention can be read even where it cannot be drawn; `overlay` then says why."""
     try:
-        return prompt.boxes_in(site, keys)
+        return list(prompt.boxes_in(site, keys))
     except CredmechError as error:
         return str(error)
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
@@ -18,8 +18,8 @@ from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 
-Boxes = tuple[Int[Tensor, " key"], Float[Tensor, "key 4"]] | str
-"""The image that each key shows, and where; or why that is not known."""
+Boxes = list[Tensor] | str
+"""The image that each key shows, `[key]`, and where, `[key, 4]`; or why that is not known."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

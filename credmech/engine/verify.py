@@ -62,7 +62,7 @@ def verify(
 
 
 def _inner(row: Row) -> set[str]:
-    """A row's sites that rest on how the model lays out positions and keys: each is a case of its own."""
+    """A row's sites that rest on how positions and keys are laid out. Each is a case to check."""
     kinds = {edit.site.spec for edit in row.edits} | {tap.site.spec for tap in row.taps}
     return {kind.name for kind in kinds if kind.by_key or kind.found is Found.KERNEL}
 

@@ -182,10 +182,9 @@ class Model:
         return spelling.spell_text(self.tokenizer, ids)
 
     def positions(self, prompt: Prompt | str, at: At, site: str | Site = "resid_post") -> list[int]:
-        """The indices of the tokens that `at` names, or of the image encoder's rows at its sites."""
-        return list(
-            self.encoder.encode(as_prompts(prompt)[0]).positions_in(self.sites(site)[0], at)
-        )
+        """The indices of the tokens that `at` names; at the image encoder's sites, of its rows."""
+        encoded = self.encoder.encode(as_prompts(prompt)[0])
+        return list(encoded.positions_in(self.sites(site)[0], at))
 
     def boxes(
         self, prompt: Prompt, at: At = "image", site: str | Site = "resid_post"

@@ -69,10 +69,10 @@ def test_each_head_is_blocked_alone_in_packed_passes():
     model, plain = shared("llama"), inside("llama")
     prompts = ragged(model)
     with taking(model, "pack", "layers"):
-        found = cm.sweep_attention(model, prompts, YES, slice(-4, None), "cue", heads="each")
+        found = cm.sweep_attention(model, prompts, YES, slice(-8, None), "cue", heads="each")
     assert found.effect.shape == (model.n_layers, 4)
     each = prompts[1]
-    first, cue = plain.length(each) - 4, plain.span(each, NOTE)
+    first, cue = plain.length(each) - 8, plain.span(each, NOTE)
     for layer, head in [(0, 3), (2, 1)]:
         hooks = scaling([layer], lambda q: q >= first, cue, 0, slice(head, head + 1))
         close(found.patched[1, layer, head], plain.margin(each, "Yes", "No", hooks))
