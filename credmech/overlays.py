@@ -36,15 +36,15 @@ def overlay(
 ) -> go.Figure:
     """Draw `values[n]` in `boxes[n, 4]`, each (left, top, right, bottom) in the image's pixels.
 
-    A box or a value that is NaN is left out. Values of one sign run from clear to blue, or to red
-    if negative.
+    A box or a value that is NaN is left out. Zero is clear, positive values are blue and negative
+    ones red.
 
     Args:
         text: A word for each box, shown on hover and written where it fits.
         combine: What to show where boxes overlap, as tiles and a thumbnail do. `"finest"` shows
             the smallest box's value, which suits a score. `"sum"` suits amounts that add, such as
-            attention: each is spread evenly over its box, and a place shows the total that falls
-            on the area of a typical box.
+            attention: a place shows the total of its boxes, and one that is k times the median
+            box's area counts 1/k there.
         limit: The magnitude at which the colours end; by default the largest.
     """
     picture = open_image(image)
@@ -73,7 +73,8 @@ def overlay(
     for box in np.argsort(-areas, kind="stable"):
         cells = slice(*rows[box]), slice(*columns[box])
         finest[cells] = box
-        total[cells] += values[box] * typical / areas[box]
+        # A sliver beside padding would otherwise outshine all else.
+        total[cells] += values[box] * min(typical / areas[box], 1)
     shown = np.where(finest < 0, np.nan, total if combine == "sum" else values[finest])
 
     figure, scale = _on_image(picture, title)
@@ -118,7 +119,7 @@ def _edges(spans: Float[np.ndarray, "n 2"], length: int) -> tuple[np.ndarray, np
 def _colors(shown: np.ndarray, limit: float | None) -> dict[str, object]:
     """Zero is clear, so that the image shows through where nothing happens."""
     limit = limit or float(np.abs(shown).max(initial=0)) or 1.0
-    red, clear, blue = "rgba(213,60,0,0.85)", "rgba(255,255,255,0.15)", "rgba(0,90,190,0.85)"
+    red, clear, blue = "rgba(213,60,0,0.72)", "rgba(255,255,255,0.15)", "rgba(0,90,190,0.72)"
     if (shown >= 0).all():
         return {"zmin": 0, "zmax": limit, "colorscale": [[0, clear], [1, blue]]}
     return {"zmin": -limit, "zmax": limit, "colorscale": [[0, red], [0.5, clear], [1, blue]]}
@@ -146,10 +147,11 @@ def _on_image(picture: Image.Image, title: str | None) -> tuple[go.Figure, float
     )
     figure.update_xaxes(range=[0, width], showgrid=False, constrain="domain")
     figure.update_yaxes(range=[height, 0], showgrid=False, constrain="domain", scaleanchor="x")
+    margin = _MARGIN | {"t": figure.layout.margin.t or _MARGIN["t"]}
     figure.update_layout(
-        width=max(round(width * scale), 320) + _MARGIN["l"] + _MARGIN["r"],
-        height=max(round(height * scale), 160) + _MARGIN["t"] + _MARGIN["b"],
-        margin=_MARGIN,
+        width=max(round(width * scale), 320) + margin["l"] + margin["r"],
+        height=max(round(height * scale), 160) + margin["t"] + margin["b"],
+        margin=margin,
     )
     return figure, scale
 
@@ -158,7 +160,7 @@ def _write(
     figure: go.Figure, boxes: Float[np.ndarray, "n 4"], words: list[str], scale: float
 ) -> None:
     width, height = ((boxes[:, 2:] - boxes[:, :2]) * scale).T
-    letters = np.array([max(len(word.strip()), 1) for word in words])
+    letters = np.array([max(len(word.strip(" ")), 1) for word in words])
     sizes = np.minimum(np.minimum(width / (letters * _LETTER), height * 0.8), _FONT)
     fits = np.flatnonzero(sizes >= _SMALLEST_FONT)
     x, y = ((boxes[fits, :2] + boxes[fits, 2:]) / 2).T
@@ -166,7 +168,7 @@ def _write(
         x=x.tolist(),
         y=y.tolist(),
         mode="text",
-        text=[escape(words[n].strip()) for n in fits],
+        text=[escape(words[n].strip(" ")) for n in fits],
         textfont={"size": sizes[fits].round(1).tolist(), "color": "black"},
         hoverinfo="skip",
         showlegend=False,

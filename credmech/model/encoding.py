@@ -232,7 +232,7 @@ class Encoder:
         plain = self.tokenizer(
             rendered.text, add_special_tokens=special, return_offsets_mapping=bool(spans)
         )
-        ids, sizes = plain["input_ids"], []
+        ids = plain["input_ids"]
         if has_images:
             ids, sizes = expand(rendered.text, special, label)
         if not ids:

@@ -97,7 +97,7 @@ class Geometry:
             return list(range(len(tokens)))
         run = (tokens.diff(prepend=tokens[:1]) > 1).cumsum(0)
         if region.box is None and region.mask is None and run[-1] + 1 == len(self.sizes):
-            return _indices(run == region.image)  # Text sets the images apart, and nothing else.
+            return _indices(run == (region.image or 0))  # Each image is one unbroken run.
         return self._select(region, self._tokens, torch.ones_like(run).bool(), "image token")
 
     def row_boxes(self, rows: Sequence[int]) -> tuple[Int[Tensor, " n"], Float[Tensor, "n 4"]]:

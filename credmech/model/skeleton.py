@@ -89,7 +89,7 @@ class Skeleton:
         self.is_padding = _hidden_keys(mask).expand(rows.shape)
         raise Stop
 
-    def _hollow(self, module: nn.Module) -> None:
+    def _hollow(self, module: Any) -> None:
         one = torch.ones((), dtype=torch.float64)
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():
@@ -99,14 +99,14 @@ class Skeleton:
                         if tensor.is_floating_point()
                         else torch.zeros_like(one).to(tensor.dtype)
                     )
-                    tensors[name] = fill.expand(tensor.shape)  # type: ignore[assignment]
+                    tensors[name] = fill.expand(tensor.shape)
         kind = type(module)
         if "Linear" in kind.__name__:  # Gemma 4 wraps its own in a module that clips.
             inner = [each for each in module.modules() if isinstance(each, nn.Linear)]
             if len(inner) == 1:
                 module.forward = partial(self._linear, inner[0])
         elif isinstance(module, nn.Conv2d | nn.Conv3d):
-            module.forward = partial(self._convolution, module)
+            module.forward = partial(self._convolution, module)  # type: ignore[method-assign]
         elif "Norm" in kind.__name__ or (
             kind.__module__ in _ACTIVATIONS and kind is not nn.MultiheadAttention
         ):
@@ -118,7 +118,7 @@ class Skeleton:
 
     def _convolution(self, layer: nn.Conv2d | nn.Conv3d, state: Tensor) -> Tensor:
         self.patch_side = self.patch_side or layer.kernel_size[-1]
-        padding = 0 if layer.padding == "valid" else layer.padding
+        padding: Any = 0 if layer.padding == "valid" else layer.padding
         pool = _POOLS[len(layer.kernel_size)]
         mean = pool(_mean(state, 1), layer.kernel_size, layer.stride, padding)
         return mean.expand(-1, layer.out_channels, *mean.shape[2:])
