@@ -126,8 +126,7 @@ def _copy_of_labels(labels: Any) -> Tensor | np.ndarray:
             f"as frame['target'], not {labels!r:.80}."
         )
     if isinstance(labels, Tensor):
-        array = labels.detach().cpu()
-        array = (array.float() if array.is_floating_point() else array).numpy()
+        array = (labels.float() if labels.is_floating_point() else labels).numpy(force=True)
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf":
         array = labels
     else:

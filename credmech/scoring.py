@@ -30,7 +30,7 @@ from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.positions import At, is_single
+from credmech.positions import At, frozen, is_single, parts_of
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readouts import LogProbs, Readout, Reduce, TopTokens, WholeLogits
@@ -174,9 +174,9 @@ def logits(
         edit = cm.transform("blocks.5.hook_resid_post", lambda h: h + vector.to(h.device))
         cross_entropy(cm.logits(model, prompts, edit), targets).backward()
     """
-    given = as_edits(edits)
+    given, at = as_edits(edits), frozen(at)
     learns = torch.is_grad_enabled() and any(op.function for edit in given for op in edit.ops)
-    if "generated" in (at, *(edit.at for edit in given)):
+    if "generated" in (*parts_of(at), *(edit.at for edit in given)):
         raise CredmechError(
             'logits has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
             'use at="prefill".'

@@ -159,7 +159,8 @@ def test_a_wrong_readout_is_named(readout, message):
 def test_a_study_cuts_a_metrics_labels_and_takes_no_saved_rows_for_another(tmp_path):
     model, found = shared("llama"), []
     frame = pd.DataFrame({"prompt": [*TEXTS, TEXTS[0]]})
-    edit = cm.steer(direction(model, 1), 5.0)
+    others = cm.cache(model, frame[::-1], "mlp_out", layers=[0, 1])
+    edit = cm.replace("mlp_out", others, "last", layers=[0, 1])
 
     def run(metric):
         def stage(run):

@@ -71,7 +71,8 @@ class Reader(Engine):
         outcomes = super().run([self._for_states(row) for row in asked])
         finals = {n: outcomes[n].taps.pop() for n, row in enumerate(asked) if _reference(row)}
 
-        compared, pairs, lenses = [], [], []
+        compared, lenses = [], []
+        pairs: list[tuple[Tensor, States]] = []
         for number, (row, outcome) in enumerate(zip(rows, outcomes, strict=False)):
             if reference := _reference(row):
                 final = finals[unedited[reference]]

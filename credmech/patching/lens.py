@@ -20,7 +20,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.patching.lens_map import LensMap
-from credmech.positions import At, is_single
+from credmech.positions import At, frozen, is_single, parts_of
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import KL, Ids, LogProbs, Reading, Readout, Reduce, SideBySide, TopTokens
@@ -97,7 +97,8 @@ def logit_lens(
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     words = [str(word) for word in dict.fromkeys([words] if isinstance(words, str) else words)]
-    if at == "generated":
+    at = frozen(at)
+    if "generated" in parts_of(at):
         raise CredmechError(
             'The lens has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
             'use at="prefill".'

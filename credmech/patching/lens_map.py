@@ -81,7 +81,7 @@ class LensMap(Result, kind="lens_map"):
         x_title, quantity = "prompt" if side_by_side else "position", self._quantity(word)
         figure = plots.heatmap(colors, columns, self.layers, None, x_title, "layer", quantity)
         figure.update_traces(
-            text=[[plots.escape(top) for top in row] for row in tops],
+            text=[[plots.escape(_visible(top)) for top in row] for row in tops],
             texttemplate="%{text}" if len(columns) <= _WRITTEN_COLUMNS else "",
             textfont_size=11,
             hovertemplate="%{hovertext}: %{text}, %{z:.4~g}<extra></extra>",
@@ -113,7 +113,7 @@ class LensMap(Result, kind="lens_map"):
             self._colors(prompt, word)[step, shown],
             title=f"logit lens after layer {self.layers[step]}",
             color_title=self._quantity(word),
-            text=self._spelt(self.top_ids[prompt][step, shown, 0]).tolist(),
+            text=[_visible(top) for top in self._spelt(self.top_ids[prompt][step, shown, 0])],
         )
 
     def _fields(self) -> dict[str, Any]:
@@ -171,3 +171,8 @@ class LensMap(Result, kind="lens_map"):
         if counted not in self.layers:
             raise CredmechError(f"Layer {layer} was not read; the layers are {self.layers}.")
         return self.layers.index(counted)
+
+
+def _visible(word: str) -> str:
+    """A token of white space alone would look like an empty cell."""
+    return word if word.strip() else word.replace(" ", "␣").replace("\n", "↵")

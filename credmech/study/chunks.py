@@ -123,7 +123,10 @@ class ChunkedCall:
             own = self._own(range(len(value.labels)), rows, "labels of a Metric")
             return Metric(value.function, value.labels[own])
         if isinstance(value, Edit) and value.prompts is not None:
-            return replace(value, ops=tuple(self._own(value.ops, rows, "edits")), prompts=len(rows))
+            own = self._own(range(value.prompts), rows, "edits")
+            by_layer = range(0, len(value.ops), value.prompts)
+            ops = tuple(value.ops[first + row] for first in by_layer for row in own)
+            return replace(value, ops=ops, prompts=len(rows))
         return value
 
     def _own(self, values: Sequence[Any], rows: list[int], what: str) -> list[Any]:

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech import plots
 from tests import reference
 from tests.reference import adding, picture
 from tests.support import TEXTS, close, counting, direction, prompt, ragged, shared
@@ -80,7 +79,7 @@ def test_the_overlay_puts_each_tokens_word_in_its_place_and_survives_saving(tmp_
     drawn = torch.tensor(lens.overlay(layer=1, word=" the").data[0].z)
     close(drawn, expected[:, plain.ids(" the")].view(rows, columns), 1e-6)
     word = plain.tokenizer.decode([expected[0].argmax()])
-    assert lens.plot().data[0].text[1][0] == plots.escape(word)
+    assert lens.plot().data[0].text[1][0] == word.replace("\n", "↵")
     assert set(lens.table["tier"]) == {"high"}
 
 
