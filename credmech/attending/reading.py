@@ -1,6 +1,9 @@
 """Read how much some queries attend to some keys."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,13 +57,14 @@ def attention(
         )
     bound = BoundEdits(model, edits, len(given))
 
-    def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Boxes]]:
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
         taps = [Tap(site, rows, pooled=True) for site in sites]
         (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
         by_layer = [tap[0, :, list(columns)] for tap in outcome.taps]
         weights = pad_sequence(by_layer, batch_first=True, padding_value=torch.nan)
-        return list(columns), weights, _boxes(prompt, sites[0], list(columns))
+        boxes = partial(_boxes, replace(prompt, visual={}), sites[0], list(columns))
+        return list(columns), weights, boxes
 
     positions, weights, boxes = zip(*Work(model, job, given, reuse, batch_size).run(), strict=True)
     return Attention(
@@ -76,11 +80,8 @@ def attention(
 
 
 def _boxes(prompt: Encoded, site: Site, keys: list[int]) -> Boxes:
-    """Attention can be read even where it cannot be drawn; `overlay` then says why."""
-    try:
-        return list(prompt.boxes_in(site, keys))
-    except CredmechError as error:
-        return str(error)
+    images, boxes = prompt.boxes_in(site, keys)
+    return torch.cat([images[:, None], boxes], 1)
 
 
 def _named(at: At) -> str:

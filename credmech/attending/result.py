@@ -1,5 +1,6 @@
 """What `attention` returns, and its figures."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -18,8 +19,8 @@ from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 
-Boxes = list[Tensor] | str
-"""The image that each key shows, `[key]`, and where, `[key, 4]`; or why that is not known."""
+Boxes = Float[Tensor, "key 5"]
+"""The image that each key shows, or -1, and its (left, top, right, bottom) there."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +31,7 @@ class Attention(Result, kind="attention"):
         layers: The layer at each step of the layer axis.
         keys: For each prompt, the positions of its keys.
         weights: For each prompt, the attention on each of those, as a mean over the queries.
+        boxes: Where they lie in `images`, or a function that works it out when it is needed.
     """
 
     layers: list[int]
@@ -37,7 +39,7 @@ class Attention(Result, kind="attention"):
     keys: list[list[int]]
     weights: list[Float[Tensor, "layer head key"]]
     images: list[list[ImageLike]]
-    boxes: list[Boxes]
+    boxes: list[Boxes | Callable[[], Boxes]]
     labels: pd.DataFrame | None = None
     groups: str | None = None
 
@@ -94,17 +96,16 @@ class Attention(Result, kind="attention"):
         _require_among("layer", layer, self.layers)
         _require_among("head", head, list(range(self.mass.shape[1])))
         _require_among("prompt", prompt, list(range(len(self.weights))))
-        if isinstance(found := self.boxes[prompt], str):
-            raise CredmechError(found)
+        found = own() if callable(own := self.boxes[prompt]) else own
         _require_among("image", image, list(range(len(self.images[prompt]))))
         weights = self.weights[prompt]
         weights = weights if layer is None else weights[[self.layers.index(layer)]]
         weights = weights if head is None else weights[:, [head]]
-        shown, chosen = found[0] == image, {"layer": layer, "head": head}
+        shown, chosen = found[:, 0] == image, {"layer": layer, "head": head}
         where = [f"all {name}s" if n is None else f"{name} {n}" for name, n in chosen.items()]
         return overlay(
             self.images[prompt][image],
-            found[1][shown],
+            found[shown, 1:],
             weights.nanmean((0, 1))[shown],
             title=f"{self.quantity}: {', '.join(where)}",
             color_title="attention",
@@ -114,7 +115,15 @@ class Attention(Result, kind="attention"):
     def _fields(self) -> dict[str, Any]:
         """A saved result holds its images, and not the names of files that may go."""
         images = [list(map(open_image, own)) for own in self.images]
-        return super()._fields() | {"images": images}
+        boxes = list(map(_if_known, self.boxes, self.keys))
+        return super()._fields() | {"images": images, "boxes": boxes}
+
+
+def _if_known(boxes: Boxes | Callable[[], Boxes], keys: list[int]) -> Boxes:
+    try:
+        return boxes() if callable(boxes) else boxes
+    except CredmechError:  # Attention is worth keeping where it cannot be drawn, as in text.
+        return torch.full([len(keys), 5], -1.0)
 
 
 def _require_among(name: str, number: int | None, known: list[int]) -> None:
