@@ -222,10 +222,11 @@ def result_of(
         notes |= {"labels": axis.labels, "page": axis.page, "boxes": axis.boxes}
     if grid.by_head:
         axes["head"] = list(range(cells.shape[3]))
+    selection = repr(grid.selection) if grid.selection else None
     patched, mass = cells.reshape(len(cells), *map(len, axes.values()), 2).unbind(-1)
     return PatchResult(
         grid.sites[0].kind, grid.n_layers, axes, donor, recipient, patched.clone(), mass.clone(),
-        estimate=grid.method == "gradient", selection=grid.selection and repr(grid.selection),
+        estimate=grid.method == "gradient", selection=selection,
         **notes,
     )  # fmt: skip
 

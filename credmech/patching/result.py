@@ -188,10 +188,11 @@ class PatchResult(Result, kind="patch"):
         where = f"layer {layers[place]}" + ("" if head is None else f", head {head}")
         title = f"{self._what}, {where}: {self.quantity} by {list(self.axes)[1]}{self._caution}"
         if grid is None:
+            assert self.boxes is not None
             return overlays.overlay(image, self.boxes, values, title, self.quantity)
         xs, ys = np.linspace(0, image.width, grid[1] + 1), np.linspace(0, image.height, grid[0] + 1)
         boxes = [(xs[x], ys[y], xs[x + 1], ys[y + 1]) for y, x in np.ndindex(*grid)]
-        text = [f"{value:.2g}" for value in values.tolist()]
+        text = [f"{value:.2f}" for value in values.tolist()]
         return overlays.overlay(image, boxes, values, title, self.quantity, text)
 
     def _cells(self, chosen: Int[np.ndarray, " cell"]) -> pd.DataFrame:
