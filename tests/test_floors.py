@@ -13,7 +13,7 @@ FLOORS = [
     {"prompts", "positions", "sites", "edits", "readouts", "overlays", "model"},
     {"engine"},
     {"scoring", "generation", "activations"},
-    {"patching", "directions", "probes", "sae", "checking", "saved"},
+    {"attending", "patching", "directions", "probes", "sae", "checking", "saved"},
     {"study"},
     {"studies"},
     {"cli", "__main__"},
