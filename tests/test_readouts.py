@@ -180,6 +180,24 @@ def test_a_study_cuts_a_metrics_labels_and_takes_no_saved_rows_for_another(tmp_p
         run(cm.Metric(lambda logits, labels: -picked(logits, labels), [5, 9, 7, 3]))
 
 
+def test_an_edit_in_the_image_encoder_has_a_kl_and_a_gradient():
+    model, plain = shared("smolvlm"), reference.tiny("smolvlm")
+    prompts, block = ragged(model)[:2], plain.hf.model.vision_model.encoder.layers[0]
+    width = plain.hf.config.vision_config.hidden_size
+    vector = torch.linspace(-1, 1, width, requires_grad=True)
+    edit = cm.transform("vision.blocks.0.hook_resid_post", lambda h: h + vector)
+    with block.register_forward_hook(lambda module, args, output: output + vector):
+        edited = torch.stack([plain.hf(**plain.inputs(p)).logits[0, -1] for p in prompts])
+    found, expected = (
+        torch.autograd.grad(logits[:, 5].sum(), vector)[0]
+        for logits in (cm.logits(model, prompts, edit), edited)
+    )
+    close(found, expected, 1e-4 * float(expected.abs().max()))
+    divergences = [kl(last_logits(plain, p), q) for p, q in zip(prompts, edited, strict=True)]
+    scores = cm.score(model, prompts, cm.KL(), edit)
+    torch.testing.assert_close(scores, torch.stack(divergences), rtol=1e-3, atol=0)
+
+
 def test_logits_are_those_of_transformers_at_any_position():
     model, plain = shared("smolvlm"), reference.tiny("smolvlm")
     prompts, d = ragged(model), direction(model, 1)
