@@ -176,6 +176,7 @@ def patching(lab):
     ]
     if model.sees_images:
         found.append(cm.patch_image(model, donors, recipients, CITIES, grid=(1, 2)))
+        found.append(cm.patch(model, donors, recipients, CITIES, "vision.resid_post", "image"))
     return [(result.donor, result.recipient, result.patched, result.effect) for result in found]
 
 
