@@ -176,6 +176,12 @@ def logits(
     """
     given, at = as_edits(edits), frozen(at)
     learns = torch.is_grad_enabled() and any(op.function for edit in given for op in edit.ops)
+    if torch.is_grad_enabled() and (copies := [edit for edit in given if edit.detached]):
+        raise CredmechError(
+            f"{copies[0]} holds a copy of a tensor that requires a gradient, and none would reach "
+            "it. Learn it through transform(site, lambda h: h + vector), or build the edit from "
+            "vector.detach()."
+        )
     if "generated" in (*parts_of(at), *(edit.at for edit in given)):
         raise CredmechError(
             'logits has no reply for at="generated". Give the reply as Prompt(prefill=...), and '

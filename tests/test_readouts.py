@@ -93,7 +93,6 @@ def test_kl_under_your_own_hook_has_the_hook_on_both_sides():
     close(scores.values[:, 0], [expected, torch.tensor(0.0)])
 
 
-@pytest.mark.filterwarnings("ignore:transfer is undefined")
 def test_kl_in_patching_is_from_the_recipient_and_has_no_gradient_estimate():
     model, plain = shared("llama"), reference.tiny("llama")
     donor, recipient = TEXTS[:2]
@@ -103,6 +102,8 @@ def test_kl_in_patching_is_from_the_recipient_and_has_no_gradient_estimate():
     result = cm.patch(model, donor, recipient, cm.KL())
     close(result.patched[0, 1], kl(last_logits(plain, recipient), patched))
     assert result.recipient == 0
+    close(result.donor[0], kl(last_logits(plain, recipient), last_logits(plain, donor)))
+    close(result.transfer[-1], torch.tensor(1.0))
     effect = cm.knock_out(model, recipient, cm.KL(), "mlp_out", to="zero").effect
     close(effect[1], kl(last_logits(plain, recipient), zeroed))
     with pytest.raises(cm.CredmechError, match="KL has no gradient estimate"):
@@ -230,6 +231,26 @@ def test_a_learnt_vector_follows_the_steps_of_plain_torch_hooks(name, kind):
     assert all(w.grad is None and w.requires_grad for w in model.hf.parameters())
     with torch.no_grad():
         assert not cm.logits(model, prompts, edit).requires_grad
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda vector: cm.steer(-cm.Direction(SITE, vector), 1.0),
+        lambda vector: cm.ablate([cm.Direction(SITE, 2 * vector)]),
+        lambda vector: cm.replace(SITE, [vector[None]], "last"),
+        lambda vector: cm.interpolate(SITE, vector, 0.5),
+    ],
+)
+def test_an_edit_that_would_lose_a_gradient_is_refused(build):
+    model = shared("llama")
+    vector = torch.ones(model.d_model, requires_grad=True)
+    edit = build(vector)
+    with pytest.raises(cm.CredmechError, match="none would reach it"):
+        cm.logits(model, TEXTS[0], edit)
+    with torch.no_grad():
+        copied = cm.logits(model, TEXTS[0], edit)
+    close(copied, cm.logits(model, TEXTS[0], build(vector.detach())))
 
 
 def test_gradients_survive_autocast_random_functions_and_chunks_of_logits(monkeypatch):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from credmech.activations.values import Activations, site_named
 from credmech.edits import ops
-from credmech.edits.direction import Direction, as_directions
+from credmech.edits.direction import Direction, as_directions, wants_gradient
 from credmech.edits.edit import Edit
 from credmech.edits.selection import Indices, Selection
 from credmech.errors import CredmechError
@@ -41,7 +41,7 @@ def steer(
     With `heads` or `neurons`, those get their part of that step, and the others stay as they are.
     """
     (direction,) = as_directions([direction])
-    edit = _along([direction], at, layers, heads, neurons)
+    edit = _copying(_along([direction], at, layers, heads, neurons), direction, alpha)
     return _with_ops(edit, [ops.Add(direction.unit.flatten(), _finite(alpha), bool(relative))])
 
 
@@ -62,7 +62,7 @@ def ablate(
     remove their joint span wherever they meet.
     """
     found = as_directions(directions)
-    edit = _along(found, at, layers, heads, neurons)
+    edit = _copying(_along(found, at, layers, heads, neurons), found, to)
     units = torch.stack([_unit(direction, edit.selection).flatten() for direction in found])
     if to is None:
         return dataclasses.replace(edit, ops=(ops.Project(units, torch.zeros(len(units))),))
@@ -97,7 +97,7 @@ def interpolate(
     The mean is that of the whole site, also with `heads` or `neurons`. `site` and `layers` are as
     in `replace`.
     """
-    edit = _at_site(site, at, layers, heads, neurons)
+    edit = _copying(_at_site(site, at, layers, heads, neurons), mean, alpha)
     sites, op_layers = _sources(edit, mean, by_layer=not Site.is_name(site))
     targets = [_mean(mean, each) for each in sites]
     return _with_ops(
@@ -129,7 +129,7 @@ def replace(
     With a site's full name, `layers` writes that site's values into those layers instead. With a
     kind of site, each of `layers` gets its own values from a cache.
     """
-    edit = _at_site(site, at, layers, heads, neurons)
+    edit = _copying(_at_site(site, at, layers, heads, neurons), values)
     sites, op_layers = _sources(edit, values, by_layer=not Site.is_name(site))
     by_layer = [_by_prompt(values, each) for each in sites]
     each = [value for by_prompt, _ in by_layer for value in by_prompt]
@@ -184,7 +184,7 @@ def add_noise(
         raise CredmechError(f"std must be a finite number, at least 0, not {std}.")
     if not isinstance(seed, Integral):
         raise CredmechError(f"seed must be a whole number, not {seed!r}.")
-    edit = _at_site(site, at, layers, heads, neurons)
+    edit = _copying(_at_site(site, at, layers, heads, neurons), std)
     return _with_ops(edit, [ops.AddNoise(float(std), int(seed), stream=digest(edit.at))])
 
 
@@ -200,7 +200,7 @@ def displace(direction: Direction, like: Edit) -> Edit:
         raise CredmechError(
             f"The direction has width {len(unit)} and the edit {math.prod(like.shape)}."
         )
-    origin = common_origin(like.origin, direction.origin)
+    like, origin = _copying(like, direction), common_origin(like.origin, direction.origin)
     return _with_ops(
         dataclasses.replace(like, origin=origin, shape=ops.squeezed(direction.vector)),
         [ops.Displace(unit, op.without_selection) for op in like.ops],
@@ -263,6 +263,13 @@ def _along(
         origin=common_origin(*(direction.origin for direction in directions)),
         shape=ops.squeezed(directions[0].vector),
     )
+
+
+def _copying(edit: Edit, *given: object) -> Edit:
+    """The edit, marked if a gradient was wanted for any of what it holds copies of."""
+    # Cached activations have no graph, and a store's would have to be loaded.
+    own = [each for each in given if not isinstance(each, Activations)]
+    return dataclasses.replace(edit, detached=edit.detached or wants_gradient(own))
 
 
 def _with_ops(edit: Edit, whole: Iterable[ops.Op]) -> Edit:

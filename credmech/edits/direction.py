@@ -1,7 +1,7 @@
 """A direction in one site's activation space."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from jaxtyping import Float
@@ -17,14 +17,17 @@ class Direction:
     """A vector at a site, with the model that it came from when that is known.
 
     The vector keeps its length; `steer` and `ablate` use `unit`. `-direction` points the other way.
+    It is a copy: `detached` says that the tensor it was made from required a gradient.
     """
 
     site: str
     vector: Float[Tensor, "*d"]
     origin: Origin | None = None
+    detached: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "site", Site.parse(self.site).name)
+        object.__setattr__(self, "detached", self.detached or wants_gradient(self.vector))
         vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32, copy=True)
         object.__setattr__(self, "vector", vector)
         if not vector.isfinite().all():
@@ -57,6 +60,17 @@ class Direction:
 
     def __neg__(self) -> "Direction":
         return replace(self, vector=-self.vector)
+
+
+def wants_gradient(given: object) -> bool:
+    """Whether a copy of this cuts a tensor off from its gradient, or did so in a direction."""
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    if isinstance(given, list | tuple):
+        return any(map(wants_gradient, given))
+    if isinstance(given, Direction):
+        return given.detached
+    return isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled()
 
 
 def as_directions(directions: Direction | Sequence[Direction]) -> list[Direction]:

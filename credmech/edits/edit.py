@@ -26,6 +26,7 @@ class Edit:
         shape: That of one token's activation, or its flat width, where the edit needs one.
         keys: For an edit of attention, the positions that those of `at` attend to.
         selection: The heads or neurons that its operations are confined to.
+        detached: Whether it holds a copy of a tensor that required a gradient.
     """
 
     site: Site
@@ -38,6 +39,7 @@ class Edit:
     prompts: int | None = None
     keys: At | None = None
     selection: Selection | None = None
+    detached: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", frozen(self.at))

@@ -10,6 +10,7 @@ on them, and returns its result:
 The jobs of a window move in step, so the engine sees all their rows at once.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from credmech.model.encoding import tensor_bytes
 from credmech.model.memory import ImageMemory
 from credmech.model.processing import Shown
 from credmech.prompts import Prompt, image_identity
+from credmech.sites import Site
 from credmech.store.progress import progress
 
 Result = TypeVar("Result")
@@ -135,7 +137,7 @@ class Work(Generic[Result]):
             job = self.job(engine, waiting.popleft(), *prompts)
             window[index] = job, (first := next(job))
             rows += max(self.rows, len(first))
-            held += sum(_bytes(row, self.model.d_model) for row in first)
+            held += sum(_bytes(row, self.model) for row in first)
         return window
 
     def _try(self, engine: Engine, index: int) -> None:
@@ -164,11 +166,20 @@ def _finish(engine: Engine, window: dict[int, _Started[Result]]) -> dict[int, Re
     return results
 
 
-def _bytes(row: Row, d_model: int) -> int:
-    """What a row's outcome holds, with any random draws."""
-    tokens = sum(len(tap.positions) for tap in row.taps)
-    tokens += sum(len(edit.positions) for edit in row.edits if edit.random)
-    return 4 * d_model * tokens + _BYTES_A_READ * len(row.reads)
+def _bytes(row: Row, model: Model) -> int:
+    """About what a row's outcome holds, with any random draws."""
+    heads = getattr(model.anatomy.config, "num_attention_heads", 1)
+    sizes = {"head": heads, "d_head": model.d_model // heads, "d_mlp": 4 * model.d_model}
+
+    def width(site: Site) -> int:
+        keys = row.prompt.n_encoder_rows if site.in_encoder else len(row.ids)
+        return math.prod(
+            (sizes | {"key": keys}).get(axis, model.d_model) for axis in site.spec.shape
+        )
+
+    numbers = sum(width(tap.site) * (1 if tap.pooled else len(tap.positions)) for tap in row.taps)
+    numbers += sum(width(edit.site) * len(edit.positions) for edit in row.edits if edit.random)
+    return 4 * numbers + _BYTES_A_READ * len(row.reads)
 
 
 def require_model(model: Model) -> None:

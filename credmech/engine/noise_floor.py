@@ -119,7 +119,7 @@ def _dithered(row: Row, eps: float, seed: int) -> Row:
     dithers = [Placed(FIRST_INPUT, range(start, len(row.ids)), Dither(eps, seed))]
     for edit in row.edits:
         late = [] if edit.site.in_encoder else [p for p in edit.positions if p >= start]
-        if late and isinstance(edit.op, Replace) and not edit.site.spec.by_key:
+        if late and isinstance(edit.op.without_selection, Replace) and not edit.site.spec.by_key:
             # What is written in has been rounded in each block below, as in a random walk.
             walked = Dither(eps * math.sqrt(edit.site.layer + 1), _DRAWS + seed)
             dithers.append(Placed(edit.site, late, walked))

@@ -307,7 +307,8 @@ class Model:
             if any(len(value) != 1 for value in kept.values()):
                 raise CredmechError("remove_batch_dim needs a batch of one prompt.")
             kept = {name: value[0] for name, value in kept.items()}
-        return output, Activations(kept, self.origin, self.n_layers)
+        depth = self.n_vision_layers
+        return output, Activations(kept, self.origin, self.n_layers, n_vision_layers=depth)
 
     def _inputs(self, prompts: Inputs, side: batch.Side, mask: Tensor | None) -> dict[str, Any]:
         if isinstance(prompts, Tensor):

@@ -45,7 +45,7 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels
-from credmech.readouts import Reading, Readout
+from credmech.readouts import LogitDiff, LogProb, Reading, Readout
 from credmech.scoring import Edits
 from credmech.sites import Site
 
@@ -181,7 +181,7 @@ def _patch(
         engine: Engine, pair: int, donor: Encoded, recipient: Encoded
     ) -> Job[tuple[float, Measured]]:
         require_lined_up(model, first, donor, recipient, at)
-        theirs = engine.readings(readout, donor, pair, len(donors), recipient)
+        theirs = engine.readings(readout, donor, pair, len(donors), recipient, reference=recipient)
         ours = engine.readings(readout, recipient, pair, len(donors), donor)
         _require_same_replies(theirs, ours, donor, recipient, at)
         replies = [0 if axis else len(reading.reply) for reading in ours]
@@ -276,7 +276,8 @@ def _why_undefined(
     """A gap within rounding is no gap. A log-probability is rounded as its logits are."""
     size, precision = float(torch.cat([donor, recipient]).abs().mean()), model.anatomy.precision
     gap = abs(float((donor.double() - recipient.double()).mean()))
-    if gap <= (2e-5 * size if callable(readout) else max(1e-4, precision.eps)):
+    is_log_p = isinstance(readout, LogitDiff | LogProb)
+    if gap <= (max(1e-4, precision.eps) if is_log_p else 2e-5 * size):
         return "transfer is undefined: donors and recipients score the same on average"
     if floor is not None and gap <= floor:
         return (

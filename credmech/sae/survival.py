@@ -15,7 +15,7 @@ from credmech import stats
 from credmech.edits import Edit
 from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.model.core import Model
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import Readout
@@ -49,7 +49,7 @@ def evaluate_splice(
     With a readout, `readout_kept` is the R² with which the spliced scores give the unedited ones,
     `readout_change` their mean distance, and `mass` the unedited probability of the answers.
     """
-    listed = list(saes) if isinstance(saes, Sequence) else [saes]
+    listed, at = list(saes) if isinstance(saes, Sequence) else [saes], frozen(at)
     given, edits = as_prompts(prompts), [splice(sae, at) for sae in listed]
     codes = groups_in(labels_of(prompts), groups)
     rows: list[dict[str, Any]] = [{"site": edit.site.name} for edit in edits]
