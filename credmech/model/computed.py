@@ -142,10 +142,13 @@ def _attend(first: Demand, eps: float, call: Call, output: Output) -> Output:
             _require_agreement(queries, pattern, given, hidden, eps)
         new_scores = _changed(demands, "attn_scores", scores, piece)
         if new_scores is not scores:
-            pattern = queries.pattern(new_scores.masked_fill(hidden, -math.inf))
+            # A hook function may have multiplied a hidden key's −inf by 0.
+            pattern = queries.pattern(
+                new_scores.masked_fill(hidden & new_scores.isnan(), -math.inf)
+            )
         new_pattern = _changed(demands, "pattern", pattern, piece)
         if new_scores is not scores or new_pattern is not pattern:
-            z = queries.z(new_pattern.masked_fill(hidden, 0))
+            z = queries.z(new_pattern)
             output = output.clone() if output is given else output
             output[queries.lanes, queries.columns] = z.to(output)
     return output

@@ -167,6 +167,17 @@ def test_hook_functions_get_whole_tensors_and_edits_follow_them():
     close(cache["pattern", 3][0, :, -length:, -length:], expected)
 
 
+def test_a_hook_function_can_attend_to_later_tokens_and_an_edit_cannot():
+    model, plain, site = shared("llama"), inside("llama"), "blocks.1.attn.hook_pattern"
+    each = ragged(model)[0]
+    everywhere = plain.margin(each, "Yes", "No", [("pattern", 1, lambda h, _: h.fill_(0.1))])
+    causal = plain.margin(each, "Yes", "No", [("pattern", 1, lambda h, _: h.sign_().mul_(0.1))])
+    with model.hooks([(site, lambda p, hook: torch.full_like(p, 0.1))]):
+        close(cm.score(model, each, YES)[0], everywhere)
+    close(cm.score(model, each, YES, cm.transform(site, lambda p: 0 * p + 0.1))[0], causal)
+    assert abs(everywhere - causal) > 1e-3
+
+
 def test_a_hook_function_in_the_encoder_is_never_served_a_remembered_image():
     model, plain = shared("llava_onevision"), inside("llava_onevision")
     each = cm.Prompt("Is it red?", picture(0))
