@@ -1,15 +1,18 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 import runpy
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+METHODS = ROOT / "docs" / "vlm-methods.md"
 
 
 def examples(page):
@@ -21,12 +24,44 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
     namespace = {"__name__": "__main__"}
     for code in examples(page):
         exec(compile(code, str(page), "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != METHODS], ids=lambda p: p.name
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+def test_each_vlm_method_takes_at_most_15_lines_and_no_hook():
+    _, *methods = examples(METHODS)
+    assert len(methods) == 7
+    for code in methods:
+        assert len(code.splitlines()) <= 15, code
+        assert not re.search(r"hooks?\(|\.hf\b|transform\(", code), code
+
+
+def test_the_vlm_methods_run_and_do_what_their_page_says():
+    found = run_examples(METHODS)
+    found["scope"].close()
+
+    assert (found["direct"].effect < -1).nonzero().flatten().tolist() == [21, 22, 23, 24, 25]
+    assert len(set(found["boosted"].table["text"])) == 3
+    assert found["lens"].table["p( red)"].max() < 0.001
+    red = {name: float(found["ablated"][name].exp()) for name in found["ablations"]}
+    assert red["wider"] < 0.1 < red["circle"] < 0.7 < 0.9 < min(red["square"], red["nothing"])
+    circle, last = (trace.transfer for trace in found["traces"].values())
+    assert last[0] < 0.1 < 0.9 < circle[0] and circle[-1] < 0.3 < 0.9 < last[-1]
+    green = {name: float(found["steered"][name]) for name in found["steering"]}
+    assert green["greener"] - green["nothing"] > 5 > 1 > abs(green["random"] - green["nothing"])
+    *earlier, itself = found["back"].effect.abs()
+    assert itself < 1e-4 < min(earlier)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -51,7 +86,7 @@ def test_the_api_reference_is_that_of_the_docstrings():
     assert script["PAGE"].read_text("utf-8") == script["reference"](), "run docs/make_api.py"
 
 
-def test_the_notebook_runs_and_shows_results_as_a_figure_and_a_table(tmp_path):
+def test_the_tour_runs_and_shows_results_as_a_figure_and_a_table(tmp_path):
     notebook = nbformat.read(ROOT / "docs" / "tour.ipynb", as_version=4)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     (cell,) = [cell for cell in notebook.cells if "cm.patch(" in cell.source]
@@ -60,3 +95,47 @@ def test_the_notebook_runs_and_shows_results_as_a_figure_and_a_table(tmp_path):
     assert "application/vnd.plotly.v1+json" in figure
     assert "<table" in table["text/html"]
     assert (tmp_path / "patching.pdf").read_bytes().startswith(b"%PDF")
+
+
+TUTORIAL_RESULTS = """
+import json
+
+print(json.dumps({
+    "answers": answers,
+    "layer": layer,
+    "heads": heads,
+    "attention": [weights[0, heads].tolist() for weights in looks.weights],
+    "blocked": {name: blocked[name].exp().tolist() for name in conditions},
+    "knockout": knockout.effect.tolist(),
+    "encoder": encoder.transfer.tolist(),
+    "lens": float(lens.table["p( red)"].max()),
+}))
+"""
+
+
+def test_the_vlm_tutorial_finds_heads_that_look_at_the_circle_and_are_needed(tmp_path):
+    notebook = nbformat.read(ROOT / "docs" / "vlm.ipynb", as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(TUTORIAL_RESULTS))
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    found = json.loads("".join(output.text for output in notebook.cells[-1].outputs))
+
+    assert found["answers"] == [" red", " green", " purple", " blue", " yellow", " orange"]
+    # The text names these.
+    assert (found["layer"], found["heads"]) == (23, [2, 0, 1])
+    assert np.argmin(found["knockout"]) == 23
+
+    # [image, head, row, column]. A token is 64 pixels wide, so the drawing says where shapes lie.
+    attention = np.reshape(found["attention"], (2, 3, 8, 8))
+    circle, square = attention[..., 4:7, 4:7].sum((2, 3)), attention[..., 1:4, 1:4].sum((2, 3))
+    assert (circle > 0.4).all() and (circle > 2 * square).all()
+
+    blocked = {name: np.array(values) for name, values in found["blocked"].items()}
+    for control in ("nothing", "other heads, image", "chosen heads, square"):
+        assert (blocked[control] > 0.7).all()
+    assert (blocked["chosen heads, image"] < blocked["nothing"] / 2).all()
+    assert (blocked["chosen heads, image"] < blocked["chosen heads, circle"]).all()
+
+    assert found["encoder"] == pytest.approx([0.90, 0.75, 0.59], abs=0.02)
+    assert found["lens"] < 1e-4
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("application/vnd.plotly.v1+json" in out.get("data", {}) for out in outputs) == 6
