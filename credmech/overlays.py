@@ -84,7 +84,11 @@ def overlay(
         x=xs.tolist(),
         y=ys.tolist(),
         z=np.where(finest < 0, None, shown).tolist(),  # type: ignore[call-overload]
-        colorbar={"title": {"text": escape(color_title or ""), "side": "right"}, "thickness": 14},
+        colorbar={
+            "title": {"text": escape(color_title or ""), "side": "right"},
+            "thickness": 14,
+            "exponentformat": "e",
+        },
         hovertext=labels[finest].tolist() if words else None,
         hovertemplate=("%{hovertext}" if words else "") + "%{z:.4~g}<extra></extra>",
         hoverongaps=False,

@@ -179,6 +179,10 @@ def resolve(
     return [operator.index(at) % n]
 
 
+class _Union(tuple[One, ...]):
+    """A list of positions that is frozen already."""
+
+
 def frozen(at: Any) -> At:
     """Any `at` as a value that cannot change: a list, range or array becomes a flat tuple."""
     if isinstance(at, str | Region) or _is_index(at):
@@ -201,6 +205,13 @@ def frozen(at: Any) -> At:
         return frozen(at.tolist())
     if isinstance(at, bool):
         raise CredmechError("at= takes indices, not True or False; use .nonzero() on a mask.")
+    if isinstance(at, _Union):
+        return at
+    if _looks_like_a_box(at):
+        raise CredmechError(
+            f"at={at} looks like a box: write Region({tuple(at)}). For the tokens at those "
+            "indices, give a list with each once."
+        )
     if not isinstance(at, list | tuple | range):
         raise CredmechError(
             f"at= takes a name, an index, a slice, a Region or a list of them, not {at!r:.80}."
@@ -210,7 +221,7 @@ def frozen(at: Any) -> At:
         raise CredmechError("at= is an empty list, which names no position.")
     if "each" in union:
         raise CredmechError('"each" cannot be part of a list of positions.')
-    return tuple(union)
+    return _Union(union)
 
 
 def parts_of(at: At) -> tuple[Any, ...]:
@@ -227,6 +238,14 @@ def is_single(at: At) -> bool:
 
 def _is_index(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _looks_like_a_box(at: Any) -> bool:
+    """Four numbers as PIL writes a box: in a tuple, or with one repeated, as no indices are."""
+    if not isinstance(at, list | tuple) or len(at) != 4 or not all(isinstance(e, Real) for e in at):
+        return False
+    left, top, right, bottom = at
+    return 0 <= left < right and 0 <= top < bottom and (isinstance(at, tuple) or len(set(at)) < 4)
 
 
 def _as_box(given: Any) -> tuple[float, ...]:

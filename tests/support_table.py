@@ -18,12 +18,14 @@ def checked(name):
 def row(name):
     found, family = checked(name), (FAMILIES | UNSEEN)[name]
     sites = found.sites.groupby("site", sort=False)["found"]
-    lacking = [site + (" in some layers" if ok.any() else "") for site, ok in sites if not ok.all()]
+    nowhere = ", ".join(site for site, ok in sites if not ok.any())
+    partly = ", ".join(site for site, ok in sites if ok.any() and not ok.all())
+    lacking = ", and ".join(filter(None, [nowhere, partly and f"in some layers {partly}"]))
     exact = found.shortcuts.query("exact == 'yes'")["shortcut"]
     cells = [
         family.title,
         "yes" if family.vision else "no",
-        "all" + (" but " + ", ".join(lacking) if lacking else ""),
+        "all" + (f" but {lacking}" if lacking else ""),
         ", ".join(exact),
         REAL.get(name, "no"),
     ]

@@ -69,7 +69,7 @@ def attention(
     positions, weights, boxes = zip(*Work(model, job, given, reuse, batch_size).run(), strict=True)
     return Attention(
         layers=[site.layer for site in sites],
-        quantity=f"attention from {_named(queries)} to {_named(keys)}",
+        quantity=f"attention {between(queries, keys)}",
         keys=list(positions),
         weights=list(weights),
         images=[prompt.images() for prompt in given],
@@ -84,5 +84,7 @@ def _boxes(prompt: Encoded, site: Site, keys: list[int]) -> Boxes:
     return torch.cat([images[:, None], boxes], 1)
 
 
-def _named(at: At) -> str:
-    return " and ".join(map(str, parts_of(at)))[:60]
+def between(queries: At, keys: At) -> str:
+    """In words, for a figure."""
+    source, target = (" and ".join(map(str, parts_of(at)))[:60] for at in (queries, keys))
+    return f"from {source} to {target}"

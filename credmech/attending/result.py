@@ -1,11 +1,12 @@
 """What `attention` returns, and its figures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
@@ -13,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
+from credmech.edits.selection import Indices
 from credmech.errors import CredmechError
 from credmech.overlays import overlay
 from credmech.prompts.images import ImageLike, open_image
@@ -54,7 +56,7 @@ class Attention(Result, kind="attention"):
 
     @property
     def mass(self) -> Float[Tensor, "layer head"]:
-        """The mean of `values` over prompts."""
+        """The mean of `values` over prompts. Its rows are those of `layers`."""
         return self.values.mean(0)
 
     @property
@@ -78,29 +80,28 @@ class Attention(Result, kind="attention"):
         groups = groups_in(self.labels, self.groups)
         band = stats.t_band(self.values[:, exists].numpy(), groups=groups)
         table = pd.DataFrame({"layer": [self.layers[step] for step in steps], "head": heads})
-        table = table.assign(mass=band.estimate, low=band.low, high=band.high)
+        table = table.assign(mass=band.estimate, low=band.low.clip(0), high=band.high.clip(max=1))
         return table.nlargest(n, "mass").reset_index(drop=True)
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A heatmap of `mass`."""
         heads, title = range(self.mass.shape[1]), title or self.quantity
-        return plots.heatmap(self.mass.numpy(), heads, self.layers, title, "head", "layer", "mass")
+        figure = plots.heatmap(self.mass, heads, self.layers, title, "head", "layer", "mass")
+        return figure.update_traces(zmin=0, colorscale="Blues")
 
     def overlay(
-        self, layer: int | None = None, head: int | None = None, prompt: int = 0, image: int = 0
+        self, layer: Indices = None, head: Indices = None, prompt: int = 0, image: int = 0
     ) -> go.Figure:
-        """One prompt's attention over one of its images. A layer or head left out is averaged over.
+        """One prompt's attention over one of its images: the mean of some layers and heads, or all.
 
         Where tiles and a thumbnail show the same place, their attention adds up.
         """
-        _require_among("layer", layer, self.layers)
-        _require_among("head", head, list(range(self.mass.shape[1])))
-        _require_among("prompt", prompt, list(range(len(self.weights))))
+        layers = _steps("layer", layer, self.layers)
+        heads = _steps("head", head, range(self.mass.shape[1]))
+        (prompt,) = _steps("prompt", prompt, range(len(self.weights)))
         found = own() if callable(own := self.boxes[prompt]) else own
-        _require_among("image", image, list(range(len(self.images[prompt]))))
-        weights = self.weights[prompt]
-        weights = weights if layer is None else weights[[self.layers.index(layer)]]
-        weights = weights if head is None else weights[:, [head]]
+        (image,) = _steps("image", image, range(len(self.images[prompt])))
+        weights = self.weights[prompt][layers][:, heads]
         shown, chosen = found[:, 0] == image, {"layer": layer, "head": head}
         where = [f"all {name}s" if n is None else f"{name} {n}" for name, n in chosen.items()]
         return overlay(
@@ -126,7 +127,10 @@ def _if_known(boxes: Boxes | Callable[[], Boxes], keys: list[int]) -> Boxes:
         return torch.full([len(keys), 5], -1.0)
 
 
-def _require_among(name: str, number: int | None, known: list[int]) -> None:
-    if number is not None and number not in known:
-        shown = known if len(known) < 12 else f"{known[0]} to {known[-1]}"
-        raise CredmechError(f"There is no {name} {number} in this result; it has {shown}.")
+def _steps(name: str, chosen: Indices, known: Sequence[int]) -> list[int]:
+    """Where some numbers lie along an axis."""
+    numbers = known if chosen is None else np.ravel(chosen).tolist()  # type: ignore[arg-type]
+    if missing := [number for number in numbers if number not in known]:
+        shown = list(known) if len(known) < 12 else f"{known[0]} to {known[-1]}"
+        raise CredmechError(f"There is no {name} {missing[0]} in this result; it has {shown}.")
+    return [known.index(number) for number in numbers]

@@ -7,6 +7,7 @@ import torch
 
 from credmech.activations.streaming import Layers
 from credmech.attending.layers import attending
+from credmech.attending.reading import between
 from credmech.edits import Edit
 from credmech.edits.attention import Part, kind_in, scale_attention
 from credmech.edits.selection import Indices
@@ -73,6 +74,9 @@ def sweep_attention(
     cells = torch.full([2, scores.values.shape[1], len(centres), int(places.max()) + 1], torch.nan)
     cells[:, :, steps, places] = torch.stack([scores.values[1:].T, scores.mass[1:].T])
     patched, mass = (each.clone() for each in (cells if by_head else cells[..., 0]))
+    how = f"scaled by {factor:g}" if factor else "blocked"
+    how += f" in windows of {window}" if window > 1 else ""
+    how += "" if by_head or heads is None else f", heads {heads}"
     return PatchResult(
         site=kind,
         n_layers=model.n_vision_layers if part == "vision" else model.n_layers,
@@ -85,4 +89,5 @@ def sweep_attention(
         pair_labels=scores.labels,
         groups=groups,
         noise_floor=scores.noise_floor,
+        selection=f"{between(queries, keys)}, {how}",
     )

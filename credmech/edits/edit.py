@@ -82,7 +82,8 @@ class Edit:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        parts = [repr(self.ops[0].without_selection), f"site={self.site.name!r}", f"at={self.at!r}"]
+        site = self.site.name if self.layers is None else self.site.kind
+        parts = [repr(self.ops[0].without_selection), f"site={site!r}", f"at={self.at!r}"]
         if self.selection is not None:
             parts.append(repr(self.selection))
         if self.keys is not None:

@@ -40,6 +40,11 @@ class Selection:
         if not listed:
             raise CredmechError(f"{axis}= selects nothing. Leave it out to select all.")
         for each in listed:
+            if isinstance(each, list | tuple):
+                raise CredmechError(
+                    f"{axis}= takes numbers within a layer, not {each!r}. For different {axis} in "
+                    "different layers, give a list of edits, each with its own layers=."
+                )
             if isinstance(each, bool) or not isinstance(each, Integral) or int(each) < 0:
                 raise CredmechError(f"{axis}= takes numbers that count from 0, not {each!r}.")
         index, count = Counter(listed).most_common(1)[0]

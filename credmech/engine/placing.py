@@ -1,7 +1,7 @@
 """Fit a list of edits to a model, and resolve it to each prompt's positions."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -40,6 +40,8 @@ class BoundEdits:
             keys = None if edit.keys is None else prompt.positions_in(edit.site, edit.keys, reply)
             if not positions or (keys is not None and not keys):
                 continue
+            if keys is not None and not edit.site.in_encoder:
+                _require_in_sight(edit, prompt, positions, keys)
             random = self._draws(edit.ops[0], sites[0], _n_keys(edit, prompt))
             for site in sites:
                 op = edit.op_at(site, index)
@@ -108,6 +110,18 @@ def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
     if edit.layers is None or not edit.site.in_block:
         return model.sites(edit.site)
     return model.sites(edit.site.kind, None if edit.layers == "all" else edit.layers)
+
+
+def _require_in_sight(
+    edit: Edit, prompt: Encoded, queries: Sequence[int], keys: Sequence[int]
+) -> None:
+    """Swapped arguments would do nothing. Within an image, some models attend both ways."""
+    image = prompt.spans.get("image", ())
+    if keys[0] > queries[-1] and not (keys[0] in image and queries[-1] in image):
+        raise CredmechError(
+            f"No query at {edit.at!r:.80} sees a key at {edit.keys!r:.80}: in {prompt.label} they "
+            "all come later. The queries are the tokens that look, and come first in the call."
+        )
 
 
 def _n_keys(edit: Edit, prompt: Encoded) -> int:

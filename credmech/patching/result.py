@@ -45,7 +45,7 @@ class PatchResult(Result, kind="patch"):
             None in fp32, and NaN where your own hooks kept it from being measured.
         boxes: Where each step of `position` lies on `page`; NaN for one that does not.
         from_layer: The donors' layer, if one was written into all.
-        selection: The heads or neurons that were patched together.
+        selection: In words, the heads, neurons or keys that were changed together.
     """
 
     site: str

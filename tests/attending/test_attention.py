@@ -226,6 +226,9 @@ def test_another_thread_never_meets_a_blocked_pattern():
     ("call", "why"),
     [
         (lambda m, p: cm.score(m, p, YES, cm.block_attention("last", 0, heads=[4])), "0 to 3"),
+        (lambda m, p: cm.score(m, p, YES, cm.block_attention(0, "last")), "all come later"),
+        (lambda m, p: cm.block_attention("last", 0, heads=[(1, 2)]), "list of edits"),
+        (lambda m, p: cm.attention(m, p, keys=(0, 1, 2, 3)), "looks like a box"),
         (lambda m, p: cm.scale_attention(-1, "last", 0), "0 or more"),
         (lambda m, p: cm.attention(m, p, "generated"), "prefill"),
         (lambda m, p: cm.attention(m, p, keys="image"), "no image tokens"),

@@ -71,7 +71,7 @@ def test_a_filter_picks_sites_and_the_default_is_all():
     )
     assert list(some) == [f"blocks.{layer}.hook_mlp_out" for layer in range(4)]
     _, every = model.run_with_cache("Hi")
-    assert len(every) == 4 * 6
+    assert len(every) == 1 + 4 * 14  # embed, and all in a block but result
     close(every["mlp_out", 2][0], some["mlp_out", 2])
 
 

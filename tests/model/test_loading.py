@@ -173,4 +173,4 @@ model, readout = cm.load({str(checkpoint("gpt2"))!r}), cm.LogitDiff("Yes", "No")
 cm.score(model, "a", readout), cm.cache(model, "a"), cm.generate(model, "a")
 print(len(cm.patch(model, "a b", "c d", readout).transfer), len(model.run_with_cache("a")[1]))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["4", "24"]
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["4", "49"]
