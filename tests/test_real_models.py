@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformer_lens.model_bridge import TransformerBridge
 
 import credmech as cm
 from tests import reference
+from tests.recipes import run_recipe
 from tests.reference import picture, removing
 from tests.support import NOTE, TEXTS, close, prompt, taking
 
@@ -75,6 +77,38 @@ def test_language_models(name):
     )
 
 
+@pytest.mark.parametrize("name", [CHAT, GPT2])
+@torch.no_grad()
+def test_the_sites_are_those_of_transformer_lens(name):
+    model = cm.load(name, device="cpu")
+    bridge = TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32)
+    bridge.set_use_attn_result(True)
+    kinds = ["embed", "q", "k", "v", "attn_scores", "pattern", "result", "post"]
+    kinds += ["rot_q", "rot_k"] * (name == CHAT)
+    sites = [cm.Site.of(kind, layer) for kind in kinds for layer in (5, model.n_layers - 1)]
+    names, text = [site.name for site in sites], "When John and Mary left, John gave it to"
+    ids = model.tokenizer(text, return_tensors="pt")["input_ids"]
+    logits, theirs = bridge.run_with_cache(ids, names_filter=names)
+    whole, by_token = model.run_with_cache(ids, names)[1], cm.cache(model, text, sites, at="all")
+    for site in sites:
+        # A hidden key's score is the lowest float in the bridge, and -inf here.
+        expected = theirs[site.name].where(theirs[site.name] > -1e38, -torch.inf)
+        for found in (
+            whole[site.name],
+            by_token[site][0][None].movedim(1, site.spec.position_axis),
+        ):
+            torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+
+    def halve_one(value, hook):
+        value[:, 2] *= 0.5  # A position, or in scores and patterns a head.
+        return value
+
+    hooks = [(lambda name: name in names, halve_one)]
+    expected = bridge.run_with_hooks(ids, fwd_hooks=hooks)
+    close(model.run_with_hooks(ids, fwd_hooks=hooks), expected, 1e-3)
+    assert (expected - logits).abs().max() > 1
+
+
 @pytest.mark.parametrize("name", [CHAT, VLM])
 def test_the_answer_is_spelled_as_the_model_would_spell_it(name):
     model = cm.load(name, device="cpu")
@@ -113,6 +147,28 @@ def test_the_ioi_example_finds_the_published_circuit(tmp_path, monkeypatch, caps
     assert last[9] > 0.5 > name[9]
     assert torch.all(found["positions"].transfer[:, :10] == 0)
     assert (tmp_path / "heads.html").exists()
+
+
+def test_the_ioi_attention_recipe_reports_the_attention_of_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["ioi_attention.py", str(tmp_path)])
+    found, plain = run_recipe("ioi_attention", DRAWS=1), reference.real(GPT2)
+    plain.hf.set_attn_implementation("eager")
+    plain.tokenizer.pad_token = plain.tokenizer.eos_token
+    prompts = list(found["prompts"]["prompt"])
+    inputs = plain.tokenizer([p.text for p in prompts], padding=True, return_tensors="pt")
+    with torch.no_grad():
+        patterns = plain.hf.transformer(**inputs, output_attentions=True).attentions
+    names = torch.tensor([plain.ids(f" {name}") for name in found["NAMES"]])
+    rows, last = range(len(prompts)), inputs["attention_mask"].sum(1) - 1
+    first, second, third = torch.isin(inputs["input_ids"], names).nonzero()[:, 1].view(-1, 3).T
+    is_repeated = inputs["input_ids"][rows, first] == inputs["input_ids"][rows, third]
+    keys, table = {"IO": second.where(is_repeated, first), "S2": third}, found["table"]
+    for label, (heads, key, paper) in found["CLASSES"].items():
+        masses = torch.stack([patterns[n][rows, head, last, keys[key]] for n, head in heads])
+        expected = [*masses.mean(1).tolist(), float(masses.mean())]
+        assert list(table["mass"][table["key"] == key]) == pytest.approx(expected, abs=1e-4)
+        assert expected[-1] == pytest.approx(paper, abs=0.1), label
+    assert (tmp_path / "IO.html").exists()
 
 
 @pytest.mark.parametrize("how", ["pooled", "whole", "running means", "stored"])
