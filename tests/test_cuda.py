@@ -61,6 +61,55 @@ def test_low_precision_stays_near_fp32(name, dtype):
     assert cm.check(model).ok
 
 
+def inside(model):
+    """The sites inside attention, the MLP and the image encoder, and edits there, by name."""
+    kinds = ["q", "k", "v", "rot_q", "rot_k", "pattern", "result", "post"]
+    kinds += [f"vision.{kind}" for kind in kinds]
+    known = model.anatomy.names() + model.anatomy.names(vision=True)
+    sites = [site for kind in kinds if (site := cm.Site(kind, 1)).name in known]
+    reply, corner = ["last", "generated"], cm.Region((0, 0, 40, 50))
+    edits = {
+        site: cm.transform(site.name, torch.tanh, corner if site.in_encoder else ["cue", *reply])
+        for site in sites
+    }
+    edits["noise"] = cm.add_noise("hook_embed", 0.1, "cue")
+    edits["block"] = cm.block_attention(reply, "cue", layers=[1, 3])
+    edits["scale"] = cm.scale_attention(8.0, "all", "cue", layers=[1], heads=[1])
+    if model.sees_images:
+        edits["encoder"] = cm.block_attention("all", corner, heads=[0], part="vision")
+    return sites, {"none": [], **edits}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_attention_and_the_sites_inside_blocks_agree_with_the_cpu(name, dtype):
+    model, cpu = fresh(name, device="cuda", dtype=dtype), shared(name)
+    prompts, (sites, edits) = ragged(cpu), inside(cpu)
+
+    def numbers(m):
+        found = cm.cache(m, prompts, sites, at=slice(-3, None))
+        return [
+            *(torch.cat([rows.flatten() for rows in found[site]]) for site in sites),
+            cm.sweep(m, prompts, CITIES, edits).values,
+            cm.attention(m, prompts, slice(-9, None), "cue").values,
+            cm.sweep_attention(m, prompts, CITIES, "last", "cue", heads="each").patched,
+        ]
+
+    def replies(m):
+        chosen = {label: edits[label] for label in ("block", "scale")}
+        found = cm.replies(m, prompts, chosen, max_new_tokens=4)
+        return [reply.token_ids for label in chosen for reply in found[label]]
+
+    with taking(model, "batch", "prefix", "layers", "kv_cache", "image"):
+        found, said = numbers(model), replies(model)
+    for ours, exact in zip(found, numbers(cpu), strict=True):
+        if dtype == "float32":
+            close(ours, exact, 1e-3)
+        else:
+            assert (ours - exact).abs().nanmedian() < 0.1 * exact.abs().nanmean()
+    assert dtype != "float32" or said == replies(cpu)
+
+
 def test_blocks_split_between_gpu_and_cpu():
     places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 0, "lm_head": "cpu"}
     places |= {f"model.layers.{layer}": "cpu" if layer % 2 else 0 for layer in range(4)}

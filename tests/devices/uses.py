@@ -316,3 +316,62 @@ def regions(lab):
     rows = cm.cache(model, page, at=[corner, mask], layers=[1])["resid_post", 1][0]
     figure = cm.overlay(model, page, lab.own(rows[:, 0]), at=[corner, mask])
     return [rows, torch.tensor(figure.data[0].x)]
+
+
+@use
+def attention(lab):
+    model, prompts, corner = lab.model, lab.prompts[:2], cm.Region((0, 0, 48, 32))
+    edits = [
+        cm.block_attention(["last", "generated"], corner, layers=lab.own([0, 3])),
+        cm.scale_attention(lab.own(3.0), "cue", "image", layers=[2], heads=lab.own([1])),
+    ]
+    looks = cm.attention(model, prompts, "cue", "image", edits=edits)
+    reply = cm.replies(model, prompts, {0: edits}, max_new_tokens=2)[0][0]
+    return [
+        [looks.weights, looks.boxes, looks.top(20).sort_values(["layer", "head"])["mass"]],
+        reply.token_ids[: 2 if model.dtype == torch.float32 else 1],
+        cm.attention(model, prompts[0], corner, corner, part="vision").mass,
+        cm.sweep_attention(model, prompts, CITIES, heads="each", layers=[2]).effect,
+        [model.n_heads("blocks.2.attn.hook_k"), model.boxes(prompts[0], corner, "vision.post")],
+    ]
+
+
+@use
+def sites_inside(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    kinds = ["q", "k", "v", "rot_q", "rot_k", "attn_scores", "pattern", "result", "post"]
+    found = cm.cache(model, prompts, ["embed", *kinds], at=slice(-2, None), layers=[2])
+    edits = [cm.add_noise(kind, 0.01, "last", layers=[0, 2]) for kind in kinds]
+    edits += [
+        cm.add_noise("hook_embed", 0.01, "cue"),
+        cm.zero("post", layers=2, neurons=lab.own([3, 1])),
+        cm.transform("pattern", torch.tanh, "last", layers=3, heads=[1]),
+    ]
+    donors, recipients = lab.pairs
+    return [
+        [rows.clamp(min=-99) for by_prompt in found.values() for rows in by_prompt],  # Of -inf.
+        cm.score(model, prompts, CITIES, edits),
+        cm.patch(model, donors, recipients, CITIES, "pattern", layers=[2]).patched,
+        cm.patch(model, donors, recipients, CITIES, "pattern", method="gradient").patched,
+    ]
+
+
+@use
+def image_encoder(lab):
+    model, page, corner = lab.model, lab.prompts[0], cm.Region((0, 0, 48, 32))
+    kinds = ["resid_mid", "q", "v", "pattern", "result", "post", "projected"]
+    found = cm.cache(model, page, [f"vision.{kind}" for kind in kinds], at=corner, layers=[1])
+    site = "vision.blocks.1.hook_resid_post"
+    vector = lab.own(found["vision.resid_mid", 1][0][0])
+    conditions = {
+        "none": [],
+        "steer": cm.steer(cm.Direction(site, vector), 2.0, corner),
+        "heads": cm.zero("vision.result", corner, layers=0, heads=[1]),
+        "block": cm.block_attention(corner, slice(0, None, 2), part="vision"),
+        "projected": cm.add_noise("vision.hook_projected", 0.1, corner),
+    }
+    return [
+        found,
+        cm.sweep(model, page, CITIES, conditions),
+        cm.patch(model, *lab.pairs, CITIES, "vision.z", corner, method="gradient").patched,
+    ]

@@ -1,5 +1,6 @@
 """PEFT adapters load, and are part of what a model is."""
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -7,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import credmech as cm
 from tests.reference import Plain, picture
-from tests.support import TEXTS, close, fresh, shared
+from tests.reference_inside import Inside
+from tests.support import TEXTS, close, fresh, prompt, shared
 from tests.tiny import FAMILIES, checkpoint
 
 YES_NO = cm.LogitDiff("Yes", "No")
@@ -23,22 +25,65 @@ def adapted(name, config, hf=None):
     return peft.get_peft_model(hf, config).eval()
 
 
-def margin(tuned, processor, name, prompt):
+def margin(tuned, processor, name, each):
     plain = Plain(tuned, processor, f"base_model.model.{FAMILIES[name].blocks}", name)
-    return plain.margin(prompt, "Yes", "No")
+    return plain.margin(each, "Yes", "No")
 
 
 @pytest.mark.parametrize("name", ["llama", "smolvlm"])
 def test_an_adapters_folder_loads_on_its_base(name, tmp_path):
     tuned, base = adapted(name, lora()), shared(name)
     tuned.save_pretrained(tmp_path)
-    prompt = cm.Prompt(TEXTS[0], picture(0) if base.sees_images else None)
+    each = cm.Prompt(TEXTS[0], picture(0) if base.sees_images else None)
     model = cm.load(tmp_path, device="cpu")
-    expected = margin(tuned, base.processor, name, prompt)
-    close(cm.score(model, prompt, YES_NO)[0], expected)
-    assert abs(cm.score(base, prompt, YES_NO)[0] - expected) > 0.01
+    expected = margin(tuned, base.processor, name, each)
+    close(cm.score(model, each, YES_NO)[0], expected)
+    assert abs(cm.score(base, each, YES_NO)[0] - expected) > 0.01
     assert model.describe() == cm.load(f"{tmp_path}/", device="cpu").describe()
     assert cm.cheapest_image_settings(tmp_path) == cm.cheapest_image_settings(checkpoint(name))
+
+
+def with_plain_weights(name, four_bit, config):
+    """A model that is quantized, adapted or both, and plain transformers with the same weights."""
+    model, family = fresh(name, load_in_4bit=four_bit, dtype="float32"), FAMILIES[name]
+    hf = family.model_class.from_pretrained(checkpoint(name), attn_implementation="eager")
+    for path, module in model.hf.named_modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            weight = module.weight
+            found = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
+            hf.get_submodule(path).weight.data = found.float()
+    if config:
+        tuned, twin = adapted(name, config(), model.hf), adapted(name, config(), hf)
+        peft.set_peft_model_state_dict(twin, peft.get_peft_model_state_dict(tuned))
+        model, hf = cm.wrap(tuned, model.processor), twin.merge_and_unload()
+    return model, Inside(hf, model.processor, family.blocks, name)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("name", "four_bit", "config"),
+    [
+        ("gpt2", False, lora),
+        ("smolvlm", False, lora),
+        ("qwen2_5_vl", True, None),
+        ("llama", True, lora),
+    ],
+)
+def test_the_sites_inside_a_block_hold_its_adapters_and_four_bit_weights(name, four_bit, config):
+    model, plain = with_plain_weights(name, four_bit, config)
+    each, kinds = prompt(model, TEXTS[2], picture(0)), ["q", "k", "v", "pattern", "result", "post"]
+    for prefix in ["", "vision."][: 1 + model.sees_images]:
+        sites = [cm.Site(prefix + kind, 1) for kind in kinds]
+        found, base = (cm.cache(m, each, sites, at="all") for m in (model, shared(name)))
+        expected = plain.read(each, [(site.kind, site.layer) for site in sites])
+        edits = {s: cm.transform(s.name, lambda h: h.square()) for s in sites}
+        scores = cm.sweep(model, each, YES_NO, {"none": [], **edits})
+        for site in sites:
+            close(found[site][0], expected[site.kind, site.layer], 1e-3)
+            assert (found[site][0] - base[site][0]).abs().max() > 3e-3
+            hooks = [(site.kind, site.layer, lambda h, *_: h.square_())]
+            close(scores[site][0], plain.margin(each, "Yes", "No", hooks), 1e-3)
+            assert abs(scores[site] - scores["none"]) > 3e-3
 
 
 def test_an_adapter_brings_the_tokens_that_it_added(tmp_path):

@@ -7,9 +7,10 @@ from transformer_lens.model_bridge import TransformerBridge
 import credmech as cm
 from tests import reference
 from tests.reference import adding
-from tests.support import TEXTS, close, direction, shared
+from tests.support import NOTE, TEXTS, close, direction, shared
 from tests.tiny import checkpoint
 
+CUED = [cm.Prompt(text, spans={"cue": NOTE}, chat=False) for text in TEXTS[1:]]
 READOUT = cm.LogitDiff(" Paris", " Parma")
 DONOR, RECIPIENT = "Yes Yes No Yes", "Yes No No Yes"
 
@@ -64,6 +65,30 @@ def test_attention_patterns_can_be_cached_and_patched(bridge):
         expected = bridge.run_with_hooks(other, fwd_hooks=[(name, write)])[0, -1, 7]
     result = cm.patch(model, DONOR, RECIPIENT, lambda logits: logits[:, 7], name, "all")
     close(result.patched[0, 0, 2], expected)
+
+
+def test_attention_is_read_and_edited_as_by_the_engine(bridge):
+    edits = {
+        "none": [],
+        "block": cm.block_attention(["last", "generated"], "cue"),
+        "scale": cm.scale_attention(5.0, "all", "cue", layers=[1], heads=[1]),
+        "scores": cm.add_noise("attn_scores", 1.0, layers=1),
+        "pattern": cm.zero("pattern", "cue", layers=1, heads=[1]),
+    }
+    models = shared("gpt2"), wrapped(bridge)
+    ours, theirs = (cm.sweep(m, CUED, READOUT, edits).values for m in models)
+    close(theirs, ours)
+    assert (ours[1:] - ours[0]).abs().amax(1).min() > 0.01
+    close(*(cm.attention(m, CUED, slice(-5, None), "cue").values for m in models))
+
+
+def test_result_is_refused_until_the_bridge_computes_it(bridge, request):
+    edit = cm.zero("result", "cue", layers=1, heads=[1])
+    with pytest.raises(cm.CredmechError, match="hook_result never fired"):
+        cm.score(wrapped(bridge), CUED, READOUT, edit)
+    bridge.set_use_attn_result(True)
+    request.addfinalizer(lambda: bridge.set_use_attn_result(False))
+    close(*(cm.score(m, CUED, READOUT, edit) for m in (wrapped(bridge), shared("gpt2"))))
 
 
 def test_a_hook_written_for_transformer_lens_runs_unchanged(bridge):

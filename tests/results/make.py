@@ -34,6 +34,8 @@ def results():
     mass, origin = torch.full([2, 3], nan), cm.Origin("tiny", {"embed": (0.5, -1.0)})
     page = Image.fromarray(np.arange(72, dtype=np.uint8).reshape(4, 6, 3))
     regions = values.T[:, None].clone()
+    boxes = torch.tensor([[0, 0, 3, 4], [3, 0, 6, 4], [nan] * 4])
+    placed = torch.cat([torch.tensor([[0], [0], [-1]]), boxes], 1)
     sites = {"site": [SITE], "layer": [1]}
     measures = ("accuracy", "control_accuracy", "selectivity", "new_group_accuracy")
     ends = {"": 0.5, "_low": nan, "_high": nan}
@@ -54,6 +56,11 @@ def results():
             {SITE: values.T, "blocks.0.hook_resid_post": [values[:1], values, values[1:]]},
             origin, 2, {SITE: values.T / 2}, labels=labels,
         ),
+        "attention": cm.Attention(
+            [0, 2], "attention from last to image", [[1, 2, 3]] * 3,
+            [torch.stack([values, values.flip(0)]).mul(n).softmax(-1) / 2 for n in range(3)],
+            [[page], [page], []], [placed, placed, placed[[2, 2, 2]]], labels, "article",
+        ),
         "check": cm.Check(
             "tiny", pd.DataFrame({"site": ["z"], "found": [True]}), pd.DataFrame(), pd.DataFrame(),
             ["a note"], [],
@@ -70,7 +77,7 @@ def results():
             [0, 1], 2, [[1, 2, 3]], [["<image>", "<image>", "?"]],
             [torch.ones(2, 3, 1, dtype=torch.long)], [values[..., None].softmax(1)], {1: " cat"},
             [], [torch.zeros(2, 3, 0)], [values], [mass], labels[:1], [[page]],
-            [torch.tensor([0, 0, -1])], [torch.tensor([[0, 0, 3, 4], [3, 0, 6, 4], [nan] * 4])],
+            [torch.tensor([0, 0, -1])], [boxes],
         ),
         "patch": cm.PatchResult(
             "resid_pre", 2, {"layer": [0], "region": [0, 1]}, values[0], values[0], regions,

@@ -69,6 +69,8 @@ def test_what_is_in_no_table_comes_back_too():
     )
     assert patch.page[0].tobytes() == bytes(range(72))
     assert patch.overlay().to_json() == RESULTS["patch"].overlay().to_json()
+    looks = cm.load_result(VERSION_1 / "attention.safetensors")
+    assert looks.overlay(layer=2).to_json() == RESULTS["attention"].overlay(layer=2).to_json()
     assert acts["resid_post", -1].tolist() == [[1, 0.5], [2, -1], [4, 3]]
     assert [len(rows) for rows in acts["resid_post", 0]] == [1, 2, 1]
     assert acts.where(acts.labels.article == "a").first_token(SITE).tolist() == [1.25, 0.875]
@@ -88,6 +90,9 @@ def test_what_the_primitives_return_comes_back(path):
         cm.patch_image(model, frame[:2], frame[1:], readout, grid=(1, 2), groups="layer"),
         cm.sweep_ablation(model, frame, readout, direction(model, 1), groups="layer"),
         cm.replies(model, frame, {1: [], 0.5: []}, max_new_tokens=2),
+        cm.attention(model, frame, keys="image", groups="layer"),
+        cm.attention(model, [prompts[0], cm.Prompt("With no image?")]),
+        cm.sweep_attention(model, frame, readout, layers=[1], heads="each", groups="layer"),
         cm.evaluate_sae(sae, acts[SITE]),
         examples,
         acts,
