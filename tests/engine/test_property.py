@@ -163,6 +163,8 @@ def random_edit(rng, name, site, with_images, may_ablate):
         chosen = some[axis] = rng.sample(range(shape[0]), max(1, shape[0] // 2))
     if site.spec.name == "attn_scores" and rng.random() < 0.8:
         keys, factor = random_at(rng, site, with_images), rng.choice([0, 0, 0.2, 8])
+        if not site.in_encoder:  # Some query must see some key.
+            at, keys = rng.choice([([at, "last", "generated"], keys), (at, [keys, 0])])
         make = partial(cm.scale_attention, factor) if factor else cm.block_attention
         edit = make(
             at, keys, layers=site.layer, part="vision" if site.in_encoder else "decoder", **some
