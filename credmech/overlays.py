@@ -177,3 +177,20 @@ def _write(
         hoverinfo="skip",
         showlegend=False,
     )
+
+
+def one_image(
+    images: Sequence[ImageLike], placed: ArrayLike, values: ArrayLike, image: int | None
+) -> tuple[ImageLike, Float[np.ndarray, "n 4"], str]:
+    """One of a prompt's images, its share of some `[n, 5]` boxes, and a title's words for it.
+
+    By default it is the image with the largest value, so that a figure never hides an effect.
+    """
+    placed, sizes = as_floats(placed), np.abs(np.nan_to_num(as_floats(values)))
+    shown = sorted({int(index) for index in placed[:, 0] if index >= 0})
+    if image is None and shown:
+        image = int(placed[np.where(placed[:, 0] >= 0, sizes, -1).argmax(), 0])
+    if image is None or image not in shown:
+        raise CredmechError(f"image={image} has none of the positions; these have: {shown}.")
+    boxes = np.where(placed[:, :1] == image, placed[:, 1:], np.nan)
+    return images[image], boxes, f", image {image}" if len(images) > 1 else ""

@@ -9,14 +9,27 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
+from pandas.api.types import is_string_dtype
 from torch import Tensor
 
 from credmech.errors import CredmechError
+from credmech.prompts.labels import require_same_order
 from credmech.store.digests import digest
 
 Answers = str | Sequence[str]
 Ids = tuple[int, ...]
 Logits = Float[Tensor, "read vocab"]
+
+
+class _Column(tuple[str, ...]):
+    """Answers that came in a Series, with its `rows`: the index, and no values."""
+
+    def __init__(self, series: Iterable[str]) -> None:
+        self.rows = _rows_of(series)
+
+
+def _rows_of(given: object) -> pd.Series | None:
+    return pd.Series(0, given.index) if isinstance(given, pd.Series) else None
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,8 @@ class _OfAnswers:
                 raise CredmechError(
                     f"An answer is a str, or a list with one for each prompt, not {answers!r:.80}."
                 )
-            object.__setattr__(self, field.name, tuple(answers))
+            own = _Column(answers) if isinstance(answers, pd.Series) else tuple(answers)
+            object.__setattr__(self, field.name, own)
 
     @property
     def digest(self) -> str:
@@ -89,6 +103,7 @@ class Metric:
             raise CredmechError(
                 f"Metric takes a function and then labels, not a {type(self.function).__name__}."
             )
+        object.__setattr__(self, "rows", _rows_of(self.labels))
         object.__setattr__(self, "labels", _copy_of_labels(self.labels))
 
     def __repr__(self) -> str:
@@ -149,6 +164,19 @@ def _copy_of_labels(labels: Any) -> Tensor | np.ndarray:
 
 Function = Callable[[Float[Tensor, "batch vocab"]], Float[Tensor, " batch"]]
 Readout = LogitDiff | LogProb | KL | Metric | Function
+
+
+def require_fit(readout: Readout | None, prompts: object) -> None:
+    """Raise if a readout would be paired with a DataFrame's prompts in a way that was not meant."""
+    if not isinstance(prompts, pd.DataFrame) or not isinstance(readout, _OfAnswers | Metric):
+        return
+    for own in [readout] if isinstance(readout, Metric) else vars(readout).values():
+        require_same_order(getattr(own, "rows", None), prompts.index)
+        if isinstance(own, str) and own in prompts and is_string_dtype(prompts[own]):
+            raise CredmechError(
+                f"The answer {own!r} is also a column of the prompts. For its values, pass "
+                f"frame[{own!r}]; for the word itself, [{own!r}] * len(frame)."
+            )
 
 
 class Reduce:

@@ -33,7 +33,7 @@ from credmech.model.encoding import Encoded
 from credmech.positions import At, frozen, is_single, parts_of
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
-from credmech.readouts import LogProbs, Readout, Reduce, TopTokens, WholeLogits
+from credmech.readouts import LogProbs, Readout, Reduce, TopTokens, WholeLogits, require_fit
 from credmech.results import Result
 
 Edits = Edit | Iterable[Edit]
@@ -96,6 +96,7 @@ def score(
     pass of its own.
     """
     require_model(model)
+    require_fit(readout, prompts)
     given = as_prompts(prompts)
     return sweep(model, given, readout, {0: edits}, reuse=reuse, batch_size=batch_size).values[0]
 
@@ -136,6 +137,7 @@ def sweep(
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
+    require_fit(readout, prompts)
     bound = bind_conditions(model, conditions, len(given))
     floor = NoiseFloor(readout)
 

@@ -234,3 +234,24 @@ def test_probes_and_regressions_take_labels_by_name():
     assert ranking.held_out.tolist() == (outlet < 3).tolist()
     with pytest.raises(cm.CredmechError, match="no label 'rating'"):
         cm.ridge_probe(acts, "rating", groups="outlet")
+
+
+def test_a_series_from_before_its_frame_was_sorted_is_refused():
+    model = shared("gpt2")
+    frame = pd.DataFrame({"prompt": ["One", "Two", "Three"], "ans": list("cab"), "y": [1, 2, 3]})
+    ordered = frame.sort_values("ans")
+    acts = cm.cache(model, ordered, layers=0)
+    for call in (
+        lambda: acts.where(frame.ans == "a"),
+        lambda: cm.measure(model, ordered, cm.LogProb(frame.ans)),
+        lambda: cm.score(model, ordered, cm.Metric(lambda logits, y: y, frame.y)),
+        lambda: cm.patch(model, ordered, ordered, cm.LogitDiff(frame.ans, "x")),
+    ):
+        with pytest.raises(cm.CredmechError, match="in another order"):
+            call()
+    labels = acts.labels
+    for mask in (ordered.ans == "a", labels.ans.isin(["a"]) & ~labels.ans.str.contains("b")):
+        assert list(acts.where(mask).labels.y) == [2]
+    assert cm.score(model, ordered, cm.Metric(lambda logits, y: y, ordered.y)).tolist() == [2, 3, 1]
+    with pytest.raises(cm.CredmechError, match="also a column"):
+        cm.measure(model, ordered, cm.LogProb("ans"))

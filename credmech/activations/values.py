@@ -85,7 +85,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
     def where(self, mask: ArrayLike) -> "Activations":
         """The prompts for which `mask` is True, by position: `acts.where(acts.labels.n > 3)`."""
-        require_same_order(mask, self.frame_index)
+        require_same_order(mask, self.frame_index, self.labels)
         chosen = as_array(mask)
         if chosen.dtype != bool or chosen.ndim != 1:
             raise CredmechError("where takes True or False for each prompt, with none missing.")

@@ -11,17 +11,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 from credmech.activations.streaming import Layers
 from credmech.attending.layers import attending
-from credmech.attending.result import Attention, Boxes
+from credmech.attending.result import Attention
 from credmech.edits import Edit
 from credmech.edits.attention import Part, kind_in
 from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work
+from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.positions import At, parts_of
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
-from credmech.sites import Site
 
 
 def attention(
@@ -55,6 +55,7 @@ def attention(
             'attention has no reply for "generated". Give the reply as Prompt(prefill=...), and '
             'use "prefill".'
         )
+    edits = as_edits(edits)
     bound = BoundEdits(model, edits, len(given))
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
@@ -63,10 +64,15 @@ def attention(
         (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
         by_layer = [tap[0, :, list(columns)] for tap in outcome.taps]
         weights = pad_sequence(by_layer, batch_first=True, padding_value=torch.nan)
-        boxes = partial(_boxes, replace(prompt, visual={}), sites[0], list(columns))
+        boxes = partial(replace(prompt, visual={}).placed_boxes, sites[0], list(columns))
         return list(columns), weights, boxes
 
     positions, weights, boxes = zip(*Work(model, job, given, reuse, batch_size).run(), strict=True)
+    if not edits and not any(own.nan_to_num().any() for own in weights):
+        raise CredmechError(
+            f"There is no attention {between(queries, keys)} in any prompt: the queries cannot see "
+            "those keys. A token sees earlier ones, and a patch only those of its own tile."
+        )
     return Attention(
         layers=[site.layer for site in sites],
         quantity=f"attention {between(queries, keys)}",
@@ -77,11 +83,6 @@ def attention(
         labels=labels,
         groups=groups,
     )
-
-
-def _boxes(prompt: Encoded, site: Site, keys: list[int]) -> Boxes:
-    images, boxes = prompt.boxes_in(site, keys)
-    return torch.cat([images[:, None], boxes], 1)
 
 
 def between(queries: At, keys: At) -> str:

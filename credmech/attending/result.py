@@ -16,7 +16,7 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.edits.selection import Indices
 from credmech.errors import CredmechError
-from credmech.overlays import overlay
+from credmech.overlays import one_image, overlay
 from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
@@ -90,28 +90,28 @@ class Attention(Result, kind="attention"):
         return figure.update_traces(zmin=0, colorscale="Blues")
 
     def overlay(
-        self, layer: Indices = None, head: Indices = None, prompt: int = 0, image: int = 0
+        self,
+        layer: Indices = None,
+        head: Indices = None,
+        prompt: int = 0,
+        image: int | None = None,
+        limit: float | None = None,
     ) -> go.Figure:
         """One prompt's attention over one of its images: the mean of some layers and heads, or all.
 
-        Where tiles and a thumbnail show the same place, their attention adds up.
+        Where tiles and a thumbnail show the same place, their attention adds up. Of several
+        images, the default has the most attended key. `limit` is where the colours end.
         """
         layers = _steps("layer", layer, self.layers)
         heads = _steps("head", head, range(self.mass.shape[1]))
         (prompt,) = _steps("prompt", prompt, range(len(self.weights)))
         found = own() if callable(own := self.boxes[prompt]) else own
-        (image,) = _steps("image", image, range(len(self.images[prompt])))
-        weights = self.weights[prompt][layers][:, heads]
-        shown, chosen = found[:, 0] == image, {"layer": layer, "head": head}
+        weights = self.weights[prompt][layers][:, heads].nanmean((0, 1))
+        picture, boxes, which = one_image(self.images[prompt], found, weights, image)
+        chosen = {"layer": layer, "head": head}
         where = [f"all {name}s" if n is None else f"{name} {n}" for name, n in chosen.items()]
-        return overlay(
-            self.images[prompt][image],
-            found[shown, 1:],
-            weights.nanmean((0, 1))[shown],
-            title=f"{self.quantity}: {', '.join(where)}",
-            color_title="attention",
-            combine="sum",
-        )
+        title = f"{self.quantity}: {', '.join(where)}{which}"
+        return overlay(picture, boxes, weights, title, "attention", combine="sum", limit=limit)
 
     def _fields(self) -> dict[str, Any]:
         """A saved result holds its images, and not the names of files that may go."""

@@ -41,8 +41,8 @@ def sweep_attention(
     """Block the attention of `queries` on `keys` layer by layer. `effect` is the change in score.
 
     Args:
-        window: How many neighbouring layers are blocked together. It is centred on its layer, and
-            cut short at the model's ends.
+        window: How many neighbouring layers are blocked together. It is centred on its layer, or
+            if even reaches one further up, and is cut short at the model's ends.
         layers: By default, all that have softmax attention. A window skips the others.
         heads: Only these, or `"each"` for one at a time: `effect` is then `[layer, head]`.
         factor: Scale the attention by this, instead of blocking it.

@@ -12,7 +12,7 @@ from credmech.edits.edit import Edit
 from credmech.edits.ops import Op
 from credmech.edits.selection import Indices, Selection
 from credmech.errors import CredmechError
-from credmech.positions import At, frozen
+from credmech.positions import At, frozen, parts_of
 from credmech.sites import VISION, Site
 
 Part = Literal["decoder", "vision"]
@@ -72,6 +72,9 @@ def scale_attention(
     if not 0 <= factor < math.inf:
         raise CredmechError(f"Attention is scaled by a finite factor of 0 or more, not {factor}.")
     site = Site(kind_in(part, "attn_scores"), 0)
+    images = [{getattr(each, "image", None) for each in parts_of(at)} for at in (queries, keys)]
+    if part == "vision" and None not in images[0] | images[1] and not images[0] & images[1]:
+        raise CredmechError("Within the image encoder, no image attends to another.")
     selection = Selection.at(site, heads, None)
     ops, chosen = (Reweigh(float(factor), selection),), as_layers(layers) or "all"
     return Edit(site, frozen(queries), ops, chosen, keys=frozen(keys), selection=selection)

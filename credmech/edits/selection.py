@@ -35,7 +35,9 @@ class Selection:
         axis = "neurons" if heads is None else "heads"
         given: Any = neurons if heads is None else heads
         given = given.tolist() if hasattr(given, "tolist") else given
-        listed = list(given) if isinstance(given, Iterable) else [given]
+        listed = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
         listed = [each.tolist() if hasattr(each, "tolist") else each for each in listed]
         if not listed:
             raise CredmechError(f"{axis}= selects nothing. Leave it out to select all.")

@@ -41,7 +41,7 @@ class Images:
         self.model = model
         self.memory = model.scope.memory or memory
         self._edited = ImageMemory(IMAGE_BYTES)
-        self._replays = ImageMemory(_REPLAY_BYTES)
+        self._replays = model.scope.memory or ImageMemory(_REPLAY_BYTES)
         self._in_variants: set[str | None] = set()
         self._replay_is_checked = False
 
@@ -100,7 +100,8 @@ class Images:
                 hooks.attach(stack, anatomy)
             if last:
                 anatomy.on_tokens(stack, last, stop, [1])
-            if _unedited(prompt) in self._in_variants:
+            is_remembered = is_hooked and self.model.scope.memory is not None
+            if is_remembered or _unedited(prompt) in self._in_variants:
                 self._replay(stack, prompt, taps)
             override(stack, owner, "get_image_features", keep)
             seen = self._decoder_inputs(prompt, batch.visual_inputs([prompt]))
@@ -114,7 +115,7 @@ class Images:
 
     def _replay(self, stack: ExitStack, prompt: Encoded, taps: list[Tap]) -> None:
         """Skip the blocks under the edits, if another variant of the image has run them."""
-        anatomy, key = self.model.anatomy, _unedited(prompt)
+        anatomy, key = self.model.anatomy, ("blocks", _unedited(prompt), self._state)
         depth, edits = len(anatomy.vision_blocks), edits_of(prompt)
         outputs = self._replays.get(key) or []
         first, unedited = first_block([*edits, *taps], depth), first_block(edits, depth)

@@ -116,8 +116,8 @@ def _require_in_sight(
     edit: Edit, prompt: Encoded, queries: Sequence[int], keys: Sequence[int]
 ) -> None:
     """Swapped arguments would do nothing. Within an image, some models attend both ways."""
-    image = prompt.spans.get("image", ())
-    if keys[0] > queries[-1] and not (keys[0] in image and queries[-1] in image):
+    between = range(queries[-1], keys[0] + 1)
+    if len(between) > 1 and not set(between) <= set(prompt.spans.get("image", ())):
         raise CredmechError(
             f"No query at {edit.at!r:.80} sees a key at {edit.keys!r:.80}: in {prompt.label} they "
             "all come later. The queries are the tokens that look, and come first in the call."

@@ -69,6 +69,11 @@ class Encoded(Tokens):
         ranks = {position: rank for rank, position in enumerate(self.positions("image"))}
         return geometry.token_boxes([ranks.get(int(position), -1) for position in positions])
 
+    def placed_boxes(self, site: Site, positions: Sequence[int]) -> Float[Tensor, "n 5"]:
+        """`boxes_in` as one tensor, with the image's index first. Results keep it so."""
+        images, boxes = self.boxes_in(site, positions)
+        return torch.cat([images[:, None], boxes], 1)
+
     @property
     def n_encoder_rows(self) -> int:
         """How many rows the image encoder's blocks have for this prompt, padding included."""

@@ -19,7 +19,7 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At, is_single
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
-from credmech.readouts import Readout
+from credmech.readouts import Readout, require_fit
 from credmech.scoring import Edits
 from credmech.sites import VISION, Site
 
@@ -53,9 +53,12 @@ def knock_out(
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
+    require_fit(readout, prompts)
     others = given if reference is None else as_prompts(reference)
-    if to not in ("mean", "zero") or (to == "zero" and reference is not None):
-        raise CredmechError('to is "mean", with or without reference prompts, or "zero".')
+    if to not in ("mean", "zero"):
+        raise CredmechError(f'to is "mean" or "zero", not {to!r}.')
+    if to == "zero" and reference is not None:
+        raise CredmechError('reference= gives a mean, so leave it out with to="zero".')
     if to == "mean" and reference is None and len(given) < 2:
         raise CredmechError("One prompt is its own mean; give reference= prompts.")
     grid = Grid.of(model, site, layers, window, method, heads, neurons)

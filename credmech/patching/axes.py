@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
-import torch
 from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
@@ -24,15 +23,16 @@ from credmech.sites import Site
 class PositionAxis:
     """`groups(prompt)` gives each step's ranks among the patched positions.
 
-    `page` and `boxes` are for an overlay, as in `PatchResult`.
+    `page`, `images` and `boxes` are for an overlay, as in `PatchResult`.
     """
 
     name: str
     steps: list[int]
     labels: list[str]
     groups: Callable[[Encoded], list[list[int]]]
-    page: tuple[Image.Image, tuple[int, int] | None] | None = None
-    boxes: Float[Tensor, "step 4"] | None = None
+    page: tuple[Image.Image, tuple[int, int]] | None = None
+    images: list[Image.Image] = field(default_factory=list)
+    boxes: Float[Tensor, "step 5"] | None = None
 
 
 def each_position(model: Model, site: Site, prompt: Prompt, role: str, within: At) -> PositionAxis:
@@ -49,15 +49,13 @@ def each_position(model: Model, site: Site, prompt: Prompt, role: str, within: A
     else:
         tokens = model.spell(first.ids[step] for step in steps)
         labels = [f"{step} {token}" for step, token in zip(steps, tokens, strict=True)]
-    page = boxes = None
+    axis = PositionAxis("position", steps, labels, groups)
     if site.in_encoder or set(steps) & set(first.spans.get("image", ())):
         # The grid stands without an overlay, in a model whose layout cannot be told.
         with contextlib.suppress(CredmechError):
-            images, found = first.boxes_in(site, steps)
-            if shown := images[images >= 0].tolist():
-                page = open_image(prompt.images()[shown[0]]), None
-                boxes = found.where(images[:, None] == shown[0], torch.nan)
-    return PositionAxis("position", steps, labels, groups, page, boxes)
+            images = list(map(open_image, prompt.images()))
+            axis = replace(axis, images=images, boxes=first.placed_boxes(site, steps))
+    return axis
 
 
 def image_regions(

@@ -25,7 +25,7 @@ from credmech.sites import Site
 
 Method = Literal["exact", "gradient"]
 Cell = tuple[int, int, int]
-"""The steps along the axes of layers, groups of positions, and heads."""
+"""The steps along the axes of layers, groups of positions, and heads or neurons."""
 
 _STEPS_AN_AXIS = 16
 """A guess at the length of an axis of positions or heads, by which windows are sized."""
@@ -38,6 +38,7 @@ class Grid:
     Args:
         n_layers: Of the decoder, or of the image encoder for its sites.
         selection: Heads or neurons that are patched together, in place of an axis of heads.
+        unit: "head" or "neuron", if the grid has an axis of those.
     """
 
     layers: list[int]
@@ -45,6 +46,7 @@ class Grid:
     n_layers: int
     method: Method = "exact"
     selection: Selection | None = None
+    unit: str | None = None
 
     @classmethod
     def of(
@@ -54,22 +56,29 @@ class Grid:
         layers: Layers,
         window: int,
         method: Method = "exact",
-        heads: Indices = None,
-        neurons: Indices = None,
+        heads: Indices | Literal["each"] = None,
+        neurons: Indices | Literal["each"] = None,
     ) -> "Grid":
         """A window is centred on its layer, and cut short at the decoder's or encoder's ends."""
         first = first_site(site)
         if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
             raise CredmechError('method is "exact", or "gradient" with a window of 1.')
-        centres, selection = model.sites(site, layers), Selection.at(first, heads, neurons)
-        if window < 1 or (window > 1 and first.spec.by_head and not selection):
-            raise CredmechError("window is at least 1, and 1 for heads, which differ by layer.")
+        each_head, each_neuron = (isinstance(x, str) and x == "each" for x in (heads, neurons))
+        chosen: tuple[Any, Any] = 0 if each_head else heads, 0 if each_neuron else neurons
+        selection = Selection.at(first, *chosen)
+        selection = None if each_head or each_neuron else selection
+        unit = "neuron" if each_neuron else "head" if first.spec.by_head and not selection else None
+        centres = model.sites(site, layers)
+        if window < 1 or (window > 1 and unit):
+            raise CredmechError(
+                "window is at least 1, and 1 for heads or neurons, which differ by layer."
+            )
         if window > 1 and not first.in_block:
             raise CredmechError(f"{first.kind} lies in no layer, so it has no window.")
         reach = [range(c.layer - (window - 1) // 2, c.layer + window // 2 + 1) for c in centres]
         n_layers = model.n_vision_layers if first.in_encoder else model.n_layers
         windows = [[Site(first.kind, layer) for layer in r if 0 <= layer < n_layers] for r in reach]
-        grid = cls([centre.layer for centre in centres], windows, n_layers, method, selection)
+        grid = cls([c.layer for c in centres], windows, n_layers, method, selection, unit)
         model.sites(grid.sites)
         return grid
 
@@ -77,17 +86,13 @@ class Grid:
     def sites(self) -> list[Site]:
         return list(dict.fromkeys(site for window in self.windows for site in window))
 
-    @property
-    def by_head(self) -> bool:
-        return self.windows[0][0].spec.by_head and not self.selection
-
     def measure(self, targets: Sequence["Target"]) -> Job["Measured"]:
         """The cells of one recipient's sequences."""
         return (run_exact if self.method == "exact" else estimate)(self, targets)
 
     def rows(self, by_position: bool) -> int:
         """About how many rows one prompt takes."""
-        return len(self.layers) * (_STEPS_AN_AXIS if by_position or self.by_head else 1)
+        return len(self.layers) * (_STEPS_AN_AXIS if by_position or self.unit else 1)
 
 
 @dataclass(frozen=True)
@@ -179,9 +184,7 @@ def estimate(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
         for site, own, gradient in zip(grid.sites, outcome.taps, outcome.gradients, strict=True):
             products = _change(target, site, own) * gradient
             products = grid.selection.read(products) if grid.selection else products
-            by_head = (
-                products.flatten(2).sum(-1) if grid.by_head else products.flatten(1).sum(1, True)
-            )
+            by_head = products.reshape(len(own), products.shape[1] if grid.unit else 1, -1).sum(-1)
             layers.append(torch.stack([by_head[list(group)].sum(0) for group in target.groups]))
         heads = max(layer.shape[1] for layer in layers)
         padded = [functional.pad(x, (0, heads - x.shape[1]), value=math.nan) for x in layers]
@@ -219,9 +222,10 @@ def result_of(
     axes = {"layer": grid.layers}
     if axis:
         axes[axis.name] = axis.steps
-        notes |= {"labels": axis.labels, "page": axis.page, "boxes": axis.boxes}
-    if grid.by_head:
-        axes["head"] = list(range(cells.shape[3]))
+        notes |= {"labels": axis.labels, "page": axis.page}
+        notes |= {"images": axis.images, "boxes": axis.boxes}
+    if grid.unit:
+        axes[grid.unit] = list(range(cells.shape[3]))
     selection = repr(grid.selection) if grid.selection else None
     patched, mass = cells.reshape(len(cells), *map(len, axes.values()), 2).unbind(-1)
     return PatchResult(
@@ -269,7 +273,7 @@ def _patches(grid: Grid, target: Target) -> Iterator[tuple[Cell, list[Placed]]]:
         positions = [target.positions[rank] for rank in ranks]
         for step, window in enumerate(grid.windows):
             values = {site: target.values[site][ranks] for site in window}
-            heads = range(values[window[0]].shape[1]) if grid.by_head else [None]
+            heads = range(values[window[0]].shape[1]) if grid.unit else [None]
             for head in heads:
                 edits = [placed(site, positions, value, head) for site, value in values.items()]
                 yield (step, place, head or 0), edits if positions else []

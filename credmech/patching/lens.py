@@ -23,7 +23,17 @@ from credmech.patching.lens_map import LensMap
 from credmech.positions import At, frozen, is_single, parts_of
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
-from credmech.readouts import KL, Ids, LogProbs, Reading, Readout, Reduce, SideBySide, TopTokens
+from credmech.readouts import (
+    KL,
+    Ids,
+    LogProbs,
+    Reading,
+    Readout,
+    Reduce,
+    SideBySide,
+    TopTokens,
+    require_fit,
+)
 from credmech.results import Result
 from credmech.scoring import Edits, Scores
 from credmech.sites import Site
@@ -96,6 +106,7 @@ def logit_lens(
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
+    require_fit(readout, prompts)
     words = [str(word) for word in dict.fromkeys([words] if isinstance(words, str) else words)]
     at = frozen(at)
     if "generated" in parts_of(at):

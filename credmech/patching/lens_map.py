@@ -86,8 +86,9 @@ class LensMap(Result, kind="lens_map"):
             textfont_size=11,
             hovertemplate="%{hovertext}: %{text}, %{z:.4~g}<extra></extra>",
         )
-        if (colors >= 0).all():
-            figure.update_traces(zmin=0, colorscale="Blues")
+        if (colors >= 0).all() or (colors <= 0).all():  # Probabilities, or their logarithms.
+            low, high = map(float, colors.aminmax())
+            figure.update_traces(zmin=min(low, 0), zmax=max(high, 0), colorscale="Blues")
         return figure.update_layout(height=max(320, 160 + _ROW_HEIGHT * len(self.layers)))
 
     def overlay(

@@ -45,7 +45,7 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels
-from credmech.readouts import LogitDiff, LogProb, Reading, Readout
+from credmech.readouts import LogitDiff, LogProb, Reading, Readout, require_fit
 from credmech.scoring import Edits
 from credmech.sites import Site
 
@@ -60,7 +60,10 @@ class Pairs:
     groups: str | None
 
     @classmethod
-    def of(cls, donors: Prompts, recipients: Prompts, groups: str | None) -> "Pairs":
+    def of(
+        cls, donors: Prompts, recipients: Prompts, readout: Readout, groups: str | None
+    ) -> "Pairs":
+        require_fit(readout, recipients if isinstance(recipients, pd.DataFrame) else donors)
         theirs, ours = as_prompts(donors), as_prompts(recipients)
         if len(theirs) != len(ours):
             raise CredmechError(f"There are {len(theirs)} donors for {len(ours)} recipients.")
@@ -91,11 +94,12 @@ def patch(
         within: With `at="each"`, the positions to go through.
         groups: The label that intervals are taken over: the recipients', or `donor_<name>`.
         layers: The layers to patch; all by default.
-        window: How many neighbouring layers are patched together.
+        window: How many neighbouring layers are patched together. An even one reaches further up.
         from_layer: Read the donor at this layer, whichever is written. A prompt may then be its
             own donor.
         heads: Patch just these heads, together, so that there is no axis of heads.
-        neurons: Patch just these neurons, together.
+        neurons: Patch just these neurons, together; or `"each"` for an axis of neurons, best with
+            `method="gradient"`.
         edits: In force in the recipients, with and without a patch, and never in the donors.
         method: `"gradient"` estimates the whole grid from one backward pass. It is a screen:
             the result is marked as an estimate.
@@ -103,7 +107,7 @@ def patch(
         batch_size: The most sequences in a pass.
     """
     require_model(model)
-    pairs = Pairs.of(donors, recipients, groups)
+    pairs = Pairs.of(donors, recipients, readout, groups)
     if not is_each(at, within):
         return _patch(model, pairs, readout, site, frozen(at), None, **options)
     axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
@@ -118,7 +122,8 @@ def patch_both(
     From the prompt that has an effect, patching shows what suffices; into it, what is necessary.
     """
     a, b = (side if isinstance(side, pd.DataFrame) else as_prompts(side) for side in (a, b))
-    Pairs.of(b, a, options.get("groups"))  # The second way must not fail after the first has run.
+    # The second way must not fail after the first has run.
+    Pairs.of(b, a, readout, options.get("groups"))
     if "edits" in options:  # An iterator would be empty the second time.
         options["edits"] = as_edits(options["edits"])
     with model.remember():
@@ -145,7 +150,7 @@ def patch_image(
     image encoder a patch, belongs to the region that holds its centre. The other options are
     `patch`'s.
     """
-    pairs = Pairs.of(donors, recipients, groups)
+    pairs = Pairs.of(donors, recipients, readout, groups)
     axis = image_regions(first_site(site), pairs.donors, pairs.recipients, grid)
     where = None if Site.is_name(site) else layers
     return _patch(model, pairs, readout, site, "image", axis, layers=where, **options)

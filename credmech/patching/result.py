@@ -43,7 +43,8 @@ class PatchResult(Result, kind="patch"):
         groups: The one of these that intervals are taken over.
         noise_floor: How far rounding can move `effect`, or the gap between donors and recipients.
             None in fp32, and NaN where your own hooks kept it from being measured.
-        boxes: Where each step of `position` lies on `page`; NaN for one that does not.
+        images: Without such a grid, the first recipient's images.
+        boxes: Which of those each step of `position` shows, or -1, and its box there.
         from_layer: The donors' layer, if one was written into all.
         selection: In words, the heads, neurons or keys that were changed together.
     """
@@ -58,11 +59,12 @@ class PatchResult(Result, kind="patch"):
     labels: list[str] = field(default_factory=list)
     undefined: str | None = None
     estimate: bool = False
-    page: tuple[Image.Image, tuple[int, int] | None] | None = None
+    page: tuple[Image.Image, tuple[int, int]] | None = None
     pair_labels: pd.DataFrame | None = None
     groups: str | None = None
     noise_floor: float | None = None
-    boxes: Float[Tensor, "position 4"] | None = None
+    images: list[Image.Image] = field(default_factory=list)
+    boxes: Float[Tensor, "position 5"] | None = None
     from_layer: int | None = None
     selection: str | None = None
 
@@ -157,23 +159,28 @@ class PatchResult(Result, kind="patch"):
             return plots.curves(
                 curve, "layer", "value", None, "low", "high", title, None, self.quantity, 0
             )
-        across = list(self.axes)[1]
+        across, last = list(self.axes)[1], list(self.axes)[-1]
         rows: list[object] = list(self.axes["layer"])
         values = self._shown
         if values.ndim == 3:
-            rows = [f"{layer}.{head}" for layer in rows for head in self.axes["head"]]
+            rows = [f"{layer}.{unit}" for layer in rows for unit in self.axes[last]]
             values = values.transpose(1, 2).flatten(0, 1)
-        down = "layer.head" if self.patched.ndim == 4 else "layer"
+        down = f"layer.{last}" if self.patched.ndim == 4 else "layer"
         columns = self.labels or [str(step) for step in self.axes[across]]
+        if Site(self.site, 0).spec.name in ("k", "v", "rot_k"):
+            across, down = (name.replace("head", "KV head") for name in (across, down))
         return plots.heatmap(values.numpy(), columns, rows, title, across, down, self.quantity)
 
-    def overlay(self, layer: int | None = None, head: int | None = None) -> go.Figure:
+    def overlay(
+        self, layer: int | None = None, head: int | None = None, image: int | None = None
+    ) -> go.Figure:
         """The first recipient's image, tinted by each region or position at a layer (the first).
 
-        At a site with heads, name one.
+        At a site with heads, or with an axis of neurons, name one as `head`. Of several images,
+        the default has the largest value.
         """
-        layers, heads = self.axes["layer"], self.axes.get("head", [None])
-        if self.page is None:
+        layers, heads = self.axes["layer"], self.axes.get("head", self.axes.get("neuron", [None]))
+        if self.page is None and self.boxes is None:
             raise CredmechError(
                 'An overlay needs a result of patch_image, or of at="each" over image tokens whose '
                 "places in the image can be told."
@@ -181,19 +188,21 @@ class PatchResult(Result, kind="patch"):
         if layer is not None and layer not in layers:
             raise CredmechError(f"Layer {layer} was not patched; these were: {layers}.")
         if head not in heads:
-            raise CredmechError(f"For this result, head= is one of {heads}, not {head}.")
-        image, grid = self.page
+            raise CredmechError(f"For this result, head= is one of {heads!r:.60}, not {head}.")
         place = 0 if layer is None else layers.index(layer)
         values = self._shown[place] if head is None else self._shown[place, :, head]
         where = f"layer {layers[place]}" + ("" if head is None else f", head {head}")
-        title = f"{self._what}, {where}: {self.quantity} by {list(self.axes)[1]}{self._caution}"
-        if grid is None:
+        what = f"{self.quantity} by {list(self.axes)[1]}{self._caution}"
+        if self.page is None:
             assert self.boxes is not None
-            return overlays.overlay(image, self.boxes, values, title, self.quantity)
-        xs, ys = np.linspace(0, image.width, grid[1] + 1), np.linspace(0, image.height, grid[0] + 1)
+            picture, placed, which = overlays.one_image(self.images, self.boxes, values, image)
+            title = f"{self._what}, {where}{which}: {what}"
+            return overlays.overlay(picture, placed, values, title, self.quantity)
+        (page, grid), title = self.page, f"{self._what}, {where}: {what}"
+        xs, ys = np.linspace(0, page.width, grid[1] + 1), np.linspace(0, page.height, grid[0] + 1)
         boxes = [(xs[x], ys[y], xs[x + 1], ys[y + 1]) for y, x in np.ndindex(*grid)]
         text = [f"{value:.2f}" for value in values.tolist()]
-        return overlays.overlay(image, boxes, values, title, self.quantity, text)
+        return overlays.overlay(page, boxes, values, title, self.quantity, text)
 
     def _cells(self, chosen: Int[np.ndarray, " cell"]) -> pd.DataFrame:
         """The rows of `cells` at these places in the flattened grid."""

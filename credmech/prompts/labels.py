@@ -75,19 +75,22 @@ def per_prompt_values(acts: object, given: Any) -> Any:
     """The label of `acts` that a str names. Anything else is taken as the values themselves."""
     if isinstance(given, str):
         return label_column(getattr(acts, "labels", None), given)
-    require_same_order(given, getattr(acts, "frame_index", None))
+    require_same_order(given, getattr(acts, "frame_index", None), getattr(acts, "labels", None))
     return as_array(given) if hasattr(given, "detach") else given
 
 
-def require_same_order(given: object, index: pd.Index | None) -> None:
-    """Refuse a Series that has the rows of `index` in another order. A fresh index says nothing."""
+def require_same_order(
+    given: object, index: pd.Index | None, labels: pd.DataFrame | None = None
+) -> None:
+    """Refuse a Series that has the rows of `index` in another order, unless it is from `labels`."""
     if index is None or not isinstance(given, pd.Series) or given.index.equals(index):
         return
-    is_fresh = isinstance(given.index, pd.RangeIndex) and given.index.step == 1
-    if not is_fresh and Counter(given.index) == Counter(index):
+    is_from_labels = labels is not None and given.index.is_(labels.index)
+    if not is_from_labels and Counter(given.index) == Counter(index):
         raise CredmechError(
-            "This Series has the prompts' rows in another order than they were cached in. Take it "
-            "from the activations' .labels, or pass .to_numpy() if its order is the right one."
+            "This Series has the prompts' rows in another order than their DataFrame, and would "
+            "go by position. Take it from that DataFrame or the activations' .labels, or pass "
+            ".to_numpy() if its order is the right one."
         )
 
 

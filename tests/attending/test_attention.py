@@ -17,6 +17,11 @@ from tests.tiny import FAMILIES
 
 CITIES = cm.LogitDiff("Paris", "Parma")
 YES = cm.LogitDiff("Yes", "No")
+TWO_IMAGES = cm.Region(image=0), cm.Region(image=1)
+
+
+def two_images(second=1):
+    return cm.Prompt("Are they alike?", [picture(0), picture(second)])
 
 
 def scaling(layers, queries, keys, factor, heads=slice(None), kind="attn_scores"):
@@ -146,6 +151,17 @@ def test_an_overlay_is_brightest_where_the_attention_is(tmp_path):
     assert heatmap.y[y] < 32
 
 
+def test_an_overlay_of_two_images_shows_the_one_with_the_effect():
+    model = shared("qwen2_5_vl")
+    patched = cm.patch(
+        model, two_images(2), two_images(), YES, "resid_pre", "each", within="image", layers=0
+    )
+    looks = cm.attention(model, two_images(), "last", TWO_IMAGES[1])
+    for figure in (patched.overlay(), looks.overlay()):
+        assert "image 1" in figure.layout.title.text
+    assert torch.tensor(patched.overlay(image=0).data[0].z).abs().max() < 1e-3
+
+
 def test_hook_functions_get_whole_tensors_and_edits_follow_them():
     model, plain = shared("olmo3"), inside("olmo3")
     prompts, shapes = ragged(model), []
@@ -229,6 +245,12 @@ def test_another_thread_never_meets_a_blocked_pattern():
         (lambda m, p: cm.score(m, p, YES, cm.block_attention(0, "last")), "all come later"),
         (lambda m, p: cm.block_attention("last", 0, heads=[(1, 2)]), "list of edits"),
         (lambda m, p: cm.attention(m, p, keys=(0, 1, 2, 3)), "looks like a box"),
+        (lambda m, p: cm.attention(m, p, 0, "last"), "cannot see"),
+        (lambda m, p: cm.block_attention(*TWO_IMAGES, part="vision"), "no image attends"),
+        (
+            lambda m, p: cm.sweep_attention(shared("smolvlm"), two_images(), YES, *TWO_IMAGES),
+            "all come later",
+        ),
         (lambda m, p: cm.scale_attention(-1, "last", 0), "0 or more"),
         (lambda m, p: cm.attention(m, p, "generated"), "prefill"),
         (lambda m, p: cm.attention(m, p, keys="image"), "no image tokens"),

@@ -1,6 +1,7 @@
 """Every site inside attention, the MLP and the image encoder, against plain eager transformers."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch
 import credmech as cm
 from tests.reference import picture
 from tests.reference_inside import ENCODERS, inside
-from tests.support import NOTE, TEXTS, close, prompt, shared, taking
+from tests.support import NOTE, TEXTS, close, counting, prompt, shared, taking
 from tests.tiny import FAMILIES, UNSEEN
+from tests.tiny.build import write_checkpoint
 
 CITIES = cm.LogitDiff("Paris", "Parma")
 ATTENTION = ["q", "k", "v", "rot_q", "rot_k", "attn_scores", "pattern"]
@@ -151,3 +153,26 @@ def test_an_edit_at_every_site_of_the_encoder_does_what_a_hook_does(name):
 def test_a_site_that_cannot_be_right_says_why(name, site, why):
     with pytest.raises(cm.CredmechError, match=why):
         shared(name).sites(site)
+
+
+def test_edits_of_one_image_run_the_encoders_lower_blocks_once(tmp_path):
+    config, processor = FAMILIES["smolvlm"].recipe()
+    config.vision_config.num_hidden_layers = 6
+    write_checkpoint(replace(FAMILIES["smolvlm"], recipe=lambda: (config, processor)), tmp_path)
+    model, yes = cm.load(tmp_path, device="cpu"), cm.LogitDiff("Yes", "No")
+    each, first = cm.Prompt("Is it red?", picture(0)), model.anatomy.vision_blocks[0].mlp.fc1
+    edits = {n: cm.zero("vision.resid_post", slice(0, 9), layers=n) for n in (4, 2, 5)}
+    with model.remember():
+        with counting(first) as calls:
+            found = cm.sweep(model, each, yes, {"none": [], **edits})
+            again = cm.score(model, each, yes, edits[4])
+        with torch.no_grad():
+            first.weight.mul_(2)
+        changed = cm.score(model, each, yes, edits[4])
+    assert len(calls) == 1
+    close(changed, cm.score(model, each, yes, edits[4], reuse=False))
+    with torch.no_grad():
+        first.weight.div_(2)
+    close(found.values, cm.sweep(model, each, yes, {"none": [], **edits}, reuse=False).values)
+    close(again, found[4])
+    assert abs(changed - again) > 1e-3

@@ -119,3 +119,15 @@ def test_an_effects_interval_is_over_groups():
     means = [float(part.mean()) for part in result.patched[:, 0, 1, 2].split([3, 2, 1])]
     expected = [np.mean(means), *scipy.stats.ttest_1samp(means, 0).confidence_interval()]
     assert result.top(1).loc[0, ["value", "low", "high"]].tolist() == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_each_neuron_has_the_effect_that_it_has_alone(method):
+    model, pair = shared("gpt2"), ("The capital of Italy is", "The capital of Spain is")
+    options = {"site": "post", "layers": [2], "method": method}
+    each = cm.patch(model, *pair, cm.LogitDiff("a", "b"), neurons="each", **options)
+    best = each.top(1).iloc[0]
+    alone = cm.patch(model, *pair, cm.LogitDiff("a", "b"), neurons=int(best["neuron"]), **options)
+    assert each.transfer.shape == (1, model.hf.transformer.h[2].mlp.c_fc.nf)
+    assert best["value"] == pytest.approx(float(alone.transfer), abs=1e-4)
+    assert abs(best["value"]) > 0.01
