@@ -43,7 +43,9 @@ class RowGradient:
     def block(self, start: int, stop: int) -> Float[Tensor, "latent d_in"]:
         """Rows `start` to `stop` of the gradient."""
         offsets = self.offsets[start : stop + 1]
-        first, last = offsets[[0, -1]].tolist()
+        # A GPU takes all rows at once, and would be waited for if their bounds were looked up.
+        is_whole = len(offsets) == len(self.offsets)
+        first, last = (0, len(self.samples)) if is_whole else offsets[[0, -1]].tolist()
         rows = F.embedding_bag(
             self.samples[first:last],
             self.vectors,
@@ -51,7 +53,9 @@ class RowGradient:
             mode="sum",
             per_sample_weights=self.coefficients[first:last],
         )
-        if len(self.dead):
+        if is_whole:
+            rows.index_add_(0, self.dead, self.dead_rows)
+        elif len(self.dead):
             low, high = torch.searchsorted(self.dead, self.dead.new_tensor([start, stop])).tolist()
             rows.index_add_(0, self.dead[low:high] - start, self.dead_rows[low:high])
         return rows

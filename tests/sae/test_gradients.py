@@ -54,6 +54,7 @@ def test_the_loss_and_every_gradient_equal_a_dense_autograd_twins(n_dead, k, dev
     for ours, theirs in ((found.W_enc, twin.W_enc), (found.W_dec, twin.W_dec)):
         blocks = [ours.block(a, b) for a, b in ((0, 1), (1, 23), (23, D_SAE))]
         torch.testing.assert_close(torch.cat(blocks), theirs.grad)
+        torch.testing.assert_close(ours.block(0, D_SAE), theirs.grad)
 
 
 def test_dead_encoder_rows_that_no_sample_uses_get_auxk_gradient():
