@@ -20,12 +20,6 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available()
 CITIES = cm.LogitDiff("Paris", "Parma")
 
 
-@pytest.fixture(autouse=True)
-def _convolutions_in_fp32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 def conditions(model):
     layers = range(model.n_layers)
     steered = {
@@ -49,6 +43,23 @@ def test_fp32_equals_the_cpu(name):
             cm.patch(m, prompts[:2], prompts[1:], CITIES, "z", method=method) for m in (model, cpu)
         ]
         close(results[0].patched, results[1].patched, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "patch", "pixels"),
+    [
+        pytest.param(torch.nn.Conv2d, 16, (5, 3, 512, 512), id="smolvlm"),
+        pytest.param(torch.nn.Conv3d, (2, 14, 14), (1024, 3, 2, 14, 14), id="qwen2_5_vl"),
+    ],
+)
+@torch.no_grad()
+def test_a_patch_embedding_of_real_size_is_in_fp32_during_a_call(kind, patch, pixels):
+    """cuDNN picks its kernel by shape, so the tiny checkpoints may not show its TF32."""
+    torch.manual_seed(0)
+    embed, x = kind(3, 768, patch, patch), torch.randn(pixels)
+    exact = embed(x)
+    with shared("llama").anatomy.turn():
+        close(embed.cuda()(x.cuda()).cpu(), exact, 5e-5)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -16,7 +16,7 @@ from credmech.errors import CredmechError
 from credmech.model.branches import Branches, Point
 from credmech.model.opaque import has_replaced_forward
 from credmech.model.points import attach_inside, check_middles, find_points, rewritten_blocks
-from credmech.model.precision import Precision, precision_of
+from credmech.model.precision import Precision, convolutions_in_fp32, precision_of
 from credmech.model.skipping import Skipping
 from credmech.model.torch_hooks import (
     Change,
@@ -140,7 +140,7 @@ class Anatomy:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Have the model to this thread alone. It may have been changed since the last turn."""
-        with self.turns.lock:
+        with self.turns.lock, convolutions_in_fp32:
             if self.turns.in_pass:
                 raise CredmechError("A hook or an edit cannot call the model that it runs in.")
             self._is_current = False

@@ -1,5 +1,6 @@
 """The precision that a model computes in, which may be lower than that of its weights."""
 
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -51,3 +52,31 @@ def _of_products(device: torch.device) -> Precision:
     identity = torch.eye(_LARGE_ENOUGH, dtype=torch.float32, device=device)
     fine = identity * (1 + permitted.eps / 16)
     return FP32 if torch.equal(functional.linear(fine, identity), fine) else permitted
+
+
+class _ConvolutionsInFP32:
+    """Forbids cuDNN the TF32 that torch permits it by default, as in an image's patch embedding.
+
+    The switch is the process's, so it is put back when the last thread leaves.
+    """
+
+    def __init__(self) -> None:
+        self._switch = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._was_tf32 = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            if self._switch.fp32_precision == "tf32":
+                self._switch.fp32_precision, self._was_tf32 = "ieee", True
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._was_tf32 and not self._inside:
+                self._switch.fp32_precision, self._was_tf32 = "tf32", False
+
+
+convolutions_in_fp32 = _ConvolutionsInFP32()
