@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
+from credmech.model.geometry import Tracer
 from credmech.positions import At, parts_of
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
@@ -57,6 +58,9 @@ def attention(
         )
     edits = as_edits(edits)
     bound = BoundEdits(model, edits, len(given))
+    frozen = cache(
+        Tracer.frozen
+    )  # Boxes take a while, so they are worked out when they are needed.
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
@@ -64,7 +68,12 @@ def attention(
         (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
         by_layer = [tap[0, :, list(columns)] for tap in outcome.taps]
         weights = pad_sequence(by_layer, batch_first=True, padding_value=torch.nan)
-        boxes = partial(replace(prompt, visual={}).placed_boxes, sites[0], list(columns))
+        geometry = prompt.geometry and replace(
+            prompt.geometry, tracer=frozen(prompt.geometry.tracer)
+        )
+        boxes = partial(
+            replace(prompt, visual={}, geometry=geometry).placed_boxes, sites[0], list(columns)
+        )
         return list(columns), weights, boxes
 
     positions, weights, boxes = zip(*Work(model, job, given, reuse, batch_size).run(), strict=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+import pandas as pd
 import torch
 
 from credmech.activations.streaming import Layers
@@ -11,12 +12,13 @@ from credmech.attending.reading import between
 from credmech.edits import Edit
 from credmech.edits.attention import Part, kind_in, scale_attention
 from credmech.edits.selection import Indices
+from credmech.engine import Engine
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.result import PatchResult
-from credmech.positions import At
-from credmech.prompts import Prompts
+from credmech.positions import At, parts_of
+from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.readouts import Readout
 from credmech.scoring import sweep
 
@@ -56,6 +58,9 @@ def sweep_attention(
     heads = list(heads) if isinstance(heads, Iterator) else heads
     if window < 1 or (window > 1 and by_head):
         raise CredmechError('window is at least 1, and 1 with heads="each".')
+    if ("generated",) in (parts_of(queries), parts_of(keys)):
+        prompts = prompts if isinstance(prompts, pd.DataFrame) else as_prompts(prompts)
+        _require_a_reply(model, as_prompts(prompts), readout)
     able = [site.layer for site in attending(model, kind, None)]
     conditions: dict[tuple[int, int] | None, list[Edit]] = {None: throughout}
     for step, centre in enumerate(centres):
@@ -91,3 +96,13 @@ def sweep_attention(
         noise_floor=scores.noise_floor,
         selection=f"{between(queries, keys)}, {how}",
     )
+
+
+def _require_a_reply(model: Model, prompts: list[Prompt], readout: Readout) -> None:
+    with model.anatomy.turn():
+        engine, outlines = Engine(model), map(model.encoder.outline, prompts)
+        each = (engine.readings(readout, p, n, len(prompts)) for n, p in enumerate(outlines))
+        if not any(reading.reply for readings in each for reading in readings):
+            raise CredmechError(
+                'An answer of one token has no "generated" tokens: "last" decides it.'
+            )

@@ -141,6 +141,11 @@ def replace(
     firsts = [value[0] for value in each if len(value)]
     shape = _one_shape(firsts, edit.site) if is_fixed or not firsts else None
     origin = getattr(values, "origin", None)
+    has_one_head = heads is not None and edit.selection and len(edit.selection.indices) == 1
+    if has_one_head and not isinstance(values, Mapping):
+        given = [values] if hasattr(values, "ndim") else values
+        rows = [len(own) for own in given if getattr(own, "ndim", 0) == 2 and len(own) > 1]
+        edit = dataclasses.replace(edit, unclear_rows=next(iter(rows), None))
     return _with_ops(
         dataclasses.replace(
             edit, origin=origin, shape=shape, op_layers=op_layers, prompts=counts.pop()

@@ -27,6 +27,8 @@ class Edit:
         keys: For an edit of attention, the positions that those of `at` attend to.
         selection: The heads or neurons that its operations are confined to.
         detached: Whether it holds a copy of a tensor that required a gradient.
+        unclear_rows: The length of a first axis of its values that was taken for the heads, and
+            could as well run over the prompts or positions of its one head.
     """
 
     site: Site
@@ -40,6 +42,7 @@ class Edit:
     keys: At | None = None
     selection: Selection | None = None
     detached: bool = False
+    unclear_rows: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", frozen(self.at))

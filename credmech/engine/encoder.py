@@ -118,7 +118,9 @@ def replay(
     def see(layer: int, block: nn.Module, args: Any, output: Any) -> None:
         if layer == len(outputs):
             outputs.append(_copy(output))
-        elif not agrees(first_tensor(output), first_tensor(outputs[layer]), eps):
+        elif not agrees(
+            first_tensor(output).flatten(), first_tensor(outputs[layer]).flatten(), eps
+        ):
             why = f"the encoder's block {layer} needs more of the lower blocks than their outputs"
             raise ShortcutError(why, {Shortcut.IMAGE}, [])
 

@@ -30,6 +30,7 @@ class BoundEdits:
             for edit, sites in self._edits:
                 if not edit.site.spec.by_key:
                     self._draws(edit.ops[0], sites[0], 0)
+        self._prompts = prompts
         self._joint = cache(ops.Project.joint)
 
     def place(self, prompt: Encoded, index: int, reply: int) -> list[Placed]:
@@ -42,6 +43,12 @@ class BoundEdits:
                 continue
             if keys is not None and not edit.site.in_encoder:
                 _require_in_sight(edit, prompt, positions, keys)
+            if edit.unclear_rows in (self._prompts, len(positions)):
+                raise CredmechError(
+                    f"The values for {edit.selection} have {edit.unclear_rows} rows: one a head, "
+                    "or one a prompt or position? For the latter keep the head's axis, as in "
+                    "z[..., [2], :]; for the former give just that head's row."
+                )
             random = self._draws(edit.ops[0], sites[0], _n_keys(edit, prompt))
             for site in sites:
                 op = edit.op_at(site, index)

@@ -235,7 +235,11 @@ def _neurons(block: nn.Module, mixer: str, events: list[Event], mlp_out: Point) 
         return "a mixture of experts has no one layer of neurons"
     if last := _last_projection(block, [event.path for event in own if not event.is_output], ""):
         outputs = {event.path: event.value for event in own if event.is_output}
+        inputs = {event.path: event.value for event in own if not event.is_output}
         made, mlp = outputs.get(last[0]), last[0].split(".")[0]
+        linear = [path for path in inputs if is_linear(block.get_submodule(path))]
+        if torch.equal(inputs[last[0]], inputs[linear[0]]):
+            return "its MLP's last linear map cannot be told from the whole MLP"
         for whole in (outputs.get(mlp), outputs[mlp_out.path]):
             if made is None or whole is None or made.shape != whole.shape:
                 continue
@@ -254,6 +258,8 @@ def _last_projection(block: nn.Module, entered: list[str], top: str) -> tuple[st
         return None
     owner = owners[linear[-1]] or top
     around = [path for path in entered if _within(linear[-1], path) and len(path) > len(owner)]
+    # A Sequential right under the block is a whole MLP, and no adapter.
+    around = [p for p in around if "." in p or type(block.get_submodule(p)) is not nn.Sequential]
     return min(around, key=len, default=linear[-1]), owner
 
 

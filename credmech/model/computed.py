@@ -26,8 +26,10 @@ Tokens = Int[Tensor, " n"]
 
 _PIECE = 2**23
 """The most numbers in a piece: 32 MiB, of which a few copies are made."""
-_FP32_TOLERANCE, _ROUNDINGS = 1e-3, 32
-"""Of the output's size. A 16-bit kernel may round scores that are far above 1."""
+_FP32_TOLERANCE, _ROUNDINGS = 1e-3, 4
+"""Of the output's size: a share, and so many times the format's eps."""
+_OF_OTHER_HEADS = 0.1
+"""A head's output can cancel to nearly nothing, and its rounding does not."""
 
 
 @dataclass(frozen=True)
@@ -117,12 +119,20 @@ def by_head(projection: Any, z: Float[Tensor, "n head d_head"]) -> Float[Tensor,
     return outputs[:, :-1] - outputs[:, -1:]
 
 
-def agrees(ours: Tensor, theirs: Tensor, eps: float) -> bool:
-    """Whether we computed what the model did. NaN is left for a later check to name."""
-    ours, theirs = ours.detach(), theirs.detach()
-    rounding = _ROUNDINGS * max(eps, torch.finfo(theirs.dtype).eps)
-    limit = max(_FP32_TOLERANCE, rounding) * theirs.float().norm()
-    return ours.shape == theirs.shape and not bool((ours - theirs).norm() > limit)
+def agrees(
+    ours: Tensor, theirs: Tensor, eps: float, roundings: float | Tensor = _ROUNDINGS
+) -> bool:
+    """Whether we computed what the model did: for rows `[n, head, d]`, in each head.
+
+    NaN is left for a later check to name.
+    """
+    if ours.shape != theirs.shape:
+        return False
+    axes = [0, 2] if theirs.ndim == 3 else list(range(theirs.ndim))
+    sizes = theirs.detach().float().norm(dim=axes)
+    errors = (ours.detach().float() - theirs.detach()).norm(dim=axes)
+    share = _FP32_TOLERANCE + roundings * max(eps, torch.finfo(theirs.dtype).eps)
+    return not bool((errors > share * (sizes + _OF_OTHER_HEADS * sizes.mean())).any())
 
 
 def _attend(first: Demand, eps: float, call: Call, output: Output) -> Output:
@@ -139,7 +149,7 @@ def _attend(first: Demand, eps: float, call: Call, output: Output) -> Output:
         piece = Piece(tokens, width, tokens - columns, hidden)
         pattern = queries.pattern(scores)
         if width > 1 or call.k.shape[2] == 1:  # A reply's steps follow a pass that was checked.
-            _require_agreement(queries, pattern, given, hidden, eps)
+            _require_agreement(queries, scores, pattern, given, hidden, eps)
         new_scores = _changed(demands, "attn_scores", scores, piece)
         if new_scores is not scores:
             # A hook function may have multiplied a hidden key's −inf by 0.
@@ -155,11 +165,14 @@ def _attend(first: Demand, eps: float, call: Call, output: Output) -> Output:
 
 
 def _require_agreement(
-    queries: Queries, pattern: Rows, output: Output, hidden: Tensor, eps: float
+    queries: Queries, scores: Rows, pattern: Rows, output: Output, hidden: Tensor, eps: float
 ) -> None:
     # Kernels differ in what they make of padding that sees no key.
     theirs = output[queries.lanes, queries.columns].masked_fill(hidden.all(-1, keepdim=True), 0)
-    if not agrees(queries.z(pattern.detach()), theirs, eps):
+    roundings: float | Tensor = _ROUNDINGS
+    if queries.rounds_scores:  # Each is then off by up to its own size times eps.
+        roundings = _ROUNDINGS + scores.detach().masked_fill(hidden, 0).abs().amax((0, 2))
+    if not agrees(queries.z(pattern.detach()), theirs, eps, roundings):
         raise CredmechError(
             f"The kernel of {type(queries.call.module).__name__} does not give softmax(q · k) × v, "
             "so its attention pattern cannot be told from its inputs."

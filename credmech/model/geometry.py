@@ -1,5 +1,6 @@
 """Which part of which image each of a prompt's image tokens and encoder rows stands for."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,12 @@ class Tracer:
         self._processing = processing
         self._config: str | None = None
         self._traces: OrderedDict[object, Trace] = OrderedDict()
+
+    def frozen(self) -> "Tracer":
+        """A tracer for the processor's present settings, whatever becomes of them later."""
+        processor = copy.copy(self._processing.processor)
+        processor.image_processor = copy.deepcopy(processor.image_processor)
+        return Tracer(self._core, Processing(processor, dict(self._processing.image_kwargs)))
 
     def trace(self, text: str, sizes: Sizes) -> Trace:
         """The trace for any text with images of these sizes. Call it while `tracing`."""

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from credmech.errors import CredmechError
 from credmech.model.branches import Branches, Columns, Point, is_linear
@@ -22,6 +23,7 @@ from credmech.model.kernel import Call, KernelHook, on_kernel
 from credmech.model.torch_hooks import Stop, first_input, on_call, on_output
 
 ROLES = ("q", "k", "v")
+_CACHES = ("past_key_values", "layer_past")
 _FIRST_ROWS = torch.arange(8)
 _NO_KERNEL = (
     "it has no softmax attention that goes through transformers' attention interface; z and "
@@ -42,10 +44,11 @@ class Attended:
     def is_packed(self) -> bool:
         return first_input(*self.given).ndim == 2
 
-    def run_again(self) -> None:
+    def run_again(self, cache: DynamicCache | None = None) -> None:
         """On copies of any dicts, into which a module may write its keys for later layers."""
         args, kwargs = self.given
         own = {name: copy(v) if isinstance(v, Mapping) else v for name, v in kwargs.items()}
+        own |= {name: cache for name in _CACHES if name in own and cache is not None}
         self.call.module(*args, **own)
 
 
@@ -88,7 +91,11 @@ def find_pattern(attended: Attended, eps: float) -> Branches:
 def find_projections(attended: Attended) -> Branches:
     """`q`, `k`, `v`, `rot_q` and `rot_k`."""
     call = attended.call
-    outputs = _projected(attended)
+    try:
+        outputs, caches_keys = _projected(attended)
+    except (AttributeError, IndexError, KeyError, TypeError) as error:
+        why = f"its attention cannot be tried on a plain KV cache ({error!r:.80})"
+        return dict.fromkeys([*ROLES, "rot_q", "rot_k"], why)
     starved = _reached(attended, outputs, None)
     found: Branches = {
         role: f"its {role} is borrowed from an earlier layer"
@@ -110,6 +117,8 @@ def find_projections(attended: Attended) -> Branches:
             projected = point.columns.of(outputs[point.path.removeprefix(f"{attended.path}.")])
             if _is_multiple(given[0].transpose(0, 1), projected.flatten(0, -3)):
                 found[f"rot_{role}"] = f"it has no rotary embedding, so use {role}"
+    if isinstance(found["rot_k"], Point) and not caches_keys:
+        found["rot_k"] = "its KV cache does not hold these keys, as in latent attention"
     return found
 
 
@@ -135,15 +144,26 @@ def find_results(
     return found
 
 
-def _projected(attended: Attended) -> dict[str, Tensor]:
-    """The output of each projection that runs before the kernel, with any adapter on it."""
-    outputs: dict[str, Tensor] = {}
+def _projected(attended: Attended) -> tuple[dict[str, Tensor], bool]:
+    """The output of each projection that runs before the KV cache, with any adapter on it; and
+    whether that cache holds the very keys that the kernel gets, so that an edit of them lasts.
+    """
+    seen: dict[str, list[Tensor]] = {}
+    cache = DynamicCache()
+
+    def keep(name: str, value: Tensor) -> Tensor:
+        seen.setdefault(name, []).append(value)
+        return value
+
     with ExitStack() as stack:
         for name, child in attended.call.module.named_children():
             if any(map(is_linear, child.modules())):
-                on_output(stack, child, partial(outputs.setdefault, name))
-        _until_kernel(attended)
-    return outputs
+                on_output(stack, child, partial(keep, name))
+        _until_kernel(attended, cache)
+        keys = _until_kernel(attended, cache).k
+    # What is made from the cache is twice as long the second time.
+    outputs = {name: own[0] for name, own in seen.items() if own[0].shape == own[-1].shape}
+    return outputs, any(layer.keys is keys for layer in cache.layers)
 
 
 def _layouts(call: Call, role: str, outputs: dict[str, Tensor]) -> Iterator[tuple[str, Columns]]:
@@ -178,7 +198,7 @@ def _reached(
     return {role for role in ROLES if getattr(call, role).isfinite().all()}
 
 
-def _until_kernel(attended: Attended) -> Call:
+def _until_kernel(attended: Attended, cache: DynamicCache | None = None) -> Call:
     seen = []
 
     def stop(call: Call) -> None:
@@ -187,7 +207,7 @@ def _until_kernel(attended: Attended) -> Call:
 
     with ExitStack() as stack, suppress(Stop):
         on_kernel(stack, attended.call.module, KernelHook(before=stop))
-        attended.run_again()
+        attended.run_again(cache)
     return seen[0]
 
 

@@ -71,6 +71,11 @@ class Queries:
         self._used = slice(None) if len(used) == len(call.q) else used.to(call.q.device)
         self._padded = len(used), int(counts.max())
 
+    @property
+    def rounds_scores(self) -> bool:
+        """SDPA keeps scores in fp32, unless autocast or TF32 first rounds fp32 inputs."""
+        return self._is_eager or self.call.q.dtype == torch.float32
+
     def scores(self) -> tuple[ByKey, Bool[Tensor, "n #head key"]]:
         """The scores, which are −inf at hidden keys, and which keys those are."""
         call, options = self.call, self.call.options

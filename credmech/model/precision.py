@@ -1,6 +1,8 @@
 """The precision that a model computes in, which may be lower than that of its weights."""
 
+import threading
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -51,3 +53,35 @@ def _of_products(device: torch.device) -> Precision:
     identity = torch.eye(_LARGE_ENOUGH, dtype=torch.float32, device=device)
     fine = identity * (1 + permitted.eps / 16)
     return FP32 if torch.equal(functional.linear(fine, identity), fine) else permitted
+
+
+class _ConvolutionsInFP32:
+    """Forbids cuDNN the TF32 that torch permits it by default, as in an image's patch embedding.
+
+    The switch is the process's, so it is put back when the last thread leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._rnn: str | None = None
+
+    def __enter__(self) -> None:
+        cudnn: Any = torch.backends.cudnn
+        with self._lock:
+            self._inside += 1
+            if _uses_cuda() and cudnn.conv.fp32_precision == "tf32":
+                self._rnn = cudnn.rnn.fp32_precision
+                # The older switch too: torch refuses to read it while the two disagree.
+                cudnn.allow_tf32, cudnn.conv.fp32_precision = False, "ieee"
+
+    def __exit__(self, *error: object) -> None:
+        cudnn: Any = torch.backends.cudnn
+        with self._lock:
+            self._inside -= 1
+            if self._rnn is not None and not self._inside:
+                cudnn.allow_tf32, cudnn.rnn.fp32_precision, self._rnn = True, self._rnn, None
+
+
+_uses_cuda = torch.cuda.is_initialized
+convolutions_in_fp32 = _ConvolutionsInFP32()

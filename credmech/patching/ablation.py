@@ -14,7 +14,16 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.patching.axes import each_position
-from credmech.patching.grid import Grid, Measured, Method, Target, is_each, result_of, show_scores
+from credmech.patching.grid import (
+    Grid,
+    Measured,
+    Method,
+    Target,
+    is_each,
+    require_reply,
+    result_of,
+    show_scores,
+)
 from credmech.patching.result import PatchResult
 from credmech.positions import At, is_single
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -92,7 +101,9 @@ def knock_out(
                 f"has {length} positions."
             )
         targets = []
-        for reading in engine.readings(readout, prompt, index, len(given)):
+        readings = engine.readings(readout, prompt, index, len(given))
+        require_reply(readings, where)
+        for reading in readings:
             reply = len(reading.reply)
             positions = prompt.positions_in(first, where, 0 if axis else reply)
             values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}

@@ -7,7 +7,7 @@ from torch import Tensor
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoding import Encoded
-from credmech.positions import At
+from credmech.positions import At, parts_of
 from credmech.sites import VISION, Site
 
 
@@ -21,6 +21,9 @@ def require_lined_up(model: Model, site: Site, donor: Encoded, recipient: Encode
     """Raise unless the positions that `at` names correspond one to one, and any keys do too."""
     pair = donor, recipient
     require_same_count(model, site, *pair, at)
+    if len(parts_of(at)) > 1 and _ranks(site, donor, at) != _ranks(site, recipient, at):
+        how = "come in another order, or have parts of other lengths; patch each part with replace"
+        raise _misaligned(model, site, *pair, at, how)
     if site.spec.by_key:
         theirs, ours = (p.n_encoder_rows if site.in_encoder else len(p.ids) for p in pair)
         if theirs != ours:
@@ -32,6 +35,12 @@ def require_lined_up(model: Model, site: Site, donor: Encoded, recipient: Encode
         _require_same_kinds(model, site, *pair, at)
     if site.kind.startswith(VISION) and not _show_same_places(site, *pair, at):
         raise _misaligned(model, site, *pair, at, "show different parts of their images")
+
+
+def _ranks(site: Site, prompt: Encoded, at: At) -> list[list[int]]:
+    """Where each part of a list of positions lies within their union."""
+    rank = {position: place for place, position in enumerate(prompt.positions_in(site, at))}
+    return [[rank[each] for each in prompt.positions_in(site, part)] for part in parts_of(at)]
 
 
 def _require_same_kinds(model: Model, site: Site, a: Encoded, b: Encoded, at: At) -> None:

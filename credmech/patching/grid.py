@@ -19,7 +19,7 @@ from credmech.model.core import Model
 from credmech.model.encoding import Encoded
 from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
-from credmech.positions import At, frozen
+from credmech.positions import At, frozen, parts_of
 from credmech.readouts import Reading
 from credmech.sites import Site
 
@@ -144,6 +144,15 @@ def is_each(at: At, within: At) -> bool:
     if frozen(at) != "each" and frozen(within) != "all":
         raise CredmechError('within= goes with at="each".')
     return frozen(at) == "each"
+
+
+def require_reply(readings: Sequence[Reading], at: At) -> None:
+    """Raise if `at` names only a reply's tokens, and an answer has none to read back."""
+    if parts_of(at) == ("generated",) and not all(reading.reply for reading in readings):
+        raise CredmechError(
+            'at="generated" has nothing to patch for an answer of one token: the prompt\'s last '
+            "token decides it."
+        )
 
 
 def run_exact(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:

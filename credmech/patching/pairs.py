@@ -38,6 +38,7 @@ from credmech.patching.grid import (
     Target,
     first_site,
     is_each,
+    require_reply,
     result_of,
     show_scores,
 )
@@ -256,8 +257,7 @@ def _require_same_replies(
         raise CredmechError(
             f"The answers tokenize differently after {donor.label} and {recipient.label}."
         )
-    if at == "generated" and not all(reading.reply for reading in ours):
-        raise CredmechError('at="generated" has nothing to patch for an answer of one token.')
+    require_reply(ours, at)
 
 
 def _unchanged(engine: Engine, donor: Encoded, positions: Sequence[int], target: Target) -> int:

@@ -162,6 +162,14 @@ def test_an_overlay_of_two_images_shows_the_one_with_the_effect():
     assert torch.tensor(patched.overlay(image=0).data[0].z).abs().max() < 1e-3
 
 
+def test_a_later_change_of_the_processor_moves_no_overlay():
+    model, each = fresh("smolvlm"), cm.Prompt("Is it red?", picture(0))
+    looks, boxes = cm.attention(model, each, "last", "image"), model.boxes(each)[1]
+    model.processor.image_processor.do_image_splitting = False
+    assert len(model.boxes(each)[1]) < len(boxes)
+    close(looks.boxes[0]()[:, 1:], boxes)
+
+
 def test_hook_functions_get_whole_tensors_and_edits_follow_them():
     model, plain = shared("olmo3"), inside("olmo3")
     prompts, shapes = ragged(model), []
@@ -215,14 +223,16 @@ def test_a_hook_function_in_the_encoder_is_never_served_a_remembered_image():
     assert abs(halved - before) > 1e-3
 
 
-def test_a_kernel_that_does_something_else_is_refused(monkeypatch):
-    model, sdpa = fresh("llama"), ALL_ATTENTION_FUNCTIONS["sdpa"]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_kernel_that_does_something_else_is_refused(monkeypatch, dtype):
+    model, sdpa = fresh("llama", dtype=dtype), ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def doubled_when_long(module, query, *args, **kwargs):
+    def one_head_louder_when_long(module, query, *args, **kwargs):
         output, weights = sdpa(module, query, *args, **kwargs)
-        return output * (1 + (query.shape[2] > 8)), weights
+        output[:, :, 0] *= 1.1 if query.shape[2] > 8 else 1
+        return output, weights
 
-    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", doubled_when_long)
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", one_head_louder_when_long)
     with pytest.raises(cm.CredmechError, match="does not give softmax"):
         cm.attention(model, ragged(model))
     assert "get_interface" not in vars(ALL_ATTENTION_FUNCTIONS)
@@ -251,6 +261,8 @@ def test_another_thread_never_meets_a_blocked_pattern():
             lambda m, p: cm.sweep_attention(shared("smolvlm"), two_images(), YES, *TWO_IMAGES),
             "all come later",
         ),
+        (lambda m, p: cm.sweep_attention(m, p, YES, "generated", 0), "one token"),
+        (lambda m, p: cm.knock_out(m, p, YES, at=["generated"], to="zero"), "one token"),
         (lambda m, p: cm.scale_attention(-1, "last", 0), "0 or more"),
         (lambda m, p: cm.attention(m, p, "generated"), "prefill"),
         (lambda m, p: cm.attention(m, p, keys="image"), "no image tokens"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 import credmech as cm
 from tests.reference import picture
@@ -176,3 +177,26 @@ def test_edits_of_one_image_run_the_encoders_lower_blocks_once(tmp_path):
     close(found.values, cm.sweep(model, each, yes, {"none": [], **edits}, reuse=False).values)
     close(again, found[4])
     assert abs(changed - again) > 1e-3
+
+
+def wrapped(config):
+    torch.manual_seed(0)
+    tokenizer = shared("gpt2").tokenizer
+    config.vocab_size = len(tokenizer)
+    return cm.wrap(transformers.AutoModelForCausalLM.from_config(config), tokenizer)
+
+
+def test_latent_attention_has_a_pattern_but_no_keys_or_values_to_edit():
+    sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "v_head_dim": 16}
+    sizes |= {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = wrapped(transformers.DeepseekV3Config(**sizes))
+    assert len(model.sites(["q", "rot_q", "pattern"])) == 3
+    for kind in ("k", "v", "rot_k"):
+        with pytest.raises(cm.CredmechError, match="There is no site"):
+            model.sites(kind)
+
+
+def test_the_neurons_of_an_mlp_that_is_a_sequential():
+    model = wrapped(transformers.CTRLConfig(n_embd=32, dff=48, n_layer=1, n_head=2))
+    assert cm.cache(model, "Hello there", "post")["post", 0].shape == (1, 48)

@@ -131,3 +131,21 @@ def test_each_neuron_has_the_effect_that_it_has_alone(method):
     assert each.transfer.shape == (1, model.hf.transformer.h[2].mlp.c_fc.nf)
     assert best["value"] == pytest.approx(float(alone.transfer), abs=1e-4)
     assert abs(best["value"]) > 0.01
+
+
+def test_the_parts_of_a_list_of_positions_must_correspond():
+    donor, recipient = (
+        cm.Prompt("Yes or No", spans={"a": a, "b": b}, chat=False)
+        for a, b in (("Yes", "No"), ("No", "Yes"))
+    )
+    with pytest.raises(cm.CredmechError, match="another order"):
+        cm.patch(shared("gpt2"), donor, recipient, cm.LogProb("a"), at=["a", "b"])
+
+
+def test_one_heads_values_by_prompt_are_not_taken_for_all_heads():
+    model, prompts, site = shared("gpt2"), ["A", "B", "C", "D"], "blocks.1.attn.hook_z"
+    z, readout = cm.cache(model, prompts, site)[site], cm.LogProb("a")
+    with pytest.raises(cm.CredmechError, match="one a head"):
+        cm.score(model, prompts, readout, cm.replace(site, z[:, 2], "last", heads=2))
+    own = cm.score(model, prompts, readout, cm.replace(site, z[:, [2]], "last", heads=2))
+    close(own, cm.score(model, prompts, readout))
