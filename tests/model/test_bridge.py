@@ -74,6 +74,8 @@ def test_attention_is_read_and_edited_as_by_the_engine(bridge):
         "scale": cm.scale_attention(5.0, "all", "cue", layers=[1], heads=[1]),
         "scores": cm.add_noise("attn_scores", 1.0, layers=1),
         "pattern": cm.zero("pattern", "cue", layers=1, heads=[1]),
+        "hidden keys stay hidden": cm.add_noise("pattern", 0.1, layers=1),
+        "no key left": cm.block_attention("all", 0),
     }
     models = shared("gpt2"), wrapped(bridge)
     ours, theirs = (cm.sweep(m, CUED, READOUT, edits).values for m in models)
@@ -89,6 +91,12 @@ def test_result_is_refused_until_the_bridge_computes_it(bridge, request):
     bridge.set_use_attn_result(True)
     request.addfinalizer(lambda: bridge.set_use_attn_result(False))
     close(*(cm.score(m, CUED, READOUT, edit) for m in (wrapped(bridge), shared("gpt2"))))
+
+
+def test_the_embedding_of_a_bridge_that_sees_is_refused():
+    bridge = TransformerBridge.boot_transformers(str(checkpoint("smolvlm")), device="cpu")
+    with pytest.raises(cm.CredmechError, match="no image features"):
+        cm.wrap(bridge, shared("smolvlm").processor).sites("embed")
 
 
 def test_a_hook_written_for_transformer_lens_runs_unchanged(bridge):
