@@ -92,12 +92,16 @@ class Engine:
         grouped = (getattr(anatomy.config, "num_key_value_heads", None) or heads) / heads
         facts = Facts(
             n_layers=model.n_layers,
-            starts=anatomy.starts if may_skip and any(row.edits for row in rows) else (0,),
+            starts=tuple(range(model.n_layers + 1)) if may_skip else (0,),
             kv_bytes=2 * model.n_layers * model.d_model * grouped * model.dtype.itemsize,
             rounds_coarsely=self.precision.is_low,
             runs_whole=self._whole_head or bool(self.opaque.decoder),
         )
-        return make_plan(rows, shortcuts, facts, budget)
+        plan = make_plan(rows, shortcuts, facts, budget)
+        # It takes a short pass a block to find where a pass can start, so wait until one would.
+        if any(each.first_layer for each in plan.passes) and anatomy.starts != facts.starts:
+            return make_plan(rows, shortcuts, replace(facts, starts=anatomy.starts), budget)
+        return plan
 
     def shares_prefix(self, prompt: Encoded, length: int) -> bool:
         """Whether a sequence's first tokens may be run without the rest, up to `length`."""

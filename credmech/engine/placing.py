@@ -85,7 +85,8 @@ def bind_conditions(
     """Each condition's edits, from `{label: edits}`."""
     if not isinstance(conditions, Mapping) or not conditions:
         raise CredmechError("No conditions were given; `{'plain': []}` is the unedited one.")
-    return [BoundEdits(model, edits, prompts) for edits in conditions.values()]
+    with model.anatomy.turn():
+        return [BoundEdits(model, edits, prompts) for edits in conditions.values()]
 
 
 def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:

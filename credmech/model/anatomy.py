@@ -104,7 +104,7 @@ class Anatomy:
         self.owners = above[:depth] or [core]
         self.takes_positions = "position_ids" in inspect.signature(self.decoder.forward).parameters
         self._last_probed = _Probed(None)
-        self._is_current = False
+        self._is_current = self._in_turn = False
 
     @property
     def blocks(self) -> Any:
@@ -151,10 +151,11 @@ class Anatomy:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Have the model to this thread alone. It may have been changed since the last turn."""
-        with self.turns.lock, convolutions_in_fp32:
+        with self.turns.lock, convolutions_in_fp32, ExitStack() as stack:
             if self.turns.in_pass:
                 raise CredmechError("A hook or an edit cannot call the model that it runs in.")
-            self._is_current = False
+            self._is_current &= self._in_turn
+            override(stack, self, "_in_turn", True)
             yield
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
