@@ -151,7 +151,7 @@ def test_the_ioi_example_finds_the_published_circuit(tmp_path, monkeypatch, caps
 
 def test_the_ioi_attention_recipe_reports_the_attention_of_transformers(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["ioi_attention.py", str(tmp_path)])
-    found, plain = run_recipe("ioi_attention", DRAWS=1), reference.real(GPT2)
+    found, plain = run_recipe("examples/ioi_attention", DRAWS=1), reference.real(GPT2)
     plain.hf.set_attn_implementation("eager")
     plain.tokenizer.pad_token = plain.tokenizer.eos_token
     prompts = list(found["prompts"]["prompt"])

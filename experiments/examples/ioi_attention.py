@@ -1,6 +1,6 @@
 """Where GPT-2's name movers and S-inhibition heads look, beside Wang et al. (2023).
 
-    python experiments/ioi_attention.py OUT
+    python experiments/examples/ioi_attention.py OUT
 
 In "Then, John and Mary went to the store. John gave a ring to", Mary is the indirect object (IO)
 and the second John the repeated subject (S2). The templates, places and objects are the paper's.
