@@ -1,6 +1,5 @@
 """The number that is read from a model's answer."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from pandas.api.types import is_string_dtype
 from torch import Tensor
 
@@ -17,8 +16,6 @@ from credmech.prompts.labels import require_same_order
 from credmech.store.digests import digest
 
 Answers = str | Sequence[str]
-Ids = tuple[int, ...]
-Logits = Float[Tensor, "read vocab"]
 
 
 class _Column(tuple[str, ...]):
@@ -177,168 +174,3 @@ def require_fit(readout: Readout | None, prompts: object) -> None:
                 f"The answer {own!r} is also a column of the prompts. For its values, pass "
                 f"frame[{own!r}]; for the word itself, [{own!r}] * len(frame)."
             )
-
-
-class Reduce:
-    """Turns the logits of each position that is read into a few numbers, on the logits' device.
-
-    A long sequence's logits come in pieces: `reads` says which of its reads these are.
-    """
-
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, eq=False)
-class LogProbs(Reduce):
-    """The log-probabilities of some tokens: each read's own, or one row of them for all reads."""
-
-    tokens: Int[Tensor, "read k"]
-
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
-        tokens = self.tokens if len(self.tokens) == 1 else self.tokens[reads]
-        chosen = logits.gather(1, tokens.to(logits.device).expand(len(logits), -1))
-        return chosen - logits.logsumexp(-1, keepdim=True)
-
-
-class WholeLogits(Reduce):
-    """All of them."""
-
-    def __call__(self, logits: Logits, reads: slice) -> Logits:
-        return logits
-
-
-@dataclass(frozen=True)
-class TopTokens(Reduce):
-    """The `k` highest probabilities, and then their tokens' ids."""
-
-    k: int
-
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 2*k"]:
-        best = logits.softmax(-1).topk(self.k)
-        return torch.cat([best.values, best.indices.float()], -1)
-
-
-@dataclass(frozen=True)
-class SideBySide(Reduce):
-    """The columns of several reductions."""
-
-    parts: Sequence[Reduce]
-
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
-        return torch.cat([part(logits, reads) for part in self.parts], -1)
-
-
-@dataclass(frozen=True)
-class Apply(Reduce):
-    """The user's own function, on one read at a time."""
-
-    function: Function
-
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
-        return torch.cat([self._one(each) for each in logits.split(1)])
-
-    def _one(self, logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1 1"]:
-        value = torch.as_tensor(self.function(logits.clone())).to(logits)
-        if value.numel() != 1:
-            raise CredmechError(
-                "A readout function takes logits [batch, vocab] and returns [batch]; for a batch "
-                f"of one it returned {list(value.shape)}."
-            )
-        return value.reshape(1, 1)
-
-
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """One sequence that a readout needs: the prompt, then `reply`, read from its last token on.
-
-    The reduction has a column for each answer. `counted` marks an answer's own tokens, and
-    `mass` weighs its probability.
-    """
-
-    reply: Ids
-    reduce: Reduce
-    counted: Bool[Tensor, "read answer"]
-    signs: Float[Tensor, " answer"]
-    mass: Float[Tensor, " answer"]
-
-    @classmethod
-    def at_start(cls, reduce: Reduce) -> "Reading":
-        """For a score that is one number from the logits at the answer's start, with no mass."""
-        one = torch.ones(1)
-        return cls((), reduce, one[None].bool(), one, one * math.nan)
-
-    def total(self, values: Float[Tensor, "*rows read answer"]) -> Float[Tensor, "*rows 2"]:
-        """This sequence's share of (score, mass). A prompt's shares add up."""
-        log_p = values.where(self.counted, 0).sum(-2)
-        # No matrix product, which autocast would round to 16 bits.
-        return torch.stack([log_p * self.signs, log_p.detach().exp() * self.mass], -2).sum(-1)
-
-    def score(self, values: Float[Tensor, "read answer"]) -> Float[Tensor, ""]:
-        """The first of `total`."""
-        return self.total(values)[0]
-
-
-def signed_answers(readout: Readout, index: int, count: int) -> list[tuple[str, int]]:
-    """The answers for prompt `index` of `count`, each with the sign that it has in the score."""
-    if isinstance(readout, LogitDiff):
-        terms = [(readout.positive, 1), (readout.negative, -1)]
-    elif isinstance(readout, LogProb):
-        terms = [(readout.answer, 1)]
-    else:
-        raise CredmechError(
-            "A readout is a LogitDiff(a, b), a LogProb(a), a KL(), a Metric(function, labels) or "
-            f"a function, not {readout!r}."
-        )
-    for answers, _ in terms:
-        if not isinstance(answers, str) and len(answers) != count:
-            raise CredmechError(f"The readout has {len(answers)} answers for {count} prompts.")
-    return [
-        (answers if isinstance(answers, str) else answers[index], sign) for answers, sign in terms
-    ]
-
-
-def readings(
-    readout: Readout,
-    index: int,
-    count: int,
-    tokenize: Callable[[str], Ids],
-    room: float,
-    given: Ids,
-) -> list[Reading]:
-    """The fewest sequences that give the readout of prompt `index`.
-
-    An answer is read from a longer answer's sequence only if that reply has at most `room` tokens:
-    the caller knows how many can follow the prompt without changing what comes before them.
-    Tokens that are `given` do not count, if every answer starts with them.
-    """
-    if isinstance(readout, Metric):
-        return [Reading.at_start(Apply(readout.for_prompt(index, count)))]
-    if callable(readout) and not isinstance(readout, type):
-        return [Reading.at_start(Apply(readout))]
-    answers = signed_answers(readout, index, count)
-    terms = [(tokenize(answer), sign) for answer, sign in answers]
-    if len(terms) == 2 and terms[0][0] == terms[1][0]:
-        raise CredmechError(
-            f"The answers {answers[0][0]!r} and {answers[1][0]!r} of prompt {index} are the same "
-            "tokens, so their difference is always 0."
-        )
-    by_reply: dict[Ids, list[tuple[Ids, int, bool]]] = {}
-    for ids, sign in sorted(terms, key=lambda term: -len(term[0])):
-        longer = (r for r in by_reply if len(r) <= room and r[: len(ids) - 1] == ids[:-1])
-        # An answer that extends the other lies inside the other's probability already.
-        own_mass = not any(other != ids and ids[: len(other)] == other for other, _ in terms)
-        by_reply.setdefault(next(longer, ids[:-1]), []).append((ids, sign, own_mass))
-    is_given = all(ids[: len(given)] == given and ids != given for ids, _ in terms)
-    return [
-        _reading(reply, group, len(given) if is_given else 0) for reply, group in by_reply.items()
-    ]
-
-
-def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]], given: int) -> Reading:
-    answers, signs, own_mass = zip(*terms, strict=True)
-    padded = torch.tensor([[*ids, *[-1] * (len(reply) + 1 - len(ids))] for ids in answers]).T
-    weights = torch.tensor([signs, own_mass], dtype=torch.float32)
-    counted = padded >= 0
-    counted[:given] = False
-    return Reading(reply, LogProbs(padded.clamp(min=0)), counted, *weights)

@@ -29,11 +29,12 @@ from credmech.engine import (
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.positions import At, frozen, is_single, parts_of
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
-from credmech.readouts import LogProbs, Readout, Reduce, TopTokens, WholeLogits, require_fit
+from credmech.readings import LogProbs, Reduce, TopTokens, WholeLogits
+from credmech.readouts import Readout, require_fit
 from credmech.results import Result
 
 Edits = Edit | Iterable[Edit]

@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "credmech"
 FLOORS = [
     {"errors", "results", "stats", "plots", "report", "store"},
-    {"prompts", "positions", "sites", "edits", "readouts", "overlays", "model"},
+    {"prompts", "positions", "sites", "edits", "readouts", "readings", "overlays", "model"},
     {"engine"},
     {"scoring", "generation", "activations"},
     {"attending", "patching", "directions", "probes", "sae", "checking", "saved"},

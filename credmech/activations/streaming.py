@@ -11,7 +11,7 @@ from credmech.edits import Edit
 from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.positions import At, frozen
 from credmech.prompts import Prompts, as_prompts
 from credmech.sites import Site

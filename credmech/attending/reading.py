@@ -18,7 +18,7 @@ from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.model.geometry import Tracer
 from credmech.positions import At, parts_of
 from credmech.prompts import Prompts, as_prompts

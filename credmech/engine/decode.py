@@ -13,7 +13,7 @@ from credmech.engine.layout import Segment
 from credmech.engine.logits import is_sound, sample
 from credmech.engine.rows import Decoding, Outcome, Row
 from credmech.engine.shortcuts import Shortcut, Use
-from credmech.readouts import Logits
+from credmech.readings import Logits
 
 
 @dataclass

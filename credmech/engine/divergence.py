@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.model.encoding import Encoded
-from credmech.readouts import Logits, Reduce
+from credmech.model.encoded import Encoded
+from credmech.readings import Logits, Reduce
 
 _ROWS = 16
 """How many distributions are held in float64 at a time."""

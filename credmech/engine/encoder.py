@@ -20,7 +20,7 @@ from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
 from credmech.model.computed import agrees
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.model.torch_hooks import first_tensor, override
 from credmech.sites import Found
 

@@ -24,13 +24,14 @@ from credmech.engine.verify import verify
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.model.gradients import require_gradients
 from credmech.model.memory import ImageMemory
 from credmech.model.survey import find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.model.weight_sizes import gigabytes
-from credmech.readouts import KL, Reading, Readout, readings
+from credmech.readings import Reading, readings
+from credmech.readouts import KL, Readout
 
 _log = logging.getLogger("credmech.engine")
 _BACKWARD_MEMORY = 8

@@ -22,7 +22,7 @@ from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
 from credmech.model.torch_hooks import Stop, on_call, on_input, on_output
-from credmech.readouts import Logits
+from credmech.readings import Logits
 from credmech.sites import Site
 
 

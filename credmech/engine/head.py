@@ -16,7 +16,7 @@ from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
 from credmech.model.skipping import Skipping
 from credmech.model.torch_hooks import on_output
-from credmech.readouts import Logits
+from credmech.readings import Logits
 
 States = Float[Tensor, "read d_model"]
 

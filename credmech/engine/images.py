@@ -18,7 +18,7 @@ from credmech.engine.rows import Row, Tap
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.model import batch
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.model.memory import ImageMemory
 from credmech.model.survey import setup_of, vision_weights
 from credmech.model.torch_hooks import Stop, override, stop

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from credmech.engine.rows import Placed, Tap
 from credmech.model import batch
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 
 Grid = Int[Tensor, "lane column"]
 

@@ -21,7 +21,8 @@ from credmech.engine.jobs import Result, Work
 from credmech.engine.noise import FIRST_INPUT, Dither
 from credmech.engine.rows import Placed, Row, total_of
 from credmech.model.memory import ImageMemory
-from credmech.readouts import LogitDiff, Reading, Readout
+from credmech.readings import Reading
+from credmech.readouts import LogitDiff, Readout
 
 _DRAWS, _LAST_TOKENS = 8, 32
 _STANDARD_DEVIATIONS = 3

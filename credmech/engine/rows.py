@@ -12,8 +12,8 @@ from torch import Tensor
 from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
-from credmech.model.encoding import Encoded
-from credmech.readouts import Reading, Reduce
+from credmech.model.encoded import Encoded
+from credmech.readings import Reading, Reduce
 from credmech.sites import Site
 
 Shape = tuple[int, ...] | None

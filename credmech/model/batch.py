@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.model.torch_hooks import on_call
 
 Side = Literal["left", "right"]

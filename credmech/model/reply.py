@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from credmech.model.chat import OPEN_THOUGHT
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.model.spelling import continuation
 
 _OPENS = r"<think>|<\|channel\|>analysis|<\|channel>thought"

@@ -16,11 +16,11 @@ from credmech.edits.selection import Indices, Selection
 from credmech.engine import Job, NoiseFloor, Placed, Row, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
 from credmech.positions import At, frozen, parts_of
-from credmech.readouts import Reading
+from credmech.readings import Reading
 from credmech.sites import Site
 
 Method = Literal["exact", "gradient"]

@@ -18,22 +18,13 @@ from credmech.engine import BoundEdits, Engine, Job, Tap, Work, answer_positions
 from credmech.engine.reader import LensRow
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.patching.lens_map import LensMap
 from credmech.positions import At, frozen, is_single, parts_of
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
-from credmech.readouts import (
-    KL,
-    Ids,
-    LogProbs,
-    Reading,
-    Readout,
-    Reduce,
-    SideBySide,
-    TopTokens,
-    require_fit,
-)
+from credmech.readings import Ids, LogProbs, Reading, Reduce, SideBySide, TopTokens
+from credmech.readouts import KL, Readout, require_fit
 from credmech.results import Result
 from credmech.scoring import Edits, Scores
 from credmech.sites import Site

@@ -28,7 +28,7 @@ from credmech.engine import (
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoding import Encoded
+from credmech.model.encoded import Encoded
 from credmech.patching.alignment import require_lined_up
 from credmech.patching.axes import PositionAxis, each_position, image_regions
 from credmech.patching.grid import (
@@ -46,7 +46,8 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels
-from credmech.readouts import LogitDiff, LogProb, Reading, Readout, require_fit
+from credmech.readings import Reading
+from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
 from credmech.scoring import Edits
 from credmech.sites import Site
 
