@@ -85,7 +85,7 @@ class Edit:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        site = self.site.name if self.layers is None else self.site.kind
+        site = self.site.name if self.keys is None else self.site.kind
         parts = [repr(self.ops[0].without_selection), f"site={site!r}", f"at={self.at!r}"]
         if self.selection is not None:
             parts.append(repr(self.selection))

@@ -188,7 +188,7 @@ def random_edit(rng, name, site, with_images, may_ablate):
             noisy,
             (cm.steer(d, -3.0, at, **some), lambda h, _: h - 3 * vector / vector.norm()),
             (cm.interpolate(site.name, vector, 0.3, at, **some), lambda h, _: h.lerp(vector, 0.3)),
-            (cm.replace(site.name, vector, at, **some), lambda h, _: vector.expand_as(h)),
+            (cm.replace(site.name, vector[None], at, **some), lambda h, _: vector.expand_as(h)),
         ]
 
         def ablated(h, _):
