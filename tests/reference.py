@@ -112,6 +112,10 @@ class Plain:
         return logits.log_softmax(-1)[range(len(ids)), ids].sum()
 
     def margin(self, prompt, a, b, hooks=()):
+        first, second = self.answer(prompt, a), self.answer(prompt, b)
+        if len(first) == len(second) == 1:
+            logits = self.logits(self.inputs(prompt), hooks([]) if callable(hooks) else hooks)
+            return logits[-1, first[0]] - logits[-1, second[0]]
         return self.log_prob(prompt, a, hooks) - self.log_prob(prompt, b, hooks)
 
     def patched(self, donor, recipient, a, b, kind, layers, source, target, columns=slice(None)):

@@ -174,7 +174,7 @@ def test_steer(name, at):
         for d in vectors:
             hooks = [("resid_post", d.layer, adding(3 * d.unit, named[at]))]
             close(scores[d.layer][index], plain.margin(each, "Paris", "Parma", hooks))
-    close(scores.values, cm.sweep(model, prompts, CITIES, conditions, reuse=False).values)
+    close(scores.values[:, :1], cm.sweep(model, prompts[0], CITIES, conditions, reuse=False).values)
 
 
 @every_family

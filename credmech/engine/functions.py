@@ -94,7 +94,8 @@ def _tried(op: Map, groups: list[Shaped]) -> tuple[Shaped, bool]:
     try:
         with torch.no_grad():
             results = torch.cat([op(group, torch.arange(len(group))) for group in groups])
-        return results, digest(states()) != digest(before)
+        after = states()  # Python's own is a long tuple, which is slow to digest.
+        return results, after[0] != before[0] or digest(after[1:]) != digest(before[1:])
     except Exception as error:
         error.add_note(f"This was the trial of {op.name}, which must take any number of rows.")
         raise

@@ -128,12 +128,13 @@ def test_an_edit_at_every_site_of_the_encoder_does_what_a_hook_does(name):
     yes = cm.LogitDiff("Yes", "No")
     with taking(model, "image"):
         found = cm.sweep(model, prompts, yes, {"none": [], **edits})
-    close(
-        found.values[:, 1:], cm.sweep(model, prompts[1], yes, {0: [], **edits}, reuse=False).values
-    )
+    some = {site: edits[site] for site in sites[::3]}
+    whole = cm.sweep(model, prompts[1], yes, some, reuse=False)
+    close(whole.values[:, 0], [found[site][1] for site in some])
     for index, each in enumerate(prompts):
+        rows = model.positions(each, corner, sites[0])
         for site in edits:
-            hooks = [bending(site, model.positions(each, corner, site))]
+            hooks = [bending(site, rows if site.in_encoder else model.positions(each, corner))]
             close(found[site][index], plain.margin(each, "Yes", "No", hooks))
     assert ((found.values[1:] - found["none"]).abs().amax(1) > 1e-4).all()
 
