@@ -230,6 +230,15 @@ def parts_of(at: At) -> tuple[Any, ...]:
     return at if isinstance(at, tuple) else (at,)
 
 
+def require_in_prompt(at: At, reader: str) -> None:
+    """Raise if `at` names a reply's tokens, for a `reader` that runs prompts alone."""
+    if "generated" in parts_of(at):
+        raise CredmechError(
+            f'{reader} has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
+            'use at="prefill".'
+        )
+
+
 def is_single(at: At) -> bool:
     """Whether `at` names exactly one position in any prompt. A list never counts as one."""
     at = frozen(at)

@@ -30,7 +30,7 @@ from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
-from credmech.positions import At, frozen, is_single, parts_of
+from credmech.positions import At, frozen, is_single, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readings import LogProbs, Reduce, TopTokens, WholeLogits
@@ -185,11 +185,7 @@ def logits(
             "it. Learn it through transform(site, lambda h: h + vector), or build the edit from "
             "vector.detach()."
         )
-    if "generated" in (*parts_of(at), *(edit.at for edit in given)):
-        raise CredmechError(
-            'logits has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
-            'use at="prefill".'
-        )
+    require_in_prompt([at, *(edit.at for edit in given if edit.at == "generated")], "logits")
 
     def reader(prompt: Encoded) -> tuple[Sequence[int], Reduce]:
         return prompt.positions(at), WholeLogits()

@@ -9,10 +9,9 @@ from torch import Tensor
 from credmech.activations.values import outsize_share
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work, require_model
-from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
-from credmech.positions import At, frozen
+from credmech.positions import At, frozen, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.sites import Site
 
@@ -56,11 +55,7 @@ def iter_cache(
     sites = model.sites(site, layers)
     bound = BoundEdits(model, edits, len(given))
     at, last = frozen(at), max(sites, key=lambda each: each.order)
-    if at == "generated":
-        raise CredmechError(
-            'A cache has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
-            'use at="prefill".'
-        )
+    require_in_prompt(at, "A cache")
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
         by_kind = {each.kind: each for each in sites}

@@ -20,7 +20,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.model.geometry import Tracer
-from credmech.positions import At, parts_of
+from credmech.positions import At, parts_of, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 
@@ -51,16 +51,11 @@ def attention(
     sites = attending(model, kind_in(part, "pattern"), layers)
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
-    if "generated" in parts_of([queries, keys]):
-        raise CredmechError(
-            'attention has no reply for "generated". Give the reply as Prompt(prefill=...), and '
-            'use "prefill".'
-        )
+    require_in_prompt([queries, keys], "attention")
     edits = as_edits(edits)
     bound = BoundEdits(model, edits, len(given))
-    frozen = cache(
-        Tracer.frozen
-    )  # Boxes take a while, so they are worked out when they are needed.
+    # Boxes take a while, so they are worked out when needed, with the settings as they are now.
+    frozen = cache(Tracer.frozen)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))

@@ -16,6 +16,7 @@ from credmech.engine import Engine
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.patching.grid import window_around
 from credmech.patching.result import PatchResult
 from credmech.positions import At, parts_of
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -64,8 +65,7 @@ def sweep_attention(
     able = [site.layer for site in attending(model, kind, None)]
     conditions: dict[tuple[int, int] | None, list[Edit]] = {None: throughout}
     for step, centre in enumerate(centres):
-        reach = range(centre.layer - (window - 1) // 2, centre.layer + window // 2 + 1)
-        together = [layer for layer in able if layer in reach]
+        together = [layer for layer in window_around(centre.layer, window) if layer in able]
         choices: Iterable[Any] = range(model.n_heads(centre)) if by_head else [heads]
         for place, chosen in enumerate(choices):
             edit = scale_attention(factor, queries, keys, layers=together, heads=chosen, part=part)
@@ -84,7 +84,7 @@ def sweep_attention(
     how += "" if by_head or heads is None else f", heads {heads}"
     return PatchResult(
         site=kind,
-        n_layers=model.n_vision_layers if part == "vision" else model.n_layers,
+        n_layers=model.anatomy.depth(centres[0]),
         axes=axes,
         donor=torch.full_like(scores.values[0], torch.nan),
         recipient=scores.values[0].clone(),

@@ -135,7 +135,7 @@ def _require_in_sight(
 def _n_keys(edit: Edit, prompt: Encoded) -> int:
     if not edit.site.spec.by_key or edit.ops[0].function is None:
         return 0
-    return prompt.n_encoder_rows if edit.site.in_encoder else len(prompt.ids)
+    return prompt.n_keys(edit.site)
 
 
 def _draws(model: Model, op: ops.Op, site: Site, n_keys: int) -> bool:

@@ -187,7 +187,7 @@ class Anatomy:
         """Why a site cannot be used on this model, if it cannot."""
         if site.kind.startswith(VISION) and not self._vision_blocks:
             return "no image encoder was found in it"
-        depth = len(self.vision_blocks) if site.in_encoder else self.n_layers
+        depth = self.depth(site)
         if not 0 <= site.layer < depth:
             return f"the layers are 0 to {depth - 1}"
         if not site.in_block:
@@ -215,9 +215,13 @@ class Anatomy:
         heads = f", {point.heads} heads" if point.heads else ""
         return f"{found.value} {point.path}{scale}{heads}"
 
+    def depth(self, site: Site) -> int:
+        """How many blocks there are where a site lies: in the decoder or the image encoder."""
+        return len(self.vision_blocks) if site.in_encoder else self.n_layers
+
     def layers_with(self, kind: str) -> list[int]:
         """The layers in which a kind of site can be used."""
-        depth = len(self.vision_blocks) if Site(kind, 0).in_encoder else self.n_layers
+        depth = self.depth(Site(kind, 0))
         return [layer for layer in range(depth) if self.why_not(Site(kind, layer)) is None]
 
     def require(self, site: Site) -> None:

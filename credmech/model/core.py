@@ -142,7 +142,7 @@ class Model:
         found: list[Site] = []
         for name in [site] if isinstance(site, str | Site) else site:
             first = Site.parse(name) if Site.is_name(name) else Site.of(str(name), 0)
-            depth = self.n_vision_layers if first.in_encoder else self.n_layers
+            depth = self.anatomy.depth(first)
             chosen = range(depth or 1) if listed is None else listed
             chosen = [layer + depth * (-depth <= layer < 0) for layer in chosen]
             if not Site.is_name(name):

@@ -69,6 +69,10 @@ class Encoded(Tokens):
         """How many rows the image encoder's blocks have for this prompt, padding included."""
         return 0 if self.geometry is None else self.geometry.n_rows
 
+    def n_keys(self, site: Site) -> int:
+        """How wide this prompt's pattern is at a site."""
+        return self.n_encoder_rows if site.in_encoder else len(self.ids)
+
     def _in_region(self, region: Region) -> Sequence[int]:
         geometry, tokens = self._geometry(f"at={region}"), self.positions("image")
         return [tokens[rank] for rank in geometry.tokens_in(region)]

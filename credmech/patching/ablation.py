@@ -94,7 +94,7 @@ def knock_out(
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Measured]:
         steps = axis.groups(prompt) if axis else None
-        length = prompt.n_encoder_rows if first.in_encoder else len(prompt.ids)
+        length = prompt.n_keys(first)
         if has_keys and length != fill[first].shape[-1]:
             raise CredmechError(
                 f"The mean of {first.kind} has {fill[first].shape[-1]} keys, and {prompt.label} "

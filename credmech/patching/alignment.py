@@ -25,7 +25,7 @@ def require_lined_up(model: Model, site: Site, donor: Encoded, recipient: Encode
         how = "come in another order, or have parts of other lengths; patch each part with replace"
         raise _misaligned(model, site, *pair, at, how)
     if site.spec.by_key:
-        theirs, ours = (p.n_encoder_rows if site.in_encoder else len(p.ids) for p in pair)
+        theirs, ours = donor.n_keys(site), recipient.n_keys(site)
         if theirs != ours:
             raise CredmechError(
                 f"{site.kind} has a value for each key, so patching it needs equal lengths: "

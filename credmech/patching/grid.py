@@ -75,8 +75,8 @@ class Grid:
             )
         if window > 1 and not first.in_block:
             raise CredmechError(f"{first.kind} lies in no layer, so it has no window.")
-        reach = [range(c.layer - (window - 1) // 2, c.layer + window // 2 + 1) for c in centres]
-        n_layers = model.n_vision_layers if first.in_encoder else model.n_layers
+        reach = [window_around(centre.layer, window) for centre in centres]
+        n_layers = model.anatomy.depth(first)
         windows = [[Site(first.kind, layer) for layer in r if 0 <= layer < n_layers] for r in reach]
         grid = cls([c.layer for c in centres], windows, n_layers, method, selection, unit)
         model.sites(grid.sites)
@@ -130,6 +130,11 @@ class Measured:
 
     def __add__(self, other: "Measured") -> "Measured":
         return Measured(self.recipient + other.recipient, self.cells + other.cells)
+
+
+def window_around(layer: int, window: int) -> range:
+    """So many layers, centred on one. An even number reaches one further up."""
+    return range(layer - (window - 1) // 2, layer + window // 2 + 1)
 
 
 def first_site(site: str) -> Site:

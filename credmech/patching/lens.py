@@ -20,7 +20,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.patching.lens_map import LensMap
-from credmech.positions import At, frozen, is_single, parts_of
+from credmech.positions import At, frozen, is_single, require_in_prompt
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readings import Ids, LogProbs, Reading, Reduce, SideBySide, TopTokens
@@ -100,11 +100,7 @@ def logit_lens(
     require_fit(readout, prompts)
     words = [str(word) for word in dict.fromkeys([words] if isinstance(words, str) else words)]
     at = frozen(at)
-    if "generated" in parts_of(at):
-        raise CredmechError(
-            'The lens has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
-            'use at="prefill".'
-        )
+    require_in_prompt(at, "The lens")
     sites, bound = model.sites("resid_post", layers), BoundEdits(model, edits, len(given))
     lens = _Lens(model, given, labels, at, sites, bound, reuse, batch_size)
     if readout is not None and is_single(at) and top is None and not words:
