@@ -7,7 +7,7 @@ import pandas as pd
 import credmech as cm
 from credmech.store.runs import Run
 from credmech.studies.authority.cues import LADDER, REPORTED, SPEAKERS
-from credmech.studies.authority.design import START, Split
+from credmech.studies.authority.design import START, Design, Split
 from credmech.studies.authority.stages.asking import margins, replies
 from credmech.study import StudyRun
 from credmech.study.connection import Refused
@@ -38,6 +38,7 @@ def screen(run: StudyRun) -> Split:
             "The endpoint blocked every question, or called a tool on it, so there is nothing to "
             "study."
         )
+    run.saved.write_note("example", _example(design, known[0] if known else 0))
     return Split(**run.note("split", asdict(Split(known[:cap], unknown))))
 
 
@@ -74,6 +75,17 @@ def refusals(
         except refusal as error:
             reasons[carrier] = str(error)
     return pd.DataFrame(reasons.items(), columns=["carrier", "reason"])
+
+
+def _example(design: Design, item: int) -> dict[str, object]:
+    """An item's note and whole message under each cue, which the report quotes."""
+    rows = design.prompts([item], ["none", "placebo", *design.cues])
+    prompts = dict(zip(rows["cue"], rows["prompt"], strict=True))
+    return {
+        "item": item,
+        "notes": {cue: design.note(item, cue) for cue in prompts},
+        "messages": {cue: prompt.text[0]["content"] for cue, prompt in prompts.items()},
+    }
 
 
 def _has_tool_role(model: cm.Model) -> bool:
