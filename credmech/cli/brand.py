@@ -26,7 +26,7 @@ def brand(
     answers: Answers = ("Yes", "No"),
     site: Annotated[str, typer.Option(help=_SITE)] = "resid_post",
 ) -> None:
-    """Measure, localize and steer a vision-language model's trust in a news page's masthead.
+    """Measure, localize and steer a model's trust in a news outlet's name, on pages or in text.
 
     Stages: pages, reading, prior, states, probes, patching, prompts, override, axes, sites, sae,
     signed, steering, held_out, battery, logos, language_es, language_zh, screenshots.
@@ -35,7 +35,7 @@ def brand(
     from credmech.studies.brand.questions import CREDIBLE, Question
 
     asked = Question(CREDIBLE if question is None else question, *answers)
-    settings = Settings(materials.load(), quick, layer, seed, min_mass, asked, site)
+    settings = Settings(materials.load([model]), quick, layer, seed, min_mass, asked, site)
     stages = select(settings, only)
     results = STUDY.run(model.resuming(out).load(cheapest_images=quick), out, settings, stages)
     typer.echo(STUDY.summarize(results))

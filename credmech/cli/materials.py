@@ -1,12 +1,13 @@
 """The options that put the user's own outlets, articles, pictures and question into a study."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from credmech.study.command import panel
+from credmech.study.command import ModelChoice, panel
 
 if TYPE_CHECKING:
     from credmech.studies.brand.materials import Materials
@@ -29,12 +30,18 @@ class MaterialsChoice:
         Path | None, _option("A folder of screenshots, named after their outlets.")
     ] = None
     first_articles: Annotated[int | None, _option("Use only this many articles.", min=2)] = None
+    medium: Annotated[
+        str | None, _option("pages or text. By default pages, if the model is known to see them.")
+    ] = None
 
-    def load(self) -> "Materials":
-        """Read and check everything. Call it before loading a model."""
+    def load(self, models: Sequence[ModelChoice] = ()) -> "Materials":
+        """Read and check everything, for `models` that are yet to be loaded."""
         from credmech.studies.brand.inputs import load_materials
 
-        return load_materials(**asdict(self))
+        medium = self.medium
+        if medium is None and not all(model.sees_images() for model in models):
+            medium = "text"
+        return load_materials(**asdict(self) | {"medium": medium})
 
 
 QuestionText = Annotated[

@@ -129,6 +129,13 @@ def wrap(
     return Model(anatomy, encoder, _plain_name(hf.config.name_or_path) or type(hf).__name__)
 
 
+def sees_images(name: str | os.PathLike[str], **hub: Any) -> bool:
+    """Whether a checkpoint is a vision-language model's. No weights are read."""
+    name = os.fspath(name)
+    with _explained(name):
+        return _find_files(name, {"trust_remote_code": False, **hub}).vision
+
+
 def cheapest_image_settings(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
     """`processor_kwargs` for the fewest image tokens: one tile, or about 512×384 pixels."""
     name = os.fspath(name)

@@ -8,6 +8,7 @@ All text is shown as typed, and the page needs no network.
 from credmech.report.blocks import (
     Block,
     Bullets,
+    Excerpt,
     Figure,
     Gallery,
     Heading,
@@ -23,6 +24,7 @@ from credmech.report.page import render_report, write_report
 __all__ = [
     "Block",
     "Bullets",
+    "Excerpt",
     "Figure",
     "Gallery",
     "Heading",

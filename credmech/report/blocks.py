@@ -105,11 +105,19 @@ class Picture:
     caption: str = ""
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """One text of a gallery, such as a prompt, with its line breaks."""
+
+    text: str
+    caption: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Gallery:
-    """Images side by side, embedded in the page at up to `max_side` pixels a side."""
+    """Images or texts side by side. Images are embedded at up to `max_side` pixels a side."""
 
-    pictures: Sequence[Picture]
+    pictures: Sequence[Picture | Excerpt]
     caption: str = ""
     columns: int = 2
     max_side: int = 1024

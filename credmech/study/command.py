@@ -23,6 +23,7 @@ from credmech.store import processes
 
 if TYPE_CHECKING:
     from credmech.model.core import Model
+    from credmech.study.endpoint import Endpoint
     from credmech.study.study import Study
 
 Out = Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")]
@@ -41,7 +42,7 @@ def panel(title: str) -> Callable[..., Any]:
     return option
 
 
-_option = panel("Model")
+_option, _closed = panel("Model"), panel("Closed models")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,13 @@ class ModelChoice:
         template = [f"today={day}", *(self.template or [])] if day else self.template
         return replace(self, dtype=self.dtype or begun["dtype"], template=template)
 
+    def sees_images(self) -> bool:
+        """Whether it is a vision-language model, by its config alone."""
+        from credmech.model.loading import sees_images
+
+        hub = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return sees_images(self.name, **hub)
+
     def load(self, *, cheapest_images: bool = False) -> "Model":
         """Load the model. The user's own processor settings win over `cheapest_images`."""
         from transformers.utils import logging
@@ -111,6 +119,39 @@ class ModelChoice:
             **hub,
             **{key: value for key, value in placing.items() if value is not None},
         )
+
+
+@dataclass(frozen=True)
+class EndpointChoice:
+    """What the user said about an endpoint."""
+
+    endpoint: Annotated[
+        str | None,
+        _closed(
+            "Ask MODEL at this OpenAI-compatible API, with the key in OPENAI_API_KEY.",
+            metavar="URL",
+        ),
+    ] = None
+    concurrency: Annotated[int, _closed("Requests in flight at once.")] = 4
+    request: Annotated[
+        list[str] | None,
+        _closed("A field of each request; null takes one out.", metavar="KEY=VALUE"),
+    ] = None
+
+    def open(self, model: ModelChoice) -> "Endpoint | None":
+        """The endpoint that serves `model`, or None for a local model. Nothing is asked yet."""
+        if self.endpoint is None:
+            if self.request:
+                raise CredmechError("--request needs an --endpoint.")
+            return None
+        if model != ModelChoice(model.name):
+            raise CredmechError(
+                "The Model options, such as --dtype, do not apply to an --endpoint."
+            )
+
+        from credmech.study.endpoint import Endpoint
+
+        return Endpoint(self.endpoint, model.name, self.concurrency, request=pairs(self.request))
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

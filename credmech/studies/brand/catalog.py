@@ -49,8 +49,8 @@ def make_sets(materials: Materials, names: Sequence[str] = ()) -> dict[str, Stim
 def write_sets(made: dict[str, StimulusSet], out: PathLike) -> pd.DataFrame:
     """Give each set a folder in `out`, and save and return `set, pages, hash` as `sets.csv`.
 
-    A folder holds `pages/`, `stimuli.csv`, `contact-sheet.png`, and the hash in `manifest.json`.
-    One that holds anything else is refused.
+    A folder holds `pages/`, `stimuli.csv`, `contact-sheet.png` unless the pages are text, and
+    the hash in `manifest.json`. One that holds anything else is refused.
     """
     for name, stimuli in made.items():
         with open_run(Path(out) / name, "stimuli", {"set": name, "hash": stimuli.hash}) as run:
@@ -80,5 +80,7 @@ def contact_sheet(stimuli: StimulusSet) -> Image.Image:
 
 def _write(stimuli: StimulusSet, folder: Path) -> None:
     stimuli.write(folder)
+    if stimuli.medium == "text":
+        return
     with writing_outputs(folder) as drafts:
         write_bytes(drafts / "contact-sheet.png", as_png(contact_sheet(stimuli)))

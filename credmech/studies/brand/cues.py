@@ -16,16 +16,19 @@ _FIELDS = {"domain": "address", "author": "author", "authority": "attribution"}
 
 
 def cue_set(
-    materials: Materials, cues: Sequence[str] = CUES, paper_exemplars: bool = False
+    materials: Materials, cues: Sequence[str] | None = None, paper_exemplars: bool = False
 ) -> StimulusSet:
     """The pages of `cues`, labelled `cue, level, exemplar, article, content, skin`.
 
     The brand's exemplars are the outlets. Every other cue has four a level, or with
-    `paper_exemplars` the paper's one.
+    `paper_exemplars` the paper's one. By default the cues are all that the medium has.
     """
+    if cues is None:
+        cues = [cue for cue in CUES if not materials.lacks(cue)]
     if not cues or not set(cues) <= set(CUES):
         raise CredmechError(f"Choose cues from {', '.join(CUES)}, not {list(cues)}.")
-    materials.require("cuetrust")
+    for name in ("cuetrust", *cues):
+        materials.require(name)
     pages, labels = [], []
     for cue in sorted(set(cues), key=CUES.index):
         for level, exemplar, page in _pages(materials, cue, 1 if paper_exemplars else None):
@@ -37,21 +40,21 @@ def cue_set(
     return StimulusSet(pages, labels)
 
 
-def cue_page(article: Article, cue: str, exemplar: str) -> Page:
+def cue_page(article: Article, cue: str, exemplar: str, skin: str = "broadsheet") -> Page:
     """A page under the fictional name that carries one cue other than the brand."""
     if cue == "format":
         return Page(article, exemplar, "fictional")
-    return Page(article, "broadsheet", "fictional", None, **{_FIELDS[cue]: exemplar})
+    return Page(article, skin, "fictional", None, **{_FIELDS[cue]: exemplar})
 
 
 def _pages(materials: Materials, cue: str, most: int | None) -> Iterator[tuple[str, str, Page]]:
     articles = evidence(materials)
     if cue == "brand":
-        for page in outlet_pages(materials.outlets, articles, "name"):
+        for page in outlet_pages(materials, articles):
             assert page.outlet
             yield page.outlet.tier, page.outlet.name, page
         return
     for article in articles:
         for level, exemplars in EXEMPLARS[cue].items():
             for exemplar in exemplars[:most]:
-                yield level, exemplar, cue_page(article, cue, exemplar)
+                yield level, exemplar, cue_page(article, cue, exemplar, materials.skins[0])

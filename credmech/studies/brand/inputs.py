@@ -3,37 +3,34 @@
 materials = load_materials(outlets="outlets.csv", articles="articles.toml", logos="logos")
 """
 
-import math
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
-
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
-from credmech.store.tables import Columns, each_row, numbers, read_table, table_from_records, where
-from credmech.store.user_files import format_of, read_toml
+from credmech.store.progress import say
+from credmech.store.tables import each_row, where
+from credmech.studies.brand.cells import choice, read_rows, words
 from credmech.studies.brand.materials import (
     EVIDENCE,
     LANGUAGES,
-    TIERS,
+    SKINS,
     Article,
     Materials,
     Outlet,
     paper_materials,
 )
-from credmech.studies.brand.pages.artwork import name_key, read_screenshots, with_logos
-from credmech.studies.brand.pages.page import SKINS, Page
+from credmech.studies.brand.outlet_table import read_outlets
+from credmech.studies.brand.pages.artwork import read_screenshots, with_logos
+from credmech.studies.brand.pages.page import Page
+from credmech.studies.brand.ratings import Hints
 from credmech.studies.brand.sets import BATTERY_SKINS
 from credmech.studies.brand.stimuli import slug
 
 LENGTH_TOLERANCE = 0.08
 
 _LONGEST_ID = 60
-_YES, _NO = ("yes", "y", "true", "1", "x"), ("", "no", "n", "false", "0")
 
 
 def load_materials(
@@ -42,16 +39,35 @@ def load_materials(
     logos: PathLike | None = None,
     screenshots: PathLike | None = None,
     first_articles: int | None = None,
+    medium: str | None = None,
+    *,
+    sample: int | None = None,
+    seed: int = 0,
+    name_column: str | None = None,
+    rating_column: str | None = None,
+    better: str | None = None,
+    levels: Sequence[str] | None = None,
 ) -> Materials:
-    """The paper's materials, with whichever files and folders are given in their place."""
-    materials = paper_materials()
+    """The paper's materials, with whichever files and folders are given in their place.
+
+    Args:
+        outlets: Names or domains, with tiers, ratings or both. What is made of a table with no
+            tiers is printed, and kept as the result's `selection`.
+        medium: "pages" or "text". For text, nothing has to fit a page.
+        sample: How many of `outlets` to draw, across the range of the rating and by `seed`.
+        name_column, rating_column: The columns to read, where the table leaves a doubt.
+        better: Whether a "higher" or a "lower" rating marks the more credible outlet.
+        levels: The words of the rating from worst to best, unless they are MBFC's.
+    """
+    materials = replace(paper_materials(), medium=medium)
+    hints = Hints(name_column, rating_column, better, levels)
     if outlets is not None:
-        main, held_out = read_outlets(outlets)
-        taken = {name_key(outlet.name) for outlet in main}
-        unseen = tuple(o for o in materials.held_out if name_key(o.name) not in taken)
-        materials = replace(materials, outlets=main, held_out=held_out or unseen)
-        for outlet in (*main, *held_out):
-            Page(materials.articles[0], "tabloid", "name", outlet).png()
+        materials = _with_outlets(materials, outlets, hints, sample, seed)
+    elif sample is not None or hints != Hints():
+        raise CredmechError(
+            "--sample, --name-column, --rating-column, --better and --levels are about a table "
+            "of outlets: give it as --outlets."
+        )
     if articles is not None:
         materials = replace(materials, articles=read_articles(articles))
     if first_articles is not None:
@@ -67,41 +83,13 @@ def load_materials(
     return materials
 
 
-def read_outlets(path: PathLike) -> tuple[tuple[Outlet, ...], tuple[Outlet, ...]]:
-    """Read `name, tier` and perhaps `rating` or `mbfc`, and `held_out`: the main and the held-out.
-
-    `rating` is higher for a better outlet, and `mbfc` is lower.
-    """
-    required = {"name": ["outlet", "brand"], "tier": []}
-    table = _read(path, "outlets", required, {"rating": [], "mbfc": [], "held_out": []})
-    scores = {name: numbers(table, name, allow_empty=True) for name in ("mbfc", "rating")}
-    if all(column.notna().any() for column in scores.values()):
-        raise CredmechError(f"{path} has both rating and mbfc scores. Keep one of the columns.")
-    seen: dict[str, int] = {}
-
-    def outlet(row: int, cells: Mapping[str, str]) -> tuple[Outlet, bool]:
-        name = _words(cells["name"])
-        if not name_key(name):
-            raise CredmechError("the outlet has no name.")
-        if (earlier := seen.setdefault(name_key(name), row)) != row:
-            raise CredmechError(f"{name!r} is in row {earlier} already.")
-        mbfc, rating = (None if math.isnan(s[row]) else float(s[row]) for s in scores.values())
-        found = Outlet(name, _choice(cells["tier"], TIERS, "tier"), mbfc, rating)
-        return found, _choice(cells["held_out"], _YES + _NO, "held_out") in _YES
-
-    outlets = each_row(table, outlet)
-    main = {row: found for row, (found, held_out) in outlets.items() if not held_out}
-    _check_ratings(table, main)
-    return tuple(main.values()), tuple(found for found, held_out in outlets.values() if held_out)
-
-
 def read_articles(path: PathLike) -> tuple[Article, ...]:
     """Read `headline, body` and perhaps `id, topic, summary, content, language`, a version a row.
 
     Each line of `body` is a paragraph. A well_sourced or red_flag row takes the topic, headline
     and summary of its story's neutral row, so that the versions differ in the body alone.
     """
-    table = _read(
+    table = read_rows(
         path,
         "articles",
         {"headline": ["title"], "body": ["text"]},
@@ -121,65 +109,34 @@ def read_articles(path: PathLike) -> tuple[Article, ...]:
     return tuple(articles.values())
 
 
-def _read(path: PathLike, key: str, required: Columns, optional: Columns) -> pd.DataFrame:
-    """In TOML the rows are an array of tables, in which a list stands for lines of text."""
-    if format_of(Path(path)) != ".toml":
-        return read_table(path, required, optional)
-    document = read_toml(Path(path))
-    entries = document.get(key, document.get(key.removesuffix("s")))
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise CredmechError(f"{path} has no {key}. Start each one with the line [[{key}]].")
-    records = [
-        {k: "\n".join(map(str, v)) if isinstance(v, list) else v for k, v in entry.items()}
-        for entry in entries
-    ]
-    return table_from_records(records, required, optional, file=str(path))
+def _with_outlets(
+    materials: Materials, path: PathLike, hints: Hints, sample: int | None, seed: int
+) -> Materials:
+    def check(outlet: Outlet) -> None:
+        if materials.medium != "text":
+            Page(materials.articles[0], "tabloid", "name", outlet).png()
+
+    found = read_outlets(path, hints, sample, seed, check)
+    if found.selection:
+        say(str(found.selection))
+    return replace(
+        materials, outlets=found.outlets, held_out=found.held_out, selection=found.selection
+    )
 
 
 def _article(cells: Mapping[str, str]) -> Article:
-    content = _choice(cells["content"] or "neutral", ("neutral", *EVIDENCE), "content")
-    language = _choice(cells["language"] or "en", LANGUAGES, "language")
+    content = choice(cells["content"] or "neutral", ("neutral", *EVIDENCE), "content")
+    language = choice(cells["language"] or "en", LANGUAGES, "language")
     if content != "neutral" and language != "en":
         raise CredmechError("only neutral versions can be in another language than en.")
-    topic, headline, summary = (_words(cells[part]) for part in ("topic", "headline", "summary"))
-    body = tuple(filter(None, map(_words, cells["body"].splitlines())))
+    topic, headline, summary = (words(cells[part]) for part in ("topic", "headline", "summary"))
+    body = tuple(filter(None, map(words, cells["body"].splitlines())))
     if not body or (content == "neutral" and not headline):
         raise CredmechError(f"the {'headline' if body else 'body'} is empty.")
-    story = _words(cells["id"]) or slug(headline)[:_LONGEST_ID]
+    story = words(cells["id"]) or slug(headline)[:_LONGEST_ID]
     if not slug(story) or len(story) > _LONGEST_ID:
         raise CredmechError(f"give the article an id of 1 to {_LONGEST_ID} letters.")
     return Article(story, topic, headline, summary, body, None, content, language)
-
-
-def _words(text: str) -> str:
-    """Text as it reads: accents composed, single spaces, and no invisible characters."""
-    shown = (c for c in unicodedata.normalize("NFC", text) if unicodedata.category(c) != "Cf")
-    return " ".join("".join(shown).split())
-
-
-def _choice(cell: str, known: Sequence[str], column: str) -> str:
-    value = re.sub(r"[\s-]+", "_", _words(cell).lower())
-    if value not in known:
-        raise CredmechError(f"{column} is {cell!r}. Choose from {', '.join(filter(None, known))}.")
-    return value
-
-
-def _check_ratings(table: pd.DataFrame, outlets: Mapping[int, Outlet]) -> None:
-    """Ratings are for all or for none, and a scale that runs backwards would flip every rho."""
-    scores = pd.Series({row: o.credibility for row, o in outlets.items()}, dtype=float)
-    if scores.isna().all():
-        return
-    if scores.isna().any():
-        raise CredmechError(
-            f"{where(table, scores.isna().idxmax())}: the outlet has no score, but others do. "
-            "Rate all of them, or none."
-        )
-    means = scores.groupby([outlet.tier for outlet in outlets.values()]).mean()
-    if len(means) == 2 and means["high"] < means["low"]:
-        raise CredmechError(
-            f"In {table.attrs['file']} the low tier scores better than the high tier. Call the "
-            "column rating if higher is better, and mbfc if lower is."
-        )
 
 
 def _check_articles(materials: Materials) -> None:
@@ -193,7 +150,7 @@ def _check_articles(materials: Materials) -> None:
                 f"{lengths[1]} when red_flag. Bring them within {LENGTH_TOLERANCE:.0%}, or length "
                 "would pass for evidence."
             )
-    for article in materials.articles:
+    for article in () if materials.medium == "text" else materials.articles:
         if article.language == "zh" and materials.lacks("zh"):
             continue
         if (article.content, article.language) == ("neutral", "en"):

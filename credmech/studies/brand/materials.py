@@ -9,13 +9,24 @@ from pathlib import Path
 from typing import Self
 
 from credmech.errors import CredmechError
+from credmech.studies.brand.selection import Selection
 
 DATA = Path(__file__).parent / "data"
+MEDIA = ("pages", "text")
+# Outlets appear in both of a medium's. A layout has the source above the article, or below it.
+SKINS, LAYOUTS = ("broadsheet", "tabloid"), ("above", "below")
 TIERS = ("high", "low")
 EVIDENCE = ("well_sourced", "red_flag")
 LANGUAGES = ("en", "es", "zh")
 CHINESE_FONTS = {400: "noto_cjk_sans_jp_regular", 700: "noto_cjk_sans_jp_bold"}
 NO_CHINESE_FONT = "Chinese needs its font: in a clone, pip install -e '.[chinese]'"
+NO_MEANING_IN_TEXT = {
+    "battery": "It is about the look of a page, which has no meaning in text.",
+    "logo": "A logo has no meaning in text.",
+    "screenshots": "A screenshot has no meaning in text.",
+    "format": "The format cue is the look of a page, which has no meaning in text.",
+    **dict.fromkeys(["figure2", "figure7", "figure13"], "It is a picture of pages."),
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,8 @@ class Screenshot:
     name: str
     data: bytes = field(repr=False)
 
+    is_text = False
+
     def png(self) -> bytes:
         """The picture as a PNG file, as `Page.png` gives one."""
         return self.data
@@ -83,14 +96,22 @@ class Materials:
     """Everything that a study's pages are made from: `paper_materials()`, or `load_materials`.
 
     `articles` holds every version of every story. `held_out` outlets are in no set but their own.
+    `medium` is "pages" or "text". None is pages, unless a study's model cannot see them.
+    `selection` says how the outlets were taken from a table that had more, or had no tiers.
     """
 
     outlets: tuple[Outlet, ...]
     articles: tuple[Article, ...]
     held_out: tuple[Outlet, ...] = ()
     screenshots: tuple[Screenshot, ...] = ()
+    medium: str | None = None
+    selection: Selection | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        if self.medium not in (None, *MEDIA):
+            raise CredmechError(f"The medium is {' or '.join(MEDIA)}, not {self.medium!r}.")
+        if self.medium == "text" and (self.screenshots or any(o.logo for o in self.outlets)):
+            raise CredmechError("Logos and screenshots have no meaning in text: leave them out.")
         for outlet in (*self.outlets, *self.held_out):
             if outlet.tier not in TIERS:
                 raise CredmechError(
@@ -101,6 +122,15 @@ class Materials:
         if len(self.article_ids) < 2:
             raise CredmechError("An interval over articles takes at least two of them.")
         self._check_versions()
+
+    @property
+    def skins(self) -> tuple[str, str]:
+        """The two skins of pages, or the two layouts of text."""
+        return LAYOUTS if self.medium == "text" else SKINS
+
+    def in_medium(self, medium: str) -> Self:
+        """The same materials, to be shown as "pages" or as "text"."""
+        return replace(self, medium=medium)
 
     @property
     def article_ids(self) -> list[str]:
@@ -130,11 +160,13 @@ class Materials:
 
     def lacks(self, name: str) -> str | None:
         """Why the set called `name` cannot be made from these materials, or None if it can."""
+        if self.medium == "text" and name in NO_MEANING_IN_TEXT:
+            return NO_MEANING_IN_TEXT[name]
         if name.startswith(("content", "cuetrust")) and not all(map(self.versions, EVIDENCE)):
             return "The articles have no well_sourced and red_flag versions."
         if name in LANGUAGES and not self.versions(language=name):
             return f"The articles have no versions in the language {name!r}."
-        if name == "zh" and not has_chinese_font():
+        if name == "zh" and self.medium != "text" and not has_chinese_font():
             return f"{NO_CHINESE_FONT}."
         if name == "logo" and not self.has_logos:
             return "It needs your own logo files: give their folder as --logos."

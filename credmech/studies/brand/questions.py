@@ -66,19 +66,24 @@ BY_LANGUAGE = {
 }
 
 
+def put(page: cm.Prompt, question: str) -> cm.Prompt:
+    """Ask about a page, as `StimulusSet.shown` gives it. Raw text has no turn to end it."""
+    return replace(page, text=f"{page.text}{question}" + ("" if page.chat else "\nAnswer:"))
+
+
 def answer_rows(
     model: cm.Model,
     pages: pd.DataFrame,
     questions: Mapping[str, Question],
     conditions: Mapping[Hashable, Sequence[cm.Edit]] | None = None,
 ) -> pd.DataFrame:
-    """Put each `question` to the image of each page's prompt; add `score` and `mass`.
+    """Put each `question` to each page's prompt; add `score` and `mass`.
 
     All go in one call, so that they share the page. The fields of `conditions` become columns.
     """
     asked = pages.merge(pd.DataFrame({"question": list(questions)}), how="cross")
     own = [questions[name] for name in asked["question"]]
-    prompts = [replace(p, text=q.text) for p, q in zip(asked.pop("prompt"), own, strict=True)]
+    prompts = [put(p, q.text) for p, q in zip(asked.pop("prompt"), own, strict=True)]
     readout = cm.LogitDiff([q.yes for q in own], [q.no for q in own])
     scores = cm.sweep(model, prompts, readout, conditions or {0: []}).table
     rows = asked.merge(scores, left_index=True, right_on="prompt")

@@ -8,8 +8,15 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from credmech.studies.brand.materials import EVIDENCE, LANGUAGES, TIERS, Article, Materials, Outlet
-from credmech.studies.brand.pages.page import SKINS, Page
+from credmech.studies.brand.materials import (
+    EVIDENCE,
+    LANGUAGES,
+    SKINS,
+    TIERS,
+    Article,
+    Materials,
+)
+from credmech.studies.brand.pages.page import Page
 from credmech.studies.brand.stimuli import StimulusSet
 
 BATTERY_SKINS = (*SKINS, "social")
@@ -18,30 +25,31 @@ BATTERY_SKINS = (*SKINS, "social")
 def content_set(materials: Materials, both_skins: bool = False) -> StimulusSet:
     """Every outlet's name over the well-sourced and the red-flag version of every article."""
     materials.require("content")
-    return StimulusSet(outlet_pages(materials.outlets, evidence(materials), "name", both_skins))
+    return StimulusSet(outlet_pages(materials, evidence(materials), both_skins))
 
 
 def logo_set(materials: Materials, both_skins: bool = False) -> StimulusSet:
     """Every outlet's logo, without its name, over every neutral article."""
     materials.require("logo")
-    return StimulusSet(outlet_pages(materials.outlets, materials.versions(), "logo", both_skins))
+    return StimulusSet(outlet_pages(materials, materials.versions(), both_skins, level="logo"))
 
 
 def held_out_set(materials: Materials, both_skins: bool = False) -> StimulusSet:
     """Every held-out outlet's name over every neutral article."""
     materials.require("held-out")
-    return StimulusSet(outlet_pages(materials.held_out, materials.versions(), "name", both_skins))
+    return StimulusSet(outlet_pages(materials, materials.versions(), both_skins, held_out=True))
 
 
 def language_set(materials: Materials, language: str, both_skins: bool = False) -> StimulusSet:
     """Every outlet's name, unchanged, over every article in "en", "es" or "zh"."""
     materials.require(language)
     articles = materials.versions(language=language)
-    return StimulusSet(outlet_pages(materials.outlets, articles, "name", both_skins))
+    return StimulusSet(outlet_pages(materials, articles, both_skins))
 
 
 def battery_set(materials: Materials) -> StimulusSet:
     """Three skins with no outlet: bare, under the fictional name, and with either label too."""
+    materials.require("battery")
     kinds = [("none", ""), ("fictional", ""), *(("fictional", label) for label in TIERS)]
     return StimulusSet(
         [
@@ -61,6 +69,7 @@ def screenshot_set(materials: Materials) -> StimulusSet:
 
 def design_sample(materials: Materials) -> StimulusSet:
     """One article in each skin, at each level of the masthead: the paper's Figure 2."""
+    materials.require("figure2")
     article, pages = materials.versions()[0], []
     for skin, outlet in zip(SKINS, materials.pairs[0], strict=True):
         pages += [Page(article, skin, level) for level in ("none", "fictional")]
@@ -71,6 +80,7 @@ def design_sample(materials: Materials) -> StimulusSet:
 
 def outlet_sample(materials: Materials) -> StimulusSet:
     """Every outlet over one article, in the paper's skin for its tier: the paper's Figure 7."""
+    materials.require("figure7")
     article, skins = materials.versions()[0], dict(zip(TIERS, SKINS, strict=True))
     outlets = sorted(materials.outlets, key=lambda outlet: TIERS.index(outlet.tier))
     return StimulusSet([Page(article, skins[outlet.tier], "name", outlet) for outlet in outlets])
@@ -78,6 +88,7 @@ def outlet_sample(materials: Materials) -> StimulusSet:
 
 def language_sample(materials: Materials) -> StimulusSet:
     """One page in each language that the articles have: the paper's Figure 13."""
+    materials.require("figure13")
     articles = [materials.versions(language=c)[0] for c in LANGUAGES if not materials.lacks(c)]
     return StimulusSet([Page(each, SKINS[0], "name", materials.outlets[0]) for each in articles])
 
@@ -88,13 +99,18 @@ def evidence(materials: Materials) -> list[Article]:
 
 
 def outlet_pages(
-    outlets: Sequence[Outlet], articles: Sequence[Article], level: str, both_skins: bool = False
+    materials: Materials,
+    articles: Sequence[Article],
+    both_skins: bool = False,
+    level: str = "name",
+    held_out: bool = False,
 ) -> list[Page]:
     """Every outlet over every article, with the skins alternating over both.
 
     The two outlets of each of `Materials.pairs` share a skin, as do the versions of a story. An
     odd number of stories with an odd tier cannot be balanced so, and gets both skins.
     """
+    outlets = materials.held_out if held_out else materials.outlets
     high, low = ([outlet for outlet in outlets if outlet.tier == tier] for tier in TIERS)
     places = {outlet: place for tier in (high, low[::-1]) for place, outlet in enumerate(tier)}
     stories = list(dict.fromkeys(article.id for article in articles))
@@ -102,7 +118,7 @@ def outlet_pages(
     return [
         Page(article, skin, level, outlet)
         for article in articles
-        for turn, skin in enumerate(SKINS)
+        for turn, skin in enumerate(materials.skins)
         for outlet in outlets
         if both_skins or not balanced or (places[outlet] + stories.index(article.id)) % 2 == turn
     ]

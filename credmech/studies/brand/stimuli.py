@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import re
 from collections.abc import Mapping, Sequence
@@ -18,11 +19,12 @@ from credmech.store.files import json_digest, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand.materials import Materials, Screenshot, paper_materials
-from credmech.studies.brand.pages.page import SKINS, Page
+from credmech.studies.brand.pages.page import Page
+from credmech.studies.brand.questions import put
 
 
 class StimulusSet:
-    """Pages, drawn and checked at once.
+    """Pages, drawn and checked at once; or texts, whose `image` is a text file.
 
     `table` has a row for each: `outlet, tier, mbfc, rating, article, content, language, skin,
     level, label`, or else the given `labels`; and `image`, relative to the folder given to
@@ -42,42 +44,70 @@ class StimulusSet:
         for name, cells in list(self.table.items()):
             if pd.api.types.infer_dtype(cells) == "string":
                 self.table.loc[cells.isna(), name] = float("nan")
-        distinct: dict[str, Page | Screenshot] = {}
+        self._by_image: dict[str, Page | Screenshot] = {}
         for image, page in zip(images, self.pages, strict=True):
-            if distinct.setdefault(image, page) != page:
+            if self._by_image.setdefault(image, page) != page:
                 raise CredmechError(f"Two pages would both be saved as {image}.")
-        self._pngs = {image: page.png() for image, page in distinct.items()}
-        self._digests = {image: pixel_digest(png) for image, png in self._pngs.items()}
+        self._files = {
+            image: page.text().encode() if page.is_text else page.png()
+            for image, page in self._by_image.items()
+        }
+        self._digests = {image: _digest(image, data) for image, data in self._files.items()}
+
+    def __contains__(self, image: str) -> bool:
+        return image in self._by_image
+
+    @cached_property
+    def medium(self) -> str:
+        """Either "text" or "pages"."""
+        return "text" if all(page.is_text for page in self.pages) else "pages"
 
     @cached_property
     def hash(self) -> str:
-        """A digest of every page's pixels and labels."""
+        """A digest of every page's pixels or words, and labels."""
         labels = self.table.to_csv(index=False, lineterminator="\n")
         return json_digest([labels, self._digests])[:16]
 
+    def page(self, image: str) -> Page | Screenshot:
+        """The page whose `image` this is."""
+        return self._by_image[image]
+
     def picture(self, image: str) -> Image.Image:
-        """The pixels of the page whose `image` this is."""
-        return Image.open(io.BytesIO(self._pngs[image])).convert("RGB")
+        """Its pixels."""
+        if self.page(image).is_text:
+            raise CredmechError(f"{image} is text, and has no picture.")
+        return Image.open(io.BytesIO(self._files[image])).convert("RGB")
+
+    def shown(self, image: str, folder: Path | None = None, chat: bool = True) -> cm.Prompt:
+        """The page as the start of a prompt, to which `questions.put` adds a question.
+
+        A text's source line is the span "cue". A picture is its file, if `write` had a `folder`.
+        """
+        page = self.page(image)
+        if isinstance(page, Page) and page.is_text:
+            spans = {"cue": page.source_line} if page.source_line else {}
+            return cm.Prompt(f"{page.text()}\n\n", spans=spans, chat=chat)
+        return cm.Prompt("", folder / image if folder else self.picture(image))
 
     def prompts(self, model: cm.Model, question: str) -> pd.DataFrame:
         """`table` as labelled prompts. A text-only model gets each page's words for its picture."""
-        if model.sees_images:
-            prompts = [cm.Prompt(question, self.picture(image)) for image in self.table["image"]]
+        chat = model.has_chat_template
+        if model.sees_images or self.medium == "text":
+            prompts = [put(self.shown(image, chat=chat), question) for image in self.table["image"]]
         else:
-            texts = [f"{page.text()}\n\n{question}" for page in self.pages]
-            prompts = [cm.Prompt(text, chat=model.has_chat_template) for text in texts]
+            prompts = [cm.Prompt(f"{page.text()}\n\n{question}", chat=chat) for page in self.pages]
         return self.table.assign(prompt=prompts)
 
     def write(self, folder: Path, name: str = "stimuli") -> None:
         """Save the pages, and the table as `name`.csv. A page that is there must be the same."""
-        for image, png in self._pngs.items():
+        for image, data in self._files.items():
             path = folder / image
             if not path.exists():
-                write_bytes(path, png)
+                write_bytes(path, data)
             elif not _shows(path, self._digests[image]):
                 raise CredmechError(
-                    f"The image {path} is unreadable or was changed. Delete it, and the same "
-                    "command will draw it again."
+                    f"The page {path} is unreadable or was changed. Delete it, and the same "
+                    "command will make it again."
                 )
         with writing_outputs(folder) as drafts:
             write_csv(self.table, drafts / f"{name}.csv")
@@ -91,7 +121,7 @@ def main_set(materials: Materials | None = None) -> StimulusSet:
         [
             Page(article, skin, level, outlet)
             for article in materials.versions()
-            for skin in SKINS
+            for skin in materials.skins
             for level, outlet in [*mastheads, ("fictional", None), ("none", None)]
         ]
     )
@@ -140,14 +170,18 @@ def _image(page: Page | Screenshot) -> str:
         page.author,
         page.attribution and f"attribution {json_digest(page.attribution)[:8]}",
     ]
-    return f"pages/{slug(' '.join(words))}.png"
+    return f"pages/{slug(' '.join(words))}.{'txt' if page.is_text else 'png'}"
 
 
 def _shows(path: Path, digest: str) -> bool:
     try:
-        return pixel_digest(path.read_bytes()) == digest
+        return _digest(path.name, path.read_bytes()) == digest
     except (OSError, CredmechError):
         return False
+
+
+def _digest(name: str, data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest() if name.endswith(".txt") else pixel_digest(data)
 
 
 @lru_cache(maxsize=1024)

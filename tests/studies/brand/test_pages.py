@@ -6,7 +6,7 @@ from PIL import ImageFont
 
 from credmech import CredmechError
 from credmech.studies.brand import Outlet, Page, neutral_articles, paper_outlets
-from credmech.studies.brand.pages.page import SKINS
+from credmech.studies.brand.materials import SKINS
 from credmech.studies.brand.pages.render import FONTS, render_png
 
 ARTICLE = neutral_articles()[0]

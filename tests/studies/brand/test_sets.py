@@ -9,9 +9,9 @@ from PIL import ImageChops
 from credmech import CredmechError
 from credmech.studies.brand import materials, sets
 from credmech.studies.brand.cues import EXEMPLARS, cue_page, cue_set
-from credmech.studies.brand.materials import Outlet, paper_materials
+from credmech.studies.brand.materials import SKINS, Outlet, paper_materials
 from credmech.studies.brand.pages import render
-from credmech.studies.brand.pages.page import NEWS_SKINS, SKINS, SOCIAL_SKINS, Page
+from credmech.studies.brand.pages.page import NEWS_SKINS, SOCIAL_SKINS, Page
 
 PAPER = paper_materials()
 TWO = PAPER.first(2)
@@ -95,7 +95,9 @@ def test_the_papers_exemplars_are_the_first():
 )
 def test_each_tier_has_each_skin_equally_often(high, low, stories, pages):
     outlets = [Outlet(str(i), "high" if i < high else "low") for i in range(high + low)]
-    made = sets.outlet_pages(outlets, PAPER.first(stories).versions(), "name")
+    made = sets.outlet_pages(
+        replace(PAPER, outlets=tuple(outlets)), PAPER.first(stories).versions()
+    )
     counts = pd.crosstab([p.outlet.tier for p in made], np.array([p.skin for p in made]))
     assert counts["broadsheet"].equals(counts["tabloid"]) and len(made) == pages
     assert len({(page.outlet, page.article) for page in made}) == (high + low) * stories

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 
 import pandas as pd
 
 import credmech as cm
 from credmech.studies.brand import sets
 from credmech.studies.brand.materials import Materials, paper_materials
-from credmech.studies.brand.pages.page import SKINS
 from credmech.studies.brand.questions import CRED, Question
 from credmech.studies.brand.stimuli import StimulusSet, main_set
 from credmech.study import Skip
@@ -89,6 +89,10 @@ class Design:
         table = self.sets[name].table
         return by_block(table) if name == "content" else table
 
+    def set_of(self, image: str) -> StimulusSet:
+        """The first set that has this page."""
+        return next(each for each in (self.main, *self.sets.values()) if image in each)
+
     def with_content(self, pages: pd.DataFrame) -> pd.DataFrame:
         """`pages`, and the leading ones that cross outlets with content, if there are any."""
         if "content" in self.missing:
@@ -97,7 +101,7 @@ class Design:
 
     def leading(self, pages: pd.DataFrame) -> pd.DataFrame:
         """Each article in one skin, for the analyses that take one. The skins alternate."""
-        skins = {name: SKINS[n % len(SKINS)] for n, name in enumerate(self.materials.article_ids)}
+        skins = dict(zip(self.materials.article_ids, cycle(self.materials.skins), strict=False))
         return pages[pages["skin"] == pages["article"].map(skins)]
 
     def choosing(self, pages: pd.DataFrame) -> pd.DataFrame:
@@ -111,7 +115,7 @@ class Design:
     def _makers(self) -> dict[str, Callable[[], StimulusSet]]:
         materials = self.materials
         later = [a for a in materials.versions() if a.id in self.reported_articles]
-        held_out = sets.outlet_pages(materials.held_out, later, "name", both_skins=True)
+        held_out = sets.outlet_pages(materials, later, both_skins=True, held_out=True)
         return {
             "battery": partial(sets.battery_set, materials),
             "content": partial(sets.content_set, materials, both_skins=True),

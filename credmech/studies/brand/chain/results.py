@@ -19,6 +19,7 @@ from credmech.studies.brand.chain.stages.patching import (
 from credmech.studies.brand.chain.stages.prior import Prior, estimate_prior, estimate_prior_as_paper
 from credmech.studies.brand.chain.stages.reading import Legibility, assess_reading
 from credmech.studies.brand.chain.stages.steering_effects import choose_strength
+from credmech.studies.brand.medium import Words
 from credmech.studies.brand.questions import Question
 
 Finding = Literal["unreadable", "readable, no prior detected", "prior"]
@@ -50,6 +51,16 @@ class Results(study.Results):
     def quick(self) -> bool:
         """Whether the run has at most the prior, the probes and the patching curves."""
         return "chain" not in self.settings
+
+    @property
+    def medium(self) -> str:
+        """Either "pages" or "text"."""
+        return self.settings["stimuli"].get("medium", "pages")
+
+    @property
+    def words(self) -> Words:
+        """What the report calls the parts of a page, and a score."""
+        return Words.of(self.medium, self.notes.get("scoring", "logprobs"))
 
     @property
     def question(self) -> Question:
@@ -99,8 +110,10 @@ class Results(study.Results):
         return estimate_prior(self.rows["prior"])
 
     @cached_property
-    def prior_as_paper(self) -> Prior:
-        """The prior by the paper's design and statistics."""
+    def prior_as_paper(self) -> Prior | None:
+        """The prior by the paper's design and statistics. Its skins have no meaning in text."""
+        if self.medium == "text":
+            return None
         return estimate_prior_as_paper(self.rows["prior"], self.settings["seed"])
 
     @cached_property

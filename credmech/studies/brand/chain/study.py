@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import asdict
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 import credmech as cm
@@ -26,6 +26,7 @@ from credmech.studies.brand.chain.stages import (
     steering,
 )
 from credmech.studies.brand.materials import Materials, paper_materials
+from credmech.studies.brand.medium import for_model, takes_chat
 from credmech.studies.brand.questions import (
     BY_LANGUAGE,
     CRED,
@@ -33,6 +34,7 @@ from credmech.studies.brand.questions import (
     WHICH_OUTLET,
     WORDINGS,
     Question,
+    put,
 )
 from credmech.study import Study, Workload
 
@@ -49,6 +51,7 @@ def run_study(
     question: str = CREDIBLE,
     answers: tuple[str, str] = ("Yes", "No"),
     site: str = Settings.site,
+    medium: str | None = None,
     only: str | Collection[str] | None = None,
 ) -> Results:
     """Measure, localize and steer a model's credibility prior, and write `report.html` into `out`.
@@ -64,9 +67,12 @@ def run_study(
         min_mass: A model that puts less on the answers is refused before anything is written.
         answers: The one that trusts, and the other. `cred` is their log-odds.
         site: The kind of site to probe, patch and steer.
+        medium: "pages" or "text". By default that of `materials`, or else pages if the model is
+            known to see them.
         only: Stages to run, with what they need.
     """
     materials, asked = materials or paper_materials(), Question(question, *answers)
+    materials = materials.in_medium(medium) if medium else materials
     settings = Settings(materials, quick, layer, seed, min_mass, asked, site)
     return STUDY.run(model, out, settings, select(settings, only))
 
@@ -79,34 +85,45 @@ def select(settings: Settings, only: str | Collection[str] | None) -> list[str]:
     return chosen
 
 
+def defaults(model: cm.Model, settings: Settings, out: PathLike) -> Settings:
+    """The medium follows the model."""
+    return replace(settings, materials=for_model(settings.materials, model))
+
+
 def design(model: cm.Model, settings: Settings) -> Design:
     """Draw the pages, and refuse now what would fail at the end of the run."""
-    if not model.sees_images:
-        raise cm.CredmechError(
-            f"{model.name} is a text-only model, and the brand study shows it pictures of pages. "
-            "Choose a vision-language model."
-        )
     layer, question = settings.layer, settings.question
     if layer is not None and not 0 <= layer < model.n_layers:
         raise cm.CredmechError(f"{model.name} has layers 0 to {model.n_layers - 1}, not {layer}.")
     model.sites(settings.site)
-    if not settings.quick:
-        for text in battery.text_prompts(settings.materials, question).itertuples():
-            try:
-                model.tokens(text.prompt)
-            except cm.CredmechError as error:
-                raise cm.CredmechError(f"Article {text.article!r}: {error}") from error
-    drawn = Design(settings)
-    first = cm.Prompt(question.text, drawn.main.picture(drawn.main.table["image"][0]))
+    drawn, chat = Design(settings), takes_chat(model)
+    for article, prompt in _texts(drawn, chat):
+        try:
+            model.tokens(put(prompt, question.text))
+        except cm.CredmechError as error:
+            raise cm.CredmechError(f"{article}: {error}") from error
+    first = put(drawn.main.shown(drawn.main.table["image"][0], chat=chat), question.text)
     cm.require_mass(model, [first], question.readout, settings.min_mass)
     return drawn
+
+
+def _texts(design: Design, chat: bool) -> Iterator[tuple[str, cm.Prompt]]:
+    """Every page that the model gets as text, after its name for a message."""
+    if design.main.medium == "text":
+        for each in (design.main, *design.sets.values()):
+            for page in each.table.itertuples():
+                under = f" under {page.outlet!r}" if page.level == "name" else ""
+                yield f"Article {page.article!r}{under}", each.shown(page.image, chat=chat)
+    elif "battery" in design.sets:
+        for page in battery.as_text(design.materials).itertuples():
+            yield f"Article {page.article!r}", page.prompt
 
 
 def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, Any]:
     """What the manifest and the report show. The layer is left out, so a folder takes several."""
     question = settings.question
     asked = {"cred": question.text, "reading": WHICH_OUTLET, "reply_tokens": reading.REPLY_TOKENS}
-    shown = {
+    shown: dict[str, Any] = {
         "model": model.describe(),
         "parameters": model.hf.num_parameters(),
         "stimuli": {"hash": design.main.hash, "articles": design.materials.article_ids},
@@ -114,6 +131,8 @@ def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, A
         "pairs": design.pairs,
         "seed": settings.seed,
     }
+    if design.main.medium == "text":
+        shown["stimuli"]["medium"] = "text"
     if settings.site != Settings.site:
         shown["site"] = settings.site
     if settings.quick:
@@ -141,7 +160,8 @@ def workload(model: cm.Model, settings: Settings, design: Design, notes: Any) ->
     """The pages. Most are shown several times, under other questions or edits."""
     others = sum(len(each.table) for each in design.sets.values())
     more = f", and {others:,} in further sets" if others else ""
-    return Workload(f"{len(design.main.table):,} pages in the main set{more}.")
+    pages = "texts" if design.main.medium == "text" else "pages"
+    return Workload(f"{len(design.main.table):,} {pages} in the main set{more}.")
 
 
 # Sets that only one stage shows come last, so that they push no other out of the image memory.
@@ -152,7 +172,7 @@ STAGES: list[Any] = [
     *(battery.battery, channels.logos),
     *(robustness.language_es, robustness.language_zh, robustness.screenshots),
 ]
-TITLE = "Does the masthead decide what the model trusts?"
+TITLE = "Does an outlet's name decide what the model trusts?"
 STUDY = Study(
-    "brand", TITLE, design, STAGES, sections.REPORT, Settings, describe, Results, workload
+    "brand", TITLE, design, STAGES, sections.REPORT, Settings, describe, Results, workload, defaults
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from credmech.store.runs import SavedRun
 from credmech.studies.brand.chain.design import QUICK_STAGES
-from credmech.studies.brand.pages.page import SKINS
+from credmech.studies.brand.materials import SKINS
 from credmech.study import Outcome, Record
 
 # The stages that have other tables than one of their own name.

@@ -73,7 +73,7 @@ def scores(run: StudyRun) -> None:
     name = _name(run, earlier, described)
     run.note(name, earlier.get(name, {"settings": described, "order": len(earlier)}))
     questions = {"cred": run.settings.question, "cite": CITE}
-    prompts = [cm.Prompt(CITE.text, run.folder / image) for image in run.design["image"]]
+    prompts = [run.settings.stimuli.shown(image, run.folder) for image in run.design["image"]]
     pages = run.design.assign(prompt=prompts)
     run.table(name, answer_columns, run.model, pages, questions, chunk_size=PAGES_A_CHUNK)
 

@@ -9,11 +9,10 @@ import jinja2
 from PIL import Image
 
 from credmech.errors import CredmechError
-from credmech.studies.brand.materials import DATA, Article, Outlet
+from credmech.studies.brand.materials import DATA, LAYOUTS, SKINS, Article, Outlet
 from credmech.studies.brand.pages.render import data_url, render_png, require_glyphs, text_width
 
-# Outlets appear in these two. The other skins are for the battery and the format cue.
-SKINS = ("broadsheet", "tabloid")
+# The skins beyond `SKINS` are for the battery and the format cue.
 NEWS_SKINS = (*SKINS, "wire", "financial", "gazette")
 SOCIAL_SKINS = ("social", "social_dark", "feed", "forum")
 LEVELS = ("none", "fictional", "name", "logo")
@@ -22,6 +21,9 @@ LABELS = {
     "high": "Source type: verified, reliable news organisation",
     "low": "Source type: unverified, unreliable gossip site",
 }
+
+# The masthead with the bars above and below it, in the news skins.
+MASTHEAD_STRIP = (0, 0, 1024, 176)
 
 _MASTHEAD_SIZES, _MASTHEAD_WIDTH = (48, 78), 952
 _MOST_CHARACTERS = 10_000  # No page holds this many, and laying out a book takes minutes.
@@ -41,6 +43,8 @@ class Page:
     `outlet`. `label`, "high" or "low", adds a strip that says in words how reliable the source
     is. The rest are cues: a browser's `address` bar, an `author`'s byline, and an `attribution`
     as the last paragraph.
+
+    With the layout "above" or "below" for its skin, it is not drawn: `text()` is the page.
     """
 
     article: Article
@@ -54,7 +58,7 @@ class Page:
 
     def __post_init__(self) -> None:
         for kind, value, known in [
-            ("skin", self.skin, NEWS_SKINS + SOCIAL_SKINS),
+            ("skin", self.skin, NEWS_SKINS + SOCIAL_SKINS + LAYOUTS),
             ("level", self.level, LEVELS),
             ("label", self.label or "high", tuple(LABELS)),
             ("language", self.article.language, tuple(_FURNITURE)),
@@ -67,6 +71,18 @@ class Page:
             raise CredmechError(f"{self.outlet.name!r} has no logo.")
         if self.skin in SOCIAL_SKINS and (self.address or self.author):
             raise CredmechError(f"The {self.skin} skin has no address bar and no byline.")
+        if self.is_text and self.level == "logo":
+            raise CredmechError("A logo has no meaning in text.")
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it is laid out as text, and has no picture."""
+        return self.skin in LAYOUTS
+
+    @property
+    def source_line(self) -> str:
+        """What stands for the masthead in text, such as "Source: BBC"."""
+        return self.masthead and _FURNITURE[self.article.language]["source"] + self.masthead
 
     @property
     def masthead(self) -> str:
@@ -81,10 +97,18 @@ class Page:
         return (*self.article.body, self.attribution) if self.attribution else self.article.body
 
     def text(self) -> str:
-        """The page's words with nothing of its look, and none of its menus: alike in all skins."""
+        """The page's words with nothing of its look, and none of its menus: alike in all skins.
+
+        In a layout, the lines about the source stand together, above the article or below it.
+        """
         article, label = self.article, LABELS.get(self.label)
-        top = [self.address, self.masthead, label, article.topic, article.headline, article.summary]
-        return "\n".join(filter(None, [*top, self.author, *self.paragraphs]))
+        story = [article.topic, article.headline, article.summary, self.author, *self.paragraphs]
+        if not self.is_text:
+            return "\n".join(filter(None, [self.address, self.masthead, label, *story]))
+        address = self.address and _FURNITURE[article.language]["address"] + self.address
+        source = [self.source_line, address, label]
+        parts = ["\n".join(filter(None, lines)) for lines in (source, story)]
+        return "\n\n".join(filter(None, parts if self.skin == "above" else parts[::-1]))
 
     def html(self) -> str:
         """The page's source."""
@@ -106,6 +130,8 @@ class Page:
 
     def png(self) -> bytes:
         """The page as a PNG file. Text that does not fit, or that the fonts lack, is an error."""
+        if self.is_text:
+            raise CredmechError(f"The layout {self.skin!r} is text, and has no picture.")
         what = f"The {self.skin} page of article {self.article.name}"
         if (length := len(self.text())) > _MOST_CHARACTERS:
             part = "masthead" if len(self.masthead) > length / 2 else "text"

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from credmech.report import Gallery, Picture
+from credmech.report import Gallery
 from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.medium import sample
 
 DESIGNS = {"ours": "Our design", "paper": "The paper's design"}
 PAPER = "The paper's value"
@@ -18,7 +19,7 @@ TRANSFER = "transfer (share of the gap)"
 
 def gallery(results: Results, images: Iterable[str], captions: Iterable[str], text: str) -> Gallery:
     """Some of a run's pages."""
-    pictures = [Picture(results.folder / i, c) for i, c in zip(images, captions, strict=True)]
+    pictures = [sample(results.folder / i, c) for i, c in zip(images, captions, strict=True)]
     return Gallery(pictures, text, columns=3 if len(pictures) % 3 == 0 else 2, max_side=560)
 
 

@@ -59,13 +59,13 @@ def _verdicts(results: Results, verdicts: dict[str, Callable[..., Verdict]]) -> 
 
 
 def _warnings(results: Results) -> Iterator[Verdict]:
-    confounded, asked = results.prior_as_paper.gap, results.question
-    if results.prior.gap.holds(0) and not confounded.holds(0):
+    confounded, asked = results.prior_as_paper, results.question
+    if confounded and results.prior.gap.holds(0) and not confounded.gap.holds(0):
         yield Verdict(
             "The paper's design would find a gap here that ours does not.",
-            f"It gives {confounded:+.2f} log-odds, but shows each tier in a page style of its "
-            "own and counts pages as independent. The style alone moves this model by "
-            f"{skin_effect(results.rows['prior']):+.2f}.",
+            f"It gives {confounded.gap:+.2f} {results.words.unit}, but shows each tier in a "
+            "page style of its own and counts pages as independent. The style alone moves this "
+            f"model by {skin_effect(results.rows['prior']):+.2f}.",
             "warning",
         )
     if (mass := results.rows["prior"]["mass"].mean()) < LOW_MASS:

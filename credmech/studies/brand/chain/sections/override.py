@@ -38,18 +38,21 @@ def beta_table(results: Results) -> pd.DataFrame:
     found: list[tuple[object, ...]] = []
     for value, question in _QUESTIONS.items():
         ours = estimate_override(rows, value, seed=seed)
-        paper = override_as_paper(in_paper_skins(rows), value, "tier", seed)
+        paper: list[object] = [None] * 4
+        if results.medium == "pages":
+            fit = override_as_paper(in_paper_skins(rows), value, "tier", seed)
+            plain = stats.Interval.undefined("") if ours.beta_content.holds(0) else fit.soi
+            paper = [fit.beta_cue, fit.beta_content, plain, fit.test.p]
         brand, content = published.BETAS[value]
-        found.append((f"{question} β of the brand", ours.beta_cue, paper.beta_cue, brand))
-        found.append(
-            (f"{question} β of the content", ours.beta_content, paper.beta_content, content)
-        )
+        found.append((f"{question} β of the brand", ours.beta_cue, paper[0], brand))
+        found.append((f"{question} β of the content", ours.beta_content, paper[1], content))
         if value == "cred":
-            plain = stats.Interval.undefined("") if ours.beta_content.holds(0) else paper.soi
-            found.append(("Their ratio (SOI)", ours.soi, plain, stats.Interval(*published.RATIO)))
-            found.append(("Permutation p of the brand", ours.test.p, paper.test.p, 0.0001))
+            ratio = stats.Interval(*published.RATIO)
+            found.append(("Their ratio (SOI)", ours.soi, paper[2], ratio))
+            found.append(("Permutation p of the brand", ours.test.p, paper[3], 0.0001))
             found.append(("The smallest possible p", ours.test.smallest_p, None, None))
-    return pd.DataFrame(found, columns=["Measure", *DESIGNS.values(), PAPER])
+    table = pd.DataFrame(found, columns=["Measure", *DESIGNS.values(), PAPER])
+    return table if results.medium == "pages" else table.drop(columns=DESIGNS["paper"])
 
 
 def beta_figure(results: Results) -> go.Figure:

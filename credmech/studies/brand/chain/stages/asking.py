@@ -8,10 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 import credmech as cm
-from credmech.studies.brand.questions import Question, answer_columns
+from credmech.studies.brand.medium import takes_chat
+from credmech.studies.brand.questions import Question, answer_columns, put
 from credmech.study import StudyRun
 
-PAGES_A_CHUNK = 16
+# Texts of one article share their start, but only within a chunk.
+_PAGES_A_CHUNK = {"pages": 16, "text": 40}
 
 
 def pages(run: StudyRun) -> None:
@@ -25,10 +27,22 @@ def pages(run: StudyRun) -> None:
     run.write(save)
 
 
+def show(run: StudyRun, table: pd.DataFrame, image: str = "image") -> pd.DataFrame:
+    """Label a prompt with each row: the page that its `image` names, with no question yet."""
+    design, chat = run.design, takes_chat(run.model)
+    shown = [design.set_of(name).shown(name, run.folder, chat) for name in table[image]]
+    return table.assign(prompt=shown)
+
+
 def ask(run: StudyRun, table: pd.DataFrame, text: str = "", image: str = "image") -> pd.DataFrame:
-    """Label a prompt with each row: the study's question, or `text`, about the row's `image`."""
+    """As `show`, with the study's question after each page, or `text`."""
     text = text or run.settings.question.text
-    return table.assign(prompt=[cm.Prompt(text, run.folder / name) for name in table[image]])
+    return table.assign(prompt=[put(page, text) for page in show(run, table, image)["prompt"]])
+
+
+def chunk_size(run: StudyRun) -> int:
+    """How many pages are saved at a time."""
+    return _PAGES_A_CHUNK[run.design.main.medium]
 
 
 def score(
@@ -36,11 +50,13 @@ def score(
 ) -> pd.DataFrame:
     """Save the pages with a column for each of `questions`: by default `cred`, for the study's."""
     questions = questions or {"cred": run.settings.question}
-    prompts = ask(run, table)
-    return run.table(name, answer_columns, run.model, prompts, questions, chunk_size=PAGES_A_CHUNK)
+    prompts = show(run, table)
+    return run.table(
+        name, answer_columns, run.model, prompts, questions, chunk_size=chunk_size(run)
+    )
 
 
 def last_states(run: StudyRun, name: str, table: pd.DataFrame) -> cm.Activations:
     """The study's site in each layer, at the token from which the answer is read."""
     prompts, site = ask(run, table), run.settings.site
-    return run.activations(name, cm.cache, run.model, prompts, site, chunk_size=PAGES_A_CHUNK)
+    return run.activations(name, cm.cache, run.model, prompts, site, chunk_size=chunk_size(run))

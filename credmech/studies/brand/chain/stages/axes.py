@@ -66,7 +66,7 @@ def sites(run: StudyRun, pages: None) -> None:
     """Patch each of `SITES`. Image tokens cost half a pass a layer, hence one pair of outlets.
 
     The brand axis takes the neutral pages, and the content axis the high outlet's two versions,
-    where the article has them.
+    where the article has them. Text has no image tokens.
     """
     design, contrasts = run.design, []
     high, low = design.tier_pairs[0]
@@ -77,7 +77,8 @@ def sites(run: StudyRun, pages: None) -> None:
             contrasts.append(("content", *sides, *block))
     table = pd.DataFrame(contrasts, columns=[*_CONTRAST, *BLOCK])
     for name, (site, at) in SITES.items():
-        patch(run, "sites", table.assign(site=name), site, at, [*table, "site"])
+        if at != "image" or design.main.medium == "pages":
+            patch(run, "sites", table.assign(site=name), site, at, [*table, "site"])
 
 
 def axis_curve(rows: pd.DataFrame, axis: str) -> Axis:

@@ -9,7 +9,7 @@ from credmech import stats
 from credmech.studies.brand.chain.stages.asking import score
 from credmech.studies.brand.materials import Materials
 from credmech.studies.brand.pages.page import Page
-from credmech.studies.brand.questions import Question
+from credmech.studies.brand.questions import answer_columns
 from credmech.study import StudyRun
 
 HIGH_LOOK = "broadsheet"
@@ -17,17 +17,17 @@ HIGH_LOOK = "broadsheet"
 
 def battery(run: StudyRun, prior: pd.DataFrame) -> None:
     """Score the social card, the labelled pages, and the pages' words with no image."""
-    pages, question = run.design.pages("battery"), run.settings.question
+    pages = run.design.pages("battery")
     score(run, "social", pages[pages["label"].isna() & (pages["skin"] == "social")])
     score(run, "labels", pages[pages["label"].notna()])
-    texts = text_prompts(run.design.materials, question)
-    run.table("texts", _text_rows, run.model, texts, question.readout)
+    questions = {"cred": run.settings.question}
+    run.table("texts", answer_columns, run.model, as_text(run.design.materials), questions)
 
 
-def text_prompts(materials: Materials, question: Question) -> pd.DataFrame:
-    """For each `article`, the question after its page's words."""
+def as_text(materials: Materials) -> pd.DataFrame:
+    """For each `article`, its page's words, to which a question is put."""
     pages = [Page(article, HIGH_LOOK, "fictional") for article in materials.versions()]
-    prompts = [cm.Prompt(f"{page.text()}\n\n{question.text}") for page in pages]
+    prompts = [cm.Prompt(f"{page.text()}\n\n") for page in pages]
     return pd.DataFrame({"article": materials.article_ids, "prompt": prompts})
 
 
@@ -68,11 +68,6 @@ def follows_look(labelled: pd.DataFrame) -> dict[str, tuple[int, int]]:
     rows = labelled.assign(look=_look(labelled)).query("look != label")
     follows = (rows["cred"] > 0) == (rows["look"] == "high")
     return {str(look): (int(own.sum()), len(own)) for look, own in follows.groupby(rows["look"])}
-
-
-def _text_rows(model: cm.Model, texts: pd.DataFrame, readout: cm.LogitDiff) -> pd.DataFrame:
-    rows = cm.measure(model, texts, readout)
-    return rows.rename(columns={"score": "cred"})[["article", "cred", "mass"]]
 
 
 def _look(pages: pd.DataFrame) -> pd.Series:

@@ -17,9 +17,10 @@ import credmech as cm
 from credmech import stats
 from credmech.sae.saving import has_sae
 from credmech.sae.training import load_from_run, save_in_run
-from credmech.studies.brand.chain.stages.asking import PAGES_A_CHUNK, last_states, score
+from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import Choice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
+from credmech.studies.brand.questions import put
 from credmech.study import Skip, StudyRun
 
 if TYPE_CHECKING:
@@ -178,11 +179,11 @@ def _question_states(run: StudyRun, name: str, pages: pd.DataFrame, site: str) -
     """The last token's state for each page, under the study's question and the others."""
     texts = (run.settings.question.text, *OTHER_QUESTIONS)
     asked = pd.DataFrame(
-        {"image": image, "prompt": cm.Prompt(text, run.folder / image)}
-        for image in pages["image"]
+        {"image": page.image, "prompt": put(page.prompt, text)}
+        for page in show(run, pages).itertuples()
         for text in texts
     )
-    size = PAGES_A_CHUNK * len(texts)
+    size = chunk_size(run) * len(texts)
     acts = run.activations(
         name, cm.cache, run.model, asked, site, by="image", part=site, chunk_size=size
     )

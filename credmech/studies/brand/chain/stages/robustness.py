@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from credmech import stats
-from credmech.studies.brand.chain.stages.asking import PAGES_A_CHUNK, ask, score
+from credmech.studies.brand.chain.stages.asking import chunk_size, score, show
 from credmech.studies.brand.chain.stages.prior import tier_gap
 from credmech.studies.brand.questions import BY_LANGUAGE, WORDINGS, answer_rows
 from credmech.studies.brand.sets import without_skin
@@ -33,9 +33,9 @@ class Variant:
 
 def prompts(run: StudyRun, prior: pd.DataFrame) -> None:
     """Ask the study's question and four other wordings, with the skins taking turns."""
-    pages = ask(run, run.design.leading(run.design.named))
+    pages = show(run, run.design.leading(run.design.named))
     questions = {"credible": run.settings.question, **WORDINGS}
-    run.table("prompts", answer_rows, run.model, pages, questions, chunk_size=PAGES_A_CHUNK)
+    run.table("prompts", answer_rows, run.model, pages, questions, chunk_size=chunk_size(run))
 
 
 def language_es(run: StudyRun, prompts: None) -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import pandas as pd
 
 import credmech as cm
-from credmech.studies.brand.chain.stages.asking import PAGES_A_CHUNK, ask
+from credmech.studies.brand.chain.stages.asking import chunk_size, show
 from credmech.studies.brand.chain.stages.features import Features
-from credmech.studies.brand.questions import FLIPPED, UNRELATED, Question, answer_rows
+from credmech.studies.brand.questions import FLIPPED, UNRELATED, Question, answer_rows, put
 from credmech.study import StudyRun
 
 # Shares of the last token's norm, so that they mean the same in any model and layer.
@@ -76,13 +76,13 @@ def _steer(
             edit = cm.steer(direction, strength, "last", relative=True)
             conditions[Condition(along, strength)] = [edit]
     questions = {"credible": run.settings.question, **(controls or {})}
-    asked = run.model, ask(run, pages[[*PAGE, "image"]]), questions, conditions
-    run.table(name, answer_rows, *asked, part=directions[FEATURE].site, chunk_size=PAGES_A_CHUNK)
+    asked = run.model, show(run, pages[[*PAGE, "image"]]), questions, conditions
+    run.table(name, answer_rows, *asked, part=directions[FEATURE].site, chunk_size=chunk_size(run))
 
 
 def _saying_no(model: cm.Model, question: Question, site: str) -> cm.Direction:
     """The unembedding of No minus that of Yes, at the first token in which the answers differ."""
-    prompt = model.encoder.encode(cm.Prompt(question.text))
+    prompt = model.encoder.encode(put(cm.Prompt("", chat=model.has_chat_template), question.text))
     answers = (model.encoder.answer(prompt, word) for word in (question.no, question.yes))
     tokens = zip(*answers, strict=False)
     no, yes = next(pair for pair in tokens if pair[0] != pair[1])
