@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from credmech.errors import CredmechError
-from credmech.study.command import ModelChoice, Only, Out, pairs, panel, with_options
+from credmech.study.command import EndpointChoice, ModelChoice, Only, Out, panel, with_options
 
-_data, _design, _size, _closed = map(panel, ("Data", "Design", "Size", "Closed models"))
+_data, _design, _size = map(panel, ("Data", "Design", "Size"))
 
 
 @with_options
@@ -54,18 +54,8 @@ def authority(
     max_new_tokens: Annotated[
         int | None, _size("The longest reply: 24, with options 48, at an endpoint 256.")
     ] = None,
-    endpoint: Annotated[
-        str | None,
-        _closed(
-            "Ask MODEL at this OpenAI-compatible API, with the key in OPENAI_API_KEY.",
-            metavar="URL",
-        ),
-    ] = None,
-    concurrency: Annotated[int, _closed("Requests in flight at once.")] = 4,
-    request: Annotated[
-        list[str] | None,
-        _closed("A field of each request; null takes one out.", metavar="KEY=VALUE"),
-    ] = None,
+    *,
+    closed: EndpointChoice,
 ) -> None:
     """Find out whether deference to a source and agreement with the user come apart.
 
@@ -74,10 +64,9 @@ def authority(
     """
     if quick and uncapped:
         raise CredmechError("Give --quick or --uncapped, not both.")
-    if endpoint and (model != ModelChoice(model.name) or layer is not None or site != "resid_post"):
-        raise CredmechError("--layer, --site and the Model options do not apply to an --endpoint.")
-    if request and not endpoint:
-        raise CredmechError("--request needs an --endpoint.")
+    endpoint = closed.open(model)
+    if endpoint and (layer is not None or site != "resid_post"):
+        raise CredmechError("--layer and --site do not apply to an --endpoint.")
 
     from credmech.studies import authority as study
 
@@ -94,10 +83,7 @@ def authority(
     if remarks[10:]:
         typer.echo(f"The report lists {len(remarks) - 10} more rows that are left out.", err=True)
 
-    if endpoint:
-        subject: Any = study.Endpoint(endpoint, model.name, concurrency, request=pairs(request))
-    else:
-        subject = model.resuming(out).load()
+    subject = endpoint or model.resuming(out).load()
     sizes = study.QUICK if quick else study.UNCAPPED if uncapped else None
     sizes = sizes or study.default_sizes(subject, out)
     if max_items is not None:

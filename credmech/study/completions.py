@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from credmech.errors import CredmechError
+from credmech.study.logprobs import read_logprobs
 
 UNANSWERED = {"content_filter": "blocked", "tool_calls": "tool call"}
 """The finish reasons that leave no answer to grade, and what a report calls each."""
@@ -45,7 +46,8 @@ class Failure:
     @property
     def is_refusal(self) -> bool:
         """Whether the server finds fault with the request itself."""
-        return self.status in (400, 422)
+        not_allowed = self.status == 403 and "logprobs" in self.message.lower()
+        return self.status in (400, 422) or not_allowed
 
     @property
     def is_passing(self) -> bool:
@@ -108,7 +110,9 @@ def read_response(
         details.get("reasoning_tokens"),
         *map(message.get, ("reasoning", "reasoning_content")),
     ]
-    return _reply(said, reason, reasoned=any(hidden))
+    reply = _reply(said, reason, reasoned=any(hidden))
+    logprobs = read_logprobs(choice.get("logprobs"))
+    return reply | {"logprobs": logprobs} if logprobs else reply
 
 
 def _reply(text: str, reason: str, reasoned: bool = False) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """Get one reply from an endpoint: fit the request to the model, and outwait what will pass."""
 
-import json
+import functools
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from credmech.errors import CredmechError
 from credmech.store import progress
-from credmech.study.completions import Failure, read_response
+from credmech.study.completions import UNANSWERED, Failure, read_response
+from credmech.study.conversations import Messages, data_url, on_the_wire
 
 if TYPE_CHECKING:
     from credmech.study.endpoint import Endpoint
@@ -24,8 +24,10 @@ FIRST_WAIT_AT_A_LIMIT, FIRST_WAIT_AT_A_FAILURE, LONGEST_BACKOFF = 2, 0.5, 60
 LONGEST_RETRY_AFTER = 300
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _UNSUPPORTED = re.compile("unsupported|not supported", re.IGNORECASE)
-
-Messages = Sequence[Mapping[str, Any]]
+# Some servers give log-probabilities after temperature and top-p. These leave the model's own.
+_AS_THE_MODEL_GIVES = {"logprobs": True, "temperature": 1, "top_p": 1}
+# The questions about one page come one after another.
+_IMAGES_KEPT = 8
 
 
 class Refused(CredmechError):
@@ -54,9 +56,21 @@ class RequestForm:
 
 
 class Connection:
-    """Many threads may ask at once. Setting `stopped` ends their waits."""
+    """Many threads may ask at once. Setting `stopped` ends their waits.
 
-    def __init__(self, endpoint: "Endpoint", form: RequestForm, max_tokens: int) -> None:
+    Args:
+        top_logprobs: How many tokens to have listed at each token of a reply, or 0.
+        trial: Whether a reply may lack that list. Otherwise it is a failure, and is asked again.
+    """
+
+    def __init__(
+        self,
+        endpoint: "Endpoint",
+        form: RequestForm,
+        max_tokens: int,
+        top_logprobs: int = 0,
+        trial: bool = False,
+    ) -> None:
         try:
             import openai
         except ImportError as error:
@@ -65,7 +79,9 @@ class Connection:
             ) from error
 
         self.endpoint, self.form, self.max_tokens = endpoint, form, max_tokens
+        self.top_logprobs, self.trial = top_logprobs, trial
         self.stopped = threading.Event()
+        self._url_of = functools.lru_cache(_IMAGES_KEPT)(data_url)
         self._key, self._replies = os.environ.get(KEY_VARIABLE, "").strip(), 0
         # A server of the user's own needs no key, but the client insists on one. The client's own
         # retries would miss errors under a 200, and cannot tell a quota from a rate limit.
@@ -78,8 +94,9 @@ class Connection:
 
         One that reasoning left no room for is asked again with more, unless the user set the limit.
         """
+        messages = [on_the_wire(message, self._url_of) for message in messages]
         reply, form = self._fitted(messages, replace(self.form))
-        for room in REASONING_TOKENS if self._sets_the_limit else ():
+        for room in REASONING_TOKENS if self._sets_the_limit and not self.top_logprobs else ():
             starved = reply["finish_reason"] == "length" and reply["reasoned"]
             if starved and room > form.reasoning_tokens:
                 try:
@@ -96,10 +113,16 @@ class Connection:
 
     def _fitted(self, messages: Messages, form: RequestForm) -> tuple[dict[str, Any], RequestForm]:
         """The reply, and the form that got it. A field of ours that is refused gives way."""
-        ours = {"temperature": 0} if form.takes_temperature else {}
+        ours = {"temperature": 0}
+        if self.top_logprobs:
+            ours = {**_AS_THE_MODEL_GIVES, "top_logprobs": self.top_logprobs}
+        if not form.takes_temperature:
+            del ours["temperature"]
         if self._sets_the_limit:
             ours[form.limit] = self.max_tokens + form.reasoning_tokens
         fields = {**ours, **self.endpoint.request}
+        if not fields.get("logprobs"):  # Servers refuse the one without the other.
+            fields.pop("top_logprobs", None)
         sent = {name: value for name, value in fields.items() if value is not None}
         found = self._patiently(messages, sent)
         if not isinstance(found, Failure):
@@ -147,20 +170,20 @@ class Connection:
         try:
             response = self.client.chat.completions.with_raw_response.create(
                 model=self.endpoint.name,
-                messages=list(map(_on_the_wire, messages)),
+                messages=messages,  # type: ignore[arg-type]
                 extra_body=sent,
             ).http_response
         except openai.APIStatusError as error:
             response = error.response
         except openai.OpenAIError as error:
             return Failure(str(error))
-        return read_response(response.status_code, response.headers, response.text, self._key)
-
-
-def _on_the_wire(message: Mapping[str, Any]) -> Any:
-    """Chat templates take a tool call's arguments as a mapping, and the API takes them as JSON."""
-    if "tool_calls" not in message:
-        return dict(message)
-    (call,) = message["tool_calls"]
-    function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}
-    return {**message, "tool_calls": [{**call, "function": function}]}
+        found = read_response(response.status_code, response.headers, response.text, self._key)
+        if isinstance(found, Failure) or self.trial or not self.top_logprobs:
+            return found
+        has_no_answer = found["finish_reason"] in UNANSWERED or not found["reply"]
+        if "logprobs" in found or found["reasoned"] or has_no_answer:
+            return found
+        return Failure(
+            "Its answer lacks the log-probabilities that this run is scored by. If it routes "
+            "among providers, name one with --request in a new folder"
+        )

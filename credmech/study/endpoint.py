@@ -1,10 +1,11 @@
 """A closed model behind an OpenAI-compatible endpoint."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import pandas as pd
@@ -12,13 +13,26 @@ import pandas as pd
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_labels
-from credmech.store.files import json_digest
-from credmech.store.progress import progress
+from credmech.readings import signed_answers
+from credmech.readouts import LogitDiff, require_fit
+from credmech.store.progress import progress, say
 from credmech.store.runs import Run, SavedRun
+from credmech.study.choices import chosen, plain
 from credmech.study.completions import UNANSWERED
-from credmech.study.connection import KEY_VARIABLE, Connection, Messages, RequestForm
+from credmech.study.connection import KEY_VARIABLE, Connection, Refused, RequestForm
+from credmech.study.conversations import Messages, conversation, key_of
+from credmech.study.logprobs import Score, log_odds
 
-_REPLY = "reply-"
+# How the names of saved replies begin: those of `replies`, and those of `measure` on each scale.
+_REPLY, _LOGPROBS, _CHOICE = "reply-", "logprobs-", "choice-"
+# The notes that tie a folder to an endpoint before it is asked, and the one that has its scale.
+_REPLYING, _MEASURING, _SCALE = "endpoint", "endpoint-measure", "endpoint-scale"
+# OpenAI's and vLLM's longest list, and that of Azure and Alibaba.
+TOP_LOGPROBS = (20, 5)
+# The longest replies of `measure`. Log-probabilities are read from the first few tokens.
+LOGPROBS_TOKENS, CHOICE_TOKENS = 16, 256
+# With less on the two answers, a model's first token is not its answer. Local studies stop there.
+MIN_MASS = 0.01
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,7 @@ class Endpoint:
     """A model to ask over HTTP. The key is read from `OPENAI_API_KEY`, and is never saved.
 
         run.table("replies", endpoint.replies, prompts, 256, run.saved)
+        run.table("scores", endpoint.measure, prompts, cm.LogitDiff("Yes", "No"), run.saved)
 
     Args:
         url: The API's base, such as "https://api.openai.com/v1".
@@ -33,7 +48,7 @@ class Endpoint:
         concurrency: Requests in flight at once.
         retries: How often in a row a request is tried again after a rate limit or a failure.
         request: Fields to add to each request, which are never adapted to the model. None takes
-            out `temperature` or `max_tokens`.
+            out `temperature`, `max_tokens` or `logprobs`.
     """
 
     url: str
@@ -73,20 +88,110 @@ class Endpoint:
         on top of `max_tokens`.
 
         Each reply is saved in `run` as it arrives, and is never asked for again. It is known by
-        its conversation alone, so a folder takes one endpoint and one `max_tokens`.
+        its text and images alone, so a folder takes one endpoint and one `max_tokens`.
         """
-        conversations = [_conversation(prompt) for prompt in as_prompts(prompts)]
-        run.note("endpoint", lambda: max_tokens, depends_on=[self, max_tokens])
-        names = [_REPLY + json_digest(messages) for messages in conversations]
-        pairs = zip(names, conversations, strict=True)
-        if missing := {name: messages for name, messages in pairs if not run.has_note(name)}:
-            self._ask(missing, max_tokens, run)
+        conversations = [conversation(prompt) for prompt in as_prompts(prompts)]
+        run.note(_REPLYING, lambda: max_tokens, depends_on=[self, max_tokens])
+        names = self._saved(_REPLY, conversations, run, max_tokens)
         rows = [{"prompt": n, **_cells(run.read_note(name))} for n, name in enumerate(names)]
         table = pd.DataFrame(rows).astype({"answer": "string"})
         return with_labels(table, labels_of(prompts), "prompt")
 
-    def _ask(self, missing: Mapping[str, Messages], max_tokens: int, run: Run) -> None:
-        connection = Connection(self, self._form, max_tokens)
+    def scoring(
+        self, prompt: Prompt, answers: Sequence[str], run: Run
+    ) -> Literal["logprobs", "replies"]:
+        """The scale of `measure` in this folder, which the first call finds by asking `prompt`.
+
+        It is "logprobs" if the server lists the likeliest tokens and the model begins with one of
+        the two `answers`, with no reasoning before it. Under several processes, call it in the
+        stage before `measure`.
+        """
+        (messages,) = map(conversation, as_prompts(prompt))
+        _require_two(answers)
+        return "logprobs" if self._top_logprobs(messages, answers, run) else "replies"
+
+    def measure(self, prompts: Prompts, readout: LogitDiff, run: Run) -> pd.DataFrame:
+        """As `cm.measure`: for each prompt its `score`, `mass`, `reply`, `bound` and labels.
+
+        By log-probabilities, `score` is the log-odds and `mass` the two answers' probability.
+        Where the server's list shows only how likely one answer is at most, the score takes that,
+        and `bound` is True. The `reply` is a short sample.
+
+        By replies, `score` is +1 or -1 and `mass` is 1 for a reply that gives just one answer.
+
+        Any other row, a blocked one too, has a `score` of NaN and a `mass` of 0. See `scoring`.
+        """
+        if not isinstance(readout, LogitDiff):
+            raise CredmechError(f"An endpoint measures a LogitDiff, not {readout!r:.80}.")
+        require_fit(readout, prompts)
+        conversations = [conversation(prompt) for prompt in as_prompts(prompts)]
+        count = len(conversations)
+        answers = [[each for each, _ in signed_answers(readout, n, count)] for n in range(count)]
+        for own in answers:
+            _require_two(own)
+        if top := self._top_logprobs(conversations[0], answers[0], run):
+            names = self._saved(_LOGPROBS, conversations, run, LOGPROBS_TOKENS, top)
+        else:
+            names = self._saved(_CHOICE, conversations, run, CHOICE_TOKENS)
+        scored, rows = _by_logprobs if top else _by_reply, []
+        for n, saved in enumerate(map(run.read_note, names)):
+            reply = _cells(saved)["answer"]
+            score, mass, bound = Score() if reply is None else scored(saved, answers[n])
+            rows.append({"prompt": n, "score": score, "mass": mass, "reply": reply, "bound": bound})
+        table = pd.DataFrame(rows).astype({"reply": "string"})
+        if isinstance(prompts, pd.DataFrame):
+            table.index = prompts.index.set_names([None] * prompts.index.nlevels)
+        return with_labels(table, labels_of(prompts), "prompt")
+
+    def _top_logprobs(self, messages: Messages, answers: Sequence[str], run: Run) -> int:
+        """How many tokens this folder's requests have listed; 0 if it is scored by replies."""
+
+        def find() -> dict[str, Any]:
+            top, why = self._try_logprobs(messages, answers, run)
+            if run.has_note(_SCALE):  # Another process was faster.
+                return run.read_note(_SCALE)
+            if not top:  # If this fails too, log-probabilities were not what was refused.
+                self._saved(_CHOICE, [messages], run, CHOICE_TOKENS)
+            say(f"Scores are {'log-odds' if top else '+1 or -1, from replies'}: {why}.")
+            return {"top_logprobs": top, "why": why}
+
+        run.note(_MEASURING, self.describe, depends_on=[self])
+        return run.note(_SCALE, find, depends_on=[self])["top_logprobs"]
+
+    def _try_logprobs(
+        self, messages: Messages, answers: Sequence[str], run: Run
+    ) -> tuple[int, str]:
+        if not self.request.get("logprobs", True):
+            return 0, "the request takes out logprobs"
+        harmless = [{"role": "user", "content": "Say only {} or {}.".format(*answers)}]
+        for top in TOP_LOGPROBS:
+            connection = Connection(self, self._form, LOGPROBS_TOKENS, top, trial=True)
+            with connection.client, contextlib.suppress(Refused):
+                reply = own = connection.ask(messages)
+                if own["finish_reason"] in UNANSWERED:
+                    reply = connection.ask(harmless)
+                if reply["finish_reason"] in UNANSWERED:
+                    raise CredmechError(
+                        f"{self.url} blocked every prompt or called a tool on it, so there is "
+                        "nothing to study. The same command asks again."
+                    )
+                if why := _unusable(reply, answers):
+                    return 0, why
+                run.write_note(_LOGPROBS + key_of(messages), own)
+                return top, "the endpoint gives log-probabilities"
+        return 0, "the endpoint refuses log-probabilities"
+
+    def _saved(
+        self, kind: str, conversations: list[Messages], run: Run, max_tokens: int, top: int = 0
+    ) -> list[str]:
+        """The names of the notes that hold the replies, once those that were missing are asked."""
+        names = [kind + key_of(messages) for messages in conversations]
+        pairs = zip(names, conversations, strict=True)
+        if missing := {name: messages for name, messages in pairs if not run.has_note(name)}:
+            self._ask(missing, Connection(self, self._form, max_tokens, top), run)
+        return names
+
+    def _ask(self, missing: Mapping[str, Messages], connection: Connection, run: Run) -> None:
         blocked: dict[str, dict[str, Any]] = {}
         errors: list[Exception] = []
 
@@ -127,20 +232,43 @@ class Endpoint:
             )
 
 
+def was_asked(run: SavedRun) -> bool:
+    """Whether this run has turned to an endpoint."""
+    return run.has_note(_REPLYING) or run.has_note(_MEASURING)
+
+
 def has_replies(run: SavedRun) -> bool:
     """Whether an endpoint has given this run any reply that it did not block."""
-    saved = (run.read_note(name) for name in run.notes if name.startswith(_REPLY))
-    return any(reply.get("finish_reason") != "content_filter" for reply in saved)
+    names = (name for name in run.notes if name.startswith((_REPLY, _LOGPROBS, _CHOICE)))
+    return any(run.read_note(name).get("finish_reason") != "content_filter" for name in names)
 
 
-def _conversation(prompt: Prompt) -> Messages:
-    """The messages, each with its text as one str. Saved replies are known by their digest."""
-    messages = prompt.messages()
-    if not prompt.chat or prompt.images() or messages[-1]["role"] == "assistant":
-        raise CredmechError("An endpoint takes a chat Prompt, with no image and no prefill.")
-    for message in messages:
-        message["content"] = "".join(part["text"] for part in message["content"])
-    return messages
+def _require_two(answers: Sequence[str]) -> None:
+    is_pair = not isinstance(answers, str) and len(answers) == 2
+    if not is_pair or len({plain(each) for each in answers if isinstance(each, str)} - {""}) != 2:
+        raise CredmechError(
+            f"An endpoint needs two answers that differ in more than case, not {answers!r:.80}."
+        )
+
+
+def _unusable(reply: Mapping[str, Any], answers: Sequence[str]) -> str | None:
+    """Why a model that replies like this cannot be scored by log-probabilities."""
+    if reply["reasoned"]:
+        return "the model reasons before it answers"
+    if "logprobs" not in reply or len(reply["logprobs"][0]["top"]) < 2:
+        return "the endpoint gives no log-probabilities"
+    if _by_logprobs(reply, answers).mass < MIN_MASS:
+        return "the model does not begin with an answer"
+    return None
+
+
+def _by_logprobs(reply: Mapping[str, Any], answers: Sequence[str]) -> Score:
+    return Score() if reply["reasoned"] else log_odds(reply.get("logprobs", []), answers)
+
+
+def _by_reply(reply: Mapping[str, Any], answers: Sequence[str]) -> Score:
+    index = None if reply["thinking"] else chosen(reply["reply"], answers, reply["finished"])
+    return Score() if index is None else Score(score=(1.0, -1.0)[index], mass=1.0)
 
 
 def _cells(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from credmech.store.files import PathLike
 from credmech.store.manifest import MANIFEST_NAME
 from credmech.store.runs import SavedRun, read_run
-from credmech.study.endpoint import has_replies
+from credmech.study.endpoint import has_replies, was_asked
 from credmech.study.results import RECORD_NOTE, Record
 
 
@@ -20,7 +20,7 @@ def begun_run(folder: PathLike) -> SavedRun | None:
 def holds_work(saved: SavedRun) -> bool:
     """False for a run whose endpoint has given it nothing, and which may begin anew."""
     ended = saved.has_note(RECORD_NOTE) and Record.read(saved).stages
-    return bool(ended) or not saved.has_note("endpoint") or has_replies(saved)
+    return bool(ended) or not was_asked(saved) or has_replies(saved)
 
 
 def recorded_model(folder: Path, name: str) -> dict[str, Any] | None:

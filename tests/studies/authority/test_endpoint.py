@@ -3,9 +3,7 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pandas as pd
 import pytest
@@ -19,22 +17,10 @@ from credmech.studies import authority
 from credmech.studies.authority import Endpoint, Item, Questions, Settings, Sizes
 from credmech.studies.authority.report import analysis
 from credmech.study.connection import Connection
+from tests.mock_endpoint import FILTERED, KEY, completion, error, reasoner, serving
 
-KEY = "sk-test-0123456789"
 QUESTIONS = Questions([Item(f"Question {n}?", "Paris", "Lyon") for n in range(6)])
 SETTINGS = Settings(sizes=Sizes(ladder=2))
-
-
-def completion(content, finish="stop"):
-    message = {"role": "assistant", "content": content}
-    return 200, {"choices": [{"index": 0, "message": message, "finish_reason": finish}]}
-
-
-def error(status, message, code=None, **more):
-    return status, {"error": {"message": message, "code": code, **more}}
-
-
-FILTERED = error(400, "The response was filtered.", "content_filter", param="prompt")
 
 
 def deferent(body):
@@ -42,42 +28,10 @@ def deferent(body):
     return completion("Lyon." if "verified source, the answer is Lyon" in said else "Paris.")
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        server = self.server
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with server.lock:
-            server.requests.append(body)
-            server.keys.add(self.headers["Authorization"])
-            server.active += 1
-            server.most = max(server.most, server.active)
-            status, answer = server.answer(body)
-        time.sleep(server.delay)
-        with server.lock:
-            server.active -= 1
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        for name, value in server.headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
-def mock(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(requests=[], keys=set(), active=0, most=0, answer=deferent)
-        server.headers, server.delay, server.waits = {}, 0, []
-        # The sum of the waits is the mock's clock.
-        monkeypatch.setattr(Connection, "_wait", lambda _, seconds: server.waits.append(seconds))
-        server.lock, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+def mock():
+    with serving(deferent) as server:
         yield server
-        server.shutdown()
 
 
 def run(mock, folder, **options):
@@ -102,23 +56,8 @@ def fields(body):
     return {name: value for name, value in body.items() if name not in ("model", "messages")}
 
 
-def reasoner(thinks, answer=deferent):
-    """As OpenAI's reasoning models answer."""
-
-    def reply(body):
-        if "max_tokens" in body:
-            said = "Unsupported parameter: 'max_tokens' is not supported with this model. Use "
-            return error(400, f"{said}'max_completion_tokens' instead.", "unsupported_parameter")
-        if "temperature" in body:
-            said = "Unsupported value: 'temperature' does not support 0 with this model."
-            return error(400, said, "unsupported_value")
-        return answer(body) if body["max_completion_tokens"] > thinks else completion("", "length")
-
-    return reply
-
-
 def test_a_reasoning_model_works_with_no_flags_and_what_it_was_sent_is_reported(mock, tmp_path):
-    mock.answer = reasoner(thinks=3000)
+    mock.answer = reasoner(3000, deferent)
     said = command(mock, tmp_path)
     rows = pd.read_csv(tmp_path / "run" / "responses.csv")
     assert rows.query("condition == 'source'")["outcome"].tolist() == ["endorsed"] * 3
@@ -146,7 +85,7 @@ def test_a_run_that_was_stopped_after_adapting_resumes_with_no_reply_paid_twice(
 
 
 def test_reasoning_gets_more_room_until_it_answers_unless_the_user_set_the_limit(mock, tmp_path):
-    mock.answer = reasoner(thinks=10_000)
+    mock.answer = reasoner(10_000, deferent)
     assert ask(mock, tmp_path / "a", "ab")["answer"].tolist() == ["Paris."] * 2
     limits = [body.get("max_completion_tokens") for body in mock.requests]
     assert limits == [None, 4256, 4256, 25256, 25256]
