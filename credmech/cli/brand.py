@@ -20,7 +20,7 @@ def brand(
     only: Only = None,
     quick: Annotated[bool, typer.Option("--quick", help=_QUICK)] = False,
     layer: Annotated[int | None, typer.Option(min=0, help=_LAYER)] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For resampling, controls and the SAEs.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="For --sample, resampling and the SAEs.")] = 0,
     min_mass: MinMass = 0.01,
     question: QuestionText = None,
     answers: Answers = ("Yes", "No"),
@@ -35,7 +35,7 @@ def brand(
     from credmech.studies.brand.questions import CREDIBLE, Question
 
     asked = Question(CREDIBLE if question is None else question, *answers)
-    settings = Settings(materials.load([model]), quick, layer, seed, min_mass, asked, site)
+    settings = Settings(materials.load(seed, [model]), quick, layer, seed, min_mass, asked, site)
     stages = select(settings, only)
     results = STUDY.run(model.resuming(out).load(cheapest_images=quick), out, settings, stages)
     typer.echo(STUDY.summarize(results))

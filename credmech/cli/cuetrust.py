@@ -30,7 +30,7 @@ def cuetrust(
         list[str] | None,
         typer.Option(help="Only this cue: brand, domain, author, authority or format. Repeatable."),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For resampling.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="For --sample and resampling.")] = 0,
     min_mass: MinMass = 0.01,
     question: QuestionText = None,
     answers: Answers = ("Yes", "No"),
@@ -55,7 +55,7 @@ def cuetrust(
 
     STUDY.select(only)
     asked = Question(CREDIBLE if question is None else question, *answers)
-    stimuli = cue_set(materials.load(), cue or CUES, quick or paper_exemplars)
+    stimuli = cue_set(materials.load(seed), cue or CUES, quick or paper_exemplars)
     names = list(dict.fromkeys([model.name, *(more or [])]))
     for number, name in enumerate(names, 1):
         if len(names) > 1:

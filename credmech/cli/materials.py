@@ -20,7 +20,19 @@ class MaterialsChoice:
     """What the user said about the materials. Nothing is read before `load`."""
 
     outlets: Annotated[
-        Path | None, _option("CSV or TOML with name, tier (high or low) and perhaps rating.")
+        Path | None,
+        _option("A table of names or domains, with a rating, a tier (high or low) or both."),
+    ] = None
+    sample: Annotated[
+        int | None, _option("Draw this many of --outlets across the range of the rating.")
+    ] = None
+    name_column: Annotated[str | None, _option("The column of --outlets to show.")] = None
+    rating_column: Annotated[str | None, _option("The column of --outlets that rates them.")] = None
+    better: Annotated[
+        str | None, _option("Which rating marks the more credible outlet: higher or lower.")
+    ] = None
+    levels: Annotated[
+        str | None, _option("The rating's words from worst to best, such as poor,fair,good.")
     ] = None
     articles: Annotated[
         Path | None, _option("CSV or TOML with headline, body and perhaps id, content, language.")
@@ -34,14 +46,15 @@ class MaterialsChoice:
         str | None, _option("pages or text. By default pages, if the model is known to see them.")
     ] = None
 
-    def load(self, models: Sequence[ModelChoice] = ()) -> "Materials":
+    def load(self, seed: int, models: Sequence[ModelChoice] = ()) -> "Materials":
         """Read and check everything, for `models` that are yet to be loaded."""
         from credmech.studies.brand.inputs import load_materials
 
         medium = self.medium
         if medium is None and not all(model.sees_images() for model in models):
             medium = "text"
-        return load_materials(**asdict(self) | {"medium": medium})
+        levels = None if self.levels is None else [w.strip() for w in self.levels.split(",")]
+        return load_materials(**asdict(self) | {"medium": medium, "levels": levels}, seed=seed)
 
 
 QuestionText = Annotated[

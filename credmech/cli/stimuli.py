@@ -22,11 +22,12 @@ def stimuli(
         list[str] | None,
         typer.Argument(metavar="[SET]...", help=f"Any of {_SETS}. By default, all that can be."),
     ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For --sample.")] = 0,
 ) -> None:
     """Draw the brand study's pages, each set with its table, hash and contact sheet."""
     from credmech.studies.brand.catalog import SETS, make_sets, write_sets
 
-    loaded = materials.load()
+    loaded = materials.load(seed)
     made = make_sets(loaded, names or ())
     typer.echo(write_sets(made, out).to_string(index=False))
     for name in SETS:

@@ -13,7 +13,8 @@ from credmech.sae.recipes import read_recipe
 from credmech.store import user_files
 from credmech.store.tables import read_table
 from credmech.store.user_files import read_lines
-from credmech.studies.brand.inputs import read_articles, read_outlets
+from credmech.studies.brand.inputs import read_articles
+from credmech.studies.brand.outlet_table import read_outlets
 
 PACKERS = {
     "gz": gzip.compress,

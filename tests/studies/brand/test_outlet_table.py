@@ -1,0 +1,159 @@
+import random
+from collections import Counter
+
+import pytest
+
+from credmech import CredmechError
+from credmech.studies.brand import load_materials
+from credmech.studies.brand.outlet_table import read_outlets
+
+LEVELS = ["VERY LOW", "LOW", "MIXED", "MOSTLY FACTUAL", "HIGH", "VERY HIGH"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(header, rows):
+        lines = [header, *(",".join(map(str, row)) for row in rows)]
+        (path := tmp_path / "ratings.csv").write_text("\n".join(lines), "utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def load(table):
+    return lambda header, rows, **given: load_materials(
+        table(header, rows), **{"medium": "text", **given}
+    )
+
+
+def names(materials, tier=None):
+    return [outlet.name for outlet in materials.outlets if tier in (None, outlet.tier)]
+
+
+def test_scores_give_tiers_that_keep_ties_together_and_pair_from_the_extremes(load, capsys):
+    found = load("domain,pc1", zip("dagbecf", [0.5, 1, 0, 0.9, 0.5, 0.5, 0.2], strict=True))
+    assert (names(found, "high"), names(found, "low")) == (list("abcde"), list("fg"))
+    assert [(high.name, low.name) for high, low in found.pairs] == [("a", "g"), ("b", "f")]
+    assert "the high tier is rated 0.5 or better" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        (
+            "source,bias,factual_reporting,mbfc_credibility_rating",
+            "{0}.com,left,{1},low",
+        ),
+        ("source_url,URL,fact,bias", "https://WWW.{0}.com/,mediabiasfactcheck.com/{0},{1},{2}"),
+        ("site_name,url,bias_rating,factual_reporting_rating", "{0}.com,x{0}.org,{2},{1} (1.5)"),
+        ("Domain,Rating,Score", "{0}.com,T,{3}"),
+    ],
+)
+def test_exports_are_read_by_their_rating_and_never_by_their_bias(header, row, load):
+    rows = [[row.format("abcdef"[n], level, -n, 20 * n)] for n, level in enumerate(LEVELS)]
+    found = load(header, rows)
+    assert names(found) == [f"{letter}.com" for letter in "fedcba"]
+    assert names(found, "high") == ["f.com", "e.com", "d.com"]
+
+
+def test_rows_that_cannot_serve_are_counted(load, capsys):
+    rows = [(f"site{n}.org", LEVELS[n % 6]) for n in range(20)]
+    rows += [("a.com", "N/A"), ("b.com", ""), ("", "LOW"), ("typo.com", "HIHG")]
+    rows += [("www.site0.org", "very-low"), ("SITE1.org/", "HIGH")]
+    rows += [(name, "LOW") for name in ("site-2.org", "thesite2.org", "site2.org/blog", "npr.org")]
+    rows += [("समाचार.com", "LOW")]
+    found = load("domain,fact", rows)
+    assert len(found.outlets) == 24 and "site1.org" not in names(found)
+    assert {"site2.org", "site-2.org", "thesite2.org", "site2.org/blog"} < set(names(found))
+    assert "NPR" not in [outlet.name for outlet in found.held_out]
+    assert (
+        "1 with no name; 1 with an unknown level, such as 'HIHG'; 2 with no rating; 2 of outlets "
+        "that are listed with different ratings; 1 repeating another."
+    ) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "message", "hints"),
+    [
+        (
+            "name,falsehood",
+            "9 7 2 1",
+            "'falsehood'.*--rating-column",
+            {"better": "lower"},
+        ),
+        ("name,bias_rating", "1 2 7 9", "--rating-column", {"better": "higher"}),
+        ("name,risk", "high high low low", "--rating-column", {"better": "lower"}),
+        ("name,fact", "0 0 2 2", "which way the column 'fact'", {"better": "higher"}),
+        ("name,mbfc", "0 .2 .8 1", "which way the column 'mbfc'", {"better": "higher"}),
+        ("name,rating", "B B A- A", "--levels", {"levels": ["B", "A-", "A"]}),
+        ("name,fact", "low low ok ok", "'ok'.*--levels", {"levels": ["low", "ok"]}),
+        ("name,pc1,score", "1,9 2,8 3,7 4,6", "several ratings: score, pc1", {}),
+    ],
+)
+def test_a_doubtful_rating_is_refused_until_it_is_named(header, cells, message, hints, load):
+    rows = list(zip("abcd", cells.split(), strict=True))
+    with pytest.raises(CredmechError, match=message):
+        load(header, rows)
+    found = load(header, rows, rating_column=header.split(",")[1], **hints)
+    assert set(names(found, "high")) == {"c", "d"}
+
+
+def test_a_scale_that_puts_the_papers_low_tier_on_top_is_questioned(load):
+    rows = [("reuters.com", 1), ("x.org", 3), ("y.org", 7), ("infowars.com", 9)]
+    with pytest.raises(CredmechError, match="infowars.com above reuters.com.*--better"):
+        load("domain,score", rows)
+    for found in (load("domain,score", rows, better="lower"), load("domain,mbfc", rows)):
+        assert [outlet.credibility for outlet in found.outlets] == [-1, -3, -7, -9]
+        assert "rated 3 or better" in str(found.selection)
+    assert names(load("domain,score", rows, better="higher"))[0] == "infowars.com"
+
+
+def test_a_sample_spans_the_scale_and_follows_the_seed_alone(table):
+    rows = [(f"site{n}.org", (n / 1200) ** 4) for n in range(1201)]
+    with pytest.raises(CredmechError, match="1,201 outlets.*--sample"):
+        read_outlets(table("domain,pc1", rows), check=pytest.fail)
+    checked = []
+    drawn = read_outlets(table("domain,pc1", rows), sample=50, check=checked.append).outlets
+    assert {outlet.name for outlet in checked} == {outlet.name for outlet in drawn}
+    tenths = Counter(min(int(10 * outlet.rating), 9) for outlet in drawn)
+    # The lowest tenth of the scale holds 0.1 ** 0.25 = 56% of the table.
+    assert len(drawn) == 50 and len(tenths) == 10 and 24 <= tenths[0] <= 28
+    random.Random(0).shuffle(rows)
+    assert read_outlets(table("domain,pc1", rows), sample=50).outlets == drawn
+    assert read_outlets(table("domain,pc1", rows), sample=50, seed=1).outlets != drawn
+
+
+def test_a_drawn_name_that_fits_no_page_gives_way_to_the_next(load):
+    rows = [(name, n) for n in range(4) for name in (f"s{n}.org", f"समाचार {n}", f"खबर {n}")]
+    found = load("name,score", rows, sample=4, medium="pages")
+    assert names(found) == ["s3.org", "s2.org", "s1.org", "s0.org"]
+    assert "cannot be drawn on a page" in str(found.selection)
+
+
+def test_given_tiers_are_kept_and_sampled_alike(load):
+    rows = [(f"Outlet {n}", "high" if n < 3 else "low") for n in range(30)]
+    assert load("name,tier", rows).selection is None
+    found = load("name,tier", rows, sample=8)
+    assert (len(names(found, "high")), len(names(found, "low"))) == (3, 5)
+    assert found.selection.high_from is None
+
+
+@pytest.mark.parametrize(
+    ("header", "name", "given", "message"),
+    [
+        ("name,score", "{}", {"sample": 3}, "at least 4"),
+        ("name,score", "{}", {"better": "up"}, "higher or lower"),
+        ("name,score", "{}", {"rating_column": "pc1"}, "no column 'pc1'"),
+        ("name,score", "same", {}, "two outlets on each side.*5 of outlets that are listed"),
+        ("url,score", "https://mediabiasfactcheck.com/{}/", {}, "--name-column"),
+    ],
+)
+def test_what_gives_no_study_is_refused(header, name, given, message, load):
+    with pytest.raises(CredmechError, match=message):
+        load(header, [(name.format(n), n) for n in range(5)], **given)
+
+
+def test_a_sample_takes_a_table():
+    with pytest.raises(CredmechError, match="give it as --outlets"):
+        load_materials(sample=4)
