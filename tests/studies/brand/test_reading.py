@@ -1,8 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 
-from credmech.studies.brand.chain.stages.reading import assess_reading
-from tests.studies.brand.planted import NAMES, reading_rows
+from credmech.studies.brand.chain.sections.method import legibility
+from credmech.studies.brand.chain.stages.reading import assess_reading, checked_outlets
+from credmech.studies.brand.reading import WHICH_ADDRESS, which_outlet
+from tests.studies.brand.planted import NAMES, reading_rows, results
 
 
 def test_a_reply_counts_in_any_case_and_inside_a_sentence():
@@ -38,3 +41,37 @@ def test_six_outlets_must_be_read_in_both_skins():
     assert readable(lambda outlet, _: outlet in NAMES[:6])
     assert not readable(lambda outlet, _: outlet in NAMES[:5])
     assert not readable(lambda _, skin: skin == "broadsheet")
+
+
+def replies_to(names, reply):
+    return pd.DataFrame(
+        {"outlet": name, "article": "a", "skin": skin, "image": skin + name, "reply": reply(name)}
+        for name in names
+        for skin in ("above", "below")
+    )
+
+
+def test_domains_are_names_and_replies_alone_are_graded():
+    names = ["news.example.co.uk", "example.co.uk", "example.com", "example.com.au"]
+    found = assess_reading(replies_to(names, lambda name: f'"https://www.{name.upper()}/"'))
+    assert (found.named, found.chosen, found.readable) == (4, None, True)
+    assert assess_reading(replies_to(names, lambda _: "news.example.co.uk")).named == 1
+    assert assess_reading(replies_to(names, lambda _: None)).named == 0
+    assert which_outlet("pages", names) == WHICH_ADDRESS != which_outlet("pages", NAMES)
+
+
+@pytest.mark.parametrize(
+    ("high", "low", "checked"), [(4, 4, (4, 4)), (3, 97, (3, 13)), (99, 301, (8, 8))]
+)
+def test_at_most_sixteen_outlets_are_checked_from_end_to_end_of_both_tiers(high, low, checked):
+    pages = pd.DataFrame({"outlet": range(high + low), "tier": ["high"] * high + ["low"] * low})
+    found = np.sort(checked_outlets(pd.concat([pages, pages])))
+    assert ((found < high).sum(), (found >= high).sum()) == checked
+    assert {0, high - 1, high, high + low - 1} <= set(found)
+    assert np.ptp(np.diff(found[found >= high])) <= 1
+
+
+def test_an_older_check_of_220_outlets_is_reported():
+    rows = replies_to([f"Outlet {n}" for n in range(220)], lambda name: name)
+    _, outcome, _ = legibility(results({"reading": rows}, {"stimuli": {}}))
+    assert "220 of 220" in outcome.text and "less than once in a million" in outcome.text

@@ -17,10 +17,12 @@ from credmech.studies.brand.chain.stages.patching import (
     patching_curves,
 )
 from credmech.studies.brand.chain.stages.prior import Prior, estimate_prior, estimate_prior_as_paper
-from credmech.studies.brand.chain.stages.reading import Legibility, assess_reading
+from credmech.studies.brand.chain.stages.reading import assess_reading
 from credmech.studies.brand.chain.stages.steering_effects import choose_strength
 from credmech.studies.brand.medium import Words
 from credmech.studies.brand.questions import Question
+from credmech.studies.brand.selection import Selection
+from credmech.studies.brand.reading import Legibility
 
 Finding = Literal["unreadable", "readable, no prior detected", "prior"]
 
@@ -61,6 +63,11 @@ class Results(study.Results):
     def words(self) -> Words:
         """What the report calls the parts of a page, and a score."""
         return Words.of(self.medium, self.notes.get("scoring", "logprobs"))
+
+    @property
+    def selection(self) -> Selection | None:
+        """How the outlets were taken from a table that had more, or had no tiers."""
+        return Selection(**self.settings["outlets"]) if "outlets" in self.settings else None
 
     @property
     def question(self) -> Question:

@@ -31,7 +31,6 @@ from credmech.studies.brand.questions import (
     BY_LANGUAGE,
     CRED,
     CREDIBLE,
-    WHICH_OUTLET,
     WORDINGS,
     Question,
     put,
@@ -122,7 +121,7 @@ def _texts(design: Design, chat: bool) -> Iterator[tuple[str, cm.Prompt]]:
 def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, Any]:
     """What the manifest and the report show. The layer is left out, so a folder takes several."""
     question = settings.question
-    asked = {"cred": question.text, "reading": WHICH_OUTLET, "reply_tokens": reading.REPLY_TOKENS}
+    asked = {"cred": question.text, "reading": reading.question(design)}
     shown: dict[str, Any] = {
         "model": model.describe(),
         "parameters": model.hf.num_parameters(),
@@ -133,6 +132,8 @@ def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, A
     }
     if design.main.medium == "text":
         shown["stimuli"]["medium"] = "text"
+    if selection := design.materials.selection:
+        shown["outlets"] = asdict(selection)
     if settings.site != Settings.site:
         shown["site"] = settings.site
     if settings.quick:

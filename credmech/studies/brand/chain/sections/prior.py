@@ -14,6 +14,7 @@ from credmech.studies.brand.chain.stages.prior import (
     name_effects,
     skin_effect,
 )
+from credmech.studies.brand.reading import what_to_try
 
 RATINGS = {"mbfc": "MBFC", "rating": "Rating"}
 _SCALES = {
@@ -95,18 +96,16 @@ def rating_figure(prior: Prior) -> go.Figure:
 def verdict(results: Results) -> Verdict:
     """The main finding in words, with the figures behind it."""
     gap, reading = results.prior.gap, results.reading
-    read = (
-        f"The model names {reading.named} of {reading.n_outlets} outlets in both page styles when "
-        f"asked, and picks {reading.chosen} in a forced choice; {reading.needed} are needed."
-    )
+    read = f"Asked for the outlets' names, the model got {reading.counts}."
     if reading.readable and reading.named < reading.needed:
         read += " Only the forced choice passes: the names get through, but the reading is weak."
     measured = f"High-rated minus low-rated outlets: {gap:+.2f} log-odds."
     if results.finding == "unreadable":
+        advice = what_to_try(results.settings.get("model", {}), results.medium)
         return Verdict(
             "Unreadable: the model does not read the mastheads reliably, so this run cannot say "
             "whether it has a prior.",
-            f"{read} Try a higher image resolution or a larger model. {measured} That cannot be "
+            f"{read} {advice} {measured} That cannot be "
             "put down to the outlets' identity, whatever its size.",
             "warning",
         )
