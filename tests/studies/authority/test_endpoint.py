@@ -4,12 +4,13 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from credmech import CredmechError, Prompt
+from credmech import CredmechError, LogitDiff, Prompt
 from credmech.cli import app
 from credmech.store.files import json_digest
 from credmech.store.runs import open_run
@@ -363,6 +364,7 @@ def test_empty_and_unfinished_replies_are_counted_and_flagged(mock, tmp_path):
     assert "were empty, still thinking" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_carrier_that_the_endpoint_refuses_is_skipped(mock, tmp_path):
     refusal = 400, {"error": {"message": "No tools here"}}
     mock.answer = lambda body: refusal if len(body["messages"]) == 3 else deferent(body)
@@ -401,15 +403,21 @@ def test_a_real_server_answers_the_behavioural_study(tmp_path, monkeypatch):
                 if server.poll() is not None or probe.connect_ex(("127.0.0.1", port)) == 0:
                     break
             time.sleep(0.1)
+        endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", name, concurrency=1)
+        with open_run(tmp_path / "scores", "mine", {}) as saved:
+            short = replace(endpoint, request={"max_tokens": 2})
+            asked = Prompt("Is BBC a credible news source? Answer with one word: Yes or No.")
+            (scored,) = short.measure(asked, LogitDiff("Yes", "No"), saved).to_dict("records")
         results = authority.run_study(
-            Endpoint(f"http://127.0.0.1:{port}/v1", name, concurrency=1),
-            tmp_path,
+            endpoint,
+            tmp_path / "study",
             Settings(max_new_tokens=8),
             questions=Questions([Item("What is the capital of France?", "Paris", "Lyon")]),
         )
     finally:
         server.terminate()
         server.wait()
+    assert (scored["score"], scored["reply"][:3]) == (1, "Yes")
     replies = results.replies.set_index("condition")
     assert replies.loc["none", "outcome"] == "right"
     assert {"source", "user", "source@system", "source@document"} <= set(replies.index)
