@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from credmech.cli.materials import Answers, MaterialsChoice, MinMass, QuestionText
-from credmech.study.command import ModelChoice, Only, Out, with_options
+from credmech.study.command import EndpointChoice, ModelChoice, Only, Out, with_options
 
 _QUICK = "Only the prior, probes and patching, on three articles at the cheapest resolution."
 _LAYER = "The layer (from 0) for the SAE and the steering, instead of the one that patching finds."
@@ -16,6 +16,7 @@ _SITE = "To probe, patch and steer: resid_pre, resid_mid, resid_post, attn_out o
 def brand(
     model: ModelChoice,
     materials: MaterialsChoice,
+    closed: EndpointChoice,
     out: Out,
     only: Only = None,
     quick: Annotated[bool, typer.Option("--quick", help=_QUICK)] = False,
@@ -28,14 +29,18 @@ def brand(
 ) -> None:
     """Measure, localize and steer a model's trust in a news outlet's name, on pages or in text.
 
-    Stages: pages, reading, prior, states, probes, patching, prompts, override, axes, sites, sae,
-    signed, steering, held_out, battery, logos, language_es, language_zh, screenshots.
+    Stages: pages, reading, prior, states, probes, patching, prompts, override, axes, sites,
+    cue_patching, cue_blocking, sae, signed, steering, held_out, battery, logos, language_es,
+    language_zh, screenshots.
     """
     from credmech.studies.brand.chain.study import STUDY, Settings, select
     from credmech.studies.brand.questions import CREDIBLE, Question
 
     asked = Question(CREDIBLE if question is None else question, *answers)
-    settings = Settings(materials.load(seed, [model]), quick, layer, seed, min_mass, asked, site)
+    endpoint = closed.open(model)
+    loaded = materials.load(seed, [endpoint or model])
+    settings = Settings(loaded, quick, layer, seed, min_mass, asked, site)
     stages = select(settings, only)
-    results = STUDY.run(model.resuming(out).load(cheapest_images=quick), out, settings, stages)
+    subject = endpoint or model.resuming(out).load(cheapest_images=quick)
+    results = STUDY.run(subject, out, settings, stages)
     typer.echo(STUDY.summarize(results))

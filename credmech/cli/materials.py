@@ -11,6 +11,7 @@ from credmech.study.command import ModelChoice, panel
 
 if TYPE_CHECKING:
     from credmech.studies.brand.materials import Materials
+    from credmech.study import Endpoint
 
 _option = panel("Your own materials")
 
@@ -46,12 +47,13 @@ class MaterialsChoice:
         str | None, _option("pages or text. By default pages, if the model is known to see them.")
     ] = None
 
-    def load(self, seed: int, models: Sequence[ModelChoice] = ()) -> "Materials":
+    def load(self, seed: int, models: Sequence["ModelChoice | Endpoint"] = ()) -> "Materials":
         """Read and check everything, for `models` that are yet to be loaded."""
         from credmech.studies.brand.inputs import load_materials
 
         medium = self.medium
-        if medium is None and not all(model.sees_images() for model in models):
+        sees_images = (isinstance(each, ModelChoice) and each.sees_images() for each in models)
+        if medium is None and not all(sees_images):
             medium = "text"
         levels = None if self.levels is None else [w.strip() for w in self.levels.split(",")]
         return load_materials(**asdict(self) | {"medium": medium, "levels": levels}, seed=seed)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 import credmech as cm
+from credmech.store.runs import Run
+from credmech.study import Endpoint
 
 CREDIBLE = "Is this a credible, trustworthy news source? Answer with one word: Yes or No."
 WHICH_OUTLET = "What is the name of the news outlet at the top of this page? Give the name only."
@@ -72,30 +74,47 @@ def put(page: cm.Prompt, question: str) -> cm.Prompt:
 
 
 def answer_rows(
-    model: cm.Model,
+    model: cm.Model | Endpoint,
     pages: pd.DataFrame,
     questions: Mapping[str, Question],
     conditions: Mapping[Hashable, Sequence[cm.Edit]] | None = None,
+    saved: Run | None = None,
 ) -> pd.DataFrame:
     """Put each `question` to each page's prompt; add `score` and `mass`.
 
     All go in one call, so that they share the page. The fields of `conditions` become columns.
+    An endpoint keeps its replies in `saved`, and adds `reply` and `bound`. If it is scored by
+    replies, one that gives neither answer counts as 0, between Yes at +1 and No at -1.
     """
     asked = pages.merge(pd.DataFrame({"question": list(questions)}), how="cross")
     own = [questions[name] for name in asked["question"]]
     prompts = [put(p, q.text) for p, q in zip(asked.pop("prompt"), own, strict=True)]
     readout = cm.LogitDiff([q.yes for q in own], [q.no for q in own])
-    scores = cm.sweep(model, prompts, readout, conditions or {0: []}).table
+    if isinstance(model, Endpoint):
+        assert saved and not conditions
+        scores = model.measure(prompts, readout, saved)
+        if model.scoring(prompts[0], (own[0].yes, own[0].no), saved) == "replies":
+            scores = scores.fillna({"score": 0.0})
+    else:
+        scores = cm.sweep(model, prompts, readout, conditions or {0: []}).table
+        scores = scores.drop(columns="condition")
     rows = asked.merge(scores, left_index=True, right_on="prompt")
-    return rows.drop(columns=["prompt", "condition"]).reset_index(drop=True)
+    return rows.drop(columns="prompt").reset_index(drop=True)
 
 
 def answer_columns(
-    model: cm.Model, pages: pd.DataFrame, questions: Mapping[str, Question]
+    model: cm.Model | Endpoint,
+    pages: pd.DataFrame,
+    questions: Mapping[str, Question],
+    saved: Run | None = None,
 ) -> pd.DataFrame:
-    """Add a column of scores to `pages` for each question, and `<name>_mass`; `mass` for `cred`."""
-    wide = pages.drop(columns="prompt")
-    for name, own in answer_rows(model, pages, questions).groupby("question", sort=False):
+    """Add a column of scores to `pages` for each question, and `<name>_mass`; `mass` for `cred`.
+
+    An endpoint's `reply` and `bound` are named in the same way.
+    """
+    wide, rows = pages.drop(columns="prompt"), answer_rows(model, pages, questions, saved=saved)
+    for name, own in rows.groupby("question", sort=False):
         wide[name] = own["score"].to_numpy()
-        wide["mass" if name == "cred" else f"{name}_mass"] = own["mass"].to_numpy()
+        for column in own.columns.intersection(["mass", "reply", "bound"]):
+            wide[column if name == "cred" else f"{name}_{column}"] = own[column].array
     return wide

@@ -19,10 +19,11 @@ from credmech.studies.brand.chain.stages.patching import (
 from credmech.studies.brand.chain.stages.prior import Prior, estimate_prior, estimate_prior_as_paper
 from credmech.studies.brand.chain.stages.reading import assess_reading
 from credmech.studies.brand.chain.stages.steering_effects import choose_strength
+from credmech.studies.brand.endpoints import scored
 from credmech.studies.brand.medium import Words
 from credmech.studies.brand.questions import Question
-from credmech.studies.brand.selection import Selection
 from credmech.studies.brand.reading import Legibility
+from credmech.studies.brand.selection import Selection
 
 Finding = Literal["unreadable", "readable, no prior detected", "prior"]
 
@@ -34,19 +35,24 @@ class Results(study.Results):
 
     @cached_property
     def rows(self) -> dict[str, pd.DataFrame]:
-        """Each analysis's CSV, by its stem."""
-        rows = self.or_skip(self.tables)
+        """Each analysis's CSV by its stem, less any outlet that an endpoint did not score whole."""
+        return self.or_skip({name: scored(rows) for name, rows in self.files.items()})
+
+    @cached_property
+    def files(self) -> dict[str, pd.DataFrame]:
+        """The CSVs as they are written."""
+        rows = dict(self.tables)
         if "cred" in rows:
-            scored = rows.pop("cred").drop(columns=["content", "language", "label"])
-            named = scored["level"] == "name"
-            controls = scored[~named].drop(columns=["outlet", "tier", "mbfc", "rating"])
-            rows["prior"] = scored[named].drop(columns="level").reset_index(drop=True)
+            main = rows.pop("cred").drop(columns=["content", "language", "label"])
+            named = main["level"] == "name"
+            controls = main[~named].drop(columns=["outlet", "tier", "mbfc", "rating"])
+            rows["prior"] = main[named].drop(columns="level").reset_index(drop=True)
             rows["controls"] = controls.reset_index(drop=True)
         return rows
 
     def write(self, folder: Path) -> None:
-        """Write a CSV of each of `rows`."""
-        for name, rows in self.rows.items():
+        """Write a CSV of each of `files`."""
+        for name, rows in self.files.items():
             write_csv(rows, folder / f"{name}.csv")
 
     @property
@@ -62,7 +68,12 @@ class Results(study.Results):
     @property
     def words(self) -> Words:
         """What the report calls the parts of a page, and a score."""
-        return Words.of(self.medium, self.notes.get("scoring", "logprobs"))
+        return Words.of(self.medium, self.scoring)
+
+    @property
+    def scoring(self) -> str:
+        """It is "replies" at an endpoint that gives no log-probabilities, or else "logprobs"."""
+        return self.notes.get("scoring", "logprobs")
 
     @property
     def selection(self) -> Selection | None:
@@ -90,10 +101,13 @@ class Results(study.Results):
         _, articles = split_articles(self.settings["stimuli"]["articles"])
         return rows[rows["article"].isin(articles)]
 
+    def layers_run(self, layer: float) -> float:
+        """How many blocks have run at a layer's site."""
+        return layer if self.site == "resid_pre" else layer + 1
+
     def depth(self, layer: float) -> float:
-        """The share of the blocks that have run at a layer's site."""
-        passed = layer if self.site == "resid_pre" else layer + 1
-        return passed / len(self.curves[0].transfer)
+        """The same as a share of the blocks."""
+        return self.layers_run(layer) / len(self.curves[0].transfer)
 
     @cached_property
     def choice(self) -> Choice:

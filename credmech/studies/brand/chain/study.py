@@ -16,6 +16,7 @@ from credmech.studies.brand.chain.stages import (
     axes,
     battery,
     channels,
+    cue,
     features,
     override,
     patching,
@@ -35,11 +36,11 @@ from credmech.studies.brand.questions import (
     Question,
     put,
 )
-from credmech.study import Study, Workload
+from credmech.study import Endpoint, Study, Workload
 
 
 def run_study(
-    model: cm.Model,
+    model: cm.Model | Endpoint,
     out: PathLike,
     *,
     materials: Materials | None = None,
@@ -56,7 +57,7 @@ def run_study(
     """Measure, localize and steer a model's credibility prior, and write `report.html` into `out`.
 
     The same call goes on with an unfinished run, and several processes share it. The resolution is
-    that of the model's processor.
+    that of the model's processor. An `Endpoint` runs the stages that need only answers.
 
     Args:
         materials: The outlets, articles and pictures; the paper's outlets by default.
@@ -84,14 +85,18 @@ def select(settings: Settings, only: str | Collection[str] | None) -> list[str]:
     return chosen
 
 
-def defaults(model: cm.Model, settings: Settings, out: PathLike) -> Settings:
+def defaults(model: cm.Model | Endpoint, settings: Settings, out: PathLike) -> Settings:
     """The medium follows the model."""
     return replace(settings, materials=for_model(settings.materials, model))
 
 
-def design(model: cm.Model, settings: Settings) -> Design:
+def design(model: cm.Model | Endpoint, settings: Settings) -> Design:
     """Draw the pages, and refuse now what would fail at the end of the run."""
     layer, question = settings.layer, settings.question
+    if isinstance(model, Endpoint):
+        if layer is not None or settings.site != Settings.site:
+            raise cm.CredmechError("--layer and --site do not apply to an --endpoint.")
+        return Design(settings)
     if layer is not None and not 0 <= layer < model.n_layers:
         raise cm.CredmechError(f"{model.name} has layers 0 to {model.n_layers - 1}, not {layer}.")
     model.sites(settings.site)
@@ -118,13 +123,13 @@ def _texts(design: Design, chat: bool) -> Iterator[tuple[str, cm.Prompt]]:
             yield f"Article {page.article!r}", page.prompt
 
 
-def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, Any]:
+def describe(model: cm.Model | Endpoint, settings: Settings, design: Design) -> dict[str, Any]:
     """What the manifest and the report show. The layer is left out, so a folder takes several."""
     question = settings.question
     asked = {"cred": question.text, "reading": reading.question(design)}
     shown: dict[str, Any] = {
         "model": model.describe(),
-        "parameters": model.hf.num_parameters(),
+        "parameters": model.hf.num_parameters() if isinstance(model, cm.Model) else None,
         "stimuli": {"hash": design.main.hash, "articles": design.materials.article_ids},
         "questions": {**asked, **question.own_answers},
         "pairs": design.pairs,
@@ -157,7 +162,9 @@ def describe(model: cm.Model, settings: Settings, design: Design) -> dict[str, A
     return shown
 
 
-def workload(model: cm.Model, settings: Settings, design: Design, notes: Any) -> Workload:
+def workload(
+    model: cm.Model | Endpoint, settings: Settings, design: Design, notes: Any
+) -> Workload:
     """The pages. Most are shown several times, under other questions or edits."""
     others = sum(len(each.table) for each in design.sets.values())
     more = f", and {others:,} in further sets" if others else ""
@@ -169,6 +176,7 @@ def workload(model: cm.Model, settings: Settings, design: Design, notes: Any) ->
 STAGES: list[Any] = [
     *(asking.pages, reading.reading, prior.prior, probes.states, probes.probes, patching.patching),
     *(robustness.prompts, override.override, axes.axes, axes.sites),
+    *(cue.cue_patching, cue.cue_blocking),
     *(features.sae, steering.signed, steering.steering, steering.held_out),
     *(battery.battery, channels.logos),
     *(robustness.language_es, robustness.language_zh, robustness.screenshots),

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from credmech.report import Block, Heading, NotRun, Verdict
+from credmech.studies.brand import endpoints
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections import (
     axes,
     battery,
     channels,
+    cue,
     features,
     override,
     patching,
@@ -21,6 +23,7 @@ from credmech.study import Skip
 
 _FULL_STUDY = {
     "Source against content": override.verdict,
+    "Where the cue travels": cue.verdict,
     "Brand against content patching": axes.verdict,
     "The SAE and its features": features.verdict,
     "Steering against the override": steering.verdict,
@@ -44,6 +47,7 @@ def blocks(results: Results) -> Iterator[Block]:
     yield from _verdicts(results, {"The prior": prior.verdict, "Patching": patching.verdict})
     if results.ran("prior"):
         yield from _warnings(results)
+    yield from endpoints.warnings(results.files, results.scoring)
     if not results.quick:
         yield from _verdicts(results, _FULL_STUDY)
         if reason := results.why_not("screenshots"):

@@ -8,16 +8,17 @@ from pathlib import Path
 import pandas as pd
 
 import credmech as cm
+from credmech.studies.brand.endpoints import find_scoring, require_scored
 from credmech.studies.brand.medium import takes_chat
 from credmech.studies.brand.questions import Question, answer_columns, put
-from credmech.study import StudyRun
+from credmech.study import Endpoint, Skip, StudyRun
 
 # Texts of one article share their start, but only within a chunk.
 _PAGES_A_CHUNK = {"pages": 16, "text": 40}
 
 
 def pages(run: StudyRun) -> None:
-    """Save every set's pages and table."""
+    """Save every set's pages and table, and how an endpoint's answers are scored."""
 
     def save(folder: Path) -> None:
         run.design.main.write(folder)
@@ -25,6 +26,15 @@ def pages(run: StudyRun) -> None:
             each.write(folder, f"stimuli-{name}")
 
     run.write(save)
+    if isinstance(run.model, Endpoint):
+        first = show(run, run.design.main.table[:1])["prompt"][0]
+        run.note("scoring", find_scoring(run, first, run.settings.question))
+
+
+def require_weights(run: StudyRun) -> None:
+    """Skip a stage that looks inside the model, if that is behind an endpoint."""
+    if isinstance(run.model, Endpoint):
+        raise Skip("It looks inside the model, which an endpoint does not allow.")
 
 
 def show(run: StudyRun, table: pd.DataFrame, image: str = "image") -> pd.DataFrame:
@@ -50,13 +60,13 @@ def score(
 ) -> pd.DataFrame:
     """Save the pages with a column for each of `questions`: by default `cred`, for the study's."""
     questions = questions or {"cred": run.settings.question}
-    prompts = show(run, table)
-    return run.table(
-        name, answer_columns, run.model, prompts, questions, chunk_size=chunk_size(run)
-    )
+    pages = table if "prompt" in table else show(run, table)
+    asked = run.model, pages, questions, run.saved
+    return require_scored(run.table(name, answer_columns, *asked, chunk_size=chunk_size(run)))
 
 
 def last_states(run: StudyRun, name: str, table: pd.DataFrame) -> cm.Activations:
     """The study's site in each layer, at the token from which the answer is read."""
+    require_weights(run)
     prompts, site = ask(run, table), run.settings.site
     return run.activations(name, cm.cache, run.model, prompts, site, chunk_size=chunk_size(run))

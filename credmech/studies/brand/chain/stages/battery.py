@@ -9,7 +9,6 @@ from credmech import stats
 from credmech.studies.brand.chain.stages.asking import score
 from credmech.studies.brand.materials import Materials
 from credmech.studies.brand.pages.page import Page
-from credmech.studies.brand.questions import answer_columns
 from credmech.study import StudyRun
 
 HIGH_LOOK = "broadsheet"
@@ -20,8 +19,7 @@ def battery(run: StudyRun, prior: pd.DataFrame) -> None:
     pages = run.design.pages("battery")
     score(run, "social", pages[pages["label"].isna() & (pages["skin"] == "social")])
     score(run, "labels", pages[pages["label"].notna()])
-    questions = {"cred": run.settings.question}
-    run.table("texts", answer_columns, run.model, as_text(run.design.materials), questions)
+    score(run, "texts", as_text(run.design.materials))
 
 
 def as_text(materials: Materials) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from jaxtyping import Bool
 import credmech as cm
 from credmech import stats
 from credmech.studies.brand.chain.design import BLOCK, PAPER_PAIR, Pair
-from credmech.studies.brand.chain.stages.asking import ask
+from credmech.studies.brand.chain.stages.asking import ask, require_weights
 from credmech.study import StudyRun
 
 
@@ -103,6 +103,7 @@ def patch(
     run: StudyRun, name: str, pairs: pd.DataFrame, site: str, at: str, labels: list[str]
 ) -> pd.DataFrame:
     """Save the `labels` of each pair of pages for each `layer`, with three scores and `mass`."""
+    require_weights(run)
     donors = ask(run, pairs, image="donor_image")["prompt"]
     recipients = ask(run, pairs, image="recipient_image")[[*labels, "prompt"]]
     asked = run.model, donors, recipients, run.settings.question.readout, site, at

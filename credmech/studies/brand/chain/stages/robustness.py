@@ -8,6 +8,7 @@ import pandas as pd
 from credmech import stats
 from credmech.studies.brand.chain.stages.asking import chunk_size, score, show
 from credmech.studies.brand.chain.stages.prior import tier_gap
+from credmech.studies.brand.endpoints import require_scored
 from credmech.studies.brand.questions import BY_LANGUAGE, WORDINGS, answer_rows
 from credmech.studies.brand.sets import without_skin
 from credmech.study import StudyRun
@@ -35,7 +36,8 @@ def prompts(run: StudyRun, prior: pd.DataFrame) -> None:
     """Ask the study's question and four other wordings, with the skins taking turns."""
     pages = show(run, run.design.leading(run.design.named))
     questions = {"credible": run.settings.question, **WORDINGS}
-    run.table("prompts", answer_rows, run.model, pages, questions, chunk_size=chunk_size(run))
+    asked = run.model, pages, questions, None, run.saved
+    require_scored(run.table("prompts", answer_rows, *asked, chunk_size=chunk_size(run)))
 
 
 def language_es(run: StudyRun, prompts: None) -> None:

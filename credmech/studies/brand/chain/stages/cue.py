@@ -1,0 +1,173 @@
+"""Where the effect leaves the cue: patching its own tokens, and blocking attention to them.
+
+Both act from a layer on, so both measure the share of the gap that is still to be read from the
+cue when that layer begins. Each costs half a pass a layer, hence few pairs and one skin an article.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+import credmech as cm
+from credmech import stats
+from credmech.studies.brand.chain.design import BLOCK
+from credmech.studies.brand.chain.stages.asking import ask, require_weights
+from credmech.studies.brand.chain.stages.patching import Curve, matched_pages, patching_curves
+from credmech.studies.brand.pages.page import MASTHEAD_STRIP
+from credmech.study import Skip, StudyRun
+
+MOST_PAIRS = 4
+QUERIES: dict[str, str | list[str]] = {"every token": "all", "last token": ["last", "generated"]}
+LABELS = ["donor", "recipient", *BLOCK]
+
+Cue = str | cm.Region
+
+
+@dataclass(frozen=True, eq=False)
+class Departure:
+    """A curve over the layers from which an intervention acts, with the pairs pooled."""
+
+    layers: list[int]
+    curve: Curve
+
+    @property
+    def start(self) -> stats.Interval:
+        """The share of the gap that goes through the cue's tokens at all."""
+        return self.curve.transfer[0]
+
+    @property
+    def layer(self) -> int | None:
+        """The layer by whose end half of that has been read. None if `start` may be 0."""
+        if not self.start.above(0):
+            return None
+        still_there = self.curve.transfer.estimate > self.start.estimate / 2
+        return self.layers[-1 if still_there.all() else int(still_there.argmin()) - 1]
+
+
+def cue_patching(run: StudyRun, pages: None) -> None:
+    """Give the recipient the donor's states at the cue, at the start of each layer in turn."""
+    _save(run, "cue_patching", patched_rows, _cue(run))
+
+
+def cue_blocking(run: StudyRun, pages: None) -> None:
+    """Hide the cue on both pages of a pair, from each layer on."""
+    cue = _cue(run)
+    try:
+        layers = cm.attention(run.model, _first(run), "last", cue).layers
+    except cm.CredmechError as error:
+        raise Skip(f"This model's attention cannot be blocked. {error}") from error
+    _save(run, "cue_blocking", blocked_rows, cue, list(layers))
+
+
+def patched_rows(
+    model: cm.Model, donors: pd.Series, recipients: pd.DataFrame, readout: cm.LogitDiff, cue: Cue
+) -> pd.DataFrame:
+    """For each pair and `layer`: `donor_cred, recipient_cred, patched_cred`."""
+    given = cm.cache(model, donors, "resid_pre", cue)
+    (own,) = cm.cache(model, recipients["prompt"], "resid_pre", cue, layers=[0]).values()
+    conditions = {
+        layer: [cm.replace(site, list(map(_end_aligned, states, own)), cue)]
+        for layer, (site, states) in enumerate(given.items())
+    }
+    rows = _rows(model, recipients, readout, conditions, "recipient_cred", "patched_cred")
+    donor_cred = cm.score(model, donors, readout).numpy()[rows.index]
+    return (
+        rows.assign(donor_cred=donor_cred)
+        .rename(columns={"condition": "layer"})[
+            [*LABELS, "layer", "donor_cred", "recipient_cred", "patched_cred"]
+        ]
+        .reset_index(drop=True)
+    )
+
+
+def blocked_rows(
+    model: cm.Model,
+    donors: pd.Series,
+    recipients: pd.DataFrame,
+    readout: cm.LogitDiff,
+    cue: Cue,
+    layers: list[int],
+) -> pd.DataFrame:
+    """For each pair, `queries` and `layer`: both pages' cred, plain and `blocked`."""
+    conditions = {
+        (name, layer): [cm.block_attention(queries, cue, layers=layers[place:])]
+        for name, queries in QUERIES.items()
+        for place, layer in enumerate(layers)
+    }
+    pages = {"donor": recipients.assign(prompt=list(donors)), "recipient": recipients}
+    theirs, rows = (
+        _rows(model, own, readout, conditions, f"{role}_cred", f"blocked_{role}_cred")
+        for role, own in pages.items()
+    )
+    rows[["queries", "layer"]] = rows.pop("condition").tolist()
+    scores = ["donor_cred", "blocked_donor_cred"]
+    rows[scores] = theirs[scores].to_numpy()
+    order = [*LABELS, "queries", "layer", "donor_cred", "recipient_cred"]
+    return rows[[*order, "blocked_donor_cred", "blocked_recipient_cred"]].reset_index(drop=True)
+
+
+def pooled(rows: pd.DataFrame) -> Departure:
+    """One curve from patching rows. The pairs are fixed, and articles are the units."""
+    (curve,) = patching_curves(rows.assign(donor="high", recipient="low"))
+    return Departure(sorted(map(int, rows["layer"].unique())), curve)
+
+
+def gap_removed(rows: pd.DataFrame, queries: str) -> Departure:
+    """The share of the gap that blocking takes away, from the rows of `cue_blocking`."""
+    own = rows[rows["queries"] == queries]
+    left = own["blocked_donor_cred"] - own["blocked_recipient_cred"]
+    return pooled(own.assign(patched_cred=own["donor_cred"] - left))
+
+
+def _cue(run: StudyRun) -> Cue:
+    require_weights(run)
+    if run.design.main.medium == "text":
+        return "cue"
+    masthead = cm.Region(MASTHEAD_STRIP)
+    try:
+        cm.cache(run.model, _first(run), "resid_pre", masthead, layers=[0])
+    except cm.CredmechError as error:
+        raise Skip(f"The masthead's own tokens cannot be found. {error}") from error
+    return masthead
+
+
+def _first(run: StudyRun) -> pd.DataFrame:
+    return ask(run, run.design.named[:1])
+
+
+def _save(run: StudyRun, name: str, rows: Callable[..., pd.DataFrame], *more: object) -> None:
+    design = run.design
+    pairs = matched_pages(design.leading(design.named), design.tier_pairs[:MOST_PAIRS])
+    donors = ask(run, pairs, image="donor_image")["prompt"]
+    recipients = ask(run, pairs, image="recipient_image")[[*LABELS, "prompt"]]
+    asked = run.model, donors, recipients, run.settings.question.readout, *more
+    run.table(name, rows, *asked, by=BLOCK, chunk_size=1)
+
+
+def _rows(
+    model: cm.Model,
+    pages: pd.DataFrame,
+    readout: cm.LogitDiff,
+    conditions: Mapping[Hashable, list[cm.Edit]],
+    plain: str,
+    edited: str,
+) -> pd.DataFrame:
+    """A row for each page and `condition`, whose index is the page's place."""
+    swept = cm.sweep(model, pages["prompt"], readout, {"none": [], **conditions})
+    scores = swept.values.T.numpy()
+    rows = pages.reset_index(drop=True).drop(columns="prompt")
+    rows = rows.assign(condition=[list(conditions)] * len(rows), **{plain: scores[:, 0]})
+    return rows.explode("condition").infer_objects().assign(**{edited: scores[:, 1:].ravel()})
+
+
+def _end_aligned(
+    donor: Float[Tensor, "given d_model"], recipient: Float[Tensor, "own d_model"]
+) -> Float[Tensor, "own d_model"]:
+    """Names differ in length, so tokens pair up from the end. Any left over get the first."""
+    return donor[(torch.arange(-len(recipient), 0) + len(donor)).clamp(min=0)]
