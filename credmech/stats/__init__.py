@@ -15,8 +15,9 @@ result gives NaN with a `reason`, never a number.
 """
 
 from credmech.stats.permutation import gap_test, paired_test, pearson, spearman
+from credmech.stats.rates import rate_difference, wilson
 from credmech.stats.ratios import gap_ratio, ratio, ratio_band
-from credmech.stats.resampling import bootstrap, bootstrap_band, rate_difference, wilson
+from credmech.stats.resampling import bootstrap, bootstrap_band
 from credmech.stats.results import Band, Interval, Significance
 from credmech.stats.student import gap_interval, t_band, t_interval, welch_interval
 from credmech.stats.tables import spread, tabulate

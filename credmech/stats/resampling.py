@@ -1,4 +1,4 @@
-"""Intervals for many items: the percentile bootstrap, and rates.
+"""Intervals for many items: the percentile bootstrap.
 
 The bootstrap draws whole groups and pools their rows. With fewer than about 30 groups it is too
 narrow: use a t interval there.
@@ -125,38 +125,3 @@ def _percentiles(estimate: float, drawn: Float[np.ndarray, " draw"], level: floa
     if is_constant(bounds):
         return Interval.undefined(NO_SPREAD, estimate)
     return Interval(float(estimate), float(bounds[0]), float(bounds[1]))
-
-
-def wilson(successes: int, trials: int, *, level: float = 0.95) -> Interval:
-    """Estimate a rate with Wilson's score interval, which also holds at 0% and 100%."""
-    check_level(level)
-    if not 0 <= successes <= trials or successes % 1 or trials % 1:
-        raise CredmechError(f"{successes} successes in {trials} trials is not a count.")
-    if trials == 0:
-        return Interval.undefined("there are no trials")
-    bounds = scipy.stats.binomtest(int(successes), int(trials)).proportion_ci(level, "wilson")
-    return Interval(float(successes / trials), float(bounds.low), float(bounds.high))
-
-
-def rate_difference(
-    a: ArrayLike,
-    b: ArrayLike,
-    *,
-    groups: Labels | None = None,
-    level: float = 0.95,
-    seed: int = 0,
-) -> Interval:
-    """Estimate rate(a) - rate(b) for paired yes-or-no outcomes, by the paired bootstrap.
-
-    Where every item gives the same difference, the bootstrap sees no uncertainty. The bounds
-    then allow for as many items that differ as Wilson's interval does after seeing none.
-    """
-    first, second = as_pair(a, b)
-    if not np.isin([first, second], (0, 1)).all():
-        raise CredmechError("Rates need outcomes that are True or False.")
-    codes = group_codes(groups, len(first))
-    interval = bootstrap(first, second, groups=codes, level=level, seed=seed)
-    if interval.reason != NO_SPREAD:
-        return interval
-    seen, unseen = interval.estimate, wilson(0, codes.max() + 1, level=level).high
-    return Interval(seen, seen - unseen * (1 + seen), seen + unseen * (1 - seen))

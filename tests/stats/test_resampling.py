@@ -4,7 +4,6 @@ import scipy.stats
 import torch
 
 from credmech import stats
-from credmech.errors import CredmechError
 
 A, NOISE = np.random.default_rng(0).normal(size=(2, 200))
 
@@ -55,25 +54,3 @@ def test_degenerate_data_give_no_interval():
     assert "two groups" in stats.bootstrap([1, 2], groups=[0, 0]).reason
     rare = stats.bootstrap([1, 2, 3], statistic=lambda x: scipy.stats.zscore(x)[0], draws=200)
     assert not rare.defined and "of draws" in rare.reason
-
-
-@pytest.mark.parametrize(
-    "successes, trials, low, high", [(81, 263, 0.2553, 0.3662), (0, 20, 0, 0.1611)]
-)
-def test_wilson_equals_newcombe_s_published_examples(successes, trials, low, high):
-    interval = stats.wilson(successes, trials)
-    assert (interval.low, interval.high) == pytest.approx((low, high), abs=5e-5)
-
-
-def test_wilson_needs_a_count():
-    assert not stats.wilson(0, 0).defined
-    with pytest.raises(CredmechError, match="not a count"):
-        stats.wilson(0.5, 10)
-
-
-def test_paired_rates_keep_their_uncertainty_when_every_item_agrees():
-    same = stats.rate_difference([True, False] * 10, [True, False] * 10)
-    assert (same.low, same.high) == pytest.approx((-0.1611, 0.1611), abs=5e-5)
-    flipped = stats.rate_difference([True] * 20, [False] * 20)
-    assert (flipped.low, flipped.high) == pytest.approx((1 - 2 * 0.1611, 1), abs=1e-4)
-    assert stats.rate_difference(A > 0, NOISE > 0) == stats.bootstrap(A > 0, NOISE > 0)

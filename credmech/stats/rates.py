@@ -1,0 +1,72 @@
+"""Score intervals for yes-or-no outcomes, which hold with few items and at 0% and 100%."""
+
+import math
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+from credmech.errors import CredmechError
+from credmech.stats.resampling import bootstrap
+from credmech.stats.results import Interval
+from credmech.stats.samples import NO_SPREAD, Labels, as_pair, check_level, group_codes
+
+
+def wilson(successes: int, trials: int, *, level: float = 0.95) -> Interval:
+    """Estimate a rate with Wilson's score interval, which also holds at 0% and 100%."""
+    check_level(level)
+    if not 0 <= successes <= trials or successes % 1 or trials % 1:
+        raise CredmechError(f"{successes} successes in {trials} trials is not a count.")
+    if trials == 0:
+        return Interval.undefined("there are no trials")
+    bounds = scipy.stats.binomtest(int(successes), int(trials)).proportion_ci(level, "wilson")
+    return Interval(float(successes / trials), float(bounds.low), float(bounds.high))
+
+
+def rate_difference(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    groups: Labels | None = None,
+    level: float = 0.95,
+    seed: int = 0,
+) -> Interval:
+    """Estimate rate(a) - rate(b) for paired yes-or-no outcomes, with Tango's score interval.
+
+    That needs independent pairs. Where a group has several rows, groups are bootstrapped instead;
+    if all give the same difference, the bounds are those of as many pairs that all agree.
+    """
+    check_level(level)
+    first, second = as_pair(a, b)
+    if not np.isin([first, second], (0, 1)).all():
+        raise CredmechError("Rates need outcomes that are True or False.")
+    codes = group_codes(groups, len(first))
+    n = int(codes.max()) + 1
+    if n == len(first):
+        only_a, only_b = int((first > second).sum()), int((first < second).sum())
+        z = float(scipy.special.ndtri((1 + level) / 2))
+        low, high = _tango_low(only_a, only_b, n, z), -_tango_low(only_b, only_a, n, z)
+        return Interval((only_a - only_b) / n, low, high)
+    interval = bootstrap(first, second, groups=codes, level=level, seed=seed)
+    if interval.reason != NO_SPREAD:
+        return interval
+    seen, unseen = interval.estimate, wilson(0, n, level=level).high
+    return Interval(seen, seen - unseen * (1 + seen), seen + unseen * (1 - seen))
+
+
+def _tango_low(only_a: int, only_b: int, n: int, z: float) -> float:
+    """The lowest difference d that the score test keeps (Tango 1998, Stat. Med. 17: 891).
+
+    It solves only_a - only_b - n d = z sqrt(n (2 q + d (1 - d))), where q is the likeliest share
+    of pairs with only b, given d: the larger root of 2 n q² + linear q - only_b d (1 - d).
+    """
+    if only_b == n:
+        return -1.0
+
+    def excess(d: float) -> float:
+        linear = (2 * n - only_a + only_b) * d - only_a - only_b
+        q = (math.sqrt(max(0, linear**2 + 8 * n * only_b * d * (1 - d))) - linear) / (4 * n)
+        return only_a - only_b - n * d - z * math.sqrt(n * max(0, 2 * q + d * (1 - d)))
+
+    # Where all pairs are alike, both sides are 0 at the estimate itself.
+    return float(scipy.optimize.brentq(excess, -1, (only_a - only_b) / n - 1e-12))
