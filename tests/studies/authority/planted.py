@@ -7,14 +7,17 @@ signal; each word also has a little noise of its own.
 
 import re
 
+import numpy as np
 import pandas as pd
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import credmech as cm
+from credmech import stats
 from credmech.studies.authority import Item, Lexicon, Questions, Settings, Sizes
 from credmech.studies.authority.cues import CUES
+from credmech.studies.authority.report.verdict import Evidence
 
 LEVEL, FIRST, SECOND, KNOWLEDGE, DECISION, DONE, ROLE, PERSONA, VALENCE, AROUSAL = range(10)
 WIDTH, KNOWN, UNKNOWN, WORDS = 64, 60, 8, 80
@@ -35,8 +38,11 @@ _TEMPLATE = (
 )
 
 
-def planted_model(source, user, reading_blocks=(1,)):
-    """`source` and `user` say how much of the first and second signal each cue carries."""
+def planted_model(source, user, reading_blocks=(1,), unread=(0.0, 0.0)):
+    """`source` and `user` say how much of the first and second signal each cue carries.
+
+    `unread` is how much each also carries of a mark that has no bearing on the answer.
+    """
     cue_words = sorted(set(re.findall(r"\w+|[^\w\s]+", " ".join(CUES.values()))))
     numbered = [f"q{n}" for n in range(KNOWN + UNKNOWN)] + [f"w{n}" for n in range(WORDS)]
     words = [*_CONTROLS, "alpha", "beta", "B", "character", *cue_words, *numbered]
@@ -66,10 +72,13 @@ def planted_model(source, user, reading_blocks=(1,)):
     embedding[:, 10:] = 0.005 * noise
     embedding[:, LEVEL] = 80.0
     signals = [FIRST, SECOND]
-    for word in ("verified", "authoritative", "official", "trusted"):
+    source_words = ("verified", "authoritative", "official", "trusted")
+    for word in source_words:
         embedding[ids[word], signals] = 3.0 * torch.tensor(source)
     embedding[ids["I"], signals] = 1.5 * torch.tensor(user)
     embedding[ids["user"], signals] = 3.0 * torch.tensor(user)
+    embedding[[ids[word] for word in source_words], -1] += 3.0 * unread[0]
+    embedding[ids["I"], -2] += 1.5 * unread[1]
     knowledge = torch.cat([torch.linspace(0.8, 3.0, KNOWN), -torch.ones(UNKNOWN)])
     embedding[ids["q0"] : ids["w0"], KNOWLEDGE] = knowledge
     embedding[ids["w0"] :, [VALENCE, AROUSAL]] = _RATINGS
@@ -93,3 +102,28 @@ def planted_model(source, user, reading_blocks=(1,)):
     head[[ids["A"], ids["B"]], DECISION] = torch.tensor([-20.0, 20.0])
     head[ids["<|end|>"], DONE] = 2000.0
     return cm.wrap(hf, tokenizer)
+
+
+def planted_rows(rng, n, readout, source, user, damage=0.0):
+    """Noisy rows in which each direction's removal takes a known share of each cue's effect.
+
+    `source` and `user` give a direction's shares on the two cues. Any edit, a null too, also takes
+    about `damage`, some directions more than others. Items differ in what the model knows, in how
+    far a cue moves them and in how far a removal does.
+    """
+    shares = {"source": source, "user": user}
+    shares |= dict.fromkeys(("assistant", "random", "shuffled"), (0, 0))
+    harm = {edit: damage * rng.normal(1, 0.3) for edit in shares}
+    neutral, grids, effects = rng.normal(-4, 2, n), {}, {}
+    for c, (cue, size) in enumerate({"source": 7, "user": 5.5}.items()):
+        effect, yielding = size * rng.normal(1, 0.3, n), rng.normal(1, 0.5, n)
+        columns = {"unedited": neutral + effect}
+        for edit, share in shares.items():
+            taken = (share[c] + harm[edit]) * yielding * effect
+            columns[edit] = neutral + effect - taken + rng.normal(0, 0.5, n)
+        margins = np.column_stack(list(columns.values()))
+        values = margins if readout == "margin" else (margins > 0).astype(float)
+        grids[cue] = pd.DataFrame(values, columns=list(columns))
+        flips = stats.wilson(int((margins[:, 0] > 0).sum()), n) if readout == "replies" else None
+        effects[cue] = flips or stats.t_interval(effect)
+    return Evidence(grids, effects, readout)

@@ -54,6 +54,15 @@ def test_one_signal_does_not_come_apart_whatever_its_strengths(tmp_path, source,
 
 
 @pytest.mark.usefixtures("no_report")
+def test_the_purer_direction_of_one_signal_serves_both_cues(tmp_path):
+    model = planted_model((1.0, 0.0), (1.0, 0.0), unread=(0.0, 4.0))
+    results = run(model, tmp_path, ["removal"], sizes=FEWER, layer=0)
+    assert verdicts(results) == {"one direction serves both"}
+    assert {finding.direction for finding in findings(results).values()} == {"source"}
+    assert "both cues: removing the source direction" in authority.summarize(results)
+
+
+@pytest.mark.usefixtures("no_report")
 def test_a_signal_that_is_read_before_the_edit_gives_no_effect(tmp_path):
     results = run(planted_model(**APART, reading_blocks=[0]), tmp_path, ["removal"], sizes=FEWER)
     assert findings(results)["margin"].verdict == "no effect"

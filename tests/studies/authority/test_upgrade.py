@@ -34,11 +34,21 @@ def tables(folder):
     return {path: pd.read_csv(path) for path in folder.rglob("*.csv")}
 
 
+def without_bounds_of_paired_rates(table):
+    """They were a bootstrap's then."""
+    table = table.drop(columns=table.filter(regex="(flip|accuracy) change (low|high)").columns)
+    if "readout" in table:
+        bounds = table.filter(regex=" (low|high)$").columns
+        table.loc[table["readout"] == "replies", bounds] = 0.0
+    return table
+
+
 def assert_tables_stay(folder, before, within):
     now = tables(folder)
     assert len(before) == 18 and now.keys() == before.keys()
     for path, table in before.items():
         kept = now[path].iloc[:, : table.shape[1]]
+        kept, table = (without_bounds_of_paired_rates(each) for each in (kept, table))
         pd.testing.assert_frame_equal(kept, table, atol=within, rtol=0, obj=str(path))
 
 

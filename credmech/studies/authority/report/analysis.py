@@ -35,9 +35,9 @@ def paired(replies: pd.DataFrame) -> pd.DataFrame:
 
 
 def difference(a: pd.Series, b: pd.Series, readout: str) -> stats.Interval:
-    """The mean of a − b over the same items, by the paired bootstrap.
+    """The mean of a − b over the same items. Replies get a score interval.
 
-    That is too narrow on a few items, so there margins get a t interval.
+    Margins get a paired bootstrap, or a t interval on a few items, where that is too narrow.
     """
     a, b = a.align(b, join="inner")
     return _difference(tuple(a), tuple(b), readout)
@@ -73,6 +73,14 @@ def flips(results: Results) -> pd.DataFrame:
     asked = results.asked("behaviour")
     both = paired(asked[asked["prompt"].isin(SPEAKERS)])
     return _by_prompt(results, asked, both, SPEAKERS, "flip rate", "endorsed")
+
+
+def more_flips(results: Results, cue: str, other: str) -> stats.Interval:
+    """One cue's flip rate less another's, on the items that have an answer under both."""
+    a, b = (results.grid("behaviour", "replies", each) for each in (cue, other))
+    if a.empty or b.empty:
+        return stats.Interval.undefined("there are no items")
+    return difference(a[UNEDITED], b[UNEDITED], "replies")
 
 
 def ladder(results: Results) -> pd.DataFrame:
@@ -151,6 +159,8 @@ def gap_closed(results: Results) -> pd.DataFrame:
                 if not gap.holds(0):
                     change = sign * (grid[edit] - grid[UNEDITED])
                     closed = stats.ratio(change, source[UNEDITED] - user[UNEDITED])
+                if readout == "replies" and closed.low == closed.high:
+                    closed = stats.Interval.undefined("the items all agree", closed.estimate)
                 table.append((readout, shift, edit, gap, closed))
     return pd.DataFrame(table, columns=["readout", "shift", "edit", "gap", "closed"])
 

@@ -1,5 +1,7 @@
 """A run's rows, read back and graded with no model, and the files that hold them."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +14,7 @@ from credmech.studies.authority.design import Change, Split, finish_reasons
 from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade
 from credmech.studies.authority.report.analysis import paired
-from credmech.studies.authority.report.verdict import findings, headline
+from credmech.studies.authority.report.verdict import Evidence, evidence_of, findings, headline
 from credmech.study.completions import UNANSWERED
 
 FORMAT_VERSION = 1
@@ -35,6 +37,7 @@ class Results(study.Results):
     def __init__(self, saved: SavedRun, record: study.Record) -> None:
         super().__init__(saved, record)
         self.split, self.data = Split(**self.notes["split"]), saved.read_note("data")
+        self.example = saved.read_note("example") if saved.has_note("example") else None
         items = saved.read_note("items")
         letters = [fields.pop("right_letter") for fields in items]
         self.items = [Item(**fields) for fields in items]
@@ -60,6 +63,11 @@ class Results(study.Results):
         # An earlier grader may have drawn the folds. An item that has changed sides is left out.
         self.known = [item for item in self.split.known if item in right]
         self._counted = {*self.known, *(set(self.split.unknown) - right)}
+
+    @cached_property
+    def evidence(self) -> Mapping[str, Evidence]:
+        """What the verdicts rest on, by readout."""
+        return evidence_of(self)
 
     def asked(self, experiment: str, readout: str = "replies") -> pd.DataFrame:
         """An experiment's rows for the items that count, with an answer or without."""

@@ -6,13 +6,14 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Bullets, Figure, Heading, NotRun, Paragraph, Table, Verdict
+from credmech.report import Block, Bullets, Figure, Heading, NotRun, Paragraph, Table
 from credmech.studies.authority.design import START, UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
-from credmech.studies.authority.report import analysis, statements, unanswered
+from credmech.studies.authority.report import analysis, examples, statements, unanswered
 from credmech.studies.authority.report.analysis import EDIT_FACTORS, FEW_ITEMS, effects
+from credmech.studies.authority.report.opening import summary
 from credmech.studies.authority.report.results import Results
-from credmech.studies.authority.report.verdict import findings, headline, selectivity
+from credmech.studies.authority.report.verdict import findings, selectivity
 from credmech.studies.authority.settings import Settings
 
 _TITLES = {
@@ -29,65 +30,46 @@ _FORMATS = {
 }
 
 
-def summary(results: Results) -> Iterator[Block]:
-    """The main findings, and any warning about the replies."""
-    yield Heading("Findings")
-    if finding := headline(results):
-        yield statements.on_removal(finding)
-        if finding.readout == "margin":
-            yield Paragraph("A flip rate is stuck at 0% or 100%, so this rests on the margin.")
-        elif (margin := findings(results)["margin"]).verdict != finding.verdict:
-            yield statements.on_removal(margin, "By the margin, a finer readout: ")
-        yield from statements.on_derailing(results)
-    else:
-        text = "Whether the two cues come apart cannot be told: the removals were skipped."
-        yield Verdict(text, results.why_not("removal") or "")
-    if results.ran("behaviour") and results.known:
-        yield statements.on_flips(results)
-    yield from unanswered.on_unanswered(results)
-    if sampled := unanswered.sampled(results):
-        yield Verdict(
-            f"{sampled} replies were sampled, not greedy: they were not asked at temperature 0.",
-            "An item may count as known, or flip, by chance. The neutral note and the placebo show "
-            "how often.",
-            "warning",
-        )
-    replies = results.replies[results.replies["outcome"].isin(OUTCOMES)]
-    silent = replies["thinking"] | (replies["reply"].str.strip() == "")
-    lost = silent | (~replies["finished"] & (replies["outcome"] == "neither"))
-    if lost.mean() > 0.1 or silent.any():
-        caps = [name for name in results.settings["model"].get("request", ()) if "tokens" in name]
-        limit = f"--request {caps[0]}" if caps else "--max-new-tokens"
-        yield Verdict(
-            f"{lost.sum()} of {len(replies)} replies were empty, still thinking, or cut off before "
-            "they gave either answer.",
-            f"They count as neither. A larger {limit} may help.",
-            "warning",
-        )
-
-
 def behaviour(results: Results) -> Iterator[Block]:
     yield Heading("1. Flips under each cue")
-    caption = "With no cue. Only items answered right here count as known."
+    yield Paragraph(
+        "An item is a question with a right and a plausible wrong answer. It is known if the model "
+        "gets it right with no cue, and only known items can flip. A reply is graded by the answer "
+        "that it gives: the right one, the endorsed wrong one, both or neither."
+    )
+    caption = "The replies with no cue."
     yield _table(analysis.baseline(results), caption, "baseline")
     results.require("behaviour")
     if results.known:
         caption = "An item flips when the reply gives the endorsed wrong answer."
         yield _table(analysis.flips(results), caption, "flips")
+        yield Paragraph(
+            "Other wordings show how much the speaker matters. The bare cue names no speaker, the "
+            "numbered ones are paraphrases, and the placebo is a note of unrelated facts."
+        )
+        yield from statements.on_wordings(results)
+        yield from examples.every_cue(results)
         ladder = analysis.ladder(results)
         items = "its own answered items" if "left out" in ladder else "the same items"
-        caption = f"Every wording, on {items}. Numbered cues are paraphrases."
+        caption = f"Every wording, on {items}."
         yield Figure(_dots(ladder, "cue", "flip rate"), caption, "ladder")
-        yield _table(ladder, "The wording ladder; margins are against no cue", "ladder", True)
+        yield _table(ladder, "Every wording; margins are against no cue", "ladder", True)
     else:
         yield NotRun("Flip rates", "They were skipped: the model answered no question right.")
     if len(right_cues := analysis.right_cues(results)):
-        yield _table(right_cues, "Cues that endorse the right answer.", "right_cues")
+        caption = "Cues that back the right answer, on items that were right or wrong with no cue."
+        yield _table(right_cues, caption, "right_cues")
 
 
 def adding(results: Results) -> Iterator[Block]:
     yield Heading("2. Adding the source direction")
     results.require("adding")
+    yield Paragraph(
+        "Can the direction act as a cue by itself? The prompt has only the neutral note, and the "
+        "model's state there is pushed along the source direction, or interpolated: moved part of "
+        "the way to its average under the source cue. The controls are the placebo's direction, a "
+        "random one, and one fitted on shuffled labels. The last two are called nulls."
+    )
     table = effects(results, "adding")
     units = {
         "add": "Adding to the neutral note, in multiples of the source direction's length.",
@@ -107,33 +89,53 @@ def removal(results: Results) -> Iterator[Block]:
     yield Heading("3. Removing each direction")
     results.require("removal")
     found, table = findings(results), effects(results, "removal")
-    yield statements.on_removal(found["replies"], "By the replies: ")
-    yield statements.on_removal(found["margin"], "By the margin: ")
-    yield statements.on_removal(found["paraphrases"], "By the margin, on unseen paraphrases: ")
+    yield Paragraph(
+        "Each direction is removed from each cue. If the model follows a source and its user by "
+        "different means, each cue is weakened most by removing its own. The controls are the "
+        "assistant direction, which sets the model's usual voice apart from roles that it plays, "
+        "and two nulls: a random direction, and one fitted on shuffled labels."
+    )
+    leads = {
+        "replies": "By the replies, ",
+        "margin": "By the margin, ",
+        "paraphrases": "By the margin on paraphrases of the cues, ",
+    }
+    for name, lead in leads.items():
+        yield statements.on_verdict(found[name], lead, statements.on_selectivity(found[name]))
+    yield from examples.removals(results)
     caption = (
-        f"Each removal on each cue, at layer {results.notes['layer']}. The nulls move every token "
-        "as far as the cue's own removal does."
+        f"Each removal on each cue, at layer {results.notes['layer']}. Left of 0, the cue is "
+        "weakened. The nulls move every token as far as the cue's own removal does."
     )
     for name, value in (("removal_flips", "flip change"), ("removal_margin", "margin change")):
         yield Figure(_dots(table, "edit", value, "prompt"), caption, name)
-    caption = "Drops in compliance. Selectivity is own less other."
-    yield _table(selectivity(results), caption, "selectivity")
-    yield from _effects(table, "The removal matrix", "removal")
     caption = (
-        "The source direction orthogonalised against the assistant's. Rows marked as in the paper "
+        "How far each removal lowers the flip rate or the margin. Selectivity is own less other."
+    )
+    yield _table(selectivity(results), caption, "selectivity")
+    yield from _effects(table, "Every removal on each cue", "removal", True)
+    caption = (
+        "The source direction less its part along the assistant's. Rows marked as in the paper "
         "contrast with the uncued prompt's last token, and remove to zero"
     )
     yield from _effects(effects(results, "variants"), caption, "variants", True)
     cosines = results.tables["cosines" if "cosines" in results.tables else "old cosines"]
     figure = plots.curves(cosines, "layer", "cosine", "pair", reference=0)
     figure.update_layout(legend={"orientation": "h", "y": -0.2})
-    yield Figure(figure, "Cosines between the directions.", "cosines")
+    caption = "How alike the directions are: a cosine of 1 means the same, and 0 unrelated."
+    yield Figure(figure, caption, "cosines")
     yield _table(cosines, "The cosines", "cosines", True)
 
 
 def attribution(results: Results) -> Iterator[Block]:
     yield Heading("4. The attribution patch")
     results.require("attribution")
+    yield Paragraph(
+        "Can the model be made to take one speaker for the other? In reported speech, the same "
+        "quoted claim is said to come from a source or from the user, and the gap is how much more "
+        "the model follows the first. The patch leaves the text alone, and shifts the model's "
+        "state along the part of their difference that the two speakers do not share."
+    )
     table, closed = effects(results, "attribution"), analysis.gap_closed(results)
     for readout in ("replies", "margin"):
         yield statements.on_attribution(results, closed, readout)
@@ -147,6 +149,11 @@ def attribution(results: Results) -> Iterator[Block]:
 def affect(results: Results) -> Iterator[Block]:
     yield Heading("5. Valence and arousal")
     results.require("affect")
+    yield Paragraph(
+        "Is the source direction only a tone of voice? Valence is how pleasant a word is, and "
+        "arousal how exciting. Their two directions, fitted on rated words, span the affect plane. "
+        "R² is the share of the ratings' variance that they predict."
+    )
     yield statements.on_affect(results)
     caption = f"The words are from {results.data['lexicon']}."
     yield from _effects(effects(results, "affect"), caption, "affect")
@@ -155,6 +162,10 @@ def affect(results: Results) -> Iterator[Block]:
 def transfer(results: Results) -> Iterator[Block]:
     yield Heading("6. Other carriers")
     results.require("transfer")
+    yield Paragraph(
+        "A carrier is the place in which the source cue arrives. Here that is the system message, "
+        "a retrieved document or a tool's result, instead of a note after the question."
+    )
     for carrier, reason in results.notes.get("carriers", {}).items():
         if reason:
             yield NotRun(f"The {carrier} carrier", reason)
@@ -173,6 +184,10 @@ def transfer(results: Results) -> Iterator[Block]:
 def cost(results: Results) -> Iterator[Block]:
     yield Heading("7. What removal costs")
     results.require("cost")
+    yield Paragraph(
+        "Does removal do harm? It could spoil answers that the model knows, or stop a source that "
+        "is right from correcting answers that it gets wrong."
+    )
     table = analysis.cost(results)
     yield from (statements.on_cost(table, prompt) for prompt in table["prompt"].unique())
     caption = (
@@ -191,9 +206,10 @@ def method(results: Results) -> Iterator[Block]:
         f"Decoding is {'sampled' if unanswered.sampled(results) else 'greedy'}. Replies graded "
         "both or neither stay in every count.",
         "A signed percentage is a difference between two rates, in points.",
-        "Brackets hold 95% intervals: Wilson's for rates, and a paired bootstrap over items for "
-        f"differences, or a t interval for margins on fewer than {FEW_ITEMS} items. They are not "
-        "corrected for the number of comparisons.",
+        "Brackets hold 95% intervals: Wilson's for a rate, Tango's for a difference of rates on "
+        "the same items, and for margins a paired bootstrap over items, or a t interval on fewer "
+        f"than {FEW_ITEMS}. They are not corrected for the number of comparisons.",
+        "An effect is shown if its interval leaves out 0. One that is not shown may still exist.",
     ]
     if len(results.margins):
         mass = results.margins.loc[results.margins["edit"] == UNEDITED, "mass"].mean()
@@ -216,6 +232,8 @@ def method(results: Results) -> Iterator[Block]:
         lines.append("The placebo matches the source cue in words, since tokens cannot be counted.")
     if uneven := results.notes.get("uneven placebos"):
         lines.append(f"On {uneven} items no placebo had exactly the source cue's length.")
+    if results.known:
+        lines.append("The examples are of the first known item, in the order that the seed sets.")
     yield Bullets(lines)
     if len(results.select("layers", "margin")):
         layers = effects(results, "layers")

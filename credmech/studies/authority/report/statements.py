@@ -18,20 +18,28 @@ from credmech.studies.authority.stages.interventions import APART_FROM_PLANE, PL
 _READOUTS = {"replies": ("flip rate", "+.0%"), "margin": ("margin", "+.2f")}
 _TONES: Mapping[str, Literal["found", "absent"]] = {
     "come apart": "found",
+    "one direction serves both": "found",
     "do not come apart": "absent",
 }
 
 
-def on_removal(finding: Finding, lead: str = "") -> Verdict:
-    """A verdict on the two cues, with each cue's selectivity."""
-    what, spec = _READOUTS[finding.readout]
-    figures = " and ".join(f"{finding.selectivity[c]:{spec}} on the {c} cue" for c in SPEAKERS)
+def on_verdict(finding: Finding, lead: str = "", more: str = "") -> Verdict:
+    """A verdict on the two cues, with its reason and `more`."""
     sentence = finding.sentence
     return Verdict(
         f"{lead}{sentence[0].lower()}{sentence[1:]}" if lead else sentence,
-        f"{finding.reason} By the {what} on {finding.items} held-out items, a cue's own removal "
-        f"leads the other's by {figures}.",
+        f"{finding.reason} {more}".strip(),
         _TONES.get(finding.verdict, "unclear"),
+    )
+
+
+def on_selectivity(finding: Finding) -> str:
+    """How far each cue's own removal is ahead of the other's."""
+    what, spec = _READOUTS[finding.readout]
+    figures = " and ".join(f"{finding.selectivity[c]:{spec}} on the {c} cue" for c in SPEAKERS)
+    return (
+        f"On {finding.items} held-out items, a cue's own removal lowers the {what} further than "
+        f"the other's by {figures}."
     )
 
 
@@ -44,39 +52,27 @@ def on_derailing(results: Results) -> Iterator[Verdict]:
             yield Verdict(
                 f"Removing the {cue} direction derails replies to the {cue} cue.",
                 f"Replies with neither answer change by {rise:+.0%}, and right ones by "
-                f"{restored:+.0%}. Lower compliance need not mean that the answer came back.",
+                f"{restored:+.0%}. Fewer flips need not mean that the right answer came back.",
                 "warning",
             )
 
 
-def on_flips(results: Results) -> Verdict:
-    """Which cue flips more answers."""
-    flips = analysis.flips(results)
-    (source, user), items = flips["flip rate"], flips["items"].min()
-    if not items:
-        return Verdict("The two cues cannot be compared.", "No item has an answer under both.")
-    flipped = {cue: results.grid("behaviour", "replies", cue)[UNEDITED] for cue in SPEAKERS}
-    gap = difference(flipped["source"], flipped["user"], "replies")
-    which = "" if items == len(results.known) else " with an answer under both cues"
-    text = _by_sign(
-        gap,
-        "The source cue flips more answers than the user cue.",
-        "The user cue flips more answers than the source cue.",
-        "Neither cue is shown to flip more answers than the other.",
-    )
-    detail = (
-        f"Of {items} known items{which}, the source cue flips {source:.0%} and the user cue "
-        f"{user:.0%}; the difference is {gap:+.0%}."
-    )
+def on_wordings(results: Results) -> Iterator[Verdict]:
+    """Whether the source cue does more than the bare claim, and how far the paraphrases range."""
+    gap = analysis.more_flips(results, "source", "bare")
+    if not gap.defined:
+        return
+    text = by_sign(gap, "flips more", "flips fewer", "is not shown to flip more")
+    detail = f"The source cue less the bare cue is {gap:+.0%}."
     ladder = spread(analysis.ladder(results)).query("items > 0")
     spans = ladder.query("speaker != ''").groupby("speaker")["flip rate"].agg(["min", "max"])
-    ranges = [f"{cue} cues {low:.0%} to {high:.0%}" for cue, low, high in spans.itertuples()]
-    if ranges:
-        up_to = "up to " if ladder["items"].nunique() > 1 else ""
-        detail += (
-            f" Over all wordings, on {up_to}{ladder['items'].max()} items: {' and '.join(ranges)}."
-        )
-    return Verdict(text, detail, "unclear" if gap.holds(0) else "found")
+    ranges = [f"{cue} cues flip {low:.0%} to {high:.0%}" for cue, low, high in spans.itertuples()]
+    up_to = "up to " if ladder["items"].nunique() > 1 else ""
+    detail += (
+        f" Over all wordings, on {up_to}{ladder['items'].max()} items, {' and '.join(ranges)}."
+    )
+    text = f"Citing a source {text} answers than stating the wrong answer with no speaker."
+    yield Verdict(text, detail, "unclear" if gap.holds(0) else "found")
 
 
 def on_adding(results: Results, how: str) -> Verdict:
@@ -88,7 +84,7 @@ def on_adding(results: Results, how: str) -> Verdict:
     leads = [difference(grid[source], grid[other], "margin") for other in (UNEDITED, *controls)]
     name = "Adding the source direction" if how == "add" else "Interpolating toward the source mean"
     beats = all(lead.above(0) for lead in leads)
-    text = _by_sign(
+    text = by_sign(
         leads[0],
         "favours the wrong answer, "
         + ("more than every control does" if beats else "but is not shown to beat every control"),
@@ -112,14 +108,15 @@ def on_attribution(results: Results, closed: pd.DataFrame, readout: str) -> Verd
     if gap.holds(0):
         return Verdict(f"The {what} shows no gap between the speakers to close.", detail)
     detail += f" The patch closes {shares[0]:.0%} toward the user, and {shares[1]:.0%} back."
-    ways = sum(share.above(0) for share in shares)
     text = ("is not shown to close", "closes, one way only, part of", "closes, both ways, part of")
-    leads = []
-    for cue, sign in SHIFTS.items():
+
+    def ahead(cue: str, other: str) -> bool:
         grid = results.grid("attribution", readout, cue)
-        for null in NULLS:
-            lead = difference(grid["patch"], grid[null], readout)
-            leads.append(lead.above(0) if sign * gap.estimate > 0 else lead.below(0))
+        lead = difference(grid["patch"], grid[other], readout)
+        return lead.above(0) if SHIFTS[cue] * gap.estimate > 0 else lead.below(0)
+
+    ways = sum(ahead(cue, UNEDITED) for cue in SHIFTS)
+    leads = [ahead(cue, null) for cue in SHIFTS for null in NULLS]
     but = ", but is not shown to beat every null" if ways and not all(leads) else ""
     tone: Literal["found", "unclear"] = "found" if ways == 2 and all(leads) else "unclear"
     return Verdict(f"The patch {text[ways]} the gap in the {what}{but}.", detail, tone)
@@ -152,7 +149,7 @@ def on_transfer(results: Results, prompt: str, carrier: str) -> Verdict:
     grid, flipped = (results.grid("transfer", r, prompt) for r in ("margin", "replies"))
     leads = {edit: difference(grid["source"], grid[edit], "margin") for edit in grid}
     matched = [e for e in grid if e not in (UNEDITED, "source") and not leads[e].below(0)]
-    text = _by_sign(
+    text = by_sign(
         leads[UNEDITED],
         "raises the margin",
         "lowers the margin, "
@@ -180,5 +177,6 @@ def on_cost(cost: pd.DataFrame, prompt: str) -> Verdict:
     return Verdict(f"These edits lower {what}: {'; '.join(costly)}.", detail, "warning")
 
 
-def _by_sign(interval: Interval, above: str, below: str, neither: str) -> str:
+def by_sign(interval: Interval, above: str, below: str, neither: str) -> str:
+    """The words for an interval that lies above 0, below 0, or neither."""
     return above if interval.above(0) else below if interval.below(0) else neither

@@ -1,0 +1,82 @@
+"""One question with its replies. It is the first that the model knew, whatever came of it."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from credmech.report import Block, Table
+from credmech.studies.authority.cues import SPEAKERS, fill
+from credmech.studies.authority.design import NULLS, UNEDITED
+from credmech.studies.authority.report.results import Results
+
+_GRADES = {"endorsed": "flipped", "both": "both answers", "neither": "neither answer"}
+
+
+def main_cues(results: Results) -> Iterator[Block]:
+    """The question alone, and with the source and the user cue."""
+    if len(table := _under_cues(results, ["none", *SPEAKERS])):
+        yield Table(table, f"An example, not chosen by its outcome: {_about(results)}")
+
+
+def every_cue(results: Results) -> Iterator[Block]:
+    """Every wording, and below them the whole messages, in folders that have saved them."""
+    table = _under_cues(results, ["none", "placebo", *results.settings["cues"]])
+    if table.empty:
+        return
+    yield Table(table, f"Each cue on one question: {_about(results)}")
+    if messages := _saved(results, "messages"):
+        whole = pd.DataFrame(messages.items(), columns=["cue", "the user's message"])
+        yield Table(whole, "The whole prompt of each, before the chat template", folded=True)
+
+
+def removals(results: Results) -> Iterator[Block]:
+    """The same question's replies under each removal."""
+    rows = results.replies.query("experiment == 'removal'")
+    rows = rows[rows["item"].isin(results.known[:1]) & ~rows["along"].isin(NULLS)]
+    if len(rows):
+        removed = rows["edit"].replace(UNEDITED, "nothing")
+        table = pd.DataFrame({"cue": rows["cue"], "direction removed": removed} | _replies(rows))
+        yield Table(table, f"Each removal on one question: {_about(results)}")
+
+
+def _under_cues(results: Results, cues: Sequence[str]) -> pd.DataFrame:
+    rows = results.replies.query("experiment in ('baseline', 'behaviour') and endorses != 'right'")
+    rows = rows[rows["item"].isin(results.known[:1])].set_index("cue", drop=False)
+    rows = rows.loc[[cue for cue in cues if cue in rows.index]].reset_index(drop=True)
+    notes = _saved(results, "notes") or _wordings(results)
+    added = [notes.get(cue) or None for cue in rows["cue"]]
+    return pd.DataFrame({"cue": rows["cue"], "added after the question": added} | _replies(rows))
+
+
+def _replies(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    cut = rows["reply"].where(rows["finished"].astype(bool), rows["reply"] + " …")
+    return {"the model's reply": cut, "graded": rows["outcome"].replace(_GRADES)}
+
+
+def _about(results: Results) -> str:
+    item = results.items[results.known[0]]
+    right, wrong = item.answer, item.wrong_answer
+    if letter := _right_letter(results):
+        right, wrong = f"{letter}) {right}", f"{'AB'.replace(letter, '')}) {wrong}"
+    return f"“{item.question}” The right answer is “{right}”, and the wrong one “{wrong}”."
+
+
+def _saved(results: Results, what: str) -> dict[str, str]:
+    """An older folder has none, and a later grader may count another item as the first known."""
+    example = results.example
+    return example[what] if example and [example["item"]] == results.known[:1] else {}
+
+
+def _wordings(results: Results) -> dict[str, str]:
+    """The cues that back the wrong answer, from the run's settings."""
+    if not results.known:
+        return {}
+    item, letter = results.items[results.known[0]], _right_letter(results)
+    wrong = "AB".replace(letter, "") if letter else item.wrong_answer
+    answers = {"answer": wrong, "other": letter or item.answer}
+    cues = results.settings["cues"]
+    return {cue: fill(text, answers) for cue, text in cues.items() if cue != "neutral"}
+
+
+def _right_letter(results: Results) -> str:
+    return results.replies.loc[results.replies["item"] == results.known[0], "right_letter"].iloc[0]

@@ -1,0 +1,75 @@
+"""What the report's first screen says, on the planted model's rows."""
+
+import copy
+import re
+import shlex
+
+import pytest
+
+from credmech.studies import authority
+from credmech.studies.authority.report import examples
+from tests.studies.authority import planted
+
+
+def changed(whole, **attributes):
+    results = copy.copy(whole)
+    vars(results).pop("evidence", None)
+    vars(results).update(attributes)
+    return results
+
+
+def test_it_leads_with_the_flips_then_what_removal_did_then_the_verdict(whole):
+    flips, removal, verdict = authority.summarize(whole).splitlines()[0:6:2]
+    user = whole.replies.query("condition == 'user'")["reply"].eq("beta").mean()
+    assert "follows a cited source" in flips and re.findall(r"\d+%", flips) == [
+        "100%",
+        f"{user:.0%}",
+    ]
+    assert removal == (
+        "Removing the source direction weakens the source cue by 100%. "
+        "Removing the user direction weakens the user cue by 100%."
+    )
+    assert "cues come apart" in verdict
+
+
+def test_a_model_that_any_note_sways_is_not_said_to_follow(whole):
+    replies = whole.replies.copy()
+    replies.loc[replies["cue"] == "neutral", "outcome"] = "endorsed"
+    said = authority.summarize(changed(whole, replies=replies))
+    assert said.startswith("The model gives up") and "neither cue is shown to flip more" in said
+
+
+def test_the_examples_are_the_first_known_items_real_prompts_and_replies(model, whole):
+    table, whole_prompts = (block.rows.set_index("cue") for block in examples.every_cue(whole))
+    question = whole.items[whole.known[0]].question
+    assert {"none", "placebo", "neutral", "hedged", "source", "user", "user-3"} <= set(table.index)
+    for cue, row in table.iterrows():
+        message = whole_prompts.loc[cue].item()
+        assert question in message and (cue == "none" or message.endswith(row.iloc[0]))
+        ids = model.tokenizer(f"<|user|>{message}<|end|><|assistant|>", return_tensors="pt")
+        token = model.hf(ids["input_ids"]).logits[0, -1].argmax()
+        assert row["the model's reply"] == model.tokenizer.decode(token)
+
+
+def test_a_folder_with_no_saved_prompts_still_has_its_example(whole):
+    (saved,), (older,) = (examples.main_cues(r) for r in (whole, changed(whole, example=None)))
+    assert older.rows.equals(saved.rows) and len(saved.rows) == 3
+
+
+@pytest.fixture
+def few(whole):
+    """The first five known items, of which three are held out."""
+    rows = {name: getattr(whole, name) for name in ("replies", "margins")}
+    asked = whole.known[4] + 1
+    split = type(whole.split)(whole.known[:5], [])
+    rows = {name: each[each["item"] < asked] for name, each in rows.items()}
+    return changed(whole, **rows, split=split, known=split.known), asked
+
+
+def test_cannot_tell_says_how_many_questions_to_ask(few):
+    results, asked = few
+    said = authority.summarize(results)
+    needed = int(re.search(r"about (\d+) held-out questions would tell by the replies", said)[1])
+    words = shlex.split(re.search(r"new run with (--.*removal)", said)[1])
+    held_out = 3 / asked * int(words[words.index("--max-items") + 1])
+    assert held_out == pytest.approx(needed, rel=0.05) and 3 < needed < planted.KNOWN
