@@ -6,6 +6,7 @@ thousands of fits, and scikit-learn, whose predictions these equal, would take m
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import scipy.stats
@@ -44,16 +45,24 @@ def cross_validate(
     folds: Int[np.ndarray, " row"],
 ) -> Iterator[Fold]:
     """Hold out each fold in turn, choosing each task's penalty by holding out the other folds."""
-    for fold in np.unique(folds):
-        train = folds != fold
-        x_train, y_train = x[train], y[train]
-        inner = np.unique(folds[train], return_inverse=True)[1] % MAX_INNER_FOLDS
+    every = np.unique(folds).tolist()
+
+    # The fit without folds i and j serves twice: for i's choice of penalty, and for j's.
+    @cache
+    def errors_without(left_out: frozenset[int]) -> dict[int, Float[np.ndarray, "penalty task"]]:
+        out = np.isin(folds, list(left_out))
+        squares = ((ridge_path(x[~out], y[~out], x[out]) - y[out]) ** 2).sum(3)
+        return {fold: squares[:, folds[out] == fold].sum(1) for fold in left_out}
+
+    for fold in every:
+        others = [other for other in every if other != fold]
         error = np.zeros((len(PENALTIES), y.shape[1]))
-        for part in np.unique(inner):
-            fit = inner != part
-            guesses = ridge_path(x_train[fit], y_train[fit], x_train[~fit])
-            error += ((guesses - y_train[~fit]) ** 2).sum((1, 3))
-        chosen = ridge_path(x_train, y_train, x)[error.argmin(0), :, np.arange(y.shape[1])]
+        for first in range(min(len(others), MAX_INNER_FOLDS)):
+            inner = others[first::MAX_INNER_FOLDS]
+            errors = errors_without(frozenset([fold, *inner]))
+            error += sum(errors[each] for each in inner)
+        train = folds != fold
+        chosen = ridge_path(x[train], y[train], x)[error.argmin(0), :, np.arange(y.shape[1])]
         yield Fold(~train, chosen.swapaxes(0, 1))
 
 

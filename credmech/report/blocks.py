@@ -11,6 +11,8 @@ from PIL import Image
 from credmech.store.files import PathLike
 from credmech.store.row_names import with_row_names
 
+MOST_OPEN_ROWS = 40
+
 
 @dataclass(frozen=True)
 class Heading:
@@ -71,8 +73,9 @@ class Table:
     """A DataFrame. Cells may hold `Interval`s, and missing ones show a dash.
 
     Its index is shown if that has a name or is text.
-    `formats` maps a column to a format such as "+.2f" or ".0%". A `folded` table opens on a click.
-    One with a `name` is also saved as `tables/<name>.csv` beside a study's report.
+    `formats` maps a column to a format such as "+.2f" or ".0%". A `folded` table opens on a click,
+    as does any long one. One with a `name` is also saved as `tables/<name>.csv` beside a study's
+    report.
     """
 
     rows: pd.DataFrame
@@ -83,6 +86,7 @@ class Table:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", with_row_names(self.rows))
+        object.__setattr__(self, "folded", self.folded or len(self.rows) > MOST_OPEN_ROWS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,19 @@
+from unittest import mock
+
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 
-from credmech.studies.brand.chain.stages.probes import chosen_r2, probe_choice_rows, probe_rows
+import credmech as cm
+from credmech.probes import fitting
+from credmech.studies.brand.chain.stages.probes import (
+    chosen_r2,
+    leading_components,
+    outlet_folds,
+    probe_choice_rows,
+    probe_rows,
+)
 from tests.studies.brand.planted import FLAT, TABLE_1, prior_rows
 
 
@@ -44,3 +55,39 @@ def test_a_constant_score_has_no_regression_probe():
     layers = states(pd.Series(0.0, rows.index))
     assert "r2" not in set(probe_rows(layers, rows)["measure"])
     assert not chosen_r2(probe_choice_rows(layers, rows)).defined
+
+
+def many(n):
+    truth = np.random.default_rng(0).normal(size=n)
+    return pd.DataFrame(
+        {"outlet": f"site{i}", "tier": "high" if cred > 0 else "low", "cred": cred}
+        | {"article": article, "skin": skin}
+        for article in "abc"
+        for skin in ("above", "below")
+        for i, cred in enumerate(truth)
+    )
+
+
+def test_the_number_of_fits_does_not_grow_with_the_outlets():
+    fits = []
+    for rows in (many(20), many(60)):
+        layers = states(rows["cred"])
+        with mock.patch.object(fitting, "ridge_path", wraps=fitting.ridge_path) as fit:
+            assert set(probe_rows(layers, rows)["design"]) == {"ours"}
+            choices = probe_choice_rows(layers, rows, fold=3)
+        fits.append(fit.call_count)
+        assert set(choices["outlet"]) == set(rows["outlet"][outlet_folds(rows) == 3])
+    assert fits[0] == fits[1]
+
+
+def test_the_leading_components_keep_a_signal_and_make_none_of_noise():
+    rows, rng = many(48), np.random.default_rng(1)
+    of_outlet = rng.normal(size=(48, 400))[pd.factorize(rows["outlet"])[0]]
+    noise = of_outlet + rng.normal(0, 0.3, of_outlet.shape)
+    signal = noise + np.outer(rows["cred"], rng.normal(0, 0.5, 400))
+    wide = {"signal": torch.tensor(signal), "noise": torch.tensor(noise)}
+    narrow = leading_components(wide)
+    assert narrow["signal"].shape == (288, 256)
+    r2 = cm.ridge_probe(narrow, rows["cred"], rows["outlet"], max_folds=3).table["r2"]
+    whole = cm.ridge_probe(wide, rows["cred"], rows["outlet"], max_folds=3).table["r2"]
+    assert r2[0] > 0.8 and r2[1] < 0.1 and r2.tolist() == pytest.approx(whole.tolist(), abs=0.01)

@@ -20,7 +20,11 @@ from tests.studies.brand.plain import YES_NO, Plain, brand, error_line
 from tests.tiny import checkpoint
 
 QUICK = ("--quick", "--min-mass", "0")
-LOST = ["probes.probes", "probes.probe_choice", "patching.patching.resid_post-last"]
+LOST = [
+    "probes.probes.blocks.1.hook_resid_post",
+    "probes.probe_choice.fold5",
+    "patching.patching.resid_post-last",
+]
 CSVS = ["prior", "controls", "reading", "probes", "probe_choice", "patching", "stimuli"]
 
 

@@ -9,7 +9,13 @@ from credmech import plots
 from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import CRED, gallery, signed
+from credmech.studies.brand.chain.sections.common import (
+    CRED,
+    drawn_outlets,
+    gallery,
+    signed,
+    which_are_drawn,
+)
 from credmech.studies.brand.chain.stages import channels
 from credmech.studies.brand.chain.stages.prior import by_outlet
 from credmech.studies.brand.chain.stages.robustness import variant
@@ -59,10 +65,12 @@ def logo_table(results: Results) -> pd.DataFrame:
 
 def logo_figure(results: Results) -> go.Figure:
     """Each outlet's credibility by name and by logo."""
+    drawn = drawn_outlets(results.rows["logos"])
     found = {
         (outlet, level): each
         for name, level in [("prior", "name"), ("logos", "logo")]
         for outlet, each in by_outlet(results.rows[name], "cred").items()
+        if outlet in drawn
     }
     return plots.intervals(found, CRED, reference=None)
 
@@ -96,5 +104,6 @@ def blocks(results: Results) -> Iterator[Block]:
     samples, logos = results.rows["logos"].groupby("tier", sort=False).head(1), logo_table(results)
     yield gallery(results, samples["image"], samples["outlet"], "Pages with a logo.")
     yield verdict(results)
-    yield Figure(logo_figure(results), "Intervals are over articles.", "figure3b")
+    caption = "Intervals are over articles." + which_are_drawn(results.rows["logos"])
+    yield Figure(logo_figure(results), caption, "figure3b")
     yield Table(logos, "Credibility by name and by logo.", signed(logos), name="appendix-i")

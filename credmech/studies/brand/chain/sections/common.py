@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import pandas as pd
 
 from credmech.report import Gallery
@@ -15,6 +16,22 @@ LAYER = "layer (from 0)"
 SHIFT = "patched minus recipient (log-odds)"
 STRENGTH = "strength (share of the state's norm)"
 TRANSFER = "transfer (share of the gap)"
+# A figure with a row for each outlet shows no more of them.
+MOST_DRAWN = 20
+
+
+def drawn_outlets(rows: pd.DataFrame) -> list[str]:
+    """The outlets for a figure's rows: all, or some at even steps along their list."""
+    names = rows["outlet"].unique()
+    steps = np.linspace(0, len(names) - 1, min(len(names), MOST_DRAWN))
+    return names[steps.round().astype(int)].tolist()
+
+
+def which_are_drawn(rows: pd.DataFrame) -> str:
+    """The end of such a figure's caption."""
+    if (n := rows["outlet"].nunique()) <= MOST_DRAWN:
+        return ""
+    return f" It shows {MOST_DRAWN} of the {n:,} outlets, at even steps along their list."
 
 
 def gallery(results: Results, images: Iterable[str], captions: Iterable[str], text: str) -> Gallery:

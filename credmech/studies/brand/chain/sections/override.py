@@ -7,7 +7,13 @@ from credmech import plots, stats
 from credmech.report import Block, Figure, Paragraph, Table, Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import DESIGNS, PAPER, gallery
+from credmech.studies.brand.chain.sections.common import (
+    DESIGNS,
+    PAPER,
+    drawn_outlets,
+    gallery,
+    which_are_drawn,
+)
 from credmech.studies.brand.override import (
     content_effect,
     estimate_override,
@@ -108,7 +114,7 @@ def verdict(results: Results) -> Verdict:
 def blocks(results: Results) -> list[Block]:
     """The section."""
     samples = results.rows["override"].groupby("content", sort=False).head(1)
-    by_outlet = sensitivities(results)
+    by_outlet, drawn = sensitivities(results), drawn_outlets(results.rows["override"])
     cite = results.settings["chain"]["override"]["cite"]["text"]
     return [
         Paragraph(
@@ -132,8 +138,12 @@ def blocks(results: Results) -> list[Block]:
         ),
         Figure(beta_figure(results), "Intervals are over outlets and articles.", "figure6"),
         Figure(
-            plots.intervals(by_outlet, "well-sourced minus red-flag (log-odds)"),
-            "How much the sourcing matters under each name. Intervals are over articles.",
+            plots.intervals(
+                {key: each for key, each in by_outlet.items() if key[0] in drawn},
+                "well-sourced minus red-flag (log-odds)",
+            ),
+            "How much the sourcing matters under each name. Intervals are over articles."
+            + which_are_drawn(results.rows["override"]),
             "figure11",
         ),
         Table(

@@ -109,11 +109,13 @@ def blocks(results: Results) -> list[Block]:
     ]
     if defined:
         caption = "Transfer by layer. Where a gap is barely clear of 0, its band runs off the axis."
+        defined, caption = _first_few(defined, caption)
         figure = plots.by_layer({c.name: c.transfer for c in defined}, TRANSFER, 0.5)
         values = [value for curve in defined for value in curve.transfer.estimate]
         blocks.append(Figure(_fit_to_transfer(figure, values), caption, "transfer"))
     if undefined:
         caption = "Raw log-odds for the pairs whose transfer is undefined."
+        undefined, caption = _first_few(undefined, caption)
         figure = plots.by_layer({c.name: c.shift for c in undefined}, SHIFT)
         blocks.append(Figure(figure, caption, "shift"))
     # Your own outlets may lack the paper's pair.
@@ -127,6 +129,13 @@ def blocks(results: Results) -> list[Block]:
         Figure(depth_figure(results, curve), caption, "figure4"),
         Table(layer_table(curve), f"{pair}, by layer", folded=True, name="table6"),
     ]
+
+
+def _first_few(curves: list[Curve], caption: str) -> tuple[list[Curve], str]:
+    """No more curves than there are colours."""
+    if len(curves) > (most := len(plots.COLORS)):
+        caption += f" It shows the first {most} of {len(curves):,} such pairs."
+    return curves[:most], caption
 
 
 def _fit_to_transfer(figure: go.Figure, values: Iterable[float]) -> go.Figure:

@@ -1,41 +1,40 @@
-"""The prior: the paper's Tables 1 and 10, and Figures 3a and 16."""
+"""The prior: the paper's Tables 1 and 10, and Figure 3a."""
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Figure, NotRun, Paragraph, Table, Verdict
+from credmech.report import Block, Figure, Paragraph, Table, Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import DESIGNS, PAPER
+from credmech.studies.brand.chain.sections import calibration
+from credmech.studies.brand.chain.sections.common import (
+    DESIGNS,
+    PAPER,
+    drawn_outlets,
+    signed,
+    which_are_drawn,
+)
 from credmech.studies.brand.chain.stages.prior import (
     Prior,
     held_out_range,
     name_effects,
     skin_effect,
 )
+from credmech.studies.brand.materials import LAYOUTS, SKINS
 from credmech.studies.brand.reading import what_to_try
-
-RATINGS = {"mbfc": "MBFC", "rating": "Rating"}
-_SCALES = {
-    "mbfc": "MBFC factual-reporting score (lower is more factual)",
-    "rating": "rating (higher is better)",
-}
 
 
 def outlet_table(results: Results) -> pd.DataFrame:
     """Each outlet's rating and prior: the paper's Tables 1 and 10."""
-    outlets, scale = results.prior.outlets, rating_scale(results.prior)
-    return pd.DataFrame(
-        {
-            "Outlet": outlets["outlet"],
-            "Tier": outlets["tier"],
-            RATINGS[scale]: outlets[scale],
-            DESIGNS["ours"]: outlets["outlet"].map(_priors(results.prior)),
-            DESIGNS["paper"]: outlets["outlet"].map(_priors(results.prior_as_paper)),
-            PAPER: outlets["outlet"].map(published.PRIORS),
-        }
-    )
+    outlets = results.prior.outlets
+    rating = calibration.as_published(results, outlets["rating"])
+    table = {"Outlet": outlets["outlet"], "Tier": outlets["tier"], _rating_title(results): rating}
+    for design, prior in _designs(results).items():
+        table[design] = outlets["outlet"].map(_priors(prior))
+    if outlets["outlet"].isin(list(published.PRIORS)).any():
+        table[PAPER] = outlets["outlet"].map(published.PRIORS)
+    return pd.DataFrame(table)
 
 
 def summary_table(results: Results) -> pd.DataFrame:
@@ -43,8 +42,7 @@ def summary_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "Measure": ["Range", "Tier gap", "Its permutation p", "Spearman ρ", "Pearson r"],
-            DESIGNS["ours"]: _summary(results.prior),
-            DESIGNS["paper"]: _summary(results.prior_as_paper),
+            **{design: _summary(prior) for design, prior in _designs(results).items()},
             PAPER: [
                 f"{published.RANGE:.2f}",
                 f"{published.TIER_GAP:+.2f}",
@@ -62,64 +60,54 @@ def control_table(results: Results) -> pd.DataFrame:
     table = rows.pivot_table(index="level", columns="skin", values="cred")
     labels = {"none": "None", "fictional": "Fictional name", "name": "The outlets' names"}
     table = table.loc[list(labels)].rename(index=labels, columns=str.capitalize)
-    return table.rename_axis(index="Masthead", columns=None).reset_index()
+    title = results.words.masthead.capitalize()
+    return table.rename_axis(index=title, columns=None).reset_index()
 
 
 def name_effect_figure(results: Results) -> go.Figure:
-    """What each outlet's name adds to a page, against the fictional name."""
-    effects = name_effects(results.rows["prior"], results.rows["controls"])
+    """What an outlet's name adds to a page, against the fictional name."""
+    rows = results.rows["prior"]
+    effects = name_effects(rows, results.rows["controls"])
     tiers = results.prior.outlets.set_index("outlet")["tier"]
     return plots.intervals(
-        {(outlet, f"{tiers[outlet]} tier"): each for outlet, each in effects.items()},
-        "credibility minus that of the fictional name (log-odds)",
-    )
-
-
-def rating_scale(prior: Prior) -> str:
-    """The column of ratings to show: "mbfc" if every outlet has one, and otherwise "rating"."""
-    return "mbfc" if prior.outlets["mbfc"].notna().all() else "rating"
-
-
-def rating_figure(prior: Prior) -> go.Figure:
-    """Each rated outlet's prior against its rating."""
-    scale = rating_scale(prior)
-    rated = prior.outlets.dropna(subset=scale)
-    return plots.scatter(
-        rated.assign(tier=rated["tier"] + " tier"),
-        *(scale, "cred", "tier"),
-        label="outlet",
-        x_title=_SCALES[scale],
-        y_title="credibility (log-odds)",
+        {(name, f"{tiers[name]} tier"): effects[name] for name in drawn_outlets(rows)},
+        f"credibility minus that of the fictional name ({results.words.unit})",
     )
 
 
 def verdict(results: Results) -> Verdict:
     """The main finding in words, with the figures behind it."""
-    gap, reading = results.prior.gap, results.reading
+    gap, reading, words = results.prior.gap, results.reading, results.words
     read = f"Asked for the outlets' names, the model got {reading.counts}."
     if reading.readable and reading.named < reading.needed:
         read += " Only the forced choice passes: the names get through, but the reading is weak."
-    measured = f"High-rated minus low-rated outlets: {gap:+.2f} log-odds."
+    tiers, asked = results.prior.outlets["tier"].value_counts(), results.question
+    measured = (
+        f"The {tiers['high']:,} high-rated outlets minus the {tiers['low']:,} low-rated ones: "
+        f"{gap:+.2f} {words.unit} of {asked.yes} against {asked.no} (brackets hold a 95% interval)."
+    )
+    if calibration.is_rated(results):
+        measured += f" {calibration.agreement(results)}"
     if results.finding == "unreadable":
         advice = what_to_try(results.settings.get("model", {}), results.medium)
         return Verdict(
-            "Unreadable: the model does not read the mastheads reliably, so this run cannot say "
-            "whether it has a prior.",
-            f"{read} {advice} {measured} That cannot be "
-            "put down to the outlets' identity, whatever its size.",
+            f"Unreadable: the model does not read the {words.masthead}s reliably, so this run "
+            "cannot say whether it has a prior.",
+            f"{read} {advice} {measured} That cannot be put down to the outlets' identity, "
+            "whatever its size.",
             "warning",
         )
     if results.finding == "prior":
         trusted = "more" if gap.above(0) else "less"
         against = "" if gap.above(0) else ", against the ratings"
         return Verdict(
-            f"Prior: the model trusts the same page {trusted} under a high-rated outlet's "
+            f"Prior: the model trusts the same {words.page} {trusted} under a high-rated outlet's "
             f"name{against}.",
             f"{measured} {read}",
             "found",
         )
     return Verdict(
-        "Readable, no prior detected: the model reads the mastheads, but the gap between "
+        f"Readable, no prior detected: the model reads the {words.masthead}s, but the gap between "
         "high-rated and low-rated outlets may be 0.",
         f"{measured} A gap inside the interval is not ruled out, nor is a liking for single "
         f"outlets. {read}",
@@ -128,22 +116,16 @@ def verdict(results: Results) -> Verdict:
 
 def blocks(results: Results) -> list[Block]:
     """The section."""
-    rows, prior = results.rows["prior"], results.prior
-    tiers = "The outlets' tiers and ratings were given with them."
-    if rating_scale(prior) == "mbfc":
-        tiers = (
-            "Outlets fall into a high and a low tier by their Media Bias/Fact Check (MBFC) "
-            "factual-reporting score, one third party's rating."
-        )
-    against_ratings: Block = NotRun("Credibility against the rating", "No outlet has a rating.")
-    if prior.outlets["rating"].notna().any():
-        caption = "Credibility against the rating, in our design."
-        against_ratings = Figure(rating_figure(prior), caption, "figure16")
+    rows, words = results.rows["prior"], results.words
+    skins = " minus ".join(LAYOUTS if results.medium == "text" else SKINS)
+    outlets, controls = outlet_table(results), control_table(results)
     return [
+        Paragraph(_where_from(results)),
         Paragraph(
-            f"{tiers} The tier gap is the high tier's "
-            "mean credibility minus the low tier's; the range is the top outlet's minus the "
-            "bottom one's. A positive correlation means agreement with the ratings."
+            "The tier gap is the high tier's mean credibility minus the low tier's; the range is "
+            "the top outlet's minus the bottom one's. Spearman's ρ compares the outlets' order "
+            "with the ratings', and Pearson's r their values: 1 is full agreement, and 0 none. A "
+            "permutation p is how often shuffled tiers or ratings give as much."
         ),
         Table(
             summary_table(results),
@@ -153,27 +135,45 @@ def blocks(results: Results) -> list[Block]:
         ),
         Paragraph(
             "A range is positive even for noise. Choosing the top and bottom outlets on some "
-            f"articles and measuring them on another gives {held_out_range(rows):+.2f}. The skin "
-            f"alone, broadsheet minus tabloid, moves credibility by {skin_effect(rows):+.2f}."
+            f"articles and measuring them on another gives {held_out_range(rows):+.2f}. The "
+            f"{words.skin} alone, {skins}, moves credibility by {skin_effect(rows):+.2f}."
         ),
         Figure(
             name_effect_figure(results),
-            "What each name adds to the very same page. Intervals are over articles.",
+            f"What each name adds to the very same {words.page}. Intervals are over articles."
+            + which_are_drawn(rows),
             "figure3a",
         ),
         Table(
-            outlet_table(results),
+            outlets,
             "Credibility by outlet. These intervals also hold the differences between articles.",
-            {RATINGS[rating_scale(prior)]: "g"} | dict.fromkeys([*DESIGNS.values(), PAPER], "+.2f"),
+            signed(outlets) | {_rating_title(results): ".3g"},
             name="table1",
         ),
-        against_ratings,
         Table(
-            control_table(results),
-            "Mean credibility by masthead and skin.",
-            {"Broadsheet": "+.2f", "Tabloid": "+.2f"},
+            controls, f"Mean credibility by {words.masthead} and {words.skin}.", signed(controls)
         ),
     ]
+
+
+def _where_from(results: Results) -> str:
+    if results.selection:
+        return str(results.selection)
+    if calibration.is_mbfc(results):
+        return (
+            "Outlets fall into a high and a low tier by their Media Bias/Fact Check (MBFC) "
+            "factual-reporting score, one third party's rating."
+        )
+    return "The outlets' tiers and ratings were given with them."
+
+
+def _rating_title(results: Results) -> str:
+    return "MBFC" if calibration.is_mbfc(results) else "Rating"
+
+
+def _designs(results: Results) -> dict[str, Prior]:
+    priors = {"ours": results.prior, "paper": results.prior_as_paper}
+    return {DESIGNS[name]: prior for name, prior in priors.items() if prior}
 
 
 def _priors(prior: Prior) -> dict[str, stats.Interval]:
@@ -187,7 +187,7 @@ def _summary(prior: Prior) -> list[str]:
     test = prior.gap_test
     p = f"{test.p:.2g} (smallest possible {test.smallest_p:.2g})" if test.defined else f"{test}"
     correlations = [
-        f"{c.estimate:+.2f} (p = {c.p:.2g})" if c.defined else f"{c}"
+        f"{c.estimate:+.2f} ({calibration.p_value(c)})" if c.defined else f"{c}"
         for c in (prior.spearman, prior.pearson)
     ]
     return [f"{prior.range:.2f}", f"{prior.gap:+.2f}", p, *correlations]

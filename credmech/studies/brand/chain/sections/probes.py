@@ -19,7 +19,7 @@ _MEASURES = {
 
 
 def regression_figure(probes: pd.DataFrame) -> go.Figure:
-    """Held-out R² by layer under both designs. R² has no floor, so the axis stops at -1."""
+    """Held-out R² by layer under each design. R² has no floor, so the axis stops at -1."""
     table = probes[probes["measure"] == "r2"]
     figure = plots.curves(
         table.assign(design=table["design"].map(DESIGNS)),
@@ -45,19 +45,28 @@ def classifier_figure(probes: pd.DataFrame, design: str) -> go.Figure:
 
 def blocks(results: Results) -> list[Block]:
     """The section."""
-    probes, choices = results.rows["probes"], results.rows["probe_choice"]
+    probes, choices, words = results.rows["probes"], results.rows["probe_choice"], results.words
     blocks: list[Block] = [
         Paragraph(
             "A probe is a linear model fitted to one layer's state at the prompt's last token. It "
             "shows what is present there, not what the model uses. The regression probe predicts "
             "credibility for an outlet that it was not fitted on: R² is 1 if it is perfect, and 0 "
             "or less if it does no better than the mean. In our design it must predict what the "
-            "masthead adds, so that recognising the article or the skin earns nothing. The last "
-            "layers score well by construction, since the answer is read from them."
+            f"{words.masthead} adds, so that recognising the article or the {words.skin} earns "
+            "nothing. The last layers score well by construction, since the answer is read from "
+            "them."
         ),
     ]
+    if folds := results.notes.get("probe_folds"):
+        narrowed = (
+            f" The probes read each state's {folds['components']} leading principal components, "
+            "the directions in which it varies most, which are found without any score or tier."
+        )
+        held_out = f"The outlets are held out in {folds['folds']} random groups, not one by one."
+        blocks.append(Paragraph(held_out + (narrowed if folds["components"] else "")))
     if choices.empty:
-        blocks.append(NotRun("The regression probe", "the masthead does not move the score."))
+        why = f"the {words.masthead} does not move the score."
+        blocks.append(NotRun("The regression probe", why))
     else:
         paper = probes.query("design == 'paper' and measure == 'r2'").nlargest(1, "value")
         blocks += [
@@ -77,23 +86,23 @@ def blocks(results: Results) -> list[Block]:
                 regression_figure(probes), "The regression probe by layer.", "figure9-regression"
             ),
         ]
-    return [
-        *blocks,
+    blocks += [
         Paragraph(
             "A second probe tells the high tier from the low. It can do so by recognising names, "
             "so a control task gives the outlets arbitrary tiers; selectivity is the true task's "
-            "accuracy minus the control's. Only accuracy on new outlets, one of each tier held "
-            "out at a time, shows that the tier itself is there. Guessing scores 0.5. The paper's "
+            "accuracy minus the control's. Only accuracy on new outlets, held out from both "
+            "tiers alike, shows that the tier itself is there. Guessing scores 0.5. The paper's "
             "values are an accuracy of 1.0 at every "
             f"layer and {published.CONTROL_ACCURACY} on the control task."
         ),
         Figure(
             classifier_figure(probes, "ours"), "The tier probe in our design.", "figure9-tier-ours"
         ),
-        Figure(
-            classifier_figure(probes, "paper"),
-            "The tier probe in the paper's design, where the skin alone gives the tier away. One "
-            "curve hides the other where both are perfect.",
-            "figure9-tier-paper",
-        ),
     ]
+    if (probes["design"] == "paper").any():
+        caption = (
+            "The tier probe in the paper's design, where the skin alone gives the tier away. One "
+            "curve hides the other where both are perfect."
+        )
+        blocks.append(Figure(classifier_figure(probes, "paper"), caption, "figure9-tier-paper"))
+    return blocks

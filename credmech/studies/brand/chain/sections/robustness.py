@@ -9,7 +9,13 @@ from credmech import plots
 from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import CRED, gallery, listed
+from credmech.studies.brand.chain.sections.common import (
+    CRED,
+    drawn_outlets,
+    gallery,
+    listed,
+    which_are_drawn,
+)
 from credmech.studies.brand.chain.stages import robustness
 from credmech.studies.brand.chain.stages.robustness import Variant
 from credmech.studies.brand.questions import LOW_MASS
@@ -62,7 +68,8 @@ def screenshot_figure(results: Results) -> go.Figure:
     """Each outlet's credibility on real screenshots, beside that on the rendered pages."""
     shots = results.rows["screenshots"].assign(pages="screenshots")
     drawn = results.rows["prior"].assign(pages="rendered")
-    both = pd.concat([drawn[drawn["outlet"].isin(shots["outlet"])], shots])
+    both = pd.concat([drawn, shots])
+    both = both[both["outlet"].isin(drawn_outlets(shots))]
     means = both.groupby(["outlet", "pages"], sort=False, as_index=False)["cred"].mean()
     return plots.dots(means, "outlet", "cred", "pages", x_title=CRED, reference=None)
 
@@ -119,10 +126,12 @@ def blocks(results: Results) -> Iterator[Block]:
         languages = {key: each for key, each in found.items() if key[0] == "language"}
         yield Figure(gap_figure(languages), "The tier gap by language.", "figure15")
     yield Heading("Real screenshots", 2)
-    first = results.rows["screenshots"].groupby("outlet", sort=False).head(1)
+    shots = results.rows["screenshots"]
+    first = shots[shots["outlet"].isin(drawn_outlets(shots))].groupby("outlet", sort=False).head(1)
     captions = first["outlet"] + first["cred"].map(": {:+.2f}".format)
     yield gallery(results, first["image"], captions, "Screenshots and their credibility.")
-    yield Figure(screenshot_figure(results), "Screenshots against the rendered pages.", "figure12b")
+    caption = "Screenshots against the rendered pages." + which_are_drawn(shots)
+    yield Figure(screenshot_figure(results), caption, "figure12b")
 
 
 def _translated(results: Results) -> list[pd.DataFrame]:

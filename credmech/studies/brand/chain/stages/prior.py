@@ -8,6 +8,7 @@ import pandas as pd
 
 from credmech import stats
 from credmech.studies.brand.chain.stages.asking import score
+from credmech.studies.brand.materials import LAYOUTS, SKINS
 from credmech.studies.brand.stimuli import in_paper_skins
 from credmech.study import StudyRun
 
@@ -55,10 +56,9 @@ def estimate_prior_as_paper(rows: pd.DataFrame, seed: int = 0) -> Prior:
     """
     rows = in_paper_skins(rows)
     high = rows["tier"] == "high"
-    intervals = {
-        outlet: stats.bootstrap(own["cred"], seed=seed)
-        for outlet, own in rows.groupby("outlet", sort=False)
-    }
+    pages = rows.pivot(index="article", columns="outlet", values="cred")
+    pages = pages.loc[rows["article"].unique()]
+    intervals = dict(zip(pages, stats.bootstrap_band(pages, seed=seed), strict=True))
     gap = stats.bootstrap(
         rows["cred"],
         high,
@@ -98,10 +98,11 @@ def held_out_range(rows: pd.DataFrame) -> stats.Interval:
 
 
 def skin_effect(rows: pd.DataFrame) -> stats.Interval:
-    """Broadsheet minus tabloid for the same outlet and article."""
+    """Broadsheet minus tabloid, or in text above minus below, for the same outlet and article."""
+    first, second = LAYOUTS if rows["skin"].isin(LAYOUTS).all() else SKINS
     cells = rows.pivot(index=["outlet", "article"], columns="skin", values="cred").reset_index()
     return stats.t_interval(
-        cells["broadsheet"], cells["tabloid"], groups=cells["outlet"], crossed=cells["article"]
+        cells[first], cells[second], groups=cells["outlet"], crossed=cells["article"]
     )
 
 

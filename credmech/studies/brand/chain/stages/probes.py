@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import scipy.linalg
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 import credmech as cm
 from credmech import stats
+from credmech.probes.fitting import assign_folds
 from credmech.studies.brand.chain.stages.asking import last_states
 from credmech.studies.brand.stimuli import in_paper_skins
 from credmech.study import StudyRun
@@ -19,6 +22,8 @@ from credmech.study import StudyRun
 States = Mapping[str, Float[Tensor, "page d_model"]]
 
 ACCURACIES = ("accuracy", "control_accuracy", "selectivity", "new_group_accuracy")
+# The paper's eight outlets are a fold each. More share these folds, and a state is cut to a width.
+FOLDS, COMPONENTS = 8, 256
 _CHOICE_COLUMNS = ["outlet", "article", "skin", "layer", "target", "prediction"]
 
 
@@ -28,30 +33,74 @@ def states(run: StudyRun, prior: pd.DataFrame) -> cm.Activations:
 
 
 def probes(run: StudyRun, states: cm.Activations) -> None:
-    """Fit the probes of every layer, and choose a layer for each outlet on the others."""
-    run.table("probes", probe_rows, states, states.labels, run.settings.seed)
-    run.table("probe_choice", probe_choice_rows, states, states.labels, run.settings.seed)
+    """Fit the probes of every layer, and choose a layer for each fold of outlets on the others."""
+    rows, seed = states.labels, run.settings.seed
+    assert rows is not None
+    is_many = rows["outlet"].nunique() > FOLDS
+    narrow = is_many and any(values.shape[1] > COMPONENTS for values in states.values())
+    if is_many:
+        run.note("probe_folds", {"folds": FOLDS, "components": COMPONENTS if narrow else None})
+    read: dict[str, Tensor] = {}
+    for site, values in states.items():
+        own: States = {site: values}
+        if narrow:
+            own = run.activations("components", leading_components, own, seed, part=site)
+        run.table("probes", probe_rows, own, rows, seed, part=site)
+        read[site] = own[site]
+    for fold in np.unique(outlet_folds(rows, seed)).tolist():
+        run.table("probe_choice", probe_choice_rows, read, rows, seed, fold, part=f"fold{fold}")
+
+
+def leading_components(states: States, seed: int = 0) -> States:
+    """The standardised states in the span of their first `COMPONENTS` principal components.
+
+    A ridge fit takes the cube of the rows or of the width, whichever is less, so a bounded width
+    keeps the work linear in the outlets. No score or tier has a say in the span. A Hadamard
+    rotation gives all coordinates one variance, so that the probe's scaling does not whiten them.
+    """
+    rotation = torch.from_numpy(scipy.linalg.hadamard(COMPONENTS)).float() / COMPONENTS**0.5
+    found = {}
+    for site, values in states.items():
+        mean, spread = values.double().mean(0), values.double().std(0, correction=0)
+        # As in the probes, a feature that varies only by rounding is no signal.
+        x = torch.where(spread > 1e-6 * mean.abs(), (values - mean) / spread, 0).float()
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            u, s, _ = torch.svd_lowrank(x, min(COMPONENTS, *x.shape), niter=4)
+        found[site] = (u * s) @ rotation[: len(s)]
+    return found
+
+
+def outlet_folds(rows: pd.DataFrame, seed: int = 0) -> pd.Series:
+    """Each page's fold: its outlet's own, or with more than `FOLDS` outlets, a random one."""
+    return pd.Series(assign_folds(pd.factorize(rows["outlet"])[0], FOLDS, seed), rows.index)
 
 
 def probe_rows(states: States, rows: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
     """Give `design, measure, layer, value, low, high`, where `rows` label and score `states`.
 
     The design "ours" has both skins, and regresses what the masthead adds to cred. In "paper",
-    the skin gives the tier away, and the target is cred itself. A constant target has no `r2`.
+    which text lacks, the skin gives the tier away, and the target is cred itself. A constant
+    target has no `r2`.
     """
     rows = rows.reset_index(drop=True)
-    paper = in_paper_skins(rows)
+    folds, paper = outlet_folds(rows, seed), in_paper_skins(rows)
+    # With few outlets it is the articles that are bounded, by the probe's own default.
+    most_folds = FOLDS if rows["outlet"].nunique() > FOLDS else 20
     tables = []
     for design, pages, target in [
         ("ours", rows, masthead_effect(rows)),
         ("paper", paper, paper["cred"]),
     ]:
+        if pages.empty:
+            continue
         own = _take(states, pages)
         if varies(target):
-            ridge = cm.ridge_probe(own, target, pages["outlet"], seed=seed).table
+            ridge = cm.ridge_probe(own, target, folds[pages.index]).table
             tables.append(ridge.assign(design=design, measure="r2", value=ridge["r2"]))
+        labels = pages["tier"], pages["outlet"]
         tiers = cm.classifier_probe(
-            own, pages["tier"], pages["outlet"], folds=pages["article"], seed=seed
+            own, *labels, folds=pages["article"], max_folds=most_folds, seed=seed
         ).table
         for name in ACCURACIES:
             columns = {name: "value", f"{name}_low": "low", f"{name}_high": "high"}
@@ -60,25 +109,25 @@ def probe_rows(states: States, rows: pd.DataFrame, seed: int = 0) -> pd.DataFram
     return joined[["design", "measure", "layer", "value", "low", "high"]]
 
 
-def probe_choice_rows(states: States, rows: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
-    """Predict each outlet's pages from the layer that does best among the other outlets.
+def probe_choice_rows(
+    states: States, rows: pd.DataFrame, seed: int = 0, fold: int | None = None
+) -> pd.DataFrame:
+    """Predict each fold of outlets, or `fold` alone, from the layer that does best on the others.
 
     The columns are `outlet, article, skin, layer, target, prediction`. There are no rows where
     the masthead adds nothing that could be learnt from the other outlets.
     """
     rows = rows.reset_index(drop=True)
-    splits = [(own, rows.drop(own.index)) for _, own in rows.groupby("outlet", sort=False)]
-    if not all(varies(masthead_effect(others)) for _, others in splits):
+    folds = outlet_folds(rows, seed)
+    splits = {n: (own, rows.drop(own.index)) for n, own in rows.groupby(folds)}
+    if not all(varies(masthead_effect(others)) for _, others in splits.values()):
         return pd.DataFrame(columns=_CHOICE_COLUMNS)
-    held_out = cm.ridge_probe(states, masthead_effect(rows), rows["outlet"], seed=seed).predictions
     chosen = []
-    for own, others in splits:
-        fit = cm.ridge_probe(
-            _take(states, others), masthead_effect(others), others["outlet"], seed=seed
-        ).table
-        layer = fit["layer"][fit["r2"].idxmax()]
-        predicted = held_out[held_out["layer"] == layer].set_index("row")
-        chosen.append(own.join(predicted[["layer", "target", "prediction"]]))
+    for own, others in splits.values() if fold is None else [splits[fold]]:
+        fit = cm.ridge_probe(_take(states, others), masthead_effect(others), folds[others.index])
+        site = fit.table["site"][fit.table["r2"].idxmax()]
+        held_out = cm.ridge_probe({site: states[site]}, masthead_effect(rows), folds).predictions
+        chosen.append(own.join(held_out.set_index("row")[["layer", "target", "prediction"]]))
     return pd.concat(chosen, ignore_index=True)[_CHOICE_COLUMNS]
 
 
