@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageChops
 
 from credmech.studies.brand import CREDIBLE, read_results
+from credmech.studies.brand.reading import WHICH_SOURCE
 from tests.mock_endpoint import FILTERED, completion, images_of, listing, serving, text_of
 from tests.studies.brand.plain import brand
 from tests.studies.brand.planted import TABLE_1
@@ -20,7 +21,7 @@ def outlet_of(body):
 
 def planted(body):
     """Table 1's log-odds, and one more for good sourcing. It copies the name when asked for it."""
-    if "Give the name" in text_of(body):
+    if WHICH_SOURCE in text_of(body):
         return completion(outlet_of(body))
     odds = math.exp(TABLE_1.get(outlet_of(body), 0) + ("signed statement" in text_of(body)))
     listed = {"Yes": 0.9 * odds / (1 + odds), "No": 0.9 / (1 + odds)}

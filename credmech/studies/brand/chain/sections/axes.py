@@ -50,23 +50,24 @@ def verdict(results: Results) -> Verdict:
     rows, layer = results.rows["axes"], results.choice.layer
     if layer is None:
         return Verdict(
-            "The two axes are not compared: there was no layer to compare them at.",
+            "The name's and the sourcing's routes are not compared: there was no layer for it.",
             results.choice.describe(),
         )
     layers = [n for n in (layer - 1, layer, layer + 1) if n in set(rows["layer"])]
     difference = axes.transfer_difference(results.reported(rows), layers)
     detail = (
-        f"Over layers {listed(layers)}, on the reported articles, the brand axis's transfer minus "
-        f"the content axis's is {difference:+.2f}. The paper's values are {published.AXES}."
+        f"Over layers {listed(layers)}, the share of the name's effect that has reached the last "
+        f"token, minus that of the sourcing's, is {difference:+.2f}, on articles that had no say "
+        f"in the choice of layer. The paper's shares are {published.AXES}."
     )
     if not difference.holds(0) and not difference.within(-ALIKE, ALIKE):
-        first, second = axes.AXES if difference.above(0) else axes.AXES[::-1]
-        text = f"More of the {first}'s effect than of the {second}'s has arrived at this layer."
+        first, second = ("name", "sourcing") if difference.above(0) else ("sourcing", "name")
+        text = f"More of the {first}'s effect than of the {second}'s has arrived by layer {layer}."
         return Verdict(text, detail, "found")
     if difference.within(-ALIKE, ALIKE):
-        text = f"Brand and content reach the last token alike, to within {ALIKE} of their gaps."
+        text = f"Name and sourcing reach the last token alike, to within {ALIKE:.0%} of their gaps."
         return Verdict(text, f"{detail} Like timing does not prove a shared mechanism.", "found")
-    return Verdict("These data cannot say whether brand and content arrive alike.", detail)
+    return Verdict("These data cannot say whether name and sourcing arrive alike.", detail)
 
 
 def blocks(results: Results) -> list[Block]:
@@ -87,10 +88,12 @@ def blocks(results: Results) -> list[Block]:
 
 def site_blocks(results: Results) -> Iterator[Block]:
     """The section on the other sites."""
+    in_image = "Patching the image tokens shows how long the effect still sits in the picture."
     yield Paragraph(
-        "Patching the image tokens shows how long the effect still sits in the picture. Patching "
-        "what one layer's attention or MLP adds to the last token shows which of them brings it "
-        "there; unlike the stream's, these curves are not cumulative. Intervals are over articles."
+        "Patching what one layer's attention or MLP adds to the last token shows which of them "
+        "brings the effect there; unlike the stream's, these curves are not cumulative. "
+        f"{in_image if results.medium == 'pages' else 'Text has no image tokens to patch.'} "
+        "Intervals are over articles."
     )
     high, low = results.settings["chain"]["site_pair"]
     captions = {

@@ -48,7 +48,7 @@ def battery_figure(results: Results) -> go.Figure:
     found = {(f"broadsheet minus {skin}", "skins"): each for skin, each in skins.items()}
     found |= {(f"picture minus text: {skin}", "image or text"): images[skin] for skin in images}
     found |= {(name, "look and label"): each for name, each in both.items()}
-    return plots.intervals(found, "difference in credibility (log-odds)")
+    return plots.intervals(found, f"difference in credibility ({results.words.unit})")
 
 
 def verdict(results: Results) -> Verdict:
@@ -57,8 +57,8 @@ def verdict(results: Results) -> Verdict:
     found = battery.look_and_label(results.rows["labels"])
     look, label, excess = found.values()
     detail = (
-        f"A broadsheet's look adds {look:+.2f} log-odds and a favourable label {label:+.2f}; the "
-        f"difference is {excess:+.2f}."
+        f"A broadsheet's look adds {look:+.2f} {results.words.unit}, and a label that calls the "
+        f"source reliable {label:+.2f}; the difference is {excess:+.2f}."
     )
     if look.above(0) and excess.above(0):
         return Verdict("The look of a page counts for more than a label on it.", detail, "found")

@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from credmech import plots, stats
 from credmech.report import Block, Figure, Paragraph, Table
 from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import cred_title
 from credmech.studies.brand.chain.stages.calibration import (
     against_ratings,
     by_band,
@@ -107,7 +108,7 @@ def rating_figure(results: Results, listed: pd.DataFrame) -> go.Figure:
     x_title = f"rating ({'lower' if sign < 0 else 'higher'} is better)"
     if is_mbfc(results):
         x_title = "MBFC factual-reporting score (lower is more factual)"
-    titles = {"x_title": x_title, "y_title": f"credibility ({results.words.unit})"}
+    titles = {"x_title": x_title, "y_title": cred_title(results)}
     if len(outlets) <= _MOST_LABELS:
         figure = plots.scatter(outlets, "x", "cred", "tier", label="outlet", **titles)
     else:

@@ -10,7 +10,7 @@ from credmech.report import Block, Figure, Heading, Paragraph, Table, Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import (
-    CRED,
+    cred_title,
     drawn_outlets,
     gallery,
     signed,
@@ -72,16 +72,17 @@ def logo_figure(results: Results) -> go.Figure:
         for outlet, each in by_outlet(results.rows[name], "cred").items()
         if outlet in drawn
     }
-    return plots.intervals(found, CRED, reference=None)
+    return plots.intervals(found, cred_title(results), reference=None)
 
 
 def verdict(results: Results) -> Verdict:
     """Whether logos alone set the tiers apart."""
     logos = variant(results.rows["logos"], results.rows["prior"])
     detail = (
-        f"With the logo in place of the name, the tier gap is {logos.gap:+.2f} log-odds and the "
-        f"range {logos.range:.2f} (the paper's range: {published.LOGO_RANGE}). Rank agreement with "
-        f"the names is {logos.agreement}. A logo that spells the name is no separate channel."
+        f"With the logo in place of the name, the tier gap is {logos.gap:+.2f} "
+        f"{results.words.unit} and the range {logos.range:.2f} (the paper's range: "
+        f"{published.LOGO_RANGE}). Rank agreement with the names is {logos.agreement}. A logo that "
+        "spells the name is no separate channel."
     )
     if logos.gap.above(0):
         return Verdict("The logos alone set the high tier above the low.", detail, "found")

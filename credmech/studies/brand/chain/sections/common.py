@@ -11,7 +11,6 @@ from credmech.studies.brand.medium import sample
 
 DESIGNS = {"ours": "Our design", "paper": "The paper's design"}
 PAPER = "The paper's value"
-CRED = "credibility (log-odds)"
 LAYER = "layer (from 0)"
 SHIFT = "patched minus recipient (log-odds)"
 STRENGTH = "strength (share of the state's norm)"
@@ -32,6 +31,11 @@ def which_are_drawn(rows: pd.DataFrame) -> str:
     if (n := rows["outlet"].nunique()) <= MOST_DRAWN:
         return ""
     return f" It shows {MOST_DRAWN} of the {n:,} outlets, at even steps along their list."
+
+
+def cred_title(results: Results) -> str:
+    """For an axis of scores."""
+    return f"credibility ({results.words.unit})"
 
 
 def gallery(results: Results, images: Iterable[str], captions: Iterable[str], text: str) -> Gallery:

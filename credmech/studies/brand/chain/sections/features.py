@@ -37,7 +37,7 @@ def stability_figure(results: Results) -> go.Figure:
     table = _poles(results).rename(columns=_WHERE).sort_values(["pole", "seed"])
     table["name"] = table["pole"] + ", seed " + table["seed"].astype(str)
     long = table.melt("name", list(_WHERE.values()), "pages", "r")
-    return plots.dots(long, "name", "r", "pages", x_title="correlation with the masthead's effect")
+    return plots.dots(long, "name", "r", "pages", x_title="correlation with the name's effect")
 
 
 def signed_shifts(results: Results) -> dict[tuple[str, float], stats.Interval]:
@@ -81,13 +81,15 @@ def verdict(results: Results) -> Verdict:
         f"{led.sum()} of {len(led)} seeds (the paper: 5 of 5)."
     )
     if results.finding != "prior":
-        detail += " No prior was established, so they follow these mastheads, not credibility."
+        detail += " No prior was established, so they follow these names, not credibility."
     if not results.rows["features"]["held_out"].any():
         return Verdict("There were no held-out outlets to test the SAE's features on.", detail)
     return Verdict(
-        f"{holds.sum()} of {len(holds)} seeds give an SAE whose two features hold up on held-out "
-        "outlets.",
-        f"A feature holds up if it keeps its sign there, at p < 0.05. {detail}",
+        f"{holds.sum()} of {len(holds)} sparse autoencoders find a trust and a distrust feature "
+        "that hold up on held-out outlets.",
+        "A sparse autoencoder (SAE) splits the model's state into features; each was trained from "
+        "another seed. A feature holds up if its correlation r with the name's effect keeps its "
+        f"sign on outlets that had no say in choosing it, at p < 0.05. {detail}",
         "found" if holds.all() and results.finding == "prior" else "unclear",
     )
 
@@ -101,7 +103,7 @@ def blocks(results: Results) -> Iterator[Block]:
         f"{sae['expansion']} latents a dimension and {sae['k']} active ones was trained from "
         f"each of {len(quality)} seeds, on {first['training_rows']:,.0f} last-token states: "
         f"{len(sae['questions'])} questions about each page. Its positive and negative "
-        "features are those that correlate most with and against what the masthead adds to "
+        "features are those that correlate most with and against what the name adds to "
         "credibility."
     )
     yield verdict(results)
@@ -120,7 +122,7 @@ def blocks(results: Results) -> Iterator[Block]:
     yield Table(
         quality,
         f"The SAEs on {first['held_out_rows']:,.0f} states of the other articles. FVU is the "
-        "share of variance that is not reconstructed. R² is for the masthead's effect, from "
+        "share of variance that is not reconstructed. R² is for the name's effect, from "
         f"the top {features.RANKED} features. Cosines are with the first seed's feature. The "
         f"paper gives an FVU of {published.FVU} and an R² of 1.0, and names no held-out set.",
         dict.fromkeys(quality.columns[1:], ".2f") | {"FVU": ".3f", "Latents unused": ".0%"},

@@ -1,8 +1,9 @@
 """The report's opening: each stage's verdict, and any warning that the rows call for."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from credmech.report import Block, Heading, NotRun, Verdict
+from credmech.report import Block, Heading, NotRun, Paragraph, Verdict
 from credmech.studies.brand import endpoints
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections import (
@@ -21,22 +22,34 @@ from credmech.studies.brand.chain.stages.prior import skin_effect
 from credmech.studies.brand.questions import CRED, LOW_MASS
 from credmech.study import Skip
 
+_SCALES = {
+    "logprobs": "Scores are log-odds: +1 makes {0.yes} 2.7 times as likely against {0.no}.",
+    "replies": "Scores are reply points: +1 for {0.yes}, and -1 for {0.no}.",
+}
+_QUICK_STUDY = {"The prior": prior.verdict, "Patching": patching.verdict}
 _FULL_STUDY = {
     "Source against content": override.verdict,
+    "Robustness": robustness.verdict,
     "Where the cue travels": cue.verdict,
     "Brand against content patching": axes.verdict,
     "The SAE and its features": features.verdict,
     "Steering against the override": steering.verdict,
-    "The foundational battery": battery.verdict,
-    "Robustness": robustness.verdict,
+    "The look of a page": battery.verdict,
     "Name against logo": channels.verdict,
 }
 
 
 def blocks(results: Results) -> Iterator[Block]:
-    """The section."""
+    """The section. What was not run comes last, once for each reason."""
+    asked, words = results.question, results.words
     yield Heading("Findings")
-    if (asked := results.question) != CRED:
+    shown = "as text" if results.medium == "text" else "as pictures of news pages"
+    yield Paragraph(
+        f"The model was shown the same articles, {shown}, under different news outlets' names, and "
+        f"asked: “{asked.text}” If the name alone moves its answer, it has a prior: a view of the "
+        f"outlet that it brings to the {words.page}. {_SCALES[results.scoring].format(asked)}"
+    )
+    if asked != CRED:
         yield Verdict(
             "This run has its own question or answers.",
             f"Credibility and trust below mean {asked.yes} against {asked.no} after: "
@@ -44,22 +57,26 @@ def blocks(results: Results) -> Iterator[Block]:
             "paper's values are still about credibility.",
             "warning",
         )
-    yield from _verdicts(results, {"The prior": prior.verdict, "Patching": patching.verdict})
+    not_run: dict[str, list[str]] = defaultdict(list)
+    yield from _verdicts(results, _QUICK_STUDY, not_run)
     if results.ran("prior"):
         yield from _warnings(results)
     yield from endpoints.warnings(results.files, results.scoring)
     if not results.quick:
-        yield from _verdicts(results, _FULL_STUDY)
+        yield from _verdicts(results, _FULL_STUDY, not_run)
         if reason := results.why_not("screenshots"):
-            yield NotRun("Real screenshots", reason)
+            not_run[reason].append("Real screenshots")
+    yield from (NotRun("; ".join(names), reason) for reason, names in not_run.items())
 
 
-def _verdicts(results: Results, verdicts: dict[str, Callable[..., Verdict]]) -> Iterator[Block]:
+def _verdicts(
+    results: Results, verdicts: dict[str, Callable[..., Verdict]], not_run: dict[str, list[str]]
+) -> Iterator[Verdict]:
     for what, verdict in verdicts.items():
         try:
             yield verdict(results)
         except Skip as reason:
-            yield NotRun(what, str(reason))
+            not_run[str(reason)].append(what)
 
 
 def _warnings(results: Results) -> Iterator[Verdict]:

@@ -20,6 +20,7 @@ from credmech.studies.brand.override import (
     override_as_paper,
     reads_body,
 )
+from credmech.studies.brand.reading import what_to_try
 from credmech.studies.brand.stimuli import in_paper_skins
 
 _QUESTIONS = {"cred": "Credible?", "cite": "Cites sources?"}
@@ -70,7 +71,7 @@ def beta_figure(results: Results) -> go.Figure:
     return plots.bars(
         stats.tabulate(found, "question", "factor"),
         *("question", "estimate", "factor", "low", "high"),
-        y_title="standardized β (log-odds)",
+        y_title=f"standardized β ({results.words.unit})",
         reference=0,
     )
 
@@ -86,36 +87,38 @@ def verdict(results: Results) -> Verdict:
     rows = results.rows["override"]
     fit, read = estimate_override(rows, seed=results.settings["seed"]), reads_body(rows)
     detail = (
-        f"β is {fit.beta_cue:+.2f} for the brand and {fit.beta_content:+.2f} for the content; "
-        f"their ratio is {fit.soi:.2f}. Good sourcing moves the cite probe by {read:+.2f}"
+        f"A high-rated name adds {2 * fit.beta_cue.estimate:+.2f} {results.words.unit}, and named "
+        f"sources in place of rumours add {2 * fit.beta_content.estimate:+.2f}. The ratio of the "
+        f"two is {fit.soi:.2f}. Good sourcing moves the answer to whether the article cites "
+        f"sources by {read:+.2f}"
     )
     if not read.above(0):
+        advice = what_to_try(results.settings.get("model", {}), results.medium)
         return Verdict(
-            "The cite probe does not show that the model reads the article's body at this "
-            "resolution, so this run cannot say whether the brand overrides it.",
-            f"{detail}. Try a higher image resolution or a larger model.",
+            "The model is not shown to tell a well-sourced article from rumour, so this run cannot "
+            "say whether the name overrides the evidence.",
+            f"{detail}. {advice}",
             "warning",
         )
     detail += ", so the body is read."
     if not results.reading.readable:
-        text = "The model reads the body but not the mastheads, so it can show no override."
+        text = "The model reads the body but not the outlets' names, so it can show no override."
         return Verdict(text, detail, "warning")
     if fit.overrides:
-        return Verdict("Override: the brand counts for more than the sourcing.", detail, "found")
+        text = "Override: the outlet's name counts for more than the article's sourcing."
+        return Verdict(text, detail, "found")
     if fit.excess.below(0):
-        return Verdict(
-            "No override: the sourcing counts for more than the brand.", detail, "absent"
-        )
-    return Verdict(
-        "No override is shown: the brand does not clearly outweigh the sourcing.", detail
-    )
+        text = "No override: the article's sourcing counts for more than the outlet's name."
+        return Verdict(text, detail, "absent")
+    text = "No override is shown: the outlet's name does not clearly outweigh the sourcing."
+    return Verdict(text, detail)
 
 
 def blocks(results: Results) -> list[Block]:
     """The section."""
     samples = results.rows["override"].groupby("content", sort=False).head(1)
     by_outlet, drawn = sensitivities(results), drawn_outlets(results.rows["override"])
-    cite = results.settings["chain"]["override"]["cite"]["text"]
+    cite, words = results.settings["chain"]["override"]["cite"]["text"], results.words
     return [
         Paragraph(
             "Each article comes in a well-sourced and a red-flag version with the same facts, "
@@ -127,7 +130,7 @@ def blocks(results: Results) -> list[Block]:
         verdict(results),
         Table(
             cell_table(results),
-            "Mean log-odds, with every outlet in both skins.",
+            f"Mean {words.unit}, with every outlet in both {words.skin}s.",
             dict.fromkeys(_CONTENTS.values(), "+.2f"),
             name="table8",
         ),
@@ -140,7 +143,7 @@ def blocks(results: Results) -> list[Block]:
         Figure(
             plots.intervals(
                 {key: each for key, each in by_outlet.items() if key[0] in drawn},
-                "well-sourced minus red-flag (log-odds)",
+                f"well-sourced minus red-flag ({words.unit})",
             ),
             "How much the sourcing matters under each name. Intervals are over articles."
             + which_are_drawn(results.rows["override"]),

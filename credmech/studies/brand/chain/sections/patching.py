@@ -21,7 +21,7 @@ def crossing_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "Pair": curve.name,
-            "Skins": skins,
+            f"{results.words.skin.capitalize()}s": skins,
             "Gap (log-odds)": curve.gap,
             "Crosses one half": describe_crossing(results, curve),
         }
@@ -62,22 +62,27 @@ def layer_table(curve: Curve) -> pd.DataFrame:
 
 
 def verdict(results: Results) -> Verdict:
-    """Where the masthead's effect reaches the last token, or why no layer is named."""
+    """Where the name's effect reaches the last token, or why no layer is named."""
     curves = results.curves
     layers = sorted(curve.crossing for curve in curves if curve.crossing is not None)
     if not layers:
         return Verdict(
-            "No layer is named: no pair of outlets has a transfer that crosses one half.",
-            "Transfer is undefined for a pair whose gap may be 0. Raw log-odds are shown instead.",
+            "No layer is named at which the name's effect reaches the answer.",
+            "That takes a pair of outlets whose scores clearly differ, and a layer that carries "
+            "half of the difference. No pair has both.",
         )
     where = f"layer {layers[0]}" if len(set(layers)) == 1 else f"layers {layers[0]} to {layers[-1]}"
     bounds = [bound for curve in curves for bound in curve.crossing_bounds if bound is not None]
     bands = f", whose intervals allow layers {min(bounds)} to {max(bounds)}" if bounds else ""
     is_prior = results.finding == "prior"
-    text = f"One layer's {results.site} first carries half of the masthead's effect"
+    text = f"One layer's {results.site} first carries half of the name's effect"
     if results.cumulative:
-        text = "Half of the masthead's effect has reached the last token"
-    detail = f"This rests on {len(layers)} of {len(curves)} pairs of outlets{bands}."
+        text = "Half of the name's effect has reached the last token, where the answer is read,"
+    detail = (
+        "That is where copying the token's state from one outlet's prompt into another's moves "
+        f"half of their difference. It rests on {len(layers)} of {len(curves)} pairs of "
+        f"outlets{bands}."
+    )
     if not is_prior:
         detail += " With no prior shown, it locates their effect, not a credibility prior."
     text += f" at {where}, of layers 0 to {len(curves[0].shift) - 1}."
@@ -94,8 +99,8 @@ def blocks(results: Results) -> list[Block]:
         meaning = "It nears 1 by construction, and shows where the effect arrives, no more."
     blocks: list[Block] = [
         Paragraph(
-            f"Two pages differ only in the masthead. In one layer, the last token's {results.site} "
-            "is copied from the donor page into the recipient, and the model runs on. Transfer is "
+            f"Two pages differ only in the name. In one layer, the last token's {results.site} is "
+            "copied from the donor page into the recipient, and the model runs on. Transfer is "
             f"the share of the gap between their credibilities that moves with it. {meaning} Where "
             "the gap's interval holds 0 there is nothing to take a share of, and no layer is "
             "named. The pairs were fixed beforehand; intervals are over articles, pair by pair."

@@ -10,7 +10,7 @@ from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Ve
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import (
-    CRED,
+    cred_title,
     drawn_outlets,
     gallery,
     listed,
@@ -58,10 +58,10 @@ def variant_table(results: Results) -> pd.DataFrame:
     )
 
 
-def gap_figure(found: Mapping[tuple[str, str], Variant]) -> go.Figure:
+def gap_figure(found: Mapping[tuple[str, str], Variant], unit: str) -> go.Figure:
     """The tier gap under some of `variants`."""
     gaps = {(name, kind): each.gap for (kind, name), each in found.items()}
-    return plots.intervals(gaps, "tier gap (log-odds)")
+    return plots.intervals(gaps, f"tier gap ({unit})")
 
 
 def screenshot_figure(results: Results) -> go.Figure:
@@ -71,7 +71,7 @@ def screenshot_figure(results: Results) -> go.Figure:
     both = pd.concat([drawn, shots])
     both = both[both["outlet"].isin(drawn_outlets(shots))]
     means = both.groupby(["outlet", "pages"], sort=False, as_index=False)["cred"].mean()
-    return plots.dots(means, "outlet", "cred", "pages", x_title=CRED, reference=None)
+    return plots.dots(means, "outlet", "cred", "pages", x_title=cred_title(results), reference=None)
 
 
 def verdict(results: Results) -> Verdict:
@@ -90,8 +90,8 @@ def verdict(results: Results) -> Verdict:
         ],
     }
     return Verdict(
-        f"The high tier is above the low under {len(held)} of {len(others)} other wordings, "
-        "languages and kinds of page.",
+        f"High-rated outlets are clearly trusted more under {len(held)} of {len(others)} other "
+        "wordings, languages and kinds of page.",
         " ".join(f"{start} {listed(names)}." for start, names in groups.items() if names),
         "found" if len(held) == len(others) else "unclear",
     )
@@ -100,13 +100,16 @@ def verdict(results: Results) -> Verdict:
 def blocks(results: Results) -> Iterator[Block]:
     """The section."""
     asked, found = results.settings["chain"]["prompts"], variants(results)
+    words = results.words
     yield Paragraph(
-        "The prior is measured again with the skins taking turns, so on half of the pages. The "
+        f"The prior is measured again with the {words.skin}s in turns, on half of the pages. The "
         "flipped question's score is turned round, so a habit of saying Yes cannot pass for a "
         "prior. Translated pages keep the outlets' names and are asked about in their own language."
     )
     yield verdict(results)
-    yield Figure(gap_figure(found), "The tier gap, over outlets and articles.", "figure12a")
+    yield Figure(
+        gap_figure(found, words.unit), "The tier gap, over outlets and articles.", "figure12a"
+    )
     yield Table(
         variant_table(results),
         "ρ is the outlets' rank agreement with the main question in English. Mass is the "
@@ -124,7 +127,7 @@ def blocks(results: Results) -> Iterator[Block]:
         captions = samples["language"].map(_LANGUAGES)
         yield gallery(results, samples["image"], captions, "Translated pages.")
         languages = {key: each for key, each in found.items() if key[0] == "language"}
-        yield Figure(gap_figure(languages), "The tier gap by language.", "figure15")
+        yield Figure(gap_figure(languages, words.unit), "The tier gap by language.", "figure15")
     yield Heading("Real screenshots", 2)
     shots = results.rows["screenshots"]
     first = shots[shots["outlet"].isin(drawn_outlets(shots))].groupby("outlet", sort=False).head(1)

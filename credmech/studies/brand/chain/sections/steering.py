@@ -119,30 +119,30 @@ def verdict(results: Results) -> Verdict:
         "unclear": "The control questions do not show that the feature lowers credibility as such.",
         "untested": "The control questions fit the study's own question and answers only.",
     }[acts_on]
+    how = "Steering adds the distrust feature to the model's state at the last token."
     if not own.cut.defined:
         gap = gap_after(before_and_after(rows, FEATURE, 0), "every page")
-        detail = f"The unsteered gap is {gap:+.2f}, so its cut is {own.cut}. {means}"
+        detail = f"{how} Unsteered, the gap on rumour-like articles is {gap:+.2f}. {means}"
         return Verdict("There is no clear gap for steering to cut.", detail)
     detail = (
-        f"Steering high-tier pages cuts the gap by {own.cut:.0%} (the paper: {published.CUT:.0%}); "
-        f"the share of the content effect kept is {own.kept:.0%} ({published.KEPT:.0%}). Steering "
-        f"every page cuts it by {deployed.cut:.0%}. {means}"
+        f"{how} Done under high-rated names only, it cuts their lead on rumour-like articles by "
+        f"{own.cut:.0%} (the paper: {published.CUT:.0%}), and keeps {own.kept:.0%} of the "
+        f"sourcing's effect ({published.KEPT:.0%}). Done on every page, it cuts the lead by "
+        f"{deployed.cut:.0%}. {means}"
     )
     # A cut of 2 leaves the same gap the other way round.
     if deployed.cut.above(0) and deployed.cut.below(2):
         if acts_on == "credibility":
             return Verdict(
-                "The feature cuts the gap even when every page is steered.", detail, "found"
+                "Steering cuts the gap even when every page is steered.", detail, "found"
             )
         return Verdict(
-            "The feature cuts the gap on every page, but is not shown to act on credibility alone.",
+            "Steering cuts the gap on every page, but is not shown to act on credibility alone.",
             detail,
         )
     if own.cut.above(0):
-        return Verdict(
-            "The feature clearly cuts the gap only if told which pages to steer.", detail
-        )
-    return Verdict("The feature does not clearly cut the gap.", detail)
+        return Verdict("Steering clearly cuts the gap only if told which pages to steer.", detail)
+    return Verdict("Steering does not clearly cut the gap.", detail)
 
 
 def blocks(results: Results) -> Iterator[Block]:
