@@ -158,8 +158,8 @@ def axis_rows(brand, content, gaps=(10.0, 3.6), spread=0.01, seed=0):
     ("content", "gaps", "said"),
     [
         ((0.2, 0.5, 0.8, 1), (10, 3.6), "alike, to within"),
-        ((0.0, 0.1, 0.2, 1), (10, 3.6), "More of the brand's effect"),
-        ((0.7, 0.9, 1.0, 1), (10, 3.6), "More of the content's effect"),
+        ((0.0, 0.1, 0.2, 1), (10, 3.6), "More of the name's effect"),
+        ((0.7, 0.9, 1.0, 1), (10, 3.6), "More of the sourcing's effect"),
         ((0.2, 0.5, 0.8, 1), (10, 0), "cannot say"),
     ],
 )
@@ -200,7 +200,7 @@ def test_without_a_layer_the_axes_say_that_they_had_none():
     ("cells", "read", "said"),
     [
         (TABLE_8, 9.0, "Override:"),
-        (TABLE_8, 0.0, "does not show that the model reads"),
+        (TABLE_8, 0.0, "not shown to tell a well-sourced"),
         ({"high": (4, 0), "low": (3, -1)}, 9.0, "No override:"),
         ({"high": (-1, -4), "low": (5, 2)}, 9.0, "No override"),
     ],
