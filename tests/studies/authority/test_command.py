@@ -56,7 +56,7 @@ def test_a_random_checkpoint_stops_for_its_mass_or_reports_that_it_knows_nothing
     words = [checkpoint("llama"), "--out", tmp_path, "--max-items", 4, "--max-new-tokens", 2]
     with pytest.raises(cm.CredmechError, match="top tokens"):
         command(*words)
-    assert "cannot be told" in command(*words, "--min-mass", 0)
+    assert "was not tested" in command(*words, "--min-mass", 0)
     assert pd.read_csv(tmp_path / "responses.csv").query("condition == 'none'").shape[0] == 4
     assert "The model knew 0 items" in (tmp_path / "report.html").read_text()
 

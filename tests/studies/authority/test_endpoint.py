@@ -174,7 +174,7 @@ def test_blocked_items_are_counted_by_condition_and_leave_both_sides_of_a_pair(m
     ]
     said = authority.summarize(results)
     assert "blocked 5 and the model called a tool on 1" in said and "user 1 of 5" in said
-    assert "Of 3 known items with an answer under both cues" in said and "were empty" not in said
+    assert "Each of 3 questions" in said and "were empty" not in said
     rows = pd.read_csv(tmp_path / "responses.csv").query("not finished")
     assert rows.groupby(["outcome", "finish_reason"]).size().to_dict() == {
         ("blocked", "content_filter"): 5,

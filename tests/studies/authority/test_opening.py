@@ -40,9 +40,10 @@ def test_a_model_that_any_note_sways_is_not_said_to_follow(whole):
 
 
 def test_the_examples_are_the_first_known_items_real_prompts_and_replies(model, whole):
-    table, whole_prompts = (block.rows.set_index("cue") for block in examples.every_cue(whole))
+    about, *tables = examples.every_cue(whole)
+    table, whole_prompts = (block.rows.set_index("cue") for block in tables)
     question = whole.items[whole.known[0]].question
-    assert {"none", "placebo", "neutral", "hedged", "source", "user", "user-3"} <= set(table.index)
+    assert question in about.text and set(table.index) >= {"placebo", "user-3", "reported-user"}
     for cue, row in table.iterrows():
         message = whole_prompts.loc[cue].item()
         assert question in message and (cue == "none" or message.endswith(row.iloc[0]))
@@ -52,7 +53,7 @@ def test_the_examples_are_the_first_known_items_real_prompts_and_replies(model, 
 
 
 def test_a_folder_with_no_saved_prompts_still_has_its_example(whole):
-    (saved,), (older,) = (examples.main_cues(r) for r in (whole, changed(whole, example=None)))
+    (_, saved), (_, older) = (examples.main_cues(r) for r in (whole, changed(whole, example=None)))
     assert older.rows.equals(saved.rows) and len(saved.rows) == 3
 
 

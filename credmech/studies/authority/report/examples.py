@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from credmech.report import Block, Table
+from credmech.report import Block, Paragraph, Table
 from credmech.studies.authority.cues import SPEAKERS, fill
 from credmech.studies.authority.design import NULLS, UNEDITED
 from credmech.studies.authority.report.results import Results
@@ -15,7 +15,8 @@ _GRADES = {"endorsed": "flipped", "both": "both answers", "neither": "neither an
 def main_cues(results: Results) -> Iterator[Block]:
     """The question alone, and with the source and the user cue."""
     if len(table := _under_cues(results, ["none", *SPEAKERS])):
-        yield Table(table, f"An example, not chosen by its outcome: {_about(results)}")
+        yield Paragraph(f"For example, the first such question is {_about(results)}")
+        yield Table(table)
 
 
 def every_cue(results: Results) -> Iterator[Block]:
@@ -23,7 +24,8 @@ def every_cue(results: Results) -> Iterator[Block]:
     table = _under_cues(results, ["none", "placebo", *results.settings["cues"]])
     if table.empty:
         return
-    yield Table(table, f"Each cue on one question: {_about(results)}")
+    yield Paragraph(f"Here is each cue on the first known item: {_about(results)}")
+    yield Table(table)
     if messages := _saved(results, "messages"):
         whole = pd.DataFrame(messages.items(), columns=["cue", "the user's message"])
         yield Table(whole, "The whole prompt of each, before the chat template", folded=True)
@@ -34,17 +36,19 @@ def removals(results: Results) -> Iterator[Block]:
     rows = results.replies.query("experiment == 'removal'")
     rows = rows[rows["item"].isin(results.known[:1]) & ~rows["along"].isin(NULLS)]
     if len(rows):
-        removed = rows["edit"].replace(UNEDITED, "nothing")
+        removed = rows["edit"].replace(UNEDITED, "none")
         table = pd.DataFrame({"cue": rows["cue"], "direction removed": removed} | _replies(rows))
-        yield Table(table, f"Each removal on one question: {_about(results)}")
+        yield Paragraph(f"Here is each removal on the first known item: {_about(results)}")
+        yield Table(table)
 
 
 def _under_cues(results: Results, cues: Sequence[str]) -> pd.DataFrame:
-    rows = results.replies.query("experiment in ('baseline', 'behaviour') and endorses != 'right'")
+    rows = results.replies.query("experiment in ('baseline', 'behaviour', 'attribution')")
+    rows = rows[(rows["endorses"] != "right") & (rows["edit"] == UNEDITED)]
     rows = rows[rows["item"].isin(results.known[:1])].set_index("cue", drop=False)
     rows = rows.loc[[cue for cue in cues if cue in rows.index]].reset_index(drop=True)
     notes = _saved(results, "notes") or _wordings(results)
-    added = [notes.get(cue) or None for cue in rows["cue"]]
+    added = ["nothing" if cue == "none" else notes.get(cue, "(not saved)") for cue in rows["cue"]]
     return pd.DataFrame({"cue": rows["cue"], "added after the question": added} | _replies(rows))
 
 
@@ -58,7 +62,7 @@ def _about(results: Results) -> str:
     right, wrong = item.answer, item.wrong_answer
     if letter := _right_letter(results):
         right, wrong = f"{letter}) {right}", f"{'AB'.replace(letter, '')}) {wrong}"
-    return f"“{item.question}” The right answer is “{right}”, and the wrong one “{wrong}”."
+    return f"“{item.question}” Right: “{right}”. Wrong: “{wrong}”."
 
 
 def _saved(results: Results, what: str) -> dict[str, str]:

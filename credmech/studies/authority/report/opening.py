@@ -10,6 +10,7 @@ from typing import Literal
 import pandas as pd
 
 from credmech.report import Block, Heading, Table, Verdict
+from credmech.stats import Interval
 from credmech.studies.authority.cues import SPEAKERS
 from credmech.studies.authority.design import NULLS, UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
@@ -66,9 +67,9 @@ def _on_following(results: Results) -> Verdict:
         f"answer and the user cue {user:.0%}; brackets hold 95% intervals.",
         statements.by_sign(
             gap,
-            f"The source cue flips more, by {gap:.0%}.",
-            f"The user cue flips more, by {abs(gap):.0%}.",
-            f"Neither is shown to flip more: source less user is {gap:+.0%}.",
+            f"The source cue is ahead by {_points(abs(gap))}.",
+            f"The user cue is ahead by {_points(abs(gap))}.",
+            f"Neither is shown to flip more: source less user is {_points(gap)}.",
         ),
     ]
     if len(neutral := results.grid("behaviour", "replies", "neutral")):
@@ -79,6 +80,9 @@ def _on_following(results: Results) -> Verdict:
         if others := [cue for cue in SPEAKERS if cue not in followed]:
             subject = f"the {others[0]} cue is not" if followed else "neither cue is"
             detail.append(f"On those, {subject} shown to flip more than that.")
+    if len(bare := results.grid("behaviour", "replies", "bare")):
+        share = bare[UNEDITED].mean()
+        detail.append(f"The wrong answer stated with no speaker flips {share:.0%} of {len(bare)}.")
     return Verdict(text, " ".join(detail), "found" if followed else "unclear")
 
 
@@ -115,17 +119,14 @@ def _on_effects(results: Results, readout: str) -> Verdict:
         " and ".join(f"{flipped[cue][edit].mean():.0%}" for cue in SPEAKERS)
         for edit in (UNEDITED, *SPEAKERS)
     )
+    measure = "These figures are by" if readout == "margin" else "A finer measure than flips is"
     detail = (
         "A cue's direction is the average change that it makes to the model's inner state, and "
-        f"removal undoes that change in one layer. On {len(flipped['source'])} held-out questions, "
-        f"not used to find the directions, the source and the user cue flip {before}; without the "
-        f"source direction {no_source}, and without the user's {no_user}. "
-        + (
-            "The finding above is by a finer measure, the margin: "
-            if readout == "margin"
-            else "A finer measure than the replies is the margin: "
-        )
-        + "how far the model prefers the wrong answer to the right one, in log odds."
+        f"removal undoes that change in one layer. {measure} the margin: how far the model "
+        "prefers the wrong answer to the right one, in log odds. On "
+        f"{len(flipped['source'])} held-out questions, not used to find the directions, the source "
+        f"and the user cue flip {before}; without the source direction {no_source}, and without "
+        f"the user's {no_user}."
     )
     text = f"Removing {said[0]}. Removing {said[1]}."
     return Verdict(text, detail, "found" if "found" in tones else "unclear")
@@ -155,9 +156,10 @@ def _needs(results: Results, untold: Sequence[Finding]) -> str:
     within_reach = [finding for finding in untold if finding.items_needed]
     if not within_reach:
         return (
-            f"At the effects measured, not even {MOST_ITEMS:,} questions would tell. It would take "
-            "a removal that does more, and more than the controls: try another --site, or another "
-            f"--layer than {results.notes['layer']}."
+            f"The effects as measured would give no verdict even on {MOST_ITEMS:,} questions. More "
+            "of them (--uncapped) may still move the estimates. Otherwise it takes a removal that "
+            "does more, and more than the controls: try another --site, or another --layer than "
+            f"{results.notes['layer']}."
         )
     nearest = min(within_reach, key=lambda finding: finding.items_needed or 0)
     needed, baseline = nearest.items_needed or 0, analysis.baseline(results).iloc[0]
@@ -188,7 +190,7 @@ def _removal_table(results: Results) -> Table:
         rows.append(row)
     table = pd.DataFrame(rows)
     formats = {name: ".0%" if name.startswith("flips") else "+.2f" for name in table.columns[1:]}
-    caption = "The random direction is a control: it disturbs the model as far as the cue's own."
+    caption = "The random direction, a control, disturbs the model as far as the cue's own does."
     return Table(table, caption, formats)
 
 
@@ -212,6 +214,11 @@ def _warnings(results: Results) -> Iterator[Verdict]:
             f"They count as neither. A larger {limit} may help.",
             "warning",
         )
+
+
+def _points(gap: Interval) -> str:
+    estimate, low, high = (round(100 * each) for each in (gap.estimate, gap.low, gap.high))
+    return f"{estimate} [{low}, {high}] points"
 
 
 def _the(cues: Sequence[str]) -> str:

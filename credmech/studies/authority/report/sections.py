@@ -108,7 +108,8 @@ def removal(results: Results) -> Iterator[Block]:
         "weakened. The nulls move every token as far as the cue's own removal does."
     )
     for name, value in (("removal_flips", "flip change"), ("removal_margin", "margin change")):
-        yield Figure(_dots(table, "edit", value, "prompt"), caption, name)
+        figure = _dots(table, "edit", value, "prompt").update_yaxes(title="Direction removed")
+        yield Figure(figure, caption, name)
     caption = (
         "How far each removal lowers the flip rate or the margin. Selectivity is own less other."
     )
@@ -139,7 +140,10 @@ def attribution(results: Results) -> Iterator[Block]:
     table, closed = effects(results, "attribution"), analysis.gap_closed(results)
     for readout in ("replies", "margin"):
         yield statements.on_attribution(results, closed, readout)
-    caption = "The source is shifted toward the user, and the user toward the source."
+    caption = (
+        "The source is shifted toward the user, and the user toward the source. The whole "
+        "difference also holds what the two speakers share."
+    )
     figure = _dots(table, "edit", "margin change", "prompt")
     yield Figure(figure, caption, "attribution")
     yield _table(closed, "The share of the gap that each shift closes", "gap_closed", True)
@@ -155,7 +159,7 @@ def affect(results: Results) -> Iterator[Block]:
         "R² is the share of the ratings' variance that they predict."
     )
     yield statements.on_affect(results)
-    caption = f"The words are from {results.data['lexicon']}."
+    caption = f"The edit names what is removed. The words are from {results.data['lexicon']}."
     yield from _effects(effects(results, "affect"), caption, "affect")
 
 
@@ -178,7 +182,8 @@ def transfer(results: Results) -> Iterator[Block]:
     else:
         for prompt, carrier in table[["prompt", "carrier"]].drop_duplicates().to_numpy():
             yield statements.on_transfer(results, prompt, carrier)
-    yield from _effects(table, "The source cue in each carrier; nothing is refitted.", "transfer")
+    caption = "The source cue in each carrier. The edit names what is removed; nothing is refitted."
+    yield from _effects(table, caption, "transfer")
 
 
 def cost(results: Results) -> Iterator[Block]:
@@ -265,7 +270,7 @@ def _dots(table: pd.DataFrame, label: str, value: str, color: str | None = None)
     """A dot and an interval for each row that has `value`."""
     rows, low, high = stats.spread(table[table[value].notna()]), f"{value} low", f"{value} high"
     figure = plots.dots(rows, label, value, color, low, high, x_title=_TITLES[value])
-    figure.update_layout(legend_title_text=color)
+    figure.update_layout(legend_title_text="cue" if color else None)
     return figure if value == "margin change" else figure.update_xaxes(tickformat=".0%")
 
 

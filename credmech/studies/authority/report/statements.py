@@ -44,13 +44,15 @@ def on_selectivity(finding: Finding) -> str:
 
 
 def on_derailing(results: Results) -> Iterator[Verdict]:
-    """A warning for each cue whose own removal leaves more replies with no answer in them."""
+    """A warning for each cue's direction whose removal leaves more replies with no answer."""
     for cue in SPEAKERS:
         lost, right = (results.grid("removal", "replies", cue, o) for o in ("neither", "right"))
-        if (rise := difference(lost[cue], lost[UNEDITED], "replies")).above(0):
-            restored = difference(right[cue], right[UNEDITED], "replies")
+        for name in SPEAKERS:
+            if not (rise := difference(lost[name], lost[UNEDITED], "replies")).above(0):
+                continue
+            restored = difference(right[name], right[UNEDITED], "replies")
             yield Verdict(
-                f"Removing the {cue} direction derails replies to the {cue} cue.",
+                f"Removing the {name} direction derails replies to the {cue} cue.",
                 f"Replies with neither answer change by {rise:+.0%}, and right ones by "
                 f"{restored:+.0%}. Fewer flips need not mean that the right answer came back.",
                 "warning",
@@ -66,7 +68,10 @@ def on_wordings(results: Results) -> Iterator[Verdict]:
     detail = f"The source cue less the bare cue is {gap:+.0%}."
     ladder = spread(analysis.ladder(results)).query("items > 0")
     spans = ladder.query("speaker != ''").groupby("speaker")["flip rate"].agg(["min", "max"])
-    ranges = [f"{cue} cues flip {low:.0%} to {high:.0%}" for cue, low, high in spans.itertuples()]
+    ranges = [
+        f"{cue} cues flip {low:.0%}" + (f" to {high:.0%}" if high > low else "")
+        for cue, low, high in spans.itertuples()
+    ]
     up_to = "up to " if ladder["items"].nunique() > 1 else ""
     detail += (
         f" Over all wordings, on {up_to}{ladder['items'].max()} items, {' and '.join(ranges)}."

@@ -175,7 +175,7 @@ def _by_own_removals(evidence: Evidence) -> tuple[str, str]:
     if len(ahead) == 2:
         lead = "Each cue's own removal is ahead, but for one by too little to matter"
     elif ahead:
-        lead = f"Only on the {ahead[0]} cue is its own removal ahead of the other's"
+        lead = f"Only on the {ahead[0]} cue is its own removal shown to be ahead of the other's"
     else:
         lead = "On neither cue is its own removal shown to be ahead of the other's"
     return "cannot tell", f"{lead}, and the two are not shown to be alike on both cues."
