@@ -1,12 +1,14 @@
 """The options that put the user's own outlets, articles, pictures and question into a study."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from credmech.errors import CredmechError
 from credmech.study.command import ModelChoice, panel
 
 if TYPE_CHECKING:
@@ -53,8 +55,9 @@ class MaterialsChoice:
 
         medium = self.medium
         sees_images = (isinstance(each, ModelChoice) and each.sees_images() for each in models)
-        if medium is None and not all(sees_images):
-            medium = "text"
+        with suppress(CredmechError):  # Loading that model says so, once the files are checked.
+            if medium is None and not all(sees_images):
+                medium = "text"
         levels = None if self.levels is None else [w.strip() for w in self.levels.split(",")]
         return load_materials(**asdict(self) | {"medium": medium, "levels": levels}, seed=seed)
 
