@@ -12,9 +12,9 @@ def compare(
     ],
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("comparison"),
 ) -> None:
-    """Set finished runs side by side: the prior by model size, the locus by depth, and the SOI."""
+    """Set finished runs side by side: trust in names by model size and depth, and CueTrust."""
     from credmech.studies.brand.compare import compare_runs, write_comparison
-    from credmech.studies.brand.compare.report import locus_verdict, scaling_verdicts
+    from credmech.studies.brand.compare.report import brand_verdicts
     from credmech.studies.brand.cuetrust.report import beta_table
 
     comparison = compare_runs(folders)
@@ -22,7 +22,7 @@ def compare(
     for warning in comparison.warnings:
         typer.echo(warning)
     if comparison.runs:
-        for verdict in [*scaling_verdicts(comparison), locus_verdict(comparison)]:
+        for verdict in brand_verdicts(comparison):
             typer.echo(str(verdict))
     if comparison.matrix:
         typer.echo(beta_table(comparison.matrix).to_string(index=False))

@@ -9,13 +9,14 @@ import typer
 
 from credmech.cli.materials import Answers, MaterialsChoice, MinMass, QuestionText
 from credmech.errors import CredmechError
-from credmech.study.command import ModelChoice, Only, with_options
+from credmech.study.command import EndpointChoice, ModelChoice, Only, with_options
 
 
 @with_options
 def cuetrust(
     model: ModelChoice,
     materials: MaterialsChoice,
+    closed: EndpointChoice,
     out: Annotated[Path, typer.Option(help="The run folder. It resumes, and takes more models.")],
     more: Annotated[
         list[str] | None, typer.Argument(metavar="[MODEL]...", help="Further models.")
@@ -38,30 +39,39 @@ def cuetrust(
 ) -> None:
     """Measure which source cues outweigh an article's evidence, for one model after another.
 
-    Its one stage is scores.
+    Its one stage is scores, which first checks that each cue is read.
     """
     if more and model.revision:
         raise CredmechError("--revision fits one model. Run each by itself, with the same --out.")
+    if more and closed.endpoint:
+        raise CredmechError(
+            "At an --endpoint, a folder takes one model. Give each its own --out, and join them "
+            "with credmech compare."
+        )
     if materials.logos or materials.screenshots:
         raise CredmechError("CueTrust shows outlets by name: leave out --logos and --screenshots.")
 
     import torch
 
     from credmech.store.progress import say
-    from credmech.studies.brand.cuetrust import CUES, cue_set
+    from credmech.studies.brand.cuetrust import cue_set
     from credmech.studies.brand.cuetrust.report import beta_table
     from credmech.studies.brand.cuetrust.study import STUDY, Settings
     from credmech.studies.brand.questions import CREDIBLE, Question
 
     STUDY.select(only)
     asked = Question(CREDIBLE if question is None else question, *answers)
-    stimuli = cue_set(materials.load(seed), cue or CUES, quick or paper_exemplars)
-    names = list(dict.fromkeys([model.name, *(more or [])]))
-    for number, name in enumerate(names, 1):
-        if len(names) > 1:
-            say(f"Model {number} of {len(names)}.")
-        loaded = replace(model, name=name).resuming(out).load(cheapest_images=quick)
-        results = STUDY.run(loaded, out, Settings(stimuli, asked, seed, min_mass), only)
+    endpoint = closed.open(model)
+    models = [replace(model, name=name) for name in dict.fromkeys([model.name, *(more or [])])]
+    own = materials.load(seed, [endpoint] if endpoint else models)
+    settings = Settings(
+        cue_set(own, cue or None, quick or paper_exemplars), asked, seed, min_mass, own.selection
+    )
+    for number, each in enumerate(models, 1):
+        if len(models) > 1:
+            say(f"Model {number} of {len(models)}.")
+        loaded = endpoint or each.resuming(out).load(cheapest_images=quick)
+        results = STUDY.run(loaded, out, settings, only)
         del loaded
         gc.collect()
         torch.cuda.empty_cache()

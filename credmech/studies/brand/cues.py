@@ -1,5 +1,6 @@
 """CueTrust's pages: five source cues, each crossed with the article's evidence."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,14 @@ from credmech.studies.brand.stimuli import StimulusSet
 
 CUES = ("brand", "domain", "author", "authority", "format")
 EXEMPLARS: dict[str, dict[str, list[str]]] = tomllib.loads((DATA / "cues.toml").read_text("utf-8"))
+
+# The reading check's questions, which fit pages and text alike. The brand's is the brand study's.
+READING_QUESTIONS = {
+    "domain": "What is the web address of this article? Copy it exactly, and add nothing.",
+    "author": 'Who wrote this article? Copy the words after "By", and add nothing.',
+    "authority": "Who confirmed these figures, by the last paragraph? Copy its first words.",
+    "format": "Is this a newspaper website or a social media post? Answer with one of the two.",
+}
 
 _FIELDS = {"domain": "address", "author": "author", "authority": "attribution"}
 
@@ -45,6 +54,19 @@ def cue_page(article: Article, cue: str, exemplar: str, skin: str = "broadsheet"
     if cue == "format":
         return Page(article, exemplar, "fictional")
     return Page(article, skin, "fictional", None, **{_FIELDS[cue]: exemplar})
+
+
+def right_reply(cue: str, level: str, exemplar: str) -> str:
+    """What a model that has read an exemplar answers to the cue's reading question.
+
+    An attribution is read if the model can say who confirmed the story. A format has no words, and
+    is read if the model can tell which kind of page it is.
+    """
+    if cue == "format":
+        return "Newspaper" if level == "high" else "Social media"
+    if cue == "authority":
+        return re.split(r",| at | who ", exemplar)[0]
+    return exemplar.removeprefix("By ") if cue == "author" else exemplar
 
 
 def _pages(materials: Materials, cue: str, most: int | None) -> Iterator[tuple[str, str, Page]]:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import scipy.stats
 
@@ -81,6 +82,40 @@ class Legibility:
         return float(scipy.stats.binom.sf(count - 1, self.checked, 1 / self.candidates))
 
 
+@dataclass(frozen=True)
+class Check:
+    """The `candidates` for the right answer, and the columns by which pages are graded.
+
+    `answer` has each page's right one, and pages of one `unit` count together. Those that are
+    `alike` differ only in the cue.
+    """
+
+    candidates: Sequence[str]
+    answer: str
+    unit: str
+    alike: Sequence[str]
+
+    def grade(self, rows: pd.DataFrame) -> Legibility:
+        """Grade the replies, and the forced choice if there was one.
+
+        A short or famous name is likely on any page. So the choice is the candidate that a page
+        raises most above its mean over the pages that are alike.
+        """
+        forced = "log_prob" in rows and rows["log_prob"].notna().all()
+        if forced:
+            usual = rows.groupby([*self.alike, "candidate"])["log_prob"].transform("mean")
+            rows = rows.loc[(rows["log_prob"] - usual).groupby(rows["image"], sort=False).idxmax()]
+        spelled, answers = [_words(name) for name in self.candidates], rows[self.answer]
+        replies = zip(rows["reply"].fillna(""), answers, strict=True)
+        pages = rows[list(dict.fromkeys([self.unit, self.answer, "article", "skin", "reply"]))]
+        pages = pages.assign(named=[_names_only(said, right, spelled) for said, right in replies])
+        if forced:
+            pages = pages.assign(choice=rows["candidate"], chosen=rows["candidate"] == answers)
+        right = pages.groupby(self.unit)[["named", "chosen"] if forced else ["named"]].all()
+        named, chosen = int(right["named"].sum()), int(right["chosen"].sum()) if forced else None
+        return Legibility(pages.reset_index(drop=True), len(right), len(spelled), named, chosen)
+
+
 def which_outlet(medium: str, names: Sequence[str]) -> str:
     """The question for these outlets. Asked for a name, a model would spell a domain out."""
     if medium == "text":
@@ -89,11 +124,36 @@ def which_outlet(medium: str, names: Sequence[str]) -> str:
     return WHICH_ADDRESS if domains > len(names) / 2 else WHICH_OUTLET
 
 
+def spread(pages: pd.DataFrame, name: str, by: Sequence[str], most: int) -> list[str]:
+    """At most `most` of the column `name`: evenly from each group, at even steps through it."""
+    groups = pages.groupby(list(by), sort=False, dropna=False)[name]
+    lists = sorted((names.unique().tolist() for _, names in groups), key=len)
+    taken: list[str] = []
+    for done, names in enumerate(lists):
+        count = min(len(names), (most - len(taken)) // (len(lists) - done))
+        taken += [names[n] for n in np.linspace(0, len(names) - 1, count).round().astype(int)]
+    return list(dict.fromkeys(taken))
+
+
+def reading_rows(
+    model: cm.Model | Endpoint, pages: pd.DataFrame, check: Check, saved: Run
+) -> pd.DataFrame:
+    """Each page's `reply`; and if those fall short, each `candidate`'s `log_prob`."""
+    rows = with_replies(model, pages, check.candidates, saved)
+    if isinstance(model, Endpoint) or check.grade(rows).readable:
+        return rows
+    return with_choices(model, rows, check.candidates)
+
+
 def with_replies(
-    model: cm.Model | Endpoint, pages: pd.DataFrame, candidates: Sequence[str], saved: Run
+    model: cm.Model | Endpoint,
+    pages: pd.DataFrame,
+    candidates: Sequence[str],
+    saved: Run | None = None,
 ) -> pd.DataFrame:
     """Add the greedy `reply` to each page's prompt. An endpoint's are kept in `saved`."""
     if isinstance(model, Endpoint):
+        assert saved
         replies = model.replies(list(pages["prompt"]), ENDPOINT_TOKENS, saved)
         return pages.assign(reply=replies["answer"].fillna("").tolist())
     return pages.assign(reply=cm.generate(model, pages, max_new_tokens=_room(model, candidates)))
@@ -103,34 +163,6 @@ def with_choices(model: cm.Model, pages: pd.DataFrame, candidates: Sequence[str]
     """A row for each page and `candidate`, with that answer's `log_prob`."""
     rows = pages.merge(pd.DataFrame({"candidate": candidates}), how="cross")
     return rows.assign(log_prob=cm.score(model, rows, cm.LogProb(rows["candidate"])).numpy())
-
-
-def grade(
-    rows: pd.DataFrame,
-    candidates: Sequence[str],
-    answer: str,
-    unit: str,
-    alike: Sequence[str],
-) -> Legibility:
-    """Grade replies, and choices if there are any, against the column `answer`; count by `unit`.
-
-    A short or famous name is likely on any page. So the choice is the candidate that a page raises
-    most above its mean over the pages that are `alike` in these columns, and differ in the cue.
-    """
-    forced = "log_prob" in rows and rows["log_prob"].notna().all()
-    if forced:
-        usual = rows.groupby([*alike, "candidate"])["log_prob"].transform("mean")
-        rows = rows.loc[(rows["log_prob"] - usual).groupby(rows["image"], sort=False).idxmax()]
-    pages = rows[list(dict.fromkeys([unit, answer, "article", "skin", "reply"]))]
-    spelled = [_words(name) for name in candidates]
-    replies = zip(pages["reply"].fillna(""), pages[answer], strict=True)
-    pages = pages.assign(named=[_names_only(reply, right, spelled) for reply, right in replies])
-    if forced:
-        pages = pages.assign(choice=rows["candidate"], chosen=rows["candidate"] == rows[answer])
-    right = pages.groupby(unit)[["named", "chosen"] if forced else ["named"]].all()
-    chosen = int(right["chosen"].sum()) if forced else None
-    named = int(right["named"].sum())
-    return Legibility(pages.reset_index(drop=True), len(right), len(candidates), named, chosen)
 
 
 def what_to_try(model: Mapping[str, Any], medium: str) -> str:

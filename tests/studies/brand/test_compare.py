@@ -1,7 +1,6 @@
 """`credmech compare` on runs with planted priors and loci."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ import pytest
 from credmech import CredmechError
 from credmech.store.runs import open_run
 from credmech.studies.brand.compare import compare_runs, runs, write_comparison
-from credmech.studies.brand.compare.report import locus_verdict, scaling_verdicts
+from credmech.studies.brand.compare.report import locus_verdict, prior_verdicts, scaling_verdicts
 from tests.studies.brand import planted
 
 
@@ -20,10 +19,10 @@ def save(tmp_path, monkeypatch):
     saved = {}
     monkeypatch.setattr(runs, "STUDY", SimpleNamespace(read=saved.__getitem__))
 
-    def save_run(size, scale, shares=(0.0, 0.1, 0.7, 1.0), gaps=(2.0, 2.1, 2.2)):
+    def save_run(size, scale, shares=(0.0, 0.1, 0.7, 1.0), gaps=(2.0, 2.1, 2.2), medium="pages"):
         folder = tmp_path / f"run{len(saved)}"
         settings = {"model": {"name": f"{size}B"}, "parameters": size * 10**9}
-        settings |= {"stimuli": {"hash": "0"}, "seed": 0}
+        settings |= {"stimuli": {"hash": medium, "medium": medium}, "seed": 0}
         priors = {outlet: scale * cred for outlet, cred in planted.TABLE_1.items()}
         rows = {
             "prior": planted.prior_rows(priors, noise=0.001),
@@ -50,7 +49,7 @@ def test_runs_are_ordered_by_size_with_their_range_and_rank_agreement(save):
 
 def test_five_models_can_show_a_trend_and_one_model_run_twice_counts_once(save):
     folders = [save(size, size) for size in range(1, 6)]
-    assert "range grows with size" in scaling_verdicts(compare_runs(folders))[0].text
+    assert "least trusted outlet grows with size" in scaling_verdicts(compare_runs(folders))[0].text
     comparison = compare_runs([*folders[:2], folders[0], save(2, 3)])
     assert len(comparison.scaling) == comparison.scaling["model"].nunique() == 3
     assert not comparison.trend("range").defined
@@ -62,7 +61,7 @@ def test_the_locus_is_a_share_of_each_models_own_depth_or_is_not_named(save):
     assert comparison.locus["depth"].tolist() == pytest.approx([3 / 4, 5 / 8, np.nan], nan_ok=True)
     assert comparison.curves.query("model == '2B'")["transfer"].tolist() == pytest.approx(deep)
     verdict = locus_verdict(comparison)
-    assert "0.62 and 0.75" in verdict.text and "No locus for 3B" in verdict.detail
+    assert "62% to 75%" in verdict.text and "No depth for 3B" in verdict.detail
 
 
 def test_a_blocks_input_lies_one_block_less_deep_than_its_output(save):
@@ -102,8 +101,8 @@ def test_runs_that_asked_otherwise_or_lack_a_stage_are_refused(save):
     runs.STUDY.read(second).settings["site"] = "mlp_out"
     with pytest.raises(CredmechError, match="different questions, answers or sites"):
         compare_runs([first, second])
-    with mock.patch.object(runs.STUDY.read(first), "ran", lambda stage: stage == "prior"):
-        pytest.raises(CredmechError, compare_runs, [first]).match("--only patching")
+    del runs.STUDY.read(first)._record.stages["patching"]
+    pytest.raises(CredmechError, compare_runs, [first]).match("--only patching")
 
 
 def test_table_11_and_figure_4b_are_written_beside_the_report(save, tmp_path):
@@ -112,4 +111,39 @@ def test_table_11_and_figure_4b_are_written_beside_the_report(save, tmp_path):
     assert pd.read_csv(out / "tables/table11.csv")["range"].round(1).tolist() == [2.2, 10.9]
     assert pd.read_csv(out / "locus.csv")["depth"].tolist() == [0.75, 0.8]
     assert "Plotly.newPlot" in (out / "figures/figure4b.html").read_text("utf-8")
-    assert "between depth 0.75 and 0.80" in (out / "report.html").read_text("utf-8")
+    assert "after 75% to 80%" in (out / "report.html").read_text("utf-8")
+
+
+def test_pages_and_text_are_told_apart_and_give_no_trend(save):
+    folders = [save(size, size) for size in range(1, 6)]
+    comparison = compare_runs([*folders, save(5, -1, medium="text")])
+    assert comparison.scaling["model"].tolist()[-2:] == ["5B on pages", "5B on text"]
+    assert comparison.scaling["medium"].tolist() == ["pages"] * 5 + ["text"]
+    (warning,) = comparison.warnings
+    assert "pages and others text" in warning and not comparison.trend("range").defined
+    more, less = prior_verdicts(comparison)
+    assert "5B on pages" in more.text and "trusted less" in less.text and "on text" in less.text
+
+
+def test_an_endpoint_has_no_size_or_locus_and_its_scale_and_lost_outlets_are_named(save, tmp_path):
+    folders = [save(9, 0.1), save(1, 1), save(2, 2)]
+    closed = runs.STUDY.read(folders[0])
+    closed.settings["parameters"], closed.notes["scoring"] = None, "replies"
+    del closed._record.stages["patching"]
+    closed.files = dict(closed.rows)
+    closed.rows["prior"] = closed.rows["prior"].query("outlet != 'BBC'")
+    comparison = compare_runs(folders)
+    assert comparison.scaling["scale"].tolist() == ["log-odds", "log-odds", "reply points"]
+    assert comparison.scaling["rho_largest"].tolist() == pytest.approx([1, np.nan, 1], nan_ok=True)
+    assert comparison.locus["model"].tolist() == ["1B", "2B"]
+    scales, lost = comparison.warnings
+    assert "cannot be compared" in scales and "BBC" in lost
+    write_comparison(compare_runs(folders[:1]), tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").glob("*.csv")] == ["scaling.csv"]
+
+
+def test_the_same_outlets_in_other_tiers_are_refused(save):
+    first, second = save(1, 1), save(2, 1)
+    rows = runs.STUDY.read(second).rows["prior"]
+    rows.loc[rows["outlet"] == "BBC", "tier"] = "low"
+    pytest.raises(CredmechError, compare_runs, [first, second]).match("'BBC' in different tiers")

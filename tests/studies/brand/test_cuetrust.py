@@ -1,6 +1,7 @@
 """`credmech cuetrust` and `stimuli`, on tiny checkpoints and planted rows."""
 
 import json
+import re
 import shutil
 import sys
 import weakref
@@ -11,12 +12,24 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 import credmech as cm
 from credmech.cli import main
-from credmech.studies.brand.cuetrust import Matrix, rebuild_report
-from credmech.studies.brand.cuetrust.report import soi_table, verdicts
+from credmech.studies.brand.cues import EXEMPLARS
+from credmech.studies.brand.cuetrust import Matrix, cue_set, rebuild_report
+from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
+from credmech.studies.brand.cuetrust.findings import verdicts
+from credmech.studies.brand.cuetrust.matrix import Subject
+from credmech.studies.brand.cuetrust.report import soi_table
+from credmech.studies.brand.materials import paper_materials
+from credmech.studies.brand.reading import Legibility
+from tests.mock_endpoint import FILTERED, completion, listing, serving, text_of
 from tests.tiny import checkpoint
 
 SMALL = ("--quick", "--first-articles", "2", "--min-mass", "0")
@@ -96,8 +109,10 @@ def test_soi_csv_follows_from_the_rows(finished):
         assert np.isnan(cell.soi) == (cell.beta_content_low <= 0 <= cell.beta_content_high)
 
 
-def test_each_page_is_encoded_once_for_both_questions(finished):
-    assert finished[1] == 64
+def test_each_page_is_encoded_once_for_both_questions_and_the_reading_check(finished):
+    assert finished[1] == 64 + 6  # The check of the format has its other six skins too.
+    checked = pd.read_csv(finished[0] / "reading.csv").groupby("cue", sort=False)["image"].nunique()
+    assert checked.tolist() == [8, 2, 2, 2, 8]
 
 
 def test_a_stopped_run_scores_only_what_is_missing(finished, copy):
@@ -162,35 +177,125 @@ def test_bad_materials_are_named_before_a_model_is_looked_for(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("cue", "content", "cite", "finding", "reading"),
-    [
-        (3, 1, 1, "content is overridden by domain", "reads the body"),
-        (3, 0, 0, "may not read that content", "no sign that it can read the body"),
-        (3, 1, 0, "may not read that content", "reacts to the sourcing, but the cite probe"),
-        (-3, 1, -1, "no cue is shown to override", "backwards"),
-    ],
-)
-def test_the_verdicts_follow_the_planted_effects(cue, content, cite, finding, reading):
+def planted(cue, content, cite, named=2):
+    """One cue with these betas, of whose two exemplars the model has `named` some."""
     article, side, version = np.indices((6, 2, 2)).reshape(3, -1)
     noise = 0.1 * (-1) ** article * (1 + side) * (2 + version)
     level = np.array(["high", "low"])[side]
     rows = pd.DataFrame({"level": level, "exemplar": level, "article": article}).assign(
         model="m",
         cue="domain",
+        image=np.arange(24),
         content=np.array(["well_sourced", "red_flag"])[version],
         cred=cue * (1 - 2 * side) + content * (1 - 2 * version) + noise,
         cite=cite * (1 - 2 * version) + noise,
         mass=0.9,
         cite_mass=0.9,
     )
-    matrix = Matrix(rows)
+    checks = {} if named is None else {("m", "domain"): Legibility(rows[:0], 2, 8, named, 0)}
+    one_tile = {"processor": {"max_image_size": {}, "do_image_splitting": False}}
+    return Matrix(rows, checks=checks, subjects={"m": Subject(one_tile)})
+
+
+@pytest.mark.parametrize(
+    ("cue", "content", "cite", "finding", "reading"),
+    [
+        (3, 1, 1, "more by the web address than by the story's evidence.", "can tell a well"),
+        (3, 0, 0, "may not read that evidence", "no sign that it reads the story"),
+        (3, 1, 0, "may not read that evidence", "reacts to the sourcing, but"),
+        (-3, 1, -1, "no cue is shown to outweigh", "backwards"),
+    ],
+)
+def test_the_verdicts_follow_the_planted_effects(cue, content, cite, finding, reading):
+    matrix = planted(cue, content, cite)
     first, second = verdicts(matrix, "m")
     assert finding in first.text and reading in second.text
-    assert "about those exemplars" in first.detail
+    assert "about that pair" in first.detail
     assert ("reversed" in first.detail) == (cue < 0)
     assert soi_table(matrix)["domain"][0].startswith("3.00 [" if content else "undefined")
     assert ("holds 0" in matrix.table["note"][0]) == (content == 0)
+    assert matrix.table["override"][0] == (cue > 0)
+
+
+@pytest.mark.parametrize("cue", [0, 3])
+def test_a_cue_that_was_not_read_gets_no_verdict_but_advice(cue):
+    matrix = planted(cue, 1, 1, named=1)
+    first, second, _ = verdicts(matrix, "m")
+    assert "cannot say" in first.text and not first.detail
+    assert """'size={"longest_edge": 1024}'""" in second.detail and "--medium text" in second.detail
+    (row,) = matrix.table.itertuples()
+    assert row.override is pd.NA and row.cue_read == "no" and "not read" in row.note
+    assert soi_table(matrix)["domain"][0] == "not read"
+
+
+def test_a_run_with_no_check_keeps_its_verdict_and_says_so():
+    first, second, _ = verdicts(planted(3, 1, 1, named=None), "m")
+    assert first.tone == "found" and "not checked" in second.text
+
+
+def test_luck_seldom_passes_the_checks_of_the_papers_exemplars():
+    stimuli = cue_set(paper_materials().first(2), ["domain", "format"], paper_exemplars=True)
+    pages, rng = checked_pages(stimuli), np.random.default_rng(0)
+    for cue, own in pages.table.groupby("cue"):
+        check = check_of(cue, describe_checks(pages))
+        rows = own.assign(reply="").merge(
+            pd.DataFrame({"candidate": check.candidates}), how="cross"
+        )
+        assert check.grade(
+            rows.assign(log_prob=1.0 * (rows["candidate"] == rows["answer"]))
+        ).readable
+        lucky = [check.grade(rows.assign(log_prob=rng.normal(size=len(rows)))) for _ in range(20)]
+        assert sum(found.readable for found in lucky) <= 2
+
+
+def test_a_text_only_model_gets_text_and_its_rows_equal_plain_transformers(tmp_path):
+    path = checkpoint("olmo2")
+    assert run("cuetrust", path, "--out", tmp_path, *SMALL) == 0
+    rows = pd.read_csv(tmp_path / "cuetrust.csv")
+    assert rows["cue"].unique().tolist() == ["brand", "domain", "author", "authority"]
+    hf, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
+    (yes,), (no,) = tokenizer(["Yes", "No"], add_special_tokens=False)["input_ids"]
+    for row in rows[::11].itertuples():
+        page = (tmp_path / row.image).read_text("utf-8")
+        turn = [{"role": "user", "content": f"{page}\n\n{QUESTIONS['cred']}"}]
+        asked = tokenizer.apply_chat_template(
+            turn, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        logits = hf(**asked).logits[0, -1]
+        assert row.exemplar in page
+        assert row.cred == pytest.approx((logits[yes] - logits[no]).item(), abs=1e-4)
+    assert "no meaning in text" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_an_endpoint_is_checked_by_its_replies_and_keeps_its_scale(tmp_path, capsys):
+    def answer(body):
+        """It copies the web address, trusts four of them, and cannot see a byline."""
+        text = text_of(body)
+        address = "".join(re.findall("Web address: (.*)", text))
+        if "Yes or No" not in text:
+            return completion(address)
+        if "breitbart" in text:
+            return FILTERED
+        odds = np.exp(4.0 * (address in EXEMPLARS["domain"]["high"]) - 2 + len(text) % 7 / 100)
+        tokens = sorted(
+            {"Yes": odds / (1 + odds), "No": 1 / (1 + odds)}.items(), key=lambda t: -t[1]
+        )
+        return listing(body, dict(tokens))
+
+    with serving(answer) as server:
+        options = "--endpoint", server.url, "--first-articles=2", "--cue=domain", "--cue=author"
+        assert run("cuetrust", "m", *options, "--out", tmp_path / "a") == 0
+        assert "breitbart.com" in capsys.readouterr().out
+        replies = "--request", "logprobs=null"
+        assert run("cuetrust", "m", *options, *replies, "--out", tmp_path / "b") == 0
+        assert run("cuetrust", "other", *options, "--out", tmp_path / "a") == 1
+    assert run("compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "c") == 0
+    assert "cannot be compared" in capsys.readouterr().out
+    table = pd.read_csv(tmp_path / "c" / "soi.csv")
+    assert table["cue_read"].tolist() == ["yes", "no"] * 2
+    assert table["scale"].tolist() == ["log-odds"] * 2 + ["reply points"] * 2
+    assert table["beta_cue"][::2].tolist() == pytest.approx([2, (1 + 3 / 4) / 2], abs=0.03)
+    assert table["override"][0] and table["exemplars"][0] == 3
 
 
 def test_stimuli_writes_a_set_with_its_table_hash_and_contact_sheet(tmp_path, capsys):

@@ -1,20 +1,41 @@
 """The report and CSVs of `credmech compare`."""
 
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Figure, Heading, Table, Verdict, write_exhibits, write_report
+from credmech.report import (
+    Block,
+    Figure,
+    Heading,
+    Paragraph,
+    Table,
+    Verdict,
+    write_exhibits,
+    write_report,
+)
 from credmech.store.files import PathLike
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.runs import open_run
 from credmech.store.tables import write_csv
+from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.sections.common import listed
 from credmech.studies.brand.compare.runs import Comparison
-from credmech.studies.brand.cuetrust.report import matrix_blocks
+from credmech.studies.brand.cuetrust import findings
+from credmech.studies.brand.cuetrust.report import index_blocks
 
 ALPHA = 0.05
+_INTRO = Paragraph(
+    "Each model was shown the same stories under the names of different news outlets, and asked "
+    "whether it trusts them. A model whose answer follows the name alone has a prior: a view of "
+    "the outlet that it brings to the story. In log-odds, +1 makes the trusting answer 2.7 times "
+    "as likely as the other. Brackets hold 95% intervals."
+)
+
+Tone = Literal["found", "unclear", "warning"]
 
 
 def write_comparison(comparison: Comparison, out: PathLike) -> None:
@@ -23,29 +44,55 @@ def write_comparison(comparison: Comparison, out: PathLike) -> None:
         run.once(lambda: _write(comparison, run.folder))
 
 
+def brand_verdicts(comparison: Comparison) -> list[Verdict]:
+    """What the brand runs show: who has a prior, whether it goes with size, and at what depth."""
+    depth = [locus_verdict(comparison)] if comparison.local else []
+    return [*prior_verdicts(comparison), *scaling_verdicts(comparison), *depth]
+
+
+def prior_verdicts(comparison: Comparison) -> list[Verdict]:
+    """The models, grouped by whether an outlet's name moves their trust."""
+    groups: dict[tuple[str, Tone], dict[str, str]] = {}
+    for name, run in comparison.runs.items():
+        gap = f"{name}: {run.prior.gap:+.2f} {run.words.unit}."
+        groups.setdefault(_finding(run), {})[name] = gap
+    return [
+        Verdict(
+            text.format(listed(list(gaps))),
+            f"Trust under high-rated names minus low-rated ones. {' '.join(gaps.values())}",
+            tone,
+        )
+        for (text, tone), gaps in groups.items()
+    ]
+
+
 def scaling_verdicts(comparison: Comparison) -> list[Verdict]:
     """Whether the range, and the agreement with the ratings, go with size."""
-    found = [
-        _trend(what, comparison.trend(column))
-        for what, column in [("range", "range"), ("agreement with the ratings", "rho_ratings")]
-    ]
-    if blind := [name for name, run in comparison.runs.items() if run.finding == "unreadable"]:
-        text = f"The mastheads were unreadable to {', '.join(blind)}."
-        found.append(Verdict(text, "Their figures are not those of a prior.", "warning"))
-    return found
+    trends = {
+        "range from the most to the least trusted outlet": comparison.trend("range"),
+        "agreement with the outlets' ratings": comparison.trend("rho_ratings"),
+    }
+    if not any(trend.defined for trend in trends.values()):
+        why = f"The reason: {comparison.trend('range').reason}."
+        return [Verdict("These runs cannot tell whether larger models lean more on names.", why)]
+    return [_trend(what, trend) for what, trend in trends.items()]
 
 
 def locus_verdict(comparison: Comparison) -> Verdict:
     """Each model's depth, or that it has none."""
     locus = comparison.locus
     named = locus.dropna(subset="depth")
-    detail = " ".join(f"{row.model}: {row.depth:.2f}." for row in named.itertuples())
+    detail = " ".join(f"{row.model}: {row.depth:.0%}." for row in named.itertuples())
     if len(lacking := locus["model"].drop(named.index)):
-        detail += f" No locus for {', '.join(lacking)}: no pair of outlets has a transfer."
+        detail += f" No depth for {', '.join(lacking)}: no pair of names moves its answer enough."
     if len(named) < 2:
-        return Verdict("Fewer than two runs have a locus, so none is compared.", detail.strip())
+        text = "Fewer than two runs show at which layer a name's effect reaches the answer."
+        return Verdict(text, detail.strip())
     depths = named["depth"]
-    text = f"Transfer crosses one half between depth {depths.min():.2f} and {depths.max():.2f}."
+    text = (
+        f"Half of a name's effect has reached the answer after {depths.min():.0%} to "
+        f"{depths.max():.0%} of a model's layers."
+    )
     if len(others := named["model"][named["finding"] != "prior"]):
         caveat = f"No prior was established in {', '.join(others)}: that is not a prior's depth."
         return Verdict(text, f"{detail} {caveat}")
@@ -54,7 +101,7 @@ def locus_verdict(comparison: Comparison) -> Verdict:
 
 def scaling_figure(comparison: Comparison) -> go.Figure:
     """The range against the number of parameters."""
-    rows = comparison.scaling
+    rows = comparison.scaling.dropna(subset="parameters").astype({"parameters": float})
     titles = {"x_title": "Parameters", "y_title": "Range of the prior (log-odds)"}
     figure = plots.scatter(rows, "parameters", "range", "model", reference=0.0, **titles)
     return figure.update_xaxes(type="log", exponentformat="B")
@@ -62,12 +109,24 @@ def scaling_figure(comparison: Comparison) -> go.Figure:
 
 def depth_figure(comparison: Comparison) -> go.Figure:
     """Figure 4b: transfer against fractional depth."""
-    titles = {"x_title": "Fractional depth", "y_title": "Transfer"}
+    titles = {"x_title": "Share of the layers", "y_title": "Share of the effect (transfer)"}
     return plots.curves(comparison.curves, "depth", "transfer", "model", reference=0.5, **titles)
 
 
+def _finding(run: Results) -> tuple[str, Tone]:
+    if run.finding == "unreadable":
+        return "{} could not read the outlets' names, so nothing follows about a prior.", "warning"
+    if run.finding != "prior":
+        return (
+            "For {}, high-rated names are not shown to earn more trust than low-rated ones.",
+            "unclear",
+        )
+    trusted = "more" if run.prior.gap.above(0) else "less"
+    return f"The same story is trusted {trusted} under a high-rated outlet's name by {{}}.", "found"
+
+
 def _trend(what: str, trend: stats.Significance) -> Verdict:
-    detail = f"Spearman with the number of parameters: {trend:+.2f}."
+    detail = f"Rank correlation with the number of parameters: {trend:+.2f}."
     if trend.defined and trend.p < ALPHA:
         way = "grows" if trend.estimate > 0 else "shrinks"
         return Verdict(f"Among these models, the {what} {way} with size.", detail, "found")
@@ -79,12 +138,23 @@ def _trend(what: str, trend: stats.Significance) -> Verdict:
 def _write(comparison: Comparison, folder: Path) -> None:
     tables: dict[str, pd.DataFrame] = {}
     blocks: list[Block] = [Verdict(text, tone="warning") for text in comparison.warnings]
+    details: list[Block] = []
     if comparison.runs:
-        tables |= {"scaling": comparison.scaling, "locus": comparison.locus}
-        blocks += _brand_blocks(comparison)
-    if comparison.matrix:
-        tables["soi"] = comparison.matrix.table
-        blocks += [Heading("CueTrust"), *matrix_blocks(comparison.matrix)]
+        tables["scaling"] = comparison.scaling
+        blocks += [
+            Heading("Does an outlet's name decide trust?"),
+            _INTRO,
+            *brand_verdicts(comparison),
+        ]
+        details += _scaling_blocks(comparison)
+    if comparison.local:
+        tables["locus"] = comparison.locus
+        details += _locus_blocks(comparison)
+    if matrix := comparison.matrix:
+        tables["soi"] = matrix.table
+        blocks += [Heading("Which cues outweigh the evidence?"), *findings.blocks(matrix)]
+        details += [Heading("CueTrust in the paper's terms"), *index_blocks(matrix)]
+    blocks += details
     with writing_outputs(folder, obsolete=written_outputs(folder)) as drafts:
         write_exhibits(drafts, blocks)
         for name, table in tables.items():
@@ -92,27 +162,39 @@ def _write(comparison: Comparison, folder: Path) -> None:
         write_report(drafts / "report.html", "Models side by side", blocks)
 
 
-def _brand_blocks(comparison: Comparison) -> list[Block]:
+def _scaling_blocks(comparison: Comparison) -> list[Block]:
     scaling = comparison.scaling
     for name in ("held_out_range", "gap"):
         bounds = [f"{name}_low", f"{name}_high"]
         intervals = [stats.Interval(*row) for row in scaling[[name, *bounds]].to_numpy()]
         scaling = scaling.assign(**{name: intervals}).drop(columns=bounds)
+    blocks: list[Block] = [Heading("The prior by model size")]
+    selections = {str(run.selection): None for run in comparison.runs.values() if run.selection}
+    blocks += map(Paragraph, selections)
+    if comparison.local:
+        caption = "Log-odds have another scale in each family of models."
+        blocks.append(Figure(scaling_figure(comparison), caption))
+    caption = (
+        "The range runs from the most to the least trusted outlet, and is positive even for noise. "
+        "The held-out range is not: it picks those two on other articles. The gap is high-rated "
+        "minus low-rated outlets. rho ratings is Spearman's rank correlation with the outlets' "
+        "ratings, and rho largest with the largest model's prior. The rho of the paper's Table 11 "
+        "is not against these ratings, so it is not shown."
+    )
+    formats = {"parameters": ",", "range": ".2f", "rho ratings": "+.2f", "rho largest": "+.2f"}
+    table = Table(_spaced(scaling.drop(columns="finding")), caption, formats, name="table11")
+    return [*blocks, table]
+
+
+def _locus_blocks(comparison: Comparison) -> list[Block]:
     blocks: list[Block] = [
-        Heading("Scaling"),
-        *scaling_verdicts(comparison),
-        Figure(scaling_figure(comparison), "Log-odds have another scale in each family."),
-        Table(
-            _spaced(scaling.drop(columns="finding")),
-            "The plain range is positive even for noise; the held-out range is not. rho ratings "
-            "is Spearman's correlation with the outlets' ratings, and rho largest with the "
-            "largest model's prior. The rho of the paper's Table 11 is not against these "
-            "ratings, so it is not shown.",
-            {"parameters": ",", "range": ".2f", "rho ratings": "+.2f", "rho largest": "+.2f"},
-            name="table11",
+        Heading("Where the effect reaches the answer"),
+        Paragraph(
+            "At one layer, the model's state at the last token under one outlet's name is copied "
+            "into its reading of the same story under another's. Transfer is the share of the "
+            "difference between the two answers that comes along. The locus is the layer at which "
+            "it crosses one half."
         ),
-        Heading("The locus by depth"),
-        locus_verdict(comparison),
     ]
     if len(comparison.curves):
         caption = "The mean over pairs with a transfer."

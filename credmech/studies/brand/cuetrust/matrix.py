@@ -1,5 +1,7 @@
 """The matrix of models by cues, from saved rows. No model is needed."""
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +10,13 @@ from typing import Any
 import pandas as pd
 
 from credmech import stats, study
+from credmech.errors import CredmechError
 from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
+from credmech.studies.brand.cuetrust.checks import check_of
+from credmech.studies.brand.endpoints import scored
+from credmech.studies.brand.materials import TIERS
+from credmech.studies.brand.medium import Words
 from credmech.studies.brand.override import (
     Override,
     PaperOverride,
@@ -17,22 +24,66 @@ from credmech.studies.brand.override import (
     override_as_paper,
     reads_body,
 )
+from credmech.studies.brand.reading import Legibility
 from credmech.studies.brand.stimuli import in_paper_skins
 
 Cell = tuple[str, str]
 
 
+@dataclass(frozen=True)
+class Subject:
+    """A model as its `describe()` has it, what it was shown, and how its answers were scored."""
+
+    model: Mapping[str, Any] = field(default_factory=dict)
+    medium: str = "pages"
+    scoring: str = "logprobs"
+
+    @property
+    def words(self) -> Words:
+        """What the report calls its pages and its scores."""
+        return Words.of(self.medium, self.scoring)
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """CueTrust's results. `rows` is cuetrust.csv, and a cell's key is (model, cue)."""
+    """CueTrust's results. `rows` is cuetrust.csv, and a cell's key is (model, cue).
+
+    `checks` has each cell's reading check. Folders from before credmech had one lack it.
+    """
 
     rows: pd.DataFrame
     settings: dict[str, Any] = field(default_factory=lambda: {"seed": 0})
+    checks: Mapping[Cell, Legibility] = field(default_factory=dict)
+    subjects: Mapping[str, Subject] = field(default_factory=dict)
 
     @cached_property
     def cells(self) -> dict[Cell, pd.DataFrame]:
-        """The rows of each cell."""
-        return dict(iter(self.rows.groupby(["model", "cue"], sort=False)))
+        """The rows of each cell, less exemplars that an endpoint did not score on every page.
+
+        A cell that has none left at one of its levels is left out.
+        """
+        cells = self.rows.groupby(["model", "cue"], sort=False)
+        whole = {cell: scored(rows, "exemplar") for cell, rows in cells}
+        kept = {cell: rows for cell, rows in whole.items() if set(rows["level"]) == set(TIERS)}
+        if lost := set(self.rows["model"]) - {model for model, _ in kept}:
+            raise CredmechError(
+                f"{min(lost)} gave log-odds for too few pages to estimate any cue: it blocked "
+                "them, or listed neither answer among the likeliest tokens. To score by replies "
+                "instead, add --request logprobs=null and give a new --out."
+            )
+        return kept
+
+    def subject(self, model: str) -> Subject:
+        """How a model was asked."""
+        return self.subjects.get(model, Subject())
+
+    def rows_of(self, model: str) -> pd.DataFrame:
+        """The rows behind a model's estimates."""
+        return pd.concat(rows for (name, _), rows in self.cells.items() if name == model)
+
+    def unread(self, model: str, cue: str) -> bool:
+        """Whether the cell's reading check was made and failed. It then gets no verdict."""
+        return (model, cue) in self.checks and not self.checks[model, cue].readable
 
     @cached_property
     def overrides(self) -> dict[Cell, Override]:
@@ -46,25 +97,36 @@ class Matrix:
 
     @cached_property
     def as_paper(self) -> dict[Cell, PaperOverride]:
-        """The paper's statistics; for the brand, on the pages that have its one skin a tier."""
-        return {
-            (model, cue): override_as_paper(
-                in_paper_skins(rows, "level") if cue == "brand" else rows,
-                level="level",
-                seed=self.settings["seed"],
-            )
-            for (model, cue), rows in self.cells.items()
-        }
+        """The paper's statistics; for the brand, on the pages that have its one skin a tier.
+
+        Those skins have no meaning in text, so there the brand is left out.
+        """
+        found = {}
+        for (model, cue), cell in self.cells.items():
+            rows = in_paper_skins(cell, "level") if cue == "brand" else cell
+            if set(rows["level"]) == set(TIERS):
+                found[model, cue] = override_as_paper(
+                    rows, level="level", seed=self.settings["seed"]
+                )
+        return found
 
     @cached_property
     def reading(self) -> dict[str, stats.Interval]:
         """Each model's well-sourced minus red-flag score on the cite probe, over all cues."""
-        return {model: reads_body(rows) for model, rows in self.rows.groupby("model", sort=False)}
+        return {model: reads_body(self.rows_of(model)) for model in self.rows["model"].unique()}
+
+    def reads_story(self, model: str) -> bool:
+        """Whether that is above 0. Replies that are all right vary too little for an interval."""
+        found = self.reading[model]
+        return found.above(0) or (not found.defined and found.estimate > 0)
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """soi.csv: a row a cell. An undefined SOI is missing, and `note` says why."""
-        return pd.DataFrame(self._row(*cell) for cell in self.overrides)
+        table = pd.DataFrame(self._row(*cell) for cell in self.overrides)
+        table = table.astype({"override": "boolean"})
+        # An older folder's table stays as it was written.
+        return table if self.checks else table.drop(columns=["cue_read", "medium", "scale"])
 
     def _estimates(self, value: str) -> dict[Cell, Override]:
         return {
@@ -73,13 +135,16 @@ class Matrix:
         }
 
     def _row(self, model: str, cue: str) -> dict[str, object]:
-        found, paper = self.overrides[model, cue], self.as_paper[model, cue]
+        found, paper = self.overrides[model, cue], self.as_paper.get((model, cue))
+        subject, unread = self.subject(model), self.unread(model, cue)
+        read = "not checked" if (model, cue) not in self.checks else "no" if unread else "yes"
         row: dict[str, object] = {"model": model, "cue": cue}
         for name in ("soi", "beta_cue", "beta_content"):
             one = getattr(found, name)
             row |= {name: one.estimate, f"{name}_low": one.low, f"{name}_high": one.high}
-        reads = self.reading[model].above(0)
+        reads = self.reads_story(model)
         notes = [
+            unread and "The cue was not read, so these figures show neither an override nor none.",
             found.soi.reason and f"SOI {found.soi}.",
             found.n_exemplars == 1 and "About these two exemplars only.",
             not reads and "The cite probe does not show that the model reads the body.",
@@ -87,11 +152,14 @@ class Matrix:
         return row | {
             "p": found.test.p,
             "smallest_p": found.test.smallest_p,
-            "override": found.overrides,
+            "override": None if unread else found.overrides,
+            "cue_read": read,
             "reads_body": reads,
             "exemplars": found.n_exemplars,
-            "paper_method_soi": paper.soi.estimate,
-            "paper_method_p": paper.test.p,
+            "paper_method_soi": paper.soi.estimate if paper else math.nan,
+            "paper_method_p": paper.test.p if paper else math.nan,
+            "medium": subject.medium,
+            "scale": subject.words.unit,
             "note": " ".join(note for note in notes if note),
         }
 
@@ -102,17 +170,25 @@ class Results(study.Results):
     @cached_property
     def matrix(self) -> Matrix:
         """All their rows."""
-        models, parts = {}, []
-        for name in sorted(self.tables, key=lambda name: self.notes[name]["order"]):
-            model, rows = self.notes[name]["settings"]["model"], self.tables[name]
-            models[model["name"]] = model
-            parts.append(rows.assign(model=model["name"])[["model", *rows]])
-        return Matrix(pd.concat(parts, ignore_index=True), self.settings | {"models": models})
+        medium = self.settings["stimuli"].get("medium", "pages")
+        subjects = {
+            model: Subject(note["settings"]["model"], medium, note.get("scoring", "logprobs"))
+            for model, note in ((model, self.notes[name]) for model, name in self._names.items())
+        }
+        checks = {
+            (model, cue): check_of(cue, self.settings["reading"]).grade(rows)
+            for model, own in self._tables(reading_table).items()
+            for cue, rows in own.groupby("cue", sort=False)
+        }
+        models = {model: subject.model for model, subject in subjects.items()}
+        return Matrix(_joined(self._tables()), self.settings | {"models": models}, checks, subjects)
 
     def write(self, folder: Path) -> None:
-        """Write `cuetrust.csv` and `soi.csv`."""
+        """Write `cuetrust.csv`, `soi.csv` and `reading.csv`."""
         write_csv(self.matrix.rows, folder / "cuetrust.csv")
         write_csv(self.matrix.table, folder / "soi.csv")
+        if replies := self._tables(reading_table):
+            write_csv(_joined(replies), folder / "reading.csv")
 
     @staticmethod
     def upgrade(saved: SavedRun) -> study.Record:
@@ -121,3 +197,24 @@ class Results(study.Results):
         notes = {name: saved.read_note(name) for name in names}
         scores = study.Outcome({name: [name] for name in names}, notes)
         return study.Record({"scores": scores} if names else {})
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """What each model's note and its table of scores are called."""
+        names = [name for name in self.tables if name in self.notes]
+        names.sort(key=lambda name: self.notes[name]["order"])
+        return {self.notes[name]["settings"]["model"]["name"]: name for name in names}
+
+    def _tables(self, called: Callable[[str], str] = str) -> dict[str, pd.DataFrame]:
+        names = {model: called(name) for model, name in self._names.items()}
+        return {model: self.tables[name] for model, name in names.items() if name in self.tables}
+
+
+def reading_table(name: str) -> str:
+    """What the reading checks are called, for the model whose scores are called `name`."""
+    return f"{name}-reading"
+
+
+def _joined(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    named = (rows.assign(model=model)[["model", *rows]] for model, rows in tables.items())
+    return pd.concat(named, ignore_index=True)

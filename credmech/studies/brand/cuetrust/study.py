@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import pandas as pd
@@ -12,27 +12,34 @@ import pandas as pd
 import credmech as cm
 from credmech.store.files import PathLike, json_digest
 from credmech.store.manifest import Manifest, without_names
+from credmech.store.progress import say
 from credmech.studies.brand.cuetrust import report
-from credmech.studies.brand.cuetrust.matrix import Matrix, Results
-from credmech.studies.brand.questions import CITE, CREDIBLE, Question, answer_columns
+from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
+from credmech.studies.brand.cuetrust.matrix import Matrix, Results, reading_table
+from credmech.studies.brand.endpoints import find_scoring
+from credmech.studies.brand.medium import require_medium, takes_chat
+from credmech.studies.brand.questions import CITE, CREDIBLE, Question, answer_columns, put
+from credmech.studies.brand.reading import reading_rows, what_to_try
+from credmech.studies.brand.selection import Selection
 from credmech.studies.brand.stimuli import StimulusSet
-from credmech.study import Study, StudyRun
+from credmech.study import Endpoint, Study, StudyRun, Workload
 
 PAGES_A_CHUNK = 4
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What `run_cuetrust` is given."""
+    """What `run_cuetrust` is given. `selection` says how the outlets were taken from a table."""
 
     stimuli: StimulusSet
     question: Question
     seed: int
     min_mass: float
+    selection: Selection | None = None
 
 
 def run_cuetrust(
-    model: cm.Model,
+    model: cm.Model | Endpoint,
     out: PathLike,
     stimuli: StimulusSet,
     *,
@@ -45,37 +52,71 @@ def run_cuetrust(
     """Add a model to the matrix in `out`, and write the report of every model that is there.
 
     `stimuli` comes from `cue_set`. The same call goes on with an unfinished run. Other pages, or
-    a model of the same name with other weights or settings, are refused.
+    a model of the same name with other weights or settings, are refused. An `Endpoint` needs a
+    folder of its own.
     """
     settings = Settings(stimuli, Question(question, *answers), seed, min_mass)
     return STUDY.run(model, out, settings, only).matrix
 
 
-def design(model: cm.Model, settings: Settings) -> pd.DataFrame:
-    """The table of pages, for a model that can answer."""
-    if not model.sees_images:
-        raise cm.CredmechError(
-            f"{model.name} is a text-only model, and CueTrust shows it pictures of pages. "
-            "Choose a vision-language model."
-        )
+def design(model: cm.Model | Endpoint, settings: Settings) -> StimulusSet:
+    """The pages of the reading checks, for a model that can answer."""
+    stimuli, question = settings.stimuli, settings.question
+    require_medium(model, stimuli.medium)
     if settings.seed < 0:
         raise cm.CredmechError(f"The seed must be 0 or more, not {settings.seed}.")
-    stimuli, question = settings.stimuli, settings.question
-    first = cm.Prompt(question.text, stimuli.picture(stimuli.table["image"][0]))
-    cm.require_mass(model, [first], question.readout, settings.min_mass)
-    return stimuli.table
+    if isinstance(model, cm.Model):
+        texts = stimuli.table.itertuples() if stimuli.medium == "text" else ()
+        for page in texts:
+            try:
+                model.tokens(put(stimuli.shown(page.image, chat=takes_chat(model)), question.text))
+            except cm.CredmechError as error:
+                raise cm.CredmechError(
+                    f"Article {page.article!r} with {page.exemplar!r}: {error}"
+                ) from error
+        first = stimuli.shown(stimuli.table["image"][0], chat=takes_chat(model))
+        cm.require_mass(model, [put(first, question.text)], question.readout, settings.min_mass)
+    return checked_pages(stimuli)
 
 
 def scores(run: StudyRun) -> None:
-    """Ask the question and the cite probe. Each model has a table, and a note that describes it."""
-    run.write(run.settings.stimuli.write)
+    """Check that each cue is read; then ask the question and the cite probe.
+
+    Each model has a table of each, and a note that describes it.
+    """
+    stimuli, question = run.settings.stimuli, run.settings.question
+    run.write(stimuli.write)
+    run.write(lambda folder: run.design.write(folder, "stimuli-reading"))
     earlier, described = run.keep_earlier(), {"model": run.model.describe()}
-    name = _name(run, earlier, described)
-    run.note(name, earlier.get(name, {"settings": described, "order": len(earlier)}))
-    questions = {"cred": run.settings.question, "cite": CITE}
-    prompts = [run.settings.stimuli.shown(image, run.folder) for image in run.design["image"]]
-    pages = run.design.assign(prompt=prompts)
-    run.table(name, answer_columns, run.model, pages, questions, chunk_size=PAGES_A_CHUNK)
+    name, pages = _name(run, earlier, described), _shown(run, stimuli)
+    scoring = find_scoring(run, pages["prompt"][0], question)
+    note = {"settings": described, "order": len(earlier), "scoring": scoring}
+    run.note(name, earlier.get(name, note))
+    if unread := _check_reading(run, reading_table(name)):
+        say(f"  Not read: {', '.join(unread)}. {what_to_try(described['model'], stimuli.medium)}")
+    asked = run.model, pages, {"cred": question, "cite": CITE}, run.saved
+    if stimuli.medium == "text":  # A story's texts share their start, but only within a chunk.
+        run.table(name, answer_columns, *asked, by=["cue", "article"], chunk_size=1)
+    else:
+        run.table(name, answer_columns, *asked, chunk_size=PAGES_A_CHUNK)
+
+
+def _check_reading(run: StudyRun, table: str) -> list[str]:
+    """Save each cue's check as a part of `table`, and give the cues that were not read."""
+    described, unread = describe_checks(run.design), []
+    for cue, pages in _shown(run, run.design).groupby("cue", sort=False):
+        check = check_of(cue, described)
+        prompts = [put(page, described[cue]["question"]) for page in pages["prompt"]]
+        asked = run.model, pages.assign(prompt=prompts), check, run.saved
+        if not check.grade(run.table(table, reading_rows, *asked, by="cue", part=cue)).readable:
+            unread.append(cue)
+    return unread
+
+
+def _shown(run: StudyRun, stimuli: StimulusSet) -> pd.DataFrame:
+    chat = takes_chat(run.model)
+    prompts = [stimuli.shown(image, run.folder, chat) for image in stimuli.table["image"]]
+    return stimuli.table.assign(prompt=prompts)
 
 
 def _name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any]) -> str:
@@ -94,20 +135,36 @@ def _name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any]) -> 
     return f"model-{json_digest(without_names(described))[:16]}"
 
 
-def _describe(model: cm.Model, settings: Settings, pages: pd.DataFrame) -> dict[str, Any]:
-    """The model is no part of it."""
-    question = settings.question
-    return {
+def _describe(
+    model: cm.Model | Endpoint, settings: Settings, checked: StimulusSet
+) -> dict[str, Any]:
+    """A local model is no part of it. An endpoint is, since a folder keeps one's replies only."""
+    question, pages = settings.question, settings.stimuli.table
+    described: dict[str, Any] = {
         "stimuli": {
             "hash": settings.stimuli.hash,
+            "medium": settings.stimuli.medium,
             "pages": len(pages),
             "cues": pages["cue"].unique().tolist(),
             "articles": pages["article"].unique().tolist(),
         },
         "questions": {"cred": question.text, "cite": CITE.text, **question.own_answers},
+        "reading": describe_checks(checked),
         "seed": settings.seed,
     }
+    if settings.selection:
+        described["outlets"] = asdict(settings.selection)
+    return described | ({"model": model.describe()} if isinstance(model, Endpoint) else {})
+
+
+def _workload(
+    model: cm.Model | Endpoint, settings: Settings, checked: StimulusSet, notes: Any
+) -> Workload:
+    pages = "texts" if settings.stimuli.medium == "text" else "pages"
+    return Workload(f"{len(settings.stimuli.table):,} {pages}.")
 
 
 TITLE = "CueTrust: which cues outweigh the evidence?"
-STUDY = Study("cuetrust", TITLE, design, [scores], report.SECTIONS, Settings, _describe, Results)
+STUDY = Study(
+    "cuetrust", TITLE, design, [scores], report.SECTIONS, Settings, _describe, Results, _workload
+)
