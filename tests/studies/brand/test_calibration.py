@@ -100,7 +100,10 @@ def test_the_sections_stay_short_with_many_outlets_and_show_the_tables_own_level
     tables = {block.name: block for block in blocks if isinstance(block, Table)}
     assert all(table.folded or len(table.rows) <= 10 for table in tables.values())
     assert tables["calibration-bands"].rows["Rated"].tolist() == ["high", "mixed", "low"]
-    assert len(tables["calibration"].rows) == 50
+    exported = stats.spread(tables["calibration"].rows)
+    is_listed = exported["Excess on the other articles low"].notna()
+    assert len(exported) == 50 and is_listed.equals(exported["Listed as"].notna())
+    assert is_listed.any()
     figure = next(block.figure for block in blocks if isinstance(block, Figure))
     assert sum(len(trace.x) for trace in figure.data) == 20
     page = render_report("", [block for block in blocks if not isinstance(block, Figure)])

@@ -1,11 +1,15 @@
 import random
 from collections import Counter
 
+import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 from credmech import CredmechError
+from credmech.cli import app
 from credmech.studies.brand import load_materials
 from credmech.studies.brand.outlet_table import read_outlets
+from credmech.studies.brand.ratings import Hints
 
 LEVELS = ["VERY LOW", "LOW", "MIXED", "MOSTLY FACTUAL", "HIGH", "VERY HIGH"]
 
@@ -157,3 +161,14 @@ def test_what_gives_no_study_is_refused(header, name, given, message, load):
 def test_a_sample_takes_a_table():
     with pytest.raises(CredmechError, match="give it as --outlets"):
         load_materials(sample=4)
+
+
+def test_a_command_draws_by_its_seed(table, tmp_path):
+    path = table("site,grade", [(f"site{n}.org", "CBA"[n % 3]) for n in range(40)])
+    options = "main --medium text --sample 6 --seed 3 --rating-column grade --levels C,B,A"
+    given = ["stimuli", *options.split(), "--outlets", str(path), "--out", str(tmp_path / "out")]
+    assert CliRunner().invoke(app, given).exit_code == 0
+    shown = pd.read_csv(tmp_path / "out" / "main" / "stimuli.csv")["outlet"].dropna().unique()
+    drawn = read_outlets(path, Hints(rating="grade", levels=list("CBA")), 6, seed=3).outlets
+    assert shown.tolist() == [outlet.name for outlet in drawn]
+    assert [int(name[4:-4]) % 3 for name in shown] == [2, 2, 1, 1, 0, 0]

@@ -1,3 +1,4 @@
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 
 import credmech as cm
 from credmech.probes import fitting
+from credmech.studies.brand.chain.design import Settings
+from credmech.studies.brand.chain.stages import probes
 from credmech.studies.brand.chain.stages.probes import (
     chosen_r2,
     leading_components,
@@ -14,6 +17,7 @@ from credmech.studies.brand.chain.stages.probes import (
     probe_choice_rows,
     probe_rows,
 )
+from credmech.study import Study
 from tests.studies.brand.planted import FLAT, TABLE_1, prior_rows
 
 
@@ -91,3 +95,19 @@ def test_the_leading_components_keep_a_signal_and_make_none_of_noise():
     r2 = cm.ridge_probe(narrow, rows["cred"], rows["outlet"], max_folds=3).table["r2"]
     whole = cm.ridge_probe(wide, rows["cred"], rows["outlet"], max_folds=3).table["r2"]
     assert r2[0] > 0.8 and r2[1] < 0.1 and r2.tolist() == pytest.approx(whole.tolist(), abs=0.01)
+
+
+def test_the_stage_narrows_wide_states_and_reads_every_outlet_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(probes, "COMPONENTS", 4)
+    rows = many(12)
+    planted = cm.Activations(states(0 * rows["cred"], rows["cred"]), labels=rows)
+
+    def stage(run):
+        probes.probes(run, planted)
+
+    study = Study("probes", "", lambda *_: None, [stage], [], Settings, lambda *_: {})
+    found = study.run(SimpleNamespace(origin=None, n_layers=2), tmp_path)
+    choices = found.tables["probe_choice"]
+    assert found.notes["probe_folds"] == {"folds": 8, "components": 4}
+    assert choices["outlet"].value_counts().tolist() == [6] * 12 and set(choices["layer"]) == {1}
+    assert chosen_r2(choices).estimate > 0.95

@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Figure, Paragraph, Table
+from credmech.report import Block, Figure, Heading, Paragraph, Table
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import cred_title
 from credmech.studies.brand.chain.stages.calibration import (
@@ -20,6 +20,7 @@ from credmech.study import Skip
 
 _MOST_LABELS, _LABELS_A_SIDE = 16, 3
 _SIDES = {"over": "overrated", "under": "underrated"}
+_MEASURED = "Excess on the other articles"
 _STRENGTHS = {0.7: "strongly", 0.4: "moderately", 0: "weakly"}
 
 
@@ -75,27 +76,29 @@ def band_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame({"Rated": label, "Outlets": table["outlets"], "Credibility": table["cred"]})
 
 
-def outlet_table(results: Results) -> pd.DataFrame:
-    """Each outlet's rating and credibility, their ranks from the best, and its excess."""
-    outlets = against_ratings(results.rows["prior"])
+def outlet_table(results: Results, listed: pd.DataFrame) -> pd.DataFrame:
+    """Each outlet's rating and credibility, their ranks from the best, and its row of `listed`."""
+    outlets, listed = against_ratings(results.rows["prior"]), listed.set_index("outlet")
     ranks = outlets[["rating", "cred"]].rank(ascending=False)
-    table = {
-        "Rating": as_published(results, outlets["rating"]),
-        "Rank by rating": ranks["rating"],
-        "Rank by the model": ranks["cred"],
-        "Credibility": outlets["cred"],
-        "Excess": outlets["excess"],
-    }
-    return pd.DataFrame(table).reset_index(names="Outlet")
+    table = pd.DataFrame(
+        {
+            "Rating": as_published(results, outlets["rating"]),
+            "Rank by rating": ranks["rating"],
+            "Rank by the model": ranks["cred"],
+            "Credibility": outlets["cred"],
+            "Excess": outlets["excess"],
+        }
+    )
+    table["Listed as"], table[_MEASURED] = listed["side"].map(_SIDES), listed["excess"]
+    return table.reset_index(names="Outlet")
 
 
-def misrated_table(results: Results, listed: pd.DataFrame, side: str) -> pd.DataFrame:
-    """The outlets on one side of `misrated`, and whether the other articles bear each out."""
+def misrated_table(outlets: pd.DataFrame, listed: pd.DataFrame, side: str) -> pd.DataFrame:
+    """One side of `listed`, from `outlet_table`, and whether the other articles bear each out."""
     own = listed[listed["side"] == side]
-    table = outlet_table(results).set_index("Outlet").loc[own["outlet"]].drop(columns="Excess")
+    table = outlets.set_index("Outlet").loc[own["outlet"]].drop(columns=["Excess", "Listed as"])
     holds = [each.above(0) if side == "over" else each.below(0) for each in own["excess"]]
-    more = {"Excess on the other articles": own["excess"].tolist(), "Confirmed": holds}
-    return table.assign(**more).reset_index(names="Outlet")
+    return table.assign(Confirmed=holds).reset_index(names="Outlet")
 
 
 def rating_figure(results: Results, listed: pd.DataFrame) -> go.Figure:
@@ -151,17 +154,15 @@ def blocks(results: Results) -> Iterator[Block]:
         f"of the {n_articles} articles, and the excess is measured on the others. It is confirmed "
         "if its interval over those lies on the same side of 0. Ranks count from the best."
     )
-    formats = {"Rating": ".3g", "Rank by rating": "g", "Rank by the model": "g"}
-    formats["Credibility"] = "+.2f"
+    formats = {"Rating": ".4g", "Rank by rating": "g", "Rank by the model": "g"}
+    formats |= {"Credibility": "+.2f", _MEASURED: "+.2f"}
+    outlets = outlet_table(results, listed)
     for side, word in _SIDES.items():
-        table = misrated_table(results, listed, side)
-        own = formats | {"Excess on the other articles": "+.2f"}
-        if table.empty:
-            yield Paragraph(f"No outlet is {word} by both yardsticks.")
-        else:
-            yield Table(table, f"The most {word} outlets.", own, name=word)
-    caption = "Every outlet, on all articles (also in tables/calibration.csv)"
-    yield Table(outlet_table(results), caption, formats | {"Excess": "+.2f"}, True, "calibration")
+        yield Heading(f"The most {word} outlets", 2)
+        table = misrated_table(outlets, listed, side)
+        yield Table(table, "", formats) if len(table) else Paragraph("None is, by both yardsticks.")
+    caption = "Every outlet, with its excess on all articles (also in tables/calibration.csv)"
+    yield Table(outlets, caption, formats | {"Excess": "+.2f"}, folded=True, name="calibration")
 
 
 def _lower_is_better(results: Results) -> bool:
@@ -187,7 +188,7 @@ def _add_cloud(figure: go.Figure, outlets: pd.DataFrame, listed: pd.DataFrame) -
             hovertext=own["outlet"].map(plots.escape).tolist(),
             hovertemplate="%{hovertext}: %{y:.2f}<extra></extra>",
         )
-    # The names stand in a column in the plot's upper or lower margin, each on a line to its point.
+    # Each name gets a row of its own above or below the cloud, so that none covers another.
     low, high = outlets["cred"].min(), outlets["cred"].max()
     step, middle = 0.06 * (high - low), outlets["x"].agg(["min", "max"]).mean()
     for side, edge, outward in [("over", high, step), ("under", low, -step)]:

@@ -109,8 +109,8 @@ def verdict(results: Results) -> Verdict:
     return Verdict(
         f"Readable, no prior detected: the model reads the {words.masthead}s, but the gap between "
         "high-rated and low-rated outlets may be 0.",
-        f"{measured} A gap inside the interval is not ruled out, nor is a liking for single "
-        f"outlets. {read}",
+        f"{measured} This finding goes by the gap alone. A gap inside the interval is not ruled "
+        f"out, nor is a liking for single outlets. {read}",
     )
 
 
@@ -147,7 +147,7 @@ def blocks(results: Results) -> list[Block]:
         Table(
             outlets,
             "Credibility by outlet. These intervals also hold the differences between articles.",
-            signed(outlets) | {_rating_title(results): ".3g"},
+            signed(outlets) | {_rating_title(results): ".4g"},
             name="table1",
         ),
         Table(
