@@ -183,7 +183,7 @@ def test_a_damaged_page_gets_one_line(copy, capsys):
     ("family", "options", "named"),
     [
         (None, QUICK, "Cannot load the model"),
-        ("llama", QUICK, "text-only"),
+        ("llama", [*QUICK, "--medium", "pages"], "text-only"),
         ("smolvlm", ("--quick", "--min-mass", "0.5"), "top tokens"),
     ],
 )
