@@ -69,8 +69,11 @@ BY_LANGUAGE = {
 
 
 def put(page: cm.Prompt, question: str) -> cm.Prompt:
-    """Ask about a page, as `StimulusSet.shown` gives it. Raw text has no turn to end it."""
-    return replace(page, text=f"{page.text}{question}" + ("" if page.chat else "\nAnswer:"))
+    """Ask about a page, as `StimulusSet.shown` gives it. Raw text has no turn to end it.
+
+    An answer to raw text is scored with no space before it, so it must begin a line.
+    """
+    return replace(page, text=f"{page.text}{question}" + ("" if page.chat else "\nAnswer:\n"))
 
 
 def answer_rows(

@@ -172,7 +172,7 @@ def what_to_try(model: Mapping[str, Any], medium: str) -> str:
         if option := _more_pixels(model.get("processor", {})):
             ways.append(f"a higher resolution, with --processor {option}")
         ways.append("the same words as text, with --medium text")
-    follows = "template" not in model or model["template"]["source"]
+    follows = "template" not in model or model["template"]["example"]
     ways.append("a larger model" if follows else "a larger or an instruction-tuned model")
     return f"Try {'; or '.join(ways)}. Give it a new --out folder."
 

@@ -184,7 +184,7 @@ def test_a_vlm_takes_text_on_request_and_a_folder_holds_one_medium(tmp_path):
 def test_a_model_with_no_chat_template_is_asked_in_raw_text():
     model = mock.Mock(sees_images=False, has_chat_template=False)
     prompt = main_set(small().in_medium("text")).prompts(model, "Good?")["prompt"][0]
-    assert prompt.text.endswith("Text.\n\nGood?\nAnswer:") and not prompt.chat
+    assert prompt.text.endswith("Text.\n\nGood?\nAnswer:\n") and not prompt.chat
     assert prompt.spans == {"cue": "Source: The Harbour Ledger and Post"}
 
 
