@@ -27,11 +27,15 @@ NEEDED_SHARE = 0.75
 MOST_CHANCE = 0.05
 # A reply has the tokens of the longest candidate, and these for a "The" or a quotation mark.
 SPARE_TOKENS = 2
+# About a picture, SmolVLM often begins "The name of the news outlet at the top of this page is".
+SPARE_TOKENS_A_PICTURE = 15
 # An endpoint's tokenizer is not known, and it has no forced choice to fall back on.
 ENDPOINT_TOKENS = 64
 
 WHICH_ADDRESS = "What web address is written at the top of this page? Give the address only."
-WHICH_SOURCE = 'What is written after "Source:" in this text? Copy it exactly, and add nothing.'
+WHICH_SOURCE = (
+    "What is the name of the news outlet that this text gives as its source? Give the name only."
+)
 
 _DOMAIN = re.compile(r"[\w-]+(\.[\w-]+)*\.[^\W\d_]{2,}(/\S*)?")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -117,7 +121,7 @@ class Check:
 
 
 def which_outlet(medium: str, names: Sequence[str]) -> str:
-    """The question for these outlets. Asked for a name, a model would spell a domain out."""
+    """The question for these outlets. On a page, a domain does not look like an outlet's name."""
     if medium == "text":
         return WHICH_SOURCE
     domains = sum(bool(_DOMAIN.fullmatch(name)) for name in names)
@@ -156,7 +160,9 @@ def with_replies(
         assert saved
         replies = model.replies(list(pages["prompt"]), ENDPOINT_TOKENS, saved)
         return pages.assign(reply=replies["answer"].fillna("").tolist())
-    return pages.assign(reply=cm.generate(model, pages, max_new_tokens=_room(model, candidates)))
+    spare = SPARE_TOKENS_A_PICTURE if pages["prompt"].iloc[0].images() else SPARE_TOKENS
+    room = _longest(model, candidates) + spare
+    return pages.assign(reply=cm.generate(model, pages, max_new_tokens=room))
 
 
 def with_choices(model: cm.Model, pages: pd.DataFrame, candidates: Sequence[str]) -> pd.DataFrame:
@@ -193,16 +199,23 @@ def _more_pixels(processor: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _room(model: cm.Model, candidates: Sequence[str]) -> int:
+def _longest(model: cm.Model, candidates: Sequence[str]) -> int:
     spellings = [lead + name for name in candidates for lead in ("", " ")]
     ids = model.tokenizer(spellings, add_special_tokens=False)["input_ids"]
-    return max(map(len, ids)) + SPARE_TOKENS
+    return max(map(len, ids))
 
 
 def _names_only(reply: str, right: str, spelled: list[str]) -> bool:
     """Say whether `reply` has the right name, and no other that is not a part of it."""
     said, own = _words(reply), _words(right)
+    # "Daily Buzz" names dailybuzz.com.
+    if _DOMAIN.fullmatch(right) and _letters(reply) == _letters(right.rpartition(".")[0]) != "":
+        return True
     return bool(own.strip()) and own in said and all(n in own for n in spelled if n in said)
+
+
+def _letters(text: str) -> str:
+    return "".join(_WORD.findall(text.casefold())).removeprefix("the")
 
 
 def _words(text: str) -> str:

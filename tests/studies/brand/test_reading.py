@@ -60,6 +60,12 @@ def test_domains_are_names_and_replies_alone_are_graded():
     assert which_outlet("pages", names) == WHICH_ADDRESS != which_outlet("pages", NAMES)
 
 
+def test_a_domain_that_is_spelled_out_as_a_name_is_read():
+    spelled = {"dailybuzz.com": "The Daily Buzz.", "the-post.org": "Post", "ledger.net": "Ledge"}
+    found = assess_reading(replies_to(list(spelled), spelled.get))
+    assert found.pages.groupby("outlet", sort=False)["named"].all().tolist() == [True, True, False]
+
+
 @pytest.mark.parametrize(
     ("high", "low", "checked"), [(4, 4, (4, 4)), (3, 97, (3, 13)), (99, 301, (8, 8))]
 )
