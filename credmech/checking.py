@@ -209,6 +209,8 @@ class _Trial:
         ]
         ragged, alike = self.rows(texts, [0], "last"), self.rows(pictured, [0], "last")
         ragged, alike, staggered = map(self._with_attention, (ragged, alike, staggered))
+        steered = [row for layer in layers for row in self.replies(texts[:1], layer, 4)]
+        spared = {Shortcut.DISTINCT}
         cached = {Shortcut.BATCH, Shortcut.PREFIX, Shortcut.KV_CACHE}
         jobs: list[tuple[Shortcut, str, set[Shortcut], list[Row]]] = [
             (Shortcut.BATCH, "4 ragged prompts", set(), ragged),
@@ -217,7 +219,8 @@ class _Trial:
             (Shortcut.LAYERS, f"steering at {len(layers) - 1} layers", set(), sweep),
             (Shortcut.KV_CACHE, "a reply of 8 tokens", set(), self.replies(texts[:1], 0, 8)),
             (Shortcut.GAPS, "4 replies after one prefix", cached, self.replies(texts, None, 4)),
-            (Shortcut.PACK, "steering from 3 tokens on", set(Shortcut), staggered),
+            (Shortcut.PACK, "steering from 3 tokens on", set(Shortcut) - spared, staggered),
+            (Shortcut.DISTINCT, "replies under steering", cached | {Shortcut.GAPS}, steered),
         ]
         found = []
         for name, job, others, rows in jobs:
@@ -260,7 +263,7 @@ class _Trial:
 
         def timed(shortcuts: Shortcuts) -> tuple[list[Outcome], float]:
             engine = Engine(self.model, shortcuts)
-            engine.budget = replace(engine.budget, overhead=overhead)
+            engine.budget = replace(engine.budget, overhead=overhead, least_saving=0)
             start = time.perf_counter()
             return engine.run(rows), time.perf_counter() - start
 

@@ -72,6 +72,12 @@ def taking(model, *shortcuts):
     assert wanted <= set(checked.used - before)
 
 
+def spare_every_token(monkeypatch):
+    """Take the shortcut `distinct` wherever it spares a token. A tiny model gains nothing by it."""
+    monkeypatch.setattr("credmech.engine.budget._HOOK_COST", 0)
+    monkeypatch.setattr("credmech.engine.distinct._COPYING", 0)
+
+
 class _Watching(TorchFunctionMode):
     def __init__(self, weight, see):
         super().__init__()

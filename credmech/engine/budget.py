@@ -1,10 +1,17 @@
 """How much work goes into one forward pass."""
 
+import math
 from dataclasses import dataclass, replace
 
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import memory_of
+
+_CPU_BYTES = 2**28
+_WEIGHTS_A_BLOCK = 16
+"""About how many times d_model² a block has."""
+_HOOK_COST = 2**26
+"""About the multiplications that a CPU does in the time that it takes to hook a block's layers."""
 
 
 @dataclass(frozen=True)
@@ -16,12 +23,14 @@ class Budget:
         tokens: The most tokens, padding included. One sequence always fits.
         bytes: The most for copies of a KV cache.
         overhead: What starting a pass costs, in tokens: it reads all weights even for one.
+        least_saving: The fewest tokens that it pays to spare one block.
     """
 
     rows: int
     tokens: int
     bytes: int
     overhead: int
+    least_saving: float = math.inf
 
     @classmethod
     def of(cls, model: Model, batch_size: int | None) -> "Budget":
@@ -29,13 +38,18 @@ class Budget:
         if batch_size is not None and batch_size < 1:
             raise CredmechError(f"batch_size must be at least 1, not {batch_size}.")
         if model.device.type != "cuda":
-            return cls(batch_size or 512, 2048, 2**28, 40)
+            # A wide model has a large KV cache, and loses most by small batches.
+            weights = _WEIGHTS_A_BLOCK * model.d_model**2
+            room = max(_CPU_BYTES, model.n_layers * weights * model.dtype.itemsize // 3)
+            room = min(room, max(_CPU_BYTES, memory_of(model.device).total // 16))
+            return cls(batch_size or 512, 2048, room, 40, _HOOK_COST / weights)
         devices = {p.device for p in model.anatomy.blocks.parameters() if p.is_cuda} | {
             model.device
         }
         spare = min(memory_of(device).free for device in devices) // 6
         per_token = 3 * model.n_layers * model.d_model * model.dtype.itemsize
-        return cls(batch_size or 4096, max(512, min(32768, spare // per_token)), spare, 1024)
+        tokens = max(512, min(32768, spare // per_token))
+        return cls(batch_size or 4096, tokens, spare, 1024, 1024)
 
     @property
     def logit_bytes(self) -> int:

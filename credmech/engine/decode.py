@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from credmech.engine.distinct import (
+    Distinct,
+    Fingerprints,
+    find_distinct,
+    fingerprints,
+    of_replies,
+    open_layers,
+)
 from credmech.engine.forward import Forward, Passed, in_the_model
 from credmech.engine.layout import Segment
 from credmech.engine.logits import is_sound, sample
@@ -24,6 +33,7 @@ class _Reply:
     generator: torch.Generator
     tokens: list[int] = field(default_factory=list)
     samples: list[Tensor] = field(default_factory=list)
+    marks: Fingerprints | None = None
 
     @property
     def goes_on(self) -> bool:
@@ -38,7 +48,11 @@ class _Reply:
 
 
 def decode(
-    forward: Forward, passed: Passed, rows: Sequence[Row], outcomes: Sequence[Outcome]
+    forward: Forward,
+    passed: Passed,
+    rows: Sequence[Row],
+    outcomes: Sequence[Outcome],
+    least_saving: float,
 ) -> None:
     """Go on from the pass that read the prompts. Each outcome's `value` gets its reply's ids."""
     going = replies = [
@@ -46,6 +60,10 @@ def decode(
         for row, outcome in zip(rows, outcomes, strict=True)
         if row.decoding
     ]
+    n_layers = forward.model.n_layers
+    layers = open_layers(rows, range(n_layers))
+    if passed.kv is not None:
+        passed.kv.grow_in_place()
     while True:
         logits = torch.cat(list(passed.logits))
         steps = zip(_choose(logits, going), sample(logits), is_sound(logits).tolist(), strict=True)
@@ -53,22 +71,49 @@ def decode(
             reply.tokens.append(token)
             reply.samples.append(some)
             reply.outcome.finite &= sound
-        lanes = [lane for lane, reply in enumerate(going) if reply.goes_on]
+        lanes = _lanes_to_keep([reply.goes_on for reply in going])
         if not lanes:
             break
         kv = passed.kv
         if kv is not None and len(lanes) < len(going):
             with in_the_model():
-                kv = kv.take(lanes)
+                kv = kv.keep(lanes)
         going = [going[lane] for lane in lanes]
         cached = kv is not None
         for reply in going if cached else ():
             reply.outcome.uses.add(Use(Shortcut.KV_CACHE))
-        passed = forward(forward.lay_out([[reply.segment(cached)] for reply in going], cached), kv)
+        distinct = _distinct(going, n_layers, layers, least_saving) if cached else None
+        layout = forward.lay_out([[reply.segment(cached)] for reply in going], cached)
+        passed = forward(layout, kv, distinct=distinct)
     for reply in replies:
         reply.outcome.value = torch.tensor(reply.tokens)
         reply.outcome.sample = torch.stack(reply.samples)
         reply.outcome.length += len(reply.tokens) - 1
+
+
+def _lanes_to_keep(goes_on: list[bool]) -> list[int]:
+    """The last ones take the places of those that have finished, so that the rest need not move."""
+    lanes = [lane for lane, own in enumerate(goes_on) if own]
+    return [lane if goes_on[lane] else lanes.pop() for lane in range(len(lanes))]
+
+
+def _distinct(
+    going: list[_Reply], n_layers: int, layers: list[int], least_saving: float
+) -> Distinct | None:
+    """Which of the replies' newest tokens are distinct. Their outcomes note the shortcut."""
+    if len(going) - 1 <= least_saving:
+        return None
+    columns = []
+    for reply in going:
+        if reply.marks is None:
+            row = reply.row
+            reply.marks = fingerprints(row, n_layers, len(row.ids), row.longest, row.longest)
+        columns.append(reply.marks[:, len(reply.tokens) - 1])
+    marks = np.stack(columns, 1) + of_replies([reply.tokens for reply in going])
+    if distinct := find_distinct(marks, layers, len(going), least_saving):
+        for reply, use in zip(going, distinct.uses([1] * len(going)), strict=True):
+            reply.outcome.uses.add(use._replace(case=f"{use.case} step"))
+    return distinct
 
 
 def _choose(logits: Logits, replies: list[_Reply]) -> list[int]:

@@ -88,12 +88,13 @@ def _run_pass(
             kv,
             packed=plan.is_packed(each),
             reads_only=each.reads_only,
+            distinct=each.distinct,
             below=below,
             keep=[Site("resid_post", layer) for layer in each.keeps_layers],
             last_site=each.last_site,
         )
         if own_rows and own_rows[0].decoding:
-            decode(forward, passed, own_rows, own)
+            decode(forward, passed, own_rows, own, plan.least_saving)
         else:
             _collect(passed, list(asked), own_rows, own)
     return _Kept(layout, passed.kv, passed.hooks[0].kept)

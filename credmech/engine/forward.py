@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from credmech.engine.distinct import Distinct
 from credmech.engine.encoder import edits_of, encoder_hooks
 from credmech.engine.images import Images
 from credmech.engine.kv_cache import KVCache
@@ -81,6 +82,7 @@ class Forward:
         *,
         packed: bool = False,
         reads_only: bool = False,
+        distinct: Distinct | None = None,
         below: tuple[int, Tensor] | None = None,
         keep: Sequence[Site] = (),
         last_site: Site | None = None,
@@ -90,6 +92,7 @@ class Forward:
         Args:
             packed: Let each segment see only its own part of its lane and of the cache.
             reads_only: Run the last MLP only on the tokens whose logits are read.
+            distinct: The tokens that linear layers run, if not all.
             below: A layer to start at, and the output of the block under it.
             keep: Sites whose whole tensors are wanted.
             last_site: Where to stop, for a pass that needs no logits.
@@ -128,6 +131,8 @@ class Forward:
                 each.attach(stack, anatomy)
             if reads_only:
                 _last_mlp_at(stack, anatomy.blocks[-1], reads, layout)
+            if distinct:
+                distinct.attach(stack, anatomy.blocks, layout.mask)
             if below is not None:
                 anatomy.skipping.start_at(stack, *below)
             if keeps_kv and kv is None:

@@ -1,12 +1,18 @@
 """The state that a pass leaves for the next: a KV cache, its mask, and where positions go on."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+States = Float[Tensor, "lane *head column d_head"]
+
+_ROOM = 24
+"""How many more tokens a growing layer makes room for at a time."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,59 @@ class KVCache:
 
     def take(self, lanes: list[int]) -> "KVCache":
         """A separate cache of these lanes, which may repeat."""
+        return replace(self, cache=_without_copying_tensors(self.cache)).keep(lanes)
+
+    def keep(self, lanes: list[int]) -> "KVCache":
+        """This cache, which is used up, with only these lanes."""
         index = torch.tensor(lanes)
-        cache = _without_copying_tensors(self.cache)
-        cache.reorder_cache(index)
+        self.cache.reorder_cache(index)
         offset = None if self.offset is None else self.offset.index_select(-2, index)
-        return KVCache(cache, self.mask[index], offset)
+        return KVCache(self.cache, self.mask[index], offset)
+
+    def grow_in_place(self) -> None:
+        """From now on, write new tokens where the old ones lie. It cannot be copied afterwards.
+
+        Otherwise each step of a reply copies the whole cache, which on a CPU takes a third as long
+        as the step itself.
+        """
+        layers = getattr(self.cache, "layers", [])
+        for number, layer in enumerate(layers):
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                layers[number] = _GrowingLayer(layer)
+
+
+class _GrowingLayer(DynamicLayer):
+    """Its keys and values are the first lanes and columns of larger tensors."""
+
+    keys: States
+    values: States
+
+    def __init__(self, layer: DynamicLayer) -> None:
+        vars(self).update(vars(layer))
+        self._whole = [self.keys, self.values]
+
+    def update(self, key_states: States, value_states: States, *_: Any, **__: Any) -> Any:
+        lanes, old = len(self.keys), self.keys.shape[-2]
+        new = old + key_states.shape[-2]
+        if new > self._whole[0].shape[-2]:
+            self._whole = [_with_room(own, new + _ROOM) for own in (self.keys, self.values)]
+        self.keys, self.values = (whole[:lanes, ..., :new, :] for whole in self._whole)
+        self.keys[..., old:, :], self.values[..., old:, :] = key_states, value_states
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """For no more lanes than before. Only those that change their place are copied."""
+        moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
+        to, origin = moved.to(self.keys.device), beam_idx[moved].to(self.keys.device)
+        self.keys[to], self.values[to] = self.keys[origin], self.values[origin]
+        self.keys, self.values = self.keys[: len(beam_idx)], self.values[: len(beam_idx)]
+
+
+def _with_room(states: States, columns: int) -> States:
+    *first, filled, d_head = states.shape
+    whole = states.new_empty(*first, columns, d_head)
+    whole[..., :filled, :] = states
+    return whole
 
 
 def _without_copying_tensors(value: Any) -> Any:

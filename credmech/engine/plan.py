@@ -1,9 +1,11 @@
 """A plan: the passes that give some rows their outcomes. It is a value, and prints as a table."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
+from credmech.engine.distinct import Distinct
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.sites import Site
 
@@ -62,6 +64,7 @@ class Pass:
         keeps_kv: Whether its KV cache is needed later. It is then padded on the left.
         keeps_layers: The blocks whose outputs are needed later.
         reads_only: Whether the last block's MLP runs only on the tokens whose logits are read.
+        distinct: The tokens that linear layers run, if not all.
     """
 
     lanes: tuple[Lane, ...]
@@ -71,6 +74,7 @@ class Pass:
     keeps_kv: bool = False
     keeps_layers: tuple[int, ...] = ()
     reads_only: bool = False
+    distinct: Distinct | None = field(default=None, compare=False)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -88,6 +92,8 @@ class Pass:
         pieces = self.pieces
         more = f" and {len(pieces) - _SHOWN} more" if len(pieces) > _SHOWN else ""
         parts = [f"{len(self.lanes)}×{self.width} tokens"]
+        if self.distinct:
+            parts.append(str(self.distinct))
         if self.kv_from is not None:
             parts.append(f"after the KV cache of {self.kv_from}")
         if self.first_layer:
@@ -99,10 +105,14 @@ class Pass:
 
 @dataclass(frozen=True)
 class Plan:
-    """Passes in the order in which they run. Each row is the `Role.ROW` piece of exactly one."""
+    """Passes in the order in which they run. Each row is the `Role.ROW` piece of exactly one.
+
+    A step of a reply runs only its distinct tokens if that spares a block over `least_saving`.
+    """
 
     passes: tuple[Pass, ...]
     reuses_images: bool = False
+    least_saving: float = math.inf
 
     def __str__(self) -> str:
         return "\n".join(f"{number}. {each}" for number, each in enumerate(self.passes))
@@ -135,6 +145,10 @@ class Plan:
                     if stream_from is not None:
                         own |= {Use(Shortcut.LAYERS), *found[stream_from][piece.stream_lane or 0]}
                     found[-1].append(own)
+            if each.distinct:
+                cases = each.distinct.uses([len(piece) for piece in each.pieces])
+                for own, use in zip(found[-1], cases, strict=True):
+                    own.add(use)
         return found
 
     def _own_uses(self, each: Pass, piece: Piece, lane: int, padded: bool) -> Iterator[Use]:

@@ -4,13 +4,17 @@ Shared prefixes run first. After a prefix, rows with the same tokens form a fami
 base runs once, and each member runs only from its first edited block and token.
 """
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from credmech.engine.batching import Size, batches, bundles, fewer_lanes
 from credmech.engine.budget import Budget
+from credmech.engine.distinct import Distinct, find_distinct, fingerprints, open_layers
 from credmech.engine.plan import Lane, Pass, Piece, Plan, Role
 from credmech.engine.prefixes import Group, shared_prefixes, signature
 from credmech.engine.rows import Row
@@ -51,7 +55,7 @@ def make_plan(rows: Sequence[Row], shortcuts: Shortcuts, facts: Facts, budget: B
         planner.plan_replies()
     else:
         planner.plan_reads()
-    return Plan(tuple(planner.passes), Shortcut.IMAGE in shortcuts)
+    return Plan(tuple(planner.passes), Shortcut.IMAGE in shortcuts, planner.least_saving)
 
 
 class _Planner:
@@ -64,6 +68,8 @@ class _Planner:
         self.budget = budget if Shortcut.BATCH in shortcuts else replace(budget, rows=1)
         needed = {Shortcut.PACK, Shortcut.GAPS, Shortcut.PREFIX, Shortcut.BATCH}
         self.packs = needed <= shortcuts
+        spares = {Shortcut.DISTINCT, Shortcut.PREFIX, Shortcut.BATCH} <= shortcuts
+        self.least_saving = budget.least_saving if spares else math.inf
         self.passes: list[Pass] = []
 
     def plan_reads(self) -> None:
@@ -216,11 +222,8 @@ class _Planner:
         lanes = bundles(pieces, self.budget.rows) if packs else _apart(pieces)
         for batch in batches(lanes, size, self.budget):
             own = [piece for lane in batch for piece in lane]
-            rows, neurons = [self.rows[p.row] for p in own], Site("post", self.facts.n_layers - 1)
-            is_hooked = any(row.taps or any(e.site == neurons for e in row.edits) for row in rows)
-            reads_only = packs and stream_from is not None and not is_hooked
             laid = fewer_lanes(batch) if packs else batch
-            self._add(laid, kv_from, stream_from, self._last_read(own), reads_only=reads_only)
+            self._add(laid, kv_from, stream_from, self._last_read(own))
 
     def _reply_batches(self) -> list[list[int]]:
         """Neighbouring rows with about as much left to read, as many as memory allows."""
@@ -272,14 +275,38 @@ class _Planner:
         *,
         keeps_kv: bool = False,
         keeps_layers: tuple[int, ...] = (),
-        reads_only: bool = False,
     ) -> int:
         """Append a pass, and give its number."""
-        each = Pass(
-            tuple(lanes), kv_from, stream_from, last_site, keeps_kv, keeps_layers, reads_only
-        )
-        self.passes.append(each)
+        each = Pass(tuple(lanes), kv_from, stream_from, last_site, keeps_kv, keeps_layers)
+        reads_only, distinct = self._reads_only(each), self._distinct(each)
+        self.passes.append(replace(each, reads_only=reads_only, distinct=distinct))
         return len(self.passes) - 1
+
+    def _reads_only(self, each: Pass) -> bool:
+        """Whether the last MLP matters only where logits are read, and leaving the rest pays."""
+        last = self.facts.n_layers - 1
+        if not self.packs or each.last_site or last in each.keeps_layers:
+            return False
+        rows, neurons = [self.rows[piece.row] for piece in each.pieces], Site("post", last)
+        if any(row.taps or any(edit.site == neurons for edit in row.edits) for row in rows):
+            return False
+        if each.kv_from is not None and each.stream_from is not None:
+            return True
+        unread = len(each.lanes) * each.width - sum(len(row.reads) for row in rows)
+        return len(self.rows) > 1 and unread > self.least_saving
+
+    def _distinct(self, each: Pass) -> Distinct | None:
+        pieces, size, depth = each.pieces, len(each.lanes) * each.width, self.facts.n_layers
+        if len(pieces) == 1 or size <= self.least_saving:
+            return None
+        rows = [self.rows[piece.row] for piece in pieces]
+        # A base has its row's edits only in the KV cache that it goes on from.
+        marks = [
+            fingerprints(row, depth, p.begin, p.end, p.begin if p.role is Role.BASE else p.end)
+            for row, p in zip(rows, pieces, strict=True)
+        ]
+        layers = range(each.first_layer, each.last_site.layer + 1 if each.last_site else depth)
+        return find_distinct(np.hstack(marks), open_layers(rows, layers), size, self.least_saving)
 
     def _piece(self, index: int, begin: int, kv_lane: int | None = None) -> Piece:
         row = self.rows[index]

@@ -12,6 +12,8 @@ from credmech.model.anatomy import Anatomy
 class Shortcut(StrEnum):
     """In the order in which they are given up when a check fails."""
 
+    DISTINCT = "distinct"
+    """A block's linear layers run once for tokens that are equal there, and not on padding."""
     PACK = "pack"
     """Sequences lie side by side after one copy of a KV cache, each from its first edit on."""
     LAYERS = "layers"
@@ -59,7 +61,7 @@ def admitted(anatomy: Anatomy) -> Shortcuts:
         found.remove(Shortcut.IMAGE)
     # Sliding windows and recurrent states count padding and other sequences' tokens.
     if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=core.config).layers):
-        found -= {Shortcut.GAPS, Shortcut.PACK}
+        found -= {Shortcut.GAPS, Shortcut.PACK, Shortcut.DISTINCT}
     takes_any_mask = (
         anatomy.config._attn_implementation in ("eager", "sdpa")
         and getattr(anatomy.decoder, "_supports_attention_backend", False)

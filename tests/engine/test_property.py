@@ -16,7 +16,7 @@ from PIL import Image
 import credmech as cm
 from tests.reference import picture
 from tests.reference_inside import DECODERS, ENCODERS, LLAMA, Inside
-from tests.support import NOTE, TEXTS, close, fresh, shared
+from tests.support import NOTE, TEXTS, close, fresh, shared, spare_every_token
 from tests.tiny import FAMILIES
 
 STREAM = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"]
@@ -324,7 +324,9 @@ def compare_patching(rng, model, plain, prompt, twin, options):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", FAMILIES)
-def test_random_jobs_between_random_changes(name, seed, tmp_path):
+def test_random_jobs_between_random_changes(name, seed, tmp_path, monkeypatch):
+    if seed:
+        spare_every_token(monkeypatch)
     rng, model = random.Random(f"{name} {seed}"), fresh(name)
     torch.manual_seed(seed)
     plain = Reference(model.hf, model.processor, FAMILIES[name].blocks, name)
