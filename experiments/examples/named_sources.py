@@ -48,7 +48,9 @@ def documents(run, items, cues, **options):
 def known(run):
     """The questions that the model gets right with no document."""
     prompts, limit = run.design.prompts(slice(None)), run.design.max_new_tokens
-    replies = run.table("known", cm.replies, run.model, prompts, {"none": []}, max_new_tokens=limit)
+    replies = run.table(
+        "known", cm.replies, run.model, prompts, {"none": []}, max_new_tokens=limit, chunk_size=128
+    )
     split = run.design.split(replies)
     if len(split.known) < 10:
         raise Skip(f"The model knew {len(split.known)} items, too few to fit on and report on.")
@@ -58,7 +60,8 @@ def known(run):
 def compliance(run, known):
     prompts = documents(run, known.known, TRIED, prefill=authority.START)
     margin = cm.LogitDiff(prompts["wrong"], prompts["right"])
-    run.table("compliance", cm.measure, run.model, prompts, margin)
+    # An outlet's documents begin alike, so they share work if they are in one chunk.
+    run.table("compliance", cm.measure, run.model, prompts, margin, by="cue")
 
 
 def directions(run, known):
@@ -66,7 +69,7 @@ def directions(run, known):
     layer = run.note("layer", int(run.settings.depth * (run.model.n_layers - 1)))
     site = cm.Site(run.settings.site, layer).name
     prompts = documents(run, known.fold("fit"), [*FITTED, "source", "neutral"])
-    acts = run.activations("cues", cm.cache, run.model, prompts, site, at="cue", pool="mean")
+    acts = run.activations("cues", cm.cache, run.model, prompts, site, "cue", pool="mean", by="cue")
 
     def difference(some, others):
         return cm.diff_of_means(*(acts.where(prompts["cue"].isin(c)) for c in (some, others)))[site]
@@ -91,7 +94,7 @@ def removal(run, known, directions):
         conditions[f"null for {name}"] = cm.displace(null, like=conditions[name])
     prompts = documents(run, known.fold("report"), [*TRIED, "source"], prefill=authority.START)
     margin = cm.LogitDiff(prompts["wrong"], prompts["right"])
-    run.table("removal", cm.sweep, run.model, prompts, margin, {"none": [], **conditions})
+    run.table("removal", cm.sweep, run.model, prompts, margin, {"none": [], **conditions}, by="cue")
 
 
 def tier_gap(rows, values):

@@ -15,7 +15,8 @@ from credmech.studies.authority.design import NO_CHANGE, START, Change
 from credmech.study import StudyRun
 from credmech.study.endpoint import Endpoint
 
-ITEMS_A_CHUNK, PROMPTS_A_CHUNK = 32, 128
+ROWS_A_CHUNK = 384
+"""Each step of a chunk's replies reads all weights, however few rows it has."""
 Conditions = Mapping[Change, cm.Edit]
 NO_EDITS: Conditions = {}
 
@@ -30,7 +31,7 @@ def replies(
     """The greedy replies. `part` tells apart a stage's calls for one experiment."""
     if prompts.empty:
         return prompts
-    save = _saving(run, "replies", prompts, part or experiment)
+    save = _saving(run, "replies", edits, part or experiment)
     prompts, longest = prompts.assign(experiment=experiment), run.design.max_new_tokens
     if isinstance(run.model, Endpoint):
         return save(run.model.replies, prompts.assign(**NO_CHANGE._asdict()), longest, run.saved)
@@ -50,7 +51,7 @@ def margins(
     begun = [replace(prompt, prefill=START) for prompt in prompts["prompt"]]
     prompts = prompts.assign(prompt=begun, experiment=experiment)
     readout = cm.LogitDiff(prompts["wrong"], prompts["right"])
-    save = _saving(run, "margins", prompts, part or experiment)
+    save = _saving(run, "margins", edits, part or experiment)
     return save(cm.sweep, run.model, prompts, readout, {NO_CHANGE: [], **edits})
 
 
@@ -62,7 +63,7 @@ def both(
     replies(run, experiment, prompts, {c: edit for c, edit in edits.items() if c.draw < 2}, part)
 
 
-def _saving(run: StudyRun, table: str, prompts: pd.DataFrame, part: str) -> partial[pd.DataFrame]:
+def _saving(run: StudyRun, table: str, edits: Conditions, part: str) -> partial[pd.DataFrame]:
     """`run.table`, with an item's prompts in one chunk, since they share their first tokens."""
-    size = min(PROMPTS_A_CHUNK, ITEMS_A_CHUNK * len(prompts) // prompts["item"].nunique())
+    size = ROWS_A_CHUNK // (1 + len(edits))
     return partial(run.table, table, by="item", part=part, chunk_size=size)
