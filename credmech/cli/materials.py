@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -59,7 +59,8 @@ class MaterialsChoice:
             if medium is None and not all(sees_images):
                 medium = "text"
         levels = None if self.levels is None else [w.strip() for w in self.levels.split(",")]
-        return load_materials(**asdict(self) | {"medium": medium, "levels": levels}, seed=seed)
+        given: dict[str, Any] = asdict(self) | {"medium": medium, "levels": levels}
+        return load_materials(**given, seed=seed)
 
 
 QuestionText = Annotated[

@@ -1,6 +1,7 @@
 """The prior against the outlets' ratings: the paper's Figure 16, for any number of outlets."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -111,7 +112,7 @@ def rating_figure(results: Results, listed: pd.DataFrame) -> go.Figure:
     x_title = f"rating ({'lower' if sign < 0 else 'higher'} is better)"
     if is_mbfc(results):
         x_title = "MBFC factual-reporting score (lower is more factual)"
-    titles = {"x_title": x_title, "y_title": cred_title(results)}
+    titles: dict[str, Any] = {"x_title": x_title, "y_title": cred_title(results)}
     if len(outlets) <= _MOST_LABELS:
         figure = plots.scatter(outlets, "x", "cred", "tier", label="outlet", **titles)
     else:
