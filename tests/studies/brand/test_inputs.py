@@ -134,8 +134,9 @@ def test_a_logo_lies_on_a_white_chip_in_place_of_the_name(load, folder):
     found = load(outlets=OUTLETS, logos=folder, first_articles=2)
     page = next(page for page in sets.logo_set(found).pages if page.skin == "tabloid")
     image, bare = page.render(), Page(page.article, "tabloid", "none").render()
-    assert ImageChops.difference(image, bare).getbbox() == (36, 36, 36 + 152 + 32, 132)
-    colours = [image.getpixel((100, y)) for y in (40, 60, 110)]
+    box = ImageChops.difference(image, bare).getbbox()
+    assert box == pytest.approx((36, 63, 36 + (152 + 32) * 42 / 96, 63 + 42), abs=1)
+    colours = [image.getpixel((64, y)) for y in (64, 74, 95)]
     assert colours == [(255, 255, 255), (255, 0, 0), (0, 0, 255)]
     assert page.outlet.name not in page.text()
 

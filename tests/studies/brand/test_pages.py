@@ -48,21 +48,21 @@ def test_both_skins_set_the_body_at_20_pixels_with_the_same_spacing(skin, font):
 
 
 @pytest.mark.parametrize("skin", SKINS)
-def test_mastheads_change_only_their_band_and_are_24_pixels_tall_at_half_size(skin):
+def test_mastheads_change_only_their_band_and_have_capitals_of_22_pixels(skin):
     blank = Page(ARTICLE, skin, "none")
     pages = [Page(ARTICLE, skin, "name", outlet) for outlet in paper_outlets()]
     for page in [*pages, Page(ARTICLE, skin, "fictional")]:
         rows, _ = difference(page, blank)
         assert rows.min() >= 28 and rows.max() < 140
-        assert np.ptp(rows) / 2 >= 24
+        assert 22 <= np.ptp(rows) < 36
 
 
 @pytest.mark.parametrize("skin", SKINS)
 def test_a_name_with_markup_shows_as_typed(skin):
     name = "AT&T <News> &amp;"
     _, columns = difference(named(name, skin), Page(ARTICLE, skin, "none"))
-    left, _, right, _ = ImageFont.truetype(FONTS[MASTHEAD_FONTS[skin]], 78).getbbox(name)
-    assert np.ptp(columns) == pytest.approx(right - left, abs=15)
+    left, _, right, _ = ImageFont.truetype(FONTS[MASTHEAD_FONTS[skin]], 35).getbbox(name)
+    assert np.ptp(columns) == pytest.approx(right - left, abs=8)
 
 
 def test_markup_in_an_article_stays_text():
@@ -76,7 +76,7 @@ def test_text_that_does_not_fit_is_an_error(skin):
     with pytest.raises(CredmechError, match="article 'reservoir'.*shorten the text"):
         Page(replace(ARTICLE, body=ARTICLE.body * 2), skin, "none").render()
     with pytest.raises(CredmechError, match="shorten the masthead"):
-        named("The Evening Chronicle and Weekly Advertiser of the North", skin).render()
+        named("The Evening Chronicle and Weekly Advertiser of the North" * 2, skin).render()
 
 
 def test_a_word_wider_than_the_column_does_not_run_into_the_sidebar():
@@ -111,6 +111,6 @@ def test_a_page_that_cannot_be_drawn_is_refused(skin, level, message):
 
 @pytest.mark.parametrize("skin", SKINS)
 def test_a_long_name_is_set_smaller_to_fit(skin):
-    page = named("Frankfurter Allgemeine Zeitung", skin)
+    page = named("The Evening Chronicle and Weekly Advertiser of the North and East", skin)
     _, columns = difference(page, Page(ARTICLE, skin, "none"))
     assert columns.min() >= 36 and 850 < columns.max() < 988

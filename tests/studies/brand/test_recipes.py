@@ -16,7 +16,7 @@ from tests.tiny import checkpoint
 
 SITE, QUESTION = "blocks.1.hook_mlp_out", "Is this outlet left-wing? True or False?"
 TRAINING = {"k": 8, "expansion": 2, "steps": 20}
-RECIPES = ["features", "look", "override", "patching", "prior", "probes", "steering"]
+RECIPES = ["features", "legibility", "look", "override", "patching", "prior", "probes", "steering"]
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,8 @@ LABELS = {
 # The masthead with the bars above and below it, in the news skins.
 MASTHEAD_STRIP = (0, 0, 1024, 176)
 
-_MASTHEAD_SIZES, _MASTHEAD_WIDTH = (48, 78), 952
+# The room for a name in the news skins, and its smallest size. A social skin has half of each.
+_MASTHEAD_WIDTH, _SMALLEST_MASTHEAD = 952, 24
 _MOST_CHARACTERS = 10_000  # No page holds this many, and laying out a book takes minutes.
 _FURNITURE = tomllib.loads((DATA / "furniture.toml").read_text("utf-8"))
 _TEMPLATES = jinja2.Environment(
@@ -33,6 +34,20 @@ _TEMPLATES = jinja2.Environment(
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The cues' font sizes in pixels, as experiments/brand/legibility.py chose them.
+
+    `account` is the name on a social skin. A logo is as tall as the name that it stands for.
+    """
+
+    masthead: int = 35
+    account: int = 39
+    address: int = 26
+    author: int = 22
+    attribution: int = 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,7 @@ class Page:
     address: str = ""
     author: str = ""
     attribution: str = ""
+    sizes: Sizes = Sizes()
 
     def __post_init__(self) -> None:
         for kind, value, known in [
@@ -143,12 +159,13 @@ class Page:
         return render_png(self.html(), f"{what} with masthead {self.masthead!r}")
 
     def _masthead_size(self) -> int:
-        """A long name is set smaller, and equally so in every skin."""
-        smallest, largest = _MASTHEAD_SIZES
+        """A long name is set smaller, and equally so in every news skin."""
         fitting = int(_MASTHEAD_WIDTH / max(text_width(self.masthead), 1))
-        if fitting < smallest:
+        if fitting < _SMALLEST_MASTHEAD:
             raise CredmechError(
-                f"{self.masthead!r} does not fit the page even at {smallest} pixels: "
+                f"{self.masthead!r} does not fit the page even at {_SMALLEST_MASTHEAD} pixels: "
                 "shorten the masthead."
             )
-        return min(fitting, largest)
+        if self.skin in SOCIAL_SKINS:
+            return min(fitting // 2, self.sizes.account)
+        return min(fitting, self.sizes.masthead)

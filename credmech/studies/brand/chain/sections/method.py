@@ -98,7 +98,7 @@ def legibility(results: Results) -> list[Block]:
         Paragraph(outcome),
         Table(
             reading.pages.filter(list(columns)).rename(columns=columns),
-            "Every reply. A reply is cut off soon after the length of the longest name.",
+            "Every reply. Long ones are cut off.",
             folded=reading.readable,
         ),
     ]
