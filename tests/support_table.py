@@ -7,7 +7,8 @@ from tests.support import shared
 from tests.tiny import FAMILIES, UNSEEN
 
 REAL = {"smolvlm": "SmolVLM-256M-Instruct", "llama": "SmolLM2-135M-Instruct", "gpt2": "GPT-2"}
-"""The checkpoints of tests/test_real_models.py."""
+REAL |= {"olmo2": "OLMo-2-0425-1B-Instruct"}
+"""The checkpoints of tests/test_real_models.py, and the one that test_large_model.py has met."""
 
 
 @cache

@@ -41,8 +41,8 @@ class KVCache:
     def grow_in_place(self) -> None:
         """From now on, write new tokens where the old ones lie. It cannot be copied afterwards.
 
-        Otherwise each step of a reply copies the whole cache, which on a CPU takes a third as long
-        as the step itself.
+        Otherwise each step of a reply copies the whole cache, which for a hundred replies on a
+        CPU takes a third as long as the step itself.
         """
         layers = getattr(self.cache, "layers", [])
         for number, layer in enumerate(layers):
