@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 
+from credmech.studies.brand.chain.sections.patching import verdict
 from credmech.studies.brand.chain.stages.patching import curve_as_paper, patching_curves
-from tests.studies.brand.planted import patching_rows
+from tests.studies.brand.planted import patching_rows, results
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -33,3 +35,10 @@ def test_the_papers_curve_is_its_pair_as_tabloids():
     rows = patching_rows([2.0, 2.2, 1.8])
     rows.loc[(rows["skin"] != "tabloid") | (rows["donor"] != "Daily Mail"), "donor_cred"] = 50.0
     assert curve_as_paper(rows).gap.estimate == pytest.approx(2.0)
+
+
+def test_among_many_pairs_those_that_cross_by_chance_do_not_widen_the_verdict():
+    late, early = (patching_rows([2.0, 2.2, 1.9], s) for s in [(0, 0.1, 0.7, 1), (1, 1, 1, 1)])
+    parts = [late, late, late, early[early["donor"] == "BBC"]]
+    rows = pd.concat(own.assign(donor=own["donor"] + str(n)) for n, own in enumerate(parts))
+    assert " at layer 2, " in verdict(results({"patching": rows}, {})).text

@@ -12,6 +12,9 @@ from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import PAPER, SHIFT, TRANSFER
 from credmech.studies.brand.chain.stages.patching import Curve
 
+# Among more pairs, some have a gap by chance, and cross anywhere.
+FEW_PAIRS = 8
+
 
 def crossing_table(results: Results) -> pd.DataFrame:
     """Each pair's gap and the layer at which its transfer crosses one half, if it has one."""
@@ -71,9 +74,13 @@ def verdict(results: Results) -> Verdict:
             "That takes a pair of outlets whose scores clearly differ, and a layer that carries "
             "half of the difference. No pair has both.",
         )
-    where = f"layer {layers[0]}" if len(set(layers)) == 1 else f"layers {layers[0]} to {layers[-1]}"
     bounds = [bound for curve in curves for bound in curve.crossing_bounds if bound is not None]
     bands = f", whose intervals allow layers {min(bounds)} to {max(bounds)}" if bounds else ""
+    first, last = layers[0], layers[-1]
+    if len(layers) > FEW_PAIRS:
+        first, last = layers[len(layers) // 4], layers[-1 - len(layers) // 4]
+        bands = ", and names the layers of the middle half of them"
+    where = f"layer {first}" if first == last else f"layers {first} to {last}"
     is_prior = results.finding == "prior"
     text = f"One layer's {results.site} first carries half of the name's effect"
     if results.cumulative:
