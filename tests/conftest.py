@@ -3,9 +3,30 @@ import os
 
 import pytest
 
-# Workers share the cores, and the tests' subprocesses inherit this.
-if "PYTEST_XDIST_WORKER" in os.environ:
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Workers share the cores. Say so before they start: plugins import numpy before this file."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+@pytest.fixture(scope="module")
+def loads_shared():
+    """In this file `cm.load` gives one model for the same arguments, so leave it as it was."""
+    import credmech as cm
+
+    load, models = cm.load, {}
+
+    def load_once(name, **options):
+        if (key := repr((name, options))) not in models:
+            models[key] = load(name, **options)
+        return models[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cm, "load", load_once)
+        yield
+    models.clear()
 
 
 @pytest.fixture(autouse=True)
