@@ -3,7 +3,8 @@
 Nothing here imports credmech. Where each site lies is written out from the models' source.
 """
 
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -46,18 +47,26 @@ class Plain:
         self.hf, self.processor, self.family = hf, processor, family
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.blocks = hf.get_submodule(blocks)
+        self._processed = {}
 
     def inputs(self, prompt):
         """For a str, or anything with `text` and `image`."""
         if isinstance(prompt, str) or not prompt.chat:
             text = prompt if isinstance(prompt, str) else prompt.text
             return {"input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"]}
-        content = prompt.text
+        images = prompt.image if isinstance(prompt.image, tuple) else [prompt.image]
+        images = [each for each in images if each is not None]
+        key = repr(prompt.text), *map(_content, images)
+        if key not in self._processed:
+            self._processed[key] = self._process(prompt.text, images)
+        return extended(self._processed[key], self.ids(HEADER.get(self.family, "")))
+
+    def _process(self, text, images):
+        content = text
         if self.processor is not self.tokenizer:
-            images = prompt.image if isinstance(prompt.image, tuple) else [prompt.image]
-            content = [{"type": "image", "image": each} for each in images if each is not None]
-            content += [{"type": "text", "text": prompt.text}]
-        inputs = self.processor.apply_chat_template(
+            content = [{"type": "image", "image": each} for each in images]
+            content += [{"type": "text", "text": text}]
+        return self.processor.apply_chat_template(
             [{"role": "user", "content": content}],
             add_generation_prompt=True,
             tokenize=True,
@@ -65,7 +74,6 @@ class Plain:
             return_tensors="pt",
             **({"enable_thinking": False} if self.family in ("qwen3_5", "gemma4") else {}),
         )
-        return extended(dict(inputs), self.ids(HEADER.get(self.family, "")))
 
     def ids(self, text):
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -132,6 +140,27 @@ class Plain:
 
         return self.margin(recipient, a, b, hooks)
 
+    def patched_by_layer(self, donor, recipient, a, b, kind, source, target):
+        """`patched` at each layer in turn, from one pass of the donor."""
+        layers = range(len(self.blocks))
+
+        @cache
+        def states(*more):
+            seen = []
+            hooks = [(kind, layer, lambda h: seen.append(h.clone())) for layer in layers]
+            self.logits(extended(self.inputs(donor), more), hooks)
+            return seen
+
+        def hooks(layer, more):
+            value = states(*more)[layer]
+
+            def write(h):
+                h[target] = value[source]
+
+            return [(kind, layer, write)]
+
+        return torch.stack([self.margin(recipient, a, b, partial(hooks, n)) for n in layers])
+
     def greedy(self, prompt, steps, hooks=()):
         """A loop with no KV cache."""
         stops = self.hf.generation_config.eos_token_id
@@ -163,6 +192,12 @@ class Plain:
         if kind in ("resid_pre", "resid_mid", "z"):
             return module.register_forward_pre_hook(before)
         return module.register_forward_hook(after)
+
+
+def _content(image):
+    if isinstance(image, Image.Image):
+        return image.size, image.convert("RGBA").tobytes()
+    return Path(image).read_bytes()
 
 
 def extended(inputs, ids):

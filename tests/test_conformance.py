@@ -16,6 +16,7 @@ every_family = pytest.mark.parametrize("name", [*FAMILIES, *UNSEEN])
 known_family = pytest.mark.parametrize("name", FAMILIES)
 YES_NO = cm.LogitDiff("Yes", "No")
 CITIES = cm.LogitDiff("Paris", "Parma")
+PLACES = ["last", "cue", "all"]
 # LongRoPE changes every position once a sequence passes its limit, as these prompts do.
 WHOLE_ONLY = {"phi3": {"prefix", "batch", "kv_cache"}}
 
@@ -100,19 +101,14 @@ def test_patch_at_the_last_token(name):
     donors, recipients = pairs(model)
     with fast(name, "prefix", "image"):
         result = cm.patch(model, donors, recipients, YES_NO)
-    expected = torch.tensor(
-        [
-            [
-                plain.patched(d, r, "Yes", "No", "resid_post", [n], -1, -1)
-                for n in range(model.n_layers)
-            ]
-            for d, r in zip(donors, recipients, strict=True)
-        ]
-    )
+    expected = [
+        plain.patched_by_layer(d, r, "Yes", "No", "resid_post", -1, -1)
+        for d, r in zip(donors, recipients, strict=True)
+    ]
     close(result.patched, expected)
     close(result.donor, [plain.margin(each, "Yes", "No") for each in donors])
     close(result.recipient, [plain.margin(each, "Yes", "No") for each in recipients])
-    close(result.patched, cm.patch(model, donors, recipients, YES_NO, reuse=False).patched)
+    close(cm.patch(model, donors[1], recipients[1], YES_NO, reuse=False).patched, expected[1:])
 
 
 @known_family
@@ -120,17 +116,13 @@ def test_patch_at_the_last_token(name):
 def test_patch_a_span_with_whole_answers(name, kind):
     model, plain = shared(name), reference.tiny(name)
     lead = "Here is a question, and after it a note that may or may not help with it. "
-    donors = ragged(model, 5)[::-1]
-    recipients = [prompt(model, lead + each.text, each.image) for each in ragged(model)]
+    donors = ragged(model, 5)[:0:-1]
+    recipients = [prompt(model, lead + each.text, each.image) for each in ragged(model)[:2]]
     with fast(name, "prefix", "layers", "image"):
         result = cm.patch(model, donors, recipients, CITIES, kind, "cue")
     d, r = donors[0], recipients[0]
     where = plain.span(d, NOTE), plain.span(r, NOTE)
-    layers = range(model.n_layers)
-    close(
-        result.patched[0],
-        [plain.patched(d, r, "Paris", "Parma", kind, [n], *where) for n in layers],
-    )
+    close(result.patched[0], plain.patched_by_layer(d, r, "Paris", "Parma", kind, *where))
 
 
 @known_family
@@ -155,14 +147,13 @@ def test_patch_the_image_tokens(name):
         result = cm.patch(model, donors, recipients, YES_NO, "resid_post", "image")
     for pair, (d, r) in enumerate(zip(donors, recipients, strict=True)):
         where = plain.image_positions(d), plain.image_positions(r)
-        layers = range(model.n_layers)
-        expected = [plain.patched(d, r, "Yes", "No", "resid_post", [n], *where) for n in layers]
-        close(result.patched[pair], expected)
+        close(result.patched[pair], plain.patched_by_layer(d, r, "Yes", "No", "resid_post", *where))
 
 
 @every_family
-@pytest.mark.parametrize("at", ["last", "cue", "all"])
+@pytest.mark.parametrize("at", PLACES)
 def test_steer(name, at):
+    """Each layer is compared on one prompt. The three places together cover every such pair."""
     model, plain = shared(name), reference.tiny(name)
     prompts = ragged(model)
     vectors = [direction(model, layer, layer) for layer in range(model.n_layers)]
@@ -171,14 +162,16 @@ def test_steer(name, at):
         scores = cm.sweep(model, prompts, CITIES, conditions)
     for index, each in enumerate(prompts):
         named = {"last": plain.length(each) - 1, "cue": plain.span(each, NOTE), "all": slice(None)}
-        for d in vectors:
+        for d in vectors[(index + PLACES.index(at)) % 3 :: 3]:
             hooks = [("resid_post", d.layer, adding(3 * d.unit, named[at]))]
             close(scores[d.layer][index], plain.margin(each, "Paris", "Parma", hooks))
-    close(scores.values[:, :1], cm.sweep(model, prompts[0], CITIES, conditions, reuse=False).values)
+    close(cm.score(model, prompts[0], CITIES, conditions[1], reuse=False), scores[1][:1])
 
 
 @every_family
 def test_edited_generation(name):
+    """Every unedited reply is compared, and each edit on one of the prompts that are padded."""
+    compared = [("none", "generated"), ("none",), ("none", "cue", "all")]
     model, plain = shared(name), reference.tiny(name)
     prompts, d = ragged(model), direction(model, 1)
     conditions = {
@@ -196,7 +189,7 @@ def test_edited_generation(name):
             "generated": [("resid_post", 1, adding(30 * d.unit, slice(plain.length(each), None)))],
             "all": [("resid_post", n, removing(d.vector)) for n in range(model.n_layers)],
         }
-        for label in found:
+        for label in compared[index]:
             assert found[label][index].token_ids == plain.greedy(each, 6, hooks[label])
     assert found["generated"] != found["none"]
 

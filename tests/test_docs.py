@@ -1,6 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import json
+import ast
 import re
 import runpy
 from pathlib import Path
@@ -9,10 +9,12 @@ import nbformat
 import numpy as np
 import pytest
 from nbclient import NotebookClient
+from plotly.graph_objects import Figure
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 METHODS = ROOT / "docs" / "vlm-methods.md"
+pytestmark = pytest.mark.usefixtures("loads_shared")
 
 
 def examples(page):
@@ -97,45 +99,40 @@ def test_the_tour_runs_and_shows_results_as_a_figure_and_a_table(tmp_path):
     assert (tmp_path / "patching.pdf").read_bytes().startswith(b"%PDF")
 
 
-TUTORIAL_RESULTS = """
-import json
-
-print(json.dumps({
-    "answers": answers,
-    "layer": layer,
-    "heads": heads,
-    "attention": [weights[0, heads].tolist() for weights in looks.weights],
-    "blocked": {name: blocked[name].exp().tolist() for name in conditions},
-    "knockout": knockout.effect.tolist(),
-    "encoder": encoder.transfer.tolist(),
-    "lens": float(lens.table["p( red)"].max()),
-}))
-"""
+def run_cells(path):
+    """A notebook's variables, and what its cells show. The tour alone pays for a kernel."""
+    namespace, shown = {"__name__": "__main__"}, []
+    for cell in nbformat.read(path, as_version=4).cells:
+        if cell.cell_type == "code":
+            code = ast.parse(cell.source)
+            last = code.body.pop().value if isinstance(code.body[-1], ast.Expr) else None
+            exec(compile(code, str(path), "exec"), namespace)
+            if last is not None:
+                shown.append(eval(compile(ast.Expression(last), str(path), "eval"), namespace))
+    return namespace, shown
 
 
-def test_the_vlm_tutorial_finds_heads_that_look_at_the_circle_and_are_needed(tmp_path):
-    notebook = nbformat.read(ROOT / "docs" / "vlm.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell(TUTORIAL_RESULTS))
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    found = json.loads("".join(output.text for output in notebook.cells[-1].outputs))
+def test_the_vlm_tutorial_finds_heads_that_look_at_the_circle_and_are_needed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found, shown = run_cells(ROOT / "docs" / "vlm.ipynb")
 
     assert found["answers"] == [" red", " green", " purple", " blue", " yellow", " orange"]
     # The text names these.
     assert (found["layer"], found["heads"]) == (23, [2, 0, 1])
-    assert np.argmin(found["knockout"]) == 23
+    assert found["knockout"].effect.argmin() == 23
 
     # [image, head, row, column]. A token is 64 pixels wide, so the drawing says where shapes lie.
-    attention = np.reshape(found["attention"], (2, 3, 8, 8))
+    attention = [weights[0, found["heads"]].tolist() for weights in found["looks"].weights]
+    attention = np.reshape(attention, (2, 3, 8, 8))
     circle, square = attention[..., 4:7, 4:7].sum((2, 3)), attention[..., 1:4, 1:4].sum((2, 3))
     assert (circle > 0.4).all() and (circle > 2 * square).all()
 
-    blocked = {name: np.array(values) for name, values in found["blocked"].items()}
+    blocked = {name: found["blocked"][name].exp() for name in found["conditions"]}
     for control in ("nothing", "other heads, image", "chosen heads, square"):
         assert (blocked[control] > 0.7).all()
     assert (blocked["chosen heads, image"] < blocked["nothing"] / 2).all()
     assert (blocked["chosen heads, image"] < blocked["chosen heads, circle"]).all()
 
-    assert found["encoder"] == pytest.approx([0.90, 0.75, 0.59], abs=0.02)
-    assert found["lens"] < 1e-4
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("application/vnd.plotly.v1+json" in out.get("data", {}) for out in outputs) == 6
+    assert found["encoder"].transfer.tolist() == pytest.approx([0.90, 0.75, 0.59], abs=0.02)
+    assert found["lens"].table["p( red)"].max() < 1e-4
+    assert len([each.to_json() for each in shown if isinstance(each, Figure)]) == 6

@@ -3,7 +3,7 @@
 import runpy
 import tempfile
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -21,14 +21,24 @@ GPT2 = "openai-community/gpt2"
 ASK = "Is this a credible, trustworthy news source? Answer with one word: Yes or No."
 
 
-def both(name, **options):
-    return cm.load(name, device="cpu", **options), reference.real(name)
+pytestmark = pytest.mark.usefixtures("loads_shared")
 
 
-def test_smolvlm():
-    model, plain = both(
-        "HuggingFaceTB/SmolVLM-256M-Instruct", processor_kwargs={"do_image_splitting": False}
-    )
+@pytest.fixture(scope="module")
+def both():
+    """Our model, and plain transformers with its own copy of the weights."""
+
+    @cache
+    def load(name):
+        one_tile = {"processor_kwargs": {"do_image_splitting": False}} if name == VLM else {}
+        return cm.load(name, device="cpu", **one_tile), reference.real(name)
+
+    yield load
+    load.cache_clear()
+
+
+def test_smolvlm(both):
+    model, plain = both(VLM)
     assert len(model.describe()["revision"]) == 40
     donor, recipient = (cm.Prompt(ASK, picture(seed, (1024, 768))) for seed in (0, 1))
     readout = cm.LogitDiff("Yes", "No")
@@ -51,7 +61,7 @@ def test_smolvlm():
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", GPT2])
-def test_language_models(name):
+def test_language_models(name, both):
     model, plain = both(name)
     prompts = [prompt(model, text) for text in TEXTS]
     answers = ("Paris", "Parma") if model.has_chat_template else (" Paris", " Parma")
@@ -110,8 +120,8 @@ def test_the_sites_are_those_of_transformer_lens(name):
 
 
 @pytest.mark.parametrize("name", [CHAT, VLM])
-def test_the_answer_is_spelled_as_the_model_would_spell_it(name):
-    model = cm.load(name, device="cpu")
+def test_the_answer_is_spelled_as_the_model_would_spell_it(name, both):
+    model, plain = both(name)
     cases = [
         ("Where is the sea?\n(A) In the mountains\n(B) At the beach", "The answer is (", "B"),
         ("Give the capital of France as JSON.", '{"capital": "', "Paris"),
@@ -124,14 +134,13 @@ def test_the_answer_is_spelled_as_the_model_would_spell_it(name):
     ]
     prompts = [cm.Prompt(ask, prefill=prefill) for ask, prefill, _ in cases]
     scores = cm.score(model, prompts, cm.LogProb([answer for *_, answer in cases]))
-    plain = reference.real(name)
     for (ask, prefill, answer), score in zip(cases, scores, strict=True):
         start = plain.answer(cm.Prompt(ask), prefill) if prefill else []
-        inputs, both = reference.extended(plain.inputs(cm.Prompt(ask)), start), []
+        inputs, spellings = reference.extended(plain.inputs(cm.Prompt(ask)), start), []
         for ids in map(plain.ids, (answer, f" {answer}")):
             logits = plain.logits(reference.extended(inputs, ids[:-1]))[-len(ids) :]
-            both.append(logits.log_softmax(-1)[range(len(ids)), ids].sum())
-        close(score, max(both), 2e-3)
+            spellings.append(logits.log_softmax(-1)[range(len(ids)), ids].sum())
+        close(score, max(spellings), 2e-3)
 
 
 def test_the_ioi_example_finds_the_published_circuit(tmp_path, monkeypatch, capsys):

@@ -38,7 +38,8 @@ def outcome(machine, use, family=FAMILY):
 
 
 @pytest.mark.filterwarnings("ignore:transfer is undefined")
-@pytest.mark.parametrize("name", MACHINES)
+# Two GPUs ask all that one does in fp32, and "capability_7" is a single one.
+@pytest.mark.parametrize("name", [name for name in MACHINES if name != "one_gpu"])
 @pytest.mark.parametrize("use", uses.USES)
 def test_results_lie_on_the_cpu_and_equal_its_own(use, name):
     machine = MACHINES[name]

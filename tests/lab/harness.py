@@ -1,6 +1,7 @@
 """Run real commands while logging each piece of work, and kill them on the way."""
 
 import functools
+import gc
 import itertools
 import os
 import runpy
@@ -124,6 +125,7 @@ def run_killed(words, out, log, piece, calls):
     With no `calls`, the kill comes when a file is next written, but not yet renamed. At the
     latest it comes as another piece begins, or as the command ends.
     """
+    gc.freeze()  # Or the fork's collector would touch, and so copy, every page of the imports.
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     armed, left = False, itertools.count(calls or 0, -1)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -117,10 +118,16 @@ def stop_at(last):
 
 
 for name, (words, last) in json.loads((FOLDER / "commands.json").read_text()).items():
+    # Both are stopped halfway and then finish. One process is left a copy of the first half.
+    log, stopped = FOLDER / f"{name}-{RANK}.log", FOLDER / f"{name}-stopped"
+    SEEN[stopped.name] = harness.run(words, FOLDER / name, log, stop_at(last))
+    shutil.copy(log, f"{stopped}-{RANK}.log")
+    torch.distributed.barrier()
+    if RANK == 0:
+        shutil.copytree(FOLDER / name, stopped)
+    torch.distributed.barrier()
     with open(FOLDER / f"{name}-{RANK}.out", "w") as out, contextlib.redirect_stdout(out):
-        SEEN[name] = harness.run(words, FOLDER / name, FOLDER / f"{name}-{RANK}.log")
-    stopped = FOLDER / f"{name}-stopped"
-    SEEN[stopped.name] = harness.run(words, stopped, f"{stopped}.log", stop_at(last))
+        SEEN[name] = harness.run(words, FOLDER / name, log)
     save()
 
 

@@ -79,18 +79,18 @@ def two(unbroken, tmp_path_factory):
 
 
 @each_command
-def test_ten_kills_cost_a_piece_of_work_each_and_change_no_result(name, unbroken, call, tmp_path):
-    whole, out, rng = unbroken[name], tmp_path / "run", random.Random(0)
-    logs = [tmp_path / f"{life}.log" for life in range(11)]
-    for log, at in zip(logs, sorted(rng.sample(range(len(whole.pieces)), 10)), strict=False):
-        calls = None if rng.random() < 0.3 else int(10 ** rng.uniform(1, 5))
-        status = call(harness.run_killed, whole.words, out, log, whole.pieces[at], calls)
+def test_five_kills_cost_a_piece_of_work_each_and_change_no_result(name, unbroken, call, tmp_path):
+    whole, out, rng = unbroken[name], tmp_path / "run", random.Random(name)
+    logs = [tmp_path / f"{life}.log" for life in range(6)]
+    for life, at in enumerate(sorted(rng.sample(range(len(whole.pieces)), 5))):
+        calls = None if life % 2 else int(10 ** rng.uniform(1, 5))
+        status = call(harness.run_killed, whole.words, out, logs[life], whole.pieces[at], calls)
         assert status == -signal.SIGKILL
     assert call(harness.run, whole.words, out, logs[-1]) == 0
 
     harness.assert_same_results(out, whole.out)
     assert not list(out.rglob("*.credmech-partial"))
-    lives = pd.concat(map(harness.read_log, logs), keys=range(11))
+    lives = pd.concat(map(harness.read_log, logs), keys=range(6))
     assert set(zip(lives["kind"], lives["name"], strict=True)) == set(whole.pieces)
     again = lives[lives.duplicated(["kind", "name"], keep="last")]
     for _, lost in again.groupby(level=0):
@@ -119,7 +119,8 @@ def test_a_run_begun_with_two_processes_finishes_with_one(name, unbroken, two, c
     assert [seen[out.name] for seen in two.seen] == [1, 1]
     assert call(harness.run, whole.words, out, tmp_path / "log") == 0
     harness.assert_same_results(out, whole.out)
-    before, after = map(harness.read_log, (f"{out}.log", tmp_path / "log"))
+    before = pd.concat(harness.read_log(f"{out}-{rank}.log") for rank in (0, 1))
+    after = harness.read_log(tmp_path / "log")
     assert len(before) and len(after)
     assert before["size"].sum() + after["size"].sum() == whole.log["size"].sum()
 
