@@ -126,7 +126,8 @@ def find_distinct(
 
 def open_layers(rows: Sequence[Row], layers: range) -> list[int]:
     """The layers without a `result` site, which calls a projection on other things than tokens."""
-    sites = {each.site for row in rows for each in (*row.edits, *row.taps)}
+    sites = {edit.site for row in rows for edit in row.edits}
+    sites |= {tap.site for row in rows for tap in row.taps}
     return [layer for layer in layers if Site("result", layer) not in sites]
 
 

@@ -57,7 +57,7 @@ class _GrowingLayer(DynamicLayer):
     values: States
 
     def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._whole = [self.keys, self.values]
 
     def update(self, key_states: States, value_states: States, *_: Any, **__: Any) -> Any:

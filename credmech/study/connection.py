@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +82,7 @@ class Connection:
         self.endpoint, self.form, self.max_tokens = endpoint, form, max_tokens
         self.top_logprobs, self.trial = top_logprobs, trial
         self.stopped = threading.Event()
-        self._url_of = functools.lru_cache(_IMAGES_KEPT)(data_url)
+        self._url_of: Callable[[Any], str] = functools.lru_cache(_IMAGES_KEPT)(data_url)
         self._key, self._replies = os.environ.get(KEY_VARIABLE, "").strip(), 0
         # A server of the user's own needs no key, but the client insists on one. The client's own
         # retries would miss errors under a 200, and cannot tell a quota from a rate limit.

@@ -68,8 +68,8 @@ def read_logprobs(given: Any) -> list[dict[str, Any]]:
     tokens = (given.get("content") or given.get("refusal")) if isinstance(given, dict) else None
     saved = []
     for entry in tokens or []:
-        top = [[_spelling(each), _told(each)] for each in entry.get("top_logprobs") or []]
-        top = [pair for pair in top if pair[1] is not None]
+        listed = entry.get("top_logprobs") or []
+        top = [(_spelling(each), value) for each in listed if (value := _told(each)) is not None]
         if not top or max(value for _, value in top) > _ROUNDING:
             break
         saved.append({"token": _spelling(entry), "logprob": _told(entry), "top": top})

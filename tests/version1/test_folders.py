@@ -1,7 +1,6 @@
 """What earlier releases stored still opens whole. `make.py` says how the folders were made."""
 
 import json
-import shutil
 import tarfile
 from itertools import product
 from pathlib import Path
@@ -101,19 +100,15 @@ def test_any_stage_that_is_gone_is_missed_with_no_ledger(old, name, read, unused
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_stage_that_is_run_again_takes_its_place_among_the_old_ones(version, tmp_path):
+def test_pages_with_the_large_masthead_are_not_mixed_with_todays(version, tmp_path):
     folder = unpacked(version, tmp_path) / "brand-quick"
     before, outlets = tables(folder), write_materials(tmp_path)["outlets"]
-    shutil.rmtree(folder / "pages")  # The archive's are blank.
     model = cm.load(checkpoint("smolvlm"), processor_kwargs={"do_image_splitting": False})
     asked = {"materials": brand.load_materials(outlets), "quick": True, "min_mass": 0}
-    with as_described(model, folder):
-        results = brand.run_study(model, folder, only="patching", **asked)
-    assert results.ran("probes") and list(folder.glob("chunks/patching.*"))
-    # Under torchvision 0.27, Pillow resizes SmolVLM's pages, and rounds them otherwise.
-    atol = 1e-4 if model.processor.image_processor.backend == "torchvision" else 1e-2
-    for path, table in before.items():
-        pd.testing.assert_frame_equal(pd.read_csv(path), table, atol=atol, obj=str(path))
+    with as_described(model, folder), pytest.raises(cm.CredmechError, match=r"stimuli\.hash"):
+        brand.run_study(model, folder, only="patching", **asked)
+    assert brand.rebuild_report(folder).ran("probes")
+    assert_tables_stay(folder, before)
 
 
 def test_a_sweep_is_read_and_goes_on_with_only_what_ran_a_model_checked_once(old):

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from credmech.errors import CredmechError
 from credmech.studies.brand.materials import DATA, Article, Materials
@@ -53,7 +54,8 @@ def cue_page(article: Article, cue: str, exemplar: str, skin: str = "broadsheet"
     """A page under the fictional name that carries one cue other than the brand."""
     if cue == "format":
         return Page(article, exemplar, "fictional")
-    return Page(article, skin, "fictional", None, **{_FIELDS[cue]: exemplar})
+    field: dict[str, Any] = {_FIELDS[cue]: exemplar}
+    return Page(article, skin, "fictional", **field)
 
 
 def right_reply(cue: str, level: str, exemplar: str) -> str:

@@ -19,6 +19,7 @@ from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.stages.prior import held_out_range
 from credmech.studies.brand.chain.study import STUDY
 from credmech.studies.brand.cuetrust import Matrix, read_matrix
+from credmech.studies.brand.reading import Legibility
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +201,8 @@ def _left_out(runs: Mapping[str, Results]) -> Iterator[str]:
 def _joined(matrices: Mapping[Path, Matrix], entries: Sequence[_Entry]) -> Matrix | None:
     if not entries:
         return None
-    rows, checks, subjects = [], {}, {}
+    rows, subjects = [], {}
+    checks: dict[tuple[str, str], Legibility] = {}
     for name, entry in zip(_names(entries), entries, strict=True):
         own = matrices[entry.folder]
         rows.append(own.rows[own.rows["model"] == entry.model].assign(model=name))

@@ -6,8 +6,9 @@ cue when that layer begins. Each costs half a pass a layer, hence few pairs and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import torch
@@ -154,7 +155,7 @@ def _rows(
     model: cm.Model,
     pages: pd.DataFrame,
     readout: cm.LogitDiff,
-    conditions: Mapping[Hashable, list[cm.Edit]],
+    conditions: Mapping[Any, list[cm.Edit]],
     plain: str,
     edited: str,
 ) -> pd.DataFrame:
