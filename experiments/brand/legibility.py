@@ -24,14 +24,8 @@ from credmech.studies.brand.reading import Check, with_choices, with_replies
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolVLM-256M-Instruct"
 OUT = Path("runs/legibility")
 ONE_TILE, FIVE_TILES = {"do_image_splitting": False}, {"size": {"longest_edge": 1024}}
-NAMES = [
-    "The Washington Post",
-    "CNN",
-    "Le Monde",
-    "Chicago Tribune",
-    "Politico",
-    "Evening Standard",
-]
+LONG_NAMES = ["The Washington Post", "Chicago Tribune", "Evening Standard"]
+SHORT_NAMES = ["CNN", "Le Monde", "Politico"]
 # One page carries an address, a byline and an attribution, since each has a place of its own.
 ADDRESSES = ["latimes.com", "theonion.com", "dw.com", "news.example.co.uk"]
 AUTHORS = ["Anderson Cooper", "a student", "Fareed Zakaria", "a local blogger"]
@@ -63,14 +57,14 @@ def check(model, cue, size, question, pages, answers):
 
 def names(model, cue, skins):
     """The outlets' names at each size, as the README's first command sees them."""
-    article = MATERIALS.versions()[0]
+    article, outlets = MATERIALS.versions()[0], LONG_NAMES + SHORT_NAMES
     for size in SIZES[cue]:
         pages = [
             Page(article, skin, "name", Outlet(name, "high"), sizes=Sizes(**{cue: size}))
             for skin in skins
-            for name in NAMES
+            for name in outlets
         ]
-        yield check(model, cue, size, WHICH_OUTLET, pages, NAMES * len(skins))
+        yield check(model, cue, size, WHICH_OUTLET, pages, outlets * len(skins))
 
 
 def small_print(model, masthead):

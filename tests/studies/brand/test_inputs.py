@@ -104,7 +104,7 @@ def test_articles_are_read_from_csv_and_toml(load):
         ("low,2", "low,", "row 4: the outlet has no score"),
         ("low,2", "low,bad", "row 4: rating is 'bad'"),
         ("rating", "mbfc", "the low tier scores better"),
-        ("NPR", "The Evening Chronicle and Weekly Advertiser of the North", "shorten the masthead"),
+        ("NPR", "The Evening Chronicle " * 5, "shorten the masthead"),
         ("NPR", "समाचार", "which the page fonts lack"),
     ],
 )

@@ -1,11 +1,22 @@
+import re
+from dataclasses import asdict
+
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
+import credmech as cm
 from credmech.studies.brand.chain.sections.method import legibility
 from credmech.studies.brand.chain.stages.reading import assess_reading, checked_outlets
-from credmech.studies.brand.reading import WHICH_ADDRESS, which_outlet
+from credmech.studies.brand.cues import EXEMPLARS, right_reply
+from credmech.studies.brand.materials import held_out_outlets, paper_outlets
+from credmech.studies.brand.pages.page import Sizes
+from credmech.studies.brand.reading import WHICH_ADDRESS, what_to_try, which_outlet
+from credmech.study.command import pairs
+from tests.recipes import EXPERIMENTS, run_recipe
 from tests.studies.brand.planted import NAMES, reading_rows, results
+from tests.tiny import checkpoint
 
 
 def test_a_reply_counts_in_any_case_and_inside_a_sentence():
@@ -81,3 +92,42 @@ def test_an_older_check_of_220_outlets_is_reported():
     rows = replies_to([f"Outlet {n}" for n in range(220)], lambda name: name)
     _, outcome, _ = legibility(results({"reading": rows}, {"stimuli": {}}))
     assert "220 of 220" in outcome.text and "less than once in a million" in outcome.text
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "internvl3", "gemma4"])
+def test_the_advised_setting_shows_the_model_more_of_a_page(family):
+    def image_tokens(model):
+        model.encoder.context = None
+        return len(model.tokens(cm.Prompt("?", Image.new("RGB", (1024, 768)))))
+
+    path = checkpoint(family)
+    low = cm.load(path, processor_kwargs=cm.cheapest_image_settings(path))
+    (option,) = re.findall("--processor '?(.*?)'?;", what_to_try(low.describe(), "pages"))
+    high = cm.load(path, processor_kwargs=pairs([option]))
+    assert image_tokens(high) > image_tokens(low)
+    assert "--processor" not in what_to_try(high.describe(), "pages")
+    assert "--" not in what_to_try(low.describe(), "text").removesuffix("--out folder.")
+
+
+def test_the_sizes_are_chosen_by_their_rule_on_names_outside_the_studies(tmp_path):
+    one = {"ADDRESSES": "['a.org']", "AUTHORS": "['Al']", "SOURCES": "['Al']"}
+    one |= {"LONG_NAMES": "[]", "SHORT_NAMES": "['A1']"}
+    script = run_recipe(
+        "brand/legibility",
+        MODEL=repr(str(checkpoint("smolvlm"))),
+        OUT=f"Path({str(tmp_path)!r})",
+        **one | {"ONE_TILE, FIVE_TILES": "[{'do_image_splitting': False}] * 2"},
+    )
+    assert script["chosen"].keys() == asdict(Sizes()).keys()
+    right = {"replies": [(1, 0), (0, 1), (0, 1)], "choices": [(1, 0), (1, 0), (1, 1)]}
+    planted = [
+        pd.DataFrame(counts, columns=["named", "chosen"]).assign(cue=cue, size=[10, 20, 30])
+        for cue, counts in (right | {"tied": [(1, 1)] * 3}).items()
+    ]
+    assert script["choose"](planted) == {"replies": 10, "choices": 30, "tied": 20}
+
+    source = (EXPERIMENTS / "brand" / "legibility.py").read_text("utf-8")
+    own = [outlet.name for outlet in (*paper_outlets(), *held_out_outlets())]
+    for cue in ("domain", "author", "authority"):
+        own += [right_reply(cue, "", one) for level in EXEMPLARS[cue].values() for one in level]
+    assert [name for name in own if name in source] == []
