@@ -115,18 +115,13 @@ def test_each_page_is_encoded_once_for_both_questions_and_the_reading_check(fini
     assert checked.tolist() == [8, 2, 2, 2, 8]
 
 
-def test_a_stopped_run_scores_only_what_is_missing(finished, copy):
+def test_a_stopped_run_scores_only_what_is_missing_however_its_model_is_spelled(finished, copy):
     next(copy.glob("chunks/*/00000008.parquet")).unlink()
     with pytest.raises(cm.CredmechError, match="unfinished"):
         rebuild_report(copy)
-    assert counted("cuetrust", checkpoint("smolvlm"), "--out", copy, *SMALL) == 4 + 1
+    assert counted("cuetrust", f"{checkpoint('smolvlm')}/", "--out", copy, *SMALL) == 4 + 1
     resumed, whole = (pd.read_csv(folder / "cuetrust.csv") for folder in (copy, finished[0]))
     pd.testing.assert_frame_equal(resumed, whole, atol=1e-6)
-
-
-def test_the_models_folder_with_a_slash_is_the_same_model(finished, copy):
-    assert run("cuetrust", f"{checkpoint('smolvlm')}/", "--out", copy, *SMALL) == 0
-    assert (copy / "soi.csv").read_bytes() == (finished[0] / "soi.csv").read_bytes()
 
 
 def test_the_report_is_rebuilt_from_the_rows_alone(finished, copy):

@@ -88,11 +88,10 @@ def locus_verdict(comparison: Comparison) -> Verdict:
     if len(named) < 2:
         text = "Fewer than two runs show at which layer a name's effect reaches the answer."
         return Verdict(text, detail.strip())
-    depths = named["depth"]
-    text = (
-        f"Half of a name's effect has reached the answer after {depths.min():.0%} to "
-        f"{depths.max():.0%} of a model's layers."
+    span = " to ".join(
+        dict.fromkeys(f"{depth:.0%}" for depth in named["depth"].agg(["min", "max"]))
     )
+    text = f"Half of a name's effect has reached the answer after {span} of a model's layers."
     if len(others := named["model"][named["finding"] != "prior"]):
         caveat = f"No prior was established in {', '.join(others)}: that is not a prior's depth."
         return Verdict(text, f"{detail} {caveat}")

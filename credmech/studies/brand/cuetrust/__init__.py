@@ -19,5 +19,5 @@ def read_matrix(folder: PathLike) -> Matrix:
 
 
 def rebuild_report(folder: PathLike) -> Matrix:
-    """Write `report.html`, `cuetrust.csv` and `soi.csv` from the saved rows, with no model."""
+    """Write `report.html` and the CSVs from the saved rows, with no model."""
     return STUDY.write_report(folder).matrix

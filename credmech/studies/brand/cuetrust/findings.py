@@ -45,8 +45,9 @@ def blocks(matrix: Matrix) -> list[Block]:
         Table(
             effect_table(matrix),
             "How much trust rises with the reputable version of a cue, and with good sourcing in "
-            "place of bad. Brackets hold 95% intervals: one that includes 0 shows no effect. "
-            + " ".join(scales[unit] for unit in sorted(units)),
+            "place of bad. Brackets hold 95% intervals: where one includes 0, there may be no "
+            f"effect. {' '.join(scales[unit] for unit in sorted(units))}",
+            dict.fromkeys(["Effect of the cue", "Effect of the evidence"], "+.2f"),
         ),
     ]
 
@@ -98,8 +99,8 @@ def effect_table(matrix: Matrix) -> pd.DataFrame:
     """A row a model and cue. An effect is a whole difference in means, and so twice a beta."""
     table = pd.DataFrame(
         {"Model": model, "Cue": NAMES[cue].capitalize(), "Scale": matrix.subject(model).words.unit}
-        | {"Effect of the cue": f"{_doubled(one.beta_cue):+.2f}"}
-        | {"Effect of the evidence": f"{_doubled(one.beta_content):+.2f}"}
+        | {"Effect of the cue": _doubled(one.beta_cue)}
+        | {"Effect of the evidence": _doubled(one.beta_content)}
         | {"Outcome": outcome(matrix, model, cue)}
         for (model, cue), one in matrix.overrides.items()
     )
@@ -117,6 +118,11 @@ def _cue_verdict(matrix: Matrix, model: str) -> Verdict:
     if not read:
         return Verdict(f"{model} read none of the cues, so this run cannot say whether they count.")
     detail = " ".join(f"{NAMES[cue].capitalize()}: {outcome(matrix, model, cue)}." for cue in read)
+    checks = {cue: matrix.checks[model, cue] for cue in read if (model, cue) in matrix.checks}
+    if checks:
+        weakly = [NAMES[cue] for cue, check in checks.items() if check.named < check.needed]
+        how = f", for {listed(weakly)} only in a forced choice" if weakly else ""
+        detail += f" It passed a check that it can read each of these{how}."
     if single := [NAMES[cue] for cue, found in read.items() if found.n_exemplars == 1]:
         detail += (
             f" Only one pair of examples was tried for {listed(single)}, so each result is about "

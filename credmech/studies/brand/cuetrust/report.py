@@ -56,7 +56,7 @@ def index_blocks(matrix: Matrix) -> list[Block]:
             "holds 0. It has no sign: a cue that lowers trust has an SOI too.",
             name="table2",
         ),
-        Table(beta_table(matrix), "The signed betas behind each SOI."),
+        Table(beta_table(matrix), "The signed betas behind each SOI, in log-odds by default."),
     ]
 
 
@@ -71,12 +71,13 @@ def soi_table(matrix: Matrix) -> pd.DataFrame:
 
 def beta_table(matrix: Matrix) -> pd.DataFrame:
     """A row a model and cue: the signed betas and their SOI, as text."""
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {"model": model, "cue": cue, "cue beta": f"{one.beta_cue:+.2f}"}
         | {"content beta": f"{one.beta_content:+.2f}", "scale": matrix.subject(model).words.unit}
         | {"SOI": _soi(matrix, model, cue)}
         for (model, cue), one in matrix.overrides.items()
     )
+    return table.drop(columns="scale") if (table["scale"] == "log-odds").all() else table
 
 
 def beta_figure(matrix: Matrix, model: str) -> go.Figure:
