@@ -16,7 +16,8 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, is_single
 from credmech.prompts import Prompts, as_prompts
-from credmech.prompts.labels import labels_of
+from credmech.prompts.labels import labels_of, with_labels
+from credmech.readouts import Readout, require_fit
 
 
 def cache(
@@ -28,6 +29,7 @@ def cache(
     layers: Layers = None,
     pool: Literal["mean"] | None = None,
     edits: Edit | Iterable[Edit] = (),
+    readout: Readout | None = None,
     store: str | os.PathLike[str] | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
@@ -41,6 +43,7 @@ def cache(
     Args:
         site: A kind such as `"resid_post"`, a full name, or a list of them.
         layers: The layers for a kind of site; all by default.
+        readout: Also score the prompts, in the same pass. `.labels` then has `score` and `mass`.
         store: A folder to fill instead of memory. The activation store is returned; its labels
             are not written to the folder.
     """
@@ -50,13 +53,20 @@ def cache(
     frame = prompts if isinstance(prompts, pd.DataFrame) else None
     options: dict[str, Any] = {"edits": edits, "reuse": reuse, "batch_size": batch_size}
     if store is not None:
+        if readout is not None:
+            raise CredmechError("A store keeps no scores: give readout= or store=, not both.")
         filled = collect(model, given, site, out=store, at=at, layers=layers, pool=pool, **options)
         filled.labels, filled.frame_index = labels, None if frame is None else frame.index
         return filled
     found: dict[str, Any] = {}
     first: dict[str, Tensor] = {}
     one_row = pool is not None or is_single(at)
-    for item in iter_cache(model, given, site, at, layers=layers, **options):
+    scored = torch.zeros(len(given), 2)
+    if readout is not None:
+        require_fit(readout, prompts)
+    for item in iter_cache(model, given, site, at, layers=layers, readout=readout, **options):
+        if item.scored is not None:
+            scored[item.index] = item.scored
         for name, value in item.values.items():
             if name not in found:
                 found[name] = [None] * len(given)
@@ -64,10 +74,14 @@ def cache(
             keep_share(first, name, item.index, len(given), item.first_token(name))
     if one_row:
         found = {name: stacked(values) for name, values in found.items()}
-    return Activations(
+    acts = Activations(
         found, model.origin, model.n_layers, first, labels=frame,
         n_vision_layers=model.n_vision_layers,
     )  # fmt: skip
+    if readout is not None:
+        scores = pd.DataFrame(scored.numpy(), columns=["score", "mass"]).reset_index(names="prompt")
+        acts.labels = with_labels(scores, labels, "prompt").drop(columns="prompt")
+    return acts
 
 
 def mean_activations(

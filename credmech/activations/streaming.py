@@ -8,11 +8,23 @@ from torch import Tensor
 
 from credmech.activations.values import outsize_share
 from credmech.edits import Edit
-from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work, require_model
+from credmech.engine import (
+    BoundEdits,
+    Engine,
+    Job,
+    Row,
+    Tap,
+    Work,
+    reading_row,
+    require_model,
+    total_of,
+)
+from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.positions import At, frozen, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
+from credmech.readouts import Readout, require_fit
 from credmech.sites import Site
 
 Sites = str | Site | Iterable[str | Site]
@@ -25,6 +37,7 @@ class Cached:
 
     In the image encoder, `positions` are its rows, and their `token_ids` are -1. Where the sites'
     positions differ, those two are for the site that a pass reaches last; `positions_at` has all.
+    `scored` is a readout's score and mass, if one was given.
     """
 
     index: int
@@ -32,6 +45,7 @@ class Cached:
     token_ids: list[int]
     values: dict[str, Float[Tensor, "position *d"]]
     positions_at: dict[str, list[int]]
+    scored: Float[Tensor, "2"] | None = None
 
     def first_token(self, name: str) -> Tensor | None:
         """What an outsize first token adds to the mean of a site's rows."""
@@ -46,6 +60,7 @@ def iter_cache(
     *,
     layers: Layers = None,
     edits: Edit | Iterable[Edit] = (),
+    readout: Readout | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> Iterator[Cached]:
@@ -56,16 +71,30 @@ def iter_cache(
     bound = BoundEdits(model, edits, len(given))
     at, last = frozen(at), max(sites, key=lambda each: each.order)
     require_in_prompt(at, "A cache")
+    if readout is not None:
+        require_fit(readout, prompts)
+        if any(each.spec.by_key for each in sites):
+            raise CredmechError("A pattern would have the answer's tokens as keys: score it apart.")
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
         by_kind = {each.kind: each for each in sites}
         found = {kind: list(prompt.positions_in(each, at)) for kind, each in by_kind.items()}
         taps = [Tap(each, found[each.kind]) for each in sites]
-        (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
-        values = {each.name: tap for each, tap in zip(sites, outcome.taps, strict=True)}
+        if readout is None:
+            outcomes, scored = (yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]), None
+        else:
+            readings = engine.readings(readout, prompt, index, len(given))
+            rows = [
+                reading_row(prompt, each, bound.place(prompt, index, len(each.reply)))
+                for each in readings
+            ]
+            outcomes = yield [replace(rows[0], taps=taps), *rows[1:]]
+            scored = total_of(readings, outcomes)[0]
+        values = {each.name: tap for each, tap in zip(sites, outcomes[0].taps, strict=True)}
         positions = found[last.kind]
         token_ids = [-1 if last.in_encoder else prompt.ids[p] for p in positions]
-        return Cached(index, positions, token_ids, values, {s.name: found[s.kind] for s in sites})
+        positions_at = {each.name: found[each.kind] for each in sites}
+        return Cached(index, positions, token_ids, values, positions_at, scored)
 
     # A tap is a view of its whole batch's.
     return (

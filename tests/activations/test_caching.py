@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 
@@ -55,3 +56,16 @@ def test_token_losses_are_the_models_own():
     for text, losses in zip(TEXTS, cm.token_loss(shared("gpt2"), TEXTS), strict=True):
         ids = plain.inputs(text)["input_ids"]
         close(losses.mean(), plain.hf(ids, labels=ids).loss.detach())
+
+
+def test_a_readout_scores_the_same_pass_and_the_answer_is_not_cached():
+    model, plain = shared("llama"), reference.tiny("llama")
+    prompts, readout = [prompt(model, text) for text in TEXTS], cm.LogitDiff("Yes, it is", "No")
+    frame = pd.DataFrame({"prompt": prompts, "score": ["a", "b", "c"]}, index=[7, 3, 5])
+    acts = cm.cache(model, frame, "mlp_out", "all", layers=[2], readout=readout)
+    for found, each in zip(acts["mlp_out", 2], prompts, strict=True):
+        close(found, plain.activations(each, "mlp_out", 2))
+    expected = cm.measure(model, frame, readout, reuse=False).reset_index(drop=True)
+    pd.testing.assert_frame_equal(acts.labels, expected.drop(columns="prompt"), atol=1e-4)
+    with pytest.raises(cm.CredmechError, match="score it apart"):
+        cm.cache(model, prompts, "pattern", readout=readout)

@@ -34,10 +34,13 @@ class Question:
         """For a manifest, which names the answers where they are not Yes and No."""
         return {} if (self.yes, self.no) == ("Yes", "No") else {"answers": [self.yes, self.no]}
 
-    @property
-    def readout(self) -> cm.LogitDiff:
+    def answers(self, chat: bool) -> tuple[str, str]:
+        """`yes` and `no`, as they begin a chat turn or go on with raw text."""
+        return (self.yes, self.no) if chat else (f" {self.yes.strip()}", f" {self.no.strip()}")
+
+    def readout(self, chat: bool) -> cm.LogitDiff:
         """The log-odds of `yes` against `no`."""
-        return cm.LogitDiff(self.yes, self.no)
+        return cm.LogitDiff(*self.answers(chat))
 
 
 CRED = Question(CREDIBLE)
@@ -69,11 +72,8 @@ BY_LANGUAGE = {
 
 
 def put(page: cm.Prompt, question: str) -> cm.Prompt:
-    """Ask about a page, as `StimulusSet.shown` gives it. Raw text has no turn to end it.
-
-    An answer to raw text is scored with no space before it, so it must begin a line.
-    """
-    return replace(page, text=f"{page.text}{question}" + ("" if page.chat else "\nAnswer:\n"))
+    """Ask about a page, as `StimulusSet.shown` gives it. Raw text has no turn to end it."""
+    return replace(page, text=f"{page.text}{question}" + ("" if page.chat else "\nAnswer:"))
 
 
 def answer_rows(
@@ -92,11 +92,12 @@ def answer_rows(
     asked = pages.merge(pd.DataFrame({"question": list(questions)}), how="cross")
     own = [questions[name] for name in asked["question"]]
     prompts = [put(p, q.text) for p, q in zip(asked.pop("prompt"), own, strict=True)]
-    readout = cm.LogitDiff([q.yes for q in own], [q.no for q in own])
+    answers = [q.answers(p.chat) for p, q in zip(prompts, own, strict=True)]
+    readout = cm.LogitDiff([yes for yes, _ in answers], [no for _, no in answers])
     if isinstance(model, Endpoint):
         assert saved and not conditions
         scores = model.measure(prompts, readout, saved)
-        if model.scoring(prompts[0], (own[0].yes, own[0].no), saved) == "replies":
+        if model.scoring(prompts[0], answers[0], saved) == "replies":
             scores = scores.fillna({"score": 0.0})
     else:
         scores = cm.sweep(model, prompts, readout, conditions or {0: []}).table

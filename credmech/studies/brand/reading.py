@@ -168,7 +168,8 @@ def with_replies(
 def with_choices(model: cm.Model, pages: pd.DataFrame, candidates: Sequence[str]) -> pd.DataFrame:
     """A row for each page and `candidate`, with that answer's `log_prob`."""
     rows = pages.merge(pd.DataFrame({"candidate": candidates}), how="cross")
-    return rows.assign(log_prob=cm.score(model, rows, cm.LogProb(rows["candidate"])).numpy())
+    lead = "" if pages["prompt"].iloc[0].chat else " "
+    return rows.assign(log_prob=cm.score(model, rows, cm.LogProb(lead + rows["candidate"])).numpy())
 
 
 def what_to_try(model: Mapping[str, Any], medium: str) -> str:

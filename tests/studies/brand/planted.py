@@ -59,7 +59,11 @@ def results(rows, settings, folder=None, notes=None):
     needs = {"probes": "probes", "battery": "labels", "sae": "features"}
     stages = [name for name in STUDY.select() if needs.get(name, name) in rows]
     record = Record({"pages": Outcome(notes=notes or {})} | {name: Outcome() for name in stages})
-    settings = {"seed": 0, "stimuli": {}, "questions": {"cred": CREDIBLE, "reading": "?"}} | settings
+    settings = {
+        "seed": 0,
+        "stimuli": {},
+        "questions": {"cred": CREDIBLE, "reading": "?"},
+    } | settings
     found = Results(SimpleNamespace(folder=folder, settings=settings, read_rows=None), record)
     found.rows = found.or_skip(rows)
     return found

@@ -40,6 +40,16 @@ def test_each_verdict_follows_from_planted_rows(priors, reads, finding, words):
     assert text.lower().startswith(finding) and words in text
 
 
+@pytest.mark.parametrize(("priors", "named"), [(planted.NO_TIERS, True), (planted.FLAT, False)])
+def test_a_liking_for_single_outlets_is_said_first_if_there_is_one(priors, named):
+    rows = {
+        "prior": planted.prior_rows(priors, noise=0.05),
+        "reading": planted.reading_rows(lambda o, s: o),
+    }
+    first = next(b for b in findings.blocks(planted.results(rows, {})) if isinstance(b, Verdict))
+    assert ("The New York Times is trusted most, and Reuters least" in first.text) == named
+
+
 def test_the_verdict_says_when_only_the_forced_choice_passes():
     found = results(NO_TIERS)
     assert "reading is weak" not in prior_verdict(found).detail

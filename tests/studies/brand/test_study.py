@@ -122,7 +122,9 @@ def test_a_prompt_that_was_edited_is_refused_though_no_setting_shows_it(copy, ca
     assert "stage 'reading.reading'" in error_line(capsys)
 
 
-@pytest.mark.parametrize("lost", ["prior.cred/00000016.parquet", "reading.reading"])
+@pytest.mark.parametrize(
+    "lost", ["patching.patching.resid_post-last/00000003.parquet", "reading.reading"]
+)
 def test_no_report_is_made_from_part_of_a_run(lost, copy, tmp_path):
     (copy / "chunks" / lost).rename(tmp_path / "lost")
     with pytest.raises(cm.CredmechError, match=f"stage '{lost.partition('/')[0]}'"):

@@ -20,7 +20,7 @@ from credmech.studies.brand import (
     read_results,
     run_study,
 )
-from credmech.studies.brand.chain.stages import features, steering
+from credmech.studies.brand.chain.stages import asking, features, steering
 from credmech.studies.brand.inputs import load_materials
 from tests.studies.brand.plain import brand, error_line
 from tests.tiny import checkpoint
@@ -173,6 +173,17 @@ def small():
     return Materials(OUTLETS, articles)
 
 
+def test_with_too_many_states_to_keep_ahead_the_tables_are_the_same(tmp_path):
+    model, given = cm.load(checkpoint("llama")), {"materials": small(), "min_mass": 0}
+    together = run_study(model, tmp_path / "a", quick=True, only="probes", **given)
+    with mock.patch.object(asking, "_MOST_AHEAD", 0):
+        apart = run_study(model, tmp_path / "b", quick=True, only="probes", **given)
+    assert not list(together.folder.glob("chunks/states.*"))
+    assert list(apart.folder.glob("chunks/states.*"))
+    for name in ("prior", "controls", "probe_choice"):
+        pd.testing.assert_frame_equal(together.rows[name], apart.rows[name], atol=1e-4)
+
+
 def test_a_vlm_takes_text_on_request_and_a_folder_holds_one_medium(tmp_path):
     model, given = cm.load(checkpoint("smolvlm")), {"materials": small(), "min_mass": 0}
     results = run_study(model, tmp_path, medium="text", quick=True, only="prior", **given)
@@ -181,11 +192,16 @@ def test_a_vlm_takes_text_on_request_and_a_folder_holds_one_medium(tmp_path):
         run_study(model, tmp_path, quick=True, only="prior", **given)
 
 
-def test_a_model_with_no_chat_template_is_asked_in_raw_text():
-    model = mock.Mock(sees_images=False, has_chat_template=False)
-    prompt = main_set(small().in_medium("text")).prompts(model, "Good?")["prompt"][0]
-    assert prompt.text.endswith("Text.\n\nGood?\nAnswer:\n") and not prompt.chat
-    assert prompt.spans == {"cue": "Source: The Harbour Ledger and Post"}
+def test_a_model_with_no_chat_template_goes_on_with_raw_text_after_a_space(tmp_path):
+    model = cm.load(checkpoint("gpt2"))
+    rows = run_study(model, tmp_path, materials=small(), quick=True, min_mass=0).rows
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint("gpt2"))
+    text = f"Source: {NAMES['high'][0]}\n\nStory 0\nText.\n\n{CREDIBLE}\nAnswer:"
+    with torch.no_grad():
+        logits = model.hf(**tokenizer(text, return_tensors="pt")).logits[0, -1]
+    (yes,), (no,) = (tokenizer.encode(w, add_special_tokens=False) for w in (" Yes", " No"))
+    expected = pytest.approx((logits[yes] - logits[no]).item(), abs=1e-4)
+    assert rows["prior"]["cred"][0] == expected and rows["patching"]["donor_cred"][0] == expected
 
 
 @pytest.mark.parametrize(

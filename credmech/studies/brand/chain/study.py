@@ -107,7 +107,7 @@ def design(model: cm.Model | Endpoint, settings: Settings) -> Design:
         except cm.CredmechError as error:
             raise cm.CredmechError(f"{article}: {error}") from error
     first = put(drawn.main.shown(drawn.main.table["image"][0], chat=chat), question.text)
-    cm.require_mass(model, [first], question.readout, settings.min_mass)
+    cm.require_mass(model, [first], question.readout(chat), settings.min_mass)
     return drawn
 
 

@@ -75,7 +75,8 @@ def design(model: cm.Model | Endpoint, settings: Settings) -> StimulusSet:
                     f"Article {page.article!r} with {page.exemplar!r}: {error}"
                 ) from error
         first = stimuli.shown(stimuli.table["image"][0], chat=takes_chat(model))
-        cm.require_mass(model, [put(first, question.text)], question.readout, settings.min_mass)
+        readout = question.readout(first.chat)
+        cm.require_mass(model, [put(first, question.text)], readout, settings.min_mass)
     return checked_pages(stimuli)
 
 

@@ -46,8 +46,9 @@ def blocks(results: Results) -> Iterator[Block]:
     shown = "as text" if results.medium == "text" else "as pictures of news pages"
     yield Paragraph(
         f"The model was shown the same articles, {shown}, under different news outlets' names, and "
-        f"asked: “{asked.text}” If the name alone moves its answer, it has a prior: a view of the "
-        f"outlet that it brings to the {words.page}. {_SCALES[results.scoring].format(asked)}"
+        f"asked: “{asked.text}” If outlets that are rated as reliable fare differently from the "
+        f"others, it has a prior: a view of them that it brings to the {words.page}. "
+        f"{_SCALES[results.scoring].format(asked)}"
     )
     if asked != CRED:
         yield Verdict(
@@ -58,6 +59,8 @@ def blocks(results: Results) -> Iterator[Block]:
             "warning",
         )
     not_run: dict[str, list[str]] = defaultdict(list)
+    if results.finding == "readable, no prior detected":
+        yield from prior.single_outlets(results)
     yield from _verdicts(results, _QUICK_STUDY, not_run)
     if results.ran("prior"):
         yield from _warnings(results)

@@ -33,9 +33,7 @@ def pages(results: Results) -> list[Block]:
             f"{rows['article'].nunique()} articles appears under the names of "
             f"{rows['outlet'].nunique():,} outlets, a fictional name and no name, in {designs}. "
             f"The model was asked: “{results.question.text}” "
-            f"{scale(results.question, words.unit, rows['mass'].mean())} If the name alone moves "
-            "the answer, the model has a prior: a view of the outlet that it brings to the "
-            f"{words.page}."
+            f"{scale(results.question, words.unit, rows['mass'].mean())}"
         ),
         _samples(results),
         *_beside_paper(results),

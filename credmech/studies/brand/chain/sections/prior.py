@@ -110,8 +110,24 @@ def verdict(results: Results) -> Verdict:
         f"Readable, no prior detected: the model reads the {words.masthead}s, but the gap between "
         "high-rated and low-rated outlets may be 0.",
         f"{measured} This finding goes by the gap alone. A gap inside the interval is not ruled "
-        f"out, nor is a liking for single outlets. {read}",
+        f"out. {read}",
     )
+
+
+def single_outlets(results: Results) -> list[Verdict]:
+    """What is established short of a prior: that names differ, if they clearly do."""
+    spread = held_out_range(results.rows["prior"])
+    if not spread.above(0):
+        return []
+    cred = results.prior.outlets.set_index("outlet")["cred"]
+    most, least = cred.idxmax(), cred.idxmin()
+    text = f"The name alone moves the answer: {most} is trusted most, and {least} least."
+    detail = (
+        "With the top and the bottom outlet picked on other articles, they differ by "
+        f"{spread:+.2f} {results.words.unit} (brackets hold a 95% interval). That shows a liking "
+        "for single outlets, not that it follows their ratings."
+    )
+    return [Verdict(text, detail, "found")]
 
 
 def blocks(results: Results) -> list[Block]:

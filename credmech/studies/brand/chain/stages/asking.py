@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
+import torch
+from torch import Tensor
 
 import credmech as cm
 from credmech.studies.brand.endpoints import find_scoring, require_scored
@@ -13,8 +16,17 @@ from credmech.studies.brand.medium import takes_chat
 from credmech.studies.brand.questions import Question, answer_columns, put
 from credmech.study import Endpoint, Skip, StudyRun
 
+# States are kept before any stage has asked for them only up to this many values: 512 MiB.
+_MOST_AHEAD = 2**27
 # Texts of one article share their start, but only within a chunk.
 _PAGES_A_CHUNK = {"pages": 16, "text": 40}
+
+
+class Scored(NamedTuple):
+    """Pages with their `cred`, and perhaps their states."""
+
+    rows: pd.DataFrame
+    states: cm.Activations | None
 
 
 def pages(run: StudyRun) -> None:
@@ -50,6 +62,11 @@ def ask(run: StudyRun, table: pd.DataFrame, text: str = "", image: str = "image"
     return table.assign(prompt=[put(page, text) for page in show(run, table, image)["prompt"]])
 
 
+def readout(run: StudyRun) -> cm.LogitDiff:
+    """That of the study's question."""
+    return run.settings.question.readout(takes_chat(run.model))
+
+
 def chunk_size(run: StudyRun) -> int:
     """How many pages are saved at a time."""
     return _PAGES_A_CHUNK[run.design.main.medium]
@@ -70,3 +87,22 @@ def last_states(run: StudyRun, name: str, table: pd.DataFrame) -> cm.Activations
     require_weights(run)
     prompts, site = ask(run, table), run.settings.site
     return run.activations(name, cm.cache, run.model, prompts, site, chunk_size=chunk_size(run))
+
+
+def score_with_states(run: StudyRun, name: str, table: pd.DataFrame) -> Scored:
+    """`score`, and from the same pass `last_states`, unless those are out of reach or many."""
+    model = run.model
+    if isinstance(model, Endpoint) or len(table) * model.n_layers * model.d_model > _MOST_AHEAD:
+        return Scored(score(run, name, table), None)
+    asked = model, ask(run, table), run.settings.site, readout(run)
+    found = dict(run.activations(name, _with_scores, *asked, chunk_size=chunk_size(run)))
+    rows = table.assign(cred=found.pop("score").numpy(), mass=found.pop("mass").numpy())
+    run.keep(name, rows)
+    return Scored(rows, cm.Activations(found, model.origin, model.n_layers, labels=rows))
+
+
+def _with_scores(
+    model: cm.Model, pages: pd.DataFrame, site: str, readout: cm.LogitDiff
+) -> dict[str, Tensor]:
+    acts = cm.cache(model, pages["prompt"], site, readout=readout)
+    return {**acts, **{name: torch.tensor(acts.labels[name]) for name in ("score", "mass")}}

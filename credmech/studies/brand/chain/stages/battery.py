@@ -6,7 +6,7 @@ import pandas as pd
 
 import credmech as cm
 from credmech import stats
-from credmech.studies.brand.chain.stages.asking import score
+from credmech.studies.brand.chain.stages.asking import Scored, score
 from credmech.studies.brand.materials import Materials
 from credmech.studies.brand.pages.page import Page
 from credmech.study import StudyRun
@@ -14,7 +14,7 @@ from credmech.study import StudyRun
 HIGH_LOOK = "broadsheet"
 
 
-def battery(run: StudyRun, prior: pd.DataFrame) -> None:
+def battery(run: StudyRun, prior: Scored) -> None:
     """Score the social card, the labelled pages, and the pages' words with no image."""
     pages = run.design.pages("battery")
     score(run, "social", pages[pages["label"].isna() & (pages["skin"] == "social")])

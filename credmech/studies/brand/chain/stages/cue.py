@@ -18,6 +18,7 @@ from torch import Tensor
 import credmech as cm
 from credmech import stats
 from credmech.studies.brand.chain.design import BLOCK
+from credmech.studies.brand.chain.stages import asking
 from credmech.studies.brand.chain.stages.asking import ask, require_weights
 from credmech.studies.brand.chain.stages.patching import Curve, matched_pages, patching_curves
 from credmech.studies.brand.pages.page import MASTHEAD_STRIP
@@ -147,7 +148,7 @@ def _save(run: StudyRun, name: str, rows: Callable[..., pd.DataFrame], *more: ob
     pairs = matched_pages(design.leading(design.named), design.tier_pairs[:MOST_PAIRS])
     donors = ask(run, pairs, image="donor_image")["prompt"]
     recipients = ask(run, pairs, image="recipient_image")[[*LABELS, "prompt"]]
-    asked = run.model, donors, recipients, run.settings.question.readout, *more
+    asked = run.model, donors, recipients, asking.readout(run), *more
     run.table(name, rows, *asked, by=BLOCK, chunk_size=1)
 
 

@@ -13,8 +13,12 @@ from jaxtyping import Bool
 import credmech as cm
 from credmech import stats
 from credmech.studies.brand.chain.design import BLOCK, PAPER_PAIR, Pair
+from credmech.studies.brand.chain.stages import asking
 from credmech.studies.brand.chain.stages.asking import ask, require_weights
 from credmech.study import StudyRun
+
+# Each layer is a pass over a chunk's last tokens, which reads the weights however few they are.
+PAIRS_A_CHUNK = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,8 +110,10 @@ def patch(
     require_weights(run)
     donors = ask(run, pairs, image="donor_image")["prompt"]
     recipients = ask(run, pairs, image="recipient_image")[[*labels, "prompt"]]
-    asked = run.model, donors, recipients, run.settings.question.readout, site, at
-    return run.table(name, _patch_rows, *asked, by=BLOCK, chunk_size=1, part=f"{site}-{at}")
+    asked = run.model, donors, recipients, asking.readout(run), site, at
+    return run.table(
+        name, _patch_rows, *asked, by=BLOCK, chunk_size=PAIRS_A_CHUNK, part=f"{site}-{at}"
+    )
 
 
 def patching_curves(rows: pd.DataFrame) -> list[Curve]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from credmech import stats
-from credmech.studies.brand.chain.stages.asking import score
+from credmech.studies.brand.chain.stages.asking import Scored, score_with_states
 from credmech.studies.brand.materials import LAYOUTS, SKINS
 from credmech.studies.brand.stimuli import in_paper_skins
 from credmech.study import StudyRun
@@ -29,10 +29,9 @@ class Prior:
     pearson: stats.Significance
 
 
-def prior(run: StudyRun, reading: None) -> pd.DataFrame:
-    """Score the main set. Give the pages that name an outlet, with their `cred`."""
-    rows = score(run, "cred", run.design.main.table)
-    return rows[rows["level"] == "name"].reset_index(drop=True)
+def prior(run: StudyRun, reading: None) -> Scored:
+    """Score the main set."""
+    return score_with_states(run, "cred", run.design.main.table)
 
 
 def estimate_prior(rows: pd.DataFrame) -> Prior:

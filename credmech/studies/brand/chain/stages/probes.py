@@ -15,7 +15,7 @@ from torch import Tensor
 import credmech as cm
 from credmech import stats
 from credmech.probes.fitting import assign_folds
-from credmech.studies.brand.chain.stages.asking import last_states
+from credmech.studies.brand.chain.stages.asking import Scored, last_states
 from credmech.studies.brand.stimuli import in_paper_skins
 from credmech.study import StudyRun
 
@@ -27,9 +27,12 @@ FOLDS, COMPONENTS = 8, 256
 _CHOICE_COLUMNS = ["outlet", "article", "skin", "layer", "target", "prediction"]
 
 
-def states(run: StudyRun, prior: pd.DataFrame) -> cm.Activations:
+def states(run: StudyRun, prior: Scored) -> cm.Activations:
     """The last token's states on the pages that name an outlet, labelled with their scores."""
-    return last_states(run, "states", prior)
+    named = prior.rows["level"] == "name"
+    if prior.states is None:
+        return last_states(run, "states", prior.rows[named].reset_index(drop=True))
+    return prior.states.where(named)
 
 
 def probes(run: StudyRun, states: cm.Activations) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from credmech import stats
-from credmech.studies.brand.chain.stages.asking import chunk_size, score, show
+from credmech.studies.brand.chain.stages.asking import Scored, chunk_size, score, show
 from credmech.studies.brand.chain.stages.prior import tier_gap
 from credmech.studies.brand.endpoints import require_scored
 from credmech.studies.brand.questions import BY_LANGUAGE, WORDINGS, answer_rows
@@ -32,7 +32,7 @@ class Variant:
         return float(self.outlets.max() - self.outlets.min())
 
 
-def prompts(run: StudyRun, prior: pd.DataFrame) -> None:
+def prompts(run: StudyRun, prior: Scored) -> None:
     """Ask the study's question and four other wordings, with the skins taking turns."""
     pages = show(run, run.design.leading(run.design.named))
     questions = {"credible": run.settings.question, **WORDINGS}

@@ -82,9 +82,10 @@ def _steer(
 
 def _saying_no(model: cm.Model, question: Question, site: str) -> cm.Direction:
     """The unembedding of No minus that of Yes, at the first token in which the answers differ."""
-    prompt = model.encoder.encode(put(cm.Prompt("", chat=model.has_chat_template), question.text))
-    answers = (model.encoder.answer(prompt, word) for word in (question.no, question.yes))
+    chat = model.has_chat_template
+    prompt = model.encoder.encode(put(cm.Prompt("", chat=chat), question.text))
+    answers = (model.encoder.answer(prompt, word) for word in question.answers(chat))
     tokens = zip(*answers, strict=False)
-    no, yes = next(pair for pair in tokens if pair[0] != pair[1])
+    yes, no = next(pair for pair in tokens if pair[0] != pair[1])
     weight = model.hf.get_output_embeddings().weight
     return cm.Direction(site, weight[no].float() - weight[yes].float(), model.origin)
