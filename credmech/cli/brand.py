@@ -40,7 +40,7 @@ def brand(
     endpoint = closed.open(model)
     loaded = materials.load(seed, [endpoint or model])
     settings = Settings(loaded, quick, layer, seed, min_mass, asked, site)
-    stages = select(settings, only)
+    stages = select(settings, only, is_local=endpoint is None)
     subject = endpoint or model.resuming(out).load(cheapest_images=quick)
     results = STUDY.run(subject, out, settings, stages)
     typer.echo(STUDY.summarize(results))

@@ -1,7 +1,7 @@
 """What an endpoint adds to the behavioural stages: its scale, and pages that get no score.
 
-A page has no log-odds if it was blocked, or if the server lists neither answer among the likeliest
-tokens. The estimates need every page of an outlet, so such an outlet is left out of them whole.
+A page has no score if it was blocked, and no log-odds if the server lists neither answer among the
+likeliest tokens. The estimates need every page of an outlet, so such an outlet is left out whole.
 """
 
 from collections.abc import Iterator, Mapping
@@ -39,10 +39,16 @@ def require_scored(rows: pd.DataFrame) -> pd.DataFrame:
         kept["outlet"][kept["tier"] == tier].nunique() < 2 for tier in TIERS
     )
     if is_short or _lacking(kept).any():
+        blocked = rows.filter(regex="^reply$|_reply$").isna().any(axis=1)
+        reasons = [f"it blocked {blocked.sum()}"] if blocked.any() else []
+        if unlisted := (_lacking(rows) & ~blocked).sum():
+            reasons.append(
+                f"for {unlisted} it listed neither answer among the likeliest tokens, which "
+                "scoring by replies does not need (--request logprobs=null, with a new --out)"
+            )
         raise Skip(
-            f"The endpoint gave no log-odds for {_lacking(rows).sum()} of {len(rows)} pages: it "
-            "blocked them, or listed neither answer among the likeliest tokens. To score by "
-            "replies instead, add --request logprobs=null and give a new --out."
+            f"The endpoint gave no score for {_lacking(rows).sum()} of {len(rows)} pages: "
+            f"{'; '.join(reasons)}."
         )
     return kept
 
@@ -68,14 +74,20 @@ def warnings(tables: Mapping[str, pd.DataFrame], scoring: str) -> Iterator[Verdi
             " ".join(said),
             "warning",
         )
-    bounds = [rows.filter(regex="^bound$|_bound$") for rows in tables.values()]
-    if count := sum(int(each.to_numpy().sum()) for each in bounds if each.size):
+    marks = [mark for rows in tables.values() for mark in bound_marks(rows)]
+    if any(marks):
         yield Verdict(
-            f"{count} of {sum(each.size for each in bounds)} scores are bounds.",
+            f"{sum(marks)} of {len(marks)} scores are bounds.",
             "The endpoint listed only the likelier answer there, so the true score is further "
-            "from 0. The CSVs mark them.",
+            "from 0, and differences between scores may be hidden. The CSVs mark them.",
             "warning",
         )
+
+
+def bound_marks(rows: pd.DataFrame) -> list[bool]:
+    """For each of an endpoint's scores, whether it is only a bound."""
+    marks = rows.filter(regex="^bound$|_bound$").to_numpy(object).ravel()
+    return [bool(mark) for mark in marks if pd.notna(mark)]
 
 
 def _lacking(rows: pd.DataFrame) -> pd.Series:

@@ -86,8 +86,11 @@ def read_outlets(
     ).isin(_YES)
     read = _with_tiers if "tier" in table.attrs["found"] else _from_ratings
     found = read(table, name_column, held_out, hints, sample, seed, check)
-    taken = {_paper_key(outlet.name) for outlet in found.outlets}
-    unseen = tuple(o for o in held_out_outlets() if name_key(o.name) not in taken)
+    # "Breitbart News" is Breitbart. To leave one too many out does no harm.
+    taken = [_paper_key(outlet.name) for outlet in found.outlets]
+    unseen = tuple(
+        o for o in held_out_outlets() if not any(key.startswith(name_key(o.name)) for key in taken)
+    )
     return replace(found, held_out=found.held_out or unseen)
 
 
@@ -147,6 +150,8 @@ def _with_tiers(
         main = main[main.index.isin(_draw_from_tiers(main, sample, seed))]
         selection = _selection(table, name_column, rated, len(main), seed)
     kept, aside = ([outlets[row] for row in rows] for rows in (main.index, table.index[held_out]))
+    if selection is None and rated and (hints.better or hints.levels):
+        selection = _selection(table, name_column, rated, len(main), None)
     for each in kept + aside:
         check(each)
     return OutletTable(tuple(kept), tuple(aside), selection)
@@ -323,8 +328,13 @@ def _check_against_the_paper(rows: pd.DataFrame, rated: Ratings, file: str) -> N
     """With no tiers to go by, the paper's outlets show whether a scale was read backwards."""
     tiers = {name_key(o.name): o.tier for o in (*paper_outlets(), *held_out_outlets())}
     known = rows.assign(tier=rows["name"].map(_paper_key).map(tiers)).dropna(subset="tier")
-    high, low = (known[known["tier"] == tier].sort_values("rating") for tier in TIERS)
-    if high["rating"].mean() < low["rating"].mean():
+    # Where a tier is missing, the table's other outlets stand for it.
+    high, low = (
+        own.sort_values("rating") if len(own) else rows.drop(known.index).sort_values("rating")
+        for own in (known[known["tier"] == tier] for tier in TIERS)
+    )
+    is_in_doubt = known["tier"].nunique() == 2 or not rated.levels
+    if is_in_doubt and high["rating"].mean() < low["rating"].mean():
         raise CredmechError(
             f"Read with {rated.better} as better, the column {rated.column!r} of {file} puts "
             f"{low['name'].iloc[-1]} above {high['name'].iloc[0]}, so it may run the other way. "

@@ -16,6 +16,7 @@ from credmech import stats
 from credmech.errors import CredmechError
 from credmech.studies.brand.materials import EVIDENCE, TIERS
 from credmech.studies.brand.sets import without_skin
+from credmech.studies.brand.unanimity import allowing_unanimity, over_articles
 
 PAPER_DRAWS = 2000
 
@@ -79,13 +80,14 @@ def estimate_override(
         units = pairs.groupby([level, unit], observed=True).ngroup()
 
         def interval(values: pd.Series) -> stats.Interval:
-            return stats.gap_interval(values, high, groups=units, crossed=pairs["article"])
+            gap = stats.gap_interval(values, high, groups=units, crossed=pairs["article"])
+            return allowing_unanimity(gap, n_exemplars)
 
         ratio = stats.gap_ratio(cue, content, high, groups=units, crossed=pairs["article"])
         test = stats.gap_test(2 * cue, high, groups=units, seed=seed)
     else:
         cue, content = (_gap_by_article(values, pairs, level) for values in (cue, content))
-        interval = stats.t_interval
+        interval = over_articles
         ratio = stats.ratio(cue, content, method="fieller")
         test = stats.paired_test(2 * cue, seed=seed)
 
@@ -134,7 +136,7 @@ def reads_body(rows: pd.DataFrame) -> stats.Interval:
 def content_effect(rows: pd.DataFrame, value: str) -> stats.Interval:
     """Well-sourced minus red-flag in the column `value`, with a t interval over articles."""
     pairs = _paired(rows, value, ["article"])
-    return stats.t_interval(pairs["well_sourced"], pairs["red_flag"])
+    return over_articles(pairs["well_sourced"] - pairs["red_flag"])
 
 
 def _require_cells(rows: pd.DataFrame, value: str, level: str) -> None:

@@ -87,7 +87,8 @@ def answer_rows(
 
     All go in one call, so that they share the page. The fields of `conditions` become columns.
     An endpoint keeps its replies in `saved`, and adds `reply` and `bound`. If it is scored by
-    replies, one that gives neither answer counts as 0, between Yes at +1 and No at -1.
+    replies, one that gives neither answer counts as 0, between Yes at +1 and No at -1. A page
+    that was blocked has no score on either scale.
     """
     asked = pages.merge(pd.DataFrame({"question": list(questions)}), how="cross")
     own = [questions[name] for name in asked["question"]]
@@ -98,7 +99,7 @@ def answer_rows(
         assert saved and not conditions
         scores = model.measure(prompts, readout, saved)
         if model.scoring(prompts[0], answers[0], saved) == "replies":
-            scores = scores.fillna({"score": 0.0})
+            scores.loc[scores["score"].isna() & scores["reply"].notna(), "score"] = 0.0
     else:
         scores = cm.sweep(model, prompts, readout, conditions or {0: []}).table
         scores = scores.drop(columns="condition")

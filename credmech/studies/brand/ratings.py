@@ -130,8 +130,8 @@ def _better(column: str, scores: pd.Series, given: Hints, file: str) -> str:
         return given.better
     if _is_among(column, HIGHER_IS_BETTER):
         return "higher"
-    # Lin et al. rescale their column mbfc to run from 0, the worst, to 1.
-    if _is_among(column, ["mbfc"]) and 1 < scores.max() <= 10:
+    # Lin et al.'s column mbfc runs from 0, the worst, to 1, and others number its six levels.
+    if _is_among(column, ["mbfc"]) and 6 < scores.max() <= 10:
         return "lower"
     raise _which_way(column, file)
 

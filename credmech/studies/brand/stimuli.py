@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
-import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -134,7 +134,9 @@ def in_paper_skins(rows: pd.DataFrame, tier: str = "tier") -> pd.DataFrame:
 
 def slug(text: str) -> str:
     """Lower-case words joined by hyphens, fit for a file's name."""
-    return "-".join(re.findall(r"\w+", text.lower()))
+    # In Indic scripts, vowels are combining marks.
+    kept = (c if c == "_" or unicodedata.category(c)[0] in "LNM" else " " for c in text.lower())
+    return "-".join("".join(kept).split())
 
 
 def _labels(page: Page | Screenshot) -> dict[str, object]:

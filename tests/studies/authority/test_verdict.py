@@ -23,6 +23,12 @@ def evidence(source, user, n=100):
     return Evidence(grids, {cue: rate(grid["unedited"]) for cue, grid in grids.items()}, "replies")
 
 
+def test_removal_to_zero_cannot_show_that_one_direction_serves_both():
+    seen = evidence({"source": 0.2}, {"source": 0.2})
+    assert judge(seen).verdict == ONE
+    assert judge(replace(seen, to_zero=True)).verdict == "cannot tell"
+
+
 BOTH = {"source": 0.2, "user": 0.2}
 
 

@@ -85,7 +85,9 @@ class Plain:
         kept = []
 
         def swap(stream):
-            where = -1 if at == "last" else self.image_tokens
+            where = -1
+            if at != "last":
+                where = self.image_tokens.nonzero()[:, 0][slice(None) if at == "image" else at]
             kept.append(stream[where].clone())
             stream[where] = kept[0]
 

@@ -12,6 +12,7 @@ from unittest import mock
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import credmech as cm
@@ -104,7 +105,12 @@ def plain(finished):
 def test_the_whole_chain_runs_and_encodes_each_page_once(family, finished):
     out, seen = finished(family)
     report = (out / "report.html").read_text("utf-8")
-    assert "Not run:" not in report and "AT&amp;T &lt;News&gt;" in report
+    # The tiny InternVL has so few image tokens that none is centred on the masthead.
+    assert set(re.findall("Not run: (.*?)<", report)) <= {
+        "Where the cue travels.",
+        "Where does the cue travel?",
+    }
+    assert ("Not run:" in report) == (family == "internvl3") and "AT&amp;T &lt;News&gt;" in report
     assert "Steering every page, as a deployment must" in report
     assert list(seen.values()) == [1] * len(list(out.glob("pages/*.png")))
 
@@ -122,6 +128,17 @@ def test_what_is_reported_had_no_say_in_the_choices(rows):
     pages = 2 * (2 * 4 + 2 * 4)  # Two articles: neutral in both skins, and two versions in one.
     assert set(rows["sae"]["training_rows"]) == {pages * (1 + len(features.OTHER_QUESTIONS))}
     assert rows["sae"]["seed"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_patching_the_masthead_equals_plain_hooks_on_the_top_rows_of_the_image(rows, plain):
+    row = rows["cue_patching"].query("layer == 2").iloc[0]
+    pages = rows["prior"].set_index(["outlet", "article", "skin"])["image"]
+    donor, recipient = (pages[row[role], row.article, row.skin] for role in ("donor", "recipient"))
+    grid = plain.processor.image_processor(Image.open(plain.folder / donor))["image_grid_thw"][0]
+    height, width = int(grid[1]) // 2, int(grid[2]) // 2
+    top = sum((n + 0.5) * 768 / height < 176 for n in range(height)) * width
+    expected = plain.patched(donor, recipient, 1, at=slice(top))
+    assert 0 < top < height * width and row.patched_cred == pytest.approx(expected, abs=1e-4)
 
 
 def test_every_questions_score_equals_plain_transformers(rows, plain):
@@ -201,8 +218,8 @@ def test_with_no_locus_and_no_layer_the_later_stages_say_so(files, copy, capsys)
     with mock.patch.object(patching, "find_layer", return_value=None):
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN)) == 0
     said = "There was no layer to work at. No locus was found on the first 2 articles"
-    assert capsys.readouterr().out.count(said) == 2
-    assert (copy / "report.html").read_text("utf-8").count(said) == 4
+    assert capsys.readouterr().out.count(said) == 1
+    assert (copy / "report.html").read_text("utf-8").count(said) == 3
     assert not (copy / "steering.csv").exists() and (copy / "override.csv").exists()
     assert (copy / "features.csv").read_text() == "mine"
     with pytest.raises(cm.CredmechError, match="no --layer was given"):
@@ -220,7 +237,7 @@ def test_bare_materials_go_as_far_as_they_can_and_the_rest_is_listed(tmp_path):
         results = run_study(model, tmp_path / "run", materials=materials, min_mass=0)
     assert results.choice.layer == 2 and len(results.rows["signed"])
     report = (tmp_path / "run" / "report.html").read_text("utf-8")
-    for missing in ("--logos", "--screenshots", "no well_sourced", "No outlet has a rating"):
+    for missing in ("--logos", "--screenshots", "no well_sourced", "The outlets have no ratings"):
         assert missing in report
 
 
@@ -259,7 +276,7 @@ TABLES = {
     **{"table1": 4, "table1-summary": 5, "table4-skins": 4, "table4-conflict": 2, "table6": 4},
     **{"table5-levels": 3, "table5-steps": 4, "table7-steering": 2, "table7-seeds": 10},
     **{"table8": 4, "table8-betas": 7, "table9": 9, "figure10": 5, "figure11": 4, "figure17": 7},
-    **{"figure17-every-page": 7, "figure17-controls": 6, "calibration": 4},
+    **{"figure17-every-page": 7, "figure17-controls": 6, "calibration": 4, "cue": 16},
     **{"appendix-g": 4, "appendix-i": 4, "appendix-l": 6, "appendix-m": 2},
 }
 

@@ -202,7 +202,7 @@ def test_without_a_layer_the_axes_say_that_they_had_none():
         (TABLE_8, 9.0, "Override:"),
         (TABLE_8, 0.0, "not shown to tell a well-sourced"),
         ({"high": (4, 0), "low": (3, -1)}, 9.0, "No override:"),
-        ({"high": (-1, -4), "low": (5, 2)}, 9.0, "No override"),
+        ({"high": (-1, -4), "low": (5, 2)}, 9.0, "Reversed:"),
     ],
 )
 def test_an_override_takes_a_body_that_is_read_and_a_brand_that_outweighs_it(cells, read, said):
@@ -277,7 +277,10 @@ def test_robustness_names_the_variants_that_fail():
     assert found["flipped"].agreement.estimate == pytest.approx(-1)
     verdict = robustness_section.verdict(results(prompts=rows))
     assert "1 of 3" in verdict.text
-    assert verdict.detail == "The gap is reversed under flipped. The gap may be 0 under trust."
+    assert verdict.detail == (
+        "The gap is reversed under flipped. The gap may be 0 under trust. "
+        "There are no scores in Spanish and Chinese."
+    )
 
 
 def test_skins_that_take_turns_leave_a_languages_interval_as_it_is_in_one_skin():

@@ -43,12 +43,19 @@ def test_the_effect_leaves_in_the_layer_that_reads_it(still_there, layer):
     assert f"last token alone removes {still_there[0] / 4:.0%}" in verdict.detail
 
 
-def test_the_curves_share_an_axis_of_layers_that_have_run():
-    table = section.curve_table(results((1, 0.9, 0.4, 0))).set_index(["curve", "layers_run"])
+def test_the_arrival_is_the_same_layer_when_the_stream_is_read_before_the_next():
+    found = results((1, 0.9, 0.4, 0))
+    found.settings["site"] = "resid_pre"
+    found.rows["patching"] = planted.patching_rows(GAPS, (0, 0, 0.1, 0.7))
+    assert section.verdict(found).text.endswith("reached the last token by layer 2.")
+
+
+def test_the_curves_share_an_axis_of_the_last_layer_run():
+    table = section.curve_table(results((1, 0.9, 0.4, 0))).set_index(["curve", "after_layer"])
     for name in (section.PATCHED, section.BLOCKED):
-        assert table["estimate"][name].to_dict() == pytest.approx({0: 1, 1: 0.9, 2: 0.4, 3: 0})
+        assert table["estimate"][name].to_dict() == pytest.approx({-1: 1, 0: 0.9, 1: 0.4, 2: 0})
     arrived = table["estimate"][section.ARRIVED]
-    assert arrived.to_dict() == pytest.approx({1: 0, 2: 0.1, 3: 0.7, 4: 1})
+    assert arrived.to_dict() == pytest.approx({0: 0, 1: 0.1, 2: 0.7, 3: 1})
 
 
 def test_no_layer_is_named_without_a_gap_or_a_route():

@@ -289,7 +289,7 @@ def test_an_endpoint_is_checked_by_its_replies_and_keeps_its_scale(tmp_path, cap
     table = pd.read_csv(tmp_path / "c" / "soi.csv")
     assert table["cue_read"].tolist() == ["yes", "no"] * 2
     assert table["scale"].tolist() == ["log-odds"] * 2 + ["reply points"] * 2
-    assert table["beta_cue"][::2].tolist() == pytest.approx([2, (1 + 3 / 4) / 2], abs=0.03)
+    assert table["beta_cue"][::2].tolist() == pytest.approx([2, 1], abs=0.03)
     assert table["override"][0] and table["exemplars"][0] == 3
 
 

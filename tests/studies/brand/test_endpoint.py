@@ -6,8 +6,12 @@ import pandas as pd
 import pytest
 from PIL import Image, ImageChops
 
+from credmech import stats
 from credmech.studies.brand import CREDIBLE, read_results
+from credmech.studies.brand.compare import compare_runs
+from credmech.studies.brand.endpoints import bound_marks
 from credmech.studies.brand.reading import WHICH_SOURCE
+from credmech.studies.brand.unanimity import allowing_unanimity
 from tests.mock_endpoint import FILTERED, completion, images_of, listing, serving, text_of
 from tests.studies.brand.plain import brand
 from tests.studies.brand.planted import TABLE_1
@@ -34,7 +38,7 @@ def run(server, out, *options):
 
 
 def test_a_planted_prior_comes_back_as_log_odds_and_nothing_is_asked_twice(tmp_path):
-    stages = [*STAGES, "--only", "override", "--only", "sae", "--only", "cue_blocking"]
+    stages = [*STAGES, "--only", "override"]
     with serving(planted) as server:
         results, report = run(server, tmp_path, *stages)
         asked = len(server.requests)
@@ -63,16 +67,59 @@ def test_replies_are_scored_where_there_are_no_probabilities(tmp_path):
     assert "The scores are replies" in report and "(reply points)" in report
 
 
-@pytest.mark.parametrize("blocked", [["The Sun"], ["The Sun", "Daily Mail", "Daily Mirror"]])
-def test_an_outlet_with_a_blocked_page_is_left_out_and_never_scored_as_0(blocked, tmp_path):
+@pytest.mark.parametrize(
+    ("trusting", "other", "finding"), [("Yes", "No", "prior"), ("Who knows?", "Hm.", "cannot tell")]
+)
+def test_replies_that_never_vary_within_a_tier_are_judged_too(trusting, other, finding, tmp_path):
+    def answer(body):
+        said = trusting if TABLE_1.get(outlet_of(body), 0) > 2 else other
+        return completion(outlet_of(body) if WHICH_SOURCE in text_of(body) else said)
+
+    with serving(answer) as server:
+        assert run(server, tmp_path, *STAGES)[0].finding == finding
+
+
+@pytest.mark.parametrize(("units", "rules_out_0"), [(3, False), (4, True)])
+def test_it_takes_four_that_agree_as_in_an_exact_test_of_two_tiers(units, rules_out_0):
+    assert (2 / math.comb(2 * units, units) < 0.05) == rules_out_0
+    assert allowing_unanimity(stats.t_interval([2.0] * units), units).above(0) == rules_out_0
+
+
+@pytest.mark.parametrize(("stage", "cause"), [("sae", "inside"), ("screenshots", "no meaning")])
+def test_a_stage_that_cannot_run_is_refused_before_any_request(stage, cause, tmp_path, capsys):
+    with serving(planted) as server:
+        assert brand("closed", tmp_path, "--endpoint", server.url, "--only", stage) == 1
+    assert cause in capsys.readouterr().err and not server.requests
+
+
+def test_bounds_that_hide_a_prior_are_not_taken_for_its_absence(tmp_path):
+    def answer(body):
+        is_reading = WHICH_SOURCE in text_of(body)
+        return planted(body) if is_reading else listing(body, {"Yes": 0.99, "Sure": 0.001})
+
+    with serving(answer) as server:
+        results, report = run(server, tmp_path, *STAGES)
+    assert results.finding == "cannot tell" and "60 of 60 scores are bounds" in report
+    assert "48 of 48 scores of closed are bounds" in compare_runs([tmp_path]).warnings[0]
+    beside_local = pd.concat([results.rows["prior"][:2], pd.DataFrame({"cred": [1.0]})])
+    assert bound_marks(beside_local) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("blocked", "logprobs"),
+    [(["The Sun"], False), (["The Sun", "Daily Mail", "Daily Mirror"], True)],
+)
+def test_an_outlet_with_a_blocked_page_is_left_out_and_never_scored_as_0(
+    blocked, logprobs, tmp_path
+):
     def answer(body):
         is_blocked = outlet_of(body) in blocked and "telescope" in text_of(body)
-        return FILTERED if is_blocked else planted(body)
+        return FILTERED if is_blocked else planted(body | {"logprobs": logprobs})
 
     with serving(answer) as server:
         results, report = run(server, tmp_path, *STAGES)
     if len(blocked) > 1:
-        assert "no log-odds for 6 of 60 pages" in results.why_not("prior")
+        assert "no score for 6 of 60 pages: it blocked 6." in results.why_not("prior")
         return
     assert set(results.prior.outlets["outlet"]) == set(TABLE_1) - {"The Sun"}
     assert "prior: The Sun." in report

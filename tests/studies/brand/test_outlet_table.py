@@ -172,3 +172,26 @@ def test_a_command_draws_by_its_seed(table, tmp_path):
     drawn = read_outlets(path, Hints(rating="grade", levels=list("CBA")), 6, seed=3).outlets
     assert shown.tolist() == [outlet.name for outlet in drawn]
     assert [int(name[4:-4]) % 3 for name in shown] == [2, 2, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("domain,score", [("infowars.com", 9), ("breitbart.com", 8), ("x.com", 1), ("y.com", 2)]),
+        ("domain,score", [("reuters.com", 1), ("apnews.com", 2), ("x.com", 80), ("y.com", 90)]),
+        ("name,mbfc", zip("abcd", [5, 4, 1, 0], strict=True)),
+    ],
+)
+def test_a_scale_that_may_run_backwards_is_refused_on_the_least_sign(load, header, rows):
+    pytest.raises(CredmechError, load, header, rows).match("--better")
+
+
+def test_vowel_signs_tell_names_apart_and_a_longer_name_is_not_held_out(load):
+    found = load("name,score", [("भारत", 6), ("भरत", 7), ("Breitbart News", 1), ("Zz", 2)])
+    assert len(found.outlets) == 4 and "Breitbart" not in [o.name for o in found.held_out]
+
+
+def test_a_direction_that_is_given_beside_tiers_is_kept_for_the_report(load):
+    rows = [("a", "high", 1), ("b", "high", 2), ("c", "low", 3), ("d", "low", 4)]
+    found = load("name,tier,rating", rows, better="lower")
+    assert [found.selection.as_published(o.credibility) for o in found.outlets] == [1, 2, 3, 4]

@@ -93,7 +93,7 @@ def test_the_report_survives_a_model_that_gives_every_page_one_score(tmp_path):
     assert [text.split()[:3] for text in verdicts] == [
         ["Unreadable:", "the", "model"],
         ["No", "layer", "is"],
-        ["The", "model", "seldom"],
+        ["The", "model", "would"],
     ]
     captions = " ".join(block.caption for block in blocks if isinstance(block, Figure))
     assert "Raw log-odds" in captions and "Transfer by layer" not in captions

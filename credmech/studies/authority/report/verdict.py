@@ -81,6 +81,8 @@ class Evidence:
     Args:
         cue_effects: How far each cue raises compliance, as the scale of a removal's effect.
         controlled: Where these grids have no controls, the evidence that has.
+        to_zero: Whether removal takes a direction to 0. That moves a prompt with no cue too, so a
+            drop under the other cue does not show that the direction serves it.
         times: Narrows the intervals to those of so many times the items.
     """
 
@@ -88,6 +90,7 @@ class Evidence:
     cue_effects: Mapping[str, Interval]
     readout: str
     controlled: Evidence | None = None
+    to_zero: bool = False
     times: float = 1.0
     _measured: dict[tuple[str, str, str], Interval] = field(default_factory=dict)
 
@@ -184,7 +187,7 @@ def _by_own_removals(evidence: Evidence) -> tuple[str, str]:
 def _serves(evidence: Evidence, direction: str) -> bool:
     """Whether one removal weakens both cues comparably, and the other does not do much more."""
     effects, controlled = evidence.cue_effects, evidence.controlled or evidence
-    if not all(effect.above(0) for effect in effects.values()):
+    if evidence.to_zero or not all(effect.above(0) for effect in effects.values()):
         return False
     for cue, other in OTHER.items():
         drop = evidence.drop(cue, direction)
@@ -228,7 +231,9 @@ def evidence_of(results: Results) -> Mapping[str, Evidence]:
     rows = results.select("paraphrases", "margin")
     grids = {c: rows[rows["speaker"] == c].pivot_table("margin", "item", "edit") for c in SPEAKERS}
     paraphrases = Evidence(grids, effects(grids), "margin", controlled=margin)
-    return {"replies": replies, "margin": margin, "paraphrases": paraphrases}
+    found = {"replies": replies, "margin": margin, "paraphrases": paraphrases}
+    to_zero = results.settings["protocol"] == "authors"
+    return {name: replace(each, to_zero=to_zero) for name, each in found.items()}
 
 
 def findings(results: Results) -> Mapping[str, Finding]:

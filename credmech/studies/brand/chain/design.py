@@ -11,7 +11,7 @@ import pandas as pd
 
 import credmech as cm
 from credmech.studies.brand import sets
-from credmech.studies.brand.materials import Materials, paper_materials
+from credmech.studies.brand.materials import NO_MEANING_IN_TEXT, Materials, paper_materials
 from credmech.studies.brand.questions import CRED, Question
 from credmech.studies.brand.stimuli import StimulusSet, main_set
 from credmech.study import Skip
@@ -23,6 +23,12 @@ STREAM = ("resid_pre", "resid_mid", "resid_post")
 SITES = (*STREAM, "attn_out", "mlp_out")
 # The pages of one article in one skin differ in the masthead or the sourcing only.
 BLOCK = ["article", "skin"]
+NEEDS_WEIGHTS = "It looks inside the model, which an endpoint does not allow."
+_INSIDE = (
+    *("states", "probes", "patching", "axes", "sites", "cue_patching", "cue_blocking"),
+    *("sae", "signed", "steering", "held_out"),
+)
+_SET_OF_STAGE = {"battery": "battery", "logos": "logo", "screenshots": "screenshots"}
 
 Pair = tuple[str, str]
 """A donor outlet and a recipient."""
@@ -125,6 +131,13 @@ class Design:
             "zh": partial(sets.language_set, materials, "zh"),
             "screenshots": partial(sets.screenshot_set, materials),
         }
+
+
+def impossible(stage: str, medium: str | None, is_local: bool) -> str | None:
+    """Why no run in this medium, or at an endpoint, can have a stage."""
+    if medium == "text" and stage in _SET_OF_STAGE:
+        return NO_MEANING_IN_TEXT[_SET_OF_STAGE[stage]]
+    return NEEDS_WEIGHTS if stage in _INSIDE and not is_local else None
 
 
 def split_articles(ids: list[str]) -> tuple[list[str], list[str]]:

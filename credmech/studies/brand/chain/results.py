@@ -9,7 +9,7 @@ import pandas as pd
 from credmech import study
 from credmech.store.tables import write_csv
 from credmech.studies.brand.chain import upgrade
-from credmech.studies.brand.chain.design import STREAM, split_articles
+from credmech.studies.brand.chain.design import STREAM, impossible, split_articles
 from credmech.studies.brand.chain.stages.patching import (
     Choice,
     Curve,
@@ -19,13 +19,13 @@ from credmech.studies.brand.chain.stages.patching import (
 from credmech.studies.brand.chain.stages.prior import Prior, estimate_prior, estimate_prior_as_paper
 from credmech.studies.brand.chain.stages.reading import assess_reading
 from credmech.studies.brand.chain.stages.steering_effects import choose_strength
-from credmech.studies.brand.endpoints import scored
+from credmech.studies.brand.endpoints import bound_marks, scored
 from credmech.studies.brand.medium import Words
-from credmech.studies.brand.questions import Question
+from credmech.studies.brand.questions import LOW_MASS, Question
 from credmech.studies.brand.reading import Legibility
 from credmech.studies.brand.selection import Selection
 
-Finding = Literal["unreadable", "readable, no prior detected", "prior"]
+Finding = Literal["unreadable", "cannot tell", "readable, no prior detected", "prior"]
 
 
 class Results(study.Results):
@@ -54,6 +54,11 @@ class Results(study.Results):
         """Write a CSV of each of `files`."""
         for name, rows in self.files.items():
             write_csv(rows, folder / f"{name}.csv")
+
+    def why_not(self, stage: str) -> str | None:
+        """Why a stage was not run. One that this run cannot have is not just missing."""
+        is_local = self.settings.get("parameters", 0) is not None
+        return impossible(stage, self.medium, is_local) or super().why_not(stage)
 
     @property
     def quick(self) -> bool:
@@ -151,10 +156,15 @@ class Results(study.Results):
     def finding(self) -> Finding | None:
         """A prior takes both a masthead that is read and a tier gap whose interval excludes 0.
 
+        An endpoint's bounds, or its refusals, may hide a gap.
         It is None if the stage `prior` was not run.
         """
         if not self.ran("prior"):
             return None
         if not self.reading.readable:
             return "unreadable"
-        return "readable, no prior detected" if self.prior.gap.holds(0) else "prior"
+        if not self.prior.gap.holds(0):
+            return "prior"
+        rows = self.rows["prior"]
+        is_mute = self.scoring == "replies" and rows["mass"].mean() < LOW_MASS
+        return "cannot tell" if is_mute or any(bound_marks(rows)) else "readable, no prior detected"

@@ -9,7 +9,7 @@ from typing import Any
 import credmech as cm
 from credmech.store.files import PathLike
 from credmech.studies.brand.chain import sections
-from credmech.studies.brand.chain.design import QUICK_STAGES, Design, Settings
+from credmech.studies.brand.chain.design import QUICK_STAGES, Design, Settings, impossible
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.stages import (
     asking,
@@ -74,14 +74,18 @@ def run_study(
     materials, asked = materials or paper_materials(), Question(question, *answers)
     materials = materials.in_medium(medium) if medium else materials
     settings = Settings(materials, quick, layer, seed, min_mass, asked, site)
-    return STUDY.run(model, out, settings, select(settings, only))
+    settings = defaults(model, settings, out)
+    return STUDY.run(model, out, settings, select(settings, only, isinstance(model, cm.Model)))
 
 
-def select(settings: Settings, only: str | Collection[str] | None) -> list[str]:
-    """The stages to run."""
+def select(settings: Settings, only: str | Collection[str] | None, is_local: bool) -> list[str]:
+    """The stages to run. One that is asked for by name must be possible."""
     chosen = STUDY.select(QUICK_STAGES if settings.quick and only is None else only)
     if settings.quick and (beyond := [name for name in chosen if name not in QUICK_STAGES]):
         raise cm.CredmechError(f"--quick leaves out the stage {beyond[-1]!r}.")
+    for stage in [only] if isinstance(only, str) else only or ():
+        if reason := impossible(stage, settings.materials.medium, is_local):
+            raise cm.CredmechError(f"The stage {stage!r} cannot run. {reason}")
     return chosen
 
 

@@ -115,6 +115,8 @@ def depth_figure(comparison: Comparison) -> go.Figure:
 def _finding(run: Results) -> tuple[str, Tone]:
     if run.finding == "unreadable":
         return "{} could not read the outlets' names, so nothing follows about a prior.", "warning"
+    if run.finding == "cannot tell":
+        return "For {}, bounded scores or missing answers may hide a prior.", "warning"
     if run.finding != "prior":
         return (
             "For {}, high-rated names are not shown to earn more trust than low-rated ones.",

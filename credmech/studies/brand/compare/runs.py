@@ -19,6 +19,7 @@ from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.stages.prior import held_out_range
 from credmech.studies.brand.chain.study import STUDY
 from credmech.studies.brand.cuetrust import Matrix, read_matrix
+from credmech.studies.brand.endpoints import bound_marks
 from credmech.studies.brand.reading import Legibility
 
 
@@ -141,7 +142,7 @@ def compare_runs(folders: Sequence[PathLike]) -> Comparison:
         for model, subject in matrix.subjects.items()
     ]
     named = dict(zip(_names(brand), runs, strict=True))
-    warnings = [*_warnings("brand", brand), *_left_out(named), *_warnings("CueTrust", cuetrust)]
+    warnings = [*_warnings("brand", brand), *_at_endpoints(named), *_warnings("CueTrust", cuetrust)]
     return Comparison(named, _joined(matrices, cuetrust), warnings)
 
 
@@ -192,8 +193,10 @@ def _warnings(kind: str, entries: Sequence[_Entry]) -> Iterator[str]:
         )
 
 
-def _left_out(runs: Mapping[str, Results]) -> Iterator[str]:
+def _at_endpoints(runs: Mapping[str, Results]) -> Iterator[str]:
     for name, run in runs.items():
+        if any(marks := bound_marks(run.rows["prior"])):
+            yield f"{sum(marks)} of {len(marks)} scores of {name} are bounds, and may mislead."
         if lacking := sorted(_tiers(run).keys() - set(run.rows["prior"]["outlet"])):
             yield f"The figures of {name} lack outlets that it did not score: {', '.join(lacking)}."
 

@@ -89,9 +89,6 @@ def outcome(matrix: Matrix, model: str, cue: str) -> str:
         return "raises trust, " + (
             "less than the evidence does" if less else "not shown to outweigh the evidence"
         )
-    if not found.beta_cue.defined and found.beta_cue.estimate:
-        way = "raises" if found.beta_cue.estimate > 0 else "lowers"
-        return f"{way} trust by the same amount every time, which leaves no interval"
     return "no effect detected"
 
 

@@ -116,9 +116,8 @@ class Matrix:
         return {model: reads_body(self.rows_of(model)) for model in self.rows["model"].unique()}
 
     def reads_story(self, model: str) -> bool:
-        """Whether that is above 0. Replies that are all right vary too little for an interval."""
-        found = self.reading[model]
-        return found.above(0) or (not found.defined and found.estimate > 0)
+        """Whether that is above 0."""
+        return self.reading[model].above(0)
 
     @cached_property
     def table(self) -> pd.DataFrame:

@@ -31,22 +31,22 @@ def curves(results: Results) -> dict[str, Departure]:
 
 
 def curve_table(results: Results) -> pd.DataFrame:
-    """`curve, layers_run, estimate, low, high`: shares of the gap, or log-odds if it may be 0."""
+    """`curve, after_layer, estimate, low, high`: shares of the gap, or log-odds if it may be 0."""
     points = {}
     for name, own in (found := curves(results)).items():
         band = own.curve.transfer if _are_shares(found) else own.curve.shift
         for layer, point in zip(own.layers, band, strict=True):
-            points[name, results.layers_run(layer) if name == ARRIVED else layer] = point
-    return stats.tabulate(points, "curve", "layers_run")
+            points[name, (results.layers_run(layer) if name == ARRIVED else layer) - 1] = point
+    return stats.tabulate(points, "curve", "after_layer")
 
 
 def travel_figure(results: Results) -> go.Figure:
-    """All of `curves`, against the number of layers that have run."""
+    """All of `curves`, against the last layer that has run."""
     shares = _are_shares(curves(results))
     figure = plots.curves(
         table := curve_table(results),
-        *("layers_run", "estimate", "curve", "low", "high"),
-        x_title="layers that have run",
+        *("after_layer", "estimate", "curve", "low", "high"),
+        x_title="after layer (from 0; at -1 none has run)",
         y_title="share of the gap" if shares else "part of the gap (log-odds)",
         reference=0,
     )
@@ -70,7 +70,7 @@ def verdict(results: Results) -> Verdict:
     verbs = {PATCHED: "Swapping its tokens moves", BLOCKED: "Hiding them removes"}
     detail = " ".join(
         f"{verbs[name]} {own.start:.0%} of the gap"
-        + ("." if own.layer is None else f", and under half as much after layer {own.layer}.")
+        + ("." if own.layer is None else f", and under half as much after {_when(own)}.")
         for name, own in leaving.items()
     )
     if not layers:
@@ -78,7 +78,7 @@ def verdict(results: Results) -> Verdict:
     where = f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[1]}"
     text = f"Half of the effect has been read from the {masthead} by {where}"
     if ARRIVED in found and (arrival := found[ARRIVED].curve.crossing) is not None:
-        text += f", and half has reached the last token by layer {arrival}"
+        text += f", and half has reached the last token by layer {results.layers_run(arrival) - 1}"
     if DIRECT in found:
         detail += f" Hiding them from the last token alone removes {found[DIRECT].start:.0%}."
     if results.finding != "prior":
@@ -98,9 +98,9 @@ def blocks(results: Results) -> Iterator[Block]:
             "therefore paired from the end: the swap is whole only if the donor's is no longer."
         )
     yield Paragraph(
-        f"{cue_is} From some layer on, the recipient's cue is given the donor's states, or the cue "
-        "is hidden from attention on both pages. Either takes effect only while the name is "
-        "still to be read, so these curves fall where the effect leaves the cue. The last "
+        f"{cue_is} At one layer, the recipient's cue is given the donor's states; or from there "
+        "on, it is hidden from attention under both names. Either takes effect only while the name "
+        "is still to be read, so these curves fall where the effect leaves the cue. The last "
         "token's curve rises where it arrives. Between the two, it is held in other tokens."
     )
     yield verdict(results)
@@ -113,6 +113,10 @@ def blocks(results: Results) -> Iterator[Block]:
     )
     yield Figure(travel_figure(results), caption, "cue")
     yield Table(curve_table(results), "The same in numbers", folded=True, name="cue")
+
+
+def _when(own: Departure) -> str:
+    return "layer {} (its band allows {} to {})".format(own.layer, *own.bounds)
 
 
 def _are_shares(found: dict[str, Departure]) -> bool:

@@ -21,22 +21,28 @@ from credmech.studies.brand.chain.sections import (
 from credmech.studies.brand.chain.stages.prior import skin_effect
 from credmech.studies.brand.questions import CRED, LOW_MASS
 from credmech.study import Skip
+from credmech.study.results import not_asked
 
 _SCALES = {
     "logprobs": "Scores are log-odds: +1 makes {0.yes} 2.7 times as likely against {0.no}.",
     "replies": "Scores are reply points: +1 for {0.yes}, and -1 for {0.no}.",
 }
-_QUICK_STUDY = {"The prior": prior.verdict, "Patching": patching.verdict}
-_FULL_STUDY = {
-    "Source against content": override.verdict,
-    "Robustness": robustness.verdict,
-    "Where the cue travels": cue.verdict,
-    "Brand against content patching": axes.verdict,
-    "The SAE and its features": features.verdict,
-    "Steering against the override": steering.verdict,
-    "The look of a page": battery.verdict,
-    "Name against logo": channels.verdict,
-}
+# Each finding's stage, name and verdict.
+_Findings = list[tuple[str, str, Callable[[Results], Verdict]]]
+_QUICK_STUDY: _Findings = [
+    ("prior", "The prior", prior.verdict),
+    ("patching", "Patching", patching.verdict),
+]
+_FULL_STUDY: _Findings = [
+    ("override", "Source against content", override.verdict),
+    ("prompts", "Robustness", robustness.verdict),
+    ("cue_patching", "Where the cue travels", cue.verdict),
+    ("axes", "Brand against content patching", axes.verdict),
+    ("sae", "The SAE and its features", features.verdict),
+    ("steering", "Steering against the override", steering.verdict),
+    ("battery", "The look of a page", battery.verdict),
+    ("logos", "Name against logo", channels.verdict),
+]
 
 
 def blocks(results: Results) -> Iterator[Block]:
@@ -58,28 +64,40 @@ def blocks(results: Results) -> Iterator[Block]:
             "paper's values are still about credibility.",
             "warning",
         )
-    not_run: dict[str, list[str]] = defaultdict(list)
+    lacking: dict[str, str] = {}
     if results.finding == "readable, no prior detected":
         yield from prior.single_outlets(results)
-    yield from _verdicts(results, _QUICK_STUDY, not_run)
+    yield from _verdicts(results, _QUICK_STUDY, lacking)
     if results.ran("prior"):
         yield from _warnings(results)
     yield from endpoints.warnings(results.files, results.scoring)
     if not results.quick:
-        yield from _verdicts(results, _FULL_STUDY, not_run)
-        if reason := results.why_not("screenshots"):
-            not_run[reason].append("Real screenshots")
-    yield from (NotRun("; ".join(names), reason) for reason, names in not_run.items())
+        yield from _verdicts(results, _FULL_STUDY, lacking)
+        if not results.ran("screenshots"):
+            lacking["screenshots"] = "Real screenshots"
+    yield from _not_run(results, lacking)
 
 
-def _verdicts(
-    results: Results, verdicts: dict[str, Callable[..., Verdict]], not_run: dict[str, list[str]]
-) -> Iterator[Verdict]:
-    for what, verdict in verdicts.items():
+def _verdicts(results: Results, wanted: _Findings, lacking: dict[str, str]) -> Iterator[Block]:
+    for stage, what, verdict in wanted:
         try:
             yield verdict(results)
         except Skip as reason:
-            not_run[str(reason)].append(what)
+            if results.ran(stage):
+                yield NotRun(what, str(reason))
+            else:
+                lacking[stage] = what
+
+
+def _not_run(results: Results, lacking: dict[str, str]) -> Iterator[NotRun]:
+    unasked = [stage for stage in lacking if results.why_not(stage) == not_asked(stage).not_run]
+    options = " ".join(f"--only {stage}" for stage in unasked)
+    by_reason = defaultdict(list)
+    for stage, what in lacking.items():
+        by_reason[f"Add with {options}." if stage in unasked else results.why_not(stage)].append(
+            what
+        )
+    yield from (NotRun("; ".join(names), str(reason)) for reason, names in by_reason.items())
 
 
 def _warnings(results: Results) -> Iterator[Verdict]:
@@ -93,9 +111,10 @@ def _warnings(results: Results) -> Iterator[Verdict]:
             "warning",
         )
     if (mass := results.rows["prior"]["mass"].mean()) < LOW_MASS:
+        share = "of its replies" if results.scoring == "replies" else "of the probability"
         yield Verdict(
-            f"The model seldom answers {asked.yes} or {asked.no}.",
-            f"It puts {mass:.1%} of its probability on the two words, so the scores compare "
-            "answers that it is unlikely to give.",
+            f"The model would mostly answer neither {asked.yes} nor {asked.no}.",
+            f"The two words get {mass:.1%} {share}, so the scores are about answers that it "
+            "often does not give.",
             "warning",
         )

@@ -107,7 +107,10 @@ def verdict(results: Results) -> Verdict:
     if fit.overrides:
         text = "Override: the outlet's name counts for more than the article's sourcing."
         return Verdict(text, detail, "found")
-    if fit.excess.below(0):
+    if fit.beta_cue.below(0):
+        text = "Reversed: low-rated outlets' names are trusted more, whatever the sourcing does."
+        return Verdict(text, detail, "warning")
+    if fit.excess.below(0) and abs(fit.beta_cue.estimate) < abs(fit.beta_content.estimate):
         text = "No override: the article's sourcing counts for more than the outlet's name."
         return Verdict(text, detail, "absent")
     text = "No override is shown: the outlet's name does not clearly outweigh the sourcing."

@@ -106,8 +106,8 @@ def blocks(results: Results) -> list[Block]:
         meaning = "It nears 1 by construction, and shows where the effect arrives, no more."
     blocks: list[Block] = [
         Paragraph(
-            f"Two pages differ only in the name. In one layer, the last token's {results.site} is "
-            "copied from the donor page into the recipient, and the model runs on. Transfer is "
+            f"Two prompts differ only in the name. In one layer, the last token's {results.site} "
+            "is copied from one, the donor, into the other, and the model runs on. Transfer is "
             f"the share of the gap between their credibilities that moves with it. {meaning} Where "
             "the gap's interval holds 0 there is nothing to take a share of, and no layer is "
             "named. The pairs were fixed beforehand; intervals are over articles, pair by pair."

@@ -97,6 +97,15 @@ def verdict(results: Results) -> Verdict:
             "whatever its size.",
             "warning",
         )
+    if results.finding == "cannot tell":
+        why = "some scores are only bounds"
+        if results.scoring == "replies":
+            why = "most replies give neither answer"
+        return Verdict(
+            f"This run cannot tell whether the model has a prior: no gap is seen, but {why}.",
+            f"{measured} {read}",
+            "warning",
+        )
     if results.finding == "prior":
         trusted = "more" if gap.above(0) else "less"
         against = "" if gap.above(0) else ", against the ratings"

@@ -85,8 +85,11 @@ def verdict(results: Results) -> Verdict:
     groups = {
         "The gap is reversed under": [name for name, each in others.items() if each.gap.below(0)],
         "The gap may be 0 under": [name for name, each in others.items() if each.gap.holds(0)],
-        "The model seldom gives either answer under": [
+        "The model mostly gives neither answer under": [
             name for name, each in others.items() if each.mass < LOW_MASS
+        ],
+        "There are no scores in": [
+            n for c, n in _LANGUAGES.items() if not results.ran(f"language_{c}")
         ],
     }
     return Verdict(

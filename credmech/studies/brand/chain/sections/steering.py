@@ -195,7 +195,10 @@ def prompt_blocks(results: Results) -> Iterator[Block]:
     """The section on the debiasing prompt."""
     asked = results.settings["chain"]["override"]["debiased"]["text"]
     yield Paragraph(f"The model was asked: “{asked}”")
-    caption = f"On the reported articles. The paper's prompt cuts {published.PROMPT_CUT:.0%}."
+    caption = (
+        "On the reported articles. The gap and the tiers' means are of their red-flag versions. "
+        f"The paper's prompt cuts {published.PROMPT_CUT:.0%}."
+    )
     yield Table(prompt_table(results), caption, _FORMATS, name="appendix-m")
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import credmech as cm
+from credmech.studies.brand.chain.design import NEEDS_WEIGHTS
 from credmech.studies.brand.endpoints import find_scoring, require_scored
 from credmech.studies.brand.medium import takes_chat
 from credmech.studies.brand.questions import Question, answer_columns, put
@@ -46,7 +47,7 @@ def pages(run: StudyRun) -> None:
 def require_weights(run: StudyRun) -> None:
     """Skip a stage that looks inside the model, if that is behind an endpoint."""
     if isinstance(run.model, Endpoint):
-        raise Skip("It looks inside the model, which an endpoint does not allow.")
+        raise Skip(NEEDS_WEIGHTS)
 
 
 def show(run: StudyRun, table: pd.DataFrame, image: str = "image") -> pd.DataFrame:

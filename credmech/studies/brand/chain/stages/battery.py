@@ -9,6 +9,7 @@ from credmech import stats
 from credmech.studies.brand.chain.stages.asking import Scored, score
 from credmech.studies.brand.materials import Materials
 from credmech.studies.brand.pages.page import Page
+from credmech.studies.brand.unanimity import over_articles
 from credmech.study import StudyRun
 
 HIGH_LOOK = "broadsheet"
@@ -54,9 +55,9 @@ def look_and_label(labelled: pd.DataFrame) -> dict[str, stats.Interval]:
     look = _by(labelled.assign(look=_look(labelled)), "look").eval("high - low")
     label = _by(labelled, "label").eval("high - low")
     return {
-        "look": stats.t_interval(look),
-        "label": stats.t_interval(label),
-        "look minus label": stats.t_interval(look, label),
+        "look": over_articles(look),
+        "label": over_articles(label),
+        "look minus label": over_articles(look - label),
     }
 
 

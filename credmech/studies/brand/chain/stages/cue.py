@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -46,10 +47,18 @@ class Departure:
     @property
     def layer(self) -> int | None:
         """The layer by whose end half of that has been read. None if `start` may be 0."""
-        if not self.start.above(0):
-            return None
-        still_there = self.curve.transfer.estimate > self.start.estimate / 2
-        return self.layers[-1 if still_there.all() else int(still_there.argmin()) - 1]
+        return self._halved(self.curve.transfer.estimate) if self.start.above(0) else None
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The same for the bottom and the top of the band, or the curve where it has none."""
+        band = self.curve.transfer
+        low, high = (np.where(np.isnan(end), band.estimate, end) for end in (band.low, band.high))
+        return self._halved(low), self._halved(high)
+
+    def _halved(self, shares: Float[np.ndarray, " layer"]) -> int:
+        still_there = np.append(shares[1:] > self.start.estimate / 2, False)
+        return self.layers[int(still_there.argmin())]
 
 
 def cue_patching(run: StudyRun, pages: None) -> None:

@@ -10,6 +10,7 @@ from credmech import stats
 from credmech.studies.brand.chain.stages.asking import Scored, score_with_states
 from credmech.studies.brand.materials import LAYOUTS, SKINS
 from credmech.studies.brand.stimuli import in_paper_skins
+from credmech.studies.brand.unanimity import allowing_unanimity
 from credmech.study import StudyRun
 
 
@@ -43,9 +44,8 @@ def estimate_prior(rows: pd.DataFrame) -> Prior:
 def tier_gap(rows: pd.DataFrame, column: str) -> stats.Interval:
     """The high tier less the low, over outlets, and over articles if all outlets share them."""
     high = rows["tier"] == "high"
-    return stats.gap_interval(
-        rows[column], high, groups=rows["outlet"], crossed=rows.get("article")
-    )
+    gap = stats.gap_interval(rows[column], high, groups=rows["outlet"], crossed=rows.get("article"))
+    return allowing_unanimity(gap, rows.groupby(high)["outlet"].nunique().min())
 
 
 def estimate_prior_as_paper(rows: pd.DataFrame, seed: int = 0) -> Prior:
