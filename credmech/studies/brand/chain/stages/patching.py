@@ -17,9 +17,6 @@ from credmech.studies.brand.chain.stages import asking
 from credmech.studies.brand.chain.stages.asking import ask, require_weights
 from credmech.study import StudyRun
 
-# Each layer is a pass over a chunk's last tokens, which reads the weights however few they are.
-PAIRS_A_CHUNK = 16
-
 
 @dataclass(frozen=True, eq=False)
 class Curve:
@@ -111,9 +108,7 @@ def patch(
     donors = ask(run, pairs, image="donor_image")["prompt"]
     recipients = ask(run, pairs, image="recipient_image")[[*labels, "prompt"]]
     asked = run.model, donors, recipients, asking.readout(run), site, at
-    return run.table(
-        name, _patch_rows, *asked, by=BLOCK, chunk_size=PAIRS_A_CHUNK, part=f"{site}-{at}"
-    )
+    return run.table(name, _patch_rows, *asked, by=BLOCK, chunk_size=1, part=f"{site}-{at}")
 
 
 def patching_curves(rows: pd.DataFrame) -> list[Curve]:
