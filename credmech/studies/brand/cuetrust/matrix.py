@@ -67,9 +67,9 @@ class Matrix:
         kept = {cell: rows for cell, rows in whole.items() if set(rows["level"]) == set(TIERS)}
         if lost := set(self.rows["model"]) - {model for model, _ in kept}:
             raise CredmechError(
-                f"{min(lost)} gave log-odds for too few pages to estimate any cue: it blocked "
-                "them, or listed neither answer among the likeliest tokens. To score by replies "
-                "instead, add --request logprobs=null and give a new --out."
+                f"{min(lost)} gave scores for too few pages to estimate any cue: it blocked "
+                "them, or listed neither answer among the likeliest tokens. In the second case, "
+                "add --request logprobs=null and give a new --out."
             )
         return kept
 
