@@ -209,8 +209,9 @@ def _longest(model: cm.Model, candidates: Sequence[str]) -> int:
 def _names_only(reply: str, right: str, spelled: list[str]) -> bool:
     """Say whether `reply` has the right name, and no other that is not a part of it."""
     said, own = _words(reply), _words(right)
-    # "Daily Buzz" names dailybuzz.com.
-    if _DOMAIN.fullmatch(right) and _letters(reply) == _letters(right.rpartition(".")[0]) != "":
+    # "Daily Buzz" names dailybuzz.com, and "Daily Buzz News" dailybuzz.news.
+    spelled_out = {_letters(right), _letters(right.rpartition(".")[0])} - {""}
+    if _DOMAIN.fullmatch(right) and _letters(reply) in spelled_out:
         return True
     return bool(own.strip()) and own in said and all(n in own for n in spelled if n in said)
 
