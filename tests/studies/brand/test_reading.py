@@ -72,7 +72,11 @@ def test_domains_are_names_and_replies_alone_are_graded():
 
 
 def test_a_domain_that_is_spelled_out_as_a_name_is_read():
-    spelled = {"dailybuzz.com": "The Daily Buzz.", "the-post.news": "Post News", "ledger.net": "Ledge"}
+    spelled = {
+        "dailybuzz.com": "The Daily Buzz.",
+        "the-post.news": "Post News",
+        "ledger.net": "Ledge",
+    }
     found = assess_reading(replies_to(list(spelled), spelled.get))
     assert found.pages.groupby("outlet", sort=False)["named"].all().tolist() == [True, True, False]
 
