@@ -22,6 +22,7 @@ from credmech.model import batch
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
+from credmech.model.products import use_onednn
 from credmech.model.torch_hooks import Stop, on_call, on_input, on_output
 from credmech.readings import Logits
 from credmech.sites import Site
@@ -129,6 +130,7 @@ class Forward:
         with ExitStack() as stack:
             for each in hooks:
                 each.attach(stack, anatomy)
+            use_onednn(stack, anatomy.blocks, layout.ids.numel())
             if reads_only:
                 _last_mlp_at(stack, anatomy.blocks[-1], reads, layout)
             if distinct:

@@ -20,6 +20,7 @@ from credmech.model import batch
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.model.memory import ImageMemory
+from credmech.model.products import use_onednn
 from credmech.model.survey import setup_of, vision_weights
 from credmech.model.torch_hooks import Stop, override, stop
 from credmech.sites import Site
@@ -103,6 +104,7 @@ class Images:
             is_remembered = is_hooked and self.model.scope.memory is not None
             if is_remembered or _unedited(prompt) in self._in_variants:
                 self._replay(stack, prompt, taps)
+            use_onednn(stack, anatomy.core, len(prompt.ids))
             override(stack, owner, "get_image_features", keep)
             seen = self._decoder_inputs(prompt, batch.visual_inputs([prompt]))
         features = None

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
+from credmech.model.products import onednn_linear, takes_onednn
 from credmech.model.torch_hooks import override
 
 _CHUNK = 2**24
@@ -39,6 +40,9 @@ def read_in_fp32(stack: ExitStack, head: nn.Module) -> None:
 def _linear(
     state: Float[Tensor, "*batch d"], weight: Float[Tensor, "vocab d"], bias: Tensor | None
 ) -> Float[Tensor, "*batch vocab"]:
+    if takes_onednn(state, weight):
+        logits = onednn_linear(state, weight)
+        return logits if bias is None else logits + bias.float()
     few_on_cpu = state.is_cpu and 1 < state.shape[:-1].numel() <= _FEW_ROWS
     if weight.dtype == torch.float32 and not few_on_cpu:
         return functional.linear(state.float(), weight, bias)
