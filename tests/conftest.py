@@ -1,5 +1,6 @@
 import logging
 import os
+from functools import wraps
 
 import pytest
 
@@ -18,6 +19,7 @@ def loads_shared():
 
     load, models = cm.load, {}
 
+    @wraps(load)
     def load_once(name, **options):
         if (key := repr((name, options))) not in models:
             models[key] = load(name, **options)
