@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from credmech.errors import CredmechError
 from credmech.model.kernel import Call, KernelHook, Output, Queries, on_kernel
+from credmech.model.products import plain_weight
 from credmech.model.torch_hooks import Change, Mark, first_input, marks_on
 
 Rows = Float[Tensor, "n head width"]
@@ -108,11 +109,11 @@ def on_result(
 
 def by_head(projection: Any, z: Float[Tensor, "n head d_head"]) -> Float[Tensor, "n head d_model"]:
     """Each head's share of a projection's output, without the bias, in fp32."""
-    heads, name = z.shape[1], type(projection).__name__
-    if "forward" not in vars(projection) and (type(projection) is nn.Linear or name == "Conv1D"):
-        weight = projection.weight if name == "Conv1D" else projection.weight.T
+    heads = z.shape[1]
+    if (weight := plain_weight(projection)) is not None:
+        by_input = weight.T.float().unflatten(0, (heads, -1))
         with torch.autocast(z.device.type, enabled=False):
-            return torch.einsum("nhd,hdm->nhm", z.float(), weight.float().unflatten(0, (heads, -1)))
+            return torch.einsum("nhd,hdm->nhm", z.float(), by_input)
     # With adapters, or quantized or offloaded weights, the module is given one head at a time.
     alone = torch.eye(heads + 1, heads, dtype=z.dtype, device=z.device)[:, :, None] * z[:, None]
     outputs = projection.forward(alone.flatten(2)).float()

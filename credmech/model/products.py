@@ -8,6 +8,7 @@ the CPU and never by a timing, so that a machine rounds alike in every run.
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from credmech.model.opaque import comes_from
+from credmech.model.opaque import comes_from, has_replaced_forward
 from credmech.model.torch_hooks import override
 
 _LEAST_ROWS = 4
@@ -35,9 +36,10 @@ def use_onednn(stack: ExitStack, root: nn.Module, rows: int) -> None:
             override(stack, module, "forward", partial(_forward, module))
 
 
-def takes_onednn(state: Tensor, weight: Tensor) -> bool:
-    """Whether `onednn_linear` is right for these, and faster. It has no backward pass."""
-    if torch.is_grad_enabled() and (state.requires_grad or weight.requires_grad):
+def takes_onednn(state: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether `onednn_linear` is right for these, and faster. It gives weights no gradient."""
+    learns = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if learns and torch.is_grad_enabled():
         return False
     is_plain = type(state) is Tensor and state.is_cpu and state.dtype == torch.float32
     return is_plain and state.shape[:-1].numel() >= _LEAST_ROWS and _suits(weight) and _is_on()
@@ -49,17 +51,34 @@ def onednn_linear(
     bias: Float[Tensor, " d_out"] | None = None,
 ) -> Float[Tensor, "*batch d_out"]:
     """`functional.linear`, by the operator that `torch.compile` calls for it."""
-    rows = state.reshape(-1, state.shape[-1])
-    found = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    found = _Product.apply(state.reshape(-1, state.shape[-1]), weight, bias)
     return found.view(*state.shape[:-1], len(weight))
 
 
-def _forward(module: nn.Linear | Conv1D, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    weight, bias = module.weight.T if isinstance(module, Conv1D) else module.weight, module.bias
-    trains_bias = torch.is_grad_enabled() and bias is not None and bias.requires_grad
-    if len(args) == 1 and not trains_bias and takes_onednn(args[0], weight):
-        return onednn_linear(args[0], weight, bias)
-    return type(module).forward(module, *args, **kwargs)  # type: ignore[arg-type]
+def plain_weight(module: Any) -> Float[Tensor, "d_out d_in"] | None:
+    """The matrix of a linear layer with no adapter, quantisation, offloading or user's code."""
+    is_changed = has_replaced_forward(module) or "_hf_hook" in vars(module)
+    if type(module) not in (nn.Linear, Conv1D) or is_changed:
+        return None
+    return module.weight.T if type(module) is Conv1D else module.weight
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return onednn_linear(gradient, ctx.saved_tensors[0].T), None, None
+
+
+def _forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    weight = module.weight.T if type(module) is Conv1D else module.weight
+    if len(args) == 1 and takes_onednn(args[0], weight, module.bias):
+        return onednn_linear(args[0], weight, module.bias)
+    return type(module).forward(module, *args, **kwargs)
 
 
 def _suits(weight: Tensor) -> bool:
