@@ -81,15 +81,16 @@ def _forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     return type(module).forward(module, *args, **kwargs)
 
 
-def _suits(weight: Tensor) -> bool:
+def _suits(weight: Any) -> bool:
     is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu
     return is_plain and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
 
 
 def _is_on() -> bool:
+    onednn: Any = torch.backends.mkldnn
     return (
-        torch.backends.mkldnn.enabled
-        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+        onednn.enabled
+        and onednn.matmul.fp32_precision in ("none", "ieee")
         and not torch.is_autocast_enabled("cpu")
         and functional.linear is torch._C._nn.linear
         and _is_amd_with_avx512()
