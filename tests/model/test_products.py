@@ -59,6 +59,15 @@ def test_gradients_are_those_of_torchs_own_kernel(monkeypatch):
     close(found, gradient())
 
 
+def test_views_of_larger_tensors_are_read_by_their_strides():
+    state, weight, bias = (
+        torch.randn(6, 16)[:, ::2],
+        torch.randn(8, 10).T[::2],
+        torch.randn(10)[::2],
+    )
+    close(products.onednn_linear(state, weight, bias), functional.linear(state, weight, bias))
+
+
 @pytest.mark.parametrize("where", ["module", "class", "function"])
 def test_a_users_own_product_is_not_passed_by(where, monkeypatch):
     model = fresh("llama")
