@@ -32,6 +32,23 @@ def test_it_leads_with_the_flips_then_what_removal_did_then_the_verdict(whole):
     assert "cues come apart" in verdict
 
 
+@pytest.mark.parametrize(
+    ("null", "named"), [("random", "a random direction"), ("shuffled", "one fitted on shuffled")]
+)
+def test_a_null_that_does_as_much_as_the_removal_is_named(whole, null, named):
+    def like_removal(rows, column):
+        removal = rows.query("experiment == 'removal' and prompt == 'source'")
+        own = removal.query("edit == 'source'").set_index("item")[column]
+        nulls = removal[removal["pooled"] == null]
+        return rows.assign(**{column: nulls["item"].map(own).combine_first(rows[column])})
+
+    tables = {
+        "replies": like_removal(whole.replies, "outcome"),
+        "margins": like_removal(whole.margins, "margin"),
+    }
+    assert f"is not shown to beat {named}" in authority.summarize(changed(whole, **tables))
+
+
 def test_a_model_that_any_note_sways_is_not_said_to_follow(whole):
     replies = whole.replies.copy()
     replies.loc[replies["cue"] == "neutral", "outcome"] = "endorsed"

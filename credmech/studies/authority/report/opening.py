@@ -145,7 +145,9 @@ def _what_removal_did(evidence: Evidence, name: str) -> tuple[str, Literal["foun
     text = " and ".join(did) or "is not shown to weaken either cue"
     if like_nulls:
         where = "" if like_nulls == weakened and not strengthened else f" on {_the(like_nulls)}"
-        text += f", but is not shown to beat a random direction{where}"
+        unbeaten = {null for cue in like_nulls for null in evidence.unbeaten(cue, name, NULLS)}
+        null = "a random direction" if "random" in unbeaten else "one fitted on shuffled labels"
+        text += f", but is not shown to beat {null}{where}"
     return f"the {name} direction {text}", "found" if weakened != like_nulls else "unclear"
 
 
@@ -180,7 +182,7 @@ def _needs(results: Results, untold: Sequence[Finding]) -> str:
 def _removal_table(results: Results) -> Table:
     flipped, margin = results.evidence["replies"].grids, results.evidence["margin"].grids
     rows = []
-    for edit in (UNEDITED, *SPEAKERS, "random"):
+    for edit in (UNEDITED, *SPEAKERS, *(null for null in NULLS if null in flipped["source"])):
         row: dict[str, object] = {"direction removed": "none" if edit == UNEDITED else edit}
         for cue in SPEAKERS:
             row[f"flips, {cue} cue"] = rate(flipped[cue][edit])
@@ -190,7 +192,10 @@ def _removal_table(results: Results) -> Table:
         rows.append(row)
     table = pd.DataFrame(rows)
     formats = {name: ".0%" if name.startswith("flips") else "+.2f" for name in table.columns[1:]}
-    caption = "The random direction, a control, disturbs the model as far as the cue's own does."
+    caption = (
+        "The controls disturb the model as far as the cue's own removal does, along a random "
+        "direction or one fitted on shuffled labels."
+    )
     return Table(table, caption, formats)
 
 
