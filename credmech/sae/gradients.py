@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from credmech.model.products import onednn_linear, takes_onednn
+
 
 class Weights(NamedTuple):
     """An SAE in training. Both matrices have one row per latent; SAELens's W_enc is transposed."""
@@ -94,7 +96,10 @@ def gradients(
     low = pre.dtype
     centred = x - b_dec
     centred_low = centred.to(low)
-    torch.addmm(b_enc.to(low), centred_low, W_enc.to(low).T, out=pre)
+    if takes_onednn(centred_low, W_enc):
+        pre = onednn_linear(centred_low, W_enc, b_enc)
+    else:
+        torch.addmm(b_enc.to(low), centred_low, W_enc.to(low).T, out=pre)
     values, indices = pre.topk(k, sorted=False)
     values = values.to(x.dtype).relu_()
 
@@ -121,13 +126,13 @@ def gradients(
     if len(dead):
         acts = _keep_top(pre.index_select(1, dead), k_aux).relu_()
         dead_dec = W_dec.index_select(0, dead).to(low)
-        aux = (acts @ dead_dec).to(x.dtype).add_(error)
+        aux = _product(acts, dead_dec).to(x.dtype).add_(error)
         d_aux = aux * (per_row * (aux_weight * min(len(dead) / k_aux, 1.0)))
         loss += (aux * d_aux).sum() / 2
         d_aux = d_aux.to(low)
-        d_acts = (d_aux @ dead_dec.T).mul_(acts > 0)
-        d_dead_enc = (d_acts.T @ centred_low).to(x.dtype)
-        d_dead_dec = (acts.T @ d_aux).to(x.dtype)
+        d_acts = _product(d_aux, dead_dec.T).mul_(acts > 0)
+        d_dead_enc = _product(d_acts.T, centred_low).to(x.dtype)
+        d_dead_dec = _product(acts.T, d_aux).to(x.dtype)
         d_b_enc[dead] += d_acts.sum(0, dtype=x.dtype)
 
     return Gradients(
@@ -139,6 +144,10 @@ def gradients(
         values=values,
         indices=indices,
     )
+
+
+def _product(a: Float[Tensor, "n m"], b: Float[Tensor, "m d"]) -> Float[Tensor, "n d"]:
+    return onednn_linear(a, b.T) if takes_onednn(a, b) else a @ b
 
 
 def _keep_top(pre: Float[Tensor, "batch dead"], k: int) -> Float[Tensor, "batch dead"]:
