@@ -57,6 +57,32 @@ def test_the_loss_and_every_gradient_equal_a_dense_autograd_twins(n_dead, k, dev
         torch.testing.assert_close(ours.block(0, D_SAE), theirs.grad)
 
 
+def test_onednns_products_give_the_twins_gradients(monkeypatch):
+    monkeypatch.setattr("credmech.model.products._is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr("credmech.model.products._LEAST_WEIGHTS", 1)
+    weights, x, row_weights = problem()
+    dead, twin = (
+        torch.arange(D_SAE) % 2 == 0,
+        Weights(*(w.clone().requires_grad_() for w in weights)),
+    )
+    dense_loss(twin, x, row_weights, dead, 3, 6, 0.3)[0].backward()
+
+    scratch, fp32 = torch.zeros(BATCH, D_SAE), Weights(*(w.float() for w in weights))
+    found = gradients(
+        fp32,
+        x.float(),
+        row_weights.float(),
+        dead.nonzero()[:, 0],
+        scratch,
+        k=3,
+        k_aux=6,
+        aux_weight=0.3,
+    )
+    assert not scratch.any()
+    for ours, theirs in ((found.W_enc, twin.W_enc), (found.W_dec, twin.W_dec)):
+        torch.testing.assert_close(ours.block(0, D_SAE), theirs.grad.float(), atol=1e-4, rtol=1e-4)
+
+
 def test_dead_encoder_rows_that_no_sample_uses_get_auxk_gradient():
     weights, x, row_weights = problem()
     weights.W_enc[:5] *= 0.01
