@@ -13,6 +13,11 @@ from .attending.result import Attention as Attention
 from .attending.sweeps import sweep_attention as sweep_attention
 from .checking import Check as Check
 from .checking import check as check
+from .circuits.circuit import Circuit as Circuit
+from .circuits.direct import direct_effects as direct_effects
+from .circuits.effects import DirectEffects as DirectEffects
+from .circuits.finding import find_circuit as find_circuit
+from .circuits.paths import patch_paths as patch_paths
 from .directions.files import load_directions as load_directions
 from .directions.files import save_directions as save_directions
 from .directions.fit import Fit as Fit

@@ -6,6 +6,8 @@ from typing import Any
 from credmech.activations.values import Activations
 from credmech.attending.result import Attention
 from credmech.checking import Check
+from credmech.circuits.circuit import Circuit
+from credmech.circuits.effects import DirectEffects
 from credmech.directions.fit import Fit
 from credmech.directions.sweeps import DirectionSweep
 from credmech.generation import Replies
@@ -26,7 +28,9 @@ CLASSES: tuple[type[Saveable], ...] = (
     Activations,
     Attention,
     Check,
+    Circuit,
     ClassifierProbe,
+    DirectEffects,
     DirectionSweep,
     Examples,
     Fit,

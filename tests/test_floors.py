@@ -13,7 +13,7 @@ FLOORS = [
     {"prompts", "positions", "sites", "edits", "readouts", "readings", "overlays", "model"},
     {"engine"},
     {"scoring", "generation", "activations"},
-    {"attending", "patching", "directions", "probes", "sae", "checking", "saved"},
+    {"attending", "patching", "circuits", "directions", "probes", "sae", "checking", "saved"},
     {"study"},
     {"studies"},
     {"cli", "__main__"},

@@ -23,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 
 from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Use
+from credmech.engine.wiring import has_edges
 from credmech.model.torch_hooks import override
 from credmech.sites import Found, Site
 
@@ -125,7 +126,12 @@ def find_distinct(
 
 
 def open_layers(rows: Sequence[Row], layers: range) -> list[int]:
-    """The layers without a `result` site, which calls a projection on other things than tokens."""
+    """The layers without a `result` site, which calls a projection on other things than tokens.
+
+    A circuit does so in every layer.
+    """
+    if any(map(has_edges, rows)):
+        return []
     sites = {edit.site for row in rows for edit in row.edits}
     sites |= {tap.site for row in rows for tap in row.taps}
     return [layer for layer in layers if Site("result", layer) not in sites]

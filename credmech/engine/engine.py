@@ -21,6 +21,7 @@ from credmech.engine.planner import Facts, make_plan
 from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import PLAIN, Shortcut, ShortcutError, Shortcuts, admitted
 from credmech.engine.verify import verify
+from credmech.engine.wiring import has_edges
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
@@ -35,7 +36,8 @@ from credmech.readouts import KL, Readout
 
 _log = logging.getLogger("credmech.engine")
 _BACKWARD_MEMORY = 8
-"""About how many times more a token takes in a pass that keeps its graph."""
+"""About how many times more a token takes in a pass that keeps its graph, or every
+head's output."""
 
 
 class Engine:
@@ -85,8 +87,12 @@ class Engine:
     def plan(self, rows: Sequence[Row], shortcuts: Shortcuts) -> Plan:
         """The passes that these rows would take."""
         model, anatomy, budget = self.model, self.model.anatomy, self.budget
+        is_circuit = has_edges(rows[0])
         if rows[0].objective:
-            shortcuts &= {Shortcut.BATCH, Shortcut.IMAGE}
+            # No gradient goes back into a prefix, and none of a circuit's edges lies in one.
+            sharing = {Shortcut.PREFIX, Shortcut.GAPS} if is_circuit else set()
+            shortcuts &= {Shortcut.BATCH, Shortcut.IMAGE, *sharing}
+        if rows[0].objective or is_circuit:
             budget = replace(budget, tokens=budget.tokens // _BACKWARD_MEMORY)
         may_skip = Shortcut.LAYERS in shortcuts and len(rows) > 1 and not rows[0].decoding
         heads = getattr(anatomy.config, "num_attention_heads", 1)

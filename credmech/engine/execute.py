@@ -17,6 +17,7 @@ from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.plan import Pass, Piece, Plan, Role
 from credmech.engine.rows import Outcome, Row, are_sound
 from credmech.engine.shortcuts import Shortcut, ShortcutError
+from credmech.engine.wiring import has_edges
 from credmech.errors import CredmechError
 from credmech.sites import Site
 
@@ -117,7 +118,7 @@ def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list
         outcome.finite = are_sound(row.taps, outcome.taps)
     read_logits(passed.logits, rows, outcomes)
     # With an objective and no taps, a row's value keeps its graph for the caller.
-    has_taps = any(row.taps or row.encoder_taps for row in rows)
+    has_taps = any(row.taps or row.encoder_taps or has_edges(row) for row in rows)
     if torch.is_grad_enabled() and has_taps and all(outcome.finite for outcome in outcomes):
         pairs = zip(rows, outcomes, strict=True)
         # Rows do not meet, so the gradient of their sum is each one's own.

@@ -15,7 +15,7 @@ from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
 from credmech.model.skipping import Skipping
-from credmech.model.torch_hooks import on_output
+from credmech.model.torch_hooks import Change, on_input, on_output
 from credmech.readings import Logits
 
 States = Float[Tensor, "read d_model"]
@@ -25,14 +25,20 @@ _VERDICTS: WeakKeyDictionary[Skipping, bool] = WeakKeyDictionary()
 """A `Skipping` lasts for as long as its model's modules stay the same."""
 
 
-def unembed(model: Model, states: States) -> Logits:
-    """The fp32 logits of some states, on the head's device."""
+def unembed(model: Model, states: States, at_head: Change | None = None) -> Logits:
+    """The fp32 logits of some states, on the head's device.
+
+    `at_head` may change the head's input, after the final norm, and take gradients for it.
+    """
     anatomy = model.anatomy
     skipping = anatomy.skipping
     with anatomy.undisturbed(), ExitStack() as stack:
         like = skipping.outputs[model.n_layers - 1]
         skipping.start_at(stack, model.n_layers, states.to(like, copy=True)[:, None])
         read_in_fp32(stack, anatomy.head)
+        if at_head is not None:
+            stack.enter_context(torch.enable_grad())
+            on_input(stack, anatomy.head, at_head)
         tokens = torch.full([len(states), 1], model.filler, device=anatomy.device)
         return anatomy.forward({"input_ids": tokens})[0][:, 0].float()
 

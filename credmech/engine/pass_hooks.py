@@ -15,6 +15,7 @@ from credmech.edits.ops import Op
 from credmech.engine.computed_hooks import Computed, Members
 from credmech.engine.layout import Layout
 from credmech.engine.rows import Shape, Tap, require_shape
+from credmech.engine.wiring import Wires, Wiring
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
 from credmech.model.computed import Demand, Piece, Rows
@@ -52,16 +53,22 @@ class PassHooks:
         self.kept: dict[Site, Tensor] = {}
         self.error: Exception | None = None
         self._sites: dict[Site, _AtSite] = {site: _AtSite(keep=True) for site in keep}
+        wired: Members = []
         for number, segment in enumerate(layout.segments):
             turns: dict[Site, int] = {}
             end = segment.begin + len(segment.ids)
             for edit in segment.edits:
-                if _meets(edit.positions, segment.begin, end):
+                if not _meets(edit.positions, segment.begin, end):
+                    continue
+                if isinstance(edit.op, Wiring):
+                    wired.append((number, edit))
+                else:
                     turn = turns[edit.site] = turns.get(edit.site, -1) + 1
                     members = self._at(edit.site).edits.setdefault((turn, edit.op, edit.shape), [])
                     members.append((number, edit))
             for slot, tap in enumerate(segment.taps):
                 self._at(tap.site).taps[number, slot] = tap
+        self._wires = Wires(layout, wired)
 
     def attach(self, stack: ExitStack, anatomy: Anatomy) -> None:
         """Hook every site until `stack` closes."""
@@ -76,6 +83,7 @@ class PassHooks:
                 )
             else:
                 anatomy.on_tokens(stack, site, partial(self._visit, site), batch)
+        self._wires.attach(stack, anatomy)
 
     def require_fired(self, last_site: Site | None) -> None:
         """Raise if the pass did not reach some site. If it stopped early, later edits are idle."""
@@ -91,18 +99,25 @@ class PassHooks:
 
     @property
     def nudges(self) -> list[Tensor]:
-        """Zeros that were added where the taps are, to take gradients for."""
-        return [nudge for at in self._sites.values() for nudge in at.nudges]
+        """What to take gradients for: zeros that were added at the taps, and edges' weights."""
+        nudges = [nudge for at in self._sites.values() for nudge in at.nudges]
+        return nudges if self._wires.weights is None else [*nudges, self._wires.weights]
 
     def gradients(self, of_nudges: Sequence[Tensor]) -> list[list[Tensor]]:
-        """The gradient for each segment's taps, from those of `nudges`."""
+        """The gradient for each segment's taps and then its edges, from those of `nudges`."""
         found, remaining = [], iter(of_nudges)
         for site, at in self._sites.items():
             if own := list(islice(remaining, len(at.nudges))):
                 found.append(at.computed.gradients(own) if at.computed else self._read(at, own[0]))
                 if not all(rows.isfinite().all() for rows in found[-1].values()):
                     raise CredmechError(f"The gradient at {site} is NaN or infinite.")
-        return self._by_segment(found)
+        by_segment = self._by_segment(found)
+        for of_edges in remaining:
+            if not of_edges.isfinite().all():
+                raise CredmechError("The gradient at an edge is NaN or infinite.")
+            for number, own in zip(self._wires.with_edges, of_edges.cpu(), strict=True):
+                by_segment[number].append(own)
+        return by_segment
 
     def _by_segment(self, by_site: list[ByTap]) -> list[list[Tensor]]:
         found = {key: rows for own in by_site for key, rows in own.items()}

@@ -11,6 +11,7 @@ from credmech.engine.checked import Checked
 from credmech.engine.noise import Noise, Plain, distance
 from credmech.engine.rows import Outcome, Row, Tap, answer_positions
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
+from credmech.engine.wiring import Wiring
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.sites import NATIVE, Found, Site
@@ -64,7 +65,8 @@ def verify(
 def _inner(row: Row) -> set[str]:
     """A row's sites that rest on how positions and keys are laid out. Each is a case to check."""
     kinds = {edit.site.spec for edit in row.edits} | {tap.site.spec for tap in row.taps}
-    return {kind.name for kind in kinds if kind.by_key or kind.found is Found.KERNEL}
+    wirings = {type(edit.op).__name__ for edit in row.edits if isinstance(edit.op, Wiring)}
+    return wirings | {kind.name for kind in kinds if kind.by_key or kind.found is Found.KERNEL}
 
 
 def excess_of(

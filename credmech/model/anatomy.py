@@ -244,6 +244,11 @@ class Anatomy:
             towers[site.in_encoder] = self._encoder() if site.in_encoder else self._decoder()
         return towers[site.in_encoder]
 
+    @property
+    def decoder_tower(self) -> Tower:
+        """The decoder's blocks."""
+        return self.tower(Site("resid_pre", 0))
+
     def attach(self, stack: ExitStack, name: str, change: Change, batch: list[int]) -> None:
         """Pass a site's whole tensor, as a hook function gets it, through `change`.
 

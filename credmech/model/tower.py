@@ -4,11 +4,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 
-from torch import nn
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 
-from credmech.model import heads, points
-from credmech.model.branches import Branches, Point
-from credmech.model.computed import Demand, on_attention, on_result
+from credmech.model import flow, heads, points
+from credmech.model.branches import Branches, Point, trace
+from credmech.model.computed import Demand, by_head, on_attention, on_result
+from credmech.model.products import plain_weight
 from credmech.model.torch_hooks import Change
 from credmech.sites import KINDS, Found
 
@@ -83,6 +86,39 @@ class Tower:
         point = self.point(kind, layer)
         assert isinstance(point, Point)
         return point
+
+    def module(self, kind: str, layer: int) -> nn.Module:
+        """The module of a usable site."""
+        return self.blocks[layer].get_submodule(self.usable(kind, layer).path)
+
+    def device(self, layer: int) -> torch.device:
+        """Where a block's inputs go. Offloaded weights sit on `meta`; accelerate moves those."""
+        device = next(self.blocks[layer].parameters()).device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    def by_head(
+        self, layer: int, z: Float[Tensor, "n head d_head"], dtype: torch.dtype
+    ) -> Float[Tensor, "n head d_model"]:
+        """What each head adds to the stream, with no bias, in a block whose heads add up."""
+        projection, z = self.module("z", layer), z.to(self.device(layer))
+        # An adapter or a quantised layer takes its input in the model's dtype.
+        results = by_head(projection, z if plain_weight(projection) is not None else z.to(dtype))
+        point = self.usable("attn_out", layer)
+        if point.scale == 1:
+            return results
+        return results * flow.scale_of(self.blocks[layer], point, results)
+
+    @cached_property
+    def flows(self) -> list[flow.Flow]:
+        """How each block adds to the stream."""
+        with self._probing():
+            return flow.find_flows(self, trace(self.blocks, self.probe), self._eps)
+
+    @cached_property
+    def entries(self) -> list[flow.Entries]:
+        """Where each block reads it."""
+        with self._probing():
+            return flow.find_entries(self, self.flows, self._eps)
 
     def _in_attention(self, find: Callable[[heads.Attended], Branches]) -> list[Branches | str]:
         found: list[Branches | str] = []

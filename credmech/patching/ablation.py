@@ -22,7 +22,6 @@ from credmech.patching.grid import (
     is_each,
     require_reply,
     result_of,
-    show_scores,
 )
 from credmech.patching.result import PatchResult
 from credmech.positions import At, is_single
@@ -113,7 +112,7 @@ def knock_out(
                 Target(prompt, reading, positions, values, together, placed, is_zero=to == "zero")
             )
         measured = yield from grid.measure(targets)
-        show_scores(floor, grid, targets, measured)
+        grid.show_scores(floor, targets, measured)
         return measured
 
     measured = floor.run(Work(model, job, given, reuse, batch_size))

@@ -90,6 +90,20 @@ class Grid:
         """The cells of one recipient's sequences."""
         return (run_exact if self.method == "exact" else estimate)(self, targets)
 
+    def show_scores(
+        self, floor: NoiseFloor, targets: Sequence["Target"], measured: "Measured"
+    ) -> None:
+        """Show one recipient's scores to the noise floor: its own, and then its cells'."""
+        is_cell = ~measured.cells[..., 0].isnan()
+
+        def rows_of(place: int) -> list[Row]:
+            layer, group, head = is_cell.nonzero()[place - 1].tolist()
+            both = zip(targets, _cells(self, targets), strict=True)
+            return [target.row(own[layer, group, head] if place else ()) for target, own in both]
+
+        scores = torch.cat([measured.recipient[:1], measured.cells[..., 0][is_cell]])
+        floor.see([target.reading for target in targets], scores, rows_of)
+
     def rows(self, by_position: bool) -> int:
         """About how many rows one prompt takes."""
         return len(self.layers) * (_STEPS_AN_AXIS if by_position or self.unit else 1)
@@ -206,21 +220,6 @@ def estimate(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
         scores = plain[0] + torch.stack(padded)
         shares.append(Measured(plain, torch.stack([scores, scores * math.nan], -1)))
     return sum(shares[1:], shares[0])
-
-
-def show_scores(
-    floor: NoiseFloor, grid: Grid, targets: Sequence[Target], measured: Measured
-) -> None:
-    """Show one recipient's scores to the noise floor: its own, and then its cells'."""
-    is_cell = ~measured.cells[..., 0].isnan()
-
-    def rows_of(place: int) -> list[Row]:
-        layer, group, head = is_cell.nonzero()[place - 1].tolist()
-        both = zip(targets, _cells(grid, targets), strict=True)
-        return [target.row(own[layer, group, head] if place else ()) for target, own in both]
-
-    scores = torch.cat([measured.recipient[:1], measured.cells[..., 0][is_cell]])
-    floor.see([target.reading for target in targets], scores, rows_of)
 
 
 def result_of(

@@ -40,7 +40,6 @@ from credmech.patching.grid import (
     is_each,
     require_reply,
     result_of,
-    show_scores,
 )
 from credmech.patching.result import PatchResult
 from credmech.positions import At, frozen
@@ -177,8 +176,24 @@ def _patch(
     batch_size: int | None = None,
 ) -> PatchResult:
     require_model(model)
-    donors, recipients = pairs.donors, pairs.recipients
     grid = Grid.of(model, site, layers, window, method, heads, neurons)
+    return run_grid(model, pairs, readout, grid, at, axis, from_layer, edits, reuse, batch_size)
+
+
+def run_grid(
+    model: Model,
+    pairs: Pairs,
+    readout: Readout,
+    grid: Grid,
+    at: At,
+    axis: PositionAxis | None = None,
+    from_layer: int | None = None,
+    edits: Edits = (),
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> PatchResult:
+    """Read each donor at the grid's sites, and have the grid measure its recipient's cells."""
+    donors, recipients = pairs.donors, pairs.recipients
     bound, floor = BoundEdits(model, edits, len(donors)), NoiseFloor(readout)
     first, sources = grid.sites[0], _sources(model, grid, from_layer)
     tapped = list(dict.fromkeys(sources.values()))
@@ -190,7 +205,7 @@ def _patch(
         require_lined_up(model, first, donor, recipient, at)
         theirs = engine.readings(readout, donor, pair, len(donors), recipient, reference=recipient)
         ours = engine.readings(readout, recipient, pair, len(donors), donor)
-        _require_same_replies(theirs, ours, donor, recipient, at)
+        require_same_replies(theirs, ours, donor, recipient, at)
         replies = [0 if axis else len(reading.reply) for reading in ours]
         groups = axis.groups(recipient) if axis else None
         placed = [bound.place(recipient, pair, len(reading.reply)) for reading in ours]
@@ -219,7 +234,7 @@ def _patch(
             total = measured.recipient
             own_donors.add(pair)
         floor.see(theirs, total[:1], lambda _: rows)
-        show_scores(floor, grid, targets, measured)
+        grid.show_scores(floor, targets, measured)
         return float(total[0]), measured
 
     both, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
@@ -227,11 +242,11 @@ def _patch(
     donor_scores = torch.tensor([score for score, _ in found])
     measured = [each for _, each in found]
     recipient_scores = torch.stack([each.recipient[0] for each in measured])
-    undefined = _why_undefined(model, readout, donor_scores, recipient_scores, floor.value)
+    undefined = why_undefined(model, readout, donor_scores, recipient_scores, floor.value)
     if from_layer is not None and len(own_donors) == len(donors):
         undefined = "transfer is undefined: each prompt is its own donor, so read `effect`"
     elif undefined:
-        warnings.warn(undefined, stacklevel=3)
+        warnings.warn(undefined, stacklevel=4)
     return result_of(
         grid, donor_scores, measured, axis, undefined=undefined, pair_labels=pairs.labels,
         groups=pairs.groups, noise_floor=floor.value,
@@ -251,9 +266,10 @@ def _sources(model: Model, grid: Grid, from_layer: int | None) -> dict[Site, Sit
     return dict.fromkeys(grid.sites, model.sites(kind, from_layer)[0])
 
 
-def _require_same_replies(
+def require_same_replies(
     theirs: Sequence[Reading], ours: Sequence[Reading], donor: Encoded, recipient: Encoded, at: At
 ) -> None:
+    """Raise unless both prompts are followed by the same tokens."""
     if [reading.reply for reading in theirs] != [reading.reply for reading in ours]:
         raise CredmechError(
             f"The answers tokenize differently after {donor.label} and {recipient.label}."
@@ -276,7 +292,7 @@ def _unchanged(engine: Engine, donor: Encoded, positions: Sequence[int], target:
     return sum(1 for _ in takewhile(lambda each: each[0] == each[1] < shared, both))
 
 
-def _why_undefined(
+def why_undefined(
     model: Model, readout: Readout, donor: Tensor, recipient: Tensor, floor: float | None
 ) -> str | None:
     """A gap within rounding is no gap. A log-probability is rounded as its logits are."""

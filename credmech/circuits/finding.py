@@ -1,0 +1,100 @@
+"""Find the edges that carry a behaviour."""
+
+from numbers import Integral, Real
+
+import numpy as np
+import torch
+from jaxtyping import Int
+
+from credmech.circuits.admission import graph_of
+from credmech.circuits.circuit import Circuit
+from credmech.circuits.search import improve, score_edges
+from credmech.circuits.selection import best_connected
+from credmech.circuits.task import Task
+from credmech.engine import require_model
+from credmech.errors import CredmechError
+from credmech.model.core import Model
+from credmech.patching.pairs import Pairs, why_undefined
+from credmech.prompts import Prompts, image_identity
+from credmech.prompts.labels import groups_in
+from credmech.readouts import Readout
+
+_SIZES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
+"""Of the curve's circuits, as multiples of the budget."""
+_RANDOM_CIRCUITS = 3
+
+
+def find_circuit(
+    model: Model,
+    clean: Prompts,
+    corrupted: Prompts,
+    readout: Readout,
+    edges: int = 200,
+    *,
+    steps: int = 5,
+    rounds: int = 4,
+    held_out: float = 0.25,
+    groups: str | None = None,
+    seed: int = 0,
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> Circuit:
+    """A connected set of at most so many `edges` that gives the clean score, while all other edges
+    carry what they do for the corrupted prompt. The two prompts of a pair have one length.
+
+    Args:
+        steps: How many gradients a pair takes for the edges' scores.
+        rounds: The most rounds of swaps that exact scores then judge. 0 keeps the first choice.
+        held_out: The share of the pairs that play no part in the search, and give the curve.
+        groups: A label whose groups are held out whole, and that intervals are taken over. By
+            default, pairs with the same clean prompt are a group.
+        seed: For the pairs that are held out, and the random circuits.
+    """
+    require_model(model)
+    pairs = Pairs.of(corrupted, clean, readout, groups)
+    for name, value, least in [("edges", edges, 0), ("steps", steps, 1), ("rounds", rounds, 0)]:
+        if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+            raise CredmechError(f"{name} is a whole number of at least {least}, not {value!r}.")
+    if not isinstance(held_out, Real) or not 0 <= held_out < 1:
+        raise CredmechError(f"held_out is a share, at least 0 and under 1, not {held_out!r}.")
+    codes, rng = _groups(pairs), np.random.default_rng(seed)
+    n_groups = codes.max() + 1
+    is_held = np.isin(codes, rng.permutation(n_groups)[: int(held_out * n_groups)])
+    searched, held = np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
+    with model.anatomy.turn(), model.remember():
+        graph = graph_of(model, "find_circuit")
+        task, total = Task(model, graph, pairs, readout, reuse, batch_size), int(graph.edges.sum())
+        ends, budget = task.ends(), min(int(edges), total)
+        if why_undefined(model, readout, ends[1, searched], ends[0, searched], None):
+            raise CredmechError(
+                "The clean and the corrupted prompts score the same on average, so no circuit "
+                "carries a difference. If pairs go both ways, give each its own answers."
+            )
+        scores = score_edges(task, searched, steps)
+        kept = improve(task, searched, ends[0, searched], scores.abs(), budget, rounds)
+
+        priority = scores.abs().double() + kept * (1 + scores.abs().max())
+        others = {min(round(share * budget), total) for share in _SIZES} - {0, budget}
+        nested = [kept, *(best_connected(graph, priority, size) for size in sorted(others))]
+        by_size = {int(each.sum()): each for each in reversed(nested)}
+        sizes = sorted(by_size) if held else []
+        draws = [torch.from_numpy(rng.random(kept.shape)) for _ in range(_RANDOM_CIRCUITS)]
+        circuits = [
+            circuit
+            for size in sizes
+            for circuit in (by_size[size], *(best_connected(graph, each, size) for each in draws))
+        ]
+        found = task.scores(circuits, held) if held else torch.empty(0, 0)
+        found = found.reshape(len(sizes), 1 + len(draws), len(held))
+        return Circuit(
+            graph, model.origin, kept, scores, held, ends[0, held], ends[1, held], sizes,
+            found[:, 0].clone(), found[:, 1:].mean(1), codes[held].tolist(),
+        )  # fmt: skip
+
+
+def _groups(pairs: Pairs) -> Int[np.ndarray, " pair"]:
+    if (codes := groups_in(pairs.labels, pairs.groups)) is not None:
+        return codes
+    seen: dict[object, int] = {}
+    keys = [(image_identity(prompt), *prompt.texts()) for prompt in pairs.recipients]
+    return np.array([seen.setdefault(key, len(seen)) for key in keys])

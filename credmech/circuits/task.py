@@ -1,0 +1,165 @@
+"""Run circuits on pairs of prompts: their scores, and gradients for their edges' weights."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from credmech.circuits.admission import last_stream
+from credmech.engine import Engine, Job, Outcome, Placed, Row, Tap, Work, reading_row, total_of
+from credmech.engine.wiring import Edges, Weights
+from credmech.errors import CredmechError
+from credmech.model.computed import agrees
+from credmech.model.core import Model
+from credmech.model.encoded import Encoded
+from credmech.model.graph import Graph
+from credmech.patching.alignment import require_lined_up
+from credmech.patching.pairs import Pairs, require_same_replies
+from credmech.readings import Apply, Reading, WholeLogits
+from credmech.readouts import KL, Readout
+from credmech.sites import Site
+
+_INPUT = Site("resid_pre", 0)
+_KINDS = ("resid_pre", "z", "attn_out", "mlp_out")
+_BYTES_A_ROW = 2**16
+"""A window is sized by its rows, so a larger gradient counts as several."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A readout on pairs, whose donors are the corrupted prompts. Use it within one turn."""
+
+    model: Model
+    graph: Graph
+    pairs: Pairs
+    readout: Readout
+    reuse: bool = True
+    batch_size: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.pairs.recipients)
+
+    def ends(self) -> Float[Tensor, "2 pair"]:
+        """The model's own scores, clean and corrupted."""
+
+        def job(engine: Engine, pair: int, clean: Encoded, corrupted: Encoded) -> Job[Tensor]:
+            ours = self._readings(engine, pair, clean, corrupted)
+            theirs = engine.readings(
+                self.readout, corrupted, pair, len(self), clean, reference=clean
+            )
+            rows = [reading_row(clean, each) for each in ours]
+            outcomes = yield [*rows, *(reading_row(corrupted, each) for each in theirs)]
+            totals = total_of(ours, outcomes[: len(rows)]), total_of(theirs, outcomes[len(rows) :])
+            return torch.cat(totals)[:, 0]
+
+        return torch.stack(self._work(job, range(len(self)), 2).run(), 1)
+
+    def scores(
+        self, circuits: Sequence[Weights], pairs: Sequence[int]
+    ) -> Float[Tensor, "circuit pair"]:
+        """Each circuit's exact scores."""
+
+        def job(engine: Engine, pair: int, clean: Encoded, corrupted: Encoded) -> Job[Tensor]:
+            readings = self._readings(engine, pair, clean, corrupted)
+            rows = yield from self._rows(engine, clean, corrupted, readings, circuits)
+            return total_of(readings, (yield rows))[:, 0]
+
+        return torch.stack(self._work(job, pairs, len(circuits)).run(), 1)
+
+    def gradients(
+        self, circuits: Callable[[int], Sequence[Weights]], pairs: Sequence[int]
+    ) -> Iterator[tuple[int, Float[Tensor, " circuit"], Float[Tensor, "circuit target source"]]]:
+        """For each pair, in any order: the scores of its `circuits(pair)`, and their gradients."""
+
+        def job(
+            engine: Engine, pair: int, clean: Encoded, corrupted: Encoded
+        ) -> Job[tuple[int, Tensor, Tensor]]:
+            readings, own = self._readings(engine, pair, clean, corrupted), circuits(pair)
+            if isinstance(self.readout, KL):
+                (plain,) = yield [Row(clean, reads=[len(clean.ids) - 1], reduce=WholeLogits())]
+                readings = [Reading.at_start(Apply(partial(_kl, plain.value)))]
+            rows = yield from self._rows(engine, clean, corrupted, readings, own)
+            scores = [reading.score for reading in readings for _ in own]
+            outcomes = yield [replace(r, objective=s) for r, s in zip(rows, scores, strict=True)]
+            gradients = torch.stack([outcome.gradients[0] for outcome in outcomes])
+            by_reading = gradients.unflatten(0, (len(readings), -1))
+            return pair, total_of(readings, outcomes)[:, 0], by_reading.sum(0)
+
+        size = len(circuits(pairs[0])) * (1 + 4 * self.graph.edges.numel() // _BYTES_A_ROW)
+        return (found for _, found in self._work(job, pairs, size).stream())
+
+    def _work(self, job: Callable[..., Job], pairs: Sequence[int], rows: int) -> Work:
+        def of_pair(engine: Engine, index: int, clean: Encoded, corrupted: Encoded) -> Job:
+            return job(engine, pairs[index], clean, corrupted)
+
+        units = [(self.pairs.recipients[pair], self.pairs.donors[pair]) for pair in pairs]
+        roles = ("clean prompt", "corrupted prompt")
+        return Work(self.model, of_pair, units, self.reuse, self.batch_size, roles, rows)
+
+    def _readings(
+        self, engine: Engine, pair: int, clean: Encoded, corrupted: Encoded
+    ) -> list[Reading]:
+        require_lined_up(self.model, _INPUT, corrupted, clean, "all")
+        ours = engine.readings(self.readout, clean, pair, len(self), corrupted)
+        theirs = engine.readings(self.readout, corrupted, pair, len(self), clean)
+        require_same_replies(theirs, ours, corrupted, clean, "all")
+        return ours
+
+    def _rows(
+        self,
+        engine: Engine,
+        clean: Encoded,
+        corrupted: Encoded,
+        readings: Sequence[Reading],
+        circuits: Sequence[Weights],
+    ) -> Job[list[Row]]:
+        """Run the corrupted prompt, and give the rows by reading and then by circuit."""
+        sites = [Site(kind, layer) for layer in range(self.model.n_layers) for kind in _KINDS]
+        sites.append(last_stream(self.model))
+        runs = []
+        for reading in readings:
+            length = len(clean.ids) + len(reading.reply)
+            span = range(_first_change(engine, clean, corrupted, length), length)
+            runs.append(Row(corrupted, reading.reply, taps=[Tap(site, span) for site in sites]))
+        rows = []
+        for reading, run, outcome in zip(readings, runs, (yield runs), strict=True):
+            values, changed = self._corrupted(run, outcome), run.taps[0].positions
+            edits = [Placed(_INPUT, changed, Edges(self.graph, each, values)) for each in circuits]
+            rows += [reading_row(clean, reading, [edit]) for edit in edits]
+        return rows
+
+    def _corrupted(self, row: Row, outcome: Outcome) -> dict[Site, Tensor]:
+        """What `Edges` needs. A model may add to the stream at an image's tokens alone."""
+        values = {tap.site: rows for tap, rows in zip(row.taps, outcome.taps, strict=True)}
+        eps = self.model.anatomy.precision.eps
+        for layer, is_parallel in enumerate(self.graph.parallel):
+            before = values[Site("resid_pre", layer)]
+            middle = before + values.pop(Site("attn_out", layer))
+            values[Site("resid_mid", layer)] = before if is_parallel else middle
+            after = values.get(Site("resid_pre", layer + 1), values[last_stream(self.model)])
+            whole = middle + values[Site("mlp_out", layer)]
+            if not agrees(whole[None], after[None], eps):
+                raise CredmechError(
+                    f"For {row.prompt.label}, {self.model.name} adds something to the stream after "
+                    f"block {layer} that is no head or MLP, such as further image features. The "
+                    "graph has no node for that."
+                )
+        return values
+
+
+def _first_change(engine: Engine, clean: Encoded, corrupted: Encoded, length: int) -> int:
+    """Before the prompts first differ, no edge carries anything."""
+    shared = min(len(os.path.commonprefix([clean.ids, corrupted.ids])), len(clean.ids) - 1)
+    is_alike = clean.image_key == corrupted.image_key and shared >= clean.first_cut
+    return shared if is_alike and engine.shares_prefix(clean, length) else 0
+
+
+def _kl(reference: Float[Tensor, "1 vocab"], logits: Float[Tensor, "1 vocab"]) -> Tensor:
+    """`KL()`, in a form that has a gradient."""
+    p = reference.to(logits.device).softmax(-1)
+    return functional.kl_div(logits.log_softmax(-1).where(p > 0, 0), p, reduction="sum")
