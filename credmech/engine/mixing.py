@@ -26,7 +26,7 @@ class Mixer:
 
     def write(self, first: int, changes: Changes) -> None:
         """The sources from number `first` on."""
-        own = slice(first, first + changes.shape[1])
+        own, changes = slice(first, first + changes.shape[1]), changes.to(self._values.device)
         self._values[:, own] = changes.detach()
         if self._gradients is not None:
             self._order = _Write.apply(self._order, changes, [self._gradients[:, own]])
@@ -43,12 +43,12 @@ class _Write(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, order: Tensor, changes: Changes, buffers: list[Tensor]) -> Tensor:
-        (ctx.gradients,), ctx.device = buffers, changes.device
+        (ctx.gradients,) = buffers
         return order.clone()
 
     @staticmethod
     def backward(ctx: Any, order: Tensor) -> tuple[Tensor, Changes, None]:
-        return order, ctx.gradients.to(ctx.device, copy=True), None
+        return order, ctx.gradients.clone(), None
 
 
 class _Read(torch.autograd.Function):

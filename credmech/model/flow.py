@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from credmech.model.tower import Tower
 
 Seen = dict[tuple[str, int], Tensor]
-"""The tensors of a short pass, by kind of site and layer."""
+"""The tensors of a short pass, by kind of site and layer, on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,7 @@ def find_entries(tower: "Tower", flows: Sequence[Flow], eps: float) -> list[Entr
             feed_mlp(stack, entries.mlp, tokens, lambda: middle)
         if isinstance(entry := entries.some_heads, AttentionEntry):
             is_even = (torch.arange(entry.n_heads) % 2 == 0).expand(len(ROLES), -1)
-            mixed = stream.where(
-                is_even[..., None, None].to(stream.device), own["resid_pre", layer]
-            )
+            mixed = stream.where(is_even[..., None, None], own["resid_pre", layer])
             if each:
                 feed_each_head(stack, entry, tokens, lambda: mixed)
             else:
@@ -191,13 +189,13 @@ def _run(
     seen: Seen = {}
 
     def keep(key: tuple[str, int], value: Tensor) -> Tensor:
-        seen[key] = value.clone()
+        seen[key] = value.to("cpu", copy=True)
         return value
 
     with ExitStack() as stack:
         for layer, block in enumerate(tower.blocks):
             if (given := inputs.get(("resid_pre", layer))) is not None:
-                on_input(stack, block, partial(lambda given, _: given.clone(), given))
+                on_input(stack, block, partial(lambda given, own: given.to(own, copy=True), given))
             for kind in ("resid_pre", "z", "attn_out", "mlp_out"):
                 if isinstance(tower.point(kind, layer), Point):
                     tower.attach(stack, kind, layer, partial(keep, (kind, layer)), [1])

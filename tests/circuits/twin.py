@@ -65,7 +65,7 @@ class Twin:
             bias = bias if out.bias is None else bias + out.bias
             heard = (before, earlier_bias) if self.name == "gpt_neox" else (dict(outputs), bias)
             outputs[f"m{layer}"] = write(f"m{layer}", mlp(stream(f"m{layer}", *heard)))
-        final = self._final_norm()(stream("logits", outputs, bias))
+        final = self.final_norm(stream("logits", outputs, bias))
         return self.hf.get_output_embeddings()(final), outputs, streams
 
     def circuit(self, clean, corrupted, weights, reply=()):
@@ -148,7 +148,8 @@ class Twin:
 
         return block.input_layernorm, project, attention.o_proj, mlp
 
-    def _final_norm(self):
+    @property
+    def final_norm(self):
         decoder = self.hf.get_submodule((FAMILIES | UNSEEN)[self.name].blocks.rpartition(".")[0])
         return next(
             getattr(decoder, n) for n in ("ln_f", "final_layer_norm", "norm") if hasattr(decoder, n)

@@ -122,6 +122,20 @@ def generation(lab):
 
 
 @use
+def circuits(lab):
+    model, (donors, recipients), yes = lab.model, lab.pairs, cm.LogitDiff("Yes", "No")
+    to = ["a3.h1<k>", "m2"]
+    circuit = cm.find_circuit(model, recipients, donors, yes, edges=10**6, steps=1)
+    return [
+        cm.direct_effects(model, recipients, yes).values,
+        cm.patch_paths(model, donors, recipients, yes, to, layers=[0]).patched,
+        cm.patch_paths(model, donors, recipients, yes, site="mlp_out", through_mlps=True).patched,
+        circuit.estimates,
+        circuit.score(model, recipients, donors, yes),
+    ]
+
+
+@use
 def caching(lab):
     model, prompts = lab.model, lab.prompts[1:]
     kinds = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "z"]

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import credmech as cm
+from credmech.model.graph import Graph
 from credmech.probes import ClassifierProbe, RidgeProbe
 from credmech.results.files import FORMAT_VERSION
 from credmech.sae.examples import Examples
@@ -50,6 +51,7 @@ def results():
     }
     matches = {"sae": [0], "feature": [1], "other": [1], "match": [4], "cosine": [0.8]}
     example = {"feature": [7], "activation": [1.5], "prompt": [2], "row": [2], "text": ["⟦猫⟧"]}
+    graph = Graph((1,), (False,))
     reply = cm.Reply(" Yes", (3, 4), finished=True, thinking=False, answer=" Yes")
     return {
         "activations": cm.Activations(
@@ -65,7 +67,14 @@ def results():
             "tiny", pd.DataFrame({"site": ["z"], "found": [True]}), pd.DataFrame(), pd.DataFrame(),
             ["a note"], [],
         ),
+        "circuit": cm.Circuit(
+            graph, origin, graph.edges, graph.edges * -0.5, [0, 2, 5], values[0], values[1],
+            [4, 8], values / 2, values / 4, [0, 1, 2],
+        ),
         "classifier_probe": ClassifierProbe(pd.DataFrame(sites | accuracies), chance=0.5),
+        "direct_effects": cm.DirectEffects(
+            "z", regions, values[0], {"biases": values[1]}, labels, "article"
+        ),
         "direction_sweep": cm.DirectionSweep(
             pd.DataFrame(steered | {"baseline": 1.0, "mass": 0.5}), torch.tensor([[4 / 3]]),
             labels, "article",

@@ -1,0 +1,78 @@
+"""Path patching from all of GPT-2's heads, 8 pairs of 15 tokens, beside TransformerLens hooks.
+
+python experiments/benchmarks/gpt2_paths.py
+
+The loop takes all pairs in a batch, and only senders that lie before a receiver. For each, one pass
+holds the other heads and the MLPs, and stops at the last receiver. A second writes in the queries
+that it saw. Into the logits, the first alone is enough.
+"""
+
+import runpy
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+from timing import peer, timed
+from transformer_lens.model_bridge import TransformerBridge
+
+import credmech as cm
+
+NAME = "openai-community/gpt2"
+NAME_MOVERS = [(9, 6), (9, 9), (10, 0)]
+ioi = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ioi.py"))
+CLEAN, SWAPPED, READOUT = ioi["CLEAN"], ioi["SWAPPED"], ioi["READOUT"]
+model = cm.load(NAME)
+bridge = TransformerBridge.boot_transformers(NAME, device=model.device)
+clean, swapped, right, wrong = (
+    torch.tensor(model.tokenizer(texts)["input_ids"], device=model.device)
+    for texts in (CLEAN, SWAPPED, READOUT.positive, READOUT.negative)
+)
+
+
+def margin(logits):
+    return (logits[:, -1].gather(1, right) - logits[:, -1].gather(1, wrong)).mean()
+
+
+def loop(receivers):
+    names = [f"blocks.{n}.{hook}" for n in range(12) for hook in ("attn.hook_z", "hook_mlp_out")]
+    (theirs, donor), (ours, own) = (
+        bridge.run_with_cache(x, names_filter=names) for x in (swapped, clean)
+    )
+    queries, seen = {f"blocks.{layer}.attn.hook_q" for layer, _ in receivers}, {}
+    last = max((layer for layer, _ in receivers), default=12)
+
+    def hold(value, hook, layer, head):
+        value = own[hook.name].clone()
+        if hook.name == f"blocks.{layer}.attn.hook_z":
+            value[:, :, head] = donor[hook.name][:, :, head]
+        return value
+
+    def see(q, hook):
+        seen[hook.name] = q.clone()
+
+    def write(q, hook):
+        heads = [head for layer, head in receivers if layer == hook.layer()]
+        q[:, :, heads] = seen[hook.name][:, :, heads]
+        return q
+
+    scores = margin(ours).repeat(12, 12)
+    for layer, head in product(range(last), range(12)):
+        hooks = [(name, partial(hold, layer=layer, head=head)) for name in names]
+        hooks += [(name, see) for name in queries]
+        logits = bridge.run_with_hooks(
+            clean, fwd_hooks=hooks, stop_at_layer=last + 1 if receivers else None
+        )
+        if receivers:
+            logits = bridge.run_with_hooks(clean, fwd_hooks=[(name, write) for name in queries])
+        scores[layer, head] = margin(logits)
+    return (scores - margin(ours)) / (margin(theirs) - margin(ours))
+
+
+print(model, "on tokens of shape", list(clean.shape))
+for name, receivers in {"the logits": [], "the name movers' queries": NAME_MOVERS}.items():
+    to = [f"a{layer}.h{head}<q>" for layer, head in receivers] or "logits"
+    ours = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to)
+    (first, result), (later, _) = timed(ours), timed(ours)
+    print(f"  {f'credmech, into {name}':<44}{first:8.3f} s   (later {later:.2f} s)")
+    peer("TransformerLens", partial(loop, receivers), result.transfer, first)

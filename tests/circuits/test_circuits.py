@@ -1,0 +1,251 @@
+"""Circuits' scores and gradients equal those of a twin that is written out as a graph."""
+
+import random
+from functools import partial
+
+import networkx
+import pandas as pd
+import peft
+import pytest
+import torch
+
+import credmech as cm
+from credmech.circuits.selection import best_connected
+from credmech.model.graph import Graph
+from tests.circuits.support import TWINS, YES, margin, pairs, twin_of
+from tests.circuits.twin import log_prob
+from tests.support import close, counting, fresh, prompt, shared, taking
+
+
+def require_twin(model, twin, edges, clean, corrupted, answers=("Yes", "No"), **options):
+    found = cm.Circuit.of(model, edges).score(
+        model, clean, corrupted, cm.LogitDiff(*answers), **options
+    )
+    weights = dict.fromkeys(edges, 1)
+    both = zip(clean, corrupted, strict=True)
+    close(found, [margin(twin, a, partial(twin.circuit, a, b, weights), answers) for a, b in both])
+
+
+def half_of(twin):
+    return random.Random(0).sample(twin.edges(), len(twin.edges()) // 2)
+
+
+def many_pairs(model, count=12):
+    frames = [f"Is {n * 37} the answer {{}}? Say it." for n in range(count)]
+    return ([prompt(model, frame.format(sign)) for frame in frames] for sign in "1?")
+
+
+def is_connected(edges):
+    arcs = [(source, target.partition("<")[0]) for source, target in edges]
+    graph = networkx.DiGraph(arcs)
+    return all(
+        networkx.has_path(graph, "input", a) and networkx.has_path(graph, b, "logits")
+        for a, b in arcs
+    )
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_half_of_the_edges(name):
+    model, twin = shared(name), twin_of(name)
+    assert len(cm.Circuit.of(model, twin.edges()).all_edges) == len(twin.edges())
+    require_twin(model, twin, half_of(twin), *pairs(model))
+    require_twin(
+        model, twin, half_of(twin), *pairs(model, same_image=True), ("Paris is it", "Parma")
+    )
+    require_twin(model, twin, half_of(twin), *pairs(model), reuse=False)
+
+
+@pytest.mark.parametrize("name", [*TWINS, "smolvlm", "gpt_oss", "granite", "phi3", "opt"])
+def test_all_edges_are_the_model_and_none_the_corrupted_run(name):
+    model, (clean, corrupted) = shared(name), pairs(shared(name))
+    for edges, prompts in [(10**9, clean), (0, corrupted)]:
+        circuit = cm.find_circuit(model, clean, corrupted, YES, edges, steps=1)
+        assert len(circuit.edges) == min(edges, len(circuit.all_edges))
+        close(circuit.score(model, clean, corrupted, YES), cm.score(model, prompts, YES))
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
+    model, twin, steps = shared(name), twin_of(name), 3
+    clean, corrupted = pairs(model, same_image=True)
+    with taking(model, "prefix", "batch"):
+        found = cm.find_circuit(model, clean, corrupted, YES, 10, steps=steps, rounds=0).all_edges
+    edges, total = list(zip(found["source"], found["target"], strict=True)), 0
+    for pair, offset in enumerate([0.25, 0.75]):
+        yes, no = (twin.plain.answer(clean[pair], word) for word in ("Yes", "No"))
+        for step in range(steps):
+            weights = torch.full([len(edges)], (step + offset) / steps, requires_grad=True)
+            logits = twin.circuit(
+                clean[pair], corrupted[pair], dict(zip(edges, weights, strict=True))
+            )
+            total += torch.autograd.grad(log_prob(logits, yes) - log_prob(logits, no), weights)[0]
+    close(torch.tensor(found["score"]), total / (2 * steps))
+    assert found["estimate"].all() and found["score"].abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    "readout", [cm.KL(), cm.LogitDiff("Paris is it", "Parma is not")], ids=repr
+)
+def test_all_scores_sum_to_the_gap(readout):
+    model, (clean, corrupted) = shared("llama"), pairs(shared("llama"))
+    found = cm.find_circuit(model, clean[0], corrupted[0], readout, 0, steps=30)
+    ends = cm.patch(model, corrupted[0], clean[0], readout, layers=0)
+    assert found.all_edges["score"].sum() == pytest.approx(
+        float(ends.recipient - ends.donor), rel=0.01
+    )
+    close(found.score(model, clean[0], corrupted[0], readout), ends.donor)
+
+
+def test_a_planted_circuit_is_found_and_random_ones_keep_nothing():
+    """One head attends evenly to all tokens, and all else writes next to nothing."""
+    model = fresh("llama")
+    with torch.no_grad():
+        for layer, block in enumerate(model.anatomy.blocks):
+            block.mlp.down_proj.weight.mul_(1e-4)
+            block.self_attn.o_proj.weight[:, : 48 if layer == 2 else 64] *= 1e-4
+            block.self_attn.q_proj.weight.mul_(1e-4)
+    circuit = cm.find_circuit(model, *many_pairs(model), YES, edges=2)
+    expected = {("input", "a2.h3<v>"), ("a2.h3", "logits")}
+    assert set(zip(circuit.edges["source"], circuit.edges["target"], strict=True)) == expected
+    at_two = circuit.curve().query("edges == 2").set_index("circuit")["faithfulness"]
+    assert list(at_two[["found", "random"]]) == pytest.approx([1, 0], abs=0.01)
+
+
+def test_swaps_lower_the_error_and_the_curve_is_on_pairs_that_the_search_never_saw():
+    model, (clean, corrupted) = shared("llama"), many_pairs(shared("llama"), 16)
+    find = partial(cm.find_circuit, model, readout=YES, edges=12, steps=2)
+    circuit, first = find(clean, corrupted), find(clean, corrupted, rounds=0)
+    held, searched = circuit.held_out, sorted({*range(16)} - {*circuit.held_out})
+    assert len(held) == 4 and is_connected(circuit.edges[["source", "target"]].values)
+    whole, none = cm.score(model, clean, YES), cm.score(model, corrupted, YES)
+    scores, before = (each.score(model, clean, corrupted, YES) for each in (circuit, first))
+    assert (scores - whole)[searched].abs().mean() < (before - whole)[searched].abs().mean()
+    kept = (scores - none)[held].mean() / (whole - none)[held].mean()
+    assert circuit.faithfulness.estimate == pytest.approx(float(kept), abs=1e-3)
+
+    alone = find(*([side[n] for n in searched] for side in (clean, corrupted)), held_out=0)
+    assert alone.kept.equal(circuit.kept)
+    close(alone.estimates, circuit.estimates, 1e-5)
+    with pytest.raises(cm.CredmechError, match="no pair was held out"):
+        alone.curve()
+
+
+def test_groups_and_repeated_prompts_are_held_out_whole():
+    model, (clean, corrupted) = shared("gpt2"), many_pairs(shared("gpt2"), 4)
+    find = partial(cm.find_circuit, readout=YES, edges=2, steps=1, rounds=0)
+    first, second = find(model, clean * 2, corrupted * 2).held_out
+    assert second == first + 4
+    frame = pd.DataFrame({"prompt": clean, "topic": list("abba")})
+    assert find(model, frame, corrupted, groups="topic", held_out=0.5).held_out in ([0, 3], [1, 2])
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_choice_is_connected_and_fills_its_budget(parallel):
+    graph = Graph((3, 2, 3), (parallel,) * 3)
+    for seed, budget in enumerate([0, 1, 2, 3, 5, 8, 13, 40, 100, 10**6]):
+        priority = torch.rand(graph.edges.shape, generator=torch.Generator().manual_seed(seed))
+        kept = best_connected(graph, priority, budget)
+        assert (
+            min(budget, graph.edges.sum()) - kept.sum() in (0, 1)
+            and not (kept & ~graph.edges).any()
+        )
+        assert is_connected([(graph.sources[s], graph.targets[t]) for t, s in kept.nonzero()])
+
+
+def test_gpt2_has_the_published_number_of_edges():
+    assert Graph((12,) * 12, (False,) * 12).edges.sum() == 32_491
+
+
+def test_each_image_is_encoded_once():
+    model, (clean, corrupted) = shared("smolvlm"), pairs(shared("smolvlm"))
+    with counting(model.anatomy.vision_blocks[0].mlp.fc1) as calls:
+        cm.find_circuit(model, clean, corrupted, YES, 5, steps=2, held_out=0.5)
+    assert len(calls) == 4
+
+
+def test_what_a_backward_pass_keeps_grows_with_nodes_and_not_with_edges():
+    def kept_numbers(layers):
+        hf = type(shared("llama").hf)(
+            type(shared("llama").hf.config)(**config | {"num_hidden_layers": layers})
+        )
+        model, storages = cm.wrap(hf, shared("llama").tokenizer), {}
+        clean, corrupted = (side[1] for side in pairs(model))
+        cm.Circuit.of(model, [])
+
+        def pack(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            cm.find_circuit(model, clean, corrupted, YES, 0, steps=1)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    config = shared("llama").hf.config.to_dict()
+    assert kept_numbers(16) < 4.3 * kept_numbers(4)
+
+
+def test_an_adapter_equals_its_merged_weights():
+    model, (clean, corrupted) = fresh("llama"), pairs(shared("llama"))
+    torch.manual_seed(0)
+    tuned = peft.get_peft_model(
+        model.hf, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
+    find = partial(
+        cm.find_circuit, clean=clean, corrupted=corrupted, readout=YES, edges=60, steps=1, rounds=0
+    )
+    wrapped = cm.wrap(tuned, model.tokenizer)
+    circuit = find(wrapped)
+    scores = circuit.score(wrapped, clean, corrupted, YES)
+    merged = cm.wrap(tuned.merge_and_unload().eval(), model.tokenizer)
+    close(circuit.estimates, find(merged).estimates)
+    close(scores, cm.Circuit.of(merged, circuit.edges).score(merged, clean, corrupted, YES))
+
+
+def test_a_saved_circuit_scores_alike_and_only_on_its_own_weights(tmp_path):
+    model, (clean, corrupted) = shared("gpt2"), pairs(shared("gpt2"))
+    circuit = cm.find_circuit(model, clean, corrupted, YES, 20, steps=1, held_out=0.5)
+    circuit.save(tmp_path / "circuit")
+    loaded = cm.load_result(tmp_path / "circuit")
+    assert loaded == circuit and loaded.plot_curve() == circuit.plot_curve()
+    require_twin(
+        model,
+        twin_of("gpt2"),
+        [*map(tuple, loaded.edges[["source", "target"]].values)],
+        clean,
+        corrupted,
+    )
+    close(
+        loaded.score(model, clean, corrupted, YES),
+        circuit.score(model, clean, corrupted, YES),
+        1e-6,
+    )
+    drawn = {note.text for note in loaded.plot().layout.annotations}
+    assert drawn == {*circuit.edges["source"], "logits"}
+    with pytest.raises(cm.CredmechError, match="has other weights"):
+        loaded.score(shared("llama"), *pairs(shared("llama")), YES)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("olmo2", {}, "normalises their sum"),
+        ("gemma4", {}, "scales the stream"),
+        ("qwen3_5", {}, "inputs of their own"),
+        ("qwen3_vl", {}, "further image features"),
+        ("gpt2", {"edges": 0.1}, "edges is a whole number"),
+        ("gpt2", {"steps": 0}, "steps is a whole number of at least 1"),
+        ("gpt2", {"held_out": 25}, "held_out is a share"),
+    ],
+)
+def test_what_has_no_exact_graph_is_refused(name, options, message):
+    with pytest.raises(cm.CredmechError, match=message):
+        cm.find_circuit(shared(name), *pairs(shared(name)), YES, **options)
+
+
+def test_pairs_with_no_gap_and_edges_that_do_not_exist_are_refused():
+    model, (a, b) = shared("gpt_neox"), pairs(shared("gpt_neox"))
+    with pytest.raises(cm.CredmechError, match="score the same"):
+        cm.find_circuit(model, a + b, b + a, YES, held_out=0)
+    for edge in [("a1.h0", "m1"), ("m2", "a1.h0<q>"), ("input", "a1.h0"), "m0->m1"]:
+        with pytest.raises(cm.CredmechError, match="has no edge"):
+            cm.Circuit.of(model, [edge])
