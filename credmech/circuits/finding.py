@@ -4,12 +4,13 @@ from numbers import Integral, Real
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from credmech.circuits.admission import graph_of
 from credmech.circuits.circuit import Circuit
-from credmech.circuits.search import improve, score_edges
-from credmech.circuits.selection import best_connected
+from credmech.circuits.search import ByEdge, improve, nearest, priorities, score_edges
+from credmech.circuits.selection import Mask, best_connected
 from credmech.circuits.task import Task
 from credmech.engine import require_model
 from credmech.errors import CredmechError
@@ -21,7 +22,7 @@ from credmech.readouts import Readout
 
 _SIZES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 """Of the curve's circuits, as multiples of the budget."""
-_RANDOM_CIRCUITS = 3
+_RANDOM_CIRCUITS = 2
 
 
 def find_circuit(
@@ -44,7 +45,7 @@ def find_circuit(
 
     Args:
         steps: How many gradients a pair takes for the edges' scores.
-        rounds: The most rounds of swaps that exact scores then judge. 0 keeps the first choice.
+        rounds: The most rounds of swaps, which gradients propose and exact scores judge.
         held_out: The share of the pairs that play no part in the search, and give the curve.
         groups: A label whose groups are held out whole, and that intervals are taken over. By
             default, pairs with the same clean prompt are a group.
@@ -71,13 +72,12 @@ def find_circuit(
                 "carries a difference. If pairs go both ways, give each its own answers."
             )
         scores = score_edges(task, searched, steps)
-        kept = improve(task, searched, ends[0, searched], scores.abs(), budget, rounds)
-
-        priority = scores.abs().double() + kept * (1 + scores.abs().max())
-        others = {min(round(share * budget), total) for share in _SIZES} - {0, budget}
-        nested = [kept, *(best_connected(graph, priority, size) for size in sorted(others))]
-        by_size = {int(each.sum()): each for each in reversed(nested)}
-        sizes = sorted(by_size) if held else []
+        orders = priorities(scores, float((ends[0] - ends[1])[searched].mean()))
+        kept = improve(task, searched, ends[0, searched], orders, budget, rounds)
+        # As many as are held out are enough to choose an order for each of the other sizes.
+        some = rng.permutation(searched)[: len(held)].tolist()
+        by_size = _by_size(task, some, ends[0, some], orders, kept, budget) if held else {}
+        sizes = sorted(by_size)
         draws = [torch.from_numpy(rng.random(kept.shape)) for _ in range(_RANDOM_CIRCUITS)]
         circuits = [
             circuit
@@ -90,6 +90,24 @@ def find_circuit(
             graph, model.origin, kept, scores, held, ends[0, held], ends[1, held], sizes,
             found[:, 0].clone(), found[:, 1:].mean(1), codes[held].tolist(),
         )  # fmt: skip
+
+
+def _by_size(
+    task: Task,
+    pairs: list[int],
+    clean: Float[Tensor, " pair"],
+    orders: list[ByEdge],
+    kept: Mask,
+    budget: int,
+) -> dict[int, Mask]:
+    """A circuit, and smaller and larger ones that take its edges first."""
+    total = int(task.graph.edges.sum())
+    sizes = sorted({min(round(share * budget), total) for share in _SIZES} - {0, budget})
+    after_kept = [order.double() + kept * (1 + order.max()) for order in orders]
+    options = [[best_connected(task.graph, order, size) for order in after_kept] for size in sizes]
+    found = nearest(task, pairs, clean, options) if options else []
+    circuits = [own[best] for own, (best, _) in zip(options, found, strict=True)]
+    return {int(each.sum()): each for each in [*circuits, kept]}
 
 
 def _groups(pairs: Pairs) -> Int[np.ndarray, " pair"]:

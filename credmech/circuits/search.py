@@ -12,6 +12,8 @@ from credmech.circuits.task import Task
 
 ByEdge = Float[Tensor, "target source"]
 
+_OPPOSING = (1, 0.3, 0)
+"""How much an edge counts whose score runs against the gap."""
 _SWAPS = (0.02, 0.06, 0.18)
 """The shares of a circuit that a round tries to replace."""
 _AROUND = 0.1
@@ -23,51 +25,74 @@ _STANDARD_ERRORS = 2
 def score_edges(task: Task, pairs: Sequence[int], steps: int) -> ByEdge:
     """Each edge's share of clean − corrupted: its mean gradient as all weights go from 0 to 1.
 
-    The pairs' steps are staggered, so that together they cover the way finely.
+    A path's effect is a product of its weights, and so comes late on the way. The steps are even
+    in u, for a weight of 1 − u². The pairs' steps are staggered, to cover the way finely.
     """
     edges, places = task.graph.edges.float(), {pair: n for n, pair in enumerate(pairs)}
 
-    def on_the_way(pair: int) -> list[ByEdge]:
-        offset = (places[pair] + 0.5) / len(pairs)
-        return [edges * (step + offset) / steps for step in range(steps)]
+    def us(pair: int) -> Float[Tensor, " step"]:
+        return (torch.arange(steps) + (places[pair] + 0.5) / len(pairs)) / steps
 
     total = torch.zeros_like(edges)
-    for _, _, gradients in task.gradients(on_the_way, pairs):
-        total += gradients.mean(0)
+    for pair, _, gradients in task.gradients(lambda p: [edges * (1 - u**2) for u in us(p)], pairs):
+        total += (gradients * 2 * us(pair)[:, None, None]).mean(0)
     return total / len(pairs)
+
+
+def priorities(scores: ByEdge, gap: float) -> list[ByEdge]:
+    """Orders in which to take edges: by size, and then with less and less of those that oppose.
+
+    An opposing edge belongs in a full account. In a small circuit it can undo the rest.
+    """
+    helping = scores * math.copysign(1, gap)
+    return [helping.maximum(-share * helping) for share in _OPPOSING]
+
+
+def nearest(
+    task: Task,
+    pairs: Sequence[int],
+    clean: Float[Tensor, " pair"],
+    options: Sequence[Sequence[Mask]],
+) -> list[tuple[int, Float[Tensor, " pair"]]]:
+    """For each list of circuits, the one whose exact scores lie nearest `clean`, and its errors.
+
+    The distance is absolute and by pair, so a circuit gains nothing by overshooting the model.
+    """
+    errors = clean - task.scores([each for own in options for each in own], pairs)
+    by_list = errors.split([len(own) for own in options])
+    return [(best := int(own.abs().mean(1).argmin()), own[best]) for own in by_list]
 
 
 def improve(
     task: Task,
     pairs: Sequence[int],
     clean: Float[Tensor, " pair"],
-    priority: ByEdge,
+    orders: Sequence[ByEdge],
     budget: int,
     rounds: int,
 ) -> Mask:
-    """The best edges by `priority`, with those swaps that bring each pair nearer its `clean` score.
+    """The best of the circuits that the `orders` give, with the swaps that bring it nearer `clean`.
 
-    Gradients propose swaps, and only exact scores accept one. The error is absolute, so a
-    circuit gains nothing by overshooting the model.
+    Gradients propose swaps, and only exact scores accept one.
     """
     graph = task.graph
-    kept = best_connected(graph, priority, budget)
-    if not rounds or not kept.any() or kept.equal(graph.edges):
-        return kept
-    errors = clean - task.scores([kept], pairs)[0]
+    tried = [best_connected(graph, order, budget) for order in orders]
+    if not tried[0].any() or tried[0].equal(graph.edges):
+        return tried[0]
+    ((best, errors),) = nearest(task, pairs, clean, [tried])
+    kept, wider = tried[best], best_connected(graph, orders[best], 2 * budget)
     for _ in range(rounds):
-        values = _values(task, pairs, errors, kept, best_connected(graph, priority, 2 * budget))
+        values = _values(task, pairs, errors, kept, wider)
         counts = sorted({math.ceil(share * budget) for share in _SWAPS})
         tried = [
             best_connected(graph, _swapped(graph.edges, kept, values, n), budget) for n in counts
         ]
-        found = clean - task.scores(tried, pairs)
+        ((best, found),) = nearest(task, pairs, clean, [tried])
         gains = errors.abs() - found.abs()
-        best = int(gains.mean(1).argmax())
-        spread = gains[best].std() / math.sqrt(len(pairs)) if len(pairs) > 1 else 0
-        if not gains[best].mean() > _STANDARD_ERRORS * spread:
+        spread = gains.std() / math.sqrt(len(pairs)) if len(pairs) > 1 else 0
+        if not gains.mean() > _STANDARD_ERRORS * spread:
             break
-        kept, errors = tried[best], found[best]
+        kept, errors = tried[best], found
     return kept
 
 

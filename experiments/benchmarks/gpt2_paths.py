@@ -74,5 +74,8 @@ for name, receivers in {"the logits": [], "the name movers' queries": NAME_MOVER
     to = [f"a{layer}.h{head}<q>" for layer, head in receivers] or "logits"
     ours = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to)
     (first, result), (later, _) = timed(ours), timed(ours)
+    with torch.backends.mkldnn.flags(enabled=False):  # The peer's products, on any CPU.
+        same_kernels, _ = timed(partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to))
     print(f"  {f'credmech, into {name}':<44}{first:8.3f} s   (later {later:.2f} s)")
+    print(f"  {'its first call without oneDNN':<44}{same_kernels:8.3f} s")
     peer("TransformerLens", partial(loop, receivers), result.transfer, first)

@@ -74,11 +74,13 @@ def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
     for pair, offset in enumerate([0.25, 0.75]):
         yes, no = (twin.plain.answer(clean[pair], word) for word in ("Yes", "No"))
         for step in range(steps):
-            weights = torch.full([len(edges)], (step + offset) / steps, requires_grad=True)
+            u = (step + offset) / steps
+            weights = torch.full([len(edges)], 1 - u**2, requires_grad=True)
             logits = twin.circuit(
                 clean[pair], corrupted[pair], dict(zip(edges, weights, strict=True))
             )
-            total += torch.autograd.grad(log_prob(logits, yes) - log_prob(logits, no), weights)[0]
+            score = log_prob(logits, yes) - log_prob(logits, no)
+            total += 2 * u * torch.autograd.grad(score, weights)[0]
     close(torch.tensor(found["score"]), total / (2 * steps))
     assert found["estimate"].all() and found["score"].abs().max() > 0.01
 
