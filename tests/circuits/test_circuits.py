@@ -113,15 +113,29 @@ def test_a_planted_circuit_is_found_and_random_ones_keep_nothing():
     assert list(at_two[["found", "random"]]) == pytest.approx([1, 0], abs=0.01)
 
 
-def test_swaps_lower_the_error_and_the_curve_is_on_pairs_that_the_search_never_saw():
-    model, (clean, corrupted) = shared("llama"), many_pairs(shared("llama"), 16)
-    find = partial(cm.find_circuit, model, readout=YES, edges=12, steps=2)
-    circuit, first = find(clean, corrupted), find(clean, corrupted, rounds=0)
-    held, searched = circuit.held_out, sorted({*range(16)} - {*circuit.held_out})
-    assert len(held) == 4 and is_connected(circuit.edges[["source", "target"]].values)
+def test_swaps_lower_the_error_or_are_not_made():
+    model, (clean, corrupted) = shared("llama"), many_pairs(shared("llama"))
+    whole = cm.score(model, clean, YES)
+
+    def error(edges, rounds):
+        circuit = cm.find_circuit(
+            model, clean, corrupted, YES, edges, steps=1, rounds=rounds, held_out=0
+        )
+        assert is_connected(circuit.edges[["source", "target"]].values)
+        return float((circuit.score(model, clean, corrupted, YES) - whole).abs().mean())
+
+    gains = [error(edges, 0) - error(edges, 1) for edges in (8, 25, 50)]
+    assert min(gains) >= 0 and max(gains) > 0.01
+
+
+def test_the_curve_is_on_pairs_that_the_search_never_saw():
+    model, (clean, corrupted) = shared("llama"), many_pairs(shared("llama"), 8)
+    find = partial(cm.find_circuit, model, readout=YES, edges=12, steps=2, rounds=1)
+    circuit = find(clean, corrupted)
+    held, searched = circuit.held_out, sorted({*range(8)} - {*circuit.held_out})
+    assert len(held) == 2
     whole, none = cm.score(model, clean, YES), cm.score(model, corrupted, YES)
-    scores, before = (each.score(model, clean, corrupted, YES) for each in (circuit, first))
-    assert (scores - whole)[searched].abs().mean() < (before - whole)[searched].abs().mean()
+    scores = circuit.score(model, clean, corrupted, YES)
     kept = (scores - none)[held].mean() / (whole - none)[held].mean()
     assert circuit.faithfulness.estimate == pytest.approx(float(kept), abs=1e-3)
 
