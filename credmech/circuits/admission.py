@@ -20,6 +20,7 @@ def tower_of(model: Model, what: str) -> Tower:
             f"{what} must tell what each head and MLP reads and writes, and cannot see into your "
             f"own code on the model: {own[0]}. Remove it first."
         )
+    model.anatomy.decoder_tower.forget_flows()
     return model.anatomy.decoder_tower
 
 

@@ -180,12 +180,17 @@ def _direction(model: Model, runs: Sequence[_Run], final: Vectors) -> tuple[Vect
         scores = torch.stack(list(map(score, runs, logits[:-1].split(reads))))
         if not scores.requires_grad:
             raise CredmechError("direct_effects needs a readout that torch can differentiate.")
-        direction = torch.autograd.grad(scores.sum(), given)[0][:-1, 0].cpu()
-    constants = [float(score(run, logits[-1:].expand(run.reads, -1))) for run in runs]
-    terms = (direction * given[0][:-1, 0].cpu()).split(reads)
-    for run, own, whole, constant in zip(runs, terms, scores, constants, strict=True):
-        size = own.abs().sum() + whole.abs()
-        if not (own.sum() + constant - whole).abs() <= _TOLERANCE * size:
+        with torch.autocast(logits.device.type, enabled=False):
+            direction = torch.autograd.grad(scores.sum(), given)[0][:-1, 0].cpu()
+    at_zero, terms = logits[-1:], (direction * given[0][:-1, 0].cpu()).split(reads)
+    constants = [float(score(run, at_zero.expand(run.reads, -1))) for run in runs]
+    for run, own, seen, constant in zip(
+        runs, terms, logits[:-1].split(reads), constants, strict=True
+    ):
+        # A maximum or an absolute value is linear on the way from 0, but not past it.
+        there, mirrored = score(run, seen) - constant, score(run, 2 * at_zero - seen) - constant
+        error = (there - own.sum()).abs() + (there + mirrored).abs()
+        if not error <= _TOLERANCE * (own.abs().sum() + abs(constant)):
             raise _not_linear(run.label)
     return direction, constants
 

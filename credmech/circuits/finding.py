@@ -5,6 +5,7 @@ from numbers import Integral, Real
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from credmech.circuits.admission import graph_of
@@ -48,7 +49,7 @@ def find_circuit(
         rounds: The most rounds of swaps, which gradients propose and exact scores judge.
         held_out: The share of the pairs that play no part in the search, and give the curve.
         groups: A label whose groups are held out whole, and that intervals are taken over. By
-            default, pairs with the same clean prompt are a group.
+            default, pairs with one clean prompt are a group, as are a pair and its reverse.
         seed: For the pairs that are held out, and the random circuits.
     """
     require_model(model)
@@ -113,6 +114,14 @@ def _by_size(
 def _groups(pairs: Pairs) -> Int[np.ndarray, " pair"]:
     if (codes := groups_in(pairs.labels, pairs.groups)) is not None:
         return codes
-    seen: dict[object, int] = {}
-    keys = [(image_identity(prompt), *prompt.texts()) for prompt in pairs.recipients]
-    return np.array([seen.setdefault(key, len(seen)) for key in keys])
+    clean, corrupted = (
+        [(image_identity(prompt), *prompt.texts()) for prompt in side]
+        for side in (pairs.recipients, pairs.donors)
+    )
+    both = set(zip(clean, corrupted, strict=True))
+    together = DisjointSet(clean)
+    for ours, theirs in both:
+        if (theirs, ours) in both:
+            together.merge(ours, theirs)
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(together[key], len(numbers)) for key in clean])

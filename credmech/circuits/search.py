@@ -12,6 +12,8 @@ from credmech.circuits.task import Task
 
 ByEdge = Float[Tensor, "target source"]
 
+_GOLDEN = (math.sqrt(5) - 1) / 2
+"""Its multiples spread evenly over 0 to 1, for any run of neighbouring pairs."""
 _OPPOSING = (1, 0.3, 0)
 """How much an edge counts whose score runs against the gap."""
 _SWAPS = (0.02, 0.06, 0.18)
@@ -31,7 +33,7 @@ def score_edges(task: Task, pairs: Sequence[int], steps: int) -> ByEdge:
     edges, places = task.graph.edges.float(), {pair: n for n, pair in enumerate(pairs)}
 
     def us(pair: int) -> Float[Tensor, " step"]:
-        return (torch.arange(steps) + (places[pair] + 0.5) / len(pairs)) / steps
+        return (torch.arange(steps) + (0.5 + places[pair] * _GOLDEN) % 1) / steps
 
     total = torch.zeros_like(edges)
     for pair, _, gradients in task.gradients(lambda p: [edges * (1 - u**2) for u in us(p)], pairs):

@@ -54,9 +54,9 @@ class Entries:
     mlp: Entry | str
 
 
-def find_flows(tower: "Tower", traces: Sequence[list[Event]], eps: float) -> list[Flow]:
-    """Each block's flow, from its events."""
-    flows = []
+def find_flows(tower: "Tower", has_middle: Sequence[bool], eps: float) -> list[Flow]:
+    """Each block's flow. In one that `has_middle`, a stream lies between attention and MLP."""
+    traces, flows = trace(tower.blocks, tower.probe), []
     for layer, events in enumerate(traces):
         block, outputs = tower.blocks[layer], {e.path: e.value for e in events if e.is_output}
         points = {kind: tower.point(kind, layer) for kind in ("z", "attn_out", "mlp_out")}
@@ -66,10 +66,9 @@ def find_flows(tower: "Tower", traces: Sequence[list[Event]], eps: float) -> lis
         after = traces[layer + 1][0] if layer + 1 < len(traces) else events[-1]
         is_sum = len(added) == 2 and agrees(events[0].value + sum(added), after.value, eps)
         adds_up = {"z", "attn_out"} <= made.keys() and torch.equal(made["z"], made["attn_out"])
-        mlp = _mlp_path(tower, layer, events)
-        is_parallel = bool(mlp) and torch.equal(
-            _before_norm(block, events, mlp)[1], events[0].value
-        )
+        # Where attention adds nothing, the numbers alone cannot tell.
+        mlp = not has_middle[layer] and _mlp_path(tower, layer, events)
+        is_parallel = bool(mlp and _before_norm(block, events, mlp)[1].equal(events[0].value))
         flows.append(Flow(is_sum, adds_up, is_parallel))
     return flows
 
@@ -170,11 +169,18 @@ def _before_norm(
     """The norm that makes a module's input, if any, and the stream that it is made of."""
     place = next(n for n, event in enumerate(events) if event.path == path)
     inputs = {event.path: event.value for event in events[:place] if not event.is_output}
-    for event in events[:place]:
-        module = block.get_submodule(event.path)
-        makes_it = event.is_output and torch.equal(event.value, events[place].value)
-        if makes_it and not _has_matrix(module):
-            return module, inputs[event.path]
+    makers = [
+        event.path
+        for event in events[:place]
+        if event.is_output
+        and torch.equal(event.value, events[place].value)
+        and not _has_matrix(block.get_submodule(event.path))
+    ]
+    if makers:  # The first is the norm, and an adapter's wrapper may lie around it.
+        outermost = min(
+            (each for each in makers if f"{makers[0]}.".startswith(f"{each}.")), key=len
+        )
+        return block.get_submodule(outermost), inputs[outermost]
     return None, events[place].value
 
 

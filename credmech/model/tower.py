@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.model import flow, heads, points
-from credmech.model.branches import Branches, Point, trace
+from credmech.model.branches import Branches, Point
 from credmech.model.computed import Demand, by_head, on_attention, on_result
 from credmech.model.products import plain_weight
 from credmech.model.torch_hooks import Change
@@ -108,11 +108,17 @@ class Tower:
             return results
         return results * flow.scale_of(self.blocks[layer], point, results)
 
+    def forget_flows(self) -> None:
+        """`flows` and `entries` rest on the weights, so a call finds them anew."""
+        for name in ("flows", "entries"):
+            vars(self).pop(name, None)
+
     @cached_property
     def flows(self) -> list[flow.Flow]:
         """How each block adds to the stream."""
+        has_middle = [isinstance(branches["resid_mid"], Point) for branches in self._branches]
         with self._probing():
-            return flow.find_flows(self, trace(self.blocks, self.probe), self._eps)
+            return flow.find_flows(self, has_middle, self._eps)
 
     @cached_property
     def entries(self) -> list[flow.Entries]:

@@ -46,9 +46,12 @@ from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels
 from credmech.readings import Reading
-from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
+from credmech.readouts import KL, LogitDiff, LogProb, Readout, require_fit
 from credmech.scoring import Edits
 from credmech.sites import Site
+
+_LEAST_KL = 1e-9
+"""About the square of what rounding does to fp32 logits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -299,7 +302,8 @@ def why_undefined(
     size, precision = float(torch.cat([donor, recipient]).abs().mean()), model.anatomy.precision
     gap = abs(float((donor.double() - recipient.double()).mean()))
     is_log_p = isinstance(readout, LogitDiff | LogProb)
-    if gap <= (max(1e-4, precision.eps) if is_log_p else 2e-5 * size):
+    rounding = max(1e-4, precision.eps) if is_log_p else 2e-5 * size
+    if gap <= (_LEAST_KL if isinstance(readout, KL) else rounding):
         return "transfer is undefined: donors and recipients score the same on average"
     if floor is not None and gap <= floor:
         return (

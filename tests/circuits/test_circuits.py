@@ -71,7 +71,7 @@ def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
     with taking(model, "prefix", "batch"):
         found = cm.find_circuit(model, clean, corrupted, YES, 10, steps=steps, rounds=0).all_edges
     edges, total = list(zip(found["source"], found["target"], strict=True)), 0
-    for pair, offset in enumerate([0.25, 0.75]):
+    for pair, offset in enumerate([0.5, 5**0.5 / 2 - 1]):
         yes, no = (twin.plain.answer(clean[pair], word) for word in ("Yes", "No"))
         for step in range(steps):
             u = (step + offset) / steps
@@ -151,6 +151,9 @@ def test_groups_and_repeated_prompts_are_held_out_whole():
     find = partial(cm.find_circuit, readout=YES, edges=2, steps=1, rounds=0)
     first, second = find(model, clean * 2, corrupted * 2).held_out
     assert second == first + 4
+    both_ways = cm.LogitDiff(["Yes"] * 4 + ["No"] * 4, ["No"] * 4 + ["Yes"] * 4)
+    first, second = find(model, clean + corrupted, corrupted + clean, readout=both_ways).held_out
+    assert second == first + 4
     frame = pd.DataFrame({"prompt": clean, "topic": list("abba")})
     assert find(model, frame, corrupted, groups="topic", held_out=0.5).held_out in ([0, 3], [1, 2])
 
@@ -217,6 +220,42 @@ def test_an_adapter_equals_its_merged_weights():
     close(scores, cm.Circuit.of(merged, circuit.edges).score(merged, clean, corrupted, YES))
 
 
+def test_an_adapter_on_the_norms_can_be_switched_off_between_calls():
+    model, (clean, corrupted), twin = fresh("llama"), pairs(shared("llama")), twin_of("llama")
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    tuned = peft.get_peft_model(
+        model.hf, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=norms)
+    )
+    for name, weight in tuned.named_parameters():
+        weight.data *= 2 if "modules_to_save" in name else 1
+    wrapped = cm.wrap(tuned, model.tokenizer)
+    whole = cm.Circuit.of(wrapped, twin.edges())
+    close(whole.score(wrapped, clean, corrupted, YES), cm.score(wrapped, clean, YES))
+    with tuned.disable_adapter():
+        require_twin(wrapped, twin, half_of(twin), clean, corrupted)
+
+
+def test_attention_that_is_zeroed_for_a_while_leaves_the_graph_as_it_is():
+    model, twin = fresh("llama"), twin_of("llama")
+    model.sites("attn_out")
+    weight = model.anatomy.blocks[1].self_attn.o_proj.weight
+    before, weight.data = weight.data, torch.zeros_like(weight)
+    assert len(cm.Circuit.of(model, []).all_edges) == len(twin.edges())
+    weight.data = before
+    require_twin(model, twin, half_of(twin), *pairs(model))
+
+
+def test_scores_hardly_depend_on_the_order_of_the_pairs():
+    model, sides = shared("llama"), pairs(shared("llama"))
+    first, second = (
+        cm.find_circuit(
+            model, *([s[n] for n in order] for s in sides), YES, 0, steps=1, held_out=0
+        ).estimates
+        for order in ([0] * 13 + [1] * 13, [1] * 13 + [0] * 13)
+    )
+    assert (first - second).norm() < 0.1 * first.norm()
+
+
 def test_a_saved_circuit_scores_alike_and_only_on_its_own_weights(tmp_path):
     model, (clean, corrupted) = shared("gpt2"), pairs(shared("gpt2"))
     circuit = cm.find_circuit(model, clean, corrupted, YES, 20, steps=1, held_out=0.5)
@@ -262,6 +301,8 @@ def test_pairs_with_no_gap_and_edges_that_do_not_exist_are_refused():
     model, (a, b) = shared("gpt_neox"), pairs(shared("gpt_neox"))
     with pytest.raises(cm.CredmechError, match="score the same"):
         cm.find_circuit(model, a + b, b + a, YES, held_out=0)
+    with pytest.raises(cm.CredmechError, match="score the same"):
+        cm.find_circuit(model, a * 2, a * 2, cm.KL())
     for edge in [("a1.h0", "m1"), ("m2", "a1.h0<q>"), ("input", "a1.h0"), "m0->m1"]:
         with pytest.raises(cm.CredmechError, match="has no edge"):
             cm.Circuit.of(model, [edge])

@@ -100,6 +100,13 @@ def test_a_soft_cap_is_refused(dtype):
         cm.direct_effects(text, "Is it?", YES)
 
 
+def test_under_autocast_the_parts_are_near_those_in_fp32():
+    model, prompts = shared("gpt2"), ragged(shared("gpt2"))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = cm.direct_effects(model, prompts, YES)
+    close(found.values, cm.direct_effects(model, prompts, YES).values, 0.05)
+
+
 def text_only(model):
     from transformers import Gemma3ForCausalLM
 
@@ -116,6 +123,7 @@ def text_only(model):
         ("gpt2", cm.LogitDiff("Paris is it", "No"), "z", "more than their last token"),
         ("gpt2", cm.LogitDiff("Paris is it", "Parma is not"), "z", "more than their last token"),
         ("gpt2", lambda logits: logits.softmax(-1)[:, 5], "z", "a softmax in your function"),
+        ("gpt2", lambda logits: logits[:, 5] - logits.amax(-1), "z", "not linear"),
         ("gpt2", lambda logits: logits.argmax(-1), "z", "can differentiate"),
         ("gpt2", YES, "resid_post", "takes one of the sites"),
         ("gemma4", YES, "z", "scales the stream"),
