@@ -1,10 +1,11 @@
 """A set of edges, and how much of a behaviour it keeps."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
@@ -15,13 +16,12 @@ from credmech import plots, stats
 from credmech.circuits.admission import graph_of
 from credmech.circuits.drawing import draw
 from credmech.circuits.selection import Mask
-from credmech.circuits.task import Task
+from credmech.circuits.task import Task, as_pairs
 from credmech.engine import require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.graph import Graph
 from credmech.model.origin import Origin
-from credmech.patching.pairs import Pairs
 from credmech.prompts import Prompts
 from credmech.readouts import Readout
 from credmech.results import Result
@@ -45,12 +45,13 @@ class Circuit(Result, kind="circuit"):
         found: Their exact scores.
         random: The mean scores of random connected circuits of those sizes.
         groups: Each held-out pair's group.
+        by_size: The edges of the circuit of each size.
     """
 
     graph: Graph
     origin: Origin
     kept: Mask
-    estimates: Float[Tensor, "target source"] | None = None
+    estimates: Float[Tensor, "target source"]
     held_out: list[int] = field(default_factory=list)
     clean: Float[Tensor, " pair"] = field(default_factory=_nothing)
     corrupted: Float[Tensor, " pair"] = field(default_factory=_nothing)
@@ -58,30 +59,23 @@ class Circuit(Result, kind="circuit"):
     found: Float[Tensor, "size pair"] = field(default_factory=_nothing)
     random: Float[Tensor, "size pair"] = field(default_factory=_nothing)
     groups: list[int] = field(default_factory=list)
+    by_size: list[Mask] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: Model, edges: pd.DataFrame | Iterable[tuple[str, str]]) -> Self:
-        """The circuit of these edges: (source, target) pairs, or a table with those columns."""
+        """The circuit of just these edges: (source, target) pairs, or a table like `edges`."""
         require_model(model)
+        table = _as_table(edges)
         with model.anatomy.turn():
             graph = graph_of(model, "A circuit")
-        if isinstance(edges, pd.DataFrame):
-            if not {"source", "target"} <= set(edges):
-                raise CredmechError(f"Edges need a source and a target; these have {list(edges)}.")
-            edges = zip(edges["source"], edges["target"], strict=True)
         sources, targets = ({n: i for i, n in enumerate(x)} for x in (graph.sources, graph.targets))
-        kept = torch.zeros_like(graph.edges)
-        for edge in edges:
-            is_pair = isinstance(edge, tuple | list) and len(edge) == 2
-            place = (targets.get(edge[1]), sources.get(edge[0])) if is_pair else (None,)
-            if None in place or not graph.edges[place]:
-                raise CredmechError(
-                    f"{model.name} has no edge {edge!r}. One is a pair such as ('a0.h1', 'm2'), "
-                    "('input', 'a1.h0<q>') or ('m0', 'logits'), in layers 0 to "
-                    f"{model.n_layers - 1}, whose source comes before its target."
-                )
-            kept[place] = True
-        return cls(graph, model.origin, kept)
+        kept, estimates = torch.zeros_like(graph.edges), torch.full(graph.edges.shape, math.nan)
+        for source, target, score in table.itertuples(index=False):
+            if why := _why_no_edge(graph, source, target, sources, targets):
+                raise CredmechError(f"{model.name} has no edge {(source, target)!r}: {why}.")
+            place = targets[target], sources[source]
+            kept[place], estimates[place] = True, score
+        return cls(graph, model.origin, kept, estimates)
 
     def __repr__(self) -> str:
         size = f"{int(self.kept.sum())} of {int(self.graph.edges.sum())} edges"
@@ -91,7 +85,8 @@ class Circuit(Result, kind="circuit"):
     def edges(self) -> pd.DataFrame:
         """A row for each edge, the strongest first: `source`, `target` and `score`.
 
-        The score is marked as an `estimate`. It is the edge's share of clean − corrupted.
+        The score is the edge's share of clean − corrupted, and negative if it works against that.
+        `estimate` is True, to say that no score is an exact effect.
         """
         return self._rows(self.kept).drop(columns="kept")
 
@@ -126,6 +121,12 @@ class Circuit(Result, kind="circuit"):
             tables.append(pd.DataFrame({"circuit": name, "edges": self.sizes, **columns}))
         return pd.concat(tables, ignore_index=True)
 
+    def at_size(self, edges: int) -> Self:
+        """The curve's circuit with so many edges."""
+        if edges not in self.sizes:
+            raise CredmechError(f"The curve has circuits of {self.sizes} edges, not of {edges!r}.")
+        return replace(self, kept=self.by_size[self.sizes.index(edges)])
+
     def score(
         self,
         model: Model,
@@ -138,7 +139,7 @@ class Circuit(Result, kind="circuit"):
     ) -> Float[Tensor, " prompt"]:
         """Each clean prompt's exact score, when every other edge carries its corrupted value."""
         require_model(model)
-        pairs = Pairs.of(corrupted, clean, readout, None)
+        pairs = as_pairs(clean, corrupted, readout, None)
         with model.anatomy.turn():
             if not self.origin.matches(model.origin):
                 raise CredmechError(
@@ -151,8 +152,9 @@ class Circuit(Result, kind="circuit"):
             return task.scores([self.kept], range(len(task)))[0]
 
     def plot(self, title: str | None = None, most: int = 250) -> go.Figure:
-        """The graph from the input up to the logits, with the `most` strongest edges."""
+        """The graph from the input up to the logits, with the `most` strongest edges if known."""
         edges = self.edges
+        most = most if edges["score"].notna().all() else len(edges)
         shown = f"the {most} strongest of " if len(edges) > most else ""
         kept = f"; held-out faithfulness {self.faithfulness}" if self.held_out else ""
         return draw(
@@ -164,21 +166,27 @@ class Circuit(Result, kind="circuit"):
         title = title or f"Faithfulness on {len(self.held_out)} held-out pairs"
         if not self.faithfulness.defined:
             title += f" (no interval: {self.faithfulness.reason})"
+        curve = self.curve()
         figure = plots.curves(
-            self.curve(), "edges", "faithfulness", "circuit", "low", "high", title, reference=1
+            curve, "edges", "faithfulness", "circuit", "low", "high", title, reference=1
         )
+        if size := int(self.kept.sum()):
+            figure.add_vline(size, line={"color": "#8b929c", "dash": "dot", "width": 1})
+        shown = np.append(curve["faithfulness"].dropna(), [0, 1])
+        figure.update_yaxes(range=(shown.min() - 0.15, shown.max() + 0.15))
         return figure.update_xaxes(type="log", tickvals=self.sizes, dtick=None)
 
     def _band(self, scores: Float[Tensor, "size pair"]) -> stats.Band:
-        """Where the pairs give no interval, there is still their ratio."""
+        """Too few pairs give no interval, and still a ratio if their gaps all go one way."""
         kept, gap = (scores - self.corrupted).T.double(), (self.clean - self.corrupted).double()
         band = stats.ratio_band(kept.numpy(), gap.numpy(), groups=self.groups)
-        ratios = (kept.mean(0) / gap.mean()).nan_to_num(math.nan, math.nan, math.nan).tolist()
+        if (gap > 0).all() or (gap < 0).all():
+            why, ratios = f"only {len(set(self.groups))} held out", kept.mean(0) / gap.mean()
+        else:
+            why, ratios = "the held-out pairs' gaps go both ways", kept.mean(0) * math.nan
+        found = zip(band, ratios.tolist(), strict=True)
         return stats.Band(
-            tuple(
-                each if each.defined else stats.Interval.undefined(each.reason or "", ratio)
-                for each, ratio in zip(band, ratios, strict=True)
-            )
+            tuple(x if x.defined else stats.Interval.undefined(why, r) for x, r in found)
         )
 
     def _rows(self, chosen: Mask) -> pd.DataFrame:
@@ -187,7 +195,7 @@ class Circuit(Result, kind="circuit"):
             {
                 "source": pd.Series([self.graph.sources[each] for each in sources], dtype=str),
                 "target": pd.Series([self.graph.targets[each] for each in targets], dtype=str),
-                "score": math.nan if self.estimates is None else self.estimates[chosen].numpy(),
+                "score": self.estimates[chosen].numpy(),
                 "estimate": True,
                 "kept": self.kept[chosen].numpy(),
             }
@@ -202,3 +210,33 @@ class Circuit(Result, kind="circuit"):
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
         graph, origin = Graph(**fields.pop("graph")), Origin.from_dict(fields.pop("origin"))
         return cls(graph, origin, **fields)
+
+
+def _as_table(edges: Any) -> pd.DataFrame:
+    """With the columns source, target and score."""
+    if not isinstance(edges, pd.DataFrame):
+        given = list(edges) if isinstance(edges, Iterable) else [edges]
+        for edge in given:
+            if not isinstance(edge, tuple | list) or len(edge) != 2:
+                raise CredmechError(
+                    "Edges are a table such as circuit.edges, or pairs such as ('m0', 'logits'), "
+                    f"not {edge!r:.80}."
+                )
+        edges = pd.DataFrame(given, columns=["source", "target"])
+    if not {"source", "target"} <= set(edges):
+        raise CredmechError(f"Edges need a source and a target; these have {list(edges)}.")
+    return edges.reindex(columns=["source", "target", "score"]).astype({"score": float})
+
+
+def _why_no_edge(
+    graph: Graph, source: str, target: str, sources: Container[str], targets: Container[str]
+) -> str | None:
+    if f"{target}<q>" in targets:
+        return "a head is a target by its <q>, <k> or <v>"
+    if source not in sources or target not in targets:
+        return (
+            "its nodes are input, logits, and heads and MLPs such as a0.h1 and m2, in "
+            f"{len(graph.heads)} layers of {max(graph.heads)} heads"
+        )
+    is_before = graph.sources.index(source) < graph.n_before[graph.targets.index(target)]
+    return None if is_before else "the source does not come before the target"

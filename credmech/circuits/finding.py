@@ -12,7 +12,7 @@ from credmech.circuits.admission import graph_of
 from credmech.circuits.circuit import Circuit
 from credmech.circuits.search import ByEdge, improve, nearest, priorities, score_edges
 from credmech.circuits.selection import Mask, best_connected
-from credmech.circuits.task import Task
+from credmech.circuits.task import Task, as_pairs
 from credmech.engine import require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -47,13 +47,14 @@ def find_circuit(
     Args:
         steps: How many gradients a pair takes for the edges' scores.
         rounds: The most rounds of swaps, which gradients propose and exact scores judge.
-        held_out: The share of the pairs that play no part in the search, and give the curve.
+        held_out: The share of the groups, at least one, that play no part in the search. They
+            give the curve.
         groups: A label whose groups are held out whole, and that intervals are taken over. By
             default, pairs with one clean prompt are a group, as are a pair and its reverse.
         seed: For the pairs that are held out, and the random circuits.
     """
     require_model(model)
-    pairs = Pairs.of(corrupted, clean, readout, groups)
+    pairs = as_pairs(clean, corrupted, readout, groups)
     for name, value, least in [("edges", edges, 0), ("steps", steps, 1), ("rounds", rounds, 0)]:
         if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
             raise CredmechError(f"{name} is a whole number of at least {least}, not {value!r}.")
@@ -61,20 +62,22 @@ def find_circuit(
         raise CredmechError(f"held_out is a share, at least 0 and under 1, not {held_out!r}.")
     codes, rng = _groups(pairs), np.random.default_rng(seed)
     n_groups = codes.max() + 1
-    is_held = np.isin(codes, rng.permutation(n_groups)[: int(held_out * n_groups)])
+    n_held = min(n_groups - 1, max(1, int(held_out * n_groups))) if held_out else 0
+    is_held = np.isin(codes, rng.permutation(n_groups)[:n_held])
     searched, held = np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
     with model.anatomy.turn(), model.remember():
         graph = graph_of(model, "find_circuit")
         task, total = Task(model, graph, pairs, readout, reuse, batch_size), int(graph.edges.sum())
         ends, budget = task.ends(), min(int(edges), total)
-        if why_undefined(model, readout, ends[1, searched], ends[0, searched], None):
+        ours, theirs = ends[:, searched]
+        if why_undefined(model, readout, ours.maximum(theirs), ours.minimum(theirs), None):
             raise CredmechError(
-                "The clean and the corrupted prompts score the same on average, so no circuit "
-                "carries a difference. If pairs go both ways, give each its own answers."
+                "The clean and the corrupted prompts score the same, so no circuit carries a "
+                "difference."
             )
-        scores = score_edges(task, searched, steps)
-        orders = priorities(scores, float((ends[0] - ends[1])[searched].mean()))
-        kept = improve(task, searched, ends[0, searched], orders, budget, rounds)
+        scores = score_edges(task, searched, ours - theirs, steps)
+        orders = priorities(scores)
+        kept = improve(task, searched, ours, orders, budget, rounds)
         # As many as are held out are enough to choose an order for each of the other sizes.
         some = rng.permutation(searched)[: len(held)].tolist()
         by_size = _by_size(task, some, ends[0, some], orders, kept, budget) if held else {}
@@ -90,6 +93,7 @@ def find_circuit(
         return Circuit(
             graph, model.origin, kept, scores, held, ends[0, held], ends[1, held], sizes,
             found[:, 0].clone(), found[:, 1:].mean(1), codes[held].tolist(),
+            [by_size[size] for size in sizes],
         )  # fmt: skip
 
 

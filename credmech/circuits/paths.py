@@ -156,12 +156,13 @@ class _Paths:
     def _ranks(self, target: Target) -> list[int]:
         """Those of the patched positions from which anything can reach the readout."""
         ranks = list(range(len(target.positions)))
-        if self.receivers[0].layer == self.model.n_layers:
+        if not any(each.moves_between_tokens(self.model.n_layers) for each in self.receivers):
             reads = answer_positions(target.prompt, target.reading.reply)
             if not (ranks := [rank for rank in ranks if target.positions[rank] in reads]):
                 raise CredmechError(
                     f"The logits are read at the last token of {target.prompt.label}, and at= "
-                    "leaves it out. A path from another position leads through a head's <k> or <v>."
+                    "leaves it out. No later head can bring anything there from these receivers: "
+                    "patch into a head's <k> or <v>."
                 )
         return [rank for rank in ranks if rank >= target.unchanged]
 

@@ -34,6 +34,10 @@ class Receiver:
         is_beside = sender.layer == self.layer and sender.kind != "mlp_out"
         return sender.layer < self.layer or (is_beside and self.after_attention)
 
+    def moves_between_tokens(self, n_layers: int) -> bool:
+        """Whether what it reads at one token can reach another: by a key, a value or a later head."""
+        return self.layer < n_layers - 1 or (self.heads is not None and bool(self.heads[1:].any()))
+
 
 def names_in(to: str | Iterable[str]) -> list[str]:
     """One name or several, each once."""

@@ -24,8 +24,11 @@ _STANDARD_ERRORS = 2
 """A swap is proposed and judged on the same pairs, so a small gain is likely to be theirs alone."""
 
 
-def score_edges(task: Task, pairs: Sequence[int], steps: int) -> ByEdge:
-    """Each edge's share of clean − corrupted: its mean gradient as all weights go from 0 to 1.
+def score_edges(
+    task: Task, pairs: Sequence[int], gaps: Float[Tensor, " pair"], steps: int
+) -> ByEdge:
+    """Each edge's share of the `gaps`, clean − corrupted: its mean gradient as all weights go from
+    0 to 1. Each pair counts in the direction of its own gap, so that none cancel.
 
     A path's effect is a product of its weights, and so comes late on the way. The steps are even
     in u, for a weight of 1 − u². The pairs' steps are staggered, to cover the way finely.
@@ -37,17 +40,16 @@ def score_edges(task: Task, pairs: Sequence[int], steps: int) -> ByEdge:
 
     total = torch.zeros_like(edges)
     for pair, _, gradients in task.gradients(lambda p: [edges * (1 - u**2) for u in us(p)], pairs):
-        total += (gradients * 2 * us(pair)[:, None, None]).mean(0)
-    return total / len(pairs)
+        total += gaps[places[pair]].sign() * (gradients * 2 * us(pair)[:, None, None]).mean(0)
+    return total / gaps.abs().sum()
 
 
-def priorities(scores: ByEdge, gap: float) -> list[ByEdge]:
+def priorities(scores: ByEdge) -> list[ByEdge]:
     """Orders in which to take edges: by size, and then with less and less of those that oppose.
 
     An opposing edge belongs in a full account. In a small circuit it can undo the rest.
     """
-    helping = scores * math.copysign(1, gap)
-    return [helping.maximum(-share * helping) for share in _OPPOSING]
+    return [scores.maximum(-share * scores) for share in _OPPOSING]
 
 
 def nearest(

@@ -20,6 +20,7 @@ from credmech.model.encoded import Encoded
 from credmech.model.graph import Graph
 from credmech.patching.alignment import require_lined_up
 from credmech.patching.pairs import Pairs, require_same_replies
+from credmech.prompts import Prompts
 from credmech.readings import Apply, Reading, WholeLogits
 from credmech.readouts import KL, Readout
 from credmech.sites import Site
@@ -28,6 +29,11 @@ _INPUT = Site("resid_pre", 0)
 _KINDS = ("resid_pre", "z", "attn_out", "mlp_out")
 _BYTES_A_ROW = 2**16
 """A window is sized by its rows, so a larger gradient counts as several."""
+
+
+def as_pairs(clean: Prompts, corrupted: Prompts, readout: Readout, groups: str | None) -> Pairs:
+    """The corrupted prompts are the donors."""
+    return Pairs.of(corrupted, clean, readout, groups, ("corrupted prompts", "clean ones"))
 
 
 @dataclass(frozen=True)

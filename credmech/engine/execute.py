@@ -124,7 +124,7 @@ def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list
         # Rows do not meet, so the gradient of their sum is each one's own.
         total = torch.stack([row.objective(own.value) for row, own in pairs if row.objective]).sum()
         if not total.requires_grad:
-            raise CredmechError('method="gradient" needs a readout that torch can differentiate.')
+            raise CredmechError("Gradients need a readout that torch can differentiate.")
         gradients, *in_encoder = _gradients_of(total, passed.hooks)
         for number, outcome in zip(numbers, outcomes, strict=True):
             outcome.value, outcome.gradients = outcome.value.detach(), gradients[number]

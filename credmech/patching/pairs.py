@@ -65,12 +65,17 @@ class Pairs:
 
     @classmethod
     def of(
-        cls, donors: Prompts, recipients: Prompts, readout: Readout, groups: str | None
+        cls,
+        donors: Prompts,
+        recipients: Prompts,
+        readout: Readout,
+        groups: str | None,
+        names: tuple[str, str] = ("donors", "recipients"),
     ) -> "Pairs":
         require_fit(readout, recipients if isinstance(recipients, pd.DataFrame) else donors)
         theirs, ours = as_prompts(donors), as_prompts(recipients)
         if len(theirs) != len(ours):
-            raise CredmechError(f"There are {len(theirs)} donors for {len(ours)} recipients.")
+            raise CredmechError(f"There are {len(theirs)} {names[0]} for {len(ours)} {names[1]}.")
         labels = pair_labels(donors, recipients)
         groups_in(labels, groups)
         return cls(theirs, ours, labels, groups)

@@ -1,6 +1,7 @@
 """Circuits' scores and gradients equal those of a twin that is written out as a graph."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import networkx
@@ -14,6 +15,7 @@ from credmech.circuits.selection import best_connected
 from credmech.model.graph import Graph
 from tests.circuits.support import TWINS, YES, margin, pairs, twin_of
 from tests.circuits.twin import log_prob
+from tests.results.make import results
 from tests.support import close, counting, fresh, prompt, shared, taking
 
 
@@ -69,8 +71,11 @@ def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
     model, twin, steps = shared(name), twin_of(name), 3
     clean, corrupted = pairs(model, same_image=True)
     with taking(model, "prefix", "batch"):
-        found = cm.find_circuit(model, clean, corrupted, YES, 10, steps=steps, rounds=0).all_edges
+        found = cm.find_circuit(
+            model, clean, corrupted, YES, 10, steps=steps, rounds=0, held_out=0
+        ).all_edges
     edges, total = list(zip(found["source"], found["target"], strict=True)), 0
+    gaps = cm.score(model, clean, YES) - cm.score(model, corrupted, YES)
     for pair, offset in enumerate([0.5, 5**0.5 / 2 - 1]):
         yes, no = (twin.plain.answer(clean[pair], word) for word in ("Yes", "No"))
         for step in range(steps):
@@ -80,21 +85,19 @@ def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
                 clean[pair], corrupted[pair], dict(zip(edges, weights, strict=True))
             )
             score = log_prob(logits, yes) - log_prob(logits, no)
-            total += 2 * u * torch.autograd.grad(score, weights)[0]
-    close(torch.tensor(found["score"]), total / (2 * steps))
+            total += gaps[pair].sign() * 2 * u * torch.autograd.grad(score, weights)[0]
+    close(torch.tensor(found["score"]) * gaps.abs().mean(), total / (2 * steps))
     assert found["estimate"].all() and found["score"].abs().max() > 0.01
 
 
 @pytest.mark.parametrize(
     "readout", [cm.KL(), cm.LogitDiff("Paris is it", "Parma is not")], ids=repr
 )
-def test_all_scores_sum_to_the_gap(readout):
+def test_all_scores_sum_to_one(readout):
     model, (clean, corrupted) = shared("llama"), pairs(shared("llama"))
     found = cm.find_circuit(model, clean[0], corrupted[0], readout, 0, steps=30)
     ends = cm.patch(model, corrupted[0], clean[0], readout, layers=0)
-    assert found.all_edges["score"].sum() == pytest.approx(
-        float(ends.recipient - ends.donor), rel=0.01
-    )
+    assert found.all_edges["score"].sum() == pytest.approx(1, rel=0.01)
     close(found.score(model, clean[0], corrupted[0], readout), ends.donor)
 
 
@@ -136,14 +139,34 @@ def test_the_curve_is_on_pairs_that_the_search_never_saw():
     assert len(held) == 2
     whole, none = cm.score(model, clean, YES), cm.score(model, corrupted, YES)
     scores = circuit.score(model, clean, corrupted, YES)
-    kept = (scores - none)[held].mean() / (whole - none)[held].mean()
-    assert circuit.faithfulness.estimate == pytest.approx(float(kept), abs=1e-3)
+    close(circuit.clean, whole[held])
+    close(circuit.corrupted, none[held])
+    close(circuit.found[circuit.sizes.index(12)], scores[held])
+    wider = circuit.at_size(48)
+    error = (wider.score(model, clean, corrupted, YES) - whole)[held].abs().mean()
+    assert len(wider.edges) == 48
+    assert circuit.curve().query("edges == 48")["error"].iloc[0] == pytest.approx(error, abs=1e-4)
 
     alone = find(*([side[n] for n in searched] for side in (clean, corrupted)), held_out=0)
     assert alone.kept.equal(circuit.kept)
     close(alone.estimates, circuit.estimates, 1e-5)
     with pytest.raises(cm.CredmechError, match="no pair was held out"):
         alone.curve()
+
+
+def test_faithfulness_is_a_ratio_of_means_unless_the_gaps_go_both_ways():
+    circuit = results()["circuit"]
+    ends = {"clean": torch.tensor([3.0, 5, 10]), "found": torch.tensor([[0.0] * 3, [2, 3, 4]])}
+    one_way = replace(circuit, corrupted=torch.ones(3), **ends)
+    assert one_way.faithfulness.estimate == pytest.approx((3 - 1) / (6 - 1))
+    mixed = replace(one_way, corrupted=torch.tensor([9.0, 1, 1]))
+    assert str(mixed.faithfulness) == "undefined: the held-out pairs' gaps go both ways"
+
+
+def test_pairs_that_go_both_ways_do_not_cancel():
+    model, (a, b) = shared("gpt2"), pairs(shared("gpt2"))
+    found = cm.find_circuit(model, [a[0], b[0]], [b[0], a[0]], YES, 0, steps=10)
+    assert found.all_edges["score"].sum() == pytest.approx(1, rel=0.05)
 
 
 def test_groups_and_repeated_prompts_are_held_out_whole():
@@ -210,7 +233,14 @@ def test_an_adapter_equals_its_merged_weights():
         model.hf, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     )
     find = partial(
-        cm.find_circuit, clean=clean, corrupted=corrupted, readout=YES, edges=60, steps=1, rounds=0
+        cm.find_circuit,
+        clean=clean,
+        corrupted=corrupted,
+        readout=YES,
+        edges=60,
+        held_out=0,
+        steps=1,
+        rounds=0,
     )
     wrapped = cm.wrap(tuned, model.tokenizer)
     circuit = find(wrapped)
@@ -274,6 +304,7 @@ def test_a_saved_circuit_scores_alike_and_only_on_its_own_weights(tmp_path):
         circuit.score(model, clean, corrupted, YES),
         1e-6,
     )
+    assert cm.Circuit.of(model, loaded.edges).edges.equals(circuit.edges)
     drawn = {note.text for note in loaded.plot().layout.annotations}
     assert drawn == {*circuit.edges["source"], "logits"}
     with pytest.raises(cm.CredmechError, match="has other weights"):
@@ -299,10 +330,16 @@ def test_what_has_no_exact_graph_is_refused(name, options, message):
 
 def test_pairs_with_no_gap_and_edges_that_do_not_exist_are_refused():
     model, (a, b) = shared("gpt_neox"), pairs(shared("gpt_neox"))
-    with pytest.raises(cm.CredmechError, match="score the same"):
-        cm.find_circuit(model, a + b, b + a, YES, held_out=0)
-    with pytest.raises(cm.CredmechError, match="score the same"):
-        cm.find_circuit(model, a * 2, a * 2, cm.KL())
-    for edge in [("a1.h0", "m1"), ("m2", "a1.h0<q>"), ("input", "a1.h0"), "m0->m1"]:
-        with pytest.raises(cm.CredmechError, match="has no edge"):
+    for readout in (YES, cm.KL()):
+        with pytest.raises(cm.CredmechError, match="score the same"):
+            cm.find_circuit(model, a * 2, a * 2, readout)
+    with pytest.raises(cm.CredmechError, match="1 corrupted prompts for 2 clean ones"):
+        cm.find_circuit(model, a, b[:1], YES)
+    for edge, why in {
+        ("a1.h0", "m1"): "does not come before",
+        ("input", "a1.h0"): "by its <q>",
+        ("a1.h4", "logits"): "4 layers of 4 heads",
+        "m0->m1": "or pairs such as",
+    }.items():
+        with pytest.raises(cm.CredmechError, match=why):
             cm.Circuit.of(model, [edge])

@@ -136,6 +136,7 @@ def test_kl_is_from_the_recipient():
         ("gpt2", {"to": "a0.h0<q>"}, "No sender"),
         ("gpt_neox", {"to": "m0"}, "No sender"),
         ("gpt2", {"at": -2}, "leaves it out"),
+        ("gpt2", {"at": -2, "to": ["a3.h0<q>", "m3"]}, "leaves it out"),
         ("gpt2", {"at": "each"}, "a call for each"),
         ("gpt2", {"site": "q"}, "A path starts at"),
         ("qwen3_5", {"to": "a3.h0<q>"}, "such as a gate"),

@@ -69,7 +69,7 @@ def results():
         ),
         "circuit": cm.Circuit(
             graph, origin, graph.edges, graph.edges * -0.5, [0, 2, 5], values[0], values[1],
-            [4, 8], values / 2, values / 4, [0, 1, 2],
+            [4, 8], values / 2, values / 4, [0, 1, 2], [graph.edges.tril(-1), graph.edges],
         ),
         "classifier_probe": ClassifierProbe(pd.DataFrame(sites | accuracies), chance=0.5),
         "direct_effects": cm.DirectEffects(
