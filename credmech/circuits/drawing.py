@@ -59,7 +59,7 @@ def draw(graph: Graph, edges: pd.DataFrame, title: str) -> go.Figure:
             x=x, y=y, text=name, showarrow=False, borderpad=3, bordercolor="#1f2630",
             bgcolor="white" if name.startswith("a") else "#eceef1", hovertext=_about(edges, name),
         )  # fmt: skip
-    note = "Width: an edge's share, estimated by integrated gradients. Dotted: it works against the rest."
+    note = "Width: an edge's share, estimated by integrated gradients. Dotted: negative."
     hidden = {"showticklabels": False, "showgrid": False, "showline": False, "ticks": ""}
     figure.update_xaxes(
         range=(-0.1, 1.12), title_text=note if edges["score"].any() else "", **hidden

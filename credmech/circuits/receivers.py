@@ -35,7 +35,7 @@ class Receiver:
         return sender.layer < self.layer or (is_beside and self.after_attention)
 
     def moves_between_tokens(self, n_layers: int) -> bool:
-        """Whether what it reads at one token can reach another: by a key, a value or a later head."""
+        """Whether what it reads at a token can reach another, by a key, value or later head."""
         return self.layer < n_layers - 1 or (self.heads is not None and bool(self.heads[1:].any()))
 
 

@@ -145,7 +145,9 @@ def test_the_curve_is_on_pairs_that_the_search_never_saw():
     wider = circuit.at_size(48)
     error = (wider.score(model, clean, corrupted, YES) - whole)[held].abs().mean()
     assert len(wider.edges) == 48
-    assert circuit.curve().query("edges == 48")["error"].iloc[0] == pytest.approx(error, abs=1e-4)
+    assert circuit.curve().query("edges == 48")["error"].iloc[0] == pytest.approx(
+        float(error), abs=1e-4
+    )
 
     alone = find(*([side[n] for n in searched] for side in (clean, corrupted)), held_out=0)
     assert alone.kept.equal(circuit.kept)
