@@ -14,9 +14,12 @@ from PIL import Image, ImageDraw
 
 import credmech as cm
 
-MODEL, PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PROCESSOR = {"do_image_splitting": False}
 COLOURS = ["red", "green", "purple", "blue", "yellow", "orange"]
-PAIRS, EDGES, ROUNDS = 24, 1000, 2
+PAIRS = 24
+EDGES = 1000
+ROUNDS = 2
 
 
 def ask(colour, left, top, size):

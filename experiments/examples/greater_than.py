@@ -17,7 +17,8 @@ import credmech as cm
 
 MODEL = "openai-community/gpt2"
 START = "<|endoftext|>"
-PAIRS, EDGES = 100, 200  # The circuit is found on the table's last pairs, and tried on the others.
+PAIRS = 100  # The circuit is found on the table's last pairs, and tried on the others.
+EDGES = 200
 
 model, table, out = cm.load(MODEL), pd.read_csv(sys.argv[1]), Path(sys.argv[2])
 years = torch.tensor([model.tokenizer.encode(f"{year:02}")[0] for year in range(100)])

@@ -12,7 +12,8 @@ from pathlib import Path
 import credmech as cm
 
 MODEL = "openai-community/gpt2"
-PAIRS, EDGES = 32, 400
+PAIRS = 32
+EDGES = 400
 TEMPLATES = [
     "<|endoftext|>When {} and {} went to the store, {} gave a drink to",
     "<|endoftext|>Then, {} and {} had a lot of fun at the school. {} gave a ring to",
