@@ -42,10 +42,10 @@ def loop(receivers):
     queries, seen = {f"blocks.{layer}.attn.hook_q" for layer, _ in receivers}, {}
     last = max((layer for layer, _ in receivers), default=12)
 
-    def hold(value, hook, layer, head):
-        value = own[hook.name].clone()
-        if hook.name == f"blocks.{layer}.attn.hook_z":
-            value[:, :, head] = donor[hook.name][:, :, head]
+    def hold(value, hook, name, layer, head):
+        value = own[name].clone()
+        if name == f"blocks.{layer}.attn.hook_z":
+            value[:, :, head] = donor[name][:, :, head]
         return value
 
     def see(q, hook):
@@ -58,7 +58,7 @@ def loop(receivers):
 
     scores = margin(ours).repeat(12, 12)
     for layer, head in product(range(last), range(12)):
-        hooks = [(name, partial(hold, layer=layer, head=head)) for name in names]
+        hooks = [(name, partial(hold, name=name, layer=layer, head=head)) for name in names]
         hooks += [(name, see) for name in queries]
         logits = bridge.run_with_hooks(
             clean, fwd_hooks=hooks, stop_at_layer=last + 1 if receivers else None
@@ -74,8 +74,9 @@ for name, receivers in {"the logits": [], "the name movers' queries": NAME_MOVER
     to = [f"a{layer}.h{head}<q>" for layer, head in receivers] or "logits"
     ours = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to)
     (first, result), (later, _) = timed(ours), timed(ours)
-    with torch.backends.mkldnn.flags(enabled=False):  # The peer's products, on any CPU.
-        same_kernels, _ = timed(partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to))
+    torch.backends.mkldnn.enabled = False  # The peer's products, on any CPU.
+    same_kernels, _ = timed(partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to))
+    torch.backends.mkldnn.enabled = True
     print(f"  {f'credmech, into {name}':<44}{first:8.3f} s   (later {later:.2f} s)")
     print(f"  {'its first call without oneDNN':<44}{same_kernels:8.3f} s")
     peer("TransformerLens", partial(loop, receivers), result.transfer, first)
