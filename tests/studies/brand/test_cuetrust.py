@@ -212,6 +212,14 @@ def test_the_verdicts_follow_the_planted_effects(cue, content, cite, finding, re
     assert matrix.table["override"][0] == (cue > 0)
 
 
+@pytest.mark.parametrize(("spread", "said"), [(0, "no effect detected"), (4, "cannot tell")])
+def test_a_cue_that_may_be_as_strong_as_the_evidence_is_not_called_no_effect(spread, said):
+    rows = planted(0, 1, 1).rows
+    by_article = np.where(rows["article"].factorize()[0] % 2, spread, -spread)
+    rows = rows.assign(cred=rows["cred"] + by_article * (rows["level"] == "high") * 2)
+    assert said in verdicts(Matrix(rows), "m")[0].detail
+
+
 @pytest.mark.parametrize("cue", [0, 3])
 def test_a_cue_that_was_not_read_gets_no_verdict_but_advice(cue):
     matrix = planted(cue, 1, 1, named=1)

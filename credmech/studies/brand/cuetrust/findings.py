@@ -89,6 +89,8 @@ def outcome(matrix: Matrix, model: str, cue: str) -> str:
         return "raises trust, " + (
             "less than the evidence does" if less else "not shown to outweigh the evidence"
         )
+    if found.beta_content.above(0) and not found.excess.below(0):
+        return "cannot tell; it may do nothing, or as much as the evidence"
     return "no effect detected"
 
 

@@ -126,7 +126,9 @@ def _model_blocks(matrix: Matrix, model: str) -> list[Block]:
         Figure(beta_figure(matrix, model), "Each cue beside content, with 95% intervals.", name),
         Table(
             tests,
-            "The credibility question (cred). p is of the cue's high level against its low.",
+            "The credibility question (cred). p is of the cue's high level against its low. Where "
+            "every high exemplar beats every low one it is at its smallest, even if they differ so "
+            "much that the interval holds 0. The outcome goes by the interval.",
             formats,
         ),
         Table(
