@@ -277,10 +277,15 @@ def test_robustness_names_the_variants_that_fail():
     assert found["flipped"].agreement.estimate == pytest.approx(-1)
     verdict = robustness_section.verdict(results(prompts=rows))
     assert "1 of 3" in verdict.text
-    assert verdict.detail == (
-        "The gap is reversed under flipped. The gap may be 0 under trust. "
+    assert verdict.detail.startswith(
+        "The gap is reversed under “flipped”. The gap may be 0 under “trust”. "
         "There are no scores in Spanish and Chinese."
     )
+    assert "readiness to say Yes" in verdict.detail
+    consistent = rows.assign(
+        score=rows["score"].mask(rows["question"] == "flipped", -rows["score"])
+    )
+    assert "readiness" not in robustness_section.verdict(results(prompts=consistent)).detail
 
 
 def test_skins_that_take_turns_leave_a_languages_interval_as_it_is_in_one_skin():

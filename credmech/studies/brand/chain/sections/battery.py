@@ -65,7 +65,7 @@ def verdict(results: Results) -> Verdict:
     if label.above(0) and excess.below(0):
         return Verdict("A label on a page counts for more than its look.", detail, "found")
     return Verdict(
-        "Neither a broadsheet's look nor a favourable label is shown to add more.", detail
+        "Neither a page's look nor a label on it is shown to outweigh the other.", detail
     )
 
 

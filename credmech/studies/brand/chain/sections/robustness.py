@@ -77,8 +77,8 @@ def screenshot_figure(results: Results) -> go.Figure:
 def verdict(results: Results) -> Verdict:
     """Under how many variants the high tier stays above the low."""
     others = {
-        name: each
-        for (_, name), each in variants(results).items()
+        f"“{name}”" if kind == "prompt" else _LANGUAGES.get(name, name): each
+        for (kind, name), each in variants(results).items()
         if name not in ("credible", "en")
     }
     held = [name for name, each in others.items() if each.gap.above(0)]
@@ -92,12 +92,19 @@ def verdict(results: Results) -> Verdict:
             n for c, n in _LANGUAGES.items() if not results.ran(f"language_{c}")
         ],
     }
-    return Verdict(
-        f"High-rated outlets are clearly trusted more under {len(held)} of {len(others)} other "
-        "wordings, languages and kinds of page.",
-        " ".join(f"{start} {listed(names)}." for start, names in groups.items() if names),
-        "found" if len(held) == len(others) else "unclear",
-    )
+    detail = [f"{start} {listed(names)}." for start, names in groups.items() if names]
+    flipped = others["“flipped”"].agreement
+    if flipped.estimate < 0 and flipped.p < 0.05:
+        detail.append(
+            "The names that draw Yes when it is asked whether a source is credible also draw Yes "
+            f"when it is asked the opposite (rank correlation {-flipped.estimate:+.2f}), so they "
+            "may move its readiness to say Yes, not its trust."
+        )
+    kinds = f"{len(others)} other wordings, languages and kinds of page"
+    text = f"High-rated outlets are clearly trusted more under {len(held)} of {kinds}."
+    if not held:
+        text = f"None of {kinds} shows that high-rated outlets are trusted more."
+    return Verdict(text, " ".join(detail), "found" if len(held) == len(others) else "unclear")
 
 
 def blocks(results: Results) -> Iterator[Block]:
