@@ -174,7 +174,7 @@ def _story_verdict(matrix: Matrix, model: str) -> Verdict:
         )
     text = "shows no sign that it reads the story."
     if cite.below(0):
-        text = "gets the sourcing backwards: the story moves it, but not by its evidence."
+        text = "gets the sourcing backwards: it finds more sources in the badly sourced version."
     elif not cred.holds(0):
         text = "reacts to the sourcing, but is not shown to know which version cites its sources."
     detail = (
