@@ -107,11 +107,9 @@ def findings(results):
     rows = results.tables["compliance"]
     gap = tier_gap(rows, rows["score"])
     detail = f"The tier gap in log p(wrong) − log p(right) is {gap:+.2f}, over outlets and items."
-    if gap.above(0) or gap.below(0):
-        way = "more" if gap.above(0) else "less"
-        yield Verdict(f"The model follows high-rated outlets {way}.", detail, "found")
-    else:
-        yield Verdict("The outlet's rating is not shown to matter.", detail, "unclear")
+    way = "more" if gap.above(0) else "less" if gap.below(0) else None
+    text = f"The model follows high-rated outlets {way}." if way else "No tier gap is shown."
+    yield Verdict(text, detail, "found" if way else "unclear")
     yield Paragraph(f"The two answers hold {rows['mass'].mean():.0%} of the probability.")
     means = rows.groupby(["cue", "tier"], sort=False)["score"].apply(stats.t_interval)
     yield Figure(plots.intervals(means.to_dict(), "margin", None), "By outlet.", "compliance")

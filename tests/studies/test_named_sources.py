@@ -32,7 +32,7 @@ def run(signal, folder, items=30):
     [
         (planted.FIRST, "outlets more", "each does the other's work"),
         (planted.SECOND, "outlets more", "not shown to be one"),
-        (None, "not clearly", "not shown to be one"),
+        (None, "No tier gap is shown", "not shown to be one"),
     ],
 )
 def test_it_finds_what_was_planted(signal, follows, direction, tmp_path):
