@@ -1,6 +1,5 @@
 """Refuse the models and parts for which a graph of heads and MLPs would not be exact."""
 
-from credmech.engine import require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.graph import Graph
@@ -11,7 +10,6 @@ from credmech.sites import Site
 
 def tower_of(model: Model, what: str) -> Tower:
     """The decoder's blocks, if all that runs in them can be seen. Call it within a turn."""
-    require_model(model)
     if not model.anatomy.has_shortcuts:
         raise CredmechError(f"{what} takes a model from cm.load, not a TransformerBridge.")
     opaque = find_opaque(model.anatomy)

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.circuits.selection import Mask, best_connected
+from credmech.circuits.selection import Mask, best_connected, ranks_of
 from credmech.circuits.task import Task
 
 ByEdge = Float[Tensor, "target source"]
@@ -114,14 +114,9 @@ def _values(
 
 def _swapped(edges: Mask, kept: Mask, values: ByEdge, count: int) -> ByEdge:
     """Priorities: the circuit less its `count` least valued, then so many new edges, then those."""
-    inside, outside = (_ranks(values, own) for own in (kept, edges & ~kept))
+    inside, outside = (ranks_of(values, own) for own in (kept, edges & ~kept))
     size = int(kept.sum())
     places = (inside + count * (inside >= size - count)).where(
         kept, (outside + size - count).where(outside < count, outside + size)
     )
     return -places.double()
-
-
-def _ranks(values: ByEdge, among: Mask) -> Tensor:
-    order = values.masked_fill(~among, -torch.inf).flatten().argsort(descending=True, stable=True)
-    return order.argsort().view_as(values)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from itertools import groupby
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from credmech.model.graph import Graph
@@ -27,17 +27,18 @@ def connected(graph: Graph, kept: Mask) -> Mask:
     return kept & reached[:-1] & heard[graph.nodes, None]
 
 
+def ranks_of(values: Float[Tensor, "target source"], among: Mask) -> Int[Tensor, "target source"]:
+    """Each edge's place from the largest value down, from 0. Those not `among` them come last."""
+    order = values.masked_fill(~among, -torch.inf).flatten().argsort(descending=True, stable=True)
+    return order.argsort().view_as(values)
+
+
 def best_connected(graph: Graph, priority: Float[Tensor, "target source"], budget: int) -> Mask:
     """At most `budget` edges: the connected ones among as many of the first as that allows.
 
     Room that is left goes to the best edges between its nodes, or else through one more node.
     """
-    order = (
-        priority.masked_fill(~graph.edges, -torch.inf)
-        .flatten()
-        .argsort(descending=True, stable=True)
-    )
-    ranks, total = order.argsort().view_as(priority), int(graph.edges.sum())
+    ranks, total = ranks_of(priority, graph.edges), int(graph.edges.sum())
 
     def first(count: int) -> Mask:
         return connected(graph, (ranks < count) & graph.edges)
