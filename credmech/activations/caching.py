@@ -10,7 +10,13 @@ from torch import Tensor
 
 from credmech.activations.collecting import collect
 from credmech.activations.streaming import Layers, Sites, iter_cache
-from credmech.activations.values import Activations, keep_share, require_same_shape, stacked
+from credmech.activations.values import (
+    Activations,
+    common_bos,
+    keep_share,
+    require_same_shape,
+    stacked,
+)
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -61,10 +67,11 @@ def cache(
     found: dict[str, Any] = {}
     first: dict[str, Tensor] = {}
     one_row = pool is not None or is_single(at)
-    scored = torch.zeros(len(given), 2)
+    scored, bos = torch.zeros(len(given), 2), set()
     if readout is not None:
         require_fit(readout, prompts)
     for item in iter_cache(model, given, site, at, layers=layers, readout=readout, **options):
+        bos.add(item.bos)
         if item.scored is not None:
             scored[item.index] = item.scored
         for name, value in item.values.items():
@@ -76,7 +83,7 @@ def cache(
         found = {name: stacked(values) for name, values in found.items()}
     acts = Activations(
         found, model.origin, model.n_layers, first, labels=frame,
-        n_vision_layers=model.n_vision_layers,
+        n_vision_layers=model.n_vision_layers, bos=common_bos(bos),
     )  # fmt: skip
     if readout is not None:
         scores = pd.DataFrame(scored.numpy(), columns=["score", "mass"]).reset_index(names="prompt")

@@ -1,9 +1,7 @@
 """Fill an activation store on disk, in one pass over the data."""
 
-import base64
 import contextlib
 import dataclasses
-import io
 import itertools
 import math
 import os
@@ -13,11 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
 from credmech.activations.corpus import Source
-from credmech.activations.shards import SHARD_BYTES, Entry, ShardIndex, ShardWriter
+from credmech.activations.entries import entry_of, pooled, prompt_digest
+from credmech.activations.shard_writer import SHARD_BYTES, ShardWriter
+from credmech.activations.shards import ShardIndex, tidy
 from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
 from credmech.activations.streaming import Cached, Layers, Sites, iter_cache
 from credmech.edits import Edit
@@ -26,7 +23,6 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt
-from credmech.prompts.images import image_digest, open_image
 from credmech.sites import Site
 from credmech.store import agreement, files, processes
 from credmech.store.keys import ROUNDING, Key
@@ -37,7 +33,6 @@ from credmech.store.runs import Run, open_run
 # The engine gets the same chunks of prompts in a resumed run, so it makes the same batches, and
 # the stored numbers are the same to the last bit.
 CHUNK = 64
-THUMBNAIL_SIDE = 256
 
 Chunk = tuple[int, list[Prompt]]
 """The number of its first prompt, and the prompts."""
@@ -65,6 +60,7 @@ def collect(
     or other prompts are refused. Several processes take turns at chunks of 64 prompts.
 
     Under your own hook or `transform`, then or now, stored rows are computed again and must agree.
+    `shard_bytes` is the size at which a site begins a new file.
     """
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
@@ -115,7 +111,7 @@ def collect(
         "pool": pool,
         "edits": [edit.site.name for edit in edits],
     }
-    with open_run(out, COMMAND, _as_version_1_has_them(settings, Path(out))) as run:
+    with open_run(out, COMMAND, _as_begun(settings, Path(out))) as run:
         filling = _Filling(run, model, Key.of(edits), pool, cached)
         chunks = itertools.chain([first], chunks)
         if filling.must_check_first():
@@ -154,6 +150,7 @@ class _Filling:
     def must_check_first(self) -> bool:
         """Whether the rows are in doubt, or there is a gap that other data could slip into."""
         has_gap = self.stored.first_missing < len(self.stored.prompt)
+        has_gap |= any(shard.lacks_rows for shard in self.stored.shards)
         return bool(self.stored.shards) and (self.doubtful or has_gap)
 
     def check(self, chunks: Iterator[Chunk]) -> None:
@@ -186,6 +183,10 @@ class _Filling:
         if not self.doubtful:
             self._require_same_rows(0, probe, slice(-1, None))
         self._write_note()
+        run.once(lambda: tidy(run.folder, self.stored.shards))
+        # Every process must have read the index before any adds to it.
+        with processes.together("reading the store"):
+            self.stored = ShardIndex.read(run.folder)
 
         def counted() -> Iterator[Chunk]:
             nonlocal total
@@ -202,7 +203,9 @@ class _Filling:
                 done = self._are_stored(start, chunk)
                 for found in () if all(done) else self.cached(start, chunk):
                     if not done[found.index]:
-                        writer.add(_entry(self.model, start, chunk[found.index], found, self.pool))
+                        writer.add(
+                            entry_of(self.model, start, chunk[found.index], found, self.pool)
+                        )
                 (shown.skip if all(done) else shown.advance)(start + len(chunk) - shown.done)
         if total < finished < math.inf or (self.stored.shards and self.stored.prompt[-1] >= total):
             raise self._other_data(f"it has more than {total} prompts")
@@ -223,20 +226,22 @@ class _Filling:
         """Whether a prompt of each number is stored; an error if it is another one."""
         places = [self.stored.find(number) for number in range(start, start + len(chunk))]
         for number, (at, prompt) in enumerate(zip(places, chunk, strict=True), start):
-            if at is not None and self.stored.digest[at] != _digest(prompt):
+            if at is not None and self.stored.digest[at] != prompt_digest(prompt):
                 raise self._other_data(f"its prompt {number} is another")
         return [at is not None for at in places]
 
     def _require_same_rows(self, number: int, found: Cached, rows: slice) -> None:
         if (at := self.stored.find(number)) is None:
             return
-        now = {name: values[rows] for name, values in _pooled(found, self.pool).items()}
+        if (shard := self.stored.shards[self.stored.shard[at]]).lacks_rows:
+            return
+        now = {name: values[rows] for name, values in pooled(found, self.pool).items()}
         saved = {name: self.stored.rows(at, name)[rows] for name in now}
         if not agreement.same_tensors(now, saved, self.tolerance):
-            shard = self.stored.shards[self.stored.shard[at]].path
             raise CredmechError(
-                f"{shard} holds other activations for prompt {number} than the model gives now: "
-                "the hooks or edits in force differ, or draw random numbers. Use another folder."
+                f"{shard.path} holds other activations for prompt {number} than the model gives "
+                "now: the hooks or edits in force differ, or draw random numbers. Use another "
+                "folder."
             )
 
     def _other_data(self, reason: str) -> CredmechError:
@@ -255,11 +260,14 @@ def _require_same_positions(sites: list[Site], found: Cached) -> None:
             )
 
 
-def _as_version_1_has_them(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A store of version 1 keeps its own words for its edits. Its rows show if they are these."""
+def _as_begun(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A store keeps the version that it began with, and version 1 its own words for its edits.
+
+    Its rows show if they are these.
+    """
     saved = Manifest.read(folder).settings if (folder / MANIFEST_NAME).is_file() else {}
     if saved.get("store_version") != 1:
-        return settings
+        return settings | ({"store_version": 2} if saved.get("store_version") == 2 else {})
     same_sites = [edit["site"] for edit in saved.get("edits", [])] == settings["edits"]
     return settings | {"store_version": 1} | ({"edits": saved.get("edits")} if same_sites else {})
 
@@ -269,54 +277,3 @@ def _chunks(prompts: Iterable[Prompt]) -> Iterator[Chunk]:
     while chunk := list(itertools.islice(stream, CHUNK)):
         yield start, chunk
         start += len(chunk)
-
-
-def _pooled(found: Cached, pool: str | None) -> dict[str, Tensor]:
-    if not pool:
-        return found.values
-    means = (rows.mean(0, keepdim=True, dtype=torch.float64) for rows in found.values.values())
-    return {name: mean.float() for name, mean in zip(found.values, means, strict=True)}
-
-
-def _entry(model: Model, start: int, prompt: Prompt, found: Cached, pool: str | None) -> Entry:
-    positions, token_ids = torch.as_tensor(found.positions), torch.as_tensor(found.token_ids)
-    has_tokens = not pool and found.token_ids[0] >= 0
-    values, tokens = _pooled(found, pool), model.spell_text(found.token_ids) if has_tokens else []
-    if pool:
-        positions = token_ids = torch.tensor([-1])
-    images, jpeg = prompt.images(), io.BytesIO()
-    if images:
-        picture = open_image(images[0])
-        picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        picture.save(jpeg, "JPEG")
-    record = {
-        "text": "\n".join(prompt.texts()),
-        "tokens": tokens,
-        "image_paths": [os.fspath(path) for path in images if isinstance(path, str | os.PathLike)],
-        "thumbnail": base64.b64encode(jpeg.getvalue()).decode(),
-    }
-    digest = _digest(prompt)
-    # Image tokens come before the text, so prompts with the same images have rows in common.
-    group = _number(_describe_images(prompt)) if images else digest
-    return Entry(start + found.index, digest, group, record, positions, token_ids, values)
-
-
-def _digest(prompt: Prompt) -> int:
-    messages = [
-        {**message, "content": [part.get("text") for part in message["content"]]}
-        for message in prompt.messages()
-    ]
-    return _number([messages, _describe_images(prompt), prompt.spans, prompt.chat])
-
-
-def _describe_images(prompt: Prompt) -> list[str]:
-    return [
-        files.file_digest(image)
-        if isinstance(image, str | os.PathLike)
-        else image_digest([open_image(image)])
-        for image in prompt.images()
-    ]
-
-
-def _number(value: Any) -> int:
-    return int(files.json_digest(value)[:15], 16)

@@ -1,12 +1,16 @@
 """Shuffled batches from more rows than fit in memory."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+
+from credmech.activations.row_files import as_bytes, from_bytes
 
 Indices = Int[np.ndarray, " row"]
 Read = Callable[[Indices], Float[Tensor, "row *d"]]
@@ -37,7 +41,7 @@ def shuffled_batches(
     Batches run on from one epoch into the next, and only the very last can be short. The order
     depends on the arguments alone; `skip` passes over that many batches without reading them.
     """
-    row_bytes = read(np.zeros(1, dtype=np.int64)).nbytes
+    row_bytes = 4 * read(np.zeros(1, dtype=np.int64)).numel()  # The same order in any dtype.
     window = max(min(BLOCK * batch_size, WINDOW_BYTES // row_bytes) // BLOCK, 1)
     n_rows, to_skip = int(starts[-1]), skip * batch_size
     pieces: list[Tensor] = []
@@ -49,13 +53,14 @@ def shuffled_batches(
             rows = (np.sort(chosen)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
             rows = rows[rows < n_rows]
             rows = rows[keep[prompt_of(starts, rows)]]
-            order = torch.from_numpy(random.permutation(len(rows)))[to_skip:]
+            order = random.permutation(len(rows))[to_skip:]
             to_skip = max(to_skip - len(rows), 0)
             if not len(order):
                 continue
             values = read(rows)
             while len(order):
-                pieces.append(values.index_select(0, order[:missing]))
+                chosen_rows = as_bytes(values).take(order[:missing], axis=0)
+                pieces.append(from_bytes(chosen_rows, values.dtype, values.shape[1:]))
                 order, missing = order[missing:], missing - len(pieces[-1])
                 if not missing:
                     yield pieces[0] if len(pieces) == 1 else torch.cat(pieces)
@@ -63,3 +68,19 @@ def shuffled_batches(
             del values
     if pieces:
         yield torch.cat(pieces)
+
+
+def prefetched(batches: Iterator[Tensor]) -> Generator[Tensor, None, None]:
+    """The same batches, read about a window ahead by another thread. It stops when closed."""
+    if (batch := next(batches, None)) is None:
+        return
+    count = min(max(WINDOW_BYTES // batch.nbytes, 2), BLOCK)
+    reader = ThreadPoolExecutor(1, "credmech-prefetch")
+    try:
+        ahead = deque(reader.submit(next, batches, None) for _ in range(count))
+        while batch is not None:
+            yield batch
+            ahead.append(reader.submit(next, batches, None))
+            batch = ahead.popleft().result()
+    finally:
+        reader.shutdown(cancel_futures=True)

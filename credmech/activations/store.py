@@ -2,9 +2,8 @@
 
 import base64
 import io
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,29 +16,42 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from credmech.activations.shards import ShardIndex, shard_path
-from credmech.activations.shuffling import prompt_of, shuffled_batches
-from credmech.activations.values import OUTSIZE, Activations, Key, keep_share, outsize_share
+from credmech.activations.shards import BOS_CODES, ShardIndex, lost_shards, no_boxes, shard_path
+from credmech.activations.shuffling import prefetched, prompt_of, shuffled_batches
+from credmech.activations.values import (
+    OUTSIZE,
+    Activations,
+    Key,
+    common_bos,
+    keep_share,
+    outsize_share,
+)
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.sites import VISION, Site
 from credmech.stats.samples import as_array
 from credmech.store import files
-from credmech.store.runs import read_run
+from credmech.store.manifest import MANIFEST_NAME, without_names
+from credmech.store.runs import SavedRun, read_run
 
 COMMAND = "collect"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ROWS_AT_ONCE = 2048
+_NO_NUMBERS = torch.empty(0, dtype=torch.int64)
 
 
 @dataclass(frozen=True)
 class StoredPrompt:
-    """What a store remembers of a prompt. `tokens` spells its stored tokens, one string each."""
+    """What a store remembers of a prompt. `tokens` spells its stored tokens, one string each.
+
+    `thumbnail` is of its first image.
+    """
 
     text: str
     tokens: list[str]
     image_paths: list[str]
     thumbnail: Image.Image | None
+    other_thumbnails: list[Image.Image] = field(default_factory=list)
 
 
 class ActivationStore(Activations):
@@ -51,37 +63,32 @@ class ActivationStore(Activations):
     """
 
     def __init__(self, folder: files.PathLike) -> None:
-        run = read_run(folder)
-        if run.command != COMMAND:
-            raise CredmechError(f"{folder} is a run of {run.command!r}, not an activation store.")
-        if (version := run.settings["store_version"]) > FORMAT_VERSION:
-            raise CredmechError(
-                f"{folder} has store version {version}, and this credmech reads up to "
-                f"{FORMAT_VERSION}. Upgrade credmech to use it."
-            )
-        self.folder = Path(folder).absolute()
-        self.settings = run.settings
-        self._index = index = ShardIndex.read(self.folder)
-        total = run.read_note("prompts") if run.has_note("prompts") else None
-        if total is None or not np.array_equal(index.prompt, np.arange(total)):
-            lacks = shard_path(self.folder, index.first_missing)
-            if total is None:
-                lacks = self.folder / "notes" / "prompts.json"
-            raise CredmechError(
-                f"The store {folder} is unfinished or has lost a shard: it holds "
-                f"{len(index.prompt)} prompts, and lacks {lacks}. Collect again into the same "
-                "folder to complete it."
-            )
+        runs = [read_run(part) for part in _parts(Path(folder))]
+        indexes = [_whole_index(run) for run in runs]
+        notes = [run.read_note("model") for run in runs]
+        self.folder, self.settings = Path(folder).absolute(), runs[0].settings
+        self._index = index = indexes[0]
+        self._indexes: dict[str, ShardIndex] = {}
+        for run, own in zip(runs, indexes, strict=True):
+            if own is not index and _rows_key(run, own) != _rows_key(runs[0], index):
+                raise CredmechError(
+                    f"{runs[0].folder} and {run.folder} are stores of different rows. Open one."
+                )
+            self._indexes |= dict.fromkeys(run.settings["sites"], own)
+        self.settings = self.settings | {"sites": list(self._indexes)}
         self.starts = np.concatenate([[0], index.length.cumsum()])
         self.groups = index.group
         self.n_prompts, self.n_rows = len(index.prompt), int(self.starts[-1])
-        model = run.read_note("model")
-        self.fingerprint = files.json_digest(
-            [model.get("rows", run.manifest.fingerprint), index.digest]
+        names = [
+            note.get("rows", run.manifest.fingerprint)
+            for run, note in zip(runs, notes, strict=True)
+        ]
+        self.fingerprint = files.json_digest([*names, index.digest])
+        shapes = {name: own.shards[0].row_shape(name) for name, own in self._indexes.items()}
+        origin, depth = Origin.from_dict(notes[0]["origin"]), notes[0].get("n_vision_layers", 0)
+        super().__init__(
+            shapes, origin, notes[0]["n_layers"], n_vision_layers=depth, bos=_bos(index)
         )
-        shapes = {name: index.shards[0].row_shape(name) for name in run.settings["sites"]}
-        origin, depth = Origin.from_dict(model["origin"]), model.get("n_vision_layers", 0)
-        super().__init__(shapes, origin, model["n_layers"], n_vision_layers=depth)
 
     def __getitem__(self, key: Key) -> Float[Tensor, "row *d"]:
         return self.read(key, np.arange(self.n_rows))
@@ -98,8 +105,12 @@ class ActivationStore(Activations):
 
     def read(self, key: Key, rows: ArrayLike) -> Float[Tensor, "row *d"]:
         """Those rows of one site, in float32."""
+        return self.read_stored(key, rows).float()
+
+    def read_stored(self, key: Key, rows: ArrayLike) -> Float[Tensor, "row *d"]:
+        """`read` in the dtype that the rows are stored in, which is 16 bits for a 16-bit model."""
         shape = super().__getitem__(key)
-        return self._gather(self._name(key), rows, shape, torch.float32)
+        return self._gather(self._name(key), rows, torch.empty(0, *shape))
 
     def mean(self, name: Key) -> Float[Tensor, "*d"]:
         """The mean over prompts at one site. Each prompt counts once, however long it is."""
@@ -124,7 +135,7 @@ class ActivationStore(Activations):
             firsts = self.starts[:-1][own]
             rows, positions = (
                 self.read(name, firsts),
-                self._gather("position", firsts, [], torch.int64),
+                self._gather("position", firsts, _NO_NUMBERS),
             )
             counted = (positions == 0) & (rows.norm(dim=1) > limit)
             total += (counted / torch.from_numpy(lengths[own]).double()) @ rows.double()
@@ -137,8 +148,9 @@ class ActivationStore(Activations):
         if batch_size < 1:
             raise CredmechError(f"batch_size must be at least 1, not {batch_size}.")
         keep = np.ones(self.n_prompts, dtype=bool)
-        read = partial(self.read, key)
-        return shuffled_batches(read, self.starts, keep, batch_size, seed=seed, epochs=epochs)
+        read = partial(self.read_stored, key)
+        found = shuffled_batches(read, self.starts, keep, batch_size, seed=seed, epochs=epochs)
+        return (batch.float() for batch in prefetched(found))
 
     def provenance(self, rows: ArrayLike | None = None) -> pd.DataFrame:
         """The `prompt`, `position` and `token_id` of those rows, or of all; -1 in a pooled row.
@@ -147,20 +159,26 @@ class ActivationStore(Activations):
         """
         chosen = np.arange(self.n_rows) if rows is None else as_array(rows).astype(np.int64)
         table = {
-            name: self._gather(name, chosen, [], torch.int64).numpy()
+            name: self._gather(name, chosen, _NO_NUMBERS).numpy()
             for name in ("position", "token_id")
         }
         return pd.DataFrame({"prompt": prompt_of(self.starts, chosen), **table}, index=chosen)
 
     def prompt(self, index: int) -> StoredPrompt:
-        """The text, tokens and picture of one prompt."""
-        shard = self._index.shards[self._index.shard[index]]
-        records = json.loads(shard.read("records").numpy().tobytes())
-        record = records[self._index.slot[index]]
-        jpeg = record.pop("thumbnail")
-        return StoredPrompt(
-            **record, thumbnail=Image.open(io.BytesIO(base64.b64decode(jpeg))) if jpeg else None
-        )
+        """The text, tokens and pictures of one prompt."""
+        record = self._index.shards[self._index.shard[index]].record(int(self._index.slot[index]))
+        jpegs = [record.pop("thumbnail"), *record.pop("other_thumbnails", [])]
+        first, *others = [Image.open(io.BytesIO(base64.b64decode(j))) for j in jpegs if j] or [None]
+        return StoredPrompt(**record, thumbnail=first, other_thumbnails=others)
+
+    def boxes(self, index: int) -> Float[Tensor, "row 5"]:
+        """(image, left, top, right, bottom) for one prompt's rows, in shares of that image's sides.
+
+        They are -1 and NaN for text, and in a store from before version 3.
+        """
+        if self._index.shards[self._index.shard[index]].has("box"):
+            return self._index.rows(index, "box")
+        return no_boxes(int(self._index.length[index]))
 
     def save(self, path: files.PathLike) -> None:
         """Refused, since a store is on disk already. What `where` selects can be saved."""
@@ -189,24 +207,67 @@ class ActivationStore(Activations):
                 keep_share(first_tokens, name, index, len(kept), share)
         return values, first_tokens
 
-    def _gather(self, name: str, given: ArrayLike, shape: list[int], dtype: torch.dtype) -> Tensor:
+    def _gather(self, name: str, given: ArrayLike, if_none: Tensor) -> Tensor:
         rows = as_array(given)
         if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
             raise CredmechError("rows must be a list of row numbers.")
         if len(outside := rows[(rows < 0) | (rows >= self.n_rows)]):
             raise CredmechError(f"Row {outside[0]} is outside the {self.n_rows} rows of the store.")
+        if not len(rows):
+            return if_none
         prompts = prompt_of(self.starts, rows)
-        within = self._index.first_row[prompts] + rows.astype(np.int64) - self.starts[prompts]
-        shards = self._index.shard[prompts]
-        order = shards.argsort(kind="stable")
-        numbers, firsts = np.unique(shards[order], return_index=True)
-        found = torch.empty(len(rows), *shape, dtype=dtype)
-        for number, places in zip(numbers, np.split(order, firsts)[1:], strict=True):
-            values = self._index.shards[number].read(name, torch.from_numpy(within[places]))
-            found.index_copy_(0, torch.from_numpy(places), values.to(dtype))
-        return found
+        within = rows.astype(np.int64) - self.starts[prompts]
+        return self._indexes.get(name, self._index).gather(name, prompts, within)
 
 
 def open_store(folder: files.PathLike) -> ActivationStore:
-    """Open a finished store. It needs no model."""
+    """Open a finished store. It needs no model.
+
+    A folder of stores with the same rows at other sites, as `train_layers` fills, opens as one.
+    """
     return ActivationStore(folder)
+
+
+def _parts(folder: Path) -> list[Path]:
+    within = [] if (folder / MANIFEST_NAME).exists() else folder.glob(f"*/{MANIFEST_NAME}")
+    return sorted(path.parent for path in within) or [folder]
+
+
+def _whole_index(run: SavedRun) -> ShardIndex:
+    folder = run.folder.absolute()
+    if run.command != COMMAND:
+        raise CredmechError(f"{run.folder} is a run of {run.command!r}, not an activation store.")
+    if (version := run.settings["store_version"]) > FORMAT_VERSION:
+        raise CredmechError(
+            f"{run.folder} has store version {version}, and this credmech reads up to "
+            f"{FORMAT_VERSION}. Upgrade credmech to use it."
+        )
+    index = ShardIndex.read(folder)
+    total = run.read_note("prompts") if run.has_note("prompts") else None
+    if total is None or not np.array_equal(index.prompt, np.arange(total)):
+        lacks = [*lost_shards(folder), shard_path(folder, index.first_missing)][0]
+        if total is None:
+            lacks = folder / "notes" / "prompts.json"
+        raise CredmechError(
+            f"The store {run.folder} is unfinished or has lost a shard: it holds "
+            f"{len(index.prompt)} prompts, and lacks {lacks}. Collect again into the same "
+            "folder to complete it."
+        )
+    return index
+
+
+def _rows_key(run: SavedRun, index: ShardIndex) -> str:
+    """The same for stores that differ in their sites alone, as far as can be seen."""
+    note, settings = run.read_note("model"), without_names(run.settings)
+    in_encoder = Site.parse(settings["sites"][0]).in_encoder
+    unseen = note.get("opaque") and run.manifest.id
+    asked = [settings[name] for name in ("model", "at", "pool")]
+    edits = settings["edits"] and note.get("edits", run.manifest.id)
+    return files.json_digest([asked, edits, unseen, in_encoder, index.digest, index.length])
+
+
+def _bos(index: ShardIndex) -> bool | None:
+    if not all(shard.has("bos") for shard in index.shards):
+        return None
+    codes = {code for shard in index.shards for code in shard.read("bos").unique().tolist()}
+    return common_bos(bos for bos, code in BOS_CODES.items() if code in codes)

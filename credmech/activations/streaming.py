@@ -37,7 +37,7 @@ class Cached:
 
     In the image encoder, `positions` are its rows, and their `token_ids` are -1. Where the sites'
     positions differ, those two are for the site that a pass reaches last; `positions_at` has all.
-    `scored` is a readout's score and mass, if one was given.
+    `scored` is a readout's score and mass, if one was given. `bos` is as in `Activations`.
     """
 
     index: int
@@ -46,6 +46,7 @@ class Cached:
     values: dict[str, Float[Tensor, "position *d"]]
     positions_at: dict[str, list[int]]
     scored: Float[Tensor, "2"] | None = None
+    bos: bool | None = None
 
     def first_token(self, name: str) -> Tensor | None:
         """What an outsize first token adds to the mean of a site's rows."""
@@ -94,7 +95,7 @@ def iter_cache(
         positions = found[last.kind]
         token_ids = [-1 if last.in_encoder else prompt.ids[p] for p in positions]
         positions_at = {each.name: found[each.kind] for each in sites}
-        return Cached(index, positions, token_ids, values, positions_at, scored)
+        return Cached(index, positions, token_ids, values, positions_at, scored, prompt.bos)
 
     # A tap is a view of its whole batch's.
     return (

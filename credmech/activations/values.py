@@ -1,6 +1,6 @@
 """Cached activations, by site."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +28,8 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
     The image encoder's are `acts["vision.resid_post", 5]`, and `acts["embed"]` needs no layer.
     A value is a tensor with one row per prompt, or a list with one tensor per prompt. `labels` is
-    a DataFrame with a row for each prompt, or None.
+    a DataFrame with a row for each prompt, or None. `bos` is True if every prompt began with a BOS,
+    False if some raw text went without the tokenizer's, and otherwise None.
     """
 
     # Of the DataFrame that the labels came from, to tell a Series that was sorted since.
@@ -43,11 +44,13 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         *,
         labels: pd.DataFrame | None = None,
         n_vision_layers: int = 0,
+        bos: bool | None = None,
     ) -> None:
         self._values = dict(values)
         self.origin = origin
         self.n_layers = n_layers
         self.n_vision_layers = n_vision_layers
+        self.bos = bos
         self.first_tokens = dict(first_tokens or {})
         if not isinstance(labels, pd.DataFrame | None):
             raise CredmechError(f"labels must be a DataFrame, not a {type(labels).__name__}.")
@@ -98,7 +101,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         labels = None if self.labels is None else self.labels.iloc[kept]
         some = Activations(
             values, self.origin, self.n_layers, first_tokens, labels=labels,
-            n_vision_layers=self.n_vision_layers,
+            n_vision_layers=self.n_vision_layers, bos=self.bos,
         )  # fmt: skip
         some.frame_index = None if self.frame_index is None else self.frame_index[kept]
         return some
@@ -111,6 +114,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
             "first_tokens": self.first_tokens,
             "labels": self.labels,
             "n_vision_layers": self.n_vision_layers,
+            "bos": self.bos,
         }
 
     @classmethod
@@ -148,6 +152,12 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     def _summary(self) -> str:
         names = list(self._values)
         return ", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]])
+
+
+def common_bos(each: Iterable[bool | None]) -> bool | None:
+    """The `bos` of several prompts together."""
+    found = set(each)
+    return False if False in found else True if found == {True} else None
 
 
 def site_named(name: str) -> Site | None:

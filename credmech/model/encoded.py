@@ -20,6 +20,7 @@ class Encoded(Tokens):
 
     `tail` is the end of its text. `lead` is a space that the template or the prefill leaves to
     the answer, and None for raw text. `prefill` is the given start of the assistant's turn.
+    `bos` is True if it begins with a BOS, and False for raw text that could, and does not.
     """
 
     tail: str = ""
@@ -29,6 +30,7 @@ class Encoded(Tokens):
     visual: Mapping[str, Any] = field(default_factory=dict)
     prefill: str = ""
     geometry: Geometry | None = field(default=None, repr=False)
+    bos: bool | None = None
 
     def positions_in(self, site: Site, at: At, reply: int = 0) -> Sequence[int]:
         """`positions` at any site. In the image encoder they index its rows for this prompt."""

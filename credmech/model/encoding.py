@@ -180,9 +180,12 @@ class Encoder:
         if has_images:
             tokens = positions.get("image", [])
             geometry = Geometry(self._tracer, rendered.text, sizes, tokens, label)
+        could_have_bos = not prompt.chat and self.tokenizer.bos_token_id is not None
+        bos = True if ids[0] == self.tokenizer.bos_token_id else False if could_have_bos else None
         return Encoded(
-            label, tuple(ids), positions, tail, lead, prefill=rendered.prefill, geometry=geometry
-        )
+            label, tuple(ids), positions, tail, lead,
+            prefill=rendered.prefill, geometry=geometry, bos=bos,
+        )  # fmt: skip
 
     def _render(self, prompt: Prompt, label: str, to_reply: bool) -> Rendered:
         messages = prompt.messages()

@@ -135,7 +135,7 @@ def collect(run: StudyRun) -> Stores:
     begun = [path.parent for path in sorted(folder.glob(f"*/{MANIFEST_NAME}"))]
     plan = {path: read_run(path).settings["sites"] for path in begun}
     if new := [name for name in names if not any(name in sites for sites in plan.values())]:
-        plan[folder / new[0]] = new
+        plan[folder / f"pass-{len(begun) + 1}"] = new
     stores: Stores = {}
     for path, sites in plan.items():
         if set(sites) & set(names):

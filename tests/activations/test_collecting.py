@@ -1,13 +1,16 @@
 import contextlib
 import errno
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import credmech as cm
 from credmech.activations import collecting
+from credmech.activations.shards import ShardIndex
 from tests.sae.data import SITE, hooked, sentences, tiny
 
 PROMPTS = sentences(22)
@@ -28,7 +31,7 @@ def shards(out):
 
 def test_every_row_is_what_a_torch_hook_sees_and_knows_its_prompt_and_token(tmp_path):
     model = tiny()
-    cm.collect(model, PROMPTS, ["resid_post", "z"], layers=[0, 1], out=tmp_path, shard_bytes=30_000)
+    cm.collect(model, PROMPTS, ["resid_post", "z"], layers=[0, 1], out=tmp_path, shard_bytes=6000)
     store = cm.open_store(tmp_path)
     assert len(shards(tmp_path)) > 3 and len(store) == 4 and store.origin.matches(model.origin)
     for layer in (0, 1):
@@ -149,10 +152,67 @@ def test_bad_arguments_leave_no_folder(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_slow_model_does_not_keep_its_rows_until_a_shard_is_full(tmp_path, monkeypatch):
-    monkeypatch.setattr("credmech.activations.shards.SHARD_SECONDS", 0)
-    cm.collect(tiny(), sentences(3), SITE, out=tmp_path)
-    assert len(list((tmp_path / "shards").iterdir())) == 3
+def test_a_kill_keeps_what_was_saved_in_a_growing_file_and_leaves_no_other_rows(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("credmech.activations.shard_writer.SAVE_SECONDS", 0)
+    out, kills, replace = tmp_path / "out", [], Path.replace
+
+    def fill(folder):
+        return cm.collect(tiny(), PROMPTS[:5], layers=[0, 1], out=folder)
+
+    def as_a_kill_leaves_it(source, target):
+        if target.parent.name == "shards":
+            kills.append(shutil.copytree(out, tmp_path / f"kill-{len(kills)}"))
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", as_a_kill_leaves_it)
+        unbroken = fill(out)
+    assert len(kills) == 5 and len(list(out.glob("rows/*/*"))) == 2
+    for n_saved, folder in enumerate(kills):
+        assert len(ShardIndex.read(folder).prompt) == n_saved
+        assert torch.equal(fill(folder)[SITE], unbroken[SITE])
+        files = [load_file(path)["rows"] for path in folder.glob(f"rows/{SITE}/*")]
+        assert sum(map(len, files)) == unbroken.n_rows
+
+
+def test_many_sites_do_not_make_a_sites_files_smaller(tmp_path):
+    counts = []
+    for name, sites in {"one": SITE, "many": ["resid_post", "mlp_out", "attn_out"]}.items():
+        cm.collect(tiny(), PROMPTS, sites, out=tmp_path / name, shard_bytes=20_000)
+        counts.append(len(list((tmp_path / name / "rows" / SITE).iterdir())))
+    assert 1 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("damage", ["a row", "the header", "the end", "all"])
+def test_a_damaged_file_of_rows_is_named_and_its_shard_alone_is_redone(tmp_path, damage):
+    store = collect(tmp_path)
+    expected, before = store[SITE], shards(tmp_path)
+    broken = sorted((tmp_path / "rows" / SITE).iterdir())[1]
+    data = bytearray(broken.read_bytes())
+    data[{"a row": -300, "the header": 30}.get(damage, -1)] ^= 1
+    broken.write_bytes(data[:-10] if damage == "the end" else data)
+    if damage == "all":
+        broken.unlink()
+    for opened in (store, cm.open_store(tmp_path)):
+        with pytest.raises(cm.CredmechError, match=f"{SITE}/{broken.name} is truncated or damaged"):
+            opened[SITE]
+    broken.unlink(missing_ok=True)
+    with pytest.raises(cm.CredmechError, match="is another"):
+        collect(tmp_path, [*PROMPTS[:21], "another"])
+    assert shards(tmp_path) == before
+    assert torch.equal(collect(tmp_path)[SITE], expected)
+    assert [p.name for p, time in shards(tmp_path).items() if before[p] != time] == [broken.name]
+
+
+def test_a_folder_of_stores_opens_as_one_only_if_their_rows_are_the_same(tmp_path):
+    parts = [cm.collect(tiny(), PROMPTS, layers=n, out=tmp_path / f"{n}") for n in (0, 1)]
+    both = cm.open_store(tmp_path)
+    assert all(torch.equal(both["resid_post", n], parts[n]["resid_post", n]) for n in (0, 1))
+    cm.collect(tiny(), PROMPTS, "mlp_out", out=tmp_path / "2", edits=cm.zero(SITE))
+    with pytest.raises(cm.CredmechError, match="stores of different rows"):
+        cm.open_store(tmp_path)
 
 
 def on_the_last_prompt(scale):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.activations.shards import Entry, ShardWriter
+from credmech.activations.shard_writer import Entry, ShardWriter
 from credmech.activations.shuffling import shuffled_batches
 from credmech.activations.store import COMMAND
 from credmech.store.runs import open_run
@@ -15,7 +15,7 @@ from credmech.store.runs import open_run
 SITE = "blocks.0.hook_resid_post"
 
 
-def write(folder, prompts, shard_bytes=4000, version=2):
+def write(folder, prompts, shard_bytes=4000, version=3):
     """A store of `(number, rows)` pairs, made with no model."""
     with open_run(folder, COMMAND, {"store_version": version, "sites": [SITE]}) as run:
         writer, count = ShardWriter(folder, shard_bytes), 0
@@ -73,15 +73,15 @@ def test_rows_of_a_16_bit_model_take_half_the_room_and_lose_nothing(tmp_path):
     full, sizes = torch.randn(500, 64), []
     for name, rows in {"a": full, "b": full.bfloat16().float(), "c": full.half().float()}.items():
         assert torch.equal(write(tmp_path / name, [(0, rows)])[SITE], rows)
-        sizes.append(sum(path.stat().st_size for path in (tmp_path / name).glob("shards/*")))
+        sizes.append(sum(path.stat().st_size for path in (tmp_path / name).glob("rows/*/*")))
     assert max(sizes[1:]) < 0.6 * sizes[0]
 
 
 def test_nan_rows_and_a_newer_format_are_refused(tmp_path):
     with pytest.raises(cm.CredmechError, match=f"Prompt 0 has NaN .* at {SITE}"):
         write(tmp_path / "a", [(0, torch.full((1, 2), torch.nan))])
-    with pytest.raises(cm.CredmechError, match="store version 3"):
-        write(tmp_path / "b", [(0, torch.ones(1, 2))], version=3)
+    with pytest.raises(cm.CredmechError, match="store version 4"):
+        write(tmp_path / "b", [(0, torch.ones(1, 2))], version=4)
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")

@@ -12,7 +12,7 @@ from sae_lens import SAE
 from safetensors.torch import save_file
 
 import credmech as cm
-from credmech.store import seals
+from credmech.activations import row_files
 from credmech.store.runs import open_run, read_run
 from tests.sae.data import SITE, foreign, planted, sentences, tiny
 from tests.sae.test_training import SMALL, stopped
@@ -106,6 +106,10 @@ def collect(out, **options):
     return cm.collect(tiny(), sentences(8), SITE, out=out, shard_bytes=3000, **options)
 
 
+def read_all(store):
+    return store[SITE], [store.prompt(number) for number in range(store.n_prompts)]
+
+
 @pytest.mark.parametrize("fault", ["damaged", "another store's", "swapped", "missing"])
 def test_a_shard_is_named_and_can_be_redone(fault, tmp_path):
     store = collect(tmp_path / "a")
@@ -120,18 +124,18 @@ def test_a_shard_is_named_and_can_be_redone(fault, tmp_path):
         collect(tmp_path / "b", edits=cm.steer(cm.Direction(SITE, expected[0]), 1))
         shutil.copy(tmp_path / "b" / "shards" / path.name, path)
     with naming(path):
-        cm.open_store(tmp_path / "a")[SITE]
+        read_all(cm.open_store(tmp_path / "a"))
     with naming(path):
-        store[SITE]
+        read_all(store)
     path.unlink(missing_ok=True)
     assert torch.equal(collect(tmp_path / "a")[SITE], expected)
 
 
-def test_a_shard_is_checked_once_however_often_it_is_read(tmp_path, monkeypatch):
-    store, checked, checksum = collect(tmp_path), [], seals.checksum
-    monkeypatch.setattr(seals, "checksum", lambda x: checked.append(x) or checksum(x))
+def test_rows_are_checked_once_however_often_they_are_read(tmp_path, monkeypatch):
+    store, checked, checksum = collect(tmp_path), [], row_files._checksum
+    monkeypatch.setattr(row_files, "_checksum", lambda x: checked.append(x) or checksum(x))
     list(store.batches(SITE, 4, epochs=3))
-    assert len(checked) == len(list((tmp_path / "shards").iterdir()))
+    assert len(checked) == store.n_prompts
 
 
 def test_damaged_directions_are_named_and_another_file_is_not_replaced(tmp_path):
