@@ -17,6 +17,7 @@ from credmech.patching.result import PatchResult
 from credmech.probes import ClassifierProbe, RidgeProbe
 from credmech.results import Saveable
 from credmech.results.files import read_result
+from credmech.sae.effects import FeatureEffects
 from credmech.sae.examples import Examples
 from credmech.sae.quality import Quality
 from credmech.sae.ranking import Ranking
@@ -33,6 +34,7 @@ CLASSES: tuple[type[Saveable], ...] = (
     DirectEffects,
     DirectionSweep,
     Examples,
+    FeatureEffects,
     Fit,
     Lens,
     LensMap,

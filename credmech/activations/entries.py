@@ -68,10 +68,10 @@ def group_of(prompt: Prompt) -> int:
     return _number(_describe_images(prompt)) if prompt.images() else prompt_digest(prompt)
 
 
-def thumbnail(image: ImageLike) -> Image.Image:
+def thumbnail(image: ImageLike, side: int = THUMBNAIL_SIDE) -> Image.Image:
     """A small copy."""
     picture = open_image(image)
-    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    picture.thumbnail((side, side))
     return picture
 
 

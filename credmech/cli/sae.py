@@ -27,7 +27,9 @@ def sae(
     only: Only = None,
     layers: Annotated[str, typer.Option(help="Counted from 0, such as 8-23 or 4,8,12.")] = "all",
     seeds: Annotated[int, typer.Option(min=1, help="SAEs for each layer.")] = 1,
-    site: Annotated[str, typer.Option(help="The kind of site, such as mlp_out.")] = "resid_post",
+    site: Annotated[
+        str, typer.Option(help="The kind of site, such as mlp_out or vision.resid_post.")
+    ] = "resid_post",
     at: Annotated[str, typer.Option(help="Positions: all, last, image or an index.")] = "all",
     answers: Annotated[
         tuple[str, str] | None, typer.Option(help="Two answers whose log-odds should survive.")
@@ -38,6 +40,9 @@ def sae(
     words: Annotated[int | None, _data("Cut running text into prompts of this many words.")] = None,
     limit: Annotated[int | None, _data("Use only this many prompts.")] = None,
     activations: Annotated[Path | None, _data("Keep the stores here, to share them.")] = None,
+    store: Annotated[
+        bool, _data("Keep the rows on disk. Without, all SAEs train from one pass of the model.")
+    ] = True,
     k: Annotated[int, _training("Active latents in a row.", "--k")] = 32,
     expansion: Annotated[int, _training("Latents for each input dimension.")] = 8,
     steps: Annotated[int | None, _training("By default two passes, and at least 300.")] = None,
@@ -48,7 +53,7 @@ def sae(
 ) -> None:
     """Train TopK SAEs for many layers from one pass over the data, and report on them.
 
-    Stages: collect, train, splice.
+    Stages: collect, train, splice, features.
     """
     from credmech.study.saes import STUDY
 
@@ -68,6 +73,7 @@ def sae(
         seeds=seeds,
         readout=cm.LogitDiff(*answers) if answers else None,
         activations=activations,
+        store=store,
         checkpoint_every=checkpoint_every,
         only=only,
         k=k,
@@ -77,7 +83,7 @@ def sae(
         lr=lr,
         held_out=held_out,
     )
-    shown = table.filter(["site", "seed", "fvu", "dead", "loss_kept", "readout_kept"])
+    shown = table.filter(["site", "seed", "fvu", "dead", "loss_kept", "kl_kept", "readout_kept"])
     if len(shown):
         typer.echo(shown.to_string(index=False, float_format="{:.3f}".format))
     typer.echo(f"Report: {out / 'report.html'}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from credmech.store.files import json_digest
 
 FORMAT_VERSION = 2
 _KEY = "credmech.directions"
+_PICKLES = (".pt", ".pth", ".bin", ".pkl")
 _ADVICE = "Restore it from a copy, or delete it and save the directions again."
 
 
@@ -47,8 +49,16 @@ def load_directions(path: str | os.PathLike[str]) -> dict[str, Direction]:
     """Read what `save_directions` wrote, in the same order."""
     try:
         metadata = _metadata(Path(path))
-    except (OSError, SafetensorError) as error:
-        raise CredmechError(f"{path} is missing or damaged: {error}") from error
+    except OSError as error:
+        raise CredmechError(f"{path} is missing or cannot be read: {error}") from error
+    except SafetensorError as error:
+        if Path(path).suffix.lower() in _PICKLES or zipfile.is_zipfile(path):
+            raise CredmechError(
+                f"{path} is a PyTorch or pickle file, which credmech never opens, since a pickle "
+                "can run code. Read it with torch.load(path, weights_only=True), and give its "
+                "vector to Direction(site, vector)."
+            ) from error
+        raise CredmechError(f"{path} is damaged, or is no safetensors file: {error}") from error
     if _KEY not in metadata:
         raise CredmechError(f"{path} was not written by save_directions.")
     try:

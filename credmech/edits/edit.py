@@ -29,6 +29,7 @@ class Edit:
         detached: Whether it holds a copy of a tensor that required a gradient.
         unclear_rows: The length of a first axis of its values that was taken for the heads, and
             could as well run over the prompts or positions of its one head.
+        needs_bos: Whether it holds an SAE that was trained on text with a BOS.
     """
 
     site: Site
@@ -43,6 +44,7 @@ class Edit:
     selection: Selection | None = None
     detached: bool = False
     unclear_rows: int | None = None
+    needs_bos: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", frozen(self.at))

@@ -37,6 +37,12 @@ class BoundEdits:
         """The edits for the prompt of that index, followed by `reply` tokens."""
         by_site: dict[Site, list[Placed]] = {}
         for edit, sites in self._edits:
+            if edit.needs_bos and prompt.bos is False:
+                raise CredmechError(
+                    f"The SAE at {edit.site} was trained on text that begins with a BOS token, and "
+                    f"{prompt.label} has none. Put model.tokenizer.bos_token before each text, "
+                    "for the unedited model too."
+                )
             positions = prompt.positions_in(edit.site, edit.at, reply)
             keys = None if edit.keys is None else prompt.positions_in(edit.site, edit.keys, reply)
             if not positions or (keys is not None and not keys):

@@ -37,6 +37,13 @@ class Bullets:
 
 
 @dataclass(frozen=True)
+class Links:
+    """Links to files beside the report, as `{text: path from the report's folder}`."""
+
+    paths: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A finding in one sentence, set off from the prose, with the figures behind it as `detail`.
 
@@ -127,4 +134,4 @@ class Gallery:
     max_side: int = 1024
 
 
-Block = Heading | Paragraph | Bullets | Verdict | NotRun | Table | Figure | Gallery
+Block = Heading | Paragraph | Bullets | Links | Verdict | NotRun | Table | Figure | Gallery

@@ -2,9 +2,10 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
+from credmech.prompts import Prompt
 from credmech.sae.rows import Data, Rows, as_rows
-from credmech.sites import Site
+from credmech.sites import VISION, Site
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -25,6 +27,11 @@ _OTHER_NAMES = {
     r"(?:[\w.]+\.)?(?:layers|h)\.(\d+)": "resid_post",
     r"blocks\.(\d+)\.hook_out": "resid_post",
     r"blocks\.(\d+)\.hook_in": "resid_pre",
+}
+_CHANGED_BY = {
+    "fold_value_biases": "hook_(v|z|result)$",
+    "refactor_factored_attn_matrices": "hook_(q|k|v|z|result)$",
+    "fold_ln": r"ln\w*\.hook_(normalized|out)$",
 }
 
 
@@ -62,11 +69,21 @@ class Coder:
                 "not in its weights, so its features on raw activations would be off. Fold it in "
                 "with its fold_activation_norm_scaling_factor or fold_activation_whitening."
             )
+        processing, hook = metadata.model_from_pretrained_kwargs or {}, metadata.hook_name or ""
+        for option, sites in _CHANGED_BY.items():
+            if processing.get(option) and re.search(sites, hook):
+                raise CredmechError(
+                    f"This SAE was trained on a model that TransformerLens had changed with "
+                    f"{option}, where {hook} has other values than in the model itself. Its "
+                    "features would be off. If that option does nothing to this model, take it "
+                    "out of sae.cfg.metadata.model_from_pretrained_kwargs."
+                )
         # TransformerLens can take each row's mean out of the stream, which no LayerNorm notices.
         self._centred = bool(
-            (metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights")
-            and re.search("resid|_out$", metadata.hook_name or "")
+            processing.get("center_writing_weights")
+            and re.search("resid|_out$|hook_embed|hook_result", hook)
         )
+        self.needs_bos = bool(metadata.prepend_bos) and not hook.startswith(VISION)
 
     @property
     def site(self) -> str | None:
@@ -109,8 +126,36 @@ class Coder:
             raise CredmechError(f"This SAE has features 0 to {self.d_sae - 1}, not {feature!r}.")
         return int(number)
 
+    def require_features(self, features: int | Iterable[int]) -> list[int]:
+        """The numbers of one or more features, each once."""
+        listed: Any = features.tolist() if isinstance(features, Tensor) else features
+        listed = listed if isinstance(listed, Iterable) else [listed]
+        if not (found := list(dict.fromkeys(map(self.require_feature, listed)))):
+            raise CredmechError("Ask for at least one feature.")
+        return found
+
     def rows(self, x: Data, groups: ArrayLike | None = None) -> Rows:
-        """The rows of `x` at this SAE's site; an error if they are of another model or width."""
+        """The rows of `x` at this SAE's site; an error if it was not trained on their like."""
+        rows = self.model_rows(x, groups)
+        if self.needs_bos and rows.bos is False:
+            raise CredmechError(
+                "This SAE was trained on text that begins with a BOS token, and these activations "
+                "are of text with none. Put model.tokenizer.bos_token before each text."
+            )
+        return rows
+
+    def as_trained(self, model: "Model", prompts: list[Prompt]) -> list[Prompt]:
+        """The prompts, with a BOS before raw text that lacks one if the SAE was trained so."""
+        if not self.needs_bos:
+            return prompts
+        bos, outline = model.tokenizer.bos_token, model.encoder.outline
+        return [
+            replace(prompt, text=bos + prompt.text) if outline(prompt, n).bos is False else prompt
+            for n, prompt in enumerate(prompts)
+        ]
+
+    def model_rows(self, x: Data, groups: ArrayLike | None = None) -> Rows:
+        """`rows`, of any text: an error only if they are of another model or width."""
         rows = as_rows(x, self.site, groups)
         mine, theirs = self.origin, rows.origin
         if rows.width != self.d_in or (mine and theirs and not mine.matches(theirs)):
@@ -142,6 +187,20 @@ class Coder:
             pair[1, :, list(values)] = pair.new_tensor(list(values.values()))
             before, after = self.sae.decode(pair).to(x)
         return after - before
+
+    def removal_estimates(
+        self, x: Float[Tensor, "n d"], gradient: Float[Tensor, "n d"]
+    ) -> tuple[Float[Tensor, "n d_sae"], Float[Tensor, "n d_sae"]]:
+        """To first order, what zeroing each feature adds to a number with that gradient at `x`.
+
+        The features come second.
+        """
+        with self._flat():
+            features = self.sae.encode(self._inward(x)[0])
+            with torch.enable_grad():
+                decoded = self.sae.decode(leaf := features.detach().requires_grad_())
+            (slopes,) = torch.autograd.grad(decoded, leaf, gradient.to(decoded))
+        return -slopes.float() * features.float(), features
 
     def _inward(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         offset = x.mean(-1, keepdim=True) if self._centred else 0.0

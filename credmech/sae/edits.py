@@ -81,7 +81,9 @@ def edit_for(coder: Coder, op: Op, at: At) -> Edit:
     if isinstance(op, Splice | Clamp) and not isinstance(coder, FrozenCoder):
         op = Map(partial(op, ranks=torch.empty(0)))
     site = Site.parse(coder.require_site())
-    return Edit(site, at, (op,), origin=coder.origin, shape=(coder.d_in,))
+    return Edit(
+        site, at, (op,), origin=coder.origin, shape=(coder.d_in,), needs_bos=coder.needs_bos
+    )
 
 
 def _held(sae: "SAE") -> Coder:

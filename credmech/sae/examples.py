@@ -1,44 +1,83 @@
-"""The prompts on which a feature fires most."""
+"""What a feature fires on."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-import torch
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from credmech import plots, report
-from credmech.activations.shuffling import prompt_of
+from credmech.activations.entries import THUMBNAIL_SIDE, thumbnail
 from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
-from credmech.prompts import Prompts, as_prompts
-from credmech.prompts.images import open_image
+from credmech.model.core import Model
+from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_labels
 from credmech.results import Result
+from credmech.sae import contexts, pages
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data
-from credmech.store.files import PathLike
+from credmech.sae.scanning import scan
+from credmech.sae.words import direct_words
+from credmech.store import files
 
 if TYPE_CHECKING:
     from sae_lens import SAE
 
-_BEFORE, _AFTER, _SIDE = 16, 6, 256
-
 
 @dataclass(frozen=True, eq=False)
 class Examples(Result, kind="examples"):
-    """A `table` of feature, activation, prompt, row and text, and `pictures` by prompt.
+    """Features with their examples. `examples[17]` is one of them; a notebook shows them as pages.
 
-    From a store the table also has the token's `position`, and `text` marks it ⟦so⟧. The
-    prompts' labels follow.
+    Attributes:
+        table: The top examples: feature, activation, prompt, row and text. From a store it also
+            has the token's `position`, and `text` marks it ⟦so⟧. The prompts' labels follow.
+        pictures: Each prompt's first image, small. `other_pictures` has any further ones.
+        features: A row for each `feature`: the shares of the rows (`fires`) and of the `prompts` on
+            which it is active, its `max`, and with a model the words that it `promotes` and
+            `suppresses`.
+        weaker: Like `table`, for examples near some lower `quantile` of those where it fires.
+        marks: From a store, the active tokens and patches of all examples. A token has its `start`
+            and `end` in `text`; a patch has its `image` and its box, in shares of that image.
     """
 
     table: pd.DataFrame
     pictures: Mapping[int, Image.Image]
+    features: pd.DataFrame | None = None
+    weaker: pd.DataFrame | None = None
+    marks: pd.DataFrame | None = None
+    other_pictures: Mapping[int, list[Image.Image]] = field(default_factory=dict)
+    about: str = ""
+
+    def __getitem__(self, features: ArrayLike) -> "Examples":
+        wanted = np.atleast_1d(np.asarray(features)).tolist()
+        known = pages.features_of(self).set_index("feature", drop=False)
+        if unknown := [number for number in wanted if number not in known.index]:
+            raise CredmechError(f"These examples are not of feature {unknown[0]}.")
+        parts = {
+            name: table[table["feature"].isin(wanted)].reset_index(drop=True)
+            for name in ("table", "weaker", "marks")
+            if (table := getattr(self, name)) is not None
+        }
+        shown = {prompt for table in parts.values() for prompt in table["prompt"]}
+        return replace(
+            self,
+            features=known.loc[list(dict.fromkeys(wanted))].reset_index(drop=True),
+            pictures={n: own for n, own in self.pictures.items() if n in shown},
+            other_pictures={n: own for n, own in self.other_pictures.items() if n in shown},
+            **parts,
+        )
+
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        return f"Examples({len(pages.features_of(self))} features, {len(self.table)} top examples)"
 
     def plot(self) -> go.Figure:
         """Each feature's activation in its examples, from the highest down."""
@@ -46,98 +85,94 @@ class Examples(Result, kind="examples"):
         return plots.curves(ranked, "rank", "activation", "feature")
 
     def blocks(self) -> list[report.Block]:
-        """The examples as part of a report: a table for each feature, and its thumbnails."""
+        """The examples as part of a report: a table for each feature, and its marked pictures."""
         blocks: list[report.Block] = []
+        cards = pages.Cards(self)
         for feature, rows in self.table.groupby("feature", sort=False):
             blocks += [
                 report.Heading(f"Feature {feature}", level=2),
                 report.Table(rows.drop(columns=["feature", "row"])),
             ]
             if shown := [
-                report.Picture(self.pictures[prompt], f"prompt {prompt}: {value:.3g}")
+                report.Picture(picture, f"prompt {prompt}: {value:.3g}")
                 for prompt, value in zip(rows["prompt"], rows["activation"], strict=True)
-                if prompt in self.pictures
+                for picture in cards.marked_pictures(feature, prompt)
             ]:
-                blocks.append(report.Gallery(shown, columns=5, max_side=_SIDE))
+                blocks.append(report.Gallery(shown, columns=5, max_side=THUMBNAIL_SIDE))
         return blocks or [report.Paragraph("These features fire on none of the prompts.")]
 
-    def save(self, path: PathLike) -> None:
-        """Write the examples as a page if `path` ends in `.html`, and otherwise as a result."""
+    def save(self, path: files.PathLike) -> None:
+        """Write the feature page if `path` ends in `.html`, and otherwise a result."""
         if Path(path).suffix.lower() in (".html", ".htm"):
-            report.write_report(path, "Top examples", self.blocks())
+            files.write_text(path, pages.whole_page(self))
         else:
             super().save(path)
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import HTML, display
+
+        display(HTML(pages.for_notebook(self)))
 
 
 def top_examples(
     sae: "SAE",
     x: Data,
-    features: int | Iterable[int],
+    features: int | Iterable[int] | None = None,
     n: int = 10,
     *,
     prompts: Prompts | None = None,
+    model: Model | None = None,
 ) -> Examples:
-    """The `n` prompts in which each feature reaches its highest activation, in one pass over `x`.
+    """The `n` prompts in which each feature peaks highest, and some weaker ones, in one pass.
 
-    A store knows its text and images. With a tensor or a cache, pass the `prompts` behind it.
+    A store knows its text and images, and gives marked tokens and patches. With a tensor or a
+    cache, pass the `prompts` behind it.
+
+    Args:
+        features: By default all of the SAE's.
+        model: For the words that each feature promotes and suppresses.
     """
     coder = Coder(sae)
     rows = coder.rows(x)
-    listed: Any = features.tolist() if isinstance(features, torch.Tensor) else features
-    listed = listed if isinstance(listed, Iterable) else [listed]
-    wanted = list(dict.fromkeys(map(coder.require_feature, listed)))
+    wanted = list(range(coder.d_sae)) if features is None else coder.require_features(features)
     given = None if prompts is None else as_prompts(prompts)
     if given is not None and len(given) != len(rows.groups):
         raise CredmechError(f"{len(given)} prompts were given for {len(rows.groups)} cached ones.")
-    if n < 1 or not wanted:
-        raise CredmechError("Ask for at least one feature and one example.")
+    if not isinstance(n, Integral) or n < 1:
+        raise CredmechError(f"Ask for at least one example, not n={n!r}.")
+    words = None if model is None else direct_words(model, coder, wanted)
 
-    best: list[pd.DataFrame] = []
-    for numbers, values in rows.chunks():
-        acts = coder.encode(values)[:, wanted].cpu()
-        row, column = (index.numpy() for index in torch.where(acts > 0))
-        found = {
-            "feature": np.array(wanted)[column],
-            "activation": acts.numpy()[row, column],
-            "prompt": prompt_of(rows.starts, numbers[row]),
-            "row": numbers[row],
-        }
-        table = pd.concat([*best, pd.DataFrame(found)])
-        table = table.sort_values("activation", ascending=False, kind="stable")
-        best = [table.drop_duplicates(["feature", "prompt"]).groupby("feature").head(n)]
-    table = best[0].sort_values(
-        "feature", key=lambda column: column.map(wanted.index), kind="stable"
-    )
-    table = table.reset_index(drop=True)
+    def has_patches(prompt: int) -> bool:
+        return isinstance(x, ActivationStore) and bool((x.boxes(prompt)[:, 0] >= 0).any())
 
-    pictures: dict[int, Image.Image] = {}
+    found = scan(coder, rows, wanted, n, has_patches)
+    both = pd.concat([found.top, found.weaker.drop(columns="quantile")], ignore_index=True)
+    marks: pd.DataFrame | None = None
+    pictures: contexts.Pictures = {}
     if isinstance(x, ActivationStore):
-        table["position"] = x.provenance(table["row"])["position"].to_numpy()
-        table["text"] = [_in_context(x, p, r) for p, r in table[["prompt", "row"]].to_numpy()]
-        thumbnails = {number: x.prompt(number).thumbnail for number in set(table["prompt"])}
-        pictures = {number: image for number, image in thumbnails.items() if image}
+        both, marks, pictures = contexts.in_store(x, both, found.firings)
     elif given is not None:
-        table["text"] = ["\n".join(given[number].texts()) for number in table["prompt"]]
-        for number in set(table["prompt"]):
-            for image in given[number].images()[:1]:
-                pictures[number] = open_image(image)
-                pictures[number].thumbnail((_SIDE, _SIDE))
+        both["text"] = ["\n".join(given[number].texts()) for number in both["prompt"]]
+        pictures = _pictures_of({number: given[number] for number in both["prompt"]})
     labels = labels_of(prompts)
-    if labels is None:
-        labels = getattr(x, "labels", None)
-    return Examples(with_labels(table, labels, "prompt"), pictures)
-
-
-def _in_context(store: ActivationStore, prompt: int, row: int) -> str:
-    stored = store.prompt(prompt)
-    if len(stored.tokens) < 2:
-        return stored.text
-    at, tokens = row - store.starts[prompt], stored.tokens
-    # A character that takes several tokens is stored with the last of them.
-    at = next((i for i in range(at, len(tokens)) if tokens[i]), at)
-    # An image is a long run of one placeholder token, which would crowd out the rest.
-    before, after = (
-        "".join(token for i, token in enumerate(part) if part[i : i + 3] != [token] * 3)
-        for part in (tokens[max(at - _BEFORE, 0) : at], tokens[at + 1 : at + 1 + _AFTER])
+    labels = getattr(x, "labels", None) if labels is None else labels
+    top, weaker = both[: len(found.top)], both[len(found.top) :].reset_index(drop=True)
+    name = " · ".join(filter(None, [rows.origin and rows.origin.name, rows.site]))
+    return Examples(
+        table=with_labels(top, labels, "prompt"),
+        pictures={number: own[0] for number, own in pictures.items()},
+        features=pd.concat([found.features, words], axis=1),
+        weaker=with_labels(weaker.assign(quantile=found.weaker["quantile"]), labels, "prompt"),
+        marks=marks,
+        other_pictures={number: list(own[1:]) for number, own in pictures.items() if own[1:]},
+        about=f"{name} · {rows.starts[-1]:,} rows of {len(rows.groups):,} prompts".lstrip(" ·"),
     )
-    return f"{before}⟦{tokens[at]}⟧{after}"
+
+
+def _pictures_of(prompts: Mapping[int, Prompt]) -> contexts.Pictures:
+    side = contexts.picture_side(len(prompts))
+    return {
+        number: [thumbnail(image, side) for image in prompt.images()]
+        for number, prompt in prompts.items()
+        if prompt.images()
+    }

@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech.model.products import onednn_linear, takes_onednn
+from credmech.sae.selection import dense_product, row_dots, top_latents
 
 
 class Weights(NamedTuple):
@@ -65,13 +66,17 @@ class RowGradient:
 
 @dataclass(frozen=True)
 class Gradients:
-    """One batch's loss, its gradient for each weight, and the latents that the batch used."""
+    """One batch's loss, its gradient for each weight, and the latents that the batch used.
+
+    `length` is each decoder row's dot product with its own gradient.
+    """
 
     loss: Float[Tensor, ""]
     W_enc: RowGradient
     W_dec: RowGradient
     b_enc: Float[Tensor, " d_sae"]
     b_dec: Float[Tensor, " d_in"]
+    length: Float[Tensor, " d_sae"]
     values: Float[Tensor, "batch k"]
     indices: Int[Tensor, "batch k"]
 
@@ -93,38 +98,40 @@ def gradients(
     on a CPU. Its dtype is the precision of the dense products.
     """
     W_enc, W_dec, b_enc, b_dec = weights
-    low = pre.dtype
     centred = x - b_dec
-    centred_low = centred.to(low)
-    if takes_onednn(centred_low, W_enc):
-        pre = onednn_linear(centred_low, W_enc, b_enc)
-    else:
-        torch.addmm(b_enc.to(low), centred_low, W_enc.to(low).T, out=pre)
-    values, indices = pre.topk(k, sorted=False)
-    values = values.to(x.dtype).relu_()
-
+    values, indices = top_latents(centred, W_enc, b_enc, k, pre)
     with torch.enable_grad():
-        leaf = values.detach().requires_grad_()
+        leaf = values.relu_().detach().requires_grad_(not x.is_cpu)
         decoded = F.embedding_bag(indices, W_dec, mode="sum", per_sample_weights=leaf)
-    error = decoded.detach() - centred
+    error = decoded.detach().sub_(centred)
     per_row = row_weights[:, None] * (2 / len(x))
     d_error = error * per_row
-    loss = (error * d_error).sum() / 2
-    (d_values,) = torch.autograd.grad(decoded, leaf, d_error)
+    loss = error.flatten() @ d_error.flatten() / 2
+    if x.is_cpu:
+        d_values = row_dots(d_error, W_dec, indices)
+    else:
+        (d_values,) = torch.autograd.grad(decoded, leaf, d_error)
     d_values *= values > 0
 
     # Sorted by latent, the entries make each weight gradient an embedding_bag over the batch.
     latents, order = indices.flatten().sort(stable=True)
     offsets = torch.searchsorted(latents, torch.arange(len(b_enc) + 1, device=x.device))
-    samples, d_entries = order // k, d_values.flatten()[order]
-    # index_add_ would sum in a varying order on a GPU, and a resumed run would drift.
-    d_b_enc = F.embedding_bag(
-        samples, x.new_ones(len(x), 1), offsets[:-1], mode="sum", per_sample_weights=d_entries
-    ).squeeze(1)
+    samples, entries, d_entries = order // k, values.flatten()[order], d_values.flatten()[order]
+
+    def by_latent(numbers: Float[Tensor, " entry"]) -> Float[Tensor, " d_sae"]:
+        # index_add_ would sum in a varying order on a GPU, and a resumed run would drift.
+        ones = x.new_ones(len(x), 1)
+        bags = F.embedding_bag(samples, ones, offsets[:-1], mode="sum", per_sample_weights=numbers)
+        return bags.squeeze(1)
+
+    d_b_enc, d_length = by_latent(d_entries), by_latent(entries * d_entries)
 
     d_dead_enc = d_dead_dec = x.new_empty(0, x.shape[1])
     if len(dead):
-        acts = _keep_top(pre.index_select(1, dead), k_aux).relu_()
+        low, scratch = pre.dtype, pre.view(-1)[: len(x) * len(dead)].view(len(x), -1)
+        centred_low = centred.to(low)
+        dead_pre = dense_product(centred_low, W_enc.index_select(0, dead), b_enc[dead], scratch)
+        acts = _keep_top(dead_pre, k_aux).relu_()
         dead_dec = W_dec.index_select(0, dead).to(low)
         aux = _product(acts, dead_dec).to(x.dtype).add_(error)
         d_aux = aux * (per_row * (aux_weight * min(len(dead) / k_aux, 1.0)))
@@ -134,13 +141,15 @@ def gradients(
         d_dead_enc = _product(d_acts.T, centred_low).to(x.dtype)
         d_dead_dec = _product(acts.T, d_aux).to(x.dtype)
         d_b_enc[dead] += d_acts.sum(0, dtype=x.dtype)
+        d_length[dead] += torch.linalg.vecdot(W_dec.index_select(0, dead), d_dead_dec)
 
     return Gradients(
         loss=loss,
         W_enc=RowGradient(offsets, samples, d_entries, centred, dead, d_dead_enc),
-        W_dec=RowGradient(offsets, samples, values.flatten()[order], d_error, dead, d_dead_dec),
+        W_dec=RowGradient(offsets, samples, entries, d_error, dead, d_dead_dec),
         b_enc=d_b_enc,
         b_dec=d_error.sum(0) - d_b_enc @ W_enc,
+        length=d_length,
         values=values,
         indices=indices,
     )

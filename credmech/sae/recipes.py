@@ -45,6 +45,7 @@ class _Train(Training):
     splice_prompts: Count
     checkpoint_every: Count
     activations: str
+    store: _Flag
     device: str
 
 

@@ -41,15 +41,20 @@ class Spread:
 
 @dataclass(frozen=True)
 class Rows:
-    """Flat float32 rows. Prompt `i`, of `groups[i]`, has rows `starts[i]` to `starts[i + 1]`."""
+    """Flat rows. Prompt `i`, of `groups[i]`, has rows `starts[i]` to `starts[i + 1]`."""
 
-    read: Callable[[Indices], Float[Tensor, "row d"]]
+    read_stored: Callable[[Indices], Float[Tensor, "row d"]]
     starts: Int[np.ndarray, " prompt_plus_1"]
     groups: Int[np.ndarray, " prompt"]
     width: int
     site: str | None
     origin: Origin | None
+    bos: bool | None
     fingerprint: Callable[[], str]
+
+    def read(self, rows: Indices) -> Float[Tensor, "row d"]:
+        """Those rows in float32."""
+        return self.read_stored(rows).float()
 
     def count(self, prompts: Mask) -> int:
         """How many rows those prompts have."""
@@ -65,24 +70,14 @@ class Rows:
                 yield rows[at : at + _ROWS_AT_ONCE], self.read(rows[at : at + _ROWS_AT_ONCE])
 
     def batches(self, prompts: Mask, size: int, seed: int, skip: int = 0) -> Iterator[Tensor]:
-        """Shuffled batches of those prompts' rows, without end."""
+        """Shuffled batches of those prompts' rows, without end, in their stored dtype."""
         return shuffled_batches(
-            self.read, self.starts, prompts, size, seed=seed, epochs=None, skip=skip
+            self.read_stored, self.starts, prompts, size, seed=seed, epochs=None, skip=skip
         )
 
     def held_out(self, share: float) -> Mask:
         """Set aside about that share of the groups. The choice is the same for every seed."""
-        names, codes = np.unique(self.groups, return_inverse=True)
-        if share and len(names) < 2:
-            raise CredmechError(
-                "All rows come from one prompt, image or group, so none can be held out. "
-                "Give more data, or held_out=0."
-            )
-        wanted = round(len(names) * min(share, MAX_HELD_OUT_ROWS / self.starts[-1]))
-        wanted = min(max(wanted, 2 if len(names) >= 4 else 1), len(names) - 1) if share else 0
-        # By first appearance, so that the split does not depend on what the groups are called.
-        order = np.unique(codes, return_index=True)[1].argsort()
-        return np.isin(codes, np.random.default_rng(0).permutation(order)[:wanted])
+        return hold_out(self.groups, int(self.starts[-1]), share)
 
     def sample(self, prompts: Mask, size: int = _SAMPLE_ROWS) -> Float[Tensor, "n d"]:
         """Up to `size` rows, drawn evenly from those prompts."""
@@ -107,6 +102,21 @@ class Rows:
         return Spread(mean, float((ordinary - mean).norm(dim=1).square().mean().sqrt()), limit)
 
 
+def hold_out(groups: Int[np.ndarray, " prompt"], n_rows: int, share: float) -> Mask:
+    """`Rows.held_out`, for prompts with that many rows in all."""
+    names, codes = np.unique(groups, return_inverse=True)
+    if share and len(names) < 2:
+        raise CredmechError(
+            "All rows come from one prompt, image or group, so none can be held out. "
+            "Give more data, or held_out=0."
+        )
+    wanted = round(len(names) * min(share, MAX_HELD_OUT_ROWS / n_rows))
+    wanted = min(max(wanted, 2 if len(names) >= 4 else 1), len(names) - 1) if share else 0
+    # By first appearance, so that the split does not depend on what the groups are called.
+    order = np.unique(codes, return_index=True)[1].argsort()
+    return np.isin(codes, np.random.default_rng(0).permutation(order)[:wanted])
+
+
 def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -> Rows:
     """Take `[row, d]`, a `[position, d]` for each prompt, or one site of a cache or a store."""
     site = None if site is None else Site.parse(site).name
@@ -122,7 +132,7 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
         store, name = x, str(site)
 
         def read(rows: Indices) -> Tensor:
-            return store.read(name, rows).flatten(1)
+            return store.read_stored(name, rows).flatten(1)
 
         starts, own, fingerprint = x.starts, x.groups, lambda: store.fingerprint
     else:
@@ -143,7 +153,8 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
         if len(own) != len(starts) - 1 or (own < 0).any():
             raise CredmechError(f"groups needs a label for each of the {len(starts) - 1} prompts.")
     width = read(np.zeros(1, dtype=np.int64)).shape[1]
-    return Rows(read, starts, own, width, site, getattr(x, "origin", None), fingerprint)
+    origin, bos = getattr(x, "origin", None), getattr(x, "bos", None)
+    return Rows(read, starts, own, width, site, origin, bos, fingerprint)
 
 
 def _flat(given: Any, site: str | None) -> tuple[Tensor, Int[np.ndarray, " prompt"]]:

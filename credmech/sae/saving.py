@@ -6,11 +6,12 @@ them as it loads, so an SAE that it saves again has none, and is taken as any ot
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from safetensors import SafetensorError
 
 from credmech.errors import CredmechError
+from credmech.sae import sparsify
 from credmech.sae.devices import usable_device
 from credmech.store import files, seals
 
@@ -23,18 +24,29 @@ _FIELD = "credmech"
 _ADVICE = "Restore it from a copy, or delete the SAE's folder to train it again."
 
 
-def save_sae(sae: "SAE", folder: files.PathLike) -> None:
+def save_sae(
+    sae: "SAE", folder: files.PathLike, format: Literal["sae_lens", "sparsify"] = "sae_lens"
+) -> None:
     """Save for `load_sae` or `sae_lens.SAE.load_from_disk`. A kill never leaves half an SAE.
 
-    It replaces an SAE that credmech saved in `folder`, and no other.
+    It replaces an SAE that credmech saved in `folder`, and no other. `format="sparsify"` writes a
+    TopK SAE for EleutherAI's `Sae.load_from_disk` instead, into a folder that holds no SAE.
     """
-    write_sae(sae, Path(folder), None)
+    if format == "sparsify":
+        sparsify.write(sae, Path(folder))
+    elif format == "sae_lens":
+        write_sae(sae, Path(folder), None)
+    else:
+        raise CredmechError(f'format is "sae_lens" or "sparsify", not {format!r}.')
 
 
 def load_sae(folder: files.PathLike, device: str = "cpu") -> "SAE":
-    """Load an SAE that credmech or SAELens saved."""
+    """Load an SAE that credmech, SAELens or EleutherAI's sparsify saved."""
     usable_device(device)
-    return read_sae(Path(folder), None, device=device)
+    folder = Path(folder)
+    if (folder / sparsify.WEIGHTS_NAME).is_file() and not (folder / WEIGHTS_NAME).is_file():
+        return sparsify.read(folder, device)
+    return read_sae(folder, None, device=device)
 
 
 def has_sae(folder: files.PathLike) -> bool:
@@ -83,7 +95,9 @@ def read_sae(
 ) -> "SAE":
     """`load_sae` for the SAE of a `place`. It must have checksums if `sealed`."""
     if not has_sae(folder):
-        raise CredmechError(f"{folder} holds no finished SAE: it has no {CONFIG_NAME}.")
+        within = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_NAME}"))
+        hint = f" Give a folder within it, such as {within[0]}." if within else ""
+        raise CredmechError(f"{folder} holds no finished SAE: it has no {CONFIG_NAME}.{hint}")
     own = _own_field(folder)
     if (own and place not in (None, own["place"])) or (sealed and not own):
         raise CredmechError(

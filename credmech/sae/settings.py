@@ -20,7 +20,7 @@ class Training:
         k: Active latents in a row.
         expansion: Latents for each input dimension.
         batch_size: Rows a step: from 256 for few rows to 4,096 for many millions.
-        steps: Two passes over the rows, and at least 300 steps.
+        steps: Two passes over the rows, or one with no store, and at least 300 steps.
         lr: The decoder's peak learning rate: lower for wider inputs and for longer runs.
         held_out: The share of prompts kept from training, to measure on. At most 100,000 rows.
         aux_weight: The weight of the AuxK loss; 0 turns it off.
@@ -50,12 +50,12 @@ class Training:
                 f"({d_in} inputs × expansion {self.expansion})."
             )
 
-    def fitted(self, n_rows: int, d_in: int) -> "Training":
+    def fitted(self, n_rows: int, d_in: int, passes: int = 2) -> "Training":
         """These settings with every default filled in for that many training rows."""
         self.require_width(d_in)
         usual = min(max(2 ** int(math.log2(n_rows / 1000)), 256), 4096)
         batch_size = min(self.batch_size or int(usual), n_rows)
-        steps = self.steps or max(math.ceil(2 * n_rows / batch_size), 300)
+        steps = self.steps or max(math.ceil(passes * n_rows / batch_size), 300)
         # Adam moves each number by about lr, and a unit row's numbers are about d_in**-0.5.
         lr = self.lr or 0.25 / math.sqrt(d_in) * min(math.sqrt(200 / steps), 1.0)
         # In a short run, a tenth is too few rows for an average latent to have had its turn.

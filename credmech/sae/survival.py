@@ -18,11 +18,12 @@ from credmech.model.core import Model
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
-from credmech.readouts import Readout
+from credmech.readouts import KL, Readout, require_fit
 from credmech.sae.coder import Coder
 from credmech.sae.edits import edit_for, splice
 from credmech.sae.rows import Data
 from credmech.scoring import sweep, token_loss
+from credmech.sites import VISION
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -46,41 +47,79 @@ def evaluate_splice(
     if ablating does not clearly raise the loss. `at="last"` changes no loss, and gives none.
     `groups` names the label that the interval is taken over.
 
+    A question's own tokens hardly depend on its image. So at the image encoder's sites there are
+    also `kl_spliced`, `kl_ablated` and `kl_kept`: the same for the KL of the answer's first token.
+    Raw text gets a BOS if the SAE was trained with one, and `at` counts it.
+
     With a readout, `readout_kept` is the R² with which the spliced scores give the unedited ones,
     `readout_change` their mean distance, and `mass` the unedited probability of the answers.
     """
     listed, at = list(saes) if isinstance(saes, Sequence) else [saes], frozen(at)
-    given, edits = as_prompts(prompts), [splice(sae, at) for sae in listed]
-    codes = groups_in(labels_of(prompts), groups)
-    rows: list[dict[str, Any]] = [{"site": edit.site.name} for edit in edits]
+    given, codes = as_prompts(prompts), groups_in(labels_of(prompts), groups)
+    require_fit(readout, prompts)
+    by_bos: dict[bool, list[int]] = {}
+    for number, sae in enumerate(listed):
+        by_bos.setdefault(Coder(sae).needs_bos, []).append(number)
+    rows: dict[int, dict[str, Any]] = {}
     with model.remember():
-        if at != "last":
-            counted = [_text_targets(model, prompt) for prompt in given]
-            tokens = sum(int(mask.sum()) for mask in counted) or math.nan
+        for numbers in by_bos.values():
+            own = [listed[number] for number in numbers]
+            texts = Coder(own[0]).as_trained(model, given)
+            found = _measure(model, own, texts, reference, at, readout, codes)
+            rows.update(zip(numbers, found, strict=True))
+    return pd.DataFrame([rows[number] for number in range(len(listed))])
 
-            def losses(edits: list[Edit]) -> Float[np.ndarray, " prompt"]:
-                pairs = zip(token_loss(model, given, edits), counted, strict=True)
-                return np.array([float(loss[mask].double().sum()) for loss, mask in pairs])
 
-            plain, by_site = losses([]), dict(zip((e.site for e in edits), listed, strict=True))
-            ablated = {site: losses([_ablation(s, reference, at)]) for site, s in by_site.items()}
-            for row, edit in zip(rows, edits, strict=True):
-                spliced, floor = losses([edit]), ablated[edit.site]
-                kept = stats.ratio(floor - spliced, floor - plain, groups=codes)
-                if floor.sum() <= plain.sum():
-                    kept = stats.Interval.undefined("ablating does not raise the loss")
-                sums = {"loss": plain, "loss_spliced": spliced, "loss_ablated": floor}
-                row |= {name: each.sum() / tokens for name, each in sums.items()}
-                row |= {"loss_kept": kept.estimate, "loss_low": kept.low, "loss_high": kept.high}
-        if readout is not None:
-            scores = sweep(model, given, readout, dict(enumerate([[], *([e] for e in edits)])))
-            before, *others = scores.values.double()
-            variance = float(before.var(correction=0)) or math.nan
-            for row, after in zip(rows, others, strict=True):
-                row["readout_kept"] = 1 - float((after - before).square().mean()) / variance
-                row["readout_change"] = float((after - before).abs().mean())
-                row["mass"] = float(scores.mass[0].mean())
-    return pd.DataFrame(rows)
+def _measure(
+    model: Model,
+    saes: list["SAE"],
+    prompts: list[Prompt],
+    reference: Data,
+    at: At,
+    readout: Readout | None,
+    groups: Any,
+) -> list[dict[str, Any]]:
+    edits = [splice(sae, at) for sae in saes]
+    rows: list[dict[str, Any]] = [{"site": edit.site.name} for edit in edits]
+    if at != "last":
+        by_site = dict(zip((edit.site for edit in edits), saes, strict=True))
+        ablations = {site: _ablation(sae, reference, at) for site, sae in by_site.items()}
+        counted = [_text_targets(model, prompt) for prompt in prompts]
+        tokens = sum(int(mask.sum()) for mask in counted) or math.nan
+
+        def losses(edits: list[Edit]) -> Float[np.ndarray, " prompt"]:
+            pairs = zip(token_loss(model, prompts, edits), counted, strict=True)
+            return np.array([float(loss[mask].double().sum()) for loss, mask in pairs])
+
+        plain, ablated = losses([]), {site: losses([edit]) for site, edit in ablations.items()}
+        for row, edit in zip(rows, edits, strict=True):
+            spliced, floor = losses([edit]), ablated[edit.site]
+            sums = {"loss": plain, "loss_spliced": spliced, "loss_ablated": floor}
+            row |= {name: each.sum() / tokens for name, each in sums.items()}
+            row |= _kept("loss", plain, spliced, floor, groups)
+            if edit.site.kind.startswith(VISION):
+                both = {"spliced": edit, "ablated": ablations[edit.site]}
+                spliced, floor = sweep(model, prompts, KL(), both).values.double().numpy()
+                row |= {"kl_spliced": spliced.mean(), "kl_ablated": floor.mean()}
+                row |= _kept("kl", 0 * floor, spliced, floor, groups)
+    if readout is not None:
+        scores = sweep(model, prompts, readout, dict(enumerate([[], *([e] for e in edits)])))
+        before, *others = scores.values.double()
+        variance = float(before.var(correction=0)) or math.nan
+        for row, after in zip(rows, others, strict=True):
+            row["readout_kept"] = 1 - float((after - before).square().mean()) / variance
+            row["readout_change"] = float((after - before).abs().mean())
+            row["mass"] = float(scores.mass[0].mean())
+    return rows
+
+
+def _kept(
+    name: str, plain: np.ndarray, spliced: np.ndarray, floor: np.ndarray, groups: Any
+) -> dict[str, float]:
+    kept = stats.ratio(floor - spliced, floor - plain, groups=groups)
+    if floor.sum() <= plain.sum():
+        kept = stats.Interval.undefined("ablating does not raise the loss")
+    return {f"{name}_kept": kept.estimate, f"{name}_low": kept.low, f"{name}_high": kept.high}
 
 
 def _text_targets(model: Model, prompt: Prompt) -> Bool[Tensor, " position"]:
@@ -105,6 +144,6 @@ class _ToMean(Op):
 
 def _ablation(sae: "SAE", reference: Data, at: At) -> Edit:
     coder = Coder(sae)
-    rows = coder.rows(reference)
+    rows = coder.model_rows(reference)
     spread = rows.spread(np.ones(len(rows.groups), dtype=bool))
     return edit_for(coder, _ToMean(spread.mean, float(spread.limit)), at)

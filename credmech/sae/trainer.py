@@ -35,6 +35,10 @@ class Trainer:
         self.steps = 0
         mixed = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         self._block = max(CPU_BLOCK // d_in, 1) if device.type == "cpu" else d_sae
+        if device.type == "cpu":
+            # Once a block of nearly 32 MiB is freed, glibc keeps smaller ones for reuse. Until
+            # then a step's temporaries go back to the system, and page faults take a quarter of it.
+            torch.empty(31 * 2**20, dtype=torch.uint8, device=device)
         self._pre = weights.W_dec.new_empty(0, dtype=torch.bfloat16 if mixed else None)
 
     def step(
@@ -55,7 +59,7 @@ class Trainer:
         for start in range(0, d_sae, self._block):
             rows = slice(start, min(start + self._block, d_sae))
             W_dec, d_dec = self.weights.W_dec[rows], grads.W_dec.block(rows.start, rows.stop)
-            d_dec.addcmul_(W_dec, torch.linalg.vecdot(W_dec, d_dec)[:, None], value=-1)
+            d_dec.addcmul_(W_dec, grads.length[rows, None], value=-1)
             self._adam({"W_dec": d_dec}, rows, lr)
             W_dec /= W_dec.norm(dim=1, keepdim=True)
             self._adam({"W_enc": grads.W_enc.block(rows.start, rows.stop)}, rows, lr * ENCODER_RATE)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -19,15 +19,18 @@ from credmech.model.core import Model
 from credmech.positions import At, frozen
 from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.devices import training_device
+from credmech.sae.examples import top_examples
+from credmech.sae.job import TRAINING_VERSION, load_from_run
+from credmech.sae.one_pass import Survey, train_in_one_pass
 from credmech.sae.rows import as_rows
 from credmech.sae.saving import CONFIG_NAME
 from credmech.sae.settings import Training
 from credmech.sae.stability import feature_stability
 from credmech.sae.survival import evaluate_splice
-from credmech.sae.training import TRAINING_VERSION, train_sae
+from credmech.sae.training import train_sae
 from credmech.scoring import score
 from credmech.sites import Site
-from credmech.store import files
+from credmech.store import files, processes
 from credmech.store.digests import digest
 from credmech.store.manifest import MANIFEST_NAME
 from credmech.store.requests import ModelState
@@ -36,7 +39,14 @@ from credmech.study import saes_report
 from credmech.study.run import StudyRun
 from credmech.study.study import Study, Workload
 
-Stores = dict[str, ActivationStore]
+PAGE_NAME = "features.html"
+
+
+class Collected(NamedTuple):
+    """Each site's store. With a `survey`, the stores have only its held-out prompts."""
+
+    stores: dict[str, ActivationStore]
+    survey: Survey | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +58,7 @@ class _Settings:
     readout: LogitDiff | LogProb | None
     splice_prompts: int
     activations: files.PathLike | None
+    store: bool
     device: str | None
     checkpoint_every: int | None
     training: dict[str, Any]
@@ -65,6 +76,7 @@ def train_layers(
     readout: LogitDiff | LogProb | None = None,
     splice_prompts: int = 32,
     activations: files.PathLike | None = None,
+    store: bool = True,
     device: str | None = None,
     checkpoint_every: int | None = None,
     only: str | Collection[str] | None = None,
@@ -72,6 +84,7 @@ def train_layers(
 ) -> pd.DataFrame:
     """Train SAEs into `out/<site>/seed-<n>`, and return the table of `out/report.html`.
 
+    Each gets a `features.html` there, which the report links to.
     The same call skips what is done and resumes the rest; so does one with more layers or seeds.
     Several processes share out the prompts to collect, then the SAEs to train.
 
@@ -80,7 +93,10 @@ def train_layers(
         readout: Also measure how much of this survives with each SAE spliced in.
         splice_prompts: How many held-out prompts to splice on.
         activations: A folder for the stores other than `out/activations`, to share between runs.
-        only: Stop after the stage "collect" or "train", before "splice". The table is then empty.
+        store: False keeps only the held-out rows on disk. All SAEs then train side by side, from
+            one pass of the model over the data.
+        only: Stages to run, with those that they need: "collect", "train", "splice" and
+            "features". Without "splice", the table is empty.
         training: Settings for `train_sae`, such as `k`, `expansion` and `steps`.
     """
     source = data if isinstance(data, Source) else Source(data)
@@ -94,6 +110,7 @@ def train_layers(
         readout=readout,
         splice_prompts=splice_prompts,
         activations=activations,
+        store=store,
         device=device,
         checkpoint_every=checkpoint_every,
         training=training,
@@ -111,6 +128,8 @@ def design(model: Model, settings: _Settings) -> Training:
     sites = [Site.parse(name) for name in settings.sites]
     if len({site.in_encoder for site in sites}) > 1:
         raise CredmechError("Train the image encoder's SAEs and the decoder's in separate runs.")
+    if (every := settings.checkpoint_every) is not None and every < 1:
+        raise CredmechError("checkpoint_every takes a number of steps from 1 up.")
     if any(site.spec.in_stream and not site.in_encoder for site in sites):
         training.require_width(model.d_model)
     first = list(itertools.islice(settings.data, 2))
@@ -128,44 +147,66 @@ def design(model: Model, settings: _Settings) -> Training:
     return training
 
 
-def collect(run: StudyRun) -> Stores:
+def collect(run: StudyRun) -> Collected:
     """Each site's store: one that an earlier run began, or a new one for all the other sites."""
-    names, at = run.settings.sites, run.settings.at
+    names, at, data, survey = run.settings.sites, run.settings.at, run.settings.data, None
+    if not run.settings.store:
+        survey = Survey.of(run.model, data, Site.parse(names[0]), at, run.design.held_out)
     folder = Path(run.settings.activations or run.folder / "activations")
     begun = [path.parent for path in sorted(folder.glob(f"*/{MANIFEST_NAME}"))]
     plan = {path: read_run(path).settings["sites"] for path in begun}
     if new := [name for name in names if not any(name in sites for sites in plan.values())]:
-        plan[folder / f"pass-{len(begun) + 1}"] = new
-    stores: Stores = {}
+        free = (folder / f"pass-{n}" for n in itertools.count(1))
+        plan[next(path for path in free if path not in plan)] = new
+    stores = {}
     for path, sites in plan.items():
         if set(sites) & set(names):
-            store = collect_store(run.model, run.settings.data, sites, out=path, at=at)
+            prompts = survey.held_out_prompts() if survey else data
+            store = collect_store(run.model, prompts, sites, out=path, at=at)
             stores |= dict.fromkeys(sites, store)
-    return stores
+    return Collected(stores, survey)
 
 
-def train(run: StudyRun, collect: Stores) -> None:
+def train(run: StudyRun, collect: Collected) -> None:
     """An SAE for each site and seed."""
-    jobs = itertools.product(run.settings.sites, range(run.settings.seeds))
-    run.share(jobs, lambda job: _trained(run, collect, *job))
+    settings, (stores, survey) = run.settings, collect
+    folders = {job: _folder(run, *job) for job in _jobs(run)}
+    options = {"device": settings.device, "checkpoint_every": settings.checkpoint_every}
+
+    def from_store(job: tuple[str, int]) -> None:
+        site, seed = job
+        train_sae(stores[site], site, seed=seed, out=folders[job], **options, **settings.training)
+
+    def from_model(some: list[tuple[str, int]]) -> None:
+        assert survey
+        own, device = {job: folders[job] for job in some}, training_device(settings.device)
+        every = settings.checkpoint_every
+        train_in_one_pass(run.model, survey, stores, own, run.design, device, every)
+
+    if survey:
+        jobs, size = list(folders), processes.even_chunk_size(len(folders), len(folders))
+        run.share([jobs[start : start + size] for start in range(0, len(jobs), size)], from_model)
+    else:
+        run.share(folders, from_store)
 
 
-def splice(run: StudyRun, collect: Stores, train: None) -> None:
+def splice(run: StudyRun, collect: Collected, train: None) -> None:
     """Measure the model with each SAE spliced in, on some held-out prompts."""
     settings, model, seeds = run.settings, run.model, range(run.settings.seeds)
-    store, state = collect[settings.sites[0]], ModelState.of(model)
-    held_out = as_rows(store, settings.sites[0]).held_out(run.design.held_out).nonzero()[0]
+    (stores, survey), site, state = collect, settings.sites[0], ModelState.of(model)
+    mask = survey.held_out if survey else as_rows(stores[site], site).held_out(run.design.held_out)
+    held_out = mask.nonzero()[0]
     chosen = set(held_out[:: -(-len(held_out) // settings.splice_prompts)].tolist())
     prompts = [prompt for number, prompt in enumerate(settings.data) if number in chosen]
 
     def note(name: str) -> str:
         """Each site has its own, so that adding layers measures none again."""
         configs = [_folder(run, name, seed) / CONFIG_NAME for seed in seeds]
-        return f"{name}-{digest([prompts, settings.readout, collect[name], configs])[:24]}"
+        return f"{name}-{digest([prompts, settings.readout, stores[name], configs])[:24]}"
 
     def spliced(name: str) -> list[dict[str, Any]]:
-        saes = [_trained(run, collect, name, seed).to(model.device) for seed in seeds]
-        table = evaluate_splice(model, saes, prompts, collect[name], settings.at, settings.readout)
+        saes = [_trained(run, name, seed).to(model.device) for seed in seeds]
+        table = evaluate_splice(model, saes, prompts, stores[name], settings.at, settings.readout)
         table["shared"] = feature_stability(saes).shared() if len(saes) > 1 else float("nan")
         return table.to_dict("records")
 
@@ -174,18 +215,34 @@ def splice(run: StudyRun, collect: Stores, train: None) -> None:
 
     def summarize(_: Path) -> None:
         rows = [
-            _row(_trained(run, collect, name, seed).cfg.metadata) | more
+            _row(_trained(run, name, seed).cfg.metadata) | more
             for name in settings.sites
             for seed, more in enumerate(run.saved.read_note(note(name)))
         ]
-        last = _trained(run, collect, settings.sites[-1], 0).cfg.metadata.training
-        counts = {"all": store.n_prompts, "held_out": len(held_out), "spliced": len(prompts)}
+        last = _trained(run, settings.sites[-1], 0).cfg.metadata.training
+        counts = {"all": len(mask), "held_out": len(held_out), "spliced": len(prompts)}
         shown = {**last, "readout": repr(settings.readout)}
         run.saved.write_note("summary", {"saes": rows, "prompts": counts, "settings": shown})
 
     run.share(settings.sites, save)
     run.write(summarize)
     run.note("summary", run.saved.read_note("summary"))
+
+
+def features(run: StudyRun, collect: Collected, train: None) -> None:
+    """A page for each SAE, from all that its store holds."""
+
+    def write(job: tuple[str, int]) -> None:
+        if not (page := _folder(run, *job) / PAGE_NAME).exists():
+            sae = _trained(run, *job).to(training_device(run.settings.device))
+            top_examples(sae, collect.stores[job[0]], model=run.model).save(page)
+
+    run.share(_jobs(run), write)
+    pages = {
+        f"{site}, seed {seed}": (_folder(run, site, seed) / PAGE_NAME).relative_to(run.folder)
+        for site, seed in _jobs(run)
+    }
+    run.note("pages", [[name, path.as_posix()] for name, path in pages.items()])
 
 
 def _describe(model: Model, settings: _Settings, training: Training) -> dict[str, Any]:
@@ -196,6 +253,7 @@ def _describe(model: Model, settings: _Settings, training: Training) -> dict[str
         "at": repr(settings.at),
         **{name: value or "default" for name, value in dataclasses.asdict(training).items()},
         "aux_weight": training.aux_weight,
+        **({} if settings.store else {"store": False}),
     }
 
 
@@ -208,17 +266,13 @@ def _folder(run: StudyRun, name: str, seed: int) -> Path:
     return run.folder / name / f"seed-{seed}"
 
 
-def _trained(run: StudyRun, stores: Stores, name: str, seed: int) -> Any:
-    """Train an SAE, or load it if that is done."""
-    return train_sae(
-        stores[name],
-        name,
-        seed=seed,
-        out=_folder(run, name, seed),
-        device=run.settings.device,
-        checkpoint_every=run.settings.checkpoint_every,
-        **run.settings.training,
-    )
+def _jobs(run: StudyRun) -> list[tuple[str, int]]:
+    return list(itertools.product(run.settings.sites, range(run.settings.seeds)))
+
+
+def _trained(run: StudyRun, name: str, seed: int) -> Any:
+    folder = _folder(run, name, seed)
+    return load_from_run(read_run(folder), folder)
 
 
 def _row(metadata: Any) -> dict[str, Any]:
@@ -238,8 +292,8 @@ STUDY = Study(
     "sae",
     "TopK SAEs",
     design,
-    [collect, train, splice],
-    [saes_report.summary, saes_report.curves],
+    [collect, train, splice, features],
+    [saes_report.summary, saes_report.pages, saes_report.curves],
     describe=_describe,
     results=saes_report.Results,
     workload=_workload,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from credmech import plots
-from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
+from credmech.report import Block, Figure, Heading, Links, NotRun, Paragraph, Table, Verdict
 from credmech.sites import Site
 from credmech.store.runs import SavedRun
 from credmech.study import results
@@ -17,6 +17,7 @@ _COLUMNS = {
     "dead": ("dead", ".1%"),
     "loss_added": ("loss added", "+.3f"),
     "loss_kept": ("loss kept", ".1%"),
+    "kl_kept": ("KL kept", ".1%"),
     "readout_kept": ("readout R²", ".2f"),
     "readout_change": ("readout change", ".2f"),
     "shared": ("shared by seeds", ".1%"),
@@ -61,6 +62,14 @@ def summary(found: Results) -> Iterator[Block]:
     by_site = table.groupby("site", sort=False)[shown]
     means = by_site.agg(lambda values: values.mean(skipna=False)).reset_index()
     yield _table(means, shown, f"The mean of {seeds} seeds." if seeds > 1 else "")
+
+
+def pages(found: Results) -> Iterator[Block]:
+    """A link to each SAE's features."""
+    yield Heading("Features")
+    found.require("features")
+    yield Paragraph("Each SAE's page shows what its features fire on, and can be searched by word.")
+    yield Links(dict(found.notes["pages"]))
 
 
 def curves(found: Results) -> list[Block]:
@@ -111,6 +120,12 @@ def curves(found: Results) -> list[Block]:
         if seeds > 1
         else NotRun("Stability", "It takes two seeds or more."),
     ]
+    if "kl_kept" in table:
+        caption = (
+            "The KL of the answer's first token from the unedited model's: 100% is none, and 0% is "
+            "that with the mean activation in the SAE's place."
+        )
+        blocks.insert(-3, curve("kl_kept", caption))
     if seeds > 1:
         blocks.append(_table(table[["site", "seed", *shown]], shown, "Every SAE", folded=True))
     return blocks

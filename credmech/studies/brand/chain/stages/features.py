@@ -15,8 +15,8 @@ from torch import Tensor
 
 import credmech as cm
 from credmech import stats
+from credmech.sae.job import load_from_run, save_in_run
 from credmech.sae.saving import has_sae
-from credmech.sae.training import load_from_run, save_in_run
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import Choice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies

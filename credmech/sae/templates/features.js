@@ -1,0 +1,71 @@
+const ROWS_AT_ONCE = 200;
+const element = (id) => document.getElementById(id);
+const plain = (word) => word.trim().toLowerCase();
+const data = JSON.parse(element("data").textContent);
+const captions = data.captions.map(plain);
+const features = data.features.map(([number, fires, max, firesOn, promotes, suppresses, shown], place) => ({
+  number, fires, max, firesOn, promotes, shown, place, words: [firesOn, promotes, suppresses].map((own) => own.map(plain)),
+}));
+const orders = {
+  listed: (a, b) => b.match - a.match,
+  often: (a, b) => b.fires - a.fires,
+  rare: (a, b) => (a.fires || 2) - (b.fires || 2),
+  strong: (a, b) => b.max - a.max,
+};
+let found = [];
+
+// A whole word counts more than a part of one, and what a feature fires on more than its logits.
+function match(feature, query, inCaption) {
+  if (!query) return 1;
+  if (query === String(feature.number)) return Infinity;
+  const scores = feature.words.flatMap((own, kind) => own.map((word, rank) =>
+    (word === query ? 100 : word.includes(query) ? 1 : 0) / 3 ** kind / (1 + rank) / Math.sqrt(own.length)));
+  return Math.max(0, ...scores) + feature.shown.filter((n) => inCaption[n]).length;
+}
+
+function search() {
+  const query = plain(element("search").value);
+  const inCaption = captions.map((text) => text.includes(query));
+  for (const feature of features) feature.match = match(feature, query, inCaption);
+  found = features.filter((feature) => feature.match > 0).sort(orders[element("sort").value]);
+  element("count").textContent = `${found.length.toLocaleString("en")} of ${features.length.toLocaleString("en")} features: number, share of rows, top tokens`;
+  element("list").replaceChildren();
+  listMore();
+}
+
+function listMore() {
+  const list = element("list");
+  for (const feature of found.slice(list.children.length, list.children.length + ROWS_AT_ONCE)) {
+    const link = list.appendChild(document.createElement("a"));
+    link.href = `#${feature.number}`;
+    link.classList.toggle("open", link.hash === location.hash);
+    const share = feature.fires === null ? "" : `${Number((100 * feature.fires).toPrecision(2))}%`;
+    const tokens = feature.firesOn.map((token) => token.replaceAll("\n", "↵").trim() || "␣").join(" · ");
+    for (const text of [feature.number, share, tokens]) link.appendChild(document.createElement("span")).textContent = text;
+  }
+}
+
+async function show() {
+  const asked = location.hash;
+  const feature = features.find((each) => `#${each.number}` === asked);
+  if (!feature) return;
+  const packed = atob(element(`pack-${Math.floor(feature.place / data.cardsAPack)}`).textContent);
+  const bytes = new Blob([Uint8Array.from(packed, (letter) => letter.charCodeAt(0))]);
+  const cards = await new Response(bytes.stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  if (asked !== location.hash) return;
+  element("card").innerHTML = cards[feature.place % data.cardsAPack];
+  element("card").scrollTop = 0;
+  for (const picture of document.querySelectorAll("[data-picture]")) {
+    picture.src = element(`picture-${picture.dataset.picture}`).textContent;
+  }
+  for (const link of element("list").children) link.classList.toggle("open", link.hash === asked);
+}
+
+element("search").addEventListener("input", search);
+element("sort").addEventListener("change", search);
+element("list").addEventListener("scroll", ({ target }) => {
+  if (target.scrollTop + 2 * target.clientHeight > target.scrollHeight) listMore();
+});
+addEventListener("hashchange", show);
+search();
+show();
