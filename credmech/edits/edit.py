@@ -30,6 +30,7 @@ class Edit:
         unclear_rows: The length of a first axis of its values that was taken for the heads, and
             could as well run over the prompts or positions of its one head.
         needs_bos: Whether it holds an SAE that was trained on text with a BOS.
+        module: The part of the block whose own output that SAE was trained on, if not the site.
     """
 
     site: Site
@@ -45,6 +46,7 @@ class Edit:
     detached: bool = False
     unclear_rows: int | None = None
     needs_bos: bool = False
+    module: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", frozen(self.at))

@@ -121,9 +121,21 @@ def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
             f"{edit.site.kind} is as wide as its prompt is long, so it has no directions or means. "
             "Use block_attention, scale_attention, replace or zero."
         )
+    if edit.module:
+        _require_own_output(model, model.sites(edit.site)[0], edit.module)
     if edit.layers is None or not edit.site.in_block:
         return model.sites(edit.site)
     return model.sites(edit.site.kind, None if edit.layers == "all" else edit.layers)
+
+
+def _require_own_output(model: Model, site: Site, module: str) -> None:
+    """OLMo and Gemma normalise a branch's output, and Granite scales it, before it is added."""
+    point = model.anatomy.tower(site).usable(site.kind, site.layer)
+    if point.path.partition(".")[0] != module or point.scale != 1:
+        raise CredmechError(
+            f"This SAE was trained on the output of a block's {module}. In {model.name}, {site} is "
+            "what is added to the stream, which is not that output itself."
+        )
 
 
 def _require_in_sight(

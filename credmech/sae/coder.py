@@ -43,6 +43,8 @@ def bind_sae(sae: "SAE", model: "Model", site: str | None = None) -> "SAE":
     metadata = sae.cfg.metadata
     name = model.sites(Site.parse(site or Coder(sae).require_site()))[0].name
     metadata.model_name, metadata.hook_name = model.name, name
+    if site:
+        metadata.credmech_module = None
     metadata.credmech_origin = model.origin.to_dict()
     return sae
 
@@ -83,6 +85,7 @@ class Coder:
             processing.get("center_writing_weights")
             and re.search("resid|_out$|hook_embed|hook_result", hook)
         )
+        self.module: str | None = metadata.credmech_module
         self.needs_bos = bool(metadata.prepend_bos) and not hook.startswith(VISION)
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 
 import numpy as np
 import pandas as pd
@@ -37,7 +38,8 @@ def in_store(
         boxes[own] = placed[rows[own] - first]
         for number, (feature, row) in zip(numbers, peaks[numbers].tolist(), strict=True):
             if placed[row - first, 0] >= 0 or len(stored.tokens) < 2:
-                texts[number] = stored.text
+                names = (PurePath(path).name for path in stored.image_paths)
+                texts[number] = " · ".join([*names, stored.text])
                 continue
             texts[number], places = around(stored.tokens, row - first)
             for mark in own[slice(*np.searchsorted(features[own], [feature, feature + 1]))]:

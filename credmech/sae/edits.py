@@ -82,7 +82,13 @@ def edit_for(coder: Coder, op: Op, at: At) -> Edit:
         op = Map(partial(op, ranks=torch.empty(0)))
     site = Site.parse(coder.require_site())
     return Edit(
-        site, at, (op,), origin=coder.origin, shape=(coder.d_in,), needs_bos=coder.needs_bos
+        site,
+        at,
+        (op,),
+        origin=coder.origin,
+        shape=(coder.d_in,),
+        needs_bos=coder.needs_bos,
+        module=coder.module,
     )
 
 

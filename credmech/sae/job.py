@@ -133,7 +133,7 @@ class Job:
             hook_name=rows.site,
             prepend_bos=bool(rows.bos),
             context_size=data.longest if data.longest > 1 else _CONTEXT_SIZE,
-            model_from_pretrained_kwargs={"center_writing_weights": False},
+            model_from_pretrained_kwargs={},
             credmech_version=FORMAT_VERSION,
             credmech_origin=rows.origin and rows.origin.to_dict(),
             training={**dataclasses.asdict(self.training), "seed": self.seed},

@@ -43,6 +43,8 @@ def read(folder: Path, device: str) -> "SAE":
             raise CredmechError(f"Cannot read {folder} as an SAE of sparsify: {error!r}") from error
     metadata = sae.cfg.metadata
     metadata.hook_name, metadata.prepend_bos = _hook_name(folder.name), False
+    if found := _BLOCK.fullmatch(folder.name):
+        metadata.credmech_module = found[2]
     return sae
 
 

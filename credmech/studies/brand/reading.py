@@ -25,8 +25,8 @@ from credmech.study import Endpoint
 NEEDED_SHARE = 0.75
 # Among few candidates, that share is raised until guessing reaches it no more often than this.
 MOST_CHANCE = 0.05
-# A reply has the tokens of the longest candidate, and these for a "The" or a quotation mark.
-SPARE_TOKENS = 2
+# A reply has the tokens of the longest candidate, and these for a "The" or "https://www.".
+SPARE_TOKENS = 6
 # About a picture, SmolVLM often begins "The name of the news outlet at the top of this page is".
 SPARE_TOKENS_A_PICTURE = 15
 # An endpoint's tokenizer is not known, and it has no forced choice to fall back on.

@@ -122,7 +122,7 @@ def test_the_pairs_of_a_users_outlets_go_from_the_outside_in(rows):
 
 def test_what_is_reported_had_no_say_in_the_choices(rows):
     assert set(rows["strength"]["article"]) == {"reservoir", "telescope"}
-    for name in ("signed", "steering", "held_out"):
+    for name in ("causes", "signed", "steering", "held_out"):
         assert set(rows[name]["article"]) == {"battery"}
     assert not set(rows["held_out"]["outlet"]) & set(rows["prior"]["outlet"])
     pages = 2 * (2 * 4 + 2 * 4)  # Two articles: neutral in both skins, and two versions in one.

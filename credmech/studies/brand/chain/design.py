@@ -26,7 +26,7 @@ BLOCK = ["article", "skin"]
 NEEDS_WEIGHTS = "It looks inside the model, which an endpoint does not allow."
 _INSIDE = (
     *("states", "probes", "patching", "axes", "sites", "cue_patching", "cue_blocking"),
-    *("sae", "signed", "steering", "held_out"),
+    *("sae", "causes", "signed", "steering", "held_out"),
 )
 _SET_OF_STAGE = {"battery": "battery", "logos": "logo", "screenshots": "screenshots"}
 

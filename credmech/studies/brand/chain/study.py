@@ -15,6 +15,7 @@ from credmech.studies.brand.chain.stages import (
     asking,
     axes,
     battery,
+    causes,
     channels,
     cue,
     features,
@@ -181,7 +182,7 @@ STAGES: list[Any] = [
     *(asking.pages, reading.reading, prior.prior, probes.states, probes.probes, patching.patching),
     *(robustness.prompts, override.override, axes.axes, axes.sites),
     *(cue.cue_patching, cue.cue_blocking),
-    *(features.sae, steering.signed, steering.steering, steering.held_out),
+    *(features.sae, causes.causes, steering.signed, steering.steering, steering.held_out),
     *(battery.battery, channels.logos),
     *(robustness.language_es, robustness.language_zh, robustness.screenshots),
 ]

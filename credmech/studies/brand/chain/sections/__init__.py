@@ -56,6 +56,7 @@ REPORT = [
     _section("Do the brand and the content take the same route?", "axes", axes.blocks),
     _section("Attention, MLP and image tokens", "sites", axes.site_blocks),
     _section("Features: what is the prior made of?", "sae", features.blocks),
+    features.cause_blocks,
     _section("Steering: can the override be turned down?", "steering", steering.blocks),
     _section("A prompt instead of steering", "override", steering.prompt_blocks),
 ]

@@ -14,6 +14,7 @@ from credmech.studies.brand.chain.stages import features, steering
 from credmech.studies.brand.chain.stages.steering_effects import before_and_after, shift
 
 _WHERE = {"r_chosen": "chosen on", "r": "other articles", "r_new": "other outlets"}
+_RULES = {pole: f"the paper's rule, {pole}" for pole in features.POLES} | {"removal": "removal"}
 _SIGNED = {steering.FEATURE: "high", steering.POSITIVE: "low"}
 
 
@@ -66,6 +67,42 @@ def signed_figure(results: Results) -> go.Figure:
         x_title=STRENGTH,
         y_title="change in credibility (log-odds)",
         reference=0,
+    )
+
+
+def cause_table(results: Results) -> pd.DataFrame:
+    """What removing each feature does to the tier gap on the reported articles."""
+    rows, rules = results.rows["causes"], results.notes["cause_rules"]
+    table = []
+    for rule, feature in zip(rules["rule"], rules["feature"], strict=True):
+        own = rows[rows["feature"] == feature]
+        table.append(
+            {"Chosen by": _RULES[rule], "Feature": feature, "Fires on": own["fires"].mean()}
+            | {"Change in the gap": _gap(own, "effect")}
+        )
+    return pd.DataFrame(table)
+
+
+def cause_blocks(results: Results) -> Iterator[Block]:
+    """The features that the paper's rule chooses, beside those that removal does."""
+    if not results.ran("sae"):
+        return
+    yield Heading("Which features cause the gap?", 2)
+    results.require("causes")
+    rows = results.rows["causes"]
+    gap = _gap(rows[rows["feature"] == rows["feature"].iloc[0]], "cred")
+    yield Paragraph(
+        "A feature can go with the name's effect and play no part in it. So each is also set to 0 "
+        "at the last token, with all else kept. A negative change narrows the gap between the "
+        f"tiers, which on these pages is {gap:+.2f} log-odds."
+    )
+    yield Table(
+        cause_table(results),
+        "The first seed's features, on the reported articles in one layout or skin each. Removal "
+        "chose the features that changed the gap most on the other articles. Intervals are over "
+        "outlets and articles, and are not corrected for the number of features.",
+        {"Fires on": ".0%", "Change in the gap": "+.3f"},
+        name="feature-removal",
     )
 
 
@@ -142,3 +179,8 @@ def blocks(results: Results) -> Iterator[Block]:
 def _poles(results: Results) -> pd.DataFrame:
     results.require("sae")
     return features.pole_summary(results.rows["features"], results.choice.reported_articles)
+
+
+def _gap(rows: pd.DataFrame, column: str) -> stats.Interval:
+    is_high = rows["tier"] == "high"
+    return stats.gap_interval(rows[column], is_high, groups=rows["outlet"], crossed=rows["article"])

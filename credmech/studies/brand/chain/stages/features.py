@@ -16,7 +16,7 @@ from torch import Tensor
 import credmech as cm
 from credmech import stats
 from credmech.sae.job import load_from_run, save_in_run
-from credmech.sae.saving import has_sae
+from credmech.sae.saving import WEIGHTS_NAME, has_sae
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import Choice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
@@ -68,9 +68,13 @@ Stream = Float[Tensor, "row d_model"]
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """The first seed's SAE at the chosen layer, its two `poles`, and the pages that chose them."""
+    """The first seed's SAE at the chosen layer, its two `poles`, and the pages that chose them.
+
+    Saved work knows the SAE by the file of its `weights`.
+    """
 
     sae: SAE
+    weights: Path
     poles: dict[str, int]
     choosing: cm.Activations
 
@@ -91,7 +95,8 @@ def sae(run: StudyRun, states: cm.Activations, patching: Choice) -> Features:
 
     def load(seed: int) -> Features:
         trained = load_from_run(run.saved, folders[seed])
-        return Features(trained, find_poles(trained, choosing[site], choosing.labels), choosing)
+        poles = find_poles(trained, choosing[site], choosing.labels)
+        return Features(trained, folders[seed] / WEIGHTS_NAME, poles, choosing)
 
     first = load(seeds[0])
     if not first.poles:
