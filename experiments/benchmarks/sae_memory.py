@@ -48,7 +48,7 @@ def main() -> None:
                 peaks = {
                     f.__name__: pool.submit(f, folder, prompts).result() for f in (fill, train)
                 }
-                size = sum(path.stat().st_size for path in folder.glob("shards/*")) / 2**20
+                size = sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / 2**20
             rows[f"{prompts * WORDS} rows"] = {"store": size, **peaks}
     table = pd.DataFrame(rows)
     table["rise, %"] = 100 * (table.iloc[:, 1] / table.iloc[:, 0] - 1)

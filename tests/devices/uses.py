@@ -295,6 +295,7 @@ def sae_edits(lab):
         cm.sweep(model, prompts, CITIES, conditions),
         table[["loss", "loss_spliced", "loss_ablated", "readout_change"]],
         len(conditions["splice"][0].digest),
+        cm.feature_effects(model, lab.sae(), prompts, CITIES, features=lab.own([1, 2])).scores,
     ]
 
 

@@ -15,6 +15,7 @@ import credmech as cm
 from credmech.model.graph import Graph
 from credmech.probes import ClassifierProbe, RidgeProbe
 from credmech.results.files import FORMAT_VERSION
+from credmech.sae.effects import FeatureEffects
 from credmech.sae.examples import Examples
 from credmech.sae.quality import Quality
 from credmech.sae.ranking import Ranking
@@ -80,6 +81,9 @@ def results():
             labels, "article",
         ),
         "examples": Examples(pd.DataFrame(example), {2: page}),
+        "feature_effects": FeatureEffects(
+            [2, 0], values, values > 0, values[0], values[1], labels, "article"
+        ),
         "fit": cm.Fit(cm.Direction(SITE, values[0], origin), r2=-inf),
         "lens": cm.Lens([0, 1], 2, values, mass, labels, "article"),
         "lens_map": cm.LensMap(

@@ -4,7 +4,8 @@ From a checkout of that commit, which must be the credmech that Python imports:
 
     PYTHONPATH=. python path/to/this/make.py
 
-`../version2/folders.tar.xz` is what `studies()` alone stored at 2d4723f, in version 2.
+`../version2/folders.tar.xz` is what `studies()` alone stored at 2d4723f, in version 2. Its
+`store.tar.xz` is `collect(model, sentences(8), SITE, shard_bytes=6000)` at bc87ae9.
 
 Models go by relative names, so that no path is stored. To keep the archive small, each
 `report.html` is cut to its first line and the pages are left blank. All else is as it was written.

@@ -16,7 +16,7 @@ import credmech as cm
 from credmech.cli import app
 from credmech.store.runs import open_run, read_run
 from credmech.studies import brand
-from tests.sae.data import SITE, hooked, sentences, tiny
+from tests.sae.data import SITE, hooked, identity, sentences, tiny
 from tests.studies.brand.own import write_materials
 from tests.tiny import checkpoint
 
@@ -154,6 +154,24 @@ def test_directions_and_a_store_are_read_and_the_store_is_completed(old):
             cm.collect(model, PROMPTS, SITE, edits=cm.steer(direction, 3), out=old / "store")
         whole = cm.collect(model, PROMPTS, SITE, edits=cm.steer(direction, 2), out=old / "store")
     torch.testing.assert_close(whole[SITE], expected, atol=1e-4, rtol=1e-4)
+    assert whole.fingerprint == store.fingerprint
+
+
+def test_a_store_of_version_2_is_read_shown_and_completed(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "version2/store.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    model, store = tiny(), cm.open_store(tmp_path / "store")
+    expected = torch.cat([hooked(model, text)[1] for text in PROMPTS])
+    torch.testing.assert_close(store[SITE], expected, atol=1e-4, rtol=1e-4)
+    shown = cm.top_examples(identity(model.d_model), store, 0, n=1).table.iloc[0]
+    assert shown["activation"] == pytest.approx(float(expected[:, 0].max()), abs=1e-4)
+    assert shown["text"].replace("⟦", "").replace("⟧", "") in PROMPTS[shown["prompt"]]
+
+    (tmp_path / "store" / "shards" / "000000000.safetensors").unlink()
+    with as_described(model, tmp_path / "store"):
+        whole = cm.collect(model, PROMPTS, SITE, out=tmp_path / "store")
+    torch.testing.assert_close(whole[SITE], expected, atol=1e-4, rtol=1e-4)
+    assert [whole.prompt(n).text for n in range(8)] == PROMPTS
     assert whole.fingerprint == store.fingerprint
 
 

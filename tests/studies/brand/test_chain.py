@@ -198,6 +198,34 @@ def test_features_and_steering_equal_plain_hooks_on_the_saved_sae(rows, plain):
             assert abs(expected - plain.cred(row.image, text)) > 2e-3
 
 
+def test_removing_features_equals_plain_hooks_and_the_choice_is_by_the_tier_gap(rows, plain):
+    sae = cm.load_sae(plain.folder / "saes" / f"layer{LAYER}-seed0").requires_grad_(False)
+
+    def effect(image, feature):
+        def remove(stream):
+            stream[-1] -= sae.encode(stream[-1])[feature] * sae.W_dec[feature]
+
+        with plain.hooked(LAYER, remove):
+            removed = plain.cred(image)
+        return removed - plain.cred(image)
+
+    pages = rows["prior"].set_index(["outlet", "article", "skin"])
+    row = rows["causes"].loc[rows["causes"]["effect"].abs().idxmax()]
+    image = pages["image"][row.outlet, row.article, row.skin]
+    assert row.effect == pytest.approx(effect(image, row.feature), abs=1e-4)
+    poles = set(rows["features"].query("seed == 0")["feature"])
+    assert set(rows["causes"]["feature"]) == poles | set(rows["cause_choice"]["feature"])
+
+    skins, first = rows["prior"]["skin"].unique(), rows["cause_choice"].iloc[0]
+    leading = rows["prior"].merge(
+        pd.DataFrame({"article": ["reservoir", "telescope"], "skin": skins})
+    )
+    effects = leading["image"].map(lambda image: effect(image, int(first.feature)))
+    by_tier = effects.groupby(leading["tier"]).mean()
+    assert first.effect == pytest.approx(by_tier["high"] - by_tier["low"], abs=1e-4)
+    assert abs(first.effect) > 1e-3
+
+
 def test_a_killed_run_redoes_only_what_was_not_saved(finished, files, copy):
     for lost in (*copy.glob("chunks/held_out.*"), *copy.glob("chunks/language_zh.*")):
         shutil.rmtree(lost)
