@@ -168,8 +168,11 @@ class ActivationStore(Activations):
         """The text, tokens and pictures of one prompt."""
         record = self._index.shards[self._index.shard[index]].record(int(self._index.slot[index]))
         jpegs = [record.pop("thumbnail"), *record.pop("other_thumbnails", [])]
-        first, *others = [Image.open(io.BytesIO(base64.b64decode(j))) for j in jpegs if j] or [None]
-        return StoredPrompt(**record, thumbnail=first, other_thumbnails=others)
+        pictures: list[Image.Image] = [
+            Image.open(io.BytesIO(base64.b64decode(jpeg))) for jpeg in jpegs if jpeg
+        ]
+        first = pictures[0] if pictures else None
+        return StoredPrompt(**record, thumbnail=first, other_thumbnails=pictures[1:])
 
     def boxes(self, index: int) -> Float[Tensor, "row 5"]:
         """(image, left, top, right, bottom) for one prompt's rows, in shares of that image's sides.

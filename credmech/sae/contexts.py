@@ -61,7 +61,8 @@ def around(tokens: list[str], at: int) -> tuple[str, dict[int, tuple[int, int]]]
     """The text around a token, which is marked ⟦so⟧, and the characters of each token in it."""
     # A character that takes several tokens is stored with the last of them.
     at = next((n for n in range(at, len(tokens)) if tokens[n]), at)
-    text, places, unspelled = "", {}, []
+    text, unspelled = "", []
+    places: dict[int, tuple[int, int]] = {}
     for n in range(max(at - BEFORE, 0), min(at + 1 + AFTER, len(tokens))):
         token = tokens[n]
         # An image is a long run of one placeholder token, which would crowd out the rest.

@@ -52,7 +52,7 @@ class Cards:
             for prompt, first in examples.pictures.items()
         }
         self._highest = {row["feature"]: row["max"] for row in self.features}
-        self._top, self._weaker = _by_feature(examples.table), _by_feature(examples.weaker)
+        self._top, self._weaker = _by_feature(examples.table), _by_feature(examples.weaker, True)
         marks = examples.marks
         self._marks_of = {} if marks is None else marks.groupby(["feature", "prompt"]).indices
         self._marks = (
@@ -63,7 +63,7 @@ class Cards:
     def html(self, feature: dict[str, Any], inline: bool) -> str:
         """One feature's card. Its pictures are `inline`, or else left for the page to fill in."""
         number = feature["feature"]
-        top = [self._example(number, *row[:3], None) for row in self._top.get(number, [])]
+        top = [self._example(number, *row) for row in self._top.get(number, [])]
         weaker = [self._example(number, *row) for row in self._weaker.get(number, [])]
         template = _templates().get_template("card.html.j2")
         return template.render(
@@ -189,13 +189,15 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def _by_feature(table: pd.DataFrame | None) -> dict[int, list[tuple[Any, ...]]]:
+def _by_feature(
+    table: pd.DataFrame | None, is_weaker: bool = False
+) -> dict[int, list[tuple[Any, ...]]]:
     """Each feature's (activation, prompt, text, quantile)."""
     found: dict[int, list[tuple[Any, ...]]] = {}
     if table is not None:
         columns = [table[name].tolist() for name in ("feature", "activation", "prompt")]
-        for name, missing in {"text": "", "quantile": None}.items():
-            columns.append(table[name].tolist() if name in table else [missing] * len(table))
+        columns.append(table["text"].tolist() if "text" in table else [""] * len(table))
+        columns.append(table["quantile"].tolist() if is_weaker else [None] * len(table))
         for feature, *row in zip(*columns, strict=True):
             found.setdefault(feature, []).append(tuple(row))
     return found

@@ -77,11 +77,11 @@ def scan(
 
 def _whole_prompts(coder: Coder, rows: Rows, features: list[int]) -> Iterator[np.ndarray]:
     """The firings of a few prompts at a time, by row."""
-    are_all, begun = features == list(range(coder.d_sae)), []
+    are_all = features == list(range(coder.d_sae))
+    begun: list[np.ndarray] = []
     with progress("examples", int(rows.starts[-1]), "rows") as shown:
         for numbers, values in rows.chunks():
-            acts = coder.encode(values)
-            acts = (acts if are_all else acts[:, features]).cpu().numpy()
+            acts = coder.encode(values)[:, slice(None) if are_all else features].cpu().numpy()
             row, place = np.divmod(np.flatnonzero(acts > 0), len(features))
             found = np.empty(len(row), _FIRING)
             found["pair"] = prompt_of(rows.starts, numbers)[row] * len(features) + place

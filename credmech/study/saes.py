@@ -158,7 +158,7 @@ def collect(run: StudyRun) -> Collected:
     if new := [name for name in names if not any(name in sites for sites in plan.values())]:
         free = (folder / f"pass-{n}" for n in itertools.count(1))
         plan[next(path for path in free if path not in plan)] = new
-    stores = {}
+    stores: dict[str, ActivationStore] = {}
     for path, sites in plan.items():
         if set(sites) & set(names):
             prompts = survey.held_out_prompts() if survey else data
