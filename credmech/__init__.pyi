@@ -77,7 +77,9 @@ from .sae.coder import bind_sae as bind_sae
 from .sae.edits import clamp as clamp
 from .sae.edits import feature_direction as feature_direction
 from .sae.edits import splice as splice
+from .sae.effects import FeatureEffects as FeatureEffects
 from .sae.effects import feature_effects as feature_effects
+from .sae.examples import Examples as Examples
 from .sae.examples import top_examples as top_examples
 from .sae.quality import evaluate_sae as evaluate_sae
 from .sae.ranking import rank_features as rank_features

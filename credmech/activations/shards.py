@@ -45,6 +45,7 @@ class Shard:
         self._files: dict[str, RowFile] = {}
         with self._open() as file:
             self._names = set(self._seal.tensor_names(file))
+            self._prompts = [self._seal.checked_tensor(file, name).clone() for name in _PER_PROMPT]
         layout = json.loads(self.read("sites").numpy().tobytes()) if self.has("sites") else {}
         for name, (dtype, shape) in layout.items():
             self._files[name] = RowFile(rows_path(path, name), dtype, tuple(shape))
@@ -70,6 +71,7 @@ class Shard:
                 tensor = file.get_tensor(name)
             else:
                 tensor = self._seal.checked_tensor(file, name)
+                self._require_same_prompts(file)
                 self._checked[name] = version
             if isinstance(rows, slice):
                 return tensor[rows].clone()
@@ -84,7 +86,7 @@ class Shard:
 
     def per_prompt(self) -> list[Int[np.ndarray, " prompt"]]:
         """Each prompt's number, length, digest and group."""
-        return [self.read(name).numpy() for name in _PER_PROMPT]
+        return [column.numpy() for column in self._prompts]
 
     def row_shape(self, name: str) -> list[int]:
         """The shape of one row of a site."""
@@ -108,6 +110,13 @@ class Shard:
         for file in self._files.values():
             if file.path.stat().st_size > file.size(n_rows):
                 file.end_at(n_rows)
+
+    def _require_same_prompts(self, file: Any) -> None:
+        """A shard that is collected anew may have its prompts in another order."""
+        if not all(map(torch.equal, map(file.get_tensor, _PER_PROMPT), self._prompts)):
+            raise CredmechError(
+                f"The shard {self.path} has changed since the store was opened. Open it again."
+            )
 
     @contextlib.contextmanager
     def _checking(self, name: str, slots: Int[np.ndarray, " n"]) -> Iterator[None]:

@@ -77,7 +77,7 @@ class ActivationStore(Activations):
             self._indexes |= dict.fromkeys(run.settings["sites"], own)
         self.settings = self.settings | {"sites": list(self._indexes)}
         self.starts = np.concatenate([[0], index.length.cumsum()])
-        self.groups = index.group
+        self.groups, self.digests = index.group, index.digest
         self.n_prompts, self.n_rows = len(index.prompt), int(self.starts[-1])
         names = [
             note.get("rows", run.manifest.fingerprint)
@@ -173,6 +173,10 @@ class ActivationStore(Activations):
         ]
         first = pictures[0] if pictures else None
         return StoredPrompt(**record, thumbnail=first, other_thumbnails=pictures[1:])
+
+    def positions(self, index: int) -> Int[Tensor, " row"]:
+        """The positions of one prompt's rows."""
+        return self._index.rows(index, "position")
 
     def boxes(self, index: int) -> Float[Tensor, "row 5"]:
         """(image, left, top, right, bottom) for one prompt's rows, in shares of that image's sides.

@@ -41,6 +41,11 @@ class Saveable:
                 f"A {type(self).__name__} cannot be saved: load_result knows credmech's own "
                 "results only."
             )
+        if Path(path).suffix.lower() in (".html", ".htm", ".csv"):
+            raise CredmechError(
+                f"save writes a safetensors file, not {path}. Use .table.to_csv for the table, or "
+                ".plot().write_html for the figure."
+            )
         write_result(Path(path), self._kind, self._fields())
 
     def _fields(self: Any) -> dict[str, Any]:

@@ -23,8 +23,12 @@ if TYPE_CHECKING:
 
     from credmech.model.core import Model
 
+DECODER_BLOCK = (
+    r"(?:(?:model|transformer|gpt_neox|decoder|language_model|text_model)\.)*(?:layers|h)[._](\d+)"
+)
+"""The module names of a decoder's blocks. An image encoder's have other prefixes."""
 _OTHER_NAMES = {
-    r"(?:[\w.]+\.)?(?:layers|h)\.(\d+)": "resid_post",
+    DECODER_BLOCK: "resid_post",
     r"blocks\.(\d+)\.hook_out": "resid_post",
     r"blocks\.(\d+)\.hook_in": "resid_pre",
 }
@@ -191,6 +195,12 @@ class Coder:
             before, after = self.sae.decode(pair).to(x)
         return after - before
 
+    def decoder_lengths(self) -> Float[Tensor, " d_sae"]:
+        """How far a unit of each feature moves the reconstruction, on the CPU."""
+        if getattr(self.sae.cfg, "rescale_acts_by_decoder_norm", False):
+            return torch.ones(self.d_sae)
+        return self.sae.W_dec.detach().float().norm(dim=-1).cpu()
+
     def removal_estimates(
         self, x: Float[Tensor, "n d"], gradient: Float[Tensor, "n d"]
     ) -> tuple[Float[Tensor, "n d_sae"], Float[Tensor, "n d_sae"]]:
@@ -215,7 +225,7 @@ class Coder:
         if by_head:
             self.sae.turn_off_forward_pass_hook_z_reshaping()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast(self.sae.W_dec.device.type, enabled=False):
                 yield
         finally:
             if by_head:

@@ -13,7 +13,7 @@ from credmech.activations.store import ActivationStore, StoredPrompt
 from credmech.sae.scanning import AFTER, BEFORE
 
 BOX = ["image", "left", "top", "right", "bottom"]
-OPEN, CLOSE = "⟦", "⟧"
+OPEN, CLOSE, GAP = "⟦", "⟧", " […] "
 _WHOLE_PICTURES, _LEAST_SIDE = 1000, 48
 
 Pictures = Mapping[int, Sequence[Image.Image]]
@@ -35,13 +35,14 @@ def in_store(
     for prompt, numbers in examples.groupby("prompt").indices.items():
         stored, first, own = store.prompt(prompt), store.starts[prompt], of_prompt[prompt]
         placed = store.boxes(prompt).numpy()
+        positions = store.positions(prompt).tolist()
         boxes[own] = placed[rows[own] - first]
         for number, (feature, row) in zip(numbers, peaks[numbers].tolist(), strict=True):
             if placed[row - first, 0] >= 0 or len(stored.tokens) < 2:
                 names = (PurePath(path).name for path in stored.image_paths)
                 texts[number] = " · ".join([*names, stored.text])
                 continue
-            texts[number], places = around(stored.tokens, row - first)
+            texts[number], places = around(stored.tokens, positions, row - first)
             for mark in own[slice(*np.searchsorted(features[own], [feature, feature + 1]))]:
                 if boxes[mark, 0] < 0:
                     spans[mark] = places.get(rows[mark] - first, -1)
@@ -51,13 +52,15 @@ def in_store(
         start=spans[:, 0], end=spans[:, 1], **dict(zip(BOX, boxes.T, strict=True))
     )
     marks = marks.astype({"image": np.int64})
-    positions = store.provenance(examples["row"])["position"].to_numpy()
+    at = store.provenance(examples["row"])["position"].to_numpy()
     is_placed = (marks["start"] >= 0) | (marks["image"] >= 0)
-    examples = examples.assign(position=positions, text=pd.Series(texts, examples.index, str))
+    examples = examples.assign(position=at, text=pd.Series(texts, examples.index, str))
     return examples, marks[is_placed].reset_index(drop=True), pictures
 
 
-def around(tokens: list[str], at: int) -> tuple[str, dict[int, tuple[int, int]]]:
+def around(
+    tokens: list[str], positions: Sequence[int], at: int
+) -> tuple[str, dict[int, tuple[int, int]]]:
     """The text around a token, which is marked ⟦so⟧, and the characters of each token in it."""
     # A character that takes several tokens is stored with the last of them.
     at = next((n for n in range(at, len(tokens)) if tokens[n]), at)
@@ -65,6 +68,8 @@ def around(tokens: list[str], at: int) -> tuple[str, dict[int, tuple[int, int]]]
     places: dict[int, tuple[int, int]] = {}
     for n in range(max(at - BEFORE, 0), min(at + 1 + AFTER, len(tokens))):
         token = tokens[n]
+        if text and positions[n] != positions[n - 1] + 1:
+            text += GAP
         # An image is a long run of one placeholder token, which would crowd out the rest.
         if n != at and token[:1] == "<" and len(token) > 2 and tokens[n + 1 : n + 3] == [token] * 2:
             continue

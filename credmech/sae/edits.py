@@ -56,7 +56,7 @@ def feature_direction(sae: "SAE", feature: int) -> Direction:
 
 def splice(sae: "SAE", at: At = "all") -> Edit:
     """Replace activations by the SAE's reconstruction of them. It runs on the SAE's own device."""
-    coder = _held(sae)
+    coder = held(sae)
     return edit_for(coder, Splice(coder), at)
 
 
@@ -65,7 +65,7 @@ def clamp(sae: "SAE", values: Mapping[int, float], at: At = "all") -> Edit:
 
     What the SAE fails to reconstruct is kept, so nothing else about the activation changes.
     """
-    coder = _held(sae)
+    coder = held(sae)
     if (
         not isinstance(values, Mapping)
         or not values
@@ -92,7 +92,7 @@ def edit_for(coder: Coder, op: Op, at: At) -> Edit:
     )
 
 
-def _held(sae: "SAE") -> Coder:
+def held(sae: "SAE") -> Coder:
     """A copy, unless the user's own hooks or classes are part of the SAE."""
     coder = Coder(sae)
     return coder if opaque_modules(sae, _SAE_LIBRARIES) else FrozenCoder.of(coder)

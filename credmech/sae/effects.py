@@ -1,14 +1,21 @@
-"""Which features cause a readout: screen all by gradient, and remove the strongest exactly."""
+"""Which features cause a readout: screen all by gradient, and remove the likeliest exactly.
+
+    estimate = −Σ activation × (decoder row · gradient)
+    reach    =  Σ |activation| × |decoder row| × |gradient|
+
+Both sum over tokens. A feature that makes up much of its token's state has a flat gradient, since
+the next norm undoes any small change in it. Its estimate misses it, and its reach does not.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from credmech import plots, stats
@@ -37,7 +44,7 @@ from credmech.readings import Reading
 from credmech.readouts import KL, Readout, require_fit
 from credmech.results import Result
 from credmech.sae.coder import Coder
-from credmech.sae.edits import clamp
+from credmech.sae.edits import clamp, held
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -52,6 +59,7 @@ class FeatureEffects(Result, kind="feature_effects"):
     Attributes:
         effects: The change in each prompt's readout.
         fires: Whether the feature is active anywhere in that prompt.
+        first_token: The share of each feature's activation that lies on the prompts' first token.
         estimates: The mean change to first order, for every feature of the SAE.
         scores: The unedited readout.
         noise_floor: In low precision, how far rounding can move a mean effect.
@@ -59,16 +67,20 @@ class FeatureEffects(Result, kind="feature_effects"):
 
     features: list[int]
     effects: Float[Tensor, "feature prompt"]
-    fires: Tensor
+    fires: Bool[Tensor, "feature prompt"]
+    first_token: Float[Tensor, " feature"]
     estimates: Float[Tensor, " d_sae"]
     scores: Float[Tensor, " prompt"]
     labels: pd.DataFrame | None = field(default=None, repr=False)
     groups: str | None = None
     noise_floor: float | None = None
 
+    def __repr__(self) -> str:
+        return f"FeatureEffects on {len(self.scores)} prompts:\n{self.table}"
+
     @property
     def table(self) -> pd.DataFrame:
-        """`feature`, its `estimate`, its exact mean `effect` with a t interval, and `fires`.
+        """`feature`, its `estimate`, its mean `effect` with a t interval, `fires` and `first_token`.
 
         `fires` is a share of the prompts. With `groups`, each group counts once in the means.
         """
@@ -82,6 +94,7 @@ class FeatureEffects(Result, kind="feature_effects"):
                 "low": band.low,
                 "high": band.high,
                 "fires": self.fires.double().mean(1).numpy(),
+                "first_token": self.first_token.double().numpy(),
             }
         )
 
@@ -112,9 +125,10 @@ def feature_effects(
 ) -> FeatureEffects:
     """Find the features whose removal changes `readout` most, on average over the prompts.
 
-    One backward pass a prompt estimates that for every feature. The `top` estimates by size are
-    then measured as `clamp(sae, {feature: 0})` would, keeping the SAE's error, and sorted by the
-    size of their effect. A feature that raises the readout has a negative one.
+    One backward pass a prompt screens them all. The `top` by their estimate, and as many for which
+    an estimate could be furthest off, are then removed as by `clamp(sae, {feature: 0})`, keeping
+    the SAE's error. The `top` effects by size come back. A feature that raises the readout has a
+    negative one.
 
     Args:
         features: Measure these instead, in this order; such as those chosen on other prompts.
@@ -123,7 +137,7 @@ def feature_effects(
         groups: The label that intervals are taken over.
     """
     require_model(model)
-    coder, labels = Coder(sae), labels_of(prompts)
+    coder, labels = held(sae), labels_of(prompts)
     given, codes = coder.as_trained(model, as_prompts(prompts)), groups_in(labels, groups)
     require_fit(readout, prompts)
     if isinstance(readout, KL):
@@ -139,24 +153,39 @@ def feature_effects(
     BoundEdits(model, any_removal, len(given))
     group = pd.Series(range(len(given)) if codes is None else list(codes))
     weights = 1 / group.map(group.value_counts()).to_numpy() / group.nunique()
-    with model.remember():
-        estimates, is_active = task.screen(weights.tolist())
-        if chosen is None:
-            ranked = estimates.abs().where(is_active, -1).argsort(descending=True, stable=True)
-            chosen = ranked[: min(top, int(is_active.sum()))].tolist()
+    with model.remember(), torch.inference_mode(False):
+        screen = task.screen(weights.tolist())
+        chosen = chosen or screen.candidates(int(top))
         if not chosen:
             raise CredmechError("No feature of this SAE is active on these prompts.")
         floor = NoiseFloor(readout)
         scores, fires = task.remove([clamp(sae, {n: 0.0}, at) for n in chosen], chosen, floor)
     effects, order = scores[1:] - scores[0], torch.arange(len(chosen))
     if features is None:
-        order = (
-            (effects.double() @ torch.tensor(weights)).abs().argsort(descending=True, stable=True)
-        )
+        sizes = (effects.double() @ torch.tensor(weights)).abs()
+        order = sizes.argsort(descending=True, stable=True)[:top]
+    chosen = [chosen[n] for n in order]
+    first_token = (screen.on_first_token / screen.activation)[chosen].nan_to_num().float()
     return FeatureEffects(
-        [chosen[n] for n in order], effects[order], fires[order], estimates.float(),
+        chosen, effects[order], fires[order], first_token, screen.estimate.float(),
         scores[0].clone(), labels, groups, floor.value,
     )  # fmt: skip
+
+
+class _Screen(NamedTuple):
+    """Means over the prompts, of sums over their tokens. `reach` leaves out the first token, whose
+    outsize features would fill its top.
+    """
+
+    estimate: Float[Tensor, " d_sae"]
+    reach: Float[Tensor, " d_sae"]
+    activation: Float[Tensor, " d_sae"]
+    on_first_token: Float[Tensor, " d_sae"]
+
+    def candidates(self, top: int) -> list[int]:
+        active = self.activation.nonzero()[:, 0]
+        orders = (by[active].abs().argsort(descending=True, stable=True) for by in self[:2])
+        return list(dict.fromkeys(n for order in orders for n in active[order[:top]].tolist()))
 
 
 @dataclass(frozen=True)
@@ -171,10 +200,10 @@ class _Task:
     reuse: bool
     batch_size: int | None
 
-    def screen(self, weights: Sequence[float]) -> tuple[Float[Tensor, " d_sae"], Tensor]:
-        """The weighted sum of the prompts' estimates, and which features were ever active."""
-        total = torch.zeros(self.coder.d_sae, dtype=torch.float64)
-        is_active = torch.zeros(self.coder.d_sae, dtype=torch.bool)
+    def screen(self, weights: Sequence[float]) -> _Screen:
+        """Each prompt counts with its weight."""
+        totals = torch.zeros(len(_Screen._fields), self.coder.d_sae, dtype=torch.float64)
+        lengths = self.coder.decoder_lengths()
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[None]:
             readings = engine.readings(self.readout, prompt, index, len(self.prompts))
@@ -183,15 +212,20 @@ class _Task:
                 for reading in readings
                 if (tap := self._tap(prompt, reading)).positions
             ]
-            for outcome in (yield rows):
+            for row, outcome in zip(rows, (yield rows), strict=True):
+                is_first = (torch.tensor(row.taps[0].positions) == 0) & (
+                    not self.edit.site.in_encoder
+                )
                 pieces = (self._pieces(each[0]) for each in (outcome.taps, outcome.gradients))
-                for x, gradient in zip(*pieces, strict=True):
-                    changes, active = self.coder.removal_estimates(x, gradient)
-                    total.add_(changes.sum(0).cpu(), alpha=weights[index])
-                    is_active.logical_or_(active.any(0).cpu())
+                for x, gradient, first in zip(*pieces, is_first.split(_ROWS_AT_ONCE), strict=True):
+                    changes, features = (t.cpu() for t in self.coder.removal_estimates(x, gradient))
+                    sizes = features.float().abs()
+                    reach = (gradient.norm(dim=1) * ~first) @ sizes * lengths
+                    sums = [changes.sum(0), reach, sizes.sum(0), sizes[first].sum(0)]
+                    totals.add_(torch.stack(sums), alpha=weights[index])
 
         Work(self.model, job, self.prompts, self.reuse, self.batch_size).run()
-        return total, is_active
+        return _Screen(*totals)
 
     def remove(
         self, edits: list[Edit], features: list[int], floor: NoiseFloor

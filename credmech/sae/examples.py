@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from credmech import plots, report
-from credmech.activations.entries import THUMBNAIL_SIDE, thumbnail
+from credmech.activations.entries import THUMBNAIL_SIDE, prompt_digest, thumbnail
 from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -138,6 +138,10 @@ def top_examples(
     given = None if prompts is None else as_prompts(prompts)
     if given is not None and len(given) != len(rows.groups):
         raise CredmechError(f"{len(given)} prompts were given for {len(rows.groups)} cached ones.")
+    if given is not None and isinstance(x, ActivationStore):
+        others = np.flatnonzero(x.digests != list(map(prompt_digest, given)))
+        if len(others):
+            raise CredmechError(f"Prompt {others[0]} is not the store's. Give them in its order.")
     if not isinstance(n, Integral) or n < 1:
         raise CredmechError(f"Ask for at least one example, not n={n!r}.")
     words = None if model is None else direct_words(model, coder, wanted)

@@ -19,15 +19,21 @@ _copies: "weakref.WeakKeyDictionary[SAE, weakref.ref[FrozenCoder]]" = weakref.We
 
 
 class FrozenCoder(Coder):
-    """Further training of the SAE, or a change to its config, does not reach this."""
+    """Further training of the SAE, or a change to its config, does not reach this.
+
+    A 16-bit SAE's copy is in float32: a change is the difference of two large reconstructions.
+    """
 
     def __init__(self, kind: type, cfg: Any, weights: dict[str, Tensor]) -> None:
         # Not `deepcopy`: an SAE's closures would go on pointing at the original.
         cfg, device = copy.deepcopy(cfg), weights["W_dec"].device
         cfg.device = "meta"
-        with warnings.catch_warnings(action="ignore"):  # The original has given them.
+        if weights["W_dec"].dtype.itemsize < 4:
+            cfg.dtype = "float32"
+        # The original has given any warnings.
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
             sae = kind(cfg)
-            sae.load_state_dict({k: v.detach().clone() for k, v in weights.items()}, assign=True)
+            sae.load_state_dict({k: _wide(v).clone() for k, v in weights.items()}, assign=True)
             sae.device, cfg.device = device, str(device)
             super().__init__(sae.requires_grad_(False).eval())
 
@@ -64,8 +70,12 @@ def _config(sae: "SAE") -> dict[str, Any]:
 
 def _same(a: "SAE", b: "SAE") -> bool:
     ours, theirs = a.state_dict(), b.state_dict()
-    return _config(a) == _config(b) and all(
-        (weight.device, weight.dtype) == (theirs[name].device, theirs[name].dtype)
-        and torch.equal(weight, theirs[name])
-        for name, weight in ours.items()
+    pairs = ((weight, _wide(theirs[name])) for name, weight in ours.items())
+    return _config(a) | {"dtype": None} == _config(b) | {"dtype": None} and all(
+        (x.device, x.dtype) == (y.device, y.dtype) and torch.equal(x, y) for x, y in pairs
     )
+
+
+def _wide(weight: Tensor) -> Tensor:
+    is_narrow = weight.is_floating_point() and weight.dtype.itemsize < 4
+    return weight.detach().float() if is_narrow else weight.detach()

@@ -19,7 +19,7 @@ import pandas as pd
 from markupsafe import Markup
 from PIL import Image, ImageDraw
 
-from credmech.sae.contexts import BOX
+from credmech.sae.contexts import BOX, OPEN
 
 if TYPE_CHECKING:
     from credmech.sae.examples import Examples
@@ -28,7 +28,7 @@ SHADES = 8
 _CARDS_A_PACK = 32
 _IN_A_NOTEBOOK = 20
 _LONGEST_TEXT = 400
-_MARK = (230, 90, 0)
+_COLOURS = {1: (230, 90, 0), -1: (0, 114, 178)}
 _GRID = 500
 """A picture's marks are drawn on this many steps a side."""
 
@@ -53,7 +53,12 @@ class Cards:
         }
         self._highest = {row["feature"]: row["max"] for row in self.features}
         self._top, self._weaker = _by_feature(examples.table), _by_feature(examples.weaker, True)
-        marks = examples.marks
+        marks, table = examples.marks, examples.table
+        self._only_first: set[int] = set()
+        if marks is not None:
+            is_first = (table["position"] == 0) & table["text"].str.startswith(OPEN)
+            always = is_first.groupby(table["feature"]).all()
+            self._only_first = set(always.index[always])
         self._marks_of = {} if marks is None else marks.groupby(["feature", "prompt"]).indices
         self._marks = (
             None if marks is None else marks[["activation", "start", "end", *BOX]].to_numpy()
@@ -67,8 +72,9 @@ class Cards:
         weaker = [self._example(number, *row) for row in self._weaker.get(number, [])]
         template = _templates().get_template("card.html.j2")
         return template.render(
-            feature=feature, top=top, weaker=weaker, source=inline and self.source
-        )
+            feature=feature, top=top, weaker=weaker, only_first=number in self._only_first,
+            source=inline and self.source,
+        )  # fmt: skip
 
     def fires_on(self, feature: int) -> list[str]:
         """The strongest tokens of its top examples, the most frequent first."""
@@ -76,7 +82,7 @@ class Cards:
         for _, prompt, text, _ in self._top.get(feature, []):
             marks = self._marks_in(feature, prompt)
             if len(marks := marks[marks[:, 1] >= 0]):
-                start, end = marks[marks[:, 0].argmax(), 1:3].astype(int)
+                start, end = marks[np.abs(marks[:, 0]).argmax(), 1:3].astype(int)
                 tokens[text[start:end]] += 1
         return [token for token, _ in tokens.most_common()]
 
@@ -96,7 +102,8 @@ class Cards:
                 for shade, box in zip(self._shades(feature, own), own[:, 4:] * size, strict=True):
                     left, top, right, bottom = box.round().tolist()
                     corners = left, top, max(right - 1, left), max(bottom - 1, top)
-                    draw.rectangle(corners, (*_MARK, 255 * shade // SHADES))
+                    colour = _COLOURS[int(np.sign(shade))]
+                    draw.rectangle(corners, (*colour, 255 * abs(shade) // SHADES))
             yield picture
 
     def _example(
@@ -117,7 +124,9 @@ class Cards:
         return self._marks[self._marks_of[feature, prompt]]
 
     def _shades(self, feature: int, marks: np.ndarray) -> np.ndarray:
-        return np.ceil(SHADES * marks[:, 0] / self._highest[feature]).clip(1, SHADES).astype(int)
+        """From 1 to `SHADES`, with the activation's sign."""
+        sizes = np.ceil(SHADES * np.abs(marks[:, 0]) / self._highest[feature]).clip(1, SHADES)
+        return np.copysign(sizes, marks[:, 0]).astype(int)
 
     def _source(self, prompt: int, index: int) -> str:
         self.pictures[prompt][index].convert("RGB").save(file := io.BytesIO(), "JPEG", quality=85)
@@ -184,7 +193,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(shades=SHADES, grid=_GRID, mark=",".join(map(str, _MARK)))
+    environment.globals.update(shades=SHADES, grid=_GRID, colours=_COLOURS)
     environment.filters["visible"] = _visible
     return environment
 
@@ -209,10 +218,10 @@ def _shaded(text: str, marks: np.ndarray, shades: np.ndarray) -> Markup:
     for (activation, start, end), shade in zip(marks[:, :3].tolist(), shades.tolist(), strict=True):
         if start >= 0:
             span = int(start), int(end)
-            tokens[span] = max(tokens.get(span, (0, 0)), (activation, shade))
+            tokens[span] = max(tokens.get(span, (0, 0)), (activation, shade), key=_size)
     if not tokens:
         return Markup(escape(_shortened(str(text))))
-    peak, pieces, done = max(tokens, key=tokens.__getitem__), [], 0
+    peak, pieces, done = max(tokens, key=lambda span: _size(tokens[span])), [], 0
     for (start, end), (activation, shade) in tokens.items():
         is_peak = (start, end) == peak
         pieces += [
@@ -222,6 +231,10 @@ def _shaded(text: str, marks: np.ndarray, shades: np.ndarray) -> Markup:
         ]
         done = end + is_peak
     return Markup(_visible("".join([*pieces, escape(text[done:])])))
+
+
+def _size(mark: tuple[float, int]) -> float:
+    return abs(mark[0])
 
 
 def _paths(boxes: np.ndarray, shades: np.ndarray) -> Markup:

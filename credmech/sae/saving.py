@@ -5,6 +5,7 @@ them as it loads, so an SAE that it saves again has none, and is taken as any ot
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -76,6 +77,8 @@ def write_sae(sae: "SAE", folder: Path, place: str | None) -> None:
     try:
         with files.scratch_folder(folder) as drafts:
             sae.save_model(drafts)
+            # safetensors makes a file that only its owner can read.
+            shutil.copymode(drafts / CONFIG_NAME, drafts / WEIGHTS_NAME)
             weights = seals.file_checksum(drafts / WEIGHTS_NAME)
             own = {"format_version": FORMAT_VERSION, "weights": weights, "place": place}
             config = files.read_json(drafts / CONFIG_NAME) | {_FIELD: own}

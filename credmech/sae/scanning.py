@@ -1,7 +1,7 @@
 """One pass over some rows, for each feature's strongest prompts and a random sample of the rest.
 
-An example is a feature in one prompt, and is as strong as its highest activation there. Memory
-grows with the features and the examples that are kept, not with the rows.
+An example is a feature in one prompt, and is as strong as its largest activation there, of either
+sign. Memory grows with the features and the examples that are kept, not with the rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -50,8 +50,8 @@ def scan(
         firings = firings[np.argsort(firings["pair"], kind="stable")]
         firsts = np.flatnonzero(np.diff(firings["pair"], prepend=-1))
         owner = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(firings)))
-        highest = np.maximum.reduceat(firings["activation"], firsts)
-        at_peak = np.flatnonzero(firings["activation"] == highest[owner])
+        sizes = np.abs(firings["activation"])
+        at_peak = np.flatnonzero(sizes == np.maximum.reduceat(sizes, firsts)[owner])
         peaks = firings[at_peak[np.diff(owner[at_peak], prepend=-1) > 0]]
         n_rows += np.bincount(firings["pair"] % len(features), minlength=len(features))
         n_prompts += np.bincount(peaks["pair"] % len(features), minlength=len(features))
@@ -69,7 +69,7 @@ def scan(
 
     top, weaker, quantiles, firings = kept.finish()
     highest = np.zeros(len(features))
-    np.maximum.at(highest, top["pair"] % len(features), top["activation"])
+    np.maximum.at(highest, top["pair"] % len(features), np.abs(top["activation"]))
     shares = {"fires": n_rows / rows.starts[-1], "prompts": n_prompts / len(rows.groups)}
     summary = pd.DataFrame({"feature": features, **shares, "max": highest})
     return Scan(summary, table(top), table(weaker).assign(quantile=quantiles), table(firings))
@@ -82,7 +82,7 @@ def _whole_prompts(coder: Coder, rows: Rows, features: list[int]) -> Iterator[np
     with progress("examples", int(rows.starts[-1]), "rows") as shown:
         for numbers, values in rows.chunks():
             acts = coder.encode(values)[:, slice(None) if are_all else features].cpu().numpy()
-            row, place = np.divmod(np.flatnonzero(acts > 0), len(features))
+            row, place = np.divmod(np.flatnonzero(acts != 0), len(features))
             found = np.empty(len(row), _FIRING)
             found["pair"] = prompt_of(rows.starts, numbers)[row] * len(features) + place
             found["row"], found["activation"] = numbers[row], acts[row, place]
@@ -107,7 +107,7 @@ class _Kept:
 
     def admits(self, peaks: np.ndarray) -> np.ndarray:
         places = peaks["pair"] % self.n_features
-        is_strong = peaks["activation"] > self.least_peak[places]
+        is_strong = np.abs(peaks["activation"]) > self.least_peak[places]
         return is_strong | (self._lots(peaks) < self.most_lot[places])
 
     def add(self, peaks: np.ndarray, firings: np.ndarray) -> None:
@@ -120,7 +120,7 @@ class _Kept:
     def finish(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The top peaks, the weaker ones with their quantiles, and the firings of both."""
         top, sample = self._prune()
-        sample, ranks = self._ranked(sample, -sample["activation"])
+        sample, ranks = self._ranked(sample, -np.abs(sample["activation"]))
         sizes = np.bincount(places := sample["pair"] % self.n_features)[places]
         is_chosen = (ranks == ((1 - np.array(QUANTILES))[:, None] * sizes).astype(int)).any(0)
         is_chosen &= (sizes >= len(QUANTILES)) & ~np.isin(sample["pair"], top["pair"])
@@ -131,9 +131,9 @@ class _Kept:
     def _prune(self) -> tuple[np.ndarray, np.ndarray]:
         """Drop all but the top and the sample, and give those."""
         peaks, firings = np.concatenate(self.peaks), np.concatenate(self.firings)
-        ordered, ranks = self._ranked(peaks, -peaks["activation"])
+        ordered, ranks = self._ranked(peaks, -np.abs(peaks["activation"]))
         top, last = ordered[ranks < self.n], ordered[ranks == self.n - 1]
-        self.least_peak[last["pair"] % self.n_features] = last["activation"]
+        self.least_peak[last["pair"] % self.n_features] = np.abs(last["activation"])
         ordered, ranks = self._ranked(peaks, self._lots(peaks))
         sample, last = ordered[ranks < SAMPLED], ordered[ranks == SAMPLED - 1]
         self.most_lot[last["pair"] % self.n_features] = self._lots(last)

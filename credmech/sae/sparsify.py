@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError
 
 from credmech.errors import CredmechError
+from credmech.sae.coder import DECODER_BLOCK, Coder
 from credmech.store import files
 
 if TYPE_CHECKING:
     from sae_lens import SAE
 
 CONFIG_NAME, WEIGHTS_NAME = "cfg.json", "sae.safetensors"
+_FIELD = "credmech"
+_METADATA = ["hook_name", "prepend_bos", "context_size", "model_name"]
+_METADATA += ["credmech_origin", "credmech_module"]
 _RUN_CONFIG = "config.json"
-_BLOCK = re.compile(r"(?:[\w.]+\.)?(?:layers|h)[._](\d+)(?:\.(mlp|attn|self_attn|attention))?")
+_BLOCK = re.compile(DECODER_BLOCK + r"(?:\.(mlp|attn|self_attn|attention))?")
 _KINDS = {None: "resid_post", "mlp": "mlp_out"}
 
 
@@ -41,10 +45,13 @@ def read(folder: Path, device: str) -> "SAE":
             sae = SAE.load_from_disk(stand_in, device, "float32", sparsify_disk_loader)
         except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
             raise CredmechError(f"Cannot read {folder} as an SAE of sparsify: {error!r}") from error
-    metadata = sae.cfg.metadata
-    metadata.hook_name, metadata.prepend_bos = _hook_name(folder.name), False
-    if found := _BLOCK.fullmatch(folder.name):
-        metadata.credmech_module = found[2]
+    if not (folder.parent / _RUN_CONFIG).is_file():  # The converter makes these up.
+        sae.cfg.metadata.dataset_path = sae.cfg.metadata.context_size = None
+    block = _BLOCK.fullmatch(folder.name)
+    known = {"hook_name": _hook_name(folder.name) or folder.name, "prepend_bos": False}
+    known |= {"credmech_module": block and block[2]} | config.get(_FIELD, {})
+    for key, value in known.items():
+        sae.cfg.metadata[key] = value
     return sae
 
 
@@ -57,6 +64,9 @@ def write(sae: "SAE", folder: Path) -> None:
         raise CredmechError("This SAE reads a stream that TransformerLens has centred.")
     if (folder / CONFIG_NAME).exists():
         raise CredmechError(f"{folder / CONFIG_NAME} is left as it is. Choose another folder.")
+    site, named = Coder(sae).site, _hook_name(folder.absolute().name)
+    if site and named and site != named:
+        raise CredmechError(f"In sparsify, {folder.name} is {named}, and this SAE reads {site}.")
     W_enc, W_dec, b_enc, b_dec = sae.W_enc.T, sae.W_dec, sae.b_enc, sae.b_dec
     if not cfg.apply_b_dec_to_input:
         b_enc = b_enc + W_enc @ b_dec
@@ -66,13 +76,16 @@ def write(sae: "SAE", folder: Path) -> None:
     weights = {"encoder.weight": W_enc, "encoder.bias": b_enc, "W_dec": W_dec, "b_dec": b_dec}
     files.write_tensors(folder / WEIGHTS_NAME, weights)
     config = {"activation": "topk", "d_in": cfg.d_in, "num_latents": cfg.d_sae, "k": cfg.k}
-    files.write_json(folder / CONFIG_NAME, config | {"normalize_decoder": False})
+    # sparsify passes over a field that it does not know.
+    own = {key: cfg.metadata.get(key) for key in _METADATA}
+    own = {key: value for key, value in own.items() if value is not None}
+    files.write_json(folder / CONFIG_NAME, config | {"normalize_decoder": False, _FIELD: own})
 
 
-def _hook_name(module: str) -> str:
-    """The site's name, or else the module's own, which the feature tools ask to have bound."""
+def _hook_name(module: str) -> str | None:
+    """The site that a module's output is, if its name tells."""
     if module in ("embed_tokens", "embed_in", "wte"):
         return "hook_embed"
     if found := _BLOCK.fullmatch(module):
         return f"blocks.{found[1]}.hook_{_KINDS.get(found[2], 'attn_out')}"
-    return module
+    return None

@@ -19,7 +19,7 @@ from credmech.model.core import Model
 from credmech.positions import At, frozen
 from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.devices import training_device
-from credmech.sae.examples import top_examples
+from credmech.sae.examples import Examples, top_examples
 from credmech.sae.job import TRAINING_VERSION, load_from_run
 from credmech.sae.one_pass import Survey, train_in_one_pass
 from credmech.sae.rows import as_rows
@@ -235,7 +235,10 @@ def features(run: StudyRun, collect: Collected, train: None) -> None:
     def write(job: tuple[str, int]) -> None:
         if not (page := _folder(run, *job) / PAGE_NAME).exists():
             sae = _trained(run, *job).to(training_device(run.settings.device))
-            top_examples(sae, collect.stores[job[0]], model=run.model).save(page)
+            examples = top_examples(sae, collect.stores[job[0]], model=run.model)
+            if collect.survey:
+                examples = _as_held_out(examples, collect.survey.held_out.nonzero()[0].tolist())
+            examples.save(page)
 
     run.share(_jobs(run), write)
     pages = {
@@ -243,6 +246,17 @@ def features(run: StudyRun, collect: Collected, train: None) -> None:
         for site, seed in _jobs(run)
     }
     run.note("pages", [[name, path.as_posix()] for name, path in pages.items()])
+
+
+def _as_held_out(examples: Examples, numbers: list[int]) -> Examples:
+    """With the numbers that the prompts have in the whole data."""
+    changed: dict[str, Any] = {"about": f"{examples.about} that were held out"}
+    for name in ("table", "weaker", "marks"):
+        table = getattr(examples, name)
+        changed[name] = table.assign(prompt=table["prompt"].map(numbers.__getitem__))
+    for name in ("pictures", "other_pictures"):
+        changed[name] = {numbers[n]: own for n, own in getattr(examples, name).items()}
+    return dataclasses.replace(examples, **changed)
 
 
 def _describe(model: Model, settings: _Settings, training: Training) -> dict[str, Any]:

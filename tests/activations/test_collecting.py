@@ -215,6 +215,17 @@ def test_a_folder_of_stores_opens_as_one_only_if_their_rows_are_the_same(tmp_pat
         cm.open_store(tmp_path)
 
 
+def test_an_open_store_refuses_a_shard_that_was_collected_anew_in_another_order(tmp_path):
+    texts = ["a", "c", "b"]
+    store = collect(tmp_path, texts)
+    expected = store[SITE]
+    next(iter(shards(tmp_path))).unlink()
+    torch.testing.assert_close(collect(tmp_path, texts, reuse=False)[SITE], expected)
+    for read in (lambda: store[SITE], lambda: store.prompt(1)):
+        with pytest.raises(cm.CredmechError, match="has changed since the store was opened"):
+            read()
+
+
 def on_the_last_prompt(scale):
     """A hook on one early position of one late prompt, which no other row of the site sees."""
     ids = torch.tensor(tiny().tokenizer(PROMPTS[-1])["input_ids"])

@@ -82,7 +82,7 @@ def results():
         ),
         "examples": Examples(pd.DataFrame(example), {2: page}),
         "feature_effects": FeatureEffects(
-            [2, 0], values, values > 0, values[0], values[1], labels, "article"
+            [2, 0], values, values > 0, values[:, 0] / 2, values[0], values[1], labels, "article"
         ),
         "fit": cm.Fit(cm.Direction(SITE, values[0], origin), r2=-inf),
         "lens": cm.Lens([0, 1], 2, values, mass, labels, "article"),

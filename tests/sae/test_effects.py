@@ -45,7 +45,8 @@ def test_effects_equal_plain_hooks_and_estimates_their_slope(family, architectur
     table = found.table
     assert list(table)[:3] == ["feature", "estimate", "effect"] and len(table) == 3
     assert table["effect"].abs().is_monotonic_decreasing and table["effect"].abs().min() > 1e-3
-    assert set(table["feature"]) == set(found.estimates.abs().topk(3).indices.tolist())
+    for feature in set(found.estimates.abs().topk(3).indices.tolist()) - set(table["feature"]):
+        assert (margins(feature) - margins()).mean().abs() < table["effect"].abs().min()
     for row, effects in zip(table.itertuples(), found.effects, strict=True):
         close(effects, margins(row.feature) - margins())
         slope = (margins(row.feature, 0.02) - margins(row.feature, -0.02)).mean() / 0.04
@@ -74,6 +75,26 @@ def test_a_planted_cause_is_found_beside_a_decoy_that_correlates_as_well():
     assert set(ranking["feature"]) == {decoy, cause} and (ranking["r_held_out"] > 0.9).all()
     assert table["feature"].tolist() == [cause, decoy]
     assert table["high"][0] < -0.1 and table["effect"][1] == pytest.approx(0, abs=1e-4)
+
+
+def test_a_cause_that_makes_up_its_tokens_state_is_found_though_its_gradient_is_flat():
+    model, text = tiny(), sentences(1)
+    last = model.n_layers - 1
+    state = hooked(model, text[0], layer=last)[1][-1]
+    sae = foreign(model.d_model, "standard", {"hook_name": f"blocks.{last}.hook_resid_post"})
+    sae.W_enc.zero_(), sae.b_enc.fill_(1e-3)
+    sae.b_enc[5], sae.W_dec[5] = 2, state  # Without it, the state is turned around.
+    found = cm.feature_effects(model, sae, text, READOUT, top=2, at="last")
+    assert 5 not in found.estimates.abs().topk(20).indices and found.features[0] == 5
+
+
+def test_features_of_the_first_token_are_marked():
+    model, texts = tiny(), sentences(4)
+    sae = foreign(model.d_model)
+    found = cm.feature_effects(model, sae, texts, READOUT)
+    acts = [sae.encode(hooked(model, text)[1])[:, found.features] for text in texts]
+    close(found.first_token, sum(each[0] for each in acts) / torch.cat(acts).sum(0))
+    assert found.table["first_token"].max() > 0.1
 
 
 def test_given_features_are_removed_only_where_asked_and_groups_count_once():
@@ -142,3 +163,11 @@ def test_an_sae_that_never_fires_has_no_effects():
     sae.b_enc.fill_(-1e4)
     with pytest.raises(cm.CredmechError, match="No feature of this SAE is active"):
         cm.feature_effects(tiny(), sae, sentences(2), READOUT)
+
+
+def test_a_16_bit_sae_and_inference_mode_change_no_effect():
+    sae = foreign(tiny().d_model, apply_b_dec_to_input=False)
+    sae.b_dec *= 300
+    with torch.inference_mode():
+        found = cm.feature_effects(tiny(), sae.to(torch.bfloat16), sentences(4), READOUT, top=3)
+    assert found == cm.feature_effects(tiny(), sae.to(torch.float32), sentences(4), READOUT, top=3)

@@ -133,3 +133,19 @@ def test_ours_tell_saelens_how_their_text_was_fed(tmp_path, has_bos):
     tokens = ActivationsStore.from_sae(proxy, sae, data, streaming=False).get_batch_tokens(2)
     assert tokens.shape == (2, max(len(model.tokens(text)) for text in texts))
     assert (tokens[0, 0] == model.tokenizer.bos_token_id) == has_bos
+
+
+def test_an_encoders_module_is_not_taken_for_the_decoders(tmp_path):
+    sparsify_folder(folder := tmp_path / "vision_model.encoder.layers.1", 8)
+    for sae in (cm.load_sae(folder), foreign(8, metadata={"hook_name": folder.name})):
+        with pytest.raises(cm.CredmechError, match="bind_sae"):
+            cm.splice(sae)
+
+
+def test_the_site_and_the_bos_survive_the_way_through_sparsify(tmp_path):
+    sae = foreign(8, metadata={"hook_name": "blocks.1.hook_resid_pre", "prepend_bos": True})
+    with pytest.raises(cm.CredmechError, match="layers.1 is blocks.1.hook_resid_post"):
+        cm.save_sae(sae, tmp_path / "layers.1", format="sparsify")
+    cm.save_sae(sae, tmp_path / "mine", format="sparsify")
+    edit = cm.splice(cm.load_sae(tmp_path / "mine"))
+    assert edit.site.name == "blocks.1.hook_resid_pre" and edit.needs_bos

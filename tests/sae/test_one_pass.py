@@ -1,5 +1,6 @@
 """Training with no store."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -46,7 +47,9 @@ def test_the_steps_get_the_training_rows_and_only_held_out_rows_are_stored(tmp_p
     unseen = torch.cat([hooked(tiny(), text)[1] for text in held_out])
     sae = cm.load_sae(tmp_path / SITE / "seed-0")
     assert table["fvu"][1] == pytest.approx(fvu(unseen, sae(unseen)), rel=1e-3)
-    assert (tmp_path / SITE / "seed-0" / "features.html").exists()
+    page = (tmp_path / SITE / "seed-0" / "features.html").read_text("utf-8")
+    shown = {TEXTS[int(number)] for number in re.findall(r">prompt (\d+)<", page)}
+    assert shown and shown <= set(held_out)
 
 
 def test_buffers_are_consecutive_pieces_of_one_stream_and_mix_the_data():

@@ -155,3 +155,27 @@ def test_the_page_searches_sorts_and_opens_a_card_in_a_browser(examples, tmp_pat
     on_cats -= set(examples.table.query("prompt == 150")["feature"])
     assert on_cats and on_cats <= set(by_search) and len(by_search) < len(table) / 2
     assert f"<h2>Feature {last}</h2>" in shown.stdout and last >= 32
+
+
+def test_a_negative_activation_counts_by_its_size_and_autocast_plays_no_part(store):
+    sae = foreign(tiny().d_model, "abstopk")
+    acts = sae.encode(store[SITE])
+    with torch.autocast("cpu"):
+        found = cm.top_examples(sae, store, n=1)
+    assert found.features["fires"].tolist() == pytest.approx((acts != 0).double().mean(0).tolist())
+    strongest = acts.gather(0, acts.abs().argmax(0)[None])[0]
+    assert found.table["activation"].tolist() == pytest.approx(strongest[strongest != 0].tolist())
+    assert re.search(r'class="s-8 peak"', pages.for_notebook(found[int(strongest.argmin())]))
+
+
+def test_tokens_that_were_not_stored_show_as_a_gap(sae, tmp_path):
+    prompt = cm.Prompt("the cat sat on a mat", spans={"a": "the cat", "b": "mat"}, chat=False)
+    store = cm.collect(tiny(), [prompt], SITE, at=["a", "b"], out=tmp_path)
+    texts = cm.top_examples(sae, store).table["text"].str.replace("[⟦⟧]", "", regex=True)
+    assert set(texts) == {"the cat […] mat"}
+
+
+def test_prompts_in_another_order_than_the_stores_are_refused(sae, store):
+    assert len(cm.top_examples(sae, store, range(9), prompts=TEXTS).table)
+    with pytest.raises(cm.CredmechError, match="Prompt 0 is not the store's"):
+        cm.top_examples(sae, store, 0, prompts=TEXTS[::-1])

@@ -107,7 +107,8 @@ def collect(out, **options):
 
 
 def read_all(store):
-    return store[SITE], [store.prompt(number) for number in range(store.n_prompts)]
+    prompts = [store.prompt(number) for number in range(store.n_prompts)]
+    return store[SITE], prompts, store.provenance()
 
 
 @pytest.mark.parametrize("fault", ["damaged", "another store's", "swapped", "missing"])
@@ -115,7 +116,7 @@ def test_a_shard_is_named_and_can_be_redone(fault, tmp_path):
     store = collect(tmp_path / "a")
     expected, (other, path, *_) = store[SITE], sorted((tmp_path / "a" / "shards").iterdir())
     if fault == "damaged":
-        flip(path, -300)
+        flip(path, -100)
     elif fault == "missing":
         path.unlink()
     elif fault == "swapped":

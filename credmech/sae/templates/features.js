@@ -16,7 +16,7 @@ let found = [];
 
 // A whole word counts more than a part of one, and what a feature fires on more than its logits.
 function match(feature, query, inCaption) {
-  if (!query) return 1;
+  if (!query) return feature.max > 0 ? 2 : 1;
   if (query === String(feature.number)) return Infinity;
   const scores = feature.words.flatMap((own, kind) => own.map((word, rank) =>
     (word === query ? 100 : word.includes(query) ? 1 : 0) / 3 ** kind / (1 + rank) / Math.sqrt(own.length)));
@@ -28,7 +28,7 @@ function search() {
   const inCaption = captions.map((text) => text.includes(query));
   for (const feature of features) feature.match = match(feature, query, inCaption);
   found = features.filter((feature) => feature.match > 0).sort(orders[element("sort").value]);
-  element("count").textContent = `${found.length.toLocaleString("en")} of ${features.length.toLocaleString("en")} features: number, share of rows, top tokens`;
+  element("count").textContent = `${found.length.toLocaleString("en")} of ${features.length.toLocaleString("en")} features: number, share of rows, what it fires on`;
   element("list").replaceChildren();
   listMore();
 }
@@ -40,8 +40,9 @@ function listMore() {
     link.href = `#${feature.number}`;
     link.classList.toggle("open", link.hash === location.hash);
     const share = feature.fires === null ? "" : `${Number((100 * feature.fires).toPrecision(2))}%`;
-    const tokens = feature.firesOn.map((token) => token.replaceAll("\n", "↵").trim() || "␣").join(" · ");
-    for (const text of [feature.number, share, tokens]) link.appendChild(document.createElement("span")).textContent = text;
+    const tokens = new Set(feature.firesOn.map((token) => token.replaceAll("\n", "↵").trim() || "␣"));
+    const label = [...tokens].join(" · ") || (data.captions[feature.shown[0]] ?? "");
+    for (const text of [feature.number, share, label]) link.appendChild(document.createElement("span")).textContent = text;
   }
 }
 
@@ -58,7 +59,9 @@ async function show() {
   for (const picture of document.querySelectorAll("[data-picture]")) {
     picture.src = element(`picture-${picture.dataset.picture}`).textContent;
   }
+  while (element("list").children.length <= found.indexOf(feature)) listMore();
   for (const link of element("list").children) link.classList.toggle("open", link.hash === asked);
+  document.querySelector("#list .open")?.scrollIntoView({ block: "nearest" });
 }
 
 element("search").addEventListener("input", search);
