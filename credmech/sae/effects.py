@@ -80,7 +80,7 @@ class FeatureEffects(Result, kind="feature_effects"):
 
     @property
     def table(self) -> pd.DataFrame:
-        """`feature`, its `estimate`, its mean `effect` with a t interval, `fires` and `first_token`.
+        """`feature`, `estimate`, the mean `effect` with a t interval, `fires` and `first_token`.
 
         `fires` is a share of the prompts. With `groups`, each group counts once in the means.
         """
