@@ -120,7 +120,7 @@ def _about_top(values: Float[Tensor, "batch m"], n: int) -> Int[Tensor, "batch n
     keys = values.contiguous().view(torch.int32) & ~low_bits
     keys |= torch.arange(values.shape[1], dtype=torch.int32)
     keys.view(torch.float32).numpy().partition(-n)
-    return (keys[:, -n:] & low_bits).long()
+    return (keys[:, -n:] & low_bits).clamp_(max=values.shape[1] - 1).long()  # A NaN loses its own.
 
 
 @cache
