@@ -37,7 +37,7 @@ from credmech.store.requests import ModelState
 from credmech.store.runs import read_run
 from credmech.study import saes_report
 from credmech.study.run import StudyRun
-from credmech.study.study import Study, Workload
+from credmech.study.study import IMAGE_BYTES, Study, Workload
 
 PAGE_NAME = "features.html"
 
@@ -224,7 +224,8 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
         shown = {**last, "readout": repr(settings.readout)}
         run.saved.write_note("summary", {"saes": rows, "prompts": counts, "settings": shown})
 
-    run.share(settings.sites, save)
+    with model.remember(IMAGE_BYTES):
+        run.share(settings.sites, save)
     run.write(summarize)
     run.note("summary", run.saved.read_note("summary"))
 
@@ -311,4 +312,5 @@ STUDY = Study(
     describe=_describe,
     results=saes_report.Results,
     workload=_workload,
+    image_bytes=0,  # Each is seen once, and would be kept with every block's output.
 )

@@ -96,6 +96,7 @@ class Study:
             before each stage, with the notes of those before.
         defaults: `defaults(model, settings, out)` gives the settings with those filled in that
             follow the machine or the folder.
+        image_bytes: How much of the encoded images to keep from stage to stage, or 0 for none.
     """
 
     name: str
@@ -108,6 +109,7 @@ class Study:
     results: type[Results] = Results
     workload: Callable[[Any, Any, Any, Mapping[str, Any]], Workload] = _size_of_design
     defaults: Callable[[Any, Any, files.PathLike], Any] = _as_given
+    image_bytes: int = IMAGE_BYTES
 
     def __post_init__(self) -> None:
         earlier: list[str] = []
@@ -147,7 +149,8 @@ class Study:
         """
         chosen, settings = self.select(only), self.settings() if settings is None else settings
         settings = self.defaults(model, settings, out)
-        images = model.remember(IMAGE_BYTES) if isinstance(model, Model) else None
+        remembers = isinstance(model, Model) and self.image_bytes
+        images = model.remember(self.image_bytes) if remembers else None
         with images or contextlib.nullcontext(), _keeping_generators():
             seed_all(getattr(settings, "seed", 0))
             design = self.design(model, settings)

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import credmech as cm
 from credmech.cli import app
+from credmech.model.memory import ImageMemory
 from credmech.sae import one_pass
 from credmech.sae.job import Job
 from tests.reference import picture
@@ -114,7 +115,9 @@ def test_data_that_comes_in_another_order_each_time_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("store", ["--store", "--no-store"])
-def test_the_command_trains_on_an_encoders_patches(tmp_path, store):
+def test_the_command_trains_on_an_encoders_patches(tmp_path, store, monkeypatch):
+    kept, put = [], ImageMemory.put
+    monkeypatch.setattr(ImageMemory, "put", lambda *given: kept.append(given[1]) or put(*given))
     (tmp_path / "images").mkdir()
     for seed in range(6):
         picture(seed, (64, 64)).save(tmp_path / "images" / f"{seed}.png")
@@ -129,6 +132,7 @@ def test_the_command_trains_on_an_encoders_patches(tmp_path, store):
     command += ["--site", "vision.resid_post", "--layers", 0, "--k", 2, "--steps", 5, store]
     result = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
     assert result.exit_code == 0
+    assert len({key[1] for key in kept if key[0] == "blocks"}) == 2  # Only the spliced images'.
     row = pd.read_csv(tmp_path / "out" / "saes.csv").iloc[0]
     assert row["kl_spliced"] > 0 and row["kl_ablated"] > 0
     page = "vision.blocks.0.hook_resid_post/seed-0/features.html"
