@@ -20,8 +20,8 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROCESSOR = {"do_image_splitting": False}
 SITE = "vision.blocks.8.hook_resid_post"
 GRID = 32  # Patches a side, row by row.
-CHOOSING, NEW = range(40), range(1000, 1014)
-CLAMPED = "red"
+CHOOSING, NEW = range(80), range(1000, 1007)
+STRENGTHS = (1, 4)  # Times a feature's highest activation on the choosing pictures.
 
 shapes = runpy.run_path(str(Path(__file__).parents[2] / "saes" / "draw_shapes.py"))
 draw, colours, out = shapes["draw"], list(shapes["COLOURS"]), Path(sys.argv[1])
@@ -37,35 +37,40 @@ def covered(drawing):
     return found
 
 
+def correlations(acts, truth):
+    """[colour, feature], over the patches."""
+    truth = truth.float() - truth.float().mean(0)
+    return (
+        truth.T @ acts / truth.norm(dim=0)[:, None] / acts.std(0) / len(acts) ** 0.5
+    ).nan_to_num()
+
+
 store = cm.open_store(out / "activations")
-acts = sae.encode(store.read(SITE, range(len(CHOOSING) * GRID**2)))
-truth, fires = torch.cat([covered(draw(seed)) for seed in CHOOSING]).float(), (acts > 0).float()
-f1 = 2 * truth.T @ fires / (truth.sum(0)[:, None] + fires.sum(0))
-features = dict(zip(colours, f1.argmax(1).tolist(), strict=True))
+acts = torch.cat([sae.encode(store.read(SITE, range(*store.starts[n : n + 2]))) for n in CHOOSING])
+features = correlations(acts, torch.cat([covered(draw(seed)) for seed in CHOOSING])).argmax(1)
+highest = acts[:, features].amax(0)
+del acts
 
-# Each new picture has one shape, and the colours take turns.
-model = cm.load(MODEL, processor_kwargs=PROCESSOR)
-own = [colours[seed % len(colours)] for seed in NEW]
-drawings = [draw(seed, [colour]) for seed, colour in zip(NEW, own, strict=True)]
-prompts = [
-    cm.Prompt("What colour is the shape?", d.image, prefill="The shape is") for d in drawings
-]
-truth = torch.cat([covered(drawing) for drawing in drawings])
-fires = sae.encode(torch.cat(cm.cache(model, prompts, SITE, at="image")[SITE]))
-fires = fires[:, list(features.values())] > 0
-hits = (fires & truth).sum(0)
-shares = {"precision": hits / fires.sum(0), "recall": hits / truth.sum(0)}
-print(pd.DataFrame({"feature": features.values(), **shares}, colours).round(2))
-
-# On the shape, the feature is held at its highest value in training. So is another, as a control.
-feature, value = features[CLAMPED], float(acts[:, features[CLAMPED]].max())
-control = int((acts > 0).sum(0).nonzero()[torch.randint(1000, [], generator=torch.manual_seed(0))])
-rows = []
-for colour, drawing, prompt in zip(own, drawings, prompts, strict=True):
+# Each new picture has one shape. On it, each colour's feature is clamped in turn.
+model, acts, truth, answers = cm.load(MODEL, processor_kwargs=PROCESSOR), [], [], []
+for seed, colour in zip(NEW, colours, strict=True):
+    drawing = draw(seed, [colour])
+    prompt = cm.Prompt("What colour is the shape?", drawing.image, prefill="The shape is")
     shape = cm.Region(mask=np.asarray(drawing.things[0][2]) > 0)
-    conditions = {"plain": [], "clamped": cm.clamp(sae, {feature: value}, at=shape)}
-    conditions["control"] = cm.clamp(sae, {control: value}, at=shape)
-    replies = cm.replies(model, prompt, conditions, max_new_tokens=2).table
-    rows.append({"colour": colour, **dict(zip(conditions, replies["text"], strict=True))})
-print(f"Feature {feature} ({CLAMPED}) and feature {control}, at {value:.3g}:")
-print(pd.DataFrame(rows))
+    conditions = {("none", 0): []} | {
+        (name, strength): cm.clamp(sae, {int(feature): strength * float(value)}, at=shape)
+        for name, feature, value in zip(colours, features, highest, strict=True)
+        for strength in STRENGTHS
+    }
+    with model.remember():
+        acts.append(sae.encode(cm.cache(model, prompt, SITE, at="image")[SITE][0])[:, features])
+        replies = cm.replies(model, prompt, conditions, max_new_tokens=1).table["text"]
+    truth.append(covered(drawing))
+    answers += [(colour, *key, text.strip()) for key, text in zip(conditions, replies, strict=True)]
+
+acts, truth = torch.cat(acts), torch.cat(truth)
+table = pd.DataFrame({"feature": features, "r": correlations(acts, truth).diag()}, colours)
+table["on its colour"] = ((acts * truth).sum(0) / acts.sum(0)).numpy()
+print(table.round(2))
+answers = pd.DataFrame(answers, columns=["drawn", "clamped", "strength", "answer"])
+print(answers.pivot(index=["strength", "clamped"], columns="drawn", values="answer").to_string())
