@@ -13,6 +13,6 @@ def run_recipe(name, **constants):
     for constant, value in constants.items():
         (line,) = re.findall(rf"^{constant} = .*$", text, re.MULTILINE)
         text = text.replace(line, f"{constant} = {value}", 1)
-    variables = {"__name__": "__main__"}
+    variables = {"__name__": "__main__", "__file__": str(path)}
     exec(compile(text, str(path), "exec"), variables)
     return variables

@@ -20,7 +20,8 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROCESSOR = {"do_image_splitting": False}
 SITE = "vision.blocks.8.hook_resid_post"
 GRID = 32  # Patches a side, row by row.
-CHOOSING, NEW = range(80), range(1000, 1007)
+CHOOSING = range(80)  # The seeds of pictures.
+NEW = range(1000, 1007)
 STRENGTHS = (1, 4)  # Times a feature's highest activation on the choosing pictures.
 
 shapes = runpy.run_path(str(Path(__file__).parents[2] / "saes" / "draw_shapes.py"))

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from credmech import cli
 from credmech.activations.collecting import collect
-from credmech.activations.shards import ShardWriter
+from credmech.activations.shard_writer import ShardWriter
 from credmech.sae.trainer import Trainer
 from credmech.sae.training import train_sae
 from credmech.store.runs import Run

@@ -2,10 +2,12 @@ import runpy
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import credmech as cm
+from tests.recipes import run_recipe
 from tests.sae.data import sentences, tiny
 
 RECIPES = Path(__file__).parents[2] / "saes"
@@ -33,3 +35,23 @@ def test_each_recipe_runs_on_a_tiny_model_of_its_family(recipe, tmp_path, monkey
     saes = [cm.load_sae(folder) for folder in (tmp_path / "out").glob("*blocks.1.*/seed-*")]
     assert len(saes) == config["train"].get("seeds", 1)
     assert (saes[0].cfg.k, saes[0].cfg.d_sae) == (32, 8 * saes[0].cfg.d_in)
+
+
+def test_the_colour_features_are_found_on_drawn_shapes_and_clamped(tmp_path, monkeypatch):
+    runpy.run_path(str(RECIPES / "draw_shapes.py"))["main"](tmp_path / "shapes", 4)
+    model = cm.load(tiny("smolvlm").name, processor_kwargs={"do_image_splitting": False})
+    site, out = "vision.blocks.0.hook_resid_post", tmp_path / "out"
+    cm.train_layers(model, tmp_path / "shapes", out, site, k=4, expansion=1, steps=3, only="train")
+    side = round(cm.open_store(out / "activations").starts[1] ** 0.5)
+    monkeypatch.setattr("sys.argv", ["colour_features.py", str(out)])
+    given = {"MODEL": repr(model.name), "SITE": repr(site), "GRID": side, "CHOOSING": range(4)}
+
+    found = run_recipe("examples/colour_features", **given, STRENGTHS=(4,))
+
+    assert len(found["answers"]) == 7 * 8 and found["truth"].any()
+    acts, truth = found["acts"].numpy(), found["truth"].numpy()
+    varies = np.flatnonzero(acts.std(0) * truth.std(0))
+    expected = [np.corrcoef(acts[:, n], truth[:, n])[0, 1] for n in varies]
+    assert len(varies) and found["table"]["r"].iloc[varies].tolist() == pytest.approx(
+        expected, 0.02
+    )
