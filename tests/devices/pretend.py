@@ -334,6 +334,8 @@ def _storage(tensor):
 
 
 def _device(tensor):
+    if tensor.layout != torch.strided:  # It has no storage, and only the CPU's code makes one.
+        return tensor.device
     return getattr(_storage(tensor), "pretend_device", None) or tensor.device
 
 

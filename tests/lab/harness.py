@@ -28,7 +28,7 @@ from tests.studies.brand.own import write_materials
 from tests.tiny import checkpoint
 
 CHECKPOINT_EVERY = 4
-SHARD_BYTES = 2**15
+SHARD_BYTES = 2**14
 NAMED_SOURCES = EXPERIMENTS / "examples" / "named_sources.py"
 
 
@@ -78,7 +78,7 @@ def run(words, out, log, on_piece=lambda piece: None):
         return logged
 
     def add(self, entry, add=ShardWriter.add):
-        say("prompt", entry.prompt, sum(rows.nbytes for rows in entry.values.values()))
+        say("prompt", entry.prompt, max(rows.nbytes for rows in entry.values.values()))
         return add(self, entry)
 
     def train(store, site, **options):

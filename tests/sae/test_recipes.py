@@ -44,6 +44,7 @@ def test_the_colour_features_are_found_on_drawn_shapes_and_clamped(tmp_path, mon
     cm.train_layers(model, tmp_path / "shapes", out, site, k=4, expansion=1, steps=3, only="train")
     side = round(cm.open_store(out / "activations").starts[1] ** 0.5)
     monkeypatch.setattr("sys.argv", ["colour_features.py", str(out)])
+    monkeypatch.setattr(cm, "Region", lambda mask: "image")  # A shape can miss such large patches.
     given = {"MODEL": repr(model.name), "SITE": repr(site), "GRID": side, "CHOOSING": range(4)}
 
     found = run_recipe("examples/colour_features", **given, STRENGTHS=(4,))

@@ -305,7 +305,7 @@ TABLES = {
     **{"table5-levels": 3, "table5-steps": 4, "table7-steering": 2, "table7-seeds": 10},
     **{"table8": 4, "table8-betas": 7, "table9": 9, "figure10": 5, "figure11": 4, "figure17": 7},
     **{"figure17-every-page": 7, "figure17-controls": 6, "calibration": 4, "cue": 16},
-    **{"appendix-g": 4, "appendix-i": 4, "appendix-l": 6, "appendix-m": 2},
+    **{"appendix-g": 4, "appendix-i": 4, "appendix-l": 6, "appendix-m": 2, "feature-removal": 7},
 }
 
 
