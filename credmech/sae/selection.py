@@ -18,7 +18,7 @@ _LEAST_SPARE = 16
 # Below these, the exact values and the rounding cost what the integers save.
 _LATENTS_A_CANDIDATE, _LEAST_WIDTH, _LEAST_BATCH = 64, 256, 128
 _GROUP = 8
-_LATENTS_AT_ONCE = 512
+_LATENTS_AT_ONCE = 1024
 # Without VNNI, a CPU adds two products in 16 bits, so one factor may have only 7.
 _ZERO_POINT, _WEIGHT_LIMIT, _INPUT_LIMIT = 64, 63, 127
 

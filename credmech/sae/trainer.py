@@ -8,7 +8,7 @@ from torch.optim.adam import adam
 from credmech.sae.gradients import Weights, gradients
 
 # On a CPU, this many numbers of each matrix are updated at a time, while they are in the cache.
-CPU_BLOCK = 2**19
+CPU_BLOCK = 2**20
 BETAS = (0.9, 0.999)
 # The encoder learns more slowly than the decoder. At equal rates a few latents win every row early
 # on, and most of the others die.
