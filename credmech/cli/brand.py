@@ -30,8 +30,8 @@ def brand(
     """Measure, localize and steer a model's trust in a news outlet's name, on pages or in text.
 
     Stages: pages, reading, prior, states, probes, patching, prompts, override, axes, sites,
-    cue_patching, cue_blocking, sae, signed, steering, held_out, battery, logos, language_es,
-    language_zh, screenshots.
+    cue_patching, cue_blocking, sae, causes, signed, steering, held_out, battery, logos,
+    language_es, language_zh, screenshots.
     """
     from credmech.studies.brand.chain.study import STUDY, Settings, select
     from credmech.studies.brand.questions import CREDIBLE, Question

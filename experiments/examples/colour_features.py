@@ -20,6 +20,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROCESSOR = {"do_image_splitting": False}
 SITE = "vision.blocks.8.hook_resid_post"
 GRID = 32  # Patches a side, row by row.
+COVERED = 0.5  # The share of a patch that a shape must cover.
 CHOOSING = range(80)  # The seeds of pictures.
 NEW = range(1000, 1007)
 STRENGTHS = (1, 4)  # Times a feature's highest activation on the choosing pictures.
@@ -30,11 +31,11 @@ sae = cm.load_sae(out / SITE / "seed-0").requires_grad_(False)
 
 
 def covered(drawing):
-    """[patch, colour]: whether a shape of that colour covers half of the patch."""
+    """[patch, colour]: whether a shape of that colour covers the patch."""
     found = torch.zeros(GRID**2, len(colours), dtype=torch.bool)
     for colour, _, mask in drawing.things:
         shares = np.asarray(mask.reduce(mask.width // GRID)).flatten()
-        found[:, colours.index(colour)] |= torch.from_numpy(shares > 127)
+        found[:, colours.index(colour)] |= torch.from_numpy(shares > 255 * COVERED)
     return found
 
 

@@ -47,7 +47,7 @@ def test_the_colour_features_are_found_on_drawn_shapes_and_clamped(tmp_path, mon
     monkeypatch.setattr(cm, "Region", lambda mask: "image")  # A shape can miss such large patches.
     given = {"MODEL": repr(model.name), "SITE": repr(site), "GRID": side, "CHOOSING": range(4)}
 
-    found = run_recipe("examples/colour_features", **given, STRENGTHS=(4,))
+    found = run_recipe("examples/colour_features", **given, COVERED=0.1, STRENGTHS=(4,))
 
     assert len(found["answers"]) == 7 * 8 and found["truth"].any()
     acts, truth = found["acts"].numpy(), found["truth"].numpy()
