@@ -46,7 +46,8 @@ def read(folder: Path, device: str) -> "SAE":
         except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
             raise CredmechError(f"Cannot read {folder} as an SAE of sparsify: {error!r}") from error
     if not (folder.parent / _RUN_CONFIG).is_file():  # The converter makes these up.
-        sae.cfg.metadata.dataset_path = sae.cfg.metadata.context_size = None
+        for key in ("model_name", "dataset_path", "context_size"):
+            sae.cfg.metadata[key] = None
     block = _BLOCK.fullmatch(folder.name)
     known = {"hook_name": _hook_name(folder.name) or folder.name, "prepend_bos": False}
     known |= {"credmech_module": block and block[2]} | config.get(_FIELD, {})
