@@ -213,9 +213,8 @@ class _Task:
                 if (tap := self._tap(prompt, reading)).positions
             ]
             for row, outcome in zip(rows, (yield rows), strict=True):
-                is_first = (torch.tensor(row.taps[0].positions) == 0) & (
-                    not self.edit.site.in_encoder
-                )
+                is_first = torch.tensor(row.taps[0].positions) == 0
+                is_first &= not self.edit.site.in_encoder  # A first patch is like any other.
                 pieces = (self._pieces(each[0]) for each in (outcome.taps, outcome.gradients))
                 for x, gradient, first in zip(*pieces, is_first.split(_ROWS_AT_ONCE), strict=True):
                     changes, features = (t.cpu() for t in self.coder.removal_estimates(x, gradient))

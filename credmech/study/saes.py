@@ -23,7 +23,7 @@ from credmech.sae.examples import Examples, top_examples
 from credmech.sae.job import TRAINING_VERSION, load_from_run
 from credmech.sae.one_pass import Survey, train_in_one_pass
 from credmech.sae.rows import as_rows
-from credmech.sae.saving import CONFIG_NAME
+from credmech.sae.saving import CONFIG_NAME, has_sae
 from credmech.sae.settings import Training
 from credmech.sae.stability import feature_stability
 from credmech.sae.survival import evaluate_splice
@@ -183,6 +183,12 @@ def train(run: StudyRun, collect: Collected) -> None:
         every = settings.checkpoint_every
         train_in_one_pass(run.model, survey, stores, own, run.design, device, every)
 
+    def remove_stale_pages(_: Path) -> None:
+        for folder in folders.values():
+            if not has_sae(folder):
+                (folder / PAGE_NAME).unlink(missing_ok=True)
+
+    run.write(remove_stale_pages)
     if survey:
         jobs, size = list(folders), processes.even_chunk_size(len(folders), len(folders))
         run.share([jobs[start : start + size] for start in range(0, len(jobs), size)], from_model)

@@ -86,6 +86,7 @@ def test_a_cause_that_makes_up_its_tokens_state_is_found_though_its_gradient_is_
     sae.b_enc[5], sae.W_dec[5] = 2, state  # Without it, the state is turned around.
     found = cm.feature_effects(model, sae, text, READOUT, top=2, at="last")
     assert 5 not in found.estimates.abs().topk(20).indices and found.features[0] == 5
+    assert found.table["effect"].tolist() == pytest.approx(found.effects[:, 0].tolist())
 
 
 def test_features_of_the_first_token_are_marked():

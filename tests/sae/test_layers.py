@@ -74,6 +74,15 @@ def test_more_layers_and_seeds_add_to_a_run_without_redoing_it(tmp_path):
         cm.train_layers(tiny("llama"), sentences(12), tmp_path, layers=1, **SMALL)
 
 
+def test_an_sae_that_is_trained_again_gets_a_new_page(tmp_path):
+    cm.train_layers(tiny(), sentences(8), tmp_path, SITE, only="features", **SMALL)
+    page = tmp_path / SITE / "seed-0" / "features.html"
+    page.write_text("of the old weights")
+    page.with_name("cfg.json").unlink()
+    cm.train_layers(tiny(), sentences(8), tmp_path, SITE, only="features", **SMALL)
+    assert "<h2>Feature" in page.read_text("utf-8")
+
+
 def test_last_token_saes_from_a_folder_of_images_report_the_readout_and_no_loss(tmp_path):
     for shade in range(8):
         Image.new("RGB", (32, 32), (30 * shade, 90, 0)).save(tmp_path / f"{shade}.png")
