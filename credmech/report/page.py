@@ -57,15 +57,21 @@ def render_report(
     )
 
 
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("credmech.report"),
+def html_templates(package: str) -> jinja2.Environment:
+    """A package's templates. They escape all text, and a missing value is an error."""
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        auto_reload=False,
     )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = html_templates("credmech.report")
     environment.filters.update(cells=_cells, data_url=_data_url, figure_data=_figure_data)
     return environment.get_template("report.html.j2")
 

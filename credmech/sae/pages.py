@@ -19,6 +19,7 @@ import pandas as pd
 from markupsafe import Markup
 from PIL import Image, ImageDraw
 
+from credmech.report.page import html_templates
 from credmech.sae.contexts import BOX, OPEN
 
 if TYPE_CHECKING:
@@ -145,7 +146,8 @@ def whole_page(examples: "Examples") -> str:
     cards = Cards(examples)
     features, packs = cards.features, []
     for start in range(0, len(features), _CARDS_A_PACK):
-        own = [cards.html(feature, inline=False) for feature in features[start:][:_CARDS_A_PACK]]
+        some = features[start : start + _CARDS_A_PACK]
+        own = [cards.html(feature, inline=False) for feature in some]
         packs.append(base64.b64encode(gzip.compress(json.dumps(own).encode(), 6, mtime=0)).decode())
     captions: dict[str, int] = {}
     index = [
@@ -185,14 +187,7 @@ def for_notebook(examples: "Examples") -> str:
 
 @functools.cache
 def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("credmech.sae"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
+    environment = html_templates("credmech.sae")
     environment.globals.update(shades=SHADES, grid=_GRID, colours=_COLOURS)
     environment.filters["visible"] = _visible
     return environment

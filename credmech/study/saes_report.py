@@ -94,6 +94,10 @@ def curves(found: Results) -> list[Block]:
         )
         return Figure(figure, caption + band)
 
+    kl_caption = (
+        "The KL of the answer's first token from the unedited model's: 100% is none, and 0% is "
+        "that with the mean activation in the SAE's place."
+    )
     blocks: list[Block] = [
         Heading("Reconstruction"),
         curve(
@@ -112,6 +116,7 @@ def curves(found: Results) -> list[Block]:
         )
         if "loss" in table
         else NotRun("Loss", "The last token predicts nothing within its prompt."),
+        *([curve("kl_kept", kl_caption)] if "kl_kept" in table else []),
         curve("readout_kept", "How well the spliced readouts give the unedited ones, as R².")
         if "mass" in table
         else NotRun("Readout", "No answers were given (--answers)."),
@@ -120,12 +125,6 @@ def curves(found: Results) -> list[Block]:
         if seeds > 1
         else NotRun("Stability", "It takes two seeds or more."),
     ]
-    if "kl_kept" in table:
-        caption = (
-            "The KL of the answer's first token from the unedited model's: 100% is none, and 0% is "
-            "that with the mean activation in the SAE's place."
-        )
-        blocks.insert(-3, curve("kl_kept", caption))
     if seeds > 1:
         blocks.append(_table(table[["site", "seed", *shown]], shown, "Every SAE", folded=True))
     return blocks
