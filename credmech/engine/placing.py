@@ -122,13 +122,13 @@ def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
             "Use block_attention, scale_attention, replace or zero."
         )
     if edit.module:
-        _require_own_output(model, model.sites(edit.site)[0], edit.module)
+        require_own_output(model, model.sites(edit.site)[0], edit.module)
     if edit.layers is None or not edit.site.in_block:
         return model.sites(edit.site)
     return model.sites(edit.site.kind, None if edit.layers == "all" else edit.layers)
 
 
-def _require_own_output(model: Model, site: Site, module: str) -> None:
+def require_own_output(model: Model, site: Site, module: str) -> None:
     """OLMo and Gemma normalise a branch's output, and Granite scales it, before it is added."""
     point = model.anatomy.tower(site).usable(site.kind, site.layer)
     if point.path.partition(".")[0] != module or point.scale != 1:

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech.engine.placing import require_own_output
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.prompts import Prompt
@@ -45,9 +46,12 @@ def bind_sae(sae: "SAE", model: "Model", site: str | None = None) -> "SAE":
     For an SAE trained on a bare tensor, or one that knows the model under another name.
     """
     metadata = sae.cfg.metadata
-    name = model.sites(Site.parse(site or Coder(sae).require_site()))[0].name
-    metadata.model_name, metadata.hook_name = model.name, name
-    if site:
+    found = model.sites(Site.parse(site or Coder(sae).require_site()))[0]
+    if metadata.credmech_module and not site:
+        with model.anatomy.turn():
+            require_own_output(model, found, metadata.credmech_module)
+    metadata.model_name, metadata.hook_name = model.name, found.name
+    if metadata.credmech_module:
         metadata.credmech_module = None
     metadata.credmech_origin = model.origin.to_dict()
     return sae
@@ -144,6 +148,11 @@ class Coder:
     def rows(self, x: Data, groups: ArrayLike | None = None) -> Rows:
         """The rows of `x` at this SAE's site; an error if it was not trained on their like."""
         rows = self.model_rows(x, groups)
+        if self.module and rows.origin:
+            raise CredmechError(
+                f"This SAE was trained on the output of a block's {self.module}, which in some "
+                f"models is not {self.site}. Call bind_sae(sae, model) first, which checks that."
+            )
         if self.needs_bos and rows.bos is False:
             raise CredmechError(
                 "This SAE was trained on text that begins with a BOS token, and these activations "

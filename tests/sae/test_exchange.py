@@ -54,6 +54,13 @@ def test_a_sparsify_sae_of_an_mlp_is_refused_where_a_norm_follows_that(tmp_path)
     cm.score(tiny("llama"), TEXTS, READOUT, cm.splice(llama))
     with pytest.raises(cm.CredmechError, match="not that output itself"):
         cm.score(tiny("olmo2"), TEXTS, READOUT, cm.splice(olmo))
+    with pytest.raises(cm.CredmechError, match="not that output itself"):
+        cm.bind_sae(olmo, tiny("olmo2"))
+    for sae, family in ((olmo, "olmo2"), (llama, "llama")):
+        acts = cm.cache(tiny(family), TEXTS, "blocks.1.hook_mlp_out")
+        with pytest.raises(cm.CredmechError, match="Call bind_sae"):
+            cm.evaluate_sae(sae, acts)
+    assert cm.evaluate_sae(cm.bind_sae(llama, tiny("llama")), acts).rows == len(TEXTS)
 
 
 @pytest.mark.parametrize("config", [{"transcode": True}, {"activation": "groupmax"}])
