@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "credmech"
 FLOORS = [
-    {"errors", "results", "stats", "plots", "report", "store"},
+    {"errors", "arguments", "results", "stats", "plots", "report", "store"},
     {"prompts", "positions", "sites", "edits", "readouts", "readings", "overlays", "model"},
     {"engine"},
     {"scoring", "generation", "activations"},
