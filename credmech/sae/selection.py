@@ -6,21 +6,17 @@ value is exact, but a latent that rounding pushed far down can be passed over fo
 """
 
 import warnings
-from functools import cache
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from credmech.model.products import onednn_linear, takes_onednn
+from credmech.model.products import int8_product, onednn_linear, takes_onednn
 
 _LEAST_SPARE = 16
 # Below these, the exact values and the rounding cost what the integers save.
 _LATENTS_A_CANDIDATE, _LEAST_WIDTH, _LEAST_BATCH = 64, 256, 128
 _GROUP = 8
-_LATENTS_AT_ONCE = 1024
-# Without VNNI, a CPU adds two products in 16 bits, so one factor may have only 7.
-_ZERO_POINT, _WEIGHT_LIMIT, _INPUT_LIMIT = 64, 63, 127
 
 
 def top_latents(
@@ -35,10 +31,12 @@ def top_latents(
     Its dtype is the precision of the product, if that is dense.
     """
     n_candidates = k + max(k // 2, _LEAST_SPARE)
-    if not _screens(x, len(W_enc), n_candidates):
+    rough = None
+    if _is_worth_screening(x, len(W_enc), n_candidates):
+        rough = int8_product(x, W_enc, b_enc, out=pre.view(len(W_enc), len(x)))
+    if rough is None:
         values, indices = dense_product(x, W_enc, b_enc, pre).topk(k, sorted=False)
         return values.to(x.dtype), indices
-    rough = _rough_product(x, W_enc, b_enc, out=pre.view(len(W_enc), len(x)))
     candidates = _top_rows(rough, n_candidates)
     values, places = (row_dots(x, W_enc, candidates) + b_enc[candidates]).topk(k, sorted=False)
     return values, candidates.gather(1, places)
@@ -72,38 +70,9 @@ def row_dots(
     return torch.empty_like(dots).scatter_(1, order, dots)
 
 
-def _screens(x: Float[Tensor, "batch d_in"], d_sae: int, n_candidates: int) -> bool:
+def _is_worth_screening(x: Float[Tensor, "batch d_in"], d_sae: int, n_candidates: int) -> bool:
     is_wide = d_sae >= _LATENTS_A_CANDIDATE * n_candidates and x.shape[1] >= _LEAST_WIDTH
-    suits = x.is_cpu and x.dtype == torch.float32 and len(x) >= _LEAST_BATCH
-    return is_wide and suits and d_sae % _GROUP == 0 and _has_integer_product()
-
-
-def _rough_product(
-    x: Float[Tensor, "batch d_in"],
-    W: Float[Tensor, "d_sae d_in"],
-    bias: Float[Tensor, " d_sae"],
-    out: Float[Tensor, "d_sae batch"],
-) -> Float[Tensor, "d_sae batch"]:
-    """Each row of both has its own scale. `x` is the factor that is packed, since it is smaller."""
-    x_steps = _steps(x, _INPUT_LIMIT)
-    integers = (x / x_steps).round_().to(torch.int8)
-    packed = torch.ops.onednn.qlinear_prepack(integers, [_LATENTS_AT_ONCE, x.shape[1]])
-    x_zeros, rounding = torch.zeros(len(x), dtype=torch.int64), x.new_tensor(_ZERO_POINT + 0.5)
-    for start in range(0, len(W), _LATENTS_AT_ONCE):
-        own = slice(start, start + _LATENTS_AT_ONCE)
-        steps = _steps(W[own], _WEIGHT_LIMIT)
-        weights = W[own].mul(1 / steps).add_(rounding).to(torch.int32).to(torch.uint8)
-        found = torch.ops.onednn.qlinear_pointwise(
-            weights, 1.0, _ZERO_POINT, packed, x_steps[:, 0], x_zeros, None, 1.0, 0, torch.float32,
-            "none", [], "",
-        )  # fmt: skip
-        torch.add(found.mul_(steps), bias[own, None], out=out[own])
-    return out
-
-
-def _steps(rows: Float[Tensor, "n d"], limit: int) -> Float[Tensor, "n 1"]:
-    largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
-    return largest.clamp_(min=1e-30) / limit
+    return is_wide and len(x) >= _LEAST_BATCH and d_sae % _GROUP == 0
 
 
 def _top_rows(values: Float[Tensor, "latent batch"], n: int) -> Int[Tensor, "batch n"]:
@@ -121,16 +90,3 @@ def _about_top(values: Float[Tensor, "batch m"], n: int) -> Int[Tensor, "batch n
     keys |= torch.arange(values.shape[1], dtype=torch.int32)
     keys.view(torch.float32).numpy().partition(-n)
     return (keys[:, -n:] & low_bits).clamp_(max=values.shape[1] - 1).long()  # A NaN loses its own.
-
-
-@cache
-def _has_integer_product() -> bool:
-    """These operators are torch's own, and not public. So try them, on the largest integers."""
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return False
-    signs = (torch.arange(64 * 64, dtype=torch.float32).view(64, 64) % 5 - 1.5).sign()
-    try:
-        found = _rough_product(signs, signs, signs[0], torch.empty_like(signs))
-    except (AttributeError, RuntimeError):
-        return False
-    return torch.allclose(found, signs @ signs.T + signs[0, :, None], atol=1e-3)

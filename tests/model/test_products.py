@@ -30,6 +30,7 @@ class Counting(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def _everywhere(monkeypatch):
     monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
     monkeypatch.setattr(products, "_LEAST_WEIGHTS", 1)
     monkeypatch.setattr(products, "_LEAST_ROWS", 1)
     spare_every_token(monkeypatch)
@@ -57,6 +58,20 @@ def test_gradients_are_those_of_torchs_own_kernel(monkeypatch):
     monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
     assert found.abs().max() > 0.01
     close(found, gradient())
+
+
+@pytest.mark.parametrize("was_tried", [False, True])
+@pytest.mark.parametrize("error", [AttributeError, RuntimeError])
+def test_a_renamed_or_failing_operator_means_the_plain_product(monkeypatch, error, was_tried):
+    def fail(*arguments):
+        raise error("_linear_pointwise")
+
+    trial = (lambda: True) if was_tried else products._keeps_fp32.__wrapped__
+    monkeypatch.setattr(products, "_keeps_fp32", trial)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", fail)
+    model = shared("gpt2")
+    expected = [plain_of(model, "gpt2").margin(each, "Yes", "No") for each in ragged(model)]
+    close(cm.score(model, ragged(model), YES), expected)
 
 
 def test_views_of_larger_tensors_are_read_by_their_strides():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from credmech.model import products
 from credmech.sae import selection
 
 BATCH, D_IN, D_SAE, K = 128, 256, 4096, 32
@@ -19,8 +20,6 @@ def problem():
 
 def test_the_screen_gives_exact_values_and_nearly_always_the_exact_latents(problem):
     x, W, bias = problem
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    assert selection._screens(x, D_SAE, 48) == is_x86
     values, indices = selection.top_latents(x, W, bias, K, torch.empty(BATCH, D_SAE))
     dense = x.double() @ W.double().T + bias
     best = dense.topk(K)
@@ -30,15 +29,26 @@ def test_the_screen_gives_exact_values_and_nearly_always_the_exact_latents(probl
     assert is_found.double().mean() > 0.998 and is_found[:, : K // 2].all()
 
 
-def test_without_torchs_integer_operators_the_product_is_dense(problem, monkeypatch):
-    def missing(*arguments):
-        raise AttributeError
+def is_dense(x, W, bias):
+    """Whether `top_latents` left the plain product in its scratch space, and chose from that."""
+    scratch, dense = torch.empty(BATCH, D_SAE), torch.addmm(bias, x, W.T)
+    values, _ = selection.top_latents(x, W, bias, K, scratch)
+    return torch.equal(scratch, dense) and torch.equal(values, dense.topk(K, sorted=False).values)
 
-    monkeypatch.setattr(selection, "_rough_product", missing)
-    monkeypatch.setattr(
-        selection, "_has_integer_product", selection._has_integer_product.__wrapped__
-    )
-    x, W, bias = problem
-    _, indices = selection.top_latents(x, W, bias, K, torch.empty(BATCH, D_SAE))
-    expected = torch.addmm(bias, x, W.T).topk(K).indices
-    assert (indices.sort().values == expected.sort().values).double().mean() > 0.999
+
+def test_torchs_switch_turns_the_screen_off(problem, monkeypatch):
+    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    assert is_dense(*problem) != products._has_int8()
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert is_dense(*problem)
+
+
+@pytest.mark.parametrize("was_tried", [False, True])
+@pytest.mark.parametrize("name", ["qlinear_prepack", "qlinear_pointwise"])
+def test_with_a_failing_operator_the_product_is_dense(problem, monkeypatch, name, was_tried):
+    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
+    trial = (lambda: True) if was_tried else products._has_int8.__wrapped__
+    monkeypatch.setattr(products, "_has_int8", trial)
+    monkeypatch.setattr(torch.ops.onednn, name, lambda other_signature: None)
+    assert is_dense(*problem)
