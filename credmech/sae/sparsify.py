@@ -1,12 +1,12 @@
 """SAEs in the format of EleutherAI's sparsify, whose folder is named for the module it reads."""
 
 import re
-import shutil
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from credmech.errors import CredmechError
 from credmech.sae.coder import DECODER_BLOCK, Coder
@@ -25,35 +25,46 @@ _KINDS = {None: "resid_post", "mlp": "mlp_out"}
 
 
 def read(folder: Path, device: str) -> "SAE":
-    """Through SAELens's converter, which by itself rounds to bfloat16 and claims a BOS."""
-    from sae_lens import SAE
-    from sae_lens.loading.pretrained_sae_loaders import sparsify_disk_loader
+    """SAELens's converter rounds to bfloat16, claims a BOS, and takes only some folders' names."""
+    from sae_lens import TopKSAE, TopKSAEConfig
+    from sae_lens.saes.sae import SAEMetadata
 
     folder = folder.absolute()
     config = files.read_json(folder / CONFIG_NAME)
-    if config.get("transcode") or config.get("skip_connection"):
+    run_path = folder.parent / _RUN_CONFIG
+    run = files.read_json(run_path) if run_path.is_file() else {}
+    if config.get("transcode") or config.get("skip_connection") or run.get("transcode"):
         raise CredmechError(f"{folder} holds a transcoder, which maps one site to another.")
     if (activation := config.get("activation", "topk")) != "topk":
         raise CredmechError(f"{folder} holds a {activation} SAE, which SAELens cannot represent.")
-    # The converter takes only some names of folders.
-    with tempfile.TemporaryDirectory() as name:
-        stand_in = Path(name) / "layers.0"
-        stand_in.symlink_to(folder, target_is_directory=True)
-        if (folder.parent / _RUN_CONFIG).is_file():
-            shutil.copy(folder.parent / _RUN_CONFIG, name)
-        try:
-            sae = SAE.load_from_disk(stand_in, device, "float32", sparsify_disk_loader)
-        except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
-            raise CredmechError(f"Cannot read {folder} as an SAE of sparsify: {error!r}") from error
-    if not (folder.parent / _RUN_CONFIG).is_file():  # The converter makes these up.
-        for key in ("model_name", "dataset_path", "context_size"):
-            sae.cfg.metadata[key] = None
     block = _BLOCK.fullmatch(folder.name)
-    known = {"hook_name": _hook_name(folder.name) or folder.name, "prepend_bos": False}
-    known |= {"credmech_module": block and block[2]} | config.get(_FIELD, {})
-    for key, value in known.items():
-        sae.cfg.metadata[key] = value
-    return sae
+    metadata = {
+        "model_name": run.get("model"),
+        "dataset_path": run.get("dataset"),
+        "context_size": run.get("ctx_len"),
+        "hook_name": _hook_name(folder.name) or folder.name,
+        "prepend_bos": False,
+        "credmech_module": block and block[2],
+    }
+    try:
+        sae = TopKSAE(
+            TopKSAEConfig(
+                d_in=config["d_in"],
+                d_sae=config.get("num_latents") or config["d_in"] * config["expansion_factor"],
+                k=config["k"],
+                device="meta",
+                apply_b_dec_to_input=True,
+                rescale_acts_by_decoder_norm=False,
+                metadata=SAEMetadata(**metadata | config.get(_FIELD, {})),
+            )
+        )
+        weights = load_file(folder / WEIGHTS_NAME)
+        W_enc, b_enc = weights["encoder.weight"].T.contiguous(), weights["encoder.bias"]
+        state = {"W_enc": W_enc, "b_enc": b_enc, "W_dec": weights["W_dec"]}
+        sae.load_state_dict(state | {"b_dec": weights["b_dec"]}, assign=True)
+    except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
+        raise CredmechError(f"Cannot read {folder} as an SAE of sparsify: {error!r}") from error
+    return sae.to(device=device, dtype=torch.float32)
 
 
 def write(sae: "SAE", folder: Path) -> None:

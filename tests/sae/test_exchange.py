@@ -46,6 +46,15 @@ def test_a_sparsify_folder_loads_in_full_precision_and_splices_at_its_site(tmp_p
         cm.load_sae(tmp_path)
 
 
+def test_a_sparsify_folder_loads_without_links_and_knows_its_runs_model(tmp_path, monkeypatch):
+    weights = sparsify_folder(tmp_path / "layers.1", 8)
+    (tmp_path / "config.json").write_text(json.dumps({"model": "owner/name", "ctx_len": 64}))
+    monkeypatch.delattr("os.symlink")  # On Windows it takes a privilege.
+    sae, x = cm.load_sae(tmp_path / "layers.1"), torch.randn(5, 8)
+    torch.testing.assert_close(sae(x), as_sparsify_does(weights, 4, x))
+    assert (sae.cfg.metadata.model_name, sae.cfg.metadata.context_size) == ("owner/name", 64)
+
+
 def test_a_sparsify_sae_of_an_mlp_is_refused_where_a_norm_follows_that(tmp_path):
     for family in ("llama", "olmo2"):
         sparsify_folder(tmp_path / family / "layers.1.mlp", tiny(family).d_model)
