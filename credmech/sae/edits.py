@@ -27,6 +27,8 @@ _SAE_LIBRARIES = frozenset({"sae_lens", "transformer_lens", "torch"})
 class Splice(Op):
     """The SAE's reconstruction."""
 
+    digest_tag = "Splice"
+
     sae: Coder
 
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
@@ -36,6 +38,8 @@ class Splice(Op):
 @dataclass(frozen=True, eq=False, repr=False)
 class Clamp(Op):
     """h, plus how far the reconstruction moves when some features take these values."""
+
+    digest_tag = "Clamp"
 
     sae: Coder
     values: tuple[tuple[int, float], ...]

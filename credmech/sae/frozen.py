@@ -24,6 +24,8 @@ class FrozenCoder(Coder):
     A 16-bit SAE's copy is in float32: a change is the difference of two large reconstructions.
     """
 
+    digest_tag = "FrozenCoder"
+
     def __init__(self, kind: type, cfg: Any, weights: dict[str, Tensor]) -> None:
         # Not `deepcopy`: an SAE's closures would go on pointing at the original.
         cfg, device = copy.deepcopy(cfg), weights["W_dec"].device

@@ -134,6 +134,8 @@ def _text_targets(model: Model, prompt: Prompt) -> Bool[Tensor, " position"]:
 class _ToMean(Op):
     """The mean, for all but the outliers that lie further than `limit` from it."""
 
+    digest_tag = "ToMean"
+
     mean: Float[Tensor, " d"]
     limit: float
 
