@@ -64,25 +64,27 @@ def as_batch_size(value: Any) -> int | None:
 
 def as_flag(value: Any, name: str) -> bool:
     """True or False, which may be given as 1 or 0."""
-    flag = _scalar(value)
+    flag = unboxed(value)
     if not isinstance(flag, Real) or flag not in (0, 1):
         raise CredmechError(f"{name} must be True or False, not {value!r:.80}.")
     return bool(flag)
 
 
-def as_list(values: Any, name: str) -> list[Any]:
+def as_list(values: Any, name: str, *, ordered: bool = False) -> list[Any]:
     """The items of any collection or iterator, or one item alone in a list.
 
-    A Series gives its values, whatever its index. A set has no order of its own, so it is sorted.
+    A Series gives its values, whatever its index. A set has no order of its own, so it is sorted,
+    or refused where the list is `ordered`: where an item's place says what it belongs to.
     """
-    if isinstance(values, Mapping) or hasattr(values, "columns"):
+    is_set = isinstance(values, set | frozenset)
+    if isinstance(values, Mapping) or hasattr(values, "columns") or (is_set and ordered):
         raise CredmechError(f"{name} must be a list, not a {type(values).__name__}.")
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         return [values]
     if isinstance(values, list | tuple):
         return list(values)
-    if isinstance(values, set | frozenset):
+    if is_set:
         return sorted(values, key=lambda item: (_real(item) or 0.0, str(item)))
     items = list(islice(values, MAX_ITEMS + 1))
     if len(items) > MAX_ITEMS:
@@ -178,10 +180,15 @@ def is_all(value: Any) -> bool:
     return isinstance(value, str) and value == "all"
 
 
+def unboxed(value: Any) -> Any:
+    """The Python value in a numpy scalar, or in an array, tensor or Series of one element."""
+    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+
+
 def _listed_index(item: Any, name: str) -> int:
     if (index := _whole(item)) is not None:
         return index
-    if isinstance(_scalar(item), bool):
+    if isinstance(unboxed(item), bool):
         raise CredmechError(
             f"{name} takes indices, not True or False. For a mask, give np.flatnonzero(mask)."
         )
@@ -192,13 +199,8 @@ def _is_integer_tensor(value: Any) -> bool:
     return hasattr(value, "is_floating_point") and not value.is_floating_point()
 
 
-def _scalar(value: Any) -> Any:
-    """The Python value in a numpy scalar, or in an array, tensor or Series of one element."""
-    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
-
-
 def _real(value: Any) -> float | None:
-    number = _scalar(value)
+    number = unboxed(value)
     is_number = isinstance(number, Real) and not isinstance(number, bool)
     return float(number) if is_number and abs(number) <= sys.float_info.max else None
 
@@ -206,7 +208,7 @@ def _real(value: Any) -> float | None:
 def _whole(value: Any) -> int | None:
     if type(value) is int:
         return value
-    number = _scalar(value)
+    number = unboxed(value)
     if isinstance(number, Integral):
         return None if isinstance(number, bool) else int(number)
     real = _real(number)

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
-from numbers import Integral, Real
 from typing import Any, Self, TypeVar
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
+from credmech.arguments import as_real, as_seed, as_whole
 from credmech.edits import Edit
 from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
 from credmech.errors import CredmechError
@@ -24,6 +24,7 @@ from credmech.store.digests import digest
 Condition = TypeVar("Condition")
 
 _ANSWERS_SHOWN = len(plots.COLORS) - 1
+_LEGEND_WIDTH = 36
 
 
 class Replies(dict[Condition, list[Reply]], Result, kind="replies"):
@@ -49,16 +50,18 @@ class Replies(dict[Condition, list[Reply]], Result, kind="replies"):
 
     def plot(self) -> go.Figure:
         """The share of each condition's replies that give each of the commonest answers."""
-        table = self.table
-        answers = table["answer"].str.strip().map(repr)
-        common = answers.value_counts().index[:_ANSWERS_SHOWN]
         conditions = [str(condition) for condition, own in self.items() for _ in own]
-        shown = table.assign(
-            condition=conditions, answer=answers.where(answers.isin(common), "other")
+        answers = self.table["answer"].str.strip()
+        names = _legend_names(answers.value_counts().index[:_ANSWERS_SHOWN])
+        shown = pd.DataFrame(
+            {"condition": conditions, "answer": [names.get(answer, "other") for answer in answers]}
         )
         counts = shown.groupby(["condition", "answer"], sort=False).size()
         shares = counts / counts.groupby("condition").transform("sum")
-        return plots.bars(shares.reset_index(name="share"), "condition", "share", "answer")
+        figure = plots.bars(shares.reset_index(name="share"), "condition", "share", "answer")
+        # Under the bars, a legend takes none of their width.
+        legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
+        return figure.update_layout(barmode="stack", legend=legend | {"traceorder": "normal"})
 
     def _fields(self) -> dict[str, Any]:
         replies = {condition: [asdict(reply) for reply in own] for condition, own in self.items()}
@@ -106,16 +109,15 @@ def replies(
     """
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)
-    if max_new_tokens < 1:
-        raise CredmechError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+    max_new_tokens = as_whole(max_new_tokens, "max_new_tokens", 1)
+    seed = None if seed is None else as_seed(seed)
+    top_k = None if top_k is None else as_whole(top_k, "top_k", 0)
+    top_p = None if top_p is None else as_real(top_p, "top_p", 0, 1)
     if temperature is None:
         temperature = 0.0 if seed is None else 1.0
-    if not temperature >= 0 or (temperature and (seed is None or seed < 0)):
-        raise CredmechError("Sampling needs a seed of 0 or more, and a temperature above 0.")
-    if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 0):
-        raise CredmechError(f"top_k is a whole number of tokens, or 0 for all, not {top_k!r}.")
-    if top_p is not None and not (isinstance(top_p, Real) and 0 <= top_p <= 1):
-        raise CredmechError(f"top_p is a probability from 0 to 1, not {top_p!r}.")
+    temperature = as_real(temperature, "temperature", 0)
+    if temperature and seed is None:
+        raise CredmechError("Sampling at a temperature above 0 needs a seed.")
     if not temperature and (top_k, top_p) != (None, None):
         raise CredmechError(
             "top_k and top_p are for sampling, which needs a seed and a temperature above 0."
@@ -127,9 +129,7 @@ def replies(
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[list[Reply]]:
         last, read_back = len(prompt.ids) - 1, max_new_tokens - 1
         model.encoder.require_fit(f"{prompt.label} with its reply", len(prompt.ids) + read_back)
-        decoding = Decoding(
-            max_new_tokens, stops, temperature, seeds[index], int(top_k or 0), top_p
-        )
+        decoding = Decoding(max_new_tokens, stops, temperature, seeds[index], top_k or 0, top_p)
         outcomes = yield [
             Row(
                 prompt, edits=edits.place(prompt, index, read_back), reads=[last], decoding=decoding
@@ -142,6 +142,19 @@ def replies(
     found = Work(model, job, given, reuse, batch_size, rows=4 * len(bound), to_reply=True).run()
     by_condition = {name: [own[place] for own in found] for place, name in enumerate(conditions)}
     return Replies(by_condition, labels)
+
+
+def _legend_names(answers: Iterable[str]) -> dict[str, str]:
+    """Each answer's beginning, numbered where several begin alike."""
+    seen: Counter[str] = Counter()
+    names = {}
+    for answer in answers:
+        name = repr(answer)
+        if len(name) > _LEGEND_WIDTH:
+            name = name[: _LEGEND_WIDTH - 2] + "…" + name[-1]
+        seen[name] += 1
+        names[answer] = name if seen[name] == 1 else f"{name} ({seen[name]})"
+    return names
 
 
 def _seeds(prompts: list[Prompt], seed: int) -> list[int]:

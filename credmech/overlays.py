@@ -11,8 +11,9 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from credmech.arguments import as_list, as_whole
 from credmech.errors import CredmechError
-from credmech.plots import escape, new_figure
+from credmech.plots import color_limit, escape, new_figure
 from credmech.prompts.images import ImageLike, open_image
 
 Combine = Literal["finest", "sum"]
@@ -54,7 +55,8 @@ def overlay(
             f"An overlay needs one value for each box, not values of shape {values.shape} for "
             f"boxes of shape {boxes.shape}."
         )
-    if text is not None and (isinstance(text, str) or len(text) != len(values)):
+    text = None if text is None else as_list(text, "text", ordered=True)
+    if text is not None and len(text) != len(values):
         raise CredmechError(f"text= needs a word for each of the {len(values)} boxes.")
     if combine not in ("finest", "sum"):
         raise CredmechError(f'combine is "finest" or "sum", not {combine!r}.')
@@ -78,7 +80,7 @@ def overlay(
     shown = np.where(finest < 0, np.nan, total if combine == "sum" else values[finest])
 
     figure, scale = _on_image(picture, title)
-    words = None if text is None else [str(word) for word in np.array(list(text), object)[kept]]
+    words = None if text is None else [str(text[box]) for box in kept]
     labels = np.array([f"{escape(word)}: " for word in words or []] or [""] * len(kept), object)
     figure.add_heatmap(
         x=xs.tolist(),
@@ -122,7 +124,7 @@ def _edges(spans: Float[np.ndarray, "n 2"], length: int) -> tuple[np.ndarray, np
 
 def _colors(shown: np.ndarray, limit: float | None) -> dict[str, object]:
     """Zero is clear, so that the image shows through where nothing happens."""
-    limit = limit or float(np.abs(shown).max(initial=0)) or 1.0
+    limit = color_limit(shown, limit)
     red, clear, blue = "rgba(213,60,0,0.72)", "rgba(255,255,255,0.15)", "rgba(0,90,190,0.72)"
     if (shown >= 0).all():
         return {"zmin": 0, "zmax": limit, "colorscale": [[0, clear], [1, blue]]}
@@ -188,7 +190,9 @@ def one_image(
     """
     placed, sizes = as_floats(placed), np.abs(np.nan_to_num(as_floats(values)))
     shown = sorted({int(index) for index in placed[:, 0] if index >= 0})
-    if image is None and shown:
+    if image is not None:
+        image = as_whole(image, "image", 0)
+    elif shown:
         image = int(placed[np.where(placed[:, 0] >= 0, sizes, -1).argmax(), 0])
     if image is None or image not in shown:
         raise CredmechError(f"image={image} has none of the positions; these have: {shown}.")

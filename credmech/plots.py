@@ -15,6 +15,7 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike
 from plotly.colors import hex_to_rgb
 
+from credmech.arguments import as_real
 from credmech.errors import CredmechError
 from credmech.stats import Band, Interval, tabulate
 
@@ -23,6 +24,7 @@ COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#22
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "x", "cross")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _PLOT = (640, 320)  # About the pixels that a scatter's points span.
+_FEW_TICKS = 8
 _SIDES = {
     "middle left": (-1, 0),
     "middle right": (1, 0),
@@ -252,7 +254,7 @@ def heatmap(
             f"Values of shape {grid.shape} do not fit {len(rows)} y labels and "
             f"{len(columns)} x labels."
         )
-    limit = limit or float(np.abs(grid[np.isfinite(grid)]).max(initial=0)) or 1.0
+    limit = color_limit(grid[np.isfinite(grid)], limit)
     figure = new_figure(title, x_title, y_title, int(np.clip(200 + 16 * len(rows), 320, 900)))
     figure.add_heatmap(
         z=[_floats(row) for row in grid],
@@ -265,9 +267,15 @@ def heatmap(
         hoverongaps=False,
         texttemplate="%{z:.2f}" if max(grid.shape) <= 10 and np.isfinite(grid).all() else None,
     )
-    figure.update_xaxes(**_ticks(columns, most=60), showgrid=False)
-    figure.update_yaxes(**_ticks(rows, most=50), showgrid=False, autorange="reversed")
+    figure.update_xaxes(**_grid_ticks(columns, most=60), showgrid=False)
+    figure.update_yaxes(**_grid_ticks(rows, most=50), showgrid=False, autorange="reversed")
     return figure.update_layout(plot_bgcolor="#c9ccd1")
+
+
+def color_limit(values: np.ndarray, limit: float | None) -> float:
+    """The magnitude at which a colour scale ends: `limit`, or else the largest of `values`."""
+    given = 0 if limit is None else as_real(limit, "limit", 0)
+    return given or float(np.abs(values).max(initial=0)) or 1.0
 
 
 def _require(table: pd.DataFrame, *columns: str | None, unique: Sequence[str | None] = ()) -> None:
@@ -320,6 +328,12 @@ def _label_sides(x: pd.Series, y: pd.Series, labels: pd.Series) -> list[str]:
         halves.append(half)
         sides.append(options[best])
     return sides
+
+
+def _grid_ticks(labels: list[str], most: int) -> dict[str, Any]:
+    """Heads and layers count from 0, so plotly can number them, as densely as the width allows."""
+    is_numbered = labels == [str(number) for number in range(len(labels))]
+    return {} if is_numbered and len(labels) > _FEW_TICKS else _ticks(labels, most)
 
 
 def _ticks(labels: list[str], most: int) -> dict[str, Any]:

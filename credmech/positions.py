@@ -1,18 +1,17 @@
 """What `at=` means. Every function resolves it here."""
 
 import hashlib
-import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float
 from PIL import Image
 
+from credmech.arguments import as_list, as_reals, as_slice, as_whole
 from credmech.errors import CredmechError
 from credmech.prompts.images import freeze
 
@@ -45,9 +44,7 @@ class Region:
         if self.mask is not None:
             object.__setattr__(self, "mask", _as_mask(self.mask))
         if self.image is not None:
-            if not _is_index(self.image) or self.image < 0:
-                raise CredmechError(f"image= counts a prompt's images from 0, not {self.image!r}.")
-            object.__setattr__(self, "image", int(self.image))
+            object.__setattr__(self, "image", as_whole(self.image, "image", 0))
 
     def content(self) -> tuple[Any, ...]:
         """What tells it from other regions, as plain data."""
@@ -176,7 +173,7 @@ def resolve(
         return sorted({index for part in at for index in resolve(part, n, what, named)})
     if not -n <= at < n:
         raise CredmechError(f"at={at} is outside the {n} {what}.")
-    return [operator.index(at) % n]
+    return [at % n]
 
 
 class _Union(tuple[One, ...]):
@@ -184,18 +181,15 @@ class _Union(tuple[One, ...]):
 
 
 def frozen(at: Any) -> At:
-    """Any `at` as a value that cannot change: a list, range or array becomes a flat tuple."""
-    if isinstance(at, str | Region) or _is_index(at):
+    """Any `at` as a value that cannot change: any collection becomes a flat tuple."""
+    if isinstance(at, str | Region | _Union) or type(at) is int:
         return at
     if isinstance(at, End):
         if not isinstance(at.of, str | Region) or at.of in ("all", "generated"):
             raise CredmechError(f"End takes a span's name, 'image' or a Region, not {at.of!r}.")
         return at
     if isinstance(at, slice):
-        bounds = [bound for bound in (at.start, at.stop, at.step) if bound is not None]
-        if not all(hasattr(bound, "__index__") for bound in bounds) or at.step == 0:
-            raise CredmechError(f"at={at} needs whole numbers, and a step that is not 0.")
-        return at
+        return as_slice(at, "at=")
     if hasattr(at, "tolist"):
         if np.ndim(at) > 1:
             raise CredmechError(
@@ -204,19 +198,21 @@ def frozen(at: Any) -> At:
             )
         return frozen(at.tolist())
     if isinstance(at, bool):
-        raise CredmechError("at= takes indices, not True or False; use .nonzero() on a mask.")
-    if isinstance(at, _Union):
-        return at
+        raise CredmechError(
+            "at= takes indices, not True or False. For a mask, give np.flatnonzero(mask)."
+        )
+    if isinstance(at, Real):
+        return as_whole(at, "An index in at=")
     if _looks_like_a_box(at):
         raise CredmechError(
             f"at={at} looks like a box: write Region({tuple(at)}). For the tokens at those "
             "indices, give a list with each once."
         )
-    if not isinstance(at, list | tuple | range):
+    if not isinstance(at, Iterable) or isinstance(at, bytes):
         raise CredmechError(
             f"at= takes a name, an index, a slice, a Region or a list of them, not {at!r:.80}."
         )
-    union = [int(one) if _is_index(one) else one for part in at for one in parts_of(part)]
+    union = [one for part in as_list(at, "at=") for one in parts_of(part)]
     if not union:
         raise CredmechError("at= is an empty list, which names no position.")
     if "each" in union:
@@ -242,11 +238,7 @@ def require_in_prompt(at: At, reader: str) -> None:
 def is_single(at: At) -> bool:
     """Whether `at` names exactly one position in any prompt. A list never counts as one."""
     at = frozen(at)
-    return at == "last" or isinstance(at, Integral | End)
-
-
-def _is_index(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    return at == "last" or isinstance(at, int | End)
 
 
 def _looks_like_a_box(at: Any) -> bool:
@@ -259,18 +251,17 @@ def _looks_like_a_box(at: Any) -> bool:
 
 def _as_box(given: Any) -> tuple[float, ...]:
     """Whole numbers become ints, so that equal boxes print alike."""
-    box = given.tolist() if hasattr(given, "tolist") else given
-    edges = list(box) if isinstance(box, list | tuple) else []
-    edges = [edge.tolist() if hasattr(edge, "tolist") else edge for edge in edges]
-    if len(edges) != 4 or not all(isinstance(e, Real) and math.isfinite(e) for e in edges):
+    edges = as_list(given, "box", ordered=True)
+    if len(edges) != 4 or any(isinstance(edge, list) for edge in edges):
         raise CredmechError(
             f"A Region's box is four numbers, (left, top, right, bottom), not {given!r:.80}. "
             "Give a mask as mask=."
         )
-    left, top, right, bottom = edges
+    box = tuple(int(edge) if edge.is_integer() else edge for edge in as_reals(edges, "box"))
+    left, top, right, bottom = box
     if left >= right or top >= bottom:
-        raise CredmechError(f"The box {tuple(edges)} is empty: it is (left, top, right, bottom).")
-    return tuple(int(edge) if edge == int(edge) else float(edge) for edge in edges)
+        raise CredmechError(f"The box {box} is empty: it is (left, top, right, bottom).")
+    return box
 
 
 def _as_mask(given: Any) -> Bool[np.ndarray, "height width"]:

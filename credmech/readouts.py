@@ -12,7 +12,7 @@ from pandas.api.types import is_string_dtype
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.prompts.labels import require_same_order
+from credmech.prompts.labels import index_of, require_same_order
 from credmech.store.digests import digest
 
 Answers = str | Sequence[str]
@@ -163,14 +163,24 @@ Function = Callable[[Float[Tensor, "batch vocab"]], Float[Tensor, " batch"]]
 Readout = LogitDiff | LogProb | KL | Metric | Function
 
 
-def require_fit(readout: Readout | None, prompts: object) -> None:
-    """Raise if a readout would be paired with a DataFrame's prompts in a way that was not meant."""
-    if not isinstance(prompts, pd.DataFrame) or not isinstance(readout, _OfAnswers | Metric):
+def require_fit(readout: Readout | None, prompts: object, donors: object = None) -> None:
+    """Raise if a readout would be paired with a DataFrame's prompts in a way that was not meant.
+
+    A pair's answers may come from either side. Those in the recipients' order are theirs.
+    """
+    if not isinstance(readout, _OfAnswers | Metric):
         return
-    for own in [readout] if isinstance(readout, Metric) else vars(readout).values():
-        require_same_order(getattr(own, "rows", None), prompts.index)
-        if isinstance(own, str) and own in prompts and is_string_dtype(prompts[own]):
-            raise CredmechError(
-                f"The answer {own!r} is also a column of the prompts. For its values, pass "
-                f"frame[{own!r}]; for the word itself, [{own!r}] * len(frame)."
-            )
+    index = index_of(prompts)
+    for answers in [readout] if isinstance(readout, Metric) else vars(readout).values():
+        rows = getattr(answers, "rows", None)
+        if rows is not None and not rows.index.equals(index):
+            require_same_order(rows, index)
+            require_same_order(rows, index_of(donors))
+        for frame in (prompts, donors):
+            if not isinstance(frame, pd.DataFrame) or not isinstance(answers, str):
+                continue
+            if answers in frame and is_string_dtype(frame[answers]):
+                raise CredmechError(
+                    f"The answer {answers!r} is also a column of the prompts. For its values, pass "
+                    f"frame[{answers!r}]; for the word itself, [{answers!r}] * len(frame)."
+                )

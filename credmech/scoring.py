@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
+from credmech.arguments import as_real, as_whole
 from credmech.edits import Edit
 from credmech.engine import (
     BoundEdits,
@@ -34,7 +35,7 @@ from credmech.positions import At, frozen, is_single, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readings import LogProbs, Reduce, TopTokens, WholeLogits
-from credmech.readouts import Readout, require_fit
+from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
 from credmech.results import Result
 
 Edits = Edit | Iterable[Edit]
@@ -57,6 +58,8 @@ class Scores(Result, kind="scores"):
     noise_floor: float | None = None
 
     def __getitem__(self, condition: Hashable) -> Float[Tensor, " prompt"]:
+        if condition not in self.conditions:
+            raise CredmechError(f"There is no condition {condition!r} in {self.conditions!r:.200}.")
         return self.values[self.conditions.index(condition)]
 
     @property
@@ -198,7 +201,8 @@ def logits(
 
 def top_tokens(model: Model, prompts: Prompts, k: int = 5, edits: Edits = ()) -> pd.DataFrame:
     """The `k` likeliest tokens at the start of each answer: `prompt`, `token`, `probability`."""
-    labels = labels_of(prompts)
+    require_model(model)
+    labels, k = labels_of(prompts), as_whole(k, "k", 1, model.anatomy.config.vocab_size)
     found = _per_prompt(model, prompts, edits, lambda p: ([len(p.ids) - 1], TopTokens(k)))
     table = pd.DataFrame(
         {"prompt": index, "token": token, "probability": probability}
@@ -231,7 +235,13 @@ def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: flo
 
     Where they do not, a log-odds compares two things that the model was never going to say.
     """
-    given = as_prompts(prompts)
+    if not isinstance(readout, LogitDiff | LogProb):
+        raise CredmechError(
+            "require_mass needs a readout with answers, a LogitDiff or a LogProb. Others have no "
+            "probability mass."
+        )
+    require_fit(readout, prompts)
+    given, min_mass = as_prompts(prompts), as_real(min_mass, "min_mass", 0)
     mass = measure(model, given, readout)["mass"]
     if mass.mean() < min_mass:
         top = top_tokens(model, given[int(mass.argmin())])

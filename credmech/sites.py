@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum
 
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 
 
@@ -98,6 +99,10 @@ class Site:
     kind: str
     layer: int
 
+    def __post_init__(self) -> None:
+        if type(self.layer) is not int:
+            object.__setattr__(self, "layer", as_whole(self.layer, "layer"))
+
     @property
     def in_block(self) -> bool:
         """False for `embed` and `vision.projected`."""
@@ -141,6 +146,8 @@ class Site:
         """Whether this stands for one site, and not for a kind of site in any block."""
         if isinstance(text, Site):
             return True
+        if not isinstance(text, str):
+            raise CredmechError(f"site is a name such as 'resid_post', not {text!r:.80}.")
         return text.removeprefix(VISION).startswith("blocks.") or not cls.of(text, 0).in_block
 
     @classmethod
@@ -148,7 +155,7 @@ class Site:
         """Read a full name."""
         if isinstance(name, Site):
             return name
-        if not (alone := cls.of(name, 0)).in_block:
+        if cls.is_name(name) and not (alone := cls.of(name, 0)).in_block:
             return alone
         found = re.fullmatch(r"(vision\.|)blocks\.(\d+)\.((?:\w+\.)*hook_(\w+))", name)
         if not found:

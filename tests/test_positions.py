@@ -38,7 +38,7 @@ def test_freezing_copies_a_list_and_leaves_other_positions_alone():
     given[1].clear()
     assert repr(held) == "(1, 'cue', 2)"
     for at in ["each", 3, slice(1, None), cm.End("cue"), cm.Region(image=0)]:
-        assert frozen(at) is at
+        assert frozen(at) == at
     assert is_single(torch.tensor(3))
     assert not is_single(np.array([3, 4]))
 
@@ -50,9 +50,9 @@ def test_freezing_copies_a_list_and_leaves_other_positions_alone():
         (["last", "each"], "cannot be part"),
         (np.array([True, False]), "not True or False"),
         (MASK, r"Region\(mask"),
-        ([1.0], "not 1.0"),
-        ({1, 2}, "a list of them"),
-        (slice(0.5, 3), "whole numbers"),
+        ([1.5], "not 1.5"),
+        (None, "a list of them"),
+        (slice(0.5, 3), "whole number"),
         (cm.End("all"), "End takes"),
         ([0, 10], "outside the 10 tokens"),
     ],
@@ -90,12 +90,12 @@ def test_a_region_holds_its_own_copy_of_a_mask():
         ({}, "needs a box"),
         ({"box": (0, 0, 1, 1), "mask": MASK}, "not both"),
         ({"box": (5, 0, 2, 9)}, "is empty"),
-        ({"box": (0, 0, 1, float("nan"))}, "four numbers"),
+        ({"box": (0, 0, 1, float("nan"))}, "finite number"),
         ({"box": MASK}, "as mask="),
         ({"mask": MASK[None]}, r"\[height, width\]"),
         ({"mask": MASK & False}, "no true pixel"),
         ({"mask": np.array([[0.1, 0.9]])}, "several values"),
-        ({"image": -1}, "from 0"),
+        ({"image": -1}, "at least 0"),
     ],
 )
 def test_what_is_no_region_is_refused(arguments, message):

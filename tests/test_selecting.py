@@ -99,7 +99,7 @@ def test_ablations_of_overlapping_heads_remove_their_joint_span(model):
         (lambda: cm.ablate(cm.Direction(Z, randn(64)), heads=[1]), "Reshape"),
         (lambda: cm.ablate(cm.Direction(Z, torch.eye(64)[0].view(4, 16)), heads=1), "no part"),
         (lambda: cm.zero(Z, heads=[-1]), "count from 0"),
-        (lambda: cm.zero(Z, heads=torch.tensor([True, False])), "count from 0"),
+        (lambda: cm.zero(Z, heads=torch.tensor([True, False])), "not True or False"),
         (lambda: cm.zero(Z, heads=[1, 1]), "more than once"),
         (lambda: cm.zero(Z, heads=[]), "selects nothing"),
         (lambda: cm.zero(STREAM, heads=0), "no heads"),

@@ -20,9 +20,9 @@ from credmech.activations.values import (
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, is_single
+from credmech.positions import At, frozen, is_single
 from credmech.prompts import Prompts, as_prompts
-from credmech.prompts.labels import labels_of, with_labels
+from credmech.prompts.labels import index_of, labels_of, with_labels
 from credmech.readouts import Readout, require_fit
 
 
@@ -55,14 +55,14 @@ def cache(
     """
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
-    given, labels = as_prompts(prompts), labels_of(prompts)
+    given, labels, at = as_prompts(prompts), labels_of(prompts), frozen(at)
     frame = prompts if isinstance(prompts, pd.DataFrame) else None
     options: dict[str, Any] = {"edits": edits, "reuse": reuse, "batch_size": batch_size}
     if store is not None:
         if readout is not None:
             raise CredmechError("A store keeps no scores: give readout= or store=, not both.")
         filled = collect(model, given, site, out=store, at=at, layers=layers, pool=pool, **options)
-        filled.labels, filled.frame_index = labels, None if frame is None else frame.index
+        filled.labels, filled.frame_index = labels, index_of(prompts)
         return filled
     found: dict[str, Any] = {}
     first: dict[str, Tensor] = {}
@@ -85,6 +85,7 @@ def cache(
         found, model.origin, model.n_layers, first, labels=frame,
         n_vision_layers=model.n_vision_layers, bos=common_bos(bos),
     )  # fmt: skip
+    acts.frame_index = index_of(prompts)
     if readout is not None:
         scores = pd.DataFrame(scored.numpy(), columns=["score", "mass"]).reset_index(names="prompt")
         acts.labels = with_labels(scores, labels, "prompt").drop(columns="prompt")

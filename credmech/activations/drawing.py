@@ -6,9 +6,10 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike
 
 from credmech import overlays
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, Region
+from credmech.positions import At, Region, frozen
 from credmech.prompts import Prompt, as_prompts
 from credmech.sites import Site
 
@@ -38,11 +39,11 @@ def overlay(
         text: A word for each position, shown on hover and written where it fits.
         limit: The magnitude at which the colours end; by default the largest.
     """
-    given = as_prompts(prompt)
+    given, at = as_prompts(prompt), frozen(at)
     if len(given) != 1:
         raise CredmechError(f"An overlay is drawn on one prompt, not on {len(given)}.")
     encoded, images = model.encoder.outline(given[0]), given[0].images()
-    image = Region(image=image).which_image(len(images), encoded.label)
+    image = Region(image=as_whole(image, "image", 0)).which_image(len(images), encoded.label)
     first = model.sites(site)[0]
     positions = encoded.positions_in(first, at)
     values = overlays.as_floats(values)

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.activations.values import outsize_share
+from credmech.arguments import Indices
 from credmech.edits import Edit
 from credmech.engine import (
     BoundEdits,
@@ -28,7 +29,7 @@ from credmech.readouts import Readout, require_fit
 from credmech.sites import Site
 
 Sites = str | Site | Iterable[str | Site]
-Layers = int | Iterable[int] | None
+Layers = Indices
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.model.geometry import Tracer
-from credmech.positions import At, parts_of, require_in_prompt
+from credmech.positions import At, frozen, parts_of, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 
@@ -51,11 +51,12 @@ def attention(
     sites = attending(model, kind_in(part, "pattern"), layers)
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
+    queries, keys = frozen(queries), frozen(keys)
     require_in_prompt([queries, keys], "attention")
     edits = as_edits(edits)
     bound = BoundEdits(model, edits, len(given))
     # Boxes take a while, so they are worked out when needed, with the settings as they are now.
-    frozen = cache(Tracer.frozen)
+    frozen_tracer = cache(Tracer.frozen)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
@@ -64,7 +65,7 @@ def attention(
         by_layer = [tap[0, :, list(columns)] for tap in outcome.taps]
         weights = pad_sequence(by_layer, batch_first=True, padding_value=torch.nan)
         geometry = prompt.geometry and replace(
-            prompt.geometry, tracer=frozen(prompt.geometry.tracer)
+            prompt.geometry, tracer=frozen_tracer(prompt.geometry.tracer)
         )
         boxes = partial(
             replace(prompt, visual={}, geometry=geometry).placed_boxes, sites[0], list(columns)

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
@@ -14,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.edits.selection import Indices
+from credmech.arguments import Indices, as_index, as_indices, as_whole, is_all
 from credmech.errors import CredmechError
 from credmech.overlays import one_image, overlay
 from credmech.prompts.images import ImageLike, open_image
@@ -73,8 +72,7 @@ class Attention(Result, kind="attention"):
 
         With `groups`, the mean and the interval are over the groups' means.
         """
-        if n < 1:
-            raise CredmechError(f"top takes a count of at least 1, not {n}.")
+        n = as_whole(n, "n", 1)
         exists = ~self.mass.isnan()
         steps, heads = exists.nonzero().T.tolist()
         groups = groups_in(self.labels, self.groups)
@@ -102,15 +100,13 @@ class Attention(Result, kind="attention"):
         Where tiles and a thumbnail show the same place, their attention adds up. Of several
         images, the default has the most attended key. `limit` is where the colours end.
         """
-        layers = _steps("layer", layer, self.layers)
-        heads = _steps("head", head, range(self.mass.shape[1]))
-        (prompt,) = _steps("prompt", prompt, range(len(self.weights)))
+        layers, which_layers = _steps("layer", layer, self.layers)
+        heads, which_heads = _steps("head", head, range(self.mass.shape[1]))
+        prompt = as_index(prompt, "prompt", len(self.weights))
         found = own() if callable(own := self.boxes[prompt]) else own
         weights = self.weights[prompt][layers][:, heads].nanmean((0, 1))
         picture, boxes, which = one_image(self.images[prompt], found, weights, image)
-        chosen = {"layer": layer, "head": head}
-        where = [f"all {name}s" if n is None else f"{name} {n}" for name, n in chosen.items()]
-        title = f"{self.quantity}: {', '.join(where)}{which}"
+        title = f"{self.quantity}: {which_layers}, {which_heads}{which}"
         return overlay(picture, boxes, weights, title, "attention", combine="sum", limit=limit)
 
     def _fields(self) -> dict[str, Any]:
@@ -127,10 +123,13 @@ def _if_known(boxes: Boxes | Callable[[], Boxes], keys: list[int]) -> Boxes:
         return torch.full([len(keys), 5], -1.0)
 
 
-def _steps(name: str, chosen: Indices, known: Sequence[int]) -> list[int]:
-    """Where some numbers lie along an axis."""
-    numbers = known if chosen is None else np.ravel(chosen).tolist()  # type: ignore[arg-type]
+def _steps(name: str, chosen: Indices, known: Sequence[int]) -> tuple[list[int], str]:
+    """Where some numbers lie along an axis, and a title's words for them."""
+    if chosen is None or is_all(chosen):
+        return list(range(len(known))), f"all {name}s"
+    numbers = as_indices(chosen, name)
     if missing := [number for number in numbers if number not in known]:
         shown = list(known) if len(known) < 12 else f"{known[0]} to {known[-1]}"
         raise CredmechError(f"There is no {name} {missing[0]} in this result; it has {shown}.")
-    return [known.index(number) for number in numbers]
+    words = f"{name} {numbers if numbers[1:] else numbers[0]}"
+    return [known.index(number) for number in numbers], words

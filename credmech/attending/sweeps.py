@@ -3,22 +3,22 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-import pandas as pd
 import torch
 
 from credmech.activations.streaming import Layers
+from credmech.arguments import Indices, as_real, as_whole
 from credmech.attending.layers import attending
 from credmech.attending.reading import between
 from credmech.edits import Edit
 from credmech.edits.attention import Part, kind_in, scale_attention
-from credmech.edits.selection import Indices
+from credmech.edits.selection import Selection
 from credmech.engine import Engine
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.grid import window_around
 from credmech.patching.result import PatchResult
-from credmech.positions import At, parts_of
+from credmech.positions import At, frozen, parts_of
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.readouts import Readout
 from credmech.scoring import sweep
@@ -56,17 +56,20 @@ def sweep_attention(
     kind, throughout = kind_in(part, "attn_scores"), as_edits(edits)
     centres = attending(model, kind, layers)
     by_head = isinstance(heads, str) and heads == "each"
-    heads = list(heads) if isinstance(heads, Iterator) else heads
-    if window < 1 or (window > 1 and by_head):
-        raise CredmechError('window is at least 1, and 1 with heads="each".')
+    window, factor = as_whole(window, "window", 1), as_real(factor, "factor", 0)
+    queries, keys = frozen(queries), frozen(keys)
+    selection = None if by_head else Selection.at(centres[0], heads, None)  # type: ignore[arg-type]
+    selected = None if selection is None else list(selection.indices)
+    if window > 1 and by_head:
+        raise CredmechError('window is 1 with heads="each".')
     if ("generated",) in (parts_of(queries), parts_of(keys)):
-        prompts = prompts if isinstance(prompts, pd.DataFrame) else as_prompts(prompts)
+        prompts = as_prompts(prompts) if isinstance(prompts, Iterator) else prompts
         _require_a_reply(model, as_prompts(prompts), readout)
     able = [site.layer for site in attending(model, kind, None)]
     conditions: dict[tuple[int, int] | None, list[Edit]] = {None: throughout}
     for step, centre in enumerate(centres):
-        together = [layer for layer in window_around(centre.layer, window) if layer in able]
-        choices: Iterable[Any] = range(model.n_heads(centre)) if by_head else [heads]
+        together = [layer for layer in able if layer in window_around(centre.layer, window)]
+        choices: Iterable[Any] = range(model.n_heads(centre)) if by_head else [selected]
         for place, chosen in enumerate(choices):
             edit = scale_attention(factor, queries, keys, layers=together, heads=chosen, part=part)
             conditions[step, place] = [*throughout, edit]
@@ -81,7 +84,7 @@ def sweep_attention(
     patched, mass = (each.clone() for each in (cells if by_head else cells[..., 0]))
     how = f"scaled by {factor:g}" if factor else "blocked"
     how += f" in windows of {window}" if window > 1 else ""
-    how += "" if by_head or heads is None else f", heads {heads}"
+    how += "" if selected is None else f", heads {selected}"
     return PatchResult(
         site=kind,
         n_layers=model.anatomy.depth(centres[0]),

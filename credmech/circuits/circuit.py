@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
+from credmech.arguments import as_whole
 from credmech.circuits.admission import graph_of
 from credmech.circuits.drawing import draw
 from credmech.circuits.selection import Mask
@@ -123,6 +124,7 @@ class Circuit(Result, kind="circuit"):
 
     def at_size(self, edges: int) -> Self:
         """The curve's circuit with so many edges."""
+        edges = as_whole(edges, "edges")
         if edges not in self.sizes:
             raise CredmechError(f"The curve has circuits of {self.sizes} edges, not of {edges!r}.")
         return replace(self, kept=self.by_size[self.sizes.index(edges)])
@@ -153,7 +155,7 @@ class Circuit(Result, kind="circuit"):
 
     def plot(self, title: str | None = None, most: int = 250) -> go.Figure:
         """The graph from the input up to the logits, with the `most` strongest edges if known."""
-        edges = self.edges
+        edges, most = self.edges, as_whole(most, "most", 1)
         most = most if edges["score"].notna().all() else len(edges)
         shown = f"the {most} strongest of " if len(edges) > most else ""
         kept = f"; held-out faithfulness {self.faithfulness}" if self.held_out else ""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.errors import CredmechError
+from credmech.arguments import as_whole
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 from credmech.stats.samples import group_codes, group_means
@@ -81,8 +80,7 @@ class DirectEffects(Result, kind="direct_effects"):
 
     def top(self, n: int = 10) -> pd.DataFrame:
         """The `n` rows of `cells` that lie furthest from 0. Confirm them on other prompts."""
-        if not isinstance(n, Integral) or n < 1:
-            raise CredmechError(f"top takes a number of cells, at least 1, not {n!r}.")
+        n = as_whole(n, "n", 1)
         order = np.argsort(-np.abs(self._means), kind="stable")
         return self._cells(order[~np.isnan(self._means[order])][:n])
 

@@ -1,13 +1,12 @@
 """Find the edges that carry a behaviour."""
 
-from numbers import Integral, Real
-
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
+from credmech.arguments import as_real, as_seed, as_whole
 from credmech.circuits.admission import graph_of
 from credmech.circuits.circuit import Circuit
 from credmech.circuits.search import ByEdge, improve, nearest, priorities, score_edges
@@ -24,6 +23,7 @@ from credmech.readouts import Readout
 _SIZES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 """Of the curve's circuits, as multiples of the budget."""
 _RANDOM_CIRCUITS = 2
+_MAX_STEPS = 1000
 
 
 def find_circuit(
@@ -55,12 +55,11 @@ def find_circuit(
     """
     require_model(model)
     pairs = as_pairs(clean, corrupted, readout, groups)
-    for name, value, least in [("edges", edges, 0), ("steps", steps, 1), ("rounds", rounds, 0)]:
-        if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-            raise CredmechError(f"{name} is a whole number of at least {least}, not {value!r}.")
-    if not isinstance(held_out, Real) or not 0 <= held_out < 1:
-        raise CredmechError(f"held_out is a share, at least 0 and under 1, not {held_out!r}.")
-    codes, rng = _groups(pairs), np.random.default_rng(seed)
+    edges, rounds = as_whole(edges, "edges", 0), as_whole(rounds, "rounds", 0)
+    steps, held_out = as_whole(steps, "steps", 1, _MAX_STEPS), as_real(held_out, "held_out", 0, 1)
+    if held_out == 1:
+        raise CredmechError("held_out is a share under 1: the search needs some of the pairs.")
+    codes, rng = _groups(pairs), np.random.default_rng(as_seed(seed))
     n_groups = codes.max() + 1
     n_held = min(n_groups - 1, max(1, int(held_out * n_groups))) if held_out else 0
     is_held = np.isin(codes, rng.permutation(n_groups)[:n_held])
@@ -68,7 +67,7 @@ def find_circuit(
     with model.anatomy.turn(), model.remember():
         graph = graph_of(model, "find_circuit")
         task, total = Task(model, graph, pairs, readout, reuse, batch_size), int(graph.edges.sum())
-        ends, budget = task.ends(), min(int(edges), total)
+        ends, budget = task.ends(), min(edges, total)
         ours, theirs = ends[:, searched]
         if why_undefined(model, readout, ours.maximum(theirs), ours.minimum(theirs), None):
             raise CredmechError(

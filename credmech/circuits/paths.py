@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.activations.streaming import Layers
+from credmech.arguments import as_flag
 from credmech.circuits.admission import last_stream, tower_of
 from credmech.circuits.receivers import Receiver, names_in, receivers_of
 from credmech.edits import ops
@@ -74,7 +75,9 @@ def patch_paths(
     pairs, names = Pairs.of(donors, recipients, readout, groups), names_in(to)
     if first_site(site).kind not in _SENDERS:
         raise CredmechError(f"A path starts at one of the sites {_SENDERS}, not at {site!r}.")
-    if frozen(at) == "each":
+    at, reuse = frozen(at), as_flag(reuse, "reuse")
+    through_mlps = as_flag(through_mlps, "through_mlps")
+    if at == "each":
         raise CredmechError('patch_paths has no at="each". Name the positions, a call for each.')
     with model.anatomy.turn():
         tower = tower_of(model, "patch_paths")
@@ -91,9 +94,7 @@ def patch_paths(
             model, receivers, between, through_mlps, reuse and is_sum and not through_mlps
         )
         grid = _PathGrid(plain.layers, plain.windows, plain.n_layers, unit=plain.unit, paths=paths)
-        found = run_grid(
-            model, pairs, readout, grid, frozen(at), reuse=reuse, batch_size=batch_size
-        )
+        found = run_grid(model, pairs, readout, grid, at, reuse=reuse, batch_size=batch_size)
     return replace(found, selection=f"into {', '.join(names)}" + " through MLPs" * through_mlps)
 
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from credmech.arguments import as_list
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.heads import ROLES
@@ -41,7 +41,7 @@ class Receiver:
 
 def names_in(to: str | Iterable[str]) -> list[str]:
     """One name or several, each once."""
-    names: list[Any] = list(to) if isinstance(to, Iterable) and not isinstance(to, str) else [to]
+    names = as_list(to, "to")
     for name in names or [names]:
         if not isinstance(name, str) or not (name == "logits" or _NAME.fullmatch(name)):
             raise CredmechError(

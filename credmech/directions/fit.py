@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -11,17 +12,20 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech.activations.store import ActivationStore
 from credmech.activations.values import Activations, per_prompt
+from credmech.arguments import as_seed, as_whole
 from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
-from credmech.prompts.labels import per_prompt_values
+from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Saveable
-from credmech.stats.samples import Labels, group_codes
+from credmech.stats.samples import Labels, as_sample, group_codes
 
 BySite = Mapping[str, Any]
 
 _LARGE_SHARE = 0.25
+_MAX_NULLS = 100_000
 
 
 def diff_of_means(a: BySite, b: BySite) -> dict[str, Direction]:
@@ -55,11 +59,11 @@ def shuffled_directions(a: BySite, b: BySite, n: int, seed: int = 0) -> dict[str
     Each side gets half of each class. A free shuffle leaves a chance excess of one class, and where
     the classes lie far apart that makes every null the true direction again, up to its sign.
     """
-    origin = _shared_origin(a, b)
+    origin, n, seed = _shared_origin(a, b), as_whole(n, "n", 0, _MAX_NULLS), as_seed(seed)
     found = {}
     for name in a:
         generator = torch.Generator().manual_seed(seed)
-        classes = [per_prompt(side[name]).double() for side in (a, b)]
+        classes = [_prompt_means(side, name).double() for side in (a, b)]
         if min(map(len, classes)) < 2:
             raise CredmechError("Shuffling needs two prompts a side, from `cache`, not their mean.")
         vectors = []
@@ -74,8 +78,8 @@ def shuffled_directions(a: BySite, b: BySite, n: int, seed: int = 0) -> dict[str
 
 def random_directions(like: Direction, n: int, seed: int = 0) -> list[Direction]:
     """`n` isotropic directions with the site and length of `like`."""
-    generator = torch.Generator().manual_seed(seed)
-    draws = torch.randn(n, *like.vector.shape, generator=generator)
+    generator = torch.Generator().manual_seed(as_seed(seed))
+    draws = torch.randn(as_whole(n, "n", 0, _MAX_NULLS), *like.vector.shape, generator=generator)
     return [replace(like, vector=draw * (like.norm / draw.norm())) for draw in draws]
 
 
@@ -121,13 +125,16 @@ def regression_directions(
     from sklearn.model_selection import GroupKFold, KFold, cross_val_predict
     from sklearn.pipeline import make_pipeline
 
-    y = np.asarray(per_prompt_values(acts, target), dtype=float)
-    if y.ndim != 1 or len(y) < 10 or not np.isfinite(y).all() or not y.std():
+    components = None if components is None else as_whole(components, "components", 1)
+    seed = as_seed(seed) % 2**32
+    target, groups = per_prompt_columns(acts, target, groups)
+    y = as_sample(target, "target")
+    if len(y) < 10 or not y.std():
         raise CredmechError("The target must be at least 10 finite numbers that are not all equal.")
     if groups is None:
         folds = list(KFold(5, shuffle=True, random_state=seed).split(y))
     else:
-        codes = group_codes(per_prompt_values(acts, groups), len(y))
+        codes = group_codes(groups, len(y))
         if (n_groups := codes.max() + 1) < 3:
             raise CredmechError(f"A held-out R² needs at least 3 groups, not {n_groups}.")
         splitter = GroupKFold(min(5, n_groups), shuffle=True, random_state=seed)
@@ -135,7 +142,8 @@ def regression_directions(
     fewest = min(len(train) for train, _ in folds)
     found = {}
     for name in acts:
-        rows = per_prompt(acts[name])
+        by_token = isinstance(acts, ActivationStore) and len(y) == acts.n_rows
+        rows = acts[name] if by_token else _prompt_means(acts, name)
         if len(rows) != len(y):
             raise CredmechError(f"There are {len(rows)} rows at {name} for {len(y)} targets.")
         if not rows.isfinite().all():
@@ -150,6 +158,14 @@ def regression_directions(
         direction = Direction(name, vector, getattr(acts, "origin", None))
         found[name] = Fit(direction, float(r2_score(y, held_out)))
     return found
+
+
+def _prompt_means(acts: BySite, name: str) -> Float[Tensor, "prompt *d"]:
+    """Each prompt's mean over its positions, also where a store has a row for each of those."""
+    if not isinstance(acts, ActivationStore) or acts.n_rows == acts.n_prompts:
+        return per_prompt(acts[name])
+    prompts = (acts.read(name, np.arange(start, stop)) for start, stop in pairwise(acts.starts))
+    return torch.stack([rows.mean(0, dtype=torch.float64).float() for rows in prompts])
 
 
 def _mean(acts: Any, name: str) -> Float[Tensor, "*d"]:

@@ -1,6 +1,7 @@
 """Steer or ablate at each layer and strength, and see what it does to a readout."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
+from credmech.arguments import as_list, as_reals
 from credmech.edits import Direction, Edit, ablate, steer
 from credmech.edits.build import Mean
 from credmech.engine import noise_title
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.prompts import Prompts
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.readouts import Readout
@@ -32,7 +34,8 @@ class DirectionSweep(Result, kind="direction_sweep"):
     """`table` has a row for each layer, strength and prompt: `score`, `baseline`, `mass`, labels.
 
     `change` is the mean of score − baseline. In low precision, rounding can move it by
-    `noise_floor`. An ablation has the one strength 1.
+    `noise_floor`. An ablation has the one strength 1. A direction of length 0 cannot be swept: its
+    layer is NaN in `change`, and has no rows in `table`.
     """
 
     table: pd.DataFrame
@@ -70,15 +73,12 @@ def sweep_steering(
 
     `options` are those of `sweep`, such as `groups`.
     """
-    alphas = list(dict.fromkeys(float(alpha) for alpha in strengths))
-    if not alphas:
-        raise CredmechError("No strengths were given.")
-    edits = {
-        (direction.layer, alpha): steer(direction, alpha, at, relative=relative)
-        for direction in _one_a_layer(directions)
-        for alpha in alphas
-    }
-    return _run(model, prompts, readout, edits, len(alphas), options)
+    alphas, at = list(dict.fromkeys(as_reals(strengths, "strengths"))), frozen(at)
+
+    def edit(direction: Direction, alpha: float) -> Edit:
+        return steer(direction, alpha, at, relative=relative)
+
+    return _run(model, prompts, readout, directions, alphas, edit, options)
 
 
 def sweep_ablation(
@@ -95,14 +95,17 @@ def sweep_ablation(
 
     `options` are those of `sweep`, such as `groups`.
     """
-    edits = {(d.layer, 1.0): ablate(d, at, to=to) for d in _one_a_layer(directions)}
-    return _run(model, prompts, readout, edits, 1, options)
+    at = frozen(at)
+    return _run(
+        model, prompts, readout, directions, [1.0], lambda d, _: ablate(d, at, to=to), options
+    )
 
 
 def _one_a_layer(directions: Directions) -> list[Direction]:
     given = directions.values() if isinstance(directions, Mapping) else directions
-    found = [given] if isinstance(given, Direction) else list(given)
-    if not found or len({direction.layer for direction in found}) < len(found):
+    found = as_list(given, "directions")
+    is_directions = found and all(isinstance(direction, Direction) for direction in found)
+    if not is_directions or len({direction.layer for direction in found}) < len(found):
         raise CredmechError("A sweep takes one direction a layer; for anything else, use `sweep`.")
     if len({Site.parse(direction.site).in_encoder for direction in found}) > 1:
         raise CredmechError("The image encoder and the decoder have their own layers: sweep each.")
@@ -113,10 +116,17 @@ def _run(
     model: Model,
     prompts: Prompts,
     readout: Readout,
-    edits: dict[tuple[int, float], Edit],
-    strengths: int,
+    directions: Directions,
+    strengths: list[float],
+    edit: Callable[[Direction, float], Edit],
     options: dict[str, Any],
 ) -> DirectionSweep:
+    by_layer = _one_a_layer(directions)
+    # Two sets of prompts that end in one token do not differ there before the first block.
+    swept = [direction for direction in by_layer if direction.norm] or by_layer
+    edits = {(d.layer, alpha): edit(d, alpha) for d in swept for alpha in strengths}
+    if skipped := [direction.site for direction in by_layer if not direction.norm]:
+        warnings.warn(f"Not swept, as their directions have length 0: {skipped}.", stacklevel=3)
     scores = sweep(model, prompts, readout, {None: [], **edits}, **options)
     baseline, values = scores.values[0], scores.values[1:]
     rows = [(*key, prompt) for key in edits for prompt in range(len(baseline))]
@@ -125,7 +135,8 @@ def _run(
         baseline=baseline.repeat(len(values)).numpy(),
         mass=scores.mass[1:].flatten().numpy(),
     )
-    change = (values - baseline).mean(1, dtype=torch.float64).float()
+    means = (values - baseline).mean(1, dtype=torch.float64).float()
+    change = torch.full([len(by_layer), len(strengths)], torch.nan)
+    change[[direction.norm > 0 for direction in by_layer]] = means.reshape(len(swept), -1)
     table = with_labels(table, scores.labels, "prompt")
-    by_layer = change.reshape(-1, strengths)
-    return DirectionSweep(table, by_layer, scores.labels, scores.groups, scores.noise_floor)
+    return DirectionSweep(table, change, scores.labels, scores.groups, scores.noise_floor)

@@ -7,10 +7,10 @@ from typing import Literal
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from credmech.edits.build import Layers, as_layers
+from credmech.arguments import Indices, as_layers, as_real
 from credmech.edits.edit import Edit
 from credmech.edits.ops import Op
-from credmech.edits.selection import Indices, Selection
+from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
 from credmech.positions import At, frozen, parts_of
 from credmech.sites import VISION, Site
@@ -41,7 +41,7 @@ class Reweigh(Op):
 
 
 def block_attention(
-    queries: At, keys: At, *, layers: Layers = None, heads: Indices = None, part: Part = "decoder"
+    queries: At, keys: At, *, layers: Indices = None, heads: Indices = None, part: Part = "decoder"
 ) -> Edit:
     """Keep `queries` from attending to `keys`; the rest of their attention is renormalised.
 
@@ -61,7 +61,7 @@ def scale_attention(
     queries: At,
     keys: At,
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     part: Part = "decoder",
 ) -> Edit:
@@ -69,15 +69,14 @@ def scale_attention(
 
     The other arguments are those of `block_attention`.
     """
-    if not 0 <= factor < math.inf:
-        raise CredmechError(f"Attention is scaled by a finite factor of 0 or more, not {factor}.")
+    factor, queries, keys = as_real(factor, "factor", 0), frozen(queries), frozen(keys)
     site = Site(kind_in(part, "attn_scores"), 0)
     images = [{getattr(each, "image", None) for each in parts_of(at)} for at in (queries, keys)]
     if part == "vision" and None not in images[0] | images[1] and not images[0] & images[1]:
         raise CredmechError("Within the image encoder, no image attends to another.")
     selection = Selection.at(site, heads, None)
-    ops, chosen = (Reweigh(float(factor), selection),), as_layers(layers) or "all"
-    return Edit(site, frozen(queries), ops, chosen, keys=frozen(keys), selection=selection)
+    ops, chosen = (Reweigh(factor, selection),), as_layers(layers) or "all"
+    return Edit(site, queries, ops, chosen, keys=keys, selection=selection)
 
 
 def kind_in(part: Part, kind: str) -> str:

@@ -3,25 +3,24 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from credmech.activations.values import Activations, site_named
+from credmech.arguments import Indices, as_flag, as_layers, as_real, as_seed, as_whole
 from credmech.edits import ops
 from credmech.edits.direction import Direction, as_directions, wants_gradient
 from credmech.edits.edit import Edit
-from credmech.edits.selection import Indices, Selection
+from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
 from credmech.positions import At
 from credmech.sites import Site
 from credmech.store.digests import digest
 
-Layers = Literal["all"] | int | Iterable[int] | None
 Mean = Float[Tensor, "*d"] | Activations
 
 
@@ -31,7 +30,7 @@ def steer(
     at: At = "all",
     *,
     relative: bool = False,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
 ) -> Edit:
@@ -42,7 +41,8 @@ def steer(
     """
     (direction,) = as_directions([direction])
     edit = _copying(_along([direction], at, layers, heads, neurons), direction, alpha)
-    return _with_ops(edit, [ops.Add(direction.unit.flatten(), _finite(alpha), bool(relative))])
+    step = ops.Add(direction.unit.flatten(), as_real(alpha, "alpha"), as_flag(relative, "relative"))
+    return _with_ops(edit, [step])
 
 
 def ablate(
@@ -50,7 +50,7 @@ def ablate(
     at: At = "all",
     *,
     to: Mean | None = None,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
 ) -> Edit:
@@ -88,7 +88,7 @@ def interpolate(
     alpha: float,
     at: At = "all",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
 ) -> Edit:
@@ -107,7 +107,7 @@ def interpolate(
             shape=_one_shape(targets, edit.site),
             op_layers=op_layers,
         ),
-        [ops.Interpolate(target.flatten(), _finite(alpha)) for target in targets],
+        [ops.Interpolate(target.flatten(), as_real(alpha, "alpha")) for target in targets],
     )
 
 
@@ -116,7 +116,7 @@ def replace(
     values: Tensor | Sequence[Tensor] | Activations,
     at: At = "all",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
 ) -> Edit:
@@ -158,7 +158,7 @@ def zero(
     site: str,
     at: At = "all",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
 ) -> Edit:
@@ -175,7 +175,7 @@ def add_noise(
     at: At = "all",
     seed: int = 0,
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
 ) -> Edit:
@@ -185,12 +185,9 @@ def add_noise(
     that `at` names gets the same noise in every prompt, condition and call, on any device. `site`
     is a full name, or a kind with `layers`.
     """
-    if not 0 <= std < math.inf:
-        raise CredmechError(f"std must be a finite number, at least 0, not {std}.")
-    if not isinstance(seed, Integral):
-        raise CredmechError(f"seed must be a whole number, not {seed!r}.")
     edit = _copying(_at_site(site, at, layers, heads, neurons), std)
-    return _with_ops(edit, [ops.AddNoise(float(std), int(seed), stream=digest(edit.at))])
+    noise = ops.AddNoise(as_real(std, "std", 0), as_seed(seed), stream=digest(edit.at))
+    return _with_ops(edit, [noise])
 
 
 def displace(direction: Direction, like: Edit) -> Edit:
@@ -217,7 +214,7 @@ def transform(
     function: Callable[[Float[Tensor, "n *d"]], Float[Tensor, "n *d"]],
     at: At = "all",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
     origin: Origin | None = None,
@@ -233,12 +230,12 @@ def transform(
     if not callable(function):
         raise CredmechError(f"transform takes a function, not a {type(function).__name__}.")
     edit = _at_site(site, at, layers, heads, neurons)
-    shape = None if width is None else (width,)
+    shape = None if width is None else (as_whole(width, "width", 1),)
     op = ops.Map(function, edit.selection)
     return dataclasses.replace(edit, ops=(op,), origin=origin, shape=shape)
 
 
-def _at_site(site: str | Site, at: At, layers: Layers, heads: Indices, neurons: Indices) -> Edit:
+def _at_site(site: str | Site, at: At, layers: Indices, heads: Indices, neurons: Indices) -> Edit:
     """Where an edit acts. It has no operations yet."""
     chosen = as_layers(layers)
     if Site.is_name(site):
@@ -254,7 +251,7 @@ def _at_site(site: str | Site, at: At, layers: Layers, heads: Indices, neurons: 
 
 
 def _along(
-    directions: list[Direction], at: At, layers: Layers, heads: Indices, neurons: Indices
+    directions: list[Direction], at: At, layers: Indices, heads: Indices, neurons: Indices
 ) -> Edit:
     """Where an edit along some directions acts."""
     sites = [Site.parse(site) for site in sorted({direction.site for direction in directions})]
@@ -279,18 +276,6 @@ def _copying(edit: Edit, *given: object) -> Edit:
 
 def _with_ops(edit: Edit, whole: Iterable[ops.Op]) -> Edit:
     return dataclasses.replace(edit, ops=tuple(ops.selected(op, edit.selection) for op in whole))
-
-
-def as_layers(layers: Layers) -> Literal["all"] | tuple[int, ...] | None:
-    if layers is None or isinstance(layers, str):
-        if layers not in (None, "all"):
-            raise CredmechError(f'layers is "all", a number or a list of them, not {layers!r}.')
-        return layers
-    listed: Any = layers.tolist() if hasattr(layers, "tolist") else layers
-    chosen = tuple(map(int, listed if isinstance(listed, Iterable) else [listed]))
-    if not chosen:
-        raise CredmechError("No site or layer was chosen.")
-    return chosen
 
 
 def _sources(
@@ -345,9 +330,3 @@ def _mean(given: Mean, site: Site) -> Float[Tensor, "*d"]:
 
 def _copy(values: Any) -> Tensor:
     return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
-
-
-def _finite(alpha: float) -> float:
-    if not math.isfinite(alpha):
-        raise CredmechError(f"A strength must be a finite number, not {alpha}.")
-    return float(alpha)

@@ -1,19 +1,14 @@
 """Some of a site's heads or neurons."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from credmech.arguments import Indices, as_indices, as_list, is_all
 from credmech.errors import CredmechError
 from credmech.sites import Site
-
-Indices = int | Iterable[int] | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,29 +25,17 @@ class Selection:
             raise CredmechError(f"{site.kind} has no heads; heads= needs a site such as z or v.")
         if neurons is not None and site.spec.shape != ("d_mlp",):
             raise CredmechError(f"{site.kind} has no neurons; neurons= needs the MLP's post.")
-        if heads is None and neurons is None:
+        axis, given = ("neurons", neurons) if heads is None else ("heads", heads)
+        if given is None or is_all(given):
             return None
-        axis = "neurons" if heads is None else "heads"
-        given: Any = neurons if heads is None else heads
-        given = given.tolist() if hasattr(given, "tolist") else given
-        listed = (
-            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        )
-        listed = [each.tolist() if hasattr(each, "tolist") else each for each in listed]
-        if not listed:
-            raise CredmechError(f"{axis}= selects nothing. Leave it out to select all.")
-        for each in listed:
-            if isinstance(each, list | tuple):
-                raise CredmechError(
-                    f"{axis}= takes numbers within a layer, not {each!r}. For different {axis} in "
-                    "different layers, give a list of edits, each with its own layers=."
-                )
-            if isinstance(each, bool) or not isinstance(each, Integral) or int(each) < 0:
-                raise CredmechError(f"{axis}= takes numbers that count from 0, not {each!r}.")
-        index, count = Counter(listed).most_common(1)[0]
-        if count > 1:
-            raise CredmechError(f"{axis}= has {index} more than once.")
-        return cls(axis, tuple(map(int, listed)))
+        listed = as_list(given, axis)
+        if nested := [item for item in listed if isinstance(item, list | tuple)]:
+            raise CredmechError(
+                f"{axis}= takes numbers within a layer, not {nested[0]!r:.80}. For different "
+                f"{axis} in different layers, give a list of edits, each with its own layers=."
+            )
+        # Values are written in this order, so a repeat cannot simply be dropped.
+        return cls(axis, tuple(as_indices(listed, axis, from_end=False, repeats="refuse")))
 
     def read(self, rows: Float[Tensor, "n all *d"]) -> Float[Tensor, "n selected *d"]:
         """A copy of the selected part, in the order of `indices`."""

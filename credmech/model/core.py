@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from credmech.activations.values import Activations
+from credmech.arguments import Indices, as_flag, as_layers, as_list, as_whole
 from credmech.errors import CredmechError
 from credmech.model import batch, hooks, identity, spelling
 from credmech.model.admission import require_usable
@@ -120,7 +120,7 @@ class Model:
     def require(self, origin: Origin | None, width: int | None, what: str = "the edit") -> None:
         """Raise unless something of this origin and width fits this model's stream."""
         whence = "" if origin is None else f" from {origin}"
-        if width not in (None, self.d_model):
+        if width is not None and as_whole(width, "width") != self.d_model:
             raise CredmechError(
                 f"Cannot use {what}{whence}, of width {width}, on {self.name}, of width "
                 f"{self.d_model}."
@@ -130,24 +130,21 @@ class Model:
                 f"Cannot use {what}{whence} on {self.name}: it comes from another model's weights."
             )
 
-    def sites(
-        self, site: str | Site | Iterable[str | Site], layers: int | Iterable[int] | None = None
-    ) -> list[Site]:
+    def sites(self, site: str | Site | Iterable[str | Site], layers: Indices = None) -> list[Site]:
         """The sites that a kind such as `"resid_post"`, a full name, or a list of them stands for.
 
         A kind stands for every layer, or for `layers`; negative ones count from the end.
         """
-        given = [layers] if isinstance(layers, Integral) else layers
-        listed = None if given is None else [int(layer) for layer in given]  # type: ignore[union-attr]
+        listed = as_layers(layers)
         found: list[Site] = []
-        for name in [site] if isinstance(site, str | Site) else site:
+        for name in as_list(site, "site"):
             first = Site.parse(name) if Site.is_name(name) else Site.of(str(name), 0)
             depth = self.anatomy.depth(first)
-            chosen = range(depth or 1) if listed is None else listed
-            chosen = [layer + depth * (-depth <= layer < 0) for layer in chosen]
+            given = range(depth or 1) if listed is None or listed == "all" else listed
+            chosen = [layer + depth * (-depth <= layer < 0) for layer in given]
             if not Site.is_name(name):
                 found += [Site(first.kind, layer) for layer in chosen]
-            elif listed is not None and first.in_block and chosen != [first.layer]:
+            elif listed is not None and first.in_block and set(chosen) != {first.layer}:
                 raise CredmechError(f"{name} names its layer; use layers= with a kind of site.")
             else:
                 found.append(first)
@@ -172,14 +169,14 @@ class Model:
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         """Each token id as a string, decoded alone."""
-        return [self.tokenizer.decode([token]) for token in ids]
+        return [self.tokenizer.decode([token]) for token in _token_ids(ids)]
 
     def spell_text(self, ids: Iterable[int]) -> list[str]:
         """Running text as one string a token, which join to the decoded text.
 
         A character that takes several tokens goes to the last of them.
         """
-        return spelling.spell_text(self.tokenizer, ids)
+        return spelling.spell_text(self.tokenizer, _token_ids(ids))
 
     def positions(self, prompt: Prompt | str, at: At, site: str | Site = "resid_post") -> list[int]:
         """The indices of the tokens that `at` names; at the image encoder's sites, of its rows."""
@@ -199,7 +196,7 @@ class Model:
     @contextmanager
     def remember(self, max_bytes: int = 2**30) -> Iterator[None]:
         """Keep up to `max_bytes` of encoded images across this thread's calls."""
-        outer = self.scope.memory
+        outer, max_bytes = self.scope.memory, as_whole(max_bytes, "max_bytes", 0)
         self.scope.memory = outer or ImageMemory(max_bytes)
         try:
             yield
@@ -273,6 +270,8 @@ class Model:
 
         With `incl_bwd` and `return_type="loss"`, the loss's gradients are kept as `name + "_grad"`.
         """
+        incl_bwd = as_flag(incl_bwd, "incl_bwd")
+        remove_batch_dim = as_flag(remove_batch_dim, "remove_batch_dim")
         if incl_bwd and options.get("return_type") != "loss":
             raise CredmechError(
                 'incl_bwd needs a number to differentiate: pass return_type="loss".'
@@ -329,6 +328,11 @@ class Model:
                 "cannot hold prompts from both sides of that. Run them apart."
             )
         return inputs
+
+
+def _token_ids(ids: Iterable[int]) -> list[int]:
+    """A model may have more ids than its tokenizer, which spells those as nothing."""
+    return [as_whole(token, "Each of ids", 0, 2**31) for token in as_list(ids, "ids", ordered=True)]
 
 
 def _exported(value: Tensor) -> Tensor:

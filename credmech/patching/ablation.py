@@ -8,7 +8,7 @@ from torch import Tensor
 from credmech.activations.caching import mean_activations
 from credmech.activations.streaming import Layers, iter_cache
 from credmech.activations.values import require_same_shape
-from credmech.edits.selection import Indices
+from credmech.arguments import Indices
 from credmech.engine import BoundEdits, Engine, Job, NoiseFloor, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -24,7 +24,7 @@ from credmech.patching.grid import (
     result_of,
 )
 from credmech.patching.result import PatchResult
-from credmech.positions import At, is_single
+from credmech.positions import At, frozen, is_single
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import Readout, require_fit
@@ -62,6 +62,7 @@ def knock_out(
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
+    at, within = frozen(at), frozen(within)
     others = given if reference is None else as_prompts(reference)
     if to not in ("mean", "zero"):
         raise CredmechError(f'to is "mean" or "zero", not {to!r}.')

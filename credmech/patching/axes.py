@@ -1,14 +1,14 @@
 """A grid's axis over positions: one token or patch a step, or one region of the image."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 
 from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 
+from credmech.arguments import as_list, as_whole
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
@@ -27,8 +27,8 @@ class PositionAxis:
     """
 
     name: str
-    steps: list[int]
-    labels: list[str]
+    steps: Sequence[int]
+    labels: Iterable[str]
     groups: Callable[[Encoded], list[list[int]]]
     page: tuple[Image.Image, tuple[int, int]] | None = None
     images: list[Image.Image] = field(default_factory=list)
@@ -62,9 +62,10 @@ def image_regions(
     site: Site, donors: Sequence[Prompt], recipients: Sequence[Prompt], grid: tuple[int, int]
 ) -> PositionAxis:
     """A step for each region of a grid, row by row, with the positions centred in it."""
-    if len(grid) != 2 or not all(isinstance(n, Integral) and n > 0 for n in grid):
-        raise CredmechError(f"grid is (rows, columns), each at least 1, not {grid!r}.")
-    down, across = map(int, grid)
+    sides = as_list(grid, "grid", ordered=True)
+    if len(sides) != 2:
+        raise CredmechError(f"grid is (rows, columns), not {grid!r:.80}.")
+    down, across = (as_whole(side, "Each side of grid", 1, 2**31) for side in sides)
     for pair, prompts in enumerate(zip(donors, recipients, strict=True)):
         theirs, ours = map(_only_size, prompts)
         if theirs != ours:
@@ -76,16 +77,16 @@ def image_regions(
         width, height = prompt.geometry.sizes[0]
         x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2).T
         region = (y * down / height).floor() * across + (x * across / width).floor()
-        found = [(region == index).nonzero()[:, 0].tolist() for index in range(down * across)]
-        if not all(found):
+        if len(region[(region >= 0) & (region < down * across)].unique()) < down * across:
             raise CredmechError(
-                f"A grid of {grid} has regions that hold no image token; coarsen it."
+                f"A grid of {(down, across)} has regions that hold no image token; coarsen it."
             )
-        return found
+        return [(region == index).nonzero()[:, 0].tolist() for index in range(down * across)]
 
-    labels = [f"row {row}, column {column}" for row in range(down) for column in range(across)]
+    # Not listed yet, since `groups` may still refuse a grid of millions.
+    labels = (f"row {row}, column {column}" for row in range(down) for column in range(across))
     page = open_image(recipients[0].images()[0]), (down, across)
-    return PositionAxis("region", list(range(len(labels))), labels, groups, page)
+    return PositionAxis("region", range(down * across), labels, groups, page)
 
 
 def _only_size(prompt: Prompt) -> tuple[int, int]:

@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from credmech.activations.streaming import Layers
+from credmech.arguments import Indices, as_whole
 from credmech.edits import ops
-from credmech.edits.selection import Indices, Selection
+from credmech.edits.selection import Selection
 from credmech.engine import Job, NoiseFloor, Placed, Row, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
-from credmech.positions import At, frozen, parts_of
+from credmech.positions import At, parts_of
 from credmech.readings import Reading
 from credmech.sites import Site
 
@@ -60,24 +61,25 @@ class Grid:
         neurons: Indices | Literal["each"] = None,
     ) -> "Grid":
         """A window is centred on its layer, and cut short at the decoder's or encoder's ends."""
-        first = first_site(site)
+        first, window = first_site(site), as_whole(window, "window", 1)
         if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
             raise CredmechError('method is "exact", or "gradient" with a window of 1.')
         each_head, each_neuron = (isinstance(x, str) and x == "each" for x in (heads, neurons))
         chosen: tuple[Any, Any] = 0 if each_head else heads, 0 if each_neuron else neurons
         selection = Selection.at(first, *chosen)
         selection = None if each_head or each_neuron else selection
-        unit = "neuron" if each_neuron else "head" if first.spec.by_head and not selection else None
+        by_head = first.spec.by_head and (heads is None or each_head)
+        unit = "neuron" if each_neuron else "head" if by_head else None
         centres = model.sites(site, layers)
-        if window < 1 or (window > 1 and unit):
-            raise CredmechError(
-                "window is at least 1, and 1 for heads or neurons, which differ by layer."
-            )
+        if window > 1 and unit:
+            raise CredmechError("window is 1 for heads or neurons, which differ by layer.")
         if window > 1 and not first.in_block:
             raise CredmechError(f"{first.kind} lies in no layer, so it has no window.")
         reach = [window_around(centre.layer, window) for centre in centres]
         n_layers = model.anatomy.depth(first)
-        windows = [[Site(first.kind, layer) for layer in r if 0 <= layer < n_layers] for r in reach]
+        windows = [
+            [Site(first.kind, layer) for layer in range(n_layers) if layer in r] for r in reach
+        ]
         grid = cls([c.layer for c in centres], windows, n_layers, method, selection, unit)
         model.sites(grid.sites)
         return grid
@@ -159,10 +161,10 @@ def first_site(site: str) -> Site:
 
 
 def is_each(at: At, within: At) -> bool:
-    """Whether the positions of `within` are patched one at a time."""
-    if frozen(at) != "each" and frozen(within) != "all":
+    """Whether the positions of `within` are patched one at a time. Both are frozen."""
+    if at != "each" and within != "all":
         raise CredmechError('within= goes with at="each".')
-    return frozen(at) == "each"
+    return at == "each"
 
 
 def require_reply(readings: Sequence[Reading], at: At) -> None:
@@ -234,8 +236,8 @@ def result_of(
     recipient = torch.stack([each.recipient[0] for each in measured])
     axes = {"layer": grid.layers}
     if axis:
-        axes[axis.name] = axis.steps
-        notes |= {"labels": axis.labels, "page": axis.page}
+        axes[axis.name] = list(axis.steps)
+        notes |= {"labels": list(axis.labels), "page": axis.page}
         notes |= {"images": axis.images, "boxes": axis.boxes}
     if grid.unit:
         axes[grid.unit] = list(range(cells.shape[3]))

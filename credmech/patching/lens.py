@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.activations.streaming import Layers
+from credmech.arguments import as_list, as_whole
 from credmech.engine import BoundEdits, Engine, Job, Tap, Work, answer_positions, require_model
 from credmech.engine.reader import LensRow
 from credmech.errors import CredmechError
@@ -98,7 +98,8 @@ def logit_lens(
     given, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
-    words = [str(word) for word in dict.fromkeys([words] if isinstance(words, str) else words)]
+    asked = [] if words is None else as_list(words, "words")
+    words = list(dict.fromkeys(map(str, asked)))
     at = frozen(at)
     require_in_prompt(at, "The lens")
     sites, bound = model.sites("resid_post", layers), BoundEdits(model, edits, len(given))
@@ -136,11 +137,10 @@ class _Lens:
         return Lens(self._layers, self.model.n_layers, values, mass, self.labels, groups)
 
     def map(self, readout: Readout | None, top: int, words: list[str]) -> LensMap:
-        model, vocabulary = self.model, self.model.anatomy.config.vocab_size
-        if not isinstance(top, Integral) or not 1 <= top <= vocabulary:
-            raise CredmechError(f"top is a number of words from 1 to {vocabulary}, not {top!r}.")
+        model = self.model
+        top = as_whole(top, "top", 1, model.anatomy.config.vocab_size)
         asked = torch.tensor([[_token_of(model, word) for word in words]], dtype=torch.long)
-        reductions = [TopTokens(int(top)), *([LogProbs(asked)] if words else [])]
+        reductions = [TopTokens(top), *([LogProbs(asked)] if words else [])]
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[dict[str, Any]]:
             count = len(self.prompts)

@@ -11,7 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech import overlays, plots
+from credmech.arguments import as_index, as_whole
 from credmech.errors import CredmechError
+from credmech.patching.result import layer_step
 from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import with_labels
 from credmech.results import Result
@@ -70,7 +72,8 @@ class LensMap(Result, kind="lens_map"):
         It shows the first prompt by default, or all side by side where each has one position.
         """
         side_by_side = prompt is None and all(len(own) == 1 for own in self.positions)
-        prompts = range(len(self.positions)) if side_by_side else [self._prompt(prompt or 0)]
+        chosen = as_index(0 if prompt is None else prompt, "prompt", len(self.positions))
+        prompts = range(len(self.positions)) if side_by_side else [chosen]
         colors = torch.cat([self._colors(n, word) for n in prompts], 1)
         tops = np.concatenate([self._spelt(self.top_ids[n][..., 0]) for n in prompts], 1)
         columns = [
@@ -101,9 +104,10 @@ class LensMap(Result, kind="lens_map"):
         """
         if self.no_overlay:
             raise CredmechError(self.no_overlay)
-        prompt, step = self._prompt(prompt), self._step(layer)
+        prompt, image = as_index(prompt, "prompt", len(self.positions)), as_whole(image, "image", 0)
+        step = -1 if layer is None else layer_step(layer, self.layers, self.n_layers)
         shown = self.image_of[prompt] == image
-        if image < 0 or not shown.any():
+        if not shown.any():
             raise CredmechError(
                 f"No position that was read lies in image {image} of prompt {prompt}. Read "
                 'at="image" or a Region, and count images from 0.'
@@ -159,19 +163,6 @@ class LensMap(Result, kind="lens_map"):
         if word is not None:
             return f"probability of {word!r}"
         return "score" if self.values else "probability of the top word"
-
-    def _prompt(self, prompt: int) -> int:
-        if prompt not in range(-len(self.positions), len(self.positions)):
-            raise CredmechError(f"There is no prompt {prompt!r} among {len(self.positions)}.")
-        return prompt % len(self.positions)
-
-    def _step(self, layer: int | None) -> int:
-        if layer is None:
-            return len(self.layers) - 1
-        counted = layer + self.n_layers if layer < 0 else layer
-        if counted not in self.layers:
-            raise CredmechError(f"Layer {layer} was not read; the layers are {self.layers}.")
-        return self.layers.index(counted)
 
 
 def _visible(word: str) -> str:

@@ -3,9 +3,8 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from numbers import Integral
 from typing import Any
 
 import pandas as pd
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from credmech.activations.streaming import Layers
-from credmech.edits.selection import Indices
+from credmech.arguments import Indices, as_list, as_whole
 from credmech.engine import (
     BoundEdits,
     Engine,
@@ -25,7 +24,6 @@ from credmech.engine import (
     require_model,
     total_of,
 )
-from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
@@ -72,7 +70,7 @@ class Pairs:
         groups: str | None,
         names: tuple[str, str] = ("donors", "recipients"),
     ) -> "Pairs":
-        require_fit(readout, recipients if isinstance(recipients, pd.DataFrame) else donors)
+        require_fit(readout, recipients, donors)
         theirs, ours = as_prompts(donors), as_prompts(recipients)
         if len(theirs) != len(ours):
             raise CredmechError(f"There are {len(theirs)} {names[0]} for {len(ours)} {names[1]}.")
@@ -117,10 +115,11 @@ def patch(
     """
     require_model(model)
     pairs = Pairs.of(donors, recipients, readout, groups)
+    at, within = frozen(at), frozen(within)
     if not is_each(at, within):
-        return _patch(model, pairs, readout, site, frozen(at), None, **options)
+        return _patch(model, pairs, readout, site, at, None, **options)
     axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
-    return _patch(model, pairs, readout, site, frozen(within), axis, **options)
+    return _patch(model, pairs, readout, site, within, axis, **options)
 
 
 def patch_both(
@@ -130,15 +129,19 @@ def patch_both(
 
     From the prompt that has an effect, patching shows what suffices; into it, what is necessary.
     """
-    a, b = (side if isinstance(side, pd.DataFrame) else as_prompts(side) for side in (a, b))
+    require_model(model)
+    # An iterator would be empty the second time.
+    a, b, *rest = map(_reusable, (a, b, *args))
+    options = {name: _reusable(value) for name, value in options.items()}
     # The second way must not fail after the first has run.
     Pairs.of(b, a, readout, options.get("groups"))
-    if "edits" in options:  # An iterator would be empty the second time.
-        options["edits"] = as_edits(options["edits"])
     with model.remember():
-        return patch(model, a, b, readout, *args, **options), patch(
-            model, b, a, readout, *args, **options
-        )
+        there = patch(model, a, b, readout, *rest, **options)
+        return there, patch(model, b, a, readout, *rest, **options)
+
+
+def _reusable(value: Any) -> Any:
+    return as_list(value, "An iterator") if isinstance(value, Iterator) else value
 
 
 def patch_image(
@@ -149,7 +152,6 @@ def patch_image(
     site: str = "resid_pre",
     *,
     grid: tuple[int, int] = (4, 4),
-    layers: Layers = 0,
     groups: str | None = None,
     **options: Any,
 ) -> PatchResult:
@@ -157,12 +159,12 @@ def patch_image(
 
     `grid` is (rows, columns), and `transfer` is `[layer, region]`, row by row. A token, or in the
     image encoder a patch, belongs to the region that holds its centre. The other options are
-    `patch`'s.
+    `patch`'s, but for a kind of site `layers` is 0 by default.
     """
     pairs = Pairs.of(donors, recipients, readout, groups)
     axis = image_regions(first_site(site), pairs.donors, pairs.recipients, grid)
-    where = None if Site.is_name(site) else layers
-    return _patch(model, pairs, readout, site, "image", axis, layers=where, **options)
+    options.setdefault("layers", None if Site.is_name(site) else 0)
+    return _patch(model, pairs, readout, site, "image", axis, **options)
 
 
 def _patch(
@@ -269,9 +271,7 @@ def _sources(model: Model, grid: Grid, from_layer: int | None) -> dict[Site, Sit
     kind = grid.sites[0].kind
     if not grid.sites[0].in_block:
         raise CredmechError(f"{kind} lies in no layer, so it has no from_layer.")
-    if not isinstance(from_layer, Integral):
-        raise CredmechError(f"from_layer is one layer's number, not {from_layer!r}.")
-    return dict.fromkeys(grid.sites, model.sites(kind, from_layer)[0])
+    return dict.fromkeys(grid.sites, model.sites(kind, as_whole(from_layer, "from_layer"))[0])
 
 
 def require_same_replies(

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
-from numbers import Integral
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from credmech import overlays, plots, stats
+from credmech.arguments import as_index, as_whole
 from credmech.engine import noise_note
 from credmech.errors import CredmechError
 from credmech.prompts.labels import groups_in, with_labels
@@ -135,8 +135,7 @@ class PatchResult(Result, kind="patch"):
         They are picked on the same pairs that give their intervals, so the top of many cells is
         overstated. Confirm it on other pairs.
         """
-        if not isinstance(n, Integral) or n < 1:
-            raise CredmechError(f"top takes a number of cells, at least 1, not {n!r}.")
+        n = as_whole(n, "n", 1)
         order = np.argsort(-np.abs(self._values), kind="stable")
         return self._cells(order[~np.isnan(self._values[order])][:n])
 
@@ -185,11 +184,10 @@ class PatchResult(Result, kind="patch"):
                 'An overlay needs a result of patch_image, or of at="each" over image tokens whose '
                 "places in the image can be told."
             )
-        if layer is not None and layer not in layers:
-            raise CredmechError(f"Layer {layer} was not patched; these were: {layers}.")
+        place = 0 if layer is None else layer_step(layer, layers, self.n_layers)
+        head = None if head is None else as_whole(head, "head")
         if head not in heads:
             raise CredmechError(f"For this result, head= is one of {heads!r:.60}, not {head}.")
-        place = 0 if layer is None else layers.index(layer)
         values = self._shown[place] if head is None else self._shown[place, :, head]
         where = f"layer {layers[place]}" + ("" if head is None else f", head {head}")
         what = f"{self.quantity} by {list(self.axes)[1]}{self._caution}"
@@ -198,6 +196,7 @@ class PatchResult(Result, kind="patch"):
             picture, placed, which = overlays.one_image(self.images, self.boxes, values, image)
             title = f"{self._what}, {where}{which}: {what}"
             return overlays.overlay(picture, placed, values, title, self.quantity)
+        as_index(0 if image is None else image, "image", 1, from_end=False)
         (page, grid), title = self.page, f"{self._what}, {where}: {what}"
         xs, ys = np.linspace(0, page.width, grid[1] + 1), np.linspace(0, page.height, grid[0] + 1)
         boxes = [(xs[x], ys[y], xs[x + 1], ys[y + 1]) for y, x in np.ndindex(*grid)]
@@ -284,6 +283,15 @@ class PatchResult(Result, kind="patch"):
     @property
     def _shown(self) -> Tensor:
         return self.effect if self.undefined else self.transfer
+
+
+def layer_step(layer: int, layers: list[int], n_layers: int) -> int:
+    """Where a layer lies along a result's axis of `layers`."""
+    layer = as_whole(layer, "layer")
+    counted = layer + n_layers if layer < 0 else layer
+    if counted not in layers:
+        raise CredmechError(f"This result has no layer {layer}; its layers are {layers}.")
+    return layers.index(counted)
 
 
 class ByLayer(Protocol):

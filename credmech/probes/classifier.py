@@ -15,10 +15,11 @@ import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Float, Int
 
+from credmech.arguments import as_list, as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.probes.fitting import assign_folds, cross_validate, jackknife
 from credmech.probes.inputs import Named, by_site, sites, with_layers
-from credmech.prompts.labels import per_prompt_values
+from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Result
 from credmech.stats.samples import Labels, group_codes
 
@@ -29,6 +30,7 @@ _CURVES = {
     "selectivity": "selectivity",
 }
 _DEFAULT_FOLDS = 5
+_MAX_CONTROLS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class ClassifierProbe(Result, kind="classifier_probe"):
 
     - `accuracy`: on new rows of groups that the probe was fitted on.
     - `control_accuracy`: the same for arbitrary labels of the groups, averaged over the tasks.
-    - `selectivity`: the first minus the second.
+    - `selectivity`: the first minus the second. With no controls, both of these are NaN.
     - `new_group_accuracy`: on groups that the probe never saw, held out one a class at a time.
     """
 
@@ -60,6 +62,7 @@ class ClassifierProbe(Result, kind="classifier_probe"):
                 }
             )
             for column, label in _CURVES.items()
+            if self.table[column].notna().any()
         ]
         table = pd.concat(curves, ignore_index=True)
         return by_site(table, "held-out balanced accuracy", reference=self.chance)
@@ -85,10 +88,13 @@ def classifier_probe(
     `folds` says which rows are held out together for `accuracy` and the controls; by default each
     group's rows are dealt into five. The classifier is ridge regression onto the classes, with
     scaling and penalty fitted inside each fold, and a row goes to the class whose mean training
-    score is nearest.
+    score is nearest. Independent rows, each its own group, allow no control task: pass
+    `n_controls=0`.
     """
-    labels, groups, folds = (per_prompt_values(acts, given) for given in (labels, groups, folds))
-    labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    n_controls = as_whole(n_controls, "n_controls", 0, _MAX_CONTROLS)
+    max_folds, seed = as_whole(max_folds, "max_folds", 3), as_seed(seed)
+    labels, groups, folds = per_prompt_columns(acts, labels, groups, folds)
+    labels = as_list(labels, "labels", ordered=True)
     classes = group_codes(labels, len(labels), "labels")
     codes = group_codes(groups, len(classes))
     rng = np.random.default_rng(seed)
@@ -97,8 +103,9 @@ def classifier_probe(
         assign_folds(within, max_folds, seed),
         _one_of_each(classes, codes, max_folds, rng),
     )
-    _check(labels, classes, codes, within, between)
-    tasks = np.column_stack([classes, _controls(classes, codes, n_controls, rng)])
+    _check(labels, classes, within, between)
+    controls = _controls(classes, codes, within, n_controls, rng) if n_controls else []
+    tasks = np.column_stack([classes, *controls])
     units = assign_folds(codes, max_folds, seed)
     scores = [
         {"site": site} | _score(x, tasks, within, between, units)
@@ -131,11 +138,10 @@ def _one_of_each(
 def _check(
     labels: list[Any],
     classes: Int[np.ndarray, " row"],
-    codes: Int[np.ndarray, " row"],
     within: Int[np.ndarray, " row"],
     between: Int[np.ndarray, " row"],
 ) -> None:
-    if len(set(labels)) < 2:
+    if classes.max() < 1:
         raise CredmechError("A classifier needs at least two different labels.")
     for name, parts in (("groups", between), ("folds", within)):
         if (count := len(np.unique(parts))) < 3:
@@ -146,22 +152,22 @@ def _check(
                 f"The label {labels[spread.argmin()]!r} occurs in only one of the {name}, so it "
                 "cannot be learnt when that one is held out."
             )
-    if pd.Series(within).groupby(codes).nunique().max() < 2:
-        raise CredmechError(
-            "No group has rows in two folds, so a control task could never be learnt and "
-            "selectivity would mean nothing. Groups need several rows, and folds that cut across."
-        )
 
 
 def _controls(
     classes: Int[np.ndarray, " row"],
     codes: Int[np.ndarray, " row"],
+    within: Int[np.ndarray, " row"],
     n_controls: int,
     rng: np.random.Generator,
-) -> Int[np.ndarray, "row control"]:
+) -> list[Int[np.ndarray, " row"]]:
     """Shuffle the labels among the groups, passing over the true task under other names."""
-    if n_controls < 1:
-        raise CredmechError(f"n_controls must be at least 1, not {n_controls}.")
+    if pd.Series(within).groupby(codes).nunique().max() < 2:
+        raise CredmechError(
+            "No group has rows in two folds, so a control task could never be learnt and "
+            "selectivity would mean nothing. Groups need several rows, and folds that cut across. "
+            "For independent rows, pass n_controls=0."
+        )
     controls: list[Int[np.ndarray, " row"]] = []
     for _ in range(1000 * n_controls):
         # Where a group has several labels, that of a random row stands for it.
@@ -171,7 +177,7 @@ def _controls(
         if control.min() < control.max() and (pd.factorize(control)[0] != classes).any():
             controls.append(control)
         if len(controls) == n_controls:
-            return np.column_stack(controls)
+            return controls
     raise CredmechError("These labels leave too few ways to relabel the groups for a control task.")
 
 
@@ -190,7 +196,7 @@ def _score(
         return _balanced(known[kept, :1], truth[kept, :1])
 
     def control(kept: Bool[np.ndarray, " row"]) -> float:
-        return _balanced(known[kept, 1:], truth[kept, 1:])
+        return _balanced(known[kept, 1:], truth[kept, 1:]) if tasks.shape[1] > 1 else np.nan
 
     # The labels belong to the groups, so every interval is taken over groups.
     statistics = {

@@ -12,8 +12,6 @@ import numpy as np
 import scipy.stats
 from jaxtyping import Bool, Float, Int
 
-from credmech.errors import CredmechError
-
 # In units of the width, which is the mean squared length of a standardised row.
 PENALTIES = np.logspace(-4, 3, 15)
 MAX_INNER_FOLDS = 10
@@ -31,8 +29,6 @@ def assign_folds(
     codes: Int[np.ndarray, " row"], max_folds: int, seed: int
 ) -> Int[np.ndarray, " row"]:
     """Make each group a fold, or deal whole groups into `max_folds` if there are more."""
-    if max_folds < 3:
-        raise CredmechError(f"max_folds must be at least 3, not {max_folds}.")
     n_groups = codes.max() + 1
     if n_groups <= max_folds:
         return codes

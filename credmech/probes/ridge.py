@@ -8,10 +8,11 @@ import plotly.graph_objects as go
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.probes.fitting import assign_folds, cross_validate, jackknife
 from credmech.probes.inputs import Named, by_site, sites, with_layers
-from credmech.prompts.labels import per_prompt_values, with_labels
+from credmech.prompts.labels import per_prompt_columns, with_labels
 from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
 
@@ -55,8 +56,9 @@ def ridge_probe(
     carries over to a new group. More than `max_folds` groups are dealt into that many folds, by
     `seed`. A str names a label of `acts`.
     """
-    y = as_sample(per_prompt_values(acts, target), "target")
-    folds = assign_folds(group_codes(per_prompt_values(acts, groups), len(y)), max_folds, seed)
+    target, groups = per_prompt_columns(acts, target, groups)
+    y, max_folds = as_sample(target, "target"), as_whole(max_folds, "max_folds", 3)
+    folds = assign_folds(group_codes(groups, len(y)), max_folds, as_seed(seed))
     if folds.max() < 2:
         raise CredmechError(
             f"A probe needs at least 3 groups, not {folds.max() + 1}: one to score it, one to "

@@ -1,7 +1,6 @@
 """Labels: the other columns of a DataFrame of prompts. They go by position, never by its index."""
 
 import copy
-from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -10,7 +9,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from credmech.errors import CredmechError
-from credmech.stats.samples import as_array, group_codes
+from credmech.stats.samples import as_array, group_codes, is_reordered, require_aligned
 from credmech.store.row_names import named_index_as_columns
 
 _MUTABLE = (list, dict, set, tuple, np.ndarray)
@@ -25,6 +24,11 @@ def labels_of(prompts: object) -> pd.DataFrame | None:
     given = named_index_as_columns(prompts).items()
     columns = {name: _copied(values) for name, values in given if name != "prompt"}
     return pd.DataFrame(columns) if columns else None
+
+
+def index_of(prompts: object) -> pd.Index | None:
+    """The index of prompts that came as a DataFrame, or as a column of one."""
+    return prompts.index if isinstance(prompts, pd.DataFrame | pd.Series) else None
 
 
 def pair_labels(donors: object, recipients: object) -> pd.DataFrame | None:
@@ -79,14 +83,21 @@ def per_prompt_values(acts: object, given: Any) -> Any:
     return as_array(given) if hasattr(given, "detach") else given
 
 
+def per_prompt_columns(acts: object, *given: Any) -> list[Any]:
+    """`per_prompt_values` of each. With no frame to go by, Series must agree with each other."""
+    if getattr(acts, "frame_index", None) is None and getattr(acts, "labels", None) is None:
+        require_aligned(*given)
+    return [per_prompt_values(acts, column) for column in given]
+
+
 def require_same_order(
     given: object, index: pd.Index | None, labels: pd.DataFrame | None = None
 ) -> None:
     """Refuse a Series that has the rows of `index` in another order, unless it is from `labels`."""
-    if index is None or not isinstance(given, pd.Series) or given.index.equals(index):
+    if index is None or not isinstance(given, pd.Series):
         return
     is_from_labels = labels is not None and given.index.is_(labels.index)
-    if not is_from_labels and Counter(given.index) == Counter(index):
+    if not is_from_labels and is_reordered(given.index, index):
         raise CredmechError(
             "This Series has the prompts' rows in another order than their DataFrame, and would "
             "go by position. Take it from that DataFrame or the activations' .labels, or pass "
@@ -104,10 +115,7 @@ def groups_in(labels: pd.DataFrame | None, groups: str | None) -> Int[np.ndarray
             f"be a {type(groups).__name__}."
         )
     values = label_column(labels, groups)
-    try:
-        return group_codes(values, len(values))
-    except TypeError as error:
-        raise CredmechError(f"The label {groups!r} cannot name groups: {error}.") from error
+    return group_codes(values, len(values), f"groups={groups!r}")
 
 
 def _copied(values: pd.Series) -> pd.Series:

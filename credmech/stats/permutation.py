@@ -13,12 +13,14 @@ import scipy
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from credmech.arguments import as_seed
 from credmech.errors import CredmechError
 from credmech.stats.results import Significance
 from credmech.stats.samples import (
     NO_SPREAD,
     ONE_GROUP,
     Labels,
+    as_draws,
     as_pair,
     as_sample,
     differences,
@@ -26,6 +28,7 @@ from credmech.stats.samples import (
     group_means,
     group_sides,
     is_constant,
+    require_aligned,
 )
 
 Alternative = Literal["two-sided", "greater", "less"]
@@ -47,6 +50,8 @@ def gap_test(
 
     gap_test(rows.cred, rows.tier == "high", groups=rows.outlet)
     """
+    draws, seed = as_draws(draws), as_seed(seed)
+    require_aligned(values, side, groups)
     sample = as_sample(values)
     codes = group_codes(groups, len(sample))
     means, first = group_means(sample, codes), group_sides(side, codes)
@@ -73,6 +78,8 @@ def paired_test(
     seed: int = 0,
 ) -> Significance:
     """Test the mean of `a`, or of the paired differences `a - b`, against 0 by flipping signs."""
+    draws, seed = as_draws(draws), as_seed(seed)
+    require_aligned(a, b, groups)
     values = differences(a, b)
     means = group_means(values, group_codes(groups, len(values)))
     if len(means) < 2:
@@ -92,6 +99,7 @@ def pearson(
     seed: int = 0,
 ) -> Significance:
     """Give Pearson's correlation as `estimate`, with a p that is exact up to eight groups."""
+    draws, seed = as_draws(draws), as_seed(seed)
     xs, ys = _paired_means(x, y, groups)
     if len(xs) < 3:
         return Significance.undefined("a correlation takes at least three groups")
@@ -127,6 +135,7 @@ def spearman(
 def _paired_means(
     x: ArrayLike, y: ArrayLike, groups: Labels | None
 ) -> tuple[Float[np.ndarray, " group"], Float[np.ndarray, " group"]]:
+    require_aligned(x, y, groups)
     xs, ys = as_pair(x, y)
     codes = group_codes(groups, len(xs))
     return group_means(xs, codes), group_means(ys, codes)

@@ -6,21 +6,28 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
+from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.stats.resampling import bootstrap
 from credmech.stats.results import Interval
-from credmech.stats.samples import NO_SPREAD, Labels, as_pair, check_level, group_codes
+from credmech.stats.samples import (
+    NO_SPREAD,
+    Labels,
+    as_level,
+    as_pair,
+    group_codes,
+    require_aligned,
+)
 
 
 def wilson(successes: int, trials: int, *, level: float = 0.95) -> Interval:
     """Estimate a rate with Wilson's score interval, which also holds at 0% and 100%."""
-    check_level(level)
-    if not 0 <= successes <= trials or successes % 1 or trials % 1:
-        raise CredmechError(f"{successes} successes in {trials} trials is not a count.")
+    level, trials = as_level(level), as_whole(trials, "trials", 0)
+    successes = as_whole(successes, "successes", 0, trials)
     if trials == 0:
         return Interval.undefined("there are no trials")
-    bounds = scipy.stats.binomtest(int(successes), int(trials)).proportion_ci(level, "wilson")
-    return Interval(float(successes / trials), float(bounds.low), float(bounds.high))
+    bounds = scipy.stats.binomtest(successes, trials).proportion_ci(level, "wilson")
+    return Interval(successes / trials, float(bounds.low), float(bounds.high))
 
 
 def rate_difference(
@@ -36,7 +43,8 @@ def rate_difference(
     That needs independent pairs. Where a group has several rows, groups are bootstrapped instead;
     if all give the same difference, the bounds are those of as many pairs that all agree.
     """
-    check_level(level)
+    level, seed = as_level(level), as_seed(seed)
+    require_aligned(a, b, groups)
     first, second = as_pair(a, b)
     if not np.isin([first, second], (0, 1)).all():
         raise CredmechError("Rates need outcomes that are True or False.")

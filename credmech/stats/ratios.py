@@ -7,6 +7,7 @@ import scipy
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from credmech.arguments import as_seed
 from credmech.errors import CredmechError
 from credmech.stats.resampling import DRAWS, bootstrap_band, percentile_band
 from credmech.stats.results import Band, Interval
@@ -14,11 +15,13 @@ from credmech.stats.samples import (
     NO_SPREAD,
     ONE_GROUP,
     Labels,
+    as_level,
     as_pair,
     as_sample,
     group_codes,
     group_sums,
     is_constant,
+    require_aligned,
 )
 from credmech.stats.student import gap_interval, t_interval
 
@@ -42,6 +45,7 @@ def ratio(
     The interval is Fieller's, a t interval, below 30 groups, and the bootstrap's from there on.
     If the denominator's own interval holds 0, the estimate is NaN too.
     """
+    require_aligned(numerator, denominator, groups)
     top = as_sample(numerator, "numerator")[:, None]
     return ratio_band(top, denominator, groups=groups, method=method, level=level, seed=seed)[0]
 
@@ -60,6 +64,8 @@ def ratio_band(
     For a patching curve these are patched - recipient, by layer, and donor - recipient. Where
     all groups have one ratio, as at the last layer, the interval has no width.
     """
+    level, seed = as_level(level), as_seed(seed)
+    require_aligned(numerator, denominator, groups)
     top = as_sample(numerator, "numerator", ndim=2)
     bottom = as_pair(top[:, 0], as_sample(denominator, "denominator"))[1]
     codes = group_codes(groups, len(top))
@@ -104,6 +110,7 @@ def gap_ratio(
     For the share of a gap that an edit cuts, these are unedited - edited, and unedited. Like
     Fieller's, the interval holds each r for which the gap in numerator - r * denominator may be 0.
     """
+    require_aligned(numerator, denominator, side, groups, crossed)
     top, bottom = as_pair(numerator, denominator)
     codes = group_codes(groups, len(top))
     columns = None if crossed is None else group_codes(crossed, len(top), "crossed")

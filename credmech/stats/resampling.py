@@ -12,19 +12,22 @@ import scipy
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from credmech.arguments import as_seed
 from credmech.errors import CredmechError
 from credmech.stats.results import Band, Interval
 from credmech.stats.samples import (
     NO_SPREAD,
     ONE_GROUP,
     Labels,
+    as_draws,
+    as_level,
     as_pair,
     as_sample,
-    check_level,
     differences,
     group_codes,
     group_sums,
     is_constant,
+    require_aligned,
 )
 
 DRAWS = 5000
@@ -43,6 +46,7 @@ def bootstrap(
     Samples are paired: their rows are drawn together. Values that do not vary get no interval;
     for yes-or-no outcomes, which often do not, use `wilson` or `rate_difference`.
     """
+    require_aligned(*samples, groups)
     if statistic is None:
         if len(samples) not in (1, 2):
             raise CredmechError(
@@ -72,6 +76,7 @@ def bootstrap_band(
     seed: int = 0,
 ) -> Band:
     """Bootstrap the mean at each point of the curves `values[row, point]`, on the same draws."""
+    require_aligned(values, groups)
     curves = as_sample(values, ndim=2)
     codes = group_codes(groups, len(curves))
     sums, sizes = group_sums(curves, codes), np.bincount(codes)[:, None]
@@ -86,7 +91,7 @@ def percentile_band(
     seed: int,
 ) -> Band:
     """Bootstrap a statistic of how many times each group was drawn."""
-    check_level(level)
+    level, draws, seed = as_level(level), as_draws(draws), as_seed(seed)
     if draws * (1 - level) < 2:
         raise CredmechError(f"{draws} draws are too few for an interval at level {level}.")
 

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from credmech.arguments import as_real
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -40,14 +42,15 @@ class Interval:
 
     def above(self, value: float) -> bool:
         """Say whether the whole interval lies above `value`."""
-        return bool(self.low > value)
+        return bool(self.low > _threshold(value, "value"))
 
     def below(self, value: float) -> bool:
         """Say whether the whole interval lies below `value`."""
-        return bool(self.high < value)
+        return bool(self.high < _threshold(value, "value"))
 
     def within(self, low: float, high: float) -> bool:
         """Say whether the whole interval lies between `low` and `high`."""
+        low, high = _threshold(low, "low"), _threshold(high, "high")
         return bool(low <= self.low and self.high <= high)
 
     def lesser(self, other: "Interval") -> "Interval":
@@ -158,3 +161,8 @@ class Significance:
 
     def __str__(self) -> str:
         return format(self)
+
+
+def _threshold(value: float, name: str) -> float:
+    """It may be infinite, or NaN as an undefined estimate is, which nothing lies above or below."""
+    return value if isinstance(value, float) else as_real(value, name)

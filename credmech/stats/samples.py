@@ -1,6 +1,8 @@
 """Check the rows that a statistic is given, and gather them into their groups."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from credmech.arguments import as_list, as_real, as_whole, unboxed
 from credmech.errors import CredmechError
 
 Labels = Iterable[Hashable]
@@ -49,6 +52,21 @@ def as_pair(
     return first, second
 
 
+def is_reordered(index: pd.Index, other: pd.Index) -> bool:
+    """Whether two indexes have the same rows in different orders."""
+    return not index.equals(other) and Counter(index) == Counter(other)
+
+
+def require_aligned(*columns: object) -> None:
+    """Refuse Series that pandas would pair by their index, and we differently by position."""
+    indexes = [column.index for column in columns if isinstance(column, pd.Series | pd.DataFrame)]
+    if any(is_reordered(a, b) for a, b in combinations(indexes, 2)):
+        raise CredmechError(
+            "Two of these Series have the same rows in another order, and would go by position. "
+            "Take them from one DataFrame, or pass .to_numpy() if their order is the right one."
+        )
+
+
 def differences(a: ArrayLike, b: ArrayLike | None) -> Float[np.ndarray, " row"]:
     """Give `a - b` row by row, or `a` alone."""
     return as_sample(a) if b is None else np.subtract(*as_pair(a, b))
@@ -60,10 +78,17 @@ def group_codes(
     """Number the groups from 0 as they appear. Without groups, each row is its own."""
     if groups is None:
         return np.arange(n_rows)
-    labels = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+    if isinstance(groups, str):
+        raise CredmechError(f"{name} takes a value for each row, not the name {groups!r}.")
+    labels = as_list(groups, name, ordered=True)
+    if not hasattr(groups, "tolist"):  # Tensors in a list would be told apart by their identity.
+        labels = list(map(unboxed, labels))
     if len(labels) != n_rows:
         raise CredmechError(f"There are {len(labels)} {name} for {n_rows} rows; give one a row.")
-    codes = pd.factorize(pd.Series(labels, dtype=object))[0]
+    try:
+        codes = pd.factorize(pd.Series(labels, dtype=object))[0]
+    except TypeError as error:
+        raise CredmechError(f"The values of {name} cannot name groups: {error}.") from error
     if (codes < 0).any():
         raise CredmechError(f"Row {codes.argmin()} of {name} is missing.")
     return codes
@@ -106,7 +131,11 @@ def is_constant(values: Float[np.ndarray, "..."]) -> bool:
     return bool(np.ptp(values) <= 1e-12 * np.abs(values).max())
 
 
-def check_level(level: float) -> None:
-    """Refuse a confidence level such as 95, which was meant as 0.95."""
-    if not 0 < level < 1:
-        raise CredmechError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+def as_level(level: float) -> float:
+    """A confidence level, such as 0.95."""
+    return as_real(level, "level", 0, 1, exclusive=True)
+
+
+def as_draws(draws: int) -> int:
+    """A number of resamples."""
+    return as_whole(draws, "draws", 1, 10**7)

@@ -14,12 +14,13 @@ from credmech.stats.samples import (
     NO_SPREAD,
     ONE_GROUP,
     Labels,
+    as_level,
     as_sample,
-    check_level,
     differences,
     group_codes,
     group_means,
     group_sides,
+    require_aligned,
 )
 
 
@@ -35,6 +36,7 @@ def t_interval(
 
     `crossed` names a second sampled factor that every group meets, as in `gap_interval`.
     """
+    require_aligned(a, b, groups, crossed)
     values = differences(a, b)
     return _contrast([_cells(values, group_codes(groups, len(values)), crossed)], level)
 
@@ -47,6 +49,7 @@ def t_band(
     level: float = 0.95,
 ) -> Band:
     """Give `t_interval` at each point of the curves `values[row, point]`."""
+    require_aligned(values, groups, crossed)
     curves = as_sample(values, ndim=2)
     cells = _cells(curves, group_codes(groups, len(curves)), crossed)
     return Band(tuple(_contrast([cells[..., point]], level) for point in range(curves.shape[1])))
@@ -72,6 +75,7 @@ def gap_interval(
     This is Welch's interval over the groups' means. With `crossed`, it also allows for a gap
     that differs from article to article, so that it speaks of other outlets and other articles.
     """
+    require_aligned(values, side, groups, crossed)
     sample = as_sample(values)
     codes = group_codes(groups, len(sample))
     cells, first = _cells(sample, codes, crossed), group_sides(side, codes)
@@ -100,7 +104,7 @@ def _contrast(sides: list[Float[np.ndarray, "group crossed"]], level: float) -> 
     The variance over groups and the variance over columns each hold the residual variance, so
     their sum holds it once too often. The degrees of freedom are Satterthwaite's.
     """
-    check_level(level)
+    level = as_level(level)
     by_column = sides[0].mean(0) - sum(side.mean(0) for side in sides[1:])
     estimate, n_columns = float(by_column.mean()), len(by_column)
     if min(map(len, sides)) < 2:

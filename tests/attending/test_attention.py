@@ -263,7 +263,7 @@ def test_another_thread_never_meets_a_blocked_pattern():
         ),
         (lambda m, p: cm.sweep_attention(m, p, YES, "generated", 0), "one token"),
         (lambda m, p: cm.knock_out(m, p, YES, at=["generated"], to="zero"), "one token"),
-        (lambda m, p: cm.scale_attention(-1, "last", 0), "0 or more"),
+        (lambda m, p: cm.scale_attention(-1, "last", 0), "at least 0"),
         (lambda m, p: cm.attention(m, p, "generated"), "prefill"),
         (lambda m, p: cm.attention(m, p, keys="image"), "no image tokens"),
         (lambda m, p: cm.attention(m, p, part="vision"), "no image encoder"),

@@ -320,9 +320,9 @@ def test_a_saved_circuit_scores_alike_and_only_on_its_own_weights(tmp_path):
         ("gemma4", {}, "scales the stream"),
         ("qwen3_5", {}, "inputs of their own"),
         ("qwen3_vl", {}, "further image features"),
-        ("gpt2", {"edges": 0.1}, "edges is a whole number"),
-        ("gpt2", {"steps": 0}, "steps is a whole number of at least 1"),
-        ("gpt2", {"held_out": 25}, "held_out is a share"),
+        ("gpt2", {"edges": 0.1}, "edges must be a whole number"),
+        ("gpt2", {"steps": 0}, "steps must be a whole number from 1"),
+        ("gpt2", {"held_out": 25}, "held_out must be"),
     ],
 )
 def test_what_has_no_exact_graph_is_refused(name, options, message):

@@ -89,10 +89,10 @@ def test_the_overlay_puts_each_tokens_word_in_its_place_and_survives_saving(tmp_
         (lambda lens: lens(cm.LogProb(" Parma is large"), at="all"), "several tokens"),
         (lambda lens: lens(cm.LogProb(" Parma is large"), at=2), "several tokens"),
         (lambda lens: lens(words=["Parma is large"]), "must be one token"),
-        (lambda lens: lens(top=0), "top is a number"),
+        (lambda lens: lens(top=0), "top must be"),
         (lambda lens: lens(at="generated"), "no reply"),
         (lambda lens: lens().overlay(), "lies in image 0"),
-        (lambda lens: lens(layers=[0]).overlay(layer=1), "was not read"),
+        (lambda lens: lens(layers=[0]).overlay(layer=1), "has no layer 1"),
         (lambda lens: lens().plot(word=" the"), "pass words="),
     ],
 )

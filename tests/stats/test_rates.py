@@ -16,7 +16,7 @@ def test_wilson_equals_newcombe_s_published_examples(successes, trials, low, hig
 
 def test_wilson_needs_a_count():
     assert not stats.wilson(0, 0).defined
-    with pytest.raises(CredmechError, match="not a count"):
+    with pytest.raises(CredmechError, match="successes must be a whole number"):
         stats.wilson(0.5, 10)
 
 

@@ -101,7 +101,7 @@ def test_data_without_spread_give_an_estimate_that_rules_nothing_out(make, reaso
         (lambda: stats.t_interval([1, 2], [1]), "2 and 1 rows"),
         (lambda: stats.t_interval([1, 2], groups=["a"]), "1 groups for 2 rows"),
         (lambda: stats.t_interval([1, 2], groups=["a", None]), "Row 1 of groups is missing"),
-        (lambda: stats.t_interval([1, 2], level=95), "such as 0.95"),
+        (lambda: stats.t_interval([1, 2], level=95), "below 1, not 95"),
         (lambda: stats.t_interval([1, 2], crossed=["a", "b"]), "combinations have no row"),
         (lambda: stats.gap_interval([1, 2], [True, True]), "one side"),
         (lambda: stats.gap_interval(OUTLET, HIGH, groups=ARTICLE), "both sides"),
