@@ -31,6 +31,8 @@ class Edit:
             could as well run over the prompts or positions of its one head.
         needs_bos: Whether it holds an SAE that was trained on text with a BOS.
         module: The part of the block whose own output that SAE was trained on, if not the site.
+        skipped_ids: Given if `at` is that SAE's default. Special tokens, these further token ids
+            and an outsize first token are then left alone.
     """
 
     site: Site
@@ -47,6 +49,7 @@ class Edit:
     unclear_rows: int | None = None
     needs_bos: bool = False
     module: str | None = None
+    skipped_ids: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", frozen(self.at))
@@ -78,6 +81,8 @@ class Edit:
     def content(self) -> tuple[object, ...]:
         """What decides the result. The origin only says which models to refuse."""
         content = self.site, self.at, self.ops, self.layers, self.op_layers, self.prompts
+        if self.skipped_ids is not None:
+            return *content, self.keys, self.skipped_ids
         return content if self.keys is None else (*content, self.keys)
 
     def __eq__(self, other: object) -> bool:
@@ -95,6 +100,8 @@ class Edit:
             parts.append(repr(self.selection))
         if self.keys is not None:
             parts.append(f"keys={self.keys!r}")
+        if self.skipped_ids is not None:
+            parts.append("special tokens skipped")
         if self.layers is not None:
             parts.append(f"layers={self.layers!r}")
         if self.prompts is not None:
