@@ -30,6 +30,8 @@ class Region:
         image: Which of a prompt's images, from 0. Alone, it names all of that image's tokens.
     """
 
+    digest_tag = "Region"
+
     box: tuple[float, float, float, float] | None = None
     mask: Any = None
     image: int | None = None
@@ -111,6 +113,8 @@ class Region:
 @dataclass(frozen=True)
 class End:
     """The last token of a span, of the image or of a region: `at=End("cue")`."""
+
+    digest_tag = "End"
 
     of: str | Region
 

@@ -59,6 +59,8 @@ class LogitDiff(_OfAnswers):
     prompt.
     """
 
+    digest_tag = "LogitDiff"
+
     positive: Answers
     negative: Answers
 
@@ -66,6 +68,8 @@ class LogitDiff(_OfAnswers):
 @dataclass(frozen=True)
 class LogProb(_OfAnswers):
     """The log-probability of a whole answer: a str, or one str per prompt."""
+
+    digest_tag = "LogProb"
 
     answer: Answers
 
@@ -77,6 +81,8 @@ class KL:
     The reference is the same prompt with no edits, whose own score is exactly 0. In `patch` it is
     the recipient, and a donor's score is its KL from that.
     """
+
+    digest_tag = "KL"
 
     @property
     def digest(self) -> str:
@@ -91,6 +97,8 @@ class Metric:
     `labels` is a tensor, array, list or Series with one label for each prompt, by position. The
     function gets numbers as a tensor on the logits' device, and strings as a numpy array.
     """
+
+    digest_tag = "Metric"
 
     function: Callable[[Float[Tensor, "batch vocab"], Any], Float[Tensor, " batch"]]
     labels: Any

@@ -96,6 +96,8 @@ class Site:
     The image encoder's kinds begin with `vision.`. Those that lie in no block have the layer 0.
     """
 
+    digest_tag = "Site"
+
     kind: str
     layer: int
 

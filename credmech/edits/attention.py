@@ -22,6 +22,8 @@ Part = Literal["decoder", "vision"]
 class Reweigh(Op):
     """Multiply the attention on an edit's keys by `factor`, and renormalise: add its logarithm."""
 
+    digest_tag = "Reweigh"
+
     factor: float
     heads: Selection | None = None
 

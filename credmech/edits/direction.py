@@ -20,6 +20,8 @@ class Direction:
     It is a copy: `detached` says that the tensor it was made from required a gradient.
     """
 
+    digest_tag = "Direction"
+
     site: str
     vector: Float[Tensor, "*d"]
     origin: Origin | None = None

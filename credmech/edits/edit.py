@@ -35,6 +35,8 @@ class Edit:
             and an outsize first token are then left alone.
     """
 
+    digest_tag = "Edit"
+
     site: Site
     at: At
     ops: tuple[Op, ...]

@@ -76,6 +76,8 @@ class Op:
 class Add(Op):
     """h + alpha unit, or h + alpha |h| unit if `relative`."""
 
+    digest_tag = "Add"
+
     unit: Float[Tensor, " d"]
     alpha: float
     relative: bool = False
@@ -89,6 +91,8 @@ class Add(Op):
 class Interpolate(Op):
     """h + alpha (target − h)."""
 
+    digest_tag = "Interpolate"
+
     target: Float[Tensor, " d"]
     alpha: float
 
@@ -99,6 +103,8 @@ class Interpolate(Op):
 @dataclass(frozen=True, eq=False, repr=False)
 class Project(Op):
     """Set the components along some unit vectors to `levels`, and leave all outside their span."""
+
+    digest_tag = "Project"
 
     units: Float[Tensor, "n d"]
     levels: Float[Tensor, " n"]
@@ -128,6 +134,8 @@ class Displace(Op):
     The sign is that of `like`'s move along its own direction, so that tokens which `like` pushes
     in opposite ways are pushed in opposite ways here too. Without a direction it is positive.
     """
+
+    digest_tag = "Displace"
 
     unit: Float[Tensor, " d"]
     like: Op
@@ -161,6 +169,8 @@ class Displace(Op):
 @dataclass(frozen=True, eq=False, repr=False)
 class Replace(Op):
     """Write `values`, into one `head` or all: one row for every token, or one row per token."""
+
+    digest_tag = "Replace"
 
     values: Float[Tensor, "position *d"]
     head: int | None = None
@@ -199,6 +209,8 @@ class Replace(Op):
 class Zero(Op):
     """0."""
 
+    digest_tag = "Zero"
+
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
         return torch.zeros_like(rows)
 
@@ -209,6 +221,8 @@ class AddNoise(Op):
 
     Each token has a generator of its own, on the CPU, so neither batch nor device plays a part.
     """
+
+    digest_tag = "AddNoise"
 
     std: float
     seed: int
@@ -238,6 +252,8 @@ class AddNoise(Op):
 class Selected(Op):
     """`op` on some heads or neurons. The others stay as they are."""
 
+    digest_tag = "Selected"
+
     op: Op
     selection: Selection
 
@@ -265,6 +281,8 @@ def selected(op: Op, selection: Selection | None) -> Op:
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(Op):
     """The user's own function of the rows, or of a `selection` within them."""
+
+    digest_tag = "Map"
 
     fn: Callable[[Shaped], Shaped]
     selection: Selection | None = None

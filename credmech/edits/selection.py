@@ -15,6 +15,8 @@ from credmech.sites import Site
 class Selection:
     """Indices along the first axis of a token's activation. `axis` is "heads" or "neurons"."""
 
+    digest_tag = "Selection"
+
     axis: str
     indices: tuple[int, ...]
 
