@@ -43,7 +43,6 @@ class Model:
         name: The hub id or folder that it was loaded from.
         d_model: The width of the decoder's residual stream.
         sees_images: Whether prompts may hold images.
-        has_chat_template: Whether prompts may be chat turns, and not only raw text.
     """
 
     def __init__(
@@ -58,7 +57,6 @@ class Model:
         self.tokenizer = encoder.tokenizer
         self.d_model: int = anatomy.config.hidden_size
         self.sees_images = encoder.sees_images
-        self.has_chat_template = encoder.template.jinja is not None
         self.filler: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         self.scope = ImageScope()
         anatomy.pictured = partial(small_image_inputs, encoder.processor)
@@ -75,6 +73,11 @@ class Model:
     def n_vision_layers(self) -> int:
         """How many blocks the image encoder has: 0 in a text-only model."""
         return len(self.anatomy.vision_blocks)
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether prompts may be chat turns, and not only raw text."""
+        return self.encoder.template.jinja is not None
 
     @property
     def device(self) -> torch.device:
