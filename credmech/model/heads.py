@@ -20,6 +20,7 @@ from credmech.errors import CredmechError
 from credmech.model.branches import Branches, Columns, Point, is_linear
 from credmech.model.computed import Demand, agrees, by_head, on_attention
 from credmech.model.kernel import Call, KernelHook, on_kernel
+from credmech.model.precision import precision_of
 from credmech.model.torch_hooks import Stop, first_input, on_call, on_output
 
 ROLES = ("q", "k", "v")
@@ -132,7 +133,8 @@ def find_results(
         given = first_input(args, kwargs).flatten(0, -2)[: len(_FIRST_ROWS)]
         bias = module.forward(torch.zeros_like(given)[None])[0]
         total = by_head(module, given.unflatten(-1, (z.heads, -1))).sum(1) + bias
-        if not agrees(total, output.flatten(0, -2)[: len(given)], eps):
+        rounding = max(eps, precision_of(module, given.dtype, given.device).eps)
+        if not agrees(total, output.flatten(0, -2)[: len(given)], rounding):
             found[layer] = "its heads' shares do not add up to the output of their projection"
 
     with ExitStack() as stack:

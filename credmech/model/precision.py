@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from credmech.model.torch_hooks import evaluating
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -27,21 +29,25 @@ class Precision:
 
 
 FP32 = Precision.of(torch.float32)
-_OF_PRODUCTS = {"tf32": Precision("tf32", 2**-10), "bf16": Precision.of(torch.bfloat16)}
+_BF16 = Precision.of(torch.bfloat16)
+_OF_PRODUCTS = {"tf32": Precision("tf32", 2**-10), "bf16": _BF16}
 _LARGE_ENOUGH = 256
 """The side of a matrix that is multiplied by the kernels that a model's are."""
 
 
 def precision_of(block: nn.Module, dtype: torch.dtype, device: torch.device) -> Precision:
-    """The coarsest of the stream's `dtype`, a block's own, autocast and fp32 products in TF32."""
+    """The coarsest of the stream's `dtype`, a block's own, autocast, and what kernels round to."""
     dtypes = [dtype, *(weight.dtype for weight in block.parameters())]
+    four_bit: list[Any] = [layer for layer in block.modules() if "compute_dtype" in vars(layer)]
     # bitsandbytes multiplies in this one, whatever it is given.
-    dtypes += [vars(module).get("compute_dtype") or dtype for module in block.modules()]
+    dtypes += [layer.compute_dtype or dtype for layer in four_bit]
     if torch.is_autocast_enabled(device.type):
         dtypes.append(torch.get_autocast_dtype(device.type))
     found = [Precision.of(each) for each in {*dtypes} & {dtype, torch.bfloat16, torch.float16}]
     if dtype == torch.float32 and not any(each.is_low for each in found):
         found.append(_of_products(device))
+        if four_bit:
+            found.append(_of_layer(min(four_bit, key=lambda layer: layer.weight.numel())))
     return max(found, key=lambda each: (each.eps, each.name))
 
 
@@ -53,6 +59,20 @@ def _of_products(device: torch.device) -> Precision:
     identity = torch.eye(_LARGE_ENOUGH, dtype=torch.float32, device=device)
     fine = identity * (1 + permitted.eps / 16)
     return FP32 if torch.equal(functional.linear(fine, identity), fine) else permitted
+
+
+def _of_layer(layer: Any) -> Precision:
+    """On a CPU with AVX-512 bf16, a 4-bit layer takes bf16 even where it is asked for fp32.
+
+    So try whether it notices a change of its input that bf16 rounds away.
+    """
+    if not layer.weight.is_cpu:
+        return FP32
+    sizes = torch.tensor([0, 1, 1 + _BF16.eps / 8], dtype=torch.float32, device="cpu")
+    with torch.inference_mode(False), torch.no_grad(), evaluating(layer):
+        bias, plain, changed = layer.forward(sizes[:, None].repeat(1, layer.in_features))
+    unnoticed = (changed == plain)[plain != bias]
+    return _BF16 if unnoticed.float().mean() > 0.5 else FP32
 
 
 class _ConvolutionsInFP32:

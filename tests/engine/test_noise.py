@@ -139,8 +139,9 @@ def test_a_confident_prompt_does_not_hide_the_noise_of_the_other_rows(kind):
             *((p.effect, p.noise_floor) for p in both_ways),
         ]
 
+    confident = cm.sweep(low, pair[0], readout, {"a": [], "b": []}).noise_floor
     for (rounded, floor), (truth, _) in zip(results(low), results(exact), strict=True):
-        assert 1e-3 < (rounded - truth).abs().max() < floor
+        assert confident < (rounded - truth).abs().max() < floor
 
 
 def test_measuring_the_noise_floor_changes_no_result():

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import credmech as cm
+from tests.model.four_bit import cpu_with_bf16
 from tests.reference import Plain, picture
 from tests.reference_inside import Inside
 from tests.support import TEXTS, close, fresh, prompt, shared
@@ -45,7 +46,8 @@ def test_an_adapters_folder_loads_on_its_base(name, tmp_path):
 
 def with_plain_weights(name, four_bit, config):
     """A model that is quantized, adapted or both, and plain transformers with the same weights."""
-    model, family = fresh(name, load_in_4bit=four_bit, dtype="float32"), FAMILIES[name]
+    with cpu_with_bf16(False):
+        model, family = fresh(name, load_in_4bit=four_bit, dtype="float32"), FAMILIES[name]
     hf = family.model_class.from_pretrained(checkpoint(name), attn_implementation="eager")
     for path, module in model.hf.named_modules():
         if isinstance(module, bitsandbytes.nn.Linear4bit):
