@@ -20,6 +20,7 @@ from credmech.activations.values import (
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.special_tokens import token_info
 from credmech.positions import At, frozen, is_single
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import index_of, labels_of, with_labels
@@ -68,10 +69,12 @@ def cache(
     first: dict[str, Tensor] = {}
     one_row = pool is not None or is_single(at)
     scored, bos = torch.zeros(len(given), 2), set()
+    tokens: list[Any] = [None] * len(given)
     if readout is not None:
         require_fit(readout, prompts)
     for item in iter_cache(model, given, site, at, layers=layers, readout=readout, **options):
         bos.add(item.bos)
+        tokens[item.index] = torch.tensor([item.positions, item.token_ids])
         if item.scored is not None:
             scored[item.index] = item.scored
         for name, value in item.values.items():
@@ -84,6 +87,7 @@ def cache(
     acts = Activations(
         found, model.origin, model.n_layers, first, labels=frame,
         n_vision_layers=model.n_vision_layers, bos=common_bos(bos),
+        token_info=token_info(model.encoder, at), tokens=None if one_row else tokens,
     )  # fmt: skip
     acts.frame_index = index_of(prompts)
     if readout is not None:

@@ -21,6 +21,7 @@ from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.special_tokens import token_info
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt
 from credmech.sites import Site
@@ -112,7 +113,7 @@ def collect(
         "edits": [edit.site.name for edit in edits],
     }
     with open_run(out, COMMAND, _as_begun(settings, Path(out))) as run:
-        filling = _Filling(run, model, Key.of(edits), pool, cached)
+        filling = _Filling(run, model, Key.of(edits), at, pool, cached)
         chunks = itertools.chain([first], chunks)
         if filling.must_check_first():
             again, chunks = itertools.tee(chunks) if read_once else (_chunks(prompts), chunks)
@@ -131,10 +132,12 @@ class _Filling:
         run: Run,
         model: Model,
         edits: Key,
+        at: At,
         pool: str | None,
         cached: Callable[[int, list[Prompt]], Iterator[Cached]],
     ) -> None:
         self.run, self.model, self.edits, self.pool, self.cached = run, model, edits, pool, cached
+        self.at = at
         self.opaque = edits.holds_function or bool(model.opaque())
         self.details = model.details()
         self.tolerance = agreement.tolerance(model.in_low_precision)
@@ -220,6 +223,7 @@ class _Filling:
         origin, n_layers = self.model.origin.to_dict(), self.model.n_layers
         note = {"origin": origin, "n_layers": n_layers, "edits": edits, "rows": rows} | self.note
         note["n_vision_layers"] = self.model.n_vision_layers
+        note["token_info"] = token_info(self.model.encoder, self.at)
         self.run.write_note("model", note | {"opaque": self.opaque, "details": self.details})
 
     def _are_stored(self, start: int, chunk: list[Prompt]) -> list[bool]:

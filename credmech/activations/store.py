@@ -28,6 +28,7 @@ from credmech.activations.values import (
 )
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
+from credmech.model.special_tokens import TokenInfo
 from credmech.sites import VISION, Site
 from credmech.stats.samples import as_array
 from credmech.store import files
@@ -86,9 +87,11 @@ class ActivationStore(Activations):
         self.fingerprint = files.json_digest([*names, index.digest])
         shapes = {name: own.shards[0].row_shape(name) for name, own in self._indexes.items()}
         origin, depth = Origin.from_dict(notes[0]["origin"]), notes[0].get("n_vision_layers", 0)
+        unrecorded = TokenInfo(at=self.settings.get("at", ""), special_ids=[], image_id=None)
         super().__init__(
-            shapes, origin, notes[0]["n_layers"], n_vision_layers=depth, bos=_bos(index)
-        )
+            shapes, origin, notes[0]["n_layers"], n_vision_layers=depth, bos=_bos(index),
+            token_info=notes[0].get("token_info", unrecorded),
+        )  # fmt: skip
 
     def __getitem__(self, key: Key) -> Float[Tensor, "row *d"]:
         return self.read(key, np.arange(self.n_rows))
@@ -213,6 +216,11 @@ class ActivationStore(Activations):
             for index, share in enumerate(shares):
                 keep_share(first_tokens, name, index, len(kept), share)
         return values, first_tokens
+
+    def _tokens_of(self, kept: Int[np.ndarray, " prompt"]) -> list[Tensor] | None:
+        if self.n_rows == self.n_prompts:
+            return None
+        return [torch.stack([self.positions(n), self._index.rows(n, "token_id")]) for n in kept]
 
     def _gather(self, name: str, given: ArrayLike, if_none: Tensor) -> Tensor:
         rows = as_array(given)

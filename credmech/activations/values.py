@@ -12,6 +12,7 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
+from credmech.model.special_tokens import TokenInfo
 from credmech.prompts.labels import labels_of, require_same_order
 from credmech.results import Saveable
 from credmech.sites import VISION, Site
@@ -29,7 +30,8 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     The image encoder's are `acts["vision.resid_post", 5]`, and `acts["embed"]` needs no layer.
     A value is a tensor with one row per prompt, or a list with one tensor per prompt. `labels` is
     a DataFrame with a row for each prompt, or None. `bos` is True if every prompt began with a BOS,
-    False if some raw text went without the tokenizer's, and otherwise None.
+    False if some raw text went without the tokenizer's, and otherwise None. A cache of several
+    positions has each prompt's positions and token ids in `tokens`.
     """
 
     # Of the DataFrame that the labels came from, to tell a Series that was sorted since.
@@ -45,12 +47,16 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         labels: pd.DataFrame | None = None,
         n_vision_layers: int = 0,
         bos: bool | None = None,
+        token_info: TokenInfo | None = None,
+        tokens: list[Int[Tensor, "2 position"]] | None = None,
     ) -> None:
         self._values = dict(values)
         self.origin = origin
         self.n_layers = n_layers
         self.n_vision_layers = n_vision_layers
         self.bos = bos
+        self.token_info = token_info
+        self.tokens = tokens
         self.first_tokens = dict(first_tokens or {})
         if not isinstance(labels, pd.DataFrame | None):
             raise CredmechError(f"labels must be a DataFrame, not a {type(labels).__name__}.")
@@ -102,6 +108,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         some = Activations(
             values, self.origin, self.n_layers, first_tokens, labels=labels,
             n_vision_layers=self.n_vision_layers, bos=self.bos,
+            token_info=self.token_info, tokens=self._tokens_of(kept),
         )  # fmt: skip
         some.frame_index = None if self.frame_index is None else self.frame_index[kept]
         return some
@@ -115,6 +122,8 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
             "labels": self.labels,
             "n_vision_layers": self.n_vision_layers,
             "bos": self.bos,
+            "token_info": self.token_info,
+            "tokens": self.tokens,
         }
 
     @classmethod
@@ -148,6 +157,9 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
             if site and site.spec.by_key and isinstance(value, list) and value[0].ndim == 2:
                 values[name] = stacked(value)
         return values, {name: shares[kept] for name, shares in self.first_tokens.items()}
+
+    def _tokens_of(self, kept: Int[np.ndarray, " prompt"]) -> list[Tensor] | None:
+        return self.tokens and [self.tokens[index] for index in kept]
 
     def _summary(self) -> str:
         names = list(self._values)
