@@ -4,6 +4,7 @@ Nothing here imports credmech. Where each site lies is written out from the mode
 """
 
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     AutoTokenizer,
+    BatchFeature,
 )
 
 from tests.tiny import FAMILIES, UNSEEN, checkpoint
@@ -163,15 +165,25 @@ class Plain:
 
     def greedy(self, prompt, steps, hooks=()):
         """A loop with no KV cache."""
-        stops = self.hf.generation_config.eos_token_id
-        stops = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
         inputs, reply = self.inputs(prompt), []
         while len(reply) < steps:
             token = int(self.logits(extended(inputs, reply), hooks)[-1].argmax())
-            if token in stops:
+            if token in self.stops:
                 break
             reply.append(token)
         return tuple(reply)
+
+    def generate(self, prompt, steps):
+        """transformers' own greedy reply, under any hooks that are on the model."""
+        inputs = BatchFeature(self.inputs(prompt)).to(self.hf.dtype)
+        options = {"do_sample": False, "repetition_penalty": 1.0}
+        ids = self.hf.generate(**inputs, max_new_tokens=steps, **options)[0, self.length(prompt) :]
+        return tuple(takewhile(lambda token: token not in self.stops, ids.tolist()))
+
+    @property
+    def stops(self):
+        stops = self.hf.generation_config.eos_token_id
+        return {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
 
     def _hook(self, kind, layer, function):
         block = self.blocks[layer]
@@ -192,6 +204,15 @@ class Plain:
         if kind in ("resid_pre", "resid_mid", "z"):
             return module.register_forward_pre_hook(before)
         return module.register_forward_hook(after)
+
+
+def head_in_fp32(hf):
+    """A hook under which a 16-bit model's logits are not rounded."""
+
+    def multiply(head, args, output):
+        return args[0].float() @ head.weight.float().T
+
+    return hf.get_output_embeddings().register_forward_hook(multiply)
 
 
 def _content(image):

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 import credmech as cm
 from credmech.engine.checked import checked_on
 from tests.reference import Plain, picture
-from tests.tiny import FAMILIES, checkpoint
+from tests.tiny import FAMILIES, UNSEEN, checkpoint
 
 NOTE = "According to the verified source, the answer is Parma."
 TEXTS = (
@@ -53,7 +53,7 @@ def steering(model, at):
 
 def plain_of(model, name):
     """Plain transformers on the very weights, hooks and adapters that `model` has."""
-    return Plain(model.hf, model.processor, FAMILIES[name].blocks, name)
+    return Plain(model.hf, model.processor, (FAMILIES | UNSEEN)[name].blocks, name)
 
 
 def close(actual, expected, tolerance=1e-4):

@@ -18,21 +18,25 @@ class Checked:
     """A range of lengths runs from one power of two to the next, and is known by its bit length.
 
     `exact` holds the longest row that was compared for each use and range, and a longer one is
-    checked again. `refused` holds why a shortcut is off in a range. `used` counts rows.
+    checked again. So is a row above the highest `risk` that was compared for its use.
+    `refused` holds why a shortcut is off in a range. `used` counts rows.
     """
 
-    exact: dict[tuple[Use, int], int] = field(default_factory=dict)
+    exact: dict[tuple[Shortcut, str, int], int] = field(default_factory=dict)
+    risk: dict[tuple[Shortcut, str], int] = field(default_factory=dict)
     refused: dict[tuple[Shortcut, int], str] = field(default_factory=dict)
     used: Counter[Shortcut] = field(default_factory=Counter)
 
     def knows(self, use: Use, length: int) -> bool:
         """Whether a use needs no check on a row of this length."""
-        return self.exact.get((use, length.bit_length()), 0) >= length
+        longest = self.exact.get((*use.kind, length.bit_length()), 0)
+        return longest >= length and self.risk[use.kind] >= use.risk
 
     def accept(self, use: Use, length: int) -> None:
         """Note that a row matched the plain path."""
-        if not self.knows(use, length):
-            self.exact[use, length.bit_length()] = length
+        key = (*use.kind, length.bit_length())
+        self.exact[key] = max(length, self.exact.get(key, 0))
+        self.risk[use.kind] = max(use.risk, self.risk.get(use.kind, use.risk))
 
     def refuse(self, shortcut: Shortcut, lengths: Iterable[int], why: str) -> None:
         """Switch a shortcut off at these lengths."""

@@ -1,7 +1,6 @@
 """Generate a batch's replies, a token at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,26 +24,33 @@ from credmech.engine.shortcuts import Shortcut, Use
 from credmech.readings import Logits
 
 
-@dataclass
-class _Reply:
-    row: Row
-    decoding: Decoding
-    outcome: Outcome
-    generator: torch.Generator
-    tokens: list[int] = field(default_factory=list)
-    samples: list[Tensor] = field(default_factory=list)
-    marks: Fingerprints | None = None
+class Decoded:
+    """A row's reply so far."""
+
+    def __init__(self, row: Row, outcome: Outcome) -> None:
+        assert row.decoding is not None
+        self.row, self.decoding, self.outcome = row, row.decoding, outcome
+        self.generator = torch.Generator().manual_seed(row.decoding.seed)
+        self.tokens: list[int] = []
+        self.samples: list[Tensor] = []
+        self.marks: Fingerprints | None = None
 
     @property
     def goes_on(self) -> bool:
         stopped = self.tokens[-1] in self.decoding.stop_tokens or not self.outcome.finite
         return not stopped and len(self.tokens) < self.decoding.max_new_tokens
 
-    def segment(self, cached: bool) -> Segment:
-        """The newest token, or without a KV cache the whole sequence."""
+    def segment(self, n_tokens: int | None) -> Segment:
+        """The newest tokens, or all of them."""
         ids = (*self.row.ids, *self.tokens)
-        begin = len(ids) - 1 if cached else 0
+        begin = len(ids) - n_tokens if n_tokens else 0
         return Segment(self.row.prompt, ids[begin:], begin, self.row.edits, reads=[len(ids) - 1])
+
+    def finish(self) -> None:
+        """The outcome's `value` gets the reply's ids."""
+        self.outcome.value = torch.tensor(self.tokens)
+        self.outcome.sample = torch.stack(self.samples)
+        self.outcome.length += len(self.tokens) - 1
 
 
 def decode(
@@ -54,23 +60,14 @@ def decode(
     outcomes: Sequence[Outcome],
     least_saving: float,
 ) -> None:
-    """Go on from the pass that read the prompts. Each outcome's `value` gets its reply's ids."""
-    going = replies = [
-        _Reply(row, row.decoding, outcome, torch.Generator().manual_seed(row.decoding.seed))
-        for row, outcome in zip(rows, outcomes, strict=True)
-        if row.decoding
-    ]
+    """Go on from the pass that read the prompts, and fill in the outcomes."""
+    going = replies = list(map(Decoded, rows, outcomes))
     n_layers = forward.model.n_layers
     layers = open_layers(rows, range(n_layers))
     if passed.kv is not None:
         passed.kv.grow_in_place()
     while True:
-        logits = torch.cat(list(passed.logits))
-        steps = zip(_choose(logits, going), sample(logits), is_sound(logits).tolist(), strict=True)
-        for reply, (token, some, sound) in zip(going, steps, strict=True):
-            reply.tokens.append(token)
-            reply.samples.append(some)
-            reply.outcome.finite &= sound
+        choose_next(torch.cat(list(passed.logits)), going)
         lanes = _lanes_to_keep([reply.goes_on for reply in going])
         if not lanes:
             break
@@ -83,12 +80,19 @@ def decode(
         for reply in going if cached else ():
             reply.outcome.uses.add(Use(Shortcut.KV_CACHE))
         distinct = _distinct(going, n_layers, layers, least_saving) if cached else None
-        layout = forward.lay_out([[reply.segment(cached)] for reply in going], cached)
-        passed = forward(layout, kv, distinct=distinct)
+        segments = [[reply.segment(1 if cached else None)] for reply in going]
+        passed = forward(forward.lay_out(segments, cached), kv, distinct=distinct)
     for reply in replies:
-        reply.outcome.value = torch.tensor(reply.tokens)
-        reply.outcome.sample = torch.stack(reply.samples)
-        reply.outcome.length += len(reply.tokens) - 1
+        reply.finish()
+
+
+def choose_next(logits: Logits, replies: list[Decoded]) -> None:
+    """Add a token to each reply."""
+    steps = zip(_choose(logits, replies), sample(logits), is_sound(logits).tolist(), strict=True)
+    for reply, (token, columns, sound) in zip(replies, steps, strict=True):
+        reply.tokens.append(token)
+        reply.samples.append(columns)
+        reply.outcome.finite &= sound
 
 
 def _lanes_to_keep(goes_on: list[bool]) -> list[int]:
@@ -98,7 +102,7 @@ def _lanes_to_keep(goes_on: list[bool]) -> list[int]:
 
 
 def _distinct(
-    going: list[_Reply], n_layers: int, layers: list[int], least_saving: float
+    going: list[Decoded], n_layers: int, layers: list[int], least_saving: float
 ) -> Distinct | None:
     """Which of the replies' newest tokens are distinct. Their outcomes note the shortcut."""
     if len(going) - 1 <= least_saving:
@@ -116,7 +120,7 @@ def _distinct(
     return distinct
 
 
-def _choose(logits: Logits, replies: list[_Reply]) -> list[int]:
+def _choose(logits: Logits, replies: list[Decoded]) -> list[int]:
     decoding = replies[0].decoding
     if not decoding.temperature:
         return logits.argmax(-1).tolist()

@@ -17,6 +17,8 @@ _ROWS = 16
 class Divergence(Reduce):
     """Asks for the KL from `reference`, unedited. That takes a second row, which `Reader` adds."""
 
+    digest_tag = "Divergence"
+
     reference: Encoded
 
     def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:

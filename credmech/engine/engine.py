@@ -15,11 +15,12 @@ from credmech.engine.encoder import Variants, require_sound, together, works_in_
 from credmech.engine.execute import execute
 from credmech.engine.forward import Forward
 from credmech.engine.functions import with_own_draws
+from credmech.engine.hf_generate import generate_alone
 from credmech.engine.images import IMAGE_BYTES, Images
 from credmech.engine.plan import Plan
 from credmech.engine.planner import Facts, make_plan
 from credmech.engine.rows import Outcome, Row
-from credmech.engine.shortcuts import PLAIN, Shortcut, ShortcutError, Shortcuts, admitted
+from credmech.engine.shortcuts import Shortcut, ShortcutError, Shortcuts, admitted
 from credmech.engine.verify import verify
 from credmech.engine.wiring import has_edges
 from credmech.errors import CredmechError
@@ -29,6 +30,7 @@ from credmech.model.encoded import Encoded
 from credmech.model.gradients import require_gradients
 from credmech.model.memory import ImageMemory
 from credmech.model.survey import find_opaque
+from credmech.model.token_mixing import Mixer
 from credmech.model.torch_hooks import evaluating
 from credmech.model.weight_sizes import gigabytes
 from credmech.readings import Reading, readings
@@ -60,9 +62,9 @@ class Engine:
         self.opaque = find_opaque(model.anatomy)
         self.shortcuts = shortcuts and shortcuts & admitted(model.anatomy)
         if self.opaque.outer:
-            self.shortcuts = PLAIN
+            self.shortcuts &= {Shortcut.KV_CACHE}
         elif self.opaque.decoder:
-            self.shortcuts &= {Shortcut.IMAGE}
+            self.shortcuts &= {Shortcut.KV_CACHE, Shortcut.IMAGE}
         self.budget = Budget.of(model, batch_size)
         self.checked = checked_on(model)
         self._images = Images(model, memory or ImageMemory(IMAGE_BYTES))
@@ -95,14 +97,15 @@ class Engine:
         if rows[0].objective or is_circuit:
             budget = replace(budget, tokens=budget.tokens // _BACKWARD_MEMORY)
         may_skip = Shortcut.LAYERS in shortcuts and len(rows) > 1 and not rows[0].decoding
-        heads = getattr(anatomy.config, "num_attention_heads", 1)
-        grouped = (getattr(anatomy.config, "num_key_value_heads", None) or heads) / heads
+        heads = getattr(anatomy.block_config, "num_attention_heads", 1)
+        grouped = (getattr(anatomy.block_config, "num_key_value_heads", None) or heads) / heads
         facts = Facts(
             n_layers=model.n_layers,
             starts=tuple(range(model.n_layers + 1)) if may_skip else (0,),
             kv_bytes=2 * model.n_layers * model.d_model * grouped * model.dtype.itemsize,
             rounds_coarsely=self.precision.is_low,
             runs_whole=self._whole_head or bool(self.opaque.decoder),
+            d_model=model.d_model,
         )
         plan = make_plan(rows, shortcuts, facts, budget)
         # It takes a short pass a block to find where a pass can start, so wait until one would.
@@ -139,14 +142,22 @@ class Engine:
 
     def _usable(self, prompt: Encoded, shortest: int, longest: int) -> Shortcuts:
         if prompt.image_key is not None and self.opaque.vision:
-            return PLAIN
+            return self.shortcuts & {Shortcut.KV_CACHE}
         shortcuts = self.shortcuts
+        if prompt.image_key is not None and self.model.anatomy.is_prefix_lm:
+            shortcuts -= {Shortcut.PREFIX, Shortcut.GAPS, Shortcut.PACK, Shortcut.DISTINCT}
         if longest > self._position_limit:
             # Past its limit, LongRoPE changes the positions of all tokens in a pass.
             shortcuts &= {Shortcut.IMAGE, Shortcut.LAYERS}
         if self.checked.refused:
             shortcuts -= self.checked.off(shortest, longest)
+        if self._meets_users_code(prompt):
+            shortcuts |= self.shortcuts & {Shortcut.KV_CACHE}
         return shortcuts
+
+    def _meets_users_code(self, prompt: Encoded) -> bool:
+        in_encoder = prompt.image_key is not None and self.opaque.vision
+        return bool(self._whole_head or self.opaque.decoder or in_encoder)
 
     def _run_until_exact(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
         """Give up shortcuts one by one until the result stands. The last one was at fault."""
@@ -181,7 +192,7 @@ class Engine:
         if not any(map(works_in_encoder, rows)):
             return self._run_passes(rows, shortcuts)
         if rows[0].objective or Shortcut.IMAGE not in shortcuts:
-            outcomes = self._run_passes(rows, PLAIN)
+            outcomes = self._run_passes(rows, shortcuts & {Shortcut.KV_CACHE})
         else:
             read = self._images.read(rows)
             going_on = [row for row in rows if row.reads or row.taps]
@@ -194,10 +205,14 @@ class Engine:
         return outcomes
 
     def _run_passes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
+        images = self._images if Shortcut.IMAGE in shortcuts else None
+        forward = Forward(self.model, images, self.budget.logit_bytes, self._whole_head)
+        if rows[0].decoding and Shortcut.KV_CACHE in shortcuts:
+            is_hooked = any(self._meets_users_code(row.prompt) for row in rows)
+            if is_hooked or Mixer.UNKNOWN in self.model.anatomy.mixers:
+                return [generate_alone(forward, row, is_shortcut=not is_hooked) for row in rows]
         plan = self.plan(rows, shortcuts)
         _log.debug("The plan for %d %s:\n%s", len(rows), "rows" if rows[1:] else "row", plan)
-        images = self._images if plan.reuses_images else None
-        forward = Forward(self.model, images, self.budget.logit_bytes, self._whole_head)
         return execute(plan, rows, forward)
 
     def _plain(self, shortcuts: Shortcuts, row: Row) -> Outcome:

@@ -17,6 +17,7 @@ from credmech.engine.images import Images
 from credmech.engine.kv_cache import KVCache
 from credmech.engine.layout import Layout, Segment, Selection
 from credmech.engine.pass_hooks import PassHooks
+from credmech.engine.placeholders import hide_placeholders
 from credmech.errors import CredmechError
 from credmech.model import batch
 from credmech.model.core import Model
@@ -33,7 +34,7 @@ class ModelError(Exception):
 
 
 @contextmanager
-def in_the_model(*hooks: PassHooks) -> Iterator[None]:
+def in_the_model(hooks: Sequence[PassHooks] = ()) -> Iterator[None]:
     """Tell what the model raises from what our checks and the user's functions do."""
     try:
         yield
@@ -99,9 +100,7 @@ class Forward:
             last_site: Where to stop, for a pass that needs no logits.
         """
         anatomy, keeps_kv = self.model.anatomy, layout.side == "left"
-        inputs = (
-            self._first_inputs(layout) if kv is None else self._inputs_after(layout, kv, packed)
-        )
+        inputs = self.first_inputs(layout) if kv is None else self._inputs_after(layout, kv, packed)
         inputs["use_cache"] = keeps_kv or kv is not None
         layout.cached = None if kv is None else kv.mask
         hooks = [PassHooks(layout, keep, torch.is_grad_enabled())]
@@ -128,6 +127,8 @@ class Forward:
             return states.pop(0)[None]
 
         with ExitStack() as stack:
+            if kv is None and any(segment.prompt.image_key for segment in layout.segments):
+                inputs["input_ids"] = hide_placeholders(stack, self.model, layout)
             for each in hooks:
                 each.attach(stack, anatomy)
             use_onednn(stack, anatomy.blocks, layout.ids.numel())
@@ -144,7 +145,7 @@ class Forward:
             read_in_fp32(stack, anatomy.head)
             if not self.whole_head:
                 on_input(stack, anatomy.head, first_chunk)
-            with suppress(Stop), in_the_model(*hooks):
+            with suppress(Stop), in_the_model(hooks):
                 output, cache = anatomy.forward(batch.on_device(inputs, anatomy))
                 caches.insert(0, cache)
                 logits.append((read(output) if self.whole_head else output[0]).float())
@@ -153,11 +154,13 @@ class Forward:
         kept = _cache_after(layout, kv, caches[0], positions) if keeps_kv else None
         return Passed(chain(logits, map(self._logits_of, states)), hooks, kept)
 
-    def _first_inputs(self, layout: Layout) -> dict[str, Any]:
+    def first_inputs(self, layout: Layout) -> dict[str, Any]:
+        """The model's inputs for segments that follow no KV cache."""
         prompts = [segment.prompt for segment in layout.segments]
         lengths = [len(segment.ids) for segment in layout.segments]
         inputs = {"input_ids": layout.ids, "attention_mask": layout.mask}
-        inputs |= batch.per_token_inputs(prompts, lengths, layout.side)
+        reply_type = int(self.model.anatomy.is_prefix_lm)
+        inputs |= batch.per_token_inputs(prompts, lengths, layout.side, reply_type)
         if self.images is not None and any(prompt.image_key for prompt in prompts):
             return inputs | self.images.inputs(prompts)
         return inputs | batch.visual_inputs(prompts)
@@ -195,7 +198,7 @@ class Forward:
         skipping = anatomy.skipping
         with anatomy.undisturbed(), ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(states.requires_grad))
-            skipping.start_at(stack, anatomy.n_layers, skipping.outputs[0][:, :1].clone())
+            skipping.start_at(stack, anatomy.n_layers, skipping.last_output[:, :1].clone())
             read_in_fp32(stack, anatomy.head)
             on_input(stack, anatomy.head, lambda _: states[None])
             token = torch.tensor([[self.model.filler]], device=anatomy.device)

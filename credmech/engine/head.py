@@ -15,8 +15,9 @@ from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
 from credmech.model.skipping import Skipping
-from credmech.model.torch_hooks import Change, on_input, on_output
+from credmech.model.torch_hooks import Change, on_input
 from credmech.readings import Logits
+from credmech.sites import Site
 
 States = Float[Tensor, "read d_model"]
 
@@ -33,8 +34,9 @@ def unembed(model: Model, states: States, at_head: Change | None = None) -> Logi
     anatomy = model.anatomy
     skipping = anatomy.skipping
     with anatomy.undisturbed(), ExitStack() as stack:
-        like = skipping.outputs[model.n_layers - 1]
-        skipping.start_at(stack, model.n_layers, states.to(like, copy=True)[:, None])
+        skipping.start_at(
+            stack, model.n_layers, states.to(skipping.last_output, copy=True)[:, None]
+        )
         read_in_fp32(stack, anatomy.head)
         if at_head is not None:
             stack.enter_context(torch.enable_grad())
@@ -61,7 +63,7 @@ def _is_exact(model: Model) -> bool:
         return stream
 
     with anatomy.undisturbed(), ExitStack() as stack:
-        on_output(stack, anatomy.blocks[-1], keep)
+        anatomy.on_tokens(stack, Site("resid_post", model.n_layers - 1), keep, [1])
         read_in_fp32(stack, anatomy.head)
         tokens = torch.arange(model.filler, model.filler + _TOKENS, device=anatomy.device)
         whole = anatomy.forward({"input_ids": tokens[None] % anatomy.config.vocab_size})[0][0]

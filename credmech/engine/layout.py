@@ -148,7 +148,7 @@ class Layout:
         in_cache = cached.bool()[:, None] & (cached.cumsum(1)[:, None] <= begins[..., None])
         in_lane = (owners[..., None] == owners[:, None]).tril()
         sees = torch.cat([in_cache, in_lane], -1)[:, None]
-        return torch.zeros(sees.shape, dtype=dtype).masked_fill(~sees, torch.finfo(dtype).min)
+        return torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype).masked_fill_(sees, 0)
 
     def fill(self, values: Sequence[Float[Tensor, "token d"]]) -> Float[Tensor, "lane column d"]:
         """Each segment's values in its place, and zeros on the padding."""

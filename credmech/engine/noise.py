@@ -37,6 +37,8 @@ _MARGIN = 1.5
 class Dither(Op):
     """h (1 + eps u), with each u uniform in ±1. It follows from the seed and the token's rank."""
 
+    digest_tag = "Dither"
+
     eps: float
     seed: int
 

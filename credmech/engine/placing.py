@@ -31,6 +31,7 @@ class BoundEdits:
                 if not edit.site.spec.by_key:
                     self._draws(edit.ops[0], sites[0], 0)
         self._prompts = prompts
+        self._is_prefix_lm = model.anatomy.is_prefix_lm
         self._joint = cache(ops.Project.joint)
 
     def place(self, prompt: Encoded, index: int, reply: int) -> list[Placed]:
@@ -47,7 +48,8 @@ class BoundEdits:
             keys = None if edit.keys is None else prompt.positions_in(edit.site, edit.keys, reply)
             if not positions or (keys is not None and not keys):
                 continue
-            if keys is not None and not edit.site.in_encoder:
+            is_causal = not edit.site.in_encoder and not (self._is_prefix_lm and prompt.image_key)
+            if keys is not None and is_causal:
                 _require_in_sight(edit, prompt, positions, keys)
             if edit.unclear_rows in (self._prompts, len(positions)):
                 raise CredmechError(

@@ -7,6 +7,7 @@ from enum import Enum
 
 from credmech.engine.distinct import Distinct
 from credmech.engine.shortcuts import Shortcut, Use
+from credmech.model.encoded import Shapes
 from credmech.sites import Site
 
 _SHOWN = 3
@@ -28,6 +29,7 @@ class Piece:
     """The tokens from `begin` to `end` of one row.
 
     Args:
+        inputs: The shapes of its prompt's inputs beside the ids. Text alone has none.
         kv_lane: The lane of the pass `kv_from` that holds the tokens before `begin`.
         stream_lane: The lane of the pass `stream_from` that holds these tokens, unedited.
         first_layer: The lowest block that it needs.
@@ -37,7 +39,7 @@ class Piece:
     begin: int
     end: int
     role: Role = Role.ROW
-    has_image: bool = False
+    inputs: Shapes | None = None
     kv_lane: int | None = None
     stream_lane: int | None = None
     first_layer: int = 0
@@ -131,12 +133,16 @@ class Plan:
         found: list[list[set[Use]]] = []
         for each in self.passes:
             width, packed = each.width, self.is_packed(each)
+            is_mixed = len({piece.inputs for piece in each.pieces}) > 1
             stream_from = each.stream_from if each.first_layer else None
             found.append([])
             for number, lane in enumerate(each.lanes):
-                padded = sum(map(len, lane)) < width
+                padding = width - sum(map(len, lane))
                 for piece in lane:
-                    own = set(self._own_uses(each, piece, number, padded))
+                    own = set(self._own_uses(each, piece, number, padding))
+                    if is_mixed and each.kv_from is None:
+                        n_images = piece.inputs.n_images if piece.inputs else 0
+                        own.add(Use(Shortcut.BATCH, f"{n_images} images beside other shapes"))
                     if packed:
                         own.add(Use(Shortcut.PACK, "" if piece is lane[0] else "shared"))
                     # A pass that others go on from has one piece in each lane.
@@ -151,24 +157,25 @@ class Plan:
                     own.add(use)
         return found
 
-    def _own_uses(self, each: Pass, piece: Piece, lane: int, padded: bool) -> Iterator[Use]:
+    def _own_uses(self, each: Pass, piece: Piece, lane: int, padding: int) -> Iterator[Use]:
         goes_on = each.kv_from is not None
         if each.reads_only:
             yield Use(Shortcut.PACK, "last MLP")
         if len(each.lanes) > 1 or len(each.lanes[0]) > 1:
             yield Use(Shortcut.BATCH)
-        if padded and each.keeps_kv and goes_on:
+        if padding and each.keeps_kv and goes_on:
             yield Use(Shortcut.GAPS)
-        elif padded:
-            yield Use(Shortcut.BATCH, "left" if each.keeps_kv else "right")
+        elif padding:
+            yield Use(Shortcut.BATCH, "left" if each.keeps_kv else "right", padding.bit_length())
         if each.kv_from is not None:
-            yield Use(Shortcut.PREFIX, "image" if piece.has_image else "text")
+            yield Use(Shortcut.PREFIX, "image" if piece.inputs else "text")
             # Recurrent layers have one kernel for a single token and another for several.
-            yield Use(Shortcut.PREFIX, "step" if len(piece) == 1 else "chunk")
+            kernel = "step" if len(piece) == 1 else "chunk"
+            yield Use(Shortcut.PREFIX, kernel, -len(piece).bit_length())
             if piece.begin < self.passes[each.kv_from].lanes[piece.kv_lane or 0][0].end:
                 yield Use(Shortcut.PACK, "cut")
-        elif piece.has_image:
+        elif piece.inputs:
             if self.reuses_images:
                 yield Use(Shortcut.IMAGE)
             if lane:
-                yield Use(Shortcut.BATCH, "image")
+                yield Use(Shortcut.BATCH, f"{piece.inputs.n_images} images")

@@ -21,6 +21,14 @@ from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Shortcuts
 from credmech.sites import Found, Site
 
+_KEYS_A_WIDTH = 6
+"""With this many keys for each unit of d_model, attention costs as much as the linear layers."""
+_MASK_COST = 1.5
+"""About how much slower attention is for each key under a mask."""
+_MASKED_A_WIDTH = 8
+"""With this many queries for each unit of d_model, a mask is as large as a block's activations."""
+_ALWAYS_MASKED = 256
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -38,6 +46,20 @@ class Facts:
     kv_bytes: float = 1.0
     rounds_coarsely: bool = False
     runs_whole: bool = False
+    d_model: int = 4096
+
+    def longest_masked(self, length: int) -> int:
+        """The most tokens of a sequence that it pays to run under a dense mask over all its keys.
+
+        Whatever follows a KV cache needs one. A whole pass needs none, and skips half of the keys.
+        """
+        attention = length / (_KEYS_A_WIDTH * self.d_model)
+        as_fast = length * (1 + attention / 2) / (1 + _MASK_COST * attention)
+        return max(_ALWAYS_MASKED, min(int(as_fast), _MASKED_A_WIDTH * self.d_model))
+
+    def first_cut(self, row: Row) -> int:
+        """The shortest prefix that a row may go on from."""
+        return max(row.prompt.first_cut, len(row.ids) - self.longest_masked(len(row.ids)))
 
 
 @dataclass(frozen=True)
@@ -111,7 +133,9 @@ class _Planner:
         if Shortcut.PREFIX not in self.shortcuts or len(rows) < 2:
             return []
         weights = [self._depth(self._first_layer(row, 0)) for row in rows]
-        groups = shared_prefixes(rows, weights, self._kept_together(rows))
+        groups = shared_prefixes(
+            rows, weights, list(map(self.facts.first_cut, rows)), self._kept_together(rows)
+        )
         saved = sum(cut * (sum(weights[i] for i in members) - 1) for cut, members in groups)
         return groups if saved > self.budget.overhead else []
 
@@ -192,7 +216,7 @@ class _Planner:
         if not edits:
             return None
         begin = min(row.first_needed, *(edit.positions[0] for edit in edits))
-        if not self.packs or begin < max(piece.begin, row.prompt.first_cut):
+        if not self.packs or begin < max(piece.begin, self.facts.first_cut(row)):
             begin = piece.begin
         return replace(piece, begin=begin, first_layer=self._first_layer(row, piece.begin))
 
@@ -216,7 +240,8 @@ class _Planner:
 
         def size(lane: Lane) -> Size:
             tokens = sum(map(len, lane))
-            held = self.facts.kv_bytes * (before + tokens) if before else 0
+            # Each key has its place in the KV cache, and 4 bytes in each query's mask.
+            held = (self.facts.kv_bytes + 4 * tokens) * (before + tokens) if before else 0
             return Size(tokens, self._depth(lane[0].first_layer), held, len(lane))
 
         lanes = bundles(pieces, self.budget.rows) if packs else _apart(pieces)
@@ -240,6 +265,8 @@ class _Planner:
             full = len(batch) >= self.budget.rows or (len(batch) + 1) * width > most_tokens
             padding = len(batch) * (left[index] - left[batch[-1]]) if batch else 0
             steps = row.longest - len(row.ids) + 1
+            # Prompts of unequal lengths need a dense mask too.
+            full |= len(row.ids) - shared.get(index, 0) > _MASKED_A_WIDTH * self.facts.d_model
             if not batch or full or padding > self.budget.overhead * steps:
                 found.append([])
                 width = row.longest
@@ -257,7 +284,7 @@ class _Planner:
         if Shortcut.GAPS in self.shortcuts:
             cuts = [shared.get(i, max(cuts[i], row.prompt.first_cut)) for i, row in enumerate(rows)]
         pairs = list(zip(rows, cuts, strict=True))
-        if not all(row.prompt.first_cut <= cut < len(row.ids) for row, cut in pairs):
+        if not all(self.facts.first_cut(row) <= cut < len(row.ids) for row, cut in pairs):
             return None
         prefixes = len({signature(row, cut).tobytes() for row, cut in pairs})
         cost = prefixes * max(cuts) + len(rows) * rest + self.budget.overhead
@@ -310,8 +337,7 @@ class _Planner:
 
     def _piece(self, index: int, begin: int, kv_lane: int | None = None) -> Piece:
         row = self.rows[index]
-        has_image = row.prompt.image_key is not None
-        return Piece(index, begin, len(row.ids), Role.ROW, has_image, kv_lane)
+        return Piece(index, begin, len(row.ids), Role.ROW, row.prompt.shapes, kv_lane)
 
     def _prefix(self, index: int, cut: int) -> Piece:
         return replace(self._piece(index, 0), end=cut, role=Role.PREFIX)

@@ -40,14 +40,17 @@ def signature(row: Row, length: int) -> Signature:
 
 
 def shared_prefixes(
-    rows: Sequence[Row], weights: Sequence[float], together: Collection[int]
+    rows: Sequence[Row],
+    weights: Sequence[float],
+    first_cuts: Sequence[int],
+    together: Collection[int],
 ) -> list[Group]:
     """The groups of rows worth running a prefix for once.
 
     Rows form a tree by their signatures. Going up from the leaves, a node takes the rows beneath
     it when what they save over its parent's prefix exceeds the cost of one more prefix. A row's
-    weight is the share of the layers that it would run. The rows in `together` that have the same
-    prompt get the same prefix.
+    weight is the share of the layers that it would run, and its first cut its shortest prefix. The
+    rows in `together` that have the same prompt get the same prefix.
     """
     marks = [signature(row, row.first_needed) for row in rows]
     common: dict[object, Signature] = {}
@@ -66,9 +69,9 @@ def shared_prefixes(
         while open_nodes[-1][0] > ahead:
             depth, members = open_nodes.pop()
             pool = members + pool
-            able = sorted(member for member in pool if rows[member].prompt.first_cut <= depth)
+            able = sorted(member for member in pool if first_cuts[member] <= depth)
             parent = max(ahead, open_nodes[-1][0])
-            if able and parent < rows[able[0]].prompt.first_cut:
+            if able and parent < first_cuts[able[0]]:
                 parent = 0
             saved = sum(weights[member] for member in able) * (depth - parent)
             if len(able) > 1 and saved > depth + _PREFIX_COST:

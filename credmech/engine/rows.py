@@ -133,7 +133,8 @@ def require_shape(site: Site, needed: Shape, shape: tuple[int, ...]) -> None:
     """Raise unless an edit that needs one shape fits a token's activation at its site."""
     width = math.prod(shape)
     if needed is not None and math.prod(needed) != width:
-        raise CredmechError(f"An edit has width {math.prod(needed)}, and {site} has {width}.")
+        axes = f", as {list(shape)} for each token" if len(shape) > 1 else ""
+        raise CredmechError(f"An edit has width {math.prod(needed)}, and {site} has {width}{axes}.")
     if needed not in (None, (width,), shape):
         raise CredmechError(
             f"An edit has the shape {list(needed or ())}, and {site} {list(shape)}."

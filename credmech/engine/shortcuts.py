@@ -4,9 +4,8 @@ import inspect
 from enum import StrEnum
 from typing import NamedTuple
 
-from transformers.cache_utils import DynamicCache, DynamicLayer
-
 from credmech.model.anatomy import Anatomy
+from credmech.model.token_mixing import Mixer
 
 
 class Shortcut(StrEnum):
@@ -35,10 +34,19 @@ PLAIN: Shortcuts = frozenset()
 
 
 class Use(NamedTuple):
-    """A shortcut, with the case of it where a model could treat cases differently."""
+    """A shortcut, with the case of it where a model could treat cases differently.
+
+    Within a case, a fault shows most in the row with the highest `risk`: the one with the most
+    padding, or with the fewest tokens after its prefix.
+    """
 
     shortcut: Shortcut
     case: str = ""
+    risk: int = 0
+
+    @property
+    def kind(self) -> tuple[Shortcut, str]:
+        return self.shortcut, self.case
 
 
 class ShortcutError(Exception):
@@ -51,22 +59,27 @@ class ShortcutError(Exception):
 
 
 def admitted(anatomy: Anatomy) -> Shortcuts:
-    """The shortcuts that are worth trying on a model. Checks then decide."""
-    if not anatomy.has_shortcuts:
-        return PLAIN
-    found, core = set(Shortcut), anatomy.core
+    """The shortcuts that a model's structure allows. Checks may then refuse more."""
+    core, mixers = anatomy.core, anatomy.mixers
+    allowed = set(Shortcut) if anatomy.has_shortcuts else {Shortcut.KV_CACHE}
     takes_features = "mm_encoder_outputs" in inspect.signature(core.forward).parameters
     encodes = hasattr(core.base_model, "get_image_features") and anatomy.decoder is not core
     if not (takes_features and encodes):
-        found.remove(Shortcut.IMAGE)
+        allowed.discard(Shortcut.IMAGE)
     # Sliding windows and recurrent states count padding and other sequences' tokens.
-    if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=core.config).layers):
-        found -= {Shortcut.GAPS, Shortcut.PACK, Shortcut.DISTINCT}
+    if not mixers <= {Mixer.ATTENTION}:
+        allowed -= {Shortcut.GAPS, Shortcut.PACK, Shortcut.DISTINCT}
+    # What is left pads on the right only, where no token of a causal model can see it.
+    if Mixer.UNKNOWN in mixers:
+        allowed.discard(Shortcut.PREFIX)
+    # Tokens before the first image attend to the images that pad a batch.
+    if anatomy.cross_attends:
+        allowed.discard(Shortcut.BATCH)
     takes_any_mask = (
         anatomy.config._attn_implementation in ("eager", "sdpa")
         and getattr(anatomy.decoder, "_supports_attention_backend", False)
         and anatomy.takes_positions
     )
     if not takes_any_mask or anatomy.precision.is_low:
-        found.discard(Shortcut.PACK)
-    return frozenset(found)
+        allowed.discard(Shortcut.PACK)
+    return frozenset(allowed)

@@ -23,7 +23,7 @@ _FURTHER_ROWS = 2
 def verify(
     model: Model, rows: Sequence[Row], outcomes: Sequence[Outcome], known: Checked, plain: Plain
 ) -> None:
-    """Run the plain path for the longest row, or widest gap, of every use that is not yet checked.
+    """Run the plain path for the riskiest row and the longest of every use that is not yet checked.
 
     A mismatch raises `ShortcutError`, and then nothing is added to what is `known`.
     """
@@ -34,9 +34,10 @@ def verify(
         columns = own.length + own.gap
         return not own.finite, columns, own.gap, has_function, bool(row.edits), len(own.uses)
 
-    matched, noise = Checked(dict(known.exact)), Noise(plain, model.anatomy.precision)
+    matched = Checked(dict(known.exact), dict(known.risk))
+    noise = Noise(plain, model.anatomy.precision)
     order = sorted(range(len(rows)), key=priority, reverse=True)
-    for index in order:
+    for index in _riskiest_first(order, outcomes):
         outcome = outcomes[index]
         # Image features are checked as they are made.
         uses = outcome.uses - {Use(Shortcut.IMAGE)}
@@ -49,7 +50,9 @@ def verify(
         twin = plain(row) if uses else outcome
         if not twin.finite:
             _raise_not_finite(model, row, plain)
-        alike = (i for i in order if i != index and outcomes[i].finite and outcomes[i].uses & uses)
+        kinds = {use.kind for use in uses}
+        others = (i for i in order if i != index and outcomes[i].finite)
+        alike = (i for i in others if any(use.kind in kinds for use in outcomes[i].uses))
         further = ((as_read(rows[i], outcomes[i]), outcomes[i]) for i in alike)
         excess = excess_of(noise, row, outcome, twin, further)
         if excess > 1:
@@ -59,7 +62,18 @@ def verify(
             raise ShortcutError(why, {use.shortcut for use in uses}, [outcome.length])
         for use in uses:
             matched.accept(use, outcome.length_for(use))
-    known.exact = matched.exact
+    known.exact, known.risk = matched.exact, matched.risk
+
+
+def _riskiest_first(order: list[int], outcomes: Sequence[Outcome]) -> list[int]:
+    """The same rows. Once each use's riskiest has matched, the others need not be compared."""
+    riskiest: dict[tuple[Shortcut, str], tuple[int, int]] = {}
+    for index in order:
+        for use in outcomes[index].uses:
+            if use.kind not in riskiest or use.risk > riskiest[use.kind][0]:
+                riskiest[use.kind] = use.risk, index
+    leading = {index for _, index in riskiest.values()}
+    return sorted(order, key=lambda index: index not in leading)
 
 
 def _inner(row: Row) -> set[str]:

@@ -38,6 +38,8 @@ class Wiring(Op):
 class Feed(Wiring):
     """Some `heads` of one layer read `streams`. Without any, its MLP does."""
 
+    digest_tag = "Feed"
+
     streams: Float[Tensor, "position d_model"]
     heads: Bool[Tensor, "role head"] | None = None
 
@@ -49,6 +51,8 @@ class Edges(Wiring):
     `corrupted` has `z` and `mlp_out`, and the streams `resid_pre`, `resid_mid` (what the MLP
     reads) and the last `resid_post`. A row's objective is also differentiated for the `weights`.
     """
+
+    digest_tag = "Edges"
 
     graph: Graph
     weights: Weights

@@ -15,6 +15,8 @@ from credmech.model.encoding import Encoder
 from credmech.model.survey import plain_settings
 from credmech.model.torch_hooks import on_output
 
+Ids = Int[Tensor, "1 position"]
+
 _PROBE = "The quick brown fox jumps over a lazy dog, and then it runs away."
 _EARLY, _LATE = 4, 4
 _VIRTUAL_TOKENS = "Its positions are not those of the prompt's tokens, so it cannot be used."
@@ -24,6 +26,7 @@ _causal_under: WeakKeyDictionary[Anatomy, object] = WeakKeyDictionary()
 def require_usable(model: nn.Module) -> None:
     """Raise for what may have been done to a model at any time. It takes no pass."""
     _require_uncompiled(model)
+    _require_unsharded(model)
     _require_plain_adapters(model)
 
 
@@ -46,6 +49,16 @@ def _require_uncompiled(model: nn.Module) -> None:
             )
 
 
+def _require_unsharded(model: nn.Module) -> None:
+    """Raise under tensor parallelism, where each process would edit its own share of the heads."""
+    is_sharded = any(hasattr(type(weight), "device_mesh") for weight in model.parameters())
+    if is_sharded or (getattr(model, "tp_size", None) or 1) > 1:
+        raise CredmechError(
+            "The model's weights are sharded over processes, as in tensor parallelism, so a "
+            'process holds only some of the heads and neurons. Load it with device_map="auto".'
+        )
+
+
 def _require_plain_adapters(hf: nn.Module) -> None:
     """Raise for adapters that act through the sequence, and not on each token alike."""
     for name, config in adapter_configs(hf).items():
@@ -62,13 +75,14 @@ def _require_plain_adapters(hf: nn.Module) -> None:
 def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
     """Raise unless there are logits for each token, which no later token changes.
 
-    It takes two short passes, and again only once the config or an `is_causal` has changed.
+    It takes a few short passes, and again only once the config or an `is_causal` has changed.
     """
     flags = [vars(module).get("is_causal") for module in anatomy.decoder.modules()]
     switches = plain_settings([anatomy.core.config, flags.count(False)])
     if _causal_under.get(anatomy) != switches:
         _probe_causality(anatomy, encoder)
         _causal_under[anatomy] = switches
+        anatomy.mixers  # noqa: B018 (A model's first call need not wait for this pass.)
 
 
 def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
@@ -77,42 +91,54 @@ def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
     other = ids.clone()
     other[0, _EARLY:] = torch.tensor(words[-(ids.shape[1] - _EARLY) :])
     inputs = {"attention_mask": torch.ones_like(ids)}
-    if encoder.sees_images and "token_type_ids" in encoder.processor.model_input_names:
+    has_types = encoder.sees_images and "token_type_ids" in encoder.processor.model_input_names
+    if has_types:
         inputs["token_type_ids"] = torch.zeros_like(ids)
-    name = type(anatomy.hf).__name__
     with anatomy.turn(), anatomy.undisturbed():
-        first, second = (_logits(anatomy, each, inputs) for each in (ids, other))
-        if len(first) != ids.shape[1]:
-            raise CredmechError(
-                f"{name} gives logits at {len(first)} positions for {ids.shape[1]} tokens, as with "
-                f"virtual tokens. {_VIRTUAL_TOKENS}"
-            )
-        change = (first - second).nan_to_num(0, 0, 0).norm(dim=-1)
-        if not change[:_EARLY].any():
-            return
-        # Rounding can depend on later tokens, as where experts batch them. A gradient cannot.
-        try:
-            sees_later = _has_gradient_from_later(anatomy, ids, inputs)
-        except RuntimeError:  # Some kernels and weights take no gradient.
-            rounding = 20 * anatomy.precision.eps * change[_EARLY:].max()
-            sees_later = bool(change[:_EARLY].max() > rounding)
+        sees_later = _sees_later(anatomy, ids, other, inputs)
+        anatomy.is_prefix_lm = sees_later and has_types
+        if anatomy.is_prefix_lm:
+            inputs["token_type_ids"][:, _EARLY:] = 1
+            sees_later = _sees_later(anatomy, ids, other, inputs)
     if sees_later:
         raise CredmechError(
-            f"{name} is not causal: its logits depend on later tokens, so they are no "
-            "probabilities of the next token. Its attention is bidirectional, as in an encoder "
-            "or with is_decoder=False."
+            f"{type(anatomy.hf).__name__} is not causal: its logits depend on later tokens, so "
+            "they are no probabilities of the next token. Its attention is bidirectional, as in "
+            "an encoder or with is_decoder=False."
         )
 
 
-def _logits(
-    anatomy: Anatomy, ids: Int[Tensor, "1 position"], inputs: dict[str, Any]
-) -> Float[Tensor, "position vocab"]:
+def _sees_later(anatomy: Anatomy, ids: Ids, other: Ids, inputs: dict[str, Any]) -> bool:
+    """Whether early logits differ between two sequences that begin alike."""
+    name = type(anatomy.hf).__name__
+    try:
+        first, second = (_logits(anatomy, each, inputs) for each in (ids, other))
+    except (TypeError, ValueError) as error:
+        raise CredmechError(
+            f"{name} cannot be used: its sites and shortcuts are found on text alone, which it "
+            f"does not take ({error})."
+        ) from error
+    if len(first) != ids.shape[1]:
+        raise CredmechError(
+            f"{name} gives logits at {len(first)} positions for {ids.shape[1]} tokens, as with "
+            f"virtual tokens. {_VIRTUAL_TOKENS}"
+        )
+    change = (first - second).nan_to_num(0, 0, 0).norm(dim=-1)
+    if not change[:_EARLY].any():
+        return False
+    # Rounding can depend on later tokens, as where experts batch them. A gradient cannot.
+    try:
+        return _has_gradient_from_later(anatomy, ids, inputs)
+    except RuntimeError:  # Some kernels and weights take no gradient.
+        rounding = 20 * anatomy.precision.eps * change[_EARLY:].max()
+        return bool(change[:_EARLY].max() > rounding)
+
+
+def _logits(anatomy: Anatomy, ids: Ids, inputs: dict[str, Any]) -> Float[Tensor, "position vocab"]:
     return anatomy.forward({"input_ids": ids, **inputs})[0][0].float()
 
 
-def _has_gradient_from_later(
-    anatomy: Anatomy, ids: Int[Tensor, "1 position"], inputs: dict[str, Any]
-) -> bool:
+def _has_gradient_from_later(anatomy: Anatomy, ids: Ids, inputs: dict[str, Any]) -> bool:
     nudge = torch.zeros(ids.shape[1], 1, requires_grad=True)
     with ExitStack() as stack, torch.enable_grad():
         embedding = anatomy.hf.get_input_embeddings()

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from transformers import BatchFeature
 
 from credmech.errors import CredmechError
+from credmech.model.bypass import find_successors, on_bypass
 from credmech.model.computed import Demand
 from credmech.model.embedding import at_image_tokens, on_embeddings
 from credmech.model.opaque import has_replaced_forward
 from credmech.model.precision import Precision, convolutions_in_fp32, precision_of
 from credmech.model.skipping import Skipping
+from credmech.model.token_mixing import Mixer, find_mixers
 from credmech.model.torch_hooks import (
     Change,
     Stop,
@@ -36,6 +38,7 @@ from credmech.sites import NATIVE, VISION, Found, Site
 
 _PROBE = "The quick brown fox jumps over the lazy dog"
 _PROBE_TOKENS = 8
+_RECORDED = ("output_router_logits", "output_attentions")
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class _Probed:
     towers: dict[bool, Tower] = field(default_factory=dict)
     skipping: Skipping | None = None
     starts: tuple[int, ...] | None = None
+    mixers: set[Mixer] | None = None
+    successors: dict[int, nn.Module] | None = None
     examples: dict[Site, Tensor] = field(default_factory=dict)
 
 
@@ -76,10 +81,14 @@ class Anatomy:
     """The blocks, head and sites of a transformers model, which stays unmodified.
 
     `hf` is the model that is called, and `core` the transformers model within any PEFT wrapper.
+    `config` is the decoder's, and `block_config` its first block's: sizes may differ by layer.
     `pictured` gives the model's inputs for one small image; the `Model` sets it.
+    `is_prefix_lm` is set on admission: a prompt with an image attends both ways, as in PaliGemma.
+    `cross_attends` is for a decoder that attends to images which are no tokens, as in Mllama.
     """
 
     has_shortcuts = True
+    is_prefix_lm = False
     pictured: Callable[[], Mapping[str, Any]]
 
     def __init__(self, hf: Any, tokenizer: Any, parts: Parts) -> None:
@@ -87,6 +96,8 @@ class Anatomy:
         self.core = core = hf.get_base_model() if hasattr(type(hf), "get_base_model") else hf
         self.parts = parts
         self.config = core.config.get_text_config()
+        varies = self.config.is_heterogeneous
+        self.block_config = self.config.per_layer_config[0] if varies else self.config
         self.turns = turns_of(core)
         self._probe_ids = torch.tensor([tokenizer(_PROBE)["input_ids"][:_PROBE_TOKENS]])
         self._blocks = parts.blocks or _find_blocks(core, self.config)
@@ -102,8 +113,11 @@ class Anatomy:
         depth = max(depth for depth, owner in enumerate(above) if hasattr(owner, "config"))
         self.decoder = above[depth]
         self.owners = above[:depth] or [core]
-        self.takes_positions = "position_ids" in inspect.signature(self.decoder.forward).parameters
+        parameters = inspect.signature(self.decoder.forward).parameters
+        self.takes_positions = "position_ids" in parameters
+        self.cross_attends = "cross_attention_mask" in parameters
         self._last_probed = _Probed(None)
+        self.turn_cache: dict[str, Any] | None = None
         self._is_current = self._in_turn = False
 
     @property
@@ -156,6 +170,8 @@ class Anatomy:
                 raise CredmechError("A hook or an edit cannot call the model that it runs in.")
             self._is_current &= self._in_turn
             override(stack, self, "_in_turn", True)
+            if self.turn_cache is None:
+                override(stack, self, "turn_cache", {})
             yield
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
@@ -164,11 +180,11 @@ class Anatomy:
             override(stack, self.turns, "in_pass", True)
             return self._call(inputs)
 
-    def probe(self) -> None:
-        """A short pass through the blocks."""
+    def probe(self, inputs: Mapping[str, Any] | None = None) -> None:
+        """A pass through the blocks, by default of a few tokens."""
         with ExitStack() as stack, suppress(Stop):
             on_input(stack, self.head, stop)
-            self.forward({"input_ids": self._probe_ids.to(self.device)})
+            self.forward(inputs or {"input_ids": self._probe_ids.to(self.device)})
 
     def probe_vision(self) -> None:
         """A pass of one small image through the image encoder's blocks."""
@@ -190,6 +206,8 @@ class Anatomy:
         depth = self.depth(site)
         if not 0 <= site.layer < depth:
             return f"the layers are 0 to {depth - 1}"
+        if site.kind == "vision.projected" and self.cross_attends:
+            return "its images reach the decoder by cross-attention, and not as tokens"
         if not site.in_block:
             has_tokens = site.kind == "embed" or hasattr(self.core.config, "image_token_id")
             return None if has_tokens else "it has no image tokens"
@@ -271,6 +289,9 @@ class Anatomy:
         if site.in_block:
             lanes = [1] if site.in_encoder else batch
             self.tower(site).attach(stack, site.spec.name, site.layer, change, lanes)
+            if site.kind in ("resid_pre", "resid_post") and site.layer in self._successors:
+                block, successor = self.blocks[site.layer], self._successors[site.layer]
+                on_bypass(stack, block, successor, site, change)
         else:
             embedding = self.hf.get_input_embeddings()
             on_embeddings(stack, self.decoder, embedding, change, first=site.kind != "embed")
@@ -316,6 +337,20 @@ class Anatomy:
                 probed.starts = skipping.find_starts()
         return probed.starts
 
+    @property
+    def mixers(self) -> set[Mixer]:
+        """All that mixes tokens in the decoder."""
+        probed = self._probed
+        if self.cross_attends or not self.has_shortcuts:
+            return {Mixer.UNKNOWN}
+        if probed.mixers is None:
+            ids = torch.cat([self._probe_ids, self._probe_ids.roll(1)]).to(self.device)
+            ids[1, -1] = ids[0, -1]
+            with self.undisturbed():
+                config, eps = self.core.config, self.precision.eps
+                probed.mixers = find_mixers(self.blocks, self.probe, config, ids, eps)
+        return probed.mixers
+
     @contextmanager
     def undisturbed(self, keep: Collection[nn.Module] = ()) -> Iterator[None]:
         """Probe the model with no dropout, gradients or hooks, and with no replaced `forward`
@@ -342,8 +377,17 @@ class Anatomy:
             self._is_current = True
         return self._last_probed
 
+    @property
+    def _successors(self) -> dict[int, nn.Module]:
+        """For each block that text alone leaves out, the next module that runs."""
+        probed = self._probed
+        if probed.successors is None and self.cross_attends:
+            with self.undisturbed():
+                probed.successors = find_successors(self.decoder, self.blocks, self.probe)
+        return probed.successors or {}
+
     def _decoder(self) -> Tower:
-        n_heads = self.parts.n_heads or getattr(self.config, "num_attention_heads", None)
+        n_heads = self.parts.n_heads or getattr(self.block_config, "num_attention_heads", None)
         named = {kind: path for kind in NATIVE if (path := getattr(self.parts, kind, None))}
         for block in self.blocks:
             for kind, path in named.items():
@@ -357,8 +401,11 @@ class Anatomy:
         return Tower(blocks, self.probe_vision, self.undisturbed, {}, n_heads, eps, is_encoder=True)
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
-        output = self.hf(**{"use_cache": False, "return_dict": True, **inputs})
-        return output.logits, output.get("past_key_values", output.get("cache_params"))
+        options = {"use_cache": False, "return_dict": True}
+        if not self.hf._forward_hooks:  # Nothing else reads these, and skipped blocks have none.
+            options |= {name: False for name in _RECORDED if getattr(self.config, name, False)}
+        output = self.hf(**{**options, **inputs})
+        return output.logits, output.get("past_key_values")
 
 
 def _submodule(root: nn.Module, path: str, part: str) -> nn.Module:

@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from credmech.errors import CredmechError
 from credmech.model.anatomy import Anatomy
@@ -66,19 +65,26 @@ def guess_mask(ids: Ids, tokenizer: Any, side: Side) -> Ids:
 
 
 def per_token_inputs(
-    prompts: Sequence[Encoded], lengths: Sequence[int], side: Side
+    prompts: Sequence[Encoded], lengths: Sequence[int], side: Side, reply_type: int = 0
 ) -> dict[str, Tensor]:
-    """Inputs such as token types, cut or continued (as text) to each row's length, and padded."""
-    known = {name: value for prompt in prompts for name, value in prompt.per_token.items()}
-    inputs = {}
-    for name, example in known.items():
+    """Inputs such as token types, cut or continued to each row's length, and padded.
+
+    Text without them, replies and padding all have the token type `reply_type`.
+    """
+    examples = {name: value for prompt in prompts for name, value in prompt.per_token.items()}
+    width, inputs = max(lengths), {}
+    for name, example in examples.items():
+        fill = reply_type if example.ndim == 1 else 0
         rows = []
         for prompt, length in zip(prompts, lengths, strict=True):
-            value = prompt.per_token.get(name, torch.zeros_like(example[:1]))
-            last = value[-1:] if value.ndim > 1 else torch.zeros_like(value[-1:])
-            more = last.expand(max(0, length - len(value)), *value.shape[1:])
-            rows.append(torch.cat([value[:length], more]))
-        inputs[name] = pad_sequence(rows, batch_first=True, padding_side=side)
+            value = prompt.per_token.get(name, torch.full_like(example[:1], fill))[:length]
+            # A reply sees the images that its prompt's last token sees.
+            last = value[-1:] if value.ndim > 1 else torch.full_like(value[-1:], fill)
+            more = last.expand(length - len(value), *value.shape[1:])
+            padding = torch.full_like(last, fill).expand(width - length, *value.shape[1:])
+            parts = [padding, value, more] if side == "left" else [value, more, padding]
+            rows.append(torch.cat(parts)[None])
+        inputs[name] = _join(rows)
     return inputs
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -12,6 +13,13 @@ from credmech.errors import CredmechError
 from credmech.model.geometry import Geometry
 from credmech.positions import At, Region, Tokens, parts_of, resolve
 from credmech.sites import VISION, Site
+
+
+class Shapes(NamedTuple):
+    """How many images a prompt has, and the shapes of the tensors that they became."""
+
+    n_images: int
+    tensors: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +73,14 @@ class Encoded(Tokens):
         """`boxes_in` as one tensor, with the image's index first. Results keep it so."""
         images, boxes = self.boxes_in(site, positions)
         return torch.cat([images[:, None], boxes], 1)
+
+    @cached_property
+    def shapes(self) -> Shapes | None:
+        """None for text alone."""
+        if self.geometry is None:
+            return None
+        tensors = (value for value in self.visual.values() if isinstance(value, Tensor))
+        return Shapes(len(self.geometry.sizes), tuple(tuple(value.shape) for value in tensors))
 
     @property
     def n_encoder_rows(self) -> int:

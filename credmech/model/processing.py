@@ -63,7 +63,7 @@ class Processing:
                 )
         except ValueError as error:
             raise CredmechError(f"The processor refuses {label}: {error}") from error
-        return dict(inputs)
+        return {name: value for name, value in inputs.items() if name != "labels"}
 
     def ids(self, text: str, sizes: Sizes, *, special: bool, label: str) -> list[int]:
         """The token ids for one text and any images of these sizes."""

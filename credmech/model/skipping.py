@@ -27,6 +27,11 @@ class Skipping:
                 stack.enter_context(block.register_forward_hook(partial(self._keep, layer)))
             probe()
 
+    @property
+    def last_output(self) -> Stream:
+        """What the last block that ran put out."""
+        return self.outputs[max(self.outputs)]
+
     def start_at(self, stack: ExitStack, layer: int, below: Stream) -> None:
         """Skip the blocks under `layer`, and have the last of them put out `below`.
 
@@ -45,10 +50,10 @@ class Skipping:
 
         Blocks that borrow a lower block's keys and values, for example, rule some out.
         """
-        layers = range(1, len(self.outputs))
+        layers = sorted(self.outputs)[1:]
         last = max((layer for layer in layers if not self._is_exact(layer, layer)), default=0)
         found = [layer for layer in layers if layer > last or self._is_exact(layer, last)]
-        return (0, *found, len(self.outputs))
+        return (0, *found, len(self.blocks))
 
     def _keep(self, layer: int, module: nn.Module, args: Any, output: Any) -> None:
         self._tuple_lengths[layer] = None if isinstance(output, Tensor) else len(output)
@@ -64,7 +69,8 @@ class Skipping:
 
         # Whatever a skipped block failed to provide, it was needed.
         with ExitStack() as stack, suppress(Exception):
-            self.start_at(stack, first, self.outputs[first - 1].clone())
+            below = max(layer for layer in self.outputs if layer < first)
+            self.start_at(stack, first, self.outputs[below].clone())
             on_output(stack, self.blocks[last], keep)
             self._probe()
         whole = self.outputs[last]

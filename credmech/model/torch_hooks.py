@@ -85,8 +85,8 @@ def recorders_last(stack: ExitStack, module: nn.Module) -> None:
     move([key for key in order if comes_from(hooks[key], OWN)])
 
 
-def on_input(stack: ExitStack, module: nn.Module, change: Change) -> None:
-    """Pass a module's main input through `change`."""
+def on_input(stack: ExitStack, module: nn.Module, change: Change, *, first: bool = False) -> None:
+    """Pass a module's main input through `change`, after its other hooks or `first`."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = first_input(args, kwargs)
@@ -94,7 +94,7 @@ def on_input(stack: ExitStack, module: nn.Module, change: Change) -> None:
             return (change(given), *args[1:]), kwargs
         return args, {key: change(v) if v is given else v for key, v in kwargs.items()}
 
-    on_call(stack, module, hook)
+    stack.enter_context(module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True))
 
 
 def on_call(stack: ExitStack, module: nn.Module, hook: Callable[..., Any]) -> None:

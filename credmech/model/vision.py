@@ -14,7 +14,7 @@ _SMALL_PAGE = 512 * 384
 def find_vision_blocks(core: Any) -> str | None:
     """The path of the largest list of blocks with attention in the image encoder, if any."""
     encoder = core.get_encoder(modality="image")
-    inside = set(encoder.modules())
+    inside = set(() if encoder is None else encoder.modules())
     if core.get_input_embeddings() in inside:  # Without an encoder, a model gives itself.
         return None
     sizes = {

@@ -125,7 +125,7 @@ def test_steering_that_is_switched_on_after_a_first_call(install, monkeypatch):
     close(after, [plain.margin(text, LONG.positive, LONG.negative) for text in QUESTIONS])
     assert (after - before).abs().min() > 1e-3
     reply = cm.replies(model, QUESTIONS, {0: []}, max_new_tokens=3)[0][0]
-    assert reply.token_ids == plain.greedy(QUESTIONS[0], 3)
+    assert reply.token_ids == plain.generate(QUESTIONS[0], 3)
     assert len(model.opaque()) >= 1
 
 

@@ -226,9 +226,18 @@ def random_prompts(rng, model, files):
     return found
 
 
+PUSHED = SimpleNamespace(start=-1)
+
+
+def greedy_with_pushes(plain, prompt, hooks):
+    """With a KV cache, each token from the prompt's last on has been the last once."""
+    with mock.patch.object(PUSHED, "start", plain.length(prompt) - 1):
+        return plain.greedy(prompt, 3, hooks)
+
+
 def push_last(push, output):
     h = (output[0] if isinstance(output, tuple) else output).clone()
-    h[:, -1] += push
+    h[:, PUSHED.start :] += push
     return (h, *output[1:]) if isinstance(output, tuple) else h
 
 
@@ -278,7 +287,7 @@ def compare(rng, model, plain, files):
     elif job == "generate":
         found = cm.replies(model, prompts, edits, max_new_tokens=3, **options)
         for n, own in enumerate(hooks):
-            expected = [plain.greedy(p, 3, h) for p, h in zip(twins, own, strict=True)]
+            expected = [greedy_with_pushes(plain, p, h) for p, h in zip(twins, own, strict=True)]
             assert [reply.token_ids for reply in found[n]] == expected
     else:
         compare_patching(rng, model, plain, prompts[0], twins[0], options)

@@ -102,7 +102,8 @@ def test_a_scope_stays_in_force_for_every_primitive():
     hooks = [("resid_post", 1, adding(vector, -2))]
 
     def add(value, hook):
-        value[:, -2] += vector
+        if value.shape[1] > 1:
+            value[:, -2] += vector
 
     with model.remember():
         cm.score(model, prompts, YES_NO)
@@ -116,7 +117,8 @@ def test_a_scope_stays_in_force_for_every_primitive():
         acts["resid_post", 2],
         [plain.activations(p, "resid_post", 2, (), hooks)[-1] for p in prompts],
     )
-    assert reply.token_ids == plain.greedy(prompts[0], 4, hooks)
+    in_prompt = [("resid_post", 1, adding(vector, plain.length(prompts[0]) - 2))]
+    assert reply.token_ids == plain.greedy(prompts[0], 4, in_prompt)
     close(after, [plain.margin(p, "Yes", "No") for p in prompts])
 
 

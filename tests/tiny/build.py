@@ -80,13 +80,13 @@ def write_checkpoint(family, folder):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = family.model_class.from_config(config, dtype=torch.float32)
-        _randomise(model)
+        randomise(model)
     model.generation_config.update(**family.generation)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 
 
-def _randomise(model):
+def randomise(model):
     """Scale weights by fan-in, so that updates are of order 1 and logits spread by about 2."""
     for path, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):

@@ -1,0 +1,104 @@
+"""Generate one reply in transformers' own `generate`, with our edits and our choice of tokens.
+
+The user's hooks then see exactly what they see there: the prompt once, and then each new token.
+It also serves models whose state only transformers knows how to carry from token to token.
+"""
+
+from contextlib import ExitStack, nullcontext
+from functools import wraps
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+from transformers import GenerationConfig
+
+from credmech.engine.decode import Decoded, choose_next
+from credmech.engine.encoder import edits_of, encoder_hooks
+from credmech.engine.forward import Forward, ModelError, in_the_model
+from credmech.engine.layout import Layout
+from credmech.engine.pass_hooks import PassHooks
+from credmech.engine.rows import Outcome, Row
+from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
+from credmech.model import batch
+from credmech.model.head import read_in_fp32
+from credmech.model.products import use_onednn
+from credmech.model.torch_hooks import override
+from credmech.readings import Logits
+
+Ids = Int[Tensor, "1 position"]
+
+
+def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> Outcome:
+    """A row's reply.
+
+    Under the user's code the KV cache is part of what was asked for, and no shortcut: it is not
+    compared with whole passes, and is not given up when that code raises an error.
+    """
+    reply = Decoded(row, Outcome(len(row.ids)))
+    try:
+        _generate(forward, reply, is_shortcut)
+    except ModelError as error:
+        raise ShortcutError(str(error), {Shortcut.KV_CACHE}, [len(row.ids)]) from error.__cause__
+    except IndexError as error:
+        if reply.tokens:
+            error.add_note(
+                "In a reply, a hook sees the prompt once and then one token at a time. With "
+                "reuse=False it sees the whole sequence for each token."
+            )
+        raise
+    if is_shortcut and len(reply.tokens) > 1:
+        reply.outcome.uses.add(Use(Shortcut.KV_CACHE, "generate"))
+    reply.finish()
+    return reply.outcome
+
+
+def _generate(forward: Forward, reply: Decoded, is_shortcut: bool) -> None:
+    anatomy, row = forward.model.anatomy, reply.row
+    model_forward = anatomy.core.forward
+    hooks: list[PassHooks] = []
+
+    def lay_out(n_tokens: int) -> Layout:
+        layout = forward.lay_out([[reply.segment(n_tokens)]], keeps_kv=True)
+        if n_cached := layout.segments[0].begin:
+            layout.cached = torch.ones(1, n_cached, dtype=torch.long)
+        return layout
+
+    @wraps(model_forward)
+    def edited_forward(**inputs: Any) -> Any:
+        layout = lay_out(inputs["input_ids"].shape[1])
+        if "logits_to_keep" in inputs and layout.width > 1:
+            # Given a count, Gemma 4's upper blocks would run only the prompt's last token.
+            inputs["logits_to_keep"] = torch.tensor([-1])
+        hooks[:] = [PassHooks(layout, (), with_gradients=False)]
+        with ExitStack() as stack:
+            hooks[0].attach(stack, anatomy)
+            use_onednn(stack, anatomy.blocks, layout.width)
+            output = model_forward(**inputs)
+        hooks[0].require_fired(None)
+        return output
+
+    def force_our_token(ids: Ids, logits: Logits) -> Logits:
+        if not reply.tokens or reply.goes_on:
+            choose_next(logits, [reply])
+        forced = torch.zeros_like(logits)
+        forced[0, reply.tokens[-1]] = 1
+        return forced
+
+    def is_done(ids: Ids, logits: Any) -> Bool[Tensor, "1"]:
+        return torch.tensor([not reply.goes_on], device=ids.device)
+
+    settings = GenerationConfig(max_new_tokens=reply.decoding.max_new_tokens, use_cache=True)
+    inputs = batch.on_device(forward.first_inputs(lay_out(len(row.ids))), anatomy)
+    with ExitStack() as stack:
+        if edits_of(row.prompt) and not forward.images:
+            encoder_hooks(row.prompt, (), anatomy.device).attach(stack, anatomy)
+        read_in_fp32(stack, anatomy.head)
+        override(stack, anatomy.core, "forward", edited_forward)
+        # What `settings` leaves open would come from the checkpoint, such as a repetition penalty.
+        override(stack, anatomy.core, "generation_config", settings)
+        override(stack, anatomy.turns, "in_pass", True)
+        with in_the_model(hooks) if is_shortcut else nullcontext():
+            anatomy.hf.generate(
+                **inputs, logits_processor=[force_our_token], stopping_criteria=[is_done]
+            )

@@ -1,0 +1,57 @@
+"""Let a whole pass read an image's placeholder in a reply as a step of `generate` does.
+
+A step has no pixels, so the token is embedded like any other. A whole pass would count it among the
+image's own tokens, and fail.
+"""
+
+from contextlib import ExitStack, suppress
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from credmech.engine.layout import Layout
+from credmech.model.core import Model
+from credmech.model.torch_hooks import Stop, on_input
+
+Ids = Int[Tensor, "lane column"]
+
+
+def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> Ids:
+    """The ids to call the model with. Until `stack` closes, its embedding gets the true ones."""
+    placeholder, ids = model.encoder.image_id, layout.ids
+    in_replies = [
+        (number, [position])
+        for number, segment in enumerate(layout.segments)
+        for position in range(len(segment.prompt.ids), len(segment.ids))
+        if segment.ids[position] == placeholder
+    ]
+    if not in_replies:
+        return ids
+    where = layout.select(in_replies)
+    places, embedded = (where.lanes.cpu(), where.columns.cpu()), _id_to_embed(model, placeholder)
+
+    def restore(given: Ids) -> Ids:
+        if given.shape != ids.shape:
+            return given
+        return given.index_put(places, given.new_tensor(embedded))
+
+    on_input(stack, model.hf.get_input_embeddings(), restore)
+    # Gemma 4 has further embeddings by id, and gives all of them its pad token.
+    return ids.index_put(
+        places, torch.tensor(model.filler if embedded == placeholder else embedded)
+    )
+
+
+def _id_to_embed(model: Model, placeholder: int) -> int:
+    """Some models have no embedding for their placeholder, and look another token up."""
+    anatomy, seen = model.anatomy, []
+
+    def see(ids: Ids) -> Ids:
+        seen.append(int(ids))
+        raise Stop
+
+    with anatomy.undisturbed(), ExitStack() as stack, suppress(Stop):
+        on_input(stack, model.hf.get_input_embeddings(), see)
+        anatomy.forward({"input_ids": torch.tensor([[placeholder]], device=anatomy.device)})
+    return seen[0]

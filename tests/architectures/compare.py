@@ -1,0 +1,125 @@
+"""Compare credmech with plain passes of transformers, on ragged prompts that begin alike."""
+
+import random
+from contextlib import nullcontext
+
+import torch
+
+import credmech as cm
+from tests.reference import picture
+from tests.tiny.tokenizer import WORDS
+
+ANSWER = "Yes the"
+TOLERANCE = 2e-3
+_NEW_TOKENS = 4
+
+
+def ragged_texts():
+    """A check on the longest alone would miss a model that forgets the shared start."""
+    draw = random.Random(0)
+    words = lambda count: "".join(f" {word}" for word in draw.choices(WORDS.split(), k=count))  # noqa: E731
+    start = words(60)
+    return [start + words(count) for count in (2, 3, 9, 50, 50)] + [words(3)]
+
+
+def ragged_chats():
+    """One image and two, of several shapes."""
+    wide, tall = picture(0, (128, 64)), picture(1, (64, 128))
+    texts = ragged_texts()
+    shown = [([wide], texts[0]), ([wide], texts[3]), ([tall], texts[5]), ([tall, wide], texts[5])]
+    return [cm.Prompt(text, images) for images, text in shown]
+
+
+class PlainPasses:
+    """One prompt at a time, whole, with a torch hook on one block."""
+
+    def __init__(self, hf, processor, block):
+        self.hf, self.processor, self.block = hf, processor, block
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+
+    def inputs(self, prompt):
+        if isinstance(prompt, str):
+            return {"input_ids": torch.tensor([self.tokenizer.encode(prompt)])}
+        content = [{"type": "image", "image": image} for image in prompt.images()]
+        messages = [{"role": "user", "content": [*content, {"type": "text", "text": prompt.text}]}]
+        inputs = self.processor.apply_chat_template(
+            messages, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        inputs.pop("labels", None)
+        return dict(inputs.to(self.hf.dtype))
+
+    @torch.no_grad()
+    def logits(self, inputs, reply=(), hook=None):
+        """From the prompt's last token on. transformers' `generate` extends the other inputs."""
+        inputs, no_outputs = dict(inputs), type("Output", (dict,), {})()
+        for token in reply:
+            ids = torch.cat([inputs.pop("input_ids"), torch.tensor([[token]])], 1)
+            inputs = self.hf._update_model_kwargs_for_generation(no_outputs, inputs)
+            inputs["input_ids"] = ids
+        with self.hooked(hook):
+            return self.hf(**inputs, use_cache=False).logits[0, -1 - len(reply) :].float()
+
+    def log_prob(self, prompt, hook_at, at):
+        inputs, answer = self.inputs(prompt), self.tokenizer.encode(ANSWER)
+        positions = at and list(range(inputs["input_ids"].shape[1])[at])
+        logits = self.logits(inputs, answer[:-1], hook_at(positions))
+        return float(logits.log_softmax(-1)[range(len(answer)), answer].sum())
+
+    def greedy(self, prompt, hook=None):
+        inputs, reply = self.inputs(prompt), []
+        for _ in range(_NEW_TOKENS):
+            reply.append(int(self.logits(inputs, reply, hook)[-1].argmax()))
+        return self.until_the_end(reply)
+
+    def generate(self, prompt, hook):
+        with self.hooked(hook):
+            ids = self.hf.generate(**self.inputs(prompt), max_new_tokens=_NEW_TOKENS)
+        return self.until_the_end(ids[0, self.inputs(prompt)["input_ids"].shape[1] :].tolist())
+
+    def until_the_end(self, reply):
+        end = self.tokenizer.eos_token_id
+        return tuple(reply[: reply.index(end)] if end in reply else reply)
+
+    def hooked(self, hook):
+        return self.block.register_forward_hook(hook) if hook else nullcontext()
+
+
+def adding(vector, positions):
+    def hook(module, args, output):
+        stream = (output if torch.is_tensor(output) else output[0]).clone()
+        stream[:, positions] += vector
+        return stream if torch.is_tensor(output) else type(output)((stream, *output[1:]))
+
+    return hook
+
+
+def differences(model, prompts, *, steered=True):
+    """What differs from plain passes: scores, replies, or replies under a hook."""
+    plain = PlainPasses(model.hf, model.processor, model.anatomy.blocks[0])
+    vector = torch.randn(model.d_model, generator=torch.Generator().manual_seed(0))
+    direction, wrong = cm.Direction(cm.Site("resid_post", 0).name, vector), []
+
+    def edits(at):
+        return [cm.steer(direction, direction.norm, at)] if steered and at else []
+
+    def hook(at):
+        return adding(vector, at) if steered and at else None
+
+    def token_ids(prompts, edits=()):
+        replies = cm.replies(model, prompts, {0: edits}, max_new_tokens=_NEW_TOKENS)[0]
+        return [reply.token_ids for reply in replies]
+
+    places = {"none": None, "last": slice(-1, None), "three": slice(-3, None)}
+    conditions = {name: edits(at) for name, at in places.items()}
+    scores = cm.sweep(model, prompts, cm.LogProb(ANSWER), conditions)
+    for name, at in places.items():
+        expected = [plain.log_prob(prompt, hook, at) for prompt in prompts]
+        if not (error := float((scores[name] - torch.tensor(expected)).abs().max())) < TOLERANCE:
+            wrong.append(f"scores under {name} are off by {error:.2g}")
+    if token_ids(prompts, edits("all")) != [plain.greedy(p, hook(slice(None))) for p in prompts]:
+        wrong.append("replies differ")
+    with plain.hooked(adding(vector, -1)):
+        hooked = token_ids(prompts[:1])
+    if hooked != [plain.generate(prompts[0], adding(vector, -1))]:
+        wrong.append("replies under a hook differ")
+    return wrong
