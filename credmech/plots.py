@@ -24,7 +24,6 @@ COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#22
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "x", "cross")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _PLOT = (640, 320)  # About the pixels that a scatter's points span.
-_FEW_TICKS = 8
 _SIDES = {
     "middle left": (-1, 0),
     "middle right": (1, 0),
@@ -257,6 +256,8 @@ def heatmap(
     limit = color_limit(grid[np.isfinite(grid)], limit)
     figure = new_figure(title, x_title, y_title, int(np.clip(200 + 16 * len(rows), 320, 900)))
     figure.add_heatmap(
+        x=list(map(str, range(len(columns)))),
+        y=list(map(str, range(len(rows)))),
         z=[_floats(row) for row in grid],
         zmin=-limit,
         zmax=limit,
@@ -267,8 +268,8 @@ def heatmap(
         hoverongaps=False,
         texttemplate="%{z:.2f}" if max(grid.shape) <= 10 and np.isfinite(grid).all() else None,
     )
-    figure.update_xaxes(**_grid_ticks(columns, most=60), showgrid=False)
-    figure.update_yaxes(**_grid_ticks(rows, most=50), showgrid=False, autorange="reversed")
+    figure.update_xaxes(**_grid_axis(columns))
+    figure.update_yaxes(**_grid_axis(rows), autorange="reversed")
     return figure.update_layout(plot_bgcolor="#c9ccd1")
 
 
@@ -330,10 +331,12 @@ def _label_sides(x: pd.Series, y: pd.Series, labels: pd.Series) -> list[str]:
     return sides
 
 
-def _grid_ticks(labels: list[str], most: int) -> dict[str, Any]:
-    """Heads and layers count from 0, so plotly can number them, as densely as the width allows."""
-    is_numbered = labels == [str(number) for number in range(len(labels))]
-    return {} if is_numbered and len(labels) > _FEW_TICKS else _ticks(labels, most)
+def _grid_axis(labels: list[str]) -> dict[str, Any]:
+    """Plotly labels as many categories as fit the figure's size. Labels may repeat, and categories
+    may not, so the categories are numbers under other names.
+    """
+    names = {str(number): label for number, label in enumerate(labels)}
+    return {"type": "category", "labelalias": names, "showgrid": False}
 
 
 def _ticks(labels: list[str], most: int) -> dict[str, Any]:

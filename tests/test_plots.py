@@ -55,8 +55,10 @@ def test_a_heatmap_keeps_repeated_tokens_apart_and_centres_on_0():
     figure = plots.heatmap([[0.5, np.nan, -2.0]], ["the", "<s>", "the"], ["layer 0"])
     assert list(figure.data[0].z[0]) == [0.5, None, -2.0]
     assert (figure.data[0].zmin, figure.data[0].zmax) == (-2, 2)
-    assert figure.layout.xaxis.tickvals == (0, 1, 2)
-    assert figure.layout.xaxis.ticktext == ("the", "&lt;s&gt;", "the")
+    axis = figure.layout.xaxis
+    assert [axis.labelalias[x] for x in figure.data[0].x] == ["the", "&lt;s&gt;", "the"]
+    # Plotly thins out the labels of categories to fit a figure's width, and never listed ticks.
+    assert (axis.type, axis.tickvals) == ("category", None)
 
 
 def test_tables_and_labels_that_do_not_fit_are_refused():

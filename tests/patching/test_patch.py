@@ -36,7 +36,7 @@ def test_each_position_and_none_of_the_work_before_the_first_difference():
     ]
     close(result.patched, torch.tensor(grid))
     assert (result.patched[0, :, :2] == result.recipient[0]).all()
-    assert list(result.plot().layout.xaxis.ticktext) == [
+    assert list(result.plot().layout.xaxis.labelalias.values()) == [
         "0  Yes",
         "1  the",
         "2  No",
@@ -171,6 +171,16 @@ def test_models_of_different_depth_share_one_axis():
         ("gpt2", 1 / 4, 1),
         ("gemma4", 1 / 6, 1),
     ]
+
+
+def test_a_full_name_agrees_with_layers_and_a_grid_fits_the_tokens():
+    model, site = shared("qwen2_5_vl"), "blocks.2.hook_resid_pre"
+    pair = [cm.Prompt("Is it?", picture(seed, (128, 128))) for seed in (0, 1)]
+    assert cm.patch_image(model, *pair, YES_NO, site, grid=(1, 1)).axes["layer"] == [2]
+    with pytest.raises(cm.CredmechError, match="names its layer"):
+        cm.patch_image(model, *pair, YES_NO, site, layers=0)
+    with pytest.raises(cm.CredmechError, match="coarsen"):
+        cm.patch_image(model, *pair, YES_NO, grid=(10**6, 10**6))
 
 
 def test_regions_of_the_image_are_patched_and_drawn_on_the_page():
