@@ -102,8 +102,7 @@ class Site:
     layer: int
 
     def __post_init__(self) -> None:
-        if type(self.layer) is not int:
-            object.__setattr__(self, "layer", as_whole(self.layer, "layer"))
+        object.__setattr__(self, "layer", as_whole(self.layer, "layer"))
 
     @property
     def in_block(self) -> bool:

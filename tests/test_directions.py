@@ -39,6 +39,29 @@ def test_activations_of_two_models_or_sites_do_not_mix():
         cm.diff_of_means(ours, cm.cache(shared("gpt2"), TEXTS, layers=[0]))
 
 
+def test_a_store_with_a_row_a_token_is_fitted_by_prompt(tmp_path):
+    model, plain = shared("gpt2"), reference.tiny("gpt2")
+    texts = [" Yes" * n + " No" * (n % 3) for n in range(1, 11)]
+    means = torch.stack([plain.activations(text, "resid_post", 1).mean(0) for text in texts])
+    store = cm.collect(model, texts, SITE, out=tmp_path)
+    nulls, expected = (cm.shuffled_directions(x, x, 1)[SITE][0] for x in (store, {SITE: means}))
+    close(nulls.vector, expected.vector)
+    fit, expected = (cm.regression_directions(x, range(10), 2) for x in (store, {SITE: means}))
+    close(fit[SITE].direction.vector, expected[SITE].direction.vector, 1e-3)
+
+
+def test_a_sweep_goes_past_a_direction_of_length_0():
+    model = shared("gpt2")
+    nowhere, d = cm.Direction("blocks.0.hook_resid_post", torch.zeros(64)), direction(model, 1)
+    with pytest.warns(UserWarning, match="length 0.*blocks.0"):
+        swept = cm.sweep_steering(model, TEXTS, YES_NO, [nowhere, d], [1, 2])
+    alone = cm.sweep_steering(model, TEXTS, YES_NO, d, [1, 2])
+    assert swept.change[0].isnan().all() and swept.change[1].equal(alone.change[0])
+    assert swept.table.equals(alone.table) and swept.plot().data
+    with pytest.raises(cm.CredmechError, match="length 0"):
+        cm.sweep_ablation(model, TEXTS, YES_NO, nowhere)
+
+
 def test_nulls_do_not_carry_the_signal():
     planted = cm.Direction(SITE, 50 * torch.eye(64)[0])
     a, b = {SITE: noise(41, 64) + planted.vector}, {SITE: noise(30, 64, seed=1)}

@@ -154,3 +154,12 @@ def test_top_k_and_top_p_sample_what_transformers_generate_would(cut):
 def test_a_wrong_top_k_or_top_p_is_named(options, message):
     with pytest.raises(cm.CredmechError, match=message):
         cm.generate(shared("llama"), "Yes", **options)
+
+
+def test_free_text_gets_short_names_that_differ_in_the_figure():
+    start = "A volcano is a mountain that forms where magma rises from "
+    texts = [start + end for end in ("below.", "below.", "the mantle.")] + ["Yes"]
+    replies = cm.Replies({"none": [cm.Reply(text, (), True, False, text) for text in texts]})
+    shares = {bar.name: bar.y[0] for bar in replies.plot().data}
+    assert list(shares.values()) == [0.5, 0.25, 0.25]
+    assert max(map(len, shares)) <= 40 and "'Yes'" in shares

@@ -87,3 +87,13 @@ def test_the_intervals_cover_the_mean_of_many_studies_with_eight_groups():
         bounded = table.dropna(subset=f"{name}_low")
         mean = table[name].mean()
         assert ((bounded[f"{name}_low"] <= mean) & (mean <= bounded[f"{name}_high"])).mean() > 0.92
+
+
+def test_independent_rows_need_no_control_task():
+    acts, rows = layers(noise(0), noise(0) + 2 * (TIER == "high")[:, None]), np.arange(48)
+    probe = classifier_probe(acts, TIER, rows, n_controls=0)
+    assert probe.table["accuracy"][0] < 0.75 and probe.table["accuracy"][1] == 1
+    assert probe.table[["control_accuracy", "selectivity"]].isna().all(axis=None)
+    assert {trace.name for trace in probe.plot().data} == {None, "known groups", "new groups"}
+    with pytest.raises(CredmechError, match="n_controls=0"):
+        classifier_probe(acts, TIER, rows)
