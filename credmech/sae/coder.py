@@ -4,14 +4,14 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech.arguments import Indices, as_index, as_indices, as_list
 from credmech.engine.placing import require_own_output
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
@@ -55,6 +55,11 @@ def bind_sae(sae: "SAE", model: "Model", site: str | None = None) -> "SAE":
         metadata.credmech_module = None
     metadata.credmech_origin = model.origin.to_dict()
     return sae
+
+
+def as_saes(saes: "SAE | Iterable[SAE]") -> list["SAE"]:
+    """One SAE or several, as a list. An SAE can itself be iterated, as SAELens's old triple."""
+    return [saes] if hasattr(saes, "cfg") else as_list(saes, "saes", ordered=True)
 
 
 class Coder:
@@ -132,18 +137,11 @@ class Coder:
 
     def require_feature(self, feature: int) -> int:
         """The feature's number, or an error if there is none such."""
-        number = feature.item() if isinstance(feature, Tensor) else feature
-        if not isinstance(number, Integral) or not 0 <= int(number) < self.d_sae:
-            raise CredmechError(f"This SAE has features 0 to {self.d_sae - 1}, not {feature!r}.")
-        return int(number)
+        return as_index(feature, "A feature", self.d_sae, from_end=False)
 
-    def require_features(self, features: int | Iterable[int]) -> list[int]:
+    def require_features(self, features: Indices) -> list[int]:
         """The numbers of one or more features, each once."""
-        listed: Any = features.tolist() if isinstance(features, Tensor) else features
-        listed = listed if isinstance(listed, Iterable) else [listed]
-        if not (found := list(dict.fromkeys(map(self.require_feature, listed)))):
-            raise CredmechError("Ask for at least one feature.")
-        return found
+        return as_indices(features, "features", self.d_sae, from_end=False)
 
     def rows(self, x: Data, groups: ArrayLike | None = None) -> Rows:
         """The rows of `x` at this SAE's site; an error if it was not trained on their like."""

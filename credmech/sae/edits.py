@@ -1,13 +1,14 @@
 """An SAE's features as directions and edits."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+import pandas as pd
 import torch
 
+from credmech.arguments import as_real
 from credmech.edits import Direction, Edit
 from credmech.edits.ops import Map, Op, Ranks, Vectors
 from credmech.errors import CredmechError
@@ -70,13 +71,16 @@ def clamp(sae: "SAE", values: Mapping[int, float], at: At = "all") -> Edit:
     What the SAE fails to reconstruct is kept, so nothing else about the activation changes.
     """
     coder = held(sae)
-    if (
-        not isinstance(values, Mapping)
-        or not values
-        or not all(map(math.isfinite, values.values()))
-    ):
-        raise CredmechError(f"Give a finite value for each feature, as in {{17: 0}}, not {values}.")
-    fixed = {coder.require_feature(feature): float(value) for feature, value in values.items()}
+    if not isinstance(values, Mapping | pd.Series) or not len(values):
+        raise CredmechError(
+            f"values must give a number for each feature, as in {{17: 0}}, not {values!r:.80}."
+        )
+    fixed = {
+        coder.require_feature(feature): as_real(value, f"The value of feature {feature}")
+        for feature, value in values.items()
+    }
+    if len(fixed) < len(values):
+        raise CredmechError("values has a feature more than once.")
     return edit_for(coder, Clamp(coder, tuple(sorted(fixed.items()))), at)
 
 

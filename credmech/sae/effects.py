@@ -7,9 +7,8 @@ Both sum over tokens. A feature that makes up much of its token's state has a fl
 the next norm undoes any small change in it. Its estimate misses it, and its reach does not.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
@@ -19,6 +18,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from credmech import plots, stats
+from credmech.arguments import Indices, as_whole
 from credmech.edits import Edit
 from credmech.engine import (
     BoundEdits,
@@ -37,7 +37,7 @@ from credmech.engine.rows import require_shape
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
-from credmech.positions import At
+from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readings import Reading
@@ -117,7 +117,7 @@ def feature_effects(
     readout: Readout,
     top: int = 10,
     *,
-    features: Iterable[int] | None = None,
+    features: Indices = None,
     at: At = "all",
     groups: str | None = None,
     reuse: bool = True,
@@ -145,8 +145,7 @@ def feature_effects(
             "A KL is least where nothing is edited, so its gradient there is 0 and screens no "
             "feature. Give a LogitDiff, LogProb or Metric, or sweep over clamp edits."
         )
-    if not isinstance(top, Integral) or top < 1:
-        raise CredmechError(f"top is a number of features from 1 up, not {top!r}.")
+    top, at = as_whole(top, "top", 1), frozen(at)
     chosen = None if features is None else coder.require_features(features)
     any_removal = clamp(sae, {0: 0.0}, at)
     task = _Task(model, coder, given, readout, any_removal, reuse, batch_size)
@@ -155,7 +154,7 @@ def feature_effects(
     weights = 1 / group.map(group.value_counts()).to_numpy() / group.nunique()
     with model.remember(), torch.inference_mode(False):
         screen = task.screen(weights.tolist())
-        chosen = chosen or screen.candidates(int(top))
+        chosen = chosen or screen.candidates(top)
         if not chosen:
             raise CredmechError("No feature of this SAE is active on these prompts.")
         floor = NoiseFloor(readout)

@@ -1,20 +1,19 @@
 """What a feature fires on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from numpy.typing import ArrayLike
 from PIL import Image
 
 from credmech import plots, report
 from credmech.activations.entries import THUMBNAIL_SIDE, prompt_digest, thumbnail
 from credmech.activations.store import ActivationStore
+from credmech.arguments import Indices, as_indices, as_whole
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -55,8 +54,8 @@ class Examples(Result, kind="examples"):
     other_pictures: Mapping[int, list[Image.Image]] = field(default_factory=dict)
     about: str = ""
 
-    def __getitem__(self, features: ArrayLike) -> "Examples":
-        wanted = np.atleast_1d(np.asarray(features)).tolist()
+    def __getitem__(self, features: Indices) -> "Examples":
+        wanted = as_indices(features, "features", from_end=False)
         known = pages.features_of(self).set_index("feature", drop=False)
         if unknown := [number for number in wanted if number not in known.index]:
             raise CredmechError(f"These examples are not of feature {unknown[0]}.")
@@ -68,7 +67,7 @@ class Examples(Result, kind="examples"):
         shown = {prompt for table in parts.values() for prompt in table["prompt"]}
         return replace(
             self,
-            features=known.loc[list(dict.fromkeys(wanted))].reset_index(drop=True),
+            features=known.loc[wanted].reset_index(drop=True),
             pictures={n: own for n, own in self.pictures.items() if n in shown},
             other_pictures={n: own for n, own in self.other_pictures.items() if n in shown},
             **parts,
@@ -117,7 +116,7 @@ class Examples(Result, kind="examples"):
 def top_examples(
     sae: "SAE",
     x: Data,
-    features: int | Iterable[int] | None = None,
+    features: Indices = None,
     n: int = 10,
     *,
     prompts: Prompts | None = None,
@@ -142,8 +141,7 @@ def top_examples(
         others = np.flatnonzero(x.digests != list(map(prompt_digest, given)))
         if len(others):
             raise CredmechError(f"Prompt {others[0]} is not the store's. Give them in its order.")
-    if not isinstance(n, Integral) or n < 1:
-        raise CredmechError(f"Ask for at least one example, not n={n!r}.")
+    n = as_whole(n, "n", 1)
     words = None if model is None else direct_words(model, coder, wanted)
 
     def has_patches(prompt: int) -> bool:
@@ -161,7 +159,7 @@ def top_examples(
     labels = labels_of(prompts)
     labels = getattr(x, "labels", None) if labels is None else labels
     top, weaker = both[: len(found.top)], both[len(found.top) :].reset_index(drop=True)
-    name = " · ".join(filter(None, [rows.origin and rows.origin.name, rows.site]))
+    name = " · ".join(filter(None, [rows.origin.name if rows.origin else None, rows.site]))
     return Examples(
         table=with_labels(top, labels, "prompt"),
         pictures={number: own[0] for number, own in pictures.items()},

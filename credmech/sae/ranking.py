@@ -1,6 +1,6 @@
 """Find the features that go with a readout, and check them on groups that had no say."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,13 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.activations.shuffling import Indices, prompt_of
+from credmech.arguments import as_list, as_real, as_seed, as_whole, unboxed
 from credmech.errors import CredmechError
-from credmech.prompts.labels import per_prompt_values
+from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows
+from credmech.stats.samples import as_sample
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -60,7 +62,7 @@ def rank_features(
     groups: ArrayLike | str | None = None,
     *,
     top: int = 20,
-    held_out: float | Collection[Any] = 0.5,
+    held_out: float | Iterable[Any] = 0.5,
     seed: int = 0,
 ) -> Ranking:
     """Rank features by their correlation with `readout`, one number a prompt as `score` gives.
@@ -70,15 +72,17 @@ def rank_features(
     Among thousands of features some correlate by chance: believe `r_held_out`, not `r`.
     For `readout` and `groups`, a str names a label of `x`.
     """
-    readout, groups = per_prompt_values(x, readout), per_prompt_values(x, groups)
+    readout, groups = per_prompt_columns(x, readout, groups)
+    labels = None if groups is None else [*map(unboxed, as_list(groups, "groups", ordered=True))]
+    top, seed, y = as_whole(top, "top", 1), as_seed(seed), as_sample(readout, "readout")
     coder = Coder(sae)
-    rows = coder.rows(x, groups)
-    y = np.asarray(readout, dtype=np.float64)
-    if y.shape != rows.groups.shape or not np.isfinite(y).all():
-        raise CredmechError(f"Give a finite readout for each of the {len(rows.groups)} prompts.")
-    if top < 1:
-        raise CredmechError(f"top must be at least 1, not {top}.")
-    test = _split(rows.groups if groups is None else np.asarray(groups), y, held_out, seed)
+    rows = coder.rows(x, labels)
+    if y.shape != rows.groups.shape:
+        raise CredmechError(f"Give a readout for each of the {len(rows.groups)} prompts.")
+    if isinstance(held_out, Iterable) and getattr(held_out, "shape", None) != ():
+        test = _in_groups(rows.groups.tolist() if labels is None else labels, held_out)
+    else:
+        test = _split(rows.groups, y, as_real(held_out, "held_out", 0, 1, exclusive=True), seed)
     if min(test.sum(), (~test).sum()) < 3 or not (np.ptp(y[test]) and np.ptp(y[~test])):
         raise CredmechError(
             f"{(~test).sum()} prompts choose the features and {test.sum()} are held out. Each side "
@@ -104,13 +108,20 @@ def rank_features(
     return Ranking(table, float(r2_score(y[test], ridge.predict(columns[test]))), test, found)
 
 
-def _split(labels: np.ndarray, y: np.ndarray, held_out: float | Collection[Any], seed: int) -> Mask:
-    if isinstance(held_out, Collection):
-        if unknown := set(held_out) - set(labels.tolist()):
-            raise CredmechError(f"held_out names {unknown.pop()!r}, which is none of the groups.")
-        return np.isin(labels, list(held_out))
-    if not 0 < held_out < 1:
-        raise CredmechError(f"held_out is a share between 0 and 1, or labels; not {held_out}.")
+def _in_groups(labels: list[Any], held_out: Iterable[Any]) -> Mask:
+    chosen = [unboxed(label) for label in as_list(held_out, "held_out")]
+    # In Python, True is equal to the group 1.
+    if not isinstance(labels[0], bool) and any(isinstance(label, bool) for label in chosen):
+        raise CredmechError(
+            "held_out takes the labels of groups, not True or False. For a mask, give "
+            "groups=mask and held_out=[True]."
+        )
+    if unknown := [label for label in chosen if label not in labels]:
+        raise CredmechError(f"held_out names {unknown[0]!r:.80}, which is none of the groups.")
+    return pd.Series(labels).isin(chosen).to_numpy(copy=True)
+
+
+def _split(labels: Indices, y: np.ndarray, held_out: float, seed: int) -> Mask:
     ranked = pd.Series(y).groupby(labels, sort=False).mean().sort_values(kind="stable").index
     strata = np.array_split(
         ranked.to_numpy(), max(round(len(ranked) * min(held_out, 1 - held_out)), 1)

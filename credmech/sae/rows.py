@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
@@ -18,6 +17,7 @@ from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.prompts.labels import per_prompt_values
 from credmech.sites import Site
+from credmech.stats.samples import group_codes
 
 Data = Float[Tensor, "row *d"] | Sequence[Tensor] | Mapping[str, Any]
 Mask = Bool[np.ndarray, " prompt"]
@@ -149,9 +149,7 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
 
         starts, own = np.concatenate([[0], lengths.cumsum()]), np.arange(len(lengths))
     if groups is not None:
-        own = pd.factorize(pd.Series(list(np.asarray(per_prompt_values(x, groups)))))[0]
-        if len(own) != len(starts) - 1 or (own < 0).any():
-            raise CredmechError(f"groups needs a label for each of the {len(starts) - 1} prompts.")
+        own = group_codes(per_prompt_values(x, groups), len(starts) - 1)
     width = read(np.zeros(1, dtype=np.int64)).shape[1]
     origin, bos = getattr(x, "origin", None), getattr(x, "bos", None)
     return Rows(read, starts, own, width, site, origin, bos, fingerprint)

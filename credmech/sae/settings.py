@@ -1,11 +1,12 @@
 """What a TopK SAE is trained with, and the defaults that follow from the data's size."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Annotated
 
 from pydantic import Field, FiniteFloat
 
+from credmech.arguments import as_real, as_whole
 from credmech.errors import CredmechError
 from credmech.store.validation import Count, validate
 
@@ -28,7 +29,9 @@ class Training:
     """
 
     k: Count = 32
-    expansion: Count = 8
+    expansion: Annotated[
+        int, Field(ge=1, le=4096, description="a whole number from 1 to 4,096")
+    ] = 8
     batch_size: Count = 0
     steps: Count = 0
     lr: Annotated[FiniteFloat, Field(gt=0, description="above 0")] = 0.0
@@ -39,7 +42,15 @@ class Training:
     @classmethod
     def of(cls, **given: float | None) -> "Training":
         """Check what a user gave; None asks for the default."""
-        chosen = {name: value for name, value in given.items() if value is not None}
+        parsers = {
+            field.name: as_real if isinstance(field.default, float) else as_whole
+            for field in fields(cls)
+        }
+        chosen = {
+            name: parsers[name](value, name) if name in parsers else value
+            for name, value in given.items()
+            if value is not None
+        }
         return cls(**validate(cls, chosen))
 
     def require_width(self, d_in: int) -> None:

@@ -1,7 +1,7 @@
 """Whether SAEs from different seeds find the same features."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from credmech import plots
+from credmech.arguments import as_real
 from credmech.errors import CredmechError
 from credmech.model.origin import common_origin
 from credmech.results import Result
-from credmech.sae.coder import Coder
+from credmech.sae.coder import Coder, as_saes
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -41,6 +42,7 @@ class Stability(Result, kind="stability"):
 
     def shared(self, cosine: float = 0.7) -> float:
         """The share of features with a mutual match of at least that cosine, over all pairs."""
+        cosine = as_real(cosine, "cosine", -1, 1)
         return float((self.table["mutual"] & (self.table["cosine"] >= cosine)).mean())
 
     def plot(self) -> go.Figure:
@@ -50,8 +52,9 @@ class Stability(Result, kind="stability"):
         return plots.curves(curve, "cosine", "shared", y_title="share with a mutual match")
 
 
-def feature_stability(saes: Sequence["SAE"]) -> Stability:
+def feature_stability(saes: Iterable["SAE"]) -> Stability:
     """Match the features of SAEs for one site, such as several seeds, by decoder cosine."""
+    saes = as_saes(saes)
     coders = [Coder(sae) for sae in saes]
     if len(coders) < 2:
         raise CredmechError("Stability takes at least two SAEs.")

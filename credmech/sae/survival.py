@@ -19,7 +19,7 @@ from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import KL, Readout, require_fit
-from credmech.sae.coder import Coder
+from credmech.sae.coder import Coder, as_saes
 from credmech.sae.edits import edit_for, splice
 from credmech.sae.rows import Data
 from credmech.scoring import sweep, token_loss
@@ -54,7 +54,7 @@ def evaluate_splice(
     With a readout, `readout_kept` is the R² with which the spliced scores give the unedited ones,
     `readout_change` their mean distance, and `mass` the unedited probability of the answers.
     """
-    listed, at = list(saes) if isinstance(saes, Sequence) else [saes], frozen(at)
+    listed, at = as_saes(saes), frozen(at)
     given, codes = as_prompts(prompts), groups_in(labels_of(prompts), groups)
     require_fit(readout, prompts)
     by_bos: dict[bool, list[int]] = {}

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from credmech.activations.shuffling import prefetched
+from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.sae import job as jobs
 from credmech.sae.devices import training_device
@@ -55,10 +56,11 @@ def train_sae(
         more: `lr`, `held_out`, `aux_weight` and `dead_after`; see `Training`.
     """
     asked = Training.of(k=k, expansion=expansion, batch_size=batch_size, steps=steps, **more)
-    if seed < 0:
-        raise CredmechError(f"seed must be 0 or more, not {seed}.")
-    if checkpoint_every is not None and (out is None or checkpoint_every < 1):
-        raise CredmechError("checkpoint_every takes a number of steps from 1 up, and needs out=.")
+    seed = as_seed(seed)
+    if checkpoint_every is not None:
+        checkpoint_every = as_whole(checkpoint_every, "checkpoint_every", 1)
+        if out is None:
+            raise CredmechError("checkpoint_every needs out=, a folder for the checkpoints.")
     rows = as_rows(x, site, groups)
     held_out = rows.held_out(asked.held_out)
     training = asked.fitted(rows.count(~held_out), rows.width)
@@ -69,7 +71,7 @@ def train_sae(
             sample = rows.sample(~held_out, jobs.FIRST_WEIGHTS_ROWS)
             counts = rows.count(~held_out), int(np.diff(rows.starts).max())
             data = TrainingData(rows, held_out, rows.spread(~held_out), sample, *counts)
-            job = Job(data, training, int(seed), where, run)
+            job = Job(data, training, seed, where, run)
             _take_steps(job, checkpoint_every)
             return job.export()
 

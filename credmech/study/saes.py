@@ -14,6 +14,7 @@ from credmech.activations.collecting import collect as collect_store
 from credmech.activations.corpus import Source
 from credmech.activations.store import ActivationStore
 from credmech.activations.streaming import Layers, Sites
+from credmech.arguments import as_flag, as_whole
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, frozen
@@ -40,6 +41,7 @@ from credmech.study.run import StudyRun
 from credmech.study.study import IMAGE_BYTES, Study, Workload
 
 PAGE_NAME = "features.html"
+_MOST_SEEDS = 1000
 
 
 class Collected(NamedTuple):
@@ -102,15 +104,17 @@ def train_layers(
     source = data if isinstance(data, Source) else Source(data)
     if isinstance(source.data, Iterator):
         source = Source(list(source))
+    if checkpoint_every is not None:
+        checkpoint_every = as_whole(checkpoint_every, "checkpoint_every", 1)
     settings = _Settings(
         data=source,
         sites=[each.name for each in model.sites(site, layers)],
         at=frozen(at),
-        seeds=seeds,
+        seeds=as_whole(seeds, "seeds", 1, _MOST_SEEDS),
         readout=readout,
-        splice_prompts=splice_prompts,
+        splice_prompts=as_whole(splice_prompts, "splice_prompts", 1),
         activations=activations,
-        store=store,
+        store=as_flag(store, "store"),
         device=device,
         checkpoint_every=checkpoint_every,
         training=training,
@@ -123,13 +127,11 @@ def design(model: Model, settings: _Settings) -> Training:
     """Bad data, positions, answers or devices should show now, not after the training."""
     training, readout = Training.of(**settings.training), settings.readout
     training_device(settings.device)
-    if min(settings.seeds, settings.splice_prompts) < 1 or not training.held_out:
-        raise CredmechError("seeds and splice_prompts must be at least 1, and held_out above 0.")
+    if not training.held_out:
+        raise CredmechError("held_out must be above 0, since the SAEs are measured on it.")
     sites = [Site.parse(name) for name in settings.sites]
     if len({site.in_encoder for site in sites}) > 1:
         raise CredmechError("Train the image encoder's SAEs and the decoder's in separate runs.")
-    if (every := settings.checkpoint_every) is not None and every < 1:
-        raise CredmechError("checkpoint_every takes a number of steps from 1 up.")
     if any(site.spec.in_stream and not site.in_encoder for site in sites):
         training.require_width(model.d_model)
     first = list(itertools.islice(settings.data, 2))

@@ -125,9 +125,9 @@ def test_what_would_give_wrong_numbers_is_refused():
         cm.splice(foreign(8, "transcoder", d_out=8, apply_b_dec_to_input=False))
     with pytest.raises(cm.CredmechError, match="single head"):
         cm.splice(foreign(8, metadata={"hook_head_index": 0}))
-    with pytest.raises(cm.CredmechError, match="features 0 to 15, not -1"):
+    with pytest.raises(cm.CredmechError, match="from 0 to 15, not -1"):
         cm.feature_direction(foreign(8), -1)
-    with pytest.raises(cm.CredmechError, match="finite value"):
+    with pytest.raises(cm.CredmechError, match="finite number"):
         cm.clamp(foreign(8), {0: float("nan")})
     with pytest.raises(cm.CredmechError, match="not in its weights"):
         cm.splice(foreign(8, normalize_activations="expected_average_only_in"))

@@ -148,8 +148,8 @@ def test_an_encoders_features_are_removed_and_clamped_at_every_patch(answers):
     ("width", "options", "message"),
     [
         (0, {"readout": cm.KL()}, "gradient there is 0"),
-        (0, {"top": 0}, "from 1 up"),
-        (0, {"features": [10**6]}, "has features 0 to"),
+        (0, {"top": 0}, "top must be"),
+        (0, {"features": [10**6]}, "run from 0 to"),
         (1, {}, "of width"),
     ],
 )

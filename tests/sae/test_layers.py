@@ -98,7 +98,7 @@ def test_last_token_saes_from_a_folder_of_images_report_the_readout_and_no_loss(
         ({"k": 10_000}, "above the SAE's width"),
         ({"layers": [99]}, "99"),
         ({"at": "lsat"}, "no span 'lsat'"),
-        ({"seeds": 0}, "at least 1"),
+        ({"seeds": 0}, "seeds must be"),
         ({"readout": cm.LogProb(["a", "b"])}, "same answers"),
     ],
 )

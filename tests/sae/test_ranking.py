@@ -56,10 +56,11 @@ def test_prompts_of_many_rows_count_with_their_mean_activation():
     ("y", "options", "message"),
     [
         (np.arange(5), {}, "each of the 72 prompts"),
-        (np.full(72, np.nan), {}, "finite readout"),
+        (np.full(72, np.nan), {}, "Row 0 of readout is nan"),
         (np.ones(72), {}, "readout that varies"),
         (np.arange(72), {"held_out": ["z"]}, "'z', which is none of the groups"),
-        (np.arange(72), {"held_out": 0}, "between 0 and 1"),
+        (np.arange(72), {"held_out": 0}, "above 0 and below 1"),
+        (np.arange(72), {"held_out": np.arange(72) < 30}, "not True or False"),
     ],
 )
 def test_bad_input_is_named(noise, y, options, message):
