@@ -11,9 +11,12 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from PIL import Image
 
+from credmech.activations import chats
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike
@@ -27,11 +30,15 @@ _COLUMN_WITHIN = 100
 
 
 class _Item(NamedTuple):
-    """A prompt, text or record; its place, for a message; and where its images' paths start."""
+    """A prompt, text or record; its place, for a message; and where its images' paths start.
+
+    Arrow pads a record with nulls for the fields that only others have.
+    """
 
     value: Any
     place: str
     folder: Path = Path()
+    from_arrow: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,10 @@ class Source:
         data: A text file, one raw prompt a line; a JSON Lines, JSON, Parquet, Arrow, CSV, TSV or
             `.xlsx` file; any of these compressed; a folder of such files, or of images; a folder
             from `save_to_disk`; `"hf:owner/name"` to stream a set's train split; a `datasets`
-            set; a DataFrame; or any iterable of prompts, strings or records.
+            set; a DataFrame; or any iterable of prompts, strings, chats or records.
         ask: The question that goes with an image that has no text of its own.
-        text_column: The column of a record's text, in any letter case.
+        text_column: The column of a record's text or chat, in any letter case. By default a record
+            with no text gives the chat in its `messages`, `conversations` or `conversation`.
         image_column: The column of a record's image, or None to leave images out. A path in a
             file starts from that file's folder.
         words: Join and cut raw text into pieces of at most this many words, for text whose lines
@@ -62,8 +70,8 @@ class Source:
 
     def __post_init__(self) -> None:
         for name in ("words", "limit"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise CredmechError(f"{name} must be at least 1, not {value}.")
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, as_whole(value, name, 1))
         if isinstance(self.data, Mapping):
             raise CredmechError(f"The data has the parts {list(self.data)}; pick one of them.")
         if isinstance(self.data, str | os.PathLike) and not (
@@ -89,20 +97,19 @@ class Source:
 
     @property
     def _columns(self) -> dict[str, list[str]]:
-        """The names that a record's text and image may go by, best first."""
+        """The names that a record's text, image and chat may go by, best first."""
         labelled = isinstance(self.data, pd.DataFrame) and self.text_column == "text"
         images = ["image", "images", "image_path"] if self.image_column == "image" else []
         return {
             "text": ["prompt", "text"] if labelled else [self.text_column],
             "image": images or ([self.image_column] if self.image_column else []),
+            "chat": chats.COLUMNS if self.text_column == "text" else [],
         }
 
     def _prompts(self) -> Iterator[Prompt | str]:
         columns, warned = self._columns, False
         for item in self._with_named_columns(iter(self._items())):
-            if isinstance(item.value, Prompt | str):
-                yield item.value
-            elif prompt := self._prompt(item, columns):
+            if prompt := self._prompt(item, columns):
                 yield prompt
             elif not warned:
                 warned = True
@@ -114,11 +121,12 @@ class Source:
         head: list[_Item] = []
         while named and len(head) < _COLUMN_WITHIN and (item := next(items, None)):
             head.append(item)
-            if not isinstance(item.value, Mapping):
+            if isinstance(item.value, Mapping):
+                named = {name for name in named if not _fields(item.value, [name])}
+            elif not _is_empty(item.value):
                 named = set()
-            named = {name for name in named if not _fields(item.value, [name])}
-        if named and head:
-            raise _no_column(head[0], sorted(named))
+        if named and (first := next((item for item in head if not _is_empty(item.value)), None)):
+            raise _no_column(first, sorted(named))
         return itertools.chain(head, items)
 
     def _items(self) -> Iterable[_Item]:
@@ -128,7 +136,8 @@ class Source:
                 raise CredmechError(f"The DataFrame has a column twice: {list(data.columns)}.")
             data = data.to_dict("records")
         if not isinstance(data, str | os.PathLike):
-            return (_Item(value, f"Item {index}") for index, value in enumerate(data))
+            is_set = type(data).__module__.startswith("datasets.")
+            return (_Item(value, f"Item {n}", from_arrow=is_set) for n, value in enumerate(data))
         name, path = os.fspath(data), Path(data)
         if name.startswith(_HUB) or _is_saved_set(path):
             return _data_set(name)
@@ -148,42 +157,101 @@ class Source:
             raise CredmechError(f"{path} is an archive. Unpack it, and give a file or the folder.")
         else:
             found = self._text(path, kind in records.JSON)
-        return (_Item(value, f"{path}, row {row}", path.parent) for row, value in found)
+        is_arrow = kind in records.COLUMNAR
+        return (_Item(value, f"{path}, row {row}", path.parent, is_arrow) for row, value in found)
 
     def _table(self, path: Path) -> Iterable[tuple[int, Any]]:
         columns = {names[0]: names[1:] for names in self._columns.values() if names}
-        table = tables.read_table(path, [], columns)
+        table = tables.read_table(path, [], columns | {"system": [], "tools": []})
         return table[table.attrs["found"]].to_dict("index").items()
 
     def _text(self, path: Path, is_json: bool) -> Iterable[tuple[int, Any]]:
         """Lines of text, unless the first shows records or a table under another suffix."""
         lines = user_files.read_lines(path)
-        first = next(lines, "")
-        lines = itertools.chain([first], lines)
+        head = []
+        for line in lines:
+            head.append(line)
+            if line.strip():
+                break
+        first, lines = "".join(head[-1:]), itertools.chain(head, lines)
         names = [name for names in self._columns.values() for name in names]
         with contextlib.suppress(ValueError, RecursionError):
-            is_json = is_json or (first[:1] == "{" and bool(_fields(json.loads(first), names)))
+            if not is_json and first[:1] in ("{", "["):
+                value = json.loads(first)
+                is_json = bool(_fields(value, names)) if first[0] == "{" else chats.is_chat(value)
         if is_json:
-            return records.json_records(lines, path, number=float)
+            return records.json_records(lines, path, json.loads, self._is_one_chat)
         # Excel saves "Unicode text" as .txt.
         if "\t" in first and _fields(dict.fromkeys(first.split("\t")), names):
             return self._table(path)
         return ((row, line.rstrip("\n")) for row, line in enumerate(lines, 1) if line.strip())
 
+    def _is_one_chat(self, value: Any) -> bool:
+        """Whether a JSON document is a chat or a record with one, and no list of records."""
+        if isinstance(value, dict):
+            fields = _fields(value, [self.text_column, *self._columns["chat"]])
+            return any(chats.is_chat(value[field]) for field in fields)
+        return chats.is_chat(value) and not _fields(value[0], [self.text_column])
+
     def _prompt(self, item: _Item, columns: Mapping[str, Sequence[str]]) -> Prompt | str | None:
+        """None for an empty record."""
+        if _is_empty(item.value):
+            return None
+        if isinstance(item.value, Prompt | str):
+            return item.value
+        if chats.is_chat(item.value):
+            return _chat(item.value, [], item._replace(value={}))
         if not isinstance(item.value, Mapping):
             kind = type(item.value).__name__
-            raise CredmechError(f"{item.place} is a {kind}; give a Prompt, a str or a record.")
+            raise CredmechError(
+                f"{item.place} is a {kind}; give a Prompt, a str, a chat or a record."
+            )
         if not any(_fields(item.value, names) for names in columns.values()):
             raise _no_column(item, [names[0] for names in columns.values() if names])
-        text, image = (_value(item, names) for names in columns.values())
+        text, image = _value(item, columns["text"]), _value(item, columns["image"])
         if isinstance(text, Prompt):
             return text
+        column = self.text_column
+        if text is None and (text := _value(item, columns["chat"])) is not None:
+            column = _fields(item.value, columns["chat"])[0]
+        if isinstance(text, str) and column != "text":
+            text = _cell(text, column, item)
+        images = _images(image, item)
+        if chats.is_chat(text):
+            return _chat(text, images, item)
         if not isinstance(text, str | None):
-            raise CredmechError(f"{item.place}: {self.text_column!r} is not text: {text!r:.80}")
-        if images := _images(image, item):
+            raise CredmechError(f"{item.place}: {column!r} is not text or a chat: {text!r:.80}")
+        if images:
             return Prompt(text or self.ask, images if len(images) > 1 else images[0])
         return text
+
+
+def _cell(text: str, column: str, item: _Item) -> Any:
+    """The chat that a table's cell spells, None for `[]`, or else its text."""
+    value = chats.from_cell(text)
+    if value == [] or chats.is_chat(value):
+        return value or None
+    if tables.column_key(column) in chats.COLUMNS and chats.LIST_OF_OBJECTS.match(text):
+        raise CredmechError(f"{item.place}: {column!r} is no whole list of messages: {text!r:.80}")
+    return text
+
+
+def _chat(turns: Any, images: list[ImageLike], item: _Item) -> Prompt | None:
+    if item.from_arrow or isinstance(turns, np.ndarray):
+        turns = chats.without_padding(turns)
+    tools = _value(item, ["tools"])
+    try:
+        if tools is not None and not (isinstance(tools, str) and tools == "[]"):
+            raise CredmechError(
+                "a chat cannot have 'tools' of its own. Remove that column, and load the model "
+                'with template_kwargs={"tools": ...} for all chats.'
+            )
+        return chats.chat_prompt(
+            turns, _value(item, ["system"]), images, lambda source: _images(source, item)
+        )
+    except CredmechError as error:
+        reason = str(error).removeprefix(f"{item.place}: ")
+        raise CredmechError(f"{item.place}: {reason}") from error
 
 
 def _fields(record: Mapping[Any, Any], names: Sequence[str]) -> list[Any]:
@@ -203,6 +271,8 @@ def _value(item: _Item, names: Sequence[str]) -> Any:
 def _is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
+    if isinstance(value, list | tuple | Mapping | np.ndarray):
+        return not (value.size if isinstance(value, np.ndarray) else len(value))
     return pd.api.types.is_scalar(value) and pd.isna(value)
 
 
@@ -251,7 +321,7 @@ def _data_set(name: str) -> Iterator[_Item]:
         else:
             found = datasets.load_from_disk(name)
         for row, record in enumerate(found["train"] if isinstance(found, Mapping) else found, 1):
-            yield _Item(record, f"{name}, row {row}")
+            yield _Item(record, f"{name}, row {row}", from_arrow=True)
     except (OSError, ValueError, KeyError) as error:
         raise CredmechError(f"Cannot read the data set {name}: {error}") from error
 

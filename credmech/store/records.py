@@ -23,14 +23,23 @@ Records = Iterator[tuple[int, Any]]
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def json_records(lines: Iterable[str], path: Path, number: Callable[[str], Any]) -> Records:
-    """Read JSON Lines, or one document that holds the records. `number` reads each number."""
+def json_records(
+    lines: Iterable[str],
+    path: Path,
+    number: Callable[[str], Any],
+    is_record: Callable[[Any], bool] = lambda document: False,
+) -> Records:
+    """Read JSON Lines, or one document that holds the records, unless that `is_record` itself.
+
+    `number` reads each number.
+    """
     numbered = ((row, line) for row, line in enumerate(lines, 1) if line.strip())
     head = list(itertools.islice(numbered, 2))
     first = head[0][1].strip() if head else ""
-    one_a_line = len(head) == 2 and first.startswith("{") and first.endswith("}")
+    one_a_line = len(head) == 2 and first[0] + first[-1] in ("{}", "[]")
     if head and not one_a_line and (first[0] == "[" or user_files.format_of(path) == ".json"):
-        yield from enumerate(_document(itertools.chain(head, numbered), path, number), 1)
+        document = _document(itertools.chain(head, numbered), path, number)
+        yield from enumerate([document] if is_record(document) else _records_in(document, path), 1)
         return
     for row, line in itertools.chain(head, numbered):
         try:
@@ -70,7 +79,6 @@ def _arrow(file: pa.NativeFile) -> Iterable[pa.RecordBatch]:
 
 
 def _document(lines: Iterable[tuple[int, str]], path: Path, number: Callable[[str], Any]) -> Any:
-    """The records of a list, of an object of columns, or of an object around one list of them."""
     user_files.require_size(path, path.stat().st_size)
     text, last = io.StringIO(), 0
     for row, line in lines:
@@ -78,9 +86,13 @@ def _document(lines: Iterable[tuple[int, str]], path: Path, number: Callable[[st
         user_files.require_size(path, text.tell())
         last = row
     try:
-        found = _parse(text.getvalue(), number)
+        return _parse(text.getvalue(), number)
     except (ValueError, RecursionError) as error:
         raise CredmechError(f"{path} is not valid JSON: {error}.") from error
+
+
+def _records_in(found: Any, path: Path) -> list[Any]:
+    """The records of a list, of an object of columns, or of an object around one list of them."""
     if not isinstance(found, dict):
         return found if isinstance(found, list) else [found]
     values = list(found.values())

@@ -172,7 +172,7 @@ def test_a_data_frame_gives_its_text_or_its_prompts():
 @pytest.mark.parametrize(
     "line, message",
     [
-        ('{"body": "b"}', r" has no column 'text' or 'image'; it has \['body'\]"),
+        ('{"body": "b"}', r" has no column 'text' or 'image' or 'messages'; it has \['body'\]"),
         ('{"text": 5}', ": 'text' is not text"),
         ('{"text": "cut', " is not one JSON object"),
         ('{"text": "half \\ud83d"}', " is not one JSON object.*surrogates"),
