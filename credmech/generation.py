@@ -105,7 +105,8 @@ def replies(
 
     Each prompt has its own stream of random numbers, which follows from the seed and its content:
     it is the same in every condition, batch and call. A prompt that is repeated in one call gets a
-    further stream each time. `reuse=False` runs with no KV cache.
+    further stream each time. `reuse=False` runs with no KV cache, so that a hook sees the whole
+    sequence for each token.
     """
     require_model(model)
     given, labels = as_prompts(prompts), labels_of(prompts)

@@ -223,6 +223,11 @@ def token_loss(
     """
 
     def reader(prompt: Encoded) -> tuple[range, Reduce]:
+        if model.anatomy.is_prefix_lm and prompt.image_key is not None:
+            raise CredmechError(
+                f"{model.name} attends both ways within a prompt with an image, so each token of "
+                f"{prompt.label} sees the next, and has no loss. Score an answer with LogProb."
+            )
         # The last position is read too, so that a prompt of one token still has a read.
         targets = torch.tensor([*prompt.ids[1:], 0])
         return range(len(prompt.ids)), LogProbs(targets[:, None])

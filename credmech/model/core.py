@@ -210,8 +210,8 @@ class Model:
     def hooks(self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = ()) -> Iterator["Model"]:
         """Attach `(name or filter, fn(tensor, hook))` pairs for the length of a `with` block.
 
-        Primitives called inside run each prompt alone and whole, as such functions expect. Other
-        threads' calls do not meet the functions.
+        In a score the functions see each sequence once, alone and whole. In a reply they see the
+        prompt once and then each new token. Other threads' calls do not meet the functions.
         """
         if bwd_hooks:
             with self.anatomy.turn():
