@@ -10,6 +10,7 @@ import torch
 
 from credmech.edits import Edit, ops
 from credmech.edits.attention import Reweigh
+from credmech.engine.default_tokens import DefaultTokens
 from credmech.engine.functions import is_random
 from credmech.engine.rows import Placed
 from credmech.errors import CredmechError
@@ -32,6 +33,7 @@ class BoundEdits:
                     self._draws(edit.ops[0], sites[0], 0)
         self._prompts = prompts
         self._is_prefix_lm = model.anatomy.is_prefix_lm
+        self._tokens = DefaultTokens(model)
         self._joint = cache(ops.Project.joint)
 
     def place(self, prompt: Encoded, index: int, reply: int) -> list[Placed]:
@@ -44,7 +46,7 @@ class BoundEdits:
                     f"{prompt.label} has none. Put model.tokenizer.bos_token before each text, "
                     "for the unedited model too."
                 )
-            positions = prompt.positions_in(edit.site, edit.at, reply)
+            positions = self._tokens.positions(edit, prompt, reply)
             keys = None if edit.keys is None else prompt.positions_in(edit.site, edit.keys, reply)
             if not positions or (keys is not None and not keys):
                 continue
@@ -62,7 +64,7 @@ class BoundEdits:
                 op = edit.op_at(site, index)
                 _require_count(op, len(positions), edit, prompt)
                 placed = Placed(site, positions, op, edit.shape, random, keys)
-                by_site.setdefault(site, []).append(placed)
+                by_site.setdefault(site, []).extend(self._tokens.split(edit, placed))
         return [edit for at_site in by_site.values() for edit in self._with_joint_spans(at_site)]
 
     def _with_joint_spans(self, edits: list[Placed]) -> list[Placed]:

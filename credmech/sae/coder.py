@@ -69,7 +69,7 @@ class Coder:
         if not hasattr(sae, "W_dec") or not hasattr(sae, "cfg"):
             raise CredmechError(f"Give a SAELens SAE, as load_sae returns, not {sae!r:.80}.")
         self.sae, self.d_in, self.d_sae = sae, sae.cfg.d_in, sae.cfg.d_sae
-        self._metadata = metadata = sae.cfg.metadata
+        self.metadata = metadata = sae.cfg.metadata
         kind = sae.cfg.architecture()
         for word, reason in {
             "transcoder": "it maps one site to another",
@@ -104,8 +104,8 @@ class Coder:
     @property
     def site(self) -> str | None:
         """The SAE's site under its TransformerLens name, if the metadata tells."""
-        name = self._metadata.hook_name
-        if name is None or self._metadata.hook_head_index is not None:
+        name = self.metadata.hook_name
+        if name is None or self.metadata.hook_head_index is not None:
             return None
         for pattern, kind in _OTHER_NAMES.items():
             if found := re.fullmatch(pattern, name):
@@ -117,20 +117,20 @@ class Coder:
         """The SAE's model: by weights if it was trained here, otherwise by name."""
         from transformer_lens.supported_models import get_official_model_name
 
-        if self._metadata.credmech_origin:
-            return Origin.from_dict(self._metadata.credmech_origin)
-        name = self._metadata.model_name
+        if self.metadata.credmech_origin:
+            return Origin.from_dict(self.metadata.credmech_origin)
+        name = self.metadata.model_name
         with contextlib.suppress(ValueError):
             name = name and get_official_model_name(name)
         return Origin(name) if name else None
 
     def require_site(self) -> str:
         """The site, or an error that says how to give one."""
-        if self._metadata.hook_head_index is not None:
+        if self.metadata.hook_head_index is not None:
             raise CredmechError("This SAE reads a single head, and edits act on whole sites.")
         if self.site is None:
             raise CredmechError(
-                f"This SAE's hook_name, {self._metadata.hook_name!r}, is not a site's name. "
+                f"This SAE's hook_name, {self.metadata.hook_name!r}, is not a site's name. "
                 "Give it one with bind_sae(sae, model, site)."
             )
         return self.site

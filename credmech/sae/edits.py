@@ -16,6 +16,7 @@ from credmech.model.opaque import opaque_modules
 from credmech.positions import At
 from credmech.sae.coder import Coder
 from credmech.sae.frozen import FrozenCoder
+from credmech.sae.tokens import skipped_ids, trained_at
 from credmech.sites import Site
 
 if TYPE_CHECKING:
@@ -59,16 +60,21 @@ def feature_direction(sae: "SAE", feature: int) -> Direction:
     return direction
 
 
-def splice(sae: "SAE", at: At = "all") -> Edit:
-    """Replace activations by the SAE's reconstruction of them. It runs on the SAE's own device."""
+def splice(sae: "SAE", at: At | None = None) -> Edit:
+    """Replace activations by the SAE's reconstruction of them. It runs on the SAE's own device.
+
+    With no `at`, it acts on the SAE's own tokens: the positions that it was trained at, less
+    special tokens such as the BOS, and less a first token whose activation is outsize.
+    """
     coder = held(sae)
     return edit_for(coder, Splice(coder), at)
 
 
-def clamp(sae: "SAE", values: Mapping[int, float], at: At = "all") -> Edit:
+def clamp(sae: "SAE", values: Mapping[int, float], at: At | None = None) -> Edit:
     """Hold features at fixed values, as in `clamp(sae, {17: 0.0, 204: 8.0})`.
 
     What the SAE fails to reconstruct is kept, so nothing else about the activation changes.
+    With no `at`, it acts on the SAE's own tokens, as `splice` does.
     """
     coder = held(sae)
     if not isinstance(values, Mapping | pd.Series) or not len(values):
@@ -84,19 +90,20 @@ def clamp(sae: "SAE", values: Mapping[int, float], at: At = "all") -> Edit:
     return edit_for(coder, Clamp(coder, tuple(sorted(fixed.items()))), at)
 
 
-def edit_for(coder: Coder, op: Op, at: At) -> Edit:
+def edit_for(coder: Coder, op: Op, at: At | None) -> Edit:
     """An edit at an SAE's site. Around an SAE that could not be copied, it is a user's function."""
     if isinstance(op, Splice | Clamp) and not isinstance(coder, FrozenCoder):
         op = Map(partial(op, ranks=torch.empty(0)))
     site = Site.parse(coder.require_site())
     return Edit(
         site,
-        at,
+        trained_at(coder.metadata) if at is None else at,
         (op,),
         origin=coder.origin,
         shape=(coder.d_in,),
         needs_bos=coder.needs_bos,
         module=coder.module,
+        skipped_ids=skipped_ids(coder.metadata) if at is None else None,
     )
 
 

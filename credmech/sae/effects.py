@@ -33,11 +33,12 @@ from credmech.engine import (
     require_model,
     total_of,
 )
+from credmech.engine.default_tokens import DefaultTokens, is_outsize
 from credmech.engine.rows import require_shape
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
-from credmech.positions import At, frozen
+from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readings import Reading
@@ -59,7 +60,8 @@ class FeatureEffects(Result, kind="feature_effects"):
     Attributes:
         effects: The change in each prompt's readout.
         fires: Whether the feature is active anywhere in that prompt.
-        first_token: The share of each feature's activation that lies on the prompts' first token.
+        first_token: The share of each feature's activation that lies on the prompts' first token,
+            where that is among the tokens that it is removed from.
         estimates: The mean change to first order, for every feature of the SAE.
         scores: The unedited readout.
         noise_floor: In low precision, how far rounding can move a mean effect.
@@ -118,7 +120,7 @@ def feature_effects(
     top: int = 10,
     *,
     features: Indices = None,
-    at: At = "all",
+    at: At | None = None,
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
@@ -132,8 +134,8 @@ def feature_effects(
 
     Args:
         features: Measure these instead, in this order; such as those chosen on other prompts.
-        at: Where the features are removed: by default at every token, or every patch. Raw text
-            gets a BOS if the SAE was trained with one, and an index counts it.
+        at: Where the features are removed: by default on the SAE's own tokens, as in `splice`.
+            Raw text gets a BOS if the SAE was trained with one, and an index counts it.
         groups: The label that intervals are taken over.
     """
     require_model(model)
@@ -145,10 +147,10 @@ def feature_effects(
             "A KL is least where nothing is edited, so its gradient there is 0 and screens no "
             "feature. Give a LogitDiff, LogProb or Metric, or sweep over clamp edits."
         )
-    top, at = as_whole(top, "top", 1), frozen(at)
+    top = as_whole(top, "top", 1)
     chosen = None if features is None else coder.require_features(features)
     any_removal = clamp(sae, {0: 0.0}, at)
-    task = _Task(model, coder, given, readout, any_removal, reuse, batch_size)
+    task = _Task(model, coder, given, readout, any_removal, DefaultTokens(model), reuse, batch_size)
     BoundEdits(model, any_removal, len(given))
     group = pd.Series(range(len(given)) if codes is None else list(codes))
     weights = 1 / group.map(group.value_counts()).to_numpy() / group.nunique()
@@ -158,7 +160,7 @@ def feature_effects(
         if not chosen:
             raise CredmechError("No feature of this SAE is active on these prompts.")
         floor = NoiseFloor(readout)
-        scores, fires = task.remove([clamp(sae, {n: 0.0}, at) for n in chosen], chosen, floor)
+        scores, fires = task.remove([clamp(sae, {n: 0.0}, "all") for n in chosen], chosen, floor)
     effects, order = scores[1:] - scores[0], torch.arange(len(chosen))
     if features is None:
         sizes = (effects.double() @ torch.tensor(weights)).abs()
@@ -189,13 +191,14 @@ class _Screen(NamedTuple):
 
 @dataclass(frozen=True)
 class _Task:
-    """`edit` says where the features are removed."""
+    """`edit` and `tokens` say where the features are removed."""
 
     model: Model
     coder: Coder
     prompts: list[Prompt]
     readout: Readout
     edit: Edit
+    tokens: DefaultTokens
     reuse: bool
     batch_size: int | None
 
@@ -212,9 +215,12 @@ class _Task:
                 if (tap := self._tap(prompt, reading)).positions
             ]
             for row, outcome in zip(rows, (yield rows), strict=True):
-                is_first = torch.tensor(row.taps[0].positions) == 0
+                tap, taken, gradients = row.taps[0], outcome.taps[0], outcome.gradients[0]
+                if (rest := self._spared(tap, taken)) == len(taken):
+                    continue
+                is_first = torch.tensor(tap.positions[rest:]) == 0
                 is_first &= not self.edit.site.in_encoder  # A first patch is like any other.
-                pieces = (self._pieces(each[0]) for each in (outcome.taps, outcome.gradients))
+                pieces = self._pieces(taken[rest:]), self._pieces(gradients[rest:])
                 for x, gradient, first in zip(*pieces, is_first.split(_ROWS_AT_ONCE), strict=True):
                     changes, features = (t.cpu() for t in self.coder.removal_estimates(x, gradient))
                     sizes = features.float().abs()
@@ -240,7 +246,7 @@ class _Task:
             pairs = list(zip(readings, taps, strict=True))
             seen = iter((yield [Row(prompt, r.reply, taps=[t]) for r, t in pairs if t.positions]))
             active = [
-                self._active(next(seen).taps[0], features)
+                self._active(tap, next(seen).taps[0], features)
                 if tap.positions
                 else torch.zeros(len(features), 0, dtype=torch.bool)
                 for tap in taps
@@ -267,12 +273,19 @@ class _Task:
         return torch.stack(scores, 1), torch.stack(fires, 1)
 
     def _tap(self, prompt: Encoded, reading: Reading) -> Tap:
-        site = self.edit.site
-        return Tap(site, list(prompt.positions_in(site, self.edit.at, len(reading.reply))))
+        positions = self.tokens.positions(self.edit, prompt, len(reading.reply))
+        return Tap(self.edit.site, list(positions))
 
-    def _active(self, x: Float[Tensor, "position *d"], features: list[int]) -> Tensor:
-        found = [self.coder.encode(piece)[:, features] != 0 for piece in self._pieces(x)]
-        return torch.cat(found).T.cpu()
+    def _spared(self, tap: Tap, x: Float[Tensor, "position *d"]) -> int:
+        """1 if the tap begins with an outsize first token that is left alone, and otherwise 0."""
+        is_guarded = self.tokens.guards_first(self.edit, tap.positions)
+        return int(is_guarded and is_outsize(x[:1], self.tokens.limit(tap.site)))
+
+    def _active(self, tap: Tap, x: Float[Tensor, "position *d"], features: list[int]) -> Tensor:
+        pieces = [self.coder.encode(piece)[:, features] != 0 for piece in self._pieces(x)]
+        active = torch.cat(pieces).T.cpu()
+        active[:, : self._spared(tap, x)] = False
+        return active
 
     def _pieces(self, x: Float[Tensor, "position *d"]) -> Sequence[Float[Tensor, "n d"]]:
         require_shape(self.edit.site, self.edit.shape, tuple(x.shape[1:]))

@@ -23,6 +23,7 @@ from credmech.sae import contexts, pages
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data
 from credmech.sae.scanning import scan
+from credmech.sae.tokens import RowFilter, Which
 from credmech.sae.words import direct_words
 from credmech.store import files
 
@@ -121,6 +122,7 @@ def top_examples(
     *,
     prompts: Prompts | None = None,
     model: Model | None = None,
+    at: Which = None,
 ) -> Examples:
     """The `n` prompts in which each feature peaks highest, and some weaker ones, in one pass.
 
@@ -130,6 +132,7 @@ def top_examples(
     Args:
         features: By default all of the SAE's.
         model: For the words that each feature promotes and suppresses.
+        at: Only the SAE's own tokens count, as in `splice`, unless this is "all".
     """
     coder = Coder(sae)
     rows = coder.rows(x)
@@ -147,7 +150,7 @@ def top_examples(
     def has_patches(prompt: int) -> bool:
         return isinstance(x, ActivationStore) and bool((x.boxes(prompt)[:, 0] >= 0).any())
 
-    found = scan(coder, rows, wanted, n, has_patches)
+    found = scan(coder, rows, RowFilter(coder.metadata, rows, at), wanted, n, has_patches)
     both = pd.concat([found.top, found.weaker.drop(columns="quantile")], ignore_index=True)
     marks: pd.DataFrame | None = None
     pictures: contexts.Pictures = {}
@@ -167,7 +170,7 @@ def top_examples(
         weaker=with_labels(weaker.assign(quantile=found.weaker["quantile"]), labels, "prompt"),
         marks=marks,
         other_pictures={number: list(own[1:]) for number, own in pictures.items() if own[1:]},
-        about=f"{name} · {rows.starts[-1]:,} rows of {len(rows.groups):,} prompts".lstrip(" ·"),
+        about=f"{name} · {found.n_rows:,} rows of {len(rows.groups):,} prompts".lstrip(" ·"),
     )
 
 

@@ -27,6 +27,7 @@ from credmech.sae.saving import (
     write_sae,
 )
 from credmech.sae.settings import Training
+from credmech.sae.tokens import RowFilter
 from credmech.sae.trainer import Trainer
 from credmech.store import files, processes
 from credmech.store.runs import Run, SavedRun, open_run
@@ -136,6 +137,7 @@ class Job:
             model_from_pretrained_kwargs={},
             credmech_version=FORMAT_VERSION,
             credmech_origin=rows.origin and rows.origin.to_dict(),
+            credmech_at=rows.token_info["at"] if rows.token_info else None,
             training={**dataclasses.asdict(self.training), "seed": self.seed},
             training_rows=data.n_rows,
             step=trainer.steps,
@@ -160,7 +162,8 @@ class Job:
         }
         sae.load_state_dict(state, assign=True)
         if measured and data.held_out.any():
-            quality = quality_on(Coder(sae.to(b_dec.device)), rows, data.held_out, data.spread)
+            coder, wanted = Coder(sae.to(b_dec.device)), RowFilter(metadata, rows, None)
+            quality = quality_on(coder, rows, wanted, data.held_out, data.spread)
             found = dataclasses.asdict(quality).items()
             metadata.held_out = {name: None if math.isnan(v) else v for name, v in found}
         return sae.to("cpu")

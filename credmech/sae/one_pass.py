@@ -136,7 +136,7 @@ def train_in_one_pass(
         for (site, seed), (rows, training, run) in waiting.items():
             seen = as_rows(first[site], site)
             whole = np.ones(len(seen.groups), dtype=bool)
-            sample = seen.sample(whole, jobs.FIRST_WEIGHTS_ROWS)
+            sample = seen.read(seen.sample(whole, jobs.FIRST_WEIGHTS_ROWS))
             known = TrainingData(
                 rows, everything, seen.spread(whole), sample, survey.n_rows, longest
             )

@@ -13,6 +13,7 @@ from credmech import plots
 from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows, Spread
+from credmech.sae.tokens import RowFilter, Which
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -23,13 +24,13 @@ class Quality(Result, kind="quality"):
     """An SAE on some rows. An FVU is NaN where the rows do not vary.
 
     Attributes:
-        fvu: Squared error over variance, with outliers left out of both.
-        fvu_all: The same over all rows. Outliers, such as the first token's huge activations, are
-            easy to reconstruct and hold most of the variance, so they make this look good.
-        outliers: The share of rows that are outliers.
-        l0: The mean number of active features in a row.
-        unused: The share of features that fire on none of these rows.
-        rows: How many rows were measured.
+        fvu: Squared error over variance on the SAE's own tokens, with outliers left out of both.
+        fvu_all: The same over all rows that were given. Outliers, such as the first token's huge
+            activations, hold most of the variance, so this says little about the others.
+        outliers: The share of all rows that are outliers.
+        l0: The mean number of active features on the SAE's own tokens.
+        unused: The share of features that fire on none of those.
+        rows: How many those are.
     """
 
     fvu: float
@@ -51,37 +52,48 @@ class Quality(Result, kind="quality"):
         return plots.bars(shares, "measure", "value", title=title, y_title="share")
 
 
-def evaluate_sae(sae: "SAE", x: Data) -> Quality:
-    """Measure any SAE on raw activations: a tensor, a cache or a store. Give it fresh ones."""
+def evaluate_sae(sae: "SAE", x: Data, *, at: Which = None) -> Quality:
+    """Measure any SAE on raw activations: a tensor, a cache or a store. Give it fresh ones.
+
+    Only the SAE's own tokens count, as in `splice`, unless `at` is "all".
+    """
     coder = Coder(sae)
     rows = coder.rows(x)
-    everything = np.ones(len(rows.groups), dtype=bool)
-    return quality_on(coder, rows, everything, rows.spread(everything))
+    everything, wanted = np.ones(len(rows.groups), dtype=bool), RowFilter(coder.metadata, rows, at)
+    quality = quality_on(coder, rows, wanted, everything, rows.spread(everything, wanted.counts))
+    wanted.require_any(quality.rows)
+    return quality
 
 
-def quality_on(coder: Coder, rows: Rows, prompts: Mask, spread: Spread) -> Quality:
+def quality_on(
+    coder: Coder, rows: Rows, wanted: RowFilter, prompts: Mask, spread: Spread
+) -> Quality:
     """The quality on those prompts' rows, streamed and summed in float64."""
     # Each sum is taken twice: over the ordinary rows, and over all.
     count, error, square = torch.zeros(3, 2, dtype=torch.float64)
     total = torch.zeros(2, rows.width, dtype=torch.float64)
     fires = torch.zeros(coder.d_sae, dtype=torch.int64)
-    for _, x in rows.chunks(prompts):
+    n_wanted = n_outliers = 0
+    for numbers, x in rows.chunks(prompts):
         reconstruction, features = coder.reconstruct(x)
         centred = (x - spread.mean).double()
         distance = centred.norm(dim=1)
-        counted = torch.stack([distance <= spread.limit, distance >= 0]).double()
+        is_wanted, is_outlier = wanted.counts(numbers, x), distance > spread.limit
+        n_wanted, n_outliers = n_wanted + int(is_wanted.sum()), n_outliers + int(is_outlier.sum())
+        counted = torch.stack([is_wanted & ~is_outlier, distance >= 0]).double()
         count += counted.sum(1)
         error += counted @ (reconstruction - x).double().square().sum(1)
         square += counted @ distance.square()
         total += counted @ centred
+        features[~is_wanted.to(features.device)] = 0
         fires += features.count_nonzero(dim=0).cpu()
     variance = square - total.square().sum(1) / count
     fvu = torch.where(variance > 1e-9 * square, error / variance, math.nan)
     return Quality(
         fvu=float(fvu[0]),
         fvu_all=float(fvu[1]),
-        outliers=float(1 - count[0] / count[1]),
-        l0=float(fires.sum() / count[1]),
+        outliers=float(n_outliers / count[1]),
+        l0=float(fires.sum().double() / n_wanted),
         unused=float((fires == 0).double().mean()),
-        rows=int(count[1]),
+        rows=n_wanted,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,10 +25,13 @@ from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows
+from credmech.sae.tokens import RowFilter, Which
 from credmech.stats.samples import as_sample
 
 if TYPE_CHECKING:
     from sae_lens import SAE
+
+Means = Iterator[tuple[Indices, Float[Tensor, "prompt d_sae"]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +68,13 @@ def rank_features(
     top: int = 20,
     held_out: float | Iterable[Any] = 0.5,
     seed: int = 0,
+    at: Which = None,
 ) -> Ranking:
     """Rank features by their correlation with `readout`, one number a prompt as `score` gives.
 
-    A prompt with several rows counts with its mean activation. `held_out` is a share of the
-    `groups`, drawn evenly from low to high readouts, or the labels of the groups to hold out.
+    A prompt with several rows counts with its mean activation: on the SAE's own tokens, as in
+    `splice`, unless `at` is "all". `held_out` is a share of the `groups`, drawn evenly from low to
+    high readouts, or the labels of the groups to hold out.
     Among thousands of features some correlate by chance: believe `r_held_out`, not `r`.
     For `readout` and `groups`, a str names a label of `x`.
     """
@@ -89,12 +95,13 @@ def rank_features(
             "needs at least 3, and a readout that varies."
         )
 
-    r = _correlations(coder, rows, y, ~test)
+    prompt_means = partial(_prompt_means, coder, rows, RowFilter(coder.metadata, rows, at))
+    r = _correlations(prompt_means(~test), coder.d_sae, y, ~test)
     chosen = r.abs().nan_to_num(-1).argsort(descending=True, stable=True)
     chosen = chosen[: min(top, int(r.isfinite().sum()))]
     if not len(chosen):
         raise CredmechError("No feature of this SAE varies between these prompts.")
-    found = torch.cat([means[:, chosen] for _, means in _prompt_means(coder, rows, None)])
+    found = torch.cat([means[:, chosen] for _, means in prompt_means(None)])
     columns = found.double().numpy()
     ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 4, 15)))
     ridge.fit(columns[~test], y[~test])
@@ -131,26 +138,32 @@ def _split(labels: Indices, y: np.ndarray, held_out: float, seed: int) -> Mask:
     return drawn if held_out <= 0.5 else ~drawn
 
 
-def _prompt_means(
-    coder: Coder, rows: Rows, prompts: Mask | None
-) -> Iterator[tuple[Indices, Float[Tensor, "prompt d_sae"]]]:
+def _prompt_means(coder: Coder, rows: Rows, wanted: RowFilter, prompts: Mask | None) -> Means:
     """Each prompt's mean features, in order. One that a chunk cuts is carried into the next."""
-    carried = torch.zeros(coder.d_sae)
+    carried, n_carried, n_counted = torch.zeros(coder.d_sae), torch.zeros(()), 0
     for numbers, x in rows.chunks(prompts):
         owners, slots = np.unique(prompt_of(rows.starts, numbers), return_inverse=True)
-        sums = torch.zeros(len(owners), coder.d_sae)
-        sums.index_add_(0, torch.from_numpy(slots), coder.encode(x).cpu())
+        counted, features = wanted.counts(numbers, x), coder.encode(x).cpu()
+        features[~counted] = 0
+        n_counted += int(counted.sum())
+        sums = torch.zeros(len(owners), coder.d_sae).index_add_(
+            0, torch.from_numpy(slots), features
+        )
+        lengths = torch.zeros(len(owners)).index_add_(0, torch.from_numpy(slots), counted.float())
         sums[0] += carried
+        lengths[0] += n_carried
         whole = len(owners) - int(numbers[-1] + 1 < rows.starts[owners[-1] + 1])
-        carried, owners = sums[whole:].sum(0), owners[:whole]
-        lengths = torch.from_numpy(rows.starts[owners + 1] - rows.starts[owners])
-        yield owners, sums[:whole] / lengths[:, None]
+        carried, n_carried = sums[whole:].sum(0), lengths[whole:].sum()
+        yield owners[:whole], sums[:whole] / lengths[:whole, None].clamp(min=1)
+    wanted.require_any(n_counted)
 
 
-def _correlations(coder: Coder, rows: Rows, y: np.ndarray, use: Mask) -> Float[Tensor, " d_sae"]:
+def _correlations(
+    prompt_means: Means, d_sae: int, y: np.ndarray, use: Mask
+) -> Float[Tensor, " d_sae"]:
     target = torch.from_numpy((y - y[use].mean()) / y[use].std())
-    total, square, product = torch.zeros(3, coder.d_sae, dtype=torch.float64)
-    for owners, means in _prompt_means(coder, rows, use):
+    total, square, product = torch.zeros(3, d_sae, dtype=torch.float64)
+    for owners, means in prompt_means:
         means = means.double()
         total += means.sum(0)
         square += means.square().sum(0)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from credmech.activations.shuffling import Indices, prompt_of, shuffled_batches
 from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
+from credmech.model.special_tokens import TokenInfo
 from credmech.prompts.labels import per_prompt_values
-from credmech.sites import Site
+from credmech.sites import VISION, Site
 from credmech.stats.samples import group_codes
 
 Data = Float[Tensor, "row *d"] | Sequence[Tensor] | Mapping[str, Any]
@@ -41,7 +43,10 @@ class Spread:
 
 @dataclass(frozen=True)
 class Rows:
-    """Flat rows. Prompt `i`, of `groups[i]`, has rows `starts[i]` to `starts[i + 1]`."""
+    """Flat rows. Prompt `i`, of `groups[i]`, has rows `starts[i]` to `starts[i + 1]`.
+
+    `tokens(prompts)` gives each one's positions and token ids. A bare tensor's ids are -1.
+    """
 
     read_stored: Callable[[Indices], Float[Tensor, "row d"]]
     starts: Int[np.ndarray, " prompt_plus_1"]
@@ -51,6 +56,8 @@ class Rows:
     origin: Origin | None
     bos: bool | None
     fingerprint: Callable[[], str]
+    token_info: TokenInfo | None
+    tokens: Callable[[list[int]], list[Int[np.ndarray, "2 row"]]]
 
     def read(self, rows: Indices) -> Float[Tensor, "row d"]:
         """Those rows in float32."""
@@ -79,17 +86,22 @@ class Rows:
         """Set aside about that share of the groups. The choice is the same for every seed."""
         return hold_out(self.groups, int(self.starts[-1]), share)
 
-    def sample(self, prompts: Mask, size: int = _SAMPLE_ROWS) -> Float[Tensor, "n d"]:
-        """Up to `size` rows, drawn evenly from those prompts."""
+    def sample(self, prompts: Mask, size: int = _SAMPLE_ROWS) -> Indices:
+        """The numbers of up to `size` rows, drawn evenly from those prompts."""
         ends = np.where(prompts, np.diff(self.starts), 0).cumsum()
         drawn = np.random.default_rng(0).choice(ends[-1], min(size, ends[-1]), replace=False)
         drawn.sort()
         owners = np.searchsorted(ends, drawn, side="right")
-        return self.read(self.starts[owners + 1] - (ends[owners] - drawn))
+        return self.starts[owners + 1] - (ends[owners] - drawn)
 
-    def spread(self, prompts: Mask) -> Spread:
-        """Measure those prompts' rows on a sample, in a way that outliers cannot sway."""
-        sample = self.sample(prompts)
+    def spread(self, prompts: Mask, counts: Callable[..., Tensor] | None = None) -> Spread:
+        """Measure those prompts' rows on a sample, in a way that outliers cannot sway.
+
+        `counts(numbers, rows)` narrows the sample, unless it would leave too few different rows.
+        """
+        sample = self.read(numbers := self.sample(prompts))
+        if counts and len((narrowed := sample[counts(numbers, sample)])[:, 0].unique()) > 2:
+            sample = narrowed
         middle = sample.median(0).values
         distance = (sample - middle).norm(dim=1)
         # Repeated rows say nothing about the spread, nor do those that differ only by rounding.
@@ -152,7 +164,19 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
         own = group_codes(per_prompt_values(x, groups), len(starts) - 1)
     width = read(np.zeros(1, dtype=np.int64)).shape[1]
     origin, bos = getattr(x, "origin", None), getattr(x, "bos", None)
-    return Rows(read, starts, own, width, site, origin, bos, fingerprint)
+    info, tokens = getattr(x, "token_info", None), partial(_tokens, x, site, starts)
+    return Rows(read, starts, own, width, site, origin, bos, fingerprint, info, tokens)
+
+
+def _tokens(x: Data, site: str | None, starts: Indices, prompts: list[int]) -> list[np.ndarray]:
+    spans = [np.arange(starts[prompt], starts[prompt + 1]) for prompt in prompts]
+    if isinstance(x, ActivationStore) and prompts:
+        table = x.provenance(np.concatenate(spans))[["position", "token_id"]].to_numpy().T
+        return np.split(table, np.cumsum([len(span) for span in spans[:-1]], dtype=int), axis=1)
+    # A cache's tokens are those of its last site, which an image's sites need not share.
+    if (cached := getattr(x, "tokens", None)) and not str(site).startswith(VISION):
+        return [cached[prompt].numpy() for prompt in prompts]
+    return [np.stack([span - span[:1], np.full_like(span, -1)]) for span in spans]
 
 
 def _flat(given: Any, site: str | None) -> tuple[Tensor, Int[np.ndarray, " prompt"]]:

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
+from torch import Tensor
 
-from credmech.activations.shuffling import prompt_of
+from credmech.activations.shuffling import Indices, prompt_of
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Rows
+from credmech.sae.tokens import RowFilter
 from credmech.store.progress import progress
 
 BEFORE, AFTER = 16, 6
@@ -32,8 +34,10 @@ class Scan:
 
     `weaker` also has the `quantile` in the sample. `firings` are the examples' active rows.
     `features` has `feature`, the shares of the rows and prompts on which it fires, and its `max`.
+    `n_rows` were counted.
     """
 
+    n_rows: int
     features: pd.DataFrame
     top: pd.DataFrame
     weaker: pd.DataFrame
@@ -41,12 +45,27 @@ class Scan:
 
 
 def scan(
-    coder: Coder, rows: Rows, features: list[int], n: int, keeps_all: Callable[[int], bool]
+    coder: Coder,
+    rows: Rows,
+    wanted: RowFilter,
+    features: list[int],
+    n: int,
+    keeps_all: Callable[[int], bool],
 ) -> Scan:
     """`keeps_all(prompt)` says if all its firings are wanted, or only those near the strongest."""
     kept = _Kept(len(features), n)
     n_rows, n_prompts = np.zeros((2, len(features)), dtype=np.int64)
-    for firings in _whole_prompts(coder, rows, features):
+    n_counted = 0
+
+    def encode(numbers: Indices, x: Tensor) -> Tensor:
+        nonlocal n_counted
+        counted, acts = wanted.counts(numbers, x), coder.encode(x)
+        n_counted += int(counted.sum())
+        acts[~counted.to(acts.device)] = 0
+        return acts
+
+    columns = slice(None) if features == list(range(coder.d_sae)) else features
+    for firings in _whole_prompts(encode, rows, columns):
         firings = firings[np.argsort(firings["pair"], kind="stable")]
         firsts = np.flatnonzero(np.diff(firings["pair"], prepend=-1))
         owner = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(firings)))
@@ -67,24 +86,28 @@ def scan(
         columns = {"feature": np.array(features)[places], "activation": found["activation"]}
         return pd.DataFrame(columns | {"prompt": prompts, "row": found["row"]})
 
+    wanted.require_any(n_counted)
     top, weaker, quantiles, firings = kept.finish()
     highest = np.zeros(len(features))
     np.maximum.at(highest, top["pair"] % len(features), np.abs(top["activation"]))
-    shares = {"fires": n_rows / rows.starts[-1], "prompts": n_prompts / len(rows.groups)}
+    shares = {"fires": n_rows / n_counted, "prompts": n_prompts / len(rows.groups)}
     summary = pd.DataFrame({"feature": features, **shares, "max": highest})
-    return Scan(summary, table(top), table(weaker).assign(quantile=quantiles), table(firings))
+    return Scan(
+        n_counted, summary, table(top), table(weaker).assign(quantile=quantiles), table(firings)
+    )
 
 
-def _whole_prompts(coder: Coder, rows: Rows, features: list[int]) -> Iterator[np.ndarray]:
+def _whole_prompts(
+    encode: Callable[[Indices, Tensor], Tensor], rows: Rows, columns: slice | list[int]
+) -> Iterator[np.ndarray]:
     """The firings of a few prompts at a time, by row."""
-    are_all = features == list(range(coder.d_sae))
     begun: list[np.ndarray] = []
     with progress("examples", int(rows.starts[-1]), "rows") as shown:
         for numbers, values in rows.chunks():
-            acts = coder.encode(values)[:, slice(None) if are_all else features].cpu().numpy()
-            row, place = np.divmod(np.flatnonzero(acts != 0), len(features))
+            acts = encode(numbers, values)[:, columns].cpu().numpy()
+            row, place = np.divmod(np.flatnonzero(acts != 0), acts.shape[1])
             found = np.empty(len(row), _FIRING)
-            found["pair"] = prompt_of(rows.starts, numbers)[row] * len(features) + place
+            found["pair"] = prompt_of(rows.starts, numbers)[row] * acts.shape[1] + place
             found["row"], found["activation"] = numbers[row], acts[row, place]
             # A prompt that the chunk cuts is carried into the next.
             cut = rows.starts[prompt_of(rows.starts, numbers[-1:] + 1)[0]]

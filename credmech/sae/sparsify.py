@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 CONFIG_NAME, WEIGHTS_NAME = "cfg.json", "sae.safetensors"
 _FIELD = "credmech"
 _METADATA = ["hook_name", "prepend_bos", "context_size", "model_name"]
-_METADATA += ["credmech_origin", "credmech_module"]
+_METADATA += ["credmech_origin", "credmech_module", "credmech_at"]
+_METADATA += ["seqpos_slice", "exclude_special_tokens"]
 _RUN_CONFIG = "config.json"
 _BLOCK = re.compile(DECODER_BLOCK + r"(?:\.(mlp|attn|self_attn|attention))?")
 _KINDS = {None: "resid_post", "mlp": "mlp_out"}

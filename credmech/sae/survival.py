@@ -22,6 +22,7 @@ from credmech.readouts import KL, Readout, require_fit
 from credmech.sae.coder import Coder, as_saes
 from credmech.sae.edits import edit_for, splice
 from credmech.sae.rows import Data
+from credmech.sae.tokens import RowFilter
 from credmech.scoring import sweep, token_loss
 from credmech.sites import VISION
 
@@ -34,7 +35,7 @@ def evaluate_splice(
     saes: "SAE | Sequence[SAE]",
     prompts: Prompts,
     reference: Data,
-    at: At = "all",
+    at: At | None = None,
     readout: Readout | None = None,
     *,
     groups: str | None = None,
@@ -45,7 +46,8 @@ def evaluate_splice(
     with the mean of `reference` in its place (outliers, such as the first token, stay as they are).
     `loss_kept`, with its interval, is the share of the way from ablated back to unedited. It is NaN
     if ablating does not clearly raise the loss. `at="last"` changes no loss, and gives none.
-    `groups` names the label that the interval is taken over.
+    With no `at`, both act on each SAE's own tokens, as `splice` does. `groups` names the label that
+    the interval is taken over.
 
     A question's own tokens hardly depend on its image. So at the image encoder's sites there are
     also `kl_spliced`, `kl_ablated` and `kl_kept`: the same for the KL of the answer's first token.
@@ -54,7 +56,7 @@ def evaluate_splice(
     With a readout, `readout_kept` is the R² with which the spliced scores give the unedited ones,
     `readout_change` their mean distance, and `mass` the unedited probability of the answers.
     """
-    listed, at = as_saes(saes), frozen(at)
+    listed, at = as_saes(saes), None if at is None else frozen(at)
     given, codes = as_prompts(prompts), groups_in(labels_of(prompts), groups)
     require_fit(readout, prompts)
     by_bos: dict[bool, list[int]] = {}
@@ -75,15 +77,14 @@ def _measure(
     saes: list["SAE"],
     prompts: list[Prompt],
     reference: Data,
-    at: At,
+    at: At | None,
     readout: Readout | None,
     groups: Any,
 ) -> list[dict[str, Any]]:
     edits = [splice(sae, at) for sae in saes]
     rows: list[dict[str, Any]] = [{"site": edit.site.name} for edit in edits]
-    if at != "last":
-        by_site = dict(zip((edit.site for edit in edits), saes, strict=True))
-        ablations = {site: _ablation(sae, reference, at) for site, sae in by_site.items()}
+    with_loss = [trio for trio in zip(rows, saes, edits, strict=True) if trio[2].at != "last"]
+    if with_loss:
         counted = [_text_targets(model, prompt) for prompt in prompts]
         tokens = sum(int(mask.sum()) for mask in counted) or math.nan
 
@@ -91,14 +92,17 @@ def _measure(
             pairs = zip(token_loss(model, prompts, edits), counted, strict=True)
             return np.array([float(loss[mask].double().sum()) for loss, mask in pairs])
 
-        plain, ablated = losses([]), {site: losses([edit]) for site, edit in ablations.items()}
-        for row, edit in zip(rows, edits, strict=True):
-            spliced, floor = losses([edit]), ablated[edit.site]
+        plain, ablations = losses([]), {}
+        for row, sae, edit in with_loss:
+            if (place := repr((edit.site, edit.at, edit.skipped_ids))) not in ablations:
+                ablation = _ablation(sae, reference, at)
+                ablations[place] = ablation, losses([ablation])
+            spliced, (ablation, floor) = losses([edit]), ablations[place]
             sums = {"loss": plain, "loss_spliced": spliced, "loss_ablated": floor}
             row |= {name: each.sum() / tokens for name, each in sums.items()}
             row |= _kept("loss", plain, spliced, floor, groups)
             if edit.site.kind.startswith(VISION):
-                both = {"spliced": edit, "ablated": ablations[edit.site]}
+                both = {"spliced": edit, "ablated": ablation}
                 spliced, floor = sweep(model, prompts, KL(), both).values.double().numpy()
                 row |= {"kl_spliced": spliced.mean(), "kl_ablated": floor.mean()}
                 row |= _kept("kl", 0 * floor, spliced, floor, groups)
@@ -144,8 +148,9 @@ class _ToMean(Op):
         return torch.where((rows - mean).norm(dim=1, keepdim=True) > self.limit, rows, mean)
 
 
-def _ablation(sae: "SAE", reference: Data, at: At) -> Edit:
+def _ablation(sae: "SAE", reference: Data, at: At | None) -> Edit:
     coder = Coder(sae)
     rows = coder.model_rows(reference)
-    spread = rows.spread(np.ones(len(rows.groups), dtype=bool))
+    wanted = RowFilter(coder.metadata, rows, None if at is None else "all")
+    spread = rows.spread(np.ones(len(rows.groups), dtype=bool), wanted.counts)
     return edit_for(coder, _ToMean(spread.mean, float(spread.limit)), at)

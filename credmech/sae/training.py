@@ -68,7 +68,7 @@ def train_sae(
 
     def train(run: SavedRun | None) -> "SAE":
         with jobs.plain_arithmetic(where):
-            sample = rows.sample(~held_out, jobs.FIRST_WEIGHTS_ROWS)
+            sample = rows.read(rows.sample(~held_out, jobs.FIRST_WEIGHTS_ROWS))
             counts = rows.count(~held_out), int(np.diff(rows.starts).max())
             data = TrainingData(rows, held_out, rows.spread(~held_out), sample, *counts)
             job = Job(data, training, seed, where, run)

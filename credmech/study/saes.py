@@ -207,14 +207,17 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
     chosen = set(held_out[:: -(-len(held_out) // settings.splice_prompts)].tolist())
     prompts = [prompt for number, prompt in enumerate(settings.data) if number in chosen]
 
+    # Those that cover running text leave its special tokens alone. A span or a region is as given.
+    at = None if settings.at == "all" or isinstance(settings.at, slice) else settings.at
+
     def note(name: str) -> str:
         """Each site has its own, so that adding layers measures none again."""
         configs = [_folder(run, name, seed) / CONFIG_NAME for seed in seeds]
-        return f"{name}-{digest([prompts, settings.readout, stores[name], configs])[:24]}"
+        return f"{name}-{digest([prompts, settings.readout, stores[name], configs, at])[:24]}"
 
     def spliced(name: str) -> list[dict[str, Any]]:
         saes = [_trained(run, name, seed).to(model.device) for seed in seeds]
-        table = evaluate_splice(model, saes, prompts, stores[name], settings.at, settings.readout)
+        table = evaluate_splice(model, saes, prompts, stores[name], at, settings.readout)
         table["shared"] = feature_stability(saes).shared() if len(saes) > 1 else float("nan")
         return table.to_dict("records")
 
@@ -295,7 +298,9 @@ def _jobs(run: StudyRun) -> list[tuple[str, int]]:
 
 def _trained(run: StudyRun, name: str, seed: int) -> Any:
     folder = _folder(run, name, seed)
-    return load_from_run(read_run(folder), folder)
+    sae = load_from_run(read_run(folder), folder)
+    sae.cfg.metadata.credmech_at = repr(run.settings.at)  # An older SAE does not say.
+    return sae
 
 
 def _row(metadata: Any) -> dict[str, Any]:

@@ -111,7 +111,8 @@ def curves(found: Results) -> list[Block]:
         curve(
             "loss_kept",
             f"100% is the unedited loss, {first['loss']:.2f} nats a text token; 0% is the loss "
-            "with the mean activation in the SAE's place. It is undefined where the two do not "
+            "with the mean activation in the SAE's place. Both leave special tokens and an outsize "
+            "first token alone. It is undefined where the two do not "
             "clearly differ, and can pass 100% on text that the model predicts badly.",
         )
         if "loss" in table

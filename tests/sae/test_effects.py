@@ -36,7 +36,7 @@ def test_effects_equal_plain_hooks_and_estimates_their_slope(family, architectur
     plain, prompts = plain_of(model, family), ragged(model)
     sae = foreign(model.d_model, architecture, **config)
 
-    found = cm.feature_effects(model, sae, prompts, cm.LogitDiff(*answers), top=3)
+    found = cm.feature_effects(model, sae, prompts, cm.LogitDiff(*answers), top=3, at="all")
 
     def margins(*hook):
         hooks = [("resid_post", 1, without(sae, *hook))] if hook else []

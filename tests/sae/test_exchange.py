@@ -114,7 +114,7 @@ def test_an_sae_that_was_trained_with_a_bos_never_runs_without(tmp_path):
     plain, needy = foreign(model.d_model), foreign(model.d_model, metadata={"prepend_bos": True})
     rows = cm.cache(model, TEXTS, SITE, at="all")
 
-    table = cm.evaluate_splice(model, [needy, plain], TEXTS, rows)
+    table = cm.evaluate_splice(model, [needy, plain], TEXTS, rows, at="all")
     for row, texts in zip(table.itertuples(), (with_bos, TEXTS), strict=True):
         counts = torch.tensor([len(model.tokens(text)) - 1 for text in texts])
         losses = torch.stack([hooked(model, text, plain)[0].loss for text in texts])

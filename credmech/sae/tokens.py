@@ -1,0 +1,159 @@
+"""Where an SAE was trained, and which rows of a cache or a store its tools therefore count.
+
+The rule itself is in `engine/default_tokens.py`, which applies it to edits.
+"""
+
+import ast
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from credmech.activations.shuffling import Indices, prompt_of
+from credmech.arguments import is_all
+from credmech.engine.default_tokens import default_positions, is_outsize, outsize_limit
+from credmech.errors import CredmechError
+from credmech.positions import At, End, Region, Tokens, frozen, is_single, parts_of
+from credmech.sae.rows import Rows
+from credmech.sites import VISION
+
+Which = Literal["all"] | None
+"""`at=` for activations that are taken already: all of them, or the SAE's own tokens."""
+
+_CONSTRUCTORS: dict[str, Any] = {"slice": slice, "End": End, "Region": Region}
+_TYPICAL_ROWS = 512
+
+
+def trained_at(metadata: Any) -> At:
+    """From our `credmech_at`, or SAELens's `seqpos_slice`. With neither, all positions."""
+    if metadata.credmech_at:
+        if (at := _from_repr(metadata.credmech_at)) is None:
+            raise CredmechError(
+                f"This SAE was trained at={metadata.credmech_at:.80}, which it cannot name again. "
+                'Give at=, such as "all".'
+            )
+        return at
+    window = slice(*metadata.seqpos_slice or [None])
+    if window == slice(None):
+        return "all"
+    # SAELens cuts sequences of one length, so a bound from the end is a fixed position.
+    if metadata.context_size and min(window.start or 0, window.stop or 0) < 0:
+        return slice(*window.indices(metadata.context_size))
+    return window
+
+
+def skipped_ids(metadata: Any) -> tuple[int, ...]:
+    """The token ids that SAELens was told to keep from its training."""
+    excluded = metadata.exclude_special_tokens
+    return tuple(sorted(map(int, excluded))) if isinstance(excluded, list | tuple) else ()
+
+
+class RowFilter:
+    """`counts(numbers, x)` says which of some rows a tool counts.
+
+    Rows that were taken at named positions are narrowed no further than to ordinary tokens, and a
+    prompt's only row always counts. A bare tensor has no token ids, only first rows.
+    """
+
+    def __init__(self, metadata: Any, rows: Rows, at: Which) -> None:
+        if at is not None and not is_all(at):
+            raise CredmechError(
+                f'Here at= is "all", or None for the SAE\'s own tokens; not {at!r:.80}. '
+                "For other positions, cache or collect them."
+            )
+        self._rows = rows
+        self._counts_all = at is not None or rows.starts[-1] == len(rows.groups)
+        if self._counts_all:
+            return
+        info = rows.token_info
+        self._special = {*skipped_ids(metadata), *(info["special_ids"] if info else ())}
+        self._image_id = info["image_id"] if info else None
+        self._at: At = "all"
+        if info and _reach_the_end(info["at"]) and info["at"] != metadata.credmech_at:
+            self._at = trained_at(metadata)
+        self._in_image = str(rows.site).startswith(VISION)
+        if rows.site == "vision.hook_projected" and self._at == "image":
+            self._at = "all"
+        self._require_placeable()
+        self._guards_first = not self._in_image and not is_single(self._at)
+        later = np.linspace(0, rows.starts[-1] - 1, _TYPICAL_ROWS).astype(np.int64)
+        later = np.setdiff1d(later, rows.starts)
+        self._limit = outsize_limit(rows.read(later)) if len(later) else np.inf
+        self._last: dict[int, Bool[np.ndarray, "2 row"]] = {}
+
+    def counts(self, numbers: Indices, x: Float[Tensor, "n d"]) -> Bool[Tensor, " n"]:
+        """`x` has the rows of those rising `numbers`."""
+        if self._counts_all:
+            return torch.ones(len(x), dtype=torch.bool)
+        owners = prompt_of(self._rows.starts, numbers)
+        prompts, slots = np.unique(owners, return_inverse=True)
+        flags = self._flags(prompts.tolist())
+        firsts = np.cumsum([0, *(of_prompt.shape[1] for of_prompt in flags)])
+        places = firsts[slots] + numbers - self._rows.starts[owners]
+        counted, is_first = torch.from_numpy(np.concatenate(flags, 1)[:, places])
+        return counted & ~(is_first & is_outsize(x, self._limit))
+
+    def require_any(self, count: int) -> None:
+        """Raise if no row was counted."""
+        if not count:
+            raise CredmechError(
+                "These activations have none of the tokens that this SAE was trained on, but only "
+                'special or other ones. at="all" takes them as they are.'
+            )
+
+    def _flags(self, prompts: list[int]) -> list[Bool[np.ndarray, "2 row"]]:
+        """For each prompt: which rows count by their token, and which is a guarded first token."""
+        known = self._last  # A long prompt goes on in the next chunk.
+        new = [prompt for prompt in prompts if prompt not in known]
+        known |= dict(zip(new, map(self._flags_of, self._rows.tokens(new)), strict=True))
+        self._last = {prompts[-1]: known[prompts[-1]]}
+        return [known[prompt] for prompt in prompts]
+
+    def _flags_of(self, tokens: np.ndarray) -> Bool[np.ndarray, "2 row"]:
+        positions, ids = tokens
+        by_position = np.full(positions[-1] + 1, -1)
+        by_position[positions] = ids
+        image = np.flatnonzero(by_position == self._image_id).tolist()
+        prompt = Tokens("a cached prompt", tuple(by_position.tolist()), {"image": image})
+        special = set() if self._in_image else self._special
+        if self._rows.bos and positions[0] == 0 and ids[0] >= 0 and not self._in_image:
+            special = {*special, int(ids[0])}  # An older store knows no other special token.
+        counted = np.zeros(len(by_position), dtype=bool)
+        counted[list(default_positions(prompt, self._at, special))] = True
+        return np.stack([counted[positions], (positions == 0) & self._guards_first])
+
+    def _require_placeable(self) -> None:
+        """Rows know their positions and token ids, but no span and no place in an image."""
+        known: set[Any] = {"all", "last"}
+        if self._image_id is not None and not self._in_image:
+            known |= {"image", End("image")}
+        if not all(isinstance(part, int | slice) or part in known for part in parts_of(self._at)):
+            raise CredmechError(
+                f"This SAE was trained at={self._at!r:.80}, and these activations do not say which "
+                'of their rows those are. Take them at those positions, or give at="all".'
+            )
+
+
+def _reach_the_end(taken_at: str) -> bool:
+    """Whether rows that were taken there run without a gap to their prompt's last token."""
+    at = _from_repr(taken_at)
+    return at == "all" or (isinstance(at, slice) and at.stop is None and at.step in (None, 1))
+
+
+def _from_repr(text: str) -> At | None:
+    """The positions that print so, or None: a Region's mask is not in its repr."""
+
+    def value(node: ast.expr) -> Any:
+        if isinstance(node, ast.Tuple | ast.List):
+            return [value(item) for item in node.elts]
+        if isinstance(node, ast.Call):
+            keywords = {str(keyword.arg): value(keyword.value) for keyword in node.keywords}
+            return _CONSTRUCTORS[ast.unparse(node.func)](*map(value, node.args), **keywords)
+        return ast.literal_eval(node)
+
+    try:
+        return frozen(value(ast.parse(text, mode="eval").body))
+    except (SyntaxError, ValueError, KeyError, TypeError, CredmechError):
+        return None

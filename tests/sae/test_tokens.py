@@ -1,0 +1,185 @@
+"""Which tokens an SAE's tools act on when they are given no `at`."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sae_lens.util import get_special_token_ids
+
+import credmech as cm
+from credmech.model.special_tokens import special_ids
+from tests.sae.data import SITE, foreign, hooked, sentences, tiny
+from tests.support import close, fresh, plain_of
+
+READOUT = cm.LogitDiff(" Yes", " No")
+SMALL = {"k": 4, "expansion": 1, "steps": 2, "held_out": 0}
+
+
+@pytest.fixture(scope="module")
+def sink():
+    """As in a real GPT-2, whatever token comes first is outsize."""
+    model = fresh("gpt2")
+    model.hf.transformer.wpe.weight.data[0] *= 500
+    return model
+
+
+@pytest.fixture(params=["special", "outsize", "seqpos_slice", "excluded ids"])
+def case(request, sink):
+    """A model, an SAE, some texts, and whether the tools should act on a (position, token id)."""
+    model, texts, metadata = tiny(), sentences(8), {}
+    end, the = model.tokenizer.eos_token_id, model.tokenizer.encode(" the")[0]
+    if request.param == "special":
+        texts = [
+            f"{model.tokenizer.bos_token}{text}{model.tokenizer.eos_token} a" for text in texts
+        ]
+    elif request.param == "outsize":
+        model = sink
+    elif request.param == "seqpos_slice":
+        metadata = {"seqpos_slice": [2, -4], "context_size": 10}
+    else:
+        metadata = {"exclude_special_tokens": [the]}
+    acts_on = {
+        "special": lambda position, token: token != end,
+        "outsize": lambda position, token: position > 0,
+        "seqpos_slice": lambda position, token: 2 <= position < 6,
+        "excluded ids": lambda position, token: token != the,
+    }[request.param]
+    masks = [
+        torch.tensor([acts_on(*pair) for pair in enumerate(model.tokenizer.encode(text))])
+        for text in texts
+    ]
+    assert not torch.cat(masks).all()
+    return model, foreign(model.d_model, "standard", metadata), texts, masks
+
+
+def only(mask, change):
+    return lambda h: torch.where(mask[:, None], change(h), h)
+
+
+def without(sae, feature):
+    return lambda h: h - sae.encode(h)[:, feature, None] * sae.W_dec[feature]
+
+
+def test_edits_and_their_measures_equal_torch_hooks_on_those_tokens(case):
+    model, sae, texts, masks = case
+    yes, no = (model.tokenizer.encode(word)[0] for word in (" Yes", " No"))
+
+    def runs(change, masks=masks):
+        return [hooked(model, t, only(m, change))[0] for t, m in zip(texts, masks, strict=True)]
+
+    def margins(*given):
+        return torch.stack([run.logits[0, -1, yes] - run.logits[0, -1, no] for run in runs(*given)])
+
+    def loss(change):
+        counts = torch.tensor([len(mask) - 1.0 for mask in masks])
+        return float(torch.stack([run.loss for run in runs(change)]) @ counts / counts.sum())
+
+    everywhere = margins(sae, [mask | True for mask in masks])
+    close(cm.score(model, texts, READOUT, cm.splice(sae)), margins(sae))
+    close(cm.score(model, texts, READOUT, cm.splice(sae, "all")), everywhere, 1e-3)
+    assert (everywhere - margins(sae)).abs().max() > 0.01
+
+    effects = cm.feature_effects(model, sae, texts, READOUT, top=1)
+    removal, plain = without(sae, effects.features[0]), margins(lambda h: h)
+    close(effects.effects[0], margins(removal) - plain)
+    close(
+        cm.score(model, texts, READOUT, cm.clamp(sae, {effects.features[0]: 0})), margins(removal)
+    )
+    slope = margins(lambda h: h.lerp(removal(h), 0.02)) - margins(
+        lambda h: h.lerp(removal(h), -0.02)
+    )
+    assert effects.table["estimate"][0] == pytest.approx(float(slope.mean()) / 0.04, rel=0.03)
+
+    row = cm.evaluate_splice(model, sae, texts, cm.cache(model, texts, SITE, "all")).iloc[0]
+    mean = torch.cat([hooked(model, t)[1][m] for t, m in zip(texts, masks, strict=True)]).mean(0)
+    assert row["loss_spliced"] == pytest.approx(loss(sae), rel=1e-5)
+    assert row["loss_ablated"] == pytest.approx(loss(lambda h: mean), rel=1e-5)
+
+
+def test_quality_examples_and_ranking_count_those_rows(case, tmp_path, monkeypatch):
+    model, sae, texts, masks = case
+    monkeypatch.setattr("credmech.sae.rows._ROWS_AT_ONCE", 7)
+    x = cm.collect(model, texts, SITE, out=tmp_path / "store")
+    x.where([True] * len(texts)).save(tmp_path / "acts")
+    for other in (cm.cache(model, texts, SITE, "all"), cm.load_result(tmp_path / "acts")):
+        assert cm.evaluate_sae(sae, other).rows == torch.cat(masks).sum()
+    every = [sae.encode(hooked(model, text)[1]) for text in texts]
+    for at, acts in ((None, [a[m] for a, m in zip(every, masks, strict=True)]), ("all", every)):
+        fires = (torch.cat(acts) > 0).double()
+        quality = cm.evaluate_sae(sae, x, at=at)
+        assert (quality.rows, quality.l0) == (len(fires), pytest.approx(float(fires.sum(1).mean())))
+        features = cm.top_examples(sae, x, range(4), at=at).features
+        assert features["fires"].tolist() == pytest.approx(fires.mean(0)[:4].tolist())
+        close(torch.tensor(features["max"]).float(), torch.cat(acts).amax(0)[:4], 1e-3)
+        ranking = cm.rank_features(sae, x, np.arange(8), top=1, at=at)
+        means = torch.stack([each.mean(0) for each in acts])
+        close(ranking.activations[:, 0], means[:, ranking.table["feature"][0]], 1e-3)
+
+
+def test_a_reply_is_edited_and_an_outsize_first_token_is_not(sink):
+    sae, text = foreign(sink.d_model, metadata={"seqpos_slice": [0, None]}), sentences(1)[0]
+
+    def hook(module, inputs, h):
+        return torch.where(h.norm(dim=-1, keepdim=True) > h_first / 2, h, sae(h))
+
+    h_first, ids = hooked(sink, text)[1][0].norm(), sink.tokenizer(text, return_tensors="pt")
+    with sink.hf.transformer.h[1].register_forward_hook(hook):
+        expected = sink.hf.generate(**ids, max_new_tokens=6, do_sample=False)[0, -6:]
+    assert cm.generate(sink, text, cm.splice(sae), max_new_tokens=6) == [
+        sink.tokenizer.decode(expected)
+    ]
+
+
+@pytest.mark.parametrize(
+    "at", ["image", "last", cm.End("image"), slice(3, None), [0, -1]], ids=repr
+)
+def test_our_sae_acts_where_it_was_trained_also_after_saving(at, tmp_path):
+    model = tiny("smolvlm")
+    prompts = [cm.Prompt("What?", Image.new("RGB", (40, 40), (60 * n, 0, 9))) for n in range(4)]
+    trained_on = cm.cache(
+        model, prompts, SITE, at, store=tmp_path / "store" if at == "last" else None
+    )
+    cm.save_sae(
+        cm.train_sae(trained_on, **SMALL),
+        tmp_path / "sae",
+        "sparsify" if at == "image" else "sae_lens",
+    )
+    sae, plain = cm.load_sae(tmp_path / "sae"), plain_of(model, "smolvlm")
+    ids = plain.inputs(prompts[0])["input_ids"][0].tolist()
+    positions = model.positions(prompts[0], at)
+    if isinstance(at, slice | list):
+        positions = [p for p in positions if ids[p] not in get_special_token_ids(model.tokenizer)]
+
+    def splice(h):
+        h[positions] = sae(h[positions])
+
+    expected = plain.margin(prompts[0], "Yes", "No", [("resid_post", 1, splice)])
+    close(cm.score(model, prompts[0], cm.LogitDiff("Yes", "No"), cm.splice(sae))[0], expected)
+    whole = cm.cache(model, prompts, SITE, "all")
+    assert cm.evaluate_sae(sae, whole).rows == len(positions) * len(prompts)
+
+
+def test_positions_that_cannot_be_found_are_named():
+    model = tiny()
+    prompts = [
+        cm.Prompt(f"{text} Zed Yul", spans={"cue": "Zed Yul"}, chat=False) for text in sentences(4)
+    ]
+    sae = cm.train_sae(cm.cache(model, prompts, SITE, "cue"), **SMALL)
+    whole = cm.cache(model, prompts, SITE, "all")
+    for use in (
+        lambda: cm.score(model, "a b", READOUT, cm.splice(sae)),
+        lambda: cm.evaluate_sae(sae, whole),
+    ):
+        with pytest.raises(cm.CredmechError, match="was trained at='cue'"):
+            use()
+    with pytest.raises(cm.CredmechError, match="cache or collect them"):
+        cm.evaluate_sae(sae, whole, at="last")
+    special = cm.cache(model, model.tokenizer.eos_token * 3, SITE, "all")
+    with pytest.raises(cm.CredmechError, match="none of the tokens"):
+        cm.top_examples(foreign(model.d_model), special)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3", "qwen2_5_vl"])
+def test_special_tokens_are_those_of_saelens(family):
+    tokenizer = tiny(family).tokenizer
+    assert special_ids(tokenizer) == sorted(get_special_token_ids(tokenizer))
