@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import credmech as cm
 from tests import reference
+from tests.model.four_bit import cpu_with_bf16
 from tests.reference import Plain, adding, picture
 from tests.support import TEXTS, close, direction, fresh, ragged, shared
 from tests.tiny import FAMILIES, checkpoint
@@ -42,7 +43,8 @@ def test_a_model_left_in_training_mode_gives_the_same_and_stays_in_it():
 
 
 def test_four_bit_weights():
-    model = fresh("qwen2_5_vl", load_in_4bit=True)
+    with cpu_with_bf16(False):
+        model = fresh("qwen2_5_vl", load_in_4bit=True)
     assert model.anatomy.blocks[0].mlp.up_proj.weight.dtype == torch.uint8
     same_as_plain(model, Plain(model.hf, model.processor, FAMILIES["qwen2_5_vl"].blocks), 1e-3)
     assert cm.cache(model, ragged(model), "z")["z", 1].shape == (3, 4, 16)
