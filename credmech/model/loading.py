@@ -25,6 +25,8 @@ from credmech.model.vision import fewest_tokens
 from credmech.model.weight_sizes import WeightSizes
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+# Where mistral-common is installed, transformers would take its tokenizer, which has no template.
+_OWN_BACKEND = {"mistral_format": False}
 _PLACING = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "config")
 
 
@@ -81,7 +83,7 @@ def load(
         reader = transformers.AutoProcessor if files.vision else transformers.AutoTokenizer
         # A copy, since transformers writes the checkpoint's settings into a dict among them.
         settings = copy.deepcopy(dict(processor_kwargs or {}))
-        processor = reader.from_pretrained(**files.processor, **settings)
+        processor = reader.from_pretrained(**files.processor, **_OWN_BACKEND | settings)
         image_kwargs = _image_kwargs(processor, processor_kwargs or {})
         placement = place(name, _sizes(files, kwargs), kwargs, load_in_4bit)
     with _on_the_device(name, placement):
@@ -118,6 +120,12 @@ def wrap(
         raise CredmechError(
             f"{type(hf).__name__} is not a causal or image-text transformers model."
         )
+    readers = (processor, getattr(processor, "tokenizer", None))
+    if any(type(reader).__name__ == "MistralCommonBackend" for reader in readers):
+        raise CredmechError(
+            "mistral-common's tokenizer has no chat template and no offsets. Load the tokenizer "
+            "or processor with from_pretrained(..., mistral_format=False)."
+        )
     admission.require_usable(model)
     encoder = Encoder(processor, hf, {}, template_kwargs or {})
     anatomy = (
@@ -144,8 +152,8 @@ def cheapest_image_settings(name: str | os.PathLike[str], **hub: Any) -> dict[st
         files = _find_files(name, hub)
         if not files.vision:
             return {}
-        images = transformers.AutoProcessor.from_pretrained(**files.processor).image_processor
-    return fewest_tokens(images)
+        processor = transformers.AutoProcessor.from_pretrained(**files.processor, **_OWN_BACKEND)
+    return fewest_tokens(processor.image_processor)
 
 
 @contextmanager
