@@ -38,14 +38,14 @@ class Replies(dict[Condition, list[Reply]], Result, kind="replies"):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each condition and prompt: `text`, `answer`, `finished`, `thinking`, labels."""
+        """A row for each condition and prompt: its `Reply` but for the ids, and labels."""
+        fields = ["text", "answer", "finished", "thinking", "thought"]
         rows = [
-            (condition, prompt, reply.text, reply.answer, reply.finished, reply.thinking)
+            (condition, prompt, *(getattr(reply, field) for field in fields))
             for condition, own in self.items()
             for prompt, reply in enumerate(own)
         ]
-        columns = ["condition", "prompt", "text", "answer", "finished", "thinking"]
-        table = with_factors(pd.DataFrame(rows, columns=columns))
+        table = with_factors(pd.DataFrame(rows, columns=["condition", "prompt", *fields]))
         return with_labels(table, self.labels, "prompt")
 
     def plot(self) -> go.Figure:

@@ -80,6 +80,11 @@ class Model:
         return self.encoder.template.jinja is not None
 
     @property
+    def thinks(self) -> bool | None:
+        """Whether replies were asked to think first; None if the template has no thoughts."""
+        return self.encoder.template.thinks
+
+    @property
     def device(self) -> torch.device:
         """Where the embedding lies."""
         return self.anatomy.device

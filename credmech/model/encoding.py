@@ -1,5 +1,6 @@
 """Turn a prompt and its answers into exactly the tokens that the model would be given."""
 
+import copy
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +11,14 @@ import torch
 
 from credmech.errors import CredmechError
 from credmech.model.answers import AnswerTokenizer
-from credmech.model.chat import Rendered, Template
+from credmech.model.chat import Rendered, Template, template_owner
 from credmech.model.encoded import Encoded
 from credmech.model.geometry import Geometry, Tracer
+from credmech.model.message_fields import text_of
 from credmech.model.processing import Processing, Shown, Sizes
-from credmech.prompts import Prompt, image_identity
+from credmech.prompts import Message, Prompt, image_identity
 from credmech.prompts.images import image_digest, image_size, open_image
+from credmech.prompts.prompt import template_messages
 
 _TAIL = 48
 _LONGEST_TOKEN = 256
@@ -33,7 +36,8 @@ class Encoder:
     ) -> None:
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self.template = Template(processor, self.tokenizer, template_kwargs)
+        self._template_kwargs = dict(template_kwargs)
+        self._read_template()
         self.image_kwargs = dict(image_kwargs)
         self.processing = Processing(processor, self.image_kwargs)
         self.sees_images = getattr(processor, "image_processor", None) is not None
@@ -43,15 +47,16 @@ class Encoder:
         self._vocab_size = getattr(text, "vocab_size", 0)
         self.context = getattr(text, "max_position_embeddings", getattr(text, "max_seq_len", None))
         self.image_id = getattr(hf.config, "image_token_id", None)
-        controls = {
-            token.content
-            for token in self.tokenizer.added_tokens_decoder.values()
-            if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)
-        }
-        self._controls = _any_of(controls)
         placeholders = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video")]
         self._placeholders = _any_of({str(token) for token in placeholders if token})
         self._answers = AnswerTokenizer(self.tokenizer)
+
+    @property
+    def template(self) -> Template:
+        """The chat template that the processor or tokenizer has now."""
+        if not self._template.is_current(self.processor):
+            self._read_template()
+        return self._template
 
     def encode(
         self,
@@ -129,6 +134,29 @@ class Encoder:
                 f"Too long for the context of {self.context} tokens: {label} takes {length}."
             )
 
+    def _read_template(self) -> None:
+        template = Template(self.processor, self._template_kwargs)
+        added = self.tokenizer.added_tokens_decoder.values()
+        named = getattr(self.tokenizer, "chat_control_tokens", None) or ()
+        self._special = {token.content for token in added if token.special} | {*named}
+        bracketed = {t.content for t in added if re.fullmatch(r"<.+>|\[.+\]", t.content)}
+        self._marks = _any_of(self._special | bracketed)
+        self._tokenizer_template = copy.copy(self.tokenizer.chat_template)
+        self._template = template
+
+    def _require_no_ignored_template(self) -> None:
+        current = self.tokenizer.chat_template
+        if current not in (self._tokenizer_template, template_owner(self.processor).chat_template):
+            raise CredmechError(
+                "The tokenizer's chat template was replaced, but this model's chats are rendered "
+                "with its processor's. Set model.processor.chat_template."
+            )
+
+    def _require_plausible_length(self, label: str, n_characters: int) -> None:
+        """Refuse a huge text before it is tokenized."""
+        if self.context is not None and n_characters > _LONGEST_TOKEN * self.context:
+            raise CredmechError(f"Too long for the context of {self.context} tokens: {label}.")
+
     def _require_embedded(self, label: str, ids: Sequence[int]) -> None:
         if max(ids) < self._vocab_size:
             return
@@ -152,11 +180,11 @@ class Encoder:
         texts, has_images = prompt.texts(), bool(prompt.images())
         quoted = textwrap.shorten(" ".join(texts)[:400], 70, placeholder="...")
         label = f"{role} {index} ({quoted!r})"
-        if self.context is not None and sum(map(len, texts)) > _LONGEST_TOKEN * self.context:
-            raise CredmechError(f"Too long for the context of {self.context} tokens: {label}.")
+        self._require_plausible_length(label, sum(map(len, texts)))
         if has_images and not self.sees_images:
             raise CredmechError(f"This is a text-only model, and {label} has an image.")
         rendered = self._render(prompt, label, to_reply)
+        self._require_plausible_length(label, len(rendered.text))
         special = self._adds_special_tokens(prompt, rendered.text)
         spans = self._character_spans(prompt, rendered, label)
         plain = self.tokenizer(
@@ -188,29 +216,27 @@ class Encoder:
         )  # fmt: skip
 
     def _render(self, prompt: Prompt, label: str, to_reply: bool) -> Rendered:
-        messages = prompt.messages()
-        for message in messages:
-            # Raw text and the assistant's own turns may use control tokens on purpose.
-            free = not prompt.chat or message["role"] == "assistant"
-            if not prompt.chat and prompt.image is not None:
-                continue
-            for part in message["content"]:
-                found = (self._placeholders if free else self._controls).search(
-                    part.get("text", "")
+        messages = template_messages(prompt)
+        template = self.template if prompt.chat else self._template
+        # Raw text writes its own placeholders for its images.
+        for message in messages if prompt.chat or prompt.image is None else ():
+            if token := self._control_token(message, prompt.chat):
+                raise CredmechError(
+                    f"The text of {label} holds the control token {token}, which the model "
+                    "would not read as text."
                 )
-                if found:
-                    raise CredmechError(
-                        f"The text of {label} holds the control token {found[0]}, which the model "
-                        "would not read as text."
-                    )
         if not prompt.chat:
             return Rendered(str(prompt.text))
-        if self.template.jinja is None:
+        if template.jinja is None:
             raise CredmechError(
                 f"This model has no chat template, so give {label} as a plain str, or as "
                 "Prompt(..., chat=False)."
             )
-        rendered = self.template.render(messages, to_reply)
+        self._require_no_ignored_template()
+        try:
+            rendered = template.render(messages, to_reply)
+        except CredmechError as error:
+            raise CredmechError(f"Cannot render {label}. {error}") from error
         text = rendered.text
         if (
             text.endswith(" ")
@@ -220,6 +246,22 @@ class Encoder:
             # The template's closing space would merge into the answer's first token.
             return Rendered(text[:-1], " ")
         return rendered
+
+    def _control_token(self, message: Message, is_chat: bool) -> str | None:
+        """The first token in a message that the model would take for markup.
+
+        An added token that is neither special nor the template's, as Gemma's `<b>`, is text.
+        """
+        others = (str(value) for name, value in message.items() if name not in ("role", "content"))
+        text = "\n".join([text_of(message), *others])
+        if placeholder := self._placeholders.search(text):
+            return placeholder[0]
+        # Raw text and the assistant's own turns may use the other tokens on purpose.
+        if is_chat and message["role"] != "assistant":
+            for mark in dict.fromkeys(self._marks.findall(text)):
+                if mark in self._special or mark in self.template.own_text:
+                    return mark
+        return None
 
     def _adds_special_tokens(self, prompt: Prompt, text: str) -> bool:
         """Follow `apply_chat_template`: a tokenizer adds none, a processor none after a BOS."""
@@ -243,7 +285,7 @@ class Encoder:
                 piece = piece.strip()
             start = rendered.text.find(piece)
             if prompt.chat:
-                start = self.template.offset(prompt.messages(), rendered.text, piece)
+                start = self.template.offset(template_messages(prompt), rendered.text, piece)
             if start < 0:
                 raise CredmechError(f"The chat template rewrites the span {name!r} of {label}.")
             spans[name] = (start, start + len(piece))

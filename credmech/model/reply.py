@@ -1,24 +1,20 @@
 """Where a model's reply ends, and what it says."""
 
-import re
 from dataclasses import dataclass
 from itertools import accumulate
 
-from credmech.model.chat import OPEN_THOUGHT
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.model.spelling import continuation
-
-_OPENS = r"<think>|<\|channel\|>analysis|<\|channel>thought"
-_CLOSES = r"</think>|<\|channel\|>final<\|message\|>|<channel\|>"
+from credmech.model.thoughts import CONVENTIONAL, ThoughtMarks
 
 
 @dataclass(frozen=True)
 class Reply:
     """One reply. `text` leaves out control tokens, and `token_ids` the token that ended it.
 
-    `finished` is False if it was cut off. `thinking` is True if it ended inside a thinking block,
-    and `answer` is the text after any such block.
+    `finished` is False if it was cut off. `thought` is what the model thought first, or "",
+    `thinking` is True if it ended inside that, and `answer` is the text after it.
     """
 
     text: str
@@ -26,6 +22,7 @@ class Reply:
     finished: bool
     thinking: bool
     answer: str
+    thought: str = ""
 
 
 def stop_tokens(model: Model) -> frozenset[int]:
@@ -48,16 +45,26 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
     if is_chat and (end := model.encoder.template.turn_ends.find(text)) is not None:
         text, finished = text[:end], True
         ids = ids[: _tokens_before_the_end(model, ids)]
-    said = tokenizer.decode(ids)
-    if opened := OPEN_THOUGHT.search(prompt.tail):
-        said = "<think>" + said.replace(f"</{opened[1]}>", "</think>")
-    *thought, last = re.split(_CLOSES, said)
-    thinking = re.search(_OPENS, last) is not None
-    answer = text
-    if thought or thinking:
-        tail = tokenizer(re.split(_OPENS, last)[0], add_special_tokens=False)["input_ids"]
-        answer = tokenizer.decode(tail, skip_special_tokens=True)
-    return Reply(text, tuple(ids), finished, thinking, answer)
+    said, learnt = tokenizer.decode(ids), model.encoder.template.marks
+    for marks in [learnt] if learnt else CONVENTIONAL:
+        whole = marks.start + said if _ends_in_a_thought(model, prompt, marks) else said
+        thought, answer, thinking = marks.split(whole)
+        if answer != whole:
+            thought, answer = _without_controls(model, thought), _without_controls(model, answer)
+            return Reply(text, tuple(ids), finished, thinking, answer, thought.strip())
+    return Reply(text, tuple(ids), finished, False, text)
+
+
+def _ends_in_a_thought(model: Model, prompt: Encoded, marks: ThoughtMarks) -> bool:
+    if prompt.lead is None and model.encoder.template.marks:
+        return marks.is_open(model.tokenizer.decode(prompt.ids))
+    # A message can mention a mark, so only the prompt's end and its prefill count.
+    return marks.is_open(prompt.prefill) or prompt.tail.rstrip().endswith(marks.start)
+
+
+def _without_controls(model: Model, text: str) -> str:
+    ids = model.tokenizer(text, add_special_tokens=False)["input_ids"]
+    return model.tokenizer.decode(ids, skip_special_tokens=True)
 
 
 def _tokens_before_the_end(model: Model, ids: list[int]) -> int:

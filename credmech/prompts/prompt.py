@@ -29,7 +29,8 @@ class Prompt:
     Args:
         text: The user's message, or a list of messages with `role` and `content`. A content is
             a str, or a list of `{"type": "text", "text": ...}` and `{"type": "image", "image":
-            ...}` parts. A last message by the assistant is the `prefill`.
+            ...}` parts. A last message by the assistant is the `prefill`. Other fields, such as
+            `tool_calls` and `reasoning_content`, go to the template, which must print them.
         image: A path, a PIL image or a list of them, put before the first user message's text.
         system: A system message.
         spans: Names for pieces of the text, to use as `at=`. Each must occur exactly once.
@@ -87,19 +88,7 @@ class Prompt:
 
     def messages(self) -> list[Message]:
         """The whole conversation, prefill included, with every content as a list of parts."""
-        given = (
-            [{"role": "user", "content": self.text}] if isinstance(self.text, str) else self.text
-        )
-        messages = [{**message, "content": _parts(message.get("content"))} for message in given]
-        if self.system is not None:
-            messages.insert(0, {"role": "system", "content": _parts(self.system)})
-        if self.prefill is not None:
-            messages.append({"role": "assistant", "content": _parts(self.prefill)})
-        if self.image is not None:
-            images = self.image if isinstance(self.image, tuple) else [self.image]
-            user = next(message for message in messages if message["role"] == "user")
-            user["content"][:0] = [{"type": "image", "image": image} for image in images]
-        return messages
+        return [{**m, "content": content_parts(m.get("content"))} for m in self._conversation()]
 
     def images(self) -> list[ImageLike]:
         """Every image, in the order in which the model sees them."""
@@ -114,6 +103,23 @@ class Prompt:
             return [text for text in (self.system, self.text, self.prefill) if text is not None]
         parts = (part for message in self.messages() for part in message["content"])
         return [part["text"] for part in parts if part["type"] == "text"]
+
+    def _conversation(self) -> list[Message]:
+        """`messages`, with each content in the form in which it was given."""
+        given = (
+            [{"role": "user", "content": self.text}] if isinstance(self.text, str) else self.text
+        )
+        messages = [dict(message) for message in given]
+        if self.system is not None:
+            messages.insert(0, {"role": "system", "content": self.system})
+        if self.prefill is not None:
+            messages.append({"role": "assistant", "content": self.prefill})
+        if self.image is not None:
+            images = self.image if isinstance(self.image, tuple) else [self.image]
+            user = next(message for message in messages if message["role"] == "user")
+            parts = [{"type": "image", "image": image} for image in images]
+            user["content"] = parts + content_parts(user["content"])
+        return messages
 
     def _plain(self, describe: Callable[[ImageLike], str]) -> dict[str, Any]:
         messages = self.messages()
@@ -138,6 +144,22 @@ def as_prompts(prompts: Prompts) -> list[Prompt]:
 def image_identity(prompt: Prompt) -> tuple[str, ...]:
     """Equal for prompts that name the same files or hold the same pixels."""
     return tuple(map(_image_name, prompt.images()))
+
+
+def template_messages(prompt: Prompt) -> list[Message]:
+    """The conversation for a chat template: as it was given, without the images' pixels."""
+    messages = prompt._conversation()
+    for message in messages:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [{k: v for k, v in p.items() if k != "image"} for p in parts]
+    return messages
+
+
+def content_parts(content: Any) -> list[dict[str, Any]]:
+    """A message's content as a new list of parts."""
+    if content is None or isinstance(content, str):
+        return [{"type": "text", "text": content or ""}]
+    return [dict(part) for part in content]
 
 
 def _items(prompts: Any) -> Iterator[Any]:
@@ -185,12 +207,6 @@ def _image_name(image: ImageLike) -> str:
     return freeze(image).digest if isinstance(image, Image.Image) else os.fspath(image)
 
 
-def _parts(content: Any) -> list[dict[str, Any]]:
-    if content is None or isinstance(content, str):
-        return [{"type": "text", "text": content or ""}]
-    return [dict(part) for part in content]
-
-
 def _own_text(text: Any) -> str | list[Message]:
     if isinstance(text, str):
         return _own_str("text", text)
@@ -200,6 +216,12 @@ def _own_text(text: Any) -> str | list[Message]:
         and all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in text)
     ):
         raise _wrong_type("text", "a str, or messages with 'role' and 'content'", text)
+    for message in text:
+        # An assistant's or a tool's message may say all in other fields.
+        if "content" not in message and message["role"] not in ("assistant", "tool"):
+            raise CredmechError(
+                f"The {message['role']} message has no 'content', only {list(message)}."
+            )
     return [
         {key: _own_content(v) if key == "content" else copy.deepcopy(v) for key, v in m.items()}
         for m in text

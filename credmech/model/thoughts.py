@@ -1,0 +1,135 @@
+"""The marks around a model's thought, as its chat template writes them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")
+"""The names under which a message can carry a thought."""
+
+_THOUGHT, _ANSWER = "thought7c1e", "answer7c1e"
+_MARK = re.compile(r"""<+[^<>\s'"]+>+|\[+[^\[\]\s'"]+\]+""")
+_START_OF_A_MARK = re.compile(r"(?<![<\[])[<\[]|(?<=\s)\S|(?<=[>\]])[^\w\s>\]]")
+_IN_A_DICT = re.compile(r"""['"]: ?['"]$""")  # Some templates print a part as a Python value.
+_ABOUT_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ThoughtMarks:
+    """A turn with a thought is `opening + thought + closing + answer`.
+
+    `header` is the end of `closing` where an answer has a mark of its own, thought or not.
+    """
+
+    opening: str
+    closing: str
+    header: str = ""
+
+    @property
+    def start(self) -> str:
+        """The mark that opens a thought."""
+        return self.opening.strip()
+
+    @property
+    def stop(self) -> str:
+        """The mark that follows a thought's text."""
+        return _first_mark(self.closing)
+
+    @property
+    def end(self) -> str:
+        """The mark after which the answer comes. With channels, more may lie between the two."""
+        between = self.closing.replace(self.stop, "", 1).strip()
+        return self.header if self.header and between != self.header else self.stop
+
+    def is_open(self, text: str) -> bool:
+        """Whether the text ends inside a thought."""
+        return self.start in text.rpartition(self.end)[2]
+
+    def before_prefill(self, answer_start: str, prefill: str) -> str | None:
+        """What leads up to a prefill that has marks of its own, or None for any other.
+
+        It replaces the empty thought or the header with which `answer_start` ends.
+        """
+        if prefill.lstrip().startswith((_first_mark(self.start), self.header or self.start)):
+            opening = ""
+        elif self.end in prefill and self.start not in prefill.partition(self.end)[0]:
+            opening = self.opening
+        else:
+            return None
+        for mark in filter(None, (self.header, self.end, self.start)):
+            if answer_start.rstrip().endswith(mark):
+                answer_start = answer_start.rstrip().removesuffix(mark)
+        return answer_start + opening
+
+    def split(self, reply: str) -> tuple[str, str, bool]:
+        """A reply's thought, its answer, and whether it ends inside a thought."""
+        if reply.strip().startswith(_first_mark(self.start)) and reply.strip() in self.start:
+            return "", "", True
+        if self.end in reply and self.start not in reply.partition(self.end)[0]:
+            reply = self.start + reply
+        start, stop, end = map(re.escape, (self.start, self.stop, self.end))
+        thoughts = re.findall(rf"{start}(.*?)(?:{stop}|{end}|\Z)", reply, re.DOTALL)
+        answer = reply.rpartition(self.end)[2].partition(self.start)[0]
+        return "\n".join(thoughts), answer.removeprefix(self.header), self.is_open(reply)
+
+
+_HARMONY_FINAL = "<|channel|>final<|message|>"
+CONVENTIONAL = (
+    ThoughtMarks(
+        "<|channel|>analysis<|message|>",
+        f"<|end|><|start|>assistant{_HARMONY_FINAL}",
+        _HARMONY_FINAL,
+    ),
+    ThoughtMarks("<|channel>thought\n", "\n<channel|>"),
+    ThoughtMarks("<think>\n", "\n</think>\n\n"),
+)
+"""GPT-OSS's, Gemma 4's and most others' marks, for templates that never print a thought."""
+
+
+def find_marks(
+    render_answer: Callable[[dict[str, Any]], str], generation_prompt: str, source: str
+) -> ThoughtMarks | None:
+    """Render a thought to find its marks, or else look for them in the template's text.
+
+    `render_answer` renders a question and an assistant's message with these fields.
+    """
+    parts = [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": _ANSWER}]
+    as_field = {"content": _ANSWER, **dict.fromkeys(THOUGHT_FIELDS, _THOUGHT)}
+    for fields in (as_field, {"content": parts}):
+        before, thought, after = render_answer(fields).partition(_THOUGHT)
+        closing, answer, _ = after.rpartition(_THOUGHT)[2].partition(_ANSWER)
+        if thought and answer and closing.strip() and not _IN_A_DICT.search(before):
+            unthought = render_answer({"content": _ANSWER}).partition(_ANSWER)[0]
+            return _compare(before, closing, unthought)
+    for marks in CONVENTIONAL:
+        if _first_mark(marks.end) in source:
+            return marks
+    return _named_marks(generation_prompt, source)
+
+
+def _compare(before: str, closing: str, unthought: str) -> ThoughtMarks:
+    """The marks, from the text around a thought and the text before an answer that has none."""
+    differs_at = min(len(commonprefix([before, unthought])), len(before.rstrip()) - 1)
+    starts = [mark.start() for mark in _START_OF_A_MARK.finditer(before, 0, differs_at + 1)]
+    turn_start = max(starts, default=differs_at)
+    header = unthought[turn_start:].rpartition(_first_mark(closing))[2].strip()
+    return ThoughtMarks(
+        before[turn_start:], closing, header if closing.rstrip().endswith(header) else ""
+    )
+
+
+def _named_marks(generation_prompt: str, source: str) -> ThoughtMarks | None:
+    """A mark named after thinking, if the generation prompt opens it or the template closes it."""
+    for mark in filter(_ABOUT_THINKING.search, _MARK.findall(source + generation_prompt)):
+        start = mark.replace("/", "").replace("END", "START")
+        end = start.replace("START", "END") if "START" in start else f"{start[0]}/{start[1:]}"
+        if end in source or generation_prompt.rstrip().endswith(start):
+            return ThoughtMarks(f"{start}\n", f"\n{end}\n\n")
+    return None
+
+
+def _first_mark(text: str) -> str:
+    mark = _MARK.match(text.strip())
+    return mark[0] if mark else text.strip()
