@@ -27,6 +27,7 @@ _CHATML_TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ content(m) }}<|im_end|>\n{% endfor %}"
 )
 _CHATML_OPENING = _opening("<|im_start|>assistant\n")
+_CALLS = "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
 _QWEN_CONTENT = _content("<|vision_start|><|image_pad|><|vision_end|>")
 
 # Writes the BOS that its tokenizer also adds, trims content, and takes any role.
@@ -71,7 +72,8 @@ QWEN3_5 = _QWEN_CONTENT + (
     "{% elif m.role == 'assistant' %}<|im_start|>assistant\n"
     "{% if loop.index > last.question %}<think>\n\n</think>\n\n{% endif %}"
     "{{ text.split('</think>')[-1] | trim }}"
-    "{% else %}<|im_start|>{{ m.role }}\n{{ text }}{% endif %}<|im_end|>\n{% endfor %}"
+    + _CALLS
+    + "{% else %}<|im_start|>{{ m.role }}\n{{ text }}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
     "{% if enable_thinking is false %}{{ '\n</think>\n\n' }}{% endif %}{% endif %}"
 )
@@ -109,7 +111,8 @@ OLMO2 = (
 OLMO3 = (
     _DEFAULT_SYSTEM + "{% for m in messages %}"
     "<|im_start|>{{ 'environment' if m.role == 'tool' else m.role }}{{ '\n' + m.content }}"
-    "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|>\n' }}"
+    + _CALLS
+    + "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|>\n' }}"
     "{% endfor %}" + _CHATML_OPENING
 )
 
@@ -120,7 +123,9 @@ GEMMA4 = _content("<|image|>", "part.text | trim") + (
     "{% if system or enable_thinking %}<|turn>system\n{{ '<|think|>\n' if enable_thinking }}"
     "{{ content(messages[0]) if system }}<turn|>\n{% endif %}"
     "{% for m in messages[system | int:] %}{% if m.role != 'tool' %}"
-    "<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n{{ content(m) }}<turn|>\n"
+    "<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n{{ content(m) }}"
+    + _CALLS
+    + "<turn|>\n"
     "{% elif loop.previtem and loop.previtem.tool_calls %}"
     "<|tool_response>{{ content(m) }}<tool_response|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|turn>model\n"
