@@ -2,7 +2,6 @@
 
 import copy
 import re
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -178,8 +177,7 @@ class Encoder:
     ) -> Encoded:
         """All but the images' inputs. `expand` gives a text's ids and its images' sizes."""
         texts, has_images = prompt.texts(), bool(prompt.images())
-        quoted = textwrap.shorten(" ".join(texts)[:400], 70, placeholder="...")
-        label = f"{role} {index} ({quoted!r})"
+        label = f"{role} {index} ({_first_words(texts)!r})"
         self._require_plausible_length(label, sum(map(len, texts)))
         if has_images and not self.sees_images:
             raise CredmechError(f"This is a text-only model, and {label} has an image.")
@@ -292,6 +290,12 @@ class Encoder:
         if rendered.prefill:
             spans["prefill"] = (len(rendered.text) - len(rendered.prefill), len(rendered.text))
         return spans
+
+
+def _first_words(texts: list[str], width: int = 70) -> str:
+    """`textwrap.shorten` would take a tenth of the time that a prompt needs."""
+    words = " ".join(" ".join(texts)[:400].split())
+    return words if len(words) <= width else words[: width - 2].rsplit(" ", 1)[0] + "..."
 
 
 def _any_of(tokens: set[str]) -> re.Pattern[str]:
