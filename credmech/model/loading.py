@@ -12,6 +12,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers.utils.hub import cached_file, extract_commit_hash
 
+from credmech.arguments import as_flag
 from credmech.errors import CredmechError
 from credmech.model import admission
 from credmech.model.adapters import SavedAdapter, find_adapter
@@ -71,7 +72,7 @@ def load(
         device: One device for the whole model; `device_map=` splits it.
         load_in_4bit: Quantise to NF4 with bitsandbytes.
     """
-    name = os.fspath(name)
+    name, load_in_4bit = os.fspath(name), as_flag(load_in_4bit, "load_in_4bit")
     kwargs = {"trust_remote_code": False, "use_safetensors": True, **kwargs}
     hub = {key: kwargs[key] for key in _HUB if key in kwargs}
     if device is not None:
