@@ -21,6 +21,7 @@ Indices = Literal["all"] | int | Iterable[int] | None
 
 MAX_ITEMS = 2**21
 """The most items that are taken from a range or an iterator, which may have no end."""
+_MAX_LAYERS = 10_000
 
 
 def as_whole(value: Any, name: str, least: int | None = None, most: int | None = None) -> int:
@@ -86,10 +87,10 @@ def as_list(values: Any, name: str, *, ordered: bool = False) -> list[Any]:
         return list(values)
     if is_set:
         return sorted(values, key=lambda item: (_real(item) or 0.0, str(item)))
-    items = list(islice(values, MAX_ITEMS + 1))
-    if len(items) > MAX_ITEMS:
+    items = values if isinstance(values, range) else list(islice(values, MAX_ITEMS + 1))
+    if items[MAX_ITEMS:]:
         raise CredmechError(f"{name} has more than {MAX_ITEMS:,} items.")
-    return items
+    return list(items)
 
 
 def as_reals(values: Any, name: str) -> list[float]:
@@ -159,9 +160,11 @@ def as_index_array(
 
 def as_layers(layers: Any) -> Literal["all"] | tuple[int, ...] | None:
     """`layers=` before the model's depth is known. None is left for the caller's default."""
-    if layers is None:
-        return None
-    return "all" if is_all(layers) else tuple(as_indices(layers, "layers"))
+    if layers is None or is_all(layers):
+        return layers
+    if len(listed := as_list(layers, "layers")) > _MAX_LAYERS:
+        raise CredmechError(f"layers has {len(listed):,} items, far more than any model has.")
+    return tuple(as_indices(listed, "layers"))
 
 
 def as_slice(value: slice, name: str) -> slice:

@@ -47,11 +47,11 @@ def bootstrap(
     for yes-or-no outcomes, which often do not, use `wilson` or `rate_difference`.
     """
     require_aligned(*samples, groups)
+    if not samples or (statistic is None and len(samples) > 2):
+        raise CredmechError(
+            f"Give one or two samples, or more and a statistic, not {len(samples)}."
+        )
     if statistic is None:
-        if len(samples) not in (1, 2):
-            raise CredmechError(
-                f"Give one or two samples or a statistic, not {len(samples)} samples."
-            )
         values = differences(samples[0], samples[1] if samples[1:] else None)
         return bootstrap_band(values[:, None], groups=groups, level=level, draws=draws, seed=seed)[
             0
