@@ -7,6 +7,7 @@ taps see runs over the positions of one sequence instead, so it does not depend 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -46,16 +47,17 @@ class Computed:
     @property
     def tokens(self) -> Tokens:
         """All that are edited or read."""
-        selections = [*map(self._edited, self.edits), self._tapped]
+        selections = [*(where for _, where, _, _ in self._edits), self._tapped]
         return torch.cat([selection.flat for selection in selections]).unique()
 
     def visit(self, rows: Rows, piece: Piece) -> Rows:
         """Edit and read those rows of a piece that are ours."""
-        for members in self.edits:
-            where = self._edited(members)
-            part = _part(where, piece)
-            if len(part.places):
-                rows = self._edit(rows, piece, members, where, part)
+        given, first, last = rows, int(piece.tokens[0]), int(piece.tokens[-1])
+        for members, where, lowest, highest in self._edits:
+            if lowest <= last and first <= highest and len((part := _part(where, piece)).places):
+                changed = self._edit(rows, piece, members, where, part)
+                rows = rows.clone() if rows is given else rows
+                rows[part.places.to(rows.device)] = changed
         if self.taps:
             self._read.append(self._tap(rows, piece, self._nothing))
             if self.with_gradients:
@@ -78,26 +80,33 @@ class Computed:
         """The value at a key that is hidden."""
         return -math.inf if self.site.spec.name == "attn_scores" else 0.0
 
-    @property
+    @cached_property
     def _tapped(self) -> Selection:
         return self.layout.select([(n, tap.positions) for (n, _), tap in self.taps.items()])
 
-    def _edited(self, members: Members) -> Selection:
-        return self.layout.select([(number, edit.positions) for number, edit in members])
+    @cached_property
+    def _edits(self) -> list[tuple[Members, Selection, int, int]]:
+        """Each edit with its tokens, and the lowest and the highest of those."""
+        edits = []
+        for members in self.edits:
+            where = self.layout.select([(number, edit.positions) for number, edit in members])
+            edits.append((members, where, int(where.flat.min()), int(where.flat.max())))
+        return edits
 
     def _edit(
         self, rows: Rows, piece: Piece, members: Members, where: Selection, part: _Part
     ) -> Rows:
+        """The new rows of a part."""
         edit, places = members[0][1], part.places.to(rows.device)
         own, ranks = rows[places], where.ranks[part.chosen]
         if not self.site.spec.by_key:
             require_shape(self.site, edit.shape, tuple(own.shape[1:]))
-            return rows.index_copy(0, places, edit.op(own, ranks))
+            return edit.op(own, ranks)
         owners, positions = where.owners[part.chosen], self._key_positions(piece, part, rows)
         if isinstance(edit.op, Reweigh):
             is_key = self.layout.marks([placed.keys or () for _, placed in members])
             is_key = is_key.to(rows.device)[owners.to(rows.device)[:, None], positions]
-            return rows.index_copy(0, places, edit.op.at_keys(own, is_key))
+            return edit.op.at_keys(own, is_key)
         hidden, changed = _hidden(piece, places, rows), own.clone()
         for width, some in self._by_width(members, owners, ranks):
             index = positions[some][:, None].masked_fill(hidden[some], width).clamp(max=width)
@@ -105,7 +114,7 @@ class Computed:
             require_shape(self.site, edit.shape, tuple(spread.shape[1:]))
             new = edit.op(spread, ranks[some]).gather(2, index.clamp(max=width - 1))
             changed[some] = new.masked_fill(hidden[some], self._nothing)
-        return rows.index_copy(0, places, changed)
+        return changed
 
     def _by_width(
         self, members: Members, owners: Tensor, ranks: Tensor

@@ -144,8 +144,6 @@ class Engine:
         if prompt.image_key is not None and self.opaque.vision:
             return self.shortcuts & {Shortcut.KV_CACHE}
         shortcuts = self.shortcuts
-        if prompt.image_key is not None and self.model.anatomy.is_prefix_lm:
-            shortcuts -= {Shortcut.PREFIX, Shortcut.GAPS, Shortcut.PACK, Shortcut.DISTINCT}
         if longest > self._position_limit:
             # Past its limit, LongRoPE changes the positions of all tokens in a pass.
             shortcuts &= {Shortcut.IMAGE, Shortcut.LAYERS}

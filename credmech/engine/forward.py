@@ -159,8 +159,10 @@ class Forward:
         prompts = [segment.prompt for segment in layout.segments]
         lengths = [len(segment.ids) for segment in layout.segments]
         inputs = {"input_ids": layout.ids, "attention_mask": layout.mask}
-        reply_type = int(self.model.anatomy.is_prefix_lm)
-        inputs |= batch.per_token_inputs(prompts, lengths, layout.side, reply_type)
+        inputs |= batch.per_token_inputs(prompts, lengths, layout.side)
+        if self.model.anatomy.is_prefix_lm:  # The prompt has the type 0, and its reply 1.
+            prompt_lengths = torch.tensor([[len(prompt.ids)] for prompt in prompts])
+            inputs["token_type_ids"] = (layout.positions() >= prompt_lengths).long()
         if self.images is not None and any(prompt.image_key for prompt in prompts):
             return inputs | self.images.inputs(prompts)
         return inputs | batch.visual_inputs(prompts)

@@ -5,12 +5,13 @@ It also serves models whose state only transformers knows how to carry from toke
 """
 
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from credmech.engine.decode import Decoded, choose_next
@@ -24,9 +25,6 @@ from credmech.model import batch
 from credmech.model.head import read_in_fp32
 from credmech.model.products import use_onednn
 from credmech.model.torch_hooks import override
-from credmech.readings import Logits
-
-Ids = Int[Tensor, "1 position"]
 
 
 def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> Outcome:
@@ -78,14 +76,15 @@ def _generate(forward: Forward, reply: Decoded, is_shortcut: bool) -> None:
         hooks[0].require_fired(None)
         return output
 
-    def force_our_token(ids: Ids, logits: Logits) -> Logits:
+    def force_our_token(module: nn.Module, args: Any, output: Any) -> Any:
+        logits = output.logits[:, -1].float()
         if not reply.tokens or reply.goes_on:
             choose_next(logits, [reply])
         forced = torch.zeros_like(logits)
         forced[0, reply.tokens[-1]] = 1
-        return forced
+        return replace(output, logits=forced[:, None])
 
-    def is_done(ids: Ids, logits: Any) -> Bool[Tensor, "1"]:
+    def is_done(ids: Int[Tensor, "1 position"], logits: Any) -> Bool[Tensor, "1"]:
         return torch.tensor([not reply.goes_on], device=ids.device)
 
     settings = GenerationConfig(max_new_tokens=reply.decoding.max_new_tokens, use_cache=True)
@@ -95,10 +94,9 @@ def _generate(forward: Forward, reply: Decoded, is_shortcut: bool) -> None:
             encoder_hooks(row.prompt, (), anatomy.device).attach(stack, anatomy)
         read_in_fp32(stack, anatomy.head)
         override(stack, anatomy.core, "forward", edited_forward)
+        stack.enter_context(anatomy.core.register_forward_hook(force_our_token))
         # What `settings` leaves open would come from the checkpoint, such as a repetition penalty.
         override(stack, anatomy.core, "generation_config", settings)
         override(stack, anatomy.turns, "in_pass", True)
         with in_the_model(hooks) if is_shortcut else nullcontext():
-            anatomy.hf.generate(
-                **inputs, logits_processor=[force_our_token], stopping_criteria=[is_done]
-            )
+            anatomy.hf.generate(**inputs, stopping_criteria=[is_done])

@@ -31,7 +31,7 @@ IMAGE_BYTES = 2**28
 _REPLAY_BYTES = 2**30
 """And of the encoder's block outputs, from which edits there go on."""
 
-_UNUSED = ("last_hidden_state", "hidden_states", "attentions")
+_RECORDED = {"hidden_states", "attentions"}
 Features = tuple[type, dict[str, Any]]
 
 
@@ -128,7 +128,9 @@ class Images:
     def _checked(self, prompt: Encoded, made: list[Any], from_pixels: Any) -> Features:
         try:
             (output,) = made
-            features = type(output), {k: v for k, v in output.items() if k not in _UNUSED}
+            # Llama 4 has no `pooler_output`, and projects the encoder's last state itself.
+            unused = {*_RECORDED, "last_hidden_state"} if "pooler_output" in output else _RECORDED
+            features = type(output), {k: v for k, v in output.items() if k not in unused}
             if _same(self._decoder_inputs(prompt, _as_inputs([prompt], [features])), from_pixels):
                 return features
             why = "the decoder is given other inputs than from the pixels"

@@ -148,7 +148,8 @@ class PassHooks:
         if at.calls > 1 or value.shape[:2] != self.layout.ids.shape:
             raise CredmechError(
                 f"{site} does not hold one value for each token: it ran {at.calls} times, with "
-                f"shape {list(given.shape)} for tokens of shape {list(self.layout.ids.shape)}."
+                f"shape {list(given.shape)} for tokens of shape {list(self.layout.ids.shape)}. "
+                "Looped blocks, parallel streams and virtual tokens are not supported."
             )
         value = self._owning_errors(self._edited, site, at, value)
         if at.taps:

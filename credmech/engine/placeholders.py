@@ -26,7 +26,7 @@ def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> Ids:
         for position in range(len(segment.prompt.ids), len(segment.ids))
         if segment.ids[position] == placeholder
     ]
-    if not in_replies:
+    if placeholder is None or not in_replies:
         return ids
     where = layout.select(in_replies)
     places, embedded = (where.lanes.cpu(), where.columns.cpu()), _id_to_embed(model, placeholder)

@@ -50,8 +50,7 @@ class BoundEdits:
             keys = None if edit.keys is None else prompt.positions_in(edit.site, edit.keys, reply)
             if not positions or (keys is not None and not keys):
                 continue
-            is_causal = not edit.site.in_encoder and not (self._is_prefix_lm and prompt.image_key)
-            if keys is not None and is_causal:
+            if keys is not None and not (edit.site.in_encoder or self._is_prefix_lm):
                 _require_in_sight(edit, prompt, positions, keys)
             if edit.unclear_rows in (self._prompts, len(positions)):
                 raise CredmechError(

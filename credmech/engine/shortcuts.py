@@ -72,6 +72,8 @@ def admitted(anatomy: Anatomy) -> Shortcuts:
     # What is left pads on the right only, where no token of a causal model can see it.
     if Mixer.UNKNOWN in mixers:
         allowed.discard(Shortcut.PREFIX)
+    if anatomy.is_prefix_lm:  # A prompt's first tokens depend on its last.
+        allowed -= {Shortcut.PREFIX, Shortcut.GAPS, Shortcut.PACK, Shortcut.DISTINCT}
     # Tokens before the first image attend to the images that pad a batch.
     if anatomy.cross_attends:
         allowed.discard(Shortcut.BATCH)

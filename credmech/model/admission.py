@@ -1,5 +1,6 @@
 """Models that would give wrong numbers, refused by what they do."""
 
+import inspect
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -91,7 +92,8 @@ def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
     other = ids.clone()
     other[0, _EARLY:] = torch.tensor(words[-(ids.shape[1] - _EARLY) :])
     inputs = {"attention_mask": torch.ones_like(ids)}
-    has_types = encoder.sees_images and "token_type_ids" in encoder.processor.model_input_names
+    parameters = inspect.signature(anatomy.core.forward).parameters
+    has_types = {"pixel_values", "token_type_ids"} <= parameters.keys()
     if has_types:
         inputs["token_type_ids"] = torch.zeros_like(ids)
     with anatomy.turn(), anatomy.undisturbed():

@@ -83,7 +83,7 @@ class Anatomy:
     `hf` is the model that is called, and `core` the transformers model within any PEFT wrapper.
     `config` is the decoder's, and `block_config` its first block's: sizes may differ by layer.
     `pictured` gives the model's inputs for one small image; the `Model` sets it.
-    `is_prefix_lm` is set on admission: a prompt with an image attends both ways, as in PaliGemma.
+    `is_prefix_lm` is set on admission: a prompt attends both ways, as in PaliGemma.
     `cross_attends` is for a decoder that attends to images which are no tokens, as in Mllama.
     """
 

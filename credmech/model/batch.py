@@ -65,26 +65,21 @@ def guess_mask(ids: Ids, tokenizer: Any, side: Side) -> Ids:
 
 
 def per_token_inputs(
-    prompts: Sequence[Encoded], lengths: Sequence[int], side: Side, reply_type: int = 0
+    prompts: Sequence[Encoded], lengths: Sequence[int], side: Side
 ) -> dict[str, Tensor]:
-    """Inputs such as token types, cut or continued to each row's length, and padded.
-
-    Text without them, replies and padding all have the token type `reply_type`.
-    """
-    examples = {name: value for prompt in prompts for name, value in prompt.per_token.items()}
-    width, inputs = max(lengths), {}
-    for name, example in examples.items():
-        fill = reply_type if example.ndim == 1 else 0
+    """Inputs such as token types, cut or continued (as text) to each row's length, and padded."""
+    known = {name: value for prompt in prompts for name, value in prompt.per_token.items()}
+    inputs = {}
+    for name, example in known.items():
         rows = []
         for prompt, length in zip(prompts, lengths, strict=True):
-            value = prompt.per_token.get(name, torch.full_like(example[:1], fill))[:length]
-            # A reply sees the images that its prompt's last token sees.
-            last = value[-1:] if value.ndim > 1 else torch.full_like(value[-1:], fill)
-            more = last.expand(length - len(value), *value.shape[1:])
-            padding = torch.full_like(last, fill).expand(width - length, *value.shape[1:])
-            parts = [padding, value, more] if side == "left" else [value, more, padding]
-            rows.append(torch.cat(parts)[None])
-        inputs[name] = _join(rows)
+            value = prompt.per_token.get(name, torch.zeros_like(example[:1]))
+            last = value[-1:] if value.ndim > 1 else torch.zeros_like(value[-1:])
+            more = last.expand(max(0, length - len(value)), *value.shape[1:])
+            row = torch.cat([value[:length], more])
+            rows.append((row.flip(0) if side == "left" else row)[None])
+        # A cross-attention mask is padded along its images too.
+        inputs[name] = _join(rows).flip(1) if side == "left" else _join(rows)
     return inputs
 
 

@@ -26,7 +26,9 @@ Tokens = Int[Tensor, " n"]
 """Ascending indices into a pass's tokens, flattened lane by lane. On the CPU."""
 
 _PIECE = 2**23
-"""The most numbers in a piece: 32 MiB, of which a few copies are made."""
+"""The most numbers in a piece: 32 MiB."""
+_CPU_SCORES = 2**19
+"""And in a piece of scores on a CPU, of which about a dozen copies are made."""
 _FP32_TOLERANCE, _ROUNDINGS = 1e-3, 4
 """Of the output's size: a share, and so many times the format's eps."""
 _OF_OTHER_HEADS = 0.1
@@ -95,7 +97,7 @@ def on_result(
         z = first_input(args, kwargs).flatten(0, -2).unflatten(-1, (heads, -1))
         width = output.shape[1] if output.ndim > 2 else len(output) // batch[0]
         changed = flat = output.flatten(0, -2)
-        for tokens in _pieces(demands, 0, len(z), len(z), heads * output.shape[-1]):
+        for tokens in _pieces(demands, 0, len(z), _PIECE // (heads * output.shape[-1]), len(z)):
             index = tokens.to(z.device)
             rows = by_head(module, z[index])
             new = _changed(demands, "result", rows, Piece(tokens, width))
@@ -143,7 +145,10 @@ def _attend(first: Demand, eps: float, call: Call, output: Output) -> Output:
     lanes, heads, width, _ = call.q.shape
     offset, given = first.seen, output
     first.seen += lanes * width
-    for tokens in _pieces(demands, offset, lanes * width, width, heads * call.k.shape[2]):
+    # Each piece reads its lane's keys and values, so a smaller one would save nothing.
+    numbers = max(_CPU_SCORES if call.q.is_cpu else _PIECE, call.k[0].numel())
+    most = numbers // (heads * call.k.shape[2])
+    for tokens in _pieces(demands, offset, lanes * width, most, width):
         columns = (tokens - offset) % width
         queries = Queries(call, (tokens - offset) // width, columns)
         scores, hidden = queries.scores()
@@ -188,9 +193,9 @@ def _changed(demands: Sequence[Demand], kind: str, rows: Rows, piece: Piece) -> 
 
 
 def _pieces(
-    demands: Sequence[Demand], offset: int, count: int, width: int, size: int
+    demands: Sequence[Demand], offset: int, count: int, most: int, width: int
 ) -> Iterator[Tokens]:
-    """The wanted ones among `count` tokens from `offset` on, whose rows hold `size` numbers.
+    """The wanted ones among `count` tokens from `offset` on, at `most` so many in a piece.
 
     A piece is worked on with each of its lanes padded to the fullest.
     """
@@ -201,7 +206,7 @@ def _pieces(
     tokens = wanted[0] if len(wanted) == 1 else torch.cat(wanted).unique()
     tokens = tokens[(offset <= tokens) & (tokens < offset + count)]
     if len(tokens):
-        most = max(1, _PIECE // size)
+        most = max(1, most)
         counts = ((tokens - offset) // width).unique_consecutive(return_counts=True)[1]
         lanes_together = counts.split(max(1, most // int(counts.max())))
         for together in tokens.split([int(some.sum()) for some in lanes_together]):

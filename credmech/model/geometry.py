@@ -1,6 +1,7 @@
 """Which part of which image each of a prompt's image tokens and encoder rows stands for."""
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ class Tracer:
     def trace(self, text: str, sizes: Sizes) -> Trace:
         """The trace for any text with images of these sizes. Call it while `tracing`."""
         if (config := repr(vars(self._core.config))) != self._config:
+            if "cross_attention_mask" in inspect.signature(self._core.forward).parameters:
+                raise CredmechError("its images reach the decoder by cross-attention")
             self._skeleton = Skeleton(self._core)
             self._config = config
             self._traces.clear()

@@ -57,6 +57,8 @@ class _ExactResizing(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is Tensor.contiguous and any(args[0] is image for image in self.images):
             return args[0]
+        if function is Tensor.to and torch.bfloat16 in (*args[1:], kwargs.get("dtype")):
+            return args[0].float()  # Llama 4's processor rounds to 16 bits.
         if function is torch.nn.functional.interpolate and kwargs.get("size"):
             height, width = kwargs["size"]
             return _stretched(_stretched(args[0], height, -2), width, -1)

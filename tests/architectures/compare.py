@@ -4,6 +4,7 @@ import random
 from contextlib import nullcontext
 
 import torch
+from torch.nn.functional import pad
 
 import credmech as cm
 from tests.reference import picture
@@ -39,7 +40,9 @@ class PlainPasses:
 
     def inputs(self, prompt):
         if isinstance(prompt, str):
-            return {"input_ids": torch.tensor([self.tokenizer.encode(prompt)])}
+            ids = torch.tensor([self.tokenizer.encode(prompt)])
+            is_prefix_lm = self.hf.config.model_type == "paligemma"
+            return {"input_ids": ids} | ({"token_type_ids": 0 * ids} if is_prefix_lm else {})
         content = [{"type": "image", "image": image} for image in prompt.images()]
         messages = [{"role": "user", "content": [*content, {"type": "text", "text": prompt.text}]}]
         inputs = self.processor.apply_chat_template(
@@ -54,8 +57,10 @@ class PlainPasses:
         inputs, no_outputs = dict(inputs), type("Output", (dict,), {})()
         for token in reply:
             ids = torch.cat([inputs.pop("input_ids"), torch.tensor([[token]])], 1)
-            inputs = self.hf._update_model_kwargs_for_generation(no_outputs, inputs)
+            inputs = self.hf._update_model_kwargs_for_generation(no_outputs, inputs, False)
             inputs["input_ids"] = ids
+            if (types := inputs.get("moe_mm_token_type_ids")) is not None:  # ERNIE's.
+                inputs["moe_mm_token_type_ids"] = pad(types, (0, ids.shape[1] - types.shape[1]))
         with self.hooked(hook):
             return self.hf(**inputs, use_cache=False).logits[0, -1 - len(reply) :].float()
 

@@ -30,7 +30,7 @@ _SIZES = {
         n_routed_experts moe_num_experts""",
     2: "num_experts_per_tok moe_topk moe_k num_kv_shared_layers",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-    8192: "max_position_embeddings n_positions max_seq_len",
+    1024: "max_position_embeddings n_positions max_seq_len",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"

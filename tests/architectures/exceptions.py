@@ -33,6 +33,10 @@ CONFIGS = {
         "moe_intermediate_size": [32, 32],
     },
     "gemma3": {"mm_tokens_per_image": 4},
+    "gemma4": {
+        "vision_config": {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+        | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    },
     "glm4v_moe_text": _HALF_MROPE,
     "glm4v_text": _HALF_MROPE,
     "glm_ocr_text": _MROPE,
@@ -55,6 +59,8 @@ CONFIGS = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "minicpmv4_6": {"insert_layer_id": 0},
+    "minicpmv4_7": {"insert_layer_id": 0},
     "ministral": _HEADS,
     "mistral3": {"vision_config": {"head_dim": 16}},
     "mllama_text_model": {"cross_attention_layers": [1, 3]},
@@ -80,12 +86,14 @@ CONFIGS = {
 }
 
 _QWEN = {"markup": "{vision_start_token}{image_token}{vision_end_token}"}
-_FRAMED = {"markup": "{image_start_token}{image_token}{image_end_token}"}
 _CLIP = {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
 _TILES = {
     "images": {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 128}},
     "image_seq_len": 4,
 }
+
+PLACEHOLDERS = {"gemma3": "<image>", "llama4": "<|patch|>"}
+"""The token that stands for image features, where that is not the processor's `image_token`."""
 
 PROCESSORS = {
     "aya_vision": {"img_size": 56, "downsample_factor": 2, "images": {"max_patches": 4}},
@@ -97,7 +105,7 @@ PROCESSORS = {
     "glm4v_moe": {"like": "glm4v"},
     "glm_ocr": {"like": "glm46v"},
     "glmga": {"like": "glm46v"},
-    "hunyuan_vl": _FRAMED,
+    "granite_docling": _TILES,
     "idefics3": _TILES,
     "internvl": {"image_seq_length": 4, "markup": "{context_image_token}"},
     "janus": {"num_image_tokens": 16},

@@ -14,7 +14,7 @@ from transformers.models.auto import (
 )
 
 from tests.architectures.configs import small_config
-from tests.architectures.exceptions import PROCESSORS
+from tests.architectures.exceptions import PLACEHOLDERS, PROCESSORS
 from tests.tiny.build import randomise
 from tests.tiny.tokenizer import make_tokenizer
 
@@ -53,6 +53,8 @@ def small_model(model_type, processor):
             setattr(config, name, tokenizer.convert_tokens_to_ids(str(token)))
     if isinstance(getattr(processor, "image_token_id", None), int):
         config.image_token_id = processor.image_token_id
+    if model_type in PLACEHOLDERS and processor is not tokenizer:
+        config.image_token_id = tokenizer.convert_tokens_to_ids(PLACEHOLDERS[model_type])
     is_vlm = model_type in IMAGE_TEXT
     auto = hf.AutoModelForImageTextToText if is_vlm else hf.AutoModelForCausalLM
     with torch.device("meta"):

@@ -103,7 +103,7 @@ def test_a_query_with_no_key_left_attends_to_nothing():
 
 @pytest.mark.parametrize("name", ["gpt2", "olmo3", "smolvlm", "qwen3_5"])
 def test_attention_is_the_mean_over_queries_of_the_sum_over_keys(name, monkeypatch):
-    monkeypatch.setattr(computed, "_PIECE", 2**10)  # A few queries at a time.
+    monkeypatch.setattr(computed, "_CPU_SCORES", 2**10)  # A few queries at a time.
     model, plain = shared(name), inside(name)
     prompts = ragged(model)
     frame = pd.DataFrame({"prompt": prompts, "topic": list("abb")})

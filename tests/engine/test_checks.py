@@ -149,6 +149,37 @@ def test_a_shortcut_that_fails_only_past_some_length_is_checked_again_there(monk
 
 
 @pytest.mark.falls_back
+def test_the_row_with_least_after_its_prefix_is_checked_though_the_longest_agrees(monkeypatch):
+    model, plain = fresh("llama"), reference.tiny("llama")
+    inputs = Forward._inputs_after
+
+    def shifted_if_short(self, layout, kv, packed):
+        given = inputs(self, layout, kv, packed)
+        is_short = layout._grid([[int(len(s.ids) < 8)] * len(s.ids) for s in layout.segments])
+        return given | {"position_ids": given["position_ids"] + 5 * is_short}
+
+    monkeypatch.setattr(Forward, "_inputs_after", shifted_if_short)
+    texts = [" Yes the No" * 50 + word * n for word, n in [(" cat", 3), (" dog", 40), (" red", 60)]]
+    close(cm.score(model, texts, YES_NO), [plain.margin(text, "Yes", "No") for text in texts])
+    assert "prefix" in refused(model)
+
+
+@pytest.mark.falls_back
+def test_the_most_padded_row_is_checked_though_a_less_padded_one_agrees(monkeypatch):
+    model, plain, pad = fresh("llama"), reference.tiny("llama"), batch.pad
+
+    def wrong_if_much_padded(rows, *rest):
+        padded = pad(rows, *rest)
+        padded["input_ids"][:, 1] += (padded["attention_mask"] == 0).sum(1) > 8
+        return padded
+
+    monkeypatch.setattr(batch, "pad", wrong_if_much_padded)
+    texts = [word * n for word, n in [(" cat", 60), (" dog", 59), (" red", 40)]]
+    close(cm.score(model, texts, YES_NO), [plain.margin(text, "Yes", "No") for text in texts])
+    assert refused(model) == {"batch"}
+
+
+@pytest.mark.falls_back
 def test_a_shortcut_under_which_the_model_raises_is_given_up():
     model, plain = fresh("llama"), reference.tiny("llama")
     texts = [f"{n} Yes" for n in range(4)]
