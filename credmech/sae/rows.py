@@ -14,6 +14,7 @@ from torch import Tensor
 
 from credmech.activations.shuffling import Indices, prompt_of, shuffled_batches
 from credmech.activations.store import ActivationStore
+from credmech.activations.values import Activations
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.special_tokens import TokenInfo
@@ -160,12 +161,29 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
             return digest.hexdigest()
 
         starts, own = np.concatenate([[0], lengths.cumsum()]), np.arange(len(lengths))
+        if isinstance(x, Activations) and groups is None:
+            own = _first_copies(x, values.split(lengths.tolist()))
     if groups is not None:
         own = group_codes(per_prompt_values(x, groups), len(starts) - 1)
     width = read(np.zeros(1, dtype=np.int64)).shape[1]
     origin, bos = getattr(x, "origin", None), getattr(x, "bos", None)
     info, tokens = getattr(x, "token_info", None), partial(_tokens, x, site, starts)
     return Rows(read, starts, own, width, site, origin, bos, fingerprint, info, tokens)
+
+
+def _first_copies(cache: Activations, prompts: Sequence[Tensor]) -> Int[np.ndarray, " prompt"]:
+    """The first prompt that each is a copy of, so that none is held out while its copy is seen.
+
+    Whole texts go by their tokens, since another batch may round their rows otherwise.
+    """
+    contents, info = list(prompts), cache.token_info
+    if cache.tokens and info and info["at"] == repr("all") and not cache.n_vision_layers:
+        contents = list(cache.tokens)
+    keys = [
+        hashlib.sha256(content.float().cpu().numpy().tobytes()).digest() for content in contents
+    ]
+    firsts: dict[bytes, int] = {}
+    return np.array([firsts.setdefault(key, number) for number, key in enumerate(keys)])
 
 
 def _tokens(x: Data, site: str | None, starts: Indices, prompts: list[int]) -> list[np.ndarray]:

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import credmech as cm
-from tests.sae.data import identity
+from tests.sae.data import SITE, identity, sentences, tiny
 
 GROUPS = np.repeat(list("abcdefghijkl"), 6)
 
@@ -66,3 +66,12 @@ def test_prompts_of_many_rows_count_with_their_mean_activation():
 def test_bad_input_is_named(noise, y, options, message):
     with pytest.raises(cm.CredmechError, match=message):
         cm.rank_features(identity(200), noise, y, GROUPS, **options)
+
+
+@pytest.mark.parametrize("at", ["all", "last"])
+def test_a_cached_prompt_is_held_out_with_its_copies(at):
+    twice = cm.cache(tiny(), sentences(12) * 2, SITE, at)
+    if at == "last":  # Whatever the batches' rounding.
+        twice[SITE][12:] = twice[SITE][:12]
+    held_out = cm.rank_features(identity(tiny().d_model), twice, np.arange(24), top=1).held_out
+    assert held_out[:12].tolist() == held_out[12:].tolist() and held_out.sum() == 12
