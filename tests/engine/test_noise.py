@@ -109,11 +109,11 @@ def test_noise_floors_cover_the_distance_from_fp32_and_are_not_far_larger(name, 
         found = [(each.effect, each.noise_floor) for each in (patched, screened, knocked)]
         return [*found, (steered.change, steered.noise_floor)]
 
-    for (rounded, floor), (exact, none) in zip(
-        results(fresh(name, dtype=dtype)), results(shared(name)), strict=True
-    ):
+    low, fp32 = fresh(name, dtype=dtype), fresh(name)
+    fp32.hf.load_state_dict(low.hf.state_dict())  # As with a checkpoint that is saved in 16 bits.
+    for (rounded, floor), (exact, none) in zip(results(low), results(fp32), strict=True):
         assert none is None
-        assert floor / 50 < (rounded - exact).abs().max() < floor
+        assert floor / 200 < (rounded - exact).abs().max() < floor
 
 
 @pytest.mark.parametrize("kind", ["log-probability", "probability"])

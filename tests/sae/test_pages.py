@@ -56,9 +56,12 @@ def test_every_features_figures_and_examples_are_those_of_plain_passes(examples,
     assert len(errors) > 20 and abs(np.mean(errors)) < 0.05 and np.std(errors) < 0.12
 
 
-def test_a_features_examples_do_not_depend_on_the_others_or_on_chunks(examples, sae, store):
-    feature = int(examples.features["prompts"].idxmax())
-    alone, among = cm.top_examples(sae, store, feature, n=3), examples[feature]
+def test_a_features_examples_do_not_depend_on_the_others_or_on_chunks(store, monkeypatch):
+    sae, feature = identity(tiny().d_model), 5  # Its sums are exact, so no rounding breaks a tie.
+    alone = cm.top_examples(sae, store, feature, n=3)
+    monkeypatch.setattr(scanning, "_LEAST_WAITING", 1)
+    monkeypatch.setattr("credmech.sae.rows._ROWS_AT_ONCE", 97)
+    among = cm.top_examples(sae, store, range(9), n=3)[feature]
     for name in ("table", "weaker", "marks"):
         assert getattr(alone, name)["row"].tolist() == getattr(among, name)["row"].tolist() != []
 
