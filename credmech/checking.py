@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from PIL import Image
 
+from credmech.arguments import as_list
 from credmech.edits import Direction, steer, zero
 from credmech.edits.attention import scale_attention
 from credmech.engine import (
@@ -86,6 +87,7 @@ def check(
     replaces the built-in one, to try the size that you will use.
     """
     require_model(model)
+    answers = as_list(answers, "answers", ordered=True)
     opaque = model.opaque()
     more = f", and {len(opaque) - 1} more in model.opaque()" if opaque[1:] else ""
     notes = [f"Shortcuts are off around {what}{more}." for what in opaque[:1]]
@@ -96,7 +98,7 @@ def check(
             trial = _Trial(model, image)
             prompt = trial.prompts(pictured=model.sees_images)[0]
             answer_table = _answers(model, prompt, answers, notes)
-            problems += trial.sanity()
+            problems += trial.sanity(notes)
             shortcut_table = pd.DataFrame(trial.shortcuts(problems))
         except CredmechError as error:
             problems.append(str(error))
@@ -177,7 +179,7 @@ class _Trial:
             replace(row, decoding=Decoding(tokens)) for row in self.rows(prompts, [layer], "all")
         ]
 
-    def sanity(self) -> list[str]:
+    def sanity(self, notes: list[str]) -> list[str]:
         """What would be wrong on the plain path itself, which no fallback can mend."""
         model, engine = self.model, Engine(self.model, PLAIN)
         (row,), (edited,) = (
@@ -194,7 +196,7 @@ class _Trial:
             problems.append("An edit of the last block does not reach the logits; see Parts.")
         if not self._head_is_right(row, first):
             problems.append("The fp32 readout differs from the model's own logits; see Parts.")
-        return problems + self._branches_add_up(engine, row) + self._encoder_is_reached()
+        return problems + self._branches_add_up(engine, row) + self._encoder_is_reached(notes)
 
     def shortcuts(self, problems: list[str]) -> list[dict[str, str]]:
         model = self.model
@@ -237,7 +239,7 @@ class _Trial:
         bound = BoundEdits(self.model, edits, 1)
         return [replace(row, edits=[*row.edits, *bound.place(row.prompt, 0, 0)]) for row in rows]
 
-    def _encoder_is_reached(self) -> list[str]:
+    def _encoder_is_reached(self, notes: list[str]) -> list[str]:
         """An edit of the image encoder must move the logits, and alike with its blocks reused."""
         model = self.model
         if not model.n_vision_layers or not model.has_chat_template:
@@ -245,7 +247,11 @@ class _Trial:
         prompt = model.encoder.encode(self.prompts(pictured=True)[0])
         middle = Site("vision.resid_post", (model.n_vision_layers - 1) // 2)
         edit = zero(middle.name, slice(0, None, 2))
-        placed = BoundEdits(model, edit, 1).place(prompt, 0, 0)
+        try:
+            placed = BoundEdits(model, edit, 1).place(prompt, 0, 0)
+        except CredmechError as refusal:
+            notes.append(f"The image encoder's sites take hook functions only. {refusal}")
+            return []
         rows = [Row(prompt, (), edits, (), answer_positions(prompt, ())) for edits in ([], placed)]
         unedited, edited = Engine(model).run(rows)
         (plain,) = Engine(model, PLAIN).run(rows[1:])

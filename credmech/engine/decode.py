@@ -132,7 +132,8 @@ def _choose(logits: Logits, replies: list[Decoded]) -> list[int]:
 
 def _probabilities(logits: Logits, decoding: Decoding) -> Logits:
     """In the order of transformers' `generate`: temperature, then top-k, then top-p."""
-    scores: Any = (logits / decoding.temperature).nan_to_num()
+    below_best = logits - logits.amax(-1, keepdim=True)  # A tiny temperature cannot overflow.
+    scores: Any = (below_best / decoding.temperature).nan_to_num()
     no_ids: Any = None
     if decoding.top_k:
         scores = TopKLogitsWarper(decoding.top_k)(no_ids, scores)

@@ -6,7 +6,6 @@ It also serves models whose state only transformers knows how to carry from toke
 
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import wraps
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
 from credmech.model import batch
 from credmech.model.head import read_in_fp32
 from credmech.model.products import use_onednn
-from credmech.model.torch_hooks import override
+from credmech.model.torch_hooks import on_call, override
 
 
 def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> Outcome:
@@ -52,51 +51,62 @@ def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> Outcome:
 
 
 def _generate(forward: Forward, reply: Decoded, is_shortcut: bool) -> None:
-    anatomy, row = forward.model.anatomy, reply.row
-    model_forward = anatomy.core.forward
-    hooks: list[PassHooks] = []
+    anatomy, prompt = forward.model.anatomy, reply.row.prompt
+    steps = _Steps(forward, reply)
+    settings = GenerationConfig(max_new_tokens=reply.decoding.max_new_tokens, use_cache=True)
+    inputs = batch.on_device(forward.first_inputs(steps.layout(len(prompt.ids))), anatomy)
+    with ExitStack() as stack:
+        stack.enter_context(steps.stack)
+        if edits_of(prompt) and not forward.images:
+            encoder_hooks(prompt, (), anatomy.device).attach(stack, anatomy)
+        read_in_fp32(stack, anatomy.head)
+        on_call(stack, anatomy.core, steps.attach_edits)
+        stack.enter_context(anatomy.core.register_forward_hook(steps.force_token))
+        # What `settings` leaves open would come from the checkpoint, such as a repetition penalty.
+        override(stack, anatomy.core, "generation_config", settings)
+        override(stack, anatomy.turns, "in_pass", True)
+        with in_the_model(steps.hooks) if is_shortcut else nullcontext():
+            anatomy.hf.generate(**inputs, stopping_criteria=[steps.is_done])
 
-    def lay_out(n_tokens: int) -> Layout:
-        layout = forward.lay_out([[reply.segment(n_tokens)]], keeps_kv=True)
+
+class _Steps:
+    """What happens before and after each call that `generate` makes of the model.
+
+    `stack` and `hooks` hold the edits of the call under way.
+    """
+
+    def __init__(self, forward: Forward, reply: Decoded) -> None:
+        self.forward, self.reply = forward, reply
+        self.stack = ExitStack()
+        self.hooks: list[PassHooks] = []
+
+    def layout(self, n_tokens: int) -> Layout:
+        layout = self.forward.lay_out([[self.reply.segment(n_tokens)]], keeps_kv=True)
         if n_cached := layout.segments[0].begin:
             layout.cached = torch.ones(1, n_cached, dtype=torch.long)
         return layout
 
-    @wraps(model_forward)
-    def edited_forward(**inputs: Any) -> Any:
-        layout = lay_out(inputs["input_ids"].shape[1])
+    def attach_edits(self, module: nn.Module, args: Any, inputs: dict[str, Any]) -> Any:
+        anatomy, layout = self.forward.model.anatomy, self.layout(inputs["input_ids"].shape[1])
+        self.hooks[:] = [PassHooks(layout, (), with_gradients=False)]
+        self.hooks[0].attach(self.stack, anatomy)
+        use_onednn(self.stack, anatomy.blocks, layout.width)
         if "logits_to_keep" in inputs and layout.width > 1:
             # Given a count, Gemma 4's upper blocks would run only the prompt's last token.
-            inputs["logits_to_keep"] = torch.tensor([-1])
-        hooks[:] = [PassHooks(layout, (), with_gradients=False)]
-        with ExitStack() as stack:
-            hooks[0].attach(stack, anatomy)
-            use_onednn(stack, anatomy.blocks, layout.width)
-            output = model_forward(**inputs)
-        hooks[0].require_fired(None)
-        return output
+            return args, inputs | {"logits_to_keep": torch.tensor([-1])}
+        return None
 
-    def force_our_token(module: nn.Module, args: Any, output: Any) -> Any:
+    def force_token(self, module: nn.Module, args: Any, output: Any) -> Any:
+        """Choose the next token, and give `generate` logits from which it takes the same."""
+        self.stack.close()
+        self.hooks[0].require_fired(None)
         logits = output.logits[:, -1].float()
-        if not reply.tokens or reply.goes_on:
-            choose_next(logits, [reply])
+        # On Apple's GPU, `generate` may take one more step before it heeds `is_done`.
+        if not self.reply.tokens or self.reply.goes_on:
+            choose_next(logits, [self.reply])
         forced = torch.zeros_like(logits)
-        forced[0, reply.tokens[-1]] = 1
+        forced[0, self.reply.tokens[-1]] = 1
         return replace(output, logits=forced[:, None])
 
-    def is_done(ids: Int[Tensor, "1 position"], logits: Any) -> Bool[Tensor, "1"]:
-        return torch.tensor([not reply.goes_on], device=ids.device)
-
-    settings = GenerationConfig(max_new_tokens=reply.decoding.max_new_tokens, use_cache=True)
-    inputs = batch.on_device(forward.first_inputs(lay_out(len(row.ids))), anatomy)
-    with ExitStack() as stack:
-        if edits_of(row.prompt) and not forward.images:
-            encoder_hooks(row.prompt, (), anatomy.device).attach(stack, anatomy)
-        read_in_fp32(stack, anatomy.head)
-        override(stack, anatomy.core, "forward", edited_forward)
-        stack.enter_context(anatomy.core.register_forward_hook(force_our_token))
-        # What `settings` leaves open would come from the checkpoint, such as a repetition penalty.
-        override(stack, anatomy.core, "generation_config", settings)
-        override(stack, anatomy.turns, "in_pass", True)
-        with in_the_model(hooks) if is_shortcut else nullcontext():
-            anatomy.hf.generate(**inputs, stopping_criteria=[is_done])
+    def is_done(self, ids: Int[Tensor, "1 position"], scores: Any) -> Bool[Tensor, "1"]:
+        return torch.tensor([not self.reply.goes_on], device=ids.device)

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import BatchFeature
 
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.bypass import find_successors, on_bypass
 from credmech.model.computed import Demand
@@ -62,6 +63,10 @@ class Parts:
     resid_mid: str | None = None
     z: str | None = None
     n_heads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.n_heads is not None:
+            object.__setattr__(self, "n_heads", as_whole(self.n_heads, "n_heads", 1))
 
 
 @dataclass
@@ -417,7 +422,8 @@ def _submodule(root: nn.Module, path: str, part: str) -> nn.Module:
 
 def _find_blocks(hf: Any, config: Any) -> str:
     """The path of the outermost list under the decoder with one module for each layer."""
-    inside = set(hf.get_decoder().modules())
+    decoder = hf.get_decoder()  # ModernBERT has a head of that name.
+    inside = set((hf if decoder is hf.get_output_embeddings() else decoder).modules())
     depth = getattr(config, "num_hidden_layers", None)
     lists = [
         (path, module)

@@ -81,6 +81,10 @@ def test_text_alone_passes_a_cross_attention_block_by():
     """Blocks 1 and 3 attend to images, and 3 is the last."""
     model, plain = vision_model("mllama")
     text, vector = ragged_texts()[0], torch.linspace(-2, 2, 64)
+    plain.block = model.anatomy.blocks[0]
+    steer = cm.steer(cm.Direction("blocks.1.hook_resid_post", vector), vector.norm())
+    (reply,) = cm.replies(model, text, {0: steer}, max_new_tokens=4)[0]
+    assert reply.token_ids == plain.greedy(text, adding(vector, slice(None)))
     acts = cm.cache(model, text, ["resid_pre", "resid_post"])
     for layer in (1, 3):
         assert acts["resid_post", layer].equal(acts["resid_post", layer - 1])
@@ -105,6 +109,7 @@ def test_images_that_are_no_tokens_have_no_projected_site_and_no_regions():
     ):
         with pytest.raises(cm.CredmechError, match="cross-attention"):
             call()
+    assert cm.check(model).ok
 
 
 def test_a_prompt_that_attends_both_ways_is_patched_whole_and_has_no_loss():
