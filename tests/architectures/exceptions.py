@@ -72,8 +72,10 @@ CONFIGS = {
     "nemotron": _HEADS,
     "paddleocr_vl_text": _MROPE,
     "qwen2_5_omni_text": _MROPE,
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 3},
     "qwen2_5_vl_text": _MROPE,
     "qwen2_vl_text": _MROPE,
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 3},
     "reformer": {
         "axial_pos_embds_dim": [32, 32],
         "attn_layers": ["local"] * 4,
