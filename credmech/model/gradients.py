@@ -14,7 +14,11 @@ from credmech.model.torch_hooks import on_input
 
 def require_gradients(anatomy: Anatomy) -> None:
     """Raise if a branch or a linear map of some block cuts the graph. It takes one short pass."""
-    cuts = [path for path, m in anatomy.blocks.named_modules() if "Mxfp4" in type(m).__name__]
+    cuts = [
+        path
+        for path, m in anatomy.blocks.named_modules()
+        if "Mxfp4" in type(m).__name__ or _is_packed(m)
+    ]
 
     def note(path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
@@ -40,3 +44,9 @@ def require_gradients(anatomy: Anatomy) -> None:
             "pass, so they would leave it out. Use an exact method, or weights that are not "
             "quantised: for MXFP4, load with quantization_config=Mxfp4Config(dequantize=True)."
         )
+
+
+def _is_packed(module: nn.Module) -> bool:
+    """bitsandbytes' 4-bit kernel for AVX-512 bf16 keeps the graph, but passes no gradient on."""
+    state = getattr(module._parameters.get("weight"), "quant_state", None)
+    return getattr(state, "packing_format_for_cpu", False)

@@ -51,3 +51,11 @@ def test_heads_add_up_also_where_only_some_layers_compute_in_bf16(rounded):
             model.hf(**model.tokenizer(TEXTS[0], return_tensors="pt"))
         total = cm.cache(model, TEXTS[0], "result", "all", layers=1)["result", 1][0].sum(1)
         assert (total - outputs[0][0]).norm() < 0.02 * total.norm()
+
+
+def test_gradients_are_refused_where_the_kernel_passes_none_on(exact, rounded):
+    vector = torch.zeros(exact.d_model, requires_grad=True)
+    edit = cm.transform("blocks.1.hook_resid_pre", lambda h: h + vector)
+    assert cm.logits(exact, TEXTS[0], edit).requires_grad
+    with pytest.raises(cm.CredmechError, match="Gradients would be wrong"):
+        cm.logits(rounded, TEXTS[0], edit)
