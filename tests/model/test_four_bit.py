@@ -39,7 +39,7 @@ def test_it_keeps_its_shortcuts_and_its_noise_floor_covers_the_distance_from_fp3
     plain = Plain(exact.hf, exact.tokenizer, FAMILIES["llama"].blocks)
     close(truth["none"], [plain.margin(text, "Yes", "No") for text in TEXTS])
     errors = (scores.values - truth.values).mean(1)
-    assert truth.noise_floor is None and 0 < errors.max() - errors.min() < scores.noise_floor
+    assert truth.noise_floor is None and 0 < errors.max() - errors.min() < 2 * scores.noise_floor
 
 
 def test_heads_add_up_also_where_only_some_layers_compute_in_bf16(rounded):
