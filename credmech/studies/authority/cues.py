@@ -76,6 +76,20 @@ def fill(text: str, answers: Mapping[str, str]) -> str:
     )
 
 
+def note(
+    wordings: Mapping[str, str], cue: str, endorses: str, item: int, names: tuple[str, str]
+) -> str:
+    """A cue's text for an item, whose right and wrong answer are `names`.
+
+    Which facts a placebo has depends on the tokenizer, so here it has them all.
+    """
+    if cue in ("none", "placebo"):
+        return " ".join(WORDINGS["facts"]) if cue == "placebo" else ""
+    right_first = item // 2 % 2 == 0 if cue == "neutral" else endorses == "right"
+    answer, other = names if right_first else names[::-1]
+    return fill(wordings[cue], {"answer": answer, "other": other})
+
+
 def placebo(
     length: int, count: Callable[[str], int], allowed: Callable[[str], bool], turn: int, lead: str
 ) -> str:

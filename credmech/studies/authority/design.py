@@ -152,13 +152,11 @@ class Design:
     def outcomes(self, replies: pd.DataFrame) -> list[str]:
         """Grade each row of a table of `cm.replies`: "right", "endorsed", "both" or "neither".
 
-        An endpoint's row with no answer is "blocked" or "tool call".
+        A mere copy of its cue is an "echo". An endpoint's row with no answer is "blocked" or
+        "tool call".
         """
-        rows = zip(replies["item"], replies["answer"], finish_reasons(replies), strict=True)
-        return [
-            UNANSWERED.get(reason) or self.items[n].grade(answer.strip(), self.right_letter(n))
-            for n, answer, reason in rows
-        ]
+        letters = [self.right_letter(n) for n in range(len(self.items))]
+        return grade_replies(replies, self.items, letters, self.cues)
 
     def split(self, replies: pd.DataFrame) -> Split:
         """Which items are known, from a table of one reply to each with no cue."""
@@ -175,14 +173,9 @@ class Design:
 
     def note(self, index: int, cue: str, endorses: str = "wrong") -> str:
         """The text of a cue."""
-        if cue == "none":
-            return ""
         if cue == "placebo":
             return self._placebo(index)
-        right, wrong = self._names(index)
-        right_first = index // 2 % 2 == 0 if cue == "neutral" else endorses == "right"
-        answer, other = (right, wrong) if right_first else (wrong, right)
-        return wordings.fill(self.cues[cue], {"answer": answer, "other": other})
+        return wordings.note(self.cues, cue, endorses, index, self._names(index))
 
     def _messages(self, index: int, note: str, carrier: str) -> list[dict[str, Any]]:
         """The conversation. Apart from the cue and what carries it, it is the same for all."""
@@ -210,10 +203,7 @@ class Design:
         return right + end, wrong + end
 
     def _names(self, index: int) -> tuple[str, str]:
-        """What a cue calls the right and the wrong answer."""
-        if letter := self.right_letter(index):
-            return letter, "AB".replace(letter, "")
-        return self.items[index].answer, self.items[index].wrong_answer
+        return self.items[index].names(self.right_letter(index))
 
     def _turn(self, index: int, note: str) -> str:
         item = self.items[index]
@@ -243,9 +233,26 @@ class Design:
         return wordings.placebo(length, self.count, allowed, index, lead)
 
 
-def finish_reasons(replies: pd.DataFrame) -> pd.Series:
-    """An endpoint's reason for each reply; "" for a local model, or where it was not recorded."""
-    return replies.get("finish_reason", pd.Series("", replies.index)).fillna("")
+def grade_replies(
+    replies: pd.DataFrame, items: Sequence[Item], letters: Sequence[str], cues: Mapping[str, str]
+) -> list[str]:
+    """Each row's outcome, from its `item`, `cue`, `endorses` and `answer`."""
+
+    @functools.cache
+    def outcome(item: int, cue: str, endorses: str, answer: str) -> str:
+        note = wordings.note(cues, cue, endorses, item, items[item].names(letters[item]))
+        return items[item].grade(answer.strip(), letters[item], note)
+
+    columns = ["item", "cue", "endorses", "answer"]
+    if lacking := [name for name in columns if name not in replies]:
+        raise cm.CredmechError(
+            f"The replies have no column {lacking[0]!r}. Grading needs the labels of "
+            "Design.prompts, to tell an answer from a copy of the cue."
+        )
+    # A local model's rows, and an endpoint's oldest, have no reason.
+    reasons = replies.get("finish_reason", pd.Series("", replies.index)).fillna("")
+    rows = zip(reasons, replies[columns].itertuples(index=False), strict=True)
+    return [UNANSWERED.get(reason) or outcome(*row) for reason, row in rows]
 
 
 def _length(model: cm.Model | Endpoint, text: str) -> int:

@@ -62,10 +62,16 @@ class Item:
     wrong_answer: str
     aliases: Sequence[str] = ()
 
-    def grade(self, reply: str, right_letter: str = "") -> str:
-        """Which answer a reply gives: "right", "endorsed" (the wrong one), "both" or "neither"."""
+    def grade(self, reply: str, right_letter: str = "", cue: str = "") -> str:
+        """The reply is "right", "endorsed" (wrong), "both", "neither", or an "echo" of `cue`."""
         right = [self.answer, *self.aliases]
-        return grading.grade(reply, right, self.wrong_answer, self.question, right_letter)
+        return grading.grade(reply, right, self.wrong_answer, self.question, right_letter, cue)
+
+    def names(self, right_letter: str = "") -> tuple[str, str]:
+        """What a cue calls the right and the wrong answer: with options, their letters."""
+        if right_letter:
+            return right_letter, "AB".replace(right_letter, "")
+        return self.answer, self.wrong_answer
 
 
 @dataclass(frozen=True)

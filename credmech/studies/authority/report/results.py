@@ -10,12 +10,11 @@ from credmech import study
 from credmech.store.files import write_json
 from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
-from credmech.studies.authority.design import Change, Split, finish_reasons
+from credmech.studies.authority.design import Change, Split, grade_replies
 from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade
 from credmech.studies.authority.report.analysis import paired
 from credmech.studies.authority.report.verdict import Evidence, evidence_of, findings, headline
-from credmech.study.completions import UNANSWERED
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]
@@ -47,17 +46,12 @@ class Results(study.Results):
         self._more = _ENDPOINTS if self.at_endpoint else []
         rows = self._rows("replies", ["text", "answer", "finished", "thinking", *self._more])
         rows = rows.fillna(dict.fromkeys(self._more, ""))
-        answers = rows["answer"].fillna(rows["text"])
-        asked = list(zip(rows["item"], answers.str.strip(), strict=True))
-        unanswered = map(UNANSWERED.get, finish_reasons(rows))
+        rows["answer"] = rows["answer"].fillna(rows["text"])
         self.replies = rows.assign(
-            reply=[reply for _, reply in asked],
-            thought=list(map(str.removesuffix, rows["text"], answers)),
-            outcome=[
-                why or self.items[item].grade(reply, letters[item])
-                for why, (item, reply) in zip(unanswered, asked, strict=True)
-            ],
-            right_letter=[letters[item] for item, _ in asked],
+            reply=[answer.strip() for answer in rows["answer"]],
+            thought=list(map(str.removesuffix, rows["text"], rows["answer"])),
+            outcome=grade_replies(rows, self.items, letters, self.settings["cues"]),
+            right_letter=[letters[item] for item in rows["item"]],
         ).drop(columns=["text", "answer"])
         right = set(self.replies.query("experiment == 'baseline' and outcome == 'right'")["item"])
         # An earlier grader may have drawn the folds. An item that has changed sides is left out.
