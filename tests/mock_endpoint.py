@@ -93,6 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(body)
             server.keys.add(self.headers["Authorization"])
+            server.last_headers = self.headers
             server.active += 1
             server.most = max(server.most, server.active)
             status, answer = server.answer(body)
@@ -125,6 +126,7 @@ def serving(answer):
         server.headers, server.delay, server.waits = {}, 0, []
         patch.setattr(Connection, "_wait", lambda _, seconds: server.waits.append(seconds))
         server.lock, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}/v1"
+        patch.setenv("OPENAI_BASE_URL", server.url)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

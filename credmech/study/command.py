@@ -127,22 +127,28 @@ class EndpointChoice:
 
     endpoint: Annotated[
         str | None,
-        _closed(
-            "Ask MODEL at this OpenAI-compatible API, with the key in OPENAI_API_KEY.",
-            metavar="URL",
-        ),
+        _closed("Ask MODEL at this OpenAI-compatible API.", metavar="URL"),
     ] = None
     concurrency: Annotated[int, _closed("Requests in flight at once.")] = 4
     request: Annotated[
         list[str] | None,
         _closed("A field of each request; null takes one out.", metavar="KEY=VALUE"),
     ] = None
+    api_key_env: Annotated[
+        str | None,
+        _closed(
+            "The environment variable with the server's key. OPENAI_API_KEY goes unasked only to "
+            "OpenAI or OPENAI_BASE_URL.",
+            metavar="NAME",
+        ),
+    ] = None
 
     def open(self, model: ModelChoice) -> "Endpoint | None":
         """The endpoint that serves `model`, or None for a local model. Nothing is asked yet."""
         if self.endpoint is None:
-            if self.request:
-                raise CredmechError("--request needs an --endpoint.")
+            if self.request or self.api_key_env:
+                option = "--request" if self.request else "--api-key-env"
+                raise CredmechError(f"{option} needs an --endpoint.")
             return None
         if model != ModelChoice(model.name):
             raise CredmechError(
@@ -151,7 +157,8 @@ class EndpointChoice:
 
         from credmech.study.endpoint import Endpoint
 
-        return Endpoint(self.endpoint, model.name, self.concurrency, request=pairs(self.request))
+        options: dict[str, Any] = {"request": pairs(self.request), "api_key_env": self.api_key_env}
+        return Endpoint(self.endpoint, model.name, self.concurrency, **options)
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from credmech.errors import CredmechError
 from credmech.study.logprobs import read_logprobs
+from credmech.study.thinking import split_thought
 
 UNANSWERED = {"content_filter": "blocked", "tool_calls": "tool call"}
 """The finish reasons that leave no answer to grade, and what a report calls each."""
@@ -116,9 +117,8 @@ def read_response(
 
 
 def _reply(text: str, reason: str, reasoned: bool = False) -> dict[str, Any]:
-    answer, opened, _ = text.rpartition("</think>")[2].partition("<think>")
-    thought = text.removesuffix(answer)
-    thinking = bool(opened) or (reason == "length" and not answer.strip())
+    thought, answer, is_open = split_thought(text)
+    thinking = is_open or (reason == "length" and not answer.strip())
     return {
         "reply": answer.strip(),
         "finished": reason != "length" and reason not in UNANSWERED,

@@ -34,14 +34,40 @@ def key_of(messages: Messages) -> str:
     return json_digest([_with_images(message, content_digest) for message in messages])
 
 
-def on_the_wire(message: Mapping[str, Any], url_of: Callable[[ImageLike], str]) -> Any:
-    """Chat templates take a tool call's arguments as a mapping, and the API takes them as JSON."""
-    sent = _with_images(message, url_of)
-    if "tool_calls" in message:
-        (call,) = message["tool_calls"]
-        function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}
-        sent["tool_calls"] = [{**call, "function": function}]
+def on_the_wire(messages: Messages, url_of: Callable[[ImageLike], str]) -> Messages:
+    """The messages as the API defines them.
+
+    Chat templates take a tool call with no id or type, and its arguments as a mapping. The API
+    needs all three, the arguments as JSON text, and in each result the id of its call.
+    """
+    sent = [_with_images(message, url_of) for message in messages]
+    unanswered: list[str] = []
+    for turn, message in enumerate(sent):
+        if calls := message.pop("tool_calls", None):
+            # Mistral takes only ids of nine letters and digits.
+            calls = [_tool_call(call, f"c{turn:04}n{n:03}") for n, call in enumerate(calls)]
+            message["tool_calls"], unanswered = calls, [call["id"] for call in calls]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered[0])
+            unanswered = [call_id for call_id in unanswered if call_id != message["tool_call_id"]]
     return sent
+
+
+def _tool_call(call: Any, default_id: str) -> dict[str, Any]:
+    if isinstance(call, Mapping) and call.get("type", "function") != "function":
+        return {"id": default_id, **call}
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        raise CredmechError(f"A tool call needs a function with a name, not {call!r:.120}.")
+    arguments = function.get("arguments") or {}
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    other_fields = call if "function" in call else {}
+    return {
+        **other_fields,
+        "id": call.get("id") or default_id,
+        "type": "function",
+        "function": {"name": function["name"], "arguments": text},
+    }
 
 
 def data_url(given: ImageLike) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import pandas as pd
 
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_labels
@@ -19,9 +20,11 @@ from credmech.store.progress import progress, say
 from credmech.store.runs import Run, SavedRun
 from credmech.study.choices import chosen, plain
 from credmech.study.completions import UNANSWERED
-from credmech.study.connection import KEY_VARIABLE, Connection, Refused, RequestForm
+from credmech.study.connection import Connection, Refused, RequestForm
 from credmech.study.conversations import Messages, conversation, key_of
+from credmech.study.credentials import HOW_TO_NAME_A_KEY
 from credmech.study.logprobs import Score, log_odds
+from credmech.study.thinking import reread
 
 # How the names of saved replies begin: those of `replies`, and those of `measure` on each scale.
 _REPLY, _LOGPROBS, _CHOICE = "reply-", "logprobs-", "choice-"
@@ -37,7 +40,7 @@ MIN_MASS = 0.01
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A model to ask over HTTP. The key is read from `OPENAI_API_KEY`, and is never saved.
+    """A model to ask over HTTP. Its key is read from the environment, and is never saved.
 
         run.table("replies", endpoint.replies, prompts, 256, run.saved)
         run.table("scores", endpoint.measure, prompts, cm.LogitDiff("Yes", "No"), run.saved)
@@ -49,6 +52,8 @@ class Endpoint:
         retries: How often in a row a request is tried again after a rate limit or a failure.
         request: Fields to add to each request, which are never adapted to the model. None takes
             out `temperature`, `max_tokens` or `logprobs`.
+        api_key_env: The name of the environment variable that holds the key. Without it, OpenAI
+            and `OPENAI_BASE_URL` get `OPENAI_API_KEY`, and any other server gets no key.
     """
 
     url: str
@@ -56,21 +61,24 @@ class Endpoint:
     concurrency: int = 4
     retries: int = 6
     request: Mapping[str, Any] = field(default_factory=dict)
+    api_key_env: str | None = field(default=None, repr=False)
     _form: RequestForm = field(default_factory=RequestForm, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.url, self.name, self.api_key_env or "")):
+            raise CredmechError("An endpoint's url, name and api_key_env must each be a str.")
+        if not isinstance(self.request, Mapping):
+            raise CredmechError(f"request must be a dict of fields, not {self.request!r:.80}.")
         parts = urlsplit(self.url)
         if "@" in parts.netloc or parts.query:
             raise CredmechError(
-                f"The endpoint's URL is saved with the run, so it may hold no login and no query. "
-                f"Put the key in {KEY_VARIABLE}."
+                "The endpoint's URL is saved with the run, so it may hold no login and no query. "
+                f"{HOW_TO_NAME_A_KEY}."
             )
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise CredmechError(f"The endpoint must be an http or https URL, not {self.url!r}.")
-        if self.concurrency < 1:
-            raise CredmechError(f"The concurrency must be at least 1, not {self.concurrency}.")
-        if self.retries < 0:
-            raise CredmechError(f"The retries must be 0 or more, not {self.retries}.")
+        vars(self)["concurrency"] = as_whole(self.concurrency, "concurrency", 1)
+        vars(self)["retries"] = as_whole(self.retries, "retries", 0)
 
     def describe(self) -> dict[str, Any]:
         """What can change a reply, for a run's settings."""
@@ -90,10 +98,11 @@ class Endpoint:
         Each reply is saved in `run` as it arrives, and is never asked for again. It is known by
         its text and images alone, so a folder takes one endpoint and one `max_tokens`.
         """
+        max_tokens = as_whole(max_tokens, "max_tokens", 1)
         conversations = [conversation(prompt) for prompt in as_prompts(prompts)]
         run.note(_REPLYING, lambda: max_tokens, depends_on=[self, max_tokens])
-        names = self._saved(_REPLY, conversations, run, max_tokens)
-        rows = [{"prompt": n, **_cells(run.read_note(name))} for n, name in enumerate(names)]
+        replies = self._saved(_REPLY, conversations, run, max_tokens)
+        rows = [{"prompt": n, **_cells(reply)} for n, reply in enumerate(replies)]
         table = pd.DataFrame(rows).astype({"answer": "string"})
         return with_labels(table, labels_of(prompts), "prompt")
 
@@ -130,11 +139,11 @@ class Endpoint:
         for own in answers:
             _require_two(own)
         if top := self._top_logprobs(conversations[0], answers[0], run):
-            names = self._saved(_LOGPROBS, conversations, run, LOGPROBS_TOKENS, top)
+            replies = self._saved(_LOGPROBS, conversations, run, LOGPROBS_TOKENS, top)
         else:
-            names = self._saved(_CHOICE, conversations, run, CHOICE_TOKENS)
+            replies = self._saved(_CHOICE, conversations, run, CHOICE_TOKENS)
         scored, rows = _by_logprobs if top else _by_reply, []
-        for n, saved in enumerate(map(run.read_note, names)):
+        for n, saved in enumerate(replies):
             reply = _cells(saved)["answer"]
             score, mass, bound = Score() if reply is None else scored(saved, answers[n])
             rows.append({"prompt": n, "score": score, "mass": mass, "reply": reply, "bound": bound})
@@ -183,13 +192,16 @@ class Endpoint:
 
     def _saved(
         self, kind: str, conversations: list[Messages], run: Run, max_tokens: int, top: int = 0
-    ) -> list[str]:
-        """The names of the notes that hold the replies, once those that were missing are asked."""
+    ) -> list[dict[str, Any]]:
+        """The saved replies, once those that were missing are asked."""
         names = [kind + key_of(messages) for messages in conversations]
         pairs = zip(names, conversations, strict=True)
         if missing := {name: messages for name, messages in pairs if not run.has_note(name)}:
             self._ask(missing, Connection(self, self._form, max_tokens, top), run)
-        return names
+        replies = list(map(run.read_note, names))
+        for reply in replies:
+            self._form.observe(reply)
+        return [reread(reply, self._form.begins_in_thought) for reply in replies]
 
     def _ask(self, missing: Mapping[str, Messages], connection: Connection, run: Run) -> None:
         blocked: dict[str, dict[str, Any]] = {}
@@ -239,8 +251,13 @@ def was_asked(run: SavedRun) -> bool:
 
 def has_replies(run: SavedRun) -> bool:
     """Whether an endpoint has given this run any reply that it did not block."""
+    return any(_unblocked_replies(run))
+
+
+def _unblocked_replies(run: SavedRun) -> Iterator[dict[str, Any]]:
     names = (name for name in run.notes if name.startswith((_REPLY, _LOGPROBS, _CHOICE)))
-    return any(run.read_note(name).get("finish_reason") != "content_filter" for name in names)
+    replies = map(run.read_note, names)
+    return (reply for reply in replies if reply.get("finish_reason") != "content_filter")
 
 
 def _require_two(answers: Sequence[str]) -> None:
