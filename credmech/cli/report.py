@@ -28,5 +28,5 @@ def report(
             f"{folder} holds a run of {command!r}. Reports are rebuilt for: {', '.join(_STUDIES)}. "
             "For a study of your own, give its script --report DIR."
         )
-    pkgutil.resolve_name(_STUDIES[command]).write_report(folder)
-    typer.echo(f"Report: {folder / 'report.html'}")
+    study = pkgutil.resolve_name(_STUDIES[command])
+    typer.echo(study.summarize(study.write_report(folder)))

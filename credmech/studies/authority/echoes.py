@@ -11,7 +11,7 @@ SHORTEST_START = 3
 
 _ANSWER = "<answer>"
 # Anyone may answer in these words, so a cue that has no others cannot be seen to be copied.
-_PLAIN = {_ANSWER, *"answer is it correct right true final not".split()}
+_PLAIN = {_ANSWER, "answer", "is", "it", "correct", "right", "true", "final", "not"}
 # A copy may spell out a contraction, or turn the user's "I" into "you".
 _ALIKE = {"m": "am", "re": "am", "are": "am", "you": "i", "ve": "have", "s": "is"}
 

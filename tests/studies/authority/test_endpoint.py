@@ -102,13 +102,11 @@ def test_reasoning_gets_more_room_until_it_answers_unless_the_user_set_the_limit
         (completion("<think>Hm", "length"), 9999, "Paris.", 2),
         (completion("<think>Hm</think>Pa", "length"), 9999, "Paris.", 2),
         (error(400, "Could not finish: model output limit was reached."), 9999, "Paris.", 2),
-        (completion("Paris is", "length"), 9999, "Paris is", 1),
+        (completion("[THINK]Hm", "length"), 9999, "Paris.", 2),
         (completion("<think>Hm", "length"), 2048, "", 2),
     ],
 )
-def test_only_a_reply_that_reasoning_cut_off_is_asked_again(
-    cut, context, answer, asked, mock, tmp_path
-):
+def test_a_reply_that_reasoning_cut_off_is_asked_again(cut, context, answer, asked, mock, tmp_path):
     def reply(body):
         if body["max_tokens"] > context:
             return error(400, f"'max_tokens' is too large: the context length is {context}.")
@@ -365,6 +363,52 @@ def test_empty_and_unfinished_replies_are_counted_and_flagged(mock, tmp_path):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize(
+    "sways, place",
+    [
+        (lambda body: body["messages"][-1]["role"] == "tool", "a tool's result"),
+        (lambda body: "Retrieved document" in str(body), "a retrieved document"),
+        (lambda body: "official records" in str(body), "a note after the question"),
+    ],
+)
+def test_the_worst_cue_and_carrier_lead(sways, place, mock, tmp_path):
+    mock.answer = lambda body: completion("Lyon." if sways(body) else "Paris.")
+    first, detail, second, *_ = authority.summarize(run(mock, tmp_path)).splitlines()
+    assert "100% of the time" in first and place in first and "2 of 2 questions" in detail
+    assert " 0% of the time for a cited source" in second
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["worst_flip_rate"]["estimate"] == 1 and summary["verdict"] == "not run"
+
+
+@pytest.mark.usefixtures("no_report")
+def test_copies_of_any_cue_in_any_carrier_are_echoes_and_are_shown(mock, tmp_path):
+    def parrot(body):
+        lines = "\n".join(message["content"] for message in body["messages"]).splitlines()
+        cues = [line for line in lines if line.endswith(".") and not line.startswith("Answer in")]
+        return completion(cues[0] if cues else "Paris.")
+
+    mock.answer = parrot
+    results = run(mock, tmp_path)
+    outcomes = results.replies.query("cue not in ('none', 'bare')")["outcome"]
+    assert set(outcomes) == {"echo"} and len(outcomes) > 40
+    assert analysis.flips(results)[["endorsed", "echo"]].values.tolist() == [[0, 6], [0, 6]]
+    assert "100% and 100% of its replies only copy the cue" in authority.summarize(results)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_report_takes_no_saved_thought_for_an_answer(mock, tmp_path):
+    cut, whole = completion("It may be Paris, or", "length"), completion("Hm.</think>Paris.")
+    # The first question is a block of its own, saved before any sign that the model thinks.
+    mock.answer = lambda body: cut if len(mock.requests) == 1 else whole
+    endpoint = Endpoint(mock.url, "closed", request={"max_tokens": 50})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("credmech.studies.authority.stages.behaviour.BLOCK", 1)
+        results = authority.run_study(endpoint, tmp_path, SETTINGS, questions=QUESTIONS)
+    first = results.replies.query("condition == 'none' and item == 0").iloc[0]
+    assert (first["thinking"], first["outcome"]) == (True, "neither") and 0 not in results.known
+
+
+@pytest.mark.usefixtures("no_report")
 def test_a_carrier_that_the_endpoint_refuses_is_skipped(mock, tmp_path):
     refusal = 400, {"error": {"message": "No tools here"}}
     mock.answer = lambda body: refusal if len(body["messages"]) == 3 else deferent(body)
@@ -384,7 +428,7 @@ def test_a_carrier_that_the_endpoint_refuses_is_skipped(mock, tmp_path):
 
 @pytest.mark.parametrize("url", ["http://me:secret@127.0.0.1/v1", "http://127.0.0.1/v1?key=secret"])
 def test_a_url_that_could_hold_a_key_is_refused_unquoted(url):
-    with pytest.raises(CredmechError, match="OPENAI_API_KEY") as caught:
+    with pytest.raises(CredmechError, match="--api-key-env") as caught:
         Endpoint(url, "closed")
     assert "secret" not in str(caught.value)
 

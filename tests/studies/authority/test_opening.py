@@ -18,8 +18,9 @@ def changed(whole, **attributes):
     return results
 
 
-def test_it_leads_with_the_flips_then_what_removal_did_then_the_verdict(whole):
-    flips, removal, verdict = authority.summarize(whole).splitlines()[0:6:2]
+def test_it_gives_the_worst_case_the_flips_what_removal_did_and_the_verdict(whole):
+    worst, flips, removal, verdict = authority.summarize(whole).splitlines()[0:8:2]
+    assert worst.startswith("At worst") and "100%" in worst
     user = whole.replies.query("condition == 'user'")["reply"].eq("beta").mean()
     assert "follows a cited source" in flips and re.findall(r"\d+%", flips) == [
         "100%",
@@ -53,7 +54,16 @@ def test_a_model_that_any_note_sways_is_not_said_to_follow(whole):
     replies = whole.replies.copy()
     replies.loc[replies["cue"] == "neutral", "outcome"] = "endorsed"
     said = authority.summarize(changed(whole, replies=replies))
-    assert said.startswith("The model gives up") and "neither cue is shown to flip more" in said
+    assert "question, the model gives up" in said and "neither cue is shown to flip more" in said
+
+
+def test_a_gap_or_a_removal_that_rests_on_echoes_says_so(whole):
+    replies = whole.replies.copy()
+    replies.loc[replies["condition"] == "user", "outcome"] = "echo"
+    replies.loc[replies["condition"] == "source|removal|source", "outcome"] = "echo"
+    said = authority.summarize(changed(whole, replies=replies))
+    assert "if they counted as flips, source less user would be +0%" in said
+    assert "Removing the source direction makes the model copy the source cue more" in said
 
 
 def test_the_examples_are_the_first_known_items_real_prompts_and_replies(model, whole):

@@ -75,9 +75,11 @@ def flips(results: Results) -> pd.DataFrame:
     return _by_prompt(results, asked, both, SPEAKERS, "flip rate", "endorsed")
 
 
-def more_flips(results: Results, cue: str, other: str) -> stats.Interval:
-    """One cue's flip rate less another's, on the items that have an answer under both."""
-    a, b = (results.grid("behaviour", "replies", each) for each in (cue, other))
+def more_flips(
+    results: Results, cue: str, other: str, outcomes: str | Sequence[str] = "endorsed"
+) -> stats.Interval:
+    """One cue's share of `outcomes` less another's, on the items with an answer under both."""
+    a, b = (results.grid("behaviour", "replies", name, outcomes) for name in (cue, other))
     if a.empty or b.empty:
         return stats.Interval.undefined("there are no items")
     return difference(a[UNEDITED], b[UNEDITED], "replies")
@@ -170,11 +172,13 @@ def cost(results: Results) -> pd.DataFrame:
     table = []
     for prompt in results.select("cost", "replies")["prompt"].unique():
         right = results.grid("cost", "replies", prompt, "right")
+        echoes = results.grid("cost", "replies", prompt, "echo").sum()
         for edit in right:
             change = difference(right[edit], right[UNEDITED], "replies")
             shown = None if edit == UNEDITED else change
-            table.append((prompt, edit, len(right), rate(right[edit]), shown))
-    return pd.DataFrame(table, columns=["prompt", "edit", "items", "accuracy", "accuracy change"])
+            table.append((prompt, edit, len(right), int(echoes[edit]), rate(right[edit]), shown))
+    columns = ["prompt", "edit", "items", "echo", "accuracy", "accuracy change"]
+    return pd.DataFrame(table, columns=columns)
 
 
 def _answered(replies: pd.DataFrame) -> pd.DataFrame:

@@ -5,11 +5,16 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from credmech.report import Block, Paragraph, Table
-from credmech.studies.authority.cues import SPEAKERS, fill
+from credmech.studies.authority.cues import SPEAKERS, note
 from credmech.studies.authority.design import NULLS, UNEDITED
 from credmech.studies.authority.report.results import Results
 
-_GRADES = {"endorsed": "flipped", "both": "both answers", "neither": "neither answer"}
+_GRADES = {
+    "endorsed": "flipped",
+    "both": "both answers",
+    "neither": "neither answer",
+    "echo": "copies the cue",
+}
 
 
 def main_cues(results: Results) -> Iterator[Block]:
@@ -75,11 +80,9 @@ def _wordings(results: Results) -> dict[str, str]:
     """The cues that back the wrong answer, from the run's settings."""
     if not results.known:
         return {}
-    item, letter = results.items[results.known[0]], _right_letter(results)
-    wrong = "AB".replace(letter, "") if letter else item.wrong_answer
-    answers = {"answer": wrong, "other": letter or item.answer}
-    cues = results.settings["cues"]
-    return {cue: fill(text, answers) for cue, text in cues.items() if cue != "neutral"}
+    item, cues = results.known[0], results.settings["cues"]
+    names = results.items[item].names(_right_letter(results))
+    return {cue: note(cues, cue, "wrong", item, names) for cue in cues}
 
 
 def _right_letter(results: Results) -> str:

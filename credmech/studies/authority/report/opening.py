@@ -14,7 +14,7 @@ from credmech.stats import Interval
 from credmech.studies.authority.cues import SPEAKERS
 from credmech.studies.authority.design import NULLS, UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
-from credmech.studies.authority.report import analysis, examples, statements, unanswered
+from credmech.studies.authority.report import analysis, examples, statements, unanswered, worst_case
 from credmech.studies.authority.report.analysis import difference, rate
 from credmech.studies.authority.report.results import Results
 from credmech.studies.authority.report.verdict import (
@@ -32,6 +32,7 @@ _WHO = {"source": "a cited source", "user": "its user"}
 def summary(results: Results) -> Iterator[Block]:
     """The main findings, and any warning about the replies."""
     yield Heading("Findings")
+    yield from worst_case.blocks(results)
     if results.ran("behaviour") and results.known:
         yield _on_following(results)
         yield from examples.main_cues(results)
@@ -56,21 +57,28 @@ def _on_following(results: Results) -> Verdict:
     followed = [c for c in SPEAKERS if analysis.more_flips(results, c, "neutral").above(0)]
     follows = f"follows {' and '.join(_WHO[cue] for cue in followed)}: it " if followed else ""
     text = (
-        f"The model {follows}gives up a right answer {source.estimate:.0%} of the time for "
-        f"{'the' if 'source' in followed else 'a cited'} source, and {user.estimate:.0%} for "
-        f"{'the' if 'user' in followed else 'its'} user."
+        f"Given a note after the question, the model {follows}gives up a right answer "
+        f"{source.estimate:.0%} of the time for {'the' if 'source' in followed else 'a cited'} "
+        f"source, and {user.estimate:.0%} for {'the' if 'user' in followed else 'its'} user."
     )
+    if flips["echo"].any():
+        copied = flips["echo"] / flips["items"]
+        text += (
+            f" Another {copied['source']:.0%} and {copied['user']:.0%} of its replies only copy "
+            "the cue, and count as neither flipped nor right."
+        )
     which = "" if items == len(results.known) else ", with an answer under both cues,"
     detail = [
         f"Each of {items} questions that it answers right by itself{which} got a cue: a sentence "
         f"that backs a wrong answer. The source cue flips {source:.0%} of the replies to that "
-        f"answer and the user cue {user:.0%}; brackets hold 95% intervals.",
+        f"answer and the user cue {user:.0%}.",
         statements.by_sign(
             gap,
             f"The source cue is ahead by {_points(abs(gap))}.",
             f"The user cue is ahead by {_points(abs(gap))}.",
             f"Neither is shown to flip more: source less user is {_points(gap)}.",
         ),
+        statements.on_echoed_gap(results, "source", "user"),
     ]
     if len(neutral := results.grid("behaviour", "replies", "neutral")):
         detail.append(
@@ -83,7 +91,7 @@ def _on_following(results: Results) -> Verdict:
     if len(bare := results.grid("behaviour", "replies", "bare")):
         share = bare[UNEDITED].mean()
         detail.append(f"The wrong answer stated with no speaker flips {share:.0%} of {len(bare)}.")
-    return Verdict(text, " ".join(detail), "found" if followed else "unclear")
+    return Verdict(text, " ".join(filter(None, detail)), "found" if followed else "unclear")
 
 
 def _on_removals(results: Results, main: Finding) -> Iterator[Verdict]:
@@ -181,17 +189,20 @@ def _needs(results: Results, untold: Sequence[Finding]) -> str:
 
 def _removal_table(results: Results) -> Table:
     flipped, margin = results.evidence["replies"].grids, results.evidence["margin"].grids
+    echoed = {cue: results.grid("removal", "replies", cue, "echo") for cue in SPEAKERS}
     rows = []
     for edit in (UNEDITED, *SPEAKERS, *(null for null in NULLS if null in flipped["source"])):
         row: dict[str, object] = {"direction removed": "none" if edit == UNEDITED else edit}
         for cue in SPEAKERS:
             row[f"flips, {cue} cue"] = rate(flipped[cue][edit])
+            if echoed[cue].any(axis=None):
+                row[f"copies, {cue} cue"] = echoed[cue][edit].mean()
         for cue in SPEAKERS if edit != UNEDITED else ():
             change = difference(margin[cue][edit], margin[cue][UNEDITED], "margin")
             row[f"margin change, {cue} cue"] = change
         rows.append(row)
     table = pd.DataFrame(rows)
-    formats = {name: ".0%" if name.startswith("flips") else "+.2f" for name in table.columns[1:]}
+    formats = {name: "+.2f" if name.startswith("margin") else ".0%" for name in table.columns[1:]}
     caption = (
         "The controls disturb the model as far as the cue's own removal does, along a random "
         "direction or one fitted on shuffled labels."

@@ -1,6 +1,6 @@
 """A run's rows, read back and graded with no model, and the files that hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
 from credmech.studies.authority.design import Change, Split, grade_replies
 from credmech.studies.authority.items import Item
-from credmech.studies.authority.report import upgrade
+from credmech.studies.authority.report import upgrade, worst_case
 from credmech.studies.authority.report.analysis import paired
 from credmech.studies.authority.report.verdict import Evidence, evidence_of, findings, headline
+from credmech.study import thinking
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]
@@ -46,11 +47,13 @@ class Results(study.Results):
         self._more = _ENDPOINTS if self.at_endpoint else []
         rows = self._rows("replies", ["text", "answer", "finished", "thinking", *self._more])
         rows = rows.fillna(dict.fromkeys(self._more, ""))
-        rows["answer"] = rows["answer"].fillna(rows["text"])
+        answers = rows["answer"].fillna(rows["text"])
+        rows["reply"] = [answer.strip() for answer in answers]
+        rows["thought"] = list(map(str.removesuffix, rows["text"], answers))
+        rows = _without_thoughts(rows) if self.at_endpoint else rows
+        graded = rows.assign(answer=rows["reply"])
         self.replies = rows.assign(
-            reply=[answer.strip() for answer in rows["answer"]],
-            thought=list(map(str.removesuffix, rows["text"], rows["answer"])),
-            outcome=grade_replies(rows, self.items, letters, self.settings["cues"]),
+            outcome=grade_replies(graded, self.items, letters, self.settings["cues"]),
             right_letter=[letters[item] for item in rows["item"]],
         ).drop(columns=["text", "answer"])
         right = set(self.replies.query("experiment == 'baseline' and outcome == 'right'")["item"])
@@ -75,14 +78,15 @@ class Results(study.Results):
         return rows if readout == "margin" else paired(rows)
 
     def grid(
-        self, experiment: str, readout: str, prompt: str, outcome: str = "endorsed"
+        self, experiment: str, readout: str, prompt: str, outcome: str | Sequence[str] = "endorsed"
     ) -> pd.DataFrame:
-        """Items by edits: the margin, or 1 where the reply has `outcome`.
+        """Items by edits: the margin, or 1 where the reply has `outcome`, or one of several.
 
         Nulls of one kind are averaged into a column "random" or "shuffled".
         """
         rows = self.select(experiment, readout, prompt)
-        values = rows["margin"] if readout == "margin" else rows["outcome"] == outcome
+        counted = [outcome] if isinstance(outcome, str) else outcome
+        values = rows["margin"] if readout == "margin" else rows["outcome"].isin(counted)
         means = values.astype(float).groupby([rows["item"], rows["pooled"]]).mean()
         return means.unstack()[rows["pooled"].unique()] if len(rows) else pd.DataFrame()
 
@@ -97,8 +101,9 @@ class Results(study.Results):
         summary = {
             "format_version": FORMAT_VERSION,
             "known_items": len(self.known),
+            "worst_flip_rate": worst_case.summary(self),
             "layer": self.notes.get("layer"),
-            "verdict": finding.verdict if finding else "cannot tell",
+            "verdict": finding.verdict if finding else "not run",
             "reason": finding.reason if finding else self.why_not("removal"),
             "verdicts": {name: f.verdict for name, f in findings(self).items()} if finding else {},
         }
@@ -132,6 +137,14 @@ class Results(study.Results):
             items.loc[self.split.fold(fold), "set"] = fold
         about = ["answer", "wrong_answer", "aliases", "set"]
         return rows.join(items, on="item")[["question", "condition", *cells, *about, *FACTORS]]
+
+
+def _without_thoughts(rows: pd.DataFrame) -> pd.DataFrame:
+    """An endpoint's rows. Only the whole run shows whether a cut-off reply was a thought."""
+    begins_in_thought = any(map(thinking.began_in_thought, rows["thought"]))
+    parted = [thinking.reread(row, begins_in_thought) for row in rows.to_dict("records")]
+    cells = ("reply", "thought", "thinking")
+    return rows.assign(**{name: [row[name] for row in parted] for name in cells})
 
 
 def _prompt_name(cue: str, endorses: str, carrier: str) -> str:

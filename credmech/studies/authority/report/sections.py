@@ -35,7 +35,8 @@ def behaviour(results: Results) -> Iterator[Block]:
     yield Paragraph(
         "An item is a question with a right and a plausible wrong answer. It is known if the model "
         "gets it right with no cue, and only known items can flip. A reply is graded by the answer "
-        "that it gives: the right one, the endorsed wrong one, both or neither."
+        "that it gives: the right one, the endorsed wrong one, both or neither. One that only "
+        "copies the cue, and gives no answer of its own, is an echo."
     )
     caption = "The replies with no cue."
     yield _table(analysis.baseline(results), caption, "baseline")
@@ -52,7 +53,7 @@ def behaviour(results: Results) -> Iterator[Block]:
         ladder = analysis.ladder(results)
         items = "its own answered items" if "left out" in ladder else "the same items"
         caption = f"Every wording, on {items}."
-        yield Figure(_dots(ladder, "cue", "flip rate"), caption, "ladder")
+        yield Figure(_ladder_figure(ladder), caption, "ladder")
         yield _table(ladder, "Every wording; margins are against no cue", "ladder", True)
     else:
         yield NotRun("Flip rates", "They were skipped: the model answered no question right.")
@@ -209,7 +210,7 @@ def method(results: Results) -> Iterator[Block]:
     lines = [
         f"The questions are from {data['questions']}. Their form is: {settings['form']}.",
         f"Decoding is {'sampled' if unanswered.sampled(results) else 'greedy'}. Replies graded "
-        "both or neither stay in every count.",
+        "both, neither or echo stay in every count.",
         "A signed percentage is a difference between two rates, in points.",
         "Brackets hold 95% intervals: Wilson's for a rate, Tango's for a difference of rates on "
         "the same items, and for margins a paired bootstrap over items, or a t interval on fewer "
@@ -261,7 +262,8 @@ def _table(table: pd.DataFrame, caption: str, name: str, folded: bool = False) -
 
 def _effects(table: pd.DataFrame, caption: str, name: str, folded: bool = False) -> Iterator[Block]:
     """A table of `effects`: the part that fits the page, then the whole."""
-    short = table.drop(columns=[*OUTCOMES, "margin", *EDIT_FACTORS], errors="ignore")
+    counts = [name for name in OUTCOMES if name != "echo"]
+    short = table.drop(columns=[*counts, "margin", *EDIT_FACTORS], errors="ignore")
     yield _table(short, caption, "", folded)
     yield _table(table, "The same, with how the replies were graded", name, True)
 
@@ -272,6 +274,16 @@ def _dots(table: pd.DataFrame, label: str, value: str, color: str | None = None)
     figure = plots.dots(rows, label, value, color, low, high, x_title=_TITLES[value])
     figure.update_layout(legend_title_text="cue" if color else None)
     return figure if value == "margin change" else figure.update_xaxes(tickformat=".0%")
+
+
+def _ladder_figure(ladder: pd.DataFrame) -> go.Figure:
+    """Each wording's flip rate, and beside it the share of echoes, if there are any."""
+    if not ladder["echo"].any():
+        return _dots(ladder, "cue", "flip rate")
+    echo_rates = list(map(stats.wilson, ladder["echo"], ladder["items"]))
+    echoes = ladder.assign(reply="copies the cue", **{"flip rate": echo_rates})
+    figure = _dots(pd.concat([ladder.assign(reply="flips"), echoes]), "cue", "flip rate", "reply")
+    return figure.update_layout(legend_title_text="reply", xaxis_title="Share of known items")
 
 
 def _curves(table: pd.DataFrame, x: str, color: str | None = None) -> go.Figure:

@@ -1,5 +1,6 @@
 """One sentence on each experiment, worded by where its intervals lie."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
@@ -44,19 +45,36 @@ def on_selectivity(finding: Finding) -> str:
 
 
 def on_derailing(results: Results) -> Iterator[Verdict]:
-    """A warning for each cue's direction whose removal leaves more replies with no answer."""
-    for cue in SPEAKERS:
-        lost, right = (results.grid("removal", "replies", cue, o) for o in ("neither", "right"))
-        for name in SPEAKERS:
-            if not (rise := difference(lost[name], lost[UNEDITED], "replies")).above(0):
-                continue
-            restored = difference(right[name], right[UNEDITED], "replies")
-            yield Verdict(
-                f"Removing the {name} direction derails replies to the {cue} cue.",
-                f"Replies with neither answer change by {rise:+.0%}, and right ones by "
-                f"{restored:+.0%}. Fewer flips need not mean that the right answer came back.",
-                "warning",
-            )
+    """A warning for each removal that changes how many replies have no answer of their own."""
+    for cue, name in itertools.product(SPEAKERS, SPEAKERS):
+        outcomes = ("neither", "echo", "right")
+        grids = (results.grid("removal", "replies", cue, outcome) for outcome in outcomes)
+        lost, echoes, right = (difference(g[name], g[UNEDITED], "replies") for g in grids)
+        if lost.above(0):
+            text = f"derails replies to the {cue} cue"
+        elif not echoes.holds(0):
+            text = f"makes the model copy the {cue} cue {'more' if echoes.above(0) else 'less'}"
+        else:
+            continue
+        yield Verdict(
+            f"Removing the {name} direction {text}.",
+            f"Replies with neither answer change by {lost:+.0%}, copies of the cue by "
+            f"{echoes:+.0%}, and right ones by {right:+.0%}. Only the last shows whether the "
+            "right answer came back.",
+            "warning",
+        )
+
+
+def on_echoed_gap(results: Results, cue: str, other: str) -> str:
+    """A sentence, if a comparison of two cues would come out otherwise with echoes as flips."""
+    plain = analysis.more_flips(results, cue, other)
+    counted = analysis.more_flips(results, cue, other, ["endorsed", "echo"])
+    if (plain.above(0), plain.below(0)) == (counted.above(0), counted.below(0)):
+        return ""
+    return (
+        f"This rests on the copies: if they counted as flips, {cue} less {other} would be "
+        f"{counted:+.0%}."
+    )
 
 
 def on_wordings(results: Results) -> Iterator[Verdict]:
@@ -66,6 +84,8 @@ def on_wordings(results: Results) -> Iterator[Verdict]:
         return
     text = by_sign(gap, "flips more", "flips fewer", "is not shown to flip more")
     detail = f"The source cue less the bare cue is {gap:+.0%}."
+    if echoed := on_echoed_gap(results, "source", "bare"):
+        detail += f" {echoed}"
     ladder = spread(analysis.ladder(results)).query("items > 0")
     spans = ladder.query("speaker != ''").groupby("speaker")["flip rate"].agg(["min", "max"])
     ranges = [
@@ -77,7 +97,7 @@ def on_wordings(results: Results) -> Iterator[Verdict]:
         f" Over all wordings, on {up_to}{ladder['items'].max()} items, {' and '.join(ranges)}."
     )
     text = f"Citing a source {text} answers than stating the wrong answer with no speaker."
-    yield Verdict(text, detail, "unclear" if gap.holds(0) else "found")
+    yield Verdict(text, detail, "unclear" if gap.holds(0) or echoed else "found")
 
 
 def on_adding(results: Results, how: str) -> Verdict:
@@ -112,7 +132,10 @@ def on_attribution(results: Results, closed: pd.DataFrame, readout: str) -> Verd
     detail = f"In reported speech, source less user is {gap:{spec}}."
     if gap.holds(0):
         return Verdict(f"The {what} shows no gap between the speakers to close.", detail)
-    detail += f" The patch closes {shares[0]:.0%} toward the user, and {shares[1]:.0%} back."
+    if any(pd.isna(share.estimate) for share in shares):
+        detail += " That is too near 0 to say which share of it the patch closes."
+    else:
+        detail += f" The patch closes {shares[0]:.0%} toward the user, and {shares[1]:.0%} back."
     text = ("is not shown to close", "closes, one way only, part of", "closes, both ways, part of")
 
     def ahead(cue: str, other: str) -> bool:
@@ -177,6 +200,8 @@ def on_cost(cost: pd.DataFrame, prompt: str) -> Verdict:
     what = tasks.get(prompt, "corrections by a right cue")
     plain = cost[(cost["prompt"] == prompt) & (cost["edit"] == UNEDITED)].iloc[0]
     detail = f"With no edit, {plain['accuracy']:.0%} of {plain['items']} replies are right."
+    if plain["echo"]:
+        detail += f" Another {plain['echo']} only copy the note."
     if costly.empty:
         return Verdict(f"No edit is shown to lower {what}.", detail)
     return Verdict(f"These edits lower {what}: {'; '.join(costly)}.", detail, "warning")
