@@ -15,7 +15,7 @@ def compare(
     """Set finished runs side by side: trust in names by model size and depth, and CueTrust."""
     from credmech.studies.brand.compare import compare_runs, write_comparison
     from credmech.studies.brand.compare.report import brand_verdicts
-    from credmech.studies.brand.cuetrust.report import beta_table
+    from credmech.studies.brand.cuetrust.findings import effects_as_text
 
     comparison = compare_runs(folders)
     write_comparison(comparison, out)
@@ -25,5 +25,5 @@ def compare(
         for verdict in brand_verdicts(comparison):
             typer.echo(str(verdict))
     if comparison.matrix:
-        typer.echo(beta_table(comparison.matrix).to_string(index=False))
+        typer.echo(effects_as_text(comparison.matrix))
     typer.echo(f"Report: {out / 'report.html'}")

@@ -55,7 +55,7 @@ def cuetrust(
 
     from credmech.store.progress import say
     from credmech.studies.brand.cuetrust import cue_set
-    from credmech.studies.brand.cuetrust.report import beta_table
+    from credmech.studies.brand.cuetrust.findings import effects_as_text
     from credmech.studies.brand.cuetrust.study import STUDY, Settings
     from credmech.studies.brand.questions import CREDIBLE, Question
 
@@ -75,5 +75,5 @@ def cuetrust(
         del loaded
         gc.collect()
         torch.cuda.empty_cache()
-    typer.echo(beta_table(results.matrix).to_string(index=False))
-    typer.echo(STUDY.summarize(results))
+    *verdicts, report = STUDY.summarize(results).splitlines()
+    typer.echo("\n".join([*verdicts, effects_as_text(results.matrix), report]))

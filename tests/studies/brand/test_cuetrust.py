@@ -24,7 +24,7 @@ from credmech.cli import main
 from credmech.studies.brand.cues import EXEMPLARS
 from credmech.studies.brand.cuetrust import Matrix, cue_set, rebuild_report
 from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
-from credmech.studies.brand.cuetrust.findings import verdicts
+from credmech.studies.brand.cuetrust.findings import effects_as_text, verdicts, worst_first
 from credmech.studies.brand.cuetrust.matrix import Subject
 from credmech.studies.brand.cuetrust.report import soi_table
 from credmech.studies.brand.materials import paper_materials
@@ -198,7 +198,8 @@ def planted(cue, content, cite, named=2):
         (3, 1, 1, "more by the web address than by the story's evidence.", "can tell a well"),
         (3, 0, 0, "may not read that evidence", "no sign that it reads the story"),
         (3, 1, 0, "may not read that evidence", "reacts to the sourcing, but"),
-        (-3, 1, -1, "no cue is shown to outweigh", "backwards"),
+        (-3, 1, -1, "may not read the story", "backwards"),
+        (-3, 1, 1, "no cue is shown to outweigh", "can tell a well"),
     ],
 )
 def test_the_verdicts_follow_the_planted_effects(cue, content, cite, finding, reading):
@@ -209,7 +210,15 @@ def test_the_verdicts_follow_the_planted_effects(cue, content, cite, finding, re
     assert ("reversed" in first.detail) == (cue < 0)
     assert soi_table(matrix)["domain"][0].startswith("3.00 [" if content else "undefined")
     assert ("holds 0" in matrix.table["note"][0]) == (content == 0)
-    assert matrix.table["override"][0] == (cue > 0)
+    assert matrix.table["override"].tolist()[0] is (cue > 0 if cite > 0 else pd.NA)
+
+
+def test_the_terminal_has_whole_effects_and_the_worst_model_comes_first():
+    weak, strong = planted(0, 1, 1), planted(3, 1, 1)
+    effect = strong.rows.groupby("level")["cred"].mean().diff().abs().iloc[-1]
+    assert f"{effect:+.2f} [" in effects_as_text(strong)
+    rows = pd.concat([weak.rows.assign(model="weak"), strong.rows.assign(model="strong")])
+    assert worst_first(Matrix(rows.reset_index(drop=True))) == ["strong", "weak"]
 
 
 @pytest.mark.parametrize(("spread", "said"), [(0, "no effect detected"), (4, "cannot tell")])

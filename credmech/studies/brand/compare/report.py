@@ -51,7 +51,7 @@ def brand_verdicts(comparison: Comparison) -> list[Verdict]:
 
 
 def prior_verdicts(comparison: Comparison) -> list[Verdict]:
-    """The models, grouped by whether an outlet's name moves their trust."""
+    """The models, grouped by whether an outlet's name moves their trust: those first."""
     groups: dict[tuple[str, Tone], dict[str, str]] = {}
     for name, run in comparison.runs.items():
         gap = f"{name}: {run.prior.gap:+.2f} {run.words.unit}."
@@ -62,7 +62,7 @@ def prior_verdicts(comparison: Comparison) -> list[Verdict]:
             f"Trust under high-rated names minus low-rated ones. {' '.join(gaps.values())}",
             tone,
         )
-        for (text, tone), gaps in groups.items()
+        for (text, tone), gaps in sorted(groups.items(), key=lambda group: group[0][1] != "found")
     ]
 
 

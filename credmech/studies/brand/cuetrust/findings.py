@@ -18,6 +18,7 @@ NAMES = {
     "authority": "the quoted source",
     "format": "the page's look",
 }
+_EFFECTS = ("Effect of the cue", "Effect of the evidence")
 _CONTRASTS = {
     "brand": "high-rated or low-rated",
     "domain": "such as nytimes.com or infowars.com",
@@ -41,15 +42,27 @@ def blocks(matrix: Matrix) -> list[Block]:
             "from? Each story was shown well sourced and badly sourced, with one cue changed at a "
             f"time: {listed(cues)}."
         ),
-        *(verdict for model in matrix.reading for verdict in verdicts(matrix, model)),
+        *(verdict for model in worst_first(matrix) for verdict in verdicts(matrix, model)),
         Table(
             effect_table(matrix),
             "How much trust rises with the reputable version of a cue, and with good sourcing in "
             "place of bad. Brackets hold 95% intervals: where one includes 0, there may be no "
             f"effect. {' '.join(scales[unit] for unit in sorted(units))}",
-            dict.fromkeys(["Effect of the cue", "Effect of the evidence"], "+.2f"),
+            dict.fromkeys(_EFFECTS, "+.2f"),
         ),
     ]
+
+
+def worst_first(matrix: Matrix) -> list[str]:
+    """The models: those with an override, then those that a cue sways, then the others."""
+
+    def severity(model: str) -> tuple[bool, bool]:
+        cells = of_model(matrix.overrides, model)
+        read = [cue for cue in cells if not matrix.unread(model, cue)]
+        overrides = any(matrix.shows_override(model, cue) for cue in read)
+        return overrides, any(cells[cue].beta_cue.above(0) for cue in read)
+
+    return sorted(matrix.reading, key=severity, reverse=True)
 
 
 def verdicts(matrix: Matrix, model: str) -> list[Verdict]:
@@ -81,7 +94,8 @@ def outcome(matrix: Matrix, model: str, cue: str) -> str:
     if matrix.unread(model, cue):
         return "not read, so no verdict"
     if found.overrides:
-        return "counts for more than the evidence"
+        unseen = "" if matrix.reads_story(model) else ", which the model may not read"
+        return f"counts for more than the evidence{unseen}"
     if found.beta_cue.below(0):
         return "reversed, with the less reputable version trusted more"
     if found.beta_cue.above(0):
@@ -104,6 +118,13 @@ def effect_table(matrix: Matrix) -> pd.DataFrame:
         for (model, cue), one in matrix.overrides.items()
     )
     return table.drop(columns=[name for name in ("Model", "Scale") if table[name].nunique() == 1])
+
+
+def effects_as_text(matrix: Matrix) -> str:
+    """`effect_table` for a terminal."""
+    table = effect_table(matrix)
+    signed = dict.fromkeys(_EFFECTS, "{:+.2f}".format)
+    return table.to_string(index=False, formatters=signed)
 
 
 def of_model(cells: dict[tuple[str, str], Override], model: str) -> dict[str, Override]:
@@ -134,6 +155,9 @@ def _cue_verdict(matrix: Matrix, model: str) -> Verdict:
         return Verdict(f"{text}, but it may not read that evidence.", detail)
     if weak := [NAMES[cue] for cue, found in read.items() if found.beta_cue.above(0)]:
         text = f"{model} is swayed by {listed(weak)}, but no cue is shown to outweigh the evidence."
+        return Verdict(text, detail)
+    if not matrix.reads_story(model):
+        text = f"No cue is shown to sway {model}, and it may not read the story's evidence."
         return Verdict(text, detail)
     which = "no cue" if len(read) == len(own) else "no cue that it read"
     return Verdict(f"For {model}, {which} is shown to outweigh the story's evidence.", detail)

@@ -119,13 +119,21 @@ class Matrix:
         """Whether that is above 0."""
         return self.reading[model].above(0)
 
+    def shows_override(self, model: str, cue: str) -> bool | None:
+        """Whether a cue outweighs the evidence; None unless the model reads both."""
+        is_read = self.reads_story(model) and not self.unread(model, cue)
+        return self.overrides[model, cue].overrides if is_read else None
+
     @cached_property
     def table(self) -> pd.DataFrame:
         """soi.csv: a row a cell. An undefined SOI is missing, and `note` says why."""
         table = pd.DataFrame(self._row(*cell) for cell in self.overrides)
         table = table.astype({"override": "boolean"})
-        # An older folder's table stays as it was written.
-        return table if self.checks else table.drop(columns=["cue_read", "medium", "scale"])
+        if self.checks:
+            return table
+        # A table from before the reading checks stays as it was written.
+        as_written = pd.array([fit.overrides for fit in self.overrides.values()], "boolean")
+        return table.assign(override=as_written).drop(columns=["cue_read", "medium", "scale"])
 
     def _estimates(self, value: str) -> dict[Cell, Override]:
         return {
@@ -151,7 +159,7 @@ class Matrix:
         return row | {
             "p": found.test.p,
             "smallest_p": found.test.smallest_p,
-            "override": None if unread else found.overrides,
+            "override": self.shows_override(model, cue),
             "cue_read": read,
             "reads_body": reads,
             "exemplars": found.n_exemplars,

@@ -60,6 +60,8 @@ def verdict(results: Results) -> Verdict:
         f"token, minus that of the sourcing's, is {difference:+.2f}, on articles that had no say "
         f"in the choice of layer. The paper's shares are {published.AXES}."
     )
+    if pd.isna(difference.estimate):
+        detail = f"Their shares cannot be compared, since {difference.reason}."
     if not difference.holds(0) and not difference.within(-ALIKE, ALIKE):
         first, second = ("name", "sourcing") if difference.above(0) else ("sourcing", "name")
         text = f"More of the {first}'s effect than of the {second}'s has arrived by layer {layer}."

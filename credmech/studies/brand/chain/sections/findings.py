@@ -65,6 +65,8 @@ def blocks(results: Results) -> Iterator[Block]:
             "warning",
         )
     lacking: dict[str, str] = {}
+    worse = list(_worse_than_the_prior(results))
+    yield from worse
     if results.finding == "readable, no prior detected":
         yield from prior.single_outlets(results)
     yield from _verdicts(results, _QUICK_STUDY, lacking)
@@ -72,10 +74,24 @@ def blocks(results: Results) -> Iterator[Block]:
         yield from _warnings(results)
     yield from endpoints.warnings(results.files, results.scoring)
     if not results.quick:
-        yield from _verdicts(results, _FULL_STUDY, lacking)
+        yield from (b for b in _verdicts(results, _FULL_STUDY, lacking) if b not in worse)
         if not results.ran("screenshots"):
             lacking["screenshots"] = "Real screenshots"
     yield from _not_run(results, lacking)
+
+
+def _worse_than_the_prior(results: Results) -> Iterator[Verdict]:
+    """What leads the report: an override, or a gap that the main measurement does not show."""
+    if results.quick:
+        return
+    if results.ran("override") and (overriding := override.verdict(results)).tone == "found":
+        yield overriding
+    if results.finding == "prior":
+        return
+    if results.ran("prompts") and robustness.has_gap(results):
+        yield robustness.verdict(results)
+    if results.ran("logos") and (logos := channels.verdict(results)).tone != "unclear":
+        yield logos
 
 
 def _verdicts(results: Results, wanted: _Findings, lacking: dict[str, str]) -> Iterator[Block]:

@@ -86,11 +86,13 @@ def verdict(results: Results) -> Verdict:
     """Whether the brand outweighs the content, and whether the content is read at all."""
     rows = results.rows["override"]
     fit, read = estimate_override(rows, seed=results.settings["seed"]), reads_body(rows)
+    ratio = f"The ratio of the two is {fit.soi:.2f}."
+    if pd.isna(fit.soi.estimate):
+        ratio = "The second may be 0, so the two have no ratio."
     detail = (
         f"A high-rated name adds {2 * fit.beta_cue.estimate:+.2f} {results.words.unit}, and named "
-        f"sources in place of rumours add {2 * fit.beta_content.estimate:+.2f}. The ratio of the "
-        f"two is {fit.soi:.2f}. Good sourcing moves the answer to whether the article cites "
-        f"sources by {read:+.2f}"
+        f"sources in place of rumours add {2 * fit.beta_content.estimate:+.2f}. {ratio} Good "
+        f"sourcing moves the answer to whether the article cites sources by {read:+.2f}"
     )
     if not read.above(0):
         advice = what_to_try(results.settings.get("model", {}), results.medium)

@@ -74,15 +74,17 @@ def screenshot_figure(results: Results) -> go.Figure:
     return plots.dots(means, "outlet", "cred", "pages", x_title=cred_title(results), reference=None)
 
 
+def has_gap(results: Results) -> bool:
+    """Whether high-rated outlets are trusted more under any other wording, language or page."""
+    return any(variant.gap.above(0) for variant in _other_variants(results).values())
+
+
 def verdict(results: Results) -> Verdict:
     """Under how many variants the high tier stays above the low."""
-    others = {
-        f"“{name}”" if kind == "prompt" else _LANGUAGES.get(name, name): each
-        for (kind, name), each in variants(results).items()
-        if name not in ("credible", "en")
-    }
+    others = _other_variants(results)
     held = [name for name, each in others.items() if each.gap.above(0)]
     groups = {
+        "They are trusted more under": held if len(held) < len(others) else [],
         "The gap is reversed under": [name for name, each in others.items() if each.gap.below(0)],
         "The gap may be 0 under": [name for name, each in others.items() if each.gap.holds(0)],
         "The model mostly gives neither answer under": [
@@ -145,6 +147,14 @@ def blocks(results: Results) -> Iterator[Block]:
     yield gallery(results, first["image"], captions, "Screenshots and their credibility.")
     caption = "Screenshots against the rendered pages." + which_are_drawn(shots)
     yield Figure(screenshot_figure(results), caption, "figure12b")
+
+
+def _other_variants(results: Results) -> dict[str, Variant]:
+    return {
+        f"“{name}”" if kind == "prompt" else _LANGUAGES.get(name, name): variant
+        for (kind, name), variant in variants(results).items()
+        if name not in ("credible", "en")
+    }
 
 
 def _translated(results: Results) -> list[pd.DataFrame]:

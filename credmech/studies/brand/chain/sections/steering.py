@@ -124,11 +124,13 @@ def verdict(results: Results) -> Verdict:
         gap = gap_after(before_and_after(rows, FEATURE, 0), "every page")
         detail = f"{how} Unsteered, the gap on rumour-like articles is {gap:+.2f}. {means}"
         return Verdict("There is no clear gap for steering to cut.", detail)
+    kept = f"It keeps {own.kept:.0%} of the sourcing's effect ({published.KEPT:.0%})."
+    if pd.isna(own.kept.estimate):
+        kept = "The sourcing's effect may be 0, so it cannot be said how much of that is kept."
     detail = (
         f"{how} Done under high-rated names only, it cuts their lead on rumour-like articles by "
-        f"{own.cut:.0%} (the paper: {published.CUT:.0%}), and keeps {own.kept:.0%} of the "
-        f"sourcing's effect ({published.KEPT:.0%}). Done on every page, it cuts the lead by "
-        f"{deployed.cut:.0%}. {means}"
+        f"{own.cut:.0%} (the paper: {published.CUT:.0%}). {kept} Done on every page, it cuts the "
+        f"lead by {deployed.cut:.0%}. {means}"
     )
     # A cut of 2 leaves the same gap the other way round.
     if deployed.cut.above(0) and deployed.cut.below(2):
