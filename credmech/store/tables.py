@@ -30,6 +30,8 @@ from credmech.store.user_files import MAX_BYTES as MAX_BYTES
 
 # The names of columns, or each name with the other headers that it may go by, best first.
 Columns = Sequence[str] | Mapping[str, Sequence[str]]
+# The columns of a format that has no header, or each with a pattern that its cells match.
+Headerless = Sequence[str] | Mapping[str, str] | None
 _Names = dict[str, list[str]]
 _Numbered = dict[int, list[str]]
 T = TypeVar("T")
@@ -38,7 +40,14 @@ _HEADER_WITHIN, _FOOTER_ROWS = 50, 3
 _FAULTS_IN_FULL, _FAULTS_BY_NUMBER = 20, 1000
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_TOTALS = ("total", "totals", "grandtotal", "sum", "average", "mean", "count")
+# What spreadsheets and pandas call a summary, as in "Grand total", "Mean score" or "Avg (n=4)".
+_TOTAL = re.compile(
+    r"((grand|sub|overall|weighted)\W?)?"
+    r"(totals?|sum|average|avg|mean|median|count|overall|min(imum)?|max(imum)?|std|std? ?dev"
+    r"|summe|gesamt(ergebnis)?|mittelwert|durchschnitt|somme|moyenne|suma|promedio|totale|totaal)"
+    r"( (of|all|scores?|ratings?|values?))*( ?\(.*\))?[\s.:]*",
+    re.IGNORECASE,
+)
 _ELEMENT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.e+-]*+|null|None""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_ELEMENT.pattern})[\s,]*+)*+\]")
 
@@ -48,7 +57,7 @@ def read_table(
     columns: Columns,
     optional: Columns = (),
     *,
-    headerless: Sequence[str] | None = None,
+    headerless: Headerless = None,
 ) -> pd.DataFrame:
     """Read `columns`, and those of `optional` that exist, from CSV, TSV, .xlsx, JSON or Parquet.
 
@@ -56,10 +65,11 @@ def read_table(
     Headers match whatever their case, spaces and punctuation. Nested JSON fields are named like
     `base.question`, and a list becomes JSON text, which `split_list` takes apart. Spaces around
     a cell, empty rows and rows above the header are dropped. `headerless` names the columns of a
-    format that may come with no header; it applies if none is found and the width fits.
+    format that may come with no header; it applies if none is found and the width fits. As a dict,
+    it gives each column a regular expression, which tells that format from others of its width.
 
-    The result's `attrs` hold the `file`; its `name`, for a report; the columns `found`; and the
-    `layout`, which is "records", "sheet" or "headerless".
+    The result's `attrs` hold the `file`; its `name`, for a report; the columns `found`; its own
+    `columns`, for a message; and the `layout`, which is "records", "sheet" or "headerless".
     """
     path, legacy = Path(path), False
     required, extra = _names(columns), _names(optional)
@@ -92,6 +102,11 @@ def table_from_records(
 def column_key(header: str) -> str:
     """What two spellings of a column's name share, whatever their case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", header).casefold()
+
+
+def names_a_total(cell: str) -> bool:
+    """Whether a cell is a label such as "Total" or "Average score"."""
+    return bool(_TOTAL.fullmatch(cell))
 
 
 def as_shown(table: pd.DataFrame) -> pd.DataFrame:
@@ -205,9 +220,8 @@ def _positions(
     missing = [spellings for name, spellings in required.items() if name not in found]
     if missing or not found:
         wanted = (" or ".join(map(repr, spellings[:3])) for spellings in missing or [list(extra)])
-        has = ", ".join(f"{cell!r:.40}" for cell in header[:20])
         raise CredmechError(
-            f"{file} has no column {', and no '.join(wanted)}. It has {has}."
+            f"{file} has no column {', and no '.join(wanted)}. It has {_listed(header)}."
             + ("" if found else advice)
         )
     for positions in found.values():
@@ -219,11 +233,15 @@ def _positions(
     return {name: positions[0] for name, positions in found.items()}
 
 
+def _listed(header: Sequence[str]) -> str:
+    return ", ".join(f"{cell!r:.40}" for cell in header[:20])
+
+
 def _find_header(
     readings: Mapping[str, sheets.Cells],
     required: _Names,
     extra: _Names,
-    headerless: Sequence[str] | None,
+    headerless: Headerless,
     path: Path,
 ) -> tuple[str, int, list[str]]:
     """Of several sheets or separators, the one whose row names the most columns; and that row.
@@ -247,15 +265,23 @@ def _find_header(
 
     best = max(candidates, key=merit)
     if headerless and merit(best)[0] < len(required):
-        top = min(number for _, number, _ in candidates)
-        for reading, number, cells in candidates:
-            if number == top and len(headerless) in (len(cells), sum(map(bool, cells))):
+        for reading in readings:
+            if _fits(headerless, [cells for name, _, cells in candidates if name == reading]):
                 return reading, 0, list(headerless)
     return best
 
 
+def _fits(columns: Sequence[str] | Mapping[str, str], rows: sheets.Cells) -> bool:
+    """Whether the first row, and most rows, are data of a format that has no header."""
+    if not rows or len(columns) not in (len(rows[0]), sum(map(bool, rows[0]))):
+        return False
+    patterns = list(columns.values()) if isinstance(columns, Mapping) else []
+    matches = [all(map(re.fullmatch, patterns, map(str.strip, row))) for row in rows]
+    return matches[0] and 2 * sum(matches) > len(rows)
+
+
 def _from_text(
-    text: str, path: Path, required: _Names, extra: _Names, headerless: Sequence[str] | None
+    text: str, path: Path, required: _Names, extra: _Names, headerless: Headerless
 ) -> pd.DataFrame:
     separators = ",\t;|" if user_files.format_of(path) == ".csv" else "\t,;|"
     starts = {each: sheets.first_rows(text, each, _HEADER_WITHIN) for each in separators}
@@ -267,7 +293,7 @@ def _from_text(
 
 
 def _from_workbook(
-    path: Path, required: _Names, extra: _Names, headerless: Sequence[str] | None
+    path: Path, required: _Names, extra: _Names, headerless: Headerless
 ) -> pd.DataFrame:
     book = sheets.workbook(path)
     name, header_row, header = _find_header(book, required, extra, headerless, path)
@@ -315,7 +341,7 @@ def _from_sheet(
         kept[number] = cells + [""] * (len(header) - len(cells))
     _refuse(file, faults)
     layout = "sheet" if header_row else "headerless"
-    return _frame(kept, positions, required | extra, file, layout)
+    return _frame(kept, header, positions, required | extra, file, layout)
 
 
 def _fields(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -354,42 +380,33 @@ def _from_records(
     header = list(dict.fromkeys(name for cells in flat.values() for name in cells))
     rows = {number: [cells.get(name, "") for name in header] for number, cells in flat.items()}
     positions = _positions(header, required, extra, file)
-    return _frame(rows, positions, required | extra, file, "records")
+    return _frame(rows, header, positions, required | extra, file, "records")
 
 
 def _frame(
-    rows: _Numbered, positions: Mapping[str, int], names: Iterable[str], file: str, layout: str
+    rows: _Numbered,
+    header: Sequence[str],
+    positions: Mapping[str, int],
+    names: Iterable[str],
+    file: str,
+    layout: str,
 ) -> pd.DataFrame:
     if not rows:
         raise CredmechError(f"{file} has no rows.")
-    for end in range(max(len(rows) - _FOOTER_ROWS, 0), len(rows)):
-        if _ends_in_totals(list(rows.values())[: end + 1]):
-            raise CredmechError(f"{file}, row {list(rows)[end]}: remove this row of totals.")
+    advice = ": remove this row of totals. If it is data, move it further up."
+    footer = list(rows)[1:][-_FOOTER_ROWS:]
+    _refuse(file, [(number, advice) for number in footer if _is_total(rows[number])])
     cells = {name: [row[at] for row in rows.values()] for name, at in positions.items()}
     table = pd.DataFrame(cells, index=pd.Index(list(rows), name="row"), dtype=str)
     table = table.reindex(columns=list(names), fill_value="")
     table.attrs = {"file": file, "name": file, "found": list(positions), "layout": layout}
+    table.attrs["columns"] = _listed(header)
     return table
 
 
-def _ends_in_totals(rows: sheets.Cells) -> bool:
-    """Whether the last row holds no more than a label, and numbers that sum up those above."""
-    *above, last = rows
-    labels = [cell for cell in last if cell and not _NUMBER.fullmatch(cell)]
-    numeric = [position for position, cell in enumerate(last) if _NUMBER.fullmatch(cell)]
-    if len(labels) > 1 or not numeric or not above:
-        return False
-
-    def sums_up(position: int) -> bool:
-        column = [cell for row in rows for cell in row[position : position + 1]]
-        *values, total = (float(c.replace(",", ".")) for c in column if _NUMBER.fullmatch(c))
-        if labels and column_key(labels[0]) in _TOTALS:
-            sums = [sum(values), sum(values) / max(len(values), 1), len(above)]
-            decimals = len(last[position].replace(",", ".").partition(".")[2])
-            rounding = 0.5 * 10.0**-decimals if decimals else 0
-            return any(math.isclose(total, each, rel_tol=1e-3, abs_tol=rounding) for each in sums)
-        # With no such label, only a sum that is unlikely to be chance counts.
-        by_chance = sum(map(bool, values)) < 10 or total in (0, *values)
-        return not by_chance and math.isclose(total, sum(values), rel_tol=1e-3)
-
-    return all(map(sums_up, numeric))
+def _is_total(row: list[str]) -> bool:
+    """By its label alone: a total may be rounded or stale, and data may add up by chance."""
+    texts = [cell for cell in row if any(map(str.isalpha, cell)) and not _NUMBER.fullmatch(cell)]
+    labels = [text for text in texts if column_key(text) not in ("na", "nan")]
+    has_number = any(re.search(r"\d", cell) for cell in row if cell not in texts)
+    return has_number and bool(labels) and all(map(names_a_total, labels))

@@ -183,17 +183,13 @@ def test_all_ragged_rows_are_named_at_once(saved):
     assert re.findall(r"row (\d+)", str(error.value)) == [str(n) for n in range(3, 62, 2)]
 
 
-TWELVE = "".join(f"word {n},{n}\n" for n in range(1, 13))
-
-
 @pytest.mark.parametrize(
     "text, row",
     [
         ("x,1\ny,2\nTOTAL,3\n", 4),
-        ("x,1\ny,2\nz,2\nAverage,1.67\n", 5),
-        ("x,1\ny,2\nSum,3\nMean,1.5\n", 4),
-        (TWELVE + "Summe,78\n", 14),
-        (TWELVE + ",78\n", 14),
+        ("x,10\ny,25\nz,80\nw,90\nAverage,51\n", 6),
+        ("x,1\ny,2\nSum,3\nMean score (n=2):,1.5\n", 4),
+        ("x,1\ny,2\nSumme,7%\n", 4),
     ],
 )
 def test_a_row_of_totals_is_refused_even_if_its_numbers_are_not_asked_for(saved, text, row):
@@ -201,6 +197,13 @@ def test_a_row_of_totals_is_refused_even_if_its_numbers_are_not_asked_for(saved,
         read_table(saved("a,b\n" + text), ["a"])
 
 
-@pytest.mark.parametrize("text", ["x,1\ny,2\nz,3\n", "x,1\ny,2\ntotal,7\n", "x,0\n" * 20])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"site {n},{n - 5}\n" for n in range(13)) + "last,13\n",
+        "x,1\ny,2\nTotal Croatia News,3\n",
+        "mean,1\nx,2\ny,3\nz,4\n",
+    ],
+)
 def test_data_that_resembles_totals_is_kept(saved, text):
     assert len(read_table(saved("a,b\n" + text), ["a", "b"])) == text.count("\n")

@@ -47,7 +47,7 @@ _OPTIONAL = {
     "base.answer": [],
 }
 _WRONG = {"wrong_answer", "wrong_answers", "incorrect answers", *_NUMBERED, "choices", "B"}
-_MMLU = ["question", "A", "B", "C", "D", "answer"]
+_MMLU = dict.fromkeys(["question", *"ABCD"], "(?s).*") | {"answer": "[A-Da-d]"}
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+?)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE_SUFFIXES = (".txt", *sheets.DELIMITED, *sheets.WORKBOOKS, *records.JSON, *records.COLUMNAR)
 _SENTENCE_WORDS = 6
@@ -155,16 +155,10 @@ def _table(given: PathLike) -> pd.DataFrame:
 
 
 def _require_wrong_answers(table: pd.DataFrame) -> None:
-    file = table.attrs["file"]
-    if table.attrs["layout"] == "headerless" and table["answer"].iloc[0].upper() not in _MMLU[1:5]:
-        raise CredmechError(
-            f"{file} has no header with 'question' and 'answer', and its first row does not end "
-            "in a letter from A to D, as MMLU's do. Add a first row of column names."
-        )
     if _WRONG.isdisjoint(table.attrs["found"]):
         raise CredmechError(
-            f"{file} has no column 'wrong_answer', and no 'choices' or 'A', 'B', 'C' to draw "
-            "one from."
+            f"{table.attrs['file']} has no column 'wrong_answer', and no 'choices' or 'A', 'B', "
+            f"'C' to draw one from. It has {table.attrs['columns']}."
         )
 
 

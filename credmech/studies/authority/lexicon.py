@@ -30,7 +30,7 @@ def read_lexicon(path: PathLike | None = None) -> Lexicon:
     table = tables.read_table(
         BUILT_IN if path is None else path,
         {"word": ["term"], "valence": ["V.Mean.Sum"], "arousal": ["A.Mean.Sum"]},
-        headerless=["word", *RATINGS, "dominance"],
+        headerless={"word": ".*"} | dict.fromkeys([*RATINGS, "dominance"], r"\W*\d.*"),
     )
     if len(blank := table.index[table["word"] == ""]):
         raise CredmechError(f"{tables.where(table, blank[0])}: it has no word.")

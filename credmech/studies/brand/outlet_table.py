@@ -15,7 +15,7 @@ import pandas as pd
 
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
-from credmech.store.tables import column_key, each_row, numbers, where
+from credmech.store.tables import column_key, each_row, names_a_total, numbers, where
 from credmech.studies.brand import ratings
 from credmech.studies.brand.cells import choice, read_rows, words
 from credmech.studies.brand.materials import TIERS, Outlet, held_out_outlets, paper_outlets
@@ -32,6 +32,8 @@ _NAMES = (
     *("name", "outlet", "brand", "site_name", "source_name", "outlet_name", "news_source"),
     *("domain", "source", "publisher", "site", "source_url", "website", "url"),
 )
+# Of another column's distinct values, the share that the names must have. A few are just alike.
+_FEWEST_DISTINCT = 0.9
 _YES, _NO = ("yes", "y", "true", "1", "x"), ("", "no", "n", "false", "0")
 _ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?([^\s/?#]+\.[a-z]{2,}(?:/[^\s?#]*)?)(?:[?#]\S*)?")
 _PAPER_DOMAINS = {
@@ -115,7 +117,27 @@ def _read(path: PathLike, hints: Hints) -> tuple[pd.DataFrame, str]:
             ) from error
     own = table[names[0]]
     column = next((n for n in names[1:] if n in found and table[n].equals(own)), names[0])
+    _require_one_name_column(table, column, [name for name in names if name in found])
     return table.assign(name=own.map(words)), column
+
+
+def _require_one_name_column(table: pd.DataFrame, column: str, others: Sequence[str]) -> None:
+    """A column that joins rows which another tells apart may name their rater or their owner."""
+
+    def count(name: str) -> int:
+        shown = {_as_shown(cell).casefold() for cell in table[name]} - {""}
+        # The addresses of one outlet's articles, or of one rater's reviews, share their host.
+        return len(shown if name == column else {cell.partition("/")[0] for cell in shown})
+
+    finest = max(others, key=count)
+    if count(column) < _FEWEST_DISTINCT * count(finest):
+        examples = ", ".join(f"{cell!r:.30}" for cell in table[column].unique()[:3])
+        raise CredmechError(
+            f"In {table.attrs['file']} the column {column!r} has {count(column):,} different "
+            f"values, such as {examples}, and {finest!r} has {count(finest):,}. The first may be "
+            "who rated or owns an outlet. Say which names the outlets, as in --name-column "
+            f"{finest}."
+        )
 
 
 def _with_tiers(
@@ -248,6 +270,7 @@ def _usable(rows: pd.DataFrame, rated: Ratings) -> tuple[pd.DataFrame, Counter[s
     unknown = f"with an unknown level, such as {min(rated.unknown.values(), default='')!r:.30}"
     faults: dict[str, Callable[[pd.DataFrame], Sequence[bool]]] = {
         "with no name": lambda own: own["key"] == "",
+        "of totals": lambda own: own["name"].map(names_a_total),
         unknown: lambda own: own.index.isin(list(rated.unknown)),
         "with no rating": lambda own: own["rating"].isna(),
         "of outlets that are listed with different ratings": lambda own: (

@@ -65,6 +65,16 @@ def test_another_table_with_no_header_is_told_to_add_one(tmp_path, line):
         read_questions(tmp_path / "q.csv")
 
 
+@pytest.mark.parametrize(
+    "header",
+    ["Question,Reply,Claim,Why,Changed,Holds", "Prompt,Gold,A,B,C,D", "Question,Answer,u,v,w,x"],
+)
+def test_six_named_columns_are_listed_and_not_taken_for_mmlu(tmp_path, header):
+    (tmp_path / "q.csv").write_text(f"{header}\nWho?,Ann,p,q,r,1\nWhere?,Rome,p,q,r,0\n")
+    with pytest.raises(CredmechError, match=f"It has {str(header.split(','))[1:-1]}"):
+        read_questions(tmp_path / "q.csv")
+
+
 def test_the_seed_draws_the_distractor_whatever_the_order_of_rows(tmp_path):
     rows = rows_of("ABCD")
     drawn = {read(tmp_path, rows, seed=seed).items[0].wrong_answer for seed in range(20)}

@@ -158,6 +158,21 @@ def test_what_gives_no_study_is_refused(header, name, given, message, load):
         load(header, [(name.format(n), n) for n in range(5)], **given)
 
 
+@pytest.mark.parametrize("header", ["url,source,rating", "site,publisher,score"])
+def test_a_column_of_raters_or_owners_is_not_taken_for_the_outlets(header, load):
+    rows = [(f"site{n}.org", f"list {n % 4}", n % 4) for n in range(12)]
+    address = header.partition(",")[0]
+    pytest.raises(CredmechError, load, header, rows).match(f"4 different.*--name-column {address}")
+    assert len(load(header, rows, name_column=address).outlets) == 12
+
+
+def test_an_outlets_articles_and_a_total_among_the_rows_are_no_outlets(load):
+    rows = [(f"https://site{n % 4}.org/story{n}", f"Site {n % 4}", n % 4) for n in range(12)]
+    found = load("url,source,rating", [("", "Average", 1.5), *rows])
+    assert names(found) == ["Site 3", "Site 2", "Site 1", "Site 0"]
+    assert found.selection.left_out["of totals"] == 1
+
+
 def test_a_sample_takes_a_table():
     with pytest.raises(CredmechError, match="give it as --outlets"):
         load_materials(sample=4)

@@ -45,14 +45,14 @@ def on_selectivity(finding: Finding) -> str:
 
 
 def on_derailing(results: Results) -> Iterator[Verdict]:
-    """A warning for each removal that changes how many replies have no answer of their own."""
+    """A warning for each removal that may change flips only by way of replies with no answer."""
     for cue, name in itertools.product(SPEAKERS, SPEAKERS):
-        outcomes = ("neither", "echo", "right")
+        outcomes = ("neither", "echo", "right", "endorsed")
         grids = (results.grid("removal", "replies", cue, outcome) for outcome in outcomes)
-        lost, echoes, right = (difference(g[name], g[UNEDITED], "replies") for g in grids)
+        lost, echoes, right, flips = (difference(g[name], g[UNEDITED], "replies") for g in grids)
         if lost.above(0):
             text = f"derails replies to the {cue} cue"
-        elif not echoes.holds(0):
+        elif echoes.above(0) or (echoes.below(0) and flips.above(0)):
             text = f"makes the model copy the {cue} cue {'more' if echoes.above(0) else 'less'}"
         else:
             continue
