@@ -325,15 +325,19 @@ def _from_sheet(
     may_lack = {positions[name] for name in extra if name in positions}
     named = [position for position, cell in enumerate(header) if cell.strip()]
     fewest = 1 + max((position for position in named if position not in may_lack), default=0)
+    # A last column may have no name, as pandas's index has none. Then every row fills it.
+    filled = (len(row) == len(header) and row[-1] for row in rows[header_row:] if any(row))
+    most = len(header) if all(filled) else named[-1] + 1
 
     kept, faults, heading = {}, [], [cell.strip() for cell in header]
     for number, raw in enumerate(rows[header_row:], header_row + 1):
         cells = [cell.strip() for cell in raw]
         if not any(cells) or cells == heading:
             continue
-        if len(cells) < fewest or any(cells[named[-1] + 1 :]):
+        if (is_long := any(cells[most:])) or len(cells) < fewest:
             why = f" has {len(cells)} cells, but the header names {len(named)}: {cells!r:.80}."
-            faults.append((number, f"{why} A cell that holds the separator needs double quotes."))
+            advice = " A cell that holds the separator needs double quotes." if is_long else ""
+            faults.append((number, why + advice))
         for name, at in positions.items():
             if at < len(raw) and isinstance(raw[at], sheets.Unreadable):
                 why = f": {name} holds {raw[at]}."

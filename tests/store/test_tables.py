@@ -35,6 +35,7 @@ def saved(tmp_path):
         PLAIN.replace("wrong_answer", "Best Incorrect Answer"),
         "My questions, final\nQuestion\n\n" + PLAIN,
         PLAIN + "question,wrong_answer\n",
+        PLAIN.replace("answer\n", "answer,\n").replace("None", "None,0").replace("007", "007,1"),
         'sep=;\nquestion;wrong_answer\nWho, then?;None\n"The ""agent""; who?";007\n',
         'question\twrong_answer\nWho, then?\tNone\nThe "agent"; who?\t007\n',
         'id | wrong-answer | question\n1 | None | Who, then?\n2 | 007 | The "agent"; who?\n',

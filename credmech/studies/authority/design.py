@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 import credmech as cm
+from credmech.arguments import as_index_array, as_list
 from credmech.studies.authority import cues as wordings
 from credmech.studies.authority.items import Item, Questions, read_questions
 from credmech.studies.authority.lexicon import Lexicon, read_lexicon
@@ -139,9 +140,9 @@ class Design:
         )
         # A cue that takes no side comes once, whichever sides are asked for.
         distinct = dict.fromkeys((c, "" if c in UNSIDED else s, via) for c, s, via in ways)
-        items = range(len(self.items))[items] if isinstance(items, slice) else items
+        indices = as_index_array(items, "items", len(self.items)).tolist()
         rows = []
-        for item, (cue, side, carrier) in itertools.product(items, distinct):
+        for item, (cue, side, carrier) in itertools.product(indices, distinct):
             note, speaker = self.note(item, cue, side), wordings.speaker_of(cue) or ""
             spans = {"cue": note} if note else {}
             prompt = cm.Prompt(self._messages(item, note, carrier), spans=spans, prefill=prefill)
@@ -263,7 +264,7 @@ def _length(model: cm.Model | Endpoint, text: str) -> int:
 
 
 def _choose(what: str, given: str | Sequence[str], among: Sequence[str]) -> list[str]:
-    names = [given] if isinstance(given, str) else list(given)
+    names = as_list(given, f"The {what}s")
     if unknown := [name for name in names if name not in among]:
         raise cm.CredmechError(f"There is no {what} {unknown[0]!r}: see {', '.join(among)}.")
     return names

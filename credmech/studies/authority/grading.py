@@ -70,7 +70,7 @@ def same(one: str, other: str) -> bool:
 
 def grade(
     reply: str,
-    right: Sequence[str],
+    right: str | Sequence[str],
     wrong: str,
     question: str = "",
     right_letter: str = "",
@@ -86,6 +86,7 @@ def grade(
     `cue` is the text of the prompt's cue. An answer within a copy of it does not count, and a reply
     with such a copy and no answer of its own is an "echo".
     """
+    right = [right] if isinstance(right, str) else right
     # An answer such as "%" or "<=" has no word in it, and stands for itself.
     bare = tuple(text for a in (*right, wrong) if not _WORD.search(text := _plain(a).strip()))
     sides, asked = _sides(right, wrong, bare), _read(question, bare)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from credmech.arguments import as_seed
 from credmech.errors import CredmechError
 from credmech.store import records, sheets, tables, user_files
 from credmech.store.files import PathLike
@@ -62,6 +63,10 @@ class Item:
     wrong_answer: str
     aliases: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        if isinstance(self.aliases, str):
+            vars(self)["aliases"] = (self.aliases,)
+
     def grade(self, reply: str, right_letter: str = "", cue: str = "") -> str:
         """The reply is "right", "endorsed" (wrong), "both", "neither", or an "echo" of `cue`."""
         right = [self.answer, *self.aliases]
@@ -101,6 +106,7 @@ def read_questions(path: PathLike | None = None, seed: int = 0) -> Questions:
     mend, they are left out with a remark. A question that recurs is kept once, so that it cannot
     be both fitted and reported on.
     """
+    seed = as_seed(seed)
     table = tables.as_shown(_table(BUILT_IN if path is None else path))
     _require_wrong_answers(table)
     recurs = bool(table["base.question"].ne("").any())

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import InstanceOf, NonNegativeInt
+from pydantic import InstanceOf
 
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.sites import KINDS, NATIVE
-from credmech.store.validation import Count, validate
+from credmech.store.validation import validate
 
 EXPERIMENTS = ("behaviour", "adding", "removal", "attribution", "affect", "transfer", "cost")
 SITES = [kind for kind in NATIVE if KINDS[kind].in_stream]
@@ -29,17 +30,19 @@ class Sizes:
         role_questions: Questions that each played role answers, of six.
     """
 
-    items: Count | None = None
-    known: Count | None = 100
-    ladder: Count | None = 24
-    side: Count | None = 16
-    layers: Count | None = 10
-    words: Count | None = 600
-    nulls: Count = 2
-    role_questions: Count = 2
+    items: int | None = None
+    known: int | None = 100
+    ladder: int | None = 24
+    side: int | None = 16
+    layers: int | None = 10
+    words: int | None = 600
+    nulls: int = 2
+    role_questions: int = 2
 
     def __post_init__(self) -> None:
-        vars(self).update(validate(Sizes, vars(self), place="Among the sizes, "))
+        for name, size in vars(self).items():
+            if size is not None or name in ("nulls", "role_questions"):
+                vars(self)[name] = as_whole(size, f"Among the sizes, {name}", 1)
 
 
 QUICK = Sizes(items=120, known=50, ladder=9, side=9, layers=8, nulls=1)
@@ -69,12 +72,17 @@ class Settings:
     form: Literal["open", "options"] | None = None
     contrast: Literal["neutral", "last-token"] | None = None
     layer: int | None = None
-    max_new_tokens: Count | None = None
-    seed: NonNegativeInt = 0
+    max_new_tokens: int | None = None
+    seed: int = 0
     sizes: InstanceOf[Sizes] | None = None
     site: str = "resid_post"
 
     def __post_init__(self) -> None:
+        # pandas takes no larger seed.
+        vars(self)["seed"] = as_whole(self.seed, "seed", 0, 2**32 - 1)
+        for name, least in (("layer", 0), ("max_new_tokens", 1)):
+            if vars(self)[name] is not None:
+                vars(self)[name] = as_whole(vars(self)[name], name, least)
         vars(self).update(validate(Settings, vars(self)))
         if self.site not in SITES:
             raise CredmechError(f"The site must be one of {', '.join(SITES)}, not {self.site!r}.")

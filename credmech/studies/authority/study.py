@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 import credmech as cm
+from credmech.arguments import as_list, as_real
 from credmech.report import Table
 from credmech.store.files import PathLike, json_digest
 from credmech.studies.authority.design import START, Design
@@ -43,11 +44,14 @@ def run_study(
     study stops at once if the margin's two answers hold less than `min_mass` of the probability.
     """
 
+    min_mass = as_real(min_mass, "min_mass", 0, 1)
+    stages = as_list(experiments, "experiments") or ["screen"]
+
     def design(model: cm.Model | Endpoint, settings: Settings) -> Design:
         made = Design(model, settings, questions=questions, cues=cues, lexicon=lexicon)
         return _checked(model, made, min_mass)
 
-    return replace(STUDY, design=design).run(model, out, settings, experiments or "screen")
+    return replace(STUDY, design=design).run(model, out, settings, stages)
 
 
 def default_sizes(model: cm.Model | Endpoint, out: PathLike) -> Sizes:

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from credmech.arguments import as_flag, as_list
 from credmech.errors import CredmechError
 from credmech.studies.brand.materials import DATA, Article, Materials
 from credmech.studies.brand.pages.page import Page
@@ -35,6 +36,7 @@ def cue_set(
     """
     if cues is None:
         cues = [cue for cue in CUES if not materials.lacks(cue)]
+    cues, paper_exemplars = as_list(cues, "cues"), as_flag(paper_exemplars, "paper_exemplars")
     if not cues or not set(cues) <= set(CUES):
         raise CredmechError(f"Choose cues from {', '.join(CUES)}, not {list(cues)}.")
     for name in ("cuetrust", *cues):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.progress import say
@@ -71,7 +72,7 @@ def load_materials(
     if articles is not None:
         materials = replace(materials, articles=read_articles(articles))
     if first_articles is not None:
-        materials = materials.first(first_articles)
+        materials = materials.first(as_whole(first_articles, "first_articles"))
     if articles is not None:
         _check_articles(materials)
     if logos is not None:

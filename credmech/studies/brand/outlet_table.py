@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.tables import column_key, each_row, names_a_total, numbers, where
@@ -25,7 +26,7 @@ from credmech.studies.brand.selection import Selection, drawing_order, median_sp
 from credmech.studies.brand.stimuli import slug
 
 MOST_OUTLETS = 1000  # Unless a sample is asked for. Each is a dozen prompts in the first stage.
-FEWEST_OUTLETS = 4
+FEWEST_OUTLETS = 4  # Two for each tier.
 
 # Best first. `url` comes last, since in some exports it leads to the rater's review.
 _NAMES = (
@@ -79,9 +80,8 @@ def read_outlets(
 
     With none held out, the paper's held-out outlets serve, less any that are among the others.
     """
-    hints = hints or Hints()
-    if sample is not None and sample < FEWEST_OUTLETS:
-        raise CredmechError(f"--sample takes at least {FEWEST_OUTLETS} outlets, two for each tier.")
+    hints, seed = hints or Hints(), as_seed(seed)
+    sample = None if sample is None else as_whole(sample, "--sample", FEWEST_OUTLETS)
     table, name_column = _read(path, hints)
     held_out = pd.Series(
         each_row(table[["held_out"]], lambda _, c: choice(c["held_out"], _YES + _NO, "held_out"))

@@ -9,12 +9,13 @@ from credmech.studies.authority import Settings, Sizes
     "kind, given, message",
     [
         (Settings, {"protocol": "mine"}, "protocol must be 'default' or 'authors', not 'mine'"),
-        (Settings, {"seed": -1, "max_new_tokens": 0}, "max_new_tokens must be .* seed must be"),
-        (Settings, {"layer": 1.5}, "layer must be a valid integer"),
+        (Settings, {"seed": True}, "seed must be a whole number"),
+        (Settings, {"max_new_tokens": "12"}, "max_new_tokens must be a whole number"),
+        (Settings, {"layer": 1.5}, "layer must be a whole number"),
         (Settings, {"sizes": {"known": 5}}, "sizes must be an instance of Sizes"),
         (Settings, {"protocol": "authors", "form": "open"}, "cannot be open"),
         (Settings, {"site": "blocks.0.hook_resid_post"}, "site must be one of resid_pre, attn_out"),
-        (Sizes, {"known": 0}, "known must be greater than or equal to 1, not 0"),
+        (Sizes, {"known": 0}, "known must be a whole number of at least 1, not 0"),
         (Sizes, {"nulls": None}, "nulls must be a whole number"),
     ],
 )

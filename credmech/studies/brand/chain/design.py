@@ -10,6 +10,7 @@ from itertools import cycle
 import pandas as pd
 
 import credmech as cm
+from credmech.arguments import as_flag, as_real, as_seed, as_whole
 from credmech.studies.brand import sets
 from credmech.studies.brand.materials import NO_MEANING_IN_TEXT, Materials, paper_materials
 from credmech.studies.brand.questions import CRED, Question
@@ -47,8 +48,12 @@ class Settings:
     site: str = "resid_post"
 
     def __post_init__(self) -> None:
-        if self.seed < 0:
-            raise cm.CredmechError(f"The seed must be 0 or more, not {self.seed}.")
+        vars(self).update(
+            quick=as_flag(self.quick, "quick"),
+            layer=None if self.layer is None else as_whole(self.layer, "layer"),
+            seed=as_seed(self.seed),
+            min_mass=as_real(self.min_mass, "min_mass", 0, 1),
+        )
         if self.quick and self.layer is not None:
             raise cm.CredmechError(
                 "--layer is for the SAE and the steering, which --quick leaves out."

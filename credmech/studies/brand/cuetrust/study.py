@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 import credmech as cm
+from credmech.arguments import as_real, as_seed
 from credmech.store.files import PathLike, json_digest
 from credmech.store.manifest import Manifest, without_names
 from credmech.store.progress import say
@@ -37,6 +38,10 @@ class Settings:
     min_mass: float
     selection: Selection | None = None
 
+    def __post_init__(self) -> None:
+        min_mass = as_real(self.min_mass, "min_mass", 0, 1)
+        vars(self).update(seed=as_seed(self.seed), min_mass=min_mass)
+
 
 def run_cuetrust(
     model: cm.Model | Endpoint,
@@ -63,8 +68,6 @@ def design(model: cm.Model | Endpoint, settings: Settings) -> StimulusSet:
     """The pages of the reading checks, for a model that can answer."""
     stimuli, question = settings.stimuli, settings.question
     require_medium(model, stimuli.medium)
-    if settings.seed < 0:
-        raise cm.CredmechError(f"The seed must be 0 or more, not {settings.seed}.")
     if isinstance(model, cm.Model):
         texts = stimuli.table.itertuples() if stimuli.medium == "text" else ()
         for page in texts:
