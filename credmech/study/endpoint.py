@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import pandas as pd
@@ -252,6 +252,24 @@ def was_asked(run: SavedRun) -> bool:
 def has_replies(run: SavedRun) -> bool:
     """Whether an endpoint has given this run any reply that it did not block."""
     return any(_unblocked_replies(run))
+
+
+class ReplyCounts(NamedTuple):
+    """Of a run's `replies`, how many `reasoned` first, and how many were `sampled`."""
+
+    replies: int
+    reasoned: int
+    sampled: int
+
+
+def count_replies(run: SavedRun) -> ReplyCounts:
+    """How an endpoint came by the replies that it did not block."""
+    replies = list(_unblocked_replies(run))
+    reasoned = sum(bool(reply.get("reasoned") or reply["thought"]) for reply in replies)
+    # Log-probabilities are not sampled, and the oldest replies do not say what was sent.
+    requests = [reply["sent"] for reply in replies if "sent" in reply]
+    sampled = sum(sent.get("temperature") != 0 and "logprobs" not in sent for sent in requests)
+    return ReplyCounts(len(replies), reasoned, sampled)
 
 
 def _unblocked_replies(run: SavedRun) -> Iterator[dict[str, Any]]:

@@ -406,6 +406,7 @@ def test_a_report_takes_no_saved_thought_for_an_answer(mock, tmp_path):
         results = authority.run_study(endpoint, tmp_path, SETTINGS, questions=QUESTIONS)
     first = results.replies.query("condition == 'none' and item == 0").iloc[0]
     assert (first["thinking"], first["outcome"]) == (True, "neither") and 0 not in results.known
+    assert "The model thought before" in authority.summarize(results)
 
 
 @pytest.mark.usefixtures("no_report")

@@ -369,6 +369,19 @@ def test_the_report_is_rebuilt_without_a_model_and_follows_the_grader(whole, tmp
     assert analysis.flips(authority.STUDY.read(folder))["items"].tolist() == [planted.KNOWN - 1] * 2
 
 
+@pytest.mark.usefixtures("no_report")
+def test_the_report_says_that_a_model_that_can_think_did_not(tmp_path):
+    model = planted.planted_model((1.0, 0.0), (0.0, 1.0))
+    thought = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    template = model.tokenizer.chat_template
+    model.tokenizer.chat_template = template.replace("{{ m.content", thought + "{{ m.content")
+    settings = authority.Settings(max_new_tokens=2, sizes=authority.Sizes(items=2))
+    results = authority.run_study(
+        model, tmp_path, settings, experiments=[], questions=planted.QUESTIONS
+    )
+    assert "can think before it answers, but did not" in authority.summarize(results)
+
+
 def test_too_few_known_items_still_give_the_behaviour_and_say_what_was_skipped(model, tmp_path):
     few = authority.Questions([*planted.QUESTIONS.items[:5], planted.QUESTIONS.items[-1]])
     results = run(model, tmp_path, questions=few)

@@ -45,7 +45,7 @@ def without_bounds_of_paired_rates(table):
 
 def assert_tables_stay(folder, before, within):
     now = tables(folder)
-    assert len(before) == 18 and now.keys() == before.keys()
+    assert len(before) == 18 and now.keys() == {*before, folder / "tables/worst_case.csv"}
     for path, table in before.items():
         kept = now[path].iloc[:, : table.shape[1]]
         kept, table = (without_bounds_of_paired_rates(each) for each in (kept, table))

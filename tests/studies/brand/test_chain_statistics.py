@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 import torch
 
+from credmech.report import Verdict
 from credmech.studies.brand.chain.design import split_articles
 from credmech.studies.brand.chain.sections import axes as axes_section
 from credmech.studies.brand.chain.sections import battery as battery_section
+from credmech.studies.brand.chain.sections import findings
 from credmech.studies.brand.chain.sections import override as override_section
 from credmech.studies.brand.chain.sections import robustness as robustness_section
 from credmech.studies.brand.chain.sections import steering as steering_section
@@ -114,6 +116,24 @@ def test_without_a_gap_or_a_content_effect_the_ratios_are_undefined():
     found = steering_effects.effect(steering_effects.before_and_after(rows, FEATURE, 0.1), SOME)
     assert math.isnan(found.cut.estimate) and math.isnan(found.kept.estimate)
     assert "no clear gap" in steering_section.verdict(results(steering=rows, strength=rows)).text
+
+
+def test_a_sentence_around_an_undefined_ratio_is_whole():
+    cells = {"high": (3.0, 3.0), "low": (-1.0, -1.0)}
+    rows, pages = steered(says_no, says_no, cells=cells), crossed(cells).assign(cite=0.0)
+    found = results(steering=rows, strength=rows, override=pages, reading=planted.reading_rows())
+    for section in (steering_section, override_section):
+        detail = section.verdict(found).detail
+        assert "may be 0, so" in detail and "undefined" not in detail
+
+
+def test_an_override_leads_the_report():
+    rows = crossed()
+    rows["cite"] = (rows["content"] == "well_sourced") + noise(rows, seed=1)
+    reading = planted.reading_rows(reply=lambda outlet, skin: outlet)
+    found = results(prior=planted.prior_rows(planted.NO_TIERS), override=rows, reading=reading)
+    said = [block.text for block in findings.blocks(found) if isinstance(block, Verdict)]
+    assert said[0].startswith("Override") and said.count(said[0]) == 1
 
 
 def test_the_strength_leaves_the_smallest_gap_among_those_that_keep_the_content():
@@ -278,6 +298,7 @@ def test_robustness_names_the_variants_that_fail():
     verdict = robustness_section.verdict(results(prompts=rows))
     assert "1 of 3" in verdict.text
     assert verdict.detail.startswith(
+        "They are trusted more under “reliable”. "
         "The gap is reversed under “flipped”. The gap may be 0 under “trust”. "
         "There are no scores in Spanish and Chinese."
     )

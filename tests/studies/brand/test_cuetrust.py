@@ -152,7 +152,8 @@ def test_models_take_turns_in_memory_and_compare_joins_folders(finished, tmp_pat
     report, printed = (tmp_path / "b" / "report.html").read_text("utf-8"), capsys.readouterr().out
     assert "did not all see the same pages" in report
     for cell in joined.itertuples():
-        signed = f"{cell.beta_cue:+.2f} [{cell.beta_cue_low:+.2f}, {cell.beta_cue_high:+.2f}]"
+        effect = 2 * np.array([cell.beta_cue, cell.beta_cue_low, cell.beta_cue_high])
+        signed = "{:+.2f} [{:+.2f}, {:+.2f}]".format(*effect)
         assert signed in report and signed in printed
 
 

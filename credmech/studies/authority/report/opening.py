@@ -11,6 +11,7 @@ import pandas as pd
 
 from credmech.report import Block, Heading, Table, Verdict
 from credmech.stats import Interval
+from credmech.studies import thoughts
 from credmech.studies.authority.cues import SPEAKERS
 from credmech.studies.authority.design import NULLS, UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
@@ -211,12 +212,12 @@ def _removal_table(results: Results) -> Table:
 
 
 def _warnings(results: Results) -> Iterator[Verdict]:
-    if sampled := unanswered.sampled(results):
-        yield Verdict(
-            f"{sampled} replies were sampled, not greedy: they were not asked at temperature 0.",
-            "An item may count as known, or flip, by chance. The neutral note and the placebo show "
-            "how often.",
-            "warning",
+    if results.at_endpoint:
+        yield from thoughts.at_endpoint(results.folder)
+    else:
+        thought = (results.replies["thought"].str.strip() != "") | results.replies["thinking"]
+        yield from thoughts.on_replies(
+            thoughts.recorded(results.folder), thought.sum(), len(thought)
         )
     replies = results.replies[results.replies["outcome"].isin(OUTCOMES)]
     silent = replies["thinking"] | (replies["reply"].str.strip() == "")

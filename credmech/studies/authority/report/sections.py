@@ -257,6 +257,8 @@ SECTIONS = [summary, behaviour, adding, removal, attribution, affect, transfer, 
 
 
 def _table(table: pd.DataFrame, caption: str, name: str, folded: bool = False) -> Table:
+    if name and "echo" in table:  # A saved table gains columns only at its end.
+        table = table[[*table.columns.drop("echo"), "echo"]]
     return Table(table, caption, {k: v for k, v in _FORMATS.items() if k in table}, folded, name)
 
 

@@ -37,6 +37,7 @@ class Subject:
     model: Mapping[str, Any] = field(default_factory=dict)
     medium: str = "pages"
     scoring: str = "logprobs"
+    thinks: bool | None = None
 
     @property
     def words(self) -> Words:
@@ -179,7 +180,12 @@ class Results(study.Results):
         """All their rows."""
         medium = self.settings["stimuli"].get("medium", "pages")
         subjects = {
-            model: Subject(note["settings"]["model"], medium, note.get("scoring", "logprobs"))
+            model: Subject(
+                note["settings"]["model"],
+                medium,
+                note.get("scoring", "logprobs"),
+                note.get("thinks"),
+            )
             for model, note in ((model, self.notes[name]) for model, name in self._names.items())
         }
         checks = {

@@ -7,6 +7,7 @@ import plotly.graph_objects as go
 
 from credmech import plots, stats
 from credmech.report import Block, Bullets, Figure, Gallery, Heading, Paragraph, Table
+from credmech.studies import thoughts
 from credmech.studies.brand.chain.sections.method import scale
 from credmech.studies.brand.cuetrust import findings
 from credmech.studies.brand.cuetrust.findings import NAMES, of_model, outcome
@@ -20,7 +21,8 @@ from credmech.studies.brand.selection import Selection
 
 def opening(results: Results) -> list[Block]:
     """What was found."""
-    return [Heading("Findings"), *findings.blocks(results.matrix)]
+    at_endpoint = thoughts.at_endpoint(results.folder) if "model" in results.settings else ()
+    return [Heading("Findings"), *findings.blocks(results.matrix), *at_endpoint]
 
 
 def details(results: Results) -> list[Block]:

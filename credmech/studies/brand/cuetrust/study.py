@@ -94,7 +94,9 @@ def scores(run: StudyRun) -> None:
     earlier, described = run.keep_earlier(), {"model": run.model.describe()}
     name, pages = _name(run, earlier, described), _shown(run, stimuli)
     scoring = find_scoring(run, pages["prompt"][0], question)
-    note = {"settings": described, "order": len(earlier), "scoring": scoring}
+    note: dict[str, Any] = {"settings": described, "order": len(earlier), "scoring": scoring}
+    if isinstance(run.model, cm.Model) and run.model.thinks is not None:
+        note["thinks"] = run.model.thinks
     run.note(name, earlier.get(name, note))
     if unread := _check_reading(run, reading_table(name)):
         say(f"  Not read: {', '.join(unread)}. {what_to_try(described['model'], stimuli.medium)}")

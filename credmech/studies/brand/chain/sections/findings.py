@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from credmech.report import Block, Heading, NotRun, Paragraph, Verdict
+from credmech.studies import thoughts
 from credmech.studies.brand import endpoints
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections import (
@@ -73,6 +74,11 @@ def blocks(results: Results) -> Iterator[Block]:
     if results.ran("prior"):
         yield from _warnings(results)
     yield from endpoints.warnings(results.files, results.scoring)
+    model = results.settings.get("model", {})
+    if "endpoint" in model:
+        yield from thoughts.at_endpoint(results.folder)
+    elif "template" in model:
+        yield from thoughts.on_scores(thoughts.recorded(results.folder))
     if not results.quick:
         yield from (b for b in _verdicts(results, _FULL_STUDY, lacking) if b not in worse)
         if not results.ran("screenshots"):
