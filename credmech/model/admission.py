@@ -141,10 +141,13 @@ def _logits(anatomy: Anatomy, ids: Ids, inputs: dict[str, Any]) -> Float[Tensor,
 
 
 def _has_gradient_from_later(anatomy: Anatomy, ids: Ids, inputs: dict[str, Any]) -> bool:
-    nudge = torch.zeros(ids.shape[1], 1, requires_grad=True)
+    scale = torch.ones(ids.shape[1], requires_grad=True)
+
+    def scaled(embeddings: Tensor) -> Tensor:  # XLNet's have their positions first.
+        return embeddings * scale.to(embeddings).reshape(*embeddings.shape[:-1], 1)
+
     with ExitStack() as stack, torch.enable_grad():
-        embedding = anatomy.hf.get_input_embeddings()
-        on_output(stack, embedding, lambda value: value * (1 + nudge.to(value)))
+        on_output(stack, anatomy.hf.get_input_embeddings(), scaled)
         early = _logits(anatomy, ids, inputs)[:_EARLY]
-        (gradient,) = torch.autograd.grad(early.amax(-1).sum(), nudge)
+        (gradient,) = torch.autograd.grad(early.amax(-1).sum(), scale)
     return bool(gradient[_EARLY:].norm() > 1e-6 * gradient[:_EARLY].norm())

@@ -63,7 +63,9 @@ def on_output(stack: ExitStack, module: nn.Module, change: Change, *, first: boo
 
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
         changed = change(first_tensor(output))
-        return type(output)((changed, *output[1:])) if isinstance(output, tuple | list) else changed
+        if not isinstance(output, tuple | list):
+            return changed
+        return getattr(output, "_make", type(output))((changed, *output[1:]))
 
     stack.enter_context(module.register_forward_hook(hook, prepend=first))
 

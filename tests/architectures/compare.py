@@ -70,18 +70,17 @@ class PlainPasses:
         logits = self.logits(inputs, answer[:-1], hook_at(positions))
         return float(logits.log_softmax(-1)[range(len(answer)), answer].sum())
 
-    def greedy(self, prompt, hook=None):
-        inputs, reply = self.inputs(prompt), []
-        for _ in range(_NEW_TOKENS):
-            reply.append(int(self.logits(inputs, reply, hook)[-1].argmax()))
-        return self.until_the_end(reply)
+    def is_greedy(self, prompt, reply, hook=None):
+        """Whether each token is the likeliest after those before it. Ties may go either way."""
+        ids = [*reply, self.tokenizer.eos_token_id][:_NEW_TOKENS]
+        logits = self.logits(self.inputs(prompt), ids[:-1], hook)
+        return bool((logits.amax(-1) - logits[range(len(ids)), ids]).max() < TOLERANCE)
 
     def generate(self, prompt, hook):
+        inputs = self.inputs(prompt)
         with self.hooked(hook):
-            ids = self.hf.generate(**self.inputs(prompt), max_new_tokens=_NEW_TOKENS)
-        return self.until_the_end(ids[0, self.inputs(prompt)["input_ids"].shape[1] :].tolist())
-
-    def until_the_end(self, reply):
+            ids = self.hf.generate(**inputs, max_new_tokens=_NEW_TOKENS)
+        reply = ids[0, inputs["input_ids"].shape[1] :].tolist()
         end = self.tokenizer.eos_token_id
         return tuple(reply[: reply.index(end)] if end in reply else reply)
 
@@ -93,7 +92,8 @@ def adding(vector, positions):
     def hook(module, args, output):
         stream = (output if torch.is_tensor(output) else output[0]).clone()
         stream[:, positions] += vector
-        return stream if torch.is_tensor(output) else type(output)((stream, *output[1:]))
+        rebuild = getattr(output, "_make", type(output))
+        return stream if torch.is_tensor(output) else rebuild((stream, *output[1:]))
 
     return hook
 
@@ -121,7 +121,8 @@ def differences(model, prompts, *, steered=True):
         expected = [plain.log_prob(prompt, hook, at) for prompt in prompts]
         if not (error := float((scores[name] - torch.tensor(expected)).abs().max())) < TOLERANCE:
             wrong.append(f"scores under {name} are off by {error:.2g}")
-    if token_ids(prompts, edits("all")) != [plain.greedy(p, hook(slice(None))) for p in prompts]:
+    replies = zip(prompts, token_ids(prompts, edits("all")), strict=True)
+    if not all(plain.is_greedy(prompt, reply, hook(slice(None))) for prompt, reply in replies):
         wrong.append("replies differ")
     with plain.hooked(adding(vector, -1)):
         hooked = token_ids(prompts[:1])

@@ -19,6 +19,7 @@ CONFIGS = {
     "blt_local_decoder": {"hidden_size_global": 64},
     "blt_local_encoder": {"hidden_size_global": 64},
     "chameleon": {"vocabulary_map": {"<image>": 3}, "vq_config": _VQ},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": multimodal_rope()}},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64},
@@ -76,6 +77,15 @@ CONFIGS = {
     "qwen2_5_vl_text": _MROPE,
     "qwen2_vl_text": _MROPE,
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 3},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+        "ngram_vocab_size_base": 512,
+        "ple_layer_ids": [1],
+    },
     "reformer": {
         "axial_pos_embds_dim": [32, 32],
         "attn_layers": ["local"] * 4,
@@ -83,6 +93,7 @@ CONFIGS = {
     },
     "step3p5": {"sliding_window": 8},
     "vipllava": {"vision_feature_layers": [-2, -1]},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 4},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }

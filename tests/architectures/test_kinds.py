@@ -84,7 +84,7 @@ def test_text_alone_passes_a_cross_attention_block_by():
     plain.block = model.anatomy.blocks[0]
     steer = cm.steer(cm.Direction("blocks.1.hook_resid_post", vector), vector.norm())
     (reply,) = cm.replies(model, text, {0: steer}, max_new_tokens=4)[0]
-    assert reply.token_ids == plain.greedy(text, adding(vector, slice(None)))
+    assert plain.is_greedy(text, reply.token_ids, adding(vector, slice(None)))
     acts = cm.cache(model, text, ["resid_pre", "resid_post"])
     for layer in (1, 3):
         assert acts["resid_post", layer].equal(acts["resid_post", layer - 1])
@@ -129,6 +129,11 @@ def test_a_prompt_that_attends_both_ways_is_patched_whole_and_has_no_loss():
     assert (patched - margin(plain, recipient)).abs() > 1e-3
     with pytest.raises(cm.CredmechError, match="both ways"):
         cm.token_loss(model, donor)
+
+
+def test_a_bidirectional_model_with_its_positions_first_is_refused():
+    with pytest.raises(cm.CredmechError, match="not causal"):
+        language_model("xlnet")
 
 
 @pytest.mark.parametrize("model_type", ["blip-2", "idefics"])
