@@ -91,7 +91,7 @@ class PlainPasses:
 def adding(vector, positions):
     def hook(module, args, output):
         stream = (output if torch.is_tensor(output) else output[0]).clone()
-        stream[:, positions] += vector
+        stream[:, positions] += vector.repeat(stream.shape[-1] // len(vector))  # Parallel streams.
         rebuild = getattr(output, "_make", type(output))
         return stream if torch.is_tensor(output) else rebuild((stream, *output[1:]))
 
