@@ -133,8 +133,10 @@ def require_shape(site: Site, needed: Shape, shape: tuple[int, ...]) -> None:
     """Raise unless an edit that needs one shape fits a token's activation at its site."""
     width = math.prod(shape)
     if needed is not None and math.prod(needed) != width:
-        axes = f", as {list(shape)} for each token" if len(shape) > 1 else ""
-        raise CredmechError(f"An edit has width {math.prod(needed)}, and {site} has {width}{axes}.")
+        # An edit of the decoder's stream is known to be d_model wide.
+        is_stream = site.spec.in_stream and not site.in_encoder
+        why = ": the model has several parallel streams" if is_stream else ""
+        raise CredmechError(f"An edit has width {math.prod(needed)}, and {site} has {width}{why}.")
     if needed not in (None, (width,), shape):
         raise CredmechError(
             f"An edit has the shape {list(needed or ())}, and {site} {list(shape)}."
