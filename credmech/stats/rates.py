@@ -8,14 +8,16 @@ from numpy.typing import ArrayLike
 
 from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
-from credmech.stats.resampling import bootstrap
+from credmech.stats.ratios import ratio
 from credmech.stats.results import Interval
 from credmech.stats.samples import (
-    NO_SPREAD,
+    ONE_GROUP,
     Labels,
     as_level,
     as_pair,
     group_codes,
+    group_means,
+    is_constant,
     require_aligned,
 )
 
@@ -40,8 +42,9 @@ def rate_difference(
 ) -> Interval:
     """Estimate rate(a) - rate(b) for paired yes-or-no outcomes, with Tango's score interval.
 
-    That needs independent pairs. Where a group has several rows, groups are bootstrapped instead;
-    if all give the same difference, the bounds are those of as many pairs that all agree.
+    That needs independent pairs. Where a group has several rows, the interval is widened to hold
+    `ratio`'s over the groups: a t interval for few, and the bootstrap for many. If all groups give
+    the same difference, the bounds are those of as many pairs that all agree.
     """
     level, seed = as_level(level), as_seed(seed)
     require_aligned(a, b, groups)
@@ -49,17 +52,21 @@ def rate_difference(
     if not np.isin([first, second], (0, 1)).all():
         raise CredmechError("Rates need outcomes that are True or False.")
     codes = group_codes(groups, len(first))
-    n = int(codes.max()) + 1
-    if n == len(first):
-        only_a, only_b = int((first > second).sum()), int((first < second).sum())
-        z = float(scipy.special.ndtri((1 + level) / 2))
-        low, high = _tango_low(only_a, only_b, n, z), -_tango_low(only_b, only_a, n, z)
-        return Interval((only_a - only_b) / n, low, high)
-    interval = bootstrap(first, second, groups=codes, level=level, seed=seed)
-    if interval.reason != NO_SPREAD:
-        return interval
-    seen, unseen = interval.estimate, wilson(0, n, level=level).high
-    return Interval(seen, seen - unseen * (1 + seen), seen + unseen * (1 - seen))
+    n_rows, n_groups = len(first), int(codes.max()) + 1
+    only_a, only_b = int((first > second).sum()), int((first < second).sum())
+    seen, z = (only_a - only_b) / n_rows, float(scipy.special.ndtri((1 + level) / 2))
+    low, high = _tango_low(only_a, only_b, n_rows, z), -_tango_low(only_b, only_a, n_rows, z)
+    if n_groups == n_rows:
+        return Interval(seen, low, high)
+    if n_groups == 1:
+        return Interval.undefined(ONE_GROUP, seen)
+    if is_constant(group_means(first - second, codes)):
+        unseen = wilson(0, n_groups, level=level).high
+        return Interval(seen, seen - unseen * (1 + seen), seen + unseen * (1 - seen))
+    by_group = ratio(first - second, np.ones(n_rows), groups=codes, level=level, seed=seed)
+    if not by_group.defined:
+        return Interval.undefined("a few groups hold nearly all rows", seen)
+    return Interval(seen, max(min(low, by_group.low), -1.0), min(max(high, by_group.high), 1.0))
 
 
 def _tango_low(only_a: int, only_b: int, n: int, z: float) -> float:

@@ -72,3 +72,21 @@ def test_rows_of_one_group_do_not_count_as_independent_pairs():
     assert (repeated.low, repeated.high) == pytest.approx((once.low, once.high), abs=0.01)
     same = paired(0, 0, 100, groups=groups[:100])
     assert (same.low, same.high) == pytest.approx((-0.1611, 0.1611), abs=5e-5)
+
+
+@pytest.mark.parametrize("n_groups", [4, 8])
+def test_a_difference_that_varies_over_few_groups_is_covered(n_groups):
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(n_groups), 10)
+
+    def covers():
+        a, b = (
+            rng.random(len(groups)) < rng.beta(*ab, n_groups)[groups] for ab in [(3, 2), (2, 3)]
+        )
+        return stats.rate_difference(a, b, groups=groups).holds(0.2)
+
+    assert np.mean([covers() for _ in range(300)]) > 0.92
+
+
+def test_one_group_with_nearly_all_rows_gives_no_bounds():
+    interval = paired(40, 1, 100, groups=[0] * 98 + [1, 2])
+    assert interval.estimate == pytest.approx(0.39) and not interval.defined
