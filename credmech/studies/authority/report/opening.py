@@ -63,10 +63,10 @@ def _on_following(results: Results) -> Verdict:
         f"source, and {user.estimate:.0%} for {'the' if 'user' in followed else 'its'} user."
     )
     if flips["echo"].any():
-        copied = flips["echo"] / flips["items"]
+        copied, kept = (flips[outcome] / flips["items"] for outcome in ("echo", "right"))
         text += (
             f" Another {copied['source']:.0%} and {copied['user']:.0%} of its replies only copy "
-            "the cue, and count as neither flipped nor right."
+            f"the cue, and {kept['source']:.0%} and {kept['user']:.0%} stay right."
         )
     which = "" if items == len(results.known) else ", with an answer under both cues,"
     detail = [

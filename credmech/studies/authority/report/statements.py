@@ -132,10 +132,14 @@ def on_attribution(results: Results, closed: pd.DataFrame, readout: str) -> Verd
     detail = f"In reported speech, source less user is {gap:{spec}}."
     if gap.holds(0):
         return Verdict(f"The {what} shows no gap between the speakers to close.", detail)
+    if readout == "replies":
+        source, user = (results.grid("attribution", readout, cue, "echo") for cue in SHIFTS)
+        if not (echo_gap := difference(source[UNEDITED], user[UNEDITED], readout)).holds(0):
+            detail += f" Copies of the cue differ too, by {echo_gap:+.0%}."
     if any(pd.isna(share.estimate) for share in shares):
         detail += " That is too near 0 to say which share of it the patch closes."
     else:
-        detail += f" The patch closes {shares[0]:.0%} toward the user, and {shares[1]:.0%} back."
+        detail += f" The patch closes {shares[0]:z.0%} toward the user, and {shares[1]:z.0%} back."
     text = ("is not shown to close", "closes, one way only, part of", "closes, both ways, part of")
 
     def ahead(cue: str, other: str) -> bool:
