@@ -29,6 +29,8 @@ class Reduce:
 class LogProbs(Reduce):
     """The log-probabilities of some tokens: each read's own, or one row of them for all reads."""
 
+    digest_tag = "LogProbs"
+
     tokens: Int[Tensor, "read k"]
 
     def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
@@ -40,6 +42,8 @@ class LogProbs(Reduce):
 class WholeLogits(Reduce):
     """All of them."""
 
+    digest_tag = "WholeLogits"
+
     def __call__(self, logits: Logits, reads: slice) -> Logits:
         return logits
 
@@ -47,6 +51,8 @@ class WholeLogits(Reduce):
 @dataclass(frozen=True)
 class TopTokens(Reduce):
     """The `k` highest probabilities, and then their tokens' ids."""
+
+    digest_tag = "TopTokens"
 
     k: int
 
@@ -58,6 +64,8 @@ class TopTokens(Reduce):
 @dataclass(frozen=True)
 class SideBySide(Reduce):
     """The columns of several reductions."""
+
+    digest_tag = "SideBySide"
 
     parts: Sequence[Reduce]
 

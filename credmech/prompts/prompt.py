@@ -38,6 +38,8 @@ class Prompt:
         chat: False takes `text` as raw text, with no template.
     """
 
+    digest_tag = "Prompt"
+
     text: str | Sequence[Mapping[str, Any]]
     image: ImageLike | Sequence[ImageLike] | None = None
     _: KW_ONLY

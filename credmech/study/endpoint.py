@@ -56,6 +56,8 @@ class Endpoint:
             and `OPENAI_BASE_URL` get `OPENAI_API_KEY`, and any other server gets no key.
     """
 
+    digest_tag = "Endpoint"
+
     url: str
     name: str
     concurrency: int = 4
