@@ -27,6 +27,8 @@ from credmech.store import files
 _ENOTSUPP = 524  # Linux's own code, which some network file systems let out.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, _ENOTSUPP)
 _HAD_FLOCK = ".flock"
+# Mount options of Lustre and NFS under which a `flock` holds on one machine only.
+_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}
 
 
 @contextlib.contextmanager
@@ -39,7 +41,7 @@ def lock_folder(folder: files.PathLike) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            has_flock = held.enter_context(_flock(folder))
+            has_flock = held.enter_context(_flock(folder)) and not _locks_are_local(folder)
             held.enter_context(_marker(folder, has_flock))
         except OSError as error:
             raise files.cannot_write(folder, error) from error
@@ -129,6 +131,13 @@ def _marker(folder: Path, has_flock: bool) -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError):
             own.unlink()
+
+
+def _locks_are_local(folder: Path) -> bool:
+    path = folder.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    mounts.sort(key=lambda mount: len(mount.mountpoint))
+    return bool(mounts and _LOCAL_LOCKS.intersection(mounts[-1].opts.split(",")))
 
 
 def _require_ended(marker: Path, writer: _Writer) -> None:

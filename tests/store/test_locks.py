@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -147,3 +148,18 @@ def test_another_failure_of_flock_is_not_taken_for_its_absence(tmp_path):
     failed = pytest.raises(CredmechError, match="Cannot write.*Input/output")
     with job(flock=errno.EIO), failed, lock_folder(tmp_path):
         pass
+
+
+@pytest.mark.parametrize("options", ["rw,localflock", "rw,nolock", "rw,flock"])
+def test_a_flock_that_stays_on_one_machine_proves_nothing_of_another(
+    options, tmp_path, monkeypatch
+):
+    folder = killed(tmp_path, flock=None)
+    mounts = [
+        SimpleNamespace(mountpoint=at, opts=opts)
+        for at, opts in [(str(tmp_path.resolve()), options), ("/", "rw")]
+    ]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    refused = pytest.raises(CredmechError, match="node1")
+    with job("node2", flock=None), contextlib.nullcontext() if options == "rw,flock" else refused:
+        assert_resumes(folder)
