@@ -108,12 +108,12 @@ def test_the_first_file_format_stays_readable_and_a_later_one_is_refused(tmp_pat
     entry = (
         '{"name": "d", "site": "blocks.1.hook_resid_post", "origin": {"name": "m", "sketch": {}}}'
     )
-    for version in (1, 3):
+    for version in (1, 4):
         header = f'{{"format_version": {version}, "directions": [{entry}]}}'
         save_file({"0": torch.ones(3)}, tmp_path / str(version), {"credmech.directions": header})
     assert cm.load_directions(tmp_path / "1")["d"].origin.name == "m"
-    with pytest.raises(cm.CredmechError, match="format version 3"):
-        cm.load_directions(tmp_path / "3")
+    with pytest.raises(cm.CredmechError, match="format version 4"):
+        cm.load_directions(tmp_path / "4")
 
 
 def test_sweeps_over_layer_and_strength():

@@ -11,12 +11,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxtyping import Float
+from torch import Tensor
+
 from credmech.activations.corpus import Source
 from credmech.activations.entries import entry_of, pooled, prompt_digest
 from credmech.activations.shard_writer import SHARD_BYTES, ShardWriter
 from credmech.activations.shards import ShardIndex, tidy
 from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
 from credmech.activations.streaming import Cached, Layers, Sites, iter_cache
+from credmech.arguments import as_whole
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
@@ -25,15 +29,17 @@ from credmech.model.special_tokens import token_info
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt
 from credmech.sites import Site
-from credmech.store import agreement, files, processes
+from credmech.store import files, processes
 from credmech.store.keys import ROUNDING, Key
-from credmech.store.manifest import MANIFEST_NAME, Manifest
+from credmech.store.manifest import MANIFEST_NAME, TOKENIZER_RULES, Manifest
 from credmech.store.progress import progress
 from credmech.store.runs import Run, open_run
 
 # The engine gets the same chunks of prompts in a resumed run, so it makes the same batches, and
 # the stored numbers are the same to the last bit.
 CHUNK = 64
+# The share of its length by which another batch or device can move a row.
+_DRIFT, _DRIFT_IN_16_BITS = 1e-4, 3e-2
 
 Chunk = tuple[int, list[Prompt]]
 """The number of its first prompt, and the prompts."""
@@ -66,6 +72,7 @@ def collect(
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
     require_model(model)
+    shard_bytes = as_whole(shard_bytes, "shard_bytes", 1)
     sites = model.sites(site, layers)
     names, at = [each.name for each in sites], frozen(at)
     for each in sites:
@@ -139,8 +146,8 @@ class _Filling:
         self.run, self.model, self.edits, self.pool, self.cached = run, model, edits, pool, cached
         self.at = at
         self.opaque = edits.holds_function or bool(model.opaque())
-        self.details = model.details()
-        self.tolerance = agreement.tolerance(model.in_low_precision)
+        # An older store's settings lack the tokenizer's rules.
+        self.details = files.json_digest([model.details(), model.describe()[TOKENIZER_RULES]])
         self.stored = ShardIndex.read(run.folder)
         self.note = run.read_note("model") if self.stored.shards and run.has_note("model") else {}
         # Version 1 did not record what was in force.
@@ -239,18 +246,27 @@ class _Filling:
             return
         if (shard := self.stored.shards[self.stored.shard[at]]).lacks_rows:
             return
-        now = {name: values[rows] for name, values in pooled(found, self.pool).items()}
-        saved = {name: self.stored.rows(at, name)[rows] for name in now}
-        if not agreement.same_tensors(now, saved, self.tolerance):
+        # Nothing but the rows tells one function from another, so 16 bits get no more room.
+        has_code = self.opaque or self.note.get("opaque", False)
+        drift = _DRIFT_IN_16_BITS if self.model.in_low_precision and not has_code else _DRIFT
+        now = pooled(found, self.pool)
+        if not all(_agree(now[n][rows], self.stored.rows(at, n)[rows], drift) for n in now):
             raise CredmechError(
                 f"{shard.path} holds other activations for prompt {number} than the model gives "
-                "now: the hooks or edits in force differ, or draw random numbers. Use another "
-                "folder."
+                "now: the tokens, hooks or edits in force differ, or draw random numbers, or 16 "
+                "bits round otherwise on this machine. Use another folder."
             )
 
     def _other_data(self, reason: str) -> CredmechError:
         folder = self.run.folder
         return CredmechError(f"The store {folder} is of other data: {reason}. Use another folder.")
+
+
+def _agree(new: Float[Tensor, "row *d"], saved: Float[Tensor, "row *d"], drift: float) -> bool:
+    new, saved = new.cpu().double(), saved.double()
+    if new.shape != saved.shape:
+        return False
+    return bool(((new - saved).norm(dim=-1) <= drift * saved.norm(dim=-1)).all())
 
 
 def _require_same_positions(sites: list[Site], found: Cached) -> None:

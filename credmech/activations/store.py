@@ -26,13 +26,13 @@ from credmech.activations.values import (
     keep_share,
     outsize_share,
 )
+from credmech.arguments import as_index, as_index_array, as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.special_tokens import TokenInfo
 from credmech.sites import VISION, Site
-from credmech.stats.samples import as_array
 from credmech.store import files
-from credmech.store.manifest import MANIFEST_NAME, without_names
+from credmech.store.manifest import MANIFEST_NAME, TOKENIZER_RULES, without_names
 from credmech.store.runs import SavedRun, read_run
 
 COMMAND = "collect"
@@ -62,6 +62,8 @@ class ActivationStore(Activations):
     `starts[i]` to `starts[i + 1]`. `store[name]` loads a whole site; `read`, `mean` and `batches`
     work on stores larger than memory. `where` loads the prompts that it selects.
     """
+
+    digest_tag = "ActivationStore"
 
     def __init__(self, folder: files.PathLike) -> None:
         runs = [read_run(part) for part in _parts(Path(folder))]
@@ -148,8 +150,8 @@ class ActivationStore(Activations):
         self, key: Key, batch_size: int, *, seed: int = 0, epochs: int | None = 1
     ) -> Iterator[Float[Tensor, "batch *d"]]:
         """Shuffled batches that hold each row once an epoch; `epochs=None` never ends."""
-        if batch_size < 1:
-            raise CredmechError(f"batch_size must be at least 1, not {batch_size}.")
+        batch_size, seed = as_whole(batch_size, "batch_size", 1), as_seed(seed)
+        epochs = None if epochs is None else as_whole(epochs, "epochs", 0)
         keep = np.ones(self.n_prompts, dtype=bool)
         read = partial(self.read_stored, key)
         found = shuffled_batches(read, self.starts, keep, batch_size, seed=seed, epochs=epochs)
@@ -160,7 +162,7 @@ class ActivationStore(Activations):
 
         In the image encoder, a position is one of its rows, and has the token id -1.
         """
-        chosen = np.arange(self.n_rows) if rows is None else as_array(rows).astype(np.int64)
+        chosen = np.arange(self.n_rows) if rows is None else self._row_numbers(rows)
         table = {
             name: self._gather(name, chosen, _NO_NUMBERS).numpy()
             for name in ("position", "token_id")
@@ -169,6 +171,7 @@ class ActivationStore(Activations):
 
     def prompt(self, index: int) -> StoredPrompt:
         """The text, tokens and pictures of one prompt."""
+        index = as_index(index, "index", self.n_prompts)
         record = self._index.shards[self._index.shard[index]].record(int(self._index.slot[index]))
         jpegs = [record.pop("thumbnail"), *record.pop("other_thumbnails", [])]
         pictures: list[Image.Image] = [
@@ -179,13 +182,14 @@ class ActivationStore(Activations):
 
     def positions(self, index: int) -> Int[Tensor, " row"]:
         """The positions of one prompt's rows."""
-        return self._index.rows(index, "position")
+        return self._index.rows(as_index(index, "index", self.n_prompts), "position")
 
     def boxes(self, index: int) -> Float[Tensor, "row 5"]:
         """(image, left, top, right, bottom) for one prompt's rows, in shares of that image's sides.
 
         They are -1 and NaN for text, and in a store from before version 3.
         """
+        index = as_index(index, "index", self.n_prompts)
         if self._index.shards[self._index.shard[index]].has("box"):
             return self._index.rows(index, "box")
         return no_boxes(int(self._index.length[index]))
@@ -222,16 +226,15 @@ class ActivationStore(Activations):
             return None
         return [torch.stack([self.positions(n), self._index.rows(n, "token_id")]) for n in kept]
 
+    def _row_numbers(self, rows: ArrayLike) -> Int[np.ndarray, " row"]:
+        return as_index_array(rows, "rows", self.n_rows, from_end=False)
+
     def _gather(self, name: str, given: ArrayLike, if_none: Tensor) -> Tensor:
-        rows = as_array(given)
-        if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
-            raise CredmechError("rows must be a list of row numbers.")
-        if len(outside := rows[(rows < 0) | (rows >= self.n_rows)]):
-            raise CredmechError(f"Row {outside[0]} is outside the {self.n_rows} rows of the store.")
+        rows = self._row_numbers(given)
         if not len(rows):
             return if_none
         prompts = prompt_of(self.starts, rows)
-        within = rows.astype(np.int64) - self.starts[prompts]
+        within = rows - self.starts[prompts]
         return self._indexes.get(name, self._index).gather(name, prompts, within)
 
 
@@ -276,6 +279,7 @@ def _rows_key(run: SavedRun, index: ShardIndex) -> str:
     note, settings = run.read_note("model"), without_names(run.settings)
     in_encoder = Site.parse(settings["sites"][0]).in_encoder
     unseen = note.get("opaque") and run.manifest.id
+    settings["model"].pop(TOKENIZER_RULES, None)  # An older store lacks it.
     asked = [settings[name] for name in ("model", "at", "pool")]
     edits = settings["edits"] and note.get("edits", run.manifest.id)
     return files.json_digest([asked, edits, unseen, in_encoder, index.digest, index.length])

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.special_tokens import TokenInfo
@@ -133,7 +134,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
     def _name(self, key: Key) -> str:
         if isinstance(key, tuple):
-            kind, layer = key
+            kind, layer = key[0], as_whole(key[1], "The layer")
             depth = self.n_vision_layers if Site.of(kind, 0).in_encoder else self.n_layers
             key = Site.of(kind, layer + depth if layer < 0 else layer)
         name = str(key)

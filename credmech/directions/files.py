@@ -14,7 +14,7 @@ from credmech.model.origin import Origin
 from credmech.store import seals
 from credmech.store.files import json_digest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "credmech.directions"
 _PICKLES = (".pt", ".pth", ".bin", ".pkl")
 _ADVICE = "Restore it from a copy, or delete it and save the directions again."
@@ -36,11 +36,14 @@ def save_directions(
             f"{path} was not written by save_directions, and is left as it is. Choose another "
             "name, or delete it."
         )
+    # An origin is far larger than an entry, and most directions share theirs.
+    origins = list(dict.fromkeys(d.origin for d in named.values() if d.origin))
     entries = [
-        {"name": name, "site": d.site, "origin": d.origin.to_dict() if d.origin else None}
+        {"name": name, "site": d.site, "origin": d.origin and origins.index(d.origin)}
         for name, d in named.items()
     ]
-    header = json.dumps({"format_version": FORMAT_VERSION, "directions": entries})
+    listed = {"directions": entries, "origins": [origin.to_dict() for origin in origins]}
+    header = json.dumps({"format_version": FORMAT_VERSION, **listed})
     vectors = {str(index): d.vector for index, d in enumerate(named.values())}
     seals.Seal(path, json_digest(header)).write_tensors(vectors, {_KEY: header})
 
@@ -69,15 +72,14 @@ def load_directions(path: str | os.PathLike[str]) -> dict[str, Direction]:
             )
         seal = seals.Seal(Path(path), json_digest(metadata[_KEY]), version > 1, _ADVICE)
         vectors = seal.read_tensors()
-        return {
-            entry["name"]: Direction(
-                entry["site"],
-                vectors[str(index)],
-                entry["origin"] and Origin.from_dict(entry["origin"]),
-            )
-            for index, entry in enumerate(header["directions"])
-        }
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        origins = [Origin.from_dict(each) for each in header.get("origins", [])]
+        directions = {}
+        for index, entry in enumerate(header["directions"]):
+            if (origin := entry["origin"]) is not None:
+                origin = origins[origin] if version > 2 else Origin.from_dict(origin)
+            directions[entry["name"]] = Direction(entry["site"], vectors[str(index)], origin)
+        return directions
+    except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise CredmechError(f"{path} is damaged: its header cannot be read. {_ADVICE}") from error
 
 

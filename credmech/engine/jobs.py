@@ -19,9 +19,10 @@ from typing import Generic, TypeVar
 
 import torch
 
+from credmech.arguments import as_batch_size, as_flag
 from credmech.engine.engine import Engine
 from credmech.engine.images import IMAGE_BYTES
-from credmech.engine.reader import Reader
+from credmech.engine.replay import Replaying
 from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
@@ -65,6 +66,10 @@ class Work(Generic[Result]):
     rows: int = 1
     to_reply: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reuse", as_flag(self.reuse, "reuse"))
+        object.__setattr__(self, "batch_size", as_batch_size(self.batch_size))
+
     def run(self, memory: ImageMemory | None = None) -> list[Result]:
         """Each unit's result, in order."""
         with self.model.anatomy.turn():
@@ -100,7 +105,7 @@ class Work(Generic[Result]):
     def engine(self, memory: ImageMemory | None) -> Engine:
         """An engine with this work's options, for one turn."""
         shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
-        return Reader(self.model, shortcuts, self.batch_size, memory)
+        return Replaying(self.model, shortcuts, self.batch_size, memory)
 
     def _unit(self, index: int) -> tuple[Prompt, ...]:
         unit = self.units[index]
@@ -168,7 +173,7 @@ def _finish(engine: Engine, window: dict[int, _Started[Result]]) -> dict[int, Re
 
 def _bytes(row: Row, model: Model) -> int:
     """About what a row's outcome holds, with any random draws."""
-    heads = getattr(model.anatomy.config, "num_attention_heads", 1)
+    heads = getattr(model.anatomy.block_config, "num_attention_heads", 1)
     sizes = {"head": heads, "d_head": model.d_model // heads, "d_mlp": 4 * model.d_model}
 
     def width(site: Site) -> int:

@@ -135,7 +135,8 @@ class Model:
             )
         if origin is not None and not origin.matches(self.origin):
             raise CredmechError(
-                f"Cannot use {what}{whence} on {self.name}: it comes from another model's weights."
+                f"Cannot use {what}{whence} on {self.name}: it comes from another model's weights. "
+                f"{origin.contrast(self.origin)}"
             )
 
     def sites(self, site: str | Site | Iterable[str | Site], layers: Indices = None) -> list[Site]:

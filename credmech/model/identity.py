@@ -1,19 +1,27 @@
 """What tells one model, with its settings, from another."""
 
+import contextlib
 import hashlib
 import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from accelerate.utils import align_module_device
+import xxhash
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 
 from credmech.model.adapters import adapter_configs, adapter_state, base_modules
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
 from credmech.prompts import Prompt
+from credmech.store.digests import digest
+from credmech.store.manifest import TOKENIZER_RULES
 
 _NOT_RESULTS = ("_name_or_path", "transformers_version", "use_cache")
 _NOT_RESULTS_OF_ADAPTERS = (
@@ -22,50 +30,70 @@ _NOT_RESULTS_OF_ADAPTERS = (
     "peft_version",
     "inference_mode",
 )
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
+"""What an adapter adds to the path of the module that it wraps."""
+_SAMPLES = 8
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_PRIME_WIDTH = 4093
+"""No matrix's rows line up with rows of this many words."""
+_AWKWARD_TEXT = "It's 1234567.89:  DON'T\r\n\n\tre-split ﬁne café x_y() 漢字 🙂 "
+
+_last_digests: WeakKeyDictionary[nn.Module, tuple[bytes, str]] = WeakKeyDictionary()
+
+Sketch = dict[str, tuple[float, ...]]
 
 
-def sketch(anatomy: Anatomy) -> dict[str, tuple[float, ...]]:
-    """A few weights of the embedding, and of the first, middle and last block's largest matrix.
+def sketch(anatomy: Anatomy) -> Sketch:
+    """A few weights of every matrix, by its name. Each edit asks for it, so a turn keeps it.
 
-    Quantised matrices are left out, and so is all of a bridge whose weights may be rewritten.
-    Adapters are too, so that what was found on the base model can be used with them on or off.
+    Adapters are left out, so that what was found on the base model can be used with them on or off.
+    A quantised model has the embedding alone, and so has a bridge, whose weights may be rewritten.
     """
-    embedding: Any = next(base_modules(anatomy.hf.get_input_embeddings()))
-    modules = {"embedding": getattr(embedding, "original_component", embedding)}
-    if anatomy.has_shortcuts and not getattr(anatomy.hf, "is_quantized", False):
-        for layer in sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
-            owners: list[Any] = [
-                m for m in base_modules(anatomy.blocks[layer]) if _weight(m) is not None
-            ]
-            modules[f"block {layer}"] = max(owners, key=lambda module: module.weight.numel())
-    found = {}
-    for name, module in modules.items():
-        with align_module_device(module):
-            weight = module.weight.detach()
-            rows, columns = (torch.arange(24) * (size - 1) // 23 for size in weight.shape)
-            found[name] = tuple(weight[rows, columns].float().tolist())
-    return found
+    cache = {} if anatomy.turn_cache is None else anatomy.turn_cache
+    if "sketch" not in cache:
+        cache["sketch"] = _as_numbers(dict(_samples(anatomy)))
+    return cache["sketch"]
 
 
 def weights_digest(hf: nn.Module) -> str:
-    """A hash that changes when any weight does, from sums taken where the weights lie."""
-    digest = hashlib.sha256()
-    for path, module in hf.named_modules():
-        with align_module_device(module):
-            for name, weight in module.named_parameters(recurse=False):
-                digest.update(f"{path}.{name}{tuple(weight.shape)}".encode())
-                digest.update(checksum(weight))
-    return digest.hexdigest()[:32]
+    """A hash that changes when any weight does, and is the same on any device."""
+    modules, shapes = {module: path for path, module in hf.named_modules()}, []
+
+    def weights() -> Iterator[Tensor]:
+        for name, weight in _weights(modules):
+            shapes.append((name, weight.shape))
+            yield weight
+
+    quick = checksum(weights()) + str(shapes).encode()
+    if _last_digests.get(hf, (None,))[0] != quick:
+        hashed = hashlib.sha256()
+        for name, weight in _weights(modules):
+            hashed.update(f"{name}{tuple(weight.shape)}".encode())
+            hashed.update(_portable_checksum(weight))
+        _last_digests[hf] = quick, hashed.hexdigest()[:32]
+    return _last_digests[hf][1]
 
 
-def checksum(weight: Tensor) -> bytes:
-    """Sums of a tensor's 32-bit words by column and by row, and its last bytes."""
-    parts = []
-    for piece in weight.data.contiguous().reshape(-1).view(torch.uint8).split(2**24):
-        whole = len(piece) // 2**12 * 2**12
-        words = piece[:whole].view(torch.int32).view(-1, 2**10)
-        parts += [*_sums(words), piece[whole:].cpu().numpy()]
-    return b"".join(part.tobytes() for part in parts)
+def checksum(weights: Iterable[Tensor]) -> bytes:
+    """Of all their bytes, at the speed of memory. It differs from one kind of device to another."""
+    hashed, on_device = xxhash.xxh3_128(), []
+    for data in map(_bytes_of, weights):
+        if data.is_cpu:
+            hashed.update(data.numpy().data)
+            continue
+        data = data.clone() if data.storage_offset() % 8 else data
+        whole = len(data) - len(data) % (8 * _PRIME_WIDTH)
+        words = data[:whole].view(torch.int64).view(-1, _PRIME_WIDTH)
+        sums = [words.sum(axis).view(torch.uint8) for axis in (0, 1)] if whole else []
+        on_device.append(torch.cat([*sums, data[whole:]]))
+    for summary in on_device:  # Only now is the device waited for.
+        hashed.update(summary.cpu().numpy().data)
+    return hashed.digest()
+
+
+def config_digest(hf: Any) -> str:
+    """Of a model's config, wherever it was loaded from."""
+    return _short(_without_paths(hf.config.to_dict()))
 
 
 def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
@@ -81,8 +109,9 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
         "quantization": quantization.to_dict()
         if hasattr(quantization, "to_dict")
         else quantization,
-        "config": _short(_without_paths(hf.config.to_dict())),
+        "config": config_digest(hf),
         "tokenizer": _vocabulary(tokenizer, len(tokenizer), tuple(tokenizer("a b")["input_ids"])),
+        TOKENIZER_RULES: _tokenizer_rules(tokenizer),
         "stop_tokens": getattr(hf.generation_config, "eos_token_id", None),
         "processor": {**images, **encoder.image_kwargs},
         "template": {
@@ -126,6 +155,93 @@ def _vocabulary(tokenizer: Any, size: int, example: tuple[int, ...]) -> str:
     return _short([sorted(tokenizer.get_vocab().items()), example])
 
 
+def _tokenizer_rules(tokenizer: Any) -> str:
+    """Its normaliser, regex, merges and added tokens. Not its padding, which each call sets."""
+    added = {n: token.__getstate__() for n, token in tokenizer.added_tokens_decoder.items()}
+    rules = [json.dumps(added, sort_keys=True), getattr(tokenizer, "split_special_tokens", False)]
+    # `tokenizers` raises a bare Exception for a step that is written in Python.
+    with contextlib.suppress(Exception):
+        steps = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
+        parts = [getattr(tokenizer.backend_tokenizer, step) for step in steps]
+        return digest([rules, [None if p is None else p.__getstate__() for p in parts]])[:16]
+    if hasattr(tokenizer, "sp_model"):
+        rules.append(tokenizer.sp_model.serialized_model_proto())
+    merges = str(list(getattr(tokenizer, "bpe_ranks", ())))
+    return digest([rules, merges, tokenizer(_AWKWARD_TEXT)["input_ids"]])[:16]
+
+
+def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
+    """Origins from before every matrix was sampled have "embedding" and three like "block 0"."""
+    embedding = next(base_modules(anatomy.hf.get_input_embeddings()))
+    yield "embedding", _diagonal(getattr(embedding, "original_component", embedding))
+    if not anatomy.has_shortcuts or getattr(anatomy.hf, "is_quantized", False):
+        return
+    for layer in sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
+        owners: list[Any] = list(filter(_has_matrix, base_modules(anatomy.blocks[layer])))
+        yield f"block {layer}", _diagonal(max(owners, key=lambda module: module.weight.numel()))
+    modules = {module: path for path, module in anatomy.core.named_modules()}
+    # Blocks go by their numbers, which are the same whichever class holds the decoder.
+    blocks = f"{modules[anatomy.blocks]}."
+    if adapter_configs(anatomy.hf):
+        modules = {each: _WRAPPED.sub("", modules[each]) for each in base_modules(anatomy.core)}
+    for name, weight in _weights(modules, "cpu"):
+        if weight.ndim > 1 and weight.numel() and weight.dtype in _FLOATS and not weight.is_meta:
+            yield name.removeprefix(blocks), _spread(weight)
+
+
+def _diagonal(module: Any) -> Tensor:
+    with align_module_device(module):
+        rows, columns = (torch.arange(24) * (size - 1) // 23 for size in module.weight.shape)
+        return module.weight.detach()[rows, columns]
+
+
+def _spread(weight: Tensor) -> Tensor:
+    """Evenly spaced weights, with one from each expert in a stack of them."""
+    is_stack = weight.ndim == 3 and weight[0].numel() > len(weight)
+    count = min(max(_SAMPLES, weight.shape[0] * is_stack), weight.numel())
+    step = (weight.numel() - 1) // max(count - 1, 1)
+    return torch.as_strided_copy(weight.data.contiguous(), [count], [step])
+
+
+def _as_numbers(samples: dict[str, Tensor]) -> Sketch:
+    """With one transfer from each device."""
+    numbers: Sketch = {}
+    for device in {sample.device for sample in samples.values()}:
+        names = [name for name, sample in samples.items() if sample.device == device]
+        values = iter(torch.cat([samples[name] for name in names]).tolist())
+        numbers |= {name: tuple(islice(values, samples[name].numel())) for name in names}
+    return {name: numbers[name] for name in samples}
+
+
+def _weights(
+    modules: Mapping[nn.Module, str], device: str | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Those of some modules, by path. An offloaded one is on `device` until the next is taken."""
+    for module, path in modules.items():
+        # Torch's own iterators would take longer than all else in a sketch.
+        if not module._parameters:
+            continue
+        is_offloaded = "_hf_hook" in vars(module) and has_offloaded_params(module)
+        with align_module_device(module, device) if is_offloaded else contextlib.nullcontext():
+            for name, weight in list(module._parameters.items()):
+                if weight is not None:
+                    yield f"{path}.{name}", weight
+
+
+def _bytes_of(weight: Tensor) -> Tensor:
+    return weight.data.contiguous().reshape(-1).view(torch.uint8)
+
+
+def _portable_checksum(weight: Tensor) -> bytes:
+    """Sums of a tensor's 32-bit words by column and by row, and its last bytes."""
+    parts = []
+    for piece in _bytes_of(weight).split(2**24):
+        whole = len(piece) // 2**12 * 2**12
+        words = piece[:whole].view(torch.int32).view(-1, 2**10)
+        parts += [*_sums(words), piece[whole:].cpu().numpy()]
+    return b"".join(part.tobytes() for part in parts)
+
+
 def _sums(words: Tensor) -> list[np.ndarray]:
     """Of columns and rows. On a CPU, torch would copy all to 64 bits first: ten times slower."""
     if words.is_cpu:
@@ -133,9 +249,9 @@ def _sums(words: Tensor) -> list[np.ndarray]:
     return [words.sum(axis).cpu().numpy() for axis in (0, 1)]
 
 
-def _weight(module: nn.Module) -> Tensor | None:
+def _has_matrix(module: nn.Module) -> bool:
     weight = getattr(module, "weight", None)
-    return weight if isinstance(weight, Tensor) and weight.ndim == 2 else None
+    return isinstance(weight, Tensor) and weight.ndim == 2
 
 
 def _without_paths(value: Any) -> Any:

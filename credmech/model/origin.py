@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from credmech.errors import CredmechError
+from credmech.store.files import json_digest
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A model's name, with a few of its weights to know it by.
+    """A model's name, with a few weights of each of its matrices to know it by.
 
     The weights decide, so a model stays the same when it is moved to another folder or loaded in
     another precision, and a fine-tuned copy saved under the old name does not.
@@ -21,16 +23,22 @@ class Origin:
 
     def matches(self, other: "Origin") -> bool:
         """Whether both are the same model: by weights where both have some, else by name."""
-        shared = self.sketch.keys() & other.sketch.keys()
-        if not shared:
+        if self.sketch.keys().isdisjoint(other.sketch):
             # A name without its owner, as published SAEs give it, stands for any owner's.
             ours, theirs = self.name.casefold(), other.name.casefold()
             return ours in (theirs, theirs.rpartition("/")[2]) or theirs == ours.rpartition("/")[2]
-        return all(
-            # bf16 rounds a weight by up to 2**-8 of its size.
-            math.isclose(a, b, rel_tol=5e-3, abs_tol=1e-6)
-            for key in shared
-            for a, b in zip(self.sketch[key], other.sketch[key], strict=True)
+        return self.sketch == other.sketch or not self._differing(other)
+
+    def contrast(self, other: "Origin") -> str:
+        """For an error about two that do not match: what tells them apart, and the way round."""
+        where = ""
+        if names := self._differing(other):
+            compared = len(self.sketch.keys() & other.sketch.keys())
+            where = f" They differ in {len(names)} of {compared} matrices, such as {names[-1]}."
+        which = f"The models are {self._label(other)} and {other._label(self)}."
+        return (
+            f"{which}{where} To combine them all the same, drop an origin: "
+            "cm.Direction(d.site, d.vector), or acts.origin = None."
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -45,11 +53,26 @@ class Origin:
     def __str__(self) -> str:
         return self.name
 
+    def _differing(self, other: "Origin") -> list[str]:
+        # bf16 rounds a weight by up to 2**-8 of its size.
+        is_close = partial(math.isclose, rel_tol=5e-3, abs_tol=1e-6)
+        pairs = ((name, ours, other.sketch.get(name)) for name, ours in self.sketch.items())
+        return [
+            name
+            for name, ours, theirs in pairs
+            if theirs and ours != theirs and not all(map(is_close, ours, theirs))
+        ]
+
+    def _label(self, beside: "Origin") -> str:
+        if self.name != beside.name:
+            return self.name
+        return f"{self.name} with the weights {json_digest(self.sketch)[:6]}"
+
 
 def common_origin(*origins: Origin | None) -> Origin | None:
     """The one model behind several things, or an error that names two that differ."""
     known = [origin for origin in origins if origin is not None]
     for other in known[1:]:
         if not known[0].matches(other):
-            raise CredmechError(f"These come from different models: {known[0]} and {other}.")
+            raise CredmechError(f"These come from different models. {known[0].contrast(other)}")
     return known[0] if known else None

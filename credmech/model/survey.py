@@ -1,6 +1,5 @@
 """Look a model over before a call: what is opaque in it, and what state it is in."""
 
-import hashlib
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +8,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from credmech.model.adapters import adapter_state
 from credmech.model.anatomy import Anatomy
-from credmech.model.identity import checksum
+from credmech.model.identity import checksum, config_digest
 from credmech.model.opaque import comes_from, opaque_modules, own_attributes
-from credmech.store.digests import digest
+from credmech.store import files, seals
 
 
 @dataclass(frozen=True)
@@ -64,29 +64,28 @@ def setup_of(anatomy: Anatomy) -> Hashable:
 def vision_weights(anatomy: Anatomy) -> bytes:
     """A checksum of all weights outside the decoder. Torch counts no write through `.data`."""
     text = {*anatomy.decoder.modules(), *anatomy.head.modules()}
-    found = hashlib.sha256()
-    for module in (each for each in anatomy.hf.modules() if each not in text):
-        for weight in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if not weight.is_meta:
-                found.update(checksum(weight))
-    return found.digest()
+    modules = (module for module in anatomy.hf.modules() if module not in text)
+    held = (w for m in modules for w in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
+    return checksum(weight for weight in held if not weight.is_meta)
 
 
 def details_of(anatomy: Anatomy) -> str:
-    """A digest of what `describe` leaves out: modules' classes, numeric settings and buffers.
+    """A digest of all that decides a pass but its inputs and the weights.
 
-    It is the same in every process, but may differ with a library's version or the machine.
+    It names torch's and transformers' classes, since an activation function has nothing else to go
+    by. So it may differ with their versions, and with the machine.
     """
-    found = []
-    for path, module in anatomy.hf.named_modules():
-        numbers = {
+    hf, modules = anatomy.hf, []
+    for path, module in hf.named_modules():
+        settings = {
             name: value
             for name, value in own_attributes(module).items()
-            if isinstance(value, bool | int | float) and not name.startswith("_")
+            if isinstance(value, int | float | str) and name[0] != "_" and name != "name_or_path"
         }
-        buffers = [buffer for buffer in module.buffers(recurse=False) if not buffer.is_meta]
-        found.append((path, type(module).__name__, numbers, buffers))
-    return digest(found)
+        buffers = [seals.checksum(b) for b in module.buffers(recurse=False) if not b.is_meta]
+        modules.append((path, type(module).__name__, settings, buffers))
+    computing = anatomy.precision.name, anatomy.config._attn_implementation
+    return files.json_digest([config_digest(hf), adapter_state(hf), computing, modules])
 
 
 def plain_settings(value: Any) -> Hashable:

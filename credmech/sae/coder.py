@@ -172,10 +172,15 @@ class Coder:
         """`rows`, of any text: an error only if they are of another model or width."""
         rows = as_rows(x, self.site, groups)
         mine, theirs = self.origin, rows.origin
-        if rows.width != self.d_in or (mine and theirs and not mine.matches(theirs)):
+        if rows.width != self.d_in:
             raise CredmechError(
                 f"The SAE is for {mine or 'a model'} of width {self.d_in}, and these activations "
                 f"are from another: {theirs or 'one'} of width {rows.width}."
+            )
+        if mine and theirs and not mine.matches(theirs):
+            raise CredmechError(
+                f"The SAE is for {mine}, and these activations are from another model. "
+                f"{mine.contrast(theirs)}"
             )
         return rows
 

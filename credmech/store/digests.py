@@ -1,4 +1,8 @@
-"""Digests of content: equal for equal data, in any process and on any machine."""
+"""Digests of content: equal for equal data, in any process and on any machine.
+
+Saved work, seeds and noise rest on them, so no class's name or module plays a part. A class of ours
+states a `digest_tag`, which never changes, and neither do the names of its fields.
+"""
 
 import dataclasses
 import datetime
@@ -26,7 +30,7 @@ def digest(value: Any) -> str:
 
     A `Path` counts by its last name and by what it holds, wherever it lies. A class whose fields
     are not its content, such as a prompt that names an image file, gives that content from a
-    method `content()`. All functions count as the same: see `holds_function`.
+    method `content()`. All functions count as the same, and are `FUNCTION` among the `parts`.
     """
     found = hashlib.sha256()
     for part in parts(value):
@@ -36,9 +40,10 @@ def digest(value: Any) -> str:
     return found.hexdigest()
 
 
-def holds_function(value: Any) -> bool:
-    """Whether a value holds a function, so that an equal digest does not prove equal behaviour."""
-    return any(part is FUNCTION for part in parts(value))
+def tag_of(value: Any) -> str | None:
+    """Its class's `digest_tag`. What can be called inherits none: a subclass has other code."""
+    kind = type(value)
+    return vars(kind).get("digest_tag") if callable(value) else getattr(kind, "digest_tag", None)
 
 
 def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndarray]:
@@ -48,7 +53,9 @@ def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndar
     """
     if value is None or isinstance(value, ignore):
         yield b"None"
-    elif isinstance(value, bool | slice | enum.Enum | datetime.date | datetime.timedelta):
+    elif isinstance(value, enum.Enum):
+        yield from parts((value.name, value.value), ignore)
+    elif isinstance(value, bool | slice | datetime.date | datetime.timedelta):
         yield repr(value).encode()
     elif isinstance(value, str):
         yield b"text " + value.encode(errors="surrogatepass")
@@ -59,11 +66,11 @@ def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndar
     elif isinstance(value, Real):
         yield b"real"
         yield np.array(float(value))
-    elif callable(getattr(type(value), "content", None)):
-        yield type(value).__name__.encode()
+    elif (tag := tag_of(value)) and hasattr(value, "content"):
+        yield tag.encode()
         yield from parts(value.content(), ignore)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield type(value).__name__.encode()
+        yield tag.encode() if tag else FUNCTION if callable(value) else b"record"
         fields = [field.name for field in dataclasses.fields(value) if field.init]
         yield from parts({name: getattr(value, name) for name in fields}, ignore)
     elif isinstance(value, Mapping):

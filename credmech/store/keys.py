@@ -18,6 +18,8 @@ from credmech.store.digests import FUNCTION, parts
 
 # About 16 steps of float32: what sums in another order do to a mean or a norm.
 ROUNDING = 2e-6
+# Floats that differ by less than this may be the same ones, from an ill-conditioned fit.
+PERHAPS_ROUNDING = 1e-3
 _PROJECTIONS = 8
 _WIDTH = 1024
 _BLOCK = 4096 * _WIDTH

@@ -6,6 +6,7 @@ import json
 import platform
 import uuid
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,9 +15,14 @@ from credmech.store.files import as_json, json_digest, read_json, write_json
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "credmech-run"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+TOKENIZER_RULES = "tokenizer_rules"
+"""The part of a model's description that folders before version 3 lack."""
 _LIBRARIES = ("credmech", "torch", "transformers", "numpy", "pandas", "scipy")
 _UNSET = object()
+
+command_options: ContextVar[dict[str, str] | None] = ContextVar("command_options", default=None)
+"""Those that the running command was given, such as `{"--seed": "--seed 1"}`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Manifest:
 
     `id` ties the run's files to it. `versions` are those that it began with, and `resumed_with`
     has each other set since. A folder `begun_in_version` 1 may hold files with no seal.
+    `options` are the first command's. They only serve for advice.
     """
 
     command: str
@@ -35,6 +42,7 @@ class Manifest:
     resumed_with: list[dict[str, str]]
     begun_in_version: int
     format_version: int
+    options: dict[str, str] | None
 
     @classmethod
     def new(cls, command: str, settings: Mapping[str, Any]) -> Self:
@@ -43,7 +51,8 @@ class Manifest:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         versions["python"] = platform.python_version()
         fingerprint, run = json_digest([command, plain]), uuid.uuid4().hex
-        return cls(command, plain, fingerprint, versions, run, [], FORMAT_VERSION, FORMAT_VERSION)
+        version, options = FORMAT_VERSION, command_options.get()
+        return cls(command, plain, fingerprint, versions, run, [], version, version, options)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -64,6 +73,7 @@ class Manifest:
             )
         if saved["format_version"] == 1:
             saved |= {"id": saved.get("fingerprint"), "resumed_with": [], "begun_in_version": 1}
+        saved.setdefault("options", None)
         try:
             found = cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
         except KeyError as error:
@@ -93,12 +103,13 @@ class Manifest:
 
     def require_same_run(self, wanted: "Manifest", folder: Path) -> None:
         """Refuse to go on with the saved run in `folder` as `wanted`, naming what differs."""
-        was, now = (json_digest([m.command, without_names(m.settings)]) for m in (self, wanted))
-        if was == now:
+        if self.command == wanted.command and same_settings(self.settings, wanted.settings):
             return
         found = list(_differences(self.command, wanted.command, "the command"))
-        found = found or list(_differences(self.settings, wanted.settings))
         advice = "Choose another folder, or restore those settings."
+        if not found and (change := _change_of_options(self.options, wanted.options)):
+            advice = f"{change}, as in its first command, or choose another folder."
+        found = found or list(_differences(self.settings, wanted.settings))
         if self.today and wanted.today not in (None, self.today):
             advice += (
                 " The chat template writes the date into each prompt: keep the run's own with "
@@ -119,6 +130,11 @@ class Manifest:
         return value
 
 
+def same_settings(saved: Any, now: Any) -> bool:
+    """Whether two runs' settings agree, whatever their models are called."""
+    return not any(_differences(without_names(saved), without_names(now), "settings"))
+
+
 def without_names(settings: Any) -> Any:
     """Settings without what a model is called: its weights say which it is, wherever they lie."""
     if isinstance(settings, list):
@@ -136,12 +152,32 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             inner = f"{name}.{key}" if name else key
-            yield from _differences(old.get(key, _UNSET), new.get(key, _UNSET), inner)
+            if key != TOKENIZER_RULES or (key in old and key in new):
+                yield from _differences(old.get(key, _UNSET), new.get(key, _UNSET), inner)
+    elif _are_records(old) and _are_records(new) and len(old) == len(new):
+        yield from _differences(dict(enumerate(old)), dict(enumerate(new)), name)
     elif (was := _show(old)) != (now := _show(new)):
         if max(len(was), len(now)) > 80:
             yield f"{name} has changed"
         else:
             yield f"{name} was {was} and is now {now}"
+
+
+def _are_records(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+
+
+def _change_of_options(first: dict[str, str] | None, now: dict[str, str] | None) -> str:
+    """What makes a command the first one again, such as "Add --quick"."""
+    if first is None or now is None:
+        return ""
+    steps = {
+        "add": [words for flag, words in first.items() if flag not in now],
+        "use": [words for flag, words in first.items() if now.get(flag, words) != words],
+        "leave out": [flag for flag in now if flag not in first],
+    }
+    text = ", and ".join(f"{verb} {' '.join(words)}" for verb, words in steps.items() if words)
+    return text[:1].upper() + text[1:]
 
 
 def _show(value: Any) -> str:

@@ -18,11 +18,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
-from credmech.store import agreement, files, processes, version1
+from credmech.store import files, processes
+from credmech.store.answers import answering_from
 from credmech.store.locks import lock_folder
 from credmech.store.manifest import MANIFEST_NAME, Manifest
-from credmech.store.progress import progress
+from credmech.store.progress import progress, say
 from credmech.store.requests import Request
 from credmech.store.saved_runs import SavedRun
 from credmech.store.stages import Note, Plan, Stage
@@ -32,11 +34,6 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_DISAGREES = (
-    "holds other results than it gives now: its prompts, edits, readout or code have changed, or "
-    "the hooks on the model, or it draws random numbers with no seed"
-)
 
 
 class Run(SavedRun):
@@ -61,18 +58,18 @@ class Run(SavedRun):
         *,
         depends_on: Any = None,
     ) -> pd.DataFrame:
-        """Give the rows of all `items`, calling `compute` only on chunks that are not yet saved.
+        """Give the rows of all `items`, from `compute` on a chunk of them at a time.
 
         `compute` may return any number of rows for its chunk. Each column holds one type, and
         the index is not kept. A stage keeps the `chunk_size` that it began with: by default 32,
         or less where that evens out the work of several processes.
 
-        Other items, or another model, prompts, edits or readout in `compute`, are refused. Where
-        it cannot be seen that the same is asked, saved chunks are computed again and must agree.
+        On a resume `compute` runs again, and its primitives get the model's saved answers. Rows
+        that come out otherwise replace the saved ones. Other items are refused.
 
         Args:
-            depends_on: All that the rows depend on beside the items and the run's settings, in
-                place of what is found in `compute`.
+            depends_on: All that the rows depend on beside the items and the run's settings, or
+                `()`. Saved chunks are then taken with no call, and other values are refused.
         """
         self._fill(name, "rows", items, chunk_size, compute, depends_on)
         return self.read_rows(name)
@@ -94,25 +91,16 @@ class Run(SavedRun):
         return self.read_tensors(name)
 
     def note(self, name: str, compute: Callable[[], Any], *, depends_on: Any = None) -> Any:
-        """Give a small JSON-able value, such as a chosen layer, computing it only once.
-
-        It is keyed on what `compute` asks, as in `rows`.
-        """
+        """Give and save a small JSON-able value, such as a chosen layer. It resumes as `rows`."""
 
         def save(note: Note) -> None:
-            request = Request.of([], compute, depends_on)
-            if note.lacks():
-                note.write(compute(), request)
-                return
-            value, saved = note.read()
+            request = Request.of([], depends_on)
+            saved = None if note.lacks() else note.read()[1]
             if saved is not None:
                 self._require_same(f"The note {name!r}", note.path, request, saved)
-            only_read = request.only_items and not (saved and saved.opaque)
-            if not only_read and not (saved and request.surely_equals(saved)):
-                within = agreement.tolerance(request.in_16_bits)
-                if not agreement.same_values(files.as_json(compute()), value, within):
-                    raise self._other_work(f"The note {name!r}", note.path, _DISAGREES)
-                note.write(value, request)
+            if not request.is_answered_by(saved):
+                with answering_from(note.answers() if request.opaque else None):
+                    note.write(compute(), request)
             files.touch(note.ledger_entry)
 
         self._share(f"the note {name!r}", [self._note(name)], save, self.folder / "notes")
@@ -163,46 +151,39 @@ class Run(SavedRun):
         listed, stage = list(items), self._stage(name)
         if chunk_size is None:
             chunk_size = processes.even_chunk_size(len(listed), 32)
-        if chunk_size < 1:
-            raise CredmechError(f"chunk_size must be at least 1, not {chunk_size}.")
-        request = Request.of(listed, compute, depends_on)
-        wanted = Plan.new(kind, len(listed), chunk_size, request)
-        items_digest = request.fixed["items"].exact[:8]
+        request = Request.of(listed, depends_on)
+        wanted = Plan.new(kind, len(listed), as_whole(chunk_size, "chunk_size", 1), request)
+        items_digest = request.fixed["items"].exact[:8] if "items" in request.fixed else "none"
         label = f"the stage {name!r} ({len(listed)} items, digest {items_digest})"
-
-        def computed(span: range) -> Any:
-            return compute(listed[span.start : span.stop])
-
-        self._share(label, [stage], lambda _: self._begin(stage, wanted, listed), stage.folder)
+        self._share(label, [stage], lambda _: self._begin(stage, wanted), stage.folder)
         plan = stage.plan()
         assert plan is not None
-        if processes.in_group() and plan.request and (names := request.differences(plan.request)):
+        missing = set(stage.missing(plan))
+        is_answered = request.is_answered_by(plan.request) and not stage.replacing.exists()
+        begun = _binding_request(plan, request)
+        if processes.in_group() and begun and (names := request.differences(begun)):
             raise CredmechError(
                 f"The processes are out of step: for {label} they have different "
                 f"{' and '.join(names)}. Seed what is random, and sort what comes from a set."
             )
-        missing = set(stage.missing(plan))
-        checked = not _is_answered(plan, request, listed, finished=not missing)
 
-        def check(span: range) -> None:
-            if not stage.agrees(
-                plan, span, computed(span), agreement.tolerance(request.in_16_bits)
-            ):
-                raise self._other_work(f"The stage {name!r}", stage.folder, _DISAGREES)
-
-        # All that is saved is checked before any more is added, so two answers are never mixed.
-        saved = [span for span in plan.spans if span not in missing]
-        self._each_chunk(label, f"checking {name}", plan, saved if checked else [], check)
-        adopted = dataclasses.replace(plan, request=request)
+        def save(span: range) -> None:
+            is_final = not request.opaque and span in missing
+            with answering_from(None if is_final else stage.answers(plan, span)):
+                result = compute(listed[span.start : span.stop])
+            stage.write(plan, span, result)
 
         def adopt(_: Stage) -> None:
-            for span in saved if plan.request is None else ():
-                stage.write(adopted, span, stage.read(plan, span))
-            if (checked or plan.request is None) and adopted != plan:
-                stage.write_plan(adopted)
+            if request != plan.request:
+                stage.write_plan(dataclasses.replace(plan, request=request))
+            if kept := stage.end_replacing():
+                say(f"  {name} has other results than before. The earlier ones are in {kept}.")
 
+        # All that is saved is brought up to date before any is added, so a kill leaves no mix.
+        saved = [] if is_answered else [span for span in plan.spans if span not in missing]
+        self._each_chunk(label, f"repeating {name}", plan, saved, save)
         self._share(label, [stage], adopt, stage.folder)
-        self._each_chunk(label, name, plan, missing, lambda s: stage.write(adopted, s, computed(s)))
+        self._each_chunk(label, name, plan, missing, save)
         self._share(label, [stage.ledger_entry], files.touch, stage.folder)
 
     def _each_chunk(
@@ -225,18 +206,20 @@ class Run(SavedRun):
                     work(span)
                     shown.advance(len(span))
 
-    def _begin(self, stage: Stage, wanted: Plan, items: list[Any]) -> None:
+    def _begin(self, stage: Stage, wanted: Plan) -> None:
         saved, what = stage.plan(), f"The stage {stage.name!r}"
+        assert wanted.request
         if saved is None or len(stage.missing(saved)) == len(saved.spans):
             if saved != wanted:
                 stage.write_plan(wanted)
-        elif (saved.kind, saved.n_items) != (wanted.kind, wanted.n_items):
+        elif (saved.kind, saved.n_items) == (wanted.kind, wanted.n_items):
+            if begun := _binding_request(saved, wanted.request):
+                self._require_same(what, stage.folder, wanted.request, begun)
+        elif wanted.request.after and not _binding_request(saved, wanted.request):
+            stage.begin_anew(wanted)
+        else:
             counts = f"{saved.kind} for {saved.n_items}; now {wanted.kind} for {wanted.n_items}"
             raise self._other_work(what, stage.folder, f"was begun with other items ({counts})")
-        elif saved.request and wanted.request:
-            self._require_same(what, stage.folder, wanted.request, saved.request)
-        elif version1.items_digest(items) not in (None, saved.id):
-            raise self._other_work(what, stage.folder, "was begun with other items")
         stage.set_aside_mark.unlink(missing_ok=True)
 
     def _require_same(self, what: str, path: Path, request: Request, saved: Request) -> None:
@@ -309,14 +292,12 @@ def read_run(folder: files.PathLike) -> SavedRun:
     return SavedRun(Path(folder), Manifest.read(Path(folder)))
 
 
-def _is_answered(plan: Plan, request: Request, items: list[Any], finished: bool) -> bool:
-    """Whether a stage's saved chunks can be taken unchecked."""
-    if plan.request is None:
-        return request.only_items and version1.items_digest(items) == plan.id
-    # With a `compute` that asks nothing, a finished stage is merely read.
-    only_read = finished and request.only_items and not plan.request.opaque
-    same_items = request.fixed["items"] == plan.request.fixed["items"]
-    return (only_read and same_items) or request.surely_equals(plan.request)
+def _binding_request(plan: Plan, request: Request) -> Request | None:
+    """The saved request, if another is a mistake to refuse.
+
+    It is none where results that the stage rests on have changed since, or version 2 made the keys.
+    """
+    return plan.request if plan.request and plan.request.after == request.after else None
 
 
 def _begin_or_resume(folder: Path, wanted: Manifest) -> None:
@@ -324,6 +305,8 @@ def _begin_or_resume(folder: Path, wanted: Manifest) -> None:
     if saved is None:
         wanted.write(folder)
         return
+    if saved.format_version < 3 and any(folder.glob("chunks/*")):
+        say(f"  {folder} does not record what the model read, so its stages are done once more.")
     if (resumed := saved.resumed(wanted.versions)) != saved:
         resumed.write(folder)
     if changed := [

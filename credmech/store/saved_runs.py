@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class SavedRun:
     """A run folder, read only. `read_run` gives one."""
 
+    digest_tag = "Run"
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
@@ -42,14 +44,16 @@ class SavedRun:
         """The names of the notes, sorted."""
         return [name[: -len(".json")] for name in self._names("notes") if name.endswith(".json")]
 
+    def content(self) -> None:
+        """For a digest. As an argument, it only says where an endpoint keeps its replies."""
+
     def has(self, name: str) -> bool:
         """Say whether the stage `name` has all of its chunks."""
         return self._stage(name).lacks() is None
 
     def id_of(self, name: str) -> str:
-        """A digest of what a stage was first asked; empty if it is not begun."""
-        plan = self._stage(name).plan()
-        return plan.id if plan else ""
+        """A digest of what a stage holds."""
+        return self._stage(name).content_id()
 
     def has_note(self, name: str) -> bool:
         """Say whether the note `name` was written."""

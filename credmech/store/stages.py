@@ -4,6 +4,7 @@ The ledger has an empty file for each that was finished, so that one that is gon
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +14,11 @@ import pandas as pd
 import pyarrow as pa
 
 from credmech.errors import CredmechError
-from credmech.store import agreement, files
+from credmech.store import files
+from credmech.store.answers import Answers
 from credmech.store.manifest import Manifest
 from credmech.store.requests import Request
-from credmech.store.seals import Seal
+from credmech.store.seals import Seal, checksum, file_checksum
 
 _SUFFIXES = {"rows": "parquet", "tensors": "safetensors"}
 
@@ -25,8 +27,8 @@ _SUFFIXES = {"rows": "parquet", "tensors": "safetensors"}
 class Plan:
     """The content of `stage.json`. A chunk is done when its file exists.
 
-    Each chunk's seal derives from `id`, the digest of what was first asked. In version 1 there is
-    no `request`, and `id` is the digest of the items.
+    Each chunk's seal derives from `id`, the digest of what was first asked. Version 1 had no
+    `request`, and its chunks are not `sealed`.
     """
 
     kind: str
@@ -34,6 +36,7 @@ class Plan:
     chunk_size: int
     id: str
     request: Request | None
+    sealed: bool = True
 
     @classmethod
     def new(cls, kind: str, n_items: int, chunk_size: int, request: Request) -> Self:
@@ -57,6 +60,8 @@ class Stage:
         self.plan_path = self.folder / "stage.json"
         self.ledger_entry = run_folder / "ledger" / "stages" / _file_name(name)
         self.set_aside_mark = self.folder / "set-aside"
+        # While it exists, some chunks are of new code and others may be of the old.
+        self.replacing = self.folder / "replacing"
 
     def plan(self) -> Plan | None:
         """The saved plan, if there is one."""
@@ -66,7 +71,7 @@ class Stage:
         saved = seal.read_json()
         try:
             if "items_digest" in saved:
-                saved = {"id": saved.pop("items_digest"), "request": None, **saved}
+                saved = {"id": saved.pop("items_digest"), "request": None, "sealed": False, **saved}
             plan = Plan(
                 **saved | {"request": saved["request"] and Request.from_json(saved["request"])}
             )
@@ -98,7 +103,19 @@ class Stage:
                 f"the stage {self.name!r} has {done} of its {len(plan.spans)} chunks, and lacks "
                 f"{first}"
             )
+        if self.replacing.exists():
+            return f"the stage {self.name!r} was stopped while its chunks were being replaced"
         return None
+
+    def content_id(self) -> str:
+        """A digest of its chunks' files."""
+        return files.json_digest([*map(file_checksum, self._chunk_paths())])
+
+    def answers(self, plan: Plan, span: range) -> Answers:
+        """What the model has answered for one chunk."""
+        asked = files.json_digest([self._manifest.id, "answers", self.name, span.start])
+        seal = Seal(self.folder / f"answers-{span.start:08d}.safetensors", asked)
+        return Answers(seal, len(plan.spans), is_resumed=self.path(plan, span).exists())
 
     def read(self, plan: Plan, span: range) -> Any:
         """One chunk's table or tensors."""
@@ -106,18 +123,36 @@ class Stage:
         return seal.read_frame() if plan.kind == "rows" else seal.read_tensors()
 
     def write(self, plan: Plan, span: range, result: Any) -> None:
-        """Save one chunk."""
-        if plan.kind == "tensors":
-            self._chunk_seal(plan, span).write_tensors(result)
-        else:
-            self._chunk_seal(plan, span).write_frame(self._storable(result))
+        """Save one chunk. A saved one with other content is first copied into `replacing`."""
+        path, seal = self.path(plan, span), self._chunk_seal(plan, span)
+        content = self._storable(result) if plan.kind == "rows" else result
+        if path.exists():
+            if _is_same(content, self.read(plan, span)):
+                return
+            self._keep(path)
+        (seal.write_frame if plan.kind == "rows" else seal.write_tensors)(content)
 
-    def agrees(self, plan: Plan, span: range, result: Any, within: float) -> bool:
-        """Whether a chunk that was computed again gives what is saved."""
-        if plan.kind == "tensors":
-            return agreement.same_tensors(result, self.read(plan, span), within)
-        as_saved = self._storable(result).to_pandas()
-        return agreement.same_frames(as_saved, self.read(plan, span), within)
+    def begin_anew(self, plan: Plan) -> None:
+        """Move all chunks into `replacing`, and save a plan with other spans."""
+        for path in self._chunk_paths():
+            self._keep(path)
+            path.unlink()
+        self.write_plan(plan)
+
+    def end_replacing(self) -> Path | None:
+        """Give the folder in which replaced chunks are now kept, if there were any."""
+        if not self.replacing.exists():
+            return None
+        folders = (self.folder / f"replaced-{number}" for number in itertools.count(1))
+        return self.replacing.rename(next(folder for folder in folders if not folder.exists()))
+
+    def _chunk_paths(self) -> list[Path]:
+        return sorted(self.folder.glob("[0-9]" * 8 + ".*"))
+
+    def _keep(self, path: Path) -> None:
+        # After a kill the folder may have it already, from when the stage was last whole.
+        if not (self.replacing / path.name).exists():
+            files.write_bytes(self.replacing / path.name, path.read_bytes())
 
     def _storable(self, frame: pd.DataFrame) -> pa.Table:
         if not isinstance(frame, pd.DataFrame):
@@ -136,7 +171,7 @@ class Stage:
 
     def _chunk_seal(self, plan: Plan, span: range) -> Seal:
         asked = files.json_digest([self._manifest.id, self.name, plan.id, span.start])
-        return Seal(self.path(plan, span), asked, required=plan.request is not None)
+        return Seal(self.path(plan, span), asked, required=plan.sealed)
 
 
 class Note:
@@ -147,6 +182,11 @@ class Note:
         self.ledger_entry = run_folder / "ledger" / "notes" / _file_name(name)
         asked = files.json_digest([manifest.id, "note", name])
         self._seal = Seal(self.path, asked, required=manifest.begun_in_version > 1)
+
+    def answers(self) -> Answers:
+        """What the model has answered for it."""
+        seal = Seal(self.path.with_suffix(".safetensors"), self._seal.asked)
+        return Answers(seal)
 
     def lacks(self) -> str | None:
         """That the note is missing, in words."""
@@ -164,6 +204,12 @@ class Note:
         """Save the note."""
         self._seal.write_json({"value": value, "request": request and dataclasses.asdict(request)})
         files.touch(self.ledger_entry)
+
+
+def _is_same(new: pa.Table | Mapping[str, Any], saved: Any) -> bool:
+    if isinstance(new, pa.Table):
+        return saved.equals(new.to_pandas())
+    return set(new) == set(saved) and all(checksum(new[n]) == checksum(saved[n]) for n in saved)
 
 
 def _file_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """What a chunk gives, made fit to save, and tried for rows that depend on each other."""
 
+import json
+import re
 import warnings
 from typing import Any
 
@@ -8,14 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from credmech.activations.values import Activations
+from credmech.activations.values import Activations, common_bos
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
+from credmech.prompts.labels import labels_of, with_labels
 from credmech.store.row_names import with_row_names
 from credmech.study.chunks import ChunkedCall
 from credmech.study.results import POSITION
 
-FIRST_TOKEN = "first token"
+# Names among a chunk's tensors, for what a cache has beside its values.
+_FIRST_TOKEN, _SCORES, _ABOUT = "first token", "cache scores", "cache about"
+_SCORED = ["score", "mass"]
 # How far a number may move with its batch, as a share of its column's largest, or of 1.
 _DRIFT, _DRIFT_IN_16_BITS = 1e-3, 0.25
 
@@ -84,10 +89,40 @@ def tensors_of(call: ChunkedCall, rows: list[int]) -> dict[str, Tensor]:
                 f"run.activations needs a tensor with a row for each prompt, and {key} is none. "
                 "Cache one position, or pass pool='mean'; cm.collect stores all positions."
             )
+    if not isinstance(acts, Activations):
+        return values
     # Only some chunks may have an outsize first token, so those say which rows are theirs.
-    for key, shares in acts.first_tokens.items() if isinstance(acts, Activations) else ():
-        values |= {f"{FIRST_TOKEN} {key}": shares, f"{FIRST_TOKEN} rows {key}": torch.tensor(rows)}
-    return values
+    for key, shares in acts.first_tokens.items():
+        values[f"{_FIRST_TOKEN} {key}"] = shares
+        values[f"{_FIRST_TOKEN} rows {key}"] = torch.tensor(rows)
+    if acts.labels is not None and _has_scores(acts.labels, call.frame):
+        values[_SCORES] = torch.tensor(acts.labels[_SCORED].to_numpy())
+    about = json.dumps({"bos": acts.bos, "token_info": acts.token_info}) + "\n"
+    return values | {_ABOUT: torch.frombuffer(bytearray(about.encode()), dtype=torch.uint8)}
+
+
+def activations_of(call: ChunkedCall, saved: dict[str, Tensor], model: Any) -> Activations:
+    """All chunks of `tensors_of`, as one call would have given them."""
+    order = np.argsort(call.order).tolist() if call.given else slice(None)
+    keys = sorted(filter(_is_value, saved), key=_in_numeric_order)
+    values, first_tokens = {key: saved[key][order] for key in keys}, {}
+    for key in (key for key in keys if f"{_FIRST_TOKEN} {key}" in saved):
+        rows, shares = saved[f"{_FIRST_TOKEN} rows {key}"], saved[f"{_FIRST_TOKEN} {key}"]
+        first_tokens[key] = torch.zeros_like(values[key], dtype=torch.float64)
+        first_tokens[key][rows] = shares.double()
+    lines = saved[_ABOUT].numpy().tobytes().splitlines() if _ABOUT in saved else []
+    about = [json.loads(line) for line in lines]
+    acts = Activations(
+        values, model.origin, model.n_layers, first_tokens, labels=call.frame,
+        n_vision_layers=getattr(model, "n_vision_layers", 0),
+        bos=common_bos(chunk["bos"] for chunk in about),
+        token_info=about[0]["token_info"] if about else None,
+    )  # fmt: skip
+    if _SCORES in saved:
+        scores = pd.DataFrame(saved[_SCORES][order].numpy(), columns=_SCORED)
+        labelled = with_labels(scores.reset_index(names="prompt"), acts.labels, "prompt")
+        acts.labels = labelled.drop(columns="prompt")
+    return acts
 
 
 def require_rowwise(call: ChunkedCall, alone: Any, among: Any, name: str) -> None:
@@ -103,6 +138,21 @@ def require_rowwise(call: ChunkedCall, alone: Any, among: Any, name: str) -> Non
         )
 
 
+def _has_scores(labels: pd.DataFrame, frame: pd.DataFrame | None) -> bool:
+    """Whether a readout gave them. It moves the prompts' own `score` to `label_score`."""
+    given = labels_of(frame)
+    are_given = given is not None and set(_SCORED) <= set(given) and set(labels) <= set(given)
+    return set(_SCORED) <= set(labels) and not are_given
+
+
+def _is_value(key: str) -> bool:
+    return not key.startswith((_FIRST_TOKEN, _SCORES, _ABOUT))
+
+
+def _in_numeric_order(name: str) -> list[Any]:
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
+
+
 def _rows_agree(alone: pd.DataFrame, among: pd.DataFrame, drift: float) -> bool:
     matches = np.ones((len(alone), len(among)), bool)
     for column in among.columns.intersection(alone.columns).drop(POSITION, errors="ignore"):
@@ -116,7 +166,7 @@ def _rows_agree(alone: pd.DataFrame, among: pd.DataFrame, drift: float) -> bool:
 
 
 def _tensors_agree(alone: dict[str, Tensor], among: dict[str, Tensor], drift: float) -> bool:
-    for key in (key for key in alone if not key.startswith(FIRST_TOKEN)):
+    for key in filter(_is_value, alone):
         own, others = alone[key].double(), among[key][-len(alone[key]) :].double()
         if (own - others).norm() > drift * others.norm().clamp(min=1):
             return False

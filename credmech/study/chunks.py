@@ -12,13 +12,15 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+import credmech as cm
 from credmech.activations.values import Activations
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.ablation import knock_out
 from credmech.prompts import Prompt, as_prompts
-from credmech.readouts import LogitDiff, LogProb, Metric
+from credmech.readouts import LogitDiff, LogProb, Metric, require_fit
+from credmech.store.files import json_digest
 from credmech.store.requests import Call
 from credmech.store.row_names import named_index_as_columns
 
@@ -45,10 +47,12 @@ class ChunkedCall:
         self.function = function
         frames = (v for v in _but_the_whole(arguments, options) if isinstance(v, pd.DataFrame))
         self.frame = [None, *filter(_holds_prompts, frames)][-1]
+        _require_fit(_but_the_whole(arguments, options))
         self.arguments, self.options = _mapped((list(arguments), dict(options)), _settled)
         own = _but_the_whole(self.arguments, self.options)
         self.given = [each for each in own if _holds_prompts(each)]
-        self.in_16_bits = any(isinstance(m, Model) and m.in_low_precision for m in own)
+        self.models = [each for each in own if isinstance(each, Model)]
+        self.in_16_bits = any(model.in_low_precision for model in self.models)
         counts = sorted({len(each) for each in self.given})
         if len(counts) > 1:
             raise CredmechError(
@@ -61,18 +65,21 @@ class ChunkedCall:
         if to_the_mean and self.given and self.options.get(_WHOLE) is None:
             self.options[_WHOLE] = self.given[0]
 
-    @property
-    def asked(self) -> Call:
-        """All that the rows depend on."""
+    def asked(self, depends_on: Any, after: str) -> Call:
+        """All that the rows are known to depend on. A primitive's depend on nothing else."""
         bound = inspect.signature(self.function).bind(*self.arguments, **self.options)
-        bound.apply_defaults()
+        public_name = getattr(self.function, "__name__", "")
+        is_primitive = bool(self.given) and self.function is getattr(cm, public_name, None)
+        if is_primitive:  # Another function's defaults are part of its code.
+            bound.apply_defaults()
         named = {**bound.arguments, **self.options}
         for name, parameter in bound.signature.parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                del named[name]
-        if str(getattr(self.function, "__module__", "")).startswith("credmech."):
+            if parameter.kind is parameter.VAR_KEYWORD and name not in self.options:
+                named.pop(name, None)
+        if is_primitive:
             named = {name: value for name, value in named.items() if name not in _ABOUT_SPEED}
-        return Call(self.function, named)
+            depends_on = [public_name, depends_on, [*map(self._tokens, self.models)]]
+        return Call(named, depends_on, after)
 
     @property
     def order(self) -> list[int]:
@@ -87,6 +94,16 @@ class ChunkedCall:
 
         options = {name: own if name == _WHOLE else cut(own) for name, own in self.options.items()}
         return self.function(*map(cut, self.arguments), **options)
+
+    def _tokens(self, model: Model) -> list[str]:
+        """A digest of each prompt's token ids and spans."""
+        to_reply, digests = self.function is cm.replies, []
+        for prompts in self.given:
+            for index, prompt in enumerate(as_prompts(prompts)):
+                tokens = model.encoder.outline(prompt, index, to_reply=to_reply)
+                spans = {name: list(span) for name, span in tokens.spans.items()}
+                digests.append(json_digest([tokens.ids, spans]))
+        return digests
 
     def _groups(self, by: str | Sequence[str] | None) -> list[list[int]]:
         """Rows with the same labels under `by` stay together, and so do equal prompts.
@@ -142,6 +159,17 @@ def rows_of(groups: list[list[int]]) -> list[int]:
 
 def _but_the_whole(arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
     return [*arguments, *(value for name, value in options.items() if name != _WHOLE)]
+
+
+def _require_fit(given: list[Any]) -> None:
+    """A chunk has no index, so only the whole shows answers in another order than the prompts."""
+    *donors, prompts = [each for each in given if _holds_prompts(each)] or [None]
+
+    def fitting(value: Any) -> Any:
+        require_fit(value, prompts, *donors[:1])
+        return value
+
+    _mapped(given, fitting)
 
 
 def _holds_prompts(value: Any) -> bool:

@@ -9,6 +9,7 @@ import inspect
 import io
 import json
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from credmech.model.core import Model
     from credmech.study.endpoint import Endpoint
     from credmech.study.study import Study
+
+# They may differ from one command on a folder to the next.
+_FREE_OPTIONS = ("--out", "--only", "--report", "--device-map", "--concurrency", "--min-mass")
 
 Out = Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")]
 Only = Annotated[
@@ -171,11 +175,14 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     }
 
     @functools.wraps(command)
-    def run(**given: Any) -> None:
+    def run(_context: typer.Context, **given: Any) -> None:
+        from credmech.store.manifest import command_options
+
         chosen = {
             name: own[name].annotation(**{field: given.pop(field) for field in names})
             for name, names in fields.items()
         }
+        token = command_options.set(_given_options(_context))
         try:
             command(**chosen, **given)
         except KeyboardInterrupt:
@@ -183,12 +190,15 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
                 said = f"Stopped. Finished work is in {given['out']}: the same command resumes it."
                 print(f"\n{said}", file=sys.stderr)
             raise
+        finally:
+            command_options.reset(token)
 
     spread = [each for name in own for each in fields.get(name, {name: own[name]}).values()]
     names = [each.name for each in spread]
     if taken := [name for name in names if names.count(name) > 1]:
         raise CredmechError(f"A setting cannot be called {taken[0]!r}: the command has that name.")
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in spread]
+    parameters.append(inspect.Parameter("_context", parameters[0].kind, annotation=typer.Context))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
@@ -255,6 +265,21 @@ def parse_layers(text: str) -> list[int] | None:
             raise CredmechError(f"--layers takes layers such as 8-23 or 4,8,12, not {text!r}.")
         layers += range(int(found[1]), int(found[2] or found[1]) + 1)
     return layers
+
+
+def _given_options(context: typer.Context) -> dict[str, str]:
+    """The words of each option that is not at its default, by its flag."""
+    options = {}
+    for option in context.command.params:
+        flag, value = option.opts[0], context.params.get(option.name or "")
+        if not flag.startswith("--") or flag in _FREE_OPTIONS or value in (option.default, ()):
+            continue
+        if isinstance(value, bool):
+            options[flag] = flag if value else option.secondary_opts[0]
+        else:
+            values = value if isinstance(value, list | tuple) else [value]
+            options[flag] = " ".join(f"{flag} {shlex.quote(str(each))}" for each in values)
+    return options
 
 
 def _value(text: str) -> Any:

@@ -15,7 +15,7 @@ from credmech.store.runs import Run, SavedRun
 from credmech.store.tables import write_csv
 
 RECORD_NOTE = "study"
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 POSITION = "credmech position"
 """A column that only puts saved rows back in the order of their prompts."""
 
@@ -33,7 +33,7 @@ class Outcome:
     """How a stage ended. `tables` names, for each of its tables, the saved parts.
 
     `numbering` has a part's column that counts its prompts or pairs, by which it is sorted.
-    `asked` has a digest of each call that was saved.
+    `asked` has a digest of what each call saved.
     """
 
     tables: dict[str, list[str]] = field(default_factory=dict)
@@ -48,8 +48,16 @@ class Outcome:
         return other_calls or (self.notes, self.not_run) != (earlier.notes, earlier.not_run)
 
     def whole_tables(self, saved: SavedRun) -> dict[str, list[str]]:
-        """Those of `tables` that lack no chunk."""
-        return {name: parts for name, parts in self.tables.items() if all(map(saved.has, parts))}
+        """Those of `tables` that lack no chunk, and are as they were when the stage ended."""
+        return {
+            name: parts
+            for name, parts in self.tables.items()
+            if all(saved.has(part) and not self.has_changed(part, saved) for part in parts)
+        }
+
+    def has_changed(self, part: str, saved: SavedRun) -> bool:
+        """Whether a later command, which did not end, gave one of its calls other results."""
+        return part in self.asked and self.asked[part] != saved.id_of(part)
 
 
 def not_asked(stage: str) -> Outcome:
@@ -73,7 +81,11 @@ class Record:
         note = saved.read_note(RECORD_NOTE)
         if note["format_version"] > RECORD_VERSION:
             raise CredmechError(f"{saved.folder} is from a later credmech. Upgrade to use it.")
-        return cls({name: Outcome(**own) for name, own in note["stages"].items()}, note["obsolete"])
+        stages = {name: Outcome(**own) for name, own in note["stages"].items()}
+        if note["format_version"] == 1:  # Its digests were of what was asked; no rows had changed.
+            for outcome in stages.values():
+                outcome.asked = {part: saved.id_of(part) for part in outcome.asked}
+        return cls(stages, note["obsolete"])
 
     def write(self, saved: Run) -> None:
         """Save it in the run folder."""
@@ -117,7 +129,13 @@ class Results:
         numbering = {part: n for own in record.stages.values() for part, n in own.numbering.items()}
 
         def read(part: str) -> pd.DataFrame:
-            return in_order(saved.read_rows(part), numbering.get(part))
+            rows = saved.read_rows(part)
+            if any(outcome.has_changed(part, saved) for outcome in record.stages.values()):
+                raise CredmechError(
+                    f"The run in {saved.folder} is unfinished: {part!r} has new rows, and what "
+                    "rests on them may not. Run the same command again."
+                )
+            return in_order(rows, numbering.get(part))
 
         self.tables: dict[str, pd.DataFrame] = self.or_skip(
             {name: _joined(map(read, parts)) for name, parts in record.tables.items()}

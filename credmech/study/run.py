@@ -15,16 +15,18 @@ import torch
 
 from credmech.activations.caching import cache
 from credmech.activations.values import Activations
+from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.generation import replies
 from credmech.scoring import measure, sweep
 from credmech.store import processes
+from credmech.store.answers import current_answers
 from credmech.store.digests import digest
-from credmech.store.files import PLAIN_NAME
+from credmech.store.files import PLAIN_NAME, json_digest
 from credmech.store.progress import Progress, progress, say
 from credmech.store.runs import Run
 from credmech.study.chunk_results import (
-    FIRST_TOKEN,
+    activations_of,
     numbering,
     require_rowwise,
     storable,
@@ -58,12 +60,13 @@ class StudyRun:
         design: Any,
         stage: str,
         earlier: Outcome,
+        needed: Sequence[Outcome],
         counted: Mapping[str, Progress],
     ) -> None:
         self.model, self.settings, self.design, self.folder = model, settings, design, saved.folder
         self.saved, self.outcome = saved, Outcome()
         self._stage, self._earlier, self._inside = stage, earlier, False
-        self._counted = counted
+        self._needed, self._counted = needed, counted
         self._tables: dict[str, list[str]] = {}
         self._calls = itertools.count()
         self._reseed(next(self._calls))
@@ -77,21 +80,25 @@ class StudyRun:
         by: str | Sequence[str] | None = None,
         part: object = "",
         chunk_size: int = PROMPTS_A_CHUNK,
+        depends_on: Any = None,
         **options: Any,
     ) -> pd.DataFrame:
         """Save and give the table of `function(*arguments, **options)`, as `<name>.csv`.
 
         The function is a primitive, or your own that gives a DataFrame or a result. It is called
-        on a chunk of the prompts at a time, with their own answers and edits. Saved chunks are
-        keyed on the content of all arguments. Rows come in the order of the prompts.
+        on a chunk of the prompts at a time, with their own answers and edits. Rows come in the
+        order of the prompts. A resume refuses other arguments, and runs your own function again
+        over the model's saved answers.
 
         Args:
             by: Columns of the prompts whose rows must be in one call.
             part: Tells apart several calls of one stage whose rows form one table.
             chunk_size: About how many prompts are in a call.
+            depends_on: All that your function's rows depend on beside its arguments, such as a
+                number that you raise with each edit. While that is the same, it is not run again.
         """
         call, saved_as = ChunkedCall(function, arguments, options, by), self._name(name, part)
-        table = self._save(self.saved.rows, saved_as, call, table_of, chunk_size, name)
+        table = self._save(self.saved.rows, saved_as, call, table_of, chunk_size, depends_on, name)
         self._add(name, saved_as)
         if call.given and (column := numbering(table)):
             self.outcome.numbering[saved_as] = column
@@ -106,27 +113,16 @@ class StudyRun:
         by: str | Sequence[str] | None = None,
         part: object = "",
         chunk_size: int = PROMPTS_A_CHUNK,
+        depends_on: Any = None,
         **options: Any,
     ) -> Activations:
         """As `table`, for `cm.cache` or a function like it. Each value has a row a prompt.
 
         They are for later stages, and no part of the results.
         """
-        call = ChunkedCall(function, arguments, options, by)
-        found = self._save(self.saved.tensors, self._name(name, part), call, tensors_of, chunk_size)
-        order = np.argsort(call.order).tolist() if call.given else slice(None)
-        keys = sorted(
-            (key for key in found if not key.startswith(FIRST_TOKEN)), key=_in_numeric_order
-        )
-        values = {key: found[key][order] for key in keys}
-        first_tokens = {}
-        for key in (key for key in keys if f"{FIRST_TOKEN} {key}" in found):
-            first_tokens[key] = torch.zeros_like(values[key], dtype=torch.float64)
-            first_tokens[key][found[f"{FIRST_TOKEN} rows {key}"]] = found[
-                f"{FIRST_TOKEN} {key}"
-            ].double()
-        model = self.model
-        return Activations(values, model.origin, model.n_layers, first_tokens, labels=call.frame)
+        call, saved_as = ChunkedCall(function, arguments, options, by), self._name(name, part)
+        saved = self._save(self.saved.tensors, saved_as, call, tensors_of, chunk_size, depends_on)
+        return activations_of(call, saved, next(iter(call.models), self.model))
 
     def keep(self, name: str, table: Any) -> None:
         """Save a table or a result that the stage has worked out itself, as `<name>.csv`."""
@@ -134,7 +130,7 @@ class StudyRun:
         content = self._agreed(f"{name} digest", digest(table)[:16])
         saved_as = f"{self._name(name, '')}@{len(self._tables.get(name, ()))}-{content}"
         self.saved.rows(saved_as, [0], lambda _: table, depends_on=())
-        self.outcome.asked[saved_as] = content
+        self.outcome.asked[saved_as] = self.saved.id_of(saved_as)
         self._add(name, saved_as)
 
     def note(self, name: str, value: Any) -> Any:
@@ -170,6 +166,7 @@ class StudyRun:
         """Keep the tables and notes that this stage saved in earlier commands; give those notes."""
         self.outcome.tables = self._earlier.whole_tables(self.saved) | self.outcome.tables
         self.outcome.numbering = self._earlier.numbering | self.outcome.numbering
+        self.outcome.asked = self._earlier.asked | self.outcome.asked
         self.outcome.notes = self._earlier.notes | self.outcome.notes
         return dict(self._earlier.notes)
 
@@ -197,8 +194,10 @@ class StudyRun:
         call: ChunkedCall,
         compute: Callable[[ChunkedCall, list[int]], Any],
         chunk_size: int,
+        depends_on: Any,
         table: str = "",
     ) -> Any:
+        chunk_size = as_whole(chunk_size, "chunk_size", 1)
         most = max(1, chunk_size * len(call.groups) // max(call.count, 1))
         size = processes.even_chunk_size(len(call.groups), most)
         untried = [call] if call.function not in _ROWWISE else []
@@ -218,12 +217,13 @@ class StudyRun:
                         "Keep rows together with by=, or give two sets of prompts as two arguments."
                     ) from error
                 require_rowwise(call, alone, found, name)
-            if tally:
+            if tally and not ((answers := current_answers.get()) and answers.is_resumed):
                 tally.add(rows_of(groups), len(found))
             return found
 
+        after = json_digest([outcome.asked for outcome in (*self._needed, self.outcome)])
         with self._apart():
-            found = save(name, call.groups, chunk, size, depends_on=call.asked)
+            found = save(name, call.groups, chunk, size, depends_on=call.asked(depends_on, after))
         if tally:
             tally.reach(len(found))
         self.outcome.asked[name] = self.saved.id_of(name)
@@ -280,7 +280,3 @@ def seed_all(*place: object) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-def _in_numeric_order(name: str) -> list[Any]:
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]

@@ -16,11 +16,13 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.report import NotRun, Verdict, write_exhibits, write_report
 from credmech.store import files, processes
+from credmech.store.answers import Answers, answering_from
 from credmech.store.digests import digest
 from credmech.store.locks import lock_folder
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.progress import progress, say
 from credmech.store.runs import Run, SavedRun, open_run, read_run, start_over
+from credmech.store.seals import Seal
 from credmech.study import command
 from credmech.study.endpoint import Endpoint
 from credmech.study.results import (
@@ -37,6 +39,7 @@ from credmech.study.resuming import holds_work
 from credmech.study.run import StudyRun, seed_all
 
 IMAGE_BYTES = 2**32
+_DESIGN_ANSWERS = "notes/.design.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +156,14 @@ class Study:
         images = model.remember(self.image_bytes) if remembers else None
         with images or contextlib.nullcontext(), _keeping_generators():
             seed_all(getattr(settings, "seed", 0))
-            design = self.design(model, settings)
+            answers = Answers(Seal(Path(out) / _DESIGN_ANSWERS, asked="design"))
+            with answering_from(answers, save=False):  # The folder is not yet known to be ours.
+                design = self.design(model, settings)
             described = self.describe(model, settings, design)
             if isinstance(model, Endpoint):  # A wrong URL or name shows only when it is asked.
                 start_over(out, self.name, described, holds_work)
             with open_run(out, self.name, described) as saved:
+                saved.once(answers.save)
                 record = self._begin(saved)
                 outcomes = self._run(chosen, saved, model, settings, design, record)
                 self._updated(saved, record, outcomes).write(saved)
@@ -196,11 +202,11 @@ class Study:
 
     def _begin(self, saved: Run) -> Record:
         def begin() -> None:
+            record = Record.read(saved) if saved.has_note(RECORD_NOTE) else Record()
             if not saved.has_note(RECORD_NOTE):
-                record = Record()
                 with contextlib.suppress(CredmechError):  # An old run that never finished.
                     record = self._record(saved) if saved.stages else record
-                record.write(saved)
+            record.write(saved)  # In today's version, before any rows can change.
 
         saved.once(begin)
         return Record.read(saved)
@@ -228,7 +234,8 @@ class Study:
                     rows = self.workload(model, settings, design, notes).rows
                     whole.total = whole.done + sum(rows.get(each, 0) for each in chosen[number:])
                 earlier = record.stages.get(name, Outcome())
-                run = StudyRun(saved, model, settings, design, name, earlier, counted)
+                needed = [outcomes[need] for need in self.select(name)[:-1]]
+                run = StudyRun(saved, model, settings, design, name, earlier, needed, counted)
                 try:
                     values[name] = stage(run, **given)
                     outcomes[name] = run.outcome

@@ -41,7 +41,7 @@ def test_rows_come_back_in_the_order_asked_for(store):
     assert store.read(SITE, [900, 3, 900, 0])[:, 0].tolist() == [900, 3, 900, 0]
     assert store.provenance([5, 6]).to_numpy().tolist() == [[2, 2, 2], [3, 0, 0]]
     assert ("resid_post", -1) in store and "blocks.1.hook_resid_post" not in store
-    with pytest.raises(cm.CredmechError, match="Row -1 is outside"):
+    with pytest.raises(cm.CredmechError, match="rows has -1"):
         store.read(SITE, [-1])
     with pytest.raises(KeyError, match="was not cached"):
         store["blocks.1.hook_resid_post"]

@@ -18,8 +18,10 @@ from safetensors.torch import load_file
 from credmech import cli
 from credmech.activations.collecting import collect
 from credmech.activations.shard_writer import ShardWriter
+from credmech.engine import Engine
 from credmech.sae.trainer import Trainer
 from credmech.sae.training import train_sae
+from credmech.store.answers import current_answers
 from credmech.store.runs import Run
 from tests.recipes import EXPERIMENTS
 from tests.sae.data import sentences
@@ -70,8 +72,21 @@ def run(words, out, log, on_piece=lambda piece: None):
 
             def computing(chunk):
                 first = next(n for n, item in enumerate(items) if item is chunk[0])
-                say("chunk", f"{name} from {first}", len(chunk))
-                return compute(chunk)
+                piece, answers = (
+                    ("chunk", f"{name} from {first}", len(chunk)),
+                    current_answers.get(),
+                )
+                if not (answers and answers.is_resumed):
+                    say(*piece)
+                    return compute(chunk)
+                # A saved chunk is work only if it reaches the model.
+                with mock.patch.object(
+                    Engine, "run", autospec=True, side_effect=Engine.run
+                ) as runs:
+                    result = compute(chunk)
+                if runs.called:
+                    say(*piece)
+                return result
 
             return method(self, name, items, computing, *more, **options)
 

@@ -163,9 +163,12 @@ def test_processes_whose_prompts_differ_are_stopped_before_they_mix_their_rows(t
 
 
 def test_when_one_process_is_killed_the_other_ends_and_one_can_finish(two):
+    def square(items):
+        return pd.DataFrame({"square": [items[0] ** 2], "by": 9})
+
     assert "Another process died" in two.seen[0]["killed"]
     with open_run(two.folder / "killed", "sweep", {}) as run:
-        rows = run.rows("rows", range(7), lambda n: pd.DataFrame({"square": [n[0] ** 2], "by": 9}))
+        rows = run.rows("rows", range(7), square, depends_on=())
     assert rows["square"].tolist() == [0, 1, 4, 9, 16, 25, 36]
     assert rows["by"].tolist() == [0, 1, 0, 9, 0, 9, 0]
 

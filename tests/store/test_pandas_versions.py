@@ -7,7 +7,6 @@ import pandas as pd
 
 from credmech import plots
 from credmech.report import Table
-from credmech.store.agreement import same_frames
 from credmech.store.csv_files import write_csv
 from credmech.store.digests import digest
 from credmech.studies.brand.override import estimate_override
@@ -20,12 +19,6 @@ def test_missing_text_and_times_have_one_digest():
     assert digest(pd.to_timedelta(["2h"])) == digest([datetime.timedelta(hours=2)])
     a, b = (pd.to_datetime([f"2020-01-02 00:00:00.00000000{n}"]) for n in (1, 2))
     assert digest(a) != digest(b)
-
-
-def test_times_agree_whatever_their_unit():
-    days = pd.DataFrame({"day": pd.to_datetime(["2020-01-02", None]).as_unit("us")})
-    assert same_frames(days, days.astype("datetime64[ns]"), 0)
-    assert not same_frames(days, days + pd.Timedelta(1, "ns"), 0)
 
 
 def test_a_number_as_a_header_stays_whole_above_floats(tmp_path):

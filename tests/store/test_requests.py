@@ -1,34 +1,26 @@
-"""A stage answers only what it was asked."""
+"""A stage gives what its code gives now, and asks the model nothing twice."""
 
 import contextlib
+import copy
 import dataclasses
-import functools
-import re
 import shutil
-import string
 from types import SimpleNamespace
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
 
 import credmech as cm
+from credmech.store import answers
+from credmech.store.requests import ModelState
 from credmech.store.runs import open_run, read_run
-from tests.sae.data import SITE, hooked, sentences, tiny
+from tests.sae.data import SITE, foreign, hooked, sentences, tiny
+from tests.store.passes import counting_passes, no_pass
 from tests.tiny import checkpoint
 
-PROMPTS = sentences(6)
+PROMPTS = sentences(4)
 READOUT = cm.LogitDiff(" cat", " dog")
-STRENGTH = 1.0
-MODEL = None
-
-
-@pytest.fixture(autouse=True)
-def model_by_name():
-    """As in a script. A `compute` that called the tests' model builder would be opaque."""
-    globals()["MODEL"] = tiny()
 
 
 def stage(folder, compute, items=PROMPTS, **options):
@@ -36,209 +28,286 @@ def stage(folder, compute, items=PROMPTS, **options):
         return run.rows("s", items, compute, 2, **options)
 
 
-def direction(noise=0.0):
-    generator = torch.Generator().manual_seed(0)
-    vector, other = torch.randn(2, MODEL.d_model, generator=generator)
-    return cm.Direction(SITE, vector * (1 + noise * other), MODEL.origin)
+def ramp():
+    return cm.Direction(SITE, torch.linspace(-1, 1, tiny().d_model))
 
 
-def asking(calls, model=None, readout=READOUT, edits=(), stop_at=None):
-    model = model or MODEL
-
+def scoring(model=None, edits=(), readout=READOUT, times=1, stop_at=None):
     def compute(chunk):
+        scores = cm.score(model or tiny(), chunk, readout, edits)
         if stop_at in chunk:
             raise KeyboardInterrupt
-        calls.append(chunk)
-        return cm.measure(model, chunk, readout, edits)
+        return pd.DataFrame({"score": times * scores.numpy()})
 
     return compute
+
+
+def plain(model=None, change=None):
+    """The scores of GPT-2 under a torch hook."""
+    model = model or tiny()
+    (cat,), (dog,) = (model.tokenizer.encode(word) for word in (" cat", " dog"))
+    last = [hooked(model, text, change)[0].logits[0, -1] for text in PROMPTS]
+    return pytest.approx([float(logits[cat] - logits[dog]) for logits in last], abs=1e-4)
+
+
+def never(*_):
+    raise AssertionError("saved work was done again")
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_resume_after_a_move_computes_only_unsaved_chunks(tmp_path):
-    calls = []
+def test_a_moved_run_goes_on_with_no_pass_even_for_the_chunk_that_failed(tmp_path):
+    edit = cm.steer(ramp(), 2)
     with pytest.raises(KeyboardInterrupt):
-        stage(tmp_path / "a", asking(calls, edits=[cm.steer(direction(), 2)], stop_at=PROMPTS[4]))
-    moved = cm.load(f"{shutil.copytree(checkpoint('gpt2'), tmp_path / 'model')}/")
-    compute = asking(calls, moved, edits=[cm.steer(direction(noise=2e-7), 2)])
-    rows = stage((tmp_path / "a").rename(tmp_path / "b"), compute)
-    assert calls == [PROMPTS[:2], PROMPTS[2:4], PROMPTS[4:]]
-
-    push = 2 * direction().vector / direction().vector.norm()
-    logits = hooked(moved, PROMPTS[5], lambda h: h + push)[0].logits[0, -1]
-    (cat,), (dog,) = (moved.tokenizer.encode(word) for word in (" cat", " dog"))
-    assert rows["score"][5] == pytest.approx(float(logits[cat] - logits[dog]), abs=1e-4)
+        stage(tmp_path / "a", scoring(edits=edit, stop_at=PROMPTS[3]))
+    moved = cm.load(shutil.copytree(checkpoint("gpt2"), tmp_path / "model"))
+    cm.score(moved, "a", READOUT)  # A model's first call probes it.
+    with no_pass():
+        rows = stage((tmp_path / "a").rename(tmp_path / "b"), scoring(moved, edit))
+    assert rows["score"].tolist() == plain(change=lambda h: h + 2 * ramp().unit)
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        (lambda: {"readout": cm.LogitDiff(" dog", " cat")}, "another readout"),
-        (lambda: {"edits": [cm.steer(direction(), 2.1)]}, "other edits"),
-        (lambda: {"edits": [cm.steer(direction(noise=0.1), 2)]}, "other edits"),
-        (lambda: {"edits": [cm.steer(direction(), 2, at="last")]}, "other edits"),
-        (lambda: {"model": tiny("llama")}, "another model"),
-    ],
-)
-def test_another_readout_edit_or_model_is_refused_with_no_call(change, named, tmp_path):
-    first, calls = {"edits": [cm.steer(direction(), 2)]}, []
-    stage(tmp_path, asking([], **first))
-    before = contents(tmp_path)
-    with pytest.raises(cm.CredmechError, match=f"stage 's'.*{named}"):
-        stage(tmp_path, asking(calls, **first | change()))
-    assert not calls and contents(tmp_path) == before
+def flat(*values):
+    return torch.cat([torch.as_tensor(value).flatten() for value in values])
 
 
-def steered(chunk, strength):
-    return cm.measure(MODEL, chunk, READOUT, cm.steer(direction(), strength))
-
-
-def from_a_global(chunk):
-    return steered(chunk, STRENGTH)
-
-
-class Sweep:
-    def __init__(self, strength):
-        self.model, self.edits = MODEL, {"mine": [cm.steer(direction(), strength)]}
-
-    def __call__(self, chunk):
-        return cm.measure(self.model, chunk, READOUT, self.edits["mine"])
-
-
-WAYS = {
-    "closure": lambda a: lambda chunk: steered(chunk, a),
-    "default": lambda a: lambda chunk, a=a: steered(chunk, a),
-    "partial": lambda a: functools.partial(steered, strength=a),
-    "literal": lambda a: eval(f"lambda chunk: steered(chunk, {a})"),
-    "attribute": lambda a: (lambda args: lambda c: steered(c, args.a))(SimpleNamespace(a=a)),
-    "object": Sweep,
-    "method": lambda a: Sweep(a).__call__,
-    "decorated": lambda a: torch.no_grad()(lambda chunk: steered(chunk, a)),
-    "added edit": lambda a: asking([], edits=[cm.steer(direction(), a)] * (a > 1)),
-    "global": lambda a: globals().update(STRENGTH=a) or from_a_global,
+PRIMITIVES = {
+    "kl": lambda m, c: cm.score(m, c, cm.KL(), cm.zero("z", layers=[0], heads=[1])),
+    "cache": lambda m, c: flat(*cm.cache(m, c, SITE, "all", readout=READOUT)[SITE]),
+    "samples": lambda m, c: list("".join(cm.generate(m, c, seed=1, max_new_tokens=3)).encode()),
+    "patch": lambda m, c: cm.patch(m, c[::-1], c, READOUT).table["patched"].tolist(),
+    "gradient": lambda m, c: cm.patch(m, c[::-1], c, READOUT, method="gradient").table["patched"],
+    "lens": lambda m, c: cm.logit_lens(m, c, READOUT).table["score"].tolist(),
+    "blocked": lambda m, c: cm.score(m, c, READOUT, cm.block_attention("last", 0)),
+    "sae": lambda m, c: cm.score(m, c, READOUT, cm.clamp(foreign(m.d_model), {1: 3.0}, "last")),
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_a_strength_is_seen_however_it_reaches_compute(way, tmp_path, monkeypatch):
-    first = stage(tmp_path, WAYS[way](1.0))
-    with monkeypatch.context() as patch:
-        patch.setattr("credmech.store.stages.Stage.agrees", lambda *_: pytest.fail("checked"))
-        assert stage(tmp_path, WAYS[way](1.0)).equals(first)
-    with pytest.raises(cm.CredmechError, match="stage 's'"):
-        stage(tmp_path, WAYS[way](5.0))
-
-
-@dataclasses.dataclass
-class Item:
-    text: str
-
-    def prompt(self):
-        return f"{self.text} {STRENGTH}"
-
-
-def test_what_a_method_of_the_items_reads_is_seen(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore:transfer is undefined")
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_each_kind_of_answer_comes_back_to_the_last_bit(name, tmp_path):
     def compute(chunk):
-        return cm.measure(MODEL, [item.prompt() for item in chunk], READOUT)
+        return pd.DataFrame({"x": [float(x) for x in PRIMITIVES[name](tiny(), chunk)]})
 
-    stage(tmp_path, compute, [Item(text) for text in PROMPTS])
-    monkeypatch.setitem(globals(), "STRENGTH", "dogs")
-    with pytest.raises(cm.CredmechError, match="other results"):
-        stage(tmp_path, compute, [Item(text) for text in PROMPTS])
-
-
-def test_code_that_changed_but_gives_the_same_is_checked_once(tmp_path):
-    model, calls = MODEL, []
-    first = stage(tmp_path, lambda chunk: cm.measure(model, chunk, READOUT))
-    for _ in range(2):
-        rows = stage(
-            tmp_path, lambda c: calls.append(c) or cm.measure(model, c, READOUT, batch_size=1)
-        )
-    assert rows.equals(first) and len(calls) == 3
+    first, before = stage(tmp_path, compute, PROMPTS[:2]), contents(tmp_path)
+    with no_pass():
+        assert stage(tmp_path, compute, PROMPTS[:2]).equals(first)
+    assert contents(tmp_path) == before and first.equals(compute(PROMPTS[:2]))
 
 
-def on_the_longest(scale):
-    """It acts on one prompt alone, the fifth."""
-    length = len(MODEL.tokens(PROMPTS[4]))
-    assert [len(MODEL.tokens(text)) for text in PROMPTS].count(length) == 1
+def test_in_16_bits_a_baseline_is_rounded_as_the_rows_of_its_own_call(tmp_path):
+    model = cm.load(checkpoint("gpt2"), dtype="bfloat16")
 
-    def hook(module, inputs, output):
-        return output * scale if output.shape[1] == length else output
+    def sweeping(*strengths):
+        conditions = {a: cm.steer(ramp(), a) if a else [] for a in strengths}
 
-    block = MODEL.hf.transformer.h[1]
-    return block.register_forward_hook(hook) if scale else contextlib.nullcontext()
+        def compute(chunk):
+            scores = cm.sweep(model, chunk, READOUT, conditions)
+            return scores.table[["score"]].assign(floor=scores.noise_floor)
 
+        return compute
 
-@pytest.mark.parametrize("scales", [(2, 3), (2, None), (None, 2)])
-def test_a_hook_on_one_late_prompt_is_caught_whether_it_was_on_then_or_now(scales, tmp_path):
-    for _ in range(2):
-        with on_the_longest(scales[0]):
-            stage(tmp_path, asking([]))
-    with on_the_longest(scales[1]), pytest.raises(cm.CredmechError, match="other results"):
-        stage(tmp_path, asking([]))
+    first = stage(tmp_path, sweeping(0, 1), PROMPTS[:2])
+    with no_pass():
+        assert stage(tmp_path, sweeping(0, 1), PROMPTS[:2]).equals(first)
+    more = stage(tmp_path, sweeping(0, 1, 2), PROMPTS[:2])
+    assert more.equals(sweeping(0, 1, 2)(PROMPTS[:2]))
 
 
-@pytest.mark.parametrize("kind", ["readout", "transform"])
-def test_a_function_is_checked_even_where_nothing_shows_that_it_changed(kind, tmp_path):
-    def function(x):
-        scale = float((tmp_path / "scale").read_text())
-        return scale * (x[:, 5] if kind == "readout" else x.square())
-
-    given = {"readout": function} if kind == "readout" else {"edits": cm.transform(SITE, function)}
-    (tmp_path / "scale").write_text("1")
-    assert stage(tmp_path / "run", asking([], **given)).equals(
-        stage(tmp_path / "run", asking([], **given))
-    )
-    (tmp_path / "scale").write_text("-2")
-    with pytest.raises(cm.CredmechError, match="other results"):
-        stage(tmp_path / "run", asking([], **given))
+def test_edited_code_gives_new_rows_with_no_pass_and_the_old_ones_are_kept(tmp_path, capsys):
+    first = stage(tmp_path, scoring())
+    with no_pass():
+        second = stage(tmp_path, scoring(times=1.00001))
+    assert second["score"].equals(1.00001 * first["score"]) and not second.equals(first)
+    kept = tmp_path / "chunks" / "s" / "replaced-1"
+    assert str(kept) in capsys.readouterr().err
+    assert pd.concat(map(pd.read_parquet, sorted(kept.iterdir())), ignore_index=True).equals(first)
 
 
-def test_a_note_and_tensors_are_keyed_as_rows_are(tmp_path):
-    def both(model):
+def test_another_edit_asks_the_model_and_going_back_does_not(tmp_path):
+    stage(tmp_path, scoring())
+    rows = stage(tmp_path, scoring(edits=cm.steer(ramp(), 2)))
+    assert rows["score"].tolist() == plain(change=lambda h: h + 2 * ramp().unit)
+    expected = plain()
+    with no_pass():
+        assert stage(tmp_path, scoring())["score"].tolist() == expected
+
+
+def test_a_stage_that_was_stopped_between_old_and_new_rows_is_not_read(tmp_path):
+    stage(tmp_path, scoring(), depends_on=())
+    with pytest.raises(KeyboardInterrupt):
+        stage(tmp_path, scoring(times=2, stop_at=PROMPTS[3]))
+    with pytest.raises(cm.CredmechError, match="being replaced"):
+        read_run(tmp_path).read_rows("s")
+    assert stage(tmp_path, scoring(), depends_on=())["score"].tolist() == plain()
+
+
+def test_one_weight_that_is_set_between_two_calls_counts(tmp_path):
+    model = cm.wrap(copy.deepcopy(tiny().hf), tiny().tokenizer)
+    weight = model.hf.transformer.h[0].mlp.c_proj.weight.data
+
+    def setting(value):
+        def compute(chunk):
+            before, kept = cm.score(model, chunk, READOUT), weight[5, 7].item()
+            weight[5, 7] = value
+            after = cm.score(model, chunk, READOUT)
+            weight[5, 7] = kept
+            return pd.DataFrame({"before": before.numpy(), "after": after.numpy()})
+
+        return compute
+
+    stage(tmp_path, setting(30.0))
+    rows = stage(tmp_path, setting(-30.0))
+    assert rows["before"].tolist() == plain()
+    weight[5, 7] = -30.0
+    assert rows["after"].tolist() == plain(model)
+
+
+@pytest.mark.parametrize("depends_on", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.hf.model.rotary_emb.inv_freq.mul_(0.1),
+        lambda m: setattr(m.hf.model.layers[0].self_attn, "scaling", 3.0),
+        lambda m: setattr(m.hf.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+        lambda m: m.hf.model.layers[1].register_forward_hook(lambda *call: 2 * call[2]),
+    ],
+)
+def test_a_buffer_a_modules_setting_or_a_hook_counts(change, depends_on, tmp_path):
+    model = cm.wrap(copy.deepcopy(tiny("llama").hf), tiny("llama").tokenizer)
+    options = {"items": PROMPTS[:1], "depends_on": model if depends_on else None}
+    first = stage(tmp_path, scoring(model), **options)["score"][0]
+    change(model)
+    (cat,), (dog,) = model.tokenizer([" cat", " dog"], add_special_tokens=False).input_ids
+    logits = model.hf(torch.tensor([model.tokenizer(PROMPTS[0]).input_ids])).logits[0, -1]
+    now = stage(tmp_path, scoring(model), **options)["score"][0]
+    assert now == pytest.approx((logits[cat] - logits[dog]).item(), abs=1e-4) and now != first
+
+
+@pytest.mark.parametrize("kind", ["hook", "transform", "readout"])
+def test_answers_that_a_function_had_a_part_in_are_never_saved(kind, tmp_path):
+    def rows(scale):
+        (cat,), (dog,) = (tiny().tokenizer.encode(word) for word in (" cat", " dog"))
+        hooks = [(SITE, lambda h, hook: scale * h)]
+        given = {
+            "transform": {"edits": cm.transform(SITE, lambda h: scale * h)},
+            "readout": {"readout": lambda x: (x[:, cat] - x[:, dog]) / scale, "times": 3},
+        }
+        with tiny().hooks(hooks) if kind == "hook" else contextlib.nullcontext():
+            return stage(tmp_path, scoring(**given.get(kind, {})))["score"].tolist()
+
+    rows(2)
+    assert rows(3) == plain(change=None if kind == "readout" else lambda h: 3 * h)
+    assert not list(tmp_path.rglob("answers-*"))
+
+
+def picture(folder, color):
+    folder.mkdir(exist_ok=True)
+    Image.new("RGB", (32, 32), color).save(folder / "1.png")
+    return folder / "1.png"
+
+
+def test_an_image_that_compute_opens_counts_by_its_pixels(tmp_path):
+    model = cm.load(checkpoint("smolvlm"), processor_kwargs={"do_image_splitting": False})
+
+    def showing(color, folder):
+        prompt = cm.Prompt("Is it?", picture(tmp_path / folder, color))
+        return lambda _: cm.measure(model, prompt, cm.LogitDiff("Yes", "No"))
+
+    red = stage(tmp_path / "run", showing("red", "a"), [0])
+    with no_pass():
+        assert stage(tmp_path / "run", showing("red", "b"), [0]).equals(red)
+    blue = stage(tmp_path / "run", showing("blue", "a"), [0])
+    assert blue.equals(showing("blue", "c")(0)) and not blue.equals(red)
+
+
+def test_past_the_bound_activations_are_computed_again_and_scores_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(answers, "_MOST_CHUNK_BYTES", 2000)
+
+    def compute(chunk):
+        norms = [float(rows.norm()) for rows in cm.cache(tiny(), chunk, SITE, "all")[SITE]]
+        with counting_passes() as seen:
+            return scoring()(chunk).assign(norm=norms, passes=lambda _: seen.call_count)
+
+    stage(tmp_path, compute)
+    rows = stage(tmp_path, compute)
+    norms = [float(hooked(tiny(), text)[1].norm()) for text in PROMPTS]
+    assert rows["norm"].tolist() == pytest.approx(norms) and not rows["passes"].any()
+    assert max(path.stat().st_size for path in tmp_path.rglob("answers-*")) < 2000
+
+
+def test_a_note_and_tensors_resume_as_rows_do(tmp_path):
+    def both(sign):
         with open_run(tmp_path, "sweep", {}) as run:
-            with (
-                pytest.raises(cm.CredmechError) if model is not MODEL else contextlib.nullcontext()
-            ):
-                run.note("best", lambda: int(cm.score(model, PROMPTS, READOUT).argmax()))
-            run.tensors("acts", PROMPTS, lambda chunk: cm.cache(model, chunk, SITE))
+            acts = run.tensors(
+                "acts", PROMPTS, lambda chunk: {"x": sign * cm.cache(tiny(), chunk, SITE)[SITE]}
+            )
+            return acts["x"], run.note("n", lambda: sign * cm.score(tiny(), PROMPTS, READOUT))
 
-    both(MODEL)
-    with pytest.raises(cm.CredmechError, match="'acts'.*another model"):
-        both(tiny("llama"))
+    first = both(1)
+    with no_pass():
+        acts, note = both(-1)
+    assert torch.equal(acts, -first[0]) and [-score for score in note] == plain()
 
 
-def test_depends_on_takes_the_place_of_compute(tmp_path):
-    calls = []
-    stage(tmp_path, asking([], readout=lambda x: x[:, 0]), depends_on=(MODEL, 0))
-    stage(tmp_path, asking(calls, readout=lambda x: x[:, 0]), depends_on=(MODEL, 0))
-    with pytest.raises(cm.CredmechError, match="other inputs"):
-        stage(tmp_path, asking(calls), depends_on=(MODEL, 1))
-    assert not calls
+def test_rows_of_every_type_are_known_for_the_same(tmp_path):
+    table = pd.DataFrame({"text": ["a", None], "list": [[1.0, float("nan")], []], "none": None})
+    table = table.assign(kind=pd.Categorical(["a", "b"]), day=pd.Timestamp(0), x=float("nan"))
+    stage(tmp_path, lambda _: table)
+    before = contents(tmp_path)
+    stage(tmp_path, lambda _: table)
+    assert contents(tmp_path) == before
+
+
+def test_with_depends_on_saved_chunks_are_taken_and_other_values_refused(tmp_path):
+    def edit(strength, noise=0.0):
+        return cm.steer(cm.Direction(SITE, ramp().vector + noise * ramp().vector ** 2), strength)
+
+    first = stage(tmp_path, scoring(edits=edit(2)), depends_on=(tiny(), edit(2)))
+    assert stage(tmp_path, never, depends_on=(ModelState.of(tiny()), edit(2, 4e-7))).equals(first)
+    before = contents(tmp_path)
+    assert not any("answers" in path.name for path in before)
+    for other, named in [((tiny(), edit(3)), "inputs"), ((tiny("llama"), edit(2)), "model")]:
+        with pytest.raises(cm.CredmechError, match=f"stage 's'.*other {named}"):
+            stage(tmp_path, never, depends_on=other)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda n: lambda: n,
+        lambda n: SimpleNamespace(layer=n),
+        lambda n: dict.fromkeys("ab"[:: 1 - 2 * n]),
+        lambda n: pd.Series([1], [n]),
+    ],
+)
+def test_what_has_no_digest_or_other_labels_is_computed_again(value, tmp_path):
+    for n in (0, 1):
+        rows = stage(tmp_path, lambda _, n=n: pd.DataFrame({"n": [n]}), [0], depends_on=[value(n)])
+        assert rows["n"].tolist() == [n]
 
 
 def counted(chunk):
     return pd.DataFrame({"n": range(len(chunk))})
 
 
-def picture(folder, color):
-    folder.mkdir(exist_ok=True)
-    Image.new("RGB", (8, 8), color).save(folder / "1.png")
-    return folder / "1.png"
-
-
 @pytest.mark.parametrize(
     "item",
     [lambda p: p, lambda p: cm.Prompt("Is it?", p), lambda p: {"page": Image.open(p).copy()}],
 )
-def test_an_image_counts_by_its_pixels_and_not_by_its_folder(item, tmp_path):
-    stage(tmp_path / "run", counted, [item(picture(tmp_path / "high", "red"))])
-    stage(tmp_path / "run", lambda _: 1 / 0, [item(picture(tmp_path / "moved", "red"))])
+def test_an_image_among_the_items_counts_by_its_pixels_and_not_by_its_folder(item, tmp_path):
+    stage(tmp_path / "run", counted, [item(picture(tmp_path / "high", "red"))], depends_on=())
+    stage(tmp_path / "run", never, [item(picture(tmp_path / "moved", "red"))], depends_on=())
     with pytest.raises(cm.CredmechError, match="other items"):
         stage(tmp_path / "run", counted, [item(picture(tmp_path / "high", "blue"))])
+
+
+@dataclasses.dataclass
+class Item:
+    weight: float
 
 
 @pytest.mark.parametrize(
@@ -247,105 +316,38 @@ def test_an_image_counts_by_its_pixels_and_not_by_its_folder(item, tmp_path):
         lambda n: [100000.0 + n],
         lambda n: [torch.arange(4.0).roll(n)],
         lambda n: [pd.DataFrame({"x": ["a", "b"][n:]})],
-        lambda n: [SimpleNamespace(layer=n)],
-        lambda n: [cm.steer(direction(), 1 + 19 * n)],
+        lambda n: [Item(100000.0 + n)],
+        lambda n: [cm.steer(ramp(), 1 + 19 * n)],
     ],
 )
 def test_items_count_by_their_whole_content(items, tmp_path):
-    stage(tmp_path, counted, items(0))
-    stage(tmp_path, lambda _: 1 / 0, items(0))
+    stage(tmp_path, counted, items(0), depends_on=())
+    stage(tmp_path, never, items(0), depends_on=())
     with pytest.raises(cm.CredmechError, match="other items"):
         stage(tmp_path, counted, items(1))
 
 
 def test_a_stage_that_failed_before_its_first_chunk_can_be_mended(tmp_path):
     with pytest.raises(cm.CredmechError, match="same tokens"):
-        stage(tmp_path, asking([], readout=cm.LogitDiff(" cat", " cat")))
-    stage(tmp_path, asking([]))
-    assert len(read_run(tmp_path).read_rows("s")) == 6
-
-
-EDITED = {
-    "two locals": ("a, b = score(1), score(9); s = {}", "a - b", "b - a"),
-    "an argument": ("e = cm.steer(d, 9); s = cm.score(model, chunk, R{})", "", ", e"),
-    "a builtin": ("s = [float({}(x)) for x in cm.token_loss(model, chunk)]", "max", "min"),
-    "a slice": ("s = [float(x[{}].sum()) for x in cm.token_loss(model, chunk)]", ":1", "1:"),
-    "a negation": ("s = score(9 if {} ONE else 1)", "", "not"),
-    "an indent": ("s = score(1)\n    if not ONE:\n        s = s + 1\n    {}s = s * 2", "", "    "),
-}
-NAMED = {
-    "before a guard": ("s = score(1)\n    if X:\n        assert d\n        s = score(9)", "0", "1"),
-    "before +=": ("s = [score(1)]\n    if X:\n        s[0] += 1\n    s = s[0]", "0", "1"),
-    "a template": ("s = score(len(X.substitute()))", "Template('a')", "Template('abcdefg')"),
-    "a bound method": ("s = score(len(X()))", "'a'.format", "'abcdefg'.format"),
-    "a callable object": ("s = score(X(1))", "np.poly1d([1])", "np.poly1d([9])"),
-    "a number, with no model": ("s = [X] * len(chunk)", "1.0", "2.0"),
-    "a tensor, with no model": ("s = X[: len(chunk)]", "torch.ones(2)", "torch.zeros(2)"),
-}
-
-
-def written(body, x="None"):
-    names = {"__name__": "__main__", "cm": cm, "pd": pd, "np": np, "torch": torch, "ONE": 1}
-    names |= {"model": MODEL, "d": direction(), "R": READOUT, "Template": string.Template}
-    body = re.sub(
-        r"(?<!\.)score\((.*?)\)(?=[;,\]\n]|$)", r"cm.score(model, chunk, R, cm.steer(d, \1))", body
-    )
-    exec(f"X = {x}\ndef compute(chunk):\n    {body}\n    return pd.DataFrame({{'s': s}})", names)
-    return names["compute"]
-
-
-@pytest.mark.parametrize("change", [*EDITED, *NAMED])
-def test_a_stage_is_not_answered_by_what_compute_did_before_a_change(change, tmp_path):
-    body, *both = (EDITED | NAMED)[change]
-    before, after = (
-        written(body.format(x)) if change in EDITED else written(body, x) for x in both
-    )
-    stage(tmp_path, before)
-    with pytest.raises(cm.CredmechError, match="The stage 's'"):
-        stage(tmp_path, after)
-
-
-def test_a_note_follows_the_rows_that_it_was_taken_from(tmp_path):
-    def best(rows):
-        with open_run(tmp_path, "sweep", {}) as run:
-            return run.note("best", lambda: int(rows["score"].idxmax()))
-
-    assert best(pd.DataFrame({"score": [0, 2, 1]})) == 1
-    with pytest.raises(cm.CredmechError, match="The note 'best'"):
-        best(pd.DataFrame({"score": [0, 2, 3]}))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda hf: hf.model.rotary_emb.inv_freq.mul_(0.1),
-        lambda hf: setattr(hf.model.layers[0].self_attn, "scaling", 3.0),
-        lambda hf: setattr(hf.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
-    ],
-)
-def test_a_change_to_a_buffer_or_a_modules_setting_is_met(change, tmp_path):
-    model = cm.load(checkpoint("llama"))
-    stage(tmp_path, asking([], model))
-    change(model.hf)
-    with pytest.raises(cm.CredmechError, match="The stage 's'"):
-        stage(tmp_path, asking([], model))
+        stage(tmp_path, scoring(readout=cm.LogitDiff(" cat", " cat")), PROMPTS[:1])
+    assert stage(tmp_path, scoring())["score"].tolist() == plain()
 
 
 def test_a_store_under_seeded_noise_is_taken_up_again(tmp_path):
     noise, found = cm.transform(SITE, lambda h: h + torch.randn_like(h)), []
     for _ in range(2):
         torch.manual_seed(0)
-        found.append(cm.collect(MODEL, PROMPTS, SITE, edits=noise, out=tmp_path)[SITE])
+        found.append(cm.collect(tiny(), PROMPTS, SITE, edits=noise, out=tmp_path)[SITE])
     assert torch.equal(*found)
 
 
-def test_a_note_that_reads_a_stage_itself_is_checked_once_that_was_done_anew(tmp_path):
-    def total(items):
-        with open_run(tmp_path, "sweep", {}) as run:
-            run.rows("s", items, lambda chunk: pd.DataFrame({"x": chunk}))
-            return run.note("total", lambda: int(run.read_rows("s")["x"].sum()))
+def test_a_store_in_16_bits_takes_no_slightly_other_transform(tmp_path):
+    model = cm.load(checkpoint("gpt2"), dtype="bfloat16")
 
-    assert total([1, 2]) == total([1, 2]) == 3
-    shutil.rmtree(tmp_path / "chunks" / "s")
-    with pytest.raises(cm.CredmechError, match="The note 'total'"):
-        total([1, 5])
+    def collect(scale):
+        edit = cm.transform(SITE, lambda h: scale * h)
+        return cm.collect(model, PROMPTS, SITE, edits=edit, out=tmp_path)[SITE]
+
+    assert torch.equal(collect(2), collect(2))
+    with pytest.raises(cm.CredmechError, match="other activations"):
+        collect(2.03)

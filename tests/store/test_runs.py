@@ -36,12 +36,12 @@ def stop_at_six(folder):
         run.rows("squares", range(10), compute, chunk_size=3)
 
 
-def test_a_stopped_run_does_only_what_is_left_even_with_another_chunk_size(tmp_path):
+def test_a_stopped_run_keeps_its_chunks_even_with_another_chunk_size(tmp_path):
     stop_at_six(tmp_path)
     seen = []
     with open_run(tmp_path, "sweep", SETTINGS) as run:
         rows = run.rows("squares", range(10), lambda c: seen.append(c) or squares(c), chunk_size=4)
-    assert seen == [[6, 7, 8], [9]]
+    assert seen == [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9]]
     pd.testing.assert_frame_equal(rows, squares(list(range(10))))
 
 
@@ -67,21 +67,21 @@ def test_chunks_without_rows_do_not_change_the_types(tmp_path):
     pd.testing.assert_frame_equal(rows, squares([2, 3]))
 
 
-def test_tensors_and_notes_are_computed_once(tmp_path):
+def test_tensors_and_notes_with_depends_on_are_computed_once(tmp_path):
     whole = torch.randn(5, 3, generator=torch.Generator().manual_seed(0))
-    with open_run(tmp_path, "sweep", SETTINGS) as run:
-        run.tensors("acts/last", range(5), lambda chunk: {"x": whole[chunk]}, chunk_size=2)
-        assert run.note("choice", lambda: {"layers": (1, np.int64(2))}) == {"layers": [1, 2]}
-    with open_run(tmp_path, "sweep", SETTINGS) as run:
-        assert torch.equal(run.tensors("acts/last", range(5), never)["x"], whole)
-        assert run.note("choice", never) == {"layers": [1, 2]}
+    first = (lambda chunk: {"x": whole[chunk]}), (lambda: {"layers": (1, np.int64(2))})
+    for tensors, note in [first, (never, never)]:
+        with open_run(tmp_path, "sweep", SETTINGS) as run:
+            saved = run.tensors("acts/last", range(5), tensors, 2, depends_on=())
+            assert torch.equal(saved["x"], whole)
+            assert run.note("choice", note, depends_on=()) == {"layers": [1, 2]}
     assert read_run(tmp_path).stages == ["acts/last"]
 
 
 def test_the_manifest_shows_settings_and_versions(tmp_path):
     with open_run(tmp_path, "sweep", SETTINGS):
         manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["command"]) == (2, "sweep")
+    assert (manifest["format_version"], manifest["command"]) == (3, "sweep")
     assert manifest["settings"] == SETTINGS
     assert manifest["versions"]["pandas"] == pd.__version__
 
@@ -170,8 +170,8 @@ def edit_manifest(folder, **changes):
 
 def test_a_newer_format_is_refused(tmp_path):
     stop_at_six(tmp_path)
-    edit_manifest(tmp_path, format_version=3)
-    with pytest.raises(CredmechError, match="version 3.*Upgrade"):
+    edit_manifest(tmp_path, format_version=4)
+    with pytest.raises(CredmechError, match="version 4.*Upgrade"):
         read_run(tmp_path)
 
 
@@ -193,7 +193,7 @@ from credmech.store.runs import open_run
 writes = iter(range(int(sys.argv[2]), -1, -1))
 os.fsync = lambda descriptor: next(writes) or os.kill(os.getpid(), signal.SIGKILL)
 with open_run(sys.argv[1], "sweep", {}) as run:
-    run.rows("items", range(6), lambda chunk: pd.DataFrame({"item": chunk}), chunk_size=2)
+    run.rows("items", range(6), lambda chunk: pd.DataFrame({"item": chunk}), 2, depends_on=())
 """
 
 
@@ -207,9 +207,12 @@ def test_a_run_killed_while_writing_resumes(tmp_path, writes, left):
     assert killed.returncode == -signal.SIGKILL
     assert list(tmp_path.rglob("*partial"))
     seen = []
+
+    def compute(chunk):
+        seen.append(chunk[0])
+        return pd.DataFrame({"item": chunk})
+
     with open_run(tmp_path, "sweep", {}) as run:
-        rows = run.rows(
-            "items", range(6), lambda c: seen.append(c[0]) or pd.DataFrame({"item": c}), 2
-        )
+        rows = run.rows("items", range(6), compute, 2, depends_on=())
     assert (seen, rows["item"].tolist()) == (left, list(range(6)))
     assert not list(tmp_path.rglob("*partial"))

@@ -37,10 +37,10 @@ def study(monkeypatch):
     monkeypatch.setattr("credmech.study.run.table_of", table_of)
 
     def first(run):
-        run.table("rows", len, FRAME, part=1, chunk_size=1)
+        run.table("rows", len, FRAME, part=1, chunk_size=1, depends_on=())
 
     def second(run):
-        run.table("rows", len, FRAME, part=2, chunk_size=1)
+        run.table("rows", len, FRAME, part=2, chunk_size=1, depends_on=())
 
     def workload(model, settings, design, notes):
         return Workload("Six texts.", "rows", {"first": 6, "second": 6})

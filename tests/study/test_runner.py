@@ -5,6 +5,7 @@ import random
 import sys
 from collections import OrderedDict
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,10 +17,10 @@ import torch
 import credmech as cm
 from credmech import plots, stats
 from credmech.report import Figure, Heading, Table, Verdict
-from credmech.store.stages import Stage
 from credmech.store.tables import read_csv
 from credmech.study import Skip, Study
 from tests.sae.data import SITE, hooked, sentences, tiny
+from tests.store.passes import no_pass
 
 READOUT = cm.LogitDiff(" cat", " dog")
 # The index is shuffled, and the topics are not adjacent.
@@ -183,8 +184,7 @@ def test_a_file_that_an_argument_names_is_not_taken_as_unchanged(tmp_path):
     (tmp_path / "x.csv").write_text("x\n1")
     in_a_stage(work, tmp_path / "run")
     (tmp_path / "x.csv").write_text("x\n2")
-    with pytest.raises(cm.CredmechError, match="other results"):
-        in_a_stage(work, tmp_path / "run")
+    assert in_a_stage(work, tmp_path / "run")["x"].tolist() == [2]
 
 
 def test_a_stage_leaves_the_results_when_the_rows_that_it_rests_on_change(tmp_path):
@@ -242,6 +242,9 @@ def halves(model, prompts):
     return cm.measure(model, prompts[: len(prompts) // 2], READOUT)
 
 
+TOPICS = cm.LogProb(FRAME["topic"])
+
+
 def ranks(table):
     return range(len(table))
 
@@ -256,6 +259,9 @@ def zipped(prompts, words):
     [
         (lambda run: run.table("t", zipped, FRAME, list("1234567")), "depend on the other"),
         (lambda run: states(run).where(FRAME["topic"][::-1] == "a"), "another order"),
+        (lambda run: run.table("t", cm.measure, tiny(), FRAME[::-1], TOPICS), "another order"),
+        (lambda run: run.activations("t", cm.cache, tiny(), FRAME[::-1], readout=TOPICS), "order"),
+        (lambda run: run.table("t", cm.measure, tiny(), FRAME, cm.LogProb("topic")), "a column"),
         (lambda run: run.table("t", halves, tiny(), FRAME), "fails on one prompt alone"),
         (lambda run: run.table("t", centred, tiny(), FRAME), "depend on the other prompts"),
         (lambda run: run.activations("t", centred_states, tiny(), FRAME), "depend on the other"),
@@ -299,20 +305,87 @@ def test_saved_rows_are_taken_only_for_what_was_asked(change, named, tmp_path):
         return lambda run: run.table("t", cm.measure, tiny(), **asked)
 
     in_a_stage(asking(), tmp_path)
-    with mock.patch.object(Stage, "agrees", side_effect=AssertionError("computed again")):
+    with mock.patch("credmech.study.run.table_of", side_effect=AssertionError("called again")):
         in_a_stage(asking(batch_size=2), tmp_path)
     with pytest.raises(cm.CredmechError, match=named):
         in_a_stage(asking(**change), tmp_path)
 
 
-def test_a_hook_that_a_stage_adds_later_is_not_answered_from_saved_rows(tmp_path):
+def test_a_hook_that_a_stage_adds_or_drops_is_not_answered_from_saved_rows(tmp_path):
     def hooked_scores(run):
         with run.model.hooks([(SITE, lambda stream, hook: -stream)]):
-            scores(run)
+            return scores(run)
 
-    in_a_stage(scores, tmp_path)
-    with pytest.raises(cm.CredmechError, match="other results"):
-        in_a_stage(hooked_scores, tmp_path)
+    (cat,), (dog,) = (tiny().tokenizer.encode(word) for word in (" cat", " dog"))
+    for work, change in [(scores, None), (hooked_scores, torch.neg), (scores, None)]:
+        logits = hooked(tiny(), FRAME["prompt"].iloc[-1], change)[0].logits[0, -1]
+        score = in_a_stage(work, tmp_path)["score"].iloc[-1]
+        assert score == pytest.approx(float(logits[cat] - logits[dog]), abs=1e-4)
+
+
+def choosing(model, prompts):
+    return cm.measure(model, prompts, READOUT).assign(kept=prompts["topic"] == KEPT)
+
+
+KEPT = "a"
+
+
+def chain(stop=False):
+    def first(run):
+        return run.table("first", choosing, run.model, FRAME)
+
+    def second(run, first):
+        if stop:
+            raise KeyboardInterrupt
+        run.table("second", cm.measure, run.model, FRAME[first["kept"].to_numpy()], READOUT)
+
+    return study_of(first, second)
+
+
+def test_an_edit_to_a_function_reaches_the_stages_that_rest_on_it(tmp_path, monkeypatch):
+    chain().run(tiny(), tmp_path)
+    with no_pass():
+        assert chain().run(tiny(), tmp_path, only="first").ran("second")
+    monkeypatch.setitem(globals(), "KEPT", "b")
+    with pytest.raises(KeyboardInterrupt), no_pass():
+        chain(stop=True).run(tiny(), tmp_path)
+    with pytest.raises(cm.CredmechError, match="'first.first' has new rows"):
+        chain().read(tmp_path)
+    assert "first has changed" in chain().run(tiny(), tmp_path, only="first").why_not("second")
+    rows = chain().run(tiny(), tmp_path).tables["second"]
+    expected = [plain_score(text, " cat", " dog") for text in FRAME["prompt"].iloc[[1, 4]]]
+    assert rows["score"].tolist() == pytest.approx(expected, abs=1e-4)
+    assert len(pd.read_parquet(tmp_path / "chunks/second.second/replaced-1")) == 3
+
+
+def test_a_function_with_depends_on_runs_again_only_when_that_changes(tmp_path):
+    calls = []
+
+    def fit(prompts):
+        calls.append(len(prompts))
+        return prompts.assign(call=len(calls))
+
+    for version, expected in [(1, 1), (1, 1), (2, 2)]:
+        rows = in_a_stage(
+            lambda run, v=version: run.table("t", fit, FRAME[:1], depends_on=v), tmp_path
+        )
+        assert rows["call"].tolist() == [expected]
+
+
+@pytest.mark.parametrize("labels", [{}, {"score": 5.0}, {"score": 5.0, "mass": 6.0}])
+def test_activations_have_a_readouts_scores_as_a_cache_has(labels, tmp_path):
+    frame, model = FRAME.assign(**labels), tiny("llama")
+
+    def work(run):
+        saving = partial(run.activations, by="topic", chunk_size=2)
+        scored = saving("a", cm.cache, model, frame, SITE, readout=READOUT)
+        return scored, saving("b", cm.cache, model, frame, SITE)
+
+    scored, unscored = in_a_stage(work, tmp_path)
+    whole = cm.cache(model, frame, SITE, readout=READOUT)
+    pd.testing.assert_frame_equal(scored.labels, whole.labels, atol=1e-4)
+    assert unscored.labels.equals(frame.drop(columns="prompt").reset_index(drop=True))
+    assert (list(scored), scored.bos, scored.origin) == ([SITE], whole.bos, model.origin)
 
 
 def test_only_runs_a_stage_with_what_it_needs_and_later_commands_add_to_it(tmp_path):
@@ -450,4 +523,6 @@ def test_the_command_has_the_settings_as_options_and_rewrites_a_report(tmp_path,
     (tmp_path / "report.html").unlink()
     assert command("--report", tmp_path) == 0 and (tmp_path / "report.html").exists()
     assert command(tiny().name, "--out", tmp_path) == 1
-    assert "layer was 0 and is now 1" in capsys.readouterr().err
+    assert "layer was 0 and is now 1. Add --layer 0, as" in capsys.readouterr().err
+    assert command(tiny().name, "--out", tmp_path, "--layer", 2, "--seed", 5) == 1
+    assert "Use --layer 0, and leave out --seed, as" in capsys.readouterr().err

@@ -111,32 +111,25 @@ def test_pages_with_the_large_masthead_are_not_mixed_with_todays(version, tmp_pa
     assert_tables_stay(folder, before)
 
 
-def test_a_sweep_is_read_and_goes_on_with_only_what_ran_a_model_checked_once(old):
-    folder, model, calls = old / "sweep", tiny(), []
+def test_a_sweep_is_read_and_goes_on_once_it_is_computed_again(old):
+    folder, model = old / "sweep", tiny()
     saved = read_run(folder)
     scores = saved.read_rows("scores")
     assert saved.read_tensors("numbers")["x"].tolist() == [0, 1, 2, 3, 4]
+    assert saved.read_note("best") == {"layer": 3}
     (folder / "chunks" / "squares" / "00000008.parquet").unlink()
 
-    def squares(chunk):
-        calls.append(chunk)
-        return pd.DataFrame({"x": [n * n for n in chunk]})
-
-    def asking(readout):
-        return lambda chunk: calls.append(len(chunk)) or cm.measure(model, chunk, readout)
+    def asking(*answers):
+        return lambda chunk: cm.measure(model, chunk, cm.LogitDiff(*answers))
 
     with open_run(folder, "my-sweep", {"seed": 0}) as run:
-        with pytest.raises(cm.CredmechError, match="other items"):
-            run.rows("squares", range(1, 11), squares)
-        assert run.rows("squares", range(10), squares)["x"].tolist() == [n * n for n in range(10)]
-        assert run.note("best", lambda: 1 / 0) == {"layer": 3} and calls == [[8, 9]]
-        with pytest.raises(cm.CredmechError, match="other results"):
-            run.rows("scores", PROMPTS, asking(cm.LogitDiff(" dog", " cat")))
-        calls.clear()
-        for _ in range(2):
-            assert run.rows("scores", PROMPTS, asking(cm.LogitDiff(" cat", " dog"))).equals(scores)
-    assert calls == [4, 4]
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
+        squares = run.rows("squares", range(10), lambda c: pd.DataFrame({"x": [n * n for n in c]}))
+        assert squares["x"].tolist() == [n * n for n in range(10)]
+        swapped = run.rows("scores", PROMPTS, asking(" dog", " cat"))
+    assert swapped["score"].tolist() == pytest.approx((-scores["score"]).tolist(), abs=1e-4)
+    assert pd.read_parquet(folder / "chunks/scores/replaced-1").equals(scores)
+    assert read_run(folder).read_rows("squares").equals(squares)
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 3
 
 
 def test_directions_and_a_store_are_read_and_the_store_is_completed(old):

@@ -12,7 +12,7 @@ import torch
 
 import credmech as cm
 from credmech.cli.brand import brand as brand_command
-from credmech.store.stages import Stage
+from credmech.engine import Engine
 from credmech.studies.brand import read_results, rebuild_report
 from credmech.studies.brand.questions import put
 from credmech.study import Study
@@ -41,7 +41,7 @@ def finished(tmp_path_factory):
                 sizes.append(len(pixels))
                 return forward(module, pixels, *weights)
 
-            # A replaced `forward` would be opaque, and have all saved work checked.
+            # A replaced `forward` would be opaque, and no answer would be saved.
             with mock.patch.object(torch.nn.Conv2d, "_conv_forward", counting):
                 assert brand(checkpoint(family), out, *QUICK) == 0
             runs[family] = out, sum(sizes)
@@ -86,7 +86,7 @@ def test_each_page_is_encoded_once_beside_the_engines_own_checks(finished):
 def test_the_manifest_says_what_was_run(finished, stimuli):
     manifest = json.loads((finished("smolvlm")[0] / "manifest.json").read_text())
     settings = manifest["settings"]
-    assert (manifest["format_version"], settings["seed"]) == (2, 0)
+    assert (manifest["format_version"], settings["seed"]) == (3, 0)
     assert settings["stimuli"]["hash"] == stimuli.hash
     assert {"name", "revision", "weights", "dtype"} <= settings["model"].keys()
     assert '"do_image_splitting": false' in json.dumps(settings["model"])
@@ -101,13 +101,15 @@ def test_a_stopped_run_goes_on_where_it_stopped(finished, copy):
     with pytest.raises(cm.CredmechError, match="unfinished"):
         read_results(copy)
 
+    kept = {path: path.stat().st_mtime_ns for path in copy.glob("chunks/*/*")}
     with (
-        mock.patch.object(Stage, "write", autospec=True, side_effect=Stage.write) as written,
-        mock.patch.object(Stage, "agrees", side_effect=AssertionError("computed again")),
+        mock.patch.object(Engine, "run", autospec=True, side_effect=Engine.run) as asked,
+        mock.patch.object(cm, "classifier_probe", wraps=cm.classifier_probe) as fitted,
     ):
         assert brand(checkpoint("smolvlm"), copy, *QUICK) == 0
-    stages = [call.args[0].name for call in written.call_args_list]
-    assert list(dict.fromkeys(stages)) == LOST
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    # Two steps for each article and skin that is patched.
+    assert (asked.call_count, fitted.call_count) == (2 * 6, 2)
     for name in CSVS:
         resumed, unbroken = (pd.read_csv(f / f"{name}.csv") for f in (copy, finished("smolvlm")[0]))
         pd.testing.assert_frame_equal(resumed, unbroken, atol=1e-5)

@@ -112,7 +112,8 @@ def transfer(run: StudyRun, screen: Split, layer: Layer | None = None) -> None:
         return
     trial = run.design.prompts(items[:1], "source", carriers=CARRIERS)
     longest = run.design.max_new_tokens
-    rows = run.table("carriers", refusals, run.model, trial, longest, run.saved, by="item")
+    asked = run.model, trial, longest, run.saved
+    rows = run.table("carriers", refusals, *asked, by="item", depends_on=())
     reasons = run.note("carriers", {row.carrier: row.reason or None for row in rows.itertuples()})
     prompts = run.design.prompts(items, "source", carriers=[c for c in CARRIERS if not reasons[c]])
     if layer:

@@ -12,7 +12,7 @@ import pandas as pd
 import credmech as cm
 from credmech.arguments import as_real, as_seed
 from credmech.store.files import PathLike, json_digest
-from credmech.store.manifest import Manifest, without_names
+from credmech.store.manifest import Manifest, same_settings, without_names
 from credmech.store.progress import say
 from credmech.studies.brand.cuetrust import report
 from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
@@ -132,7 +132,7 @@ def _name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any]) -> 
         return os.path.normpath(settings["model"]["name"])
 
     for name, note in earlier.items():
-        if without_names(note["settings"]) == without_names(described):
+        if same_settings(note["settings"], described):
             return name
     for note in earlier.values():
         if path(note["settings"]) == path(described):

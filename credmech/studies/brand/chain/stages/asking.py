@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
-import torch
-from torch import Tensor
 
 import credmech as cm
+from credmech.studies import thoughts
 from credmech.studies.brand.chain.design import NEEDS_WEIGHTS
 from credmech.studies.brand.endpoints import find_scoring, require_scored
 from credmech.studies.brand.medium import takes_chat
@@ -39,6 +38,7 @@ def pages(run: StudyRun) -> None:
             each.write(folder, f"stimuli-{name}")
 
     run.write(save)
+    thoughts.record(run)
     if isinstance(run.model, Endpoint):
         first = show(run, run.design.main.table[:1])["prompt"][0]
         run.note("scoring", find_scoring(run, first, run.settings.question))
@@ -95,15 +95,9 @@ def score_with_states(run: StudyRun, name: str, table: pd.DataFrame) -> Scored:
     model = run.model
     if isinstance(model, Endpoint) or len(table) * model.n_layers * model.d_model > _MOST_AHEAD:
         return Scored(score(run, name, table), None)
-    asked = model, ask(run, table), run.settings.site, readout(run)
-    found = dict(run.activations(name, _with_scores, *asked, chunk_size=chunk_size(run)))
-    rows = table.assign(cred=found.pop("score").numpy(), mass=found.pop("mass").numpy())
+    asked = model, ask(run, table)["prompt"], run.settings.site
+    acts = run.activations(name, cm.cache, *asked, readout=readout(run), chunk_size=chunk_size(run))
+    assert acts.labels is not None
+    rows = table.assign(cred=acts.labels["score"].to_numpy(), mass=acts.labels["mass"].to_numpy())
     run.keep(name, rows)
-    return Scored(rows, cm.Activations(found, model.origin, model.n_layers, labels=rows))
-
-
-def _with_scores(
-    model: cm.Model, pages: pd.DataFrame, site: str, readout: cm.LogitDiff
-) -> dict[str, Tensor]:
-    acts = cm.cache(model, pages["prompt"], site, readout=readout)
-    return {**acts, **{name: torch.tensor(acts.labels[name]) for name in ("score", "mass")}}
+    return Scored(rows, cm.Activations(acts, model.origin, model.n_layers, labels=rows))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,6 +17,7 @@ import credmech as cm
 from credmech import stats
 from credmech.sae.job import load_from_run, save_in_run
 from credmech.sae.saving import WEIGHTS_NAME, has_sae
+from credmech.store.keys import PERHAPS_ROUNDING, Key
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import Choice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
@@ -31,6 +32,7 @@ TRAINING: dict[str, Any] = {"k": 32, "expansion": 8, "steps": 300}
 POLES = ("positive", "negative")
 RANKED = 20
 LEAST_ARTICLES = 2
+_ROUNDING_IN_16_BITS = 3e-2
 
 # With one question the SAE would have fewer rows than latents, all nearly alike. These are
 # model-written, and short because each token is paid for on every page.
@@ -197,9 +199,20 @@ def _question_states(run: StudyRun, name: str, pages: pd.DataFrame, site: str) -
 
 def _train(run: StudyRun, states: Stream, site: str, seed: int, folder: Path) -> None:
     """Train on all of `states`: the held-out rows are those of other articles."""
-    if not has_sae(folder):
-        trained = cm.train_sae(states, site, seed=seed, held_out=0, **TRAINING)
-        save_in_run(cm.bind_sae(trained, run.model), run.saved, folder)
+    key = Key.of(states)
+    if has_sae(folder):
+        # One from before version 3 of a run folder does not say what it was trained on.
+        then = load_from_run(run.saved, folder).cfg.metadata.credmech_states
+        rounding = _ROUNDING_IN_16_BITS if run.model.in_low_precision else PERHAPS_ROUNDING
+        if then is None or key.distance(Key(**then)) <= rounding:
+            return
+        raise cm.CredmechError(
+            f"The SAE in {folder} was trained on other activations than the model gives now. "
+            f"Choose another folder, or delete {folder.parent} to train anew."
+        )
+    trained = cm.train_sae(states, site, seed=seed, held_out=0, **TRAINING)
+    trained.cfg.metadata.credmech_states = asdict(key)
+    save_in_run(cm.bind_sae(trained, run.model), run.saved, folder)
 
 
 def _quality(sae: SAE, unseen: Stream) -> dict[str, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,8 @@ States = Mapping[str, Float[Tensor, "page d_model"]]
 ACCURACIES = ("accuracy", "control_accuracy", "selectivity", "new_group_accuracy")
 # The paper's eight outlets are a fold each. More share these folds, and a state is cut to a width.
 FOLDS, COMPONENTS = 8, 256
+# Fits take no pass, so a resume would do them again. Raise this with any change to their results.
+_FITS_VERSION = 1
 _CHOICE_COLUMNS = ["outlet", "article", "skin", "layer", "target", "prediction"]
 
 
@@ -44,14 +47,16 @@ def probes(run: StudyRun, states: cm.Activations) -> None:
     if is_many:
         run.note("probe_folds", {"folds": FOLDS, "components": COMPONENTS if narrow else None})
     read: dict[str, Tensor] = {}
+    method = _FITS_VERSION, FOLDS, COMPONENTS
+    table, activations = (partial(save, depends_on=method) for save in (run.table, run.activations))
     for site, values in states.items():
         own: States = {site: values}
         if narrow:
-            own = run.activations("components", leading_components, own, seed, part=site)
-        run.table("probes", probe_rows, own, rows, seed, part=site)
+            own = activations("components", leading_components, own, seed, part=site)
+        table("probes", probe_rows, own, rows, seed, part=site)
         read[site] = own[site]
     for fold in np.unique(outlet_folds(rows, seed)).tolist():
-        run.table("probe_choice", probe_choice_rows, read, rows, seed, fold, part=f"fold{fold}")
+        table("probe_choice", probe_choice_rows, read, rows, seed, fold, part=f"fold{fold}")
 
 
 def leading_components(states: States, seed: int = 0) -> States:

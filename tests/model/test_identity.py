@@ -1,0 +1,90 @@
+"""Which changes make another model, for a direction and for saved work."""
+
+import copy
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+
+import credmech as cm
+from credmech.study import Study
+from tests.sae.data import SITE, sentences, tiny
+from tests.tiny import checkpoint
+
+
+@pytest.mark.parametrize("family", ["llama", "smolvlm", "gpt_oss"])
+def test_a_small_change_to_any_one_matrix_makes_another_origin(family):
+    model = cm.wrap(copy.deepcopy(tiny(family).hf), tiny(family).processor)
+    base, generator = model.origin, torch.Generator().manual_seed(0)
+    for name, weight in model.hf.named_parameters():
+        if weight.ndim > 1:
+            kept = weight.data.clone()
+            weight.data += 0.05 * kept.std() * torch.randn(kept.shape, generator=generator)
+            assert not model.origin.matches(base), name
+            weight.data.copy_(kept)
+    for dtype in (torch.float16, torch.bfloat16):
+        assert cm.wrap(copy.deepcopy(model.hf).to(dtype), model.processor).origin.matches(base)
+
+
+def test_two_checkpoints_of_one_name_are_told_apart_with_the_way_round():
+    base = tiny("llama")
+    tuned = cm.wrap(copy.deepcopy(base.hf), base.tokenizer)
+    tuned.hf.model.layers[1].self_attn.v_proj.weight.data *= 1.1
+    a, b = (cm.cache(model, "the cat", SITE) for model in (base, tuned))
+    said = r"weights (\w{6}) and .* weights (?!\1)\w{6}\. .*1\.self_attn\.v_proj"
+    with pytest.raises(cm.CredmechError, match=f"{said}.*acts.origin = None"):
+        cm.diff_of_means(a, b)
+    b.origin = None
+    d = cm.diff_of_means(a, b)[SITE]
+    with pytest.raises(cm.CredmechError, match=rf"{said}.*cm.Direction\(d.site, d.vector\)"):
+        cm.logits(tuned, "the cat", cm.steer(d, 1))
+    cm.logits(tuned, "the cat", cm.steer(cm.Direction(d.site, d.vector), 1))
+
+
+def test_many_directions_share_one_origin_in_their_file(tmp_path):
+    d = cm.Direction(SITE, torch.ones(2), tiny().origin)
+    cm.save_directions({str(n): d for n in range(100)}, tmp_path / "d")
+    assert (tmp_path / "d").stat().st_size < 10 * len(json.dumps(d.origin.to_dict()))
+    assert cm.load_directions(tmp_path / "d")["99"].origin == d.origin
+
+
+def split_finely(tokenizer):
+    split = {"type": "Split", "pattern": {"Regex": ".{1,2}"}, "behavior": "Isolated"}
+    steps = [split | {"invert": False}, tokenizer["pre_tokenizer"]]
+    tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        split_finely,
+        lambda tokenizer: tokenizer.update(normalizer={"type": "NFKC"}),
+        lambda tokenizer: tokenizer["model"]["merges"].pop(),
+    ],
+)
+def test_a_study_and_a_store_refuse_a_tokenizer_with_other_rules(change, tmp_path):
+    def scores(run):
+        run.table("scores", cm.measure, run.model, run.design, cm.LogProb(" cat"))
+
+    study = Study("s", "", lambda *_: pd.DataFrame({"prompt": sentences(2)}), [scores], [])
+    uses = [
+        lambda model: study.run(model, tmp_path / "run"),
+        lambda model: cm.collect(model, sentences(2), SITE, out=tmp_path / "store"),
+    ]
+    file = shutil.copytree(checkpoint("olmo2"), tmp_path / "model") / "tokenizer.json"
+    change(tokenizer := json.loads(file.read_text("utf-8")))
+    file.write_text(json.dumps(tokenizer), "utf-8")
+    other = cm.load(file.parent)
+    for use in uses:
+        use(tiny("olmo2"))
+        with pytest.raises(cm.CredmechError, match="tokenizer_rules was"):
+            use(other)
+
+
+def test_padding_a_batch_leaves_the_tokenizer_the_same():
+    model = cm.load(checkpoint("llama"))
+    before, model.tokenizer.pad_token = model.describe(), model.tokenizer.eos_token
+    model.tokenizer(["a", "b c"], padding=True, truncation=True, max_length=4)
+    assert model.describe() == before
