@@ -177,8 +177,8 @@ def test_a_study_cuts_a_metrics_labels_and_takes_no_saved_rows_for_another(tmp_p
     close(found[1], cm.score(model, frame, cm.KL(), edit))
     with pytest.raises(cm.CredmechError, match="readout"):
         run(cm.Metric(picked, [5, 9, 7, 4]))
-    with pytest.raises(cm.CredmechError):
-        run(cm.Metric(lambda logits, labels: -picked(logits, labels), [5, 9, 7, 3]))
+    run(cm.Metric(lambda logits, labels: -picked(logits, labels), [5, 9, 7, 3]))
+    close(found[-2], -found[0])
 
 
 def test_an_edit_in_the_image_encoder_has_a_kl_and_a_gradient():
