@@ -21,11 +21,11 @@ from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Shortcuts
 from credmech.sites import Found, Site
 
-_KEYS_A_WIDTH = 6
+_KEYS_PER_D_MODEL = 6
 """With this many keys for each unit of d_model, attention costs as much as the linear layers."""
 _MASK_COST = 1.5
 """About how much slower attention is for each key under a mask."""
-_MASKED_A_WIDTH = 8
+_QUERIES_PER_D_MODEL = 8
 """With this many queries for each unit of d_model, a mask is as large as a block's activations."""
 _ALWAYS_MASKED = 256
 
@@ -53,9 +53,9 @@ class Facts:
 
         Whatever follows a KV cache needs one. A whole pass needs none, and skips half of the keys.
         """
-        attention = length / (_KEYS_A_WIDTH * self.d_model)
+        attention = length / (_KEYS_PER_D_MODEL * self.d_model)
         as_fast = length * (1 + attention / 2) / (1 + _MASK_COST * attention)
-        return max(_ALWAYS_MASKED, min(int(as_fast), _MASKED_A_WIDTH * self.d_model))
+        return max(_ALWAYS_MASKED, min(int(as_fast), _QUERIES_PER_D_MODEL * self.d_model))
 
     def first_cut(self, row: Row) -> int:
         """The shortest prefix that a row may go on from."""
@@ -266,7 +266,7 @@ class _Planner:
             padding = len(batch) * (left[index] - left[batch[-1]]) if batch else 0
             steps = row.longest - len(row.ids) + 1
             # Prompts of unequal lengths need a dense mask too.
-            full |= len(row.ids) - shared.get(index, 0) > _MASKED_A_WIDTH * self.facts.d_model
+            full |= len(row.ids) - shared.get(index, 0) > _QUERIES_PER_D_MODEL * self.facts.d_model
             if not batch or full or padding > self.budget.overhead * steps:
                 found.append([])
                 width = row.longest

@@ -83,7 +83,7 @@ def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
     if _causal_under.get(anatomy) != switches:
         _probe_causality(anatomy, encoder)
         _causal_under[anatomy] = switches
-        anatomy.mixers  # noqa: B018 (A model's first call need not wait for this pass.)
+        _ = anatomy.mixers  # Probe now, at load time, and not in the user's first call.
 
 
 def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:

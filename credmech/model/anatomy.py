@@ -34,7 +34,7 @@ from credmech.model.torch_hooks import (
 )
 from credmech.model.tower import Tower
 from credmech.model.turns import turns_of
-from credmech.model.vision import find_vision_blocks
+from credmech.model.vision import cross_attends, find_vision_blocks
 from credmech.sites import NATIVE, VISION, Found, Site
 
 _PROBE = "The quick brown fox jumps over the lazy dog"
@@ -89,7 +89,6 @@ class Anatomy:
     `config` is the decoder's, and `block_config` its first block's: sizes may differ by layer.
     `pictured` gives the model's inputs for one small image; the `Model` sets it.
     `is_prefix_lm` is set on admission: a prompt attends both ways, as in PaliGemma.
-    `cross_attends` is for a decoder that attends to images which are no tokens, as in Mllama.
     """
 
     has_shortcuts = True
@@ -118,9 +117,8 @@ class Anatomy:
         depth = max(depth for depth, owner in enumerate(above) if hasattr(owner, "config"))
         self.decoder = above[depth]
         self.owners = above[:depth] or [core]
-        parameters = inspect.signature(self.decoder.forward).parameters
-        self.takes_positions = "position_ids" in parameters
-        self.cross_attends = "cross_attention_mask" in parameters
+        self.takes_positions = "position_ids" in inspect.signature(self.decoder.forward).parameters
+        self.cross_attends = cross_attends(core)
         self._last_probed = _Probed(None)
         self.turn_cache: dict[str, Any] | None = None
         self._is_current = self._in_turn = False

@@ -1,7 +1,6 @@
 """Which part of which image each of a prompt's image tokens and encoder rows stands for."""
 
 import copy
-import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from credmech.model.skeleton import Skeleton
 from credmech.model.torch_hooks import unhooked
 from credmech.model.tracing import Places, Trace
 from credmech.model.turns import turns_of
+from credmech.model.vision import cross_attends
 from credmech.positions import Region
 
 _KNOWN_SIZES = 128
@@ -43,7 +43,7 @@ class Tracer:
     def trace(self, text: str, sizes: Sizes) -> Trace:
         """The trace for any text with images of these sizes. Call it while `tracing`."""
         if (config := repr(vars(self._core.config))) != self._config:
-            if "cross_attention_mask" in inspect.signature(self._core.forward).parameters:
+            if cross_attends(self._core):
                 raise CredmechError("its images reach the decoder by cross-attention")
             self._skeleton = Skeleton(self._core)
             self._config = config

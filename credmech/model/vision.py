@@ -1,5 +1,6 @@
 """Find the blocks of a model's image encoder, and the cheapest input that runs them."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ def find_vision_blocks(core: Any) -> str | None:
         if module in inside and isinstance(module, nn.ModuleList) and _attends(module)
     }
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def cross_attends(core: Any) -> bool:
+    """Whether the decoder attends to images that are no tokens, as Mllama's does."""
+    return "cross_attention_mask" in inspect.signature(core.forward).parameters
 
 
 def fewest_tokens(images: Any) -> dict[str, Any]:

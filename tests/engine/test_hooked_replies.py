@@ -94,7 +94,8 @@ def test_an_error_in_a_step_is_the_hooks_own_and_leaves_the_model_as_it_was():
     with pytest.raises(IndexError, match="one token at a time"):  # noqa: SIM117
         with model.hooks([(SITE, lambda stream, hook: stream + stream[:, 5])]):
             reply_ids(model, TEXTS[0])
-    assert model.hf.generation_config is settings and "forward" not in vars(model.hf)
+    assert model.hf.generation_config is settings
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.hf.modules())
     assert (
         reply_ids(model, TEXTS[0]) == before == [plain_of(model, "llama").greedy(TEXTS[0], STEPS)]
     )
