@@ -80,7 +80,7 @@ class Settings:
     def __post_init__(self) -> None:
         # pandas takes no larger seed.
         vars(self)["seed"] = as_whole(self.seed, "seed", 0, 2**32 - 1)
-        for name, least in (("layer", 0), ("max_new_tokens", 1)):
+        for name, least in (("layer", None), ("max_new_tokens", 1)):
             if vars(self)[name] is not None:
                 vars(self)[name] = as_whole(vars(self)[name], name, least)
         vars(self).update(validate(Settings, vars(self)))

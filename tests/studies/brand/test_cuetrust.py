@@ -242,6 +242,13 @@ def test_a_cue_that_was_not_read_gets_no_verdict_but_advice(cue):
     assert soi_table(matrix)["domain"][0] == "not read"
 
 
+def test_the_scores_of_a_model_that_can_think_are_said_to_come_with_no_thought():
+    rows = planted(3, 1, 1).rows
+    for thinks, said in ((None, False), (False, True), (True, True)):
+        matrix = Matrix(rows, subjects={"m": Subject(thinks=thinks)})
+        assert any("read with no thought" in v.text for v in verdicts(matrix, "m")) == said
+
+
 def test_a_run_with_no_check_keeps_its_verdict_and_says_so():
     first, second, _ = verdicts(planted(3, 1, 1, named=None), "m")
     assert first.tone == "found" and "not checked" in second.text
