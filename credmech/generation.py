@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Self, TypeVar
 
 import pandas as pd
@@ -18,6 +18,7 @@ from credmech.model.encoded import Encoded
 from credmech.model.reply import Reply, read_reply, stop_tokens
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_factors, with_labels
+from credmech.prompts.prompt import without_spans
 from credmech.results import Result
 from credmech.store.digests import digest
 
@@ -162,7 +163,7 @@ def _seeds(prompts: list[Prompt], seed: int) -> list[int]:
     seen: Counter[str] = Counter()
     seeds = []
     for prompt in prompts:
-        content = replace(prompt, spans={}).digest
+        content = without_spans(prompt).digest
         seeds.append(int(digest([seed, content, seen[content]])[:15], 16))
         seen[content] += 1
     return seeds

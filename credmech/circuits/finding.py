@@ -16,8 +16,9 @@ from credmech.engine import require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.pairs import Pairs, why_undefined
-from credmech.prompts import Prompts, image_identity
+from credmech.prompts import Prompts
 from credmech.prompts.labels import groups_in
+from credmech.prompts.prompt import without_spans
 from credmech.readouts import Readout
 
 _SIZES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
@@ -117,10 +118,7 @@ def _by_size(
 def _groups(pairs: Pairs) -> Int[np.ndarray, " pair"]:
     if (codes := groups_in(pairs.labels, pairs.groups)) is not None:
         return codes
-    clean, corrupted = (
-        [(image_identity(prompt), *prompt.texts()) for prompt in side]
-        for side in (pairs.recipients, pairs.donors)
-    )
+    clean, corrupted = (list(map(without_spans, side)) for side in (pairs.recipients, pairs.donors))
     both = set(zip(clean, corrupted, strict=True))
     together = DisjointSet(clean)
     for ours, theirs in both:

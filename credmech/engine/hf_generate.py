@@ -37,7 +37,7 @@ def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> Outcome:
         _generate(forward, reply, is_shortcut)
     except ModelError as error:
         raise ShortcutError(str(error), {Shortcut.KV_CACHE}, [len(row.ids)]) from error.__cause__
-    except IndexError as error:
+    except (IndexError, RuntimeError) as error:  # As from a shape that fits only the prompt.
         if reply.tokens:
             error.add_note(
                 "In a reply, a hook sees the prompt once and then one token at a time. With "

@@ -32,6 +32,7 @@ from credmech.model.encoding import tensor_bytes
 from credmech.model.memory import ImageMemory
 from credmech.model.processing import Shown
 from credmech.prompts import Prompt, image_identity
+from credmech.prompts.prompt import without_spans
 from credmech.sites import Site
 from credmech.store.progress import progress
 
@@ -100,7 +101,7 @@ class Work(Generic[Result]):
     def n_distinct(self) -> int:
         """How many different prompts there are in the role that has the fewest."""
         by_role = zip(*map(self._unit, range(len(self.units))), strict=True)
-        return min(len({(image_identity(p), *p.texts()) for p in prompts}) for prompts in by_role)
+        return min(len(set(map(without_spans, prompts))) for prompts in by_role)
 
     def engine(self, memory: ImageMemory | None) -> Engine:
         """An engine with this work's options, for one turn."""

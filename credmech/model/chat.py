@@ -337,6 +337,8 @@ def _with_text_added(message: Message, text: str) -> Message:
 
 def _marked(message: Message, piece: str) -> Message:
     content = message.get("content")
+    if isinstance(content, Mapping):
+        return message
     if not isinstance(content, list):
         return {**message, "content": content and content.replace(piece, _MARK + piece)}
     parts = [

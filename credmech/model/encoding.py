@@ -17,7 +17,7 @@ from credmech.model.message_fields import text_of
 from credmech.model.processing import Processing, Shown, Sizes
 from credmech.prompts import Message, Prompt, image_identity
 from credmech.prompts.images import image_digest, image_size, open_image
-from credmech.prompts.prompt import template_messages
+from credmech.prompts.prompt import field_texts, template_messages
 
 _TAIL = 48
 _LONGEST_TOKEN = 256
@@ -275,7 +275,7 @@ class Encoder:
         for name, piece in prompt.spans.items():
             if not piece.strip():
                 raise CredmechError(f"The span {name!r} of {label} is empty.")
-            count = sum(len(re.findall(f"(?={re.escape(piece)})", text)) for text in prompt.texts())
+            count = _occurrences(piece, prompt.texts()) or _occurrences(piece, field_texts(prompt))
             if count != 1:
                 times = f"occurs {count} times in" if count else "is missing from"
                 raise CredmechError(f"The span {name!r} ({piece!r}) {times} {label}.")
@@ -285,11 +285,19 @@ class Encoder:
             if prompt.chat:
                 start = self.template.offset(template_messages(prompt), rendered.text, piece)
             if start < 0:
-                raise CredmechError(f"The chat template rewrites the span {name!r} of {label}.")
+                raise CredmechError(
+                    f"The chat template rewrites, repeats or leaves out the span {name!r} of "
+                    f"{label}. Choose a piece that stands once in model.tokens(prompt)."
+                )
             spans[name] = (start, start + len(piece))
         if rendered.prefill:
             spans["prefill"] = (len(rendered.text) - len(rendered.prefill), len(rendered.text))
         return spans
+
+
+def _occurrences(piece: str, texts: list[str]) -> int:
+    """Overlapping ones count too."""
+    return sum(len(re.findall(f"(?={re.escape(piece)})", text)) for text in texts)
 
 
 def _first_words(texts: list[str], width: int = 70) -> str:

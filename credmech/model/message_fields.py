@@ -133,6 +133,8 @@ class Probe:
         marked = self._with_plain_ids(message)
         if isinstance(content := message.get("content"), str):
             marked["content"] = marked_text(content)
+        elif isinstance(content, Mapping):
+            marked["content"] = {"result": mark("content")}
         elif content:
             marked["content"] = [
                 {**part, "text": marked_text(part["text"])} if part["type"] == "text" else part

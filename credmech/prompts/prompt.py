@@ -2,9 +2,10 @@
 
 import copy
 import io
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -77,7 +78,7 @@ class Prompt:
         return self._plain(_image_name) == other._plain(_image_name)
 
     def __hash__(self) -> int:
-        return hash((*self.texts(), *map(_image_name, self.images())))
+        return hash((*self.texts(), *field_texts(self), *map(_image_name, self.images())))
 
     @property
     def digest(self) -> str:
@@ -157,11 +158,43 @@ def template_messages(prompt: Prompt) -> list[Message]:
     return messages
 
 
+def without_spans(prompt: Prompt) -> Prompt:
+    """Equal for prompts that the model cannot tell apart."""
+    return replace(prompt, spans={}) if prompt.spans else prompt
+
+
+def field_texts(prompt: Prompt) -> list[str]:
+    """The texts beside the messages' contents, such as thoughts and a tool call's arguments."""
+    messages = [] if isinstance(prompt.text, str) else prompt.text
+    fields = [v for m in messages for name, v in m.items() if name not in ("role", "content")]
+    return sorted(_strings(fields))
+
+
 def content_parts(content: Any) -> list[dict[str, Any]]:
-    """A message's content as a new list of parts."""
+    """A message's content as a new list of parts. A tool's structured result becomes JSON."""
+    if isinstance(content, Mapping):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if content is None or isinstance(content, str):
         return [{"type": "text", "text": content or ""}]
     return [dict(part) for part in content]
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas reads a Parquet file's lists as arrays."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, list):
+        return list(map(_without_arrays, value))
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return value
 
 
 def _items(prompts: Any) -> Iterator[Any]:
@@ -212,6 +245,7 @@ def _image_name(image: ImageLike) -> str:
 def _own_text(text: Any) -> str | list[Message]:
     if isinstance(text, str):
         return _own_str("text", text)
+    text = _without_arrays(text)
     if not (
         isinstance(text, Sequence)
         and text
@@ -225,14 +259,17 @@ def _own_text(text: Any) -> str | list[Message]:
                 f"The {message['role']} message has no 'content', only {list(message)}."
             )
     return [
-        {key: _own_content(v) if key == "content" else copy.deepcopy(v) for key, v in m.items()}
+        {key: _own_content(m) if key == "content" else copy.deepcopy(v) for key, v in m.items()}
         for m in text
     ]
 
 
-def _own_content(content: Any) -> str | list[dict[str, Any]] | None:
+def _own_content(message: Mapping[str, Any]) -> Any:
+    content = message["content"]
     if content is None or isinstance(content, str):
         return content
+    if isinstance(content, Mapping) and message["role"] == "tool":
+        return copy.deepcopy(dict(content))
     if not isinstance(content, Sequence):
         raise _wrong_type("message content", "a str or a list of parts", content)
     return [_own_part(part) for part in content]

@@ -5,10 +5,12 @@ import shutil
 from functools import cache
 from importlib.resources import files
 
+import pandas as pd
 import pytest
 import transformers
 
 import credmech as cm
+from credmech.engine import Work
 from tests.model.pieces import reciting
 from tests.model.published import PUBLISHED
 from tests.reference import picture
@@ -324,3 +326,43 @@ def test_mistral_loads_with_its_template_beside_mistral_common(tmp_path):
     assert model.tokens(cm.Prompt("Where?")) == expected
     with pytest.raises(cm.CredmechError, match="mistral_format=False"):
         cm.wrap(model.hf, transformers.AutoTokenizer.from_pretrained(folder))
+
+
+def tool_chat(result, query="atlas"):
+    call = {"type": "function", "function": {"name": "look_up", "arguments": {"query": query}}}
+    asked = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [ASK, asked, {"role": "tool", "content": result}]
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "gptoss"])
+def test_a_tools_result_may_be_a_dict(name):
+    model, messages = speaking(published(name)), tool_chat({"capital": "Lyon"})
+    assert '{"capital": "Lyon"}' in theirs(model, messages)
+    assert text(model, messages).startswith(theirs(model, messages))
+    prompt = cm.Prompt(messages, spans={"claim": '"capital": "Lyon"'})
+    tokens = model.tokens(prompt)
+    assert "".join(tokens[n] for n in model.positions(prompt, "claim")) == '"capital": "Lyon"'
+
+
+def test_a_chat_with_tools_is_the_same_after_parquet(tmp_path):
+    model, messages = speaking(published("qwen3")), tool_chat("Lyon")
+    pd.DataFrame({"messages": [messages]}).to_parquet(tmp_path / "chats.parquet")
+    (read,) = pd.read_parquet(tmp_path / "chats.parquet")["messages"]
+    assert text(model, read) == theirs(
+        model, messages, add_generation_prompt=True, enable_thinking=False
+    )
+
+
+@pytest.mark.parametrize("piece", ["Surely", "atlas"])
+def test_a_span_may_lie_in_a_thought_or_a_tool_call(piece):
+    model = speaking(published("qwen3"))
+    last = {"role": "assistant", "reasoning_content": "Surely Lyon.", "content": ""}
+    prompt = cm.Prompt([*tool_chat("Lyon"), last], spans={"piece": piece})
+    tokens = model.tokens(prompt)
+    assert "".join(tokens[n] for n in model.positions(prompt, "piece")) == piece
+
+
+def test_prompts_that_differ_only_in_a_tool_call_are_different_prompts():
+    model = speaking(published("qwen3"))
+    prompts = [cm.Prompt(tool_chat("Lyon", query)) for query in ("a", "b", "b")]
+    assert Work(model, None, prompts).n_distinct == 2
