@@ -29,6 +29,7 @@ from credmech.engine import (
 )
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
+from credmech.model.admission import require_token_loss
 from credmech.model.core import Model
 from credmech.model.encoded import Encoded
 from credmech.positions import At, frozen, is_single, require_in_prompt
@@ -222,12 +223,10 @@ def token_loss(
     Image placeholders are tokens too: leave out `model.positions(prompt, "image")` if need be.
     """
 
+    require_model(model)
+    require_token_loss(model.anatomy)
+
     def reader(prompt: Encoded) -> tuple[range, Reduce]:
-        if model.anatomy.is_prefix_lm and prompt.image_key is not None:
-            raise CredmechError(
-                f"{model.name} attends both ways within a prompt with an image, so each token of "
-                f"{prompt.label} sees the next, and has no loss. Score an answer with LogProb."
-            )
         # The last position is read too, so that a prompt of one token still has a read.
         targets = torch.tensor([*prompt.ids[1:], 0])
         return range(len(prompt.ids)), LogProbs(targets[:, None])

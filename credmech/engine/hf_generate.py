@@ -63,7 +63,8 @@ def _generate(forward: Forward, reply: Decoded, is_shortcut: bool) -> None:
         on_call(stack, anatomy.core, steps.attach_edits)
         stack.enter_context(anatomy.core.register_forward_hook(steps.force_token))
         # What `settings` leaves open would come from the checkpoint, such as a repetition penalty.
-        override(stack, anatomy.core, "generation_config", settings)
+        for owner in (anatomy.core, anatomy.hf):  # A PEFT wrapper hands its own down.
+            override(stack, owner, "generation_config", settings)
         override(stack, anatomy.turns, "in_pass", True)
         with in_the_model(steps.hooks) if is_shortcut else nullcontext():
             anatomy.hf.generate(**inputs, stopping_criteria=[steps.is_done])
@@ -97,15 +98,15 @@ class _Steps:
         return None
 
     def force_token(self, module: nn.Module, args: Any, output: Any) -> Any:
-        """Choose the next token, and give `generate` logits from which it takes the same."""
+        """Choose the next token, and give `generate` logits that allow no other."""
         self.stack.close()
         self.hooks[0].require_fired(None)
         logits = output.logits[:, -1].float()
         # On Apple's GPU, `generate` may take one more step before it heeds `is_done`.
         if not self.reply.tokens or self.reply.goes_on:
             choose_next(logits, [self.reply])
-        forced = torch.zeros_like(logits)
-        forced[0, self.reply.tokens[-1]] = 1
+        forced = torch.full_like(logits, -torch.inf)
+        forced[0, self.reply.tokens[-1]] = 0
         return replace(output, logits=forced[:, None])
 
     def is_done(self, ids: Int[Tensor, "1 position"], scores: Any) -> Bool[Tensor, "1"]:

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from credmech.engine.rows import Placed, Tap
+from credmech.errors import CredmechError
 from credmech.model import batch
 from credmech.model.encoded import Encoded
 
@@ -123,6 +124,11 @@ class Layout:
 
         A sliding window's cache holds only the last keys.
         """
+        if keys > self._all_keys.shape[1]:
+            raise CredmechError(
+                "This model also attends to keys that are no tokens, such as compressed ones, so "
+                "its attention cannot be read or edited by position."
+            )
         return self._all_keys.to(device)[(starts // self.width).to(device), -keys:]
 
     def marks(self, positions: Sequence[Sequence[int]]) -> Bool[Tensor, "list position"]:

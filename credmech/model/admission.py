@@ -86,6 +86,15 @@ def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
         _ = anatomy.mixers  # Probe now, at load time, and not in the user's first call.
 
 
+def require_token_loss(anatomy: Anatomy) -> None:
+    """Raise for a model whose prompt's tokens see those that they would predict."""
+    if anatomy.is_prefix_lm:
+        raise CredmechError(
+            f"{type(anatomy.core).__name__} attends both ways within a prompt, so each token sees "
+            "the next, and has no loss. Score an answer with LogProb."
+        )
+
+
 def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
     words = encoder.tokenizer(_PROBE, add_special_tokens=False)["input_ids"]
     ids = torch.tensor([words[: _EARLY + _LATE]], device=anatomy.device)

@@ -120,7 +120,9 @@ class Template:
         """The text that the model reads before the first token of its answer, or of its reply."""
         prefill = ""
         if messages[-1]["role"] == "assistant":
-            if not is_only_text(messages[-1]):
+            # No generation prompt follows a finished turn of the assistant's.
+            follows_own_turn = [m["role"] for m in messages[-2:-1]] == ["assistant"]
+            if follows_own_turn or not is_only_text(messages[-1]):
                 return self._render_last_turn(messages)
             *messages, last = messages
             prefill = text_of(last).lstrip(" ")
@@ -190,7 +192,7 @@ class Template:
         return TurnEnds(frozenset(tokens), frozenset(texts))
 
     def _render_last_turn(self, messages: list[Message]) -> Rendered:
-        """A conversation whose last message, the assistant's, holds more than text."""
+        """A conversation whose last message, the assistant's, is more than a prefill of text."""
         if messages[-1].get("tool_calls"):
             text, shown, _ = self._render_whole(messages)
             start = len(commonprefix([text, self._text(shown[:-1])]))

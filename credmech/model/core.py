@@ -14,7 +14,7 @@ from credmech.activations.values import Activations
 from credmech.arguments import Indices, as_flag, as_layers, as_list, as_whole
 from credmech.errors import CredmechError
 from credmech.model import batch, hooks, identity, spelling
-from credmech.model.admission import require_usable
+from credmech.model.admission import require_token_loss, require_usable
 from credmech.model.anatomy import Anatomy
 from credmech.model.encoding import Encoder
 from credmech.model.gradients import require_gradients
@@ -22,6 +22,7 @@ from credmech.model.head import read_in_fp32
 from credmech.model.hooks import Hooks, NamesFilter
 from credmech.model.memory import ImageMemory, ImageScope
 from credmech.model.origin import Origin
+from credmech.model.padding import require_equal_images, require_inert_padding
 from credmech.model.survey import details_of, find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.model.vision import small_image_inputs
@@ -38,8 +39,6 @@ class Model:
 
     Attributes:
         hf: The transformers model itself, unmodified, with its `config` and weights.
-        tokenizer: Its tokenizer.
-        processor: A vision-language model's processor; for a text-only one, the tokenizer.
         name: The hub id or folder that it was loaded from.
         d_model: The width of the decoder's residual stream.
         sees_images: Whether prompts may hold images.
@@ -53,8 +52,6 @@ class Model:
         self.name = name
         self.revision = revision
         self.hf = anatomy.hf
-        self.processor = encoder.processor
-        self.tokenizer = encoder.tokenizer
         self.d_model: int = anatomy.config.hidden_size
         self.sees_images = encoder.sees_images
         self.filler: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
@@ -63,6 +60,16 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.dtype}, {self.device})"
+
+    @property
+    def tokenizer(self) -> Any:
+        """Its tokenizer. To use another, `wrap` the model again."""
+        return self.encoder.tokenizer
+
+    @property
+    def processor(self) -> Any:
+        """A vision-language model's processor; for a text-only one, the tokenizer."""
+        return self.encoder.processor
 
     @property
     def n_layers(self) -> int:
@@ -239,12 +246,17 @@ class Model:
         """
         if return_type not in ("logits", "loss", "both", None):
             raise CredmechError(f"return_type is logits, loss, both or None, not {return_type!r}.")
+        if return_type in ("loss", "both"):
+            require_token_loss(self.anatomy)
         with self.anatomy.turn(), ExitStack() as stack, evaluating(self.hf):
             require_usable(self.hf)
             inputs = self._inputs(prompts, padding_side, attention_mask)
             ids, mask = inputs["input_ids"], inputs["attention_mask"]
+            if self.anatomy.is_prefix_lm:
+                inputs["token_type_ids"] = torch.zeros_like(ids)
             read_in_fp32(stack, self.anatomy.head)
             if not mask.all():
+                require_inert_padding(self.anatomy, ids, mask)
                 batch.count_from_mask(stack, self.anatomy, mask)
             logits = self.anatomy.forward(batch.on_device(inputs, self.anatomy))[0].cpu()
         if return_type in ("logits", None):
@@ -326,6 +338,7 @@ class Model:
             raise CredmechError("attention_mask goes with token ids; prompts get their own.")
         else:
             encoded = [self.encoder.encode(p, i) for i, p in enumerate(as_prompts(prompts))]
+            require_equal_images(self.anatomy, encoded)
             lengths = [len(prompt.ids) for prompt in encoded]
             inputs = batch.pad([prompt.ids for prompt in encoded], side, self.filler)
             inputs |= batch.per_token_inputs(encoded, lengths, side) | batch.visual_inputs(encoded)

@@ -110,7 +110,8 @@ def _on_module(module: nn.Module, known: Set[str]) -> Iterator[str]:
     for name, value in own_attributes(module).items():
         # accelerate puts its own `forward` on a module, which calls the other two.
         shadows = callable(value) and (name == "_old_forward" or hasattr(type(module), name))
-        if (shadows or name == "_hf_hook") and not comes_from(value, known):
+        is_foreign = (shadows or name == "_hf_hook") and not comes_from(value, known)
+        if is_foreign or _is_users(value):
             yield f"a replaced {name}"
 
 

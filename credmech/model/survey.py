@@ -1,5 +1,6 @@
 """Look a model over before a call: what is opaque in it, and what state it is in."""
 
+import inspect
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,9 +79,11 @@ def details_of(anatomy: Anatomy) -> str:
     hf, modules = anatomy.hf, []
     for path, module in hf.named_modules():
         settings = {
-            name: value
+            name: setting
             for name, value in own_attributes(module).items()
-            if isinstance(value, int | float | str) and name[0] != "_" and name != "name_or_path"
+            if name[0] != "_"
+            and name != "name_or_path"
+            and (setting := _setting(value)) is not None
         }
         buffers = [seals.checksum(b) for b in module.buffers(recurse=False) if not b.is_meta]
         modules.append((path, type(module).__name__, settings, buffers))
@@ -91,6 +94,15 @@ def details_of(anatomy: Anatomy) -> str:
 def plain_settings(value: Any) -> Hashable:
     """The numbers, flags and names within a value, configs included. All else counts as None."""
     return _plain(value, {})
+
+
+def _setting(value: Any) -> Any:
+    """A number, a text or a list of those as it is, and a function by its name. Else None."""
+    if isinstance(value, list | tuple):
+        return [_setting(item) for item in value]
+    if inspect.isfunction(value) or inspect.isbuiltin(value):
+        return value.__name__
+    return value if isinstance(value, int | float | str) else None
 
 
 def _around(anatomy: Anatomy) -> set[nn.Module]:

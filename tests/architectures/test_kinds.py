@@ -109,6 +109,8 @@ def test_images_that_are_no_tokens_have_no_projected_site_and_no_regions():
     ):
         with pytest.raises(cm.CredmechError, match="cross-attention"):
             call()
+    with pytest.raises(cm.CredmechError, match="numbers of images"):
+        model(ragged_chats()[2:])
     assert cm.check(model).ok
 
 
@@ -127,8 +129,32 @@ def test_a_prompt_that_attends_both_ways_is_patched_whole_and_has_no_loss():
     patched = cm.patch(model, donor, recipient, YES_NO, at=slice(16), layers=0).patched
     close(patched.flatten()[0], margin(plain, recipient, write))
     assert (patched - margin(plain, recipient)).abs() > 1e-3
-    with pytest.raises(cm.CredmechError, match="both ways"):
-        cm.token_loss(model, donor)
+    for call in (lambda: cm.token_loss(model, "Is the cat"), lambda: model(donor, "loss")):
+        with pytest.raises(cm.CredmechError, match="both ways"):
+            call()
+    texts = ragged_texts()[:2]
+    close(model(texts)[:, -1].detach(), [plain.logits(plain.inputs(t))[-1] for t in texts])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reads_padding"),
+    [("rwkv", True), ("recurrent_gemma", True), ("bart", True), ("mpt", False), ("mamba", False)],
+)
+def test_a_batch_that_the_user_asks_for_is_right_or_refused(model_type, reads_padding):
+    model, (long, *_, short) = language_model(model_type), ragged_texts()
+    plain = PlainPasses(model.hf, model.tokenizer, None)
+    expected, last = plain.logits(plain.inputs(short))[-1], len(model.tokens(short)) - 1
+    close(model([long, short], padding_side="right")[1, last].detach(), expected)
+    if reads_padding:
+        with pytest.raises(cm.CredmechError, match='padding_side="right"'):
+            model.run_with_cache([long, short], "blocks.1.hook_resid_post")
+    else:
+        close(model([long, short])[1, -1].detach(), expected)
+
+
+def test_attention_to_compressed_keys_is_refused():
+    with pytest.raises(cm.CredmechError, match="no tokens"):
+        cm.attention(language_model("deepseek_v4"), ragged_texts()[0])
 
 
 def test_a_bidirectional_model_with_its_positions_first_is_refused():

@@ -1,8 +1,10 @@
 """In a reply, the user's hooks see what they see in transformers' and TransformerLens's own."""
 
+import peft
 import pytest
 import torch
 from transformer_lens.model_bridge import TransformerBridge
+from transformers import GenerationConfig
 
 import credmech as cm
 from experiments.benchmarks.tutorial_hooks import tutorial_hooks
@@ -99,6 +101,17 @@ def test_an_error_in_a_step_is_the_hooks_own_and_leaves_the_model_as_it_was():
     assert (
         reply_ids(model, TEXTS[0]) == before == [plain_of(model, "llama").greedy(TEXTS[0], STEPS)]
     )
+
+
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}, {"max_new_tokens": 2}])
+def test_a_peft_wrappers_own_generation_config_plays_no_part(options):
+    base = fresh("llama")
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(base.hf, lora)
+    tuned.generation_config = GenerationConfig(**options)
+    model = cm.wrap(tuned, base.tokenizer)
+    with model.hooks([(SITE, lambda stream, hook: stream)]):
+        assert reply_ids(model, TEXTS[0]) == [plain_of(base, "llama").greedy(TEXTS[0], STEPS)]
 
 
 @pytest.fixture(scope="module")

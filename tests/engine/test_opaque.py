@@ -129,6 +129,21 @@ def test_steering_that_is_switched_on_after_a_first_call(install, monkeypatch):
     assert len(model.opaque()) >= 1
 
 
+def test_a_function_or_list_that_a_module_holds_is_seen():
+    model, seen = fresh("qwen2_5_vl"), set()
+    mlp, rotary = model.anatomy.blocks[1].mlp, model.anatomy.decoder.rotary_emb
+    del mlp.act_fn
+    for mlp.act_fn, rotary.mrope_section in [
+        (torch.relu, [2, 3, 3]),
+        (torch.tanh, [2, 3, 3]),
+        (torch.tanh, [6, 1, 1]),
+    ]:
+        seen.add(model.details())
+    assert len(seen) == 3 and model.opaque() == []
+    mlp.act_fn = lambda h: 0 * h
+    assert model.opaque() == ["a replaced act_fn at model.language_model.layers.1.mlp"]
+
+
 def test_shortcuts_come_back_when_a_hook_or_wrapper_is_taken_off():
     model = fresh("llama")
     block = model.anatomy.blocks[1]

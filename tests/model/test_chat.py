@@ -366,3 +366,13 @@ def test_prompts_that_differ_only_in_a_tool_call_are_different_prompts():
     model = speaking(published("qwen3"))
     prompts = [cm.Prompt(tool_chat("Lyon", query)) for query in ("a", "b", "b")]
     assert Work(model, None, prompts).n_distinct == 2
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5"])
+@pytest.mark.parametrize("calls", [False, True])
+def test_a_prefill_after_the_assistants_own_turn_begins_another(name, calls):
+    model = speaking(published(name))
+    earlier = tool_chat("")[1] if calls else {"role": "assistant", "content": "Let me check."}
+    messages = [ASK, earlier, {"role": "assistant", "content": "The answer is"}]
+    expected = theirs(model, messages, continue_final_message=True)
+    assert text(model, messages) == text(model, messages[:2], prefill="The answer is") == expected
