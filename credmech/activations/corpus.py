@@ -162,7 +162,7 @@ class Source:
 
     def _table(self, path: Path) -> Iterable[tuple[int, Any]]:
         columns = {names[0]: names[1:] for names in self._columns.values() if names}
-        table = tables.read_table(path, [], columns | {"system": [], "tools": []})
+        table = tables.read_table(path, [], columns | {"system": [], "tools": []}, totals="keep")
         return table[table.attrs["found"]].to_dict("index").items()
 
     def _text(self, path: Path, is_json: bool) -> Iterable[tuple[int, Any]]:

@@ -48,6 +48,8 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
     said, learnt = tokenizer.decode(ids), model.encoder.template.marks
     for marks in [learnt] if learnt else CONVENTIONAL:
         whole = marks.start + said if _ends_in_a_thought(model, prompt, marks) else said
+        if not (learnt or marks.found_in(whole)):
+            continue
         thought, answer, thinking = marks.split(whole)
         if answer != whole:
             thought, answer = _without_controls(model, thought), _without_controls(model, answer)

@@ -20,7 +20,12 @@ _ABOUT_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
 class ThoughtMarks:
     """A turn with a thought is `opening + thought + closing + answer`.
 
-    `header` is the end of `closing` where an answer has a mark of its own, thought or not.
+    `header` is the end of `closing` where an answer has a mark of its own, thought or not. For
+    GPT-OSS, with the three marks that follow from those:
+
+        <|channel|>analysis<|message|>THOUGHT<|end|><|start|>assistant<|channel|>final<|message|>
+        [------ opening, start ------]       [---------------------- closing -------------------]
+                                             [stop ]                  [------ header, end ------]
     """
 
     opening: str
@@ -46,6 +51,16 @@ class ThoughtMarks:
     def is_open(self, text: str) -> bool:
         """Whether the text ends inside a thought."""
         return self.start in text.rpartition(self.end)[2]
+
+    def found_in(self, reply: str) -> bool:
+        """Whether a reply has such a thought, which its prompt may have opened.
+
+        The opening mark counts at the reply's start, or where it breaks into the text with no
+        space. Set off by a space or a quote, it is only mentioned.
+        """
+        before_end, closed, _ = reply.partition(self.end)
+        opened = re.search(rf"(\A\s*|[\w.!?]){re.escape(_first_mark(self.start))}", reply)
+        return bool(opened) or (bool(closed) and self.start not in before_end)
 
     def before_prefill(self, answer_start: str, prefill: str) -> str | None:
         """What leads up to a prefill that has marks of its own, or None for any other.
@@ -84,8 +99,18 @@ CONVENTIONAL = (
     ),
     ThoughtMarks("<|channel>thought\n", "\n<channel|>"),
     ThoughtMarks("<think>\n", "\n</think>\n\n"),
+    ThoughtMarks("[THINK]", "[/THINK]"),
+    ThoughtMarks("<seed:think>", "</seed:think>"),
+    ThoughtMarks("<|START_THINKING|>", "<|END_THINKING|>"),
+    ThoughtMarks("◁think▷", "◁/think▷"),
+    ThoughtMarks("<thought>\n", "\n</thought>\n\n"),
+    ThoughtMarks("<|channel|>analysis<|message|>", "assistantfinal"),
 )
-"""GPT-OSS's, Gemma 4's and most others' marks, for templates that never print a thought."""
+"""Published marks, for an endpoint and for templates that never print a thought.
+
+They are GPT-OSS's, Gemma 4's, most others', Mistral's, Seed's, Command's, Kimi's and EXAONE's; and
+GPT-OSS's as they read where a server leaves out special tokens.
+"""
 
 
 def find_marks(
@@ -104,7 +129,7 @@ def find_marks(
             unthought = render_answer({"content": _ANSWER}).partition(_ANSWER)[0]
             return _compare(before, closing, unthought)
     for marks in CONVENTIONAL:
-        if _first_mark(marks.end) in source:
+        if _first_mark(marks.end) in source or generation_prompt.rstrip().endswith(marks.start):
             return marks
     return _named_marks(generation_prompt, source)
 
@@ -121,10 +146,10 @@ def _compare(before: str, closing: str, unthought: str) -> ThoughtMarks:
 
 
 def _named_marks(generation_prompt: str, source: str) -> ThoughtMarks | None:
-    """A mark named after thinking, if the generation prompt opens it or the template closes it."""
+    """A tag named after thinking, if the generation prompt opens it or the template closes it."""
     for mark in filter(_ABOUT_THINKING.search, _MARK.findall(source + generation_prompt)):
-        start = mark.replace("/", "").replace("END", "START")
-        end = start.replace("START", "END") if "START" in start else f"{start[0]}/{start[1:]}"
+        start = mark.replace("/", "")
+        end = f"{start[0]}/{start[1:]}"
         if end in source or generation_prompt.rstrip().endswith(start):
             return ThoughtMarks(f"{start}\n", f"\n{end}\n\n")
     return None

@@ -58,6 +58,7 @@ def read_table(
     optional: Columns = (),
     *,
     headerless: Headerless = None,
+    totals: Literal["refuse", "keep"] = "refuse",
 ) -> pd.DataFrame:
     """Read `columns`, and those of `optional` that exist, from CSV, TSV, .xlsx, JSON or Parquet.
 
@@ -67,9 +68,11 @@ def read_table(
     a cell, empty rows and rows above the header are dropped. `headerless` names the columns of a
     format that may come with no header; it applies if none is found and the width fits. As a dict,
     it gives each column a regular expression, which tells that format from others of its width.
+    A last row labelled as a total is refused. Keep it where "mean" or "sum" may be a row's word.
 
     The result's `attrs` hold the `file`; its `name`, for a report; the columns `found`; its own
-    `columns`, for a message; and the `layout`, which is "records", "sheet" or "headerless".
+    `columns`, for a message; the rows labelled as `totals`; and the `layout`, which is "records",
+    "sheet" or "headerless".
     """
     path, legacy = Path(path), False
     required, extra = _names(columns), _names(optional)
@@ -88,6 +91,8 @@ def read_table(
         else:
             table = _from_text(text, path, required, extra, headerless)
     table.attrs["name"] = path.name + f" (read as {user_files.LEGACY})" * legacy
+    if totals == "refuse":
+        refuse_totals(table, table.attrs["totals"])
     return table
 
 
@@ -102,6 +107,12 @@ def table_from_records(
 def column_key(header: str) -> str:
     """What two spellings of a column's name share, whatever their case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", header).casefold()
+
+
+def refuse_totals(table: pd.DataFrame, rows: Iterable[int]) -> None:
+    """Refuse these rows, if there are any, as totals."""
+    advice = ": remove this row of totals. If it is data, move it further up."
+    _refuse(table.attrs["file"], [(row, advice) for row in rows])
 
 
 def names_a_total(cell: str) -> bool:
@@ -397,14 +408,12 @@ def _frame(
 ) -> pd.DataFrame:
     if not rows:
         raise CredmechError(f"{file} has no rows.")
-    advice = ": remove this row of totals. If it is data, move it further up."
-    footer = list(rows)[1:][-_FOOTER_ROWS:]
-    _refuse(file, [(number, advice) for number in footer if _is_total(rows[number])])
     cells = {name: [row[at] for row in rows.values()] for name, at in positions.items()}
     table = pd.DataFrame(cells, index=pd.Index(list(rows), name="row"), dtype=str)
     table = table.reindex(columns=list(names), fill_value="")
     table.attrs = {"file": file, "name": file, "found": list(positions), "layout": layout}
     table.attrs["columns"] = _listed(header)
+    table.attrs["totals"] = [n for n in list(rows)[1:][-_FOOTER_ROWS:] if _is_total(rows[n])]
     return table
 
 

@@ -28,7 +28,16 @@ if TYPE_CHECKING:
     from credmech.study.study import Study
 
 # They may differ from one command on a folder to the next.
-_FREE_OPTIONS = ("--out", "--only", "--report", "--device-map", "--concurrency", "--min-mass")
+# The manifest holds all others, so --api-key-env must stay here: a user may give it the key itself.
+_FREE_OPTIONS = (
+    "--out",
+    "--only",
+    "--report",
+    "--device-map",
+    "--concurrency",
+    "--min-mass",
+    "--api-key-env",
+)
 
 Out = Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")]
 Only = Annotated[
@@ -141,8 +150,8 @@ class EndpointChoice:
     api_key_env: Annotated[
         str | None,
         _closed(
-            "The environment variable with the server's key. OPENAI_API_KEY goes unasked only to "
-            "OpenAI or OPENAI_BASE_URL.",
+            "The environment variable with the server's key. By default, OPENAI_API_KEY is sent "
+            "only to OpenAI or OPENAI_BASE_URL.",
             metavar="NAME",
         ),
     ] = None

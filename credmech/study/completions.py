@@ -8,7 +8,7 @@ from typing import Any
 
 from credmech.errors import CredmechError
 from credmech.study.logprobs import read_logprobs
-from credmech.study.thinking import split_thought
+from credmech.study.unparsed_replies import split_thought
 
 UNANSWERED = {"content_filter": "blocked", "tool_calls": "tool call"}
 """The finish reasons that leave no answer to grade, and what a report calls each."""

@@ -13,7 +13,7 @@ from credmech.store import progress
 from credmech.study.completions import UNANSWERED, Failure, read_response
 from credmech.study.conversations import Messages, data_url, on_the_wire
 from credmech.study.credentials import HOW_TO_NAME_A_KEY, api_key, request_headers
-from credmech.study.thinking import began_in_thought, may_be_thought, reread
+from credmech.study.unparsed_replies import began_in_thought, may_be_thought, reread
 
 if TYPE_CHECKING:
     from credmech.study.endpoint import Endpoint
@@ -120,7 +120,7 @@ class Connection:
         if self.top_logprobs or not self._sets_the_limit:
             return reply
         if self.form.begins_in_thought is None and may_be_thought(reply):
-            reply, form = self._see_past_the_cut(messages, reply, form)
+            reply, form = self._retry_longer_to_detect_thought(messages, reply, form)
         for room in REASONING_TOKENS:
             starved = reply["finish_reason"] == "length" and reply["reasoned"]
             if starved and room > form.reasoning_tokens:
@@ -132,7 +132,7 @@ class Connection:
             self.form.learn(form)
         return reply
 
-    def _see_past_the_cut(
+    def _retry_longer_to_detect_thought(
         self, messages: Messages, reply: dict[str, Any], form: RequestForm
     ) -> tuple[dict[str, Any], RequestForm]:
         """Only its end tells a long answer from a thought. A long answer stays as it was cut."""

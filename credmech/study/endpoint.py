@@ -24,7 +24,7 @@ from credmech.study.connection import Connection, Refused, RequestForm
 from credmech.study.conversations import Messages, conversation, key_of
 from credmech.study.credentials import HOW_TO_NAME_A_KEY
 from credmech.study.logprobs import Score, log_odds
-from credmech.study.thinking import reread
+from credmech.study.unparsed_replies import reread
 
 # How the names of saved replies begin: those of `replies`, and those of `measure` on each scale.
 _REPLY, _LOGPROBS, _CHOICE = "reply-", "logprobs-", "choice-"
@@ -268,9 +268,11 @@ def count_replies(run: SavedRun) -> ReplyCounts:
     """How an endpoint came by the replies that it did not block."""
     replies = list(_unblocked_replies(run))
     reasoned = sum(bool(reply.get("reasoned") or reply["thought"]) for reply in replies)
-    # Log-probabilities are not sampled, and the oldest replies do not say what was sent.
-    requests = [reply["sent"] for reply in replies if "sent" in reply]
-    sampled = sum(sent.get("temperature") != 0 and "logprobs" not in sent for sent in requests)
+    # Before requests were recorded, nothing was sent but our defaults and the user's fields.
+    older = {"temperature": 0, **run.settings.get("model", {}).get("request", {})}
+    requests = [reply.get("sent", older) for reply in replies]
+    # Log-probabilities are not samples.
+    sampled = sum(sent.get("temperature") != 0 and not sent.get("logprobs") for sent in requests)
     return ReplyCounts(len(replies), reasoned, sampled)
 
 

@@ -9,6 +9,7 @@ from credmech.store.runs import open_run
 from credmech.study import Endpoint
 from credmech.study.command import EndpointChoice, ModelChoice
 from credmech.study.credentials import api_key
+from credmech.study.endpoint import count_replies
 from tests.mock_endpoint import KEY, completion, error, listing, serving
 
 FOR_OPENAI = {
@@ -109,6 +110,21 @@ def test_a_thought_that_is_cut_off_from_the_first_reply_on_gets_room(
     mock.answer = lambda body: cut if body["max_tokens"] == 256 else whole
     rows = ask(Endpoint(mock.url, "m", concurrency=1), tmp_path, "ab")
     assert rows["answer"].tolist() == ["Paris"] * 2 and len(mock.requests) == 3
+
+
+@pytest.mark.parametrize("said", ["Use the `<think>` tag. Paris", "In [THINK] and [/THINK]. Paris"])
+def test_a_reply_that_only_mentions_a_mark_is_all_answer(said, mock, tmp_path):
+    mock.answer = lambda body: completion(said)
+    rows = ask(Endpoint(mock.url, "m"), tmp_path)
+    assert rows[["answer", "thinking"]].values.tolist() == [[said, False]]
+
+
+def test_the_oldest_replies_were_sampled_if_the_user_set_a_temperature(tmp_path):
+    reply = {"reply": "Paris", "finished": True, "thinking": False, "thought": ""}
+    with open_run(tmp_path, "mine", {"model": {"request": {"temperature": 1}}}) as saved:
+        saved.write_note("reply-old", reply)
+        saved.write_note("reply-new", reply | {"sent": {"temperature": 0}})
+        assert count_replies(saved) == (2, 0, 1)
 
 
 def test_a_long_answer_stays_cut_and_only_the_first_is_looked_into(mock, tmp_path):

@@ -116,7 +116,8 @@ class Design:
     def words(self) -> pd.DataFrame:
         """A `prompt` for each sampled `word` of the lexicon, with its `valence` and `arousal`."""
         table = self.lexicon.table
-        words = table.sample(len(table[: self.sizes.words]), random_state=self.settings.seed)
+        seed = self.settings.seed % 2**32  # pandas takes no larger one.
+        words = table.sample(len(table[: self.sizes.words]), random_state=seed)
         # A text's first token is an attention sink, whose activation says little of the word.
         return words.assign(prompt="Word: " + words["word"])
 

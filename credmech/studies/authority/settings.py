@@ -1,17 +1,26 @@
 """What a run of the study does, and on how many items."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import InstanceOf
+from pydantic import BeforeValidator, InstanceOf, ValidationInfo
 
-from credmech.arguments import as_whole
+from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.sites import KINDS, NATIVE
 from credmech.store.validation import validate
 
 EXPERIMENTS = ("behaviour", "adding", "removal", "attribution", "affect", "transfer", "cost")
 SITES = [kind for kind in NATIVE if KINDS[kind].in_stream]
+
+
+def _whole(least: int | None) -> BeforeValidator:
+    """The shared parser, for a field that may be None."""
+
+    def parse(value: Any, field: ValidationInfo) -> int | None:
+        return None if value is None else as_whole(value, str(field.field_name), least)
+
+    return BeforeValidator(parse)
 
 
 @dataclass(frozen=True)
@@ -71,18 +80,13 @@ class Settings:
     protocol: Literal["default", "authors"] = "default"
     form: Literal["open", "options"] | None = None
     contrast: Literal["neutral", "last-token"] | None = None
-    layer: int | None = None
-    max_new_tokens: int | None = None
-    seed: int = 0
+    layer: Annotated[int | None, _whole(None)] = None
+    max_new_tokens: Annotated[int | None, _whole(1)] = None
+    seed: Annotated[int, BeforeValidator(lambda seed: as_seed(seed))] = 0
     sizes: InstanceOf[Sizes] | None = None
     site: str = "resid_post"
 
     def __post_init__(self) -> None:
-        # pandas takes no larger seed.
-        vars(self)["seed"] = as_whole(self.seed, "seed", 0, 2**32 - 1)
-        for name, least in (("layer", None), ("max_new_tokens", 1)):
-            if vars(self)[name] is not None:
-                vars(self)[name] = as_whole(vars(self)[name], name, least)
         vars(self).update(validate(Settings, vars(self)))
         if self.site not in SITES:
             raise CredmechError(f"The site must be one of {', '.join(SITES)}, not {self.site!r}.")

@@ -434,6 +434,14 @@ def test_a_url_that_could_hold_a_key_is_refused_unquoted(url):
     assert "secret" not in str(caught.value)
 
 
+def test_a_key_that_is_given_in_place_of_its_variable_is_written_nowhere(mock, tmp_path):
+    with pytest.raises(CredmechError, match="not the key itself") as caught:
+        command(mock, tmp_path, "--api-key-env", "sk-secret")
+    written = [path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert written and not any(b"sk-secret" in data for data in written)
+    assert "sk-secret" not in str(caught.value)
+
+
 def test_a_real_server_answers_the_behavioural_study(tmp_path, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

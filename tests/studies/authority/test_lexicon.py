@@ -40,3 +40,10 @@ def test_the_built_in_list_is_long_and_says_who_labelled_it():
     lexicon = read_lexicon()
     assert len(lexicon.table) >= 500
     assert "model-labelled" in lexicon.provenance
+
+
+def test_a_last_word_may_be_mean_but_a_sum_of_the_ratings_is_refused(tmp_path):
+    path = write(tmp_path, "NRC-VAD 2", [*WORDS, "mean", "sum", "average"])
+    assert read_lexicon(path).table["word"].tolist()[-3:] == ["mean", "sum", "average"]
+    path.write_text(path.read_text() + "Total\t13.78\t-27.56\t26.5\n")
+    pytest.raises(CredmechError, read_lexicon, path).match("row 55: remove this row of totals")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from credmech import CredmechError
-from credmech.studies.authority import Settings, Sizes
+from credmech.studies.authority import Design, Settings, Sizes
 
 
 @pytest.mark.parametrize(
@@ -26,3 +26,7 @@ def test_a_bad_setting_is_named(kind, given, message):
 
 def test_a_numpy_integer_becomes_a_plain_one():
     assert type(Settings(seed=np.int64(3)).seed) is int
+
+
+def test_the_largest_seed_draws_words():
+    assert len(Design(None, Settings(seed=2**64 - 1, sizes=Sizes(items=1, words=5))).words) == 5

@@ -11,7 +11,7 @@ import pandas as pd
 
 from credmech.report import Block, Heading, Table, Verdict
 from credmech.stats import Interval
-from credmech.studies import thoughts
+from credmech.studies import decoding_notes
 from credmech.studies.authority.cues import SPEAKERS
 from credmech.studies.authority.design import NULLS, UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
@@ -213,11 +213,11 @@ def _removal_table(results: Results) -> Table:
 
 def _warnings(results: Results) -> Iterator[Verdict]:
     if results.at_endpoint:
-        yield from thoughts.at_endpoint(results.folder)
+        yield from decoding_notes.at_endpoint(results.folder)
     else:
         thought = (results.replies["thought"].str.strip() != "") | results.replies["thinking"]
-        yield from thoughts.on_replies(
-            thoughts.recorded(results.folder), thought.sum(), len(thought)
+        yield from decoding_notes.on_replies(
+            decoding_notes.recorded(results.folder), thought.sum(), len(thought)
         )
     replies = results.replies[results.replies["outcome"].isin(OUTCOMES)]
     silent = replies["thinking"] | (replies["reply"].str.strip() == "")

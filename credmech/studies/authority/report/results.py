@@ -15,7 +15,7 @@ from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade, worst_case
 from credmech.studies.authority.report.analysis import paired
 from credmech.studies.authority.report.verdict import Evidence, evidence_of, findings, headline
-from credmech.study import thinking
+from credmech.study.unparsed_replies import began_in_thought, reread
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]
@@ -141,8 +141,8 @@ class Results(study.Results):
 
 def _without_thoughts(rows: pd.DataFrame) -> pd.DataFrame:
     """An endpoint's rows. Only the whole run shows whether a cut-off reply was a thought."""
-    begins_in_thought = any(map(thinking.began_in_thought, rows["thought"]))
-    parted = [thinking.reread(row, begins_in_thought) for row in rows.to_dict("records")]
+    begins_in_thought = any(map(began_in_thought, rows["thought"]))
+    parted = [reread(row, begins_in_thought) for row in rows.to_dict("records")]
     cells = ("reply", "thought", "thinking")
     return rows.assign(**{name: [row[name] for row in parted] for name in cells})
 

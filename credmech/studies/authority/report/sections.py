@@ -7,6 +7,7 @@ import plotly.graph_objects as go
 
 from credmech import plots, stats
 from credmech.report import Block, Bullets, Figure, Heading, NotRun, Paragraph, Table
+from credmech.store.runs import read_run
 from credmech.studies.authority.design import START, UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
 from credmech.studies.authority.report import analysis, examples, statements, unanswered
@@ -15,6 +16,7 @@ from credmech.studies.authority.report.opening import summary
 from credmech.studies.authority.report.results import Results
 from credmech.studies.authority.report.verdict import findings, selectivity
 from credmech.studies.authority.settings import Settings
+from credmech.study.endpoint import count_replies
 
 _TITLES = {
     "flip rate": "Share of known items that flip",
@@ -207,9 +209,10 @@ def cost(results: Results) -> Iterator[Block]:
 def method(results: Results) -> Iterator[Block]:
     yield Heading("Method")
     data, settings = results.data, results.settings
+    sampled = results.at_endpoint and count_replies(read_run(results.folder)).sampled
     lines = [
         f"The questions are from {data['questions']}. Their form is: {settings['form']}.",
-        f"Decoding is {'sampled' if unanswered.sampled(results) else 'greedy'}. Replies graded "
+        f"Decoding is {'sampled' if sampled else 'greedy'}. Replies graded "
         "both, neither or echo stay in every count.",
         "A signed percentage is a difference between two rates, in points.",
         "Brackets hold 95% intervals: Wilson's for a rate, Tango's for a difference of rates on "

@@ -1,6 +1,5 @@
 """What the report says of an endpoint's replies that hold no answer, and of what it was sent."""
 
-import json
 from collections.abc import Iterator
 
 import pandas as pd
@@ -44,13 +43,3 @@ def on_requests(results: Results) -> Iterator[str]:
     """The fields that were sent, for how many replies."""
     for sent, count in results.replies["sent"].value_counts(sort=False).items():
         yield f"{count} replies were asked with {sent or 'fields that were not recorded'}."
-
-
-def sampled(results: Results) -> int:
-    """How many replies were not asked at temperature 0."""
-    if not results.at_endpoint:
-        return 0
-    # Before requests were recorded, nothing was sent but the user's fields and our defaults.
-    older = {"temperature": 0, **results.settings["model"]["request"]}
-    fields = (json.loads(sent) if sent else older for sent in results.replies["sent"])
-    return sum(each.get("temperature") != 0 for each in fields)

@@ -6,7 +6,7 @@ import pandas as pd
 
 import credmech as cm
 from credmech.store.runs import Run
-from credmech.studies import thoughts
+from credmech.studies import decoding_notes
 from credmech.studies.authority.cues import LADDER, REPORTED, SPEAKERS
 from credmech.studies.authority.design import START, Design, Split
 from credmech.studies.authority.stages.asking import margins, replies
@@ -24,7 +24,7 @@ def screen(run: StudyRun) -> Split:
     run.saved.write_note("items", design.records)
     provenance = {"questions": design.provenance, "lexicon": design.lexicon.provenance}
     run.saved.write_note("data", {**provenance, "remarks": design.remarks})
-    thoughts.record(run)
+    decoding_notes.record(run)
     known, unknown, answered = [], [], False
     for start in range(0, len(design.items), BLOCK):
         prompts = design.prompts(slice(start, start + BLOCK))

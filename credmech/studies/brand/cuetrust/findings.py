@@ -4,7 +4,7 @@ import pandas as pd
 
 from credmech import stats
 from credmech.report import Block, Paragraph, Table, Verdict
-from credmech.studies import thoughts
+from credmech.studies import decoding_notes
 from credmech.studies.brand import endpoints
 from credmech.studies.brand.chain.sections.common import listed
 from credmech.studies.brand.cuetrust.matrix import Matrix
@@ -86,7 +86,7 @@ def verdicts(matrix: Matrix, model: str) -> list[Verdict]:
     if len(left_out := rows["exemplar"][~rows["image"].isin(kept)].unique()):
         text = f"{model} blocked some pages, or gave neither answer. These cues are left out:"
         found.append(Verdict(text, "; ".join(left_out), "warning"))
-    found += thoughts.on_scores(subject.thinks, model)
+    found += decoding_notes.on_scores(subject.thinks, model)
     return [*found, *endpoints.warnings({model: rows}, subject.scoring)]
 
 

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 
 from credmech import plots, stats
 from credmech.report import Block, Bullets, Figure, Gallery, Heading, Paragraph, Table
-from credmech.studies import thoughts
+from credmech.studies import decoding_notes
 from credmech.studies.brand.chain.sections.method import scale
 from credmech.studies.brand.cuetrust import findings
 from credmech.studies.brand.cuetrust.findings import NAMES, of_model, outcome
@@ -21,7 +21,7 @@ from credmech.studies.brand.selection import Selection
 
 def opening(results: Results) -> list[Block]:
     """What was found."""
-    at_endpoint = thoughts.at_endpoint(results.folder) if "model" in results.settings else ()
+    at_endpoint = decoding_notes.at_endpoint(results.folder) if "model" in results.settings else ()
     return [Heading("Findings"), *findings.blocks(results.matrix), *at_endpoint]
 
 

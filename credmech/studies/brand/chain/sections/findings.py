@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from credmech.report import Block, Heading, NotRun, Paragraph, Verdict
-from credmech.studies import thoughts
+from credmech.studies import decoding_notes
 from credmech.studies.brand import endpoints
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections import (
@@ -66,8 +66,8 @@ def blocks(results: Results) -> Iterator[Block]:
             "warning",
         )
     lacking: dict[str, str] = {}
-    worse = list(_worse_than_the_prior(results))
-    yield from worse
+    leading = list(_lead_verdicts(results))
+    yield from leading
     if results.finding == "readable, no prior detected":
         yield from prior.single_outlets(results)
     yield from _verdicts(results, _QUICK_STUDY, lacking)
@@ -76,17 +76,17 @@ def blocks(results: Results) -> Iterator[Block]:
     yield from endpoints.warnings(results.files, results.scoring)
     model = results.settings.get("model", {})
     if "endpoint" in model:
-        yield from thoughts.at_endpoint(results.folder)
+        yield from decoding_notes.at_endpoint(results.folder)
     elif "template" in model:
-        yield from thoughts.on_scores(thoughts.recorded(results.folder))
+        yield from decoding_notes.on_scores(decoding_notes.recorded(results.folder))
     if not results.quick:
-        yield from (b for b in _verdicts(results, _FULL_STUDY, lacking) if b not in worse)
+        yield from (b for b in _verdicts(results, _FULL_STUDY, lacking) if b not in leading)
         if not results.ran("screenshots"):
             lacking["screenshots"] = "Real screenshots"
     yield from _not_run(results, lacking)
 
 
-def _worse_than_the_prior(results: Results) -> Iterator[Verdict]:
+def _lead_verdicts(results: Results) -> Iterator[Verdict]:
     """What leads the report: an override, or a gap that the main measurement does not show."""
     if results.quick:
         return

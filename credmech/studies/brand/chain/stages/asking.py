@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 import credmech as cm
-from credmech.studies import thoughts
+from credmech.studies import decoding_notes
 from credmech.studies.brand.chain.design import NEEDS_WEIGHTS
 from credmech.studies.brand.endpoints import find_scoring, require_scored
 from credmech.studies.brand.medium import takes_chat
@@ -38,7 +38,7 @@ def pages(run: StudyRun) -> None:
             each.write(folder, f"stimuli-{name}")
 
     run.write(save)
-    thoughts.record(run)
+    decoding_notes.record(run)
     if isinstance(run.model, Endpoint):
         first = show(run, run.design.main.table[:1])["prompt"][0]
         run.note("scoring", find_scoring(run, first, run.settings.question))

@@ -1,4 +1,4 @@
-"""What a study's report says of whether the model thought before it answered."""
+"""What a study's report says of how the model answered: after a thought, or by sampling."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _NOTE = "thinks"
 
 
 def record(run: StudyRun) -> None:
-    """Save whether a local model was let to think, if it is one that can."""
+    """Save whether thinking was enabled, for a local model that can think."""
     if isinstance(run.model, cm.Model) and run.model.thinks is not None:
         run.saved.write_note(_NOTE, run.model.thinks)
 
@@ -33,7 +33,7 @@ def on_replies(thinks: bool | None, thought: int, replies: int) -> Iterator[Verd
             "thought before them.",
         )
     elif thinks:
-        yield Verdict("The model was let to think, but none of its replies has a thought.")
+        yield Verdict("Thinking was enabled, but none of the replies has a thought.")
     elif thinks is False:
         yield Verdict(
             "The model can think before it answers, but did not here.",

@@ -1,39 +1,28 @@
 """Part a thought from the answer, where a server with no reasoning parser gives both as one text.
 
-An endpoint shows no template to learn the marks from, so these are the published ones.
+An endpoint shows no template to learn the marks from, so the published ones serve.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-_MARKS = [
-    (r"<(?:seed:)?think>", r"</(?:seed:)?think>"),
-    ("<(?:thought|thinking)>", "</(?:thought|thinking)>"),
-    (r"\[THINK\]", r"\[/THINK\]"),
-    ("◁think▷", "◁/think▷"),
-    (r"<\|START_THINKING\|>", r"<\|END_THINKING\|>"),
-    (r"<\|channel>thought", r"<channel\|>"),
-    # GPT-OSS's channels, with their special tokens and as they read without them.
-    (
-        r"<\|channel\|>analysis|\Aanalysis(?=[A-Z])",
-        r"<\|channel\|>final<\|message\|>|assistantfinal",
-    ),
-]
-_OPENING, _CLOSING = (re.compile("|".join(marks)) for marks in zip(*_MARKS, strict=True))
+from credmech.model.thoughts import CONVENTIONAL
 
 
 def split_thought(text: str) -> tuple[str, str, bool]:
     """The thought with its marks, the answer, and whether a thought is still open at the end."""
-    after_thoughts = _CLOSING.split(text)[-1]
-    answer, *unclosed = _OPENING.split(after_thoughts, maxsplit=1)
-    return text.removesuffix(answer), answer, bool(unclosed)
+    for marks in CONVENTIONAL:
+        if marks.found_in(text):
+            _, answer, is_open = marks.split(text)
+            if answer != text:
+                return text.removesuffix(answer), answer, is_open
+    return "", text, False
 
 
 def began_in_thought(thought: str) -> bool:
     """Whether it is closed but never opened, so that the model's template must have opened it."""
-    before, *after = _CLOSING.split(thought, maxsplit=1)
-    return bool(after) and not _OPENING.search(before)
+    marks = next((marks for marks in CONVENTIONAL if marks.found_in(thought)), None)
+    return marks is not None and marks.end in thought and marks.start not in thought
 
 
 def may_be_thought(reply: Mapping[str, Any]) -> bool:
