@@ -185,7 +185,8 @@ def is_all(value: Any) -> bool:
 
 def unboxed(value: Any) -> Any:
     """The Python value in a numpy scalar, or in an array, tensor or Series of one element."""
-    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    is_array = hasattr(value, "shape") and callable(getattr(value, "item", None))
+    return value.item() if is_array and math.prod(value.shape) == 1 else value
 
 
 def _listed_index(item: Any, name: str) -> int:

@@ -19,12 +19,14 @@ class Kind:
     """`same` values mean what `plain` does, and `wrong` ones are refused.
 
     `either` has pairs of an odd value and its plain meaning: it is refused, or means that.
+    `promised` has such pairs that may not be refused.
     """
 
     plain: object
     same: list
     wrong: list
     either: list = field(default_factory=list)
+    promised: list = field(default_factory=list)
 
 
 def series(values):
@@ -75,11 +77,11 @@ def indices(values, count, *, repeats=False):
     same = [*_containers(values), set(values), dict.fromkeys(values).keys(), range(first, last + 1)]
     wrong = [f"{first}{last}", *_masks(values, count), True, [first + 0.7], [math.nan], [values]]
     wrong += [[HUGE], range(HUGE), dict.fromkeys(values)]
-    either = [("all", list(range(count))), (slice(first, last + 1), values)]
+    either, promised = [(slice(first, last + 1), values)], [("all", list(range(count)))]
     if repeats:
-        return Kind(values, same, wrong, [*either, ([first, last - count], values)])
+        return Kind(values, same, wrong, [*either, ([first, last - count], values)], promised)
     again = [torch.tensor(first), last - count, first]
-    return Kind(values, same, [*wrong, []], [*either, (again, values)])
+    return Kind(values, same, [*wrong, []], [*either, (again, values)], promised)
 
 
 def positions(values):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections import namedtuple
 from collections.abc import Mapping
 
 import pandas as pd
@@ -82,6 +83,8 @@ def test_an_odd_argument_has_its_plain_meaning_or_is_refused(lab, name, function
             with pytest.raises(cm.CredmechError):
                 run(**{parameter: value})
                 pytest.fail(f"{name} took {parameter}={value!r}")
+        for value, meaning in kind.promised:
+            assert run(**{parameter: value}) == run(**{parameter: meaning}), parameter
         for value, meaning in kind.either:
             try:
                 result = run(**{parameter: value})
@@ -162,6 +165,13 @@ def test_answers_go_with_the_recipients_where_the_donors_are_shuffled(lab):
     result = cm.patch(lab.lm, frame[::-1], frame, cm.LogProb(frame["answer"]), layers=0)
     expected = cm.score(lab.lm, [A, B], cm.LogProb([" Yes", " No"]))
     torch.testing.assert_close(result.recipient, expected)
+
+
+def test_a_group_may_be_a_named_tuple_with_a_field_called_item():
+    numbers = [n // 2 for n in range(len(X))]
+    for fields in (["item", "cue"], ["item", "shape"]):
+        groups = [namedtuple("Group", fields)(n, "round") for n in numbers]
+        assert stats.t_interval(X, groups=groups) == stats.t_interval(X, groups=numbers)
 
 
 def test_series_in_two_orders_are_not_paired():
