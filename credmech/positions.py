@@ -1,6 +1,8 @@
 """What `at=` means. Every function resolves it here."""
 
+import base64
 import hashlib
+import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,8 +16,6 @@ from PIL import Image
 from credmech.arguments import as_list, as_reals, as_slice, as_whole
 from credmech.errors import CredmechError
 from credmech.prompts.images import freeze
-
-RESERVED = frozenset({"last", "all", "image", "generated", "each", "prefill"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -228,6 +228,39 @@ def parts_of(at: At) -> tuple[Any, ...]:
     """The positions of which `at` is the union: itself, unless it is a list."""
     at = frozen(at)
     return at if isinstance(at, tuple) else (at,)
+
+
+def at_to_json(at: At) -> Any:
+    """Positions as plain data, which `at_from_json` reads. A mask becomes a PNG in base64."""
+    match at := frozen(at):
+        case tuple():
+            return [at_to_json(part) for part in at]
+        case slice():
+            return {"slice": [at.start, at.stop, at.step]}
+        case End():
+            return {"end": at_to_json(at.of)}
+        case Region(mask=None):
+            return {"box": at.box and list(at.box), "image": at.image}
+        case Region():
+            Image.fromarray(at.mask).save(png := io.BytesIO(), "PNG")
+            return {"mask": base64.b64encode(png.getvalue()).decode(), "image": at.image}
+    return at
+
+
+def at_from_json(data: Any) -> At:
+    """The frozen positions that `at_to_json` wrote."""
+    match data:
+        case list():
+            return _Union(part for item in data for part in parts_of(at_from_json(item)))
+        case {"slice": bounds}:
+            return slice(*bounds)
+        case {"end": name_or_region}:
+            return End(at_from_json(name_or_region))  # type: ignore[arg-type]
+        case {"box": box, "image": image}:
+            return Region(box, image=image)
+        case {"mask": png, "image": image}:
+            return Region(mask=Image.open(io.BytesIO(base64.b64decode(png))), image=image)
+    return frozen(data)
 
 
 def require_in_prompt(at: At, reader: str) -> None:

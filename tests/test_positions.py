@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -139,3 +141,7 @@ def test_words_stay_text_and_are_written_where_they_fit():
 def test_an_overlay_refuses_values_that_do_not_fit(values, options, message):
     with pytest.raises(cm.CredmechError, match=message):
         overlay(PAGE, BOXES, values, **options)
+
+
+def test_a_region_can_be_the_first_thing_that_a_program_uses():
+    subprocess.run([sys.executable, "-c", "import credmech as cm; cm.Region(image=0)"], check=True)

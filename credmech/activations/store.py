@@ -1,8 +1,10 @@
 """Activations on disk, read a few rows at a time. `collect` writes them, `open_store` reads."""
 
+import ast
 import base64
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -30,6 +32,7 @@ from credmech.arguments import as_index, as_index_array, as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.special_tokens import TokenInfo
+from credmech.positions import at_to_json
 from credmech.sites import VISION, Site
 from credmech.store import files
 from credmech.store.manifest import MANIFEST_NAME, TOKENIZER_RULES, without_names
@@ -89,7 +92,7 @@ class ActivationStore(Activations):
         self.fingerprint = files.json_digest([*names, index.digest])
         shapes = {name: own.shards[0].row_shape(name) for name, own in self._indexes.items()}
         origin, depth = Origin.from_dict(notes[0]["origin"]), notes[0].get("n_vision_layers", 0)
-        unrecorded = TokenInfo(at=self.settings.get("at", ""), special_ids=[], image_id=None)
+        unrecorded = TokenInfo(at=_older_at(self.settings["at"]), special_ids=[], image_id=None)
         super().__init__(
             shapes, origin, notes[0]["n_layers"], n_vision_layers=depth, bos=_bos(index),
             token_info=notes[0].get("token_info", unrecorded),
@@ -283,6 +286,14 @@ def _rows_key(run: SavedRun, index: ShardIndex) -> str:
     asked = [settings[name] for name in ("model", "at", "pool")]
     edits = settings["edits"] and note.get("edits", run.manifest.id)
     return files.json_digest([asked, edits, unseen, in_encoder, index.digest, index.length])
+
+
+def _older_at(text: str) -> Any:
+    """A store with no `token_info` has only the repr of `at`. Names, indices and slices show."""
+    with suppress(ValueError, SyntaxError):
+        value = ast.literal_eval(text.removeprefix("slice"))
+        return at_to_json(slice(*value) if text.startswith("slice") else value)
+    return None
 
 
 def _bos(index: ShardIndex) -> bool | None:

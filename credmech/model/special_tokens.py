@@ -2,13 +2,15 @@
 
 from typing import Any, TypedDict
 
+from credmech.positions import At, at_to_json
+
 _ROLES = ("bos", "eos", "pad", "sep", "decoder_start")
 
 
 class TokenInfo(TypedDict):
-    """What tells some rows' tokens apart. `at` is the repr of the positions that were asked for."""
+    """What tells some rows' tokens apart. `at` is from `at_to_json`, or None if it is unknown."""
 
-    at: str
+    at: Any
     special_ids: list[int]
     image_id: int | None
 
@@ -19,8 +21,8 @@ def special_ids(tokenizer: Any) -> list[int]:
     return sorted({token for token in ids if token is not None})
 
 
-def token_info(encoder: Any, at: object) -> TokenInfo:
-    """The record of rows that are taken at a frozen `at`, from a model with that encoder."""
+def token_info(encoder: Any, at: At) -> TokenInfo:
+    """The record of rows that are taken at `at`, from a model with that encoder."""
     return TokenInfo(
-        at=repr(at), special_ids=special_ids(encoder.tokenizer), image_id=encoder.image_id
+        at=at_to_json(at), special_ids=special_ids(encoder.tokenizer), image_id=encoder.image_id
     )

@@ -13,11 +13,12 @@ import pandas as pd
 from PIL import Image
 
 from credmech.errors import CredmechError
-from credmech.positions import RESERVED
 from credmech.prompts.images import ImageLike, content_digest, freeze
 from credmech.store import digests
 
 Message = dict[str, Any]
+
+_RESERVED = frozenset({"last", "all", "image", "generated", "each", "prefill"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -301,7 +302,7 @@ def _own_image(image: Any) -> ImageLike:
 def _own_spans(spans: Any) -> dict[str, str]:
     if not isinstance(spans, Mapping):
         raise _wrong_type("spans", "a dict from names to pieces of its text", spans)
-    if taken := RESERVED & spans.keys():
+    if taken := _RESERVED & spans.keys():
         raise CredmechError(f"A span cannot be called {min(taken)!r}: `at=` uses that name.")
     return {_own_str("span name", k): _own_str(f"span {k!r}", v) for k, v in spans.items()}
 

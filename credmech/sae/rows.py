@@ -177,7 +177,7 @@ def _first_copies(cache: Activations, prompts: Sequence[Tensor]) -> Int[np.ndarr
     Whole texts go by their tokens, since another batch may round their rows otherwise.
     """
     contents, info = list(prompts), cache.token_info
-    if cache.tokens and info and info["at"] == repr("all") and not cache.n_vision_layers:
+    if cache.tokens and info and info["at"] == "all" and not cache.n_vision_layers:
         contents = list(cache.tokens)
     keys = [
         hashlib.sha256(content.float().cpu().numpy().tobytes()).digest() for content in contents

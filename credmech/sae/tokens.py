@@ -3,7 +3,6 @@
 The rule itself is in `engine/default_tokens.py`, which applies it to edits.
 """
 
-import ast
 from typing import Any, Literal
 
 import numpy as np
@@ -15,26 +14,20 @@ from credmech.activations.shuffling import Indices, prompt_of
 from credmech.arguments import is_all
 from credmech.engine.default_tokens import default_positions, is_outsize, outsize_limit
 from credmech.errors import CredmechError
-from credmech.positions import At, End, Region, Tokens, frozen, is_single, parts_of
+from credmech.positions import At, End, Tokens, at_from_json, is_single, parts_of
 from credmech.sae.rows import Rows
 from credmech.sites import VISION
 
 Which = Literal["all"] | None
 """`at=` for activations that are taken already: all of them, or the SAE's own tokens."""
 
-_CONSTRUCTORS: dict[str, Any] = {"slice": slice, "End": End, "Region": Region}
 _TYPICAL_ROWS = 512
 
 
 def trained_at(metadata: Any) -> At:
     """From our `credmech_at`, or SAELens's `seqpos_slice`. With neither, all positions."""
-    if metadata.credmech_at:
-        if (at := _from_repr(metadata.credmech_at)) is None:
-            raise CredmechError(
-                f"This SAE was trained at={metadata.credmech_at:.80}, which it cannot name again. "
-                'Give at=, such as "all".'
-            )
-        return at
+    if metadata.credmech_at is not None:
+        return at_from_json(metadata.credmech_at)
     window = slice(*metadata.seqpos_slice or [None])
     if window == slice(None):
         return "all"
@@ -71,7 +64,8 @@ class RowFilter:
         self._special = {*skipped_ids(metadata), *(info["special_ids"] if info else ())}
         self._image_id = info["image_id"] if info else None
         self._at: At = "all"
-        if info and _reach_the_end(info["at"]) and info["at"] != metadata.credmech_at:
+        taken_at = info["at"] if info else None
+        if taken_at not in (None, metadata.credmech_at) and _reach_the_end(at_from_json(taken_at)):
             self._at = trained_at(metadata)
         self._in_image = str(rows.site).startswith(VISION)
         if rows.site == "vision.hook_projected" and self._at == "image":
@@ -136,24 +130,6 @@ class RowFilter:
             )
 
 
-def _reach_the_end(taken_at: str) -> bool:
+def _reach_the_end(at: At) -> bool:
     """Whether rows that were taken there run without a gap to their prompt's last token."""
-    at = _from_repr(taken_at)
     return at == "all" or (isinstance(at, slice) and at.stop is None and at.step in (None, 1))
-
-
-def _from_repr(text: str) -> At | None:
-    """The positions that print so, or None: a Region's mask is not in its repr."""
-
-    def value(node: ast.expr) -> Any:
-        if isinstance(node, ast.Tuple | ast.List):
-            return [value(item) for item in node.elts]
-        if isinstance(node, ast.Call):
-            keywords = {str(keyword.arg): value(keyword.value) for keyword in node.keywords}
-            return _CONSTRUCTORS[ast.unparse(node.func)](*map(value, node.args), **keywords)
-        return ast.literal_eval(node)
-
-    try:
-        return frozen(value(ast.parse(text, mode="eval").body))
-    except (SyntaxError, ValueError, KeyError, TypeError, CredmechError):
-        return None

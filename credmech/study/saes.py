@@ -17,7 +17,7 @@ from credmech.activations.streaming import Layers, Sites
 from credmech.arguments import as_flag, as_whole
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, frozen
+from credmech.positions import At, at_to_json, frozen
 from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.devices import training_device
 from credmech.sae.examples import Examples, top_examples
@@ -299,7 +299,7 @@ def _jobs(run: StudyRun) -> list[tuple[str, int]]:
 def _trained(run: StudyRun, name: str, seed: int) -> Any:
     folder = _folder(run, name, seed)
     sae = load_from_run(read_run(folder), folder)
-    sae.cfg.metadata.credmech_at = repr(run.settings.at)  # An older SAE does not say.
+    sae.cfg.metadata.credmech_at = at_to_json(run.settings.at)  # An older SAE does not say.
     return sae
 
 

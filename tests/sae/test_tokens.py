@@ -1,5 +1,7 @@
 """Which tokens an SAE's tools act on when they are given no `at`."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from sae_lens.util import get_special_token_ids
 
 import credmech as cm
 from credmech.model.special_tokens import special_ids
+from credmech.positions import at_from_json, at_to_json
 from tests.sae.data import SITE, foreign, hooked, sentences, tiny
 from tests.support import close, fresh, plain_of
 
@@ -130,8 +133,12 @@ def test_a_reply_is_edited_and_an_outsize_first_token_is_not(sink):
     ]
 
 
+TOP_HALF = cm.Region(mask=torch.arange(40)[:, None].expand(40, 40) < 20)
+REGIONS = [TOP_HALF, cm.End(cm.Region((0, 0, 20, 40)))]
+
+
 @pytest.mark.parametrize(
-    "at", ["image", "last", cm.End("image"), slice(3, None), [0, -1]], ids=repr
+    "at", ["image", "last", cm.End("image"), slice(3, None), [0, -1], *REGIONS], ids=repr
 )
 def test_our_sae_acts_where_it_was_trained_also_after_saving(at, tmp_path):
     model = tiny("smolvlm")
@@ -155,8 +162,17 @@ def test_our_sae_acts_where_it_was_trained_also_after_saving(at, tmp_path):
 
     expected = plain.margin(prompts[0], "Yes", "No", [("resid_post", 1, splice)])
     close(cm.score(model, prompts[0], cm.LogitDiff("Yes", "No"), cm.splice(sae))[0], expected)
-    whole = cm.cache(model, prompts, SITE, "all")
-    assert cm.evaluate_sae(sae, whole).rows == len(positions) * len(prompts)
+    rows = trained_on if at in REGIONS else cm.cache(model, prompts, SITE, "all")
+    assert cm.evaluate_sae(sae, rows).rows == len(positions) * len(prompts)
+
+
+def test_positions_are_saved_as_plain_json():
+    at = [0, "cue", slice(1, None), cm.End("cue"), cm.Region((0, 1, 2.5, 3)), cm.Region(image=1)]
+    saved = [0, "cue", {"slice": [1, None, None]}, {"end": "cue"}]
+    saved += [{"box": [0, 1, 2.5, 3], "image": None}, {"box": None, "image": 1}]
+    assert at_to_json(at) == saved and at_from_json(saved) == tuple(at)
+    assert at_from_json(json.loads(json.dumps(at_to_json(TOP_HALF)))) == TOP_HALF
+    assert cm.splice(foreign(8, metadata={"credmech_at": 0})).at == 0
 
 
 def test_positions_that_cannot_be_found_are_named():
