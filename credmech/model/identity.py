@@ -3,10 +3,13 @@
 import contextlib
 import hashlib
 import json
+import math
 import re
+import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import islice
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +17,9 @@ import numpy as np
 import torch
 import xxhash
 from accelerate.utils import align_module_device, has_offloaded_params
+from jaxtyping import Float
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from credmech.model.adapters import adapter_configs, adapter_state, base_modules
 from credmech.model.anatomy import Anatomy
@@ -33,6 +38,8 @@ _NOT_RESULTS_OF_ADAPTERS = (
 _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 """What an adapter adds to the path of the module that it wraps."""
 _SAMPLES = 8
+_BLOCK = 64
+"""How many weights in a row share one scale in bitsandbytes' 4 bits."""
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _PRIME_WIDTH = 4093
 """No matrix's rows line up with rows of this many words."""
@@ -47,7 +54,9 @@ def sketch(anatomy: Anatomy) -> Sketch:
     """A few weights of every matrix, by its name. Each edit asks for it, so a turn keeps it.
 
     Adapters are left out, so that what was found on the base model can be used with them on or off.
-    A quantised model has the embedding alone, and so has a bridge, whose weights may be rewritten.
+    An entry begins with the largest magnitudes in some blocks of weights. bitsandbytes keeps just
+    those exactly, as its scales, so a 4-bit matrix has them alone. A model of another quantiser has
+    only the embedding, and so has a bridge, whose weights may be rewritten.
     """
     cache = {} if anatomy.turn_cache is None else anatomy.turn_cache
     if "sketch" not in cache:
@@ -56,26 +65,29 @@ def sketch(anatomy: Anatomy) -> Sketch:
 
 
 def weights_digest(hf: nn.Module) -> str:
-    """A hash that changes when any weight does, and is the same on any device."""
+    """The hash that is saved: it changes when any weight does, and is the same on any device.
+
+    It is slow, so it is taken again only when the `quick_checksum` changes.
+    """
     modules, shapes = {module: path for path, module in hf.named_modules()}, []
 
     def weights() -> Iterator[Tensor]:
-        for name, weight in _weights(modules):
+        for _, name, weight in _weights(modules):
             shapes.append((name, weight.shape))
             yield weight
 
-    quick = checksum(weights()) + str(shapes).encode()
+    quick = quick_checksum(weights()) + str(shapes).encode()
     if _last_digests.get(hf, (None,))[0] != quick:
         hashed = hashlib.sha256()
-        for name, weight in _weights(modules):
+        for _, name, weight in _weights(modules):
             hashed.update(f"{name}{tuple(weight.shape)}".encode())
             hashed.update(_portable_checksum(weight))
         _last_digests[hf] = quick, hashed.hexdigest()[:32]
     return _last_digests[hf][1]
 
 
-def checksum(weights: Iterable[Tensor]) -> bytes:
-    """Of all their bytes, at the speed of memory. It differs from one kind of device to another."""
+def quick_checksum(weights: Iterable[Tensor]) -> bytes:
+    """Of all their bytes, at the speed of memory. It differs by device, so it is never saved."""
     hashed, on_device = xxhash.xxh3_128(), []
     for data in map(_bytes_of, weights):
         if data.is_cpu:
@@ -156,27 +168,29 @@ def _vocabulary(tokenizer: Any, size: int, example: tuple[int, ...]) -> str:
 
 
 def _tokenizer_rules(tokenizer: Any) -> str:
-    """Its normaliser, regex, merges and added tokens. Not its padding, which each call sets."""
+    """Its normaliser, regex, merges and added tokens. Not its padding, which each call sets.
+
+    A rule that is written in Python has no state to read, and shows only in what it does to a text.
+    """
     added = {n: token.__getstate__() for n, token in tokenizer.added_tokens_decoder.items()}
-    rules = [json.dumps(added, sort_keys=True), getattr(tokenizer, "split_special_tokens", False)]
-    # `tokenizers` raises a bare Exception for a step that is written in Python.
-    with contextlib.suppress(Exception):
-        steps = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
-        parts = [getattr(tokenizer.backend_tokenizer, step) for step in steps]
-        return digest([rules, [None if p is None else p.__getstate__() for p in parts]])[:16]
-    if hasattr(tokenizer, "sp_model"):
-        rules.append(tokenizer.sp_model.serialized_model_proto())
-    merges = str(list(getattr(tokenizer, "bpe_ranks", ())))
-    return digest([rules, merges, tokenizer(_AWKWARD_TEXT)["input_ids"]])[:16]
+    rules = [_short(added), tokenizer.split_special_tokens, tokenizer(_AWKWARD_TEXT)["input_ids"]]
+    if not tokenizer.is_fast:
+        with tempfile.TemporaryDirectory() as folder:
+            return digest([rules, [*map(Path, tokenizer.save_vocabulary(folder))]])[:16]
+    for step in ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder"):
+        with contextlib.suppress(Exception):  # What `tokenizers` raises for a step in Python.
+            rules.append(getattr(tokenizer.backend_tokenizer, step).__getstate__())
+    return digest(rules)[:16]
 
 
 def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
     """Origins from before every matrix was sampled have "embedding" and three like "block 0"."""
     embedding = next(base_modules(anatomy.hf.get_input_embeddings()))
     yield "embedding", _diagonal(getattr(embedding, "original_component", embedding))
-    if not anatomy.has_shortcuts or getattr(anatomy.hf, "is_quantized", False):
+    quantizer = getattr(anatomy.hf, "quantization_method", None)
+    if not anatomy.has_shortcuts or quantizer not in (None, "bitsandbytes"):
         return
-    for layer in sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
+    for layer in () if quantizer else sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
         owners: list[Any] = list(filter(_has_matrix, base_modules(anatomy.blocks[layer])))
         yield f"block {layer}", _diagonal(max(owners, key=lambda module: module.weight.numel()))
     modules = {module: path for path, module in anatomy.core.named_modules()}
@@ -184,9 +198,42 @@ def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
     blocks = f"{modules[anatomy.blocks]}."
     if adapter_configs(anatomy.hf):
         modules = {each: _WRAPPED.sub("", modules[each]) for each in base_modules(anatomy.core)}
-    for name, weight in _weights(modules, "cpu"):
-        if weight.ndim > 1 and weight.numel() and weight.dtype in _FLOATS and not weight.is_meta:
-            yield name.removeprefix(blocks), _spread(weight)
+    for module, name, weight in _weights(modules, "cpu"):
+        if weight.ndim < 2 or not weight.numel() or weight.is_meta:
+            continue
+        name = name.removeprefix(blocks)
+        is_8_bit = hasattr(weight, "SCB") and weight.dtype == torch.int8
+        if is_8_bit or hasattr(weight, "quant_state"):
+            yield from _scales(name, module)
+        elif weight.dtype in _FLOATS:
+            matrix = weight.data.T if isinstance(module, Conv1D) else weight.data
+            is_wide = matrix.ndim == 2 and matrix.shape[1] >= _BLOCK
+            yield name, _blocks(matrix) if is_wide else _spread(matrix)
+
+
+def _sampled_rows(n_rows: int, width: int) -> range:
+    """Evenly spaced rows of a matrix, each of which begins a block."""
+    least = _BLOCK // math.gcd(width, _BLOCK)
+    return range(0, n_rows, least * max(n_rows // least // _SAMPLES, 1))[:_SAMPLES]
+
+
+def _blocks(matrix: Float[Tensor, "out in"]) -> Float[Tensor, "row block"]:
+    rows, (down, across) = _sampled_rows(*matrix.shape), matrix.stride()
+    return torch.as_strided_copy(matrix, [len(rows), _BLOCK], [rows.step * down, across])
+
+
+def _scales(name: str, linear: Any) -> Iterator[tuple[str, Tensor]]:
+    """Those of a bitsandbytes layer. Any but the maxima of `_blocks` go by a name of their own."""
+    state, width = getattr(linear.weight, "quant_state", None), linear.in_features
+    if state is None:
+        scales = linear.state.SCB if linear.weight.SCB is None else linear.weight.SCB
+        yield f"{name} in 8 bits", scales[:_SAMPLES]
+    elif state.nested:
+        yield f"{name} quantised twice", state.state2.absmax[:_SAMPLES] + state.offset
+    elif state.blocksize == _BLOCK <= width and not getattr(state, "original_nested", False):
+        is_packed = getattr(state, "packing_format_for_cpu", False)
+        firsts = [row * width // _BLOCK for row in _sampled_rows(linear.out_features, width)]
+        yield name, (state.absmax.T.flatten() if is_packed else state.absmax)[firsts]
 
 
 def _diagonal(module: Any) -> Tensor:
@@ -200,22 +247,25 @@ def _spread(weight: Tensor) -> Tensor:
     is_stack = weight.ndim == 3 and weight[0].numel() > len(weight)
     count = min(max(_SAMPLES, weight.shape[0] * is_stack), weight.numel())
     step = (weight.numel() - 1) // max(count - 1, 1)
-    return torch.as_strided_copy(weight.data.contiguous(), [count], [step])
+    return torch.as_strided_copy(weight.contiguous(), [count], [step])
 
 
 def _as_numbers(samples: dict[str, Tensor]) -> Sketch:
-    """With one transfer from each device."""
-    numbers: Sketch = {}
-    for device in {sample.device for sample in samples.values()}:
-        names = [name for name, sample in samples.items() if sample.device == device]
-        values = iter(torch.cat([samples[name] for name in names]).tolist())
-        numbers |= {name: tuple(islice(values, samples[name].numel())) for name in names}
+    """With one transfer for all of a shape. Blocks give their maxima, and then a weight each."""
+    alike, numbers = defaultdict(list), {}
+    for name, sample in samples.items():
+        alike[sample.device, sample.shape].append(name)
+    for names in alike.values():
+        values = torch.stack([samples[name] for name in names])
+        if values.ndim == 3:
+            values = torch.cat([values.abs().amax(2), values.diagonal(dim1=1, dim2=2)], 1)
+        numbers |= dict(zip(names, map(tuple, values.tolist()), strict=True))
     return {name: numbers[name] for name in samples}
 
 
 def _weights(
     modules: Mapping[nn.Module, str], device: str | None = None
-) -> Iterator[tuple[str, Tensor]]:
+) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Those of some modules, by path. An offloaded one is on `device` until the next is taken."""
     for module, path in modules.items():
         # Torch's own iterators would take longer than all else in a sketch.
@@ -225,7 +275,7 @@ def _weights(
         with align_module_device(module, device) if is_offloaded else contextlib.nullcontext():
             for name, weight in list(module._parameters.items()):
                 if weight is not None:
-                    yield f"{path}.{name}", weight
+                    yield module, f"{path}.{name}", weight
 
 
 def _bytes_of(weight: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class Origin:
         return self.name
 
     def _differing(self, other: "Origin") -> list[str]:
-        # bf16 rounds a weight by up to 2**-8 of its size.
+        # bf16 rounds a weight by up to 2**-8 of its size. A quantised matrix's entry is shorter.
         is_close = partial(math.isclose, rel_tol=5e-3, abs_tol=1e-6)
         pairs = ((name, ours, other.sketch.get(name)) for name, ours in self.sketch.items())
         return [

@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from credmech.model.adapters import adapter_state
 from credmech.model.anatomy import Anatomy
-from credmech.model.identity import checksum, config_digest
+from credmech.model.identity import config_digest, quick_checksum
 from credmech.model.opaque import comes_from, opaque_modules, own_attributes
 from credmech.store import files, seals
 
@@ -67,7 +67,7 @@ def vision_weights(anatomy: Anatomy) -> bytes:
     text = {*anatomy.decoder.modules(), *anatomy.head.modules()}
     modules = (module for module in anatomy.hf.modules() if module not in text)
     held = (w for m in modules for w in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
-    return checksum(weight for weight in held if not weight.is_meta)
+    return quick_checksum(weight for weight in held if not weight.is_meta)
 
 
 def details_of(anatomy: Anatomy) -> str:

@@ -6,10 +6,15 @@ import shutil
 
 import pandas as pd
 import pytest
+import tokenizers
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import PreTokenizer
 
 import credmech as cm
 from credmech.study import Study
+from tests.model.four_bit import cpu_with_bf16
 from tests.sae.data import SITE, sentences, tiny
 from tests.tiny import checkpoint
 
@@ -26,6 +31,40 @@ def test_a_small_change_to_any_one_matrix_makes_another_origin(family):
             weight.data.copy_(kept)
     for dtype in (torch.float16, torch.bfloat16):
         assert cm.wrap(copy.deepcopy(model.hf).to(dtype), model.processor).origin.matches(base)
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2"])
+def base_and_merged(request, tmp_path_factory):
+    """The folders of a checkpoint, and of a copy with a rank-1 update of each MLP."""
+    base = checkpoint(request.param)
+    merged = shutil.copytree(base, tmp_path_factory.mktemp("merged") / "model")
+    weights = load_file(merged / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name, matrix in weights.items():
+        if name.endswith(("up_proj.weight", "c_fc.weight")):
+            a, b = (torch.randn(size, generator=generator) for size in matrix.shape)
+            matrix += 0.05 * matrix.std() * a.outer(b)
+    save_file(weights, merged / "model.safetensors")
+    return base, merged
+
+
+@pytest.mark.parametrize("kind", ["4 bits", "4 bits, packed", "4 bits, nested", "8 bits"])
+def test_a_quantised_model_matches_its_own_checkpoint_and_no_other(base_and_merged, kind):
+    settings = {"load_in_4bit": True, "bnb_4bit_use_double_quant": "nested" in kind}
+    settings = {"load_in_8bit": True} if kind == "8 bits" else settings
+
+    def origin(folder, **options):
+        config = transformers.BitsAndBytesConfig(**settings)
+        with cpu_with_bf16("packed" in kind):
+            return cm.load(folder, device="cpu", quantization_config=config, **options).origin
+
+    base, merged = map(origin, base_and_merged)
+    plain_base, plain_merged = (cm.load(folder, device="cpu").origin for folder in base_and_merged)
+    assert base.matches(plain_base) and plain_merged.matches(merged)
+    assert base.matches(origin(base_and_merged[0], dtype="bfloat16"))
+    assert not merged.matches(base)
+    if kind in ("4 bits", "4 bits, packed"):
+        assert not merged.matches(plain_base) and not plain_merged.matches(base)
 
 
 def test_two_checkpoints_of_one_name_are_told_apart_with_the_way_round():
@@ -81,6 +120,30 @@ def test_a_study_and_a_store_refuse_a_tokenizer_with_other_rules(change, tmp_pat
         use(tiny("olmo2"))
         with pytest.raises(cm.CredmechError, match="tokenizer_rules was"):
             use(other)
+
+
+def test_merges_count_beside_a_step_in_python_and_in_a_tokenizer_that_is_all_python(tmp_path):
+    class Whole:
+        def pre_tokenize(self, text):
+            pass
+
+    vocabulary = {token: n for n, token in enumerate(["<unk>", "a", "q", "z", "qz", "zq"])}
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+
+    def with_a_step(merge):
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [merge]))
+        tokenizer = transformers.TokenizersBackend(tokenizer_object=backend)
+        tokenizer.backend_tokenizer.pre_tokenizer = PreTokenizer.custom(Whole())
+        return tokenizer
+
+    def all_python(merge):
+        (tmp_path / "merges.txt").write_text(f"#version: 0.2\n{' '.join(merge)}\n")
+        return transformers.CTRLTokenizer(tmp_path / "vocab.json", tmp_path / "merges.txt")
+
+    for make in (with_a_step, all_python):
+        models = (cm.wrap(tiny().hf, make(tuple(merge))) for merge in ("qz", "qz", "zq"))
+        first, again, other = (model.describe() for model in models)
+        assert first == again != other
 
 
 def test_padding_a_batch_leaves_the_tokenizer_the_same():
