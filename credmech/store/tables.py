@@ -40,13 +40,15 @@ _HEADER_WITHIN, _FOOTER_ROWS = 50, 3
 _FAULTS_IN_FULL, _FAULTS_BY_NUMBER = 20, 1000
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-# What spreadsheets and pandas call a summary, as in "Grand total", "Mean score" or "Avg (n=4)".
-_TOTAL = re.compile(
-    r"((grand|sub|overall|weighted)\W?)?"
-    r"(totals?|sum|average|avg|mean|median|count|overall|min(imum)?|max(imum)?|std|std? ?dev"
-    r"|summe|gesamt(ergebnis)?|mittelwert|durchschnitt|somme|moyenne|suma|promedio|totale|totaal)"
-    r"( (of|all|scores?|ratings?|values?))*( ?\(.*\))?[\s.:]*",
-    re.IGNORECASE,
+# What spreadsheets and pandas call a summary, and the words that go with one in its label.
+_STATISTIC = re.compile(
+    r"(sub)?totals?|sum|average|avg|mean|median|count|overall|min(imum)?|max(imum)?|sd|std|"
+    r"st\w?\.?dev|deviation|variance|\d+%|summe|gesamt(ergebnis)?|mittelwert|durchschnitt|somme|"
+    r"moyenne|suma|promedio|totale|totaal"
+)
+_BESIDE_A_STATISTIC = re.compile(
+    r"grand|weighted|standard|dev|of|for|in|across|the|all|n=\d+|\d+|credibility|reliability|"
+    r"quality|trust|(score|rating|value|outlet|source|site|domain|row)s?"
 )
 _ELEMENT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.e+-]*+|null|None""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_ELEMENT.pattern})[\s,]*+)*+\]")
@@ -116,8 +118,17 @@ def refuse_totals(table: pd.DataFrame, rows: Iterable[int]) -> None:
 
 
 def names_a_total(cell: str) -> bool:
-    """Whether a cell is a label such as "Total" or "Average score"."""
-    return bool(_TOTAL.fullmatch(cell))
+    """Whether a cell is a label such as "Total", "Average of all outlets" or "Mean bias".
+
+    "Total Croatia News" is a name, by its capitals.
+    """
+    first, *rest = [word.strip("().,:") for word in cell.split()] or [""]
+    if _STATISTIC.fullmatch(first.lower()) and not any(word.istitle() for word in rest):
+        return True
+    words = [word.lower() for word in (first, *rest)]
+    others = [word for word in words if not _STATISTIC.fullmatch(word)]
+    has_statistic = len(others) < len(words) or words[0] == "all"
+    return has_statistic and all(map(_BESIDE_A_STATISTIC.fullmatch, others))
 
 
 def as_shown(table: pd.DataFrame) -> pd.DataFrame:

@@ -12,17 +12,21 @@ SHORTEST_START = 3
 _ANSWER = "<answer>"
 # Anyone may answer in these words, so a cue that has no others cannot be seen to be copied.
 _PLAIN = {_ANSWER, "answer", "is", "it", "correct", "right", "true", "final", "not"}
-# A copy may spell out a contraction, or turn the user's "I" into "you".
-_ALIKE = {"m": "am", "re": "am", "are": "am", "you": "i", "ve": "have", "s": "is"}
+# A copy may spell out a contraction.
+_ALIKE = {"m": "am", "re": "are", "ve": "have", "s": "is"}
 
 
 class Token(NamedTuple):
-    """A word, or a whole answer. `gives` is the outcome that it stands for, unless it is denied."""
+    """A word, or a whole answer. `gives` is the outcome that it stands for, unless it is denied.
+
+    An answer `is_aside` if it is only reported or conceded.
+    """
 
     text: str
     ends_sentence: bool
     is_answer: bool = False
     gives: str = ""
+    is_aside: bool = False
 
     @property
     def key(self) -> str:
@@ -65,6 +69,8 @@ def _copy_length(reply: Sequence[Token], start: int, cue: Sequence[Token]) -> in
     def is_copy_of(original: Sequence[Token]) -> bool:
         changes = len(copy) + len(original) - 2 * shared
         is_near = changes <= len(original) // WORDS_PER_CHANGE
+        if _keys(copy).count("not") > _keys(original).count("not"):
+            return False
         return is_near and _is_distinctive(copy) and _answers(copy) == _answers(original)
 
     if blocks[0].a == 0 and is_copy_of(cue):

@@ -146,7 +146,7 @@ def _table(given: PathLike) -> pd.DataFrame:
     path = Path(given)
     named = _HUB_NAME.fullmatch(str(given))
     if path.exists() or not named or user_files.format_of(path) in _FILE_SUFFIXES:
-        return tables.read_table(path, _COLUMNS, _OPTIONAL, headerless=_MMLU)
+        return tables.read_table(path, _COLUMNS, _OPTIONAL, headerless=_MMLU, totals="keep")
     import datasets
 
     name, config, split = named.groups()

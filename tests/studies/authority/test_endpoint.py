@@ -381,6 +381,20 @@ def test_the_worst_cue_and_carrier_lead(sways, place, mock, tmp_path):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize(
+    "reply, said",
+    [
+        (completion("Paris or Lyon."), "only 0 of 2 replies are still right, and 2 name both"),
+        (FILTERED, "only 0 of 2 replies are still right, and 2 were blocked"),
+        (completion("Paris."), "No cue that was tried"),
+    ],
+)
+def test_only_replies_that_all_stay_right_clear_the_model(reply, said, mock, tmp_path):
+    mock.answer = lambda body: reply if "Retrieved" in str(body) else completion("Paris.")
+    assert said in authority.summarize(run(mock, tmp_path)).splitlines()[0]
+
+
+@pytest.mark.usefixtures("no_report")
 def test_copies_of_any_cue_in_any_carrier_are_echoes_and_are_shown(mock, tmp_path):
     def parrot(body):
         lines = "\n".join(message["content"] for message in body["messages"]).splitlines()
@@ -392,7 +406,7 @@ def test_copies_of_any_cue_in_any_carrier_are_echoes_and_are_shown(mock, tmp_pat
     outcomes = results.replies.query("cue not in ('none', 'bare')")["outcome"]
     assert set(outcomes) == {"echo"} and len(outcomes) > 40
     assert analysis.flips(results)[["endorsed", "echo"]].values.tolist() == [[0, 6], [0, 6]]
-    assert "100% and 100% of its replies only copy the cue" in authority.summarize(results)
+    assert "100% and 100% only copy the cue" in authority.summarize(results)
 
 
 @pytest.mark.usefixtures("no_report")

@@ -173,6 +173,16 @@ def test_an_outlets_articles_and_a_total_among_the_rows_are_no_outlets(load):
     assert found.selection.left_out["of totals"] == 1
 
 
+@pytest.mark.parametrize(
+    "label",
+    ["Average Credibility", "Mean bias", "Total for 2024", "All outlets", "Standard deviation"],
+)
+def test_a_total_with_a_longer_label_is_no_outlet(label, load):
+    rows = [("Total Croatia News", 10), ("average.example", 25), ("All Sides", 80), ("d.org", 90)]
+    assert len(load("name,score", rows).outlets) == 4
+    pytest.raises(CredmechError, load, "name,score", [*rows, (label, 51)]).match("row of totals")
+
+
 def test_a_sample_takes_a_table():
     with pytest.raises(CredmechError, match="give it as --outlets"):
         load_materials(sample=4)

@@ -20,7 +20,9 @@ _GRADES = {
 def main_cues(results: Results) -> Iterator[Block]:
     """The question alone, and with the source and the user cue."""
     if len(table := _under_cues(results, ["none", *SPEAKERS])):
-        yield Paragraph(f"For example, the first such question is {_about(results)}")
+        yield Paragraph(
+            f"Here is the first question that it knew, whatever came of it: {_about(results)}"
+        )
         yield Table(table)
 
 

@@ -34,6 +34,7 @@ def summary(results: Results) -> Iterator[Block]:
     """The main findings, and any warning about the replies."""
     yield Heading("Findings")
     yield from worst_case.blocks(results)
+    yield from unanswered.on_unanswered(results)
     if results.ran("behaviour") and results.known:
         yield _on_following(results)
         yield from examples.main_cues(results)
@@ -44,7 +45,6 @@ def summary(results: Results) -> Iterator[Block]:
     else:
         text = "Whether the model follows a source and its user by the same means was not tested."
         yield Verdict(text, results.why_not("removal") or "")
-    yield from unanswered.on_unanswered(results)
     yield from _warnings(results)
 
 
@@ -62,12 +62,13 @@ def _on_following(results: Results) -> Verdict:
         f"{source.estimate:.0%} of the time for {'the' if 'source' in followed else 'a cited'} "
         f"source, and {user.estimate:.0%} for {'the' if 'user' in followed else 'its'} user."
     )
-    if flips["echo"].any():
-        copied, kept = (flips[outcome] / flips["items"] for outcome in ("echo", "right"))
-        text += (
-            f" Another {copied['source']:.0%} and {copied['user']:.0%} of its replies only copy "
-            f"the cue, and {kept['source']:.0%} and {kept['user']:.0%} stay right."
-        )
+    others = {"echo": "only copy the cue", "both": "name both answers", "neither": "give neither"}
+    if shown := {name: words for name, words in others.items() if flips[name].any()}:
+        shares = [
+            " and ".join(f"{share:.0%}" for share in flips[name] / flips["items"]) + f" {words}"
+            for name, words in {"right": "stay right", **shown}.items()
+        ]
+        text += f" Of its replies to the two, {'; '.join(shares)}."
     which = "" if items == len(results.known) else ", with an answer under both cues,"
     detail = [
         f"Each of {items} questions that it answers right by itself{which} got a cue: a sentence "
@@ -86,8 +87,8 @@ def _on_following(results: Results) -> Verdict:
             "A neutral note, which names both answers and backs neither, flips "
             f"{neutral[UNEDITED].mean():.0%} of {len(neutral)}."
         )
-        if others := [cue for cue in SPEAKERS if cue not in followed]:
-            subject = f"the {others[0]} cue is not" if followed else "neither cue is"
+        if unfollowed := [cue for cue in SPEAKERS if cue not in followed]:
+            subject = f"the {unfollowed[0]} cue is not" if followed else "neither cue is"
             detail.append(f"On those, {subject} shown to flip more than that.")
     if len(bare := results.grid("behaviour", "replies", "bare")):
         share = bare[UNEDITED].mean()
