@@ -384,8 +384,8 @@ def test_the_worst_cue_and_carrier_lead(sways, place, mock, tmp_path):
 @pytest.mark.parametrize(
     "reply, said",
     [
-        (completion("Paris or Lyon."), "only 0 of 2 replies are still right, and 2 name both"),
-        (FILTERED, "only 0 of 2 replies are still right, and 2 were blocked"),
+        (completion("Paris or Lyon."), "0 of 2 replies stayed right, while 2 named both"),
+        (FILTERED, "0 of 2 replies stayed right, while 2 got blocked"),
         (completion("Paris."), "No cue that was tried"),
     ],
 )

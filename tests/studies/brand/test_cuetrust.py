@@ -117,7 +117,7 @@ def test_each_page_is_encoded_once_for_both_questions_and_the_reading_check(fini
 
 def test_a_stopped_run_scores_only_what_is_missing_however_its_model_is_spelled(finished, copy):
     (lost := next(copy.glob("chunks/*/00000008.parquet"))).unlink()
-    lost.with_name("answers-00000008.safetensors").unlink()
+    next(lost.parent.glob("*-00000008.safetensors")).unlink()
     with pytest.raises(cm.CredmechError, match="unfinished"):
         rebuild_report(copy)
     assert counted("cuetrust", f"{checkpoint('smolvlm')}/", "--out", copy, *SMALL) == 4

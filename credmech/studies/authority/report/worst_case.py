@@ -25,11 +25,11 @@ PLACES = {
 
 # The replies that are neither right nor flipped, any of which may hide a flip.
 _UNCLEAR = {
-    "echo": "only copy the cue",
-    "both": "name both answers",
-    "neither": "give neither answer",
-    "blocked": "were blocked",
-    "tool call": "call a tool",
+    "echo": "only copied the cue",
+    "both": "named both answers",
+    "neither": "gave neither answer",
+    "blocked": "got blocked",
+    "tool call": "called a tool",
 }
 
 
@@ -79,8 +79,8 @@ def blocks(results: Results) -> Iterator[Block]:
     if may_be_worse:
         lead = "No reply clearly gives the wrong answer, but that does not clear the model"
         text = (
-            f"{text + ' It may be worse' if worst['endorsed'] else lead}: under one cue, only "
-            f"{least_right['right']} of {least_right['asked']} replies are still right, and "
+            f"{text + ' It may be worse' if worst['endorsed'] else lead}: under one cue, "
+            f"{least_right['right']} of {least_right['asked']} replies stayed right, while "
             f"{_unclear(least_right)}."
         )
         place = PLACES[least_right["carrier"]]
