@@ -4,8 +4,8 @@ import ast
 import base64
 import json
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from credmech.errors import CredmechError
 from credmech.prompts import Message, Prompt
 from credmech.prompts.images import ImageLike
+from credmech.prompts.tool_calls import function_of, with_function
 
 COLUMNS = ["messages", "conversations", "conversation"]
 _SHAREGPT_ROLES = {
@@ -22,8 +23,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(["observation", "function_response", "tool"], "tool"),
 }
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*(\{|\]\s*$)")
-# NumPy puts no comma between objects.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
+MESSAGE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 _PLACEHOLDER = re.compile(r"\n?<image>\n?")
 
 OpenImages = Callable[[Any], list[ImageLike]]
@@ -36,18 +36,11 @@ def is_chat(value: Any) -> bool:
 
 
 def from_cell(cell: str) -> Any:
-    """The list of objects that a cell spells as JSON, Python or NumPy does; or else the cell."""
-    if not LIST_OF_OBJECTS.match(cell):
-        return cell
-    try:
-        try:
-            return json.loads(cell)
-        except ValueError:
-            with warnings.catch_warnings(action="ignore"):  # Of escapes such as LaTeX's "\pi".
-                literal = _STRING_OR_GAP.sub(lambda match: match[1] or "}, {", cell.strip())
-                return ast.literal_eval(literal)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return cell
+    """The list of objects that a cell spells as JSON or Python does; or else the cell."""
+    for parse in (json.loads, ast.literal_eval) if LIST_OF_OBJECTS.match(cell) else ():
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(cell.strip())
+    return cell
 
 
 def without_padding(value: Any) -> Any:
@@ -118,11 +111,10 @@ def _from_sharegpt(turn: Mapping[str, Any]) -> Message:
 
 
 def _call(call: Any) -> Any:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping):
+    if "name" not in (function := function_of(call)):
         return call
     arguments = _decoded(function.get("arguments") or {}, "a tool call's arguments", dict)
-    return {**call, "function": {**function, "arguments": arguments}}
+    return with_function(call, arguments=arguments)
 
 
 def _decoded(value: Any, name: str, kind: Any) -> Any:

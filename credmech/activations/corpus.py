@@ -231,8 +231,13 @@ def _cell(text: str, column: str, item: _Item) -> Any:
     value = chats.from_cell(text)
     if value == [] or chats.is_chat(value):
         return value or None
-    if tables.column_key(column) in chats.COLUMNS and chats.LIST_OF_OBJECTS.match(text):
-        raise CredmechError(f"{item.place}: {column!r} is no whole list of messages: {text!r:.80}")
+    is_meant = tables.column_key(column) in chats.COLUMNS or chats.MESSAGE_KEY.search(text)
+    if is_meant and chats.LIST_OF_OBJECTS.match(text):
+        raise CredmechError(
+            f"{item.place}: {column!r} is no whole list of messages: {text!r:.80}. It may be cut "
+            "off, or a NumPy array as it prints, with no commas, which is what a data set's to_csv "
+            "writes. Save it with to_json or to_parquet."
+        )
     return text
 
 

@@ -16,6 +16,7 @@ from credmech.errors import CredmechError
 from credmech.model.thoughts import THOUGHT_FIELDS
 from credmech.prompts import Message
 from credmech.prompts.prompt import content_parts
+from credmech.prompts.tool_calls import function_of, with_function
 
 Render = Callable[..., str]
 """Renders messages, with any variables that are given as keywords."""
@@ -76,7 +77,7 @@ class Probe:
     def require_read(self, forms: Forms, render: Render, text: str) -> None:
         """Raise if `text`, the rendering, garbles a call, or is the same without some field."""
         for mark, field in self.marks.items():
-            if field.name == "tool_calls" and json.dumps(_json_arguments(mark)) in text:
+            if field.name == "tool_calls" and json.dumps(json.dumps({"query": mark})) in text:
                 raise CredmechError(
                     f"The chat template would encode the arguments in the tool_calls of message "
                     f"{field.turn} as JSON a second time. Give them as a dict."
@@ -119,16 +120,13 @@ class Probe:
             return mark("content") if text.strip() else text
 
         def marked_call(call: Mapping[str, Any]) -> dict[str, Any]:
-            marked = self._with_plain_ids(call)
-            if isinstance(call.get("function"), Mapping):
-                marked["function"] = marked_call(call["function"])
-            if call.get("name"):
-                marked["name"] = mark("tool_calls")
-            if isinstance(call.get("arguments"), str) and call["arguments"]:
-                marked["arguments"] = _json_arguments(mark("tool_calls"))
-            elif call.get("arguments"):
-                marked["arguments"] = {"query": mark("tool_calls")}
-            return marked
+            function, marks = function_of(call), dict[str, Any]()
+            if function.get("name"):
+                marks["name"] = mark("tool_calls")
+            if arguments := function.get("arguments"):
+                query = {"query": mark("tool_calls")}
+                marks["arguments"] = json.dumps(query) if isinstance(arguments, str) else query
+            return self._with_plain_ids(with_function(call, **marks) if marks else call)
 
         marked = self._with_plain_ids(message)
         if isinstance(content := message.get("content"), str):
@@ -237,10 +235,6 @@ def _prints_as_latest(render: Render, shown: list[Message], turn: int, mark: str
 def _as_values(part: Mapping[str, Any]) -> tuple[str, str]:
     """A part as Python and as JSON, without its end, which a prefill's rendering lacks."""
     return str(part).rstrip("'}"), json.dumps(part, default=str).rstrip('"}')
-
-
-def _json_arguments(mark: str) -> str:
-    return json.dumps({"query": mark})
 
 
 def render_or_empty(render: Render, messages: list[Message], **variables: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike, content_digest, open_image
+from credmech.prompts.tool_calls import function_of
 from credmech.store.files import json_digest
 
 Messages = Sequence[Mapping[str, Any]]
@@ -56,8 +57,7 @@ def on_the_wire(messages: Messages, url_of: Callable[[ImageLike], str]) -> Messa
 def _tool_call(call: Any, default_id: str) -> dict[str, Any]:
     if isinstance(call, Mapping) and call.get("type", "function") != "function":
         return {"id": default_id, **call}
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
+    if "name" not in (function := function_of(call)):
         raise CredmechError(f"A tool call needs a function with a name, not {call!r:.120}.")
     arguments = function.get("arguments") or {}
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

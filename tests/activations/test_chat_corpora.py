@@ -47,7 +47,6 @@ WRITERS = {
     "bare.json": lambda frame, path: path.write_text(json.dumps(bare(frame))),
     "bare.jsonl": lambda frame, path: path.write_text("\n".join(map(json.dumps, bare(frame)))),
     "python.csv": pd.DataFrame.to_csv,
-    "numpy.csv": lambda frame, path: as_set(frame).to_csv(path),
     "json.tsv": lambda frame, path: as_json(frame).to_csv(path, sep="\t"),
     "json.xlsx": lambda frame, path: as_json(frame).to_excel(path),
     "a.parquet": pd.DataFrame.to_parquet,
@@ -70,10 +69,17 @@ def test_chats_read_alike_in_every_format_and_blank_ones_are_skipped(tmp_path, n
         assert list(source) == list(map(cm.Prompt, CHATS))
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("column", ["messages", "chosen"])
+def test_chats_that_numpy_printed_into_a_csv_are_refused_with_the_cause(tmp_path, column):
+    as_set(pd.DataFrame({column: CHATS})).to_csv(tmp_path / "a.csv")
+    with pytest.raises(cm.CredmechError, match="row 2: .*NumPy array.*to_json"):
+        list(cm.Source(tmp_path / "a.csv", text_column=column))
+
+
+@pytest.mark.parametrize("name", [*WRITERS, "datasets.csv"])
 def test_blank_texts_are_skipped_in_every_format(tmp_path, name):
     frame = pd.DataFrame({"id": list("abcde"), "text": ["", "one", None, " \n", "two"]})
-    WRITERS[name](frame, tmp_path / name)
+    WRITERS.get(name, lambda frame, path: as_set(frame).to_csv(path))(frame, tmp_path / name)
     assert [prompt.text for prompt in cm.Source(tmp_path / name)] == ["one", "two"]
 
 

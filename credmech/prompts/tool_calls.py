@@ -1,0 +1,16 @@
+"""A tool call has its `name` and `arguments` under "function", as OpenAI's do, or in itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def function_of(call: Any) -> Mapping[str, Any]:
+    """What holds a call's name and arguments. It is empty for what is no call."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
+
+
+def with_function(call: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
+    """A copy of a call in the same form, with another name or other arguments."""
+    changed = {**function_of(call), **fields}
+    return {**call, "function": changed} if "function" in call else changed
