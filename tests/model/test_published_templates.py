@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from functools import cache
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -122,16 +125,35 @@ def prints_thoughts(model):
     return any("xTHOUGHT" in transformers_text(model, chat, thinks=True) for chat in chats)
 
 
+@cache
 def outcomes(path):
+    results = []
     for owner in ("tokenizer", "processor"):
         model = model_with(owner)
         model.processor.chat_template = path.read_text("utf-8")
         for name in CHATS:
             for form in ("strings", "parts"):
-                yield owner, name, form, outcome(model, name, form)
+                results.append((owner, name, form, outcome(model, name, form)))
+    return results
 
 
 @pytest.mark.parametrize("path", PUBLISHED.values(), ids=PUBLISHED)
 def test_turns_render_as_in_transformers_or_are_refused_with_the_cause(path):
-    results = {(name, result) for _, name, _, result in outcomes(path)}
-    assert not any(name == "earlier answer" and "refused" in result for name, result in results)
+    assert not any(
+        name == "earlier answer" and "refused" in result for _, name, _, result in outcomes(path)
+    )
+
+
+def test_the_manual_gives_these_counts():
+    counts = Counter(result for path in PUBLISHED.values() for *_, result in outcomes(path))
+    page = (Path(__file__).parents[2] / "docs" / "chats.md").read_text("utf-8")
+    if f"trl {version('trl').rpartition('.')[0]}," not in page:
+        pytest.skip(f"The manual counts another trl's templates. These give {counts}.")
+    kinds = [
+        "as given",
+        "in the other form",
+        "refused for a dropped field",
+        "refused by the template",
+    ]
+    stated = [int(count.replace(",", "")) for count in re.findall(r"\| ([\d,]+) \|", page)]
+    assert counts == dict(zip(kinds, stated, strict=True))
