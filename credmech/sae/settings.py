@@ -1,14 +1,13 @@
 """What a TopK SAE is trained with, and the defaults that follow from the data's size."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Annotated
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field
 
-from credmech.arguments import as_real, as_whole
 from credmech.errors import CredmechError
-from credmech.store.validation import Count, validate
+from credmech.store.validation import Count, Real, Whole, validate
 
 WARM_UP, DECAY = 0.05, 0.3
 
@@ -30,27 +29,19 @@ class Training:
 
     k: Count = 32
     expansion: Annotated[
-        int, Field(ge=1, le=4096, description="a whole number from 1 to 4,096")
+        Whole, Field(ge=1, le=4096, description="a whole number from 1 to 4,096")
     ] = 8
     batch_size: Count = 0
     steps: Count = 0
-    lr: Annotated[FiniteFloat, Field(gt=0, description="above 0")] = 0.0
-    held_out: Annotated[float, Field(ge=0, lt=1, description="a share from 0 to under 1")] = 0.05
-    aux_weight: Annotated[FiniteFloat, Field(ge=0)] = 1 / 32
+    lr: Annotated[Real, Field(gt=0, description="above 0")] = 0.0
+    held_out: Annotated[Real, Field(ge=0, lt=1, description="a share from 0 to under 1")] = 0.05
+    aux_weight: Annotated[Real, Field(ge=0, description="0 or more")] = 1 / 32
     dead_after: Count = 0
 
     @classmethod
     def of(cls, **given: float | None) -> "Training":
         """Check what a user gave; None asks for the default."""
-        parsers = {
-            field.name: as_real if isinstance(field.default, float) else as_whole
-            for field in fields(cls)
-        }
-        chosen = {
-            name: parsers[name](value, name) if name in parsers else value
-            for name, value in given.items()
-            if value is not None
-        }
+        chosen = {name: value for name, value in given.items() if value is not None}
         return cls(**validate(cls, chosen))
 
     def require_width(self, d_in: int) -> None:

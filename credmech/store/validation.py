@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from typing import Annotated, Any, get_type_hints
 
 import pydantic
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from credmech.arguments import as_real, as_whole
 from credmech.errors import CredmechError
 
-Count = Annotated[int, Field(ge=1, description="a whole number from 1 up")]
+# pydantic's own number parsers would take "12" and True, and refuse a tensor.
+Whole = Annotated[int, BeforeValidator(lambda value, info: as_whole(value, info.field_name))]
+Real = Annotated[float, BeforeValidator(lambda value, info: as_real(value, info.field_name))]
+Count = Annotated[Whole, Field(ge=1, description="a whole number from 1 up")]
 
 
 def validate(
