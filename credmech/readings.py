@@ -100,6 +100,8 @@ class Reading:
     `mass` weighs its probability.
     """
 
+    digest_tag = "Reading"
+
     reply: Ids
     reduce: Reduce
     counted: Bool[Tensor, "read answer"]

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 from credmech.activations.collecting import collect
-from credmech.activations.streaming import Layers, Sites, iter_cache
+from credmech.activations.streaming import Sites, iter_cache
 from credmech.activations.values import (
     Activations,
+    add_scores,
     common_bos,
     keep_share,
     require_same_shape,
     stacked,
 )
+from credmech.arguments import Indices
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.special_tokens import token_info
 from credmech.positions import At, frozen, is_single
 from credmech.prompts import Prompts, as_prompts
-from credmech.prompts.labels import index_of, labels_of, with_labels
+from credmech.prompts.labels import index_of, labels_of
 from credmech.readouts import Readout, require_fit
 
 
@@ -33,7 +35,7 @@ def cache(
     site: Sites = "resid_post",
     at: At = "last",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     pool: Literal["mean"] | None = None,
     edits: Edit | Iterable[Edit] = (),
     readout: Readout | None = None,
@@ -91,8 +93,7 @@ def cache(
     )  # fmt: skip
     acts.frame_index = index_of(prompts)
     if readout is not None:
-        scores = pd.DataFrame(scored.numpy(), columns=["score", "mass"]).reset_index(names="prompt")
-        acts.labels = with_labels(scores, labels, "prompt").drop(columns="prompt")
+        add_scores(acts, scored)
     return acts
 
 

@@ -19,8 +19,8 @@ from credmech.activations.entries import entry_of, pooled, prompt_digest
 from credmech.activations.shard_writer import SHARD_BYTES, ShardWriter
 from credmech.activations.shards import ShardIndex, tidy
 from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
-from credmech.activations.streaming import Cached, Layers, Sites, iter_cache
-from credmech.arguments import as_whole
+from credmech.activations.streaming import Cached, Sites, iter_cache
+from credmech.arguments import Indices, as_whole
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
@@ -30,16 +30,16 @@ from credmech.positions import At, frozen
 from credmech.prompts import Prompt
 from credmech.sites import Site
 from credmech.store import files, processes
-from credmech.store.keys import ROUNDING, Key
-from credmech.store.manifest import MANIFEST_NAME, TOKENIZER_RULES, Manifest
+from credmech.store.keys import ROUNDING, ROUNDING_IN_16_BITS, Key
+from credmech.store.manifest import MANIFEST_NAME, Manifest, without_names
 from credmech.store.progress import progress
 from credmech.store.runs import Run, open_run
 
 # The engine gets the same chunks of prompts in a resumed run, so it makes the same batches, and
 # the stored numbers are the same to the last bit.
 CHUNK = 64
-# The share of its length by which another batch or device can move a row.
-_DRIFT, _DRIFT_IN_16_BITS = 1e-4, 3e-2
+# The share of its length by which another batch or device can move a row in fp32.
+_DRIFT = 1e-4
 
 Chunk = tuple[int, list[Prompt]]
 """The number of its first prompt, and the prompts."""
@@ -52,7 +52,7 @@ def collect(
     *,
     out: files.PathLike,
     at: At = "all",
-    layers: Layers = None,
+    layers: Indices = None,
     pool: Literal["mean"] | None = None,
     edits: Edit | Iterable[Edit] = (),
     reuse: bool = True,
@@ -120,7 +120,7 @@ def collect(
         "edits": [edit.site.name for edit in edits],
     }
     with open_run(out, COMMAND, _as_begun(settings, Path(out))) as run:
-        filling = _Filling(run, model, Key.of(edits), at, pool, cached)
+        filling = _Filling(run, model, settings["model"], Key.of(edits), at, pool, cached)
         chunks = itertools.chain([first], chunks)
         if filling.must_check_first():
             again, chunks = itertools.tee(chunks) if read_once else (_chunks(prompts), chunks)
@@ -138,6 +138,7 @@ class _Filling:
         self,
         run: Run,
         model: Model,
+        description: Any,
         edits: Key,
         at: At,
         pool: str | None,
@@ -146,8 +147,8 @@ class _Filling:
         self.run, self.model, self.edits, self.pool, self.cached = run, model, edits, pool, cached
         self.at = at
         self.opaque = edits.holds_function or bool(model.opaque())
-        # An older store's settings lack the tokenizer's rules.
-        self.details = files.json_digest([model.details(), model.describe()[TOKENIZER_RULES]])
+        # An older store's settings lack a part of the description.
+        self.details = files.json_digest([model.details(), without_names(description)])
         self.stored = ShardIndex.read(run.folder)
         self.note = run.read_note("model") if self.stored.shards and run.has_note("model") else {}
         # Version 1 did not record what was in force.
@@ -248,7 +249,7 @@ class _Filling:
             return
         # Nothing but the rows tells one function from another, so 16 bits get no more room.
         has_code = self.opaque or self.note.get("opaque", False)
-        drift = _DRIFT_IN_16_BITS if self.model.in_low_precision and not has_code else _DRIFT
+        drift = ROUNDING_IN_16_BITS if self.model.in_low_precision and not has_code else _DRIFT
         now = pooled(found, self.pool)
         if not all(_agree(now[n][rows], self.stored.rows(at, n)[rows], drift) for n in now):
             raise CredmechError(

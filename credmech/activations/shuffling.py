@@ -12,8 +12,8 @@ from torch import Tensor
 
 from credmech.activations.row_files import as_bytes, from_bytes
 
-Indices = Int[np.ndarray, " row"]
-Read = Callable[[Indices], Float[Tensor, "row *d"]]
+RowNumbers = Int[np.ndarray, " row"]
+Read = Callable[[RowNumbers], Float[Tensor, "row *d"]]
 
 # Rows are read in runs of BLOCK neighbours from all over the data, which disks are good at, and
 # mixed within a window of BLOCK batches, so that a batch gets about one row of each run.
@@ -21,7 +21,7 @@ BLOCK = 16
 WINDOW_BYTES = 2**27
 
 
-def prompt_of(starts: Int[np.ndarray, " prompt_plus_1"], rows: Indices) -> Indices:
+def prompt_of(starts: Int[np.ndarray, " prompt_plus_1"], rows: RowNumbers) -> RowNumbers:
     """The prompt that each row belongs to, given each prompt's first row and the total."""
     return np.searchsorted(starts, rows, side="right") - 1
 

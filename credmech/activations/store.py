@@ -21,11 +21,12 @@ from torch import Tensor
 from credmech.activations.shards import BOS_CODES, ShardIndex, lost_shards, no_boxes, shard_path
 from credmech.activations.shuffling import prefetched, prompt_of, shuffled_batches
 from credmech.activations.values import (
-    OUTSIZE,
     Activations,
     Key,
     common_bos,
+    is_outsize,
     keep_share,
+    outsize_limit,
     outsize_share,
 )
 from credmech.arguments import as_index, as_index_array, as_seed, as_whole
@@ -35,7 +36,7 @@ from credmech.model.special_tokens import TokenInfo
 from credmech.positions import at_to_json
 from credmech.sites import VISION, Site
 from credmech.store import files
-from credmech.store.manifest import MANIFEST_NAME, TOKENIZER_RULES, without_names
+from credmech.store.manifest import MANIFEST_NAME, same_settings
 from credmech.store.runs import SavedRun, read_run
 
 COMMAND = "collect"
@@ -76,7 +77,7 @@ class ActivationStore(Activations):
         self._index = index = indexes[0]
         self._indexes: dict[str, ShardIndex] = {}
         for run, own in zip(runs, indexes, strict=True):
-            if own is not index and _rows_key(run, own) != _rows_key(runs[0], index):
+            if own is not index and not same_settings(_rows_of(run, own), _rows_of(runs[0], index)):
                 raise CredmechError(
                     f"{runs[0].folder} and {run.folder} are stores of different rows. Open one."
                 )
@@ -92,7 +93,7 @@ class ActivationStore(Activations):
         self.fingerprint = files.json_digest([*names, index.digest])
         shapes = {name: own.shards[0].row_shape(name) for name, own in self._indexes.items()}
         origin, depth = Origin.from_dict(notes[0]["origin"]), notes[0].get("n_vision_layers", 0)
-        unrecorded = TokenInfo(at=_older_at(self.settings["at"]), special_ids=[], image_id=None)
+        unrecorded = _older_token_info(self.settings.get("at", ""))
         super().__init__(
             shapes, origin, notes[0]["n_layers"], n_vision_layers=depth, bos=_bos(index),
             token_info=notes[0].get("token_info", unrecorded),
@@ -136,7 +137,7 @@ class ActivationStore(Activations):
         if len(super().__getitem__(name)) > 1 or lengths.max() < 2 or is_image:
             return 0.0
         some = np.unique(np.linspace(0, self.n_rows - 1, _ROWS_AT_ONCE).astype(np.int64))
-        limit = OUTSIZE * self.read(name, some).norm(dim=1).median()
+        limit = outsize_limit(self.read(name, some))
         total = torch.zeros(super().__getitem__(name), dtype=torch.float64)
         for start in range(0, self.n_prompts, _ROWS_AT_ONCE):
             own = slice(start, start + _ROWS_AT_ONCE)
@@ -145,7 +146,7 @@ class ActivationStore(Activations):
                 self.read(name, firsts),
                 self._gather("position", firsts, _NO_NUMBERS),
             )
-            counted = (positions == 0) & (rows.norm(dim=1) > limit)
+            counted = (positions == 0) & is_outsize(rows, limit)
             total += (counted / torch.from_numpy(lengths[own]).double()) @ rows.double()
         return total / self.n_prompts
 
@@ -277,23 +278,24 @@ def _whole_index(run: SavedRun) -> ShardIndex:
     return index
 
 
-def _rows_key(run: SavedRun, index: ShardIndex) -> str:
+def _rows_of(run: SavedRun, index: ShardIndex) -> dict[str, Any]:
     """The same for stores that differ in their sites alone, as far as can be seen."""
-    note, settings = run.read_note("model"), without_names(run.settings)
+    note, settings = run.read_note("model"), run.settings
     in_encoder = Site.parse(settings["sites"][0]).in_encoder
     unseen = note.get("opaque") and run.manifest.id
-    settings["model"].pop(TOKENIZER_RULES, None)  # An older store lacks it.
-    asked = [settings[name] for name in ("model", "at", "pool")]
+    asked = {name: settings[name] for name in ("model", "at", "pool")}
     edits = settings["edits"] and note.get("edits", run.manifest.id)
-    return files.json_digest([asked, edits, unseen, in_encoder, index.digest, index.length])
+    rest = files.json_digest([edits, unseen, in_encoder, index.digest, index.length])
+    return asked | {"rest": rest}
 
 
-def _older_at(text: str) -> Any:
-    """A store with no `token_info` has only the repr of `at`. Names, indices and slices show."""
+def _older_token_info(at_repr: str) -> TokenInfo:
+    """A store that recorded none has the repr of `at`, which shows a name, indices or a slice."""
+    at = None
     with suppress(ValueError, SyntaxError):
-        value = ast.literal_eval(text.removeprefix("slice"))
-        return at_to_json(slice(*value) if text.startswith("slice") else value)
-    return None
+        value = ast.literal_eval(at_repr.removeprefix("slice"))
+        at = at_to_json(slice(*value) if at_repr.startswith("slice") else value)
+    return TokenInfo(at=at, special_ids=[], image_id=None)
 
 
 def _bos(index: ShardIndex) -> bool | None:

@@ -29,7 +29,6 @@ from credmech.readouts import Readout, require_fit
 from credmech.sites import Site
 
 Sites = str | Site | Iterable[str | Site]
-Layers = Indices
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def iter_cache(
     site: Sites = "resid_post",
     at: At = "last",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     edits: Edit | Iterable[Edit] = (),
     readout: Readout | None = None,
     reuse: bool = True,

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -14,12 +14,12 @@ from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.special_tokens import TokenInfo
-from credmech.prompts.labels import labels_of, require_same_order
+from credmech.prompts.labels import labels_of, require_same_order, with_labels
 from credmech.results import Saveable
 from credmech.sites import VISION, Site
 from credmech.stats.samples import as_array
 
-OUTSIZE = 4
+_OUTSIZE = 4
 """Times the median token's length. Where a first token is an attention sink, it is 10 to 100."""
 
 Key = str | Site | tuple[str, int]
@@ -37,6 +37,8 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
     # Of the DataFrame that the labels came from, to tell a Series that was sorted since.
     frame_index: pd.Index | None = None
+    # Whether the labels' `score` and `mass` are a readout's, and not the prompts' own.
+    has_scores = False
 
     def __init__(
         self,
@@ -112,6 +114,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
             token_info=self.token_info, tokens=self._tokens_of(kept),
         )  # fmt: skip
         some.frame_index = None if self.frame_index is None else self.frame_index[kept]
+        some.has_scores = self.has_scores
         return some
 
     def _fields(self) -> dict[str, Any]:
@@ -167,6 +170,13 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         return ", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]])
 
 
+def add_scores(acts: Activations, scores: Float[Tensor, "prompt 2"]) -> None:
+    """Put a readout's `score` and `mass` before the labels."""
+    table = pd.DataFrame(scores.numpy(), columns=["score", "mass"]).reset_index(names="prompt")
+    acts.labels = with_labels(table, acts.labels, "prompt").drop(columns="prompt")
+    acts.has_scores = True
+
+
 def common_bos(each: Iterable[bool | None]) -> bool | None:
     """The `bos` of several prompts together."""
     found = set(each)
@@ -206,6 +216,16 @@ def per_prompt(value: Tensor | list[Tensor]) -> Float[Tensor, "prompt *d"]:
     return torch.as_tensor(value).cpu()
 
 
+def outsize_limit(rows: Float[Tensor, "n *d"]) -> float:
+    """The length past which a first token is outsize, given rows of later tokens."""
+    return _OUTSIZE * float(rows.flatten(1).norm(dim=1).median())
+
+
+def is_outsize(rows: Float[Tensor, "n *d"], limit: float) -> Bool[Tensor, " n"]:
+    """Which of some first tokens' rows are past that limit."""
+    return rows.flatten(1).norm(dim=1) > limit
+
+
 def outsize_share(
     name: str, rows: Float[Tensor, "position *d"], first_position: int
 ) -> Tensor | None:
@@ -215,8 +235,7 @@ def outsize_share(
     """
     if first_position or len(rows) < 2 or rows.ndim > 2 or name.startswith(VISION):
         return None
-    lengths = rows.flatten(1).norm(dim=1)
-    return rows[0].double() / len(rows) if lengths[0] > OUTSIZE * lengths[1:].median() else None
+    return rows[0].double() / len(rows) if is_outsize(rows[:1], outsize_limit(rows[1:])) else None
 
 
 def keep_share(

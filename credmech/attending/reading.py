@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from credmech.activations.streaming import Layers
+from credmech.arguments import Indices
 from credmech.attending.layers import attending
 from credmech.attending.result import Attention
 from credmech.edits import Edit
@@ -31,7 +31,7 @@ def attention(
     queries: At = "last",
     keys: At = "all",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     part: Part = "decoder",
     edits: Edit | Iterable[Edit] = (),
     groups: str | None = None,

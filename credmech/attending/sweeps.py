@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import torch
 
-from credmech.activations.streaming import Layers
 from credmech.arguments import Indices, as_real, as_whole
 from credmech.attending.layers import attending
 from credmech.attending.reading import between
@@ -32,7 +31,7 @@ def sweep_attention(
     keys: At = "image",
     *,
     window: int = 1,
-    layers: Layers = None,
+    layers: Indices = None,
     heads: Literal["each"] | Indices = None,
     factor: float = 0.0,
     part: Part = "decoder",

@@ -14,8 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.activations.streaming import Layers
-from credmech.arguments import as_flag
+from credmech.arguments import Indices, as_flag
 from credmech.circuits.admission import last_stream, tower_of
 from credmech.circuits.receivers import Receiver, names_in, receivers_of
 from credmech.edits import ops
@@ -50,7 +49,7 @@ def patch_paths(
     at: At = "all",
     *,
     through_mlps: bool = False,
-    layers: Layers = None,
+    layers: Indices = None,
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,

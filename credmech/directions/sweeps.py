@@ -123,7 +123,9 @@ def _run(
 ) -> DirectionSweep:
     by_layer = _one_a_layer(directions)
     # Two sets of prompts that end in one token do not differ there before the first block.
-    swept = [direction for direction in by_layer if direction.norm] or by_layer
+    swept = [direction for direction in by_layer if direction.norm]
+    if not swept:
+        raise CredmechError("Every direction has length 0, so there is nothing to sweep.")
     edits = {(d.layer, alpha): edit(d, alpha) for d in swept for alpha in strengths}
     if skipped := [direction.site for direction in by_layer if not direction.norm]:
         warnings.warn(f"Not swept, as their directions have length 0: {skipped}.", stacklevel=3)

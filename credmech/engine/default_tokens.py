@@ -12,10 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
 
-from credmech.activations.values import OUTSIZE
+from credmech.activations.values import is_outsize, outsize_limit
 from credmech.edits import Edit
 from credmech.edits.ops import Map, Op, Ranks, Shaped
 from credmech.engine.rows import Placed
@@ -40,16 +38,6 @@ def default_positions(
     else:
         positions = tokens.positions(trained_at, reply)
     return [p for p in positions if p >= n or tokens.ids[p] not in special]
-
-
-def outsize_limit(rows: Float[Tensor, "n *d"]) -> float:
-    """Step 3: the length past which a first token is outsize, given rows of later tokens."""
-    return OUTSIZE * float(rows.flatten(1).norm(dim=1).median())
-
-
-def is_outsize(rows: Float[Tensor, "n *d"], limit: float) -> Bool[Tensor, " n"]:
-    """Which of some first tokens' rows are past that limit."""
-    return rows.flatten(1).norm(dim=1) > limit
 
 
 class DefaultTokens:

@@ -1,4 +1,4 @@
-"""In a run folder, answer rows from the outcomes that the same rows had on the same model.
+"""In a run folder, give rows the outcomes that the same rows had on the same model.
 
 The rows of one `run` are saved and served together. In 16 bits a row's rounding depends on its
 batch, so an edited row must never be set beside a baseline from another call.
@@ -6,44 +6,41 @@ batch, so an edited row must never be set beside a baseline from another call.
 
 import dataclasses
 import json
+import math
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 import xxhash
-from jaxtyping import UInt8
 from torch import Tensor
 
 from credmech.engine.reader import LensRow, Reader
-from credmech.engine.rows import Decoding, Outcome, Placed, Row, Tap
+from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
-from credmech.model.encoded import Encoded
 from credmech.model.identity import weights_digest
 from credmech.readings import Reading
-from credmech.store.answers import current_answers
 from credmech.store.digests import FUNCTION, digest, parts, tag_of
+from credmech.store.engine_cache import current_cache
 from credmech.store.seals import checksum
-
-_LENGTH_BYTES = 8
 
 
 class Replaying(Reader):
     """Outside a run's `compute`, and wherever a user's code takes part, it is a plain `Reader`."""
 
     def run(self, rows: Sequence[Row]) -> list[Outcome]:
-        answers = current_answers.get()
-        if answers is None or self.opaque.anywhere or (asked := rows_digest(rows)) is None:
+        cache = current_cache.get()
+        if cache is None or self.opaque.anywhere or (asked := rows_digest(rows)) is None:
             return super().run(rows)
         key = digest([self._model_digest, asked])[:32]
-        if (saved := answers.ask(key)) is not None:
+        if (saved := cache.next_result(key)) is not None:
             return _unpacked(saved)
         outcomes = super().run(rows)
-        tensors = [t for each in outcomes for t in (each.value, *each.taps, *each.gradients)]
-        if sum(tensor.nbytes for tensor in tensors) < answers.max_bytes:
-            answers.add(key, _packed(outcomes, tensors))
+        if sum(t.nbytes for outcome in outcomes for t in _tensors(outcome)) < cache.max_bytes:
+            cache.add(key, _packed(outcomes))
         return outcomes
 
     @cached_property
@@ -75,60 +72,62 @@ def rows_digest(rows: Sequence[Row]) -> str | None:
         return ";".join(map(spelled, _content(value)))
 
     try:
-        return spelled(rows)
+        return spelled([rows, [isinstance(row, LensRow) for row in rows]])
     except (_NotData, CredmechError):  # The second is for a value with no digest.
         return None
 
 
 def _content(value: Any) -> Sequence[Any]:
-    """The parts of a row, or of anything within one, that can change its outcome."""
-    if isinstance(value, Encoded):
-        return value.ids, value.per_token, value.visual
+    """One level of what `digests.parts` takes apart, which would hash shared tensors each time."""
+    if getattr(value, "__func__", None) is Reading.score:
+        return [value.__self__]
+    if (tag := tag_of(value)) and hasattr(value, "content"):
+        return tag, value.content()
+    if tag:
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        return [tag, *(getattr(value, field.name) for field in fields if field.init)]
     if isinstance(value, Mapping):
         return sorted(value.items(), key=lambda item: str(item[0]))
     if isinstance(value, frozenset):
         return sorted(value)
-    if isinstance(reading := getattr(value, "__self__", None), Reading) and value == reading.score:
-        return _fields(reading)
-    if isinstance(value, Row | Placed | Tap | Decoding):
-        return [isinstance(value, LensRow), *_fields(value)]
-    if callable(value):  # An operation or a reduction.
-        if (tag := tag_of(value)) is None:
-            raise _NotData
-        return [tag, *_fields(value)]
-    if any(part is FUNCTION for part in parts(value)):
+    if callable(value) or any(part is FUNCTION for part in parts(value)):
         raise _NotData
     return [digest(value)]
 
 
-def _fields(value: Any) -> list[Any]:
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    return [getattr(value, field.name) for field in fields if field.init]
+def _packed(outcomes: Sequence[Outcome]) -> dict[str, Tensor]:
+    """One flat tensor for each dtype, and their `layout` as compressed JSON.
+
+    A named tensor for each row would take four times as long to write.
+    """
+    pieces: dict[str, list[Tensor]] = defaultdict(list)
+    sizes: Counter[str] = Counter()
+
+    def stored(tensor: Tensor) -> tuple[str, int, torch.Size]:
+        start = sizes[dtype := str(tensor.dtype)]
+        pieces[dtype].append(tensor.detach().cpu().flatten())
+        sizes[dtype] += tensor.numel()
+        return dtype, start, tensor.shape
+
+    rows = [
+        (o.length, sorted(o.shortcuts), len(o.taps), [*map(stored, _tensors(o))]) for o in outcomes
+    ]
+    layout = bytearray(zlib.compress(json.dumps(rows).encode(), level=1))
+    flat = {dtype: torch.cat(tensors) for dtype, tensors in pieces.items()}
+    return flat | {"layout": torch.frombuffer(layout, dtype=torch.uint8)}
 
 
-def _packed(outcomes: Sequence[Outcome], tensors: Sequence[Tensor]) -> UInt8[Tensor, " byte"]:
-    """The length of a header, that header as compressed JSON, and the tensors' bytes."""
-    layout = [(str(tensor.dtype).removeprefix("torch."), tensor.shape) for tensor in tensors]
-    rows = [(o.length, sorted(o.shortcuts), len(o.taps), len(o.gradients)) for o in outcomes]
-    header = zlib.compress(json.dumps([rows, layout]).encode())
-    start = bytearray(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-    flat = (t.detach().cpu().contiguous().as_strided([t.numel()], [1]) for t in tensors)
-    data = [tensor.view(torch.uint8) for tensor in flat if len(tensor)]
-    return torch.cat([torch.frombuffer(start, dtype=torch.uint8), *data])
-
-
-def _unpacked(saved: UInt8[Tensor, " byte"]) -> list[Outcome]:
-    at = _LENGTH_BYTES + int.from_bytes(saved[:_LENGTH_BYTES].numpy().tobytes(), "little")
-    rows, layout = json.loads(zlib.decompress(saved[_LENGTH_BYTES:at].numpy().tobytes()))
-    tensors = []
-    for dtype, shape in layout:
-        tensors.append(tensor := torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"))
-        if tensor.nbytes:
-            tensor.view(-1).view(torch.uint8).copy_(saved[at : at + tensor.nbytes])
-        at += tensor.nbytes
-    waiting, outcomes = iter(tensors), []
-    for length, shortcuts, n_taps, n_gradients in rows:
+def _unpacked(saved: Mapping[str, Tensor]) -> list[Outcome]:
+    rows, outcomes = json.loads(zlib.decompress(saved["layout"].numpy().data)), []
+    for length, shortcuts, n_taps, places in rows:
         uses = {Use(shortcut) for shortcut in Shortcut if shortcut in shortcuts}
-        value, *rest = (next(waiting) for _ in range(1 + n_taps + n_gradients))
+        value, *rest = (
+            saved[dtype][start : start + math.prod(shape)].view(shape).clone()
+            for dtype, start, shape in places
+        )
         outcomes.append(Outcome(length, uses, value, rest[:n_taps], rest[n_taps:]))
     return outcomes
+
+
+def _tensors(outcome: Outcome) -> list[Tensor]:
+    return [outcome.value, *outcome.taps, *outcome.gradients]

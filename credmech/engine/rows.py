@@ -27,6 +27,8 @@ class Placed:
     `keys` are the positions that an edit of attention is about.
     """
 
+    digest_tag = "Placed"
+
     site: Site
     positions: Sequence[int]
     op: Op
@@ -42,6 +44,8 @@ class Tap:
     A `pooled` tap of `pattern` keeps one row, their mean.
     """
 
+    digest_tag = "Tap"
+
     site: Site
     positions: Sequence[int]
     pooled: bool = False
@@ -50,6 +54,8 @@ class Tap:
 @dataclass(frozen=True)
 class Decoding:
     """How a reply's tokens are chosen. Each row has its own `seed`, so batches play no part."""
+
+    digest_tag = "Decoding"
 
     max_new_tokens: int
     stop_tokens: frozenset[int] = frozenset()
@@ -68,6 +74,8 @@ class Row:
         decoding: Generate a reply, for which the edits are placed. It becomes the row's value.
         encoder_taps: The engine's own: it moves the image encoder's `taps` here.
     """
+
+    digest_tag = "Row"
 
     prompt: Encoded
     reply: tuple[int, ...] = ()

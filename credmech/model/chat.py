@@ -31,7 +31,7 @@ _NEXT = "\ue000next\ue001"
 _QUESTION = {"role": "user", "content": _NEXT}
 _ANSWER = {"role": "assistant", "content": _MARK}
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_ABOUT_THINKING = re.compile("think|reason|effort")
+_THINKING_SWITCH = re.compile("think|reason|effort")
 _ABOUT_EARLIER_TURNS = re.compile("clear|drop|preserve|keep|history")
 _OFF = ("none", "off", "disabled", "chat")
 _KNOWN_LAYOUTS = 256
@@ -315,7 +315,7 @@ def _asks_for_thought(variables: Mapping[str, Any]) -> bool:
     return any(
         value and str(value).lower() not in _OFF
         for name, value in variables.items()
-        if _ABOUT_THINKING.search(name) and not _ABOUT_EARLIER_TURNS.search(name)
+        if _THINKING_SWITCH.search(name) and not _ABOUT_EARLIER_TURNS.search(name)
     )
 
 

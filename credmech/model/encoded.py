@@ -31,6 +31,8 @@ class Encoded(Tokens):
     `bos` is True if it begins with a BOS, and False for raw text that could, and does not.
     """
 
+    digest_tag = "Encoded"
+
     tail: str = ""
     lead: str | None = None
     image_key: str | None = None
@@ -39,6 +41,10 @@ class Encoded(Tokens):
     prefill: str = ""
     geometry: Geometry | None = field(default=None, repr=False)
     bos: bool | None = None
+
+    def content(self) -> tuple[Any, ...]:
+        """For a digest: what reaches the model."""
+        return self.ids, self.per_token, self.visual
 
     def positions_in(self, site: Site, at: At, reply: int = 0) -> Sequence[int]:
         """`positions` at any site. In the image encoder they index its rows for this prompt."""

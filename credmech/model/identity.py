@@ -252,9 +252,10 @@ def _spread(weight: Tensor) -> Tensor:
 
 def _as_numbers(samples: dict[str, Tensor]) -> Sketch:
     """With one transfer for all of a shape. Blocks give their maxima, and then a weight each."""
-    alike, numbers = defaultdict(list), {}
+    alike = defaultdict(list)
     for name, sample in samples.items():
         alike[sample.device, sample.shape].append(name)
+    numbers: Sketch = {}
     for names in alike.values():
         values = torch.stack([samples[name] for name in names])
         if values.ndim == 3:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from credmech.activations.caching import mean_activations
-from credmech.activations.streaming import Layers, iter_cache
+from credmech.activations.streaming import iter_cache
 from credmech.activations.values import require_same_shape
 from credmech.arguments import Indices
 from credmech.engine import BoundEdits, Engine, Job, NoiseFloor, Work, require_model
@@ -42,7 +42,7 @@ def knock_out(
     to: Literal["mean", "zero"] = "mean",
     reference: Prompts | None = None,
     within: At = "all",
-    layers: Layers = None,
+    layers: Indices = None,
     window: int = 1,
     heads: Indices = None,
     neurons: Indices = None,

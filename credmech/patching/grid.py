@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from credmech.activations.streaming import Layers
 from credmech.arguments import Indices, as_whole
 from credmech.edits import ops
 from credmech.edits.selection import Selection
@@ -54,7 +53,7 @@ class Grid:
         cls,
         model: Model,
         site: str,
-        layers: Layers,
+        layers: Indices,
         window: int,
         method: Method = "exact",
         heads: Indices | Literal["each"] = None,

@@ -12,8 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.activations.streaming import Layers
-from credmech.arguments import as_list, as_whole
+from credmech.arguments import Indices, as_list, as_whole
 from credmech.engine import BoundEdits, Engine, Job, Tap, Work, answer_positions, require_model
 from credmech.engine.reader import LensRow
 from credmech.errors import CredmechError
@@ -76,7 +75,7 @@ def logit_lens(
     at: At = "last",
     top: int | None = None,
     words: str | Iterable[str] = (),
-    layers: Layers = None,
+    layers: Indices = None,
     edits: Edits = (),
     groups: str | None = None,
     reuse: bool = True,

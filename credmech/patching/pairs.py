@@ -11,7 +11,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from credmech.activations.streaming import Layers
 from credmech.arguments import Indices, as_list, as_whole
 from credmech.engine import (
     BoundEdits,
@@ -175,7 +174,7 @@ def _patch(
     at: At,
     axis: PositionAxis | None,
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     window: int = 1,
     from_layer: int | None = None,
     heads: Indices = None,

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from credmech import plots, stats
+from credmech.activations.values import is_outsize
 from credmech.arguments import Indices, as_whole
 from credmech.edits import Edit
 from credmech.engine import (
@@ -33,7 +34,7 @@ from credmech.engine import (
     require_model,
     total_of,
 )
-from credmech.engine.default_tokens import DefaultTokens, is_outsize
+from credmech.engine.default_tokens import DefaultTokens
 from credmech.engine.rows import require_shape
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -216,7 +217,7 @@ class _Task:
             ]
             for row, outcome in zip(rows, (yield rows), strict=True):
                 tap, taken, gradients = row.taps[0], outcome.taps[0], outcome.gradients[0]
-                if (rest := self._spared(tap, taken)) == len(taken):
+                if (rest := self._n_skipped_rows(tap, taken)) == len(taken):
                     continue
                 is_first = torch.tensor(tap.positions[rest:]) == 0
                 is_first &= not self.edit.site.in_encoder  # A first patch is like any other.
@@ -276,7 +277,7 @@ class _Task:
         positions = self.tokens.positions(self.edit, prompt, len(reading.reply))
         return Tap(self.edit.site, list(positions))
 
-    def _spared(self, tap: Tap, x: Float[Tensor, "position *d"]) -> int:
+    def _n_skipped_rows(self, tap: Tap, x: Float[Tensor, "position *d"]) -> int:
         """1 if the tap begins with an outsize first token that is left alone, and otherwise 0."""
         is_guarded = self.tokens.guards_first(self.edit, tap.positions)
         return int(is_guarded and is_outsize(x[:1], self.tokens.limit(tap.site)))
@@ -284,7 +285,7 @@ class _Task:
     def _active(self, tap: Tap, x: Float[Tensor, "position *d"], features: list[int]) -> Tensor:
         pieces = [self.coder.encode(piece)[:, features] != 0 for piece in self._pieces(x)]
         active = torch.cat(pieces).T.cpu()
-        active[:, : self._spared(tap, x)] = False
+        active[:, : self._n_skipped_rows(tap, x)] = False
         return active
 
     def _pieces(self, x: Float[Tensor, "position *d"]) -> Sequence[Float[Tensor, "n d"]]:

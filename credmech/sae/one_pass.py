@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from credmech.activations.entries import group_of, prompt_digest
-from credmech.activations.shuffling import Indices
+from credmech.activations.shuffling import RowNumbers
 from credmech.activations.store import ActivationStore
 from credmech.activations.streaming import iter_cache
 from credmech.errors import CredmechError
@@ -186,7 +186,7 @@ class _Buffers:
         self.n_batches = max(_BUFFER_BATCHES, math.ceil(rows / self.batch_size))
         self._filled: tuple[range, Buffer] = range(0), {}
 
-    def plans(self) -> Iterator[tuple[range, list[tuple[Prompt, Indices]]]]:
+    def plans(self) -> Iterator[tuple[range, list[tuple[Prompt, RowNumbers]]]]:
         """Each buffer's steps, and its prompts with their rows' places in it or outside of it."""
         stream, end = self.survey.shuffled(), 0
         prompts: list[tuple[Prompt, int, int]] = []
@@ -199,7 +199,7 @@ class _Buffers:
                 prompts.append((prompt, end, end := end + int(self.survey.lengths[number])))
             yield steps, [(prompt, np.arange(a - begin, b - begin)) for prompt, a, b in prompts]
 
-    def fill(self, steps: range, prompts: list[tuple[Prompt, Indices]]) -> Buffer:
+    def fill(self, steps: range, prompts: list[tuple[Prompt, RowNumbers]]) -> Buffer:
         """Run those prompts, into the memory of the last buffer."""
         (last, buffer), size = self._filled, len(steps) * self.batch_size
         if steps != last:

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.activations.shuffling import Indices, prompt_of
+from credmech.activations.shuffling import RowNumbers, prompt_of
 from credmech.arguments import as_list, as_real, as_seed, as_whole, unboxed
 from credmech.errors import CredmechError
 from credmech.prompts.labels import per_prompt_columns
@@ -31,7 +31,7 @@ from credmech.stats.samples import as_sample
 if TYPE_CHECKING:
     from sae_lens import SAE
 
-Means = Iterator[tuple[Indices, Float[Tensor, "prompt d_sae"]]]
+Means = Iterator[tuple[RowNumbers, Float[Tensor, "prompt d_sae"]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +128,7 @@ def _in_groups(labels: list[Any], held_out: Iterable[Any]) -> Mask:
     return pd.Series(labels).isin(chosen).to_numpy(copy=True)
 
 
-def _split(labels: Indices, y: np.ndarray, held_out: float, seed: int) -> Mask:
+def _split(labels: RowNumbers, y: np.ndarray, held_out: float, seed: int) -> Mask:
     ranked = pd.Series(y).groupby(labels, sort=False).mean().sort_values(kind="stable").index
     strata = np.array_split(
         ranked.to_numpy(), max(round(len(ranked) * min(held_out, 1 - held_out)), 1)

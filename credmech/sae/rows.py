@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from credmech.activations.shuffling import Indices, prompt_of, shuffled_batches
+from credmech.activations.shuffling import RowNumbers, prompt_of, shuffled_batches
 from credmech.activations.store import ActivationStore
 from credmech.activations.values import Activations
 from credmech.errors import CredmechError
@@ -49,7 +49,7 @@ class Rows:
     `tokens(prompts)` gives each one's positions and token ids. A bare tensor's ids are -1.
     """
 
-    read_stored: Callable[[Indices], Float[Tensor, "row d"]]
+    read_stored: Callable[[RowNumbers], Float[Tensor, "row d"]]
     starts: Int[np.ndarray, " prompt_plus_1"]
     groups: Int[np.ndarray, " prompt"]
     width: int
@@ -60,7 +60,7 @@ class Rows:
     token_info: TokenInfo | None
     tokens: Callable[[list[int]], list[Int[np.ndarray, "2 row"]]]
 
-    def read(self, rows: Indices) -> Float[Tensor, "row d"]:
+    def read(self, rows: RowNumbers) -> Float[Tensor, "row d"]:
         """Those rows in float32."""
         return self.read_stored(rows).float()
 
@@ -68,7 +68,9 @@ class Rows:
         """How many rows those prompts have."""
         return int(np.diff(self.starts)[prompts].sum())
 
-    def chunks(self, prompts: Mask | None = None) -> Iterator[tuple[Indices, Float[Tensor, "n d"]]]:
+    def chunks(
+        self, prompts: Mask | None = None
+    ) -> Iterator[tuple[RowNumbers, Float[Tensor, "n d"]]]:
         """Row numbers and rows of those prompts, or of all, in order and a few at a time."""
         total, stride = int(self.starts[-1]), 64 * _ROWS_AT_ONCE
         for start in range(0, total, stride):
@@ -87,7 +89,7 @@ class Rows:
         """Set aside about that share of the groups. The choice is the same for every seed."""
         return hold_out(self.groups, int(self.starts[-1]), share)
 
-    def sample(self, prompts: Mask, size: int = _SAMPLE_ROWS) -> Indices:
+    def sample(self, prompts: Mask, size: int = _SAMPLE_ROWS) -> RowNumbers:
         """The numbers of up to `size` rows, drawn evenly from those prompts."""
         ends = np.where(prompts, np.diff(self.starts), 0).cumsum()
         drawn = np.random.default_rng(0).choice(ends[-1], min(size, ends[-1]), replace=False)
@@ -144,14 +146,14 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
     if isinstance(x, ActivationStore):
         store, name = x, str(site)
 
-        def read(rows: Indices) -> Tensor:
+        def read(rows: RowNumbers) -> Tensor:
             return store.read_stored(name, rows).flatten(1)
 
         starts, own, fingerprint = x.starts, x.groups, lambda: store.fingerprint
     else:
         values, lengths = _flat(x[str(site)] if isinstance(x, Mapping) else x, site)
 
-        def read(rows: Indices) -> Tensor:
+        def read(rows: RowNumbers) -> Tensor:
             return values.index_select(0, torch.from_numpy(rows).to(values.device)).float().cpu()
 
         def fingerprint() -> str:
@@ -186,7 +188,7 @@ def _first_copies(cache: Activations, prompts: Sequence[Tensor]) -> Int[np.ndarr
     return np.array([firsts.setdefault(key, number) for number, key in enumerate(keys)])
 
 
-def _tokens(x: Data, site: str | None, starts: Indices, prompts: list[int]) -> list[np.ndarray]:
+def _tokens(x: Data, site: str | None, starts: RowNumbers, prompts: list[int]) -> list[np.ndarray]:
     spans = [np.arange(starts[prompt], starts[prompt + 1]) for prompt in prompts]
     if isinstance(x, ActivationStore) and prompts:
         table = x.provenance(np.concatenate(spans))[["position", "token_id"]].to_numpy().T

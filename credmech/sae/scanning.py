@@ -12,7 +12,7 @@ import pandas as pd
 from jaxtyping import Int
 from torch import Tensor
 
-from credmech.activations.shuffling import Indices, prompt_of
+from credmech.activations.shuffling import RowNumbers, prompt_of
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Rows
 from credmech.sae.tokens import RowFilter
@@ -57,7 +57,7 @@ def scan(
     n_rows, n_prompts = np.zeros((2, len(features)), dtype=np.int64)
     n_counted = 0
 
-    def encode(numbers: Indices, x: Tensor) -> Tensor:
+    def encode(numbers: RowNumbers, x: Tensor) -> Tensor:
         nonlocal n_counted
         counted, acts = wanted.counts(numbers, x), coder.encode(x)
         n_counted += int(counted.sum())
@@ -98,7 +98,7 @@ def scan(
 
 
 def _whole_prompts(
-    encode: Callable[[Indices, Tensor], Tensor], rows: Rows, columns: slice | list[int]
+    encode: Callable[[RowNumbers, Tensor], Tensor], rows: Rows, columns: slice | list[int]
 ) -> Iterator[np.ndarray]:
     """The firings of a few prompts at a time, by row."""
     begun: list[np.ndarray] = []

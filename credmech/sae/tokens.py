@@ -10,9 +10,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from credmech.activations.shuffling import Indices, prompt_of
+from credmech.activations.shuffling import RowNumbers, prompt_of
+from credmech.activations.values import is_outsize, outsize_limit
 from credmech.arguments import is_all
-from credmech.engine.default_tokens import default_positions, is_outsize, outsize_limit
+from credmech.engine.default_tokens import default_positions
 from credmech.errors import CredmechError
 from credmech.positions import At, End, Tokens, at_from_json, is_single, parts_of
 from credmech.sae.rows import Rows
@@ -77,7 +78,7 @@ class RowFilter:
         self._limit = outsize_limit(rows.read(later)) if len(later) else np.inf
         self._last: dict[int, Bool[np.ndarray, "2 row"]] = {}
 
-    def counts(self, numbers: Indices, x: Float[Tensor, "n d"]) -> Bool[Tensor, " n"]:
+    def counts(self, numbers: RowNumbers, x: Float[Tensor, "n d"]) -> Bool[Tensor, " n"]:
         """`x` has the rows of those rising `numbers`."""
         if self._counts_all:
             return torch.ones(len(x), dtype=torch.bool)

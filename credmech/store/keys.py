@@ -20,6 +20,8 @@ from credmech.store.digests import FUNCTION, parts
 ROUNDING = 2e-6
 # Floats that differ by less than this may be the same ones, from an ill-conditioned fit.
 PERHAPS_ROUNDING = 1e-3
+# The share of its length by which another batch or device can move a 16-bit activation.
+ROUNDING_IN_16_BITS = 3e-2
 _PROJECTIONS = 8
 _WIDTH = 1024
 _BLOCK = 4096 * _WIDTH

@@ -4,7 +4,7 @@
     The same to rounding, and `depends_on` is given    saved chunks are taken as they are
     In any other case                                  every chunk is computed again
 
-A chunk that is computed again gets the model's saved `answers`, so that takes no pass.
+A chunk that is computed again gets the results in its `EngineCache`, so it takes no pass.
 """
 
 import contextlib
@@ -46,12 +46,12 @@ class ModelState:
 class Call:
     """A study's `depends_on`. With a `depends_on` of None, the function may read anything.
 
-    `after` is a digest of the saved results that the arguments may have been derived from.
+    `upstream_digest` is of the saved results that the arguments may have been derived from.
     """
 
     arguments: Mapping[str, Any]
     depends_on: Any
-    after: str
+    upstream_digest: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,22 +59,22 @@ class Request:
     """`fixed` has a key for each thing that must stay the same, and `rest` is that of all else.
 
     The results of an `opaque` request may also depend on code, or on a value with no digest.
-    `after` is a `Call`'s, and None in version 2.
+    `upstream_digest` is a `Call`'s, and None in version 2.
     """
 
     fixed: dict[str, Key]
     rest: Key
     opaque: bool
-    after: str | None
+    upstream_digest: str | None
 
     @classmethod
     def of(cls, items: Sequence[Any], depends_on: Any) -> Self:
         """The request of a stage, or with no items of a note."""
         found = _Contents(in_call=isinstance(depends_on, Call))
-        fixed, after = {"items": found.data(items)}, ""
+        fixed, upstream = {"items": found.data(items)}, ""
         if isinstance(depends_on, Call):
             fixed |= {f"`{name}`": found.data(v) for name, v in depends_on.arguments.items()}
-            depends_on, after = depends_on.depends_on, depends_on.after
+            depends_on, upstream = depends_on.depends_on, depends_on.upstream_digest
             found.rest.append(found.data(depends_on))
         elif depends_on is not None and not (isinstance(depends_on, tuple) and not depends_on):
             fixed["inputs"] = found.data(depends_on)
@@ -86,14 +86,14 @@ class Request:
                 keys[name] = Key.of(value)
         holds_code = len(keys) < len(fixed) or any(key.holds_function for key in keys.values())
         rest = keys.pop("rest", Key.of([]))
-        return cls(keys, rest, depends_on is None or holds_code or found.has_hooks, after)
+        return cls(keys, rest, depends_on is None or holds_code or found.has_hooks, upstream)
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
         fixed = {name: Key(**key) for name, key in saved["fixed"].items()}
         rest = Key(**saved["rest"]) if saved["rest"] else Key.of([])
-        return cls(fixed, rest, saved["opaque"], saved.get("after"))
+        return cls(fixed, rest, saved["opaque"], saved.get("upstream_digest"))
 
     def differences(self, saved: "Request") -> list[str]:
         """The names of the fixed things that are not those of the saved work."""
@@ -150,6 +150,7 @@ class _Contents:
 
     def _model(self, state: ModelState) -> None:
         description = without_names(state.description)
+        # Version 2 had no rules, and its notes' keys must still hold.
         self.rest += [state.details, description.pop(TOKENIZER_RULES, None)]
         self.models.append(_Contents().data(description))
         self.has_hooks |= bool(state.opaque)

@@ -21,7 +21,7 @@ import pandas as pd
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.store import files, processes
-from credmech.store.answers import answering_from
+from credmech.store.engine_cache import using_cache
 from credmech.store.locks import lock_folder
 from credmech.store.manifest import MANIFEST_NAME, Manifest
 from credmech.store.progress import progress, say
@@ -64,8 +64,8 @@ class Run(SavedRun):
         the index is not kept. A stage keeps the `chunk_size` that it began with: by default 32,
         or less where that evens out the work of several processes.
 
-        On a resume `compute` runs again, and its primitives get the model's saved answers. Rows
-        that come out otherwise replace the saved ones. Other items are refused.
+        On a resume `compute` runs again, and its primitives get the engine's saved results.
+        Rows that come out otherwise replace the saved ones. Other items are refused.
 
         Args:
             depends_on: All that the rows depend on beside the items and the run's settings, or
@@ -99,7 +99,7 @@ class Run(SavedRun):
             if saved is not None:
                 self._require_same(f"The note {name!r}", note.path, request, saved)
             if not request.is_answered_by(saved):
-                with answering_from(note.answers() if request.opaque else None):
+                with using_cache(note.engine_cache() if request.opaque else None):
                     note.write(compute(), request)
             files.touch(note.ledger_entry)
 
@@ -160,7 +160,7 @@ class Run(SavedRun):
         assert plan is not None
         missing = set(stage.missing(plan))
         is_answered = request.is_answered_by(plan.request) and not stage.replacing.exists()
-        begun = _binding_request(plan, request)
+        begun = _request_to_match(plan, request)
         if processes.in_group() and begun and (names := request.differences(begun)):
             raise CredmechError(
                 f"The processes are out of step: for {label} they have different "
@@ -169,7 +169,7 @@ class Run(SavedRun):
 
         def save(span: range) -> None:
             is_final = not request.opaque and span in missing
-            with answering_from(None if is_final else stage.answers(plan, span)):
+            with using_cache(None if is_final else stage.engine_cache(plan, span)):
                 result = compute(listed[span.start : span.stop])
             stage.write(plan, span, result)
 
@@ -213,9 +213,9 @@ class Run(SavedRun):
             if saved != wanted:
                 stage.write_plan(wanted)
         elif (saved.kind, saved.n_items) == (wanted.kind, wanted.n_items):
-            if begun := _binding_request(saved, wanted.request):
+            if begun := _request_to_match(saved, wanted.request):
                 self._require_same(what, stage.folder, wanted.request, begun)
-        elif wanted.request.after and not _binding_request(saved, wanted.request):
+        elif wanted.request.upstream_digest and not _request_to_match(saved, wanted.request):
             stage.begin_anew(wanted)
         else:
             counts = f"{saved.kind} for {saved.n_items}; now {wanted.kind} for {wanted.n_items}"
@@ -292,12 +292,13 @@ def read_run(folder: files.PathLike) -> SavedRun:
     return SavedRun(Path(folder), Manifest.read(Path(folder)))
 
 
-def _binding_request(plan: Plan, request: Request) -> Request | None:
-    """The saved request, if another is a mistake to refuse.
+def _request_to_match(plan: Plan, request: Request) -> Request | None:
+    """The saved request that this one must match; None if upstream results have changed since.
 
-    It is none where results that the stage rests on have changed since, or version 2 made the keys.
+    It is None too for a stage of version 2, whose keys were made otherwise.
     """
-    return plan.request if plan.request and plan.request.after == request.after else None
+    saved = plan.request
+    return saved if saved and saved.upstream_digest == request.upstream_digest else None
 
 
 def _begin_or_resume(folder: Path, wanted: Manifest) -> None:

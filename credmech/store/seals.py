@@ -91,7 +91,8 @@ class Seal:
 
         try:
             with safe_open(self.path, "pt") as file:
-                return {name: self.checked_tensor(file, name) for name in self.tensor_names(file)}
+                holds, names = self._checksums(file), self.tensor_names(file)
+                return {name: self._checked(file, name, holds) for name in names}
         except (OSError, SafetensorError) as error:
             raise self.damaged(str(error)) from error
 
@@ -104,14 +105,17 @@ class Seal:
 
     def checked_tensor(self, file: Any, name: str) -> "Tensor":
         """One tensor of the open safetensors `file`."""
-        tensor, holds = file.get_tensor(name), self._checksums(file)
-        if holds is not None and holds.get(name) != checksum(tensor):
-            raise self.damaged(f"{name} does not match its checksum")
-        return tensor
+        return self._checked(file, name, self._checksums(file))
 
     def damaged(self, how: str = "it does not match its checksum") -> CredmechError:
         """The error that names this file."""
         return CredmechError(f"{self.path} is damaged: {how}. {self.advice}")
+
+    def _checked(self, file: Any, name: str, holds: Mapping[str, str] | None) -> "Tensor":
+        tensor = file.get_tensor(name)
+        if holds is not None and holds.get(name) != checksum(tensor):
+            raise self.damaged(f"{name} does not match its checksum")
+        return tensor
 
     def _checksums(self, file: Any) -> dict[str, str] | None:
         try:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from credmech.errors import CredmechError
 from credmech.store import files
-from credmech.store.answers import Answers
+from credmech.store.engine_cache import EngineCache
 from credmech.store.manifest import Manifest
 from credmech.store.requests import Request
 from credmech.store.seals import Seal, checksum, file_checksum
@@ -111,11 +111,11 @@ class Stage:
         """A digest of its chunks' files."""
         return files.json_digest([*map(file_checksum, self._chunk_paths())])
 
-    def answers(self, plan: Plan, span: range) -> Answers:
-        """What the model has answered for one chunk."""
-        asked = files.json_digest([self._manifest.id, "answers", self.name, span.start])
-        seal = Seal(self.folder / f"answers-{span.start:08d}.safetensors", asked)
-        return Answers(seal, len(plan.spans), is_resumed=self.path(plan, span).exists())
+    def engine_cache(self, plan: Plan, span: range) -> EngineCache:
+        """The engine's saved results for one chunk."""
+        asked = files.json_digest([self._manifest.id, "engine", self.name, span.start])
+        seal = Seal(self.folder / f"engine-{span.start:08d}.safetensors", asked)
+        return EngineCache(seal, len(plan.spans), is_resumed=self.path(plan, span).exists())
 
     def read(self, plan: Plan, span: range) -> Any:
         """One chunk's table or tensors."""
@@ -183,10 +183,10 @@ class Note:
         asked = files.json_digest([manifest.id, "note", name])
         self._seal = Seal(self.path, asked, required=manifest.begun_in_version > 1)
 
-    def answers(self) -> Answers:
-        """What the model has answered for it."""
+    def engine_cache(self) -> EngineCache:
+        """The engine's saved results for it."""
         seal = Seal(self.path.with_suffix(".safetensors"), self._seal.asked)
-        return Answers(seal)
+        return EngineCache(seal)
 
     def lacks(self) -> str | None:
         """That the note is missing, in words."""

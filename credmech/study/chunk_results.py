@@ -10,17 +10,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from credmech.activations.values import Activations, common_bos
+from credmech.activations.values import Activations, add_scores, common_bos
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
-from credmech.prompts.labels import labels_of, with_labels
 from credmech.store.row_names import with_row_names
 from credmech.study.chunks import ChunkedCall
 from credmech.study.results import POSITION
 
 # Names among a chunk's tensors, for what a cache has beside its values.
 _FIRST_TOKEN, _SCORES, _ABOUT = "first token", "cache scores", "cache about"
-_SCORED = ["score", "mass"]
 # How far a number may move with its batch, as a share of its column's largest, or of 1.
 _DRIFT, _DRIFT_IN_16_BITS = 1e-3, 0.25
 
@@ -95,8 +93,8 @@ def tensors_of(call: ChunkedCall, rows: list[int]) -> dict[str, Tensor]:
     for key, shares in acts.first_tokens.items():
         values[f"{_FIRST_TOKEN} {key}"] = shares
         values[f"{_FIRST_TOKEN} rows {key}"] = torch.tensor(rows)
-    if acts.labels is not None and _has_scores(acts.labels, call.frame):
-        values[_SCORES] = torch.tensor(acts.labels[_SCORED].to_numpy())
+    if acts.has_scores and acts.labels is not None:
+        values[_SCORES] = torch.tensor(acts.labels[["score", "mass"]].to_numpy())
     about = json.dumps({"bos": acts.bos, "token_info": acts.token_info}) + "\n"
     return values | {_ABOUT: torch.frombuffer(bytearray(about.encode()), dtype=torch.uint8)}
 
@@ -119,9 +117,7 @@ def activations_of(call: ChunkedCall, saved: dict[str, Tensor], model: Any) -> A
         token_info=about[0]["token_info"] if about else None,
     )  # fmt: skip
     if _SCORES in saved:
-        scores = pd.DataFrame(saved[_SCORES][order].numpy(), columns=_SCORED)
-        labelled = with_labels(scores.reset_index(names="prompt"), acts.labels, "prompt")
-        acts.labels = labelled.drop(columns="prompt")
+        add_scores(acts, saved[_SCORES][order])
     return acts
 
 
@@ -136,13 +132,6 @@ def require_rowwise(call: ChunkedCall, alone: Any, among: Any, name: str) -> Non
             "prompts in the stage or the report, put what each prompt has of its own in a column, "
             "keep rows together with by=, and seed what is random."
         )
-
-
-def _has_scores(labels: pd.DataFrame, frame: pd.DataFrame | None) -> bool:
-    """Whether a readout gave them. It moves the prompts' own `score` to `label_score`."""
-    given = labels_of(frame)
-    are_given = given is not None and set(_SCORED) <= set(given) and set(labels) <= set(given)
-    return set(_SCORED) <= set(labels) and not are_given
 
 
 def _is_value(key: str) -> bool:

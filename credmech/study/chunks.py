@@ -65,7 +65,7 @@ class ChunkedCall:
         if to_the_mean and self.given and self.options.get(_WHOLE) is None:
             self.options[_WHOLE] = self.given[0]
 
-    def asked(self, depends_on: Any, after: str) -> Call:
+    def asked(self, depends_on: Any, upstream_digest: str) -> Call:
         """All that the rows are known to depend on. A primitive's depend on nothing else."""
         bound = inspect.signature(self.function).bind(*self.arguments, **self.options)
         public_name = getattr(self.function, "__name__", "")
@@ -79,7 +79,7 @@ class ChunkedCall:
         if is_primitive:
             named = {name: value for name, value in named.items() if name not in _ABOUT_SPEED}
             depends_on = [public_name, depends_on, [*map(self._tokens, self.models)]]
-        return Call(named, depends_on, after)
+        return Call(named, depends_on, upstream_digest)
 
     @property
     def order(self) -> list[int]:

@@ -20,8 +20,8 @@ from credmech.errors import CredmechError
 from credmech.generation import replies
 from credmech.scoring import measure, sweep
 from credmech.store import processes
-from credmech.store.answers import current_answers
 from credmech.store.digests import digest
+from credmech.store.engine_cache import current_cache
 from credmech.store.files import PLAIN_NAME, json_digest
 from credmech.store.progress import Progress, progress, say
 from credmech.store.runs import Run
@@ -88,7 +88,7 @@ class StudyRun:
         The function is a primitive, or your own that gives a DataFrame or a result. It is called
         on a chunk of the prompts at a time, with their own answers and edits. Rows come in the
         order of the prompts. A resume refuses other arguments, and runs your own function again
-        over the model's saved answers.
+        over the engine's saved results.
 
         Args:
             by: Columns of the prompts whose rows must be in one call.
@@ -217,13 +217,14 @@ class StudyRun:
                         "Keep rows together with by=, or give two sets of prompts as two arguments."
                     ) from error
                 require_rowwise(call, alone, found, name)
-            if tally and not ((answers := current_answers.get()) and answers.is_resumed):
+            if tally and not ((cache := current_cache.get()) and cache.is_resumed):
                 tally.add(rows_of(groups), len(found))
             return found
 
-        after = json_digest([outcome.asked for outcome in (*self._needed, self.outcome)])
+        upstream = json_digest([outcome.asked for outcome in (*self._needed, self.outcome)])
         with self._apart():
-            found = save(name, call.groups, chunk, size, depends_on=call.asked(depends_on, after))
+            asked = call.asked(depends_on, upstream)
+            found = save(name, call.groups, chunk, size, depends_on=asked)
         if tally:
             tally.reach(len(found))
         self.outcome.asked[name] = self.saved.id_of(name)

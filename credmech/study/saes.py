@@ -13,8 +13,8 @@ import pandas as pd
 from credmech.activations.collecting import collect as collect_store
 from credmech.activations.corpus import Source
 from credmech.activations.store import ActivationStore
-from credmech.activations.streaming import Layers, Sites
-from credmech.arguments import as_flag, as_whole
+from credmech.activations.streaming import Sites
+from credmech.arguments import Indices, as_flag, as_whole
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, at_to_json, frozen
@@ -72,7 +72,7 @@ def train_layers(
     out: files.PathLike,
     site: Sites = "resid_post",
     *,
-    layers: Layers = None,
+    layers: Indices = None,
     at: At = "all",
     seeds: int = 1,
     readout: LogitDiff | LogProb | None = None,

@@ -16,8 +16,8 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.report import NotRun, Verdict, write_exhibits, write_report
 from credmech.store import files, processes
-from credmech.store.answers import Answers, answering_from
 from credmech.store.digests import digest
+from credmech.store.engine_cache import EngineCache, using_cache
 from credmech.store.locks import lock_folder
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.progress import progress, say
@@ -39,7 +39,7 @@ from credmech.study.resuming import holds_work
 from credmech.study.run import StudyRun, seed_all
 
 IMAGE_BYTES = 2**32
-_DESIGN_ANSWERS = "notes/.design.safetensors"
+_DESIGN_CACHE = "notes/.design.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,14 +156,14 @@ class Study:
         images = model.remember(self.image_bytes) if remembers else None
         with images or contextlib.nullcontext(), _keeping_generators():
             seed_all(getattr(settings, "seed", 0))
-            answers = Answers(Seal(Path(out) / _DESIGN_ANSWERS, asked="design"))
-            with answering_from(answers, save=False):  # The folder is not yet known to be ours.
+            cache = EngineCache(Seal(Path(out) / _DESIGN_CACHE, asked="design"))
+            with using_cache(cache, save=False):  # The folder is not yet known to be ours.
                 design = self.design(model, settings)
             described = self.describe(model, settings, design)
             if isinstance(model, Endpoint):  # A wrong URL or name shows only when it is asked.
                 start_over(out, self.name, described, holds_work)
             with open_run(out, self.name, described) as saved:
-                saved.once(answers.save)
+                saved.once(cache.save)
                 record = self._begin(saved)
                 outcomes = self._run(chosen, saved, model, settings, design, record)
                 self._updated(saved, record, outcomes).write(saved)

@@ -21,7 +21,7 @@ from credmech.activations.shard_writer import ShardWriter
 from credmech.engine import Engine
 from credmech.sae.trainer import Trainer
 from credmech.sae.training import train_sae
-from credmech.store.answers import current_answers
+from credmech.store.engine_cache import current_cache
 from credmech.store.runs import Run
 from tests.recipes import EXPERIMENTS
 from tests.sae.data import sentences
@@ -72,11 +72,11 @@ def run(words, out, log, on_piece=lambda piece: None):
 
             def computing(chunk):
                 first = next(n for n, item in enumerate(items) if item is chunk[0])
-                piece, answers = (
+                piece, cache = (
                     ("chunk", f"{name} from {first}", len(chunk)),
-                    current_answers.get(),
+                    current_cache.get(),
                 )
-                if not (answers and answers.is_resumed):
+                if not (cache and cache.is_resumed):
                     say(*piece)
                     return compute(chunk)
                 # A saved chunk is work only if it reaches the model.

@@ -1,4 +1,4 @@
-"""Count a model's passes from outside, since a hook on it would switch saved answers off."""
+"""Count a model's passes from outside, since a hook on it would switch the engine cache off."""
 
 import contextlib
 from unittest import mock

@@ -9,6 +9,7 @@ import torch
 import credmech as cm
 from credmech.edits.ops import Add, Op
 from credmech.engine import Decoding, Placed, Row, Tap
+from credmech.engine.reader import LensRow
 from credmech.engine.replay import rows_digest
 from credmech.model.encoded import Encoded
 from credmech.readings import LogProbs
@@ -40,7 +41,7 @@ def test_digests_stay_as_they_are_whatever_classes_are_called(monkeypatch):
             monkeypatch.setattr(kind, "__module__", "elsewhere")
             kind.__name__ = "Renamed"
         assert [digest(value)[:12] for value in PINNED.values()] == list(PINNED)
-        assert rows_digest([ROW])[:12] == "9681ed5852fc"
+        assert rows_digest([ROW])[:12] == "af29ffda00fc"
     finally:
         for kind, name in kinds.items():
             kind.__name__ = name
@@ -75,6 +76,7 @@ def test_all_that_reaches_the_engine_is_in_a_rows_digest():
         *({"edits": [step]} for step in steps),
     ]
     assert len({rows_digest([replace(ROW, **change)]) for change in changes}) == len(changes)
+    assert rows_digest([LensRow(**vars(ROW))]) != rows_digest([ROW])
     assert rows_digest([replace(ROW, prompt=replace(PROMPT, label="other"))]) == rows_digest([ROW])
 
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech.store import answers
+from credmech.store import engine_cache
 from credmech.store.requests import ModelState
 from credmech.store.runs import open_run, read_run
 from tests.sae.data import SITE, foreign, hooked, sentences, tiny
@@ -187,7 +187,7 @@ def test_a_buffer_a_modules_setting_or_a_hook_counts(change, depends_on, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["hook", "transform", "readout"])
-def test_answers_that_a_function_had_a_part_in_are_never_saved(kind, tmp_path):
+def test_results_that_a_function_had_a_part_in_are_never_saved(kind, tmp_path):
     def rows(scale):
         (cat,), (dog,) = (tiny().tokenizer.encode(word) for word in (" cat", " dog"))
         hooks = [(SITE, lambda h, hook: scale * h)]
@@ -200,7 +200,7 @@ def test_answers_that_a_function_had_a_part_in_are_never_saved(kind, tmp_path):
 
     rows(2)
     assert rows(3) == plain(change=None if kind == "readout" else lambda h: 3 * h)
-    assert not list(tmp_path.rglob("answers-*"))
+    assert not list(tmp_path.rglob("engine-*"))
 
 
 def picture(folder, color):
@@ -224,7 +224,7 @@ def test_an_image_that_compute_opens_counts_by_its_pixels(tmp_path):
 
 
 def test_past_the_bound_activations_are_computed_again_and_scores_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(answers, "_MOST_CHUNK_BYTES", 2000)
+    monkeypatch.setattr(engine_cache, "_MOST_CHUNK_BYTES", 2000)
 
     def compute(chunk):
         norms = [float(rows.norm()) for rows in cm.cache(tiny(), chunk, SITE, "all")[SITE]]
@@ -235,7 +235,7 @@ def test_past_the_bound_activations_are_computed_again_and_scores_stay(tmp_path,
     rows = stage(tmp_path, compute)
     norms = [float(hooked(tiny(), text)[1].norm()) for text in PROMPTS]
     assert rows["norm"].tolist() == pytest.approx(norms) and not rows["passes"].any()
-    assert max(path.stat().st_size for path in tmp_path.rglob("answers-*")) < 2000
+    assert max(path.stat().st_size for path in tmp_path.rglob("engine-*")) < 2000
 
 
 def test_a_note_and_tensors_resume_as_rows_do(tmp_path):
@@ -268,7 +268,7 @@ def test_with_depends_on_saved_chunks_are_taken_and_other_values_refused(tmp_pat
     first = stage(tmp_path, scoring(edits=edit(2)), depends_on=(tiny(), edit(2)))
     assert stage(tmp_path, never, depends_on=(ModelState.of(tiny()), edit(2, 4e-7))).equals(first)
     before = contents(tmp_path)
-    assert not any("answers" in path.name for path in before)
+    assert not any("engine-" in path.name for path in before)
     for other, named in [((tiny(), edit(3)), "inputs"), ((tiny("llama"), edit(2)), "model")]:
         with pytest.raises(cm.CredmechError, match=f"stage 's'.*other {named}"):
             stage(tmp_path, never, depends_on=other)

@@ -17,7 +17,7 @@ import credmech as cm
 from credmech import stats
 from credmech.sae.job import load_from_run, save_in_run
 from credmech.sae.saving import WEIGHTS_NAME, has_sae
-from credmech.store.keys import PERHAPS_ROUNDING, Key
+from credmech.store.keys import PERHAPS_ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import Choice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
@@ -32,7 +32,6 @@ TRAINING: dict[str, Any] = {"k": 32, "expansion": 8, "steps": 300}
 POLES = ("positive", "negative")
 RANKED = 20
 LEAST_ARTICLES = 2
-_ROUNDING_IN_16_BITS = 3e-2
 
 # With one question the SAE would have fewer rows than latents, all nearly alike. These are
 # model-written, and short because each token is paid for on every page.
@@ -203,7 +202,7 @@ def _train(run: StudyRun, states: Stream, site: str, seed: int, folder: Path) ->
     if has_sae(folder):
         # One from before version 3 of a run folder does not say what it was trained on.
         then = load_from_run(run.saved, folder).cfg.metadata.credmech_states
-        rounding = _ROUNDING_IN_16_BITS if run.model.in_low_precision else PERHAPS_ROUNDING
+        rounding = ROUNDING_IN_16_BITS if run.model.in_low_precision else PERHAPS_ROUNDING
         if then is None or key.distance(Key(**then)) <= rounding:
             return
         raise cm.CredmechError(
