@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.activations.corpus import Source
-from credmech.activations.entries import entry_of, pooled, prompt_digest
+from credmech.activations.entries import entry_of, form_digest, pooled, prompt_digest
 from credmech.activations.shard_writer import SHARD_BYTES, ShardWriter
 from credmech.activations.shards import ShardIndex, tidy
 from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
@@ -238,7 +238,10 @@ class _Filling:
         """Whether a prompt of each number is stored; an error if it is another one."""
         places = [self.stored.find(number) for number in range(start, start + len(chunk))]
         for number, (at, prompt) in enumerate(zip(places, chunk, strict=True), start):
-            if at is not None and self.stored.digest[at] != prompt_digest(prompt):
+            if at is None:
+                continue
+            form = self.stored.digest[at] ^ prompt_digest(prompt)
+            if form != form_digest(prompt) and (form or self.run.manifest.begun_in_version > 2):
                 raise self._other_data(f"its prompt {number} is another")
         return [at is not None for at in places]
 

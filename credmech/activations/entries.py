@@ -48,8 +48,9 @@ def entry_of(model: Model, start: int, prompt: Prompt, found: Cached, pool: str 
     shows_patches = images and not pool and {-1, model.encoder.image_id} & set(found.token_ids)
     site = Site.parse(next(iter(found.values)))
     boxes = _boxes(model, prompt, site, found.positions) if shows_patches else None
+    digest = prompt_digest(prompt) ^ form_digest(prompt)
     return Entry(
-        start + found.index, prompt_digest(prompt), group_of(prompt), record, positions, token_ids,
+        start + found.index, digest, group_of(prompt), record, positions, token_ids,
         pooled(found, pool), found.bos, boxes,
     )  # fmt: skip
 
@@ -61,6 +62,11 @@ def prompt_digest(prompt: Prompt) -> int:
         for message in prompt.messages()
     ]
     return _number([messages, _describe_images(prompt), prompt.spans, prompt.chat])
+
+
+def form_digest(prompt: Prompt) -> int:
+    """A store's digests are XORed with it. It is 0 for plain text, and in earlier releases."""
+    return _number(form) if (form := prompt.form) else 0
 
 
 def group_of(prompt: Prompt) -> int:

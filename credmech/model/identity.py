@@ -51,7 +51,7 @@ Sketch = dict[str, tuple[float, ...]]
 
 
 def sketch(anatomy: Anatomy) -> Sketch:
-    """A few weights of every matrix, by its name. Each edit asks for it, so a turn keeps it.
+    """A few weights of every matrix and vector, by name. Each edit asks for it, so a turn keeps it.
 
     Adapters are left out, so that what was found on the base model can be used with them on or off.
     An entry begins with the largest magnitudes in some blocks of weights. bitsandbytes keeps just
@@ -168,12 +168,13 @@ def _vocabulary(tokenizer: Any, size: int, example: tuple[int, ...]) -> str:
 
 
 def _tokenizer_rules(tokenizer: Any) -> str:
-    """Its normaliser, regex, merges and added tokens. Not its padding, which each call sets.
+    """Its normaliser, regex, merges, added tokens and EOS. Not its padding, which calls set.
 
     A rule that is written in Python has no state to read, and shows only in what it does to a text.
     """
     added = {n: token.__getstate__() for n, token in tokenizer.added_tokens_decoder.items()}
-    rules = [_short(added), tokenizer.split_special_tokens, tokenizer(_AWKWARD_TEXT)["input_ids"]]
+    rules = [_short(added), tokenizer.eos_token_id, tokenizer.split_special_tokens]
+    rules.append(tokenizer(_AWKWARD_TEXT)["input_ids"])
     if not tokenizer.is_fast:
         with tempfile.TemporaryDirectory() as folder:
             return digest([rules, [*map(Path, tokenizer.save_vocabulary(folder))]])[:16]
@@ -199,14 +200,16 @@ def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
     if adapter_configs(anatomy.hf):
         modules = {each: _WRAPPED.sub("", modules[each]) for each in base_modules(anatomy.core)}
     for module, name, weight in _weights(modules, "cpu"):
-        if weight.ndim < 2 or not weight.numel() or weight.is_meta:
+        if not weight.ndim or not weight.numel() or weight.is_meta:
             continue
+        if name.endswith(".weight_orig"):  # torch.nn.utils.prune keeps the pruned one apart.
+            name, weight = name.removesuffix("_orig"), vars(module).get("weight", weight)
         name = name.removeprefix(blocks)
         is_8_bit = hasattr(weight, "SCB") and weight.dtype == torch.int8
         if is_8_bit or hasattr(weight, "quant_state"):
             yield from _scales(name, module)
         elif weight.dtype in _FLOATS:
-            matrix = weight.data.T if isinstance(module, Conv1D) else weight.data
+            matrix = weight.data.t() if isinstance(module, Conv1D) else weight.data
             is_wide = matrix.ndim == 2 and matrix.shape[1] >= _BLOCK
             yield name, _blocks(matrix) if is_wide else _spread(matrix)
 

@@ -12,7 +12,7 @@ from credmech.store.files import json_digest
 
 @dataclass(frozen=True)
 class Origin:
-    """A model's name, with a few weights of each of its matrices to know it by.
+    """A model's name, with a few weights of each of its tensors to know it by.
 
     The weights decide, so a model stays the same when it is moved to another folder or loaded in
     another precision, and a fine-tuned copy saved under the old name does not.
@@ -34,7 +34,7 @@ class Origin:
         where = ""
         if names := self._differing(other):
             compared = len(self.sketch.keys() & other.sketch.keys())
-            where = f" They differ in {len(names)} of {compared} matrices, such as {names[-1]}."
+            where = f" They differ in {len(names)} of {compared} tensors, such as {names[-1]}."
         which = f"The models are {self._label(other)} and {other._label(self)}."
         return (
             f"{which}{where} To combine them all the same, drop an origin: "

@@ -90,6 +90,24 @@ class Prompt:
         """All that is asked, as plain data. An image is its digest; a file is read now for that."""
         return self._plain(content_digest)
 
+    @property
+    def form(self) -> str:
+        """What `content()` leaves out and a template may show: contents' types, and keys' order.
+
+        It is empty where the messages are plain text.
+        """
+        messages = [] if isinstance(self.text, str) else self.text
+        shapes = [
+            (
+                type(m.get("content")).__name__,
+                [m[k] for k in sorted(m.keys() - {"role", "content"})],
+            )
+            for m in messages
+        ]
+        return (
+            "" if all(shape == ("str", []) for shape in shapes) else json.dumps(shapes, default=str)
+        )
+
     def messages(self) -> list[Message]:
         """The whole conversation, prefill included, with every content as a list of parts."""
         return [{**m, "content": content_parts(m.get("content"))} for m in self._conversation()]

@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from PIL import Image
 
 from credmech import plots, report
-from credmech.activations.entries import THUMBNAIL_SIDE, prompt_digest, thumbnail
+from credmech.activations.entries import THUMBNAIL_SIDE, form_digest, prompt_digest, thumbnail
 from credmech.activations.store import ActivationStore
 from credmech.arguments import Indices, as_indices, as_whole
 from credmech.errors import CredmechError
@@ -141,7 +141,8 @@ def top_examples(
     if given is not None and len(given) != len(rows.groups):
         raise CredmechError(f"{len(given)} prompts were given for {len(rows.groups)} cached ones.")
     if given is not None and isinstance(x, ActivationStore):
-        others = np.flatnonzero(x.digests != list(map(prompt_digest, given)))
+        forms = x.digests ^ list(map(prompt_digest, given))
+        others = np.flatnonzero((forms != 0) & (forms != list(map(form_digest, given))))
         if len(others):
             raise CredmechError(f"Prompt {others[0]} is not the store's. Give them in its order.")
     n = as_whole(n, "n", 1)

@@ -10,12 +10,13 @@ A chunk that is computed again gets the results in its `EngineCache`, so it take
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self, runtime_checkable
 
 import pandas as pd
 
 from credmech.errors import CredmechError
+from credmech.store.digests import tag_of
 from credmech.store.files import IMAGE_SUFFIXES, file_digest
 from credmech.store.keys import PERHAPS_ROUNDING, ROUNDING, Key
 from credmech.store.manifest import TOKENIZER_RULES, without_names
@@ -125,10 +126,13 @@ class _Contents:
             # A number as it was typed is exact, unlike the floats inside an edit or a tensor.
             return "number", f"{value:.12g}"
         if isinstance(value, int) or hasattr(type(value), "digest_tag"):
+            self._add_forms([value])
             return value
         if isinstance(value, list | tuple):
             return self._labelled([*map(self.data, value)], [*getattr(value, "_fields", ())])
         if isinstance(value, pd.DataFrame | pd.Series):
+            for _, cells in pd.DataFrame(value).items():
+                self._add_forms(cells if cells.dtype == object else ())
             return self._labelled(value, [value.index])
         if isinstance(value, Mapping):
             pairs = [(self.data(key), self.data(each)) for key, each in value.items()]
@@ -140,6 +144,10 @@ class _Contents:
         if dataclasses.is_dataclass(value) and not callable(value):
             return self.data({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
         return value
+
+    def _add_forms(self, values: Iterable[Any]) -> None:
+        """Prompts with one digest can differ in their `form`, and so in their tokens."""
+        self.rest += [value.form for value in values if tag_of(value) == "Prompt" and value.form]
 
     def _labelled(self, data: Any, labels: list[Any]) -> Any:
         """Outside a call, labels go into `rest`, so that the keys of version 2 still hold."""

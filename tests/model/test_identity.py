@@ -11,8 +11,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import PreTokenizer
+from torch.nn.utils import prune
 
 import credmech as cm
+from credmech.store.runs import open_run
 from credmech.study import Study
 from tests.model.four_bit import cpu_with_bf16
 from tests.sae.data import SITE, sentences, tiny
@@ -20,15 +22,15 @@ from tests.tiny import checkpoint
 
 
 @pytest.mark.parametrize("family", ["llama", "smolvlm", "gpt_oss"])
-def test_a_small_change_to_any_one_matrix_makes_another_origin(family):
+def test_a_small_change_to_any_one_weight_makes_another_origin(family):
     model = cm.wrap(copy.deepcopy(tiny(family).hf), tiny(family).processor)
     base, generator = model.origin, torch.Generator().manual_seed(0)
     for name, weight in model.hf.named_parameters():
-        if weight.ndim > 1:
-            kept = weight.data.clone()
-            weight.data += 0.05 * kept.std() * torch.randn(kept.shape, generator=generator)
-            assert not model.origin.matches(base), name
-            weight.data.copy_(kept)
+        kept = weight.data.clone()
+        size = kept.std() if weight.ndim > 1 else 1
+        weight.data += 0.05 * size * torch.randn(kept.shape, generator=generator)
+        assert not model.origin.matches(base), name
+        weight.data.copy_(kept)
     for dtype in (torch.float16, torch.bfloat16):
         assert cm.wrap(copy.deepcopy(model.hf).to(dtype), model.processor).origin.matches(base)
 
@@ -65,6 +67,12 @@ def test_a_quantised_model_matches_its_own_checkpoint_and_no_other(base_and_merg
     assert not merged.matches(base)
     if kind in ("4 bits", "4 bits, packed"):
         assert not merged.matches(plain_base) and not plain_merged.matches(base)
+
+
+def test_pruning_makes_another_origin():
+    model = cm.wrap(copy.deepcopy(tiny("llama").hf), tiny("llama").tokenizer)
+    prune.l1_unstructured(model.hf.model.layers[1].self_attn.k_proj, "weight", 0.5)
+    assert not model.origin.matches(tiny("llama").origin)
 
 
 def test_two_checkpoints_of_one_name_are_told_apart_with_the_way_round():
@@ -151,3 +159,45 @@ def test_padding_a_batch_leaves_the_tokenizer_the_same():
     before, model.tokenizer.pad_token = model.describe(), model.tokenizer.eos_token
     model.tokenizer(["a", "b c"], padding=True, truncation=True, max_length=4)
     assert model.describe() == before
+
+
+def test_another_eos_token_is_another_tokenizer():
+    model = cm.load(checkpoint("llama"))
+    before, model.tokenizer.eos_token = model.describe(), model.tokenizer.bos_token
+    assert model.describe() != before
+
+
+def calling(**arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [calling(a="cat", b="dog"), calling(b="dog", a="cat")],
+        [{"role": "system", "content": c} for c in ("cat", [{"type": "text", "text": "cat"}])],
+    ],
+)
+def test_equal_prompts_with_other_tokens_do_not_share_saved_work(messages, tmp_path):
+    model, readout = cm.load(checkpoint("olmo2")), cm.LogProb("cat")
+    model.tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{{ m.content[0].text }} {% endif %}{{ m.tool_calls | default('') | tojson }}{% endfor %}"
+    )
+    first, second = ([cm.Prompt([m, {"role": "user", "content": "the"}])] for m in messages)
+    assert first == second and model.tokens(first[0]) != model.tokens(second[0])
+    for _ in range(2):
+        cm.collect(model, ["a", *first], SITE, out=tmp_path / "store")
+    with pytest.raises(cm.CredmechError, match="prompt 1 is another"):
+        cm.collect(model, ["a", *second], SITE, out=tmp_path / "store")
+    for prompts in (first, second):
+        frame = pd.DataFrame({"prompt": prompts})
+
+        def compute(_, frame=frame):
+            return cm.measure(model, frame, readout)
+
+        with open_run(tmp_path / "run", "sweep", {}) as run:
+            by_item = run.rows("items", prompts, compute, depends_on=model)
+            by_frame = run.rows("frame", [0], compute, depends_on=(model, frame))
+        assert by_item["score"][0] == by_frame["score"][0] == compute(0)["score"][0]
