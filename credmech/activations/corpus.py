@@ -98,7 +98,7 @@ class Source:
     @property
     def _columns(self) -> dict[str, list[str]]:
         """The names that a record's text, image and chat may go by, best first."""
-        labelled = isinstance(self.data, pd.DataFrame) and self.text_column == "text"
+        labelled = self.text_column == "text" and _is_frame_of_prompts(self.data)
         images = ["image", "images", "image_path"] if self.image_column == "image" else []
         return {
             "text": ["prompt", "text"] if labelled else [self.text_column],
@@ -224,6 +224,14 @@ class Source:
         if images:
             return Prompt(text or self.ask, images if len(images) > 1 else images[0])
         return text
+
+
+def _is_frame_of_prompts(data: Any) -> bool:
+    """Beside a column of chats, a `prompt` of plain text is their first question, as in a file."""
+    if not isinstance(data, pd.DataFrame):
+        return False
+    has_chats = _fields(dict.fromkeys(data.columns), chats.COLUMNS)
+    return not has_chats or any(isinstance(cell, Prompt) for cell in data.get("prompt", ()))
 
 
 def _cell(text: str, column: str, item: _Item) -> Any:

@@ -33,8 +33,9 @@ class Selection:
         listed = as_list(given, axis)
         if nested := [item for item in listed if isinstance(item, list | tuple)]:
             raise CredmechError(
-                f"{axis}= takes numbers within a layer, not {nested[0]!r:.80}. For different "
-                f"{axis} in different layers, give a list of edits, each with its own layers=."
+                f"{axis}= takes a flat list of numbers within a layer, not {nested[0]!r:.80} among "
+                f"them: flatten what nonzero() gives. For different {axis} in different layers, "
+                "give a list of edits, each with its own layers=."
             )
         # Values are written in this order, so a repeat cannot simply be dropped.
         return cls(axis, tuple(as_indices(listed, axis, from_end=False, repeats="refuse")))

@@ -72,7 +72,11 @@ class Probe:
                 f"The chat template drops the {field.role} message's content "
                 f"(message {field.turn})."
             )
-        raise _dropped(field.name, f"the {field.role} message {field.turn}")
+        mark = next(mark for mark, marked in self.marks.items() if marked is field)
+        shown_thinking = render_or_empty(render, self.messages, enable_thinking=True)
+        needs_thinking = field.name in THOUGHT_FIELDS and mark in shown_thinking
+        hint = " It prints this thought with enable_thinking=True." if needs_thinking else ""
+        raise _dropped(field.name, f"the {field.role} message {field.turn}", hint)
 
     def require_read(self, forms: Forms, render: Render, text: str) -> None:
         """Raise if `text`, the rendering, garbles a call, or is the same without some field."""
@@ -244,9 +248,8 @@ def render_or_empty(render: Render, messages: list[Message], **variables: Any) -
     return ""
 
 
-def _dropped(name: str, where: str) -> CredmechError:
-    hint = " Some templates print a thought only with enable_thinking=True."
+def _dropped(name: str, where: str, hint: str = "") -> CredmechError:
     return CredmechError(
         f"The chat template drops {name!r} from {where}. Remove that field, or write what it says "
-        f"into the message's content.{hint if name in THOUGHT_FIELDS else ''}"
+        f"into the message's content.{hint}"
     )

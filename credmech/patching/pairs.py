@@ -41,7 +41,7 @@ from credmech.patching.grid import (
 from credmech.patching.result import PatchResult
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
-from credmech.prompts.labels import groups_in, pair_labels
+from credmech.prompts.labels import groups_in, pair_labels, require_paired
 from credmech.readings import Reading
 from credmech.readouts import KL, LogitDiff, LogProb, Readout, require_fit
 from credmech.scoring import Edits
@@ -70,6 +70,7 @@ class Pairs:
         names: tuple[str, str] = ("donors", "recipients"),
     ) -> "Pairs":
         require_fit(readout, recipients, donors)
+        require_paired(donors, recipients)
         theirs, ours = as_prompts(donors), as_prompts(recipients)
         if len(theirs) != len(ours):
             raise CredmechError(f"There are {len(theirs)} {names[0]} for {len(ours)} {names[1]}.")

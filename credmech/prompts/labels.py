@@ -1,6 +1,7 @@
 """Labels: the other columns of a DataFrame of prompts. They go by position, never by its index."""
 
 import copy
+from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from credmech.errors import CredmechError
+from credmech.prompts.prompt import as_prompts
 from credmech.stats.samples import as_array, group_codes, is_reordered, require_aligned
 from credmech.store.row_names import named_index_as_columns
 
@@ -29,6 +31,18 @@ def labels_of(prompts: object) -> pd.DataFrame | None:
 def index_of(prompts: object) -> pd.Index | None:
     """The index of prompts that came as a DataFrame, or as a column of one."""
     return prompts.index if isinstance(prompts, pd.DataFrame | pd.Series) else None
+
+
+def require_paired(donors: Any, recipients: Any) -> None:
+    """Refuse frames with the same rows in other orders, unless one is a shuffle of the other."""
+    theirs, ours = index_of(donors), index_of(recipients)
+    if theirs is None or ours is None or not is_reordered(theirs, ours):
+        return
+    if Counter(as_prompts(donors)) != Counter(as_prompts(recipients)):
+        raise CredmechError(
+            "The two sides of these pairs have the same rows in another order, and would go by "
+            "position. Take them from one DataFrame, or reset_index(drop=True) if that is meant."
+        )
 
 
 def pair_labels(donors: object, recipients: object) -> pd.DataFrame | None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from safetensors import SafetensorError
 
 from credmech.errors import CredmechError
+from credmech.model.origin import Origin
 from credmech.sae import sparsify
 from credmech.sae.devices import usable_device
 from credmech.store import files, seals
@@ -46,7 +47,7 @@ def load_sae(folder: files.PathLike, device: str = "cpu") -> "SAE":
     usable_device(device)
     folder = Path(folder)
     if (folder / sparsify.WEIGHTS_NAME).is_file() and not (folder / WEIGHTS_NAME).is_file():
-        return sparsify.read(folder, device)
+        return _with_brief_origin(sparsify.read(folder, device))
     return read_sae(folder, None, device=device)
 
 
@@ -112,12 +113,18 @@ def read_sae(
     from sae_lens import SAE
 
     try:
-        return SAE.load_from_disk(folder, device=device)
+        return _with_brief_origin(SAE.load_from_disk(folder, device=device))
     except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
         raise CredmechError(
             f"{folder / WEIGHTS_NAME} or its {CONFIG_NAME} is damaged, or not in SAELens's format "
             f"({error!r}). {_ADVICE}"
         ) from error
+
+
+def _with_brief_origin(sae: "SAE") -> "SAE":
+    if origin := sae.cfg.metadata.credmech_origin:
+        sae.cfg.metadata.credmech_origin = Origin.from_dict(origin).to_dict()
+    return sae
 
 
 def _config_seal(folder: Path) -> seals.Seal:

@@ -1,6 +1,7 @@
 """How much of a model's loss or readout survives when an SAE is spliced in."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from credmech import stats
 from credmech.edits import Edit
 from credmech.edits.ops import Op, Ranks, Vectors
+from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -56,6 +58,8 @@ def evaluate_splice(
     With a readout, `readout_kept` is the R² with which the spliced scores give the unedited ones,
     `readout_change` their mean distance, and `mass` the unedited probability of the answers.
     """
+    if isinstance(prompts, str) and os.path.isfile(prompts):
+        raise CredmechError(f"Here a str is one prompt. For the file, give cm.Source({prompts!r}).")
     listed, at = as_saes(saes), None if at is None else frozen(at)
     given, codes = as_prompts(prompts), groups_in(labels_of(prompts), groups)
     require_fit(readout, prompts)

@@ -19,6 +19,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.ablation import knock_out
 from credmech.prompts import Prompt, as_prompts
+from credmech.prompts.labels import require_paired
 from credmech.readouts import LogitDiff, LogProb, Metric, require_fit
 from credmech.store.files import json_digest
 from credmech.store.requests import Call
@@ -170,6 +171,8 @@ def _require_fit(given: list[Any]) -> None:
         return value
 
     _mapped(given, fitting)
+    for donor in donors:
+        require_paired(donor, prompts)
 
 
 def _holds_prompts(value: Any) -> bool:

@@ -163,3 +163,11 @@ def test_a_store_of_chats_has_the_templates_tokens(tmp_path):
     store = cm.collect(model, tmp_path / "a.jsonl", layers=0, out=tmp_path / "store")
     expected = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert store.provenance()["token_id"].tolist() == expected
+
+
+def test_a_frame_gives_its_chats_as_its_file_does_unless_it_holds_prompts(tmp_path):
+    frame = pd.DataFrame({"prompt": ["a", "b"], "messages": CHATS})
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    assert list(cm.Source(frame)) == list(cm.Source(path)) == list(map(cm.Prompt, CHATS))
+    assert [prompt.text for prompt in cm.Source(frame, text_column="prompt")] == ["a", "b"]
+    assert list(cm.Source(frame.assign(prompt=cm.Prompt("c")))) == [cm.Prompt("c")] * 2

@@ -167,6 +167,18 @@ def test_answers_go_with_the_recipients_where_the_donors_are_shuffled(lab):
     torch.testing.assert_close(result.recipient, expected)
 
 
+def test_donors_in_another_order_than_their_recipients_are_refused(lab):
+    frame = pd.DataFrame({"prompt": [A, B], "donor": [B, B]})
+    for paired in (cm.patch, cm.patch_paths):
+        with pytest.raises(cm.CredmechError, match="another order"):
+            paired(lab.lm, frame["donor"][::-1], frame, YES)
+
+
+def test_a_column_of_heads_is_refused_for_its_shape():
+    with pytest.raises(cm.CredmechError, match="flatten"):
+        cm.zero("z", heads=torch.tensor([0, 1, 1]).nonzero())
+
+
 def test_a_group_may_be_a_named_tuple_with_a_field_called_item():
     numbers = [n // 2 for n in range(len(X))]
     for fields in (["item", "cue"], ["item", "shape"]):

@@ -152,6 +152,7 @@ def test_our_sae_acts_where_it_was_trained_also_after_saving(at, tmp_path):
         "sparsify" if at == "image" else "sae_lens",
     )
     sae, plain = cm.load_sae(tmp_path / "sae"), plain_of(model, "smolvlm")
+    assert len(repr(sae.cfg.metadata)) < 2000
     ids = plain.inputs(prompts[0])["input_ids"][0].tolist()
     positions = model.positions(prompts[0], at)
     if isinstance(at, slice | list):
@@ -199,3 +200,8 @@ def test_positions_that_cannot_be_found_are_named():
 def test_special_tokens_are_those_of_saelens(family):
     tokenizer = tiny(family).tokenizer
     assert special_ids(tokenizer) == sorted(get_special_token_ids(tokenizer))
+
+
+def test_a_files_name_is_not_scored_as_text():
+    with pytest.raises(cm.CredmechError, match="cm.Source"):
+        cm.evaluate_splice(tiny(), foreign(tiny().d_model), __file__, torch.randn(9, 64))
