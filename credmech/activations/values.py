@@ -32,7 +32,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     A value is a tensor with one row per prompt, or a list with one tensor per prompt. `labels` is
     a DataFrame with a row for each prompt, or None. `bos` is True if every prompt began with a BOS,
     False if some raw text went without the tokenizer's, and otherwise None. A cache of several
-    positions has each prompt's positions and token ids in `tokens`.
+    positions has each prompt's positions and token ids in `tokens`; padding has the position -1.
     """
 
     # Of the DataFrame that the labels came from, to tell a Series that was sorted since.
@@ -88,6 +88,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
     def mean(self, name: Key) -> Float[Tensor, "*d"]:
         """The mean over prompts at one site. Each prompt counts once, however long it is."""
+        require_unpadded(self, self._name(name))
         return per_prompt(self[name]).mean(0, dtype=torch.float64).float()
 
     def first_token(self, name: Key) -> Float[Tensor, "*d"] | float:
@@ -168,6 +169,16 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     def _summary(self) -> str:
         names = list(self._values)
         return ", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]])
+
+
+def require_unpadded(acts: Any, name: str) -> None:
+    """Refuse what `run_with_cache` keeps of prompts of different lengths."""
+    is_batch = isinstance(acts, Activations) and acts.tokens and torch.is_tensor(acts[name])
+    if is_batch and not name.startswith(VISION) and any(t[0].min() < 0 for t in acts.tokens):
+        raise CredmechError(
+            f"{name} has rows for the padding of a batch, which would count as tokens. Take the "
+            "activations with cm.cache, and not with run_with_cache."
+        )
 
 
 def add_scores(acts: Activations, scores: Float[Tensor, "prompt 2"]) -> None:

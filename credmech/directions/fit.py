@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from credmech.activations.store import ActivationStore
-from credmech.activations.values import Activations, per_prompt
+from credmech.activations.values import Activations, per_prompt, require_unpadded
 from credmech.arguments import as_seed, as_whole
 from credmech.edits import Direction
 from credmech.errors import CredmechError
@@ -163,6 +163,7 @@ def regression_directions(
 def _prompt_means(acts: BySite, name: str) -> Float[Tensor, "prompt *d"]:
     """Each prompt's mean over its positions, also where a store has a row for each of those."""
     if not isinstance(acts, ActivationStore) or acts.n_rows == acts.n_prompts:
+        require_unpadded(acts, name)
         return per_prompt(acts[name])
     prompts = (acts.read(name, np.arange(start, stop)) for start, stop in pairwise(acts.starts))
     return torch.stack([rows.mean(0, dtype=torch.float64).float() for rows in prompts])

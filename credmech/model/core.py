@@ -23,6 +23,7 @@ from credmech.model.hooks import Hooks, NamesFilter
 from credmech.model.memory import ImageMemory, ImageScope
 from credmech.model.origin import Origin
 from credmech.model.padding import require_equal_images, require_inert_padding
+from credmech.model.special_tokens import token_info
 from credmech.model.survey import details_of, find_opaque
 from credmech.model.torch_hooks import evaluating
 from credmech.model.vision import small_image_inputs
@@ -244,6 +245,16 @@ class Model:
         Ragged prompts are padded on the left, so position -1 is every prompt's last token. For
         padded ids, `attention_mask` is 0 on the padding; without it, pad tokens at either end are.
         """
+        return self._call(prompts, return_type, padding_side, attention_mask)[0]
+
+    def _call(
+        self,
+        prompts: Inputs,
+        return_type: ReturnType = "logits",
+        padding_side: batch.Side = "left",
+        attention_mask: Tensor | None = None,
+    ) -> tuple[Any, Int[Tensor, "batch 2 position"]]:
+        """The output, and each token's position and id. Padding has the position -1."""
         if return_type not in ("logits", "loss", "both", None):
             raise CredmechError(f"return_type is logits, loss, both or None, not {return_type!r}.")
         if return_type in ("loss", "both"):
@@ -259,13 +270,14 @@ class Model:
                 require_inert_padding(self.anatomy, ids, mask)
                 batch.count_from_mask(stack, self.anatomy, mask)
             logits = self.anatomy.forward(batch.on_device(inputs, self.anatomy))[0].cpu()
-        if return_type in ("logits", None):
-            return logits if return_type else None
         if isinstance(prompts, Tensor) and attention_mask is None:
             mask = mask * batch.guess_mask(ids, self.tokenizer, "right")
+        tokens = torch.stack([mask.cumsum(1) * mask - 1, ids], 1)
+        if return_type in ("logits", None):
+            return logits if return_type else None, tokens
         counted = (mask[:, :-1] * mask[:, 1:]).bool()
         loss = functional.cross_entropy(logits[:, :-1][counted], ids[:, 1:][counted])
-        return loss if return_type == "loss" else (logits, loss)
+        return loss if return_type == "loss" else (logits, loss), tokens
 
     def run_with_hooks(
         self,
@@ -314,7 +326,7 @@ class Model:
             size = hooks.watch_batch(stack, self.anatomy)
             for name in names:
                 self.anatomy.attach(stack, name, partial(keep, name), size)
-            output = self(prompts, **options)
+            output, tokens = self._call(prompts, **options)
         asked = isinstance(names_filter, str | list | tuple)
         if silent := [name for name in names if name not in kept and (asked or not kept)]:
             raise CredmechError(
@@ -327,8 +339,10 @@ class Model:
             if any(len(value) != 1 for value in kept.values()):
                 raise CredmechError("remove_batch_dim needs a batch of one prompt.")
             kept = {name: value[0] for name, value in kept.items()}
-        depth = self.n_vision_layers
-        return output, Activations(kept, self.origin, self.n_layers, n_vision_layers=depth)
+        acts = Activations(kept, self.origin, self.n_layers, n_vision_layers=self.n_vision_layers)
+        if not remove_batch_dim:
+            acts.tokens, acts.token_info = list(tokens), token_info(self.encoder, "all")
+        return output, acts
 
     def _inputs(self, prompts: Inputs, side: batch.Side, mask: Tensor | None) -> dict[str, Any]:
         if isinstance(prompts, Tensor):

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from credmech import plots
+from credmech.activations.values import require_unpadded
 from credmech.errors import CredmechError
 
 Named = Mapping[Any, Any]
@@ -56,6 +57,7 @@ def sites(acts: Named, n_rows: int) -> Iterator[tuple[str, Float[np.ndarray, "ro
     if len(keys) < len(acts):
         raise CredmechError(f"Two names of acts read the same: {list(acts)!r:.200}.")
     for name in tqdm(sorted(keys, key=_order), desc="probing", disable=None, leave=False):
+        require_unpadded(acts, name)
         yield name, _rows(name, acts[keys[name]], n_rows)
 
 

@@ -151,7 +151,7 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
 
         starts, own, fingerprint = x.starts, x.groups, lambda: store.fingerprint
     else:
-        values, lengths = _flat(x[str(site)] if isinstance(x, Mapping) else x, site)
+        values, lengths = _flat(_unpadded(x, str(site)) if isinstance(x, Mapping) else x, site)
 
         def read(rows: RowNumbers) -> Tensor:
             return values.index_select(0, torch.from_numpy(rows).to(values.device)).float().cpu()
@@ -171,6 +171,14 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
     origin, bos = getattr(x, "origin", None), getattr(x, "bos", None)
     info, tokens = getattr(x, "token_info", None), partial(_tokens, x, site, starts)
     return Rows(read, starts, own, width, site, origin, bos, fingerprint, info, tokens)
+
+
+def _unpadded(acts: Mapping[str, Any], site: str) -> Any:
+    """`run_with_cache` keeps whole batches."""
+    values, tokens = acts[site], getattr(acts, "tokens", None)
+    if not tokens or isinstance(values, list) or site.startswith(VISION):
+        return values
+    return [rows[positions >= 0] for rows, (positions, _) in zip(values, tokens, strict=True)]
 
 
 def _first_copies(cache: Activations, prompts: Sequence[Tensor]) -> Int[np.ndarray, " prompt"]:
@@ -195,7 +203,7 @@ def _tokens(x: Data, site: str | None, starts: RowNumbers, prompts: list[int]) -
         return np.split(table, np.cumsum([len(span) for span in spans[:-1]], dtype=int), axis=1)
     # A cache's tokens are those of its last site, which an image's sites need not share.
     if (cached := getattr(x, "tokens", None)) and not str(site).startswith(VISION):
-        return [cached[prompt].numpy() for prompt in prompts]
+        return [cached[n][:, cached[n][0] >= 0].numpy() for n in prompts]
     return [np.stack([span - span[:1], np.full_like(span, -1)]) for span in spans]
 
 

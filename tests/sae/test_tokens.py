@@ -205,3 +205,19 @@ def test_special_tokens_are_those_of_saelens(family):
 def test_a_files_name_is_not_scored_as_text():
     with pytest.raises(cm.CredmechError, match="cm.Source"):
         cm.evaluate_splice(tiny(), foreign(tiny().d_model), __file__, torch.randn(9, 64))
+
+
+def test_a_padded_batch_counts_as_its_prompts_do_or_is_refused():
+    model, texts = tiny("llama"), ["the cat", "the dog and the cat", "a dog", "one two three"]
+    sae, batch = foreign(model.d_model), model.run_with_cache(texts, SITE)[1]
+    ours, expected = (cm.evaluate_sae(sae, x) for x in (batch, cm.cache(model, texts, SITE, "all")))
+    assert ours.rows == sum(len(model.tokenizer.tokenize(text)) for text in texts)
+    assert ours.table.to_numpy() == pytest.approx(expected.table.to_numpy(), rel=1e-4)
+    for use in (
+        lambda: cm.diff_of_means(batch, batch),
+        lambda: cm.shuffled_directions(batch, batch, 1),
+        lambda: cm.regression_directions(batch, range(4)),
+        lambda: cm.ridge_probe(batch, range(4), groups=range(4)),
+    ):
+        with pytest.raises(cm.CredmechError, match="padding"):
+            use()
