@@ -10,13 +10,6 @@ from credmech.errors import CredmechError
 from credmech.store.files import json_digest
 
 
-class _Sketch(dict[str, list[float]]):
-    """Thousands of numbers would bury all else where an SAE's metadata is printed."""
-
-    def __repr__(self) -> str:
-        return f"<samples of {len(self)} tensors>"
-
-
 @dataclass(frozen=True)
 class Origin:
     """A model's name, with a few weights of each of its tensors to know it by.
@@ -50,7 +43,7 @@ class Origin:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON."""
-        return {"name": self.name, "sketch": _Sketch((k, list(v)) for k, v in self.sketch.items())}
+        return {"name": self.name, "sketch": {k: list(v) for k, v in self.sketch.items()}}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Origin":

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
@@ -40,6 +40,13 @@ _CHANGED_BY = {
 }
 
 
+class BriefOrigin(dict[str, Any]):
+    """`credmech_origin`, whose thousands of numbers would bury all else in printed metadata."""
+
+    def __repr__(self) -> str:
+        return f"<origin of {self['name']}>"
+
+
 def bind_sae(sae: "SAE", model: "Model", site: str | None = None) -> "SAE":
     """Declare that an SAE belongs to this model, and to `site`, whatever its metadata says.
 
@@ -53,7 +60,7 @@ def bind_sae(sae: "SAE", model: "Model", site: str | None = None) -> "SAE":
     metadata.model_name, metadata.hook_name = model.name, found.name
     if metadata.credmech_module:
         metadata.credmech_module = None
-    metadata.credmech_origin = model.origin.to_dict()
+    metadata.credmech_origin = BriefOrigin(model.origin.to_dict())
     return sae
 
 

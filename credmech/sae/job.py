@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
 from credmech.errors import CredmechError
-from credmech.sae.coder import Coder
+from credmech.sae.coder import BriefOrigin, Coder
 from credmech.sae.gradients import Weights
 from credmech.sae.quality import quality_on
 from credmech.sae.rows import Mask, Rows, Spread
@@ -50,11 +51,13 @@ _CONTEXT_SIZE = 128
 class TrainingData:
     """What a job knows of its data beside the batches.
 
-    The `held_out` prompts of `rows` are measured on. The rest describes the training rows.
+    The `held_out` prompts of `rows` are measured on, each without its first `n_seen` rows, which
+    a training prompt has too. The rest describes the training rows.
     """
 
     rows: Rows
     held_out: Mask
+    n_seen: Int[np.ndarray, " held_out"]
     spread: Spread
     sample: Float[Tensor, "n d"]
     n_rows: int
@@ -136,7 +139,7 @@ class Job:
             context_size=data.longest if data.longest > 1 else _CONTEXT_SIZE,
             model_from_pretrained_kwargs={},
             credmech_version=FORMAT_VERSION,
-            credmech_origin=rows.origin and rows.origin.to_dict(),
+            credmech_origin=rows.origin and BriefOrigin(rows.origin.to_dict()),
             credmech_at=rows.token_info["at"] if rows.token_info else None,
             training={**dataclasses.asdict(self.training), "seed": self.seed},
             training_rows=data.n_rows,
@@ -163,7 +166,7 @@ class Job:
         sae.load_state_dict(state, assign=True)
         if measured and data.held_out.any():
             coder, wanted = Coder(sae.to(b_dec.device)), RowFilter(metadata, rows, None)
-            quality = quality_on(coder, rows, wanted, data.held_out, data.spread)
+            quality = quality_on(coder, rows, wanted, data.held_out, data.spread, data.n_seen)
             found = dataclasses.asdict(quality).items()
             metadata.held_out = {name: None if math.isnan(v) else v for name, v in found}
         return sae.to("cpu")

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -24,14 +25,16 @@ from credmech.activations.store import ActivationStore
 from credmech.activations.streaming import iter_cache
 from credmech.errors import CredmechError
 from credmech.model.core import Model
+from credmech.model.special_tokens import token_info
 from credmech.positions import At
 from credmech.prompts import Prompt
 from credmech.sae import job as jobs
 from credmech.sae.job import Job, TrainingData
+from credmech.sae.overlap import count_seen
 from credmech.sae.rows import Mask, as_rows, hold_out
 from credmech.sae.saving import has_sae
 from credmech.sae.settings import Training
-from credmech.sites import Site
+from credmech.sites import VISION, Site
 from credmech.store import files
 from credmech.store.progress import progress
 
@@ -53,6 +56,8 @@ class Survey:
     digests: Int[np.ndarray, " prompt"]
     held_out: Mask
     n_mixed: int
+    model: Model
+    site: Site
 
     @classmethod
     def of(
@@ -73,12 +78,27 @@ class Survey:
 
         lengths, digests, groups = np.fromiter(described(), np.dtype((np.int64, 3))).T
         mask = hold_out(groups, int(lengths.sum()), held_out)
-        return cls(prompts, at, lengths, digests, mask, n_mixed)
+        return cls(prompts, at, lengths, digests, mask, n_mixed, model, site)
 
     @property
     def n_rows(self) -> int:
         """How many there are to train on."""
         return int(self.lengths[~self.held_out].sum())
+
+    @cached_property
+    def n_seen(self) -> Int[np.ndarray, " held_out"]:
+        """`count_seen` for the held-out prompts. It reads the data again."""
+
+        def ids_of(prompts: Mask) -> Iterator[np.ndarray]:
+            for number, prompt in self._numbered():
+                if prompts[number]:
+                    tokens = self.model.encoder.outline(prompt, number)
+                    yield np.take(tokens.ids, tokens.positions(self.at))
+
+        if self.site.kind.startswith(VISION):
+            return np.zeros(self.held_out.sum(), dtype=np.int64)
+        info = token_info(self.model.encoder, self.at)
+        return count_seen(ids_of(self.held_out), ids_of(~self.held_out), info)
 
     def held_out_prompts(self) -> Iterator[Prompt]:
         """In the data's order."""
@@ -138,7 +158,7 @@ def train_in_one_pass(
             whole = np.ones(len(seen.groups), dtype=bool)
             sample = seen.read(seen.sample(whole, jobs.FIRST_WEIGHTS_ROWS))
             known = TrainingData(
-                rows, everything, seen.spread(whole), sample, survey.n_rows, longest
+                rows, everything, survey.n_seen, seen.spread(whole), sample, survey.n_rows, longest
             )
             with jobs.plain_arithmetic(device):
                 started.append(Job(known, training, seed, device, run))

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
+from numpy.typing import ArrayLike
 
 from credmech import plots
+from credmech.activations.shuffling import prompt_of
 from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Data, Mask, Rows, Spread
@@ -66,9 +68,19 @@ def evaluate_sae(sae: "SAE", x: Data, *, at: Which = None) -> Quality:
 
 
 def quality_on(
-    coder: Coder, rows: Rows, wanted: RowFilter, prompts: Mask, spread: Spread
+    coder: Coder,
+    rows: Rows,
+    wanted: RowFilter,
+    prompts: Mask,
+    spread: Spread,
+    n_seen: ArrayLike = 0,
 ) -> Quality:
-    """The quality on those prompts' rows, streamed and summed in float64."""
+    """The quality on those prompts' rows, streamed and summed in float64.
+
+    Each prompt's first `n_seen` rows count only among all rows.
+    """
+    first_new = rows.starts[:-1].copy()
+    first_new[prompts] += np.asarray(n_seen)
     # Each sum is taken twice: over the ordinary rows, and over all.
     count, error, square = torch.zeros(3, 2, dtype=torch.float64)
     total = torch.zeros(2, rows.width, dtype=torch.float64)
@@ -78,7 +90,8 @@ def quality_on(
         reconstruction, features = coder.reconstruct(x)
         centred = (x - spread.mean).double()
         distance = centred.norm(dim=1)
-        is_wanted, is_outlier = wanted.counts(numbers, x), distance > spread.limit
+        is_new = torch.from_numpy(numbers >= first_new[prompt_of(rows.starts, numbers)])
+        is_wanted, is_outlier = wanted.counts(numbers, x) & is_new, distance > spread.limit
         n_wanted, n_outliers = n_wanted + int(is_wanted.sum()), n_outliers + int(is_outlier.sum())
         counted = torch.stack([is_wanted & ~is_outlier, distance >= 0]).double()
         count += counted.sum(1)

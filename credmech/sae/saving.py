@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from safetensors import SafetensorError
 
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin
 from credmech.sae import sparsify
+from credmech.sae.coder import BriefOrigin
 from credmech.sae.devices import usable_device
 from credmech.store import files, seals
 
@@ -123,7 +123,7 @@ def read_sae(
 
 def _with_brief_origin(sae: "SAE") -> "SAE":
     if origin := sae.cfg.metadata.credmech_origin:
-        sae.cfg.metadata.credmech_origin = Origin.from_dict(origin).to_dict()
+        sae.cfg.metadata.credmech_origin = BriefOrigin(origin)
     return sae
 
 

@@ -71,25 +71,29 @@ def evaluate_splice(
         for numbers in by_bos.values():
             own = [listed[number] for number in numbers]
             texts = Coder(own[0]).as_trained(model, given)
-            found = _measure(model, own, texts, reference, at, readout, codes)
+            found = measure_splice(model, own, texts, reference, at, readout, codes)
             rows.update(zip(numbers, found, strict=True))
     return pd.DataFrame([rows[number] for number in range(len(listed))])
 
 
-def _measure(
+def measure_splice(
     model: Model,
     saes: list["SAE"],
     prompts: list[Prompt],
     reference: Data,
     at: At | None,
     readout: Readout | None,
-    groups: Any,
+    groups: Any = None,
+    seen_until: Sequence[int] = (),
 ) -> list[dict[str, Any]]:
+    """`evaluate_splice`'s rows. A prompt's loss counts from its position in `seen_until`."""
     edits = [splice(sae, at) for sae in saes]
     rows: list[dict[str, Any]] = [{"site": edit.site.name} for edit in edits]
     with_loss = [trio for trio in zip(rows, saes, edits, strict=True) if trio[2].at != "last"]
     if with_loss:
         counted = [_text_targets(model, prompt) for prompt in prompts]
+        for mask, position in zip(counted, seen_until, strict=False):
+            mask[:position] = False
         tokens = sum(int(mask.sum()) for mask in counted) or math.nan
 
         def losses(edits: list[Edit]) -> Float[np.ndarray, " prompt"]:

@@ -14,6 +14,7 @@ from credmech.errors import CredmechError
 from credmech.sae import job as jobs
 from credmech.sae.devices import training_device
 from credmech.sae.job import Job, TrainingData
+from credmech.sae.overlap import seen_in
 from credmech.sae.rows import Data, as_rows
 from credmech.sae.saving import has_sae
 from credmech.sae.settings import Training
@@ -70,7 +71,8 @@ def train_sae(
         with jobs.plain_arithmetic(where):
             sample = rows.read(rows.sample(~held_out, jobs.FIRST_WEIGHTS_ROWS))
             counts = rows.count(~held_out), int(np.diff(rows.starts).max())
-            data = TrainingData(rows, held_out, rows.spread(~held_out), sample, *counts)
+            n_seen = seen_in(rows, held_out)
+            data = TrainingData(rows, held_out, n_seen, rows.spread(~held_out), sample, *counts)
             job = Job(data, training, seed, where, run)
             _take_steps(job, checkpoint_every)
             return job.export()

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,11 +23,12 @@ from credmech.sae.devices import training_device
 from credmech.sae.examples import Examples, top_examples
 from credmech.sae.job import TRAINING_VERSION, load_from_run
 from credmech.sae.one_pass import Survey, train_in_one_pass
+from credmech.sae.overlap import first_position, seen_in
 from credmech.sae.rows import as_rows
 from credmech.sae.saving import CONFIG_NAME, has_sae
 from credmech.sae.settings import Training
 from credmech.sae.stability import feature_stability
-from credmech.sae.survival import evaluate_splice
+from credmech.sae.survival import measure_splice
 from credmech.sae.training import train_sae
 from credmech.scoring import score
 from credmech.sites import Site
@@ -202,9 +203,11 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
     """Measure the model with each SAE spliced in, on some held-out prompts."""
     settings, model, seeds = run.settings, run.model, range(run.settings.seeds)
     (stores, survey), site, state = collect, settings.sites[0], ModelState.of(model)
-    mask = survey.held_out if survey else as_rows(stores[site], site).held_out(run.design.held_out)
+    stored = as_rows(stores[site], site)
+    mask = survey.held_out if survey else stored.held_out(run.design.held_out)
     held_out = mask.nonzero()[0]
-    chosen = set(held_out[:: -(-len(held_out) // settings.splice_prompts)].tolist())
+    step = -(-len(held_out) // settings.splice_prompts)
+    chosen = set(held_out[::step].tolist())
     prompts = [prompt for number, prompt in enumerate(settings.data) if number in chosen]
 
     # Those that cover running text leave its special tokens alone. A span or a region is as given.
@@ -215,9 +218,16 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
         configs = [_folder(run, name, seed) / CONFIG_NAME for seed in seeds]
         return f"{name}-{digest([prompts, settings.readout, stores[name], configs, at])[:24]}"
 
+    @cache
+    def seen_until() -> list[int]:
+        counts = survey.n_seen if survey else seen_in(stored, mask)
+        start = first_position(stored.token_info) or 0
+        return [count and start + count for count in counts[::step].tolist()]
+
     def spliced(name: str) -> list[dict[str, Any]]:
         saes = [_trained(run, name, seed).to(model.device) for seed in seeds]
-        table = evaluate_splice(model, saes, prompts, stores[name], at, settings.readout)
+        given = prompts, stores[name], at, settings.readout
+        table = pd.DataFrame(measure_splice(model, saes, *given, seen_until=seen_until()))
         table["shared"] = feature_stability(saes).shared() if len(saes) > 1 else float("nan")
         return table.to_dict("records")
 

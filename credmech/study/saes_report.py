@@ -55,8 +55,8 @@ def summary(found: Results) -> Iterator[Block]:
         f"Each SAE, with k = {found.settings['k']} and an expansion of "
         f"{found.settings['expansion']}, was trained on {first['training_rows']:,} rows. "
         f"{prompts['held_out']:,} of the {prompts['all']:,} prompts, with "
-        f"{first['held_out_rows']:,} rows, were held out to measure FVU, and the SAEs were spliced "
-        f"in on {prompts['spliced']:,} of those."
+        f"{first['held_out_rows']:,} rows that no training prompt has, were held out to measure "
+        f"FVU, and the SAEs were spliced in on {prompts['spliced']:,} of those prompts."
     )
     yield from _warnings(table)
     by_site = table.groupby("site", sort=False)[shown]

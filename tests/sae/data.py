@@ -1,6 +1,7 @@
 """Planted data and hand-made SAEs for the SAE tests."""
 
 import functools
+from os.path import commonprefix
 
 import torch
 from sae_lens import SAE
@@ -67,3 +68,10 @@ def hooked(model, text, change=None, layer=1):
     ids = model.tokenizer(text, return_tensors="pt")["input_ids"]
     with model.hf.transformer.h[layer].register_forward_hook(hook), torch.no_grad():
         return model.hf(ids, labels=ids), seen[0]
+
+
+def new_rows(model, held_out, training):
+    """Plain transformers' rows of some texts, less each start that a training text has too."""
+    ours, theirs = (model.tokenizer(texts)["input_ids"] for texts in (held_out, training))
+    seen = [max(len(commonprefix([ids, other])) for other in theirs) for ids in ours]
+    return torch.cat([hooked(model, text)[1][n:] for text, n in zip(held_out, seen, strict=True)])

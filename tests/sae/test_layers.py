@@ -11,7 +11,7 @@ from credmech.cli import app
 from credmech.sae.rows import as_rows
 from credmech.store.csv_files import read_csv
 from credmech.study.command import parse_layers
-from tests.sae.data import SITE, fvu, sentences, tiny
+from tests.sae.data import SITE, fvu, new_rows, sentences, tiny
 
 SMALL = {"k": 4, "expansion": 2, "steps": 9, "batch_size": 32, "held_out": 0.25}
 
@@ -35,7 +35,8 @@ def test_the_command_trains_each_layer_and_seed_and_reports_their_held_out_fvu(t
     assert table[["dead", "loss_spliced", "readout_kept", "shared"]].notna().all(axis=None)
     (folder,) = (tmp_path / "out" / "activations").iterdir()
     store = cm.open_store(folder)
-    unseen = store[SITE][as_rows(store, SITE).held_out(0.25)[store.provenance()["prompt"]]]
+    texts, is_held = pd.Series(sentences(24)), as_rows(store, SITE).held_out(0.25)
+    unseen = new_rows(tiny(), list(texts[is_held]), list(texts[~is_held]))
     sae = cm.load_sae(tmp_path / "out" / SITE / "seed-1")
     assert table["fvu"][3] == pytest.approx(fvu(unseen, sae(unseen)), rel=1e-4)
     page = (tmp_path / "out" / "report.html").read_text()

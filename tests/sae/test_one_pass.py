@@ -15,7 +15,7 @@ from credmech.model.memory import ImageMemory
 from credmech.sae import one_pass
 from credmech.sae.job import Job
 from tests.reference import picture
-from tests.sae.data import SITE, fvu, hooked, sentences, tiny
+from tests.sae.data import SITE, fvu, hooked, new_rows, sentences, tiny
 from tests.sae.test_layers import weights
 
 TEXTS = list(dict.fromkeys(sentences(24)))
@@ -45,7 +45,7 @@ def test_the_steps_get_the_training_rows_and_only_held_out_rows_are_stored(tmp_p
     assert table["training_rows"][1] == len(rows) and len(rows) < 21 * 16
     distances = torch.cdist(torch.cat(seen), rows, compute_mode="donot_use_mm_for_euclid_dist")
     assert max(distances.amin(0).max(), distances.amin(1).max()) < 1e-3
-    unseen = torch.cat([hooked(tiny(), text)[1] for text in held_out])
+    unseen = new_rows(tiny(), held_out, [text for text in TEXTS if text not in held_out])
     sae = cm.load_sae(tmp_path / SITE / "seed-0")
     assert table["fvu"][1] == pytest.approx(fvu(unseen, sae(unseen)), rel=1e-3)
     page = (tmp_path / SITE / "seed-0" / "features.html").read_text("utf-8")

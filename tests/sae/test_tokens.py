@@ -1,16 +1,20 @@
 """Which tokens an SAE's tools act on when they are given no `at`."""
 
 import json
+from os.path import commonprefix
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from sae_lens.util import get_special_token_ids
+from torch.nn.functional import cross_entropy
 
 import credmech as cm
 from credmech.model.special_tokens import special_ids
 from credmech.positions import at_from_json, at_to_json
+from credmech.sae.overlap import count_seen
+from credmech.sae.rows import hold_out
 from tests.sae.data import SITE, foreign, hooked, sentences, tiny
 from tests.support import close, fresh, plain_of
 
@@ -208,7 +212,7 @@ def test_a_files_name_is_not_scored_as_text():
 
 
 def test_a_padded_batch_counts_as_its_prompts_do_or_is_refused():
-    model, texts = tiny("llama"), ["the cat", "the dog and the cat", "a dog", "one two three"]
+    model, texts = tiny("llama"), ["the cat", "the dog and the cat", "a dog", "one two three"] * 3
     sae, batch = foreign(model.d_model), model.run_with_cache(texts, SITE)[1]
     ours, expected = (cm.evaluate_sae(sae, x) for x in (batch, cm.cache(model, texts, SITE, "all")))
     assert ours.rows == sum(len(model.tokenizer.tokenize(text)) for text in texts)
@@ -216,8 +220,38 @@ def test_a_padded_batch_counts_as_its_prompts_do_or_is_refused():
     for use in (
         lambda: cm.diff_of_means(batch, batch),
         lambda: cm.shuffled_directions(batch, batch, 1),
-        lambda: cm.regression_directions(batch, range(4)),
-        lambda: cm.ridge_probe(batch, range(4), groups=range(4)),
+        lambda: cm.regression_directions(batch, range(12)),
+        lambda: cm.ridge_probe(batch, range(12), groups=range(12)),
     ):
         with pytest.raises(cm.CredmechError, match="padding"):
             use()
+
+
+@pytest.mark.parametrize(("store", "at"), [(True, "all"), (False, slice(1, None))])
+def test_held_out_figures_leave_out_the_start_that_a_training_prompt_has(store, at, tmp_path):
+    model = tiny()
+    texts = [f"the cat and the dog say {text}" for text in sentences(12)]
+    options = {"layers": 1, "at": at, "store": store, "held_out": 0.25, "only": "splice"}
+    row = cm.train_layers(model, texts, tmp_path, **SMALL | options).iloc[0]
+    sae, ids = cm.load_sae(tmp_path / SITE / "seed-0"), model.tokenizer(texts)["input_ids"]
+    is_held, rows, losses = hold_out(np.arange(12), 100, 0.25), [], []
+    for n in np.flatnonzero(is_held):
+        seen = max(len(commonprefix([ids[n], ids[m]])) for m in np.flatnonzero(~is_held))
+        rows.append(hooked(model, texts[n])[1][seen:])
+        tokens = torch.tensor(ids[n])
+        logits = model.hf(tokens[None]).logits[0, seen:-1].detach()
+        losses.append(cross_entropy(logits, tokens[seen + 1 :], reduction="none"))
+    x = torch.cat(rows)
+    fvu = (sae(x) - x).square().sum() / (x - x.mean(0)).square().sum()
+    assert row.held_out_rows == len(x) and row.fvu == pytest.approx(fvu.item(), rel=1e-3)
+    assert row.loss == pytest.approx(torch.cat(losses).mean().item(), rel=1e-4)
+
+
+def test_rows_after_different_images_are_not_shared():
+    info = {"at": "all", "special_ids": [0], "image_id": 9}
+    held_out, training = (
+        np.array([[1, 9, 2], [1, 2, 3], [4, 2, 3]]),
+        np.array([[1, 9, 2], [1, 2, 5]]),
+    )
+    assert count_seen(held_out, training, info).tolist() == [1, 2, 0]
+    assert count_seen(held_out, training, info | {"at": "prefill"}).tolist() == [0, 0, 0]
