@@ -85,7 +85,7 @@ def test_a_label_with_the_name_of_a_column_is_kept_beside_it():
 
 
 def test_a_pair_has_the_recipients_labels_and_then_the_donors():
-    a = pd.DataFrame({"prompt": TEXTS[:2], "tier": "high", "same": 1}, index=[1, 0])
+    a = pd.DataFrame({"prompt": TEXTS[:2], "tier": "high", "same": 1}, index=[2, 0])
     b = pd.DataFrame({"prompt": TEXTS[2:4], "tier": ["low", "mid"], "same": 1})
     into_b, into_a = cm.patch_both(shared("gpt2"), a, b, YES_NO, layers=0)
     assert list(into_b.table)[-4:] == ["tier", "same", "donor_tier", "donor_same"]

@@ -176,7 +176,7 @@ def test_donors_in_another_order_than_their_recipients_are_refused(lab):
 
 def test_a_column_of_heads_is_refused_for_its_shape():
     with pytest.raises(cm.CredmechError, match="flatten"):
-        cm.zero("z", heads=torch.tensor([0, 1, 1]).nonzero())
+        cm.zero("z", layers=0, heads=torch.tensor([0, 1, 1]).nonzero())
 
 
 def test_a_group_may_be_a_named_tuple_with_a_field_called_item():
