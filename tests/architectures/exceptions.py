@@ -9,6 +9,7 @@ _HALF_MROPE = {
 _HEADS = {"head_dim": 16, "num_key_value_heads": 2}
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
 _SECOND_IS_ATTENTION = {"attn_layer_period": 2, "attn_layer_offset": 1}
+_LONG = {"text_config": {"max_position_embeddings": 8192}}
 _VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "latent_channels": 16}
 
 CONFIGS = {
@@ -57,6 +58,8 @@ CONFIGS = {
         "projector_output_dim": 64,
         "vision_output_dim": 64,
     },
+    "llava_next": _LONG,
+    "llava_next_video": _LONG,
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
