@@ -16,7 +16,7 @@ from credmech.model.torch_hooks import override
 
 _CHUNK = 2**24
 _CPU_CHUNK = 2**20
-"""Weights at a time. For a few rows, a CPU is a third faster on pieces that stay in its cache."""
+"""Weights at a time. For a few rows, a CPU is faster on pieces that stay in its cache."""
 _FEW_ROWS = 512
 
 
@@ -43,8 +43,9 @@ def _linear(
     if takes_onednn(state, weight):
         logits = onednn_linear(state, weight)
         return logits if bias is None else logits + bias.float()
-    few_on_cpu = state.is_cpu and 1 < state.shape[:-1].numel() <= _FEW_ROWS
-    if weight.dtype == torch.float32 and not few_on_cpu:
+    n_rows = state.shape[:-1].numel()
+    few_on_cpu = state.is_cpu and n_rows <= _FEW_ROWS
+    if weight.dtype == torch.float32 and (n_rows <= 1 or not few_on_cpu):
         return functional.linear(state.float(), weight, bias)
     if state.dtype == weight.dtype and _has_fp32_output(state) and not torch.is_grad_enabled():
         rows = torch.mm(state.reshape(-1, state.shape[-1]), weight.T, out_dtype=torch.float32)
