@@ -430,7 +430,7 @@ def _find_blocks(hf: Any, config: Any) -> str:
     ]
     if not lists:
         raise CredmechError(
-            f"Found no list of {depth} blocks in {type(hf).__name__}; name it with "
-            "Parts(blocks=...)."
+            f"Found no list of blocks in {type(hf).__name__} that fits its config's "
+            f"num_hidden_layers={depth}; name it with Parts(blocks=...)."
         )
     return max(lists, key=lambda found: sum(p.numel() for p in found[1].parameters()))[0]
