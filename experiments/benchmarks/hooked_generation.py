@@ -4,6 +4,8 @@ python experiments/benchmarks/hooked_generation.py [DTYPE]
 """
 
 import sys
+import tomllib
+from importlib.resources import files
 from typing import Any
 
 import torch
@@ -14,9 +16,12 @@ from tutorial_hooks import tutorial_hooks
 import credmech as cm
 
 NAME, LAYER, PROMPT_TOKENS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 360, 32
-STORY = "On day {} the council met again, and went on to talk about the old stone bridge. "
+ARTICLES = tomllib.loads(
+    (files("credmech.studies.brand") / "data/articles.toml").read_text("utf-8")
+)
+NEWS = " ".join(paragraph for article in ARTICLES.values() for paragraph in article["body"])
 model = cm.load(NAME, dtype=sys.argv[1] if sys.argv[1:] else "float32")
-ids = torch.tensor([model.tokenizer.encode("".join(map(STORY.format, range(40))))[:PROMPT_TOKENS]])
+ids = torch.tensor([model.tokenizer.encode(NEWS)[:PROMPT_TOKENS]])
 prompt, site = model.tokenizer.decode(ids[0]), cm.Site("resid_post", LAYER).name
 wedding, other = (cm.cache(model, text, site)[site][0] for text in ("a wedding", "one of the"))
 bridge = TransformerBridge.boot_transformers(NAME, device=model.device, dtype=model.dtype)

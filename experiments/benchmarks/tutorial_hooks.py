@@ -23,7 +23,8 @@ def tutorial_hooks(model: cm.Model, prompt: str, layer: int) -> dict[str, list[A
         return z
 
     def patch_prompts_pattern(pattern: Any, hook: Any) -> Any:
-        return donor["pattern", layer] if pattern.shape[2] == ids.shape[1] else pattern
+        is_prompt = pattern.shape[2] == ids.shape[1]
+        return donor["pattern", layer].to(pattern) if is_prompt else pattern
 
     def write_into_prompt(stream: Any, hook: Any) -> Any:
         if stream.shape[1] > 1:
