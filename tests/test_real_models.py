@@ -198,6 +198,30 @@ def test_a_direction_that_is_mostly_the_first_token_says_so(how, tmp_path):
         cm.diff_of_means(*(run(model, texts, site, "all") for texts in (short[:1], short[1:])))
 
 
+def test_fits_on_a_default_store_leave_out_an_outsize_first_token(tmp_path):
+    model, site = cm.load("openai-community/gpt2"), "blocks.6.hook_resid_post"
+    short = ["The cat sat down.", "The dog ran off."]
+    long = [text + " It was a long day, and nobody knew what would come of it." for text in short]
+    means = []
+    for text in short + long:
+        ids = model.tokenizer(text, return_tensors="pt").input_ids.to(model.device)
+        with torch.no_grad():
+            means.append(model.hf(ids, output_hidden_states=True).hidden_states[7][0, 1:].mean(0))
+    plain = [{site: half} for half in torch.stack(means).cpu().chunk(2)]
+    for name, texts in {"short": short, "long": long, "both": short + long}.items():
+        cm.collect(model, texts, site, out=tmp_path / name)
+    both, is_short = cm.open_store(tmp_path / "both"), torch.arange(4) < 2
+    stores = [cm.open_store(tmp_path / name) for name in ("short", "long")]
+    expected = plain[0][site].mean(0) - plain[1][site].mean(0)
+    null = cm.shuffled_directions(*plain, 1)[site][0].vector
+    for sides in (stores, [both.where(is_short), both.where(~is_short)]):
+        with warnings.catch_warnings(action="error"):
+            found = cm.diff_of_means(*sides)[site].vector
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+        found = cm.shuffled_directions(*sides, 1)[site][0].vector
+        torch.testing.assert_close(found, null, atol=1e-3, rtol=1e-3)
+
+
 def test_a_store_of_means_says_when_the_first_token_is_in_them(tmp_path):
     model = cm.load("openai-community/gpt2")
     with pytest.warns(UserWarning, match=r"at=slice\(1, None\)"):

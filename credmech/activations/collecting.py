@@ -25,7 +25,7 @@ from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.special_tokens import token_info
+from credmech.model.special_tokens import TokenInfo, token_info
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt
 from credmech.sites import Site
@@ -51,7 +51,7 @@ def collect(
     site: Sites = "resid_post",
     *,
     out: files.PathLike,
-    at: At = "all",
+    at: At | None = None,
     layers: Indices = None,
     pool: Literal["mean"] | None = None,
     edits: Edit | Iterable[Edit] = (),
@@ -62,9 +62,10 @@ def collect(
     """Run `data` through the model and keep the activations in the folder `out`.
 
     `data` is a `Source` or anything that one takes; a str is a path. The other arguments
-    mean what they do in `cache`, but `at` is `"all"` by default. The same call resumes
-    a store that was stopped, and only checks one that is finished. Another model, other settings
-    or other prompts are refused. Several processes take turns at chunks of 64 prompts.
+    mean what they do in `cache`. With no `at`, every token is stored, and directions are fitted
+    without an outsize first token. The same call resumes a store that was stopped, and only checks
+    one that is finished. Another model, other settings or other prompts are refused. Several
+    processes take turns at chunks of 64 prompts.
 
     Under your own hook or `transform`, then or now, stored rows are computed again and must agree.
     `shard_bytes` is the size at which a site begins a new file.
@@ -74,7 +75,11 @@ def collect(
     require_model(model)
     shard_bytes = as_whole(shard_bytes, "shard_bytes", 1)
     sites = model.sites(site, layers)
-    names, at = [each.name for each in sites], frozen(at)
+    names, at_is_default = [each.name for each in sites], at is None
+    at = "all" if at is None else frozen(at)
+    tokens = token_info(model.encoder, at)
+    if at_is_default and not pool:
+        tokens["at_is_default"] = True
     for each in sites:
         if each.spec.by_key:
             raise CredmechError(f"{each} is as wide as its prompt is long, so it cannot be stored.")
@@ -120,7 +125,7 @@ def collect(
         "edits": [edit.site.name for edit in edits],
     }
     with open_run(out, COMMAND, _as_begun(settings, Path(out))) as run:
-        filling = _Filling(run, model, settings["model"], Key.of(edits), at, pool, cached)
+        filling = _Filling(run, model, settings["model"], Key.of(edits), tokens, pool, cached)
         chunks = itertools.chain([first], chunks)
         if filling.must_check_first():
             again, chunks = itertools.tee(chunks) if read_once else (_chunks(prompts), chunks)
@@ -140,12 +145,12 @@ class _Filling:
         model: Model,
         description: Any,
         edits: Key,
-        at: At,
+        tokens: TokenInfo,
         pool: str | None,
         cached: Callable[[int, list[Prompt]], Iterator[Cached]],
     ) -> None:
         self.run, self.model, self.edits, self.pool, self.cached = run, model, edits, pool, cached
-        self.at = at
+        self.tokens = tokens
         self.opaque = edits.holds_function or bool(model.opaque())
         # An older store's settings lack a part of the description.
         self.details = files.json_digest([model.details(), without_names(description)])
@@ -231,7 +236,7 @@ class _Filling:
         origin, n_layers = self.model.origin.to_dict(), self.model.n_layers
         note = {"origin": origin, "n_layers": n_layers, "edits": edits, "rows": rows} | self.note
         note["n_vision_layers"] = self.model.n_vision_layers
-        note["token_info"] = token_info(self.model.encoder, self.at)
+        note["token_info"] = self.tokens
         self.run.write_note("model", note | {"opaque": self.opaque, "details": self.details})
 
     def _are_stored(self, start: int, chunk: list[Prompt]) -> list[bool]:

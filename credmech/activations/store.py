@@ -121,6 +121,14 @@ class ActivationStore(Activations):
         shape = super().__getitem__(key)
         return self._gather(self._name(key), rows, torch.empty(0, *shape))
 
+    def by_prompt(self, key: Key) -> Iterator[Float[Tensor, "position *d"]]:
+        """Each prompt's rows at one site, in order, with a few prompts in memory at a time."""
+        step = max(_ROWS_AT_ONCE // int(self._index.length.max()), 1)
+        for first in range(0, self.n_prompts, step):
+            starts = self.starts[first : first + step + 1]
+            rows = self.read(key, np.arange(starts[0], starts[-1]))
+            yield from rows.split(np.diff(starts).tolist())
+
     def mean(self, name: Key) -> Float[Tensor, "*d"]:
         """The mean over prompts at one site. Each prompt counts once, however long it is."""
         total = torch.zeros(super().__getitem__(name), dtype=torch.float64)

@@ -1,9 +1,8 @@
 """Directions from activations, and the nulls to set beside them."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from credmech.activations.store import ActivationStore
-from credmech.activations.values import Activations, per_prompt, require_unpadded
+from credmech.activations.values import Activations, outsize_share, per_prompt, require_unpadded
 from credmech.arguments import as_seed, as_whole
 from credmech.edits import Direction
 from credmech.errors import CredmechError
@@ -162,14 +161,31 @@ def regression_directions(
 
 def _prompt_means(acts: BySite, name: str) -> Float[Tensor, "prompt *d"]:
     """Each prompt's mean over its positions, also where a store has a row for each of those."""
-    if not isinstance(acts, ActivationStore) or acts.n_rows == acts.n_prompts:
-        require_unpadded(acts, name)
-        return per_prompt(acts[name])
-    prompts = (acts.read(name, np.arange(start, stop)) for start, stop in pairwise(acts.starts))
-    return torch.stack([rows.mean(0, dtype=torch.float64).float() for rows in prompts])
+    if _skips_outsize(acts) or (isinstance(acts, ActivationStore) and acts.n_rows > acts.n_prompts):
+        return torch.stack([mean.float() for mean in _stream_means(acts, name)])
+    require_unpadded(acts, name)
+    return per_prompt(acts[name])
+
+
+def _stream_means(acts: BySite, name: str) -> Iterator[Float[Tensor, "*d"]]:
+    for rows in acts.by_prompt(name) if isinstance(acts, ActivationStore) else acts[name]:
+        if _skips_outsize(acts) and outsize_share(name, rows, first_position=0) is not None:
+            rows = rows[1:]
+        yield rows.mean(0, dtype=torch.float64)
+
+
+def _skips_outsize(acts: BySite) -> bool:
+    """Whether means leave out an outsize first token, which weighs more in a shorter prompt's."""
+    if not isinstance(acts, Activations) or acts.token_info is None:
+        return False
+    has_positions = isinstance(acts, ActivationStore) or acts.tokens is not None
+    return has_positions and acts.token_info.get("at_is_default", False)
 
 
 def _mean(acts: Any, name: str) -> Float[Tensor, "*d"]:
+    if _skips_outsize(acts):
+        count = acts.n_prompts if isinstance(acts, ActivationStore) else len(acts[name])
+        return torch.as_tensor(sum(_stream_means(acts, name))) / count
     if hasattr(acts, "mean"):
         return torch.as_tensor(acts.mean(name)).double()
     return per_prompt(acts[name]).mean(0, dtype=torch.float64)
@@ -177,7 +193,10 @@ def _mean(acts: Any, name: str) -> Float[Tensor, "*d"]:
 
 def _first_tokens_share(a: BySite, b: BySite, name: str, difference: Tensor) -> float:
     """How much of a difference of means the first tokens make up, along that difference."""
-    ours, theirs = (x.first_token(name) if isinstance(x, Activations) else 0.0 for x in (a, b))
+    ours, theirs = (
+        x.first_token(name) if isinstance(x, Activations) and not _skips_outsize(x) else 0.0
+        for x in (a, b)
+    )
     share = ((ours - theirs) * difference).sum() / difference.square().sum()
     return float(share.nan_to_num())
 

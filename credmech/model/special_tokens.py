@@ -1,6 +1,6 @@
 """Which token ids are no text. Caches and stores record them, since they open with no model."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from credmech.positions import At, at_to_json
 
@@ -13,6 +13,8 @@ class TokenInfo(TypedDict):
     at: Any
     special_ids: list[int]
     image_id: int | None
+    at_is_default: NotRequired[bool]
+    """Whether `collect` took every token unasked. A fit then leaves out an outsize first one."""
 
 
 def special_ids(tokenizer: Any) -> list[int]:
