@@ -7,7 +7,8 @@ its `compute_dtype` says, by an operator that has no backward pass.
 from contextlib import contextmanager
 from unittest import mock
 
-import bitsandbytes
+import bitsandbytes  # noqa: F401  It defines the operator.
+import pytest
 import torch
 
 
@@ -24,10 +25,12 @@ def _product_in_bf16(A, B, shapeB, absmax, code, blocksize):
 @contextmanager
 def cpu_with_bf16(has_it=True):
     """A layer goes by the CPU that it was made on. One that takes bf16 must also run inside."""
+    if has_it:
+        pytest.importorskip("bitsandbytes", minversion="0.49")  # The first with this kernel.
     operators = torch.library.Library("bitsandbytes", "IMPL")
     operators.impl("gemv_4bit", _product_in_bf16, "CPU", allow_override=True)
     try:
-        with mock.patch.object(bitsandbytes.nn.modules, "has_avx512bf16", lambda: has_it):
+        with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: has_it, create=True):
             yield
     finally:
         operators._destroy()

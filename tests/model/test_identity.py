@@ -53,6 +53,8 @@ def base_and_merged(request, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["4 bits", "4 bits, packed", "4 bits, nested", "8 bits"])
 def test_a_quantised_model_matches_its_own_checkpoint_and_no_other(base_and_merged, kind):
     settings = {"load_in_4bit": True, "bnb_4bit_use_double_quant": "nested" in kind}
+    # Both codes are tried. On a CPU, bitsandbytes 0.46 has only NF4.
+    settings["bnb_4bit_quant_type"] = "fp4" if "packed" in kind else "nf4"
     settings = {"load_in_8bit": True} if kind == "8 bits" else settings
 
     def origin(folder, **options):
