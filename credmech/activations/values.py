@@ -249,6 +249,11 @@ def outsize_share(
     return rows[0].double() / len(rows) if is_outsize(rows[:1], outsize_limit(rows[1:])) else None
 
 
+def without_outsize(name: str, rows: Float[Tensor, "position *d"]) -> Float[Tensor, "kept *d"]:
+    """All of a prompt's rows, less the first if it dwarfs the others."""
+    return rows if outsize_share(name, rows, first_position=0) is None else rows[1:]
+
+
 def keep_share(
     first_tokens: dict[str, Tensor], name: str, index: int, count: int, share: Tensor | None
 ) -> None:

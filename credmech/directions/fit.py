@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from credmech.activations.store import ActivationStore
-from credmech.activations.values import Activations, outsize_share, per_prompt, require_unpadded
+from credmech.activations.values import Activations, per_prompt, require_unpadded, without_outsize
 from credmech.arguments import as_seed, as_whole
 from credmech.edits import Direction
 from credmech.errors import CredmechError
@@ -168,10 +168,10 @@ def _prompt_means(acts: BySite, name: str) -> Float[Tensor, "prompt *d"]:
 
 
 def _stream_means(acts: BySite, name: str) -> Iterator[Float[Tensor, "*d"]]:
-    for rows in acts.by_prompt(name) if isinstance(acts, ActivationStore) else acts[name]:
-        if _skips_outsize(acts) and outsize_share(name, rows, first_position=0) is not None:
-            rows = rows[1:]
-        yield rows.mean(0, dtype=torch.float64)
+    prompts = acts.by_prompt(name) if isinstance(acts, ActivationStore) else acts[name]
+    if _skips_outsize(acts):
+        prompts = (without_outsize(name, rows) for rows in prompts)
+    return (rows.mean(0, dtype=torch.float64) for rows in prompts)
 
 
 def _skips_outsize(acts: BySite) -> bool:
