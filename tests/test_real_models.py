@@ -225,4 +225,25 @@ def test_fits_on_a_default_store_leave_out_an_outsize_first_token(tmp_path):
 def test_a_store_of_means_says_when_the_first_token_is_in_them(tmp_path):
     model = cm.load("openai-community/gpt2")
     with pytest.warns(UserWarning, match=r"at=slice\(1, None\)"):
-        cm.collect(model, ["The cat sat down."], layers=6, pool="mean", out=tmp_path)
+        cm.collect(model, ["The cat sat down."], at="all", layers=6, pool="mean", out=tmp_path)
+
+
+def test_default_means_lack_an_outsize_first_token_and_no_store_mixes_the_two(tmp_path):
+    model, site = cm.load("openai-community/gpt2"), "blocks.6.hook_resid_post"
+    texts = ["The cat sat down.", "It was a long day, and nobody knew what would come of it."]
+    collect = partial(cm.collect, model, texts, site, pool="mean")
+    with torch.no_grad():
+        inputs = (model.tokenizer(text, return_tensors="pt").to(model.device) for text in texts)
+        rows = [model.hf(**x, output_hidden_states=True).hidden_states[7][0].cpu() for x in inputs]
+    for _ in ("filled", "resumed"):
+        with warnings.catch_warnings(action="error"):
+            found = collect(out=tmp_path / "default")[site]
+        expected = torch.stack([each[1:].mean(0) for each in rows])
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    with pytest.raises(cm.CredmechError, match="'all'"), warnings.catch_warnings(action="ignore"):
+        collect(out=tmp_path / "default", at="all")
+    for at in ("all", None):
+        with pytest.warns(UserWarning, match="pooled into these means"):
+            found = collect(out=tmp_path / "all", at=at)[site]
+        expected = torch.stack([each.mean(0) for each in rows])
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

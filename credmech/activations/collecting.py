@@ -20,6 +20,7 @@ from credmech.activations.shard_writer import SHARD_BYTES, ShardWriter
 from credmech.activations.shards import ShardIndex, tidy
 from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
 from credmech.activations.streaming import Cached, Sites, iter_cache
+from credmech.activations.values import without_outsize
 from credmech.arguments import Indices, as_whole
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
@@ -40,6 +41,8 @@ from credmech.store.runs import Run, open_run
 CHUNK = 64
 # The share of its length by which another batch or device can move a row in fp32.
 _DRIFT = 1e-4
+# The setting `at` of a store that was pooled with no `at`: its means lack an outsize first token.
+_POOLED_BY_DEFAULT = "None"
 
 Chunk = tuple[int, list[Prompt]]
 """The number of its first prompt, and the prompts."""
@@ -62,10 +65,10 @@ def collect(
     """Run `data` through the model and keep the activations in the folder `out`.
 
     `data` is a `Source` or anything that one takes; a str is a path. The other arguments
-    mean what they do in `cache`. With no `at`, every token is stored, and directions are fitted
-    without an outsize first token. The same call resumes a store that was stopped, and only checks
-    one that is finished. Another model, other settings or other prompts are refused. Several
-    processes take turns at chunks of 64 prompts.
+    mean what they do in `cache`. With no `at`, every token is stored, but pooled means and fitted
+    directions leave out an outsize first token. The same call resumes a store that was stopped, and
+    only checks one that is finished. Another model, other settings or other prompts are refused.
+    Several processes take turns at chunks of 64 prompts.
 
     Under your own hook or `transform`, then or now, stored rows are computed again and must agree.
     `shard_bytes` is the size at which a site begins a new file.
@@ -94,13 +97,23 @@ def collect(
     first = next(chunks, None)
     if first is None:
         raise CredmechError("The data holds no prompts.")
+    settings = {
+        "store_version": FORMAT_VERSION,
+        "model": model.describe(),
+        "sites": names,
+        "at": _POOLED_BY_DEFAULT if pool and at_is_default else repr(at),
+        "pool": pool,
+        "edits": [edit.site.name for edit in edits],
+    }
+    settings = _as_begun(settings, Path(out))
 
     def cached(start: int, chunk: list[Prompt]) -> Iterator[Cached]:
         shifted = [edit.for_prompts(start, len(chunk)) for edit in edits]
         try:
-            yield from iter_cache(
+            for found in iter_cache(
                 model, chunk, names, at, edits=shifted, reuse=reuse, batch_size=batch_size
-            )
+            ):
+                yield _to_pool(found) if settings["at"] == _POOLED_BY_DEFAULT else found
         except CredmechError as error:
             if not start:
                 raise
@@ -116,15 +129,7 @@ def collect(
             "a shorter prompt's. Collect with at=slice(1, None) to leave it out.",
             stacklevel=2,
         )
-    settings = {
-        "store_version": FORMAT_VERSION,
-        "model": model.describe(),
-        "sites": names,
-        "at": repr(at),
-        "pool": pool,
-        "edits": [edit.site.name for edit in edits],
-    }
-    with open_run(out, COMMAND, _as_begun(settings, Path(out))) as run:
+    with open_run(out, COMMAND, settings) as run:
         filling = _Filling(run, model, settings["model"], Key.of(edits), tokens, pool, cached)
         chunks = itertools.chain([first], chunks)
         if filling.must_check_first():
@@ -271,6 +276,11 @@ class _Filling:
         return CredmechError(f"The store {folder} is of other data: {reason}. Use another folder.")
 
 
+def _to_pool(found: Cached) -> Cached:
+    values = {name: without_outsize(name, rows) for name, rows in found.values.items()}
+    return dataclasses.replace(found, values=values)
+
+
 def _agree(new: Float[Tensor, "row *d"], saved: Float[Tensor, "row *d"], drift: float) -> bool:
     new, saved = new.cpu().double(), saved.double()
     if new.shape != saved.shape:
@@ -292,9 +302,11 @@ def _require_same_positions(sites: list[Site], found: Cached) -> None:
 def _as_begun(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A store keeps the version that it began with, and version 1 its own words for its edits.
 
-    Its rows show if they are these.
+    Its rows show if they are these. A store of means over every token goes on as that.
     """
     saved = Manifest.read(folder).settings if (folder / MANIFEST_NAME).is_file() else {}
+    if settings["at"] == _POOLED_BY_DEFAULT and saved.get("at") == repr("all"):
+        settings = settings | {"at": saved["at"]}
     if saved.get("store_version") != 1:
         return settings | ({"store_version": 2} if saved.get("store_version") == 2 else {})
     same_sites = [edit["site"] for edit in saved.get("edits", [])] == settings["edits"]
