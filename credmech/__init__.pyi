@@ -48,12 +48,12 @@ from .generation import Replies as Replies
 from .generation import Reply as Reply
 from .generation import generate as generate
 from .generation import replies as replies
-from .model.anatomy import Parts as Parts
 from .model.core import Model as Model
-from .model.loading import cheapest_image_settings as cheapest_image_settings
-from .model.loading import load as load
-from .model.loading import wrap as wrap
+from .model.loading.load import cheapest_image_settings as cheapest_image_settings
+from .model.loading.load import load as load
+from .model.loading.load import wrap as wrap
 from .model.origin import Origin as Origin
+from .model.sites.anatomy import Parts as Parts
 from .patching.ablation import knock_out as knock_out
 from .patching.lens import Lens as Lens
 from .patching.lens import logit_lens as logit_lens

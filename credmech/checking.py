@@ -31,8 +31,8 @@ from credmech.engine.shortcuts import PLAIN, Shortcuts
 from credmech.engine.verify import as_read, excess_of
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.precision import FP32
-from credmech.model.torch_hooks import evaluating
+from credmech.model.hooks.precision import FP32
+from credmech.model.hooks.torch_hooks import evaluating
 from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike
 from credmech.readouts import LogitDiff

@@ -14,8 +14,8 @@ from credmech.edits import Edit
 from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
 from credmech.model.reply import Reply, read_reply, stop_tokens
+from credmech.model.text.encoded import Encoded
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_factors, with_labels
 from credmech.prompts.prompt import without_spans

@@ -31,7 +31,7 @@ from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.admission import require_token_loss
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.positions import At, frozen, is_single, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels

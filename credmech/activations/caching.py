@@ -22,7 +22,7 @@ from credmech.arguments import Indices
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.special_tokens import token_info
+from credmech.model.text.special_tokens import token_info
 from credmech.positions import At, frozen, is_single
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import index_of, labels_of

@@ -26,7 +26,7 @@ from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.special_tokens import TokenInfo, token_info
+from credmech.model.text.special_tokens import TokenInfo, token_info
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt
 from credmech.sites import Site

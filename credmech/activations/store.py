@@ -32,7 +32,7 @@ from credmech.activations.values import (
 from credmech.arguments import as_index, as_index_array, as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.special_tokens import TokenInfo
+from credmech.model.text.special_tokens import TokenInfo
 from credmech.positions import at_to_json
 from credmech.sites import VISION, Site
 from credmech.store import files

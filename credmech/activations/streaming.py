@@ -22,7 +22,7 @@ from credmech.engine import (
 )
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.positions import At, frozen, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.readouts import Readout, require_fit

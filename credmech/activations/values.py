@@ -13,7 +13,7 @@ from torch import Tensor
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.special_tokens import TokenInfo
+from credmech.model.text.special_tokens import TokenInfo
 from credmech.prompts.labels import labels_of, require_same_order, with_labels
 from credmech.results import Saveable
 from credmech.sites import VISION, Site

@@ -18,8 +18,8 @@ from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
-from credmech.model.geometry import Tracer
+from credmech.model.text.encoded import Encoded
+from credmech.model.vision.geometry import Tracer
 from credmech.positions import At, frozen, parts_of, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of

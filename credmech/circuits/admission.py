@@ -2,9 +2,9 @@
 
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.graph import Graph
+from credmech.model.sites.graph import Graph
+from credmech.model.sites.tower import Tower
 from credmech.model.survey import find_opaque
-from credmech.model.tower import Tower
 from credmech.sites import Site
 
 

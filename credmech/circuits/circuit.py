@@ -21,8 +21,8 @@ from credmech.circuits.task import Task, as_pairs
 from credmech.engine import require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.graph import Graph
 from credmech.model.origin import Origin
+from credmech.model.sites.graph import Graph
 from credmech.prompts import Prompts
 from credmech.readouts import Readout
 from credmech.results import Result

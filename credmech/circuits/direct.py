@@ -21,11 +21,11 @@ from credmech.circuits.norms import HeldNorm, Vectors
 from credmech.engine import Engine, Job, Tap, Work, answer_positions, reading_row, require_model
 from credmech.engine.head import can_unembed, unembed
 from credmech.errors import CredmechError
-from credmech.model.computed import agrees
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
-from credmech.model.flow import scale_of
-from credmech.model.torch_hooks import Stop
+from credmech.model.hooks.computed import agrees
+from credmech.model.hooks.torch_hooks import Stop
+from credmech.model.sites.flow import scale_of
+from credmech.model.text.encoded import Encoded
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readings import Reading

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 
 from credmech import plots
-from credmech.model.graph import Graph
+from credmech.model.sites.graph import Graph
 
 Place = tuple[float, float]
 

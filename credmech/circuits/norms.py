@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.model.computed import agrees
+from credmech.model.hooks.computed import agrees
 
 Vectors = Float[Tensor, "n d_model"]
 _LARGE = 100.0

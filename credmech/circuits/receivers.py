@@ -11,8 +11,8 @@ from torch import Tensor
 from credmech.arguments import as_list
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.heads import ROLES
-from credmech.model.tower import Tower
+from credmech.model.sites.heads import ROLES
+from credmech.model.sites.tower import Tower
 from credmech.sites import Site
 
 _NAME = re.compile(r"a(?P<layer>\d+)\.h(?P<head>\d+)<(?P<role>[qkv])>|m(?P<mlp>\d+)")

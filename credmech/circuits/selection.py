@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from credmech.model.graph import Graph
+from credmech.model.sites.graph import Graph
 
 Mask = Bool[Tensor, "target source"]
 

@@ -14,10 +14,10 @@ from credmech.circuits.admission import last_stream
 from credmech.engine import Engine, Job, Outcome, Placed, Row, Tap, Work, reading_row, total_of
 from credmech.engine.wiring import Edges, Weights
 from credmech.errors import CredmechError
-from credmech.model.computed import agrees
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
-from credmech.model.graph import Graph
+from credmech.model.hooks.computed import agrees
+from credmech.model.sites.graph import Graph
+from credmech.model.text.encoded import Encoded
 from credmech.patching.alignment import require_lined_up
 from credmech.patching.pairs import Pairs, require_same_replies
 from credmech.prompts import Prompts

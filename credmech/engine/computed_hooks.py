@@ -16,7 +16,7 @@ from torch import Tensor
 from credmech.edits.attention import Reweigh
 from credmech.engine.layout import Layout, Selection
 from credmech.engine.rows import Placed, Tap, require_shape
-from credmech.model.computed import Piece, Rows, Tokens
+from credmech.model.hooks.computed import Piece, Rows, Tokens
 from credmech.sites import Site
 
 Members = list[tuple[int, Placed]]

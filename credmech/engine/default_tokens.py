@@ -19,8 +19,8 @@ from credmech.edits.ops import Map, Op, Ranks, Shaped
 from credmech.engine.rows import Placed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
-from credmech.model.special_tokens import special_ids
+from credmech.model.text.encoded import Encoded
+from credmech.model.text.special_tokens import special_ids
 from credmech.positions import At, Tokens, is_single
 from credmech.sites import VISION, Site
 

@@ -24,7 +24,7 @@ from transformers.pytorch_utils import Conv1D
 from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.engine.wiring import has_edges
-from credmech.model.torch_hooks import override
+from credmech.model.hooks.torch_hooks import override
 from credmech.sites import Found, Site
 
 Fingerprints = UInt64[np.ndarray, "layer token"]

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.readings import Logits, Reduce
 
 _ROWS = 16

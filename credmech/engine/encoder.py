@@ -18,10 +18,10 @@ from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.rows import Outcome, Placed, Row, Tap, are_sound
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
-from credmech.model.anatomy import Anatomy
-from credmech.model.computed import agrees
-from credmech.model.encoded import Encoded
-from credmech.model.torch_hooks import first_tensor, override
+from credmech.model.hooks.computed import agrees
+from credmech.model.hooks.torch_hooks import first_tensor, override
+from credmech.model.sites.anatomy import Anatomy
+from credmech.model.text.encoded import Encoded
 from credmech.sites import Found
 
 

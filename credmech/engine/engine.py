@@ -26,13 +26,13 @@ from credmech.engine.wiring import has_edges
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
-from credmech.model.encoded import Encoded
 from credmech.model.gradients import require_gradients
-from credmech.model.memory import ImageMemory
+from credmech.model.hooks.torch_hooks import evaluating
+from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.loading.weight_sizes import gigabytes
+from credmech.model.sites.token_mixing import Mixer
 from credmech.model.survey import find_opaque
-from credmech.model.token_mixing import Mixer
-from credmech.model.torch_hooks import evaluating
-from credmech.model.weight_sizes import gigabytes
+from credmech.model.text.encoded import Encoded
 from credmech.readings import Reading, readings
 from credmech.readouts import KL, Readout
 

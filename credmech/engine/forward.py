@@ -19,12 +19,12 @@ from credmech.engine.layout import Layout, Segment, Selection
 from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.placeholders import hide_placeholders
 from credmech.errors import CredmechError
-from credmech.model import batch
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
-from credmech.model.products import use_onednn
-from credmech.model.torch_hooks import Stop, on_call, on_input, on_output
+from credmech.model.hooks.products import use_onednn
+from credmech.model.hooks.torch_hooks import Stop, on_call, on_input, on_output
+from credmech.model.inputs import batch
 from credmech.readings import Logits
 from credmech.sites import Site
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
-from credmech.model.skipping import Skipping
-from credmech.model.torch_hooks import Change, on_input
+from credmech.model.hooks.torch_hooks import Change, on_input
+from credmech.model.sites.skipping import Skipping
 from credmech.readings import Logits
 from credmech.sites import Site
 

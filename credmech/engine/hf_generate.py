@@ -20,10 +20,10 @@ from credmech.engine.layout import Layout
 from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
-from credmech.model import batch
 from credmech.model.head import read_in_fp32
-from credmech.model.products import use_onednn
-from credmech.model.torch_hooks import on_call, override
+from credmech.model.hooks.products import use_onednn
+from credmech.model.hooks.torch_hooks import on_call, override
+from credmech.model.inputs import batch
 
 
 def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> Outcome:

@@ -16,13 +16,13 @@ from torch import Tensor
 from credmech.engine.encoder import Edited, edits_of, encoder_hooks, first_block, replay
 from credmech.engine.rows import Row, Tap
 from credmech.engine.shortcuts import Shortcut, ShortcutError
-from credmech.model import batch
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
-from credmech.model.memory import ImageMemory
-from credmech.model.products import use_onednn
+from credmech.model.hooks.products import use_onednn
+from credmech.model.hooks.torch_hooks import Stop, override, stop
+from credmech.model.inputs import batch
+from credmech.model.inputs.image_cache import ImageMemory
 from credmech.model.survey import setup_of, vision_weights
-from credmech.model.torch_hooks import Stop, override, stop
+from credmech.model.text.encoded import Encoded
 from credmech.sites import Site
 
 IMAGE_BYTES = 2**28

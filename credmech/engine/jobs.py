@@ -28,9 +28,9 @@ from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
 from credmech.model.admission import require_causal, require_usable
 from credmech.model.core import Model
-from credmech.model.encoding import tensor_bytes
-from credmech.model.memory import ImageMemory
-from credmech.model.processing import Shown
+from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.text.encoding import tensor_bytes
+from credmech.model.vision.processing import Shown
 from credmech.prompts import Prompt, image_identity
 from credmech.prompts.prompt import without_spans
 from credmech.sites import Site

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from credmech.engine.rows import Placed, Tap
 from credmech.errors import CredmechError
-from credmech.model import batch
-from credmech.model.encoded import Encoded
+from credmech.model.inputs import batch
+from credmech.model.text.encoded import Encoded
 
 Grid = Int[Tensor, "lane column"]
 

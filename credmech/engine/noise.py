@@ -14,7 +14,7 @@ from torch import Tensor
 
 from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.engine.rows import Outcome, Placed, Row
-from credmech.model.precision import Precision
+from credmech.model.hooks.precision import Precision
 from credmech.sites import Found, Site
 
 Plain = Callable[[Row], Outcome]

@@ -20,7 +20,7 @@ from credmech.engine.images import IMAGE_BYTES
 from credmech.engine.jobs import Result, Work
 from credmech.engine.noise import FIRST_INPUT, Dither
 from credmech.engine.rows import Placed, Row, total_of
-from credmech.model.memory import ImageMemory
+from credmech.model.inputs.image_cache import ImageMemory
 from credmech.readings import Reading
 from credmech.readouts import LogitDiff, Readout
 

@@ -17,8 +17,8 @@ from credmech.engine.layout import Layout
 from credmech.engine.rows import Shape, Tap, require_shape
 from credmech.engine.wiring import Wires, Wiring
 from credmech.errors import CredmechError
-from credmech.model.anatomy import Anatomy
-from credmech.model.computed import Demand, Piece, Rows
+from credmech.model.hooks.computed import Demand, Piece, Rows
+from credmech.model.sites.anatomy import Anatomy
 from credmech.sites import Found, Site
 
 ByTap = dict[tuple[int, int], Tensor]

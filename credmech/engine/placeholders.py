@@ -12,7 +12,7 @@ from torch import Tensor
 
 from credmech.engine.layout import Layout
 from credmech.model.core import Model
-from credmech.model.torch_hooks import Stop, on_input
+from credmech.model.hooks.torch_hooks import Stop, on_input
 
 Ids = Int[Tensor, "lane column"]
 

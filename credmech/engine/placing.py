@@ -15,7 +15,7 @@ from credmech.engine.functions import is_random
 from credmech.engine.rows import Placed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.sites import Site
 
 _TRIED_PATTERNS = 8

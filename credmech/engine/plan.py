@@ -7,7 +7,7 @@ from enum import Enum
 
 from credmech.engine.distinct import Distinct
 from credmech.engine.shortcuts import Shortcut, Use
-from credmech.model.encoded import Shapes
+from credmech.model.text.encoded import Shapes
 from credmech.sites import Site
 
 _SHOWN = 3

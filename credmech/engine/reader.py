@@ -21,7 +21,7 @@ from credmech.engine.head import States, can_unembed, unembed
 from credmech.engine.logits import read_logits
 from credmech.engine.rows import Outcome, Placed, Row, Tap
 from credmech.errors import CredmechError
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.readings import Logits, WholeLogits
 from credmech.sites import Site
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.readings import Reading, Reduce
 from credmech.sites import Site
 

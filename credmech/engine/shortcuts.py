@@ -4,8 +4,8 @@ import inspect
 from enum import StrEnum
 from typing import NamedTuple
 
-from credmech.model.anatomy import Anatomy
-from credmech.model.token_mixing import Mixer
+from credmech.model.sites.anatomy import Anatomy
+from credmech.model.sites.token_mixing import Mixer
 
 
 class Shortcut(StrEnum):

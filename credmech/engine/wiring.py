@@ -20,11 +20,17 @@ from credmech.engine.computed_hooks import Members
 from credmech.engine.layout import Layout
 from credmech.engine.mixing import Mixer
 from credmech.engine.rows import Row
-from credmech.model.anatomy import Anatomy
-from credmech.model.feeding import AttentionEntry, Entry, feed_each_head, feed_mlp, feed_some_heads
-from credmech.model.graph import Graph
-from credmech.model.heads import ROLES
-from credmech.model.torch_hooks import on_output
+from credmech.model.hooks.torch_hooks import on_output
+from credmech.model.sites.anatomy import Anatomy
+from credmech.model.sites.feeding import (
+    AttentionEntry,
+    Entry,
+    feed_each_head,
+    feed_mlp,
+    feed_some_heads,
+)
+from credmech.model.sites.graph import Graph
+from credmech.model.sites.heads import ROLES
 from credmech.sites import Site
 
 Weights = Shaped[Tensor, "target source"]

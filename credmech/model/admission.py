@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from credmech.errors import CredmechError
 from credmech.model.adapters import adapter_configs
-from credmech.model.anatomy import Anatomy
-from credmech.model.encoding import Encoder
+from credmech.model.hooks.torch_hooks import on_output
+from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import plain_settings
-from credmech.model.torch_hooks import on_output
+from credmech.model.text.encoding import Encoder
 
 Ids = Int[Tensor, "1 position"]
 

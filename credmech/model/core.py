@@ -13,20 +13,23 @@ from torch.nn import functional
 from credmech.activations.values import Activations
 from credmech.arguments import Indices, as_flag, as_layers, as_list, as_whole
 from credmech.errors import CredmechError
-from credmech.model import batch, hooks, identity, spelling
+from credmech.model import hook_functions as hooks
+from credmech.model import identity
 from credmech.model.admission import require_token_loss, require_usable
-from credmech.model.anatomy import Anatomy
-from credmech.model.encoding import Encoder
 from credmech.model.gradients import require_gradients
 from credmech.model.head import read_in_fp32
-from credmech.model.hooks import Hooks, NamesFilter
-from credmech.model.memory import ImageMemory, ImageScope
+from credmech.model.hook_functions import Hooks, NamesFilter
+from credmech.model.hooks.torch_hooks import evaluating
+from credmech.model.inputs import batch
+from credmech.model.inputs.image_cache import ImageMemory, ImageScope
+from credmech.model.inputs.padding import require_equal_images, require_inert_padding
 from credmech.model.origin import Origin
-from credmech.model.padding import require_equal_images, require_inert_padding
-from credmech.model.special_tokens import token_info
+from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import details_of, find_opaque
-from credmech.model.torch_hooks import evaluating
-from credmech.model.vision import small_image_inputs
+from credmech.model.text import spelling
+from credmech.model.text.encoding import Encoder
+from credmech.model.text.special_tokens import token_info
+from credmech.model.vision.encoder import small_image_inputs
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.sites import Site

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from credmech.errors import CredmechError
-from credmech.model.anatomy import Anatomy
-from credmech.model.torch_hooks import on_input
+from credmech.model.hooks.torch_hooks import on_input
+from credmech.model.sites.anatomy import Anatomy
 
 
 def require_gradients(anatomy: Anatomy) -> None:

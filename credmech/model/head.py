@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
-from credmech.model.products import onednn_linear, takes_onednn
-from credmech.model.torch_hooks import override
+from credmech.model.hooks.products import onednn_linear, takes_onednn
+from credmech.model.hooks.torch_hooks import override
 
 _CHUNK = 2**24
 _CPU_CHUNK = 2**20

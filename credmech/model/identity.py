@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from credmech.model.adapters import adapter_configs, adapter_state, base_modules
-from credmech.model.anatomy import Anatomy
-from credmech.model.encoding import Encoder
+from credmech.model.sites.anatomy import Anatomy
+from credmech.model.text.encoding import Encoder
 from credmech.prompts import Prompt
 from credmech.store.digests import digest
 from credmech.store.manifest import TOKENIZER_RULES

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
-from credmech.model.spelling import continuation
-from credmech.model.thoughts import CONVENTIONAL, ThoughtMarks
+from credmech.model.text.encoded import Encoded
+from credmech.model.text.spelling import continuation
+from credmech.model.text.thoughts import CONVENTIONAL, ThoughtMarks
 
 
 @dataclass(frozen=True)

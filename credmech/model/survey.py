@@ -10,9 +10,9 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from credmech.model.adapters import adapter_state
-from credmech.model.anatomy import Anatomy
+from credmech.model.hooks.opaque import comes_from, opaque_modules, own_attributes
 from credmech.model.identity import config_digest, quick_checksum
-from credmech.model.opaque import comes_from, opaque_modules, own_attributes
+from credmech.model.sites.anatomy import Anatomy
 from credmech.store import files, seals
 
 

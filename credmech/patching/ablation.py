@@ -12,7 +12,7 @@ from credmech.arguments import Indices
 from credmech.engine import BoundEdits, Engine, Job, NoiseFloor, Work, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.patching.axes import each_position
 from credmech.patching.grid import (
     Grid,

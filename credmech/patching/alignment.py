@@ -6,7 +6,7 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.positions import At, parts_of
 from credmech.sites import VISION, Site
 

@@ -16,7 +16,7 @@ from credmech.edits.selection import Selection
 from credmech.engine import Job, NoiseFloor, Placed, Row, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
 from credmech.positions import At, parts_of

@@ -17,7 +17,7 @@ from credmech.engine import BoundEdits, Engine, Job, Tap, Work, answer_positions
 from credmech.engine.reader import LensRow
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.patching.lens_map import LensMap
 from credmech.positions import At, frozen, is_single, require_in_prompt
 from credmech.prompts import Prompt, Prompts, as_prompts

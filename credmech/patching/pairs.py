@@ -25,7 +25,7 @@ from credmech.engine import (
 )
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.patching.alignment import require_lined_up
 from credmech.patching.axes import PositionAxis, each_position, image_regions
 from credmech.patching.grid import (

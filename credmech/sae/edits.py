@@ -12,7 +12,7 @@ from credmech.arguments import as_real
 from credmech.edits import Direction, Edit
 from credmech.edits.ops import Map, Op, Ranks, Vectors
 from credmech.errors import CredmechError
-from credmech.model.opaque import opaque_modules
+from credmech.model.hooks.opaque import opaque_modules
 from credmech.positions import At
 from credmech.sae.coder import Coder
 from credmech.sae.frozen import FrozenCoder

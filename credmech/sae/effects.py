@@ -38,7 +38,7 @@ from credmech.engine.default_tokens import DefaultTokens
 from credmech.engine.rows import require_shape
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from credmech.model.products import onednn_linear, takes_onednn
+from credmech.model.hooks.products import onednn_linear, takes_onednn
 from credmech.sae.selection import dense_product, row_dots, top_latents
 
 

@@ -25,7 +25,7 @@ from credmech.activations.store import ActivationStore
 from credmech.activations.streaming import iter_cache
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.special_tokens import token_info
+from credmech.model.text.special_tokens import token_info
 from credmech.positions import At
 from credmech.prompts import Prompt
 from credmech.sae import job as jobs

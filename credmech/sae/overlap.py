@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from credmech.model.special_tokens import TokenInfo
+from credmech.model.text.special_tokens import TokenInfo
 from credmech.positions import at_from_json
 from credmech.sae.rows import Mask, Rows
 

@@ -17,7 +17,7 @@ from credmech.activations.store import ActivationStore
 from credmech.activations.values import Activations
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.model.special_tokens import TokenInfo
+from credmech.model.text.special_tokens import TokenInfo
 from credmech.prompts.labels import per_prompt_values
 from credmech.sites import VISION, Site
 from credmech.stats.samples import group_codes

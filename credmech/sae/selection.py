@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from credmech.model.products import int8_product, onednn_linear, takes_onednn
+from credmech.model.hooks.products import int8_product, onednn_linear, takes_onednn
 
 _LEAST_SPARE = 16
 # Below these, the exact values and the rounding cost what the integers save.

@@ -102,7 +102,7 @@ class ModelChoice:
 
     def sees_images(self) -> bool:
         """Whether it is a vision-language model, by its config alone."""
-        from credmech.model.loading import sees_images
+        from credmech.model.loading.load import sees_images
 
         hub = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
         return sees_images(self.name, **hub)

@@ -6,7 +6,7 @@ An endpoint shows no template to learn the marks from, so the published ones ser
 from collections.abc import Mapping
 from typing import Any
 
-from credmech.model.thoughts import CONVENTIONAL
+from credmech.model.text.thoughts import CONVENTIONAL
 
 
 def split_thought(text: str) -> tuple[str, str, bool]:

@@ -12,7 +12,7 @@ from timing import peer, race
 from transformer_lens.model_bridge import TransformerBridge
 
 import credmech as cm
-from credmech.model.chat import TurnEnds
+from credmech.model.text.chat import TurnEnds
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ITEMS = [

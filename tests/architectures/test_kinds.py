@@ -7,7 +7,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import credmech as cm
 from credmech.engine.checked import checked_on
-from credmech.model.token_mixing import Mixer
+from credmech.model.sites.token_mixing import Mixer
 from tests.architectures.compare import (
     PlainPasses,
     adding,

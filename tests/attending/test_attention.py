@@ -9,7 +9,7 @@ import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import credmech as cm
-from credmech.model import computed
+from credmech.model.hooks import computed
 from tests.reference import extended, picture
 from tests.reference_inside import inside
 from tests.support import NOTE, close, fresh, ragged, shared, taking

@@ -12,7 +12,7 @@ import torch
 
 import credmech as cm
 from credmech.circuits.selection import best_connected
-from credmech.model.graph import Graph
+from credmech.model.sites.graph import Graph
 from tests.circuits.support import TWINS, YES, margin, pairs, twin_of
 from tests.circuits.twin import log_prob
 from tests.results.make import results

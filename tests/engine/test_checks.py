@@ -9,8 +9,8 @@ from credmech.engine import images, kv_cache, logits
 from credmech.engine.checked import checked_on
 from credmech.engine.forward import Forward
 from credmech.engine.layout import Layout
-from credmech.model import batch
-from credmech.model.skipping import Skipping
+from credmech.model.inputs import batch
+from credmech.model.sites.skipping import Skipping
 from tests import reference
 from tests.reference import adding
 from tests.support import NOTE, TEXTS, close, direction, fresh, prompt, ragged, steering, watching

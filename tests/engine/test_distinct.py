@@ -8,7 +8,7 @@ import credmech as cm
 from credmech.edits.ops import Add
 from credmech.engine import Placed, Row, distinct
 from credmech.engine.checked import checked_on
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from tests import reference
 from tests.reference import adding
 from tests.support import (

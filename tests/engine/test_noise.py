@@ -15,7 +15,7 @@ from credmech.engine import Outcome, Row
 from credmech.engine.checked import checked_on
 from credmech.engine.noise import Noise
 from credmech.engine.verify import excess_of
-from credmech.model.precision import Precision
+from credmech.model.hooks.precision import Precision
 from tests import reference
 from tests.support import TEXTS, close, counting, direction, fresh, shared, steering, taking
 

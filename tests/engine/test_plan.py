@@ -8,7 +8,7 @@ from credmech.engine.budget import Budget
 from credmech.engine.plan import Role
 from credmech.engine.planner import Facts, make_plan
 from credmech.engine.shortcuts import PLAIN
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.sites import Site
 
 ALL = frozenset(Shortcut)

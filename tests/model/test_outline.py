@@ -4,7 +4,7 @@ import pytest
 from PIL import Image, ImageFile
 
 import credmech as cm
-from credmech.model.encoding import tensor_bytes
+from credmech.model.text.encoding import tensor_bytes
 from tests.reference import picture
 from tests.support import NOTE, TEXTS, fresh, ragged, shared
 from tests.tiny import FAMILIES, UNSEEN

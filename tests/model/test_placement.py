@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import credmech as cm
-from credmech.model import loading
+from credmech.model.loading import load as loading
 from credmech.store import processes
 from tests import reference
 from tests.devices import pretend

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.model import precision
+from credmech.model.hooks import precision
 from tests.support import fresh, ragged, shared
 
 CONVOLUTIONS = torch.backends.cudnn.conv

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import credmech as cm
-from credmech.model import products
+from credmech.model.hooks import products
 from tests.support import close, fresh, plain_of, ragged, shared, spare_every_token
 
 YES = cm.LogitDiff("Yes", "No")

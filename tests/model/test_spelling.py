@@ -6,7 +6,7 @@ import pytest
 
 import credmech as cm
 from credmech.model.reply import stop_tokens
-from credmech.model.spelling import spell_text
+from credmech.model.text.spelling import spell_text
 from tests.model.pieces import reciting, sentencepiece
 from tests.support import shared
 from tests.tiny import templates

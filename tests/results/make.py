@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech.model.graph import Graph
+from credmech.model.sites.graph import Graph
 from credmech.probes import ClassifierProbe, RidgeProbe
 from credmech.results.files import FORMAT_VERSION
 from credmech.sae.effects import FeatureEffects

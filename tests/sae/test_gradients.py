@@ -58,9 +58,9 @@ def test_the_loss_and_every_gradient_equal_a_dense_autograd_twins(n_dead, k, dev
 
 
 def test_onednns_products_give_the_twins_gradients(monkeypatch):
-    monkeypatch.setattr("credmech.model.products._is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr("credmech.model.hooks.products._is_amd_with_avx512", lambda: True)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
-    monkeypatch.setattr("credmech.model.products._LEAST_WEIGHTS", 1)
+    monkeypatch.setattr("credmech.model.hooks.products._LEAST_WEIGHTS", 1)
     weights, x, row_weights = problem()
     dead, twin = (
         torch.arange(D_SAE) % 2 == 0,

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import credmech as cm
 from credmech.cli import app
-from credmech.model.memory import ImageMemory
+from credmech.model.inputs.image_cache import ImageMemory
 from credmech.sae import one_pass
 from credmech.sae.job import Job
 from tests.reference import picture

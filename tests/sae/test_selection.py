@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from credmech.model import products
+from credmech.model.hooks import products
 from credmech.sae import selection
 
 BATCH, D_IN, D_SAE, K = 128, 256, 4096, 32

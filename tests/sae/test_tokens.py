@@ -11,7 +11,7 @@ from sae_lens.util import get_special_token_ids
 from torch.nn.functional import cross_entropy
 
 import credmech as cm
-from credmech.model.special_tokens import special_ids
+from credmech.model.text.special_tokens import special_ids
 from credmech.positions import at_from_json, at_to_json
 from credmech.sae.overlap import count_seen
 from credmech.sae.rows import hold_out

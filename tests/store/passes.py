@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from credmech.model.anatomy import Anatomy
+from credmech.model.sites.anatomy import Anatomy
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from credmech.edits.ops import Add, Op
 from credmech.engine import Decoding, Placed, Row, Tap
 from credmech.engine.reader import LensRow
 from credmech.engine.replay import rows_digest
-from credmech.model.encoded import Encoded
+from credmech.model.text.encoded import Encoded
 from credmech.readings import LogProbs
 from credmech.store.digests import digest
 

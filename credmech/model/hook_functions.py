@@ -1,0 +1,130 @@
+"""Hook functions as TransformerLens has them: `fn(tensor, hook)` on whole sequences."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from credmech.errors import CredmechError
+from credmech.model.hooks.torch_hooks import on_call
+from credmech.model.sites.anatomy import Anatomy
+from credmech.sites import VISION, Site
+
+NamesFilter = str | Sequence[str] | Callable[[str], bool] | None
+Hooks = Iterable[tuple[str | Callable[[str], bool], Callable[..., Any]]]
+
+
+def select(anatomy: Anatomy, names: NamesFilter) -> list[str]:
+    """The site names that a filter picks. Picking none is an error.
+
+    A function is shown the names that begin with `vision.` only if it picks none of the others,
+    so that one written for a language model never reaches the image encoder.
+    """
+    if names is None:
+        is_large = "hook_result" if anatomy.has_shortcuts else ()  # As in TransformerLens.
+        found = [name for name in anatomy.names() if not name.endswith(is_large)]
+    elif callable(names):
+        found = list(filter(names, anatomy.names())) or list(filter(names, anatomy.names(True)))
+    else:
+        found = [str(names)] if isinstance(names, str | Site) else list(dict.fromkeys(names))
+    if not found:
+        raise CredmechError("The name filter matches no site, so its hook would never fire.")
+    return found
+
+
+@contextmanager
+def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[None]:
+    """Attach hook functions for a block, and for this thread's passes alone.
+
+    One that no pass reached is an error at the block's end.
+    """
+    thread = threading.current_thread()
+    fired: set[str] = set()
+    passes: set[threading.Thread] = set()
+    points: dict[str, Any] = {}
+
+    def change(name: str, function: Any, call: Any, value: Tensor) -> Tensor:
+        if threading.current_thread() is not thread:
+            return value
+        fired.add(name)
+        return call(function, points[name], value)
+
+    stack, scopes = ExitStack(), anatomy.turns.hook_scopes
+    scopes.depth += 1
+    was_in_encoder = scopes.in_encoder
+    try:
+        with anatomy.turn():
+            batch = watch_batch(stack, anatomy)
+            on_call(stack, anatomy.blocks[0], lambda *_: passes.add(threading.current_thread()))
+            for hooks, call in ((fwd_hooks, _forward), (bwd_hooks, _backward)):
+                for names, function in hooks:
+                    for name in select(anatomy, names):
+                        anatomy.attach(stack, name, partial(change, name, function, call), batch)
+                        points.setdefault(name, _hook_point(name))
+                        scopes.in_encoder |= name.startswith(f"{VISION}blocks.")
+        yield
+    finally:
+        scopes.depth -= 1
+        scopes.in_encoder = was_in_encoder
+        with anatomy.turns.lock:
+            stack.close()
+    if thread in passes and (silent := [name for name in points if name not in fired]):
+        raise CredmechError(f"The hook at {silent[0]} never fired: the model does not run it here.")
+
+
+def watch_batch(stack: ExitStack, anatomy: Anatomy) -> list[int]:
+    """A one-item list that holds the batch size of the pass under way."""
+    batch = [1]
+
+    def note(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        given = [*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
+        batch[0] = next((len(value) for value in given if isinstance(value, Tensor)), 1)
+
+    on_call(stack, anatomy.decoder, note)
+    return batch
+
+
+def _hook_point(name: str) -> Any:
+    from transformer_lens.hook_points import HookPoint
+
+    point = HookPoint()
+    point.name = name
+    return point
+
+
+def _forward(function: Callable[..., Any], point: Any, value: Tensor) -> Tensor:
+    # On a copy, a change in place cannot reach a tensor that an earlier site or autograd holds.
+    copy = value.clone()
+    return _checked(function(copy, hook=point), copy, point.name)
+
+
+def _backward(function: Callable[..., Any], point: Any, value: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        raise CredmechError(f"The backward hook at {point.name} cannot fire: gradients are off.")
+
+    def hook(gradient: Tensor) -> Tensor:
+        copy = gradient.clone()
+        result = function(copy, hook=point)
+        return _checked(result[0] if isinstance(result, tuple) else result, copy, point.name)
+
+    tracked = track(value)
+    tracked.register_hook(hook)
+    return tracked.clone()
+
+
+def track(value: Tensor) -> Tensor:
+    """A copy that has a gradient of its own, even in a model whose weights are frozen."""
+    return value.clone() if value.requires_grad else value.detach().clone().requires_grad_()
+
+
+def _checked(result: Any, given: Tensor, name: str) -> Tensor:
+    if result is None:
+        return given
+    if not isinstance(result, Tensor) or result.shape != given.shape:
+        got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise CredmechError(f"The hook at {name} was given {list(given.shape)} and returned {got}.")
+    return result.to(given)

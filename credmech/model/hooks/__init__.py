@@ -1,0 +1,1 @@
+"""Temporary changes to torch modules: hooks, kernels and precision."""

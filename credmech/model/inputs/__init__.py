@@ -1,0 +1,1 @@
+"""Encoded prompts as padded batches."""

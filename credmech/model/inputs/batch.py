@@ -1,0 +1,138 @@
+"""Pad encoded prompts into one batch of model inputs."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from torch.nn import functional
+
+from credmech.errors import CredmechError
+from credmech.model.hooks.torch_hooks import on_call
+from credmech.model.sites.anatomy import Anatomy
+from credmech.model.text.encoded import Encoded
+
+Side = Literal["left", "right"]
+Ids = Int[Tensor, "batch position"]
+
+
+def pad(sequences: Sequence[Sequence[int]], side: Side, filler: int) -> dict[str, Tensor]:
+    """Ids of one length, with their mask. It comes from the lengths, so any `filler` will do."""
+    width = max(map(len, sequences))
+    ids, mask = [], []
+    for sequence in sequences:
+        before = width - len(sequence) if side == "left" else 0
+        after = width - len(sequence) - before
+        ids.append([*[filler] * before, *sequence, *[filler] * after])
+        mask.append([0] * before + [1] * len(sequence) + [0] * after)
+    return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
+
+
+def from_ids(ids: Tensor, mask: Tensor | None, tokenizer: Any) -> dict[str, Tensor]:
+    """The user's own token ids, with their mask."""
+    if ids.is_floating_point() or ids.ndim > 2 or not ids.numel():
+        raise CredmechError(
+            f"Token ids are integers [batch, position], not {ids.dtype} {list(ids.shape)}."
+        )
+    ids = torch.atleast_2d(ids).to("cpu", torch.long)
+    if mask is None:
+        return {"input_ids": ids, "attention_mask": guess_mask(ids, tokenizer, "left")}
+    mask = torch.atleast_2d(torch.as_tensor(mask)).cpu()
+    if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
+        raise CredmechError(f"attention_mask must hold 0 and 1, in the shape {list(ids.shape)}.")
+    return {"input_ids": ids, "attention_mask": mask.long()}
+
+
+def guess_mask(ids: Ids, tokenizer: Any, side: Side) -> Ids:
+    """0 on the pad tokens at one end of each row.
+
+    Where the pad token also marks a text's start or end, one that every row has is that mark.
+    """
+    pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    inward = ids if side == "left" else ids.flip(1)
+    runs = (inward == (-1 if pad_id is None else pad_id)).cumprod(1).sum(1)
+    if pad_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if runs.min() > 1:
+            raise CredmechError(
+                f"Every row has several {tokenizer.decode([pad_id])} on the {side}, which may or "
+                "may not be padding. Pass attention_mask=."
+            )
+        runs = runs - runs.min()
+    mask = (torch.arange(ids.shape[1]) >= runs[:, None]).long()
+    return mask if side == "left" else mask.flip(1)
+
+
+def per_token_inputs(
+    prompts: Sequence[Encoded], lengths: Sequence[int], side: Side
+) -> dict[str, Tensor]:
+    """Inputs such as token types, cut or continued (as text) to each row's length, and padded."""
+    known = {name: value for prompt in prompts for name, value in prompt.per_token.items()}
+    inputs = {}
+    for name, example in known.items():
+        rows = []
+        for prompt, length in zip(prompts, lengths, strict=True):
+            value = prompt.per_token.get(name, torch.zeros_like(example[:1]))
+            last = value[-1:] if value.ndim > 1 else torch.zeros_like(value[-1:])
+            more = last.expand(max(0, length - len(value)), *value.shape[1:])
+            row = torch.cat([value[:length], more])
+            rows.append((row.flip(0) if side == "left" else row)[None])
+        # A cross-attention mask is padded along its images too.
+        inputs[name] = _join(rows).flip(1) if side == "left" else _join(rows)
+    return inputs
+
+
+def visual_inputs(prompts: Sequence[Encoded], *, pixels: bool = True) -> dict[str, Any]:
+    """The image inputs of several prompts, joined as a processor joins them: padded with zeros."""
+    shown = [prompt.visual for prompt in prompts if prompt.visual]
+    names = [name for name in (shown[0] if shown else ()) if pixels or "pixel_" not in name]
+    return {name: _join([visual[name] for visual in shown]) for name in names}
+
+
+def on_device(inputs: dict[str, Any], anatomy: Anatomy) -> dict[str, Any]:
+    """Move tensors to the model, and pixels to its precision."""
+    dtype = anatomy.hf.dtype
+    return {
+        name: value.to(anatomy.device, dtype if value.is_floating_point() else None)
+        if isinstance(value, Tensor)
+        else value
+        for name, value in inputs.items()
+    }
+
+
+def count_from_mask(stack: ExitStack, anatomy: Anatomy, mask: Tensor) -> list[Tensor]:
+    """Give the decoder positions that skip padding, unless the model has made its own.
+
+    Returns a list that receives the positions which the decoder was given.
+    """
+    seen: list[Tensor] = []
+
+    def fill(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        own = kwargs.get("position_ids")
+        # One row for all lanes, as Gemma 4 makes, counts the padding. That shows in rot_q.
+        if own is None or (own.shape == (1, mask.shape[1]) and len(mask) > 1):
+            counted = (mask.cumsum(-1) - 1).clamp(min=0).to(anatomy.device)
+            kwargs = {**kwargs, "position_ids": counted}
+        positions = kwargs["position_ids"]
+        seen.append(positions.expand(*positions.shape[:-2], len(mask), -1))
+        return args, kwargs
+
+    if anatomy.takes_positions:
+        on_call(stack, anatomy.decoder, fill)
+    return seen
+
+
+def _join(values: list[Any]) -> Any:
+    if len(values) == 1:
+        return values[0]
+    if not isinstance(values[0], Tensor):
+        return [item for value in values for item in value]
+    shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
+    padded = []
+    for value in values:
+        missing = [
+            n for axis in range(value.ndim - 1, 0, -1) for n in (0, shape[axis] - value.shape[axis])
+        ]
+        padded.append(functional.pad(value, missing))
+    return torch.cat(padded)

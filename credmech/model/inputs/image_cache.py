@@ -1,0 +1,40 @@
+"""A store of encoded images with a bound in bytes."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+from credmech.model.text.encoding import tensor_bytes
+
+
+class ImageMemory:
+    """Keeps what was used last, and never more than `max_bytes`."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.bytes = 0
+        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+
+    def get(self, key: Hashable) -> Any:
+        """The stored value, or None."""
+        if key not in self._items:
+            return None
+        self._items.move_to_end(key)
+        return self._items[key][0]
+
+    def put(self, key: Hashable, value: Any) -> None:
+        """Store a value, dropping the least recently used to make room."""
+        self.bytes -= self._items.pop(key, (None, 0))[1]
+        size = tensor_bytes(value)
+        if size <= self.max_bytes:
+            self._items[key] = (value, size)
+            self.bytes += size
+        while self.bytes > self.max_bytes:
+            self.bytes -= self._items.popitem(last=False)[1][1]
+
+
+class ImageScope(threading.local):
+    """The memory of the `remember` block that the present thread is in, if any."""
+
+    memory: ImageMemory | None = None

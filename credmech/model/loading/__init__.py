@@ -1,0 +1,1 @@
+"""Load or wrap a model, and choose its devices and dtype."""

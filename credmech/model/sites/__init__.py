@@ -1,0 +1,1 @@
+"""Find a model's blocks, and the sites in them, by structure."""

@@ -1,0 +1,217 @@
+"""How a block reads the stream and adds to it, which paths and circuits rest on.
+
+An entry is found by the numbers of one short pass, and then tried: a head or MLP that is fed
+another stream must put out what it does when the whole block is given that stream.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from credmech.model.devices import is_out_of_memory
+from credmech.model.hooks.computed import agrees
+from credmech.model.hooks.torch_hooks import on_input
+from credmech.model.sites.branches import Event, Point, trace
+from credmech.model.sites.feeding import (
+    AttentionEntry,
+    Entry,
+    feed_each_head,
+    feed_mlp,
+    feed_some_heads,
+)
+from credmech.model.sites.heads import ROLES
+
+if TYPE_CHECKING:
+    from credmech.model.sites.tower import Tower
+
+Seen = dict[tuple[str, int], Tensor]
+"""The tensors of a short pass, by kind of site and layer, on the CPU."""
+
+
+@dataclass(frozen=True)
+class Flow:
+    """One block.
+
+    Args:
+        is_sum: The next block gets this one's input plus `attn_out` plus `mlp_out`.
+        heads_add_up: `attn_out` is the heads' projection, times at most a constant.
+        is_parallel: The MLP reads the block's input.
+    """
+
+    is_sum: bool
+    heads_add_up: bool
+    is_parallel: bool
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Where one block reads the stream, or why that cannot be told.
+
+    `each_head` is for feeding all heads different streams at once.
+    """
+
+    some_heads: AttentionEntry | str
+    each_head: AttentionEntry | str
+    mlp: Entry | str
+
+
+def find_flows(tower: "Tower", has_middle: Sequence[bool], eps: float) -> list[Flow]:
+    """Each block's flow. In one that `has_middle`, a stream lies between attention and MLP."""
+    traces, flows = trace(tower.blocks, tower.probe), []
+    for layer, events in enumerate(traces):
+        block, outputs = tower.blocks[layer], {e.path: e.value for e in events if e.is_output}
+        points = {kind: tower.point(kind, layer) for kind in ("z", "attn_out", "mlp_out")}
+        found = {kind: point for kind, point in points.items() if isinstance(point, Point)}
+        made = {kind: outputs[point.path] for kind, point in found.items()}
+        added = [made[k] * scale_of(block, found[k], made[k]) for k in found if k != "z"]
+        after = traces[layer + 1][0] if layer + 1 < len(traces) else events[-1]
+        is_sum = len(added) == 2 and agrees(events[0].value + sum(added), after.value, eps)
+        adds_up = {"z", "attn_out"} <= made.keys() and torch.equal(made["z"], made["attn_out"])
+        # Where attention adds nothing, the numbers alone cannot tell.
+        mlp = not has_middle[layer] and _mlp_path(tower, layer, events)
+        is_parallel = bool(mlp and _before_norm(block, events, mlp)[1].equal(events[0].value))
+        flows.append(Flow(is_sum, adds_up, is_parallel))
+    return flows
+
+
+def scale_of(block: nn.Module, point: Point, like: Tensor) -> Tensor | float:
+    """What a block multiplies a branch's module's output by."""
+    return getattr(block, point.scale).to(like) if isinstance(point.scale, str) else point.scale
+
+
+def find_entries(tower: "Tower", flows: Sequence[Flow], eps: float) -> list[Entries]:
+    """Each block's entries."""
+    traces = trace(tower.blocks, tower.probe)
+    guessed = [_guess(tower, layer, events) for layer, events in enumerate(traces)]
+    own = _run(tower, {})
+    others = {key: value.flip(1) for key, value in own.items() if key[0] == "resid_pre"}
+    other = _run(tower, others)
+    tokens = torch.arange(own["resid_pre", 0].shape[1])
+
+    def feed(each: bool, stack: ExitStack, layer: int) -> None:
+        """The even heads and the MLP get the other stream."""
+        entries, stream = guessed[layer], other["resid_pre", layer][0]
+        if isinstance(entries.mlp, Entry):
+            middle = stream if flows[layer].is_parallel else stream + other["attn_out", layer][0]
+            feed_mlp(stack, entries.mlp, tokens, lambda: middle)
+        if isinstance(entry := entries.some_heads, AttentionEntry):
+            is_even = (torch.arange(entry.n_heads) % 2 == 0).expand(len(ROLES), -1)
+            mixed = stream.where(is_even[..., None, None], own["resid_pre", layer])
+            if each:
+                feed_each_head(stack, entry, tokens, lambda: mixed)
+            else:
+                feed_some_heads(stack, entry, tokens, stream, is_even.expand(len(tokens), -1, -1))
+
+    def heads_agree(fed: Seen, layer: int) -> bool:
+        wanted = own["z", layer].clone()
+        wanted[:, :, ::2] = other["z", layer][:, :, ::2]
+        return agrees(fed["z", layer][0], wanted[0], eps)
+
+    try:
+        some, each = (_run(tower, own, partial(feed, each)) for each in (False, True))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        why = f"the model fails when a part is given another stream ({error!r:.80})"
+        return [Entries(why, why, why)] * len(guessed)
+    found = []
+    for layer, entries in enumerate(guessed):
+        if isinstance(entries.mlp, Entry) and not agrees(
+            some["mlp_out", layer][0], other["mlp_out", layer][0], eps
+        ):
+            entries = replace(entries, mlp="its MLP reads the stream in more than one place")
+        if isinstance(entries.some_heads, Entry) and not heads_agree(some, layer):
+            why = "its heads read more than their queries, keys and values, such as a gate"
+            entries = replace(entries, some_heads=why, each_head=why)
+        if isinstance(entries.each_head, Entry) and not heads_agree(each, layer):
+            entries = replace(entries, each_head="it normalises all heads' queries together")
+        found.append(entries)
+    return found
+
+
+def _guess(tower: "Tower", layer: int, events: list[Event]) -> Entries:
+    block = tower.blocks[layer]
+    points = {kind: tower.point(kind, layer) for kind in ("z", *ROLES, "attn_out", "mlp_out")}
+
+    def missing(*kinds: str) -> str | None:
+        return next((why for kind in kinds if isinstance(why := points[kind], str)), None)
+
+    attention: AttentionEntry | str | None = missing("z", *ROLES)
+    if attention is None:
+        usable = {role: tower.usable(role, layer) for role in ROLES}
+        path = usable["q"].path.rpartition(".")[0]
+        projections = {
+            role: (block.get_submodule(point.path), point.columns)
+            for role, point in usable.items()
+            if point.columns
+        }
+        norm = _before_norm(block, events, path)[0]
+        attention = AttentionEntry(block.get_submodule(path), norm, projections)
+    mlp: Entry | str | None = missing("z", "attn_out", "mlp_out")
+    if mlp is None and (path := _mlp_path(tower, layer, events)):
+        mlp = Entry(block.get_submodule(path), _before_norm(block, events, path)[0])
+    return Entries(attention, attention, mlp or "no module of its MLP was found")
+
+
+def _mlp_path(tower: "Tower", layer: int, events: list[Event]) -> str:
+    """The first module with a matrix that runs outside attention, or ""."""
+    if isinstance(z := tower.point("z", layer), str):
+        return ""
+    for event in events:
+        is_outside = event.path.split(".")[0] not in ("", z.path.split(".")[0])
+        if is_outside and _has_matrix(tower.blocks[layer].get_submodule(event.path)):
+            return event.path
+    return ""
+
+
+def _before_norm(
+    block: nn.Module, events: list[Event], path: str
+) -> tuple[nn.Module | None, Tensor]:
+    """The norm that makes a module's input, if any, and the stream that it is made of."""
+    place = next(n for n, event in enumerate(events) if event.path == path)
+    inputs = {event.path: event.value for event in events[:place] if not event.is_output}
+    makers = [
+        event.path
+        for event in events[:place]
+        if event.is_output
+        and torch.equal(event.value, events[place].value)
+        and not _has_matrix(block.get_submodule(event.path))
+    ]
+    if makers:  # The first is the norm, and an adapter's wrapper may lie around it.
+        outermost = min(
+            (each for each in makers if f"{makers[0]}.".startswith(f"{each}.")), key=len
+        )
+        return block.get_submodule(outermost), inputs[outermost]
+    return None, events[place].value
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters())
+
+
+def _run(
+    tower: "Tower", inputs: Seen, feed: Callable[[ExitStack, int], None] | None = None
+) -> Seen:
+    """A short pass in which each block is given its `resid_pre` from `inputs`, if that has one."""
+    seen: Seen = {}
+
+    def keep(key: tuple[str, int], value: Tensor) -> Tensor:
+        seen[key] = value.to("cpu", copy=True)
+        return value
+
+    with ExitStack() as stack:
+        for layer, block in enumerate(tower.blocks):
+            if (given := inputs.get(("resid_pre", layer))) is not None:
+                on_input(stack, block, partial(lambda given, own: given.to(own, copy=True), given))
+            for kind in ("resid_pre", "z", "attn_out", "mlp_out"):
+                if isinstance(tower.point(kind, layer), Point):
+                    tower.attach(stack, kind, layer, partial(keep, (kind, layer)), [1])
+            if feed:
+                feed(stack, layer)
+        tower.probe()
+    return seen

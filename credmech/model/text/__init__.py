@@ -1,0 +1,1 @@
+"""Prompts and answers as token ids, through the model's own chat template."""

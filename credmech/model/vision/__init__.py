@@ -1,0 +1,1 @@
+"""The image encoder, and which pixels lie behind each image token."""
