@@ -25,10 +25,10 @@ from credmech.engine import (
     answer_positions,
     require_model,
 )
-from credmech.engine.logits import sample
-from credmech.engine.noise import Noise, distance
+from credmech.engine.run.logits import sample
 from credmech.engine.shortcuts import PLAIN, Shortcuts
-from credmech.engine.verify import as_read, excess_of
+from credmech.engine.verify.compare import as_read, excess_of
+from credmech.engine.verify.noise import Noise, distance
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.hooks.precision import FP32

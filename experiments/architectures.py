@@ -11,7 +11,7 @@ import pandas as pd
 import transformers
 
 import credmech as cm
-from credmech.engine.checked import checked_on
+from credmech.engine.verify.checked import checked_on
 from tests.architectures.compare import PlainPasses, differences, ragged_chats, ragged_texts
 from tests.architectures.models import (
     ARCHITECTURES,

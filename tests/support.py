@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import credmech as cm
-from credmech.engine.checked import checked_on
+from credmech.engine.verify.checked import checked_on
 from tests.reference import Plain, picture
 from tests.tiny import FAMILIES, UNSEEN, checkpoint
 
@@ -74,8 +74,8 @@ def taking(model, *shortcuts):
 
 def spare_every_token(monkeypatch):
     """Take the shortcut `distinct` wherever it spares a token. A tiny model gains nothing by it."""
-    monkeypatch.setattr("credmech.engine.budget._HOOK_COST", 0)
-    monkeypatch.setattr("credmech.engine.distinct._COPYING", 0)
+    monkeypatch.setattr("credmech.engine.plan.budget._HOOK_COST", 0)
+    monkeypatch.setattr("credmech.engine.run.distinct._COPYING", 0)
 
 
 class _Watching(TorchFunctionMode):

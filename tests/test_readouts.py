@@ -68,7 +68,7 @@ def test_kls_reference_shares_the_prompts_pass_and_logits_come_in_chunks(monkeyp
     del conditions["none"]
     whole = cm.sweep(model, text, cm.KL(), conditions)
     vocabulary = model.hf.config.vocab_size
-    monkeypatch.setattr("credmech.engine.budget.Budget.logit_bytes", 2 * 4 * vocabulary)
+    monkeypatch.setattr("credmech.engine.plan.budget.Budget.logit_bytes", 2 * 4 * vocabulary)
     first = model.hf.model.layers[0].mlp.up_proj
     with counting(first) as tokens, counting(model.hf.lm_head) as reads:
         close(cm.sweep(model, text, cm.KL(), conditions).values, whole.values, 1e-6)
@@ -265,7 +265,7 @@ def test_gradients_survive_autocast_random_functions_and_chunks_of_logits(monkey
     with torch.autocast("cpu", torch.bfloat16):
         rounded = gradient(lambda h: h @ weight)
     assert (rounded - expected).norm() < 0.2 * expected.norm()
-    monkeypatch.setattr("credmech.engine.budget.Budget.logit_bytes", 2**16)
+    monkeypatch.setattr("credmech.engine.plan.budget.Budget.logit_bytes", 2**16)
     noisy = gradient(lambda h: h @ weight + 1e-7 * torch.randn_like(h))
     assert (noisy - expected).norm() < 1e-3 * expected.norm()
     assert all(w.grad is None for w in model.hf.parameters())

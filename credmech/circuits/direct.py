@@ -19,7 +19,7 @@ from credmech.circuits.admission import last_stream, require_sum, tower_of
 from credmech.circuits.effects import DirectEffects
 from credmech.circuits.norms import HeldNorm, Vectors
 from credmech.engine import Engine, Job, Tap, Work, answer_positions, reading_row, require_model
-from credmech.engine.head import can_unembed, unembed
+from credmech.engine.run.head import can_unembed, unembed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.hooks.computed import agrees

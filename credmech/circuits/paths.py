@@ -19,7 +19,7 @@ from credmech.circuits.admission import last_stream, tower_of
 from credmech.circuits.receivers import Receiver, names_in, receivers_of
 from credmech.edits import ops
 from credmech.engine import Job, NoiseFloor, Placed, Row, Tap, answer_positions, require_model
-from credmech.engine.wiring import Feed
+from credmech.engine.hooks.wiring import Feed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.grid import Grid, Measured, Target, first_site

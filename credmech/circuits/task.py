@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from credmech.circuits.admission import last_stream
 from credmech.engine import Engine, Job, Outcome, Placed, Row, Tap, Work, reading_row, total_of
-from credmech.engine.wiring import Edges, Weights
+from credmech.engine.hooks.wiring import Edges, Weights
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.hooks.computed import agrees

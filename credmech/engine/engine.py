@@ -8,21 +8,21 @@ from functools import partial
 
 import torch
 
-from credmech.engine.budget import Budget
-from credmech.engine.checked import Checked, checked_on
-from credmech.engine.divergence import Divergence
-from credmech.engine.encoder import Variants, require_sound, together, works_in_encoder
-from credmech.engine.execute import execute
-from credmech.engine.forward import Forward
 from credmech.engine.functions import with_own_draws
-from credmech.engine.hf_generate import generate_alone
-from credmech.engine.images import IMAGE_BYTES, Images
-from credmech.engine.plan import Plan
-from credmech.engine.planner import Facts, make_plan
+from credmech.engine.hooks.encoder import Variants, require_sound, together, works_in_encoder
+from credmech.engine.hooks.wiring import has_edges
+from credmech.engine.plan.budget import Budget
+from credmech.engine.plan.passes import Plan
+from credmech.engine.plan.planner import Facts, make_plan
 from credmech.engine.rows import Outcome, Row
+from credmech.engine.run.divergence import Divergence
+from credmech.engine.run.execute import execute
+from credmech.engine.run.forward import Forward
+from credmech.engine.run.hf_generate import generate_alone
+from credmech.engine.run.images import IMAGE_BYTES, Images
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Shortcuts, admitted
-from credmech.engine.verify import verify
-from credmech.engine.wiring import has_edges
+from credmech.engine.verify.checked import Checked, checked_on
+from credmech.engine.verify.compare import verify
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory

@@ -21,9 +21,9 @@ import torch
 
 from credmech.arguments import as_batch_size, as_flag
 from credmech.engine.engine import Engine
-from credmech.engine.images import IMAGE_BYTES
 from credmech.engine.replay import Replaying
 from credmech.engine.rows import Outcome, Row
+from credmech.engine.run.images import IMAGE_BYTES
 from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
 from credmech.model.admission import require_causal, require_usable

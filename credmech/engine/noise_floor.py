@@ -16,10 +16,10 @@ from torch import Tensor
 
 from credmech.edits.ops import Replace
 from credmech.engine.engine import Engine
-from credmech.engine.images import IMAGE_BYTES
 from credmech.engine.jobs import Result, Work
-from credmech.engine.noise import FIRST_INPUT, Dither
 from credmech.engine.rows import Placed, Row, total_of
+from credmech.engine.run.images import IMAGE_BYTES
+from credmech.engine.verify.noise import FIRST_INPUT, Dither
 from credmech.model.inputs.image_cache import ImageMemory
 from credmech.readings import Reading
 from credmech.readouts import LogitDiff, Readout

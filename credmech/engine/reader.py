@@ -15,11 +15,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.edits.ops import Replace
-from credmech.engine.divergence import Divergence, DivergenceFrom, kl
 from credmech.engine.engine import Engine
-from credmech.engine.head import States, can_unembed, unembed
-from credmech.engine.logits import read_logits
 from credmech.engine.rows import Outcome, Placed, Row, Tap
+from credmech.engine.run.divergence import Divergence, DivergenceFrom, kl
+from credmech.engine.run.head import States, can_unembed, unembed
+from credmech.engine.run.logits import read_logits
 from credmech.errors import CredmechError
 from credmech.model.text.encoded import Encoded
 from credmech.readings import Logits, WholeLogits

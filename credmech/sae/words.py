@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import normalize
 
 from credmech.engine import require_model
-from credmech.engine.head import can_unembed, unembed
+from credmech.engine.run.head import can_unembed, unembed
 from credmech.model.core import Model
 from credmech.sae.coder import Coder
 from credmech.sites import Site

@@ -18,7 +18,7 @@ from timing import timed
 from torch import Tensor
 
 import credmech as cm
-from credmech.engine.checked import checked_on
+from credmech.engine.verify.checked import checked_on
 from tests.reference import picture
 from tests.tiny import templates
 from tests.tiny.families import QWEN_VISION, qwen_tokenizer, token_ids

@@ -6,7 +6,7 @@ from PIL import Image
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import credmech as cm
-from credmech.engine.checked import checked_on
+from credmech.engine.verify.checked import checked_on
 from credmech.model.sites.token_mixing import Mixer
 from tests.architectures.compare import (
     PlainPasses,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import credmech as cm
-from credmech.engine.checked import checked_on
+from credmech.engine.verify.checked import checked_on
 from tests.devices import uses
 from tests.devices.machines import MACHINES, leaves, require_equal
 

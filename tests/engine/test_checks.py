@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import credmech as cm
-from credmech.engine import images, kv_cache, logits
-from credmech.engine.checked import checked_on
-from credmech.engine.forward import Forward
 from credmech.engine.layout import Layout
+from credmech.engine.run import images, kv_cache, logits
+from credmech.engine.run.forward import Forward
+from credmech.engine.verify.checked import checked_on
 from credmech.model.inputs import batch
 from credmech.model.sites.skipping import Skipping
 from tests import reference

@@ -6,8 +6,9 @@ import torch
 
 import credmech as cm
 from credmech.edits.ops import Add
-from credmech.engine import Placed, Row, distinct
-from credmech.engine.checked import checked_on
+from credmech.engine import Placed, Row
+from credmech.engine.run import distinct
+from credmech.engine.verify.checked import checked_on
 from credmech.model.text.encoded import Encoded
 from tests import reference
 from tests.reference import adding
@@ -83,7 +84,7 @@ def steered_replies(model, plain, texts, strengths, steps):
 
 @pytest.mark.parametrize("name", ["olmo2", "gpt2"])
 def test_replies_that_agree_and_part_are_those_of_transformers(name, monkeypatch):
-    monkeypatch.setattr("credmech.engine.kv_cache._ROOM", 1)
+    monkeypatch.setattr("credmech.engine.run.kv_cache._ROOM", 1)
     model = shared(name)
     with taking(model, "distinct", "kv_cache"):
         found, expected = steered_replies(model, reference.tiny(name), TEXTS, [0, 0.01, 30], 5)

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 import credmech as cm
 from credmech.engine import Outcome, Row
-from credmech.engine.checked import checked_on
-from credmech.engine.noise import Noise
-from credmech.engine.verify import excess_of
+from credmech.engine.verify.checked import checked_on
+from credmech.engine.verify.compare import excess_of
+from credmech.engine.verify.noise import Noise
 from credmech.model.hooks.precision import Precision
 from tests import reference
 from tests.support import TEXTS, close, counting, direction, fresh, shared, steering, taking

@@ -4,9 +4,9 @@ import torch
 
 from credmech.edits.ops import Add
 from credmech.engine import Decoding, Placed, Row, Shortcut, Tap
-from credmech.engine.budget import Budget
-from credmech.engine.plan import Role
-from credmech.engine.planner import Facts, make_plan
+from credmech.engine.plan.budget import Budget
+from credmech.engine.plan.passes import Role
+from credmech.engine.plan.planner import Facts, make_plan
 from credmech.engine.shortcuts import PLAIN
 from credmech.model.text.encoded import Encoded
 from credmech.sites import Site

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import credmech as cm
 from credmech.engine import jobs
-from credmech.engine.budget import Budget
+from credmech.engine.plan.budget import Budget
 from tests import reference
 from tests.reference import adding, picture
 from tests.support import (

@@ -3,7 +3,7 @@
 import torch
 
 import credmech as cm
-from credmech.engine import prefixes
+from credmech.engine.plan import prefixes
 from tests.reference import picture
 from tests.support import TEXTS, shared
 

@@ -58,7 +58,7 @@ def test_the_lens_takes_one_pass_and_a_bounded_number_of_logits(monkeypatch):
     model = shared("llama")
     whole = cm.logit_lens(model, TEXTS[0], at="all")
     room = 8 * 4 * model.hf.config.vocab_size
-    monkeypatch.setattr("credmech.engine.budget.Budget.logit_bytes", room)
+    monkeypatch.setattr("credmech.engine.plan.budget.Budget.logit_bytes", room)
     last = model.hf.model.layers[-1].mlp.up_proj
     with counting(last) as tokens, counting(model.hf.lm_head) as reads:
         chunked = cm.logit_lens(model, TEXTS[0], at="all")

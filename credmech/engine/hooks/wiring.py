@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from credmech.edits.ops import Op
-from credmech.engine.computed_hooks import Members
+from credmech.engine.hooks.computed_hooks import Members
+from credmech.engine.hooks.mixing import Mixer
 from credmech.engine.layout import Layout
-from credmech.engine.mixing import Mixer
 from credmech.engine.rows import Row
 from credmech.model.hooks.torch_hooks import on_output
 from credmech.model.sites.anatomy import Anatomy

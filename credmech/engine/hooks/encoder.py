@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import PatchLayout
-from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.rows import Outcome, Placed, Row, Tap, are_sound
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError

@@ -11,13 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from credmech.engine.distinct import Distinct
-from credmech.engine.encoder import edits_of, encoder_hooks
-from credmech.engine.images import Images
-from credmech.engine.kv_cache import KVCache
+from credmech.engine.hooks.encoder import edits_of, encoder_hooks
+from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import Layout, Segment, Selection
-from credmech.engine.pass_hooks import PassHooks
-from credmech.engine.placeholders import hide_placeholders
+from credmech.engine.run.distinct import Distinct
+from credmech.engine.run.images import Images
+from credmech.engine.run.kv_cache import KVCache
+from credmech.engine.run.placeholders import hide_placeholders
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from credmech.engine.budget import Budget
-from credmech.engine.plan import Lane, Piece
+from credmech.engine.plan.budget import Budget
+from credmech.engine.plan.passes import Lane, Piece
 
 Item = TypeVar("Item")
 

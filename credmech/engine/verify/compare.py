@@ -7,11 +7,11 @@ from typing import NoReturn
 
 import torch
 
-from credmech.engine.checked import Checked
-from credmech.engine.noise import Noise, Plain, distance
+from credmech.engine.hooks.wiring import Wiring
 from credmech.engine.rows import Outcome, Row, Tap, answer_positions
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
-from credmech.engine.wiring import Wiring
+from credmech.engine.verify.checked import Checked
+from credmech.engine.verify.noise import Noise, Plain, distance
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.sites import NATIVE, Found, Site

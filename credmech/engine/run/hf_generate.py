@@ -13,12 +13,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from credmech.engine.decode import Decoded, choose_next
-from credmech.engine.encoder import edits_of, encoder_hooks
-from credmech.engine.forward import Forward, ModelError, in_the_model
+from credmech.engine.hooks.encoder import edits_of, encoder_hooks
+from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import Layout
-from credmech.engine.pass_hooks import PassHooks
 from credmech.engine.rows import Outcome, Row
+from credmech.engine.run.decode import Decoded, choose_next
+from credmech.engine.run.forward import Forward, ModelError, in_the_model
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
 from credmech.model.head import read_in_fp32
 from credmech.model.hooks.products import use_onednn

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from credmech.engine.encoder import Edited, edits_of, encoder_hooks, first_block, replay
+from credmech.engine.hooks.encoder import Edited, edits_of, encoder_hooks, first_block, replay
 from credmech.engine.rows import Row, Tap
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.model.core import Model

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from credmech.edits.ops import Op
-from credmech.engine.computed_hooks import Computed, Members
+from credmech.engine.hooks.computed_hooks import Computed, Members
+from credmech.engine.hooks.wiring import Wires, Wiring
 from credmech.engine.layout import Layout
 from credmech.engine.rows import Shape, Tap, require_shape
-from credmech.engine.wiring import Wires, Wiring
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import Demand, Piece, Rows
 from credmech.model.sites.anatomy import Anatomy

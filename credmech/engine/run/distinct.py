@@ -21,9 +21,9 @@ from jaxtyping import Bool, Int, UInt64
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Use
-from credmech.engine.wiring import has_edges
 from credmech.model.hooks.torch_hooks import override
 from credmech.sites import Found, Site
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from credmech.engine.distinct import (
+from credmech.engine.layout import Segment
+from credmech.engine.rows import Decoding, Outcome, Row
+from credmech.engine.run.distinct import (
     Distinct,
     Fingerprints,
     find_distinct,
@@ -16,10 +18,8 @@ from credmech.engine.distinct import (
     of_replies,
     open_layers,
 )
-from credmech.engine.forward import Forward, Passed, in_the_model
-from credmech.engine.layout import Segment
-from credmech.engine.logits import is_sound, sample
-from credmech.engine.rows import Decoding, Outcome, Row
+from credmech.engine.run.forward import Forward, Passed, in_the_model
+from credmech.engine.run.logits import is_sound, sample
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.readings import Logits
 

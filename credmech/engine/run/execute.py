@@ -8,16 +8,16 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from credmech.engine.decode import decode
-from credmech.engine.forward import Forward, ModelError, Passed, in_the_model
-from credmech.engine.kv_cache import KVCache
+from credmech.engine.hooks.pass_hooks import PassHooks
+from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.layout import Layout, Segment
-from credmech.engine.logits import read_logits
-from credmech.engine.pass_hooks import PassHooks
-from credmech.engine.plan import Pass, Piece, Plan, Role
+from credmech.engine.plan.passes import Pass, Piece, Plan, Role
 from credmech.engine.rows import Outcome, Row, are_sound
+from credmech.engine.run.decode import decode
+from credmech.engine.run.forward import Forward, ModelError, Passed, in_the_model
+from credmech.engine.run.kv_cache import KVCache
+from credmech.engine.run.logits import read_logits
 from credmech.engine.shortcuts import Shortcut, ShortcutError
-from credmech.engine.wiring import has_edges
 from credmech.errors import CredmechError
 from credmech.sites import Site
 

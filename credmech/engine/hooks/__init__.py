@@ -1,0 +1,1 @@
+"""Apply edits and read activations during one forward pass."""

@@ -1,0 +1,1 @@
+"""Decide which forward passes to run. Nothing here touches a model."""

@@ -1,0 +1,1 @@
+"""Run a plan's forward passes."""

@@ -1,0 +1,1 @@
+"""Check each shortcut against the plain path."""
