@@ -17,10 +17,10 @@ from credmech.patching.result import PatchResult
 from credmech.probes import ClassifierProbe, RidgeProbe
 from credmech.results import Saveable
 from credmech.results.files import read_result
-from credmech.sae.effects import FeatureEffects
-from credmech.sae.examples import Examples
+from credmech.sae.features.effects import FeatureEffects
+from credmech.sae.features.examples import Examples
+from credmech.sae.features.ranking import Ranking
 from credmech.sae.quality import Quality
-from credmech.sae.ranking import Ranking
 from credmech.sae.stability import Stability
 from credmech.scoring import Scores
 from credmech.store.files import PathLike

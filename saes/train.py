@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 import credmech as cm
-from credmech.sae.recipes import read_recipe
+from credmech.sae.training.recipes import read_recipe
 from credmech.store.processes import is_main
 
 WEIGHTS = Path(__file__).parent / "weights"

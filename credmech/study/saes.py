@@ -20,16 +20,16 @@ from credmech.model.core import Model
 from credmech.positions import At, at_to_json, frozen
 from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.devices import training_device
-from credmech.sae.examples import Examples, top_examples
-from credmech.sae.job import TRAINING_VERSION, load_from_run
-from credmech.sae.one_pass import Survey, train_in_one_pass
-from credmech.sae.overlap import first_position, seen_in
+from credmech.sae.features.examples import Examples, top_examples
 from credmech.sae.rows import as_rows
 from credmech.sae.saving import CONFIG_NAME, has_sae
-from credmech.sae.settings import Training
 from credmech.sae.stability import feature_stability
 from credmech.sae.survival import measure_splice
-from credmech.sae.training import train_sae
+from credmech.sae.training.job import TRAINING_VERSION, load_from_run
+from credmech.sae.training.one_pass import Survey, train_in_one_pass
+from credmech.sae.training.overlap import first_position, seen_in
+from credmech.sae.training.settings import Training
+from credmech.sae.training.train import train_sae
 from credmech.scoring import score
 from credmech.sites import Site
 from credmech.store import files, processes

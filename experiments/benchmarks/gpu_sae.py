@@ -16,7 +16,7 @@ from gpu_results import OURS, Case, Figure
 from sae_tools import Batch, Decoder, K, Tool
 from timing import timed
 
-from credmech.sae.gradients import Weights
+from credmech.sae.training.gradients import Weights
 
 SHAPES = [(768, 4096), (3584, 4096)]
 """Width and batch: GPT-2 and a 7B model, at the batch that `train_sae` takes for many rows."""

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import credmech as cm
-from credmech.sae.job import Job
+from credmech.sae.training.job import Job
 
 torch.set_num_threads(1)
 folder, site, *steps = sys.argv[1:]

@@ -15,8 +15,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from credmech.sae.gradients import Weights
-from credmech.sae.trainer import Trainer
+from credmech.sae.training.gradients import Weights
+from credmech.sae.training.trainer import Trainer
 
 K, EXPANSION, AUX_WEIGHT, LONG_AGO = 32, 8, 1 / 32, 10**9
 Batch = Float[Tensor, "batch d_in"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.sae.trainer import Trainer
+from credmech.sae.training.trainer import Trainer
 from tests.devices import pretend
 from tests.devices.machines import MACHINES
 from tests.sae.data import foreign, planted, sentences

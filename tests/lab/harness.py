@@ -19,8 +19,8 @@ from credmech import cli
 from credmech.activations.collecting import collect
 from credmech.activations.shard_writer import ShardWriter
 from credmech.engine import Engine
-from credmech.sae.trainer import Trainer
-from credmech.sae.training import train_sae
+from credmech.sae.training.train import train_sae
+from credmech.sae.training.trainer import Trainer
 from credmech.store.engine_cache import current_cache
 from credmech.store.runs import Run
 from tests.recipes import EXPERIMENTS

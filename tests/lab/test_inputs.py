@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import credmech as cm
-from credmech.sae.recipes import read_recipe
+from credmech.sae.training.recipes import read_recipe
 from credmech.studies.authority import read_lexicon
 from tests.lab import harness
 from tests.studies.authority.planted import LEXICON

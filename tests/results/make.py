@@ -15,10 +15,10 @@ import credmech as cm
 from credmech.model.sites.graph import Graph
 from credmech.probes import ClassifierProbe, RidgeProbe
 from credmech.results.files import FORMAT_VERSION
-from credmech.sae.effects import FeatureEffects
-from credmech.sae.examples import Examples
+from credmech.sae.features.effects import FeatureEffects
+from credmech.sae.features.examples import Examples
+from credmech.sae.features.ranking import Ranking
 from credmech.sae.quality import Quality
-from credmech.sae.ranking import Ranking
 from credmech.sae.stability import Stability
 
 SITE = "blocks.1.hook_resid_post"

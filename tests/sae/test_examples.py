@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech.sae.contexts import around
+from credmech.sae.features.contexts import around
 from tests.sae.data import SITE, foreign, hooked, identity, sentences, tiny
 
 

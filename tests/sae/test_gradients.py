@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from credmech.sae import trainer as trainer_module
-from credmech.sae.gradients import Weights, gradients
-from credmech.sae.trainer import ENCODER_RATE, Trainer
+from credmech.sae.training import trainer as trainer_module
+from credmech.sae.training.gradients import Weights, gradients
+from credmech.sae.training.trainer import ENCODER_RATE, Trainer
 
 D_IN, D_SAE, BATCH = 12, 50, 17
 cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

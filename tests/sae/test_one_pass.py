@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import credmech as cm
 from credmech.cli import app
 from credmech.model.inputs.image_cache import ImageMemory
-from credmech.sae import one_pass
-from credmech.sae.job import Job
+from credmech.sae.training import one_pass
+from credmech.sae.training.job import Job
 from tests.reference import picture
 from tests.sae.data import SITE, fvu, hooked, new_rows, sentences, tiny
 from tests.sae.test_layers import weights

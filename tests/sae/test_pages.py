@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech.sae import pages, scanning
+from credmech.sae.features import pages, scanning
 from tests.sae.data import SITE, foreign, hooked, identity, sentences, tiny
 
 TEXTS = [*sentences(150), "<b>a</b> ⟦cat⟧ </script><script>console.log(1)</script>"]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from credmech.model.hooks import products
-from credmech.sae import selection
+from credmech.sae.training import selection
 
 BATCH, D_IN, D_SAE, K = 128, 256, 4096, 32
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import credmech as cm
 from credmech.sae.rows import as_rows
-from credmech.sae.trainer import Trainer
+from credmech.sae.training.trainer import Trainer
 from tests.sae.data import SITE, fvu, planted, sentences, tiny
 
 SMALL = {"k": 4, "expansion": 4, "batch_size": 96, "steps": 40}

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from credmech.errors import CredmechError
-from credmech.sae.recipes import read_recipe
+from credmech.sae.training.recipes import read_recipe
 from credmech.store import user_files
 from credmech.store.tables import read_table
 from credmech.store.user_files import read_lines

@@ -25,7 +25,7 @@ from PIL import Image
 
 import credmech as cm
 from credmech import cli
-from credmech.sae.trainer import Trainer
+from credmech.sae.training.trainer import Trainer
 from credmech.store.runs import open_run
 from credmech.studies import authority
 from credmech.studies.brand.chain.stages import features, steering

@@ -172,7 +172,7 @@ def test_an_sae_loads_and_its_run_goes_on_without_training(old):
     folder = old / "sae" / SITE / "seed-0"
     weights, before = load_file(folder / "sae_weights.safetensors"), tables(old / "sae")
     torch.testing.assert_close(dict(cm.load_sae(folder).state_dict()), weights, atol=0, rtol=0)
-    with as_described(tiny(), old / "sae"), mock.patch("credmech.sae.job.Trainer", None):
+    with as_described(tiny(), old / "sae"), mock.patch("credmech.sae.training.job.Trainer", None):
         table = cm.train_layers(tiny(), PROMPTS, old / "sae", layers=1, **TRAINING)
     assert table["loss_spliced"][0] == pytest.approx(
         before[old / "sae" / "saes.csv"]["loss_spliced"][0], 1e-4
@@ -182,7 +182,7 @@ def test_an_sae_loads_and_its_run_goes_on_without_training(old):
 def test_training_goes_on_from_a_checkpoint(old):
     store = cm.open_store(old / "store")
     unbroken = cm.train_sae(store, **TRAINING)
-    with mock.patch("credmech.sae.job.Job._first_weights", None):
+    with mock.patch("credmech.sae.training.job.Job._first_weights", None):
         resumed = cm.train_sae(store, out=old / "stopped", **TRAINING)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-3, rtol=0)
     assert not list((old / "stopped").glob("checkpoint-*"))

@@ -15,8 +15,8 @@ from torch import Tensor
 
 import credmech as cm
 from credmech import stats
-from credmech.sae.job import load_from_run, save_in_run
 from credmech.sae.saving import WEIGHTS_NAME, has_sae
+from credmech.sae.training.job import load_from_run, save_in_run
 from credmech.store.keys import PERHAPS_ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import Choice

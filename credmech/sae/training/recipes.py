@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from credmech.errors import CredmechError
-from credmech.sae.settings import Training
+from credmech.sae.training.settings import Training
 from credmech.store.files import PathLike
 from credmech.store.user_files import read_toml
 from credmech.store.validation import Count, validate

@@ -16,7 +16,6 @@ from torch.nn.functional import embedding_bag, normalize
 
 from credmech.errors import CredmechError
 from credmech.sae.coder import BriefOrigin, Coder
-from credmech.sae.gradients import Weights
 from credmech.sae.quality import quality_on
 from credmech.sae.rows import Mask, Rows, Spread
 from credmech.sae.saving import (
@@ -27,9 +26,10 @@ from credmech.sae.saving import (
     read_sae,
     write_sae,
 )
-from credmech.sae.settings import Training
 from credmech.sae.tokens import RowFilter
-from credmech.sae.trainer import Trainer
+from credmech.sae.training.gradients import Weights
+from credmech.sae.training.settings import Training
+from credmech.sae.training.trainer import Trainer
 from credmech.store import files, processes
 from credmech.store.runs import Run, SavedRun, open_run
 from credmech.store.seals import Seal

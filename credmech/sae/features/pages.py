@@ -20,10 +20,10 @@ from markupsafe import Markup
 from PIL import Image, ImageDraw
 
 from credmech.report.page import html_templates
-from credmech.sae.contexts import BOX, OPEN
+from credmech.sae.features.contexts import BOX, OPEN
 
 if TYPE_CHECKING:
-    from credmech.sae.examples import Examples
+    from credmech.sae.features.examples import Examples
 
 SHADES = 8
 _CARDS_A_PACK = 32
@@ -187,7 +187,7 @@ def for_notebook(examples: "Examples") -> str:
 
 @functools.cache
 def _templates() -> jinja2.Environment:
-    environment = html_templates("credmech.sae")
+    environment = html_templates("credmech.sae.features")
     environment.globals.update(shades=SHADES, grid=_GRID, colours=_COLOURS)
     environment.filters["visible"] = _visible
     return environment

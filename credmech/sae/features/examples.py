@@ -19,12 +19,12 @@ from credmech.model.core import Model
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_labels
 from credmech.results import Result
-from credmech.sae import contexts, pages
 from credmech.sae.coder import Coder
+from credmech.sae.features import contexts, pages
+from credmech.sae.features.scanning import scan
+from credmech.sae.features.words import direct_words
 from credmech.sae.rows import Data
-from credmech.sae.scanning import scan
 from credmech.sae.tokens import RowFilter, Which
-from credmech.sae.words import direct_words
 from credmech.store import files
 
 if TYPE_CHECKING:

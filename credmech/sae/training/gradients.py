@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech.model.hooks.products import onednn_linear, takes_onednn
-from credmech.sae.selection import dense_product, row_dots, top_latents
+from credmech.sae.training.selection import dense_product, row_dots, top_latents
 
 
 class Weights(NamedTuple):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from credmech.activations.entries import THUMBNAIL_SIDE
 from credmech.activations.store import ActivationStore, StoredPrompt
-from credmech.sae.scanning import AFTER, BEFORE
+from credmech.sae.features.scanning import AFTER, BEFORE
 
 BOX = ["image", "left", "top", "right", "bottom"]
 OPEN, CLOSE, GAP = "⟦", "⟧", " […] "

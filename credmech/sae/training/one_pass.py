@@ -28,12 +28,12 @@ from credmech.model.core import Model
 from credmech.model.text.special_tokens import token_info
 from credmech.positions import At
 from credmech.prompts import Prompt
-from credmech.sae import job as jobs
-from credmech.sae.job import Job, TrainingData
-from credmech.sae.overlap import count_seen
 from credmech.sae.rows import Mask, as_rows, hold_out
 from credmech.sae.saving import has_sae
-from credmech.sae.settings import Training
+from credmech.sae.training import job as jobs
+from credmech.sae.training.job import Job, TrainingData
+from credmech.sae.training.overlap import count_seen
+from credmech.sae.training.settings import Training
 from credmech.sites import VISION, Site
 from credmech.store import files
 from credmech.store.progress import progress

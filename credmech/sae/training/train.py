@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from credmech.activations.shuffling import prefetched
 from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
-from credmech.sae import job as jobs
 from credmech.sae.devices import training_device
-from credmech.sae.job import Job, TrainingData
-from credmech.sae.overlap import seen_in
 from credmech.sae.rows import Data, as_rows
 from credmech.sae.saving import has_sae
-from credmech.sae.settings import Training
+from credmech.sae.training import job as jobs
+from credmech.sae.training.job import Job, TrainingData
+from credmech.sae.training.overlap import seen_in
+from credmech.sae.training.settings import Training
 from credmech.store import files
 from credmech.store.progress import progress
 from credmech.store.runs import SavedRun

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.optim.adam import adam
 
-from credmech.sae.gradients import Weights, gradients
+from credmech.sae.training.gradients import Weights, gradients
 
 # On a CPU, this many numbers of each matrix are updated at a time, while they are in the cache.
 CPU_BLOCK = 2**20

@@ -1,0 +1,1 @@
+"""What an SAE's features fire on, and what they cause."""
