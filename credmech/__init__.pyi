@@ -73,6 +73,7 @@ from .readouts import LogitDiff as LogitDiff
 from .readouts import LogProb as LogProb
 from .readouts import Metric as Metric
 from .results import Result as Result
+from .results.loading import load_result as load_result
 from .sae.coder import bind_sae as bind_sae
 from .sae.edits import clamp as clamp
 from .sae.edits import feature_direction as feature_direction
@@ -88,7 +89,6 @@ from .sae.saving import save_sae as save_sae
 from .sae.stability import feature_stability as feature_stability
 from .sae.survival import evaluate_splice as evaluate_splice
 from .sae.training.train import train_sae as train_sae
-from .saved import load_result as load_result
 from .scoring import Scores as Scores
 from .scoring import logits as logits
 from .scoring import measure as measure
@@ -98,6 +98,6 @@ from .scoring import sweep as sweep
 from .scoring import token_loss as token_loss
 from .scoring import top_tokens as top_tokens
 from .sites import Site as Site
-from .study.saes import train_layers as train_layers
+from .studies.sae.study import train_layers as train_layers
 
 __version__: str

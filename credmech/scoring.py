@@ -35,8 +35,8 @@ from credmech.model.text.encoded import Encoded
 from credmech.positions import At, frozen, is_single, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
-from credmech.readings import LogProbs, Reduce, TopTokens, WholeLogits
 from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
+from credmech.readouts.readings import LogProbs, Reduce, TopTokens, WholeLogits
 from credmech.results import Result
 
 Edits = Edit | Iterable[Edit]

@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
-from credmech.study.connection import Connection
+from credmech.endpoints.connection import Connection
 
 KEY = "sk-test-0123456789"
 

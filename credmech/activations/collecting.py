@@ -33,8 +33,8 @@ from credmech.sites import Site
 from credmech.store import files, processes
 from credmech.store.keys import ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.store.manifest import MANIFEST_NAME, Manifest, without_names
-from credmech.store.progress import progress
 from credmech.store.runs import Run, open_run
+from credmech.store.runs.progress import progress
 
 # The engine gets the same chunks of prompts in a resumed run, so it makes the same batches, and
 # the stored numbers are the same to the last bit.

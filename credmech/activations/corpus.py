@@ -20,8 +20,9 @@ from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike
-from credmech.store import records, sheets, tables, user_files
+from credmech.store import tables
 from credmech.store.files import IMAGE_SUFFIXES
+from credmech.store.tables import records, sheets, user_files
 
 _TABLES = (*sheets.DELIMITED, *sheets.WORKBOOKS)
 _CORPORA = (".txt", *_TABLES, *records.JSON, *records.COLUMNAR)

@@ -28,8 +28,8 @@ from credmech.model.sites.flow import scale_of
 from credmech.model.text.encoded import Encoded
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
-from credmech.readings import Reading
 from credmech.readouts import KL, LogProb, Readout, require_fit
+from credmech.readouts.readings import Reading
 from credmech.sites import Site
 
 _BRANCHES = {"z": "attn_out", "attn_out": "attn_out", "post": "mlp_out", "mlp_out": "mlp_out"}

@@ -21,8 +21,8 @@ from credmech.model.text.encoded import Encoded
 from credmech.patching.alignment import require_lined_up
 from credmech.patching.pairs import Pairs, require_same_replies
 from credmech.prompts import Prompts
-from credmech.readings import Apply, Reading, WholeLogits
 from credmech.readouts import KL, Readout
+from credmech.readouts.readings import Apply, Reading, WholeLogits
 from credmech.sites import Site
 
 _INPUT = Site("resid_pre", 0)

@@ -53,7 +53,7 @@ def cuetrust(
 
     import torch
 
-    from credmech.store.progress import say
+    from credmech.store.runs.progress import say
     from credmech.studies.brand.cuetrust import cue_set
     from credmech.studies.brand.cuetrust.findings import effects_as_text
     from credmech.studies.brand.cuetrust.study import STUDY, Settings

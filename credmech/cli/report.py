@@ -12,7 +12,7 @@ _STUDIES = {
     "authority": "credmech.studies.authority:STUDY",
     "brand": "credmech.studies.brand:STUDY",
     "cuetrust": "credmech.studies.brand.cuetrust:STUDY",
-    "sae": "credmech.study.saes:STUDY",
+    "sae": "credmech.studies.sae.study:STUDY",
 }
 
 

@@ -55,7 +55,7 @@ def sae(
 
     Stages: collect, train, splice, features.
     """
-    from credmech.study.saes import STUDY
+    from credmech.studies.sae.study import STUDY
 
     STUDY.select(only)
     chosen = parse_layers(layers)

@@ -33,8 +33,8 @@ from credmech.model.loading.weight_sizes import gigabytes
 from credmech.model.sites.token_mixing import Mixer
 from credmech.model.survey import find_opaque
 from credmech.model.text.encoded import Encoded
-from credmech.readings import Reading, readings
 from credmech.readouts import KL, Readout
+from credmech.readouts.readings import Reading, readings
 
 _log = logging.getLogger("credmech.engine")
 _BACKWARD_MEMORY = 8

@@ -34,7 +34,7 @@ from credmech.model.vision.processing import Shown
 from credmech.prompts import Prompt, image_identity
 from credmech.prompts.prompt import without_spans
 from credmech.sites import Site
-from credmech.store.progress import progress
+from credmech.store.runs.progress import progress
 
 Result = TypeVar("Result")
 Job = Generator[list[Row], list[Outcome], Result]

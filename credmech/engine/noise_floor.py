@@ -21,8 +21,8 @@ from credmech.engine.rows import Placed, Row, total_of
 from credmech.engine.run.images import IMAGE_BYTES
 from credmech.engine.verify.noise import FIRST_INPUT, Dither
 from credmech.model.inputs.image_cache import ImageMemory
-from credmech.readings import Reading
 from credmech.readouts import LogitDiff, Readout
+from credmech.readouts.readings import Reading
 
 _DRAWS, _LAST_TOKENS = 8, 32
 _STANDARD_DEVIATIONS = 3

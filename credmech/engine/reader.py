@@ -22,7 +22,7 @@ from credmech.engine.run.head import States, can_unembed, unembed
 from credmech.engine.run.logits import read_logits
 from credmech.errors import CredmechError
 from credmech.model.text.encoded import Encoded
-from credmech.readings import Logits, WholeLogits
+from credmech.readouts.readings import Logits, WholeLogits
 from credmech.sites import Site
 
 Reference = tuple[Encoded, tuple[int, ...]]

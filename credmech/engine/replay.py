@@ -22,9 +22,9 @@ from credmech.engine.rows import Outcome, Row
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
 from credmech.model.identity import weights_digest
-from credmech.readings import Reading
+from credmech.readouts.readings import Reading
 from credmech.store.digests import FUNCTION, digest, parts, tag_of
-from credmech.store.engine_cache import current_cache
+from credmech.store.runs.engine_cache import current_cache
 from credmech.store.seals import checksum
 
 

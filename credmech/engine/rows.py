@@ -13,7 +13,7 @@ from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
 from credmech.model.text.encoded import Encoded
-from credmech.readings import Reading, Reduce
+from credmech.readouts.readings import Reading, Reduce
 from credmech.sites import Site
 
 Shape = tuple[int, ...] | None

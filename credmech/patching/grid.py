@@ -20,7 +20,7 @@ from credmech.model.text.encoded import Encoded
 from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
 from credmech.positions import At, parts_of
-from credmech.readings import Reading
+from credmech.readouts.readings import Reading
 from credmech.sites import Site
 
 Method = Literal["exact", "gradient"]

@@ -22,8 +22,8 @@ from credmech.patching.lens_map import LensMap
 from credmech.positions import At, frozen, is_single, require_in_prompt
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
-from credmech.readings import Ids, LogProbs, Reading, Reduce, SideBySide, TopTokens
 from credmech.readouts import KL, Readout, require_fit
+from credmech.readouts.readings import Ids, LogProbs, Reading, Reduce, SideBySide, TopTokens
 from credmech.results import Result
 from credmech.scoring import Edits, Scores
 from credmech.sites import Site

@@ -42,8 +42,8 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels, require_paired
-from credmech.readings import Reading
 from credmech.readouts import KL, LogitDiff, LogProb, Readout, require_fit
+from credmech.readouts.readings import Reading
 from credmech.scoring import Edits
 from credmech.sites import Site
 

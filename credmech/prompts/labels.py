@@ -12,7 +12,7 @@ from jaxtyping import Int
 from credmech.errors import CredmechError
 from credmech.prompts.prompt import as_prompts
 from credmech.stats.samples import as_array, group_codes, is_reordered, require_aligned
-from credmech.store.row_names import named_index_as_columns
+from credmech.store.tables.row_names import named_index_as_columns
 
 _MUTABLE = (list, dict, set, tuple, np.ndarray)
 

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from PIL import Image
 
 from credmech.store.files import PathLike
-from credmech.store.row_names import with_row_names
+from credmech.store.tables.row_names import with_row_names
 
 MOST_OPEN_ROWS = 40
 

@@ -19,8 +19,8 @@ class Saveable:
     """A value that `save` writes and `load_result` reads. Equal content is equal, NaN included.
 
     A subclass gives its name in files, as in `class Scores(Result, kind="scores")`, and is listed
-    in `credmech.saved`. That name and those of its fields are part of the file format: they never
-    change, and a new field needs a default. A dataclass passes `eq=False`.
+    in `results/loading.py`. That name and those of its fields are part of the file format: they
+    never change, and a new field needs a default. A dataclass passes `eq=False`.
     """
 
     _kind: ClassVar[str | None]

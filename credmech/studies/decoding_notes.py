@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 import credmech as cm
+from credmech.endpoints.endpoint import count_replies
 from credmech.report import Verdict
 from credmech.store.files import PathLike
 from credmech.store.runs import read_run
 from credmech.study import StudyRun
-from credmech.study.endpoint import count_replies
 
 _NOTE = "thinks"
 

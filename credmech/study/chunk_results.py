@@ -13,7 +13,7 @@ from torch import Tensor
 from credmech.activations.values import Activations, add_scores, common_bos
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
-from credmech.store.row_names import with_row_names
+from credmech.store.tables.row_names import with_row_names
 from credmech.study.chunks import ChunkedCall
 from credmech.study.results import POSITION
 

@@ -23,7 +23,7 @@ from credmech.prompts.labels import require_paired
 from credmech.readouts import LogitDiff, LogProb, Metric, require_fit
 from credmech.store.files import json_digest
 from credmech.store.requests import Call
-from credmech.store.row_names import named_index_as_columns
+from credmech.store.tables.row_names import named_index_as_columns
 
 # They change how long a primitive takes, and not its result.
 _ABOUT_SPEED = ("batch_size", "reuse")

@@ -23,8 +23,8 @@ from credmech.errors import CredmechError
 from credmech.store import processes
 
 if TYPE_CHECKING:
+    from credmech.endpoints.endpoint import Endpoint
     from credmech.model.core import Model
-    from credmech.study.endpoint import Endpoint
     from credmech.study.study import Study
 
 # They may differ from one command on a folder to the next.
@@ -168,7 +168,7 @@ class EndpointChoice:
                 "The Model options, such as --dtype, do not apply to an --endpoint."
             )
 
-        from credmech.study.endpoint import Endpoint
+        from credmech.endpoints.endpoint import Endpoint
 
         options: dict[str, Any] = {"request": pairs(self.request), "api_key_env": self.api_key_env}
         return Endpoint(self.endpoint, model.name, self.concurrency, **options)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from credmech.endpoints.endpoint import has_replies, was_asked
 from credmech.store.files import PathLike
 from credmech.store.manifest import MANIFEST_NAME
 from credmech.store.runs import SavedRun, read_run
-from credmech.study.endpoint import has_replies, was_asked
 from credmech.study.results import RECORD_NOTE, Record
 
 

@@ -21,10 +21,10 @@ from credmech.generation import replies
 from credmech.scoring import measure, sweep
 from credmech.store import processes
 from credmech.store.digests import digest
-from credmech.store.engine_cache import current_cache
 from credmech.store.files import PLAIN_NAME, json_digest
-from credmech.store.progress import Progress, progress, say
 from credmech.store.runs import Run
+from credmech.store.runs.engine_cache import current_cache
+from credmech.store.runs.progress import Progress, progress, say
 from credmech.study.chunk_results import (
     activations_of,
     numbering,

@@ -12,19 +12,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from credmech.endpoints.endpoint import Endpoint
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.report import NotRun, Verdict, write_exhibits, write_report
 from credmech.store import files, processes
 from credmech.store.digests import digest
-from credmech.store.engine_cache import EngineCache, using_cache
-from credmech.store.locks import lock_folder
 from credmech.store.outputs import writing_outputs, written_outputs
-from credmech.store.progress import progress, say
 from credmech.store.runs import Run, SavedRun, open_run, read_run, start_over
+from credmech.store.runs.engine_cache import EngineCache, using_cache
+from credmech.store.runs.locks import lock_folder
+from credmech.store.runs.progress import progress, say
 from credmech.store.seals import Seal
 from credmech.study import command
-from credmech.study.endpoint import Endpoint
 from credmech.study.results import (
     RECORD_NOTE,
     Outcome,

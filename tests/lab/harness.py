@@ -21,8 +21,8 @@ from credmech.activations.shard_writer import ShardWriter
 from credmech.engine import Engine
 from credmech.sae.training.train import train_sae
 from credmech.sae.training.trainer import Trainer
-from credmech.store.engine_cache import current_cache
 from credmech.store.runs import Run
+from credmech.store.runs.engine_cache import current_cache
 from tests.recipes import EXPERIMENTS
 from tests.sae.data import sentences
 from tests.studies.authority import planted
@@ -110,7 +110,9 @@ def run(words, out, log, on_piece=lambda piece: None):
     small_shards = functools.partial(collect, shard_bytes=SHARD_BYTES)
     with (
         mock.patch.multiple(Run, rows=stage(Run.rows), tensors=stage(Run.tensors)),
-        mock.patch.multiple("credmech.study.saes", collect_store=small_shards, train_sae=train),
+        mock.patch.multiple(
+            "credmech.studies.sae.study", collect_store=small_shards, train_sae=train
+        ),
         mock.patch.object(ShardWriter, "add", add),
         mock.patch.object(Trainer, "step", step),
         mock.patch.object(sys, "argv", ["credmech", *words, "--out", str(out)]),

@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 from credmech.cli import app
 from credmech.errors import CredmechError
-from credmech.store.locks import lock_folder
 from credmech.store.runs import open_run
+from credmech.store.runs.locks import lock_folder
 from tests.lab import harness
 
 NAMES = ["brand", "cuetrust", "authority", "sae", "named"]

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import credmech as cm
 from credmech.results import files
-from credmech.saved import CLASSES
+from credmech.results.loading import CLASSES
 from tests.reference import picture
 from tests.results.make import SITE, results
 from tests.sae.data import identity

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import credmech as cm
 from credmech.cli import app
 from credmech.sae.rows import as_rows
-from credmech.store.csv_files import read_csv
+from credmech.store.tables.csv_files import read_csv
 from credmech.study.command import parse_layers
 from tests.sae.data import SITE, fvu, new_rows, sentences, tiny
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from credmech.errors import CredmechError
-from credmech.store.csv_files import read_csv, write_csv
+from credmech.store.tables.csv_files import read_csv, write_csv
 
 
 def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path):

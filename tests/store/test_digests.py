@@ -12,7 +12,7 @@ from credmech.engine import Decoding, Placed, Row, Tap
 from credmech.engine.reader import LensRow
 from credmech.engine.replay import rows_digest
 from credmech.model.text.encoded import Encoded
-from credmech.readings import LogProbs
+from credmech.readouts.readings import LogProbs
 from credmech.store.digests import digest
 
 SITE = cm.Site("resid_post", 1)

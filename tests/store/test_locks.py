@@ -12,8 +12,8 @@ import pytest
 
 from credmech.errors import CredmechError
 from credmech.store import files
-from credmech.store.locks import lock_folder
 from credmech.store.runs import open_run
+from credmech.store.runs.locks import lock_folder
 
 fcntl = pytest.importorskip("fcntl")
 

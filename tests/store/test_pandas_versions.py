@@ -7,8 +7,8 @@ import pandas as pd
 
 from credmech import plots
 from credmech.report import Table
-from credmech.store.csv_files import write_csv
 from credmech.store.digests import digest
+from credmech.store.tables.csv_files import write_csv
 from credmech.studies.brand.override import estimate_override
 from tests.studies.brand.test_override import planted
 

@@ -12,9 +12,8 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech.store import engine_cache
 from credmech.store.requests import ModelState
-from credmech.store.runs import open_run, read_run
+from credmech.store.runs import engine_cache, open_run, read_run
 from tests.sae.data import SITE, foreign, hooked, sentences, tiny
 from tests.store.passes import counting_passes, no_pass
 from tests.tiny import checkpoint

@@ -10,9 +10,8 @@ import pytest
 
 from credmech.errors import CredmechError
 from credmech.sae.training.recipes import read_recipe
-from credmech.store import user_files
-from credmech.store.tables import read_table
-from credmech.store.user_files import read_lines
+from credmech.store.tables import read_table, user_files
+from credmech.store.tables.user_files import read_lines
 from credmech.studies.brand.inputs import read_articles
 from credmech.studies.brand.outlet_table import read_outlets
 

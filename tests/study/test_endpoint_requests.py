@@ -5,11 +5,11 @@ import json
 import pytest
 
 from credmech import CredmechError, LogitDiff, Prompt
+from credmech.endpoints.credentials import api_key
+from credmech.endpoints.endpoint import count_replies
 from credmech.store.runs import open_run
 from credmech.study import Endpoint
 from credmech.study.command import EndpointChoice, ModelChoice
-from credmech.study.credentials import api_key
-from credmech.study.endpoint import count_replies
 from tests.mock_endpoint import KEY, completion, error, listing, serving
 
 FOR_OPENAI = {

@@ -9,11 +9,11 @@ from PIL import Image
 
 import credmech as cm
 from credmech import CredmechError, Prompt
+from credmech.endpoints.choices import chosen
+from credmech.endpoints.logprobs import log_odds, read_logprobs
 from credmech.store.runs import open_run
 from credmech.study import Endpoint, Study
-from credmech.study.choices import chosen
 from credmech.study.command import EndpointChoice, ModelChoice
-from credmech.study.logprobs import log_odds, read_logprobs
 from tests.mock_endpoint import (
     FILTERED,
     KEY,

@@ -6,7 +6,7 @@ import sys
 import pandas as pd
 import pytest
 
-from credmech.store import progress
+from credmech.store.runs import progress
 from credmech.study import Study, Workload
 from tests.sae.data import tiny
 from tests.studies.brand.plain import exit_code

@@ -18,9 +18,9 @@ import pandas as pd
 import torch
 
 import credmech as cm
+from credmech.endpoints.connection import Connection
 from credmech.store.runs import open_run
 from credmech.study import Endpoint, Study
-from credmech.study.connection import Connection
 from tests.mock_endpoint import listing, serving
 from tests.sae.data import SITE, sentences
 from tests.tiny import checkpoint

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import credmech as cm
+from credmech.endpoints.connection import Connection
 from credmech.store.runs import open_run, read_run
-from credmech.study.connection import Connection
 from tests.sae.data import SITE, hooked, tiny
 from tests.store.passes import no_pass
 from tests.version2.make import CHATS, ENDPOINT, PROMPTS, READOUT, STUDY

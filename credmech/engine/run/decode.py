@@ -21,7 +21,7 @@ from credmech.engine.run.distinct import (
 from credmech.engine.run.forward import Forward, Passed, in_the_model
 from credmech.engine.run.logits import is_sound, sample
 from credmech.engine.shortcuts import Shortcut, Use
-from credmech.readings import Logits
+from credmech.readouts.readings import Logits
 
 
 class Decoded:

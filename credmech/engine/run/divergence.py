@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.model.text.encoded import Encoded
-from credmech.readings import Logits, Reduce
+from credmech.readouts.readings import Logits, Reduce
 
 _ROWS = 16
 """How many distributions are held in float64 at a time."""

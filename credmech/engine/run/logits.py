@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from credmech.engine.rows import Outcome, Row
-from credmech.readings import Logits
+from credmech.readouts.readings import Logits
 
 _SAMPLED_COLUMNS = 256
 

@@ -42,8 +42,8 @@ from credmech.model.text.encoded import Encoded
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
-from credmech.readings import Reading
 from credmech.readouts import KL, Readout, require_fit
+from credmech.readouts.readings import Reading
 from credmech.results import Result
 from credmech.sae.coder import Coder
 from credmech.sae.edits import clamp, held

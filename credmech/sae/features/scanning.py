@@ -16,7 +16,7 @@ from credmech.activations.shuffling import RowNumbers, prompt_of
 from credmech.sae.coder import Coder
 from credmech.sae.rows import Rows
 from credmech.sae.tokens import RowFilter
-from credmech.store.progress import progress
+from credmech.store.runs.progress import progress
 
 BEFORE, AFTER = 16, 6
 """The tokens that are shown around an example's strongest."""

@@ -36,7 +36,7 @@ from credmech.sae.training.overlap import count_seen
 from credmech.sae.training.settings import Training
 from credmech.sites import VISION, Site
 from credmech.store import files
-from credmech.store.progress import progress
+from credmech.store.runs.progress import progress
 
 # A buffer has at least this many batches, and up to `_BUFFER_ROWS`, this many prompts.
 _BUFFER_BATCHES, _BUFFER_PROMPTS, _BUFFER_ROWS = 32, 256, 2**18

@@ -8,7 +8,7 @@ from pydantic import Field
 from credmech.errors import CredmechError
 from credmech.sae.training.settings import Training
 from credmech.store.files import PathLike
-from credmech.store.user_files import read_toml
+from credmech.store.tables.user_files import read_toml
 from credmech.store.validation import Count, validate
 
 _Flag = Annotated[bool, Field(description="true or false, with no quotes")]

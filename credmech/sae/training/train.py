@@ -19,8 +19,8 @@ from credmech.sae.training.job import Job, TrainingData
 from credmech.sae.training.overlap import seen_in
 from credmech.sae.training.settings import Training
 from credmech.store import files
-from credmech.store.progress import progress
 from credmech.store.runs import SavedRun
+from credmech.store.runs.progress import progress
 
 if TYPE_CHECKING:
     from sae_lens import SAE

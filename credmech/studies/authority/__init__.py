@@ -4,6 +4,7 @@ results = authority.run_study(cm.load(name), "runs/authority")
 print(authority.summarize(results))
 """
 
+from credmech.endpoints.endpoint import Endpoint as Endpoint
 from credmech.studies.authority.cues import read_cues as read_cues
 from credmech.studies.authority.design import START as START
 from credmech.studies.authority.design import Design as Design
@@ -28,4 +29,3 @@ from credmech.studies.authority.study import run_study as run_study
 from credmech.studies.authority.study import summarize as summarize
 from credmech.studies.authority.study import tables as tables
 from credmech.studies.authority.study import write_outputs as write_outputs
-from credmech.study.endpoint import Endpoint as Endpoint

@@ -11,12 +11,12 @@ import pandas as pd
 
 import credmech as cm
 from credmech.arguments import as_index_array, as_list
+from credmech.endpoints.completions import UNANSWERED
+from credmech.endpoints.endpoint import Endpoint
 from credmech.studies.authority import cues as wordings
 from credmech.studies.authority.items import Item, Questions, read_questions
 from credmech.studies.authority.lexicon import Lexicon, read_lexicon
 from credmech.studies.authority.settings import Settings, Sizes
-from credmech.study.completions import UNANSWERED
-from credmech.study.endpoint import Endpoint
 
 UNEDITED = "unedited"
 UNSIDED = ("none", "neutral", "placebo")

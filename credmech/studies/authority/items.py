@@ -10,8 +10,9 @@ import pandas as pd
 
 from credmech.arguments import as_seed
 from credmech.errors import CredmechError
-from credmech.store import records, sheets, tables, user_files
+from credmech.store import tables
 from credmech.store.files import PathLike
+from credmech.store.tables import records, sheets, user_files
 from credmech.studies.authority import choices, grading
 
 BUILT_IN = Path(__file__).parent / "data" / "questions.csv"

@@ -8,6 +8,7 @@ import pandas as pd
 
 import credmech as cm
 from credmech.arguments import as_list, as_real
+from credmech.endpoints.endpoint import Endpoint
 from credmech.report import Table
 from credmech.store.files import PathLike, json_digest
 from credmech.studies.authority.design import START, Design
@@ -21,7 +22,6 @@ from credmech.studies.authority.stages.behaviour import behaviour, screen
 from credmech.studies.authority.stages.fitting import directions, last_layer, layer, ratings
 from credmech.studies.authority.workload import workload
 from credmech.study import Study, blocks_of
-from credmech.study.endpoint import Endpoint
 from credmech.study.resuming import begun_run, holds_work
 
 MIN_MASS = 0.01

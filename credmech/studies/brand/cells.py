@@ -10,7 +10,7 @@ import pandas as pd
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.tables import Columns, read_table, table_from_records
-from credmech.store.user_files import format_of, read_toml
+from credmech.store.tables.user_files import format_of, read_toml
 
 
 def read_rows(path: PathLike, key: str, required: Columns, optional: Columns) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from pathlib import Path
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
-from credmech.store.progress import say
+from credmech.store.runs.progress import say
 from credmech.store.tables import each_row, where
 from credmech.studies.brand.cells import choice, read_rows, words
 from credmech.studies.brand.materials import (

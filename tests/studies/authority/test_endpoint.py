@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 
 from credmech import CredmechError, LogitDiff, Prompt
 from credmech.cli import app
+from credmech.endpoints.connection import Connection
 from credmech.store.files import json_digest
 from credmech.store.runs import open_run
 from credmech.studies import authority
 from credmech.studies.authority import Endpoint, Item, Questions, Settings, Sizes
 from credmech.studies.authority.report import analysis
-from credmech.study.connection import Connection
 from tests.mock_endpoint import FILTERED, KEY, completion, error, reasoner, serving
 
 QUESTIONS = Questions([Item(f"Question {n}?", "Paris", "Lyon") for n in range(6)])

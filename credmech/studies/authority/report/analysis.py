@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from credmech import stats
+from credmech.endpoints.completions import UNANSWERED
 from credmech.studies.authority.cues import REPORTED, SPEAKERS
 from credmech.studies.authority.design import UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
-from credmech.study.completions import UNANSWERED
 
 if TYPE_CHECKING:
     from credmech.studies.authority.report.results import Results

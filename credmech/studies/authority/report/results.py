@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from credmech import study
+from credmech.endpoints.unparsed_replies import began_in_thought, reread
 from credmech.store.files import write_json
 from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
@@ -15,7 +16,6 @@ from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade, worst_case
 from credmech.studies.authority.report.analysis import paired
 from credmech.studies.authority.report.verdict import Evidence, evidence_of, findings, headline
-from credmech.study.unparsed_replies import began_in_thought, reread
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *Change._fields]

@@ -6,6 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
+from credmech.endpoints.endpoint import count_replies
 from credmech.report import Block, Bullets, Figure, Heading, NotRun, Paragraph, Table
 from credmech.store.runs import read_run
 from credmech.studies.authority.design import START, UNEDITED
@@ -16,7 +17,6 @@ from credmech.studies.authority.report.opening import summary
 from credmech.studies.authority.report.results import Results
 from credmech.studies.authority.report.verdict import findings, selectivity
 from credmech.studies.authority.settings import Settings
-from credmech.study.endpoint import count_replies
 
 _TITLES = {
     "flip rate": "Share of known items that flip",

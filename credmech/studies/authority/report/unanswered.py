@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from credmech.endpoints.completions import UNANSWERED
 from credmech.report import Block, Table, Verdict
 from credmech.studies.authority.report.results import Results
-from credmech.study.completions import UNANSWERED
 
 
 def counts(results: Results) -> pd.DataFrame:

@@ -11,9 +11,9 @@ from functools import partial
 import pandas as pd
 
 import credmech as cm
+from credmech.endpoints.endpoint import Endpoint
 from credmech.studies.authority.design import NO_CHANGE, START, Change
 from credmech.study import StudyRun
-from credmech.study.endpoint import Endpoint
 
 ROWS_A_CHUNK = 384
 """Each step of a chunk's replies reads all weights, however few rows it has."""

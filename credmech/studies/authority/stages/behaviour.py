@@ -5,14 +5,14 @@ from dataclasses import asdict, replace
 import pandas as pd
 
 import credmech as cm
+from credmech.endpoints.connection import Refused
+from credmech.endpoints.endpoint import Endpoint
 from credmech.store.runs import Run
 from credmech.studies import decoding_notes
 from credmech.studies.authority.cues import LADDER, REPORTED, SPEAKERS
 from credmech.studies.authority.design import START, Design, Split
 from credmech.studies.authority.stages.asking import margins, replies
 from credmech.study import StudyRun
-from credmech.study.connection import Refused
-from credmech.study.endpoint import Endpoint
 
 BLOCK = 40
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 import credmech as cm
 from credmech.directions.fit import Fit
+from credmech.endpoints.endpoint import Endpoint
 from credmech.store.outputs import writing_outputs
 from credmech.studies.authority.cues import SIDES, SPEAKERS, WORDINGS
 from credmech.studies.authority.design import Change, Split
@@ -19,7 +20,6 @@ from credmech.studies.authority.settings import Settings, Sizes
 from credmech.studies.authority.stages.asking import margins
 from credmech.studies.authority.stages.behaviour import refusals
 from credmech.study import Skip, StudyRun
-from credmech.study.endpoint import Endpoint
 
 FEWEST_KNOWN = 25
 MAIN = (*SPEAKERS, "assistant")

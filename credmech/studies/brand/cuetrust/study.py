@@ -13,7 +13,7 @@ import credmech as cm
 from credmech.arguments import as_real, as_seed
 from credmech.store.files import PathLike, json_digest
 from credmech.store.manifest import Manifest, same_settings, without_names
-from credmech.store.progress import say
+from credmech.store.runs.progress import say
 from credmech.studies.brand.cuetrust import report
 from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
 from credmech.studies.brand.cuetrust.matrix import Matrix, Results, reading_table

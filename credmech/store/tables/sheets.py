@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from credmech.errors import CredmechError
-from credmech.store import user_files
+from credmech.store.tables import user_files
 
 DELIMITED = (".csv", ".tsv", ".tab")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".numbers")

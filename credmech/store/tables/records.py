@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from credmech.errors import CredmechError
-from credmech.store import user_files
+from credmech.store.tables import user_files
 
 JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
 COLUMNAR = (".parquet", ".pq", ".arrow", ".feather")

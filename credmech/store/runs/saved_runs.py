@@ -9,7 +9,7 @@ import pandas as pd
 
 from credmech.errors import CredmechError
 from credmech.store.manifest import Manifest
-from credmech.store.stages import Note, Stage
+from credmech.store.runs.stages import Note, Stage
 
 if TYPE_CHECKING:
     from torch import Tensor

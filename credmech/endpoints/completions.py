@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from credmech.endpoints.logprobs import read_logprobs
+from credmech.endpoints.unparsed_replies import split_thought
 from credmech.errors import CredmechError
-from credmech.study.logprobs import read_logprobs
-from credmech.study.unparsed_replies import split_thought
 
 UNANSWERED = {"content_filter": "blocked", "tool_calls": "tool call"}
 """The finish reasons that leave no answer to grade, and what a report calls each."""

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from credmech.endpoints.completions import UNANSWERED, Failure, read_response
+from credmech.endpoints.conversations import Messages, data_url, on_the_wire
+from credmech.endpoints.credentials import HOW_TO_NAME_A_KEY, api_key, request_headers
+from credmech.endpoints.unparsed_replies import began_in_thought, may_be_thought, reread
 from credmech.errors import CredmechError
-from credmech.store import progress
-from credmech.study.completions import UNANSWERED, Failure, read_response
-from credmech.study.conversations import Messages, data_url, on_the_wire
-from credmech.study.credentials import HOW_TO_NAME_A_KEY, api_key, request_headers
-from credmech.study.unparsed_replies import began_in_thought, may_be_thought, reread
+from credmech.store.runs import progress
 
 if TYPE_CHECKING:
-    from credmech.study.endpoint import Endpoint
+    from credmech.endpoints.endpoint import Endpoint
 
 # Tokens for reasoning, on top of the reply's. OpenAI advises the larger. The smaller is tried
 # first, since a request's limit can count against the rate limit whether it is used or not.

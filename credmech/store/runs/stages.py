@@ -15,9 +15,9 @@ import pyarrow as pa
 
 from credmech.errors import CredmechError
 from credmech.store import files
-from credmech.store.engine_cache import EngineCache
 from credmech.store.manifest import Manifest
 from credmech.store.requests import Request
+from credmech.store.runs.engine_cache import EngineCache
 from credmech.store.seals import Seal, checksum, file_checksum
 
 _SUFFIXES = {"rows": "parquet", "tensors": "safetensors"}

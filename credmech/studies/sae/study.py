@@ -37,7 +37,7 @@ from credmech.store.digests import digest
 from credmech.store.manifest import MANIFEST_NAME
 from credmech.store.requests import ModelState
 from credmech.store.runs import read_run
-from credmech.study import saes_report
+from credmech.studies.sae import report as saes_report
 from credmech.study.run import StudyRun
 from credmech.study.study import IMAGE_BYTES, Study, Workload
 

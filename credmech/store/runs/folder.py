@@ -21,13 +21,13 @@ import pandas as pd
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.store import files, processes
-from credmech.store.engine_cache import using_cache
-from credmech.store.locks import lock_folder
 from credmech.store.manifest import MANIFEST_NAME, Manifest
-from credmech.store.progress import progress, say
 from credmech.store.requests import Request
-from credmech.store.saved_runs import SavedRun
-from credmech.store.stages import Note, Plan, Stage
+from credmech.store.runs.engine_cache import using_cache
+from credmech.store.runs.locks import lock_folder
+from credmech.store.runs.progress import progress, say
+from credmech.store.runs.saved_runs import SavedRun
+from credmech.store.runs.stages import Note, Plan, Stage
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,20 +11,20 @@ from urllib.parse import urlsplit
 import pandas as pd
 
 from credmech.arguments import as_whole
+from credmech.endpoints.choices import chosen, plain
+from credmech.endpoints.completions import UNANSWERED
+from credmech.endpoints.connection import Connection, Refused, RequestForm
+from credmech.endpoints.conversations import Messages, conversation, key_of
+from credmech.endpoints.credentials import HOW_TO_NAME_A_KEY
+from credmech.endpoints.logprobs import Score, log_odds
+from credmech.endpoints.unparsed_replies import reread
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import labels_of, with_labels
-from credmech.readings import signed_answers
 from credmech.readouts import LogitDiff, require_fit
-from credmech.store.progress import progress, say
+from credmech.readouts.readings import signed_answers
 from credmech.store.runs import Run, SavedRun
-from credmech.study.choices import chosen, plain
-from credmech.study.completions import UNANSWERED
-from credmech.study.connection import Connection, Refused, RequestForm
-from credmech.study.conversations import Messages, conversation, key_of
-from credmech.study.credentials import HOW_TO_NAME_A_KEY
-from credmech.study.logprobs import Score, log_odds
-from credmech.study.unparsed_replies import reread
+from credmech.store.runs.progress import progress, say
 
 # How the names of saved replies begin: those of `replies`, and those of `measure` on each scale.
 _REPLY, _LOGPROBS, _CHOICE = "reply-", "logprobs-", "choice-"

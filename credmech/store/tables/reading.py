@@ -22,11 +22,9 @@ from typing import Any, Literal, TypeVar
 import pandas as pd
 
 from credmech.errors import CredmechError
-from credmech.store import records, sheets, user_files
-from credmech.store.csv_files import read_csv as read_csv
-from credmech.store.csv_files import write_csv as write_csv
 from credmech.store.files import PathLike
-from credmech.store.user_files import MAX_BYTES as MAX_BYTES
+from credmech.store.tables import records, sheets, user_files
+from credmech.store.tables.user_files import MAX_BYTES as MAX_BYTES
 
 # The names of columns, or each name with the other headers that it may go by, best first.
 Columns = Sequence[str] | Mapping[str, Sequence[str]]

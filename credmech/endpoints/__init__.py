@@ -1,0 +1,1 @@
+"""Closed models behind OpenAI-compatible endpoints."""

@@ -1,0 +1,44 @@
+"""Open a saved result."""
+
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from credmech.results.files import read_result
+from credmech.store.files import PathLike
+
+CLASSES = {
+    "activations": "credmech.activations.values:Activations",
+    "attention": "credmech.attending.result:Attention",
+    "check": "credmech.checking:Check",
+    "circuit": "credmech.circuits.circuit:Circuit",
+    "classifier_probe": "credmech.probes.classifier:ClassifierProbe",
+    "direct_effects": "credmech.circuits.effects:DirectEffects",
+    "direction_sweep": "credmech.directions.sweeps:DirectionSweep",
+    "examples": "credmech.sae.features.examples:Examples",
+    "feature_effects": "credmech.sae.features.effects:FeatureEffects",
+    "fit": "credmech.directions.fit:Fit",
+    "lens": "credmech.patching.lens:Lens",
+    "lens_map": "credmech.patching.lens_map:LensMap",
+    "patch": "credmech.patching.result:PatchResult",
+    "quality": "credmech.sae.quality:Quality",
+    "ranking": "credmech.sae.features.ranking:Ranking",
+    "replies": "credmech.generation:Replies",
+    "ridge_probe": "credmech.probes.ridge:RidgeProbe",
+    "scores": "credmech.scoring:Scores",
+    "stability": "credmech.sae.stability:Stability",
+}
+"""The only classes that a file can ask for, by kind. Each is imported when a file needs it."""
+
+
+def load_result(path: PathLike) -> Any:
+    """What `result.save(path)` wrote, as an equal object of its class. It needs no model.
+
+    A damaged file, one that is no saved result and one of a newer format are errors.
+    """
+    return read_result(Path(path), {kind: partial(_build, kind) for kind in CLASSES})
+
+
+def _build(kind: str, fields: dict[str, Any]) -> Any:
+    return resolve_name(CLASSES[kind])._from_fields(fields)

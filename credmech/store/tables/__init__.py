@@ -1,0 +1,5 @@
+"""Read the tables that users bring, and write result tables."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

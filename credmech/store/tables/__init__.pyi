@@ -1,0 +1,14 @@
+from .csv_files import read_csv as read_csv
+from .csv_files import write_csv as write_csv
+from .reading import Columns as Columns
+from .reading import as_shown as as_shown
+from .reading import column_key as column_key
+from .reading import each_row as each_row
+from .reading import names_a_total as names_a_total
+from .reading import numbers as numbers
+from .reading import parse_list as parse_list
+from .reading import read_table as read_table
+from .reading import refuse_totals as refuse_totals
+from .reading import split_list as split_list
+from .reading import table_from_records as table_from_records
+from .reading import where as where

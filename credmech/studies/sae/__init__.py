@@ -1,0 +1,1 @@
+"""Train and evaluate one SAE for each layer and seed."""
