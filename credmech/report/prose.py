@@ -1,0 +1,144 @@
+"""Report sections from Jinja templates, so that their prose is not in Python strings.
+
+A template is a file of macros. Python computes the numbers, tables and figures; a macro says them:
+
+    {% macro section(gap, rows, curve) %}
+    {{ heading("The gap") }}
+
+    A blank line ends a paragraph. The gap is {{ gap|num("+.2f") }}.
+
+    {% call verdict("found") %}
+    The first paragraph is the finding.
+
+    The others are its detail.
+    {% endcall %}
+    {% call table(rows, name="gaps") %}The caption.{% endcall %}
+    {% call figure(curve) %}The caption.{% endcall %}
+    {% endmacro %}
+
+`bullets()` makes an item of each paragraph, `not_run(what)` takes the reason, and `show(blocks)`
+places blocks that Python made. Values are plain text: none can start a paragraph or a block.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any
+
+import jinja2
+from jinja2.ext import Extension
+
+from credmech.report.blocks import (
+    Block,
+    Bullets,
+    Figure,
+    Heading,
+    NotRun,
+    Paragraph,
+    Table,
+    Verdict,
+)
+
+Body = Callable[[], str]
+"""The text between `{% call %}` and `{% endcall %}`."""
+
+# Random, so that no user's text holds them.
+_BREAK, _BLOCK = uuid.uuid4().hex, uuid.uuid4().hex
+_placed: ContextVar[dict[str, Block]] = ContextVar("placed")
+
+
+class Prose:
+    """The macros of one template, named by its path from `credmech/`."""
+
+    def __init__(self, template: str) -> None:
+        self._template = template
+
+    def blocks(self, macro: str, *args: Any, **kwargs: Any) -> list[Block]:
+        """The blocks that a macro gives for these arguments."""
+        placed: dict[str, Block] = {}
+        token = _placed.set(placed)
+        try:
+            paragraphs = _paragraphs(self._render(macro, *args, **kwargs))
+        finally:
+            _placed.reset(token)
+        return [placed[text] if text in placed else Paragraph(text) for text in paragraphs]
+
+    def text(self, macro: str, *args: Any, **kwargs: Any) -> str:
+        """The text of a macro that places no block, on one line."""
+        return _line(self._render(macro, *args, **kwargs))
+
+    def _render(self, macro: str, *args: Any, **kwargs: Any) -> str:
+        return getattr(_ENVIRONMENT.get_template(self._template).module, macro)(*args, **kwargs)
+
+
+def listed(names: Iterable[object], last_joint: str = "and") -> str:
+    """Names joined as in a sentence: "a, b and c"."""
+    *first, last = map(str, names)
+    return f"{', '.join(first)} {last_joint} {last}" if first else last
+
+
+class _MarkBlankLines(Extension):
+    def preprocess(self, source: str, name: str | None, filename: str | None = None) -> str:
+        return re.sub(r"(?m)^[ \t]*$", _BREAK, source)
+
+
+def _paragraphs(text: str) -> list[str]:
+    lines = (re.sub(r"[ \n]+", " ", part).strip() for part in text.split(_BREAK))
+    return [line for line in lines if line]
+
+
+def _line(text: str) -> str:
+    return " ".join(_paragraphs(text))
+
+
+def _show(blocks: Block | Iterable[Block]) -> str:
+    if not isinstance(blocks, Block):
+        return "".join(map(_show, blocks))
+    placed = _placed.get()
+    marker = f"{_BLOCK}{len(placed)}"
+    placed[marker] = blocks
+    return _BREAK + marker + _BREAK
+
+
+def _heading(text: str, level: Any = 1) -> str:
+    return _show(Heading(text, level))
+
+
+def _verdict(tone: Any = "unclear", *, caller: Body) -> str:
+    finding, *detail = _paragraphs(caller())
+    return _show(Verdict(finding, " ".join(detail), tone))
+
+
+def _bullets(*, caller: Body) -> str:
+    return _show(Bullets(_paragraphs(caller())))
+
+
+def _not_run(what: str, *, caller: Body) -> str:
+    return _show(NotRun(what, _line(caller())))
+
+
+def _table(rows: Any, *, caller: Body, **fields: Any) -> str:
+    return _show(Table(rows, _line(caller()), **fields))
+
+
+def _figure(figure: Any, name: str = "", *, caller: Body) -> str:
+    return _show(Figure(figure, _line(caller()), name))
+
+
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.PackageLoader("credmech", "."),
+    extensions=[_MarkBlankLines],
+    undefined=jinja2.StrictUndefined,
+    auto_reload=False,
+)
+_ENVIRONMENT.filters.update(num=format, listed=listed)
+_ENVIRONMENT.globals.update(
+    show=_show,
+    heading=_heading,
+    verdict=_verdict,
+    bullets=_bullets,
+    not_run=_not_run,
+    table=_table,
+    figure=_figure,
+)
