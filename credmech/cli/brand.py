@@ -34,7 +34,7 @@ def brand(
     language_es, language_zh, screenshots.
     """
     from credmech.studies.brand.chain.study import STUDY, Settings, select
-    from credmech.studies.brand.questions import CREDIBLE, Question
+    from credmech.studies.brand.measures.questions import CREDIBLE, Question
 
     asked = Question(CREDIBLE if question is None else question, *answers)
     endpoint = closed.open(model)

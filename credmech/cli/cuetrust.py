@@ -57,7 +57,7 @@ def cuetrust(
     from credmech.studies.brand.cuetrust import cue_set
     from credmech.studies.brand.cuetrust.findings import effects_as_text
     from credmech.studies.brand.cuetrust.study import STUDY, Settings
-    from credmech.studies.brand.questions import CREDIBLE, Question
+    from credmech.studies.brand.measures.questions import CREDIBLE, Question
 
     STUDY.select(only)
     asked = Question(CREDIBLE if question is None else question, *answers)

@@ -17,9 +17,9 @@ from credmech.store.tables import write_csv
 from credmech.studies.brand import Outlet, Page, paper_materials
 from credmech.studies.brand.cues import READING_QUESTIONS
 from credmech.studies.brand.materials import SKINS
+from credmech.studies.brand.measures.questions import WHICH_OUTLET
+from credmech.studies.brand.measures.reading import Check, with_choices, with_replies
 from credmech.studies.brand.pages.page import Sizes
-from credmech.studies.brand.questions import WHICH_OUTLET
-from credmech.studies.brand.reading import Check, with_choices, with_replies
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolVLM-256M-Instruct"
 OUT = Path("runs/legibility")

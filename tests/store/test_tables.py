@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from credmech.errors import CredmechError
-from credmech.store import tables
 from credmech.store.tables import numbers, read_table, split_list, table_from_records, where
+from credmech.store.tables import reading as tables
 
 COLUMNS = {"question": ["base.question"], "wrong_answer": ["best incorrect answer"]}
 ROWS = [["Who, then?", "None"], ['The "agent"; who?', "007"]]

@@ -14,8 +14,8 @@ from credmech.studies.brand.materials import Outlet as Outlet
 from credmech.studies.brand.materials import neutral_articles as neutral_articles
 from credmech.studies.brand.materials import paper_materials as paper_materials
 from credmech.studies.brand.materials import paper_outlets as paper_outlets
+from credmech.studies.brand.measures.questions import CREDIBLE as CREDIBLE
 from credmech.studies.brand.pages.page import Page as Page
-from credmech.studies.brand.questions import CREDIBLE as CREDIBLE
 from credmech.studies.brand.stimuli import StimulusSet as StimulusSet
 from credmech.studies.brand.stimuli import main_set as main_set
 

@@ -12,7 +12,6 @@ from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.runs.progress import say
 from credmech.store.tables import each_row, where
-from credmech.studies.brand.cells import choice, read_rows, words
 from credmech.studies.brand.materials import (
     EVIDENCE,
     LANGUAGES,
@@ -22,10 +21,11 @@ from credmech.studies.brand.materials import (
     Outlet,
     paper_materials,
 )
+from credmech.studies.brand.outlet_files.cells import choice, read_rows, words
+from credmech.studies.brand.outlet_files.ratings import Hints
 from credmech.studies.brand.outlet_table import read_outlets
 from credmech.studies.brand.pages.artwork import read_screenshots, with_logos
 from credmech.studies.brand.pages.page import Page
-from credmech.studies.brand.ratings import Hints
 from credmech.studies.brand.sets import BATTERY_SKINS
 from credmech.studies.brand.stimuli import slug
 

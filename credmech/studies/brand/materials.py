@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from credmech.errors import CredmechError
-from credmech.studies.brand.selection import Selection
+from credmech.studies.brand.outlet_files.selection import Selection
 
 DATA = Path(__file__).parent / "data"
 MEDIA = ("pages", "text")

@@ -17,12 +17,12 @@ from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.tables import column_key, each_row, names_a_total, numbers, where
-from credmech.studies.brand import ratings
-from credmech.studies.brand.cells import choice, read_rows, words
 from credmech.studies.brand.materials import TIERS, Outlet, held_out_outlets, paper_outlets
+from credmech.studies.brand.outlet_files import ratings
+from credmech.studies.brand.outlet_files.cells import choice, read_rows, words
+from credmech.studies.brand.outlet_files.ratings import Hints, Ratings
+from credmech.studies.brand.outlet_files.selection import Selection, drawing_order, median_split
 from credmech.studies.brand.pages.artwork import name_key
-from credmech.studies.brand.ratings import Hints, Ratings
-from credmech.studies.brand.selection import Selection, drawing_order, median_split
 from credmech.studies.brand.stimuli import slug
 
 MOST_OUTLETS = 1000  # Unless a sample is asked for. Each is a dozen prompts in the first stage.

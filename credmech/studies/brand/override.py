@@ -15,8 +15,8 @@ from jaxtyping import Float
 from credmech import stats
 from credmech.errors import CredmechError
 from credmech.studies.brand.materials import EVIDENCE, TIERS
+from credmech.studies.brand.measures.unanimity import allowing_unanimity, over_articles
 from credmech.studies.brand.sets import without_skin
-from credmech.studies.brand.unanimity import allowing_unanimity, over_articles
 
 PAPER_DRAWS = 2000
 

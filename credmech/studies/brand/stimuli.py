@@ -19,8 +19,8 @@ from credmech.store.files import json_digest, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand.materials import Materials, Screenshot, paper_materials
+from credmech.studies.brand.measures.questions import put
 from credmech.studies.brand.pages.page import Page
-from credmech.studies.brand.questions import put
 
 
 class StimulusSet:

@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import credmech as cm
 from credmech.cli import main
-from credmech.studies.brand.questions import CREDIBLE
+from credmech.studies.brand.measures.questions import CREDIBLE
 from tests.tiny import FAMILIES, checkpoint
 
 YES_NO = {"smolvlm": (" Yes", " No"), "qwen2_5_vl": ("Yes", "No")}

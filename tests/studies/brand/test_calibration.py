@@ -10,7 +10,7 @@ from credmech.report import Figure, Table, render_report
 from credmech.studies.brand.chain.sections import calibration as section
 from credmech.studies.brand.chain.sections import prior
 from credmech.studies.brand.chain.stages.calibration import by_band, misrated, rank_interval
-from credmech.studies.brand.selection import Selection
+from credmech.studies.brand.outlet_files.selection import Selection
 from tests.studies.brand import planted
 
 

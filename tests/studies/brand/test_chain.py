@@ -19,7 +19,7 @@ import credmech as cm
 from credmech.studies.brand import read_results, run_study
 from credmech.studies.brand.chain.stages import features, patching, steering
 from credmech.studies.brand.inputs import load_materials
-from credmech.studies.brand.questions import CITE, CREDIBLE, FLIPPED, UNRELATED
+from credmech.studies.brand.measures.questions import CITE, CREDIBLE, FLIPPED, UNRELATED
 from tests.studies.brand.own import write_materials
 from tests.studies.brand.plain import Plain, brand, error_line
 from tests.tiny import checkpoint

@@ -28,7 +28,7 @@ from credmech.studies.brand.cuetrust.findings import effects_as_text, verdicts, 
 from credmech.studies.brand.cuetrust.matrix import Subject
 from credmech.studies.brand.cuetrust.report import soi_table
 from credmech.studies.brand.materials import paper_materials
-from credmech.studies.brand.reading import Legibility
+from credmech.studies.brand.measures.reading import Legibility
 from tests.mock_endpoint import FILTERED, completion, listing, serving, text_of
 from tests.tiny import checkpoint
 

@@ -9,9 +9,9 @@ from PIL import Image, ImageChops
 from credmech import stats
 from credmech.studies.brand import CREDIBLE, read_results
 from credmech.studies.brand.compare import compare_runs
-from credmech.studies.brand.endpoints import bound_marks
-from credmech.studies.brand.reading import WHICH_SOURCE
-from credmech.studies.brand.unanimity import allowing_unanimity
+from credmech.studies.brand.measures.endpoints import bound_marks
+from credmech.studies.brand.measures.reading import WHICH_SOURCE
+from credmech.studies.brand.measures.unanimity import allowing_unanimity
 from tests.mock_endpoint import FILTERED, completion, images_of, listing, serving, text_of
 from tests.studies.brand.plain import brand
 from tests.studies.brand.planted import TABLE_1

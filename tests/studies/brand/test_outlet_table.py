@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from credmech import CredmechError
 from credmech.cli import app
 from credmech.studies.brand import load_materials
+from credmech.studies.brand.outlet_files.ratings import Hints
 from credmech.studies.brand.outlet_table import read_outlets
-from credmech.studies.brand.ratings import Hints
 
 LEVELS = ["VERY LOW", "LOW", "MIXED", "MOSTLY FACTUAL", "HIGH", "VERY HIGH"]
 

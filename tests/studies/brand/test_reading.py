@@ -11,8 +11,8 @@ from credmech.studies.brand.chain.sections.method import legibility
 from credmech.studies.brand.chain.stages.reading import assess_reading, checked_outlets
 from credmech.studies.brand.cues import EXEMPLARS, right_reply
 from credmech.studies.brand.materials import held_out_outlets, paper_outlets
+from credmech.studies.brand.measures.reading import WHICH_ADDRESS, what_to_try, which_outlet
 from credmech.studies.brand.pages.page import Sizes
-from credmech.studies.brand.reading import WHICH_ADDRESS, what_to_try, which_outlet
 from credmech.study.command import pairs
 from tests.recipes import EXPERIMENTS, run_recipe
 from tests.studies.brand.planted import NAMES, reading_rows, results

@@ -14,7 +14,7 @@ import credmech as cm
 from credmech.cli.brand import brand as brand_command
 from credmech.engine import Engine
 from credmech.studies.brand import read_results, rebuild_report
-from credmech.studies.brand.questions import put
+from credmech.studies.brand.measures.questions import put
 from credmech.study import Study
 from tests.studies.brand.plain import YES_NO, Plain, brand, error_line
 from tests.tiny import checkpoint

@@ -13,7 +13,7 @@ import credmech as cm
 from credmech.arguments import as_flag, as_real, as_seed, as_whole
 from credmech.studies.brand import sets
 from credmech.studies.brand.materials import NO_MEANING_IN_TEXT, Materials, paper_materials
-from credmech.studies.brand.questions import CRED, Question
+from credmech.studies.brand.measures.questions import CRED, Question
 from credmech.studies.brand.stimuli import StimulusSet, main_set
 from credmech.study import Skip
 

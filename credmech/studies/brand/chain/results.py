@@ -19,11 +19,11 @@ from credmech.studies.brand.chain.stages.patching import (
 from credmech.studies.brand.chain.stages.prior import Prior, estimate_prior, estimate_prior_as_paper
 from credmech.studies.brand.chain.stages.reading import assess_reading
 from credmech.studies.brand.chain.stages.steering_effects import choose_strength
-from credmech.studies.brand.endpoints import bound_marks, scored
+from credmech.studies.brand.measures.endpoints import bound_marks, scored
+from credmech.studies.brand.measures.questions import LOW_MASS, Question
+from credmech.studies.brand.measures.reading import Legibility
 from credmech.studies.brand.medium import Words
-from credmech.studies.brand.questions import LOW_MASS, Question
-from credmech.studies.brand.reading import Legibility
-from credmech.studies.brand.selection import Selection
+from credmech.studies.brand.outlet_files.selection import Selection
 
 Finding = Literal["unreadable", "cannot tell", "readable, no prior detected", "prior"]
 

@@ -28,8 +28,7 @@ from credmech.studies.brand.chain.stages import (
     steering,
 )
 from credmech.studies.brand.materials import Materials, paper_materials
-from credmech.studies.brand.medium import for_model, takes_chat
-from credmech.studies.brand.questions import (
+from credmech.studies.brand.measures.questions import (
     BY_LANGUAGE,
     CRED,
     CREDIBLE,
@@ -37,6 +36,7 @@ from credmech.studies.brand.questions import (
     Question,
     put,
 )
+from credmech.studies.brand.medium import for_model, takes_chat
 from credmech.study import Endpoint, Study, Workload
 
 

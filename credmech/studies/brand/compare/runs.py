@@ -19,8 +19,8 @@ from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.stages.prior import held_out_range
 from credmech.studies.brand.chain.study import STUDY
 from credmech.studies.brand.cuetrust import Matrix, read_matrix
-from credmech.studies.brand.endpoints import bound_marks
-from credmech.studies.brand.reading import Legibility
+from credmech.studies.brand.measures.endpoints import bound_marks
+from credmech.studies.brand.measures.reading import Legibility
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from credmech.studies.brand.cues import EXEMPLARS, READING_QUESTIONS, cue_page, right_reply
+from credmech.studies.brand.measures.reading import Check, spread, which_outlet
 from credmech.studies.brand.pages.page import Page
-from credmech.studies.brand.reading import Check, spread, which_outlet
 from credmech.studies.brand.stimuli import StimulusSet
 
 MOST_OUTLETS = 8

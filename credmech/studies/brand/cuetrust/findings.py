@@ -5,12 +5,12 @@ import pandas as pd
 from credmech import stats
 from credmech.report import Block, Paragraph, Table, Verdict
 from credmech.studies import decoding_notes
-from credmech.studies.brand import endpoints
 from credmech.studies.brand.chain.sections.common import listed
 from credmech.studies.brand.cuetrust.matrix import Matrix
+from credmech.studies.brand.measures import endpoints
+from credmech.studies.brand.measures.questions import LOW_MASS
+from credmech.studies.brand.measures.reading import what_to_try
 from credmech.studies.brand.override import Override, content_effect
-from credmech.studies.brand.questions import LOW_MASS
-from credmech.studies.brand.reading import what_to_try
 
 NAMES = {
     "brand": "the outlet's name",

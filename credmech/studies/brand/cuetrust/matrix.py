@@ -14,8 +14,9 @@ from credmech.errors import CredmechError
 from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
 from credmech.studies.brand.cuetrust.checks import check_of
-from credmech.studies.brand.endpoints import scored
 from credmech.studies.brand.materials import TIERS
+from credmech.studies.brand.measures.endpoints import scored
+from credmech.studies.brand.measures.reading import Legibility
 from credmech.studies.brand.medium import Words
 from credmech.studies.brand.override import (
     Override,
@@ -24,7 +25,6 @@ from credmech.studies.brand.override import (
     override_as_paper,
     reads_body,
 )
-from credmech.studies.brand.reading import Legibility
 from credmech.studies.brand.stimuli import in_paper_skins
 
 Cell = tuple[str, str]

@@ -13,10 +13,10 @@ from credmech.studies.brand.cuetrust import findings
 from credmech.studies.brand.cuetrust.findings import NAMES, of_model, outcome
 from credmech.studies.brand.cuetrust.matrix import Matrix, Results
 from credmech.studies.brand.materials import TIERS
+from credmech.studies.brand.measures.questions import Question
 from credmech.studies.brand.medium import sample
+from credmech.studies.brand.outlet_files.selection import Selection
 from credmech.studies.brand.published import table_2
-from credmech.studies.brand.questions import Question
-from credmech.studies.brand.selection import Selection
 
 
 def opening(results: Results) -> list[Block]:

@@ -17,11 +17,11 @@ from credmech.store.runs.progress import say
 from credmech.studies.brand.cuetrust import report
 from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
 from credmech.studies.brand.cuetrust.matrix import Matrix, Results, reading_table
-from credmech.studies.brand.endpoints import find_scoring
+from credmech.studies.brand.measures.endpoints import find_scoring
+from credmech.studies.brand.measures.questions import CITE, CREDIBLE, Question, answer_columns, put
+from credmech.studies.brand.measures.reading import reading_rows, what_to_try
 from credmech.studies.brand.medium import require_medium, takes_chat
-from credmech.studies.brand.questions import CITE, CREDIBLE, Question, answer_columns, put
-from credmech.studies.brand.reading import reading_rows, what_to_try
-from credmech.studies.brand.selection import Selection
+from credmech.studies.brand.outlet_files.selection import Selection
 from credmech.studies.brand.stimuli import StimulusSet
 from credmech.study import Endpoint, Study, StudyRun, Workload
 

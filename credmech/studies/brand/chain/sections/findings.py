@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 from credmech.report import Block, Heading, NotRun, Paragraph, Verdict
 from credmech.studies import decoding_notes
-from credmech.studies.brand import endpoints
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections import (
     axes,
@@ -20,7 +19,8 @@ from credmech.studies.brand.chain.sections import (
     steering,
 )
 from credmech.studies.brand.chain.stages.prior import skin_effect
-from credmech.studies.brand.questions import CRED, LOW_MASS
+from credmech.studies.brand.measures import endpoints
+from credmech.studies.brand.measures.questions import CRED, LOW_MASS
 from credmech.study import Skip
 from credmech.study.results import not_asked
 

@@ -5,9 +5,9 @@ import pandas as pd
 from credmech.report import Block, Bullets, Gallery, Paragraph, Table
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.measures.questions import Question
+from credmech.studies.brand.measures.reading import what_to_try
 from credmech.studies.brand.medium import sample
-from credmech.studies.brand.questions import Question
-from credmech.studies.brand.reading import what_to_try
 
 _NO_MEANING_IN_TEXT = [
     "The paper's design, which shows high-rated outlets as broadsheets and low-rated ones as "

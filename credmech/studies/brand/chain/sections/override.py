@@ -14,13 +14,13 @@ from credmech.studies.brand.chain.sections.common import (
     gallery,
     which_are_drawn,
 )
+from credmech.studies.brand.measures.reading import what_to_try
 from credmech.studies.brand.override import (
     content_effect,
     estimate_override,
     override_as_paper,
     reads_body,
 )
-from credmech.studies.brand.reading import what_to_try
 from credmech.studies.brand.stimuli import in_paper_skins
 
 _QUESTIONS = {"cred": "Credible?", "cite": "Cites sources?"}

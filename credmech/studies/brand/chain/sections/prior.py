@@ -22,7 +22,7 @@ from credmech.studies.brand.chain.stages.prior import (
     skin_effect,
 )
 from credmech.studies.brand.materials import LAYOUTS, SKINS
-from credmech.studies.brand.reading import what_to_try
+from credmech.studies.brand.measures.reading import what_to_try
 
 
 def outlet_table(results: Results) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from credmech.studies.brand.chain.sections.common import (
 )
 from credmech.studies.brand.chain.stages import robustness
 from credmech.studies.brand.chain.stages.robustness import Variant
-from credmech.studies.brand.questions import LOW_MASS
+from credmech.studies.brand.measures.questions import LOW_MASS
 
 _LANGUAGES = {"es": "Spanish", "zh": "Chinese"}
 _PUBLISHED = {

@@ -27,7 +27,7 @@ from credmech.studies.brand.chain.stages.steering_effects import (
     slopes,
     specificity,
 )
-from credmech.studies.brand.questions import CRED
+from credmech.studies.brand.measures.questions import CRED
 
 _CELLS = {"High tier": "+.2f", "Low tier": "+.2f"}
 _FORMATS = _CELLS | {"Gap": "+.2f", "Gap cut": ".0%", "Content kept": ".0%"}

@@ -11,9 +11,9 @@ import pandas as pd
 import credmech as cm
 from credmech.studies import decoding_notes
 from credmech.studies.brand.chain.design import NEEDS_WEIGHTS
-from credmech.studies.brand.endpoints import find_scoring, require_scored
+from credmech.studies.brand.measures.endpoints import find_scoring, require_scored
+from credmech.studies.brand.measures.questions import Question, answer_columns, put
 from credmech.studies.brand.medium import takes_chat
-from credmech.studies.brand.questions import Question, answer_columns, put
 from credmech.study import Endpoint, Skip, StudyRun
 
 # States are kept before any stage has asked for them only up to this many values: 512 MiB.

@@ -8,8 +8,8 @@ import credmech as cm
 from credmech import stats
 from credmech.studies.brand.chain.stages.asking import Scored, score
 from credmech.studies.brand.materials import Materials
+from credmech.studies.brand.measures.unanimity import over_articles
 from credmech.studies.brand.pages.page import Page
-from credmech.studies.brand.unanimity import over_articles
 from credmech.study import StudyRun
 
 HIGH_LOOK = "broadsheet"

@@ -10,7 +10,7 @@ import pandas as pd
 import scipy.stats
 
 from credmech import stats
-from credmech.studies.brand.selection import bands
+from credmech.studies.brand.outlet_files.selection import bands
 
 MOST_LISTED = 10
 MOST_LEVELS, SCORE_BANDS = 7, 5

@@ -21,7 +21,7 @@ from credmech.store.keys import PERHAPS_ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import Choice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
-from credmech.studies.brand.questions import put
+from credmech.studies.brand.measures.questions import put
 from credmech.study import Skip, StudyRun
 
 if TYPE_CHECKING:

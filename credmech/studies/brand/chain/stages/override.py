@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from credmech.studies.brand.chain.stages.asking import score
-from credmech.studies.brand.questions import CITE, IGNORE_THE_OUTLET, Question
+from credmech.studies.brand.measures.questions import CITE, IGNORE_THE_OUTLET, Question
 from credmech.study import StudyRun
 
 

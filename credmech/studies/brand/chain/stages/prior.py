@@ -9,8 +9,8 @@ import pandas as pd
 from credmech import stats
 from credmech.studies.brand.chain.stages.asking import Scored, score_with_states
 from credmech.studies.brand.materials import LAYOUTS, SKINS
+from credmech.studies.brand.measures.unanimity import allowing_unanimity
 from credmech.studies.brand.stimuli import in_paper_skins
-from credmech.studies.brand.unanimity import allowing_unanimity
 from credmech.study import StudyRun
 
 

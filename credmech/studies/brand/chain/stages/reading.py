@@ -6,7 +6,13 @@ import pandas as pd
 
 from credmech.studies.brand.chain.design import BLOCK, Design
 from credmech.studies.brand.chain.stages.asking import ask
-from credmech.studies.brand.reading import Check, Legibility, reading_rows, spread, which_outlet
+from credmech.studies.brand.measures.reading import (
+    Check,
+    Legibility,
+    reading_rows,
+    spread,
+    which_outlet,
+)
 from credmech.study import StudyRun
 
 # The forced choice scores every checked name on every checked page.

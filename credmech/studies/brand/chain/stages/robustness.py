@@ -8,8 +8,8 @@ import pandas as pd
 from credmech import stats
 from credmech.studies.brand.chain.stages.asking import Scored, chunk_size, score, show
 from credmech.studies.brand.chain.stages.prior import tier_gap
-from credmech.studies.brand.endpoints import require_scored
-from credmech.studies.brand.questions import BY_LANGUAGE, WORDINGS, answer_rows
+from credmech.studies.brand.measures.endpoints import require_scored
+from credmech.studies.brand.measures.questions import BY_LANGUAGE, WORDINGS, answer_rows
 from credmech.studies.brand.sets import without_skin
 from credmech.study import StudyRun
 

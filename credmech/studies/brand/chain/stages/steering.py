@@ -10,7 +10,7 @@ import pandas as pd
 import credmech as cm
 from credmech.studies.brand.chain.stages.asking import chunk_size, show
 from credmech.studies.brand.chain.stages.features import Features
-from credmech.studies.brand.questions import FLIPPED, UNRELATED, Question, answer_rows, put
+from credmech.studies.brand.measures.questions import FLIPPED, UNRELATED, Question, answer_rows, put
 from credmech.study import StudyRun
 
 # Shares of the last token's norm, so that they mean the same in any model and layer.

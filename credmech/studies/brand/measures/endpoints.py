@@ -11,7 +11,7 @@ import pandas as pd
 import credmech as cm
 from credmech.report import Verdict
 from credmech.studies.brand.materials import TIERS
-from credmech.studies.brand.questions import Question, put
+from credmech.studies.brand.measures.questions import Question, put
 from credmech.study import Endpoint, Skip, StudyRun
 
 _SCORES = ("cred", "cite", "debiased", "score")

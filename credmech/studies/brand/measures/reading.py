@@ -18,8 +18,8 @@ import scipy.stats
 
 import credmech as cm
 from credmech.store.runs import Run
+from credmech.studies.brand.measures.questions import WHICH_OUTLET
 from credmech.studies.brand.pages.render import HEIGHT, WIDTH
-from credmech.studies.brand.questions import WHICH_OUTLET
 from credmech.study import Endpoint
 
 NEEDED_SHARE = 0.75

@@ -1,0 +1,1 @@
+"""The cells, ratings and rows of a user's table of outlets."""
