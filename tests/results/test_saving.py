@@ -7,6 +7,7 @@ import json
 from collections import namedtuple
 from math import inf, nan
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pandas as pd
@@ -53,7 +54,7 @@ def labelled(column):
 
 
 def test_every_class_has_a_saved_file():
-    assert {type(result) for result in RESULTS.values()} == set(CLASSES)
+    assert {type(result) for result in RESULTS.values()} == set(map(resolve_name, CLASSES.values()))
 
 
 @pytest.mark.parametrize("kind", RESULTS)
