@@ -18,8 +18,8 @@ from credmech.engine import (
     BoundEdits,
     Decoding,
     Engine,
-    Outcome,
     Row,
+    RowOutcome,
     Shortcut,
     Tap,
     answer_positions,
@@ -267,7 +267,7 @@ class _Trial:
         # These jobs are too small for the planner to think every shortcut worth its while.
         overhead = 10**6 if name is Shortcut.BATCH else 0
 
-        def timed(shortcuts: Shortcuts) -> tuple[list[Outcome], float]:
+        def timed(shortcuts: Shortcuts) -> tuple[list[RowOutcome], float]:
             engine = Engine(self.model, shortcuts)
             engine.budget = replace(engine.budget, overhead=overhead, least_saving=0)
             start = time.perf_counter()
@@ -293,16 +293,16 @@ class _Trial:
         engine = Engine(self.model, PLAIN)
         return Noise(lambda row: engine.run([row])[0], self.precision)
 
-    def _differ(self, a: Outcome, b: Outcome, in_low_precision: float) -> bool:
+    def _differ(self, a: RowOutcome, b: RowOutcome, in_low_precision: float) -> bool:
         """For two things from one pass, which no noise separates: only their last rounding does."""
         limit = in_low_precision if self.precision.is_low else 1
         return bool(distance(a, b, self.precision).max() > limit)
 
-    def _head_is_right(self, row: Row, ours: Outcome) -> bool:
+    def _head_is_right(self, row: Row, ours: RowOutcome) -> bool:
         anatomy = self.model.anatomy
         with torch.no_grad(), evaluating(self.model.hf):
             own = anatomy.forward({"input_ids": torch.tensor([row.ids], device=anatomy.device)})[0]
-        theirs = Outcome(0, sample=sample(own[0, -1:].float()))
+        theirs = RowOutcome(0, sample=sample(own[0, -1:].float()))
         # In low precision the model's own logits are the rounded ones.
         return not self._differ(ours, theirs, in_low_precision=16)
 
@@ -318,7 +318,7 @@ class _Trial:
         for layer in range(model.n_layers if named else 0):
             pre, post = value[Site("resid_pre", layer)], value[Site("resid_post", layer)]
             attn, mid, mlp = (value.get(Site(kind, layer)) for kind in kinds[1:4])
-            sums, streams = Outcome(0), Outcome(0)
+            sums, streams = RowOutcome(0), RowOutcome(0)
             if attn is not None and mid is not None:
                 sums.taps.append(pre + attn)
                 streams.taps.append(mid)
@@ -331,7 +331,7 @@ class _Trial:
         return []
 
 
-def _until_they_part(a: Outcome, b: Outcome) -> Outcome:
+def _until_they_part(a: RowOutcome, b: RowOutcome) -> RowOutcome:
     """A reply's logits up to its first token that differs, which a near tie can cause."""
     if not len(a.value) or a.sample is None:
         return a

@@ -158,7 +158,7 @@ def sweep(
             floor.see(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
         return totals
 
-    totals = torch.stack(floor.run(Work(model, job, given, reuse, batch_size)), 1)
+    totals = torch.stack(Work(model, job, given, reuse, batch_size).run(floor), 1)
     values, mass = totals[..., 0].clone(), totals[..., 1].clone()
     return Scores(list(conditions), values, mass, labels, groups, floor.value)
 

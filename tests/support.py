@@ -75,7 +75,7 @@ def taking(model, *shortcuts):
 def spare_every_token(monkeypatch):
     """Take the shortcut `distinct` wherever it spares a token. A tiny model gains nothing by it."""
     monkeypatch.setattr("credmech.engine.plan.budget._HOOK_COST", 0)
-    monkeypatch.setattr("credmech.engine.run.distinct._COPYING", 0)
+    monkeypatch.setattr("credmech.engine.plan.distinct._COPYING", 0)
 
 
 class _Watching(TorchFunctionMode):

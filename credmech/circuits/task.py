@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from credmech.circuits.admission import last_stream
-from credmech.engine import Engine, Job, Outcome, Placed, Row, Tap, Work, reading_row, total_of
+from credmech.engine import Engine, Job, Placed, Row, RowOutcome, Tap, Work, reading_row, total_of
 from credmech.engine.hooks.wiring import Edges, Weights
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -139,7 +139,7 @@ class Task:
             rows += [reading_row(clean, reading, [edit]) for edit in edits]
         return rows
 
-    def _corrupted(self, row: Row, outcome: Outcome) -> dict[Site, Tensor]:
+    def _corrupted(self, row: Row, outcome: RowOutcome) -> dict[Site, Tensor]:
         """What `Edges` needs. A model may add to the stream at an image's tokens alone."""
         values = {tap.site: rows for tap, rows in zip(row.taps, outcome.taps, strict=True)}
         eps = self.model.anatomy.precision.eps

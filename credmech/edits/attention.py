@@ -23,6 +23,7 @@ class Reweigh(Op):
     """Multiply the attention on an edit's keys by `factor`, and renormalise: add its logarithm."""
 
     digest_tag = "Reweigh"
+    any_width = True
 
     factor: float
     heads: Selection | None = None
@@ -30,7 +31,6 @@ class Reweigh(Op):
     def at_keys(
         self, scores: Float[Tensor, "n head key"], is_key: Bool[Tensor, "n key"]
     ) -> Float[Tensor, "n head key"]:
-        """The new scores."""
         own, chosen = self.heads.read(scores) if self.heads else scores, is_key[:, None]
         if self.factor:
             own = own + math.log(self.factor) * chosen

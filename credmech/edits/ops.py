@@ -7,11 +7,11 @@ anywhere. Operations compare by identity, by which the engine tells the rows tha
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from credmech.edits.direction import span_of
@@ -29,8 +29,16 @@ Ranks = Int[Tensor, " n"]
 class Op:
     """`op(rows, ranks)` gives the new rows; a row's rank is its place among the edit's tokens.
 
-    Rows are fp32, and have their site's shape.
+    Rows are fp32, and have their site's shape. A subclass defines `flat` or `__call__`, and a
+    `digest_tag` that never changes. It overrides the other members where their defaults are wrong.
     """
+
+    any_width: ClassVar[bool] = False
+    """Whether it works on rows of any width, as those of attention patterns are."""
+    overwrites: ClassVar[bool] = False
+    """Whether it writes in stored activations, which bring their own rounding errors."""
+    ablates: ClassVar[bool] = False
+    """Whether it is a `Project`. Consecutive ones are merged, so that none undoes another."""
 
     _moved: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, init=False)
 
@@ -45,6 +53,21 @@ class Op:
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
         """The new values of the selected heads or neurons: what they would get in any case."""
         return selection.read(self(rows, ranks))
+
+    def at_keys(
+        self, scores: Float[Tensor, "n head key"], is_key: Bool[Tensor, "n key"]
+    ) -> Float[Tensor, "n head key"]:
+        """The new attention scores, for an edit that has `keys`."""
+        raise NotImplementedError
+
+    def direction(self, rows: Shaped) -> Float[Tensor, " d"] | None:
+        """The unit vector along which it moves rows, if it has one, on their device."""
+        return None
+
+    @property
+    def n_positions(self) -> int | None:
+        """How many positions it holds values for, or None if it fits any number."""
+        return None
 
     def at_site(self, site: Site) -> "Op":
         """The operation at one of its edit's sites. Only noise differs between them."""
@@ -86,6 +109,9 @@ class Add(Op):
         step = self.alpha * self.on("unit", rows)
         return rows + (rows.norm(dim=-1, keepdim=True) * step if self.relative else step)
 
+    def direction(self, rows: Shaped) -> Float[Tensor, " d"]:
+        return self.on("unit", rows)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Interpolate(Op):
@@ -105,6 +131,7 @@ class Project(Op):
     """Set the components along some unit vectors to `levels`, and leave all outside their span."""
 
     digest_tag = "Project"
+    ablates = True
 
     units: Float[Tensor, "n d"]
     levels: Float[Tensor, " n"]
@@ -120,6 +147,9 @@ class Project(Op):
         basis = self.on("basis", rows)
         change = torch.addmm(self.on("point", rows), rows, basis.T, alpha=-1)
         return torch.addmm(rows, change, basis)
+
+    def direction(self, rows: Shaped) -> Float[Tensor, " d"]:
+        return self.on("units", rows)[0]
 
     @staticmethod
     def joint(parts: Sequence["Project"]) -> "Project":
@@ -155,11 +185,16 @@ class Displace(Op):
     def _along(self, unit: Float[Tensor, " d"], rows: Shaped, edited: Shaped) -> Shaped:
         change = (edited - rows).flatten(1)
         length = change.norm(dim=-1)
-        if isinstance(self.like, Add | Displace):
-            length = length.copysign((change * self.like.on("unit", rows)).sum(-1))
-        elif isinstance(self.like, Project):
-            length = length.copysign((change * self.like.on("units", rows)[0]).sum(-1))
+        if (direction := self.like.direction(rows)) is not None:
+            length = length.copysign((change * direction).sum(-1))
         return rows + (length[:, None] * unit).reshape(rows.shape)
+
+    def direction(self, rows: Shaped) -> Float[Tensor, " d"]:
+        return self.on("unit", rows)
+
+    @property
+    def n_positions(self) -> int | None:
+        return self.like.n_positions
 
     @property
     def function(self) -> "Map | None":
@@ -171,6 +206,8 @@ class Replace(Op):
     """Write `values`, into one `head` or all: one row for every token, or one row per token."""
 
     digest_tag = "Replace"
+    any_width = True
+    overwrites = True
 
     values: Float[Tensor, "position *d"]
     head: int | None = None
@@ -204,12 +241,17 @@ class Replace(Op):
             )
         return selection.read(self(rows, ranks)) if is_whole else self(part, ranks)
 
+    @property
+    def n_positions(self) -> int | None:
+        return None if len(self.values) == 1 else len(self.values)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Zero(Op):
     """0."""
 
     digest_tag = "Zero"
+    any_width = True
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
         return torch.zeros_like(rows)
@@ -223,6 +265,7 @@ class AddNoise(Op):
     """
 
     digest_tag = "AddNoise"
+    any_width = True
 
     std: float
     seed: int
@@ -283,6 +326,7 @@ class Map(Op):
     """The user's own function of the rows, or of a `selection` within them."""
 
     digest_tag = "Map"
+    any_width = True
 
     fn: Callable[[Shaped], Shaped]
     selection: Selection | None = None

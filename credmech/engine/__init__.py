@@ -9,14 +9,16 @@ lot of rows, `engine` takes three steps:
 """
 
 from credmech.engine.engine import Engine
-from credmech.engine.jobs import Job, Work, require_model
+from credmech.engine.jobs import Work, require_model
 from credmech.engine.noise_floor import NoiseFloor, noise_note, noise_title
 from credmech.engine.placing import BoundEdits, bind_conditions
 from credmech.engine.rows import (
     Decoding,
-    Outcome,
+    Job,
+    LensRow,
     Placed,
     Row,
+    RowOutcome,
     Tap,
     answer_positions,
     reading_row,
@@ -29,10 +31,11 @@ __all__ = [
     "Decoding",
     "Engine",
     "Job",
+    "LensRow",
     "NoiseFloor",
-    "Outcome",
     "Placed",
     "Row",
+    "RowOutcome",
     "Shortcut",
     "Tap",
     "Work",

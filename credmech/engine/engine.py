@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,8 @@ from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Plan
 from credmech.engine.plan.planner import Facts, make_plan
-from credmech.engine.rows import Outcome, Row
+from credmech.engine.rows import Row, RowOutcome
+from credmech.engine.run.deferred_head import DeferredHead, needs_deferred_head
 from credmech.engine.run.divergence import Divergence
 from credmech.engine.run.execute import execute
 from credmech.engine.run.forward import Forward
@@ -71,15 +72,18 @@ class Engine:
         self._variants = Variants()
         self._position_limit = model.anatomy.position_limit or math.inf
 
-    def run(self, rows: Sequence[Row]) -> list[Outcome]:
+    def run(self, rows: Sequence[Row]) -> list[RowOutcome]:
         """Each row's outcome. The rows either all generate, all want gradients, or do neither."""
+        if any(map(needs_deferred_head, rows)):
+            is_hooked = bool(self.opaque.outer or self.opaque.decoder)
+            return DeferredHead(self.model, self.run, self.budget.logit_bytes, is_hooked).run(rows)
         if rows and rows[0].objective:
             require_gradients(self.model.anatomy)
         alike: dict[Shortcuts, list[int]] = {}
         for index, row in enumerate(rows):
             usable = self._usable(row.prompt, len(row.ids), row.longest)
             alike.setdefault(usable, []).append(index)
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, RowOutcome] = {}
         with torch.inference_mode(False), torch.no_grad(), evaluating(self.model.hf):
             for shortcuts, indices in alike.items():
                 found = self._run_until_exact([rows[index] for index in indices], shortcuts)
@@ -157,7 +161,7 @@ class Engine:
         in_encoder = prompt.image_key is not None and self.opaque.vision
         return bool(self._whole_head or self.opaque.decoder or in_encoder)
 
-    def _run_until_exact(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
+    def _run_until_exact(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
         """Give up shortcuts one by one until the result stands. The last one was at fault."""
         # What holds under a user's function says nothing of the next call.
         has_function = any(edit.op.function for row in rows for edit in row.edits)
@@ -166,7 +170,7 @@ class Engine:
         while True:
             try:
                 drawn = [self._variants.apart(with_own_draws(row)) for row in rows]
-                outcomes = self._attempt(drawn, shortcuts)
+                outcomes = self._runner(drawn)(drawn, shortcuts)
                 verify(self.model, drawn, outcomes, known, partial(self._plain, shortcuts))
                 break
             except RuntimeError as error:
@@ -186,23 +190,27 @@ class Engine:
         self.checked.used.update(each for outcome in outcomes for each in outcome.shortcuts)
         return list(map(together, rows, outcomes))
 
-    def _attempt(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
-        if not any(map(works_in_encoder, rows)):
-            return self._run_passes(rows, shortcuts)
+    def _runner(
+        self, rows: Sequence[Row]
+    ) -> Callable[[Sequence[Row], Shortcuts], list[RowOutcome]]:
+        return self._run_with_encoder if any(map(works_in_encoder, rows)) else self._run_passes
+
+    def _run_with_encoder(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
+        """Run rows that edit or read the image encoder."""
         if rows[0].objective or Shortcut.IMAGE not in shortcuts:
             outcomes = self._run_passes(rows, shortcuts & {Shortcut.KV_CACHE})
         else:
             read = self._images.read(rows)
             going_on = [row for row in rows if row.reads or row.taps]
             found = iter(self._run_passes(going_on, shortcuts) if going_on else ())
-            outcomes = [next(found) if r.reads or r.taps else Outcome(len(r.ids)) for r in rows]
+            outcomes = [next(found) if r.reads or r.taps else RowOutcome(len(r.ids)) for r in rows]
             for outcome, taps in zip(outcomes, read, strict=True):
                 outcome.encoder_taps = taps
         for row, outcome in zip(rows, outcomes, strict=True):
             require_sound(row, outcome)
         return outcomes
 
-    def _run_passes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[Outcome]:
+    def _run_passes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
         images = self._images if Shortcut.IMAGE in shortcuts else None
         forward = Forward(self.model, images, self.budget.logit_bytes, self._whole_head)
         if rows[0].decoding and Shortcut.KV_CACHE in shortcuts:
@@ -213,9 +221,9 @@ class Engine:
         _log.debug("The plan for %d %s:\n%s", len(rows), "rows" if rows[1:] else "row", plan)
         return execute(plan, rows, forward)
 
-    def _plain(self, shortcuts: Shortcuts, row: Row) -> Outcome:
+    def _plain(self, shortcuts: Shortcuts, row: Row) -> RowOutcome:
         """One row alone and whole. Its image's features have been checked by themselves."""
-        return self._attempt([row], shortcuts & {Shortcut.IMAGE})[0]
+        return self._runner([row])([row], shortcuts & {Shortcut.IMAGE})[0]
 
     @property
     def _whole_head(self) -> bool:

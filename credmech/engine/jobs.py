@@ -12,17 +12,18 @@ The jobs of a window move in step, so the engine sees all their rows at once.
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic
 
 import torch
 
 from credmech.arguments import as_batch_size, as_flag
 from credmech.engine.engine import Engine
-from credmech.engine.replay import Replaying
-from credmech.engine.rows import Outcome, Row
+from credmech.engine.noise_floor import NoiseFloor
+from credmech.engine.replay import Replay
+from credmech.engine.rows import Job, Returned, Row
 from credmech.engine.run.images import IMAGE_BYTES
 from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
@@ -36,9 +37,6 @@ from credmech.prompts.prompt import without_spans
 from credmech.sites import Site
 from credmech.store.runs.progress import progress
 
-Result = TypeVar("Result")
-Job = Generator[list[Row], list[Outcome], Result]
-
 _WINDOW_BYTES = 2**28
 _WINDOW_ROWS = 4096
 _WINDOW_IMAGES = 16
@@ -47,7 +45,7 @@ _BYTES_A_READ = 1100
 
 
 @dataclass(frozen=True)
-class Work(Generic[Result]):
+class Work(Generic[Returned]):
     """A job, and the units to run it on.
 
     Args:
@@ -59,7 +57,7 @@ class Work(Generic[Result]):
     """
 
     model: Model
-    job: Callable[..., Job[Result]]
+    job: Callable[..., Job[Returned]]
     units: Sequence[Prompt] | Sequence[tuple[Prompt, ...]]
     reuse: bool = True
     batch_size: int | None = None
@@ -71,13 +69,21 @@ class Work(Generic[Result]):
         object.__setattr__(self, "reuse", as_flag(self.reuse, "reuse"))
         object.__setattr__(self, "batch_size", as_batch_size(self.batch_size))
 
-    def run(self, memory: ImageMemory | None = None) -> list[Result]:
-        """Each unit's result, in order."""
-        with self.model.anatomy.turn():
-            found = dict(self.stream(memory or ImageMemory(IMAGE_BYTES)))
-        return [found[index] for index in range(len(self.units))]
+    def run(self, floor: NoiseFloor | None = None) -> list[Returned]:
+        """Each unit's result, in order. In low precision, `floor` is measured afterwards."""
+        anatomy, memory = self.model.anatomy, ImageMemory(IMAGE_BYTES)
+        with anatomy.turn(), torch.inference_mode(False):
+            results = dict(self.stream(memory))
+            if floor is not None and floor.has_scores and anatomy.precision.is_low:
+                engine = self._engine(memory)
+                if engine.opaque.anywhere:  # A hook that records would take these for the user's.
+                    floor.value = math.nan
+                else:
+                    job = floor.measure(engine.precision.eps, self.n_distinct)
+                    floor.value = _run_jobs(engine, {0: (job, next(job))})[0]
+        return [results[index] for index in range(len(self.units))]
 
-    def stream(self, memory: ImageMemory | None = None) -> Iterator[tuple[int, Result]]:
+    def stream(self, memory: ImageMemory | None = None) -> Iterator[tuple[int, Returned]]:
         """Yield (index, result) in any order, and in bounded memory.
 
         Between windows the model is free for other threads, and may be changed.
@@ -87,13 +93,13 @@ class Work(Generic[Result]):
             while waiting is None or waiting:
                 # What jobs make in inference mode could not take part in a gradient.
                 with self.model.anatomy.turn(), torch.inference_mode(False):
-                    engine = self.engine(memory)
+                    engine = self._engine(memory)
                     is_first = waiting is None
                     waiting = self._order(engine) if waiting is None else waiting
                     window = self._window(engine, waiting)
                     for index in waiting if is_first else ():
                         self._try(engine, index)
-                    results = _finish(engine, window)
+                    results = _run_jobs(engine, window)
                 yield from results.items()
                 shown.advance(len(results))
 
@@ -103,10 +109,9 @@ class Work(Generic[Result]):
         by_role = zip(*map(self._unit, range(len(self.units))), strict=True)
         return min(len(set(map(without_spans, prompts))) for prompts in by_role)
 
-    def engine(self, memory: ImageMemory | None) -> Engine:
-        """An engine with this work's options, for one turn."""
+    def _engine(self, memory: ImageMemory | None) -> Engine:
         shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
-        return Replaying(self.model, shortcuts, self.batch_size, memory)
+        return Engine(self.model, shortcuts, self.batch_size, memory)
 
     def _unit(self, index: int) -> tuple[Prompt, ...]:
         unit = self.units[index]
@@ -123,10 +128,10 @@ class Work(Generic[Result]):
         ]
         return deque(sorted(range(len(self.units)), key=keys.__getitem__))
 
-    def _window(self, engine: Engine, waiting: deque[int]) -> dict[int, "_Started[Result]"]:
+    def _window(self, engine: Engine, waiting: deque[int]) -> dict[int, "_Started[Returned]"]:
         """Start as many of the waiting jobs as fit into memory."""
         most_images = _WINDOW_IMAGES * (1 if self.model.device.type == "cpu" else 8)
-        window: dict[int, _Started[Result]] = {}
+        window: dict[int, _Started[Returned]] = {}
         shown: dict[object, Shown] = {}
         rows = held = 0
         while waiting and rows < _WINDOW_ROWS and held < _WINDOW_BYTES:
@@ -154,15 +159,20 @@ class Work(Generic[Result]):
         next(self.job(engine, index, *outlines))
 
 
-_Started = tuple[Job[Result], list[Row]]
+_Started = tuple[Job[Returned], list[Row]]
 
 
-def _finish(engine: Engine, window: dict[int, _Started[Result]]) -> dict[int, Result]:
+def _run_jobs(engine: Engine, window: dict[int, _Started[Returned]]) -> dict[int, Returned]:
     """Run the jobs' rows, and those that they ask for next, until all have returned."""
-    results = {}
+    results, replay = {}, Replay(engine)
     while window:
-        outcomes = iter(engine.run([row for _, rows in window.values() for row in rows]))
-        going_on = {}
+        all_rows = [row for _, rows in window.values() for row in rows]
+        key = replay.key(all_rows)
+        all_outcomes = replay.load(key)
+        if all_outcomes is None:
+            all_outcomes = engine.run(all_rows)
+            replay.save(key, all_outcomes)
+        outcomes, going_on = iter(all_outcomes), {}
         for index, (job, rows) in window.items():
             try:
                 going_on[index] = job, job.send(list(islice(outcomes, len(rows))))

@@ -10,17 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.edits.ops import Replace
-from credmech.engine.engine import Engine
-from credmech.engine.jobs import Result, Work
-from credmech.engine.rows import Placed, Row, total_of
-from credmech.engine.run.images import IMAGE_BYTES
+from credmech.engine.rows import Job, Placed, Row, total_of
 from credmech.engine.verify.noise import FIRST_INPUT, Dither
-from credmech.model.inputs.image_cache import ImageMemory
 from credmech.readouts import LogitDiff, Readout
 from credmech.readouts.readings import Reading
 
@@ -43,7 +37,7 @@ class _Scored:
 
 
 class NoiseFloor:
-    """Jobs tell it their scores. After `run`, `value` is None in fp32, and NaN if out of reach."""
+    """Jobs give it their scores. After `Work.run`, `value` is None in fp32, and NaN under hooks."""
 
     def __init__(self, readout: Readout) -> None:
         self.value: float | None = None
@@ -68,18 +62,12 @@ class NoiseFloor:
             if name not in self._kept or rank > self._kept[name].rank:
                 self._kept[name] = _Scored(rank, readings, partial(rows_of, int(condition)))
 
-    def run(self, work: Work[Result]) -> list[Result]:
-        """The work's results, which the measurement leaves as they are."""
-        anatomy, memory = work.model.anatomy, ImageMemory(IMAGE_BYTES)
-        with anatomy.turn(), torch.inference_mode(False):
-            results = work.run(memory)
-            if self._kept and anatomy.precision.is_low:
-                self.value = self._measure(work.engine(memory), work.n_distinct)
-        return results
+    @property
+    def has_scores(self) -> bool:
+        return bool(self._kept)
 
-    def _measure(self, engine: Engine, n_prompts: int) -> float:
-        if engine.opaque.anywhere:  # A hook that records would take these rows for the user's.
-            return math.nan
+    def measure(self, eps: float, n_prompts: int) -> Job[float]:
+        """The floor for a mean over `n_prompts`, in a precision whose rounding is `eps`."""
         lowest = self._kept["lowest"]
         unedited = [replace(row, edits=()) for row in lowest.rows()]
         chosen = [(lowest.readings, unedited)]
@@ -89,7 +77,11 @@ class NoiseFloor:
             is_chosen = not edits and rows[0].prompt is unedited[0].prompt
             if not is_chosen and not any(edit.op.function for edit in edits):
                 chosen.append((scored.readings, rows))
-        variance = _UNSEEN * max(_variance(engine, readings, rows) for readings, rows in chosen)
+        variance = 0.0
+        for readings, rows in chosen:
+            outcomes = yield [_dithered(row, eps, seed) for row in rows for seed in range(_DRAWS)]
+            scores = total_of(readings, outcomes)[:, 0].double()
+            variance = max(_UNSEEN * float(scores.var()), variance)
         of_a_mean = _SHARED + (1 - _SHARED) / n_prompts
         return _STANDARD_DEVIATIONS * math.sqrt(2 * variance * of_a_mean)
 
@@ -106,12 +98,6 @@ def noise_title(quantity: str, floor: float | None) -> str | None:
     return None if floor is None else f"{quantity} ({noise_note(floor)})"
 
 
-def _variance(engine: Engine, readings: Sequence[Reading], rows: list[Row]) -> float:
-    eps = engine.precision.eps
-    draws = [_dithered(row, eps, seed) for row in rows for seed in range(_DRAWS)]
-    return float(total_of(readings, engine.run(draws))[:, 0].double().var())
-
-
 def _dithered(row: Row, eps: float, seed: int) -> Row:
     """The tokens before the last few stay as they are, so that all draws share them."""
     prompt, length = row.prompt, len(row.prompt.ids)
@@ -120,7 +106,7 @@ def _dithered(row: Row, eps: float, seed: int) -> Row:
     dithers = [Placed(FIRST_INPUT, range(start, len(row.ids)), Dither(eps, seed))]
     for edit in row.edits:
         late = [] if edit.site.in_encoder else [p for p in edit.positions if p >= start]
-        if late and isinstance(edit.op.without_selection, Replace) and not edit.site.spec.by_key:
+        if late and edit.op.without_selection.overwrites and not edit.site.spec.by_key:
             # What is written in has been rounded in each block below, as in a random walk.
             walked = Dither(eps * math.sqrt(edit.site.layer + 1), _DRAWS + seed)
             dithers.append(Placed(edit.site, late, walked))

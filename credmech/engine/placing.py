@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from credmech.edits import Edit, ops
-from credmech.edits.attention import Reweigh
 from credmech.engine.default_tokens import DefaultTokens
 from credmech.engine.functions import is_random
 from credmech.engine.rows import Placed
@@ -72,7 +71,7 @@ class BoundEdits:
         One after the other, the second would put back a part of the first direction.
         """
         result = []
-        for is_ablation, group in groupby(edits, lambda edit: isinstance(edit.op, ops.Project)):
+        for is_ablation, group in groupby(edits, lambda edit: edit.op.ablates):
             run = list(group)
             result += run
             if is_ablation and len(run) > 1 and len({math.prod(e.shape or ()) for e in run}) == 1:
@@ -118,8 +117,7 @@ def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
         raise CredmechError(
             f"The edit at {edit.site} has values for {edit.prompts} prompts, not {prompts}."
         )
-    by_position = (ops.Replace, ops.Zero, ops.AddNoise, ops.Map, Reweigh)
-    if edit.site.spec.by_key and not isinstance(edit.ops[0].without_selection, by_position):
+    if edit.site.spec.by_key and not edit.ops[0].without_selection.any_width:
         raise CredmechError(
             f"{edit.site.kind} is as wide as its prompt is long, so it has no directions or means. "
             "Use block_attention, scale_attention, replace or zero."
@@ -172,11 +170,9 @@ def _draws(model: Model, op: ops.Op, site: Site, n_keys: int) -> bool:
 
 
 def _require_count(op: ops.Op, count: int, edit: Edit, prompt: Encoded) -> None:
-    op = op.without_selection
-    while isinstance(op, ops.Displace):
-        op = op.like
-    if isinstance(op, ops.Replace) and len(op.values) not in (1, count):
+    held = op.without_selection.n_positions
+    if held not in (None, count):
         raise CredmechError(
-            f"The replacement at {edit.site} has {len(op.values)} positions, and "
+            f"The replacement at {edit.site} has {held} positions, and "
             f"at={edit.at!r} names {count} in {prompt.label}."
         )

@@ -17,8 +17,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from credmech.engine.reader import LensRow, Reader
-from credmech.engine.rows import Outcome, Row
+from credmech.engine.engine import Engine
+from credmech.engine.rows import LensRow, Row, RowOutcome
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
 from credmech.model.identity import weights_digest
@@ -28,25 +28,38 @@ from credmech.store.runs.engine_cache import current_cache
 from credmech.store.seals import checksum
 
 
-class Replaying(Reader):
-    """Outside a run's `compute`, and wherever a user's code takes part, it is a plain `Reader`."""
+class Replay:
+    """One engine's saved outcomes. Outside a run's `compute`, or under a user's hooks, none."""
 
-    def run(self, rows: Sequence[Row]) -> list[Outcome]:
-        cache = current_cache.get()
-        if cache is None or self.opaque.anywhere or (asked := rows_digest(rows)) is None:
-            return super().run(rows)
-        key = digest([self._model_digest, asked])[:32]
-        if (saved := cache.next_result(key)) is not None:
-            return _unpacked(saved)
-        outcomes = super().run(rows)
-        if sum(t.nbytes for outcome in outcomes for t in _tensors(outcome)) < cache.max_bytes:
-            cache.add(key, _packed(outcomes))
-        return outcomes
+    def __init__(self, engine: Engine) -> None:
+        self._model = engine.model
+        self._cache = None if engine.opaque.anywhere else current_cache.get()
+
+    def key(self, rows: Sequence[Row]) -> str | None:
+        """What these rows' outcomes are saved under, or None if they cannot be saved."""
+        if self._cache is None or (content := rows_digest(rows)) is None:
+            return None
+        return digest([self._model_digest, content])[:32]
+
+    def load(self, key: str | None) -> list[RowOutcome] | None:
+        """The outcomes that were saved under a key, if any."""
+        if self._cache is None or key is None:
+            return None
+        saved = self._cache.next_result(key)
+        return None if saved is None else _unpacked(saved)
+
+    def save(self, key: str | None, outcomes: Sequence[RowOutcome]) -> None:
+        """Keep outcomes for a resumed run, unless they are too large."""
+        if self._cache is None or key is None:
+            return
+        size = sum(tensor.nbytes for outcome in outcomes for tensor in _tensors(outcome))
+        if size < self._cache.max_bytes:
+            self._cache.add(key, _packed(outcomes))
 
     @cached_property
     def _model_digest(self) -> list[str]:
         """Taken for each engine, since a `compute` may change weights between its calls."""
-        return [weights_digest(self.model.hf), self.model.details()]
+        return [weights_digest(self._model.hf), self._model.details()]
 
 
 class _NotData(Exception):
@@ -95,7 +108,7 @@ def _content(value: Any) -> Sequence[Any]:
     return [digest(value)]
 
 
-def _packed(outcomes: Sequence[Outcome]) -> dict[str, Tensor]:
+def _packed(outcomes: Sequence[RowOutcome]) -> dict[str, Tensor]:
     """One flat tensor for each dtype, and their `layout` as compressed JSON.
 
     A named tensor for each row would take four times as long to write.
@@ -117,7 +130,7 @@ def _packed(outcomes: Sequence[Outcome]) -> dict[str, Tensor]:
     return flat | {"layout": torch.frombuffer(layout, dtype=torch.uint8)}
 
 
-def _unpacked(saved: Mapping[str, Tensor]) -> list[Outcome]:
+def _unpacked(saved: Mapping[str, Tensor]) -> list[RowOutcome]:
     rows, outcomes = json.loads(zlib.decompress(saved["layout"].numpy().data)), []
     for length, shortcuts, n_taps, places in rows:
         uses = {Use(shortcut) for shortcut in Shortcut if shortcut in shortcuts}
@@ -125,9 +138,9 @@ def _unpacked(saved: Mapping[str, Tensor]) -> list[Outcome]:
             saved[dtype][start : start + math.prod(shape)].view(shape).clone()
             for dtype, start, shape in places
         )
-        outcomes.append(Outcome(length, uses, value, rest[:n_taps], rest[n_taps:]))
+        outcomes.append(RowOutcome(length, uses, value, rest[:n_taps], rest[n_taps:]))
     return outcomes
 
 
-def _tensors(outcome: Outcome) -> list[Tensor]:
+def _tensors(outcome: RowOutcome) -> list[Tensor]:
     return [outcome.value, *outcome.taps, *outcome.gradients]

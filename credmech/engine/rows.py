@@ -1,9 +1,10 @@
 """The engine's unit of work: one sequence, its edits, and what to read from it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from jaxtyping import Float
@@ -102,8 +103,16 @@ class Row:
         return min([*self.reads[:1], *(tap.positions[0] for tap in self.taps)])
 
 
+@dataclass(frozen=True, eq=False)
+class LensRow(Row):
+    """A row for the logit lens: each tap lies at its `reads`, and is unembedded.
+
+    Its value is `[tap, read, k]`.
+    """
+
+
 @dataclass
-class Outcome:
+class RowOutcome:
     """What a row gave, with the `length` that the model read and the shortcuts that it took.
 
     `sample` is a few columns of its logits, by which two paths are compared. `gap` is the padding
@@ -128,6 +137,11 @@ class Outcome:
     @property
     def shortcuts(self) -> set[Shortcut]:
         return {use.shortcut for use in self.uses}
+
+
+Returned = TypeVar("Returned")
+Job = Generator[list[Row], list[RowOutcome], Returned]
+"""Yields rows, is sent their outcomes, and returns its result. See `jobs.py`."""
 
 
 def are_sound(taps: Sequence[Tap], values: Sequence[Tensor]) -> bool:
@@ -164,7 +178,7 @@ def reading_row(
     return Row(prompt, reading.reply, edits, taps, reads, reading.reduce)
 
 
-def total_of(readings: Sequence[Reading], outcomes: Sequence[Outcome]) -> Float[Tensor, "row 2"]:
+def total_of(readings: Sequence[Reading], outcomes: Sequence[RowOutcome]) -> Float[Tensor, "row 2"]:
     """The (score, mass) under each condition, from outcomes by reading and then by condition."""
     count = len(outcomes) // len(readings)
     shares = [

@@ -116,7 +116,7 @@ def knock_out(
         grid.show_scores(floor, targets, measured)
         return measured
 
-    measured = floor.run(Work(model, job, given, reuse, batch_size))
+    measured = Work(model, job, given, reuse, batch_size).run(floor)
     no_donor = torch.full([len(given)], torch.nan)
     return result_of(
         grid, no_donor, measured, axis, pair_labels=labels, groups=groups,

@@ -13,8 +13,16 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.arguments import Indices, as_list, as_whole
-from credmech.engine import BoundEdits, Engine, Job, Tap, Work, answer_positions, require_model
-from credmech.engine.reader import LensRow
+from credmech.engine import (
+    BoundEdits,
+    Engine,
+    Job,
+    LensRow,
+    Tap,
+    Work,
+    answer_positions,
+    require_model,
+)
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded

@@ -88,8 +88,16 @@ def patch(
     at: At = "last",
     *,
     within: At = "all",
+    layers: Indices = None,
+    window: int = 1,
+    from_layer: int | None = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+    edits: Edits = (),
+    method: Method = "exact",
     groups: str | None = None,
-    **options: Any,
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> PatchResult:
     """Write each donor's activations into its recipient, one layer at a time, and read the score.
 
@@ -116,10 +124,12 @@ def patch(
     require_model(model)
     pairs = Pairs.of(donors, recipients, readout, groups)
     at, within = frozen(at), frozen(within)
-    if not is_each(at, within):
-        return _patch(model, pairs, readout, site, at, None, **options)
-    axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
-    return _patch(model, pairs, readout, site, within, axis, **options)
+    axis = None
+    if is_each(at, within):
+        axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
+        at = within
+    grid = Grid.of(model, site, layers, window, method, heads, neurons)
+    return run_grid(model, pairs, readout, grid, at, axis, from_layer, edits, reuse, batch_size)
 
 
 def patch_both(
@@ -152,8 +162,16 @@ def patch_image(
     site: str = "resid_pre",
     *,
     grid: tuple[int, int] = (4, 4),
+    layers: Indices = None,
+    window: int = 1,
+    from_layer: int | None = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+    edits: Edits = (),
+    method: Method = "exact",
     groups: str | None = None,
-    **options: Any,
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> PatchResult:
     """Patch the image's tokens one region at a time; `.overlay()` draws the result on the page.
 
@@ -163,31 +181,13 @@ def patch_image(
     """
     pairs = Pairs.of(donors, recipients, readout, groups)
     axis = image_regions(first_site(site), pairs.donors, pairs.recipients, grid)
-    options.setdefault("layers", None if Site.is_name(site) else 0)
-    return _patch(model, pairs, readout, site, "image", axis, **options)
-
-
-def _patch(
-    model: Model,
-    pairs: Pairs,
-    readout: Readout,
-    site: str,
-    at: At,
-    axis: PositionAxis | None,
-    *,
-    layers: Indices = None,
-    window: int = 1,
-    from_layer: int | None = None,
-    heads: Indices = None,
-    neurons: Indices = None,
-    edits: Edits = (),
-    method: Method = "exact",
-    reuse: bool = True,
-    batch_size: int | None = None,
-) -> PatchResult:
+    if layers is None and not Site.is_name(site):
+        layers = 0
     require_model(model)
-    grid = Grid.of(model, site, layers, window, method, heads, neurons)
-    return run_grid(model, pairs, readout, grid, at, axis, from_layer, edits, reuse, batch_size)
+    cells = Grid.of(model, site, layers, window, method, heads, neurons)
+    return run_grid(
+        model, pairs, readout, cells, "image", axis, from_layer, edits, reuse, batch_size
+    )
 
 
 def run_grid(
@@ -248,7 +248,7 @@ def run_grid(
         return float(total[0]), measured
 
     both, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
-    found = floor.run(Work(model, job, both, reuse, batch_size, roles, grid.rows(bool(axis))))
+    found = Work(model, job, both, reuse, batch_size, roles, grid.rows(bool(axis))).run(floor)
     donor_scores = torch.tensor([score for score, _ in found])
     measured = [each for _, each in found]
     recipient_scores = torch.stack([each.recipient[0] for each in measured])
@@ -256,7 +256,7 @@ def run_grid(
     if from_layer is not None and len(own_donors) == len(donors):
         undefined = "transfer is undefined: each prompt is its own donor, so read `effect`"
     elif undefined:
-        warnings.warn(undefined, stacklevel=4)
+        warnings.warn(undefined, stacklevel=3)
     return result_of(
         grid, donor_scores, measured, axis, undefined=undefined, pair_labels=pairs.labels,
         groups=pairs.groups, noise_floor=floor.value,

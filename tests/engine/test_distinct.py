@@ -7,7 +7,7 @@ import torch
 import credmech as cm
 from credmech.edits.ops import Add
 from credmech.engine import Placed, Row
-from credmech.engine.run import distinct
+from credmech.engine.plan import distinct
 from credmech.engine.verify.checked import checked_on
 from credmech.model.text.encoded import Encoded
 from tests import reference

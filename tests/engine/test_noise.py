@@ -11,7 +11,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 import credmech as cm
-from credmech.engine import Outcome, Row
+from credmech.engine import Row, RowOutcome
 from credmech.engine.verify.checked import checked_on
 from credmech.engine.verify.compare import excess_of
 from credmech.engine.verify.noise import Noise
@@ -229,7 +229,7 @@ def test_what_a_rows_own_noise_does_not_explain_is_settled_on_further_rows(
     logits, away = torch.randn(2, 1, 256, generator=torch.Generator().manual_seed(0))
 
     def off_by(share):
-        return Outcome(0, sample=logits + share * away)
+        return RowOutcome(0, sample=logits + share * away)
 
     def plain(row):
         noise = 0.02 if row.prompt is first.prompt else noise_of_other

@@ -8,8 +8,7 @@ import torch
 
 import credmech as cm
 from credmech.edits.ops import Add, Op
-from credmech.engine import Decoding, Placed, Row, Tap
-from credmech.engine.reader import LensRow
+from credmech.engine import Decoding, LensRow, Placed, Row, Tap
 from credmech.engine.replay import rows_digest
 from credmech.model.text.encoded import Encoded
 from credmech.readouts.readings import LogProbs

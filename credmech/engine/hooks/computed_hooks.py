@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from credmech.edits.attention import Reweigh
 from credmech.engine.layout import Layout, Selection
 from credmech.engine.rows import Placed, Tap, require_shape
 from credmech.model.hooks.computed import Piece, Rows, Tokens
@@ -103,7 +102,7 @@ class Computed:
             require_shape(self.site, edit.shape, tuple(own.shape[1:]))
             return edit.op(own, ranks)
         owners, positions = where.owners[part.chosen], self._key_positions(piece, part, rows)
-        if isinstance(edit.op, Reweigh):
+        if edit.keys is not None:
             is_key = self.layout.marks([placed.keys or () for _, placed in members])
             is_key = is_key.to(rows.device)[owners.to(rows.device)[:, None], positions]
             return edit.op.at_keys(own, is_key)

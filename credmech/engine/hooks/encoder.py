@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import PatchLayout
-from credmech.engine.rows import Outcome, Placed, Row, Tap, are_sound
+from credmech.engine.rows import Placed, Row, RowOutcome, Tap, are_sound
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import agrees
@@ -75,7 +75,7 @@ class Variants:
         return self._prompts[prompt, key]
 
 
-def together(row: Row, outcome: Outcome) -> Outcome:
+def together(row: Row, outcome: RowOutcome) -> RowOutcome:
     """Put what was read in encoder and decoder back into the order of a row's taps."""
     for name in ("taps", "gradients"):
         if in_encoder := getattr(outcome, f"encoder_{name}"):
@@ -84,7 +84,7 @@ def together(row: Row, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def require_sound(row: Row, outcome: Outcome) -> None:
+def require_sound(row: Row, outcome: RowOutcome) -> None:
     """Raise if what a row read in the encoder is not numbers."""
     for tap, rows in zip(row.encoder_taps, outcome.encoder_taps, strict=True):
         if not are_sound([tap], [rows]):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from credmech.engine.run.distinct import Distinct
+from credmech.engine.plan.distinct import Distinct
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.model.text.encoded import Shapes
 from credmech.sites import Site

@@ -14,10 +14,10 @@ import numpy as np
 
 from credmech.engine.plan.batching import Size, batches, bundles, fewer_lanes
 from credmech.engine.plan.budget import Budget
+from credmech.engine.plan.distinct import Distinct, find_distinct, fingerprints, open_layers
 from credmech.engine.plan.passes import Lane, Pass, Piece, Plan, Role
 from credmech.engine.plan.prefixes import Group, shared_prefixes, signature
 from credmech.engine.rows import Row
-from credmech.engine.run.distinct import Distinct, find_distinct, fingerprints, open_layers
 from credmech.engine.shortcuts import Shortcut, Shortcuts
 from credmech.sites import Found, Site
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from credmech.engine.layout import Segment
-from credmech.engine.rows import Decoding, Outcome, Row
-from credmech.engine.run.distinct import (
+from credmech.engine.plan.distinct import (
     Distinct,
     Fingerprints,
     find_distinct,
@@ -18,6 +17,7 @@ from credmech.engine.run.distinct import (
     of_replies,
     open_layers,
 )
+from credmech.engine.rows import Decoding, Row, RowOutcome
 from credmech.engine.run.forward import Forward, Passed, in_the_model
 from credmech.engine.run.logits import is_sound, sample
 from credmech.engine.shortcuts import Shortcut, Use
@@ -27,7 +27,7 @@ from credmech.readouts.readings import Logits
 class Decoded:
     """A row's reply so far."""
 
-    def __init__(self, row: Row, outcome: Outcome) -> None:
+    def __init__(self, row: Row, outcome: RowOutcome) -> None:
         assert row.decoding is not None
         self.row, self.decoding, self.outcome = row, row.decoding, outcome
         self.generator = torch.Generator().manual_seed(row.decoding.seed)
@@ -57,7 +57,7 @@ def decode(
     forward: Forward,
     passed: Passed,
     rows: Sequence[Row],
-    outcomes: Sequence[Outcome],
+    outcomes: Sequence[RowOutcome],
     least_saving: float,
 ) -> None:
     """Go on from the pass that read the prompts, and fill in the outcomes."""

@@ -15,14 +15,14 @@ _ROWS = 16
 
 @dataclass(frozen=True, eq=False)
 class Divergence(Reduce):
-    """Asks for the KL from `reference`, unedited. That takes a second row, which `Reader` adds."""
+    """Asks for the KL from `reference`, unedited. The engine adds that row."""
 
     digest_tag = "Divergence"
 
     reference: Encoded
 
     def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
-        raise NotImplementedError("Only a Reader runs rows with a Divergence.")
+        raise NotImplementedError("DeferredHead replaces a Divergence before a pass.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.layout import Layout, Segment
 from credmech.engine.plan.passes import Pass, Piece, Plan, Role
-from credmech.engine.rows import Outcome, Row, are_sound
+from credmech.engine.rows import Row, RowOutcome, are_sound
 from credmech.engine.run.decode import decode
 from credmech.engine.run.forward import Forward, ModelError, Passed, in_the_model
 from credmech.engine.run.kv_cache import KVCache
@@ -37,9 +37,9 @@ class _Kept:
         return self.outputs[Site("resid_post", layer)][lane, column : column + len(piece)]
 
 
-def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[Outcome]:
+def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[RowOutcome]:
     """Each row's outcome."""
-    outcomes = [Outcome(len(row.ids)) for row in rows]
+    outcomes = [RowOutcome(len(row.ids)) for row in rows]
     last_needed = {
         parent: number
         for number, each in enumerate(plan.passes)
@@ -66,7 +66,7 @@ def _run_pass(
     plan: Plan,
     each: Pass,
     rows: Sequence[Row],
-    outcomes: Sequence[Outcome],
+    outcomes: Sequence[RowOutcome],
     kept: dict[int, _Kept],
     forward: Forward,
 ) -> _Kept:
@@ -110,7 +110,9 @@ def _segment(piece: Piece, row: Row) -> Segment:
     return Segment(row.prompt, ids, piece.begin, row.edits if piece.role is Role.PREFIX else ())
 
 
-def _collect(passed: Passed, numbers: list[int], rows: list[Row], outcomes: list[Outcome]) -> None:
+def _collect(
+    passed: Passed, numbers: list[int], rows: list[Row], outcomes: list[RowOutcome]
+) -> None:
     """Fill in the outcomes of the segments with these numbers."""
     taps, *in_encoder = (hooks.taps() for hooks in passed.hooks)
     for number, row, outcome in zip(numbers, rows, outcomes, strict=True):

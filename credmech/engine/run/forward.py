@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from credmech.engine.hooks.encoder import edits_of, encoder_hooks
 from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import Layout, Segment, Selection
-from credmech.engine.run.distinct import Distinct
+from credmech.engine.plan.distinct import Distinct
+from credmech.engine.run.distinct import run_distinct_only
 from credmech.engine.run.images import Images
 from credmech.engine.run.kv_cache import KVCache
 from credmech.engine.run.placeholders import hide_placeholders
@@ -135,7 +136,7 @@ class Forward:
             if reads_only:
                 _last_mlp_at(stack, anatomy.blocks[-1], reads, layout)
             if distinct:
-                distinct.attach(stack, anatomy.blocks, layout.mask)
+                run_distinct_only(stack, distinct, anatomy.blocks, layout.mask)
             if below is not None:
                 anatomy.skipping.start_at(stack, *below)
             if keeps_kv and kv is None:

@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 from credmech.engine.hooks.encoder import edits_of, encoder_hooks
 from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import Layout
-from credmech.engine.rows import Outcome, Row
+from credmech.engine.rows import Row, RowOutcome
 from credmech.engine.run.decode import Decoded, choose_next
 from credmech.engine.run.forward import Forward, ModelError, in_the_model
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
@@ -26,13 +26,13 @@ from credmech.model.hooks.torch_hooks import on_call, override
 from credmech.model.inputs import batch
 
 
-def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> Outcome:
+def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> RowOutcome:
     """A row's reply.
 
     Under the user's code the KV cache is part of what was asked for, and no shortcut: it is not
     compared with whole passes, and is not given up when that code raises an error.
     """
-    reply = Decoded(row, Outcome(len(row.ids)))
+    reply = Decoded(row, RowOutcome(len(row.ids)))
     try:
         _generate(forward, reply, is_shortcut)
     except ModelError as error:

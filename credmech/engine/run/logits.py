@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from credmech.engine.rows import Outcome, Row
+from credmech.engine.rows import Row, RowOutcome
 from credmech.readouts.readings import Logits
 
 _SAMPLED_COLUMNS = 256
@@ -24,7 +24,9 @@ def is_sound(logits: Logits) -> Bool[Tensor, " read"]:
     return logits.detach().amax(-1).isfinite()
 
 
-def read_logits(chunks: Iterable[Logits], rows: Sequence[Row], outcomes: Sequence[Outcome]) -> None:
+def read_logits(
+    chunks: Iterable[Logits], rows: Sequence[Row], outcomes: Sequence[RowOutcome]
+) -> None:
     """Fill in the `value` and `sample` of rows whose reads lie in `chunks`, one after another."""
     waiting = deque((number, 0) for number, row in enumerate(rows) if row.reads)
     values: dict[int, list[Tensor]] = {}

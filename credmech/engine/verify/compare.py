@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 
 from credmech.engine.hooks.wiring import Wiring
-from credmech.engine.rows import Outcome, Row, Tap, answer_positions
+from credmech.engine.rows import Row, RowOutcome, Tap, answer_positions
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
 from credmech.engine.verify.checked import Checked
 from credmech.engine.verify.noise import Noise, Plain, distance
@@ -21,7 +21,7 @@ _FURTHER_ROWS = 2
 
 
 def verify(
-    model: Model, rows: Sequence[Row], outcomes: Sequence[Outcome], known: Checked, plain: Plain
+    model: Model, rows: Sequence[Row], outcomes: Sequence[RowOutcome], known: Checked, plain: Plain
 ) -> None:
     """Run the plain path for the riskiest row and the longest of every use that is not yet checked.
 
@@ -65,7 +65,7 @@ def verify(
     known.exact, known.risk = matched.exact, matched.risk
 
 
-def _riskiest_first(order: list[int], outcomes: Sequence[Outcome]) -> list[int]:
+def _riskiest_first(order: list[int], outcomes: Sequence[RowOutcome]) -> list[int]:
     """The same rows. Once each use's riskiest has matched, the others need not be compared."""
     riskiest: dict[tuple[Shortcut, str], tuple[int, int]] = {}
     for index in order:
@@ -86,9 +86,9 @@ def _inner(row: Row) -> set[str]:
 def excess_of(
     noise: Noise,
     row: Row,
-    fast: Outcome,
-    twin: Outcome,
-    further: Iterable[tuple[Row, Outcome]] = (),
+    fast: RowOutcome,
+    twin: RowOutcome,
+    further: Iterable[tuple[Row, RowOutcome]] = (),
 ) -> float:
     """How far a row lies from its plain `twin`, in units of what rounding explains.
 
@@ -110,7 +110,7 @@ def excess_of(
     return noise.excess(found)
 
 
-def as_read(row: Row, outcome: Outcome) -> Row:
+def as_read(row: Row, outcome: RowOutcome) -> Row:
     """The sequence that the model read for a row, with any reply that it generated."""
     row = replace(row, encoder_taps=())
     if row.decoding is None:

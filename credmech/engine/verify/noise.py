@@ -13,11 +13,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.edits.ops import Op, Ranks, Vectors
-from credmech.engine.rows import Outcome, Placed, Row
+from credmech.engine.rows import Placed, Row, RowOutcome
 from credmech.model.hooks.precision import Precision
 from credmech.sites import Found, Site
 
-Plain = Callable[[Row], Outcome]
+Plain = Callable[[Row], RowOutcome]
 Distance = Float[Tensor, "2"]
 """Between two outcomes, in units of the tolerance: the mean over positions, and the largest."""
 
@@ -49,7 +49,7 @@ class Dither(Op):
         return rows + self.eps * u * rows
 
 
-def distance(a: Outcome, b: Outcome, precision: Precision) -> Distance:
+def distance(a: RowOutcome, b: RowOutcome, precision: Precision) -> Distance:
     """How far the logits and activations of `a` lie from those of `b`."""
     pairs: list[tuple[Tensor, Tensor]] = list(zip(a.taps, b.taps, strict=True))
     if a.sample is not None and b.sample is not None:
@@ -84,7 +84,7 @@ class Noise:
         """A distance in units of what the tolerance or the noise explains."""
         return float((found / (_MARGIN * self.largest).clamp(min=1)).max())
 
-    def explains(self, found: Distance, row: Row, twin: Outcome) -> bool:
+    def explains(self, found: Distance, row: Row, twin: RowOutcome) -> bool:
         """Measure a row, whose plain outcome is `twin`, until the noise explains a distance."""
         for _ in range(_DRAWS):
             if self.excess(found) <= 1:

@@ -270,7 +270,7 @@ class _Task:
             return scores, fires
 
         work = Work(self.model, job, self.prompts, self.reuse, self.batch_size, rows=len(edits) + 1)
-        scores, fires = zip(*floor.run(work), strict=True)
+        scores, fires = zip(*work.run(floor), strict=True)
         return torch.stack(scores, 1), torch.stack(fires, 1)
 
     def _tap(self, prompt: Encoded, reading: Reading) -> Tap:
