@@ -51,6 +51,10 @@ def test_a_macro_gives_its_blocks_in_order_whatever_the_values_hold(page, name):
     assert (table.caption, table.name) == ("A caption.", "gaps") and table.rows.equals(rows)
 
 
+def test_a_value_that_rounds_to_zero_has_no_minus_sign(page):
+    assert page.blocks("section", "A", -0.01, pd.DataFrame())[1].text.endswith(" +0.0.")
+
+
 def test_a_missing_value_is_an_error(page):
     with pytest.raises(jinja2.UndefinedError):
         page.blocks("section", gap=1.0, rows=pd.DataFrame())

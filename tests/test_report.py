@@ -12,6 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from credmech import report
 from credmech.errors import CredmechError
+from credmech.report.builders import side_by_side
 from credmech.stats import Interval
 
 TEXT = '</script><u a="">AT&T {{ 1 }}</u>'
@@ -88,6 +89,17 @@ def test_cells_are_formatted_by_their_type():
         *("007", "3", "0.0004", "50%", "+1.0 [-0.5, +2.0]", "yes"),
         *("–", "4", "–", "100%", "undefined: no data", "no"),
     ]
+
+
+@pytest.mark.parametrize("spec", ["", ".2f", "+.2f", ",.1f", ".0%"])
+def test_no_cell_shows_a_negative_zero(spec):
+    rows = pd.DataFrame({"gap": [-0.0, Interval(-1e-4, -1e-3, 1)]})
+    assert "-" not in "".join(Page(report.Table(rows, formats={"gap": spec})).texts("td"))
+
+
+def test_columns_stand_side_by_side_on_the_rows_of_the_first():
+    table = side_by_side("Name", {"Ours": {"b": 1, "a": 2}, "Theirs": {"a": 3, "c": 4}})
+    assert table.fillna(0).to_numpy().tolist() == [["b", 1, 0], ["a", 2, 3]]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,9 @@
 """Turn blocks into one HTML page that holds its own styles, scripts and images."""
 
 import base64
-import contextlib
 import functools
 import io
 import json
-import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +15,7 @@ from plotly.offline import get_plotlyjs
 
 from credmech.errors import CredmechError
 from credmech.report.blocks import Block, Figure, Heading, Picture, Table
-from credmech.stats import Interval, Significance
+from credmech.report.formatting import format_number, is_number
 from credmech.store.files import PathLike, write_text
 
 
@@ -38,7 +36,7 @@ def render_report(
     subtitle: str = "",
     settings: Mapping[str, Any] | None = None,
 ) -> str:
-    """Give the HTML of a report. The same blocks always give the same text."""
+    """The HTML of a report. The same blocks always give the same text."""
     blocks = list(blocks)
     for block in blocks:
         if not isinstance(block, Block):
@@ -87,36 +85,29 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _cells(table: Table) -> dict[str, Any]:
-    """Give a table's text, and which of its columns are numbers, to be set flush right."""
+    """A table's text, and which of its columns hold numbers, which are aligned right."""
     if unknown := [name for name in table.formats if name not in table.rows]:
         raise CredmechError(f"formats names {unknown[0]!r}; the table has {list(table.rows)}.")
     columns = [(name, column.tolist()) for name, column in table.rows.items()]
-    text = [[_text(value, table.formats.get(name)) for value in values] for name, values in columns]
+    text = []
+    for name, values in columns:
+        text.append([_text(value, table.formats.get(name, "")) for value in values])
     return {
         "header": [name for name, _ in columns],
         "rows": list(zip(*text, strict=True)),
         "numeric": [
-            any(map(_is_number, values)) and not any(isinstance(value, str) for value in values)
+            any(map(is_number, values)) and not any(isinstance(value, str) for value in values)
             for _, values in columns
         ],
     }
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real | Interval | Significance) and not isinstance(value, bool)
-
-
-def _text(value: Any, spec: str | None) -> str:
+def _text(value: Any, spec: str) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return "–"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if not _is_number(value):
-        return str(value)
-    if spec is None and isinstance(value, float):
-        # A small number, such as a p, must not be rounded to 0.00.
-        spec = ".2g" if 0 < abs(value) < 0.01 else ".2f"
-    return format(value, spec or "")
+    return format_number(value, spec) if is_number(value) else str(value)
 
 
 def _figure_data(figure: go.Figure) -> Any:
@@ -124,15 +115,11 @@ def _figure_data(figure: go.Figure) -> Any:
 
 
 def _data_url(picture: Picture, max_side: int) -> str:
-    given = picture.image
+    source = picture.image
     try:
-        opened = (
-            contextlib.nullcontext(given) if isinstance(given, Image.Image) else Image.open(given)
-        )
-        with opened as original:
-            image = original.convert("RGBA")
+        image = (source if isinstance(source, Image.Image) else Image.open(source)).convert("RGBA")
     except OSError as error:
-        raise CredmechError(f"Cannot read the image {given}: {error}") from error
+        raise CredmechError(f"Cannot read the image {source}: {error}") from error
     image.thumbnail((max_side, max_side))
     encoded = io.BytesIO()
     image.save(encoded, "PNG")

@@ -16,14 +16,19 @@ A template is a file of macros. Python computes the numbers, tables and figures;
     {% call figure(curve) %}The caption.{% endcall %}
     {% endmacro %}
 
-`bullets()` makes an item of each paragraph, `not_run(what)` takes the reason, and `show(blocks)`
-places blocks that Python made. Values are plain text: none can start a paragraph or a block.
+`bullets()` makes an item of each paragraph, `not_run(what)` takes the reason, `gallery(pictures)`
+takes a caption, and `show(blocks)` places blocks that Python made. `table` takes the fields of a
+`Table`, and `default_format` for the columns that `formats` leaves out.
+
+The filters are `num(spec)`, `signed` for "+.2f", `percent` for ".0%", and `listed` for "a, b and
+c". None writes "-0.00". Values are plain text: none can start a paragraph or a block.
 """
 
 import re
 import uuid
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from functools import cached_property, partial
 from typing import Any
 
 import jinja2
@@ -33,12 +38,14 @@ from credmech.report.blocks import (
     Block,
     Bullets,
     Figure,
+    Gallery,
     Heading,
     NotRun,
     Paragraph,
     Table,
     Verdict,
 )
+from credmech.report.formatting import format_number, listed
 
 Body = Callable[[], str]
 """The text between `{% call %}` and `{% endcall %}`."""
@@ -49,33 +56,34 @@ _placed: ContextVar[dict[str, Block]] = ContextVar("placed")
 
 
 class Prose:
-    """The macros of one template, named by its path from `credmech/`."""
+    """The macros of one template, named by its path from `credmech/`. All see the `constants`."""
 
-    def __init__(self, template: str) -> None:
-        self._template = template
+    def __init__(self, template: str, **constants: Any) -> None:
+        self._template, self._constants = template, constants
 
     def blocks(self, macro: str, *args: Any, **kwargs: Any) -> list[Block]:
         """The blocks that a macro gives for these arguments."""
         placed: dict[str, Block] = {}
         token = _placed.set(placed)
         try:
-            paragraphs = _paragraphs(self._render(macro, *args, **kwargs))
+            paragraphs = _paragraphs(getattr(self._macros, macro)(*args, **kwargs))
         finally:
             _placed.reset(token)
         return [placed[text] if text in placed else Paragraph(text) for text in paragraphs]
 
+    def verdict(self, macro: str, *args: Any, **kwargs: Any) -> Verdict:
+        """The verdict of a macro that gives exactly one."""
+        (verdict,) = self.blocks(macro, *args, **kwargs)
+        assert isinstance(verdict, Verdict)
+        return verdict
+
     def text(self, macro: str, *args: Any, **kwargs: Any) -> str:
         """The text of a macro that places no block, on one line."""
-        return _line(self._render(macro, *args, **kwargs))
+        return _line(getattr(self._macros, macro)(*args, **kwargs))
 
-    def _render(self, macro: str, *args: Any, **kwargs: Any) -> str:
-        return getattr(_ENVIRONMENT.get_template(self._template).module, macro)(*args, **kwargs)
-
-
-def listed(names: Iterable[object], last_joint: str = "and") -> str:
-    """Names joined as in a sentence: "a, b and c"."""
-    *first, last = map(str, names)
-    return f"{', '.join(first)} {last_joint} {last}" if first else last
+    @cached_property
+    def _macros(self) -> jinja2.environment.TemplateModule:
+        return _ENVIRONMENT.get_template(self._template).make_module(self._constants)
 
 
 class _MarkBlankLines(Extension):
@@ -118,8 +126,14 @@ def _not_run(what: str, *, caller: Body) -> str:
     return _show(NotRun(what, _line(caller())))
 
 
-def _table(rows: Any, *, caller: Body, **fields: Any) -> str:
+def _table(rows: Any, *, caller: Body = str, default_format: str = "", **fields: Any) -> str:
+    if default_format:
+        fields["formats"] = dict.fromkeys(rows, default_format) | fields.get("formats", {})
     return _show(Table(rows, _line(caller()), **fields))
+
+
+def _gallery(pictures: Any, *, caller: Body, **fields: Any) -> str:
+    return _show(Gallery(pictures, _line(caller()), **fields))
 
 
 def _figure(figure: Any, name: str = "", *, caller: Body) -> str:
@@ -132,7 +146,12 @@ _ENVIRONMENT = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     auto_reload=False,
 )
-_ENVIRONMENT.filters.update(num=format, listed=listed)
+_ENVIRONMENT.filters.update(
+    num=format_number,
+    signed=partial(format_number, spec="+.2f"),
+    percent=partial(format_number, spec=".0%"),
+    listed=listed,
+)
 _ENVIRONMENT.globals.update(
     show=_show,
     heading=_heading,
@@ -141,4 +160,5 @@ _ENVIRONMENT.globals.update(
     not_run=_not_run,
     table=_table,
     figure=_figure,
+    gallery=_gallery,
 )
