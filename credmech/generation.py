@@ -22,17 +22,17 @@ from credmech.prompts.prompt import without_spans
 from credmech.results import Result
 from credmech.store.digests import digest
 
-Condition = TypeVar("Condition")
+Name = TypeVar("Name")
 
 _ANSWERS_SHOWN = len(plots.COLORS) - 1
 _LEGEND_WIDTH = 36
 
 
-class Replies(dict[Condition, list[Reply]], Result, kind="replies"):
+class Replies(dict[Name, list[Reply]], Result, kind="replies"):
     """What `replies` returns: a dict from each condition to its `Reply` for each prompt."""
 
     def __init__(
-        self, replies: Mapping[Condition, list[Reply]], labels: pd.DataFrame | None = None
+        self, replies: Mapping[Name, list[Reply]], labels: pd.DataFrame | None = None
     ) -> None:
         super().__init__(replies)
         self.labels = labels
@@ -43,15 +43,15 @@ class Replies(dict[Condition, list[Reply]], Result, kind="replies"):
         fields = ["text", "answer", "finished", "thinking", "thought"]
         rows = [
             (condition, prompt, *(getattr(reply, field) for field in fields))
-            for condition, own in self.items()
-            for prompt, reply in enumerate(own)
+            for condition, replies in self.items()
+            for prompt, reply in enumerate(replies)
         ]
         table = with_factors(pd.DataFrame(rows, columns=["condition", "prompt", *fields]))
         return with_labels(table, self.labels, "prompt")
 
     def plot(self) -> go.Figure:
         """The share of each condition's replies that give each of the commonest answers."""
-        conditions = [str(condition) for condition, own in self.items() for _ in own]
+        conditions = [str(condition) for condition, replies in self.items() for _ in replies]
         answers = self.table["answer"].str.strip()
         names = _legend_names(answers.value_counts().index[:_ANSWERS_SHOWN])
         shown = pd.DataFrame(
@@ -65,30 +65,25 @@ class Replies(dict[Condition, list[Reply]], Result, kind="replies"):
         return figure.update_layout(barmode="stack", legend=legend | {"traceorder": "normal"})
 
     def _fields(self) -> dict[str, Any]:
-        replies = {condition: [asdict(reply) for reply in own] for condition, own in self.items()}
+        replies = {
+            condition: [asdict(reply) for reply in by_prompt]
+            for condition, by_prompt in self.items()
+        }
         return {"replies": replies, "labels": self.labels}
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        replies = {name: [Reply(**each) for each in own] for name, own in fields["replies"].items()}
+        replies = {
+            name: [Reply(**reply) for reply in by_prompt]
+            for name, by_prompt in fields["replies"].items()
+        }
         return cls(replies, fields["labels"])
 
 
 def generate(
-    model: Model, prompts: Prompts, edits: Edit | Iterable[Edit] = (), **options: Any
-) -> list[str]:
-    """The reply to each prompt, without the prompt or its prefill. The options are `replies`'s.
-
-    An edit at `"generated"` acts on the reply's tokens as the model reads them back, so it first
-    affects the second token; `"all"` covers prompt and reply.
-    """
-    return [reply.text for reply in replies(model, prompts, {0: edits}, **options)[0]]
-
-
-def replies(
     model: Model,
     prompts: Prompts,
-    conditions: Mapping[Condition, Edit | Iterable[Edit]],
+    edits: Edit | Iterable[Edit] = (),
     *,
     max_new_tokens: int = 24,
     seed: int | None = None,
@@ -97,7 +92,40 @@ def replies(
     top_p: float | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
-) -> Replies[Condition]:
+) -> list[str]:
+    """The reply to each prompt, without the prompt or its prefill. Keywords are as in `replies`.
+
+    An edit at `"generated"` acts on the reply's tokens as the model reads them back, so it first
+    affects the second token; `"all"` covers prompt and reply.
+    """
+    by_condition = replies(
+        model,
+        prompts,
+        {0: edits},
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        reuse=reuse,
+        batch_size=batch_size,
+    )
+    return [reply.text for reply in by_condition[0]]
+
+
+def replies(
+    model: Model,
+    prompts: Prompts,
+    conditions: Mapping[Name, Edit | Iterable[Edit]],
+    *,
+    max_new_tokens: int = 24,
+    seed: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    reuse: bool = True,
+    batch_size: int | None = None,
+) -> Replies[Name]:
     """The reply to every prompt under every condition, given as `{name: edits}`.
 
     Decoding is greedy, whatever the checkpoint's generation config says. With a `seed` it samples
@@ -110,7 +138,7 @@ def replies(
     sequence for each token.
     """
     require_model(model)
-    given, labels = as_prompts(prompts), labels_of(prompts)
+    prompt_list, labels = as_prompts(prompts), labels_of(prompts)
     max_new_tokens = as_whole(max_new_tokens, "max_new_tokens", 1)
     seed = None if seed is None else as_seed(seed)
     top_k = None if top_k is None else as_whole(top_k, "top_k", 0)
@@ -124,9 +152,9 @@ def replies(
         raise CredmechError(
             "top_k and top_p are for sampling, which needs a seed and a temperature above 0."
         )
-    bound = bind_conditions(model, conditions, len(given))
+    bound = bind_conditions(model, conditions, len(prompt_list))
     stops = stop_tokens(model)
-    seeds = _seeds(given, seed or 0) if temperature else [0] * len(given)
+    seeds = _seeds(prompt_list, seed or 0) if temperature else [0] * len(prompt_list)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[list[Reply]]:
         last, read_back = len(prompt.ids) - 1, max_new_tokens - 1
@@ -141,8 +169,13 @@ def replies(
         return [read_reply(model, prompt, outcome.value.tolist(), stops) for outcome in outcomes]
 
     # Replies are slow enough that smaller windows keep the progress bar moving.
-    found = Work(model, job, given, reuse, batch_size, rows=4 * len(bound), to_reply=True).run()
-    by_condition = {name: [own[place] for own in found] for place, name in enumerate(conditions)}
+    by_prompt = Work(
+        model, job, prompt_list, reuse, batch_size, rows=4 * len(bound), to_reply=True
+    ).run()
+    by_condition = {
+        name: [prompt_replies[place] for prompt_replies in by_prompt]
+        for place, name in enumerate(conditions)
+    }
     return Replies(by_condition, labels)
 
 

@@ -81,7 +81,7 @@ class Scores(Result, kind="scores"):
         """Each condition's mean, with its t interval over prompts or their `groups`."""
         band = stats.t_band(self.values.T.numpy(), groups=groups_in(self.labels, self.groups)).table
         table = band.assign(condition=[str(name) for name in self.conditions])
-        title = noise_title("score by condition", self.noise_floor)
+        title = noise_title("Mean score by condition", self.noise_floor)
         return plots.dots(table, "condition", "estimate", None, "low", "high", title, "score")
 
 
@@ -102,20 +102,26 @@ def score(
     """
     require_model(model)
     require_fit(readout, prompts)
-    given = as_prompts(prompts)
-    return sweep(model, given, readout, {0: edits}, reuse=reuse, batch_size=batch_size).values[0]
+    prompt_list = as_prompts(prompts)
+    return sweep(
+        model, prompt_list, readout, {0: edits}, reuse=reuse, batch_size=batch_size
+    ).values[0]
 
 
 def measure(
-    model: Model, prompts: Prompts, readout: Readout, edits: Edits = (), **options: Any
+    model: Model,
+    prompts: Prompts,
+    readout: Readout,
+    edits: Edits = (),
+    *,
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> pd.DataFrame:
     """`score` as a table of `prompt`, `score`, the probability `mass` on the answers and labels.
 
     It has the index of a DataFrame of prompts, so that a column of it can be assigned to that.
     """
-    if "groups" in options:
-        raise CredmechError("measure gives no interval, so it takes no groups. Use sweep.")
-    scores = sweep(model, prompts, readout, {0: edits}, **options)
+    scores = sweep(model, prompts, readout, {0: edits}, reuse=reuse, batch_size=batch_size)
     table = replace(scores, labels=None).table.drop(columns="condition")
     if isinstance(prompts, pd.DataFrame):  # Its names are columns, and cannot be both.
         table.index = prompts.index.set_names([None] * prompts.index.nlevels)
@@ -140,14 +146,14 @@ def sweep(
     Where the names are named tuples, the table has a column for each of their fields.
     """
     require_model(model)
-    given, labels = as_prompts(prompts), labels_of(prompts)
+    prompt_list, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
-    bound = bind_conditions(model, conditions, len(given))
+    bound = bind_conditions(model, conditions, len(prompt_list))
     floor = NoiseFloor(readout)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
-        readings = engine.readings(readout, prompt, index, len(given))
+        readings = engine.readings(readout, prompt, index, len(prompt_list))
         rows = [
             reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
             for reading in readings
@@ -158,7 +164,7 @@ def sweep(
             floor.see(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
         return totals
 
-    totals = torch.stack(Work(model, job, given, reuse, batch_size).run(floor), 1)
+    totals = torch.stack(Work(model, job, prompt_list, reuse, batch_size).run(floor), 1)
     values, mass = totals[..., 0].clone(), totals[..., 1].clone()
     return Scores(list(conditions), values, mass, labels, groups, floor.value)
 
@@ -181,33 +187,39 @@ def logits(
         edit = cm.transform("blocks.5.hook_resid_post", lambda h: h + vector.to(h.device))
         cross_entropy(cm.logits(model, prompts, edit), targets).backward()
     """
-    given, at = as_edits(edits), frozen(at)
-    learns = torch.is_grad_enabled() and any(op.function for edit in given for op in edit.ops)
-    if torch.is_grad_enabled() and (copies := [edit for edit in given if edit.detached]):
+    edit_list, at = as_edits(edits), frozen(at)
+    learns = torch.is_grad_enabled() and any(op.function for edit in edit_list for op in edit.ops)
+    if torch.is_grad_enabled() and (copies := [edit for edit in edit_list if edit.detached]):
         raise CredmechError(
             f"{copies[0]} holds a copy of a tensor that requires a gradient, and none would reach "
             "it. Learn it through transform(site, lambda h: h + vector), or build the edit from "
             "vector.detach()."
         )
-    require_in_prompt([at, *(edit.at for edit in given if edit.at == "generated")], "logits")
+    require_in_prompt([at, *(edit.at for edit in edit_list if edit.at == "generated")], "logits")
 
     def reader(prompt: Encoded) -> tuple[Sequence[int], Reduce]:
         return prompt.positions(at), WholeLogits()
 
     with _no_autocast_cache():
-        found = _per_prompt(model, prompts, given, reader, reuse, batch_size, keeps_graph=learns)
+        by_prompt = _per_prompt(
+            model, prompts, edit_list, reader, reuse, batch_size, keeps_graph=learns
+        )
     # Each is a view of its whole batch's.
-    return torch.cat(found) if is_single(at) else [each.clone() for each in found]
+    return (
+        torch.cat(by_prompt)
+        if is_single(at)
+        else [prompt_logits.clone() for prompt_logits in by_prompt]
+    )
 
 
 def top_tokens(model: Model, prompts: Prompts, k: int = 5, edits: Edits = ()) -> pd.DataFrame:
     """The `k` likeliest tokens at the start of each answer: `prompt`, `token`, `probability`."""
     require_model(model)
     labels, k = labels_of(prompts), as_whole(k, "k", 1, model.anatomy.config.vocab_size)
-    found = _per_prompt(model, prompts, edits, lambda p: ([len(p.ids) - 1], TopTokens(k)))
+    by_prompt = _per_prompt(model, prompts, edits, lambda p: ([len(p.ids) - 1], TopTokens(k)))
     table = pd.DataFrame(
         {"prompt": index, "token": token, "probability": probability}
-        for index, (probabilities, ids) in enumerate(best.view(2, k) for best in found)
+        for index, (probabilities, ids) in enumerate(best.view(2, k) for best in by_prompt)
         for token, probability in zip(
             model.spell(ids.long().tolist()), probabilities.tolist(), strict=True
         )
@@ -216,13 +228,17 @@ def top_tokens(model: Model, prompts: Prompts, k: int = 5, edits: Edits = ()) ->
 
 
 def token_loss(
-    model: Model, prompts: Prompts, edits: Edits = (), **options: Any
+    model: Model,
+    prompts: Prompts,
+    edits: Edits = (),
+    *,
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> list[Float[Tensor, " position"]]:
     """For each prompt, the loss on every token after its first; entry i is that of token i + 1.
 
     Image placeholders are tokens too: leave out `model.positions(prompt, "image")` if need be.
     """
-
     require_model(model)
     require_token_loss(model.anatomy)
 
@@ -231,7 +247,8 @@ def token_loss(
         targets = torch.tensor([*prompt.ids[1:], 0])
         return range(len(prompt.ids)), LogProbs(targets[:, None])
 
-    return [-log_p[:-1, 0] for log_p in _per_prompt(model, prompts, edits, reader, **options)]
+    by_prompt = _per_prompt(model, prompts, edits, reader, reuse, batch_size)
+    return [-log_p[:-1, 0] for log_p in by_prompt]
 
 
 def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: float) -> float:
@@ -245,14 +262,14 @@ def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: flo
             "probability mass."
         )
     require_fit(readout, prompts)
-    given, min_mass = as_prompts(prompts), as_real(min_mass, "min_mass", 0)
-    mass = measure(model, given, readout)["mass"]
+    prompt_list, min_mass = as_prompts(prompts), as_real(min_mass, "min_mass", 0)
+    mass = measure(model, prompt_list, readout)["mass"]
     if mass.mean() < min_mass:
-        top = top_tokens(model, given[int(mass.argmin())])
+        top = top_tokens(model, prompt_list[int(mass.argmin())])
         shown = ", ".join(f"{row.token!r} ({row.probability:.2g})" for row in top.itertuples())
         raise CredmechError(
             f"The model puts a probability mass of only {mass.mean():.2g} on the answers, under "
-            f"the least of {min_mass:g}. Its top tokens there are {shown}. For a random "
+            f"the minimum of {min_mass:g}. Its top tokens there are {shown}. For a random "
             "checkpoint, --min-mass 0 lifts this."
         )
     return float(mass.mean())
@@ -269,8 +286,8 @@ def _per_prompt(
 ) -> list[Float[Tensor, "read k"]]:
     """Run each prompt with no reply; `reader(prompt)` gives its reads and their reduction."""
     require_model(model)
-    given = as_prompts(prompts)
-    bound = BoundEdits(model, edits, len(given))
+    prompt_list = as_prompts(prompts)
+    bound = BoundEdits(model, edits, len(prompt_list))
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Tensor]:
         row = Row(prompt, (), bound.place(prompt, index, 0), (), *reader(prompt))
@@ -278,7 +295,7 @@ def _per_prompt(
         (outcome,) = yield [replace(row, objective=torch.sum) if keeps_graph else row]
         return outcome.value
 
-    return Work(model, job, given, reuse, batch_size).run()
+    return Work(model, job, prompt_list, reuse, batch_size).run()
 
 
 @contextmanager

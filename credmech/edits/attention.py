@@ -31,12 +31,12 @@ class Reweigh(Op):
     def at_keys(
         self, scores: Float[Tensor, "n head key"], is_key: Bool[Tensor, "n key"]
     ) -> Float[Tensor, "n head key"]:
-        own, chosen = self.heads.read(scores) if self.heads else scores, is_key[:, None]
+        head_scores, chosen = self.heads.read(scores) if self.heads else scores, is_key[:, None]
         if self.factor:
-            own = own + math.log(self.factor) * chosen
+            head_scores = head_scores + math.log(self.factor) * chosen
         else:
-            own = own.masked_fill(chosen, -math.inf)
-        return self.heads.write(scores, own) if self.heads else own
+            head_scores = head_scores.masked_fill(chosen, -math.inf)
+        return self.heads.write(scores, head_scores) if self.heads else head_scores
 
     def __repr__(self) -> str:
         return f"Reweigh(factor={self.factor})"
@@ -73,7 +73,9 @@ def scale_attention(
     """
     factor, queries, keys = as_real(factor, "factor", 0), frozen(queries), frozen(keys)
     site = Site(kind_in(part, "attn_scores"), 0)
-    images = [{getattr(each, "image", None) for each in parts_of(at)} for at in (queries, keys)]
+    images = [
+        {getattr(position, "image", None) for position in parts_of(at)} for at in (queries, keys)
+    ]
     if part == "vision" and None not in images[0] | images[1] and not images[0] & images[1]:
         raise CredmechError("Within the image encoder, no image attends to another.")
     selection = Selection.at(site, heads, None)

@@ -40,7 +40,7 @@ def steer(
     With `heads` or `neurons`, those get their part of that step, and the others stay as they are.
     """
     (direction,) = as_directions([direction])
-    edit = _copying(_along([direction], at, layers, heads, neurons), direction, alpha)
+    edit = _noting_gradients(_along([direction], at, layers, heads, neurons), direction, alpha)
     step = ops.Add(direction.unit.flatten(), as_real(alpha, "alpha"), as_flag(relative, "relative"))
     return _with_ops(edit, [step])
 
@@ -61,9 +61,9 @@ def ablate(
     first cut down to its part within those. Ablations that follow one another in a list of edits
     remove their joint span wherever they meet.
     """
-    found = as_directions(directions)
-    edit = _copying(_along(found, at, layers, heads, neurons), found, to)
-    units = torch.stack([_unit(direction, edit.selection).flatten() for direction in found])
+    removed = as_directions(directions)
+    edit = _noting_gradients(_along(removed, at, layers, heads, neurons), removed, to)
+    units = torch.stack([_unit(direction, edit.selection).flatten() for direction in removed])
     if to is None:
         return dataclasses.replace(edit, ops=(ops.Project(units, torch.zeros(len(units))),))
 
@@ -97,9 +97,9 @@ def interpolate(
     The mean is that of the whole site, also with `heads` or `neurons`. `site` and `layers` are as
     in `replace`.
     """
-    edit = _copying(_at_site(site, at, layers, heads, neurons), mean, alpha)
+    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons), mean, alpha)
     sites, op_layers = _sources(edit, mean, by_layer=not Site.is_name(site))
-    targets = [_mean(mean, each) for each in sites]
+    targets = [_mean(mean, source) for source in sites]
     return _with_ops(
         dataclasses.replace(
             edit,
@@ -129,28 +129,28 @@ def replace(
     With a site's full name, `layers` writes that site's values into those layers instead. With a
     kind of site, each of `layers` gets its own values from a cache.
     """
-    edit = _copying(_at_site(site, at, layers, heads, neurons), values)
+    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons), values)
     sites, op_layers = _sources(edit, values, by_layer=not Site.is_name(site))
-    by_layer = [_by_prompt(values, each) for each in sites]
-    each = [value for by_prompt, _ in by_layer for value in by_prompt]
+    by_layer = [_by_prompt(values, source) for source in sites]
+    all_values = [value for by_prompt, _ in by_layer for value in by_prompt]
     counts = {count for _, count in by_layer}
     if len(counts) > 1:
         raise CredmechError(f"The layers' values for {site} are for different numbers of prompts.")
     # Values may be as wide as a selection or as their prompt, so there the operation checks them.
     is_fixed = edit.selection is None and not edit.site.spec.by_key
-    firsts = [value[0] for value in each if len(value)]
+    firsts = [value[0] for value in all_values if len(value)]
     shape = _one_shape(firsts, edit.site) if is_fixed or not firsts else None
     origin = getattr(values, "origin", None)
     has_one_head = heads is not None and edit.selection and len(edit.selection.indices) == 1
     if has_one_head and not isinstance(values, Mapping):
-        given = [values] if hasattr(values, "ndim") else values
-        rows = [len(own) for own in given if getattr(own, "ndim", 0) == 2 and len(own) > 1]
+        tensors = [values] if hasattr(values, "ndim") else values
+        rows = [len(t) for t in tensors if getattr(t, "ndim", 0) == 2 and len(t) > 1]
         edit = dataclasses.replace(edit, unclear_rows=next(iter(rows), None))
     return _with_ops(
         dataclasses.replace(
             edit, origin=origin, shape=shape, op_layers=op_layers, prompts=counts.pop()
         ),
-        map(ops.Replace, each),
+        map(ops.Replace, all_values),
     )
 
 
@@ -185,7 +185,7 @@ def add_noise(
     that `at` names gets the same noise in every prompt, condition and call, on any device. `site`
     is a full name, or a kind with `layers`.
     """
-    edit = _copying(_at_site(site, at, layers, heads, neurons), std)
+    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons), std)
     noise = ops.AddNoise(as_real(std, "std", 0), as_seed(seed), stream=digest(edit.at))
     return _with_ops(edit, [noise])
 
@@ -202,7 +202,7 @@ def displace(direction: Direction, like: Edit) -> Edit:
         raise CredmechError(
             f"The direction has width {len(unit)} and the edit {math.prod(like.shape)}."
         )
-    like, origin = _copying(like, direction), common_origin(like.origin, direction.origin)
+    like, origin = _noting_gradients(like, direction), common_origin(like.origin, direction.origin)
     return _with_ops(
         dataclasses.replace(like, origin=origin, shape=ops.squeezed(direction.vector)),
         [ops.Displace(unit, op.without_selection) for op in like.ops],
@@ -267,11 +267,11 @@ def _along(
     )
 
 
-def _copying(edit: Edit, *given: object) -> Edit:
-    """The edit, marked if a gradient was wanted for any of what it holds copies of."""
+def _noting_gradients(edit: Edit, *arguments: object) -> Edit:
+    """The edit, marked `detached` if one of the tensors that it copies requires a gradient."""
     # Cached activations have no graph, and a store's would have to be loaded.
-    own = [each for each in given if not isinstance(each, Activations)]
-    return dataclasses.replace(edit, detached=edit.detached or wants_gradient(own))
+    tensors = [value for value in arguments if not isinstance(value, Activations)]
+    return dataclasses.replace(edit, detached=edit.detached or wants_gradient(tensors))
 
 
 def _with_ops(edit: Edit, whole: Iterable[ops.Op]) -> Edit:
@@ -279,12 +279,12 @@ def _with_ops(edit: Edit, whole: Iterable[ops.Op]) -> Edit:
 
 
 def _sources(
-    edit: Edit, given: object, by_layer: bool
+    edit: Edit, values: object, by_layer: bool
 ) -> tuple[list[Site], tuple[int, ...] | None]:
     """The sites to take an edit's values from, and their layers if each layer gets its own."""
-    if not by_layer or not isinstance(given, Mapping):
+    if not by_layer or not isinstance(values, Mapping):
         return [edit.site], None
-    held = [site for site in map(site_named, given) if site and site.kind == edit.site.kind]
+    held = [site for site in map(site_named, values) if site and site.kind == edit.site.kind]
     sites = held or [edit.site]
     return sites, tuple(site.layer for site in sites)
 
@@ -294,23 +294,23 @@ def _unit(direction: Direction, selection: Selection | None) -> Float[Tensor, "*
         return direction.unit
     if direction.vector.ndim != len(Site.parse(direction.site).spec.shape):
         raise CredmechError(
-            f"The direction at {direction.site} has the shape {list(direction.vector.shape)}, in "
-            f"which {selection} cannot be told. Reshape its vector to that of the site."
+            f"The direction at {direction.site} has the shape {list(direction.vector.shape)}, "
+            f"which has no axis for {selection}. Reshape its vector to that of the site."
         )
     return selection.unit(direction.unit)
 
 
 def _by_prompt(values: Any, site: Site) -> tuple[list[Float[Tensor, "position *d"]], int | None]:
     """Each prompt's values and the number of prompts, or one value for all and None."""
-    given = values[site.name] if isinstance(values, Mapping) else values
-    given = given if isinstance(given, Sequence) else torch.as_tensor(given)
+    at_site = values[site.name] if isinstance(values, Mapping) else values
+    at_site = at_site if isinstance(at_site, Sequence) else torch.as_tensor(at_site)
     axes = len(site.spec.shape)
-    if isinstance(given, Tensor) and given.shape[:-axes] == (1,):
-        given = given[0]
-    shared = isinstance(given, Tensor) and given.ndim <= axes
-    each = [_copy(value) for value in ([given] if shared else given)]
-    each = [value if value.ndim > axes else value[None] for value in each]
-    return each, None if shared else len(each)
+    if isinstance(at_site, Tensor) and at_site.shape[:-axes] == (1,):
+        at_site = at_site[0]
+    shared = isinstance(at_site, Tensor) and at_site.ndim <= axes
+    by_prompt = [_copy(value) for value in ([at_site] if shared else at_site)]
+    by_prompt = [value if value.ndim > axes else value[None] for value in by_prompt]
+    return by_prompt, None if shared else len(by_prompt)
 
 
 def _one_shape(vectors: list[Tensor], site: Site) -> tuple[int, ...]:
@@ -320,12 +320,12 @@ def _one_shape(vectors: list[Tensor], site: Site) -> tuple[int, ...]:
     return shapes.pop()
 
 
-def _mean(given: Mean, site: Site) -> Float[Tensor, "*d"]:
-    if isinstance(given, Mapping):
-        if site.name not in given:
+def _mean(mean: Mean, site: Site) -> Float[Tensor, "*d"]:
+    if isinstance(mean, Mapping):
+        if site.name not in mean:
             raise CredmechError(f"The reference activations hold nothing at {site}.")
-        given = (given if isinstance(given, Activations) else Activations(given)).mean(site.name)
-    return _copy(given)
+        mean = (mean if isinstance(mean, Activations) else Activations(mean)).mean(site.name)
+    return _copy(mean)
 
 
 def _copy(values: Any) -> Tensor:

@@ -64,26 +64,26 @@ class Direction:
         return replace(self, vector=-self.vector)
 
 
-def wants_gradient(given: object) -> bool:
-    """Whether a copy of this cuts a tensor off from its gradient, or did so in a direction."""
-    if isinstance(given, Mapping):
-        given = list(given.values())
-    if isinstance(given, list | tuple):
-        return any(map(wants_gradient, given))
-    if isinstance(given, Direction):
-        return given.detached
-    return isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled()
+def wants_gradient(value: object) -> bool:
+    """Whether a value holds a tensor that requires a gradient, or a direction made from one."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(wants_gradient, value))
+    if isinstance(value, Direction):
+        return value.detached
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
 def as_directions(directions: Direction | Sequence[Direction]) -> list[Direction]:
     """A non-empty list of directions of one width, from one or many."""
-    found = [directions] if isinstance(directions, Direction) else list(directions)
-    if not found or not all(isinstance(direction, Direction) for direction in found):
+    listed = [directions] if isinstance(directions, Direction) else list(directions)
+    if not listed or not all(isinstance(direction, Direction) for direction in listed):
         raise CredmechError("Give a Direction or a list of them; from a dict, pick a site first.")
-    widths = sorted({direction.vector.numel() for direction in found})
+    widths = sorted({direction.vector.numel() for direction in listed})
     if len(widths) > 1:
         raise CredmechError(f"These directions differ in width: {widths[0]} and {widths[-1]}.")
-    return found
+    return listed
 
 
 def span_of(

@@ -27,8 +27,8 @@ class Edit:
         keys: For an edit of attention, the positions that those of `at` attend to.
         selection: The heads or neurons that its operations are confined to.
         detached: Whether it holds a copy of a tensor that required a gradient.
-        unclear_rows: The length of a first axis of its values that was taken for the heads, and
-            could as well run over the prompts or positions of its one head.
+        unclear_rows: For a replacement of one head, the length of the values' first axis, which was
+            read as heads. If it equals the number of prompts or positions, the edit is refused.
         needs_bos: Whether it holds an SAE that was trained on text with a BOS.
         module: The part of the block whose own output that SAE was trained on, if not the site.
         skipped_ids: Given if `at` is that SAE's default. Special tokens, these further token ids

@@ -51,7 +51,7 @@ class Op:
         raise NotImplementedError
 
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
-        """The new values of the selected heads or neurons: what they would get in any case."""
+        """The new values of the selected heads or neurons. By default, their part of the whole."""
         return selection.read(self(rows, ranks))
 
     def at_keys(
@@ -80,7 +80,7 @@ class Op:
 
     @property
     def function(self) -> "Map | None":
-        """The user's own function within this operation, into which nothing can see."""
+        """The user's function inside this operation, if any. The engine cannot analyse it."""
         return None
 
     def on(self, name: str, rows: Tensor) -> Tensor:
@@ -227,8 +227,8 @@ class Replace(Op):
 
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
         """The values may be those of all heads or neurons, or of the selected ones alone."""
-        part, given = selection.read(rows), squeezed(self.values[0])
-        is_whole, is_part = (given in (squeezed(x[0]), (x[0].numel(),)) for x in (rows, part))
+        part, shape = selection.read(rows), squeezed(self.values[0])
+        is_whole, is_part = (shape in (squeezed(x[0]), (x[0].numel(),)) for x in (rows, part))
         if is_whole and is_part and list(selection.indices) != sorted(selection.indices):
             raise CredmechError(
                 f"{selection} selects all in another order, so the values could be in either. "
@@ -248,7 +248,7 @@ class Replace(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Zero(Op):
-    """0."""
+    """Set the rows to 0."""
 
     digest_tag = "Zero"
     any_width = True
@@ -332,8 +332,8 @@ class Map(Op):
     selection: Selection | None = None
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
-        given = self.selection.read(rows) if self.selection else rows.clone()
-        shape, result = given.shape, self.fn(given)
+        inputs = self.selection.read(rows) if self.selection else rows.clone()
+        shape, result = inputs.shape, self.fn(inputs)
         if not isinstance(result, Tensor) or result.shape != shape:
             got = list(result.shape) if isinstance(result, Tensor) else result
             raise CredmechError(f"A transform was given {list(shape)} and returned {got}.")
@@ -356,7 +356,7 @@ class Map(Op):
 
 
 def squeezed(vector: Tensor) -> tuple[int, ...]:
-    """Its shape without axes of length 1, which hold no order to get wrong."""
+    """A tensor's shape without its axes of length 1."""
     return tuple(size for size in vector.shape if size != 1) or (1,)
 
 

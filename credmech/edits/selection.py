@@ -27,10 +27,10 @@ class Selection:
             raise CredmechError(f"{site.kind} has no heads; heads= needs a site such as z or v.")
         if neurons is not None and site.spec.shape != ("d_mlp",):
             raise CredmechError(f"{site.kind} has no neurons; neurons= needs the MLP's post.")
-        axis, given = ("neurons", neurons) if heads is None else ("heads", heads)
-        if given is None or is_all(given):
+        axis, indices = ("neurons", neurons) if heads is None else ("heads", heads)
+        if indices is None or is_all(indices):
             return None
-        listed = as_list(given, axis)
+        listed = as_list(indices, axis)
         if nested := [item for item in listed if isinstance(item, list | tuple)]:
             raise CredmechError(
                 f"{axis}= takes a flat list of numbers within a layer, not {nested[0]!r:.80} among "

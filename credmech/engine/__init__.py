@@ -1,11 +1,15 @@
 """Runs many edited sequences without recomputing what they share.
 
-A primitive writes a job that asks for `rows`, and `jobs` runs those a window at a time. For each
-lot of rows, `engine` takes three steps:
+A `Row` is one sequence with its edits, the activations to keep (its `Tap`s) and the positions whose
+logits are read. A primitive writes a job that asks for rows, and `Work` runs the jobs of many
+prompts together. For each list of rows, `Engine` takes three steps:
 
-1. `planner` makes a `plan`: a value that lists the passes, and the `shortcuts` that each takes.
-2. `execute` runs the plan, each pass through `forward`.
-3. `verify` compares a row with the plain path, for each shortcut that is not yet checked.
+1. `plan/` lists the forward passes, and the shortcuts that each takes.
+2. `run/` makes those passes, with the edits and taps that `hooks/` attaches.
+3. `verify/` compares rows with the plain path (one whole pass for each sequence), for each
+   shortcut that is not yet checked. If they differ, the work is done again without it.
+
+A lane is one sequence of a pass's batch. It may hold the tokens of several rows.
 """
 
 from credmech.engine.engine import Engine

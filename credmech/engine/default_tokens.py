@@ -2,7 +2,7 @@
 
 1. the positions that the SAE was trained at,
 2. less special tokens, which SAELens's evaluation leaves alone too,
-3. less a first token that is outsize: an attention sink, without which a model breaks.
+3. less a first token with an outsize norm: an attention sink, without which a model breaks.
 
 An SAE of one position, such as the last, acts there whatever the token. Images have neither kind.
 """
@@ -71,7 +71,7 @@ class DefaultTokens:
         return 0 in positions[:1]
 
     def split(self, edit: Edit, placed: Placed) -> list[Placed]:
-        """A placed edit, with its first token apart if that is guarded."""
+        """The placed edit, split in two if its first token is skipped when that is outsize."""
         if not self.guards_first(edit, placed.positions):
             return [placed]
         guarded = self._unless_outsize(placed.op, self.limit(placed.site))

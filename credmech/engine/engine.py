@@ -1,4 +1,4 @@
-"""Plan, execute, verify; and where a shortcut fails, do the same without it."""
+"""Plan, execute and verify a list of rows. If a shortcut fails, run them again without it."""
 
 import logging
 import math
@@ -8,12 +8,17 @@ from functools import partial
 
 import torch
 
-from credmech.engine.functions import with_own_draws
-from credmech.engine.hooks.encoder import Variants, require_sound, together, works_in_encoder
+from credmech.engine.functions import with_fixed_draws
+from credmech.engine.hooks.encoder import (
+    ImageVariants,
+    merge_encoder_taps,
+    require_finite_taps,
+    works_in_encoder,
+)
 from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Plan
-from credmech.engine.plan.planner import Facts, make_plan
+from credmech.engine.plan.planner import ModelFacts, make_plan
 from credmech.engine.rows import Row, RowOutcome
 from credmech.engine.run.deferred_head import DeferredHead, needs_deferred_head
 from credmech.engine.run.divergence import Divergence
@@ -39,12 +44,11 @@ from credmech.readouts.readings import Reading, readings
 
 _log = logging.getLogger("credmech.engine")
 _BACKWARD_MEMORY = 8
-"""About how many times more a token takes in a pass that keeps its graph, or every
-head's output."""
+"""About how many times more memory a token takes in a pass with gradients, or in a circuit's."""
 
 
 class Engine:
-    """Runs rows on a model as it is now. Make and use one within a single `anatomy.turn()`.
+    """Runs rows on a model in its present state. Make and use one while the model is locked.
 
     Args:
         shortcuts: Those that it may take. With none it is the plain path.
@@ -69,7 +73,7 @@ class Engine:
         self.budget = Budget.of(model, batch_size)
         self.checked = checked_on(model)
         self._images = Images(model, memory or ImageMemory(IMAGE_BYTES))
-        self._variants = Variants()
+        self._variants = ImageVariants()
         self._position_limit = model.anatomy.position_limit or math.inf
 
     def run(self, rows: Sequence[Row]) -> list[RowOutcome]:
@@ -79,15 +83,17 @@ class Engine:
             return DeferredHead(self.model, self.run, self.budget.logit_bytes, is_hooked).run(rows)
         if rows and rows[0].objective:
             require_gradients(self.model.anatomy)
-        alike: dict[Shortcuts, list[int]] = {}
+        by_shortcuts: dict[Shortcuts, list[int]] = {}
         for index, row in enumerate(rows):
             usable = self._usable(row.prompt, len(row.ids), row.longest)
-            alike.setdefault(usable, []).append(index)
+            by_shortcuts.setdefault(usable, []).append(index)
         outcomes: dict[int, RowOutcome] = {}
         with torch.inference_mode(False), torch.no_grad(), evaluating(self.model.hf):
-            for shortcuts, indices in alike.items():
-                found = self._run_until_exact([rows[index] for index in indices], shortcuts)
-                outcomes.update(zip(indices, found, strict=True))
+            for shortcuts, indices in by_shortcuts.items():
+                group_outcomes = self._run_until_exact(
+                    [rows[index] for index in indices], shortcuts
+                )
+                outcomes.update(zip(indices, group_outcomes, strict=True))
         return [outcomes[index] for index in range(len(rows))]
 
     def plan(self, rows: Sequence[Row], shortcuts: Shortcuts) -> Plan:
@@ -103,22 +109,22 @@ class Engine:
         may_skip = Shortcut.LAYERS in shortcuts and len(rows) > 1 and not rows[0].decoding
         heads = getattr(anatomy.block_config, "num_attention_heads", 1)
         grouped = (getattr(anatomy.block_config, "num_key_value_heads", None) or heads) / heads
-        facts = Facts(
+        facts = ModelFacts(
             n_layers=model.n_layers,
             starts=tuple(range(model.n_layers + 1)) if may_skip else (0,),
             kv_bytes=2 * model.n_layers * model.d_model * grouped * model.dtype.itemsize,
-            rounds_coarsely=self.precision.is_low,
-            runs_whole=self._whole_head or bool(self.opaque.decoder),
+            low_precision=self.precision.is_low,
+            never_stops_early=self._needs_all_logits or bool(self.opaque.decoder),
             d_model=model.d_model,
         )
         plan = make_plan(rows, shortcuts, facts, budget)
-        # It takes a short pass a block to find where a pass can start, so wait until one would.
-        if any(each.first_layer for each in plan.passes) and anatomy.starts != facts.starts:
+        # Finding where a pass can start costs a probe for each block, so wait until it matters.
+        if any(pass_.first_layer for pass_ in plan.passes) and anatomy.starts != facts.starts:
             return make_plan(rows, shortcuts, replace(facts, starts=anatomy.starts), budget)
         return plan
 
     def shares_prefix(self, prompt: Encoded, length: int) -> bool:
-        """Whether a sequence's first tokens may be run without the rest, up to `length`."""
+        """Whether a prompt, continued to `length` tokens, may share a prefix's KV cache."""
         return Shortcut.PREFIX in self._usable(prompt, len(prompt.ids), length)
 
     def readings(
@@ -130,15 +136,18 @@ class Engine:
         *partners: Encoded,
         reference: Encoded | None = None,
     ) -> list[Reading]:
-        """The sequences that a readout needs for one of `count` prompts, and any partners alike.
+        """The sequences that a readout needs for prompt number `index` of `count`.
 
-        A KL is from the unedited `reference`, by default the prompt itself.
+        `partners`, such as a donor, must be able to run the same answers. A KL is from the
+        unedited `reference`, by default the prompt itself.
         """
         if isinstance(readout, KL):
             return [Reading.at_start(Divergence(reference or prompt))]
         room = min(
-            self._position_limit - len(each.ids) if self.shares_prefix(each, len(each.ids)) else 0
-            for each in (prompt, *partners)
+            self._position_limit - len(encoded.ids)
+            if self.shares_prefix(encoded, len(encoded.ids))
+            else 0
+            for encoded in (prompt, *partners)
         )
         encoder = self.model.encoder
         tokenize = partial(encoder.answer, prompt)
@@ -153,42 +162,42 @@ class Engine:
             shortcuts &= {Shortcut.IMAGE, Shortcut.LAYERS}
         if self.checked.refused:
             shortcuts -= self.checked.off(shortest, longest)
-        if self._meets_users_code(prompt):
+        if self._runs_user_code(prompt):
             shortcuts |= self.shortcuts & {Shortcut.KV_CACHE}
         return shortcuts
 
-    def _meets_users_code(self, prompt: Encoded) -> bool:
+    def _runs_user_code(self, prompt: Encoded) -> bool:
         in_encoder = prompt.image_key is not None and self.opaque.vision
-        return bool(self._whole_head or self.opaque.decoder or in_encoder)
+        return bool(self._needs_all_logits or self.opaque.decoder or in_encoder)
 
     def _run_until_exact(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
-        """Give up shortcuts one by one until the result stands. The last one was at fault."""
-        # What holds under a user's function says nothing of the next call.
+        """Drop shortcuts one by one until the check passes. The last one dropped is blamed."""
+        # A user's function may change between calls, so its checks are not remembered.
         has_function = any(edit.op.function for row in rows for edit in row.edits)
-        known = Checked() if has_function else self.checked
+        checked = Checked() if has_function else self.checked
         blamed: tuple[Shortcut, list[int], str] | None = None
         while True:
             try:
-                drawn = [self._variants.apart(with_own_draws(row)) for row in rows]
-                outcomes = self._runner(drawn)(drawn, shortcuts)
-                verify(self.model, drawn, outcomes, known, partial(self._plain, shortcuts))
+                prepared = [self._variants.split(with_fixed_draws(row)) for row in rows]
+                outcomes = self._runner(prepared)(prepared, shortcuts)
+                verify(self.model, prepared, outcomes, checked, partial(self._plain, shortcuts))
                 break
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 if self.budget.rows == 1 or Shortcut.BATCH not in shortcuts:
-                    raise _too_long(self.model, rows) from error
+                    raise _out_of_memory_error(self.model, rows) from error
                 self.budget = self.budget.halved()
             except ShortcutError as error:
                 suspect = _suspect(error, shortcuts)
                 blamed = (suspect, error.lengths, str(error))
                 shortcuts -= {suspect}
         if blamed is not None:
-            known.refuse(*blamed)
+            checked.refuse(*blamed)
             message = "The shortcut '%s' is off for %s: %s."
             _log.warning(message, blamed[0], self.model.name, blamed[2])
-        self.checked.used.update(each for outcome in outcomes for each in outcome.shortcuts)
-        return list(map(together, rows, outcomes))
+        self.checked.used.update(shortcut for outcome in outcomes for shortcut in outcome.shortcuts)
+        return list(map(merge_encoder_taps, rows, outcomes))
 
     def _runner(
         self, rows: Sequence[Row]
@@ -200,21 +209,26 @@ class Engine:
         if rows[0].objective or Shortcut.IMAGE not in shortcuts:
             outcomes = self._run_passes(rows, shortcuts & {Shortcut.KV_CACHE})
         else:
-            read = self._images.read(rows)
-            going_on = [row for row in rows if row.reads or row.taps]
-            found = iter(self._run_passes(going_on, shortcuts) if going_on else ())
-            outcomes = [next(found) if r.reads or r.taps else RowOutcome(len(r.ids)) for r in rows]
-            for outcome, taps in zip(outcomes, read, strict=True):
+            encoder_taps = self._images.read(rows)
+            decoder_rows = [row for row in rows if row.reads or row.taps]
+            decoder_outcomes = iter(
+                self._run_passes(decoder_rows, shortcuts) if decoder_rows else ()
+            )
+            outcomes = [
+                next(decoder_outcomes) if r.reads or r.taps else RowOutcome(len(r.ids))
+                for r in rows
+            ]
+            for outcome, taps in zip(outcomes, encoder_taps, strict=True):
                 outcome.encoder_taps = taps
         for row, outcome in zip(rows, outcomes, strict=True):
-            require_sound(row, outcome)
+            require_finite_taps(row, outcome)
         return outcomes
 
     def _run_passes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
         images = self._images if Shortcut.IMAGE in shortcuts else None
-        forward = Forward(self.model, images, self.budget.logit_bytes, self._whole_head)
+        forward = Forward(self.model, images, self.budget.logit_bytes, self._needs_all_logits)
         if rows[0].decoding and Shortcut.KV_CACHE in shortcuts:
-            is_hooked = any(self._meets_users_code(row.prompt) for row in rows)
+            is_hooked = any(self._runs_user_code(row.prompt) for row in rows)
             if is_hooked or Mixer.UNKNOWN in self.model.anatomy.mixers:
                 return [generate_alone(forward, row, is_shortcut=not is_hooked) for row in rows]
         plan = self.plan(rows, shortcuts)
@@ -226,19 +240,19 @@ class Engine:
         return self._runner([row])([row], shortcuts & {Shortcut.IMAGE})[0]
 
     @property
-    def _whole_head(self) -> bool:
+    def _needs_all_logits(self) -> bool:
         return bool(self.opaque.outer) or not self.model.anatomy.has_shortcuts
 
 
 def _suspect(error: ShortcutError, shortcuts: Shortcuts) -> Shortcut:
-    """The shortcut to give up next. If the model fails with none, that is the user's to see."""
-    suspects = [each for each in Shortcut if each in error.suspects & shortcuts]
+    """The shortcut to give up next. With none left, raise the model's own error."""
+    suspects = [shortcut for shortcut in Shortcut if shortcut in error.suspects & shortcuts]
     if not suspects:
         raise error.__cause__ or error from None
     return suspects[0]
 
 
-def _too_long(model: Model, rows: Sequence[Row]) -> CredmechError:
+def _out_of_memory_error(model: Model, rows: Sequence[Row]) -> CredmechError:
     """The error for memory that runs out with one sequence in a pass."""
     longest = max(rows, key=lambda row: row.longest)
     return CredmechError(

@@ -1,4 +1,4 @@
-"""The row loop. Every primitive is a job for one prompt, or one pair, that this runs for all.
+"""The row loop. A primitive writes a job for one prompt or pair, and `Work` runs it for all.
 
 A job is a generator. It yields rows, is sent their outcomes, may yield further rows that depend
 on them, and returns its result:
@@ -7,7 +7,8 @@ on them, and returns its result:
         (outcome,) = yield [Row(prompt, taps=[Tap(site, prompt.positions("last"))])]
         return outcome.taps[0]
 
-The jobs of a window move in step, so the engine sees all their rows at once.
+A window is as many jobs as fit in memory. They advance together, so the engine sees all their rows
+at once and can share work between them.
 """
 
 import math
@@ -89,7 +90,7 @@ class Work(Generic[Returned]):
         Between windows the model is free for other threads, and may be changed.
         """
         waiting = None
-        with progress("running", len(self.units), f"{self.roles[-1]}s") as shown:
+        with progress("running", len(self.units), f"{self.roles[-1]}s") as bar:
             while waiting is None or waiting:
                 # What jobs make in inference mode could not take part in a gradient.
                 with self.model.anatomy.turn(), torch.inference_mode(False):
@@ -98,10 +99,10 @@ class Work(Generic[Returned]):
                     waiting = self._order(engine) if waiting is None else waiting
                     window = self._window(engine, waiting)
                     for index in waiting if is_first else ():
-                        self._try(engine, index)
+                        self._validate(engine, index)
                     results = _run_jobs(engine, window)
                 yield from results.items()
-                shown.advance(len(results))
+                bar.advance(len(results))
 
     @property
     def n_distinct(self) -> int:
@@ -132,27 +133,29 @@ class Work(Generic[Returned]):
         """Start as many of the waiting jobs as fit into memory."""
         most_images = _WINDOW_IMAGES * (1 if self.model.device.type == "cpu" else 8)
         window: dict[int, _Started[Returned]] = {}
-        shown: dict[object, Shown] = {}
-        rows = held = 0
-        while waiting and rows < _WINDOW_ROWS and held < _WINDOW_BYTES:
+        images: dict[object, Shown] = {}
+        rows = n_bytes = 0
+        while waiting and rows < _WINDOW_ROWS and n_bytes < _WINDOW_BYTES:
             index = waiting[0]
             unit = self._unit(index)
-            if len(shown) >= most_images and image_identity(unit[-1]) not in shown:
+            if len(images) >= most_images and image_identity(unit[-1]) not in images:
                 break
             prompts = []
             for prompt, role in zip(unit, self.roles, strict=True):
-                known = len(shown)
-                prompts.append(self.model.encoder.encode(prompt, index, role, shown, self.to_reply))
-                held += 256 * len(prompts[-1].ids)
-                held += tensor_bytes(prompts[-1].visual) * (len(shown) - known)
+                n_images = len(images)
+                prompts.append(
+                    self.model.encoder.encode(prompt, index, role, images, self.to_reply)
+                )
+                n_bytes += 256 * len(prompts[-1].ids)
+                n_bytes += tensor_bytes(prompts[-1].visual) * (len(images) - n_images)
             job = self.job(engine, waiting.popleft(), *prompts)
             window[index] = job, (first := next(job))
             rows += max(self.rows, len(first))
-            held += sum(_bytes(row, self.model) for row in first)
+            n_bytes += sum(_bytes(row, self.model) for row in first)
         return window
 
-    def _try(self, engine: Engine, index: int) -> None:
-        """Raise now what would refuse a later window's prompt, before any work can be lost."""
+    def _validate(self, engine: Engine, index: int) -> None:
+        """Start a later window's job without its pixels, so that a bad prompt fails early."""
         pairs = zip(self._unit(index), self.roles, strict=True)
         outline = self.model.encoder.outline
         outlines = [outline(prompt, index, role, self.to_reply) for prompt, role in pairs]
@@ -172,18 +175,18 @@ def _run_jobs(engine: Engine, window: dict[int, _Started[Returned]]) -> dict[int
         if all_outcomes is None:
             all_outcomes = engine.run(all_rows)
             replay.save(key, all_outcomes)
-        outcomes, going_on = iter(all_outcomes), {}
+        outcomes, unfinished = iter(all_outcomes), {}
         for index, (job, rows) in window.items():
             try:
-                going_on[index] = job, job.send(list(islice(outcomes, len(rows))))
+                unfinished[index] = job, job.send(list(islice(outcomes, len(rows))))
             except StopIteration as returned:
                 results[index] = returned.value
-        window = going_on
+        window = unfinished
     return results
 
 
 def _bytes(row: Row, model: Model) -> int:
-    """About what a row's outcome holds, with any random draws."""
+    """About how many bytes a row's outcome takes, with any random draws."""
     heads = getattr(model.anatomy.block_config, "num_attention_heads", 1)
     sizes = {"head": heads, "d_head": model.d_model // heads, "d_mlp": 4 * model.d_model}
 

@@ -14,7 +14,7 @@ from credmech.errors import CredmechError
 from credmech.model.inputs import batch
 from credmech.model.text.encoded import Encoded
 
-Grid = Int[Tensor, "lane column"]
+TokenGrid = Int[Tensor, "lane column"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Selection:
+class TokenSelection:
     """Tokens of a batch, each with its rank among the positions that were asked for.
 
-    `counts` has how many each member has. `flat` counts through the batch's lanes, on the CPU.
+    `counts` has the number of tokens of each segment. `flat` indexes the flattened batch.
     """
 
     lanes: Int[Tensor, " n"]
@@ -45,7 +45,7 @@ class Selection:
 
     @cached_property
     def owners(self) -> Int[Tensor, " n"]:
-        """The member that each token belongs to."""
+        """For each token, which of the selected segments it belongs to."""
         return torch.repeat_interleave(torch.tensor(self.counts, dtype=torch.long))
 
     def of(self, value: Float[Tensor, "lane column *d"]) -> Float[Tensor, "n *d"]:
@@ -53,7 +53,7 @@ class Selection:
         return value[self.lanes.to(value.device), self.columns.to(value.device)]
 
 
-Members = Sequence[tuple[int, Sequence[int]]]
+SegmentPositions = Sequence[tuple[int, Sequence[int]]]
 """Segments by their number, each with positions of its sequence."""
 
 
@@ -82,12 +82,12 @@ class Layout:
             for segment in lane:
                 self.places.append((number, column))
                 column += len(segment.ids)
-        self.cached: Grid | None = None
-        self._selections: dict[object, Selection] = {}
+        self.cached: TokenGrid | None = None
+        self._selections: dict[object, TokenSelection] = {}
         self._marks: dict[object, Tensor] = {}
 
-    def select(self, members: Members) -> Selection:
-        """Where some positions of some segments lie, leaving out those in other passes."""
+    def select(self, members: SegmentPositions) -> TokenSelection:
+        """The lanes and columns of some segments' positions, without those in other passes."""
         key = tuple((number, id(positions)) for number, positions in members)
         if key not in self._selections:
             ranks: list[int] = []
@@ -102,7 +102,7 @@ class Layout:
                 counts.append(high - low)
             index = torch.tensor([lanes, columns, ranks], dtype=torch.long)
             flat, (lane_at, column_at) = index[0] * self.width + index[1], index[:2].to(self.device)
-            self._selections[key] = Selection(lane_at, column_at, index[2], counts, flat)
+            self._selections[key] = TokenSelection(lane_at, column_at, index[2], counts, flat)
         return self._selections[key]
 
     @property
@@ -110,7 +110,7 @@ class Layout:
         return self.ids.shape[1]
 
     def arranged(self, value: Tensor) -> Float[Tensor, "lane column *d"]:
-        """A site's tensor, by this layout's lanes."""
+        """A site's tensor, reshaped to this layout's lanes."""
         return value
 
     def prompt_length(self, number: int) -> int:
@@ -132,22 +132,24 @@ class Layout:
         return self._all_keys.to(device)[(starts // self.width).to(device), -keys:]
 
     def marks(self, positions: Sequence[Sequence[int]]) -> Bool[Tensor, "list position"]:
-        """For each of some lists, whether it holds each position that a key can have."""
+        """Each list of positions as a mask over the keys."""
         key = tuple(map(id, positions))
         if key not in self._marks:
             length = max(segment.begin + len(segment.ids) for segment in self.segments)
             length = max(length, 0 if self.cached is None else self.cached.shape[1])
-            found = torch.zeros(len(positions), length, dtype=torch.bool)
-            for marks, own in zip(found, positions, strict=True):
-                marks[list(own[: bisect_left(own, length)])] = True
-            self._marks[key] = found.to(self.device)
+            marked = torch.zeros(len(positions), length, dtype=torch.bool)
+            for marks, listed in zip(marked, positions, strict=True):
+                marks[list(listed[: bisect_left(listed, length)])] = True
+            self._marks[key] = marked.to(self.device)
         return self._marks[key]
 
-    def positions(self) -> Grid:
+    def positions(self) -> TokenGrid:
         """Each token's index in its own sequence."""
         return self._grid([range(s.begin, s.begin + len(s.ids)) for s in self.segments])
 
-    def packed_mask(self, cached: Grid, dtype: torch.dtype) -> Float[Tensor, "lane 1 query key"]:
+    def packed_mask(
+        self, cached: TokenGrid, dtype: torch.dtype
+    ) -> Float[Tensor, "lane 1 query key"]:
         """An additive mask: a token sees the cache up to its segment's start, and that segment."""
         begins = self._grid([[s.begin] * len(s.ids) for s in self.segments])
         owners = self._grid([[n + 1] * len(s.ids) for n, s in enumerate(self.segments)])
@@ -158,19 +160,21 @@ class Layout:
 
     def fill(self, values: Sequence[Float[Tensor, "token d"]]) -> Float[Tensor, "lane column d"]:
         """Each segment's values in its place, and zeros on the padding."""
-        found = values[0].new_zeros(*self.ids.shape, *values[0].shape[1:])
-        found[self.mask.bool()] = torch.cat(list(values))
-        return found
+        filled = values[0].new_zeros(*self.ids.shape, *values[0].shape[1:])
+        filled[self.mask.bool()] = torch.cat(list(values))
+        return filled
 
     @cached_property
-    def _all_keys(self) -> Grid:
+    def _all_keys(self) -> TokenGrid:
         cached = [] if self.cached is None else [(self.cached.cumsum(1) - 1).clamp(min=0)]
         return torch.cat([*cached, self.positions()], 1).to(self.device)
 
-    def _grid(self, values: Sequence[Sequence[int]]) -> Grid:
-        found = torch.zeros_like(self.ids)
-        found[self.mask.bool()] = torch.tensor([value for own in values for value in own])
-        return found
+    def _grid(self, values: Sequence[Sequence[int]]) -> TokenGrid:
+        grid = torch.zeros_like(self.ids)
+        grid[self.mask.bool()] = torch.tensor(
+            [value for of_segment in values for value in of_segment]
+        )
+        return grid
 
 
 class PatchLayout(Layout):

@@ -1,6 +1,8 @@
 """The noise floor of a call in low precision: how far rounding can move its mean differences.
 
-After the call, a few of its rows are scored again several times, with their last tokens dithered.
+After the call, a few of its rows are scored again several times, with rounding-sized noise added to
+their last tokens.
+
 A difference of logits is about as noisy in any row. A probability is not, nor its logarithm: a
 confident answer's hardly moves. So for those, rows are taken from across the call's scores.
 """
@@ -20,15 +22,15 @@ from credmech.readouts.readings import Reading
 
 _DRAWS, _LAST_TOKENS = 8, 32
 _STANDARD_DEVIATIONS = 3
-_UNSEEN = 2
-"""The whole variance over what the draws show. They miss the rounding of earlier tokens, images,
+_VARIANCE_FACTOR = 2
+"""The true variance divided by that of the draws. They miss the rounding of earlier tokens, images,
 weights and rotary angles. experiments/benchmarks/noise_floor.py holds this against fp32."""
 _SHARED = 0.25
 """The share of the variance that prompts are taken to have in common, so that no mean loses it."""
 
 
 @dataclass(frozen=True)
-class _Scored:
+class _ScoredPrompt:
     """One prompt under one condition, with a row for each reading. The highest `rank` is kept."""
 
     rank: float
@@ -42,7 +44,7 @@ class NoiseFloor:
     def __init__(self, readout: Readout) -> None:
         self.value: float | None = None
         self._is_linear = isinstance(readout, LogitDiff)
-        self._kept: dict[str, _Scored] = {}
+        self._kept: dict[str, _ScoredPrompt] = {}
 
     def see(
         self,
@@ -60,7 +62,7 @@ class NoiseFloor:
         }
         for name, (rank, condition) in picks.items():
             if name not in self._kept or rank > self._kept[name].rank:
-                self._kept[name] = _Scored(rank, readings, partial(rows_of, int(condition)))
+                self._kept[name] = _ScoredPrompt(rank, readings, partial(rows_of, int(condition)))
 
     @property
     def has_scores(self) -> bool:
@@ -81,7 +83,7 @@ class NoiseFloor:
         for readings, rows in chosen:
             outcomes = yield [_dithered(row, eps, seed) for row in rows for seed in range(_DRAWS)]
             scores = total_of(readings, outcomes)[:, 0].double()
-            variance = max(_UNSEEN * float(scores.var()), variance)
+            variance = max(_VARIANCE_FACTOR * float(scores.var()), variance)
         of_a_mean = _SHARED + (1 - _SHARED) / n_prompts
         return _STANDARD_DEVIATIONS * math.sqrt(2 * variance * of_a_mean)
 

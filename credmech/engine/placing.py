@@ -1,4 +1,4 @@
-"""Fit a list of edits to a model, and resolve it to each prompt's positions."""
+"""Check a list of edits against a model, and resolve their `at` for each prompt."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,26 +10,26 @@ import torch
 
 from credmech.edits import Edit, ops
 from credmech.engine.default_tokens import DefaultTokens
-from credmech.engine.functions import is_random
+from credmech.engine.functions import is_stochastic
 from credmech.engine.rows import Placed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.sites import Site
 
-_TRIED_PATTERNS = 8
+_TRIAL_PATTERNS = 8
 
 
 class BoundEdits:
-    """Edits that are known to fit a model and a number of prompts."""
+    """Edits that have been checked against a model and a number of prompts."""
 
     def __init__(self, model: Model, edits: Edit | Iterable[Edit], prompts: int) -> None:
         with model.anatomy.turn():
             self._edits = [(edit, _sites(model, edit, prompts)) for edit in as_edits(edits)]
-            self._draws = cache(partial(_draws, model))
+            self._is_stochastic = cache(partial(_is_stochastic, model))
             for edit, sites in self._edits:
                 if not edit.site.spec.by_key:
-                    self._draws(edit.ops[0], sites[0], 0)
+                    self._is_stochastic(edit.ops[0], sites[0], 0)
         self._prompts = prompts
         self._is_prefix_lm = model.anatomy.is_prefix_lm
         self._tokens = DefaultTokens(model)
@@ -50,14 +50,14 @@ class BoundEdits:
             if not positions or (keys is not None and not keys):
                 continue
             if keys is not None and not (edit.site.in_encoder or self._is_prefix_lm):
-                _require_in_sight(edit, prompt, positions, keys)
+                _require_visible_keys(edit, prompt, positions, keys)
             if edit.unclear_rows in (self._prompts, len(positions)):
                 raise CredmechError(
                     f"The values for {edit.selection} have {edit.unclear_rows} rows: one a head, "
                     "or one a prompt or position? For the latter keep the head's axis, as in "
                     "z[..., [2], :]; for the former give just that head's row."
                 )
-            random = self._draws(edit.ops[0], sites[0], _n_keys(edit, prompt))
+            random = self._is_stochastic(edit.ops[0], sites[0], _n_keys(edit, prompt))
             for site in sites:
                 op = edit.op_at(site, index)
                 _require_count(op, len(positions), edit, prompt)
@@ -66,7 +66,7 @@ class BoundEdits:
         return [edit for at_site in by_site.values() for edit in self._with_joint_spans(at_site)]
 
     def _with_joint_spans(self, edits: list[Placed]) -> list[Placed]:
-        """After a run of ablations, remove their joint span wherever several meet.
+        """After a run of ablations, remove their joint span at the positions that several share.
 
         One after the other, the second would put back a part of the first direction.
         """
@@ -79,11 +79,13 @@ class BoundEdits:
                 for edit in run:
                     for position in edit.positions:
                         at_position.setdefault(position, []).append(edit.op)
-                meetings: dict[tuple[ops.Op, ...], list[int]] = {}
+                positions_of_ops: dict[tuple[ops.Op, ...], list[int]] = {}
                 for position, met in sorted(at_position.items()):
                     if len(met) > 1:
-                        meetings.setdefault(tuple(met), []).append(position)
-                result += [Placed(run[0].site, at, self._joint(m)) for m, at in meetings.items()]
+                        positions_of_ops.setdefault(tuple(met), []).append(position)
+                result += [
+                    Placed(run[0].site, at, self._joint(m)) for m, at in positions_of_ops.items()
+                ]
         return result
 
 
@@ -99,14 +101,14 @@ def bind_conditions(
 
 def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
     """A list of edits from one or many."""
-    given = list(edits) if isinstance(edits, Iterable) else [edits]
-    for edit in given:
+    listed = list(edits) if isinstance(edits, Iterable) else [edits]
+    for edit in listed:
         if not isinstance(edit, Edit):
             raise CredmechError(
                 f"edits= takes edits such as steer's and ablate's, not a {type(edit).__name__}. "
                 "For hook functions, use `with model.hooks(...)`."
             )
-    return given
+    return listed
 
 
 def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
@@ -119,7 +121,7 @@ def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
         )
     if edit.site.spec.by_key and not edit.ops[0].without_selection.any_width:
         raise CredmechError(
-            f"{edit.site.kind} is as wide as its prompt is long, so it has no directions or means. "
+            f"{edit.site.kind} has one value for each key token, so it has no directions or means. "
             "Use block_attention, scale_attention, replace or zero."
         )
     if edit.module:
@@ -139,15 +141,15 @@ def require_own_output(model: Model, site: Site, module: str) -> None:
         )
 
 
-def _require_in_sight(
+def _require_visible_keys(
     edit: Edit, prompt: Encoded, queries: Sequence[int], keys: Sequence[int]
 ) -> None:
     """Swapped arguments would do nothing. Within an image, some models attend both ways."""
     between = range(queries[-1], keys[0] + 1)
     if len(between) > 1 and not set(between) <= set(prompt.spans.get("image", ())):
         raise CredmechError(
-            f"No query at {edit.at!r:.80} sees a key at {edit.keys!r:.80}: in {prompt.label} they "
-            "all come later. The queries are the tokens that look, and come first in the call."
+            f"No query at {edit.at!r:.80} can attend to a key at {edit.keys!r:.80}: in "
+            f"{prompt.label} the keys all come later. Did you swap `queries` and `keys`?"
         )
 
 
@@ -157,16 +159,16 @@ def _n_keys(edit: Edit, prompt: Encoded) -> int:
     return prompt.n_keys(edit.site)
 
 
-def _draws(model: Model, op: ops.Op, site: Site, n_keys: int) -> bool:
-    """Try a user's function on a site's activations, or on patterns as wide as its prompt's."""
+def _is_stochastic(model: Model, op: ops.Op, site: Site, n_keys: int) -> bool:
+    """Whether a user's function draws random numbers, tried on activations of its site."""
     if op.function is None:
         return False
     if not n_keys:
-        return is_random(op.function, model.anatomy.example(site))
-    shape = (_TRIED_PATTERNS, model.anatomy.n_heads(site), n_keys)
+        return is_stochastic(op.function, model.anatomy.example(site))
+    shape = (_TRIAL_PATTERNS, model.anatomy.n_heads(site), n_keys)
     scores = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
     rows = scores.softmax(-1) if site.spec.name == "pattern" else scores
-    return is_random(op.function, rows.to(model.device))
+    return is_stochastic(op.function, rows.to(model.device))
 
 
 def _require_count(op: ops.Op, count: int, edit: Edit, prompt: Encoded) -> None:

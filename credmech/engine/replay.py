@@ -1,4 +1,4 @@
-"""In a run folder, give rows the outcomes that the same rows had on the same model.
+"""Save the engine's outcomes in a run folder, so that a resumed run need not call the model.
 
 The rows of one `run` are saved and served together. In 16 bits a row's rounding depends on its
 batch, so an edited row must never be set beside a baseline from another call.
@@ -71,7 +71,7 @@ def rows_digest(rows: Sequence[Row]) -> str | None:
     # Rows share prompts, operations and tensors. Each is held here, so that its id stays its own.
     known: dict[int, tuple[Any, str]] = {}
 
-    def spelled(value: Any) -> str:
+    def as_text(value: Any) -> str:
         if value is None or isinstance(value, int | float | str):
             return str(value)
         if id(value) not in known:
@@ -81,11 +81,11 @@ def rows_digest(rows: Sequence[Row]) -> str | None:
 
     def joined(value: Any) -> str:
         if isinstance(value, list | tuple | range):
-            return ",".join(map(spelled, value))
-        return ";".join(map(spelled, _content(value)))
+            return ",".join(map(as_text, value))
+        return ";".join(map(as_text, _content(value)))
 
     try:
-        return spelled([rows, [isinstance(row, LensRow) for row in rows]])
+        return as_text([rows, [isinstance(row, LensRow) for row in rows]])
     except (_NotData, CredmechError):  # The second is for a value with no digest.
         return None
 

@@ -22,9 +22,9 @@ Shape = tuple[int, ...] | None
 
 @dataclass(frozen=True, eq=False)
 class Placed:
-    """An edit at one site, resolved to ascending positions of one sequence.
+    """An edit at one site, with its `at` resolved to ascending positions of one sequence.
 
-    `shape` is the edit's own. `random` marks a user's function that draws random numbers.
+    `shape` is `Edit.shape`. `random` marks a user's function that draws random numbers.
     `keys` are the positions that an edit of attention is about.
     """
 
@@ -73,7 +73,7 @@ class Row:
     Args:
         objective: Turns the row's value into a number, whose gradient is wanted at each tap.
         decoding: Generate a reply, for which the edits are placed. It becomes the row's value.
-        encoder_taps: The engine's own: it moves the image encoder's `taps` here.
+        encoder_taps: Set by the engine, which moves the image encoder's `taps` here.
     """
 
     digest_tag = "Row"
@@ -131,7 +131,7 @@ class RowOutcome:
     encoder_gradients: list[Tensor] = field(default_factory=list)
 
     def length_for(self, use: Use) -> int:
-        """The length that a check goes by. A model's local attention would count a gap too."""
+        """The length under which a check is recorded. Local attention would count a gap too."""
         return self.length + (self.gap if use.shortcut is Shortcut.GAPS else 0)
 
     @property
@@ -144,8 +144,8 @@ Job = Generator[list[Row], list[RowOutcome], Returned]
 """Yields rows, is sent their outcomes, and returns its result. See `jobs.py`."""
 
 
-def are_sound(taps: Sequence[Tap], values: Sequence[Tensor]) -> bool:
-    """Whether what some taps read is numbers. The score of a hidden key is −inf."""
+def all_finite(taps: Sequence[Tap], values: Sequence[Tensor]) -> bool:
+    """Whether the tapped values are finite. The −inf score of a masked key is allowed."""
     pairs = zip(taps, values, strict=True)
     kept = (rows.clamp(min=0) if tap.site.spec.by_key else rows for tap, rows in pairs)
     return all(bool(rows.sum().isfinite()) for rows in kept)

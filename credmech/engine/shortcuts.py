@@ -1,4 +1,4 @@
-"""The ways in which a pass can differ from the plain path, and which of them a model admits."""
+"""The ways in which a pass can save work, and which of them a model's structure allows."""
 
 import inspect
 from enum import StrEnum
@@ -14,7 +14,7 @@ class Shortcut(StrEnum):
     DISTINCT = "distinct"
     """A block's linear layers run once for tokens that are equal there, and not on padding."""
     PACK = "pack"
-    """Sequences lie side by side after one copy of a KV cache, each from its first edit on."""
+    """Several sequences share one lane and one copy of a KV cache, each from its first edit on."""
     LAYERS = "layers"
     """A sequence starts at its first edited block, from the unedited one's stream."""
     GAPS = "gaps"
@@ -34,7 +34,7 @@ PLAIN: Shortcuts = frozenset()
 
 
 class Use(NamedTuple):
-    """A shortcut, with the case of it where a model could treat cases differently.
+    """One use of a shortcut. Each `case`, such as left or right padding, is checked separately.
 
     Within a case, a fault shows most in the row with the highest `risk`: the one with the most
     padding, or with the fewest tokens after its prefix.

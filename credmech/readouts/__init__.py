@@ -15,22 +15,22 @@ from credmech.errors import CredmechError
 from credmech.prompts.labels import index_of, require_same_order
 from credmech.store.digests import digest
 
-Answers = str | Sequence[str]
+AnswerTexts = str | Sequence[str]
 
 
 class _Column(tuple[str, ...]):
-    """Answers that came in a Series, with its `rows`: the index, and no values."""
+    """AnswerTexts that came in a Series, with its `rows`: the index, and no values."""
 
     def __init__(self, series: Iterable[str]) -> None:
         self.rows = _rows_of(series)
 
 
-def _rows_of(given: object) -> pd.Series | None:
-    return pd.Series(0, given.index) if isinstance(given, pd.Series) else None
+def _rows_of(values: object) -> pd.Series | None:
+    return pd.Series(0, values.index) if isinstance(values, pd.Series) else None
 
 
 @dataclass(frozen=True)
-class _OfAnswers:
+class _AnswerReadout:
     """A readout whose fields are answers, of which it holds copies."""
 
     def __post_init__(self) -> None:
@@ -42,8 +42,8 @@ class _OfAnswers:
                 raise CredmechError(
                     f"An answer is a str, or a list with one for each prompt, not {answers!r:.80}."
                 )
-            own = _Column(answers) if isinstance(answers, pd.Series) else tuple(answers)
-            object.__setattr__(self, field.name, own)
+            copy = _Column(answers) if isinstance(answers, pd.Series) else tuple(answers)
+            object.__setattr__(self, field.name, copy)
 
     @property
     def digest(self) -> str:
@@ -52,7 +52,7 @@ class _OfAnswers:
 
 
 @dataclass(frozen=True)
-class LogitDiff(_OfAnswers):
+class LogitDiff(_AnswerReadout):
     """log p(positive) − log p(negative), each answer scored whole.
 
     For answers of one token this is the difference of their logits. Each is a str, or one str per
@@ -61,17 +61,17 @@ class LogitDiff(_OfAnswers):
 
     digest_tag = "LogitDiff"
 
-    positive: Answers
-    negative: Answers
+    positive: AnswerTexts
+    negative: AnswerTexts
 
 
 @dataclass(frozen=True)
-class LogProb(_OfAnswers):
+class LogProb(_AnswerReadout):
     """The log-probability of a whole answer: a str, or one str per prompt."""
 
     digest_tag = "LogProb"
 
-    answer: Answers
+    answer: AnswerTexts
 
 
 @dataclass(frozen=True)
@@ -150,13 +150,13 @@ def _copy_of_labels(labels: Any) -> Tensor | np.ndarray:
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf":
         array = labels
     else:
-        each = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
-        if missing := [n for n, label in enumerate(each) if pd.isna(label) is True]:
+        listed = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+        if missing := [n for n, label in enumerate(listed) if pd.isna(label) is True]:
             raise CredmechError(f"The Metric's label for prompt {missing[0]} is missing.")
-        if each and all(isinstance(label, str) for label in each):
-            return np.array(each, dtype=object)
+        if listed and all(isinstance(label, str) for label in listed):
+            return np.array(listed, dtype=object)
         try:
-            array = np.array(each)
+            array = np.array(listed)
         except ValueError as error:
             raise CredmechError("A Metric's labels must all have one shape.") from error
     dtypes = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
@@ -176,7 +176,7 @@ def require_fit(readout: Readout | None, prompts: object, donors: object = None)
 
     A pair's answers may come from either side. Those in the recipients' order are theirs.
     """
-    if not isinstance(readout, _OfAnswers | Metric):
+    if not isinstance(readout, _AnswerReadout | Metric):
         return
     index = index_of(prompts)
     for answers in [readout] if isinstance(readout, Metric) else vars(readout).values():

@@ -40,7 +40,7 @@ class LogProbs(Reduce):
 
 
 class WholeLogits(Reduce):
-    """All of them."""
+    """Keeps the logits as they are."""
 
     digest_tag = "WholeLogits"
 
@@ -80,7 +80,7 @@ class Apply(Reduce):
     function: Function
 
     def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
-        return torch.cat([self._one(each) for each in logits.split(1)])
+        return torch.cat([self._one(row) for row in logits.split(1)])
 
     def _one(self, logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1 1"]:
         value = torch.as_tensor(self.function(logits.clone())).to(logits)
@@ -121,7 +121,7 @@ class Reading:
         return torch.stack([log_p * self.signs, log_p.detach().exp() * self.mass], -2).sum(-1)
 
     def score(self, values: Float[Tensor, "read answer"]) -> Float[Tensor, ""]:
-        """The first of `total`."""
+        """This sequence's share of the score."""
         return self.total(values)[0]
 
 
@@ -150,13 +150,13 @@ def readings(
     count: int,
     tokenize: Callable[[str], Ids],
     room: float,
-    given: Ids,
+    free_prefix: Ids,
 ) -> list[Reading]:
     """The fewest sequences that give the readout of prompt `index`.
 
     An answer is read from a longer answer's sequence only if that reply has at most `room` tokens:
     the caller knows how many can follow the prompt without changing what comes before them.
-    Tokens that are `given` do not count, if every answer starts with them.
+    The tokens of `free_prefix` are not scored, if every answer starts with them.
     """
     if isinstance(readout, Metric):
         return [Reading.at_start(Apply(readout.for_prompt(index, count)))]
@@ -173,18 +173,21 @@ def readings(
     for ids, sign in sorted(terms, key=lambda term: -len(term[0])):
         longer = (r for r in by_reply if len(r) <= room and r[: len(ids) - 1] == ids[:-1])
         # An answer that extends the other lies inside the other's probability already.
-        own_mass = not any(other != ids and ids[: len(other)] == other for other, _ in terms)
-        by_reply.setdefault(next(longer, ids[:-1]), []).append((ids, sign, own_mass))
-    is_given = all(ids[: len(given)] == given and ids != given for ids, _ in terms)
+        has_mass = not any(other != ids and ids[: len(other)] == other for other, _ in terms)
+        by_reply.setdefault(next(longer, ids[:-1]), []).append((ids, sign, has_mass))
+    is_given = all(
+        ids[: len(free_prefix)] == free_prefix and ids != free_prefix for ids, _ in terms
+    )
     return [
-        _reading(reply, group, len(given) if is_given else 0) for reply, group in by_reply.items()
+        _reading(reply, group, len(free_prefix) if is_given else 0)
+        for reply, group in by_reply.items()
     ]
 
 
-def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]], given: int) -> Reading:
-    answers, signs, own_mass = zip(*terms, strict=True)
+def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]], n_free: int) -> Reading:
+    answers, signs, has_mass = zip(*terms, strict=True)
     padded = torch.tensor([[*ids, *[-1] * (len(reply) + 1 - len(ids))] for ids in answers]).T
-    weights = torch.tensor([signs, own_mass], dtype=torch.float32)
+    weights = torch.tensor([signs, has_mass], dtype=torch.float32)
     counted = padded >= 0
-    counted[:given] = False
+    counted[:n_free] = False
     return Reading(reply, LogProbs(padded.clamp(min=0)), counted, *weights)

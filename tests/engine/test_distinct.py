@@ -116,10 +116,10 @@ def test_padding_and_the_starts_that_prompts_share_are_not_multiplied():
 
 
 @pytest.mark.falls_back
-@pytest.mark.parametrize("fault", ["_hashed", "of_replies"])
+@pytest.mark.parametrize("fault", ["_hashed", "reply_fingerprints"])
 def test_tokens_wrongly_taken_for_equal_are_caught(fault, monkeypatch):
     """One fault overlooks which edit acts, and the other what a reply has said so far."""
-    module = "distinct" if fault == "_hashed" else "decode"
+    module = "plan.distinct" if fault == "_hashed" else "run.decode"
     monkeypatch.setattr(f"credmech.engine.{module}.{fault}", lambda _: np.zeros(1, np.uint64))
     model = fresh("llama")
     found, expected = steered_replies(model, reference.tiny("llama"), TEXTS[:1], [0, 30, -30], 4)

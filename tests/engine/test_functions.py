@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.engine.functions import is_random
+from credmech.engine.functions import is_stochastic
 from tests import reference
 from tests.support import TEXTS, close, direction, fresh, shared, taking
 
@@ -168,4 +168,4 @@ def test_a_function_cannot_call_the_model_that_it_runs_in():
 )
 def test_a_function_that_draws_is_random_even_if_its_trial_shows_no_difference(draw):
     op = cm.transform(SITE, lambda h: h * torch.as_tensor(draw(len(h)) >= 0).reshape(-1, 1)).ops[0]
-    assert is_random(op, torch.ones(8, 64))
+    assert is_stochastic(op, torch.ones(8, 64))

@@ -6,13 +6,13 @@ from credmech.edits.ops import Add
 from credmech.engine import Decoding, Placed, Row, Shortcut, Tap
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Role
-from credmech.engine.plan.planner import Facts, make_plan
+from credmech.engine.plan.planner import ModelFacts, make_plan
 from credmech.engine.shortcuts import PLAIN
 from credmech.model.text.encoded import Encoded
 from credmech.sites import Site
 
 ALL = frozenset(Shortcut)
-FACTS = Facts(n_layers=4, starts=(0, 1, 2, 3, 4))
+FACTS = ModelFacts(n_layers=4, starts=(0, 1, 2, 3, 4))
 BUDGET = Budget(rows=64, tokens=2048, bytes=2**20, overhead=0)
 PROMPT = Encoded("a prompt", tuple(range(20)), {})
 
@@ -51,14 +51,14 @@ def test_a_row_answers_for_the_shortcuts_of_the_passes_that_it_rests_on():
 
 
 def test_a_pass_starts_only_where_the_model_allows():
-    plan = make_plan(GRID, ALL, Facts(n_layers=4, starts=(0, 2, 4)), BUDGET)
+    plan = make_plan(GRID, ALL, ModelFacts(n_layers=4, starts=(0, 2, 4)), BUDGET)
     assert {piece.row: piece.first_layer for p in plan.passes for piece in p.pieces} == {
         0: 0, 1: 0, 2: 0, 3: 2, 4: 2
     }  # fmt: skip
 
 
 def test_in_16_bits_all_conditions_of_a_prompt_go_on_from_one_prefix():
-    coarse = Facts(n_layers=4, starts=FACTS.starts, rounds_coarsely=True)
+    coarse = ModelFacts(n_layers=4, starts=FACTS.starts, low_precision=True)
     plan = make_plan(GRID, ALL - {Shortcut.PACK}, coarse, BUDGET)
     assert {p.begin for each in plan.passes for p in each.pieces if p.role is Role.ROW} == {16}
 

@@ -1,4 +1,4 @@
-"""Edits and taps at a site that is computed on demand, a piece of its tokens at a time.
+"""Edits and taps at `attn_scores`, `pattern` and `result`, which are computed in chunks.
 
 A kernel's keys are the columns of a batch: padding, a KV cache, other sequences. What edits and
 taps see runs over the positions of one sequence instead, so it does not depend on the pass.
@@ -13,13 +13,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from credmech.engine.layout import Layout, Selection
+from credmech.engine.layout import Layout, TokenSelection
 from credmech.engine.rows import Placed, Tap, require_shape
 from credmech.model.hooks.computed import Piece, Rows, Tokens
 from credmech.sites import Site
 
-Members = list[tuple[int, Placed]]
-"""Segments by their number, each with its own placing of one operation."""
+SegmentEdits = list[tuple[int, Placed]]
+"""(segment number, edit) for the segments that share one operation."""
 
 
 @dataclass
@@ -36,55 +36,55 @@ class Computed:
 
     site: Site
     layout: Layout
-    edits: Sequence[Members]
+    edits: Sequence[SegmentEdits]
     taps: dict[tuple[int, int], Tap]
     with_gradients: bool
-    nudges: list[Tensor] = field(default_factory=list)
+    grad_leaves: list[Tensor] = field(default_factory=list)
     _read: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _pieces: list[Piece] = field(default_factory=list)
 
     @property
     def tokens(self) -> Tokens:
-        """All that are edited or read."""
+        """The tokens that are edited or read."""
         selections = [*(where for _, where, _, _ in self._edits), self._tapped]
         return torch.cat([selection.flat for selection in selections]).unique()
 
     def visit(self, rows: Rows, piece: Piece) -> Rows:
-        """Edit and read those rows of a piece that are ours."""
-        given, first, last = rows, int(piece.tokens[0]), int(piece.tokens[-1])
+        """Apply the edits and taps that fall in one chunk of tokens."""
+        unedited, first, last = rows, int(piece.tokens[0]), int(piece.tokens[-1])
         for members, where, lowest, highest in self._edits:
             if lowest <= last and first <= highest and len((part := _part(where, piece)).places):
                 changed = self._edit(rows, piece, members, where, part)
-                rows = rows.clone() if rows is given else rows
+                rows = rows.clone() if rows is unedited else rows
                 rows[part.places.to(rows.device)] = changed
         if self.taps:
-            self._read.append(self._tap(rows, piece, self._nothing))
+            self._read.append(self._tap(rows, piece, self._masked_value))
             if self.with_gradients:
-                self.nudges.append(torch.zeros_like(rows, requires_grad=True))
+                self.grad_leaves.append(torch.zeros_like(rows, requires_grad=True))
                 self._pieces.append(piece)
-                rows = rows + self.nudges[-1]
+                rows = rows + self.grad_leaves[-1]
         return rows
 
     def values(self) -> dict[tuple[int, int], Tensor]:
         """What each tap read."""
         return self._by_tap(self._read)
 
-    def gradients(self, of_nudges: Sequence[Tensor]) -> dict[tuple[int, int], Tensor]:
-        """Each tap's gradient, from those of `nudges`."""
-        pairs = zip(of_nudges, self._pieces, strict=True)
+    def gradients(self, leaf_gradients: Sequence[Tensor]) -> dict[tuple[int, int], Tensor]:
+        """Each tap's gradient, from those of `grad_leaves`."""
+        pairs = zip(leaf_gradients, self._pieces, strict=True)
         return self._by_tap([self._tap(gradient, piece, 0.0) for gradient, piece in pairs])
 
     @property
-    def _nothing(self) -> float:
-        """The value at a key that is hidden."""
+    def _masked_value(self) -> float:
+        """The value at a masked key."""
         return -math.inf if self.site.spec.name == "attn_scores" else 0.0
 
     @cached_property
-    def _tapped(self) -> Selection:
+    def _tapped(self) -> TokenSelection:
         return self.layout.select([(n, tap.positions) for (n, _), tap in self.taps.items()])
 
     @cached_property
-    def _edits(self) -> list[tuple[Members, Selection, int, int]]:
+    def _edits(self) -> list[tuple[SegmentEdits, TokenSelection, int, int]]:
         """Each edit with its tokens, and the lowest and the highest of those."""
         edits = []
         for members in self.edits:
@@ -93,59 +93,59 @@ class Computed:
         return edits
 
     def _edit(
-        self, rows: Rows, piece: Piece, members: Members, where: Selection, part: _Part
+        self, rows: Rows, piece: Piece, members: SegmentEdits, where: TokenSelection, part: _Part
     ) -> Rows:
         """The new rows of a part."""
         edit, places = members[0][1], part.places.to(rows.device)
-        own, ranks = rows[places], where.ranks[part.chosen]
+        part_rows, ranks = rows[places], where.ranks[part.chosen]
         if not self.site.spec.by_key:
-            require_shape(self.site, edit.shape, tuple(own.shape[1:]))
-            return edit.op(own, ranks)
+            require_shape(self.site, edit.shape, tuple(part_rows.shape[1:]))
+            return edit.op(part_rows, ranks)
         owners, positions = where.owners[part.chosen], self._key_positions(piece, part, rows)
         if edit.keys is not None:
             is_key = self.layout.marks([placed.keys or () for _, placed in members])
             is_key = is_key.to(rows.device)[owners.to(rows.device)[:, None], positions]
-            return edit.op.at_keys(own, is_key)
-        hidden, changed = _hidden(piece, places, rows), own.clone()
-        for width, some in self._by_width(members, owners, ranks):
-            index = positions[some][:, None].masked_fill(hidden[some], width).clamp(max=width)
-            spread = _spread(own[some], index, width, self._nothing)
+            return edit.op.at_keys(part_rows, is_key)
+        hidden, changed = _hidden(piece, places, rows), part_rows.clone()
+        for width, group in self._by_width(members, owners, ranks):
+            index = positions[group][:, None].masked_fill(hidden[group], width).clamp(max=width)
+            spread = _spread(part_rows[group], index, width, self._masked_value)
             require_shape(self.site, edit.shape, tuple(spread.shape[1:]))
-            new = edit.op(spread, ranks[some]).gather(2, index.clamp(max=width - 1))
-            changed[some] = new.masked_fill(hidden[some], self._nothing)
+            new = edit.op(spread, ranks[group]).gather(2, index.clamp(max=width - 1))
+            changed[group] = new.masked_fill(hidden[group], self._masked_value)
         return changed
 
     def _by_width(
-        self, members: Members, owners: Tensor, ranks: Tensor
+        self, members: SegmentEdits, owners: Tensor, ranks: Tensor
     ) -> Iterator[tuple[int, list[int]]]:
         """An operation sees the prompt's keys, and in a reply those up to the query's own."""
-        alike: dict[int, list[int]] = {}
+        by_width: dict[int, list[int]] = {}
         for place, (owner, rank) in enumerate(zip(owners.tolist(), ranks.tolist(), strict=True)):
             number, edit = members[owner]
             width = max(self.layout.prompt_length(number), edit.positions[rank] + 1)
             has_width = edit.shape is not None and edit.shape[-1] >= width
-            alike.setdefault(edit.shape[-1] if edit.shape and has_width else width, []).append(
+            by_width.setdefault(edit.shape[-1] if edit.shape and has_width else width, []).append(
                 place
             )
-        yield from alike.items()
+        yield from by_width.items()
 
-    def _tap(self, rows: Rows, piece: Piece, nothing: float) -> tuple[Tensor, Tensor]:
+    def _tap(self, rows: Rows, piece: Piece, masked_value: float) -> tuple[Tensor, Tensor]:
         """Some rows of the taps' values, on the CPU, and which rows those are."""
         where, rows = self._tapped, rows.detach()
         part = _part(where, piece)
         places = part.places.to(rows.device)
-        own, slots = rows[places], self._slots(where)[part.chosen]
+        tapped, slots = rows[places], self._slots(where)[part.chosen]
         if self.site.spec.by_key:
             width = max(self._length(number) for number, _ in self.taps)
             positions = self._key_positions(piece, part, rows)[:, None]
             index = positions.masked_fill(_hidden(piece, places, rows), width)
             if any(tap.pooled for tap in self.taps.values()):
                 slots, pool = slots.unique(return_inverse=True)
-                return slots, _pooled(own, index, width, pool.to(rows.device), len(slots)).cpu()
-            own = _spread(own, index, width, nothing)
-        return slots, own.cpu()
+                return slots, _pooled(tapped, index, width, pool.to(rows.device), len(slots)).cpu()
+            tapped = _spread(tapped, index, width, masked_value)
+        return slots, tapped.cpu()
 
-    def _slots(self, where: Selection) -> Int[Tensor, " n"]:
+    def _slots(self, where: TokenSelection) -> Int[Tensor, " n"]:
         """The row of all taps' values that each tapped token goes to. A pooled tap has one."""
         pooled = torch.tensor([tap.pooled for tap in self.taps.values()])[where.owners]
         repeats = pooled & (where.owners.diff(prepend=torch.tensor([-1])) == 0)
@@ -157,11 +157,11 @@ class Computed:
         joined = torch.zeros(sum(sizes), *read[0][1].shape[1:])
         for slots, rows in read:
             joined.index_add_(0, slots, rows)
-        found = {}
+        by_tap = {}
         for (key, tap), rows, count in zip(taps, joined.split(sizes), counts, strict=True):
-            own = rows[..., : self._length(key[0])] if self.site.spec.by_key else rows
-            found[key] = own / count if tap.pooled else own
-        return found
+            values = rows[..., : self._length(key[0])] if self.site.spec.by_key else rows
+            by_tap[key] = values / count if tap.pooled else values
+        return by_tap
 
     def _length(self, number: int) -> int:
         segment = self.layout.segments[number]
@@ -172,7 +172,7 @@ class Computed:
         return self.layout.key_positions(piece.starts[part.places], rows.shape[-1], rows.device)
 
 
-def _part(where: Selection, piece: Piece) -> _Part:
+def _part(where: TokenSelection, piece: Piece) -> _Part:
     places = torch.searchsorted(piece.tokens, where.flat).clamp(max=len(piece.tokens) - 1)
     chosen = (piece.tokens[places] == where.flat).nonzero()[:, 0]
     return _Part(places[chosen], chosen)
@@ -184,10 +184,12 @@ def _hidden(piece: Piece, places: Tensor, rows: Rows) -> Bool[Tensor, "n head ke
 
 
 def _spread(
-    rows: Rows, index: Int[Tensor, "n head key"], width: int, nothing: float
+    rows: Rows, index: Int[Tensor, "n head key"], width: int, masked_value: float
 ) -> Float[Tensor, "n head position"]:
     """From a batch's columns to a sequence's positions. What is sent to `width` is dropped."""
-    return rows.new_full((*rows.shape[:2], width + 1), nothing).scatter(2, index, rows)[..., :-1]
+    return rows.new_full((*rows.shape[:2], width + 1), masked_value).scatter(2, index, rows)[
+        ..., :-1
+    ]
 
 
 def _pooled(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import PatchLayout
-from credmech.engine.rows import Placed, Row, RowOutcome, Tap, are_sound
+from credmech.engine.rows import Placed, Row, RowOutcome, Tap, all_finite
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import agrees
@@ -26,7 +26,7 @@ from credmech.sites import Found
 
 
 @dataclass(frozen=True, eq=False)
-class Edited(Encoded):
+class EditedImagePrompt(Encoded):
     """A prompt whose images are encoded under `edits`. `unedited` is their key without those."""
 
     edits: Sequence[Placed] = ()
@@ -35,22 +35,22 @@ class Edited(Encoded):
 
 def edits_of(prompt: Encoded) -> Sequence[Placed]:
     """The edits in a prompt's image encoder."""
-    return prompt.edits if isinstance(prompt, Edited) else ()
+    return prompt.edits if isinstance(prompt, EditedImagePrompt) else ()
 
 
 def works_in_encoder(row: Row) -> bool:
-    """Whether a row that was set apart edits or reads the image encoder."""
+    """Whether a row from `ImageVariants.split` edits or reads the image encoder."""
     return bool(row.encoder_taps or edits_of(row.prompt))
 
 
-class Variants:
-    """Sets the encoder's share of rows apart. Rows with the same edits of an image share a key."""
+class ImageVariants:
+    """Moves encoder edits into a row's prompt. Rows with the same edits of an image share a key."""
 
     def __init__(self) -> None:
         self._keys: dict[object, str] = {}
-        self._prompts: dict[object, Edited] = {}
+        self._prompts: dict[object, EditedImagePrompt] = {}
 
-    def apart(self, row: Row) -> Row:
+    def split(self, row: Row) -> Row:
         """The row with only the decoder's `edits` and `taps`."""
         edits = [edit for edit in row.edits if edit.site.in_encoder]
         taps = [tap for tap in row.taps if tap.site.in_encoder]
@@ -64,18 +64,18 @@ class Variants:
             encoder_taps=taps,
         )
 
-    def _edited(self, prompt: Encoded, edits: list[Placed]) -> Edited:
+    def _edited(self, prompt: Encoded, edits: list[Placed]) -> EditedImagePrompt:
         content = [(e.site, e.op, tuple(e.positions), tuple(e.keys or ())) for e in edits]
         key = f"{prompt.image_key}, edit {len(self._keys)}"
         key = self._keys.setdefault((prompt.image_key, *content), key)
         if (prompt, key) not in self._prompts:
-            own = {field.name: getattr(prompt, field.name) for field in fields(prompt)}
-            own |= {"image_key": key, "edits": edits, "unedited": prompt.image_key}
-            self._prompts[prompt, key] = Edited(**own)
+            attributes = {field.name: getattr(prompt, field.name) for field in fields(prompt)}
+            attributes |= {"image_key": key, "edits": edits, "unedited": prompt.image_key}
+            self._prompts[prompt, key] = EditedImagePrompt(**attributes)
         return self._prompts[prompt, key]
 
 
-def together(row: Row, outcome: RowOutcome) -> RowOutcome:
+def merge_encoder_taps(row: Row, outcome: RowOutcome) -> RowOutcome:
     """Put what was read in encoder and decoder back into the order of a row's taps."""
     for name in ("taps", "gradients"):
         if in_encoder := getattr(outcome, f"encoder_{name}"):
@@ -84,10 +84,10 @@ def together(row: Row, outcome: RowOutcome) -> RowOutcome:
     return outcome
 
 
-def require_sound(row: Row, outcome: RowOutcome) -> None:
-    """Raise if what a row read in the encoder is not numbers."""
+def require_finite_taps(row: Row, outcome: RowOutcome) -> None:
+    """Raise if what a row read in the encoder is NaN or infinite."""
     for tap, rows in zip(row.encoder_taps, outcome.encoder_taps, strict=True):
-        if not are_sound([tap], [rows]):
+        if not all_finite([tap], [rows]):
             raise CredmechError(
                 f"NaN or infinite activations for {row.prompt.label} at {tap.site}."
             )
@@ -101,7 +101,7 @@ def encoder_hooks(prompt: Encoded, taps: Sequence[Tap], device: torch.device) ->
 
 def first_block(work: Sequence[Placed | Tap], depth: int) -> int:
     """The lowest block that must run for these. A replayed one's output is still hooked."""
-    sites = (each.site for each in work)
+    sites = (edit_or_tap.site for edit_or_tap in work)
     return min((s.layer + (s.spec.found is Found.BLOCK_OUTPUT) for s in sites), default=depth)
 
 
@@ -112,7 +112,7 @@ def replay(
 
     Each skipped block puts out what it did before, since a model may take features from any. With
     `check`, the highest runs all the same, and must give what it did when the others ran too.
-    Returns whether that shows anything.
+    Returns whether that check is made.
     """
 
     def see(layer: int, block: nn.Module, args: Any, output: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from credmech.edits.ops import Op
-from credmech.engine.hooks.computed_hooks import Computed, Members
+from credmech.engine.hooks.computed_hooks import Computed, SegmentEdits
 from credmech.engine.hooks.wiring import Wires, Wiring
 from credmech.engine.layout import Layout
 from credmech.engine.rows import Shape, Tap, require_shape
@@ -26,18 +26,18 @@ ByTap = dict[tuple[int, int], Tensor]
 
 @dataclass
 class _AtSite:
-    """`edits` are keyed by their turn at the site, and `taps` by segment and slot."""
+    """`edits` are keyed by their order at the site, and `taps` by segment and slot."""
 
-    edits: dict[tuple[int, Op, Shape], Members] = field(default_factory=dict)
+    edits: dict[tuple[int, Op, Shape], SegmentEdits] = field(default_factory=dict)
     taps: dict[tuple[int, int], Tap] = field(default_factory=dict)
     keep: bool = False
     calls: int = 0
     read: ByTap = field(default_factory=dict)
-    nudges: list[Tensor] = field(default_factory=list)
+    grad_leaves: list[Tensor] = field(default_factory=list)
     computed: Computed | None = None
 
     @property
-    def in_order(self) -> list[Members]:
+    def in_order(self) -> list[SegmentEdits]:
         return [self.edits[key] for key in sorted(self.edits, key=lambda key: key[0])]
 
 
@@ -53,12 +53,12 @@ class PassHooks:
         self.kept: dict[Site, Tensor] = {}
         self.error: Exception | None = None
         self._sites: dict[Site, _AtSite] = {site: _AtSite(keep=True) for site in keep}
-        wired: Members = []
+        wired: SegmentEdits = []
         for number, segment in enumerate(layout.segments):
             turns: dict[Site, int] = {}
             end = segment.begin + len(segment.ids)
             for edit in segment.edits:
-                if not _meets(edit.positions, segment.begin, end):
+                if not _overlaps(edit.positions, segment.begin, end):
                     continue
                 if isinstance(edit.op, Wiring):
                     wired.append((number, edit))
@@ -76,8 +76,8 @@ class PassHooks:
         for site, at in self._sites.items():
             if site.spec.found is Found.COMPUTED:
                 at.computed = Computed(site, self.layout, at.in_order, at.taps, self.with_gradients)
-                at.nudges = at.computed.nudges
-                serve = partial(self._owning_errors, self._serve, at)
+                at.grad_leaves = at.computed.grad_leaves
+                serve = partial(self._noting_errors, self._visit_computed, at)
                 anatomy.demand(
                     stack, site, Demand(site.spec.name, at.computed.tokens, serve), batch
                 )
@@ -86,7 +86,7 @@ class PassHooks:
         self._wires.attach(stack, anatomy)
 
     def require_fired(self, last_site: Site | None) -> None:
-        """Raise if the pass did not reach some site. If it stopped early, later edits are idle."""
+        """Raise if the pass did not reach some site. Edits after `last_site` need not fire."""
         for site, at in self._sites.items():
             is_due = last_site is None or site.layer < last_site.layer or at.taps or at.keep
             if is_due and not at.calls:
@@ -98,71 +98,75 @@ class PassHooks:
         return self._by_segment([at.computed.values() if at.computed else at.read for at in tapped])
 
     @property
-    def nudges(self) -> list[Tensor]:
+    def grad_leaves(self) -> list[Tensor]:
         """What to take gradients for: zeros that were added at the taps, and edges' weights."""
-        nudges = [nudge for at in self._sites.values() for nudge in at.nudges]
-        return nudges if self._wires.weights is None else [*nudges, self._wires.weights]
+        grad_leaves = [leaf for at in self._sites.values() for leaf in at.grad_leaves]
+        return grad_leaves if self._wires.weights is None else [*grad_leaves, self._wires.weights]
 
-    def gradients(self, of_nudges: Sequence[Tensor]) -> list[list[Tensor]]:
-        """The gradient for each segment's taps and then its edges, from those of `nudges`."""
-        found, remaining = [], iter(of_nudges)
+    def gradients(self, leaf_gradients: Sequence[Tensor]) -> list[list[Tensor]]:
+        """The gradient for each segment's taps and then its edges, from those of `grad_leaves`."""
+        by_site, remaining = [], iter(leaf_gradients)
         for site, at in self._sites.items():
-            if own := list(islice(remaining, len(at.nudges))):
-                found.append(at.computed.gradients(own) if at.computed else self._read(at, own[0]))
-                if not all(rows.isfinite().all() for rows in found[-1].values()):
+            if gradients := list(islice(remaining, len(at.grad_leaves))):
+                by_site.append(
+                    at.computed.gradients(gradients)
+                    if at.computed
+                    else self._read(at, gradients[0])
+                )
+                if not all(rows.isfinite().all() for rows in by_site[-1].values()):
                     raise CredmechError(f"The gradient at {site} is NaN or infinite.")
-        by_segment = self._by_segment(found)
+        by_segment = self._by_segment(by_site)
         for of_edges in remaining:
             if not of_edges.isfinite().all():
                 raise CredmechError("The gradient at an edge is NaN or infinite.")
-            for number, own in zip(self._wires.with_edges, of_edges.cpu(), strict=True):
-                by_segment[number].append(own)
+            for number, gradients in zip(self._wires.with_edges, of_edges.cpu(), strict=True):
+                by_segment[number].append(gradients)
         return by_segment
 
     def _by_segment(self, by_site: list[ByTap]) -> list[list[Tensor]]:
-        found = {key: rows for own in by_site for key, rows in own.items()}
+        by_tap = {key: rows for site_taps in by_site for key, rows in site_taps.items()}
         segments = enumerate(self.layout.segments)
-        return [[found[n, slot] for slot in range(len(segment.taps))] for n, segment in segments]
+        return [[by_tap[n, slot] for slot in range(len(segment.taps))] for n, segment in segments]
 
     def _at(self, site: Site) -> _AtSite:
         if site not in self._sites:
             self._sites[site] = _AtSite()
         return self._sites[site]
 
-    def _owning_errors(self, work: Callable[..., Tensor], *args: Any) -> Tensor:
+    def _noting_errors(self, work: Callable[..., Tensor], *args: Any) -> Tensor:
         try:
             return work(*args)
         except Exception as error:
             self.error = error
             raise
 
-    def _serve(self, at: _AtSite, rows: Rows, piece: Piece) -> Rows:
+    def _visit_computed(self, at: _AtSite, rows: Rows, piece: Piece) -> Rows:
         assert at.computed is not None
         at.calls += 1
         return at.computed.visit(rows, piece)
 
-    def _visit(self, site: Site, given: Tensor) -> Tensor:
+    def _visit(self, site: Site, activation: Tensor) -> Tensor:
         at = self._sites[site]
         at.calls += 1
-        value = first = self.layout.arranged(given)
+        value = first = self.layout.arranged(activation)
         if at.calls > 1 or value.shape[:2] != self.layout.ids.shape:
             raise CredmechError(
                 f"{site} does not hold one value for each token: it ran {at.calls} times, with "
-                f"shape {list(given.shape)} for tokens of shape {list(self.layout.ids.shape)}. "
+                f"shape {list(activation.shape)} for tokens {list(self.layout.ids.shape)}. "
                 "Looped blocks, parallel streams and virtual tokens are not supported."
             )
-        value = self._owning_errors(self._edited, site, at, value)
+        value = self._noting_errors(self._edited, site, at, value)
         if at.taps:
             at.read = self._read(at, value)
             if self.with_gradients:
-                at.nudges.append(torch.zeros_like(value, requires_grad=True))
-                value = value + at.nudges[0]
+                at.grad_leaves.append(torch.zeros_like(value, requires_grad=True))
+                value = value + at.grad_leaves[0]
         if at.keep:
             self.kept[site] = value.clone()
-        return given if value is first else value.reshape(given.shape)
+        return activation if value is first else value.reshape(activation.shape)
 
     def _edited(self, site: Site, at: _AtSite, value: Tensor) -> Tensor:
-        owned = False
+        is_copy = False
         for members in at.in_order:
             op = members[0][1].op
             require_shape(site, members[0][1].shape, tuple(value.shape[2:]))
@@ -172,9 +176,9 @@ class PassHooks:
                 value = changed.to(value).reshape(value.shape)
             else:
                 changed = op(where.of(value).float(), where.ranks).to(value)
-                value = value if owned else value.clone()
+                value = value if is_copy else value.clone()
                 value[where.lanes.to(value.device), where.columns.to(value.device)] = changed
-            owned = True
+            is_copy = True
         return value
 
     def _read(self, at: _AtSite, value: Tensor) -> ByTap:
@@ -183,6 +187,6 @@ class PassHooks:
         return dict(zip(at.taps, read.split(where.counts), strict=True))
 
 
-def _meets(positions: Sequence[int], begin: int, end: int) -> bool:
+def _overlaps(positions: Sequence[int], begin: int, end: int) -> bool:
     first = bisect_left(positions, begin)
     return first < len(positions) and positions[first] < end

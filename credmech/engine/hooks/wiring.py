@@ -1,7 +1,7 @@
-"""Edits that change what heads and MLPs read, and leave the stream between them.
+"""Edits for path patching and circuits: they change a head's or MLP's input, not the stream.
 
-One is placed at `resid_pre` of its first layer, which tells the planner what it leaves untouched.
-No two rows hold the same one, so no KV cache ever holds a token that it has changed.
+Such an edit is placed at `resid_pre` of its first layer, which tells the planner what it leaves
+untouched. No two rows share one, so no shared KV cache holds a token that it has changed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from credmech.edits.ops import Op
-from credmech.engine.hooks.computed_hooks import Members
-from credmech.engine.hooks.mixing import Mixer
+from credmech.engine.hooks.computed_hooks import SegmentEdits
+from credmech.engine.hooks.weighted_sums import WeightedSums
 from credmech.engine.layout import Layout
 from credmech.engine.rows import Row
 from credmech.model.hooks.torch_hooks import on_output
@@ -73,7 +73,7 @@ def has_edges(row: Row) -> bool:
 class Wires:
     """One pass's wiring. With gradients, `weights` has those of the segments in `with_edges`."""
 
-    def __init__(self, layout: Layout, members: Members) -> None:
+    def __init__(self, layout: Layout, members: SegmentEdits) -> None:
         self.layout = layout
         self._feeds = [(n, edit) for n, edit in members if isinstance(edit.op, Feed)]
         self._edges = [(n, edit) for n, edit in members if isinstance(edit.op, Edges)]
@@ -82,18 +82,20 @@ class Wires:
 
     def attach(self, stack: ExitStack, anatomy: Anatomy) -> None:
         """Hook the model until `stack` closes."""
-        alike: dict[tuple[int, bool], Members] = {}
+        by_receiver: dict[tuple[int, bool], SegmentEdits] = {}
         for number, edit in self._feeds:
             assert isinstance(edit.op, Feed)
-            alike.setdefault((edit.site.layer, edit.op.heads is None), []).append((number, edit))
-        for (layer, _), members in alike.items():
+            by_receiver.setdefault((edit.site.layer, edit.op.heads is None), []).append(
+                (number, edit)
+            )
+        for (layer, _), members in by_receiver.items():
             self._feed(stack, anatomy, layer, members)
         if self._edges:
             run = _CircuitRun(anatomy, self.layout, self._edges)
             run.attach(stack)
             self.weights = run.weights
 
-    def _feed(self, stack: ExitStack, anatomy: Anatomy, layer: int, members: Members) -> None:
+    def _feed(self, stack: ExitStack, anatomy: Anatomy, layer: int, members: SegmentEdits) -> None:
         tokens = self.layout.select([(number, edit.positions) for number, edit in members]).flat
         feeds = [edit.op for _, edit in members if isinstance(edit.op, Feed)]
         streams, entries = (
@@ -112,7 +114,7 @@ class Wires:
 class _CircuitRun:
     """The rows of a pass that have `Edges`, each padded to the most edited tokens."""
 
-    def __init__(self, anatomy: Anatomy, layout: Layout, members: Members) -> None:
+    def __init__(self, anatomy: Anatomy, layout: Layout, members: SegmentEdits) -> None:
         self.anatomy, self.lanes = anatomy, len(layout.ids)
         self.ops: Sequence[Edges] = [edit.op for _, edit in members if isinstance(edit.op, Edges)]
         self.graph, device = self.ops[0].graph, anatomy.device
@@ -124,14 +126,14 @@ class _CircuitRun:
         self.weights = torch.stack([op.weights for op in self.ops]).to(device, torch.float32)
         self.weights.requires_grad_(torch.is_grad_enabled())
         size = self.padded.shape[1] * anatomy.config.hidden_size
-        self.mixer = Mixer(len(members), len(self.graph.sources), size, device)
+        self.sums = WeightedSums(len(members), len(self.graph.sources), size, device)
 
     def attach(self, stack: ExitStack) -> None:
         def source(site: Site, first: int) -> None:
             self.anatomy.on_tokens(stack, site, partial(self._write, site, first), [self.lanes])
 
         # The hooks lie in cycles, which would keep the buffers until the next collection.
-        stack.callback(delattr, self, "mixer")
+        stack.callback(delattr, self, "sums")
         source(Site("resid_pre", 0), 0)
         for layer, entries in enumerate(self.anatomy.decoder_tower.entries):
             assert isinstance(entries.each_head, AttentionEntry) and isinstance(entries.mlp, Entry)
@@ -146,16 +148,16 @@ class _CircuitRun:
         return pad_sequence(values, batch_first=True).to(like.device)
 
     def _write(self, site: Site, first: int, value: Tensor) -> Tensor:
-        own = value.flatten(0, 1)[self.padded.to(value.device)].float()
-        change = (own - self._corrupted(site, own)).flatten(0, 1)
+        output = value.flatten(0, 1)[self.padded.to(value.device)].float()
+        change = (output - self._corrupted(site, output)).flatten(0, 1)
         if site.kind == "z":
             change = self.anatomy.decoder_tower.by_head(site.layer, change, value.dtype)
         by_source = change.reshape(*self.padded.shape, -1, change.shape[-1])
-        self.mixer.write(first, einops.rearrange(by_source, "row p source d -> row source (p d)"))
+        self.sums.write(first, einops.rearrange(by_source, "row p source d -> row source (p d)"))
         return value
 
     def _read(self, site: Site, start: int, stop: int) -> Float[Tensor, "target n d_model"]:
-        mixed = self.mixer.read(self.weights[:, start:stop, : self.graph.n_before[start]])
+        mixed = self.sums.read(self.weights[:, start:stop, : self.graph.n_before[start]])
         streams = mixed.add_(self._corrupted(site, mixed).flatten(1)[:, None])
         by_token = "row target (p d) -> target (row p) d"
         return einops.rearrange(streams, by_token, p=self.padded.shape[1])[:, self.real]
@@ -169,9 +171,11 @@ class _CircuitRun:
         target = self.graph.head_targets(layer).stop
         return self._read(Site("resid_mid", layer), target, target + 1)[0]
 
-    def _for_logits(self, given: Tensor) -> Tensor:
+    def _for_logits(self, block_output: Tensor) -> Tensor:
         last, count = Site("resid_post", len(self.graph.heads) - 1), len(self.graph.targets)
-        streams = self._read(last, count - 1, count)[0].to(given)
+        streams = self._read(last, count - 1, count)[0].to(block_output)
         return (
-            given.flatten(0, 1).index_copy(0, self.tokens.to(given.device), streams).view_as(given)
+            block_output.flatten(0, 1)
+            .index_copy(0, self.tokens.to(block_output.device), streams)
+            .view_as(block_output)
         )

@@ -7,7 +7,7 @@ from typing import TypeVar
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Lane, Piece
 
-Item = TypeVar("Item")
+Unit = TypeVar("Unit")
 
 _LANE_TOKENS = 128
 """The most tokens that are packed into a lane. Attention within it is quadratic."""
@@ -26,8 +26,8 @@ class Size:
 
 
 def batches(
-    items: Sequence[Item], size: Callable[[Item], Size], budget: Budget
-) -> Iterator[list[Item]]:
+    items: Sequence[Unit], size: Callable[[Unit], Size], budget: Budget
+) -> Iterator[list[Unit]]:
     """Split items into passes, deepest and longest first. One at a time, they stay in order.
 
     A pass pads its lanes to the longest, and starts at the lowest layer that any needs. It is
@@ -36,40 +36,44 @@ def batches(
     if budget.rows == 1:
         yield from ([item] for item in items)
         return
-    alike: dict[tuple[float, int], list[tuple[Size, Item]]] = {}
+    by_size: dict[tuple[float, int], list[tuple[Size, Unit]]] = {}
     for item in items:
-        own = size(item)
-        alike.setdefault((own.depth, own.tokens), []).append((own, item))
-    batch: list[Item] = []
-    width, depth, useful, held, rows = 0, 0.0, 0.0, 0.0, 0
-    for _, same in sorted(alike.items(), reverse=True):
-        for place, (own, item) in enumerate(same):
+        item_size = size(item)
+        by_size.setdefault((item_size.depth, item_size.tokens), []).append((item_size, item))
+    batch: list[Unit] = []
+    width, depth, useful, n_bytes, rows = 0, 0.0, 0.0, 0.0, 0
+    for _, same_size in sorted(by_size.items(), reverse=True):
+        for place, (item_size, item) in enumerate(same_size):
             # Those that are alike come in together, or begin the next pass together.
-            count, wider = len(same) - place, max(width, own.tokens)
-            waste = (len(batch) + count) * wider * depth - useful - count * own.tokens * own.depth
+            count, wider = len(same_size) - place, max(width, item_size.tokens)
+            waste = (
+                (len(batch) + count) * wider * depth
+                - useful
+                - count * item_size.tokens * item_size.depth
+            )
             full = (
-                rows + own.rows > budget.rows
+                rows + item_size.rows > budget.rows
                 or (len(batch) + 1) * wider > budget.tokens
-                or held + own.bytes > budget.bytes
+                or n_bytes + item_size.bytes > budget.bytes
             )
             if batch and (full or waste > budget.overhead * depth + _SLACK):
                 yield batch
-                batch, width, depth, useful, held, rows = [], 0, 0.0, 0.0, 0.0, 0
+                batch, width, depth, useful, n_bytes, rows = [], 0, 0.0, 0.0, 0.0, 0
             batch.append(item)
-            width, depth = max(width, own.tokens), max(depth, own.depth)
-            useful += own.tokens * own.depth
-            held += own.bytes
-            rows += own.rows
+            width, depth = max(width, item_size.tokens), max(depth, item_size.depth)
+            useful += item_size.tokens * item_size.depth
+            n_bytes += item_size.bytes
+            rows += item_size.rows
     if batch:
         yield batch
 
 
 def bundles(pieces: Sequence[Piece], most: int) -> list[Lane]:
     """Up to `most` pieces in a lane, where they follow one KV cache and start at one layer."""
-    alike: dict[object, list[Lane]] = {}
+    by_start: dict[object, list[Lane]] = {}
     for piece in pieces:
-        alike.setdefault((piece.kv_lane, piece.first_layer), []).append((piece,))
-    return [lane for same in alike.values() for lane in _joined(same, _LANE_TOKENS, most)]
+        by_start.setdefault((piece.kv_lane, piece.first_layer), []).append((piece,))
+    return [lane for lanes in by_start.values() for lane in _joined(lanes, _LANE_TOKENS, most)]
 
 
 def fewer_lanes(lanes: Sequence[Lane]) -> list[Lane]:
@@ -78,9 +82,12 @@ def fewer_lanes(lanes: Sequence[Lane]) -> list[Lane]:
     for lane in lanes:
         by_cache.setdefault(lane[0].kv_lane, []).append(lane)
     widest = max(map(_tokens, lanes))
-    widths = {widest, *(min(sum(map(_tokens, same)), _LANE_TOKENS) for same in by_cache.values())}
+    widths = {
+        widest,
+        *(min(sum(map(_tokens, cache_lanes)), _LANE_TOKENS) for cache_lanes in by_cache.values()),
+    }
     layouts = [
-        [lane for same in by_cache.values() for lane in _joined(same, width)]
+        [lane for cache_lanes in by_cache.values() for lane in _joined(cache_lanes, width)]
         for width in sorted(widths)
     ]
     # Each lane needs a copy of its cache, which counts as one more token.

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import memory_of
 
@@ -23,7 +22,7 @@ class Budget:
         tokens: The most tokens, padding included. One sequence always fits.
         bytes: The most for copies of a KV cache.
         overhead: What starting a pass costs, in tokens: it reads all weights even for one.
-        least_saving: The fewest tokens that it pays to spare one block.
+        least_saving: The fewest tokens that a block must skip for `Shortcut.DISTINCT` to pay.
     """
 
     rows: int
@@ -35,8 +34,6 @@ class Budget:
     @classmethod
     def of(cls, model: Model, batch_size: int | None) -> "Budget":
         """Limits that suit the model's device."""
-        if batch_size is not None and batch_size < 1:
-            raise CredmechError(f"batch_size must be at least 1, not {batch_size}.")
         if model.device.type != "cuda":
             # A wide model has a large KV cache, and loses most by small batches.
             weights = _WEIGHTS_A_BLOCK * model.d_model**2

@@ -44,16 +44,18 @@ class Distinct:
         return f"{counts[0]} to {counts[-1]} distinct" if counts[1:] else f"{counts[0]} distinct"
 
     def uses(self, lengths: Sequence[int]) -> list[Use]:
-        """For sequences of these many tokens in turn, the case of the shortcut that each takes."""
+        """How each sequence uses the shortcut, given the sequences' lengths in order."""
         borrowed = np.logical_or.reduceat(self.borrows, np.cumsum([0, *lengths[:-1]]))
-        return [Use(Shortcut.DISTINCT, "borrowed" if own else "") for own in borrowed]
+        return [
+            Use(Shortcut.DISTINCT, "borrowed" if does_borrow else "") for does_borrow in borrowed
+        ]
 
 
 def fingerprints(row: Row, n_layers: int, begin: int, end: int, edited_to: int) -> Fingerprints:
-    """Of a row's tokens from `begin` to `end`, with its edits before `edited_to`.
+    """Hashes of a row's tokens from `begin` to `end`, counting its edits before `edited_to`.
 
     Each is a sum of random-looking numbers, one for every id and edit up to it. Past the row's
-    ids, a reply's are left for `of_replies` to add.
+    ids, a reply's are left for `reply_fingerprints` to add.
     """
     ids = np.array(row.ids[:end], dtype=np.uint64)
     marks = np.zeros((n_layers + 1, end), dtype=np.uint64)
@@ -72,7 +74,7 @@ def fingerprints(row: Row, n_layers: int, begin: int, end: int, edited_to: int) 
     return marks.cumsum(1)[:n_layers, begin:].cumsum(0)
 
 
-def of_replies(replies: Sequence[Sequence[int]]) -> UInt64[np.ndarray, " reply"]:
+def reply_fingerprints(replies: Sequence[Sequence[int]]) -> UInt64[np.ndarray, " reply"]:
     """What replies of one length add to the fingerprints of their last tokens."""
     ids = np.array(replies, dtype=np.uint64)
     return _marks(ids, range(ids.shape[1])).sum(1)
@@ -85,19 +87,19 @@ def find_distinct(
 
     `least_saving` is the fewest tokens that a block must be spared.
     """
-    alike: dict[bytes, list[int]] = {}
+    equal_layers: dict[bytes, list[int]] = {}
     for layer in layers:
-        alike.setdefault(marks[layer].tobytes(), []).append(layer)
-    found, borrows = [], np.zeros(marks.shape[1], dtype=bool)
-    for same in alike.values():
-        _, firsts, ranks = np.unique(marks[same[0]], return_index=True, return_inverse=True)
+        equal_layers.setdefault(marks[layer].tobytes(), []).append(layer)
+    by_layers, borrows = [], np.zeros(marks.shape[1], dtype=bool)
+    for group in equal_layers.values():
+        _, firsts, ranks = np.unique(marks[group[0]], return_index=True, return_inverse=True)
         if size - len(firsts) > least_saving + _COPYING * size:
-            found.append((firsts[ranks], same))
+            by_layers.append((firsts[ranks], group))
             borrows |= firsts[ranks] != np.arange(len(borrows))
-    return Distinct(found, borrows) if found else None
+    return Distinct(by_layers, borrows) if by_layers else None
 
 
-def open_layers(rows: Sequence[Row], layers: range) -> list[int]:
+def shareable_layers(rows: Sequence[Row], layers: range) -> list[int]:
     """The layers without a `result` site, which calls a projection on other things than tokens.
 
     A circuit does so in every layer.

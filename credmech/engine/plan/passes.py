@@ -117,62 +117,65 @@ class Plan:
     least_saving: float = math.inf
 
     def __str__(self) -> str:
-        return "\n".join(f"{number}. {each}" for number, each in enumerate(self.passes))
+        return "\n".join(f"{number}. {pass_}" for number, pass_ in enumerate(self.passes))
 
-    def is_packed(self, each: Pass) -> bool:
+    def is_packed(self, pass_: Pass) -> bool:
         """Whether a pass needs a mask of its own: a lane is shared, or sees part of its cache."""
-        if each.kv_from is None:
+        if pass_.kv_from is None:
             return False
-        parents = self.passes[each.kv_from].lanes
-        return len(each.pieces) > len(each.lanes) or any(
-            piece.begin < parents[piece.kv_lane or 0][0].end for piece in each.pieces
+        parents = self.passes[pass_.kv_from].lanes
+        return len(pass_.pieces) > len(pass_.lanes) or any(
+            piece.begin < parents[piece.kv_lane or 0][0].end for piece in pass_.pieces
         )
 
     def uses(self) -> list[list[set[Use]]]:
         """For each pass, the shortcuts behind each of its pieces, earlier passes' included."""
-        found: list[list[set[Use]]] = []
-        for each in self.passes:
-            width, packed = each.width, self.is_packed(each)
-            is_mixed = len({piece.inputs for piece in each.pieces}) > 1
-            stream_from = each.stream_from if each.first_layer else None
-            found.append([])
-            for number, lane in enumerate(each.lanes):
+        by_pass: list[list[set[Use]]] = []
+        for pass_ in self.passes:
+            width, packed = pass_.width, self.is_packed(pass_)
+            is_mixed = len({piece.inputs for piece in pass_.pieces}) > 1
+            stream_from = pass_.stream_from if pass_.first_layer else None
+            by_pass.append([])
+            for number, lane in enumerate(pass_.lanes):
                 padding = width - sum(map(len, lane))
                 for piece in lane:
-                    own = set(self._own_uses(each, piece, number, padding))
-                    if is_mixed and each.kv_from is None:
+                    uses = set(self._piece_uses(pass_, piece, number, padding))
+                    if is_mixed and pass_.kv_from is None:
                         n_images = piece.inputs.n_images if piece.inputs else 0
-                        own.add(Use(Shortcut.BATCH, f"{n_images} images beside other shapes"))
+                        uses.add(Use(Shortcut.BATCH, f"{n_images} images beside other shapes"))
                     if packed:
-                        own.add(Use(Shortcut.PACK, "" if piece is lane[0] else "shared"))
+                        uses.add(Use(Shortcut.PACK, "" if piece is lane[0] else "shared"))
                     # A pass that others go on from has one piece in each lane.
-                    if each.kv_from is not None:
-                        own |= found[each.kv_from][piece.kv_lane or 0]
+                    if pass_.kv_from is not None:
+                        uses |= by_pass[pass_.kv_from][piece.kv_lane or 0]
                     if stream_from is not None:
-                        own |= {Use(Shortcut.LAYERS), *found[stream_from][piece.stream_lane or 0]}
-                    found[-1].append(own)
-            if each.distinct:
-                cases = each.distinct.uses([len(piece) for piece in each.pieces])
-                for own, use in zip(found[-1], cases, strict=True):
-                    own.add(use)
-        return found
+                        uses |= {
+                            Use(Shortcut.LAYERS),
+                            *by_pass[stream_from][piece.stream_lane or 0],
+                        }
+                    by_pass[-1].append(uses)
+            if pass_.distinct:
+                cases = pass_.distinct.uses([len(piece) for piece in pass_.pieces])
+                for uses, use in zip(by_pass[-1], cases, strict=True):
+                    uses.add(use)
+        return by_pass
 
-    def _own_uses(self, each: Pass, piece: Piece, lane: int, padding: int) -> Iterator[Use]:
-        goes_on = each.kv_from is not None
-        if each.reads_only:
+    def _piece_uses(self, pass_: Pass, piece: Piece, lane: int, padding: int) -> Iterator[Use]:
+        goes_on = pass_.kv_from is not None
+        if pass_.reads_only:
             yield Use(Shortcut.PACK, "last MLP")
-        if len(each.lanes) > 1 or len(each.lanes[0]) > 1:
+        if len(pass_.lanes) > 1 or len(pass_.lanes[0]) > 1:
             yield Use(Shortcut.BATCH)
-        if padding and each.keeps_kv and goes_on:
+        if padding and pass_.keeps_kv and goes_on:
             yield Use(Shortcut.GAPS)
         elif padding:
-            yield Use(Shortcut.BATCH, "left" if each.keeps_kv else "right", padding.bit_length())
-        if each.kv_from is not None:
+            yield Use(Shortcut.BATCH, "left" if pass_.keeps_kv else "right", padding.bit_length())
+        if pass_.kv_from is not None:
             yield Use(Shortcut.PREFIX, "image" if piece.inputs else "text")
             # Recurrent layers have one kernel for a single token and another for several.
             kernel = "step" if len(piece) == 1 else "chunk"
             yield Use(Shortcut.PREFIX, kernel, -len(piece).bit_length())
-            if piece.begin < self.passes[each.kv_from].lanes[piece.kv_lane or 0][0].end:
+            if piece.begin < self.passes[pass_.kv_from].lanes[piece.kv_lane or 0][0].end:
                 yield Use(Shortcut.PACK, "cut")
         elif piece.inputs:
             if self.reuses_images:

@@ -14,7 +14,7 @@ import numpy as np
 
 from credmech.engine.plan.batching import Size, batches, bundles, fewer_lanes
 from credmech.engine.plan.budget import Budget
-from credmech.engine.plan.distinct import Distinct, find_distinct, fingerprints, open_layers
+from credmech.engine.plan.distinct import Distinct, find_distinct, fingerprints, shareable_layers
 from credmech.engine.plan.passes import Lane, Pass, Piece, Plan, Role
 from credmech.engine.plan.prefixes import Group, shared_prefixes, signature
 from credmech.engine.rows import Row
@@ -31,27 +31,27 @@ _ALWAYS_MASKED = 256
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelFacts:
     """What the planner knows of a model.
 
     Args:
         starts: The layers at which a pass can begin.
         kv_bytes: The size of one token's keys and values.
-        rounds_coarsely: Keep all conditions of a prompt on one path, to be rounded alike.
-        runs_whole: Never stop a pass early, since a hook may sit anywhere.
+        low_precision: Keep all conditions of a prompt on one path, to be rounded alike.
+        never_stops_early: Never stop a pass early, since a hook may sit anywhere.
     """
 
     n_layers: int
     starts: tuple[int, ...] = (0,)
     kv_bytes: float = 1.0
-    rounds_coarsely: bool = False
-    runs_whole: bool = False
+    low_precision: bool = False
+    never_stops_early: bool = False
     d_model: int = 4096
 
     def longest_masked(self, length: int) -> int:
-        """The most tokens of a sequence that it pays to run under a dense mask over all its keys.
+        """The longest suffix that runs faster after a KV cache than the whole sequence does.
 
-        Whatever follows a KV cache needs one. A whole pass needs none, and skips half of the keys.
+        What follows a KV cache needs a dense mask. A whole pass skips half of the keys.
         """
         attention = length / (_KEYS_PER_D_MODEL * self.d_model)
         as_fast = length * (1 + attention / 2) / (1 + _MASK_COST * attention)
@@ -68,7 +68,7 @@ class _Family:
     members: list[Piece]
 
 
-def make_plan(rows: Sequence[Row], shortcuts: Shortcuts, facts: Facts, budget: Budget) -> Plan:
+def make_plan(rows: Sequence[Row], shortcuts: Shortcuts, facts: ModelFacts, budget: Budget) -> Plan:
     """The plan for rows that either all generate or all do not. With no shortcuts, it is the plain
     path: one whole pass for each row, in order.
     """
@@ -82,7 +82,7 @@ def make_plan(rows: Sequence[Row], shortcuts: Shortcuts, facts: Facts, budget: B
 
 class _Planner:
     def __init__(
-        self, rows: Sequence[Row], shortcuts: Shortcuts, facts: Facts, budget: Budget
+        self, rows: Sequence[Row], shortcuts: Shortcuts, facts: ModelFacts, budget: Budget
     ) -> None:
         self.rows = rows
         self.shortcuts = shortcuts
@@ -99,14 +99,16 @@ class _Planner:
         grouped = {index for _, members in groups for index in members}
         alone = [index for index in range(len(self.rows)) if index not in grouped]
         self._plan_branches([self._piece(index, 0) for index in alone], None)
-        for some in batches(groups, lambda group: Size(group[0]), self.budget):
+        for batch in batches(groups, lambda group: Size(group[0]), self.budget):
             branches = [
                 self._piece(index, cut, lane)
-                for lane, (cut, members) in enumerate(some)
+                for lane, (cut, members) in enumerate(batch)
                 for index in members
             ]
-            prefixes = [self._prefix(members[0], cut) for cut, members in some]
-            parent = self._add(_apart(prefixes), last_site=self._end(branches), keeps_kv=True)
+            prefixes = [self._prefix(members[0], cut) for cut, members in batch]
+            parent = self._add(
+                _one_per_lane(prefixes), last_site=self._end(branches), keeps_kv=True
+            )
             self._plan_branches(branches, parent)
 
     def plan_replies(self) -> None:
@@ -115,7 +117,9 @@ class _Planner:
         for batch in self._reply_batches():
             cuts = self._reply_cuts([self.rows[index] for index in batch]) if cached else None
             if cuts is None:
-                self._add(_apart([self._piece(index, 0) for index in batch]), keeps_kv=cached)
+                self._add(
+                    _one_per_lane([self._piece(index, 0) for index in batch]), keeps_kv=cached
+                )
                 continue
             lanes: dict[bytes, int] = {}
             prefixes: list[Piece] = []
@@ -125,8 +129,8 @@ class _Planner:
                 if lane == len(prefixes):
                     prefixes.append(self._prefix(index, cut))
                 pieces.append(self._piece(index, cut, lane))
-            parent = self._add(_apart(prefixes), last_site=self._end(pieces), keeps_kv=True)
-            self._add(_apart(pieces), kv_from=parent, keeps_kv=True)
+            parent = self._add(_one_per_lane(prefixes), last_site=self._end(pieces), keeps_kv=True)
+            self._add(_one_per_lane(pieces), kv_from=parent, keeps_kv=True)
 
     def _groups(self, rows: Sequence[Row]) -> list[Group]:
         """The prefixes to share, if together they save more than their pass costs."""
@@ -134,14 +138,14 @@ class _Planner:
             return []
         weights = [self._depth(self._first_layer(row, 0)) for row in rows]
         groups = shared_prefixes(
-            rows, weights, list(map(self.facts.first_cut, rows)), self._kept_together(rows)
+            rows, weights, list(map(self.facts.first_cut, rows)), self._one_prefix_per_prompt(rows)
         )
         saved = sum(cut * (sum(weights[i] for i in members) - 1) for cut, members in groups)
         return groups if saved > self.budget.overhead else []
 
-    def _kept_together(self, rows: Sequence[Row]) -> Sequence[int]:
+    def _one_prefix_per_prompt(self, rows: Sequence[Row]) -> Sequence[int]:
         """The rows that need no longer prefix than the others of their prompt have."""
-        if self.facts.rounds_coarsely:
+        if self.facts.low_precision:
             return range(len(rows))
         if not self.packs or Shortcut.LAYERS not in self.shortcuts or rows[0].decoding:
             return []
@@ -161,9 +165,9 @@ class _Planner:
         self._plan_passes([piece for piece in pieces if piece.row not in placed], kv_from)
         # Every further pass of bases brings further passes of members with it.
         starts = {member.first_layer for family in families for member in family.members}
-        roomy = replace(self.budget, overhead=self.budget.overhead * (1 + len(starts)))
-        for some in batches(families, self._size_of_base, roomy):
-            self._plan_families(some, kv_from)
+        budget = replace(self.budget, overhead=self.budget.overhead * (1 + len(starts)))
+        for batch in batches(families, self._size_of_base, budget):
+            self._plan_families(batch, kv_from)
 
     def _plan_families(self, families: list[_Family], kv_from: int | None) -> None:
         bases = [family.base for family in families]
@@ -174,21 +178,27 @@ class _Planner:
         ]
         layers = sorted({member.first_layer - 1 for member in members if member.first_layer})
         later = any(m.begin > family.base.begin for family in families for m in family.members)
-        asked = [base for base in bases if base.role is Role.ROW]
-        last = max([*layers, self._end([*asked, *members]).layer] if later or asked else layers)
-        reads = any(self.rows[base.row].reads for base in asked)
+        read_bases = [base for base in bases if base.role is Role.ROW]
+        last = max(
+            [*layers, self._end([*read_bases, *members]).layer] if later or read_bases else layers
+        )
+        reads = any(self.rows[base.row].reads for base in read_bases)
         last_site = None if reads else Site("resid_post", last)
         parent = self._add(
-            _apart(bases), kv_from, last_site=last_site, keeps_kv=later, keeps_layers=tuple(layers)
+            _one_per_lane(bases),
+            kv_from,
+            last_site=last_site,
+            keeps_kv=later,
+            keeps_layers=tuple(layers),
         )
         if later:
-            going_on = [replace(m, kv_lane=m.stream_lane) for m in members if m.begin]
-            self._plan_passes(going_on, parent, parent)
+            continuing = [replace(m, kv_lane=m.stream_lane) for m in members if m.begin]
+            self._plan_passes(continuing, parent, parent)
             members = [member for member in members if not member.begin]
         self._plan_passes(members, kv_from, parent)
 
     def _families(self, pieces: list[Piece]) -> list[_Family]:
-        """Unedited bases with the pieces that gain from them, if that is worth further passes."""
+        """Unedited bases with the pieces that can start from them, if that saves work."""
         if Shortcut.LAYERS not in self.shortcuts:
             return []
         same_tokens: dict[object, list[Piece]] = {}
@@ -196,15 +206,15 @@ class _Planner:
             row = self.rows[piece.row]
             same_tokens.setdefault((piece.kv_lane, row.ids, row.prompt.image_key), []).append(piece)
         families, saved = [], 0.0
-        for same in same_tokens.values():
-            edited = {piece: self._from_first_edit(piece) for piece in same}
+        for siblings in same_tokens.values():
+            edited = {piece: self._from_first_edit(piece) for piece in siblings}
             members = [later for later in edited.values() if later]
             base = next((piece for piece, later in edited.items() if later is None), None)
-            whole = len(same[0])
+            whole = len(siblings[0])
             gain = sum(whole - len(m) * self._depth(m.first_layer) for m in members)
             gain -= 0 if base else whole
             if gain > 0:
-                unedited = replace(same[0], row=members[0].row, role=Role.BASE)
+                unedited = replace(siblings[0], row=members[0].row, role=Role.BASE)
                 families.append(_Family(base or unedited, members))
                 saved += gain
         return families if saved > self.budget.overhead else []
@@ -241,14 +251,14 @@ class _Planner:
         def size(lane: Lane) -> Size:
             tokens = sum(map(len, lane))
             # Each key has its place in the KV cache, and 4 bytes in each query's mask.
-            held = (self.facts.kv_bytes + 4 * tokens) * (before + tokens) if before else 0
-            return Size(tokens, self._depth(lane[0].first_layer), held, len(lane))
+            n_bytes = (self.facts.kv_bytes + 4 * tokens) * (before + tokens) if before else 0
+            return Size(tokens, self._depth(lane[0].first_layer), n_bytes, len(lane))
 
-        lanes = bundles(pieces, self.budget.rows) if packs else _apart(pieces)
+        lanes = bundles(pieces, self.budget.rows) if packs else _one_per_lane(pieces)
         for batch in batches(lanes, size, self.budget):
-            own = [piece for lane in batch for piece in lane]
+            batch_pieces = [piece for lane in batch for piece in lane]
             laid = fewer_lanes(batch) if packs else batch
-            self._add(laid, kv_from, stream_from, self._last_read(own))
+            self._add(laid, kv_from, stream_from, self._last_read(batch_pieces))
 
     def _reply_batches(self) -> list[list[int]]:
         """Neighbouring rows with about as much left to read, as many as memory allows."""
@@ -257,10 +267,10 @@ class _Planner:
         most_tokens = min(4 * self.budget.tokens, 2 * self.budget.bytes / self.facts.kv_bytes)
         shared = self._shared_lengths(self.rows)
         left = [2 ** (len(r.ids) - shared.get(i, 0)).bit_length() for i, r in enumerate(self.rows)]
-        found: list[list[int]] = []
+        reply_batches: list[list[int]] = []
         width = 0
         for index in sorted(range(len(self.rows)), key=lambda i: (left[i], i)):
-            row, batch = self.rows[index], found[-1] if found else []
+            row, batch = self.rows[index], reply_batches[-1] if reply_batches else []
             width = max(width, row.longest)
             full = len(batch) >= self.budget.rows or (len(batch) + 1) * width > most_tokens
             padding = len(batch) * (left[index] - left[batch[-1]]) if batch else 0
@@ -268,10 +278,10 @@ class _Planner:
             # Prompts of unequal lengths need a dense mask too.
             full |= len(row.ids) - shared.get(index, 0) > _QUERIES_PER_D_MODEL * self.facts.d_model
             if not batch or full or padding > self.budget.overhead * steps:
-                found.append([])
+                reply_batches.append([])
                 width = row.longest
-            found[-1].append(index)
-        return found
+            reply_batches[-1].append(index)
+        return reply_batches
 
     def _reply_cuts(self, rows: list[Row]) -> list[int] | None:
         """Where each prompt's shared part ends, or None if sharing saves nothing here."""
@@ -304,26 +314,26 @@ class _Planner:
         keeps_layers: tuple[int, ...] = (),
     ) -> int:
         """Append a pass, and give its number."""
-        each = Pass(tuple(lanes), kv_from, stream_from, last_site, keeps_kv, keeps_layers)
-        reads_only, distinct = self._reads_only(each), self._distinct(each)
-        self.passes.append(replace(each, reads_only=reads_only, distinct=distinct))
+        pass_ = Pass(tuple(lanes), kv_from, stream_from, last_site, keeps_kv, keeps_layers)
+        reads_only, distinct = self._reads_only(pass_), self._distinct(pass_)
+        self.passes.append(replace(pass_, reads_only=reads_only, distinct=distinct))
         return len(self.passes) - 1
 
-    def _reads_only(self, each: Pass) -> bool:
+    def _reads_only(self, pass_: Pass) -> bool:
         """Whether the last MLP matters only where logits are read, and leaving the rest pays."""
         last = self.facts.n_layers - 1
-        if not self.packs or each.last_site or last in each.keeps_layers:
+        if not self.packs or pass_.last_site or last in pass_.keeps_layers:
             return False
-        rows, neurons = [self.rows[piece.row] for piece in each.pieces], Site("post", last)
+        rows, neurons = [self.rows[piece.row] for piece in pass_.pieces], Site("post", last)
         if any(row.taps or any(edit.site == neurons for edit in row.edits) for row in rows):
             return False
-        if each.kv_from is not None and each.stream_from is not None:
+        if pass_.kv_from is not None and pass_.stream_from is not None:
             return True
-        unread = len(each.lanes) * each.width - sum(len(row.reads) for row in rows)
+        unread = len(pass_.lanes) * pass_.width - sum(len(row.reads) for row in rows)
         return len(self.rows) > 1 and unread > self.least_saving
 
-    def _distinct(self, each: Pass) -> Distinct | None:
-        pieces, size, depth = each.pieces, len(each.lanes) * each.width, self.facts.n_layers
+    def _distinct(self, pass_: Pass) -> Distinct | None:
+        pieces, size, depth = pass_.pieces, len(pass_.lanes) * pass_.width, self.facts.n_layers
         if len(pieces) == 1 or size <= self.least_saving:
             return None
         rows = [self.rows[piece.row] for piece in pieces]
@@ -332,8 +342,10 @@ class _Planner:
             fingerprints(row, depth, p.begin, p.end, p.begin if p.role is Role.BASE else p.end)
             for row, p in zip(rows, pieces, strict=True)
         ]
-        layers = range(each.first_layer, each.last_site.layer + 1 if each.last_site else depth)
-        return find_distinct(np.hstack(marks), open_layers(rows, layers), size, self.least_saving)
+        layers = range(pass_.first_layer, pass_.last_site.layer + 1 if pass_.last_site else depth)
+        return find_distinct(
+            np.hstack(marks), shareable_layers(rows, layers), size, self.least_saving
+        )
 
     def _piece(self, index: int, begin: int, kv_lane: int | None = None) -> Piece:
         row = self.rows[index]
@@ -345,7 +357,7 @@ class _Planner:
     def _last_read(self, pieces: Sequence[Piece]) -> Site | None:
         """The last site that some pieces tap, or None if they need the whole pass."""
         rows = [self.rows[piece.row] for piece in pieces]
-        if self.facts.runs_whole or any(row.reads for row in rows):
+        if self.facts.never_stops_early or any(row.reads for row in rows):
             return None
         sites = {tap.site for row in rows for tap in row.taps}
         last = max(sites, key=lambda site: site.order, default=Site("embed", 0))
@@ -368,5 +380,5 @@ class _Planner:
         return Size(len(family.base), bytes=self.facts.kv_bytes * family.base.end)
 
 
-def _apart(pieces: Sequence[Piece]) -> list[Lane]:
+def _one_per_lane(pieces: Sequence[Piece]) -> list[Lane]:
     return [(piece,) for piece in pieces]

@@ -14,17 +14,17 @@ from credmech.engine.plan.distinct import (
     Fingerprints,
     find_distinct,
     fingerprints,
-    of_replies,
-    open_layers,
+    reply_fingerprints,
+    shareable_layers,
 )
 from credmech.engine.rows import Decoding, Row, RowOutcome
-from credmech.engine.run.forward import Forward, Passed, in_the_model
-from credmech.engine.run.logits import is_sound, sample
+from credmech.engine.run.forward import Forward, PassOutput, in_the_model
+from credmech.engine.run.logits import has_finite_logits, sample
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.readouts.readings import Logits
 
 
-class Decoded:
+class ReplyInProgress:
     """A row's reply so far."""
 
     def __init__(self, row: Row, outcome: RowOutcome) -> None:
@@ -36,7 +36,7 @@ class Decoded:
         self.marks: Fingerprints | None = None
 
     @property
-    def goes_on(self) -> bool:
+    def is_unfinished(self) -> bool:
         stopped = self.tokens[-1] in self.decoding.stop_tokens or not self.outcome.finite
         return not stopped and len(self.tokens) < self.decoding.max_new_tokens
 
@@ -55,72 +55,74 @@ class Decoded:
 
 def decode(
     forward: Forward,
-    passed: Passed,
+    pass_output: PassOutput,
     rows: Sequence[Row],
     outcomes: Sequence[RowOutcome],
     least_saving: float,
 ) -> None:
     """Go on from the pass that read the prompts, and fill in the outcomes."""
-    going = replies = list(map(Decoded, rows, outcomes))
+    unfinished = replies = list(map(ReplyInProgress, rows, outcomes))
     n_layers = forward.model.n_layers
-    layers = open_layers(rows, range(n_layers))
-    if passed.kv is not None:
-        passed.kv.grow_in_place()
+    layers = shareable_layers(rows, range(n_layers))
+    if pass_output.kv is not None:
+        pass_output.kv.grow_in_place()
     while True:
-        choose_next(torch.cat(list(passed.logits)), going)
-        lanes = _lanes_to_keep([reply.goes_on for reply in going])
+        choose_next(torch.cat(list(pass_output.logits)), unfinished)
+        lanes = _lanes_to_keep([reply.is_unfinished for reply in unfinished])
         if not lanes:
             break
-        kv = passed.kv
-        if kv is not None and len(lanes) < len(going):
+        kv = pass_output.kv
+        if kv is not None and len(lanes) < len(unfinished):
             with in_the_model():
                 kv = kv.keep(lanes)
-        going = [going[lane] for lane in lanes]
+        unfinished = [unfinished[lane] for lane in lanes]
         cached = kv is not None
-        for reply in going if cached else ():
+        for reply in unfinished if cached else ():
             reply.outcome.uses.add(Use(Shortcut.KV_CACHE))
-        distinct = _distinct(going, n_layers, layers, least_saving) if cached else None
-        segments = [[reply.segment(1 if cached else None)] for reply in going]
-        passed = forward(forward.lay_out(segments, cached), kv, distinct=distinct)
+        distinct = _distinct(unfinished, n_layers, layers, least_saving) if cached else None
+        segments = [[reply.segment(1 if cached else None)] for reply in unfinished]
+        pass_output = forward(forward.lay_out(segments, cached), kv, distinct=distinct)
     for reply in replies:
         reply.finish()
 
 
-def choose_next(logits: Logits, replies: list[Decoded]) -> None:
+def choose_next(logits: Logits, replies: list[ReplyInProgress]) -> None:
     """Add a token to each reply."""
-    steps = zip(_choose(logits, replies), sample(logits), is_sound(logits).tolist(), strict=True)
-    for reply, (token, columns, sound) in zip(replies, steps, strict=True):
+    steps = zip(
+        _choose(logits, replies), sample(logits), has_finite_logits(logits).tolist(), strict=True
+    )
+    for reply, (token, columns, is_finite) in zip(replies, steps, strict=True):
         reply.tokens.append(token)
         reply.samples.append(columns)
-        reply.outcome.finite &= sound
+        reply.outcome.finite &= is_finite
 
 
-def _lanes_to_keep(goes_on: list[bool]) -> list[int]:
-    """The last ones take the places of those that have finished, so that the rest need not move."""
-    lanes = [lane for lane, own in enumerate(goes_on) if own]
-    return [lane if goes_on[lane] else lanes.pop() for lane in range(len(lanes))]
+def _lanes_to_keep(unfinished: list[bool]) -> list[int]:
+    """The unfinished lanes. The last ones fill the finished ones' places, so that few move."""
+    lanes = [lane for lane, is_unfinished in enumerate(unfinished) if is_unfinished]
+    return [lane if unfinished[lane] else lanes.pop() for lane in range(len(lanes))]
 
 
 def _distinct(
-    going: list[Decoded], n_layers: int, layers: list[int], least_saving: float
+    unfinished: list[ReplyInProgress], n_layers: int, layers: list[int], least_saving: float
 ) -> Distinct | None:
     """Which of the replies' newest tokens are distinct. Their outcomes note the shortcut."""
-    if len(going) - 1 <= least_saving:
+    if len(unfinished) - 1 <= least_saving:
         return None
     columns = []
-    for reply in going:
+    for reply in unfinished:
         if reply.marks is None:
             row = reply.row
             reply.marks = fingerprints(row, n_layers, len(row.ids), row.longest, row.longest)
         columns.append(reply.marks[:, len(reply.tokens) - 1])
-    marks = np.stack(columns, 1) + of_replies([reply.tokens for reply in going])
-    if distinct := find_distinct(marks, layers, len(going), least_saving):
-        for reply, use in zip(going, distinct.uses([1] * len(going)), strict=True):
+    marks = np.stack(columns, 1) + reply_fingerprints([reply.tokens for reply in unfinished])
+    if distinct := find_distinct(marks, layers, len(unfinished), least_saving):
+        for reply, use in zip(unfinished, distinct.uses([1] * len(unfinished)), strict=True):
             reply.outcome.uses.add(use._replace(case=f"{use.case} step"))
     return distinct
 
 
-def _choose(logits: Logits, replies: list[Decoded]) -> list[int]:
+def _choose(logits: Logits, replies: list[ReplyInProgress]) -> list[int]:
     decoding = replies[0].decoding
     if not decoding.temperature:
         return logits.argmax(-1).tolist()

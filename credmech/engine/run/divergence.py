@@ -46,12 +46,12 @@ def kl(p: Float[Tensor, "n vocab"], q: Logits) -> Float[Tensor, " read"]:
     def log_probs(logits: Logits) -> Tensor:
         return logits.to(device).log_softmax(-1, dtype=torch.float64)
 
-    found = []
+    chunks = []
     for start in range(0, len(q), _ROWS):
         if not start or len(p) > 1:
             log_p = log_probs(p[start : start + _ROWS])
             weights = log_p.exp()
         change = log_probs(q[start : start + _ROWS]).neg_().add_(log_p)
         # A model may rule tokens out with −inf, and 0 log 0 is 0.
-        found.append(change.mul_(weights).masked_fill_(weights == 0, 0).sum(-1))
-    return torch.cat(found).clamp(min=0).float()
+        chunks.append(change.mul_(weights).masked_fill_(weights == 0, 0).sum(-1))
+    return torch.cat(chunks).clamp(min=0).float()

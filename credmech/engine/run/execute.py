@@ -12,9 +12,9 @@ from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.layout import Layout, Segment
 from credmech.engine.plan.passes import Pass, Piece, Plan, Role
-from credmech.engine.rows import Row, RowOutcome, are_sound
+from credmech.engine.rows import Row, RowOutcome, all_finite
 from credmech.engine.run.decode import decode
-from credmech.engine.run.forward import Forward, ModelError, Passed, in_the_model
+from credmech.engine.run.forward import Forward, ModelError, PassOutput, in_the_model
 from credmech.engine.run.kv_cache import KVCache
 from credmech.engine.run.logits import read_logits
 from credmech.engine.shortcuts import Shortcut, ShortcutError
@@ -23,8 +23,8 @@ from credmech.sites import Site
 
 
 @dataclass(frozen=True)
-class _Kept:
-    """What later passes need of one."""
+class _KeptPass:
+    """What later passes need from a finished one."""
 
     layout: Layout
     kv: KVCache | None
@@ -42,63 +42,68 @@ def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[RowOutcom
     outcomes = [RowOutcome(len(row.ids)) for row in rows]
     last_needed = {
         parent: number
-        for number, each in enumerate(plan.passes)
-        for parent in (each.kv_from, each.stream_from)
+        for number, pass_ in enumerate(plan.passes)
+        for parent in (pass_.kv_from, pass_.stream_from)
     }
-    kept: dict[int, _Kept] = {}
-    for number, (each, uses) in enumerate(zip(plan.passes, plan.uses(), strict=True)):
-        for piece, own in zip(each.pieces, uses, strict=True):
+    kept: dict[int, _KeptPass] = {}
+    for number, (pass_, uses) in enumerate(zip(plan.passes, plan.uses(), strict=True)):
+        for piece, piece_uses in zip(pass_.pieces, uses, strict=True):
             if piece.role is Role.ROW:
-                outcomes[piece.row].uses = own
+                outcomes[piece.row].uses = piece_uses
         try:
-            kept[number] = _run_pass(plan, each, rows, outcomes, kept, forward)
+            kept[number] = _run_pass(plan, pass_, rows, outcomes, kept, forward)
         except ModelError as error:
-            suspects = {use.shortcut for own in uses for use in own}
-            if each.keeps_kv:
+            suspects = {use.shortcut for piece_uses in uses for use in piece_uses}
+            if pass_.keeps_kv:
                 suspects |= {Shortcut.PREFIX, Shortcut.KV_CACHE}
-            lengths = [len(rows[piece.row].ids) for piece in each.pieces]
+            lengths = [len(rows[piece.row].ids) for piece in pass_.pieces]
             raise ShortcutError(str(error), suspects, lengths) from error.__cause__
-        kept = {parent: own for parent, own in kept.items() if last_needed.get(parent, 0) > number}
+        kept = {parent: kept[parent] for parent in kept if last_needed.get(parent, 0) > number}
     return outcomes
 
 
 def _run_pass(
     plan: Plan,
-    each: Pass,
+    pass_: Pass,
     rows: Sequence[Row],
     outcomes: Sequence[RowOutcome],
-    kept: dict[int, _Kept],
+    kept: dict[int, _KeptPass],
     forward: Forward,
-) -> _Kept:
-    lanes = [[_segment(piece, rows[piece.row]) for piece in lane] for lane in each.lanes]
-    layout = forward.lay_out(lanes, each.keeps_kv)
+) -> _KeptPass:
+    lanes = [[_segment(piece, rows[piece.row]) for piece in lane] for lane in pass_.lanes]
+    layout = forward.lay_out(lanes, pass_.keeps_kv)
     kv = below = None
-    if each.kv_from is not None and (parent := kept[each.kv_from].kv):
+    if pass_.kv_from is not None and (parent := kept[pass_.kv_from].kv):
         with in_the_model():
-            kv = parent.take([lane[0].kv_lane or 0 for lane in each.lanes])
-    if each.stream_from is not None and (layer := each.first_layer):
-        streams = [kept[each.stream_from].stream(piece, layer - 1) for piece in each.pieces]
+            kv = parent.take([lane[0].kv_lane or 0 for lane in pass_.lanes])
+    if pass_.stream_from is not None and (layer := pass_.first_layer):
+        streams = [kept[pass_.stream_from].stream(piece, layer - 1) for piece in pass_.pieces]
         below = (layer, layout.fill(streams))
-    asked = {n: piece.row for n, piece in enumerate(each.pieces) if piece.role is Role.ROW}
-    own_rows, own = [rows[i] for i in asked.values()], [outcomes[i] for i in asked.values()]
-    for number, index in asked.items() if kv and each.keeps_kv else ():
+    row_of_segment = {
+        n: piece.row for n, piece in enumerate(pass_.pieces) if piece.role is Role.ROW
+    }
+    pass_rows, pass_outcomes = (
+        [rows[i] for i in row_of_segment.values()],
+        [outcomes[i] for i in row_of_segment.values()],
+    )
+    for number, index in row_of_segment.items() if kv and pass_.keeps_kv else ():
         outcomes[index].gap = layout.places[number][1]
-    with _gradients(forward.model.hf, any(row.objective for row in own_rows)):
-        passed = forward(
+    with _gradients(forward.model.hf, any(row.objective for row in pass_rows)):
+        pass_output = forward(
             layout,
             kv,
-            packed=plan.is_packed(each),
-            reads_only=each.reads_only,
-            distinct=each.distinct,
+            packed=plan.is_packed(pass_),
+            reads_only=pass_.reads_only,
+            distinct=pass_.distinct,
             below=below,
-            keep=[Site("resid_post", layer) for layer in each.keeps_layers],
-            last_site=each.last_site,
+            keep=[Site("resid_post", layer) for layer in pass_.keeps_layers],
+            last_site=pass_.last_site,
         )
-        if own_rows and own_rows[0].decoding:
-            decode(forward, passed, own_rows, own, plan.least_saving)
+        if pass_rows and pass_rows[0].decoding:
+            decode(forward, pass_output, pass_rows, pass_outcomes, plan.least_saving)
         else:
-            _collect(passed, list(asked), own_rows, own)
-    return _Kept(layout, passed.kv, passed.hooks[0].kept)
+            _collect(pass_output, list(row_of_segment), pass_rows, pass_outcomes)
+    return _KeptPass(layout, pass_output.kv, pass_output.hooks[0].kept)
 
 
 def _segment(piece: Piece, row: Row) -> Segment:
@@ -111,23 +116,25 @@ def _segment(piece: Piece, row: Row) -> Segment:
 
 
 def _collect(
-    passed: Passed, numbers: list[int], rows: list[Row], outcomes: list[RowOutcome]
+    pass_output: PassOutput, numbers: list[int], rows: list[Row], outcomes: list[RowOutcome]
 ) -> None:
     """Fill in the outcomes of the segments with these numbers."""
-    taps, *in_encoder = (hooks.taps() for hooks in passed.hooks)
+    taps, *in_encoder = (hooks.taps() for hooks in pass_output.hooks)
     for number, row, outcome in zip(numbers, rows, outcomes, strict=True):
         outcome.taps, outcome.encoder_taps = taps[number], in_encoder[0][0] if in_encoder else []
-        outcome.finite = are_sound(row.taps, outcome.taps)
-    read_logits(passed.logits, rows, outcomes)
+        outcome.finite = all_finite(row.taps, outcome.taps)
+    read_logits(pass_output.logits, rows, outcomes)
     # With an objective and no taps, a row's value keeps its graph for the caller.
     has_taps = any(row.taps or row.encoder_taps or has_edges(row) for row in rows)
     if torch.is_grad_enabled() and has_taps and all(outcome.finite for outcome in outcomes):
         pairs = zip(rows, outcomes, strict=True)
-        # Rows do not meet, so the gradient of their sum is each one's own.
-        total = torch.stack([row.objective(own.value) for row, own in pairs if row.objective]).sum()
+        # Rows do not interact, so the gradient of their sum is each one's own.
+        total = torch.stack(
+            [row.objective(outcome.value) for row, outcome in pairs if row.objective]
+        ).sum()
         if not total.requires_grad:
             raise CredmechError("Gradients need a readout that torch can differentiate.")
-        gradients, *in_encoder = _gradients_of(total, passed.hooks)
+        gradients, *in_encoder = _gradients_of(total, pass_output.hooks)
         for number, outcome in zip(numbers, outcomes, strict=True):
             outcome.value, outcome.gradients = outcome.value.detach(), gradients[number]
             outcome.encoder_gradients = in_encoder[0][0] if in_encoder else []
@@ -135,9 +142,12 @@ def _collect(
 
 def _gradients_of(total: Tensor, hooks: list[PassHooks]) -> list[list[list[Tensor]]]:
     """For each of a pass's hooks, the gradient at each segment's taps."""
-    nudges = [nudge for each in hooks for nudge in each.nudges]
-    found = iter(torch.autograd.grad(total, nudges, materialize_grads=True))
-    return [each.gradients(list(islice(found, len(each.nudges)))) for each in hooks]
+    leaves = [leaf for pass_hooks in hooks for leaf in pass_hooks.grad_leaves]
+    gradients = iter(torch.autograd.grad(total, leaves, materialize_grads=True))
+    return [
+        pass_hooks.gradients(list(islice(gradients, len(pass_hooks.grad_leaves))))
+        for pass_hooks in hooks
+    ]
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from credmech.engine.hooks.encoder import edits_of, encoder_hooks
 from credmech.engine.hooks.pass_hooks import PassHooks
-from credmech.engine.layout import Layout, Segment, Selection
+from credmech.engine.layout import Layout, Segment, TokenSelection
 from credmech.engine.plan.distinct import Distinct
 from credmech.engine.run.distinct import run_distinct_only
 from credmech.engine.run.images import Images
@@ -36,19 +36,19 @@ class ModelError(Exception):
 
 @contextmanager
 def in_the_model(hooks: Sequence[PassHooks] = ()) -> Iterator[None]:
-    """Tell what the model raises from what our checks and the user's functions do."""
+    """Wrap the model's own errors in `ModelError`. Ours and a user's function's pass through."""
     try:
         yield
     except CredmechError:
         raise
     except Exception as error:
-        if is_out_of_memory(error) or any(error is each.error for each in hooks):
+        if is_out_of_memory(error) or any(error is pass_hooks.error for pass_hooks in hooks):
             raise
         raise ModelError(str(error) or type(error).__name__) from error
 
 
 @dataclass(frozen=True)
-class Passed:
+class PassOutput:
     """What a pass gave. `logits` holds those of all reads in order, a bounded chunk at a time.
 
     `hooks` has the decoder's, and then the image encoder's if that was edited or read in the pass.
@@ -66,13 +66,13 @@ class Forward:
     Args:
         images: Features to use in place of pixels.
         logit_bytes: The most for a chunk of logits.
-        whole_head: Give the head every token, not only those that are read.
+        all_logits: Give the head every token, not only those that are read.
     """
 
     model: Model
     images: Images | None
     logit_bytes: int
-    whole_head: bool
+    all_logits: bool
 
     def lay_out(self, lanes: Sequence[Sequence[Segment]], keeps_kv: bool) -> Layout:
         """Lanes whose cache is kept are padded on the left, so that all end in the last column."""
@@ -89,7 +89,7 @@ class Forward:
         below: tuple[int, Tensor] | None = None,
         keep: Sequence[Site] = (),
         last_site: Site | None = None,
-    ) -> Passed:
+    ) -> PassOutput:
         """Run the segments after `kv`, which is used up. Gradients are on if torch's are.
 
         Args:
@@ -130,8 +130,8 @@ class Forward:
         with ExitStack() as stack:
             if kv is None and any(segment.prompt.image_key for segment in layout.segments):
                 inputs["input_ids"] = hide_placeholders(stack, self.model, layout)
-            for each in hooks:
-                each.attach(stack, anatomy)
+            for pass_hooks in hooks:
+                pass_hooks.attach(stack, anatomy)
             use_onednn(stack, anatomy.blocks, layout.ids.numel())
             if reads_only:
                 _last_mlp_at(stack, anatomy.blocks[-1], reads, layout)
@@ -144,16 +144,16 @@ class Forward:
             if last_site is not None:
                 self._stop_at(stack, last_site, layout, caches)
             read_in_fp32(stack, anatomy.head)
-            if not self.whole_head:
+            if not self.all_logits:
                 on_input(stack, anatomy.head, first_chunk)
             with suppress(Stop), in_the_model(hooks):
                 output, cache = anatomy.forward(batch.on_device(inputs, anatomy))
                 caches.insert(0, cache)
-                logits.append((read(output) if self.whole_head else output[0]).float())
-        for each, end in zip(hooks, (last_site, None), strict=False):
-            each.require_fired(end)
+                logits.append((read(output) if self.all_logits else output[0]).float())
+        for pass_hooks, end in zip(hooks, (last_site, None), strict=False):
+            pass_hooks.require_fired(end)
         kept = _cache_after(layout, kv, caches[0], positions) if keeps_kv else None
-        return Passed(chain(logits, map(self._logits_of, states)), hooks, kept)
+        return PassOutput(chain(logits, map(self._logits_of, states)), hooks, kept)
 
     def first_inputs(self, layout: Layout) -> dict[str, Any]:
         """The model's inputs for segments that follow no KV cache."""
@@ -208,7 +208,7 @@ class Forward:
             return anatomy.forward({"input_ids": token})[0][0].float()
 
 
-def _last_mlp_at(stack: ExitStack, block: nn.Module, reads: Selection, layout: Layout) -> None:
+def _last_mlp_at(stack: ExitStack, block: nn.Module, reads: TokenSelection, layout: Layout) -> None:
     """Run the last block's MLP only on the tokens that are read. Nothing looks at the others."""
     mlp = getattr(block, "mlp", None)
     if mlp is None or len(inspect.signature(mlp.forward).parameters) != 1:

@@ -22,7 +22,7 @@ from credmech.sites import Site
 States = Float[Tensor, "read d_model"]
 
 _TOKENS = 4
-_VERDICTS: WeakKeyDictionary[Skipping, bool] = WeakKeyDictionary()
+_IS_EXACT: WeakKeyDictionary[Skipping, bool] = WeakKeyDictionary()
 """A `Skipping` lasts for as long as its model's modules stay the same."""
 
 
@@ -50,16 +50,16 @@ def can_unembed(model: Model) -> bool:
     if not model.anatomy.has_shortcuts:
         return False
     skipping = model.anatomy.skipping
-    if skipping not in _VERDICTS:
-        _VERDICTS[skipping] = _is_exact(model)
-    return _VERDICTS[skipping]
+    if skipping not in _IS_EXACT:
+        _IS_EXACT[skipping] = _is_exact(model)
+    return _IS_EXACT[skipping]
 
 
 def _is_exact(model: Model) -> bool:
-    anatomy, seen = model.anatomy, []
+    anatomy, streams = model.anatomy, []
 
     def keep(stream: Tensor) -> Tensor:
-        seen.append(stream[0].clone())
+        streams.append(stream[0].clone())
         return stream
 
     with anatomy.undisturbed(), ExitStack() as stack:
@@ -68,7 +68,7 @@ def _is_exact(model: Model) -> bool:
         tokens = torch.arange(model.filler, model.filler + _TOKENS, device=anatomy.device)
         whole = anatomy.forward({"input_ids": tokens[None] % anatomy.config.vocab_size})[0][0]
     try:
-        alone = unembed(model, seen[0])
+        alone = unembed(model, streams[0])
     except Exception as error:  # The model needed more than the stream.
         if is_out_of_memory(error):
             raise

@@ -17,7 +17,7 @@ from credmech.engine.hooks.encoder import edits_of, encoder_hooks
 from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import Layout
 from credmech.engine.rows import Row, RowOutcome
-from credmech.engine.run.decode import Decoded, choose_next
+from credmech.engine.run.decode import ReplyInProgress, choose_next
 from credmech.engine.run.forward import Forward, ModelError, in_the_model
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
 from credmech.model.head import read_in_fp32
@@ -32,7 +32,7 @@ def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> RowOutco
     Under the user's code the KV cache is part of what was asked for, and no shortcut: it is not
     compared with whole passes, and is not given up when that code raises an error.
     """
-    reply = Decoded(row, RowOutcome(len(row.ids)))
+    reply = ReplyInProgress(row, RowOutcome(len(row.ids)))
     try:
         _generate(forward, reply, is_shortcut)
     except ModelError as error:
@@ -50,7 +50,7 @@ def generate_alone(forward: Forward, row: Row, *, is_shortcut: bool) -> RowOutco
     return reply.outcome
 
 
-def _generate(forward: Forward, reply: Decoded, is_shortcut: bool) -> None:
+def _generate(forward: Forward, reply: ReplyInProgress, is_shortcut: bool) -> None:
     anatomy, prompt = forward.model.anatomy, reply.row.prompt
     steps = _Steps(forward, reply)
     settings = GenerationConfig(max_new_tokens=reply.decoding.max_new_tokens, use_cache=True)
@@ -76,7 +76,7 @@ class _Steps:
     `stack` and `hooks` hold the edits of the call under way.
     """
 
-    def __init__(self, forward: Forward, reply: Decoded) -> None:
+    def __init__(self, forward: Forward, reply: ReplyInProgress) -> None:
         self.forward, self.reply = forward, reply
         self.stack = ExitStack()
         self.hooks: list[PassHooks] = []
@@ -103,11 +103,11 @@ class _Steps:
         self.hooks[0].require_fired(None)
         logits = output.logits[:, -1].float()
         # On Apple's GPU, `generate` may take one more step before it heeds `is_done`.
-        if not self.reply.tokens or self.reply.goes_on:
+        if not self.reply.tokens or self.reply.is_unfinished:
             choose_next(logits, [self.reply])
         forced = torch.full_like(logits, -torch.inf)
         forced[0, self.reply.tokens[-1]] = 0
         return replace(output, logits=forced[:, None])
 
     def is_done(self, ids: Int[Tensor, "1 position"], scores: Any) -> Bool[Tensor, "1"]:
-        return torch.tensor([not self.reply.goes_on], device=ids.device)
+        return torch.tensor([not self.reply.is_unfinished], device=ids.device)

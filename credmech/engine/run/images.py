@@ -13,7 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from credmech.engine.hooks.encoder import Edited, edits_of, encoder_hooks, first_block, replay
+from credmech.engine.hooks.encoder import (
+    EditedImagePrompt,
+    edits_of,
+    encoder_hooks,
+    first_block,
+    replay,
+)
 from credmech.engine.rows import Row, Tap
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.model.core import Model
@@ -29,14 +35,14 @@ IMAGE_BYTES = 2**28
 """The most that one call keeps of its images' features."""
 
 _REPLAY_BYTES = 2**30
-"""And of the encoder's block outputs, from which edits there go on."""
+"""The most that it keeps of the encoder's block outputs, from which edited images start."""
 
 _RECORDED = {"hidden_states", "attentions"}
-Features = tuple[type, dict[str, Any]]
+ImageFeatures = tuple[type, dict[str, Any]]
 
 
 class Images:
-    """Image features for one turn at the model, kept in the `remember` scope if there is one."""
+    """Image features for one call, kept in the `remember` scope if there is one."""
 
     def __init__(self, model: Model, memory: ImageMemory) -> None:
         self.model = model
@@ -51,22 +57,24 @@ class Images:
         by_image: dict[str | None, list[Row]] = {}
         for row in rows:
             by_image.setdefault(row.prompt.image_key, []).append(row)
-        variants = Counter(_unedited(same[0].prompt) for same in by_image.values())
+        variants = Counter(_unedited(image_rows[0].prompt) for image_rows in by_image.values())
         self._in_variants = {key for key, count in variants.items() if count > 1}
-        found: dict[object, Tensor] = {}
-        for key, same in by_image.items():
-            if taps := {_place(key, tap): tap for row in same for tap in row.encoder_taps}:
-                goes_on = any(row.reads or row.taps for row in same)
-                read = self._run(same[0].prompt, list(taps.values()), goes_on)[1]
-                found |= zip(taps, read, strict=True)
-        return [[found[_place(row.prompt.image_key, t)] for t in row.encoder_taps] for row in rows]
+        by_place: dict[object, Tensor] = {}
+        for key, image_rows in by_image.items():
+            if taps := {_place(key, tap): tap for row in image_rows for tap in row.encoder_taps}:
+                needs_features = any(row.reads or row.taps for row in image_rows)
+                read = self._run(image_rows[0].prompt, list(taps.values()), needs_features)[1]
+                by_place |= zip(taps, read, strict=True)
+        return [
+            [by_place[_place(row.prompt.image_key, t)] for t in row.encoder_taps] for row in rows
+        ]
 
     def inputs(self, prompts: Sequence[Encoded]) -> dict[str, Any]:
         """The image inputs of a batch."""
-        shown = [prompt for prompt in prompts if prompt.image_key is not None]
-        distinct = {prompt.image_key: prompt for prompt in shown}
+        with_images = [prompt for prompt in prompts if prompt.image_key is not None]
+        distinct = {prompt.image_key: prompt for prompt in with_images}
         features = {key: self._features(prompt) for key, prompt in distinct.items()}
-        return _as_inputs(shown, [features[prompt.image_key] for prompt in shown])
+        return _as_inputs(with_images, [features[prompt.image_key] for prompt in with_images])
 
     @cached_property
     def _state(self) -> Hashable:
@@ -76,9 +84,9 @@ class Images:
         processor = self.model.processor.image_processor.to_dict(), self.model.encoder.image_kwargs
         return repr(processor), setup_of(self.model.anatomy), vision_weights(self.model.anatomy)
 
-    def _features(self, prompt: Encoded) -> Features:
-        found = self._memory_for(prompt).get((prompt.image_key, self._state))
-        return self._run(prompt, [], True)[0] if found is None else found
+    def _features(self, prompt: Encoded) -> ImageFeatures:
+        features = self._memory_for(prompt).get((prompt.image_key, self._state))
+        return self._run(prompt, [], True)[0] if features is None else features
 
     def _memory_for(self, prompt: Encoded) -> ImageMemory:
         """The key of an edited image means nothing to a later call."""
@@ -86,13 +94,13 @@ class Images:
 
     def _run(self, prompt: Encoded, taps: list[Tap], whole: bool) -> tuple[Any, list[Tensor]]:
         """Encode a prompt's images, to the last tap or `whole`: their features, and the taps."""
-        anatomy, made = self.model.anatomy, []
+        anatomy, outputs = self.model.anatomy, []
         owner = anatomy.core.base_model
         encode, is_hooked = owner.get_image_features, bool(taps or edits_of(prompt))
 
         def keep(*args: Any, **kwargs: Any) -> Any:
-            made.append(encode(*args, **kwargs))
-            return made[-1]
+            outputs.append(encode(*args, **kwargs))
+            return outputs[-1]
 
         hooks = encoder_hooks(prompt, taps, anatomy.device) if is_hooked else None
         last = None if whole else Site("vision.resid_post", max(tap.site.layer for tap in taps))
@@ -106,10 +114,10 @@ class Images:
                 self._replay(stack, prompt, taps)
             use_onednn(stack, anatomy.core, len(prompt.ids))
             override(stack, owner, "get_image_features", keep)
-            seen = self._decoder_inputs(prompt, batch.visual_inputs([prompt]))
+            from_pixels = self._decoder_inputs(prompt, batch.visual_inputs([prompt]))
         features = None
         if whole:
-            features = self._checked(prompt, made, seen)
+            features = self._checked(prompt, outputs, from_pixels)
             self._memory_for(prompt).put((prompt.image_key, self._state), features)
         if hooks:
             hooks.require_fired(last)
@@ -125,9 +133,9 @@ class Images:
         self._replay_is_checked |= replay(stack, anatomy, outputs, first, unedited, check)
         stack.callback(self._replays.put, key, outputs)
 
-    def _checked(self, prompt: Encoded, made: list[Any], from_pixels: Any) -> Features:
+    def _checked(self, prompt: Encoded, outputs: list[Any], from_pixels: Any) -> ImageFeatures:
         try:
-            (output,) = made
+            (output,) = outputs
             # Llama 4 has no `pooler_output`, and projects the encoder's last state itself.
             unused = {*_RECORDED, "last_hidden_state"} if "pooler_output" in output else _RECORDED
             features = type(output), {k: v for k, v in output.items() if k not in unused}
@@ -139,10 +147,10 @@ class Images:
         raise ShortcutError(why, {Shortcut.IMAGE}, [len(prompt.ids)])
 
     def _decoder_inputs(self, prompt: Encoded, visual: dict[str, Any]) -> Any:
-        anatomy, seen = self.model.anatomy, []
+        anatomy, calls = self.model.anatomy, []
 
         def see(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-            seen.append((args, kwargs))
+            calls.append((args, kwargs))
             raise Stop
 
         inputs = batch.pad([prompt.ids], "right", 0) | visual
@@ -150,18 +158,18 @@ class Images:
         hook = anatomy.decoder.register_forward_pre_hook(see, prepend=True, with_kwargs=True)
         with hook, torch.no_grad(), suppress(Stop):
             anatomy.forward(batch.on_device(inputs, anatomy))
-        return seen[0] if seen else None
+        return calls[0] if calls else None
 
 
 def _unedited(prompt: Encoded) -> str | None:
-    return prompt.unedited if isinstance(prompt, Edited) else prompt.image_key
+    return prompt.unedited if isinstance(prompt, EditedImagePrompt) else prompt.image_key
 
 
 def _place(image_key: str | None, tap: Tap) -> object:
     return image_key, tap.site, tuple(tap.positions), tap.pooled
 
 
-def _as_inputs(prompts: Sequence[Encoded], features: Sequence[Features]) -> dict[str, Any]:
+def _as_inputs(prompts: Sequence[Encoded], features: Sequence[ImageFeatures]) -> dict[str, Any]:
     """Only the pixels are dropped: grids and sizes set positions."""
     kind, first = features[0]
     joined = {name: _join(name, [fields[name] for _, fields in features]) for name in first}

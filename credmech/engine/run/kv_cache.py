@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-States = Float[Tensor, "lane *head column d_head"]
+KeysOrValues = Float[Tensor, "lane *head column d_head"]
 
 _ROOM = 24
 """How many more tokens a growing layer makes room for at a time."""
@@ -53,18 +53,20 @@ class KVCache:
 class _GrowingLayer(DynamicLayer):
     """Its keys and values are the first lanes and columns of larger tensors."""
 
-    keys: States
-    values: States
+    keys: KeysOrValues
+    values: KeysOrValues
 
     def __init__(self, layer: DynamicLayer) -> None:
         self.__dict__.update(vars(layer))
         self._whole = [self.keys, self.values]
 
-    def update(self, key_states: States, value_states: States, *_: Any, **__: Any) -> Any:
+    def update(
+        self, key_states: KeysOrValues, value_states: KeysOrValues, *_: Any, **__: Any
+    ) -> Any:
         lanes, old = len(self.keys), self.keys.shape[-2]
         new = old + key_states.shape[-2]
         if new > self._whole[0].shape[-2]:
-            self._whole = [_with_room(own, new + _ROOM) for own in (self.keys, self.values)]
+            self._whole = [_with_room(states, new + _ROOM) for states in (self.keys, self.values)]
         self.keys, self.values = (whole[:lanes, ..., :new, :] for whole in self._whole)
         self.keys[..., old:, :], self.values[..., old:, :] = key_states, value_states
         return self.keys, self.values
@@ -77,7 +79,7 @@ class _GrowingLayer(DynamicLayer):
         self.keys, self.values = self.keys[: len(beam_idx)], self.values[: len(beam_idx)]
 
 
-def _with_room(states: States, columns: int) -> States:
+def _with_room(states: KeysOrValues, columns: int) -> KeysOrValues:
     *first, filled, d_head = states.shape
     whole = states.new_empty(*first, columns, d_head)
     whole[..., :filled, :] = states

@@ -19,8 +19,8 @@ def sample(logits: Logits) -> Float[Tensor, "read column"]:
     return logits[:, ::stride].detach().to("cpu", copy=True)
 
 
-def is_sound(logits: Logits) -> Bool[Tensor, " read"]:
-    """For each read, whether its logits are numbers. A model may rule tokens out with −inf."""
+def has_finite_logits(logits: Logits) -> Bool[Tensor, " read"]:
+    """For each read, whether its largest logit is finite. A model may rule tokens out with −inf."""
     return logits.detach().amax(-1).isfinite()
 
 
@@ -32,16 +32,16 @@ def read_logits(
     values: dict[int, list[Tensor]] = {}
     samples: dict[int, list[Tensor]] = {}
     for logits in chunks:
-        some, sound, start = sample(logits), is_sound(logits).tolist(), 0
+        sampled, is_finite, start = sample(logits), has_finite_logits(logits).tolist(), 0
         while start < len(logits):
             number, done = waiting.popleft()
             row, outcome = rows[number], outcomes[number]
             count = min(len(row.reads) - done, len(logits) - start)
-            own = slice(start, start + count)
-            samples.setdefault(number, []).append(some[own])
-            outcome.finite &= all(sound[own])
+            reads = slice(start, start + count)
+            samples.setdefault(number, []).append(sampled[reads])
+            outcome.finite &= all(is_finite[reads])
             if row.reduce is not None and outcome.finite:
-                value = row.reduce(logits[own], slice(done, done + count))
+                value = row.reduce(logits[reads], slice(done, done + count))
                 values.setdefault(number, []).append(value)
             if done + count < len(row.reads):
                 waiting.appendleft((number, done + count))

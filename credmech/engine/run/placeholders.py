@@ -7,17 +7,13 @@ image's own tokens, and fail.
 from contextlib import ExitStack, suppress
 
 import torch
-from jaxtyping import Int
-from torch import Tensor
 
-from credmech.engine.layout import Layout
+from credmech.engine.layout import Layout, TokenGrid
 from credmech.model.core import Model
 from credmech.model.hooks.torch_hooks import Stop, on_input
 
-Ids = Int[Tensor, "lane column"]
 
-
-def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> Ids:
+def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> TokenGrid:
     """The ids to call the model with. Until `stack` closes, its embedding gets the true ones."""
     placeholder, ids = model.encoder.image_id, layout.ids
     in_replies = [
@@ -31,10 +27,10 @@ def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> Ids:
     where = layout.select(in_replies)
     places, embedded = (where.lanes.cpu(), where.columns.cpu()), _id_to_embed(model, placeholder)
 
-    def restore(given: Ids) -> Ids:
-        if given.shape != ids.shape:
-            return given
-        return given.index_put(places, given.new_tensor(embedded))
+    def restore(input_ids: TokenGrid) -> TokenGrid:
+        if input_ids.shape != ids.shape:
+            return input_ids
+        return input_ids.index_put(places, input_ids.new_tensor(embedded))
 
     on_input(stack, model.hf.get_input_embeddings(), restore)
     # Gemma 4 has further embeddings by id, and gives all of them its pad token.
@@ -45,13 +41,13 @@ def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> Ids:
 
 def _id_to_embed(model: Model, placeholder: int) -> int:
     """Some models have no embedding for their placeholder, and look another token up."""
-    anatomy, seen = model.anatomy, []
+    anatomy, embedded = model.anatomy, []
 
-    def see(ids: Ids) -> Ids:
-        seen.append(int(ids))
+    def see(ids: TokenGrid) -> TokenGrid:
+        embedded.append(int(ids))
         raise Stop
 
     with anatomy.undisturbed(), ExitStack() as stack, suppress(Stop):
         on_input(stack, model.hf.get_input_embeddings(), see)
         anatomy.forward({"input_ids": torch.tensor([[placeholder]], device=anatomy.device)})
-    return seen[0]
+    return embedded[0]

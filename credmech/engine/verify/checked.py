@@ -15,7 +15,7 @@ _SETUPS = 16
 
 @dataclass
 class Checked:
-    """A range of lengths runs from one power of two to the next, and is known by its bit length.
+    """The checks so far, by range of lengths. A range lies between two powers of two.
 
     `exact` holds the longest row that was compared for each use and range, and a longer one is
     checked again. So is a row above the highest `risk` that was compared for its use.
@@ -45,7 +45,7 @@ class Checked:
     def off(self, shortest: int, longest: int) -> set[Shortcut]:
         """The shortcuts that were refused for some length between these."""
         ranges = range(shortest.bit_length(), longest.bit_length() + 1)
-        return {shortcut for shortcut, each in self.refused if each in ranges}
+        return {shortcut for shortcut, bit_length in self.refused if bit_length in ranges}
 
 
 _known: WeakKeyDictionary[Model, dict[Hashable, Checked]] = WeakKeyDictionary()

@@ -21,20 +21,31 @@ _FURTHER_ROWS = 2
 
 
 def verify(
-    model: Model, rows: Sequence[Row], outcomes: Sequence[RowOutcome], known: Checked, plain: Plain
+    model: Model,
+    rows: Sequence[Row],
+    outcomes: Sequence[RowOutcome],
+    checked: Checked,
+    plain: Plain,
 ) -> None:
     """Run the plain path for the riskiest row and the longest of every use that is not yet checked.
 
-    A mismatch raises `ShortcutError`, and then nothing is added to what is `known`.
+    A mismatch raises `ShortcutError`, and then nothing is added to `checked`.
     """
 
     def priority(index: int) -> tuple[bool, int, int, bool, bool, int]:
-        row, own = rows[index], outcomes[index]
+        row, outcome = rows[index], outcomes[index]
         has_function = any(edit.op.function for edit in row.edits)
-        columns = own.length + own.gap
-        return not own.finite, columns, own.gap, has_function, bool(row.edits), len(own.uses)
+        columns = outcome.length + outcome.gap
+        return (
+            not outcome.finite,
+            columns,
+            outcome.gap,
+            has_function,
+            bool(row.edits),
+            len(outcome.uses),
+        )
 
-    matched = Checked(dict(known.exact), dict(known.risk))
+    matched = Checked(dict(checked.exact), dict(checked.risk))
     noise = Noise(plain, model.anatomy.precision)
     order = sorted(range(len(rows)), key=priority, reverse=True)
     for index in _riskiest_first(order, outcomes):
@@ -42,7 +53,9 @@ def verify(
         # Image features are checked as they are made.
         uses = outcome.uses - {Use(Shortcut.IMAGE)}
         uses |= {
-            Use(use.shortcut, f"{use.case} {kind}") for use in uses for kind in _inner(rows[index])
+            Use(use.shortcut, f"{use.case} {kind}")
+            for use in uses
+            for kind in _layout_sensitive_sites(rows[index])
         }
         if outcome.finite and all(matched.knows(use, outcome.length_for(use)) for use in uses):
             continue
@@ -52,8 +65,8 @@ def verify(
             _raise_not_finite(model, row, plain)
         kinds = {use.kind for use in uses}
         others = (i for i in order if i != index and outcomes[i].finite)
-        alike = (i for i in others if any(use.kind in kinds for use in outcomes[i].uses))
-        further = ((as_read(rows[i], outcomes[i]), outcomes[i]) for i in alike)
+        same_uses = (i for i in others if any(use.kind in kinds for use in outcomes[i].uses))
+        further = ((as_read(rows[i], outcomes[i]), outcomes[i]) for i in same_uses)
         excess = excess_of(noise, row, outcome, twin, further)
         if excess > 1:
             why = (
@@ -62,7 +75,7 @@ def verify(
             raise ShortcutError(why, {use.shortcut for use in uses}, [outcome.length])
         for use in uses:
             matched.accept(use, outcome.length_for(use))
-    known.exact, known.risk = matched.exact, matched.risk
+    checked.exact, checked.risk = matched.exact, matched.risk
 
 
 def _riskiest_first(order: list[int], outcomes: Sequence[RowOutcome]) -> list[int]:
@@ -76,8 +89,8 @@ def _riskiest_first(order: list[int], outcomes: Sequence[RowOutcome]) -> list[in
     return sorted(order, key=lambda index: index not in leading)
 
 
-def _inner(row: Row) -> set[str]:
-    """A row's sites that rest on how positions and keys are laid out. Each is a case to check."""
+def _layout_sensitive_sites(row: Row) -> set[str]:
+    """The kinds of a row's sites that depend on the batch's layout. Each is checked apart."""
     kinds = {edit.site.spec for edit in row.edits} | {tap.site.spec for tap in row.taps}
     wirings = {type(edit.op).__name__ for edit in row.edits if isinstance(edit.op, Wiring)}
     return wirings | {kind.name for kind in kinds if kind.by_key or kind.found is Found.KERNEL}
@@ -92,22 +105,22 @@ def excess_of(
 ) -> float:
     """How far a row lies from its plain `twin`, in units of what rounding explains.
 
-    In low precision noise has a long tail, as when one token goes to another expert. So what a
-    row's own does not explain is measured on `further` rows, with their fast outcomes, or on it.
+    In low precision noise has a long tail, as when one token goes to another expert. If this
+    row's noise does not explain the distance, `further` rows are measured too.
     """
     if not fast.finite:
         return torch.inf
-    found = distance(fast, twin, noise.precision)
+    observed = distance(fast, twin, noise.precision)
     if not noise.precision.is_low:  # Noise past fp32's tolerance is no rounding, but int8's, say.
-        return float(found.max())
-    explained = noise.explains(found, row, twin)
-    for other, own in islice(chain(further, repeat((row, fast))), _FURTHER_ROWS):
+        return float(observed.max())
+    explained = noise.explains(observed, row, twin)
+    for other, other_fast in islice(chain(further, repeat((row, fast))), _FURTHER_ROWS):
         if explained:
             break
         plain = twin if other is row else noise.plain(other)
-        found = found.maximum(distance(own, plain, noise.precision))
-        explained = noise.explains(found, other, plain)
-    return noise.excess(found)
+        observed = observed.maximum(distance(other_fast, plain, noise.precision))
+        explained = noise.explains(observed, other, plain)
+    return noise.excess(observed)
 
 
 def as_read(row: Row, outcome: RowOutcome) -> Row:
@@ -124,8 +137,10 @@ def _raise_not_finite(model: Model, row: Row, plain: Plain) -> NoReturn:
     sites = [Site(kind, layer) for layer in range(model.n_layers) for kind in NATIVE]
     usable = [site for site in sites if site.spec.in_stream and not model.anatomy.why_not(site)]
     taps = [Tap(site, range(len(row.ids))) for site in usable]
-    found = plain(Row(row.prompt, row.reply, row.edits, taps)).taps
-    bad = (site for site, rows in zip(usable, found, strict=True) if not rows.isfinite().all())
+    activations = plain(Row(row.prompt, row.reply, row.edits, taps)).taps
+    bad = (
+        site for site, rows in zip(usable, activations, strict=True) if not rows.isfinite().all()
+    )
     is_fp16 = model.anatomy.precision.name == "float16"
     advice = " float16 overflows easily: try bfloat16." if is_fp16 else ""
     raise CredmechError(

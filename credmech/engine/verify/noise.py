@@ -1,7 +1,7 @@
-"""A model's own noise: how far a row moves when all its sums are rounded another way.
+"""Rounding noise: how far a row's outputs move when all its sums are rounded another way.
 
-Moving each input of the first block by about one unit in its last place does that. The move is as
-small as any one rounding, and every later one then falls anew, an expert's routing included.
+It is measured by moving each input of the first block by about one unit in its last place. That is
+as small as one rounding error, and changes all later roundings, an expert's routing included.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _ROUNDINGS = 2
 """And in low precision, in units of eps × the values' spread."""
 _DRAWS = 8
 _MARGIN = 1.5
-"""A sound shortcut is one more draw of the noise, so it may well exceed the largest of a few."""
+"""An exact shortcut is one more draw of the noise, so it may well exceed the largest of a few."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,10 +55,10 @@ def distance(a: RowOutcome, b: RowOutcome, precision: Precision) -> Distance:
     if a.sample is not None and b.sample is not None:
         pairs.append((a.sample, b.sample))
     ratios = []
-    for own, other in pairs:
-        ruled_out = own.isneginf() & other.isneginf()
-        own, other = own.masked_fill(ruled_out, 0), other.masked_fill(ruled_out, 0)
-        change, values = (own - other).flatten(1), other.flatten(1)
+    for values_a, values_b in pairs:
+        ruled_out = values_a.isneginf() & values_b.isneginf()
+        values_a, values_b = values_a.masked_fill(ruled_out, 0), values_b.masked_fill(ruled_out, 0)
+        change, values = (values_a - values_b).flatten(1), values_b.flatten(1)
         if precision.is_low:
             # Low precision moves single values far, so compare root mean squares. A shift of all
             # logits together changes no probability.
@@ -67,8 +67,8 @@ def distance(a: RowOutcome, b: RowOutcome, precision: Precision) -> Distance:
         else:
             ratios.append(change.abs().amax(-1) / (_FP32 * values.abs().amax(-1) + 1e-6))
     by_position = torch.cat(ratios or [torch.zeros(1)])
-    found = torch.stack([by_position.mean(), by_position.max()])
-    return found.masked_fill(found.isnan(), torch.inf)
+    mean_and_max = torch.stack([by_position.mean(), by_position.max()])
+    return mean_and_max.masked_fill(mean_and_max.isnan(), torch.inf)
 
 
 class Noise:
@@ -80,19 +80,19 @@ class Noise:
         self.largest = torch.zeros(2)
         self._seeds = count()
 
-    def excess(self, found: Distance) -> float:
+    def excess(self, observed: Distance) -> float:
         """A distance in units of what the tolerance or the noise explains."""
-        return float((found / (_MARGIN * self.largest).clamp(min=1)).max())
+        return float((observed / (_MARGIN * self.largest).clamp(min=1)).max())
 
-    def explains(self, found: Distance, row: Row, twin: RowOutcome) -> bool:
+    def explains(self, observed: Distance, row: Row, twin: RowOutcome) -> bool:
         """Measure a row, whose plain outcome is `twin`, until the noise explains a distance."""
         for _ in range(_DRAWS):
-            if self.excess(found) <= 1:
+            if self.excess(observed) <= 1:
                 return True
             again = self.plain(self._dithered(row))
             if (moved := distance(again, twin, self.precision)).isfinite().all():
                 self.largest = self.largest.maximum(moved)
-        return self.excess(found) <= 1
+        return self.excess(observed) <= 1
 
     def _dithered(self, row: Row) -> Row:
         """Also after each edit, which may have written over the first dither."""

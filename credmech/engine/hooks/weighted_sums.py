@@ -16,7 +16,7 @@ from torch import Tensor
 Changes = Float[Tensor, "row source size"]
 
 
-class Mixer:
+class WeightedSums:
     """Each source is written once, before anything reads it."""
 
     def __init__(self, rows: int, sources: int, size: int, device: torch.device) -> None:
@@ -26,16 +26,16 @@ class Mixer:
 
     def write(self, first: int, changes: Changes) -> None:
         """The sources from number `first` on."""
-        own, changes = slice(first, first + changes.shape[1]), changes.to(self._values.device)
-        self._values[:, own] = changes.detach()
+        sources, changes = slice(first, first + changes.shape[1]), changes.to(self._values.device)
+        self._values[:, sources] = changes.detach()
         if self._gradients is not None:
-            self._order = _Write.apply(self._order, changes, [self._gradients[:, own]])
+            self._order = _Write.apply(self._order, changes, [self._gradients[:, sources]])
 
     def read(self, weights: Float[Tensor, "row target source"]) -> Float[Tensor, "row target size"]:
         """Sums over the first sources."""
-        own = slice(weights.shape[2])
-        gradients = None if self._gradients is None else self._gradients[:, own]
-        return _Read.apply(self._order, weights, [self._values[:, own], gradients])
+        sources = slice(weights.shape[2])
+        gradients = None if self._gradients is None else self._gradients[:, sources]
+        return _Read.apply(self._order, weights, [self._values[:, sources], gradients])
 
 
 class _Write(torch.autograd.Function):
