@@ -13,16 +13,20 @@ from PIL import Image
 
 from credmech.arguments import as_list, as_whole
 from credmech.errors import CredmechError
-from credmech.plots import color_limit, escape, new_figure
+from credmech.plots import color_scale, escape, new_figure
 from credmech.prompts.images import ImageLike, open_image
 
 Combine = Literal["finest", "sum"]
 
-_LONGEST = 640  # The pixels that the image's longer side takes on the screen.
-_MARGIN = {"l": 60, "r": 130, "t": 50, "b": 50}
+_COLUMN_PIXELS, _MAX_PIXELS = 400, 720
+"""The image's width on the screen, and the most that either side grows to."""
+_WORD_PIXELS = 48
+"""The width that a box needs for a legible word."""
+_MARGIN = {"l": 10, "r": 10, "t": 10, "b": 70}
 _SAME_EDGE = 1e-3
 """Edges closer than this share of the image are drawn as one."""
-_FONT, _SMALLEST_FONT, _LETTER = 13, 7, 0.62  # A letter is about this wide, for its font's size.
+_FONT, _SMALLEST_FONT = 13, 7
+_LETTER_WIDTH = 0.62  # As a share of the font's size.
 
 
 def overlay(
@@ -68,42 +72,45 @@ def overlay(
     if (boxes[:, 2:] <= boxes[:, :2]).any():
         raise CredmechError("A box is empty: boxes are (left, top, right, bottom).")
 
-    xs, columns = _edges(boxes[:, 0::2], picture.width)
-    ys, rows = _edges(boxes[:, 1::2], picture.height)
+    xs, columns = _grid_lines(boxes[:, 0::2], picture.width)
+    ys, rows = _grid_lines(boxes[:, 1::2], picture.height)
     finest = np.full((len(ys) - 1, len(xs) - 1), -1)
-    total, typical = np.zeros(finest.shape), np.median(areas)
+    total, median_area = np.zeros(finest.shape), np.median(areas)
     for box in np.argsort(-areas, kind="stable"):
         cells = slice(*rows[box]), slice(*columns[box])
         finest[cells] = box
-        # A sliver beside padding would otherwise outshine all else.
-        total[cells] += values[box] * min(typical / areas[box], 1)
+        # Without the cap, a thin box at the edge of the padding would dominate the colours.
+        total[cells] += values[box] * min(median_area / areas[box], 1)
     shown = np.where(finest < 0, np.nan, total if combine == "sum" else values[finest])
 
-    figure, scale = _on_image(picture, title)
     words = None if text is None else [str(text[box]) for box in kept]
+    scale = _COLUMN_PIXELS / picture.width
+    if words:
+        scale = max(scale, _WORD_PIXELS / np.median(boxes[:, 2] - boxes[:, 0]))
+    scale = min(scale, _MAX_PIXELS / max(picture.size))
+    figure = _image_figure(picture, title, scale)
     labels = np.array([f"{escape(word)}: " for word in words or []] or [""] * len(kept), object)
     figure.add_heatmap(
         x=xs.tolist(),
         y=ys.tolist(),
         z=np.where(finest < 0, None, shown).tolist(),  # type: ignore[call-overload]
-        colorbar={
-            "title": {"text": escape(color_title or ""), "side": "right"},
-            "thickness": 14,
-            "exponentformat": "e",
-        },
         hovertext=labels[finest].tolist() if words else None,
         hovertemplate=("%{hovertext}" if words else "") + "%{z:.4~g}<extra></extra>",
         hoverongaps=False,
-        **_colors(shown[finest >= 0], limit),
+        **color_scale(shown, color_title, limit, translucent=True),
     )
+    below = {"orientation": "h", "y": 0, "yanchor": "top", "ypad": 6, "title_side": "bottom"}
+    figure.update_traces(colorbar=below)
     if words:
-        whole = [(finest[slice(*rows[n]), slice(*columns[n])] == n).all() for n in range(len(kept))]
-        _write(figure, boxes[whole], np.array(words, object)[whole].tolist(), scale)
+        uncovered = [
+            (finest[slice(*rows[n]), slice(*columns[n])] == n).all() for n in range(len(kept))
+        ]
+        _write_words(figure, boxes[uncovered], np.array(words, object)[uncovered].tolist(), scale)
     return figure
 
 
 def as_floats(values: ArrayLike) -> np.ndarray:
-    """An array of any numbers, a tensor on any device included."""
+    """Convert numbers, or a tensor on any device, to an array of floats."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()
     try:
@@ -112,8 +119,8 @@ def as_floats(values: ArrayLike) -> np.ndarray:
         raise CredmechError(f"An overlay's boxes and values are numbers: {error}") from error
 
 
-def _edges(spans: Float[np.ndarray, "n 2"], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The lines of a grid that has every box's edges, and the cells that each box spans."""
+def _grid_lines(spans: Float[np.ndarray, "n 2"], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The grid lines at all boxes' edges along one axis, and the lines that bound each box."""
     spans = spans.clip(0, length)
     _, first, index = np.unique(
         (spans / (length * _SAME_EDGE)).round(), return_index=True, return_inverse=True
@@ -122,24 +129,14 @@ def _edges(spans: Float[np.ndarray, "n 2"], length: int) -> tuple[np.ndarray, np
     return lines, index.reshape(spans.shape)
 
 
-def _colors(shown: np.ndarray, limit: float | None) -> dict[str, object]:
-    """Zero is clear, so that the image shows through where nothing happens."""
-    limit = color_limit(shown, limit)
-    red, clear, blue = "rgba(213,60,0,0.72)", "rgba(255,255,255,0.15)", "rgba(0,90,190,0.72)"
-    if (shown >= 0).all():
-        return {"zmin": 0, "zmax": limit, "colorscale": [[0, clear], [1, blue]]}
-    return {"zmin": -limit, "zmax": limit, "colorscale": [[0, red], [0.5, clear], [1, blue]]}
-
-
-def _on_image(picture: Image.Image, title: str | None) -> tuple[go.Figure, float]:
-    """A figure whose axes are the image's pixels, and the screen's pixels for each of them."""
+def _image_figure(picture: Image.Image, title: str | None, scale: float) -> go.Figure:
+    """A figure of the image, enlarged by `scale`. Its hidden axes count the image's pixels."""
     width, height = picture.size
-    scale = _LONGEST / max(width, height)
     # In grey, so that the only colours are the values'.
     faded = picture.convert("L").point(lambda grey: 90 + grey * 165 // 255)
-    faded.thumbnail((2 * _LONGEST, 2 * _LONGEST))
+    faded.thumbnail((2 * _MAX_PIXELS, 2 * _MAX_PIXELS))
     faded.save(file := io.BytesIO(), "PNG")
-    figure = new_figure(title, None, None)
+    figure = new_figure(title)
     figure.add_layout_image(
         source="data:image/png;base64," + base64.b64encode(file.getvalue()).decode(),
         xref="x",
@@ -151,23 +148,22 @@ def _on_image(picture: Image.Image, title: str | None) -> tuple[go.Figure, float
         sizing="stretch",
         layer="below",
     )
-    figure.update_xaxes(range=[0, width], showgrid=False, constrain="domain")
-    figure.update_yaxes(range=[height, 0], showgrid=False, constrain="domain", scaleanchor="x")
+    figure.update_xaxes(range=[0, width], visible=False, constrain="domain")
+    figure.update_yaxes(range=[height, 0], visible=False, constrain="domain", scaleanchor="x")
     margin = _MARGIN | {"t": figure.layout.margin.t or _MARGIN["t"]}
-    figure.update_layout(
-        width=max(round(width * scale), 320) + margin["l"] + margin["r"],
-        height=max(round(height * scale), 160) + margin["t"] + margin["b"],
+    return figure.update_layout(
+        width=max(round(width * scale), _COLUMN_PIXELS) + margin["l"] + margin["r"],
+        height=round(height * scale) + margin["t"] + margin["b"],
         margin=margin,
     )
-    return figure, scale
 
 
-def _write(
+def _write_words(
     figure: go.Figure, boxes: Float[np.ndarray, "n 4"], words: list[str], scale: float
 ) -> None:
     width, height = ((boxes[:, 2:] - boxes[:, :2]) * scale).T
     letters = np.array([max(len(word.strip(" ")), 1) for word in words])
-    sizes = np.minimum(np.minimum(width / (letters * _LETTER), height * 0.8), _FONT)
+    sizes = np.minimum(np.minimum(width / (letters * _LETTER_WIDTH), height * 0.8), _FONT)
     fits = np.flatnonzero(sizes >= _SMALLEST_FONT)
     x, y = ((boxes[fits, :2] + boxes[fits, 2:]) / 2).T
     figure.add_scatter(
@@ -181,20 +177,21 @@ def _write(
     )
 
 
-def one_image(
+def choose_image(
     images: Sequence[ImageLike], placed: ArrayLike, values: ArrayLike, image: int | None
 ) -> tuple[ImageLike, Float[np.ndarray, "n 4"], str]:
-    """One of a prompt's images, its share of some `[n, 5]` boxes, and a title's words for it.
+    """Return one of a prompt's images, the boxes in it, and a suffix for the title.
 
-    By default it is the image with the largest value, so that a figure never hides an effect.
+    Each row of `placed` is an image's index and a box; boxes in other images become NaN. The
+    default image is the one with the largest value, so that a figure never hides an effect.
     """
-    placed, sizes = as_floats(placed), np.abs(np.nan_to_num(as_floats(values)))
-    shown = sorted({int(index) for index in placed[:, 0] if index >= 0})
+    placed, magnitudes = as_floats(placed), np.abs(np.nan_to_num(as_floats(values)))
+    available = sorted({int(index) for index in placed[:, 0] if index >= 0})
     if image is not None:
         image = as_whole(image, "image", 0)
-    elif shown:
-        image = int(placed[np.where(placed[:, 0] >= 0, sizes, -1).argmax(), 0])
-    if image is None or image not in shown:
-        raise CredmechError(f"image={image} has none of the positions; these have: {shown}.")
+    elif available:
+        image = int(placed[np.where(placed[:, 0] >= 0, magnitudes, -1).argmax(), 0])
+    if image is None or image not in available:
+        raise CredmechError(f"image={image} has none of the positions. Choose one of {available}.")
     boxes = np.where(placed[:, :1] == image, placed[:, 1:], np.nan)
     return images[image], boxes, f", image {image}" if len(images) > 1 else ""

@@ -1,10 +1,11 @@
-"""Plotly figures in one colour-blind-safe style.
+"""Plotly figures in one colour-blind-safe style, legible down to a column's width of 420 px.
 
 Each function takes a tidy table and the names of its columns, and returns a figure to show,
 restyle or put in a report. Titles and labels are shown as typed: do not escape them first.
 """
 
 import html
+import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,13 @@ from credmech.stats import Band, Interval, tabulate
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#999999")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "x", "cross")
 _DASHES = ("solid", "dash", "dot", "dashdot")
-_PLOT = (640, 320)  # About the pixels that a scatter's points span.
+# ColorBrewer's RdBu, at five even steps from -limit to limit.
+_DIVERGING = ((178, 24, 43), (239, 138, 98), (247, 247, 247), (103, 169, 207), (33, 102, 172))
+_SCATTER_PIXELS = (640, 320)  # Roughly the width and height that a scatter's points span.
+# The characters that fit on a line at a width of 420 px.
+_TITLE_CHARS, _AXIS_TITLE_CHARS = 54, 38
+_LABEL_CHARS = {"x": 16, "y": 22}
+_LINE_PIXELS = 19
 _SIDES = {
     "middle left": (-1, 0),
     "middle right": (1, 0),
@@ -32,24 +39,27 @@ _SIDES = {
 }
 _AXIS = {
     "automargin": True,
+    "exponentformat": "power",
     "gridcolor": "#eceef1",
     "linecolor": "#8b929c",
     "showline": True,
     "ticks": "outside",
     "tickcolor": "#8b929c",
-    "title": {"standoff": 10},
+    "title": {"standoff": 8, "font": {"size": 13}},
     "zeroline": False,
 }
+_BOTTOM_LEFT = {"xref": "container", "yref": "container", "x": 0, "y": 0}
 TEMPLATE = go.layout.Template(
     layout={
         "colorway": COLORS,
-        "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": "#1f2630"},
+        "font": {"family": "Helvetica, Arial, sans-serif", "size": 12, "color": "#1f2630"},
         "hoverlabel": {"namelength": -1},
-        "margin": {"l": 60, "r": 24, "t": 24, "b": 50},
+        "legend": {"orientation": "h", "tracegroupgap": 0, **_BOTTOM_LEFT},
+        "margin": {"l": 50, "r": 16, "t": 16, "b": 44},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
-        "title": {"x": 0.01, "xanchor": "left", "font": {"size": 16}},
-        "xaxis": _AXIS,
+        "title": {"x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 22}, "font": {"size": 14}},
+        "xaxis": _AXIS | {"autotickangles": (0, -45, -90), "ticklabeloverflow": "allow"},
         "yaxis": _AXIS,
     }
 )
@@ -64,21 +74,25 @@ def escape(text: object) -> str:
     return escaped.replace("$", "&#36;").replace("%{", "&#37;{").replace("\n", "\\n")
 
 
+def capitalize(text: str) -> str:
+    """Raise the first letter and, unlike `str.capitalize`, leave the others as they are."""
+    return text[:1].upper() + text[1:]
+
+
 def new_figure(
     title: str | None = None,
     x_title: str | None = None,
     y_title: str | None = None,
-    height: int = 400,
+    height: int = 380,
 ) -> go.Figure:
-    """Start an empty figure in the house style, for a plot that is not offered here."""
+    """Start an empty figure in this style. Long titles wrap, and a newline starts a new line."""
     figure = go.Figure(layout={"template": TEMPLATE, "height": height})
     if title:
-        lines = textwrap.wrap(title, 85)
-        figure.update_layout(
-            title_text="<br>".join(map(escape, lines)), margin_t=30 + 26 * len(lines)
-        )
-    figure.update_xaxes(title_text=escape(x_title or ""))
-    figure.update_yaxes(title_text=escape(y_title or ""))
+        text = "<br>".join(_wrap(line, _TITLE_CHARS) for line in title.splitlines())
+        pixels = _LINE_PIXELS * (text.count("<br>") + 1)
+        figure.update_layout(title_text=text, margin_t=22 + pixels, height=height + pixels)
+    figure.update_xaxes(title_text=_wrap(x_title or "", _AXIS_TITLE_CHARS))
+    figure.update_yaxes(title_text=_wrap(y_title or "", _AXIS_TITLE_CHARS))
     return figure
 
 
@@ -98,21 +112,21 @@ def curves(
 
     NaN leaves a gap. `reference` draws a dotted level, such as 0 or chance.
     """
-    _require(table, x, y, color, low, high, unique=(x, color))
+    _require_columns(table, x, y, color, low, high, unique=(x, color))
     figure = new_figure(title, x_title or x, y_title or y)
-    table = table.assign(_at=_place(figure, table[x], "x"))
-    for index, name, rows in _series(table, color):
-        rows = rows.sort_values("_at", kind="stable")
+    table = table.assign(_coordinate=_coordinates(figure, table[x], "x"))
+    for index, name, rows in _split_by_color(table, color):
+        rows = rows.sort_values("_coordinate", kind="stable")
         if low and high:
-            figure.add_trace(_band(rows["_at"], rows[low], rows[high], index))
+            figure.add_trace(_band(rows["_coordinate"], rows[low], rows[high], index))
         figure.add_scatter(
-            x=rows["_at"].tolist(),
+            x=rows["_coordinate"].tolist(),
             y=_floats(rows[y]),
             mode="lines+markers",
             line={"color": _color(index), "dash": _DASHES[index // len(COLORS) % len(_DASHES)]},
-            **_style(index, name, rows[x], "y", size=6),
+            **_trace_style(index, name, rows[x], "y", size=6),
         )
-    return _with_reference(figure, reference, "y")
+    return _finish(figure, reference, "y")
 
 
 def dots(
@@ -128,39 +142,44 @@ def dots(
     reference: float | None = 0.0,
 ) -> go.Figure:
     """Draw a forest plot: a dot at `value` with its interval, for each `label` from the top."""
-    _require(table, label, value, color, low, high, unique=(label, color))
-    height = 120 + 14 * table[label].nunique() + 16 * len(table)
+    _require_columns(table, label, value, color, low, high, unique=(label, color))
+    labels = table[label].map(str)
+    breaks = [_wrap(text, _LABEL_CHARS["y"]).count("<br>") for text in labels]
+    n_lines = 1 + max(breaks, default=0)
+    height = 110 + max(14 * labels.nunique() + 16 * len(table), 18 * n_lines * labels.nunique())
     figure = new_figure(title, x_title or value, y_title, height)
-    at = _place(figure, table[label].map(str), "y")
+    at = _coordinates(figure, labels, "y")
     # Dots that share a label stand a little apart.
     sharing = at.groupby(at.to_numpy())
     size = sharing.transform("size").to_numpy()
-    table = table.assign(_at=at + (sharing.cumcount().to_numpy() - (size - 1) / 2) * 0.6 / size)
-    for index, name, rows in _series(table, color):
+    table = table.assign(
+        _coordinate=at + (sharing.cumcount().to_numpy() - (size - 1) / 2) * 0.6 / size
+    )
+    for index, name, rows in _split_by_color(table, color):
         figure.add_scatter(
             x=_floats(rows[value]),
-            y=rows["_at"].tolist(),
+            y=rows["_coordinate"].tolist(),
             mode="markers",
-            error_x=_whiskers(rows, value, low, high, _color(index)),
-            **_style(index, name, rows[label], "x"),
+            error_x=_error_bars(rows, value, low, high, _color(index)),
+            **_trace_style(index, name, rows[label], "x"),
         )
     figure.update_yaxes(range=[at.nunique() - 0.5, -0.5])
-    return _with_reference(figure, reference, "x")
+    return _finish(figure, reference, "x")
 
 
 def intervals(
-    found: Mapping[Any, Interval], x_title: str, reference: float | None = 0
+    estimates: Mapping[Any, Interval], x_title: str, reference: float | None = 0
 ) -> go.Figure:
-    """`dots` of some intervals. Each key is a label, or a label and the name of its colour."""
-    has_colors = isinstance(next(iter(found), None), tuple)
-    table = tabulate(found, *["label", "series"][: 1 + has_colors])
+    """Draw a forest plot of intervals. Each key is a label, or a pair of label and series."""
+    has_colors = isinstance(next(iter(estimates), None), tuple)
+    table = tabulate(estimates, *["label", "series"][: 1 + has_colors])
     color = "series" if has_colors else None
     return dots(table, "label", "estimate", color, "low", "high", None, x_title, None, reference)
 
 
-def by_layer(found: Mapping[str, Band], y_title: str, reference: float | None = 0) -> go.Figure:
-    """`curves` of some bands that have a point for each layer, each under its name."""
-    table, x_title = tabulate(found, "curve", "layer"), "layer (from 0)"
+def by_layer(bands: Mapping[str, Band], y_title: str, reference: float | None = 0) -> go.Figure:
+    """Draw named bands that have a point for each layer."""
+    table, x_title = tabulate(bands, "curve", "layer"), "Layer (from 0)"
     figure = curves(
         table, "layer", "estimate", "curve", "low", "high", None, x_title, y_title, reference
     )
@@ -180,19 +199,19 @@ def bars(
     reference: float | None = None,
 ) -> go.Figure:
     """Draw a bar of height `y` for each `x`, side by side for the values of `color`."""
-    _require(table, x, y, color, low, high, unique=(x, color))
+    _require_columns(table, x, y, color, low, high, unique=(x, color))
     figure = new_figure(title, x_title or x, y_title or y)
-    table = table.assign(_at=_place(figure, table[x].map(str), "x"))
-    for index, name, rows in _series(table, color):
+    table = table.assign(_coordinate=_coordinates(figure, table[x].map(str), "x"))
+    for index, name, rows in _split_by_color(table, color):
         figure.add_bar(
-            x=rows["_at"].tolist(),
+            x=rows["_coordinate"].tolist(),
             y=_floats(rows[y]),
-            error_y=_whiskers(rows, y, low, high, "#1f2630"),
-            **_style(index, name, rows[x], "y") | {"marker": {"color": _color(index)}},
+            error_y=_error_bars(rows, y, low, high, "#1f2630"),
+            **_trace_style(index, name, rows[x], "y") | {"marker": {"color": _color(index)}},
         )
-    figure.update_layout(barmode="group" if table["_at"].duplicated().any() else "overlay")
+    figure.update_layout(barmode="group" if table["_coordinate"].duplicated().any() else "overlay")
     figure.update_xaxes(showgrid=False)
-    return _with_reference(figure, reference, "y")
+    return _finish(figure, reference, "y")
 
 
 def scatter(
@@ -209,23 +228,23 @@ def scatter(
     label: str | None = None,
 ) -> go.Figure:
     """Draw a point for each row, with an interval on `y` and its `label` written beside it."""
-    _require(table, x, y, color, low, high, label)
+    _require_columns(table, x, y, color, low, high, label)
     figure = new_figure(title, x_title or x, y_title or y, height=440)
-    table = table.assign(_at=_place(figure, table[x], "x"))
+    table = table.assign(_coordinate=_coordinates(figure, table[x], "x"))
     if label:
-        table["_side"] = _label_sides(table["_at"], table[y], table[label])
-    for index, name, rows in _series(table, color):
+        table["_side"] = _label_sides(table["_coordinate"], table[y], table[label])
+    for index, name, rows in _split_by_color(table, color):
         figure.add_scatter(
-            x=rows["_at"].tolist(),
+            x=rows["_coordinate"].tolist(),
             y=_floats(rows[y]),
             mode="markers+text" if label else "markers",
             text=[escape(text) for text in rows[label]] if label else None,
             textposition=rows["_side"].tolist() if label else None,
             cliponaxis=False,
-            error_y=_whiskers(rows, y, low, high, _color(index)),
-            **_style(index, name, rows[label or x], "y"),
+            error_y=_error_bars(rows, y, low, high, _color(index)),
+            **_trace_style(index, name, rows[label or x], "y"),
         )
-    return _with_reference(figure, reference, "y")
+    return _finish(figure, reference, "y")
 
 
 def heatmap(
@@ -253,33 +272,58 @@ def heatmap(
             f"Values of shape {grid.shape} do not fit {len(rows)} y labels and "
             f"{len(columns)} x labels."
         )
-    limit = color_limit(grid[np.isfinite(grid)], limit)
-    figure = new_figure(title, x_title, y_title, int(np.clip(200 + 16 * len(rows), 320, 900)))
+    has_numbers = max(grid.shape) <= 8 and np.isfinite(grid).all()
+    figure = new_figure(title, x_title, y_title, int(np.clip(140 + 16 * len(rows), 300, 900)))
     figure.add_heatmap(
         x=list(map(str, range(len(columns)))),
         y=list(map(str, range(len(rows)))),
         z=[_floats(row) for row in grid],
-        zmin=-limit,
-        zmax=limit,
-        colorscale="RdBu",
-        colorbar={"title": {"text": escape(color_title or ""), "side": "right"}, "thickness": 14},
         hovertext=[[f"{row}, {column}" for column in columns] for row in rows],
         hovertemplate="%{hovertext}: %{z:.4~g}<extra></extra>",
         hoverongaps=False,
-        texttemplate="%{z:.2f}" if max(grid.shape) <= 10 and np.isfinite(grid).all() else None,
+        text=[[f"{value:z.2f}" for value in row] for row in grid] if has_numbers else None,
+        texttemplate="%{text}" if has_numbers else None,
+        **color_scale(grid, color_title, limit),
     )
     figure.update_xaxes(**_grid_axis(columns))
     figure.update_yaxes(**_grid_axis(rows), autorange="reversed")
     return figure.update_layout(plot_bgcolor="#c9ccd1")
 
 
-def color_limit(values: np.ndarray, limit: float | None) -> float:
-    """The magnitude at which a colour scale ends: `limit`, or else the largest of `values`."""
-    given = 0 if limit is None else as_real(limit, "limit", 0)
-    return given or float(np.abs(values).max(initial=0)) or 1.0
+def color_scale(
+    values: np.ndarray, title: str | None, limit: float | None, *, translucent: bool = False
+) -> dict[str, Any]:
+    """A heatmap trace's colours: red below 0, white at 0 and blue above, with their colour bar.
+
+    The scale ends at `limit`, by default the largest magnitude. Values of one sign get only their
+    half of it. With `translucent`, colours fade towards 0, so that an image shows through.
+    """
+    values = values[np.isfinite(values)]
+    limit = None if limit is None else as_real(limit, "limit", 0)
+    limit = limit or float(np.abs(values).max(initial=0)) or 1.0
+    opacities = (0.75, 0.55, 0.15, 0.55, 0.75) if translucent else (1,) * len(_DIVERGING)
+    colors = [f"rgba{(*rgb, alpha)}" for rgb, alpha in zip(_DIVERGING, opacities, strict=True)]
+    low, high = -limit, limit
+    if (values >= 0).all():
+        low, colors = 0, colors[2:]
+    elif (values <= 0).all():
+        high, colors = 0, colors[:3]
+    bar_title = {"text": _wrap(title or "", _AXIS_TITLE_CHARS), "side": "right"}
+    bar = {"title": bar_title, "thickness": 12, "outlinewidth": 0, "exponentformat": "power"}
+    return {"zmin": low, "zmax": high, "colorscale": colors, "colorbar": bar}
 
 
-def _require(table: pd.DataFrame, *columns: str | None, unique: Sequence[str | None] = ()) -> None:
+def _wrap(text: object, width: int) -> str:
+    """Escape `text`, and break it at spaces into lines of about `width` characters."""
+    if len(str(text)) <= width:  # Wrapping would drop a token's white space.
+        return escape(text)
+    lines = textwrap.wrap(str(text), width, break_long_words=False, break_on_hyphens=False)
+    return "<br>".join(map(escape, lines))
+
+
+def _require_columns(
+    table: pd.DataFrame, *columns: str | None, unique: Sequence[str | None] = ()
+) -> None:
     if missing := [name for name in columns if name and name not in table]:
         raise CredmechError(f"The table has no column {missing[0]!r}; it has {list(table)}.")
     keys = list(dict.fromkeys(name for name in unique if name))
@@ -290,7 +334,7 @@ def _require(table: pd.DataFrame, *columns: str | None, unique: Sequence[str | N
         )
 
 
-def _series(
+def _split_by_color(
     table: pd.DataFrame, color: str | None
 ) -> Iterator[tuple[int, str | None, pd.DataFrame]]:
     if color is None:
@@ -298,50 +342,54 @@ def _series(
         return
     groups = table.groupby(color, sort=False, dropna=False, observed=True)
     for index, (name, rows) in enumerate(groups):
-        yield index, escape(name), rows
+        yield index, _wrap(name, _TITLE_CHARS), rows
 
 
-def _place(figure: go.Figure, values: pd.Series, axis: str) -> pd.Series:
+def _coordinates(figure: go.Figure, values: pd.Series, axis: str) -> pd.Series:
     """Give each value's coordinate. Text gets numbered ticks, so that "007" is not read as 7."""
     if pd.api.types.is_any_real_numeric_dtype(values):
         if pd.api.types.is_integer_dtype(values) and values.nunique() and np.ptp(values) <= 12:
             figure.update_layout({f"{axis}axis": {"dtick": 1}})
         return values
     codes, labels = pd.factorize(values, use_na_sentinel=False)
-    figure.update_layout({f"{axis}axis": _ticks([escape(label) for label in labels], most=100)})
+    texts = [_wrap(label, _LABEL_CHARS[axis]) for label in labels]
+    step = max(1, math.ceil(len(texts) / 100))
+    ticks = {"tickvals": list(range(0, len(texts), step)), "ticktext": texts[::step]}
+    figure.update_layout({f"{axis}axis": ticks})
     return pd.Series(codes, index=values.index)
 
 
 def _label_sides(x: pd.Series, y: pd.Series, labels: pd.Series) -> list[str]:
-    """Give each label the side of its point on which it covers least, at a report's width."""
+    """Put each label on the side of its point where it overlaps other points and labels least."""
     points = np.array([_floats(x), _floats(y)], dtype=float).T
-    spread = pd.DataFrame(points).agg(["min", "max"]).to_numpy()
-    points = np.nan_to_num((points - spread[0]) / np.maximum(spread[1] - spread[0], 1e-12)) * _PLOT
-    centres, halves, sides = list(points), [np.array([5, 5])] * len(points), []
+    bounds = pd.DataFrame(points).agg(["min", "max"]).to_numpy()
+    points = (
+        np.nan_to_num((points - bounds[0]) / np.maximum(bounds[1] - bounds[0], 1e-12))
+        * _SCATTER_PIXELS
+    )
+    centres, half_sizes, sides = list(points), [np.array([5, 5])] * len(points), []
     for point, label in zip(points, labels, strict=True):
-        half = np.array([3.4 * len(str(label)), 7])
-        inward, outward = ("left", "right")[:: 1 if point[0] > _PLOT[0] / 2 else -1]
+        half_size = np.array([3.4 * len(str(label)), 7])
+        inward, outward = ("left", "right")[:: 1 if point[0] > _SCATTER_PIXELS[0] / 2 else -1]
         options = [f"middle {inward}", "top center", "bottom center", f"middle {outward}"]
-        places = np.array([point + _SIDES[side] * (half + 6) for side in options])
-        shared = (half + np.array(halves) - np.abs(places[:, None] - centres)).clip(min=0)
-        best = int(shared.prod(-1).sum(-1).argmin())
+        places = np.array([point + _SIDES[side] * (half_size + 6) for side in options])
+        overlaps = (half_size + np.array(half_sizes) - np.abs(places[:, None] - centres)).clip(
+            min=0
+        )
+        best = int(overlaps.prod(-1).sum(-1).argmin())
         centres.append(places[best])
-        halves.append(half)
+        half_sizes.append(half_size)
         sides.append(options[best])
     return sides
 
 
 def _grid_axis(labels: list[str]) -> dict[str, Any]:
-    """Plotly labels as many categories as fit the figure's size. Labels may repeat, and categories
-    may not, so the categories are numbers under other names.
+    """A category axis, whose labels plotly thins out to fit the figure.
+
+    Categories must be unique and labels may repeat, so the categories are numbers with aliases.
     """
     names = {str(number): label for number, label in enumerate(labels)}
     return {"type": "category", "labelalias": names, "showgrid": False}
-
-
-def _ticks(labels: list[str], most: int) -> dict[str, Any]:
-    step = max(1, -(-len(labels) // most))
-    return {"tickvals": list(range(0, len(labels), step)), "ticktext": labels[::step]}
 
 
 def _color(index: int) -> str:
@@ -349,10 +397,11 @@ def _color(index: int) -> str:
 
 
 def _floats(values: ArrayLike) -> list[float | None]:
-    return [float(v) if np.isfinite(v) else None for v in pd.Series(values).astype(float)]
+    # Adding 0 turns -0.0 into 0.0.
+    return [float(v) + 0 if np.isfinite(v) else None for v in pd.Series(values).astype(float)]
 
 
-def _style(
+def _trace_style(
     index: int, name: str | None, labels: pd.Series, axis: str, size: int = 9
 ) -> dict[str, Any]:
     return {
@@ -388,7 +437,7 @@ def _band(x: pd.Series, low: pd.Series, high: pd.Series, index: int) -> go.Scatt
     )
 
 
-def _whiskers(
+def _error_bars(
     rows: pd.DataFrame, value: str, low: str | None, high: str | None, color: str
 ) -> dict[str, Any] | None:
     if not (low and high):
@@ -402,8 +451,12 @@ def _whiskers(
     }
 
 
-def _with_reference(figure: go.Figure, level: float | None, axis: str) -> go.Figure:
-    if level is not None:
-        add = figure.add_vline if axis == "x" else figure.add_hline
-        add(level, line={"color": "#5c6470", "dash": "dot", "width": 1})
+def _finish(figure: go.Figure, reference: float | None, axis: str) -> go.Figure:
+    """Draw the reference line, and add the height that the legend takes in a narrow figure."""
+    if reference is not None:
+        add_line = figure.add_vline if axis == "x" else figure.add_hline
+        add_line(reference, line={"color": "#5c6470", "dash": "dot", "width": 1})
+    if names := [trace.name for trace in figure.data if trace.showlegend]:
+        per_row = max(1, _TITLE_CHARS // (max(map(len, names)) + 8))
+        figure.layout.height += _LINE_PIXELS * math.ceil(len(names) / per_row)
     return figure

@@ -22,7 +22,7 @@ def test_no_label_reaches_a_figure_unescaped(draw):
     figure = draw(table, MARKUP, "y", "series", title=MARKUP, y_title=MARKUP)
     assert "<b>" not in str(figure.to_dict())
     axis = figure.layout.yaxis if draw is plots.dots else figure.layout.xaxis
-    assert [html.unescape(text) for text in axis.ticktext] == [MARKUP, "007"]
+    assert [html.unescape(text.replace("<br>", " ")) for text in axis.ticktext] == [MARKUP, "007"]
 
 
 def test_curves_are_sorted_and_their_bands_break_where_there_is_no_interval():
@@ -59,6 +59,20 @@ def test_a_heatmap_keeps_repeated_tokens_apart_and_centres_on_0():
     assert [axis.labelalias[x] for x in figure.data[0].x] == ["the", "&lt;s&gt;", "the"]
     # Plotly thins out the labels of categories to fit a figure's width, and never listed ticks.
     assert (axis.type, axis.tickvals) == ("category", None)
+
+
+def test_values_of_one_sign_keep_their_colours_on_half_of_the_scale():
+    signed, positive, negative = (
+        plots.heatmap([row]).data[0] for row in ([-2, 2], [1, 2], [-2, 0])
+    )
+    assert (positive.zmin, positive.zmax, negative.zmin, negative.zmax) == (0, 2, -2, 0)
+    colors = [color for _, color in signed.colorscale]
+    assert [color for _, color in positive.colorscale] == colors[2:]
+    assert [color for _, color in negative.colorscale] == colors[:3]
+
+
+def test_a_value_that_rounds_to_zero_has_no_sign():
+    assert list(plots.heatmap([[-0.001, -0.5]]).data[0].text[0]) == ["0.00", "-0.50"]
 
 
 def test_tables_and_labels_that_do_not_fit_are_refused():

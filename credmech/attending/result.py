@@ -15,13 +15,14 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.arguments import Indices, as_index, as_indices, as_whole, is_all
 from credmech.errors import CredmechError
-from credmech.overlays import one_image, overlay
+from credmech.overlays import choose_image, overlay
 from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 
 Boxes = Float[Tensor, "key 5"]
 """The image that each key shows, or -1, and its (left, top, right, bottom) there."""
+_SHARE = "Share of attention"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,9 +84,8 @@ class Attention(Result, kind="attention"):
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A heatmap of `mass`."""
-        heads, title = range(self.mass.shape[1]), title or self.quantity
-        figure = plots.heatmap(self.mass, heads, self.layers, title, "head", "layer", "mass")
-        return figure.update_traces(zmin=0, colorscale="Blues")
+        title = title or plots.capitalize(self.quantity)
+        return plots.heatmap(self.mass, None, self.layers, title, "Head", "Layer", _SHARE)
 
     def overlay(
         self,
@@ -105,9 +105,9 @@ class Attention(Result, kind="attention"):
         prompt = as_index(prompt, "prompt", len(self.weights))
         found = own() if callable(own := self.boxes[prompt]) else own
         weights = self.weights[prompt][layers][:, heads].nanmean((0, 1))
-        picture, boxes, which = one_image(self.images[prompt], found, weights, image)
-        title = f"{self.quantity}: {which_layers}, {which_heads}{which}"
-        return overlay(picture, boxes, weights, title, "attention", combine="sum", limit=limit)
+        picture, boxes, which = choose_image(self.images[prompt], found, weights, image)
+        title = f"{plots.capitalize(self.quantity)}\nIn {which_layers}, {which_heads}{which}"
+        return overlay(picture, boxes, weights, title, _SHARE, combine="sum", limit=limit)
 
     def _fields(self) -> dict[str, Any]:
         """A saved result holds its images, and not the names of files that may go."""

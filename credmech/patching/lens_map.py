@@ -81,17 +81,14 @@ class LensMap(Result, kind="lens_map"):
             for n in prompts
             for position, token in zip(self.positions[n], self.tokens[n], strict=True)
         ]
-        x_title, quantity = "prompt" if side_by_side else "position", self._quantity(word)
-        figure = plots.heatmap(colors, columns, self.layers, None, x_title, "layer", quantity)
+        title = "Logit lens: the top word after each layer"
+        x_title, quantity = "Prompt" if side_by_side else "Position", self._quantity(word)
+        figure = plots.heatmap(colors, columns, self.layers, title, x_title, "Layer", quantity)
         figure.update_traces(
             text=[[plots.escape(_visible(top)) for top in row] for row in tops],
             texttemplate="%{text}" if len(columns) <= _WRITTEN_COLUMNS else "",
-            textfont_size=11,
             hovertemplate="%{hovertext}: %{text}, %{z:.4~g}<extra></extra>",
         )
-        if (colors >= 0).all() or (colors <= 0).all():  # Probabilities, or their logarithms.
-            low, high = map(float, colors.aminmax())
-            figure.update_traces(zmin=min(low, 0), zmax=max(high, 0), colorscale="Blues")
         return figure.update_layout(height=max(320, 160 + _ROW_HEIGHT * len(self.layers)))
 
     def overlay(
@@ -116,7 +113,7 @@ class LensMap(Result, kind="lens_map"):
             self.images[prompt][image],
             self.boxes[prompt][shown],
             self._colors(prompt, word)[step, shown],
-            title=f"logit lens after layer {self.layers[step]}",
+            title=f"Logit lens: the top word after layer {self.layers[step]}",
             color_title=self._quantity(word),
             text=[_visible(top) for top in self._spelt(self.top_ids[prompt][step, shown, 0])],
         )
@@ -161,8 +158,8 @@ class LensMap(Result, kind="lens_map"):
 
     def _quantity(self, word: str | None) -> str:
         if word is not None:
-            return f"probability of {word!r}"
-        return "score" if self.values else "probability of the top word"
+            return f"Probability of {word!r}"
+        return "Score" if self.values else "Probability of the top word"
 
 
 def _visible(word: str) -> str:

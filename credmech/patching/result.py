@@ -193,7 +193,7 @@ class PatchResult(Result, kind="patch"):
         what = f"{self.quantity} by {list(self.axes)[1]}{self._caution}"
         if self.page is None:
             assert self.boxes is not None
-            picture, placed, which = overlays.one_image(self.images, self.boxes, values, image)
+            picture, placed, which = overlays.choose_image(self.images, self.boxes, values, image)
             title = f"{self._what}, {where}{which}: {what}"
             return overlays.overlay(picture, placed, values, title, self.quantity)
         as_index(0 if image is None else image, "image", 1, from_end=False)
