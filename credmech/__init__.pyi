@@ -55,6 +55,7 @@ from .model.loading.load import wrap as wrap
 from .model.origin import Origin as Origin
 from .model.sites.anatomy import Parts as Parts
 from .patching.ablation import knock_out as knock_out
+from .patching.depth import plot_by_depth as plot_by_depth
 from .patching.lens import Lens as Lens
 from .patching.lens import logit_lens as logit_lens
 from .patching.lens_map import LensMap as LensMap
@@ -62,7 +63,6 @@ from .patching.pairs import patch as patch
 from .patching.pairs import patch_both as patch_both
 from .patching.pairs import patch_image as patch_image
 from .patching.result import PatchResult as PatchResult
-from .patching.result import plot_by_depth as plot_by_depth
 from .positions import End as End
 from .positions import Region as Region
 from .probes import classifier_probe as classifier_probe

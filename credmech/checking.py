@@ -8,9 +8,11 @@ from itertools import groupby
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from PIL import Image
 
+from credmech import plots
 from credmech.arguments import as_list
 from credmech.edits import Direction, steer, zero
 from credmech.edits.attention import scale_attention
@@ -36,7 +38,7 @@ from credmech.model.hooks.torch_hooks import evaluating
 from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike
 from credmech.readouts import LogitDiff
-from credmech.results import Saveable
+from credmech.results import Result
 from credmech.scoring import measure, top_tokens
 from credmech.sites import KINDS, NATIVE, VISION, Found, Site
 
@@ -53,7 +55,7 @@ _QUESTIONS = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Check(Saveable, kind="check"):
+class Check(Result, kind="check"):
     """What `check` found. `ok` is False if some result would be wrong; `problems` says which.
 
     A shortcut that is not exact is no problem, since the engine leaves it out.
@@ -68,7 +70,27 @@ class Check(Saveable, kind="check"):
 
     @property
     def ok(self) -> bool:
+        """Whether no problem was found."""
         return not self.problems
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """`shortcuts`: a row for each, with whether it is `exact`, its `job` and its `speed-up`."""
+        return self.shortcuts
+
+    def plot(self) -> go.Figure:
+        """The speed-up of each shortcut that is exact."""
+        table = self.shortcuts.reindex(columns=["shortcut", "speed-up"], fill_value="")
+        table = table[table["speed-up"] != ""]
+        table = table.assign(times=[float(text.removesuffix("x")) for text in table["speed-up"]])
+        title = "Speed-up from each exact shortcut, on a small job"
+        return plots.dots(
+            table, "shortcut", "times", title=title, x_title="Times as fast", reference=1
+        )
+
+    def _ipython_display_(self) -> None:
+        """Show the whole report, since the table and the figure leave out the problems."""
+        print(self)
 
     def __repr__(self) -> str:
         tables = {"Sites": self.sites, "Answers": self.answers, "Shortcuts": self.shortcuts}

@@ -25,6 +25,7 @@ _WORD_PIXELS = 48
 _MARGIN = {"l": 10, "r": 10, "t": 10, "b": 70}
 _SAME_EDGE = 1e-3
 """Edges closer than this share of the image are drawn as one."""
+_HALO = "0 0 2px white, 0 0 3px white"  # Keeps words legible on dark parts of the image.
 _FONT, _SMALLEST_FONT = 13, 7
 _LETTER_WIDTH = 0.62  # As a share of the font's size.
 
@@ -171,7 +172,7 @@ def _write_words(
         y=y.tolist(),
         mode="text",
         text=[escape(words[n].strip(" ")) for n in fits],
-        textfont={"size": sizes[fits].round(1).tolist(), "color": "black"},
+        textfont={"size": sizes[fits].round(1).tolist(), "color": "black", "shadow": _HALO},
         hoverinfo="skip",
         showlegend=False,
     )

@@ -90,7 +90,7 @@ def new_figure(
     if title:
         text = "<br>".join(_wrap(line, _TITLE_CHARS) for line in title.splitlines())
         pixels = _LINE_PIXELS * (text.count("<br>") + 1)
-        figure.update_layout(title_text=text, margin_t=22 + pixels, height=height + pixels)
+        figure.update_layout(title_text=text, margin_t=28 + pixels, height=height + pixels)
     figure.update_xaxes(title_text=_wrap(x_title or "", _AXIS_TITLE_CHARS))
     figure.update_yaxes(title_text=_wrap(y_title or "", _AXIS_TITLE_CHARS))
     return figure

@@ -16,7 +16,7 @@ from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.grid import window_around
-from credmech.patching.result import PatchResult
+from credmech.patching.result import BLOCKED_ATTENTION, PatchResult
 from credmech.positions import At, frozen, parts_of
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.readouts import Readout
@@ -92,7 +92,7 @@ def sweep_attention(
         recipient=scores.values[0].clone(),
         patched=patched,
         mass=mass,
-        undefined="transfer is undefined: blocked attention has no donor, so read `effect`",
+        undefined=BLOCKED_ATTENTION,
         pair_labels=scores.labels,
         groups=groups,
         noise_floor=scores.noise_floor,

@@ -158,19 +158,19 @@ class Circuit(Result, kind="circuit"):
         edges, most = self.edges, as_whole(most, "most", 1)
         most = most if edges["score"].notna().all() else len(edges)
         shown = f"the {most} strongest of " if len(edges) > most else ""
-        kept = f"; held-out faithfulness {self.faithfulness}" if self.held_out else ""
-        return draw(
-            self.graph, edges.head(most), title or f"Circuit: {shown}{len(edges)} edges{kept}"
-        )
+        faithfulness = f"\nHeld-out faithfulness {self.faithfulness}" if self.held_out else ""
+        title = title or f"Circuit: {shown}{len(edges)} edges{faithfulness}"
+        return draw(self.graph, edges.head(most), title)
 
     def plot_curve(self, title: str | None = None) -> go.Figure:
         """Held-out faithfulness by size, beside that of random circuits."""
         title = title or f"Faithfulness on {len(self.held_out)} held-out pairs"
         if not self.faithfulness.defined:
-            title += f" (no interval: {self.faithfulness.reason})"
+            title += f"\n(no interval: {self.faithfulness.reason})"
         curve = self.curve()
+        titles = title, "Edges in the circuit", "Share of the gap recovered"
         figure = plots.curves(
-            curve, "edges", "faithfulness", "circuit", "low", "high", title, reference=1
+            curve, "edges", "faithfulness", "circuit", "low", "high", *titles, reference=1
         )
         if size := int(self.kept.sum()):
             figure.add_vline(size, line={"color": "#8b929c", "dash": "dot", "width": 1})

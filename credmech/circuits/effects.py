@@ -12,6 +12,7 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.arguments import as_whole
+from credmech.patching.titles import describe_site
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 from credmech.stats.samples import group_codes, group_means
@@ -86,20 +87,19 @@ class DirectEffects(Result, kind="direct_effects"):
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A heatmap of heads, the largest neurons, or bars by layer."""
-        quantity = "direct effect"
-        title = title or f"{self.site}: direct effects on a score of {self.score.mean():.3g}"
+        what, quantity = describe_site(self.site, each_head=True), "Direct effect on the score"
+        title = title or f"Direct effect of {what}\n(the mean score is {self.score.mean():z.3g})"
         if self.site == "z":
             values = self._means.reshape(self.effect.shape)
-            return plots.heatmap(values, None, None, title, "head", "layer", quantity)
+            return plots.heatmap(values, None, None, title, "Head", "Layer", quantity)
         if self.site == "post":
             top = self.top(_NEURONS_SHOWN)
             top["name"] = top["layer"].astype(str) + "." + top["neuron"].astype(str)
             return plots.dots(
-                top, "name", "value", None, "low", "high", title, quantity, "layer.neuron"
+                top, "name", "value", None, "low", "high", title, quantity, "Layer and neuron"
             )
-        return plots.bars(
-            self.cells, "layer", "value", None, "low", "high", title, None, quantity, 0
-        )
+        cells = self.cells
+        return plots.bars(cells, "layer", "value", None, "low", "high", title, "Layer", quantity, 0)
 
     @property
     def _axes(self) -> list[str]:

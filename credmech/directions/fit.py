@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech import plots
 from credmech.activations.store import ActivationStore
 from credmech.activations.values import Activations, per_prompt, require_unpadded, without_outsize
 from credmech.arguments import as_seed, as_whole
@@ -18,7 +21,7 @@ from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin, common_origin
 from credmech.prompts.labels import per_prompt_columns
-from credmech.results import Saveable
+from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes
 
 BySite = Mapping[str, Any]
@@ -83,11 +86,22 @@ def random_directions(like: Direction, n: int, seed: int = 0) -> list[Direction]
 
 
 @dataclass(frozen=True, eq=False)
-class Fit(Saveable, kind="fit"):
+class Fit(Result, kind="fit"):
     """A regression's weights in activation space, and its R² on rows that it had not seen."""
 
     direction: Direction
     r2: float
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row: the `site`, the held-out `r2`, and the `norm` of the weights."""
+        direction = self.direction
+        return pd.DataFrame({"site": [direction.site], "r2": self.r2, "norm": direction.norm})
+
+    def plot(self) -> go.Figure:
+        """The held-out R², beside 0, which predicting the mean would score."""
+        title = "Regression on the activations"
+        return plots.dots(self.table, "site", "r2", title=title, x_title="Held-out R²")
 
     def _fields(self) -> dict[str, Any]:
         site, vector, origin = self.direction.site, self.direction.vector, self.direction.origin

@@ -15,7 +15,7 @@ from credmech import plots, stats
 from credmech.arguments import as_list, as_reals
 from credmech.edits import Direction, Edit, ablate, steer
 from credmech.edits.build import Mean
-from credmech.engine import noise_title
+from credmech.engine import noise_note
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, frozen
@@ -53,9 +53,11 @@ class DirectionSweep(Result, kind="direction_sweep"):
         x, other = ("layer", "strength") if len(self.change) > 1 else ("strength", "layer")
         points["line"] = [f"{other} {value:g}" for value in points[other]]
         color = "line" if points[other].nunique() > 1 else None
-        y_title = "change in score"
-        title = noise_title(y_title, self.noise_floor)
-        return plots.curves(points, x, "estimate", color, "low", "high", title, y_title=y_title)
+        title = "Effect of editing along each direction"
+        title += "" if self.noise_floor is None else f"\n({noise_note(self.noise_floor)})"
+        return plots.curves(
+            points, x, "estimate", color, "low", "high", title, x.capitalize(), "Change in score", 0
+        )
 
 
 def sweep_steering(

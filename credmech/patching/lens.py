@@ -70,9 +70,8 @@ class Lens(Result, kind="lens"):
 
     def plot(self, title: str | None = None) -> go.Figure:
         """The curve over layers."""
-        return plots.curves(
-            self.curve(), "layer", "value", None, "low", "high", title, None, self.quantity
-        )
+        curve, title = self.curve(), title or "Logit lens: the score after each layer"
+        return plots.curves(curve, "layer", "value", None, "low", "high", title, "Layer", "Score")
 
 
 def logit_lens(

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
-from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -19,13 +18,16 @@ from credmech import overlays, plots, stats
 from credmech.arguments import as_index, as_whole
 from credmech.engine import noise_note
 from credmech.errors import CredmechError
+from credmech.patching.titles import describe_site
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
-from credmech.sites import Site
+from credmech.sites import Found, Site
 from credmech.stats.samples import group_codes, group_means
 
 _CELLS_AT_ONCE = 1024
-"""A bootstrap holds thousands of draws for each."""
+"""Bounds memory, since a bootstrap holds thousands of draws for each cell."""
+BLOCKED_ATTENTION = "transfer is undefined: blocked attention has no donor, so read `effect`"
+"""The `undefined` of `sweep_attention`. Saved results are recognised by this very text."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,12 +42,12 @@ class PatchResult(Result, kind="patch"):
         estimate: Whether `patched` is a gradient's estimate, not a measurement.
         page: The first recipient's image, and the grid of regions over it from `patch_image`.
         pair_labels: For each pair, the recipient's labels, then the donor's as `donor_<name>`.
-        groups: The one of these that intervals are taken over.
+        groups: The column of `pair_labels` that intervals are taken over.
         noise_floor: How far rounding can move `effect`, or the gap between donors and recipients.
             None in fp32, and NaN where your own hooks kept it from being measured.
-        images: Without such a grid, the first recipient's images.
-        boxes: Which of those each step of `position` shows, or -1, and its box there.
-        from_layer: The donors' layer, if one was written into all.
+        images: The first recipient's images, where `page` is None.
+        boxes: For each position, the index of its image (-1 for text) and its box in that image.
+        from_layer: The layer at which donors were read, if it was the same for all cells.
         selection: In words, the heads, neurons or keys that were changed together.
     """
 
@@ -70,8 +72,10 @@ class PatchResult(Result, kind="patch"):
 
     def __repr__(self) -> str:
         grid = " x ".join(f"{len(steps)} {name}s" for name, steps in self.axes.items())
-        notes = ["a gradient estimate"] * self.estimate + [self.undefined or "", self._noise]
-        parts = [self._what, f"{len(self.recipient)} pairs", grid, *filter(None, notes)]
+        source = None if self.from_layer is None else f"from layer {self.from_layer}"
+        what = " ".join(filter(None, [self.site, self.selection, source]))
+        notes = ["a gradient estimate" if self.estimate else "", self.undefined, self._noise_note]
+        parts = [what, f"{len(self.recipient)} pairs", grid, *filter(None, notes)]
         return f"PatchResult({', '.join(parts)})"
 
     @property
@@ -113,9 +117,8 @@ class PatchResult(Result, kind="patch"):
     @property
     def quantity(self) -> str:
         """What the figures show."""
-        return ("estimated " if self.estimate else "") + (
-            "change in score" if self.undefined else "transfer"
-        )
+        quantity = "change in score" if self.undefined else "share of the gap recovered"
+        return f"estimated {quantity}" if self.estimate else quantity
 
     @cached_property
     def cells(self) -> pd.DataFrame:
@@ -132,8 +135,8 @@ class PatchResult(Result, kind="patch"):
     def top(self, n: int = 10) -> pd.DataFrame:
         """The `n` rows of `cells` whose values lie furthest from 0, in either direction.
 
-        They are picked on the same pairs that give their intervals, so the top of many cells is
-        overstated. Confirm it on other pairs.
+        They are selected on the same pairs that give their intervals, so with many cells their
+        values are overstated. Confirm them on other pairs.
         """
         n = as_whole(n, "n", 1)
         order = np.argsort(-np.abs(self._values), kind="stable")
@@ -143,32 +146,35 @@ class PatchResult(Result, kind="patch"):
         """`cells` for a result with one value a layer, with the fractional `depth` of each."""
         if self.patched.ndim > 2:
             raise CredmechError(
-                f"This result has the axes {list(self.axes)}, so it is no curve. Read its `cells`."
+                f"This result has the axes {list(self.axes)}, not only layers. Read its `cells`."
             )
         site, curve = Site(self.site, 0), self.cells.copy()
-        is_inside = site.in_block and site.spec.name != "resid_pre"
+        is_inside = site.in_block and site.spec.found is not Found.BLOCK_INPUT
         curve.insert(1, "depth", (curve["layer"] + is_inside) / self.n_layers)
         return curve
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A curve over layers with its interval, or a heatmap for positions, regions or heads."""
-        title = (title or f"{self._what}: {self.quantity}") + self._caution
+        title = "\n".join([title or self._title, *self._cautions])
+        quantity = self.quantity.capitalize()
         if self.patched.ndim == 2:
             curve = self.curve()
             return plots.curves(
-                curve, "layer", "value", None, "low", "high", title, None, self.quantity, 0
+                curve, "layer", "value", None, "low", "high", title, "Layer", quantity, 0
             )
         across, last = list(self.axes)[1], list(self.axes)[-1]
         rows: list[object] = list(self.axes["layer"])
-        values = self._shown
+        values, x_title, y_title = self._shown, across.capitalize(), "Layer"
         if values.ndim == 3:
             rows = [f"{layer}.{unit}" for layer in rows for unit in self.axes[last]]
-            values = values.transpose(1, 2).flatten(0, 1)
-        down = f"layer.{last}" if self.patched.ndim == 4 else "layer"
-        columns = self.labels or [str(step) for step in self.axes[across]]
+            values, y_title = values.transpose(1, 2).flatten(0, 1), f"Layer and {last}"
         if Site(self.site, 0).spec.name in ("k", "v", "rot_k"):
-            across, down = (name.replace("head", "KV head") for name in (across, down))
-        return plots.heatmap(values.numpy(), columns, rows, title, across, down, self.quantity)
+            x_title, y_title = (
+                x_title.replace("Head", "KV head"),
+                y_title.replace("head", "KV head"),
+            )
+        columns = self.labels or self.axes[across]
+        return plots.heatmap(values.numpy(), columns, rows, title, x_title, y_title, quantity)
 
     def overlay(
         self, layer: int | None = None, head: int | None = None, image: int | None = None
@@ -181,27 +187,29 @@ class PatchResult(Result, kind="patch"):
         layers, heads = self.axes["layer"], self.axes.get("head", self.axes.get("neuron", [None]))
         if self.page is None and self.boxes is None:
             raise CredmechError(
-                'An overlay needs a result of patch_image, or of at="each" over image tokens whose '
-                "places in the image can be told."
+                'An overlay needs a result of patch_image, or of at="each" over image tokens in a '
+                "model for which credmech can map tokens to pixels."
             )
         place = 0 if layer is None else layer_step(layer, layers, self.n_layers)
         head = None if head is None else as_whole(head, "head")
         if head not in heads:
             raise CredmechError(f"For this result, head= is one of {heads!r:.60}, not {head}.")
         values = self._shown[place] if head is None else self._shown[place, :, head]
-        where = f"layer {layers[place]}" + ("" if head is None else f", head {head}")
-        what = f"{self.quantity} by {list(self.axes)[1]}{self._caution}"
+        where = f"At layer {layers[place]}"
+        where += "" if head is None else f", {list(self.axes)[-1]} {head}"
+        quantity = self.quantity.capitalize()
         if self.page is None:
             assert self.boxes is not None
             picture, placed, which = overlays.choose_image(self.images, self.boxes, values, image)
-            title = f"{self._what}, {where}{which}: {what}"
-            return overlays.overlay(picture, placed, values, title, self.quantity)
+            title = "\n".join([self._title, where + which, *self._cautions])
+            return overlays.overlay(picture, placed, values, title, quantity)
         as_index(0 if image is None else image, "image", 1, from_end=False)
-        (page, grid), title = self.page, f"{self._what}, {where}: {what}"
+        page, grid = self.page
+        title = "\n".join([self._title, where, *self._cautions])
         xs, ys = np.linspace(0, page.width, grid[1] + 1), np.linspace(0, page.height, grid[0] + 1)
         boxes = [(xs[x], ys[y], xs[x + 1], ys[y + 1]) for y, x in np.ndindex(*grid)]
-        text = [f"{value:.2f}" for value in values.tolist()]
-        return overlays.overlay(page, boxes, values, title, self.quantity, text)
+        text = [f"{value:z.2f}" for value in values.tolist()]
+        return overlays.overlay(page, boxes, values, title, quantity, text)
 
     def _cells(self, chosen: Int[np.ndarray, " cell"]) -> pd.DataFrame:
         """The rows of `cells` at these places in the flattened grid."""
@@ -232,33 +240,37 @@ class PatchResult(Result, kind="patch"):
 
     @cached_property
     def _values(self) -> Float[np.ndarray, " cell"]:
-        """NaN for a head that its layer lacks."""
+        """Each cell's transfer, or else its effect. NaN for a head that its layer lacks."""
         if not self.undefined:
             return self.transfer.flatten().numpy()
         codes = group_codes(groups_in(self.pair_labels, self.groups), len(self.recipient))
         return group_means(self._changes, codes).mean(0).astype(np.float32)
 
     @property
-    def _what(self) -> str:
+    def _title(self) -> str:
+        if self.undefined == BLOCKED_ATTENTION:
+            return f"Attention {self.selection}"
+        verb = "Ablating" if self.donor.isnan().all() else "Patching"
+        what = describe_site(self.site, each_head="head" in self.axes)
         source = None if self.from_layer is None else f"from layer {self.from_layer}"
-        return " ".join(filter(None, [self.site, self.selection, source]))
+        return ", ".join(filter(None, [f"{verb} {what}", self.selection, source]))
 
     @property
-    def _caution(self) -> str:
-        """What a figure's title must add."""
-        notes = "; ".join(filter(None, [self._why_unreadable, self._noise]))
-        return f" ({notes})" if notes else ""
+    def _cautions(self) -> list[str]:
+        """The lines under a figure's title that say how far to trust it."""
+        return [f"({note})" for note in (self._why_no_interval, self._noise_note) if note]
 
     @property
-    def _why_unreadable(self) -> str:
+    def _why_no_interval(self) -> str:
         if self.undefined:
             return "" if self.donor.isnan().all() else "transfer is undefined"
+        # Whether there is an interval depends on the gap, so one cell is enough to find out.
         cells = self.patched.flatten(1)
         change = cells[:, ~cells.isnan().any(0)][:, :1] - self.recipient[:, None]
         if len(change) == 1 or not change.numel():
             return ""
         gap, groups = self.donor - self.recipient, groups_in(self.pair_labels, self.groups)
-        if not np.isnan(stats.ratio_band(change.numpy(), gap.numpy(), groups=groups).low).all():
+        if stats.ratio_band(change.numpy(), gap.numpy(), groups=groups).defined:
             return ""
         return f"the {'groups' if self.groups else 'pairs'} give no interval: their gap may be 0"
 
@@ -275,10 +287,11 @@ class PatchResult(Result, kind="patch"):
         return floor
 
     @property
-    def _noise(self) -> str:
+    def _noise_note(self) -> str:
         if self.noise_floor is None or math.isnan(self.noise_floor):
             return noise_note(self.noise_floor)
-        return f"{noise_note(float(self._floor.nan_to_num().max()))} in {self.quantity}"
+        unit = "effect" if self.undefined else "transfer"
+        return f"{noise_note(float(self._floor.nan_to_num().max()))} in {unit}"
 
     @property
     def _shown(self) -> Tensor:
@@ -286,35 +299,9 @@ class PatchResult(Result, kind="patch"):
 
 
 def layer_step(layer: int, layers: list[int], n_layers: int) -> int:
-    """Where a layer lies along a result's axis of `layers`."""
+    """The index of `layer` in `layers`. A negative layer counts from the model's last."""
     layer = as_whole(layer, "layer")
     counted = layer + n_layers if layer < 0 else layer
     if counted not in layers:
         raise CredmechError(f"This result has no layer {layer}; its layers are {layers}.")
     return layers.index(counted)
-
-
-class ByLayer(Protocol):
-    """A result with one value a layer."""
-
-    @property
-    def quantity(self) -> str: ...
-
-    def curve(self) -> pd.DataFrame: ...
-
-
-def plot_by_depth(results: Mapping[str, ByLayer], title: str | None = None) -> go.Figure:
-    """Patching curves or lenses of several models in one figure, by fractional depth."""
-    quantities = {result.quantity for result in results.values()}
-    if len(quantities) != 1:
-        raise CredmechError(f"One figure shows one quantity; these hold {sorted(quantities)}.")
-    curves = []
-    for name, result in results.items():
-        curve = result.curve()
-        note = noise_note(curve["noise_floor"].max() if "noise_floor" in curve else None)
-        curves.append(curve.assign(name=f"{name} ({note})" if note else name))
-    table = pd.concat(curves)
-    return plots.curves(
-        table.reset_index(drop=True), "depth", "value", "name", "low", "high", title,
-        "fractional depth", quantities.pop(), 0,
-    )  # fmt: skip

@@ -65,7 +65,7 @@ class ClassifierProbe(Result, kind="classifier_probe"):
             if self.table[column].notna().any()
         ]
         table = pd.concat(curves, ignore_index=True)
-        return by_site(table, "held-out balanced accuracy", reference=self.chance)
+        return by_site(table, "Classifier probe", "Held-out balanced accuracy", self.chance)
 
 
 def classifier_probe(

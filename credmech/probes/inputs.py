@@ -69,7 +69,7 @@ def with_layers(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def by_site(table: pd.DataFrame, title: str, reference: float) -> go.Figure:
+def by_site(table: pd.DataFrame, title: str, quantity: str, reference: float) -> go.Figure:
     """Draw each `measure`'s `value`, from `low` to `high`, at each `site`.
 
     Sites lie along the model's depth, with a curve for each kind. Other names get a dot each.
@@ -79,7 +79,7 @@ def by_site(table: pd.DataFrame, title: str, reference: float) -> go.Figure:
     if _Part.NO_SITE in parts:
         color = "measure" if table["measure"].nunique() > 1 else None
         return plots.dots(
-            table, "site", "value", color, "low", "high", None, title, None, reference
+            table, "site", "value", color, "low", "high", title, quantity, None, reference
         )
     curves = [
         ": ".join(filter(None, [(p.kind or _STEP_NAMES[p.part]) * (len(kinds) > 1), measure]))
@@ -89,10 +89,10 @@ def by_site(table: pd.DataFrame, title: str, reference: float) -> go.Figure:
         steps: list[Any] = [place.layer for place in places]
     else:
         steps = [_STEP_NAMES[place.part].format(place.layer) for place in places]
-    x_title = "layer of the image encoder" if parts == {_Part.ENCODER} else "layer"
+    x_title = "Layer of the image encoder" if parts == {_Part.ENCODER} else "Layer"
     table, color = table.assign(step=steps, curve=curves), "curve" if any(curves) else None
     return plots.curves(
-        table, "step", "value", color, "low", "high", None, x_title, title, reference
+        table, "step", "value", color, "low", "high", title, x_title, quantity, reference
     )
 
 

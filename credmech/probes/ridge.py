@@ -16,7 +16,7 @@ from credmech.prompts.labels import per_prompt_columns, with_labels
 from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
 
-_R2 = "held-out R²"
+_R2 = "Held-out R²"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class RidgeProbe(Result, kind="ridge_probe"):
     def plot(self) -> go.Figure:
         """Draw held-out R² by layer or name. R² has no floor, so intervals are cut off at -1."""
         table = self.table
-        figure = by_site(table.assign(value=table["r2"], measure=""), _R2, reference=0)
+        figure = by_site(table.assign(value=table["r2"], measure=""), "Ridge probe", _R2, 0)
         floor = min(0, table["r2"].min(), max(-1, table["low"].min()))
         axis = "yaxis" if figure.layout.yaxis.title.text == _R2 else "xaxis"
         return figure.update_layout({axis: {"range": [floor - 0.05, 1.05]}})

@@ -67,7 +67,7 @@ class Interval:
         return Interval(abs(self.estimate), 0.0 if self.holds(0) else low, high)
 
     def __format__(self, spec: str) -> str:
-        spec = spec or ".2f"
+        spec = spec or "z.2f"
         why = f": {self.reason}" if self.reason else ""
         if math.isnan(self.estimate):
             return f"undefined{why}"
@@ -155,7 +155,7 @@ class Significance:
         if not self.defined:
             return f"undefined: {self.reason}"
         return (
-            f"{self.estimate:{spec or '.2f'}} ({'exact ' if self.exact else ''}p = {self.p:.2g}; "
+            f"{self.estimate:{spec or 'z.2f'}} ({'exact ' if self.exact else ''}p = {self.p:.2g}; "
             f"smallest possible {self.smallest_p:.2g})"
         )
 

@@ -32,7 +32,7 @@ OF_OTHER_KINDS = """
 NUMBERS = [int, float, bool, int | None, float | None, Indices]
 
 NOT_TRIED = """
-    Activations Cached Check Direction Edit Edit.for_prompts Edit.op_at Fit Metric.for_prompt Model
+    Activations Cached Direction Edit Edit.for_prompts Edit.op_at Metric.for_prompt Model
     Origin Region.holds Region.require_within Region.which_image Reply stats.Band
     stats.Interval stats.Interval.undefined stats.Significance stats.Significance.undefined
     stats.tabulate Circuit.of Parts load

@@ -34,7 +34,7 @@ def test_a_prompt_patches_its_own_late_layer_into_earlier_ones(recwarn):
         close(result.patched[0, layer, step], plain.margin(LONG, " Yes", " No", hooks))
     assert result.effect[0].abs().min() > 1e-4
     assert not [each for each in recwarn if "undefined" in str(each.message)]
-    assert "from layer 3" in result.plot().layout.title.text
+    assert "from layer 3" in result.plot().layout.title.text.replace("<br>", " ")
 
 
 def test_causal_tracing_restores_clean_states_under_noise():

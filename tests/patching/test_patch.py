@@ -133,7 +133,8 @@ def test_knocking_out(to, at):
     ]
     close(result.effect[1] if at == "last" else result.effect[1, 2], sum(changes) / 2)
     assert result.transfer.isnan().all()
-    assert "change in score" in result.plot().layout.title.text
+    assert result.plot().layout.title.text.startswith("Ablating")
+    assert result.quantity == "change in score"
 
 
 def test_the_gradient_screen_equals_autograd_and_is_marked_as_an_estimate():
@@ -147,7 +148,7 @@ def test_the_gradient_screen_equals_autograd_and_is_marked_as_an_estimate():
     close(result.effect[1], (change * gradient).view(5, 4, 16).sum(-1))
     assert result.estimate
     assert result.table["estimate"].all()
-    assert "estimated" in result.plot().layout.title.text
+    assert "Estimated" in result.plot().to_json()
     assert all(p.requires_grad and p.grad is None for p in model.hf.parameters())
 
 
