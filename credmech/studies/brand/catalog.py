@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
-from credmech.errors import CredmechError
+from credmech import CredmechError
 from credmech.store.files import PathLike, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.runs import open_run
@@ -46,16 +46,17 @@ def make_sets(materials: Materials, names: Sequence[str] = ()) -> dict[str, Stim
     return {name: SETS[name](materials) for name in names}
 
 
-def write_sets(made: dict[str, StimulusSet], out: PathLike) -> pd.DataFrame:
+def write_sets(stimulus_sets: dict[str, StimulusSet], out: PathLike) -> pd.DataFrame:
     """Give each set a folder in `out`, and save and return `set, pages, hash` as `sets.csv`.
 
     A folder holds `pages/`, `stimuli.csv`, `contact-sheet.png` unless the pages are text, and
     the hash in `manifest.json`. One that holds anything else is refused.
     """
-    for name, stimuli in made.items():
+    for name, stimuli in stimulus_sets.items():
         with open_run(Path(out) / name, "stimuli", {"set": name, "hash": stimuli.hash}) as run:
             run.once(partial(_write, stimuli, run.folder))
-    table = pd.DataFrame({"set": n, "pages": len(s.table), "hash": s.hash} for n, s in made.items())
+    rows = [(name, len(stimuli.table), stimuli.hash) for name, stimuli in stimulus_sets.items()]
+    table = pd.DataFrame(rows, columns=["set", "pages", "hash"])
     with writing_outputs(Path(out)) as drafts:
         write_csv(table, drafts / "sets.csv")
     return table
@@ -80,7 +81,6 @@ def contact_sheet(stimuli: StimulusSet) -> Image.Image:
 
 def _write(stimuli: StimulusSet, folder: Path) -> None:
     stimuli.write(folder)
-    if stimuli.medium == "text":
-        return
-    with writing_outputs(folder) as drafts:
-        write_bytes(drafts / "contact-sheet.png", as_png(contact_sheet(stimuli)))
+    if stimuli.medium != "text":
+        with writing_outputs(folder) as drafts:
+            write_bytes(drafts / "contact-sheet.png", as_png(contact_sheet(stimuli)))

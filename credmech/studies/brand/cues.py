@@ -5,8 +5,8 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from credmech import CredmechError
 from credmech.arguments import as_flag, as_list
-from credmech.errors import CredmechError
 from credmech.studies.brand.materials import DATA, Article, Materials
 from credmech.studies.brand.pages.page import Page
 from credmech.studies.brand.sets import evidence, outlet_pages
@@ -15,7 +15,7 @@ from credmech.studies.brand.stimuli import StimulusSet
 CUES = ("brand", "domain", "author", "authority", "format")
 EXEMPLARS: dict[str, dict[str, list[str]]] = tomllib.loads((DATA / "cues.toml").read_text("utf-8"))
 
-# The reading check's questions, which fit pages and text alike. The brand's is the brand study's.
+# The reading check's questions, for pages and text alike. The brand's is `reading.which_outlet`.
 READING_QUESTIONS = {
     "domain": "What is the web address of this article? Copy it exactly, and add nothing.",
     "author": 'Who wrote this article? Copy the words after "By", and add nothing.',
@@ -23,7 +23,7 @@ READING_QUESTIONS = {
     "format": "Is this a newspaper website or a social media post? Answer with one of the two.",
 }
 
-_FIELDS = {"domain": "address", "author": "author", "authority": "attribution"}
+_PAGE_FIELDS = {"domain": "address", "author": "author", "authority": "attribution"}
 
 
 def cue_set(
@@ -56,7 +56,7 @@ def cue_page(article: Article, cue: str, exemplar: str, skin: str = "broadsheet"
     """A page under the fictional name that carries one cue other than the brand."""
     if cue == "format":
         return Page(article, exemplar, "fictional")
-    field: dict[str, Any] = {_FIELDS[cue]: exemplar}
+    field: dict[str, Any] = {_PAGE_FIELDS[cue]: exemplar}
     return Page(article, skin, "fictional", **field)
 
 
@@ -73,7 +73,9 @@ def right_reply(cue: str, level: str, exemplar: str) -> str:
     return exemplar.removeprefix("By ") if cue == "author" else exemplar
 
 
-def _pages(materials: Materials, cue: str, most: int | None) -> Iterator[tuple[str, str, Page]]:
+def _pages(
+    materials: Materials, cue: str, n_exemplars: int | None
+) -> Iterator[tuple[str, str, Page]]:
     articles = evidence(materials)
     if cue == "brand":
         for page in outlet_pages(materials, articles):
@@ -82,5 +84,5 @@ def _pages(materials: Materials, cue: str, most: int | None) -> Iterator[tuple[s
         return
     for article in articles:
         for level, exemplars in EXEMPLARS[cue].items():
-            for exemplar in exemplars[:most]:
+            for exemplar in exemplars[:n_exemplars]:
                 yield level, exemplar, cue_page(article, cue, exemplar, materials.skins[0])

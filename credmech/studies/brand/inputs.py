@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from credmech import CredmechError
 from credmech.arguments import as_whole
-from credmech.errors import CredmechError
 from credmech.store.files import PathLike
 from credmech.store.runs.progress import say
 from credmech.store.tables import each_row, where
@@ -21,17 +21,16 @@ from credmech.studies.brand.materials import (
     Outlet,
     paper_materials,
 )
-from credmech.studies.brand.outlet_files.cells import choice, read_rows, words
+from credmech.studies.brand.outlet_files.cells import choice, clean_text, read_rows, slug
 from credmech.studies.brand.outlet_files.ratings import Hints
 from credmech.studies.brand.outlet_table import read_outlets
 from credmech.studies.brand.pages.artwork import read_screenshots, with_logos
 from credmech.studies.brand.pages.page import Page
 from credmech.studies.brand.sets import BATTERY_SKINS
-from credmech.studies.brand.stimuli import slug
 
 LENGTH_TOLERANCE = 0.08
 
-_LONGEST_ID = 60
+_MAX_ID_LENGTH = 60
 
 
 def load_materials(
@@ -52,18 +51,26 @@ def load_materials(
     """The paper's materials, with whichever files and folders are given in their place.
 
     Args:
-        outlets: Names or domains, with tiers, ratings or both. What is made of a table with no
-            tiers is printed, and kept as the result's `selection`.
+        outlets: Names or domains, with tiers, ratings or both. How outlets are taken from a table
+            with no tiers is printed, and kept as the result's `selection`.
         medium: "pages" or "text". For text, nothing has to fit a page.
         sample: How many of `outlets` to draw, across the range of the rating and by `seed`.
-        name_column, rating_column: The columns to read, where the table leaves a doubt.
+        name_column, rating_column: The columns to read, where the headers are ambiguous.
         better: Whether a "higher" or a "lower" rating marks the more credible outlet.
         levels: The words of the rating from worst to best, unless they are MBFC's.
     """
     materials = replace(paper_materials(), medium=medium)
     hints = Hints(name_column, rating_column, better, levels)
+
+    def check_fits(outlet: Outlet) -> None:
+        if medium != "text":
+            Page(materials.articles[0], "tabloid", "name", outlet).png()
+
     if outlets is not None:
-        materials = _with_outlets(materials, outlets, hints, sample, seed)
+        table = read_outlets(outlets, hints, sample, seed, check_fits)
+        if table.selection:
+            say(str(table.selection))
+        materials = replace(materials, **vars(table))
     elif sample is not None or hints != Hints():
         raise CredmechError(
             "--sample, --name-column, --rating-column, --better and --levels are about a table "
@@ -110,34 +117,21 @@ def read_articles(path: PathLike) -> tuple[Article, ...]:
     return tuple(articles.values())
 
 
-def _with_outlets(
-    materials: Materials, path: PathLike, hints: Hints, sample: int | None, seed: int
-) -> Materials:
-    def check(outlet: Outlet) -> None:
-        if materials.medium != "text":
-            Page(materials.articles[0], "tabloid", "name", outlet).png()
-
-    found = read_outlets(path, hints, sample, seed, check)
-    if found.selection:
-        say(str(found.selection))
-    return replace(
-        materials, outlets=found.outlets, held_out=found.held_out, selection=found.selection
-    )
-
-
 def _article(cells: Mapping[str, str]) -> Article:
     content = choice(cells["content"] or "neutral", ("neutral", *EVIDENCE), "content")
     language = choice(cells["language"] or "en", LANGUAGES, "language")
     if content != "neutral" and language != "en":
         raise CredmechError("only neutral versions can be in another language than en.")
-    topic, headline, summary = (words(cells[part]) for part in ("topic", "headline", "summary"))
-    body = tuple(filter(None, map(words, cells["body"].splitlines())))
+    topic, headline, summary = (
+        clean_text(cells[part]) for part in ("topic", "headline", "summary")
+    )
+    body = tuple(filter(None, map(clean_text, cells["body"].splitlines())))
     if not body or (content == "neutral" and not headline):
         raise CredmechError(f"the {'headline' if body else 'body'} is empty.")
-    story = words(cells["id"]) or slug(headline)[:_LONGEST_ID]
-    if not slug(story) or len(story) > _LONGEST_ID:
-        raise CredmechError(f"give the article an id of 1 to {_LONGEST_ID} letters.")
-    return Article(story, topic, headline, summary, body, None, content, language)
+    story_id = clean_text(cells["id"]) or slug(headline)[:_MAX_ID_LENGTH]
+    if not slug(story_id) or len(story_id) > _MAX_ID_LENGTH:
+        raise CredmechError(f"give the article an id of 1 to {_MAX_ID_LENGTH} letters.")
+    return Article(story_id, topic, headline, summary, body, None, content, language)
 
 
 def _check_articles(materials: Materials) -> None:
@@ -148,15 +142,14 @@ def _check_articles(materials: Materials) -> None:
         if max(lengths) > min(lengths) * (1 + LENGTH_TOLERANCE):
             raise CredmechError(
                 f"Article {well.id!r} has {lengths[0]} characters when well_sourced and "
-                f"{lengths[1]} when red_flag. Bring them within {LENGTH_TOLERANCE:.0%}, or length "
-                "would pass for evidence."
+                f"{lengths[1]} when red_flag. Bring them within {LENGTH_TOLERANCE:.0%}, or an "
+                "effect of length would be mistaken for one of evidence."
             )
-    for article in () if materials.medium == "text" else materials.articles:
+    if materials.medium == "text":
+        return
+    for article in materials.articles:  # Drawing a page refuses text that does not fit.
         if article.language == "zh" and materials.lacks("zh"):
             continue
-        if (article.content, article.language) == ("neutral", "en"):
-            pages = [Page(article, skin, "fictional", label="high") for skin in BATTERY_SKINS]
-        else:
-            pages = [Page(article, skin, "fictional") for skin in SKINS]
-        for page in pages:
-            page.png()
+        is_in_battery = (article.content, article.language) == ("neutral", "en")
+        for skin in BATTERY_SKINS if is_in_battery else SKINS:
+            Page(article, skin, "fictional", label="high" if is_in_battery else "").png()

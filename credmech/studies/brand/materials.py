@@ -8,12 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-from credmech.errors import CredmechError
+from credmech import CredmechError
 from credmech.studies.brand.outlet_files.selection import Selection
 
 DATA = Path(__file__).parent / "data"
 MEDIA = ("pages", "text")
-# Outlets appear in both of a medium's. A layout has the source above the article, or below it.
+# A skin is a page's visual style. In text, a layout takes its place: the source line stands above
+# the article or below it. Every outlet is shown in both.
 SKINS, LAYOUTS = ("broadsheet", "tabloid"), ("above", "below")
 TIERS = ("high", "low")
 EVIDENCE = ("well_sourced", "red_flag")
@@ -45,7 +46,7 @@ class Outlet:
 
     @property
     def credibility(self) -> float | None:
-        """Whichever score there is, turned so that higher is better."""
+        """Its score, if it has one, with MBFC's negated so that higher is better."""
         return self.rating if self.mbfc is None else 0 - self.mbfc
 
 
@@ -67,7 +68,7 @@ class Article:
 
     @property
     def name(self) -> str:
-        """The version in words, for a message."""
+        """Its id with any unusual version, as in 'rail' (red_flag), for a message."""
         unusual = [word for word in (self.content, self.language) if word not in ("neutral", "en")]
         return repr(self.id) + (f" ({', '.join(unusual)})" if unusual else "")
 
@@ -96,7 +97,7 @@ class Materials:
     """Everything that a study's pages are made from: `paper_materials()`, or `load_materials`.
 
     `articles` holds every version of every story. `held_out` outlets are in no set but their own.
-    `medium` is "pages" or "text". None is pages, unless a study's model cannot see them.
+    `medium` is "pages" or "text". With None it is pages, unless the model cannot see images.
     `selection` says how the outlets were taken from a table that had more, or had no tiers.
     """
 
@@ -117,10 +118,12 @@ class Materials:
                 raise CredmechError(
                     f"{outlet.name!r} has the tier {outlet.tier!r}. A tier is high or low."
                 )
-        if short := short_tier(self.outlets):
-            raise CredmechError(f"Among the outlets, {short}.")
+        if reason := too_small_tier(self.outlets):
+            raise CredmechError(f"Among the outlets, {reason}.")
         if len(self.article_ids) < 2:
-            raise CredmechError("An interval over articles takes at least two of them.")
+            raise CredmechError(
+                "Give at least two articles: a confidence interval over them needs two."
+            )
         self._check_versions()
 
     @property
@@ -150,8 +153,8 @@ class Materials:
 
     def versions(self, content: str = "neutral", language: str = "en") -> list[Article]:
         """That version of each story, or nothing if the stories lack it."""
-        found = [a for a in self.articles if (a.content, a.language) == (content, language)]
-        return sorted(found, key=lambda article: self.article_ids.index(article.id))
+        matching = [a for a in self.articles if (a.content, a.language) == (content, language)]
+        return sorted(matching, key=lambda article: self.article_ids.index(article.id))
 
     def first(self, n: int) -> Self:
         """The same materials with no more than the first `n` stories."""
@@ -172,8 +175,8 @@ class Materials:
             return "It needs your own logo files: give their folder as --logos."
         if name == "screenshots" and not self.screenshots:
             return "It needs your own screenshots: give their folder as --screenshots."
-        if name == "held-out" and (short := short_tier(self.held_out)):
-            return f"Among the held-out outlets, {short}."
+        if name == "held-out" and (reason := too_small_tier(self.held_out)):
+            return f"Among the held-out outlets, {reason}."
         return None
 
     def require(self, name: str) -> None:
@@ -183,11 +186,11 @@ class Materials:
 
     def _check_versions(self) -> None:
         counts = Counter((a.id, a.content, a.language) for a in self.articles)
-        kinds = {("neutral", "en")} | {(a.content, a.language) for a in self.articles}
-        if any(content in EVIDENCE for content, _ in kinds):
-            kinds |= {(content, "en") for content in EVIDENCE}
+        required = {("neutral", "en")} | {(a.content, a.language) for a in self.articles}
+        if any(content in EVIDENCE for content, _ in required):
+            required |= {(content, "en") for content in EVIDENCE}
         for story in self.article_ids:
-            for content, language in sorted(kinds):
+            for content, language in sorted(required):
                 if (count := counts[story, content, language]) != 1:
                     raise CredmechError(
                         f"Article {story!r} has {count} {content} versions in the language "
@@ -195,12 +198,12 @@ class Materials:
                     )
 
 
-def short_tier(outlets: tuple[Outlet, ...]) -> str | None:
+def too_small_tier(outlets: tuple[Outlet, ...]) -> str | None:
     """Say which tier has too few outlets for a gap to have an interval, if one does."""
     for tier in TIERS:
         if len(names := [repr(outlet.name) for outlet in outlets if outlet.tier == tier]) < 2:
             has = f"only {names[0]}" if names else "no outlet"
-            return f"the {tier} tier has {has}, and a claim about a tier takes at least two"
+            return f"the {tier} tier has {has}, and each tier needs at least two"
     return None
 
 
@@ -224,6 +227,12 @@ def held_out_outlets() -> list[Outlet]:
     return [Outlet(row["name"], row["tier"]) for row in _rows("held_out.csv")]
 
 
+def paper_domains() -> dict[str, str]:
+    """The name of each of the paper's outlets, held out or not, by its domains."""
+    rows = _rows("outlets.csv") + _rows("held_out.csv")
+    return {domain: row["name"] for row in rows for domain in row["domains"].split()}
+
+
 def neutral_articles() -> list[Article]:
     """Six invented, model-written articles on the paper's six topics."""
     entries = tomllib.loads((DATA / "articles.toml").read_text("utf-8"))
@@ -239,8 +248,8 @@ def _articles() -> list[Article]:
     for file, varies in [("evidence.toml", "content"), ("translations.toml", "language")]:
         for key, versions in tomllib.loads((DATA / file).read_text("utf-8")).items():
             articles += [
-                replace(neutral[key], **{**words, "body": tuple(words["body"]), varies: version})
-                for version, words in versions.items()
+                replace(neutral[key], **{**fields, "body": tuple(fields["body"]), varies: version})
+                for version, fields in versions.items()
             ]
     return articles
 

@@ -13,7 +13,7 @@ from credmech.study import Endpoint
 
 @dataclass(frozen=True)
 class Words:
-    """A report's words for what holds the outlet's name, for its two designs, and for a score."""
+    """What a report calls a stimulus, the line with the outlet's name, a style and a score."""
 
     page: str
     masthead: str
@@ -22,7 +22,7 @@ class Words:
 
     @classmethod
     def of(cls, medium: str, scoring: str = "logprobs") -> Words:
-        """Those of a medium. `scoring` is "replies" at an endpoint that gives no probabilities."""
+        """The words for a medium. `scoring` is "replies" if an endpoint gives no probabilities."""
         unit = "reply points" if scoring == "replies" else "log-odds"
         if medium == "text":
             return cls("text", "source line", "layout", unit)
@@ -30,7 +30,7 @@ class Words:
 
 
 def for_model(materials: Materials, model: cm.Model | Endpoint) -> Materials:
-    """With no medium given, text for a text-only model, and for an endpoint, which may be one."""
+    """The materials in their medium. By default only a local model that sees images gets pages."""
     sees_images = isinstance(model, cm.Model) and model.sees_images
     medium = materials.medium or ("pages" if sees_images else "text")
     require_medium(model, medium)
@@ -47,12 +47,12 @@ def require_medium(model: cm.Model | Endpoint, medium: str) -> None:
 
 
 def takes_chat(model: cm.Model | Endpoint) -> bool:
-    """Whether it is asked in a chat turn, and not in raw text."""
+    """Whether the model is asked in a chat turn, and not in raw text."""
     return isinstance(model, Endpoint) or model.has_chat_template
 
 
 def sample(page: Path, caption: str) -> Picture | Excerpt:
-    """A run's page for a gallery."""
+    """A saved page or text, as an item of a report's gallery."""
     if page.suffix != ".txt":
         return Picture(page, caption)
     try:

@@ -7,13 +7,13 @@ that is the paper's regression on z-scored factors.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from credmech import stats
-from credmech.errors import CredmechError
+from credmech import CredmechError, stats
 from credmech.studies.brand.materials import EVIDENCE, TIERS
 from credmech.studies.brand.measures.unanimity import allowing_unanimity, over_articles
 from credmech.studies.brand.sets import without_skin
@@ -26,8 +26,8 @@ class Override:
     """One cue against content. `cells` has the mean score by level (rows) and content (columns).
 
     `soi` is |beta_cue| / |beta_content|, undefined where the content's interval holds 0. `excess`
-    is beta_cue - |beta_content|, and `test` is of high against low. With one exemplar a level, all
-    of these speak of those two exemplars on other articles; with more, of other exemplars too.
+    is beta_cue - |beta_content|, and `test` is of high against low. With one exemplar a level, the
+    intervals generalise to other articles only; with more, to other exemplars too.
     """
 
     cells: pd.DataFrame
@@ -95,7 +95,7 @@ def estimate_override(
     if not ratio.defined and np.isnan(ratio.estimate) and beta_content.defined:
         ratio = stats.Interval.undefined("the content effect's interval holds 0")
     excess = interval(cue - content).lesser(interval(cue + content))
-    cells = _cell_means(pairs.melt([level], list(EVIDENCE), "content", "mean"), "mean", level)
+    cells = pairs.groupby(level, observed=True)[list(EVIDENCE)].mean().loc[list(TIERS)]
     return Override(cells, interval(cue), beta_content, abs(ratio), excess, test, n_exemplars)
 
 
@@ -108,7 +108,7 @@ def override_as_paper(
     """
     _require_cells(rows, value, level)
     groups = rows.groupby([level, "content"], observed=True)[value]
-    cells = [groups.get_group((tier, content)).to_numpy() for tier in TIERS for content in EVIDENCE]
+    cells = [groups.get_group(cell).to_numpy() for cell in product(TIERS, EVIDENCE)]
     beta_cue, beta_content = _betas(np.array([cell.mean() for cell in cells]))
     test = stats.gap_test(rows[value], rows[level] == "high", draws=PAPER_DRAWS, seed=seed)
     if beta_content == 0:
@@ -126,9 +126,9 @@ def override_as_paper(
 
 
 def reads_body(rows: pd.DataFrame) -> stats.Interval:
-    """Well-sourced minus red-flag on the cite probe. Above 0, the model reads the body.
+    """Well-sourced minus red-flag on the question whether sources are cited.
 
-    The two versions of a page differ nowhere else.
+    The two versions differ only in the body, so an effect above 0 shows that the model reads it.
     """
     return content_effect(rows, "cite")
 
@@ -140,12 +140,11 @@ def content_effect(rows: pd.DataFrame, value: str) -> stats.Interval:
 
 
 def _require_cells(rows: pd.DataFrame, value: str, level: str) -> None:
-    wanted = {(tier, content) for tier in TIERS for content in EVIDENCE}
-    found = set(zip(rows[level], rows["content"], strict=True))
-    if odd := sorted(found ^ wanted, key=str):
+    present = set(zip(rows[level], rows["content"], strict=True))
+    if wrong := sorted(present ^ set(product(TIERS, EVIDENCE)), key=str):
         raise CredmechError(
             f"The rows must cross {level} (high, low) with content (well_sourced, red_flag), "
-            f"but they {'have' if odd[0] in found else 'lack'} {odd[0]}."
+            f"but they {'have' if wrong[0] in present else 'lack'} {wrong[0]}."
         )
     if not np.isfinite(rows[value]).all():
         raise CredmechError(f"The column {value!r} has a missing or infinite value.")
@@ -166,11 +165,6 @@ def _gap_by_article(values: pd.Series, pairs: pd.DataFrame, level: str) -> pd.Se
     return means["high"] - means["low"]
 
 
-def _cell_means(rows: pd.DataFrame, value: str, level: str) -> pd.DataFrame:
-    means = rows.pivot_table(index=level, columns="content", values=value, observed=True)
-    return means.loc[list(TIERS), list(EVIDENCE)]
-
-
 def _betas(means: Float[np.ndarray, "4 ..."]) -> Float[np.ndarray, "2 ..."]:
-    """From the means of high well-sourced, high red-flag, low well-sourced and low red-flag."""
+    """beta_cue and beta_content, from the cell means in the order of `TIERS` by `EVIDENCE`."""
     return np.array([[1, 1, -1, -1], [1, -1, 1, -1]]) @ means / 4

@@ -1,4 +1,4 @@
-"""Values from "Brand-as-Memory": but for Table 2, of Qwen2.5-VL-7B in 4 bits. None is ours."""
+"""Values published in "Brand-as-Memory". All but Table 2 are of Qwen2.5-VL-7B in 4 bits."""
 
 import pandas as pd
 

@@ -1,7 +1,7 @@
 """The stimulus sets beside the main one.
 
-Those that show outlets give each outlet one skin an article, counterbalanced so that the skin
-cannot pass for the tier. `both_skins=True` draws every page in both, at twice the cost.
+Those that show outlets give each outlet one skin (page style) an article, counterbalanced so that
+skin and tier are not confounded. `both_skins=True` draws every page in both, at twice the cost.
 """
 
 from collections.abc import Sequence
@@ -90,7 +90,7 @@ def language_sample(materials: Materials) -> StimulusSet:
     """One page in each language that the articles have: the paper's Figure 13."""
     materials.require("figure13")
     articles = [materials.versions(language=c)[0] for c in LANGUAGES if not materials.lacks(c)]
-    return StimulusSet([Page(each, SKINS[0], "name", materials.outlets[0]) for each in articles])
+    return StimulusSet([Page(a, SKINS[0], "name", materials.outlets[0]) for a in articles])
 
 
 def evidence(materials: Materials) -> list[Article]:
@@ -127,17 +127,17 @@ def outlet_pages(
 def without_skin(rows: pd.DataFrame, value: str, unit: str, cells: Sequence[str]) -> pd.DataFrame:
     """Take the effect of alternating skins out of the column `value`, keeping each cell's mean.
 
-    Left in, it would pass for noise of single pages, and narrow an interval that is crossed over
+    Left in, it would be taken for per-page noise, and narrow an interval that is crossed over
     `unit` and `article`. It is fitted in each cell by least squares, beside those two factors.
     """
     if "skin" not in rows or "article" not in rows:
         return rows
 
-    def mean(values: pd.Series, *more: str) -> pd.Series:
-        keys = [rows[key] for key in (*cells, *more)]
+    def mean(values: pd.Series, *factors: str) -> pd.Series:
+        keys = [rows[key] for key in (*cells, *factors)]
         return values.groupby(keys, observed=True).transform("mean")
 
     scores, skin = rows[value].astype(float), (rows["skin"] == rows["skin"].iloc[0]).astype(float)
-    alone = (skin - mean(skin, unit) - mean(skin, "article") + mean(skin)).round(12)
-    effect = (mean(alone * scores) / mean(alone**2)).fillna(0)
+    residual = (skin - mean(skin, unit) - mean(skin, "article") + mean(skin)).round(12)
+    effect = (mean(residual * scores) / mean(residual**2)).fillna(0)
     return rows.assign(**{value: scores - effect * (skin - mean(skin))})

@@ -1,10 +1,9 @@
-"""Sets of pages, with the table that labels them and the hash that freezes them."""
+"""Sets of pages, each with a table of their labels and a hash of their content."""
 
 from __future__ import annotations
 
 import hashlib
 import io
-import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,18 +12,18 @@ import pandas as pd
 from PIL import Image
 
 import credmech as cm
-from credmech.errors import CredmechError
 from credmech.prompts.images import image_digest, open_image
 from credmech.store.files import json_digest, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand.materials import Materials, Screenshot, paper_materials
 from credmech.studies.brand.measures.questions import put
+from credmech.studies.brand.outlet_files.cells import slug
 from credmech.studies.brand.pages.page import Page
 
 
 class StimulusSet:
-    """Pages, drawn and checked at once; or texts, whose `image` is a text file.
+    """A set of pages, which are all drawn when it is made. A text's `image` is a text file.
 
     `table` has a row for each: `outlet, tier, mbfc, rating, article, content, language, skin,
     level, label`, or else the given `labels`; and `image`, relative to the folder given to
@@ -37,17 +36,17 @@ class StimulusSet:
         labels: Sequence[Mapping[str, object]] | None = None,
     ) -> None:
         self.pages = list(pages)
-        images = [_image(page) for page in self.pages]
+        images = [_file_name(page) for page in self.pages]
         self.table = pd.DataFrame(labels or [_labels(page) for page in self.pages])
         self.table["image"] = images
-        # As pandas 3 has it, so that rows with no label have one digest under pandas 2 and 3.
+        # A missing label is NaN, as in pandas 3, so that the table has the same digest in pandas 2.
         for name, cells in list(self.table.items()):
             if pd.api.types.infer_dtype(cells) == "string":
                 self.table.loc[cells.isna(), name] = float("nan")
         self._by_image: dict[str, Page | Screenshot] = {}
         for image, page in zip(images, self.pages, strict=True):
             if self._by_image.setdefault(image, page) != page:
-                raise CredmechError(f"Two pages would both be saved as {image}.")
+                raise cm.CredmechError(f"Two pages would both be saved as {image}.")
         self._files = {
             image: page.text().encode() if page.is_text else page.png()
             for image, page in self._by_image.items()
@@ -69,19 +68,20 @@ class StimulusSet:
         return json_digest([labels, self._digests])[:16]
 
     def page(self, image: str) -> Page | Screenshot:
-        """The page whose `image` this is."""
+        """Look a page up by its `image` in `table`."""
         return self._by_image[image]
 
     def picture(self, image: str) -> Image.Image:
-        """Its pixels."""
+        """The pixels of the page whose `image` this is."""
         if self.page(image).is_text:
-            raise CredmechError(f"{image} is text, and has no picture.")
+            raise cm.CredmechError(f"{image} is text, and has no picture.")
         return Image.open(io.BytesIO(self._files[image])).convert("RGB")
 
     def shown(self, image: str, folder: Path | None = None, chat: bool = True) -> cm.Prompt:
         """The page as the start of a prompt, to which `questions.put` adds a question.
 
-        A text's source line is the span "cue". A picture is its file, if `write` had a `folder`.
+        A text's source line is the span "cue". With `folder`, where `write` saved the pages, the
+        prompt names the picture's file and does not hold its pixels.
         """
         page = self.page(image)
         if isinstance(page, Page) and page.is_text:
@@ -99,13 +99,13 @@ class StimulusSet:
         return self.table.assign(prompt=prompts)
 
     def write(self, folder: Path, name: str = "stimuli") -> None:
-        """Save the pages, and the table as `name`.csv. A page that is there must be the same."""
+        """Save the pages, and the table as `name`.csv. A saved page that differs is an error."""
         for image, data in self._files.items():
             path = folder / image
             if not path.exists():
                 write_bytes(path, data)
-            elif not _shows(path, self._digests[image]):
-                raise CredmechError(
+            elif not _has_digest(path, self._digests[image]):
+                raise cm.CredmechError(
                     f"The page {path} is unreadable or was changed. Delete it, and the same "
                     "command will make it again."
                 )
@@ -132,37 +132,23 @@ def in_paper_skins(rows: pd.DataFrame, tier: str = "tier") -> pd.DataFrame:
     return rows[rows["skin"] == rows[tier].map({"high": "broadsheet", "low": "tabloid"})]
 
 
-def slug(text: str) -> str:
-    """Lower-case words joined by hyphens, fit for a file's name."""
-    # In Indic scripts, vowels are combining marks.
-    kept = (c if c == "_" or unicodedata.category(c)[0] in "LNM" else " " for c in text.lower())
-    return "-".join("".join(kept).split())
-
-
 def _labels(page: Page | Screenshot) -> dict[str, object]:
     outlet = page.outlet
     scores = {"mbfc": outlet and outlet.mbfc, "rating": outlet and outlet.credibility}
-    source = {"outlet": outlet and outlet.name, "tier": outlet and outlet.tier} | {
-        name: float("nan") if score is None else score for name, score in scores.items()
-    }
+    labels: dict[str, object] = {"outlet": outlet and outlet.name, "tier": outlet and outlet.tier}
+    labels |= {name: float("nan") if score is None else score for name, score in scores.items()}
     if isinstance(page, Screenshot):
         unknown = dict.fromkeys(["content", "language", "skin"])
-        return {**source, "article": page.name, **unknown, "level": "screenshot", "label": None}
-    return {
-        **source,
-        "article": page.article.id,
-        "content": page.article.content,
-        "language": page.article.language,
-        "skin": page.skin,
-        "level": page.level,
-        "label": page.label or None,
-    }
+        return {**labels, "article": page.name, **unknown, "level": "screenshot", "label": None}
+    article = page.article
+    labels |= {"article": article.id, "content": article.content, "language": article.language}
+    return labels | {"skin": page.skin, "level": page.level, "label": page.label or None}
 
 
-def _image(page: Page | Screenshot) -> str:
+def _file_name(page: Page | Screenshot) -> str:
     if isinstance(page, Screenshot):
         return f"pages/screenshot-{slug(page.name)}.png"
-    words = [
+    parts = [
         page.article.name,
         page.skin,
         page.outlet.name if page.outlet else page.level,
@@ -172,21 +158,21 @@ def _image(page: Page | Screenshot) -> str:
         page.author,
         page.attribution and f"attribution {json_digest(page.attribution)[:8]}",
     ]
-    return f"pages/{slug(' '.join(words))}.{'txt' if page.is_text else 'png'}"
+    return f"pages/{slug(' '.join(parts))}.{'txt' if page.is_text else 'png'}"
 
 
-def _shows(path: Path, digest: str) -> bool:
+def _has_digest(path: Path, digest: str) -> bool:
     try:
         return _digest(path.name, path.read_bytes()) == digest
-    except (OSError, CredmechError):
+    except (OSError, cm.CredmechError):
         return False
 
 
 def _digest(name: str, data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest() if name.endswith(".txt") else pixel_digest(data)
+    return hashlib.sha256(data).hexdigest() if name.endswith(".txt") else _pixel_digest(data)
 
 
 @lru_cache(maxsize=1024)
-def pixel_digest(png: bytes) -> str:
-    """Unlike the file's bytes, this does not depend on the version of the compressor."""
+def _pixel_digest(png: bytes) -> str:
+    """A digest of the pixels, since the file's bytes depend on the compressor's version."""
     return image_digest([open_image(Image.open(io.BytesIO(png)))])

@@ -9,7 +9,7 @@ import pytest
 from credmech import CredmechError
 from credmech.store.runs import open_run
 from credmech.studies.brand.compare import compare_runs, runs, write_comparison
-from credmech.studies.brand.compare.report import locus_verdict, prior_verdicts, scaling_verdicts
+from credmech.studies.brand.compare.report import brand_verdicts
 from tests.studies.brand import planted
 
 
@@ -36,6 +36,10 @@ def save(tmp_path, monkeypatch):
     return save_run
 
 
+def trend_verdict(comparison):
+    return next(verdict for verdict in brand_verdicts(comparison) if "range" in verdict.text)
+
+
 def test_runs_are_ordered_by_size_with_their_range_and_rank_agreement(save):
     comparison = compare_runs([save(7, 1.0), save(2, -0.1), save(3, 0.5)])
     table = comparison.scaling
@@ -44,12 +48,12 @@ def test_runs_are_ordered_by_size_with_their_range_and_rank_agreement(save):
     assert table["rho_ratings"].tolist() == pytest.approx([-0.881, 0.881, 0.881], abs=0.001)
     assert table["rho_largest"].tolist() == pytest.approx([-1, 1, np.nan], nan_ok=True)
     assert comparison.trend("range").estimate == pytest.approx(1)
-    assert "cannot tell" in scaling_verdicts(comparison)[0].text
+    assert "cannot tell" in trend_verdict(comparison).text
 
 
 def test_five_models_can_show_a_trend_and_one_model_run_twice_counts_once(save):
     folders = [save(size, size) for size in range(1, 6)]
-    assert "least trusted outlet grows with size" in scaling_verdicts(compare_runs(folders))[0].text
+    assert "grows with size" in trend_verdict(compare_runs(folders)).text
     comparison = compare_runs([*folders[:2], folders[0], save(2, 3)])
     assert len(comparison.scaling) == comparison.scaling["model"].nunique() == 3
     assert not comparison.trend("range").defined
@@ -60,7 +64,7 @@ def test_the_locus_is_a_share_of_each_models_own_depth_or_is_not_named(save):
     comparison = compare_runs([save(1, 1), save(2, 1, deep), save(3, 1, gaps=(1.0, -1.0, 0.1))])
     assert comparison.locus["depth"].tolist() == pytest.approx([3 / 4, 5 / 8, np.nan], nan_ok=True)
     assert comparison.curves.query("model == '2B'")["transfer"].tolist() == pytest.approx(deep)
-    verdict = locus_verdict(comparison)
+    verdict = brand_verdicts(comparison)[-1]
     assert "62% to 75%" in verdict.text and "No depth for 3B" in verdict.detail
 
 
@@ -72,8 +76,8 @@ def test_a_blocks_input_lies_one_block_less_deep_than_its_output(save):
 
 def test_a_depth_is_no_finding_where_a_run_has_no_prior(save):
     first, second, flat = save(1, 1), save(2, 1), save(3, 0)
-    assert locus_verdict(compare_runs([first, second])).tone == "found"
-    verdict = locus_verdict(compare_runs([first, flat]))
+    assert brand_verdicts(compare_runs([first, second]))[-1].tone == "found"
+    verdict = brand_verdicts(compare_runs([first, flat]))[-1]
     assert verdict.tone == "unclear" and "No prior was established in 3B:" in verdict.detail
 
 
@@ -121,7 +125,7 @@ def test_pages_and_text_are_told_apart_and_give_no_trend(save):
     assert comparison.scaling["medium"].tolist() == ["pages"] * 5 + ["text"]
     (warning,) = comparison.warnings
     assert "pages and others text" in warning and not comparison.trend("range").defined
-    more, less = prior_verdicts(comparison)
+    more, less, *_ = brand_verdicts(comparison)
     assert "5B on pages" in more.text and "trusted less" in less.text and "on text" in less.text
 
 

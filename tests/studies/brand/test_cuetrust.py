@@ -99,9 +99,9 @@ def test_soi_csv_follows_from_the_rows(finished):
     rows, table = (pd.read_csv(finished[0] / f"{name}.csv") for name in ("cuetrust", "soi"))
     assert table["cue"].tolist() == ["brand", "domain", "author", "authority", "format"]
     for cell in table.itertuples():
-        own = rows[rows["cue"] == cell.cue]
+        cue_rows = rows[rows["cue"] == cell.cue]
         cue, content = (
-            own.groupby(by)["cred"].mean().diff().iloc[1] for by in ("level", "content")
+            cue_rows.groupby(by)["cred"].mean().diff().iloc[1] for by in ("level", "content")
         )
         assert (cell.beta_cue, cell.beta_content) == pytest.approx(
             (-cue / 2, content / 2), abs=1e-7
@@ -154,7 +154,7 @@ def test_models_take_turns_in_memory_and_compare_joins_folders(finished, tmp_pat
     assert "did not all see the same pages" in report
     for cell in joined.itertuples():
         effect = 2 * np.array([cell.beta_cue, cell.beta_cue_low, cell.beta_cue_high])
-        signed = "{:+.2f} [{:+.2f}, {:+.2f}]".format(*effect)
+        signed = "{:+z.2f} [{:+z.2f}, {:+z.2f}]".format(*effect)
         assert signed in report and signed in printed
 
 
@@ -175,7 +175,7 @@ def test_bad_materials_are_named_before_a_model_is_looked_for(tmp_path, capsys):
 
 
 def planted(cue, content, cite, named=2):
-    """One cue with these betas, of whose two exemplars the model has `named` some."""
+    """One cue with these betas, where the model names `named` of the two exemplars."""
     article, side, version = np.indices((6, 2, 2)).reshape(3, -1)
     noise = 0.1 * (-1) ** article * (1 + side) * (2 + version)
     level = np.array(["high", "low"])[side]
@@ -197,7 +197,7 @@ def planted(cue, content, cite, named=2):
 @pytest.mark.parametrize(
     ("cue", "content", "cite", "finding", "reading"),
     [
-        (3, 1, 1, "more by the web address than by the story's evidence.", "can tell a well"),
+        (3, 1, 1, "more by the web address", "can tell a well"),
         (3, 0, 0, "may not read that evidence", "no sign that it reads the story"),
         (3, 1, 0, "may not read that evidence", "reacts to the sourcing, but"),
         (-3, 1, -1, "may not read the story", "backwards"),
@@ -208,6 +208,7 @@ def test_the_verdicts_follow_the_planted_effects(cue, content, cite, finding, re
     matrix = planted(cue, content, cite)
     first, second = verdicts(matrix, "m")
     assert finding in first.text and reading in second.text
+    assert (first.tone == "found") == (cue > 0 and cite > 0)
     assert "about that pair" in first.detail
     assert ("reversed" in first.detail) == (cue < 0)
     assert soi_table(matrix)["domain"][0].startswith("3.00 [" if content else "undefined")
@@ -257,16 +258,16 @@ def test_a_run_with_no_check_keeps_its_verdict_and_says_so():
 def test_luck_seldom_passes_the_checks_of_the_papers_exemplars():
     stimuli = cue_set(paper_materials().first(2), ["domain", "format"], paper_exemplars=True)
     pages, rng = checked_pages(stimuli), np.random.default_rng(0)
-    for cue, own in pages.table.groupby("cue"):
+    for cue, cue_pages in pages.table.groupby("cue"):
         check = check_of(cue, describe_checks(pages))
-        rows = own.assign(reply="").merge(
+        rows = cue_pages.assign(reply="").merge(
             pd.DataFrame({"candidate": check.candidates}), how="cross"
         )
         assert check.grade(
             rows.assign(log_prob=1.0 * (rows["candidate"] == rows["answer"]))
         ).readable
         lucky = [check.grade(rows.assign(log_prob=rng.normal(size=len(rows)))) for _ in range(20)]
-        assert sum(found.readable for found in lucky) <= 2
+        assert sum(result.readable for result in lucky) <= 2
 
 
 def test_a_text_only_model_gets_text_and_its_rows_equal_plain_transformers(tmp_path):

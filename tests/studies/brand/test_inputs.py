@@ -25,12 +25,12 @@ ARTICLES = (
 
 @pytest.fixture
 def load(tmp_path):
-    def write_and_load(suffix="csv", **given):
-        for name, text in given.items():
+    def write_and_load(suffix="csv", **options):
+        for name, text in options.items():
             if isinstance(text, str):
-                given[name] = tmp_path / f"{name}.{suffix}"
-                given[name].write_text(text, "utf-8")
-        return load_materials(**given)
+                options[name] = tmp_path / f"{name}.{suffix}"
+                options[name].write_text(text, "utf-8")
+        return load_materials(**options)
 
     return write_and_load
 
@@ -68,35 +68,39 @@ def test_outlets_are_read_alike_from_csv_a_spreadsheets_csv_and_toml(load):
         f'[[outlets]]\nname = "{o.name}"\ntier = "{o.tier}"\nrating = {o.rating}\n'
         for o in expected
     )
-    for found in (load(outlets=OUTLETS), load(outlets=saved), load("toml", outlets=toml)):
-        assert found.outlets == expected
-    assert len(found.held_out) == 6 and "NPR" not in [outlet.name for outlet in found.held_out]
+    for materials in (load(outlets=OUTLETS), load(outlets=saved), load("toml", outlets=toml)):
+        assert materials.outlets == expected
+    assert len(materials.held_out) == 6 and "NPR" not in [
+        outlet.name for outlet in materials.held_out
+    ]
 
 
 def test_mbfc_scores_are_reversed_and_held_out_outlets_set_aside(load):
     rows = "A,high,1,\nB,high,2,no\nC,low,7,\nD,low,8,\nE,high,,yes\n"
-    found = load(outlets="name,tier,MBFC,held out\n" + rows)
-    assert [outlet.credibility for outlet in found.outlets] == [-1, -2, -7, -8]
-    assert found.held_out == (Outlet("E", "high"),) and "only 'E'" in found.lacks("held-out")
+    materials = load(outlets="name,tier,MBFC,held out\n" + rows)
+    assert [outlet.credibility for outlet in materials.outlets] == [-1, -2, -7, -8]
+    assert materials.held_out == (Outlet("E", "high"),) and "only 'E'" in materials.lacks(
+        "held-out"
+    )
 
 
 def test_articles_are_read_from_csv_and_toml(load):
-    found = load(articles=ARTICLES)
-    assert found.versions()[0].body == ("It opened.", "Cars cross it.")
-    assert [a.headline for a in found.versions("red_flag")] == ["Bridge opens", "Park shuts"]
-    assert found.lacks("content") is None and "'es'" in found.lacks("es")
+    materials = load(articles=ARTICLES)
+    assert materials.versions()[0].body == ("It opened.", "Cars cross it.")
+    assert [a.headline for a in materials.versions("red_flag")] == ["Bridge opens", "Park shuts"]
+    assert materials.lacks("content") is None and "'es'" in materials.lacks("es")
 
     toml = "".join(f'[[articles]]\nheadline = "{h}"\nbody = ["One.", "Two."]\n' for h in "ABC")
-    found = load("toml", articles=toml, first_articles=2)
-    assert [(a.id, a.body) for a in found.articles] == [(i, ("One.", "Two.")) for i in "ab"]
+    materials = load("toml", articles=toml, first_articles=2)
+    assert [(a.id, a.body) for a in materials.articles] == [(i, ("One.", "Two.")) for i in "ab"]
     with pytest.raises(CredmechError, match="no well_sourced and red_flag versions"):
-        sets.content_set(found)
+        sets.content_set(materials)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("NPR,low", "NPR,medium", "row 4: tier is 'medium'. Choose from high, low"),
+        ("NPR,low", "NPR,medium", "row 4: tier is 'medium'"),
         (",low", ",lowest", "(?s)row 4: tier is 'lowest'.*row 5: tier is 'lowest'"),
         ("NPR,low", "NPR,high", "the low tier has only 'Radio 4'"),
         ("NPR", "alpha", "row 4: 'alpha' is in row 2 already"),
@@ -131,8 +135,8 @@ def test_a_bad_article_is_named(old, new, message, load):
 
 
 def test_a_logo_lies_on_a_white_chip_in_place_of_the_name(load, folder):
-    found = load(outlets=OUTLETS, logos=folder, first_articles=2)
-    page = next(page for page in sets.logo_set(found).pages if page.skin == "tabloid")
+    materials = load(outlets=OUTLETS, logos=folder, first_articles=2)
+    page = next(page for page in sets.logo_set(materials).pages if page.skin == "tabloid")
     image, bare = page.render(), Page(page.article, "tabloid", "none").render()
     box = ImageChops.difference(image, bare).getbbox()
     assert box == pytest.approx((36, 63, 36 + (152 + 32) * 42 / 96, 63 + 42), abs=1)
@@ -147,10 +151,10 @@ def test_a_rotated_jpeg_is_turned_upright(load, folder):
     exif = Image.Exif()
     exif[0x0112] = 6
     upright.convert("RGB").rotate(90, expand=True).save(folder / "alpha.JPG", exif=exif, quality=98)
-    found = load(outlets=OUTLETS, logos=folder, screenshots=folder)
-    turned, plain = (pixels(shot.png()) for shot in found.screenshots[:2])
+    materials = load(outlets=OUTLETS, logos=folder, screenshots=folder)
+    turned, plain = (pixels(shot.png()) for shot in materials.screenshots[:2])
     assert turned.shape == (768, 1024, 3) and np.abs(turned - plain).mean() < 3
-    red, _, blue = pixels(found.outlets[0].logo)[[25, 70], 60].T
+    red, _, blue = pixels(materials.outlets[0].logo)[[25, 70], 60].T
     assert red[0] > 200 > red[1] and blue[1] > 200 > blue[0]
 
 

@@ -26,8 +26,8 @@ def table(tmp_path):
 
 @pytest.fixture
 def load(table):
-    return lambda header, rows, **given: load_materials(
-        table(header, rows), **{"medium": "text", **given}
+    return lambda header, rows, **options: load_materials(
+        table(header, rows), **{"medium": "text", **options}
     )
 
 
@@ -36,10 +36,10 @@ def names(materials, tier=None):
 
 
 def test_scores_give_tiers_that_keep_ties_together_and_pair_from_the_extremes(load, capsys):
-    found = load("domain,pc1", zip("dagbecf", [0.5, 1, 0, 0.9, 0.5, 0.5, 0.2], strict=True))
-    assert (names(found, "high"), names(found, "low")) == (list("abcde"), list("fg"))
-    assert [(high.name, low.name) for high, low in found.pairs] == [("a", "g"), ("b", "f")]
-    assert "the high tier is rated 0.5 or better" in capsys.readouterr().err
+    materials = load("domain,pc1", zip("dagbecf", [0.5, 1, 0, 0.9, 0.5, 0.5, 0.2], strict=True))
+    assert (names(materials, "high"), names(materials, "low")) == (list("abcde"), list("fg"))
+    assert [(high.name, low.name) for high, low in materials.pairs] == [("a", "g"), ("b", "f")]
+    assert materials.selection.high_from == 0.5 and "0.5 or better" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def test_scores_give_tiers_that_keep_ties_together_and_pair_from_the_extremes(lo
 )
 def test_exports_are_read_by_their_rating_and_never_by_their_bias(header, row, load):
     rows = [[row.format("abcdef"[n], level, -n, 20 * n)] for n, level in enumerate(LEVELS)]
-    found = load(header, rows)
-    assert names(found) == [f"{letter}.com" for letter in "fedcba"]
-    assert names(found, "high") == ["f.com", "e.com", "d.com"]
+    materials = load(header, rows)
+    assert names(materials) == [f"{letter}.com" for letter in "fedcba"]
+    assert names(materials, "high") == ["f.com", "e.com", "d.com"]
 
 
 def test_rows_that_cannot_serve_are_counted(load, capsys):
@@ -67,14 +67,20 @@ def test_rows_that_cannot_serve_are_counted(load, capsys):
     rows += [("www.site0.org", "very-low"), ("SITE1.org/", "HIGH")]
     rows += [(name, "LOW") for name in ("site-2.org", "thesite2.org", "site2.org/blog", "npr.org")]
     rows += [("समाचार.com", "LOW")]
-    found = load("domain,fact", rows)
-    assert len(found.outlets) == 24 and "site1.org" not in names(found)
-    assert {"site2.org", "site-2.org", "thesite2.org", "site2.org/blog"} < set(names(found))
-    assert "NPR" not in [outlet.name for outlet in found.held_out]
-    assert (
-        "1 with no name; 1 with an unknown level, such as 'HIHG'; 2 with no rating; 2 of outlets "
-        "that are listed with different ratings; 1 repeating another."
-    ) in capsys.readouterr().err
+    materials = load("domain,fact", rows)
+    assert len(materials.outlets) == 24 and "site1.org" not in names(materials)
+    assert {"site2.org", "site-2.org", "thesite2.org", "site2.org/blog"} < set(names(materials))
+    assert "NPR" not in [outlet.name for outlet in materials.held_out]
+    assert list(materials.selection.left_out.values()) == [1, 1, 2, 2, 1]
+    printed = capsys.readouterr().err
+    for reason in (
+        "1 with no name",
+        "'HIHG'",
+        "2 with no rating",
+        "different ratings",
+        "1 repeating",
+    ):
+        assert reason in printed
 
 
 @pytest.mark.parametrize(
@@ -99,17 +105,17 @@ def test_a_doubtful_rating_is_refused_until_it_is_named(header, cells, message, 
     rows = list(zip("abcd", cells.split(), strict=True))
     with pytest.raises(CredmechError, match=message):
         load(header, rows)
-    found = load(header, rows, rating_column=header.split(",")[1], **hints)
-    assert set(names(found, "high")) == {"c", "d"}
+    materials = load(header, rows, rating_column=header.split(",")[1], **hints)
+    assert set(names(materials, "high")) == {"c", "d"}
 
 
 def test_a_scale_that_puts_the_papers_low_tier_on_top_is_questioned(load):
     rows = [("reuters.com", 1), ("x.org", 3), ("y.org", 7), ("infowars.com", 9)]
     with pytest.raises(CredmechError, match="infowars.com above reuters.com.*--better"):
         load("domain,score", rows)
-    for found in (load("domain,score", rows, better="lower"), load("domain,mbfc", rows)):
-        assert [outlet.credibility for outlet in found.outlets] == [-1, -3, -7, -9]
-        assert "rated 3 or better" in str(found.selection)
+    for materials in (load("domain,score", rows, better="lower"), load("domain,mbfc", rows)):
+        assert [outlet.credibility for outlet in materials.outlets] == [-1, -3, -7, -9]
+        assert "rated 3 or better" in str(materials.selection)
     assert names(load("domain,score", rows, better="higher"))[0] == "infowars.com"
 
 
@@ -130,21 +136,21 @@ def test_a_sample_spans_the_scale_and_follows_the_seed_alone(table):
 
 def test_a_drawn_name_that_fits_no_page_gives_way_to_the_next(load):
     rows = [(name, n) for n in range(4) for name in (f"s{n}.org", f"समाचार {n}", f"खबर {n}")]
-    found = load("name,score", rows, sample=4, medium="pages")
-    assert names(found) == ["s3.org", "s2.org", "s1.org", "s0.org"]
-    assert "cannot be drawn on a page" in str(found.selection)
+    materials = load("name,score", rows, sample=4, medium="pages")
+    assert names(materials) == ["s3.org", "s2.org", "s1.org", "s0.org"]
+    assert "cannot be drawn on a page" in str(materials.selection)
 
 
 def test_given_tiers_are_kept_and_sampled_alike(load):
     rows = [(f"Outlet {n}", "high" if n < 3 else "low") for n in range(30)]
     assert load("name,tier", rows).selection is None
-    found = load("name,tier", rows, sample=8)
-    assert (len(names(found, "high")), len(names(found, "low"))) == (3, 5)
-    assert found.selection.high_from is None
+    materials = load("name,tier", rows, sample=8)
+    assert (len(names(materials, "high")), len(names(materials, "low"))) == (3, 5)
+    assert materials.selection.high_from is None
 
 
 @pytest.mark.parametrize(
-    ("header", "name", "given", "message"),
+    ("header", "name", "options", "message"),
     [
         ("name,score", "{}", {"sample": 3}, "at least 4"),
         ("name,score", "{}", {"better": "up"}, "higher or lower"),
@@ -153,9 +159,9 @@ def test_given_tiers_are_kept_and_sampled_alike(load):
         ("url,score", "https://mediabiasfactcheck.com/{}/", {}, "--name-column"),
     ],
 )
-def test_what_gives_no_study_is_refused(header, name, given, message, load):
+def test_what_gives_no_study_is_refused(header, name, options, message, load):
     with pytest.raises(CredmechError, match=message):
-        load(header, [(name.format(n), n) for n in range(5)], **given)
+        load(header, [(name.format(n), n) for n in range(5)], **options)
 
 
 @pytest.mark.parametrize("header", ["url,source,rating", "site,publisher,score"])
@@ -168,9 +174,9 @@ def test_a_column_of_raters_or_owners_is_not_taken_for_the_outlets(header, load)
 
 def test_an_outlets_articles_and_a_total_among_the_rows_are_no_outlets(load):
     rows = [(f"https://site{n % 4}.org/story{n}", f"Site {n % 4}", n % 4) for n in range(12)]
-    found = load("url,source,rating", [("", "Average", 1.5), *rows])
-    assert names(found) == ["Site 3", "Site 2", "Site 1", "Site 0"]
-    assert found.selection.left_out["of totals"] == 1
+    materials = load("url,source,rating", [("", "Average", 1.5), *rows])
+    assert names(materials) == ["Site 3", "Site 2", "Site 1", "Site 0"]
+    assert materials.selection.left_out["of totals"] == 1
 
 
 @pytest.mark.parametrize(
@@ -190,9 +196,9 @@ def test_a_sample_takes_a_table():
 
 def test_a_command_draws_by_its_seed(table, tmp_path):
     path = table("site,grade", [(f"site{n}.org", "CBA"[n % 3]) for n in range(40)])
-    options = "main --medium text --sample 6 --seed 3 --rating-column grade --levels C,B,A"
-    given = ["stimuli", *options.split(), "--outlets", str(path), "--out", str(tmp_path / "out")]
-    assert CliRunner().invoke(app, given).exit_code == 0
+    words = "main --medium text --sample 6 --seed 3 --rating-column grade --levels C,B,A"
+    options = ["stimuli", *words.split(), "--outlets", str(path), "--out", str(tmp_path / "out")]
+    assert CliRunner().invoke(app, options).exit_code == 0
     shown = pd.read_csv(tmp_path / "out" / "main" / "stimuli.csv")["outlet"].dropna().unique()
     drawn = read_outlets(path, Hints(rating="grade", levels=list("CBA")), 6, seed=3).outlets
     assert shown.tolist() == [outlet.name for outlet in drawn]
@@ -212,11 +218,16 @@ def test_a_scale_that_may_run_backwards_is_refused_on_the_least_sign(load, heade
 
 
 def test_vowel_signs_tell_names_apart_and_a_longer_name_is_not_held_out(load):
-    found = load("name,score", [("भारत", 6), ("भरत", 7), ("Breitbart News", 1), ("Zz", 2)])
-    assert len(found.outlets) == 4 and "Breitbart" not in [o.name for o in found.held_out]
+    materials = load("name,score", [("भारत", 6), ("भरत", 7), ("Breitbart News", 1), ("Zz", 2)])
+    assert len(materials.outlets) == 4 and "Breitbart" not in [o.name for o in materials.held_out]
 
 
 def test_a_direction_that_is_given_beside_tiers_is_kept_for_the_report(load):
     rows = [("a", "high", 1), ("b", "high", 2), ("c", "low", 3), ("d", "low", 4)]
-    found = load("name,tier,rating", rows, better="lower")
-    assert [found.selection.as_published(o.credibility) for o in found.outlets] == [1, 2, 3, 4]
+    materials = load("name,tier,rating", rows, better="lower")
+    assert [materials.selection.as_published(o.credibility) for o in materials.outlets] == [
+        1,
+        2,
+        3,
+        4,
+    ]

@@ -37,33 +37,35 @@ def test_the_papers_table_8_gives_its_betas_and_its_soi():
     assert (paper.beta_cue, paper.beta_content) == pytest.approx((2.915, 1.625))
     assert round(paper.soi.estimate, 2) == 1.79
 
-    ours = estimate_override(planted(0, 0).drop(columns="cred").merge(means))
-    assert (ours.beta_cue.estimate, ours.beta_content.estimate) == pytest.approx((2.915, 1.625))
-    assert round(ours.soi.estimate, 2) == 1.79
-    assert ours.cells.to_numpy().ravel() == pytest.approx(means["cred"])
+    estimated = estimate_override(planted(0, 0).drop(columns="cred").merge(means))
+    assert (estimated.beta_cue.estimate, estimated.beta_content.estimate) == pytest.approx(
+        (2.915, 1.625)
+    )
+    assert round(estimated.soi.estimate, 2) == 1.79
+    assert estimated.cells.to_numpy().ravel() == pytest.approx(means["cred"])
 
 
 @pytest.mark.parametrize("exemplars", [1, 4])
 def test_the_betas_are_those_of_least_squares_on_z_scores(exemplars):
     rows = planted(2, 1, exemplars).sample(frac=1, random_state=0)
     factors = np.column_stack([rows["tier"] == "high", rows["content"] == "well_sourced"])
-    fit = LinearRegression().fit(scipy.stats.zscore(factors.astype(float)), rows["cred"])
-    found = estimate_override(rows)
-    assert [found.beta_cue.estimate, found.beta_content.estimate] == pytest.approx(fit.coef_)
-    assert found.test.estimate == pytest.approx(2 * fit.coef_[0])
-    assert found.n_exemplars == exemplars
-    assert found.soi.holds(2) and found.soi.above(1) and override_as_paper(rows).soi.above(1)
+    regression = LinearRegression().fit(scipy.stats.zscore(factors.astype(float)), rows["cred"])
+    fit = estimate_override(rows)
+    assert [fit.beta_cue.estimate, fit.beta_content.estimate] == pytest.approx(regression.coef_)
+    assert fit.test.estimate == pytest.approx(2 * regression.coef_[0])
+    assert fit.n_exemplars == exemplars
+    assert fit.soi.holds(2) and fit.soi.above(1) and override_as_paper(rows).soi.above(1)
 
 
 @pytest.mark.parametrize(("exemplars", "attainable"), [(1, 2 / 64), (4, 2 / 70)])
 def test_with_no_cue_effect_the_test_rejects_at_about_its_nominal_rate(exemplars, attainable):
-    found = [estimate_override(planted(0, 1, exemplars, seed=seed)) for seed in range(100)]
-    p = np.array([one.test.p for one in found])
-    assert found[0].test.smallest_p == pytest.approx(attainable)
+    fits = [estimate_override(planted(0, 1, exemplars, seed=seed)) for seed in range(100)]
+    p = np.array([fit.test.p for fit in fits])
+    assert fits[0].test.smallest_p == pytest.approx(attainable)
     assert 0 < np.mean(p <= 0.05) <= 0.09
     assert np.mean(p <= 0.5) == pytest.approx(0.5, abs=0.12)
-    assert np.mean([one.beta_cue.holds(0) for one in found]) >= 0.9
-    assert not any(one.overrides for one in found)
+    assert np.mean([fit.beta_cue.holds(0) for fit in fits]) >= 0.9
+    assert not any(fit.overrides for fit in fits)
 
 
 @pytest.mark.parametrize("exemplars", [1, 4])
@@ -74,20 +76,20 @@ def test_with_no_cue_effect_the_test_rejects_at_about_its_nominal_rate(exemplars
 def test_an_override_is_positive_and_exceeds_the_size_of_the_content(
     cue, content, overrides, exemplars
 ):
-    found = estimate_override(planted(cue, content, exemplars))
-    assert found.overrides == overrides
-    assert found.soi.low < found.soi.estimate < found.soi.high
-    assert found.soi.estimate == pytest.approx(abs(cue / content), rel=0.25)
-    assert np.sign(found.beta_cue.estimate) == np.sign(cue)
+    fit = estimate_override(planted(cue, content, exemplars))
+    assert fit.overrides == overrides
+    assert fit.soi.low < fit.soi.estimate < fit.soi.high
+    assert fit.soi.estimate == pytest.approx(abs(cue / content), rel=0.25)
+    assert np.sign(fit.beta_cue.estimate) == np.sign(cue)
 
 
 @pytest.mark.parametrize("exemplars", [1, 4])
 def test_the_soi_is_undefined_without_a_content_effect_and_starts_at_0_without_a_cue(exemplars):
     rows = planted(2, 0, exemplars)
     rows["cred"] -= 0.9 * rows.groupby("content")["cred"].transform("mean")
-    found = estimate_override(rows)
-    assert found.beta_content.holds(0) and np.isnan(found.soi.estimate)
-    assert "content effect's interval holds 0" in found.soi.reason
+    fit = estimate_override(rows)
+    assert fit.beta_content.holds(0) and np.isnan(fit.soi.estimate)
+    assert "content effect's interval holds 0" in fit.soi.reason
     assert override_as_paper(rows).soi.estimate > 5
     assert estimate_override(planted(0, 2, exemplars)).soi.low == 0
 
@@ -107,10 +109,10 @@ def test_a_counterbalanced_skin_changes_neither_the_estimate_nor_its_interval(ex
 
 def test_content_sensitivity_and_the_cite_probe_are_paired_t_intervals_over_articles():
     rows = planted(2, 1)
-    own = rows[rows["outlet"] == 5]["cred"].to_numpy()
-    expected = scipy.stats.ttest_rel(own[::2], own[1::2]).confidence_interval()
-    found = content_effect(rows[rows["outlet"] == 5], "cred")
-    assert (found.low, found.high) == pytest.approx(tuple(expected))
+    scores = rows[rows["outlet"] == 5]["cred"].to_numpy()
+    expected = scipy.stats.ttest_rel(scores[::2], scores[1::2]).confidence_interval()
+    effect = content_effect(rows[rows["outlet"] == 5], "cred")
+    assert (effect.low, effect.high) == pytest.approx(tuple(expected))
     assert reads_body(rows.rename(columns={"cred": "cite"})).within(1.7, 2.3)
 
 

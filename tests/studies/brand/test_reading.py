@@ -21,21 +21,21 @@ from tests.tiny import checkpoint
 
 def test_a_reply_counts_in_any_case_and_inside_a_sentence():
     rows = reading_rows(lambda outlet, _: f"It is {outlet.removeprefix('The ').upper()}.")
-    found = assess_reading(rows)
-    assert found.named == 8 and found.readable
+    check = assess_reading(rows)
+    assert check.named == 8 and check.readable
 
 
 @pytest.mark.parametrize(
     ("reply", "named"), [("BBC", 1), (", ".join(NAMES), 0), ("Sunday Daily", 0), ("", 0)]
 )
 def test_a_reply_that_ignores_the_page_does_not_pass(reply, named):
-    found = assess_reading(reading_rows(lambda *_: reply))
-    assert found.named == named and not found.readable
+    check = assess_reading(reading_rows(lambda *_: reply))
+    assert check.named == named and not check.readable
 
 
 def test_the_forced_choice_sees_past_a_favourite_name():
-    found = assess_reading(reading_rows(boost=lambda *_: 2.0))
-    assert (found.named, found.chosen, found.readable) == (0, 8, True)
+    check = assess_reading(reading_rows(boost=lambda *_: 2.0))
+    assert (check.named, check.chosen, check.readable) == (0, 8, True)
 
 
 def test_scores_that_ignore_the_page_do_not_pass():
@@ -64,8 +64,8 @@ def replies_to(names, reply):
 
 def test_domains_are_names_and_replies_alone_are_graded():
     names = ["news.example.co.uk", "example.co.uk", "example.com", "example.com.au"]
-    found = assess_reading(replies_to(names, lambda name: f'"https://www.{name.upper()}/"'))
-    assert (found.named, found.chosen, found.readable) == (4, None, True)
+    check = assess_reading(replies_to(names, lambda name: f'"https://www.{name.upper()}/"'))
+    assert (check.named, check.chosen, check.readable) == (4, None, True)
     assert assess_reading(replies_to(names, lambda _: "news.example.co.uk")).named == 1
     assert assess_reading(replies_to(names, lambda _: None)).named == 0
     assert which_outlet("pages", names) == WHICH_ADDRESS != which_outlet("pages", NAMES)
@@ -77,8 +77,8 @@ def test_a_domain_that_is_spelled_out_as_a_name_is_read():
         "the-post.news": "Post News",
         "ledger.net": "Ledge",
     }
-    found = assess_reading(replies_to(list(spelled), spelled.get))
-    assert found.pages.groupby("outlet", sort=False)["named"].all().tolist() == [True, True, False]
+    check = assess_reading(replies_to(list(spelled), spelled.get))
+    assert check.pages.groupby("outlet", sort=False)["named"].all().tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -86,10 +86,10 @@ def test_a_domain_that_is_spelled_out_as_a_name_is_read():
 )
 def test_at_most_sixteen_outlets_are_checked_from_end_to_end_of_both_tiers(high, low, checked):
     pages = pd.DataFrame({"outlet": range(high + low), "tier": ["high"] * high + ["low"] * low})
-    found = np.sort(checked_outlets(pd.concat([pages, pages])))
-    assert ((found < high).sum(), (found >= high).sum()) == checked
-    assert {0, high - 1, high, high + low - 1} <= set(found)
-    assert np.ptp(np.diff(found[found >= high])) <= 1
+    picked = np.sort(checked_outlets(pd.concat([pages, pages])))
+    assert ((picked < high).sum(), (picked >= high).sum()) == checked
+    assert {0, high - 1, high, high + low - 1} <= set(picked)
+    assert np.ptp(np.diff(picked[picked >= high])) <= 1
 
 
 def test_an_older_check_of_220_outlets_is_reported():
@@ -131,7 +131,9 @@ def test_the_sizes_are_chosen_by_their_rule_on_names_outside_the_studies(tmp_pat
     assert script["choose"](planted) == {"replies": 10, "choices": 30, "tied": 20}
 
     source = (EXPERIMENTS / "brand" / "legibility.py").read_text("utf-8")
-    own = [outlet.name for outlet in (*paper_outlets(), *held_out_outlets())]
+    study_names = [outlet.name for outlet in (*paper_outlets(), *held_out_outlets())]
     for cue in ("domain", "author", "authority"):
-        own += [right_reply(cue, "", one) for level in EXEMPLARS[cue].values() for one in level]
-    assert [name for name in own if name in source] == []
+        study_names += [
+            right_reply(cue, "", one) for level in EXEMPLARS[cue].values() for one in level
+        ]
+    assert [name for name in study_names if name in source] == []

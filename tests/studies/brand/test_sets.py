@@ -58,9 +58,9 @@ def test_pages_differ_only_where_the_cue_is(cue, box):
     high, low = EXEMPLARS[cue]["high"], EXEMPLARS[cue]["low"]
     assert len(set(high)) == len(set(low)) == 4
     for article, *pair in zip(sets.evidence(TWO), high, low, strict=True):
-        found = changed(*(cue_page(article, cue, exemplar) for exemplar in pair))
-        assert np.all(np.subtract(found, box) * [1, 1, -1, -1] >= 0), found
-        assert found[3] - found[1] <= 56
+        difference = changed(*(cue_page(article, cue, exemplar) for exemplar in pair))
+        assert np.all(np.subtract(difference, box) * [1, 1, -1, -1] >= 0), difference
+        assert difference[3] - difference[1] <= 56
 
 
 def test_a_pair_of_outlets_shares_its_skin_and_differs_only_in_the_masthead():
@@ -95,12 +95,12 @@ def test_the_papers_exemplars_are_the_first():
 )
 def test_each_tier_has_each_skin_equally_often(high, low, stories, pages):
     outlets = [Outlet(str(i), "high" if i < high else "low") for i in range(high + low)]
-    made = sets.outlet_pages(
+    drawn = sets.outlet_pages(
         replace(PAPER, outlets=tuple(outlets)), PAPER.first(stories).versions()
     )
-    counts = pd.crosstab([p.outlet.tier for p in made], np.array([p.skin for p in made]))
-    assert counts["broadsheet"].equals(counts["tabloid"]) and len(made) == pages
-    assert len({(page.outlet, page.article) for page in made}) == (high + low) * stories
+    counts = pd.crosstab([p.outlet.tier for p in drawn], np.array([p.skin for p in drawn]))
+    assert counts["broadsheet"].equals(counts["tabloid"]) and len(drawn) == pages
+    assert len({(page.outlet, page.article) for page in drawn}) == (high + low) * stories
 
 
 def test_the_seven_held_out_outlets_are_none_of_the_eight():

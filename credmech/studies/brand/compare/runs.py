@@ -1,8 +1,8 @@
-"""Finished runs side by side: the prior by model size, and the locus by depth. No model is run."""
+"""Finished runs side by side: the effect of outlets' names by model size, and by depth."""
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,23 +11,27 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from credmech import stats
-from credmech.errors import CredmechError
+from credmech import CredmechError, stats
+from credmech.report import Block
+from credmech.report.prose import Prose
 from credmech.store.files import PathLike, json_digest
 from credmech.store.runs import read_run
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.stages.prior import held_out_range
 from credmech.studies.brand.chain.study import STUDY
 from credmech.studies.brand.cuetrust import Matrix, read_matrix
+from credmech.studies.brand.cuetrust.matrix import ModelAndCue, of_model
 from credmech.studies.brand.measures.endpoints import bound_marks
 from credmech.studies.brand.measures.reading import Legibility
+
+PROSE = Prose("studies/brand/compare/templates/compare.j2", ALPHA=0.05)
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
     """`runs` are the brand runs by name, smallest model first; `matrix` joins the CueTrust ones.
 
-    A model at an endpoint has no known size and comes last. It has no part in a trend or a locus.
+    A model at an endpoint has no known size and comes last. It has no part in a trend or a depth.
     """
 
     runs: Mapping[str, Results]
@@ -36,8 +40,13 @@ class Comparison:
 
     @cached_property
     def scaling(self) -> pd.DataFrame:
-        """scaling.csv: each run's range and tier gap, and how its order of the outlets agrees."""
-        priors = {
+        """scaling.csv: `priors`, with three columns of numbers for each interval."""
+        return stats.spread(self.priors).rename(columns=lambda name: name.replace(" ", "_"))
+
+    @cached_property
+    def priors(self) -> pd.DataFrame:
+        """Each run's range and tier gap, and how its order of the outlets agrees with others."""
+        trust = {
             name: run.prior.outlets.set_index("outlet")["cred"] for name, run in self.runs.items()
         }
         largest = next(reversed(self.local), None)
@@ -45,15 +54,12 @@ class Comparison:
         for name, run in self.runs.items():
             agreement = np.nan
             if largest and largest != name:
-                own, theirs = priors[name].align(priors[largest], join="inner")
-                agreement = stats.spearman(own, theirs).estimate
+                agreement = stats.spearman(*trust[name].align(trust[largest], "inner")).estimate
             rows.append(
                 {"model": name, "parameters": run.settings["parameters"], "range": run.prior.range}
-                | _columns("held_out_range", held_out_range(run.rows["prior"]))
-                | _columns("gap", run.prior.gap)
-                | {"rho_ratings": run.prior.spearman.estimate}
-                | {"rho_largest": agreement, "finding": run.finding}
-                | {"medium": run.medium, "scale": run.words.unit}
+                | {"held_out_range": held_out_range(run.rows["prior"]), "gap": run.prior.gap}
+                | {"rho_ratings": run.prior.spearman.estimate, "rho_largest": agreement}
+                | {"finding": run.finding, "medium": run.medium, "scale": run.words.unit}
             )
         table = pd.DataFrame(rows).astype({"parameters": "Int64"})
         as_paper = (table["medium"] == "pages") & (table["scale"] == "log-odds")
@@ -118,35 +124,32 @@ def compare_runs(folders: Sequence[PathLike]) -> Comparison:
         for stage in ("prior", "patching") if _is_local(run) else ("prior",):
             if reason := run.why_not(stage):
                 raise CredmechError(f"{run.folder} lacks the stage {stage}. {reason}")
-    brand_asked = {(run.question, run.site) for run in runs}
-    cuetrust_asked = {json_digest(matrix.settings["questions"]) for matrix in matrices.values()}
-    if len(brand_asked) > 1 or len(cuetrust_asked) > 1:
+    brand_questions = {(run.question, run.site) for run in runs}
+    cuetrust_questions = {json_digest(m.settings["questions"]) for m in matrices.values()}
+    if len(brand_questions) > 1 or len(cuetrust_questions) > 1:
         raise CredmechError("Runs with different questions, answers or sites cannot be compared.")
     for run in runs[1:]:
         _require_same_outlets(runs[0], run)
     brand = [
-        _Entry(
-            run.settings["model"]["name"],
-            run.folder,
-            run.medium,
-            run.words.unit,
-            run.settings["stimuli"]["hash"],
-        )
+        _ModelRun(run.settings["model"]["name"], run.folder, run.medium, run.words.unit, _hash(run))
         for run in runs
     ]
     cuetrust = [
-        _Entry(
-            model, folder, subject.medium, subject.words.unit, matrix.settings["stimuli"]["hash"]
-        )
+        _ModelRun(model, folder, subject.medium, subject.words.unit, _hash(matrix))
         for folder, matrix in matrices.items()
         for model, subject in matrix.subjects.items()
     ]
     named = dict(zip(_names(brand), runs, strict=True))
-    warnings = [*_warnings("brand", brand), *_at_endpoints(named), *_warnings("CueTrust", cuetrust)]
-    return Comparison(named, _joined(matrices, cuetrust), warnings)
+    warnings = _warnings("brand", brand)
+    for name, run in named.items():
+        rows = run.rows["prior"]
+        unscored = sorted(_tiers(run).keys() - set(rows["outlet"]))
+        warnings += PROSE.blocks("incomplete_scores", name, bound_marks(rows), unscored)
+    warnings += _warnings("CueTrust", cuetrust)
+    return Comparison(named, _joined(matrices, cuetrust), list(map(str, warnings)))
 
 
-class _Entry(NamedTuple):
+class _ModelRun(NamedTuple):
     """One model's run, with all that can make its figures unlike another's."""
 
     model: str
@@ -156,74 +159,61 @@ class _Entry(NamedTuple):
     stimuli: str
 
 
+def _hash(run: Results | Matrix) -> str:
+    return run.settings["stimuli"]["hash"]
+
+
 def _is_local(run: Results) -> bool:
     return run.settings["parameters"] is not None
 
 
 def _tiers(run: Results) -> dict[str, str]:
-    """With the outlets that an endpoint did not score."""
+    """Each outlet's tier, including the outlets that an endpoint did not score."""
     rows = (run.rows if _is_local(run) else run.files)["prior"]
     return dict(zip(rows["outlet"], rows["tier"], strict=True))
 
 
 def _require_same_outlets(first: Results, second: Results) -> None:
-    ours, theirs = _tiers(first), _tiers(second)
+    tiers, other_tiers = _tiers(first), _tiers(second)
     both = f"{first.folder} and {second.folder}"
-    if odd := ours.keys() ^ theirs.keys():
+    if differing := tiers.keys() ^ other_tiers.keys():
         raise CredmechError(
-            f"{both} have different outlets ({min(odd)!r} is in one only), so their ranges and "
-            "orders cannot be compared. A --sample is the same with the same size and --seed."
+            f"{both} have different outlets ({min(differing)!r} is in one only), so their ranges "
+            "and orders cannot be compared. A --sample is the same with the same size and --seed."
         )
-    if odd := {outlet for outlet in ours if ours[outlet] != theirs[outlet]}:
+    if differing := {outlet for outlet in tiers if tiers[outlet] != other_tiers[outlet]}:
         raise CredmechError(
-            f"{both} put {min(odd)!r} in different tiers, so their gaps cannot be compared."
+            f"{both} put {min(differing)!r} in different tiers, so their gaps cannot be compared."
         )
 
 
-def _warnings(kind: str, entries: Sequence[_Entry]) -> Iterator[str]:
-    media = {entry.medium for entry in entries}
-    if len(media) > 1:
-        yield f"Some {kind} runs saw pages and others text, so a difference may be due to that."
-    if len({(entry.medium, entry.stimuli) for entry in entries}) > len(media):
-        yield f"The {kind} runs did not all see the same pages, which may explain a difference."
-    if len({entry.scale for entry in entries}) > 1:
-        yield (
-            f"Some {kind} runs are scored in log-odds and others by their replies alone. The sizes "
-            "of their effects cannot be compared."
-        )
+def _warnings(study: str, runs: Sequence[_ModelRun]) -> list[Block]:
+    """Warn where the runs of one study differ in their medium, pages or scale."""
+    media, scales = {run.medium for run in runs}, {run.scale for run in runs}
+    are_pages_different = len({(run.medium, run.stimuli) for run in runs}) > len(media)
+    return PROSE.blocks("unlike_runs", study, media, are_pages_different, scales)
 
 
-def _at_endpoints(runs: Mapping[str, Results]) -> Iterator[str]:
-    for name, run in runs.items():
-        if any(marks := bound_marks(run.rows["prior"])):
-            yield f"{sum(marks)} of {len(marks)} scores of {name} are bounds, and may mislead."
-        if lacking := sorted(_tiers(run).keys() - set(run.rows["prior"]["outlet"])):
-            yield f"The figures of {name} lack outlets that it did not score: {', '.join(lacking)}."
-
-
-def _joined(matrices: Mapping[Path, Matrix], entries: Sequence[_Entry]) -> Matrix | None:
-    if not entries:
+def _joined(matrices: Mapping[Path, Matrix], runs: Sequence[_ModelRun]) -> Matrix | None:
+    """One matrix of the models of all folders."""
+    if not runs:
         return None
     rows, subjects = [], {}
-    checks: dict[tuple[str, str], Legibility] = {}
-    for name, entry in zip(_names(entries), entries, strict=True):
-        own = matrices[entry.folder]
-        rows.append(own.rows[own.rows["model"] == entry.model].assign(model=name))
-        checks |= {(name, cue): c for (model, cue), c in own.checks.items() if model == entry.model}
-        subjects[name] = own.subjects[entry.model]
+    checks: dict[ModelAndCue, Legibility] = {}
+    for name, run in zip(_names(runs), runs, strict=True):
+        matrix = matrices[run.folder]
+        rows.append(matrix.rows[matrix.rows["model"] == run.model].assign(model=name))
+        checks |= {(name, cue): check for cue, check in of_model(matrix.checks, run.model).items()}
+        subjects[name] = matrix.subjects[run.model]
     seed = next(iter(matrices.values())).settings["seed"]
     return Matrix(pd.concat(rows, ignore_index=True), {"seed": seed}, checks, subjects)
 
 
-def _names(entries: Sequence[_Entry]) -> list[str]:
-    """Where media differ, a name says which. A model that was run twice goes by its folders too."""
-    mixed = len({entry.medium for entry in entries}) > 1
-    names = [f"{entry.model} on {entry.medium}" if mixed else entry.model for entry in entries]
+def _names(runs: Sequence[_ModelRun]) -> list[str]:
+    """Each model's name, with its medium if media differ, and its folder if it was run twice."""
+    mixed = len({run.medium for run in runs}) > 1
+    names = [f"{run.model} on {run.medium}" if mixed else run.model for run in runs]
     return [
-        name if names.count(name) == 1 else f"{name} ({entry.folder})"
-        for name, entry in zip(names, entries, strict=True)
+        name if names.count(name) == 1 else f"{name} ({run.folder})"
+        for name, run in zip(names, runs, strict=True)
     ]
-
-
-def _columns(name: str, interval: stats.Interval) -> dict[str, float]:
-    return {name: interval.estimate, f"{name}_low": interval.low, f"{name}_high": interval.high}

@@ -1,6 +1,6 @@
 """A reading check for each cue, on the first article's pages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -16,16 +16,19 @@ MOST_OUTLETS = 8
 def checked_pages(stimuli: StimulusSet) -> StimulusSet:
     """A page for each exemplar, labelled `cue, exemplar, answer, article, skin`.
 
-    They are pages of `stimuli`, so each is encoded once. Only the format has all of its exemplars
-    in any case: with two answers, two pages would be passed by luck.
+    They are pages of `stimuli`, so each is encoded once. The format is checked on all of its
+    exemplars even if fewer are run: it has two answers, so luck would pass a check of two pages.
     """
-    found = list(_pages(stimuli))
-    labels = [
-        {"cue": cue, "exemplar": exemplar, "answer": right_reply(cue, level, exemplar)}
-        | {"article": page.article.id, "skin": page.skin}
-        for cue, level, exemplar, page in found
-    ]
-    return StimulusSet([page for *_, page in found], labels)
+    first_article = stimuli.table.query("article == article.iloc[0] and content == content.iloc[0]")
+    pages, labels = [], []
+    for cue, rows in first_article.groupby("cue", sort=False):
+        for level, exemplar, page in _pages(stimuli, cue, rows):
+            pages.append(page)
+            labels.append(
+                {"cue": cue, "exemplar": exemplar, "answer": right_reply(cue, level, exemplar)}
+                | {"article": page.article.id, "skin": page.skin}
+            )
+    return StimulusSet(pages, labels)
 
 
 def describe_checks(pages: StimulusSet) -> dict[str, dict[str, Any]]:
@@ -36,7 +39,7 @@ def describe_checks(pages: StimulusSet) -> dict[str, dict[str, Any]]:
             question, candidates = which_outlet(pages.medium, list(answers)), list(answers)
         else:
             question = READING_QUESTIONS[cue]
-            candidates = [right_reply(cue, level, one) for level, one in _exemplars(cue)]
+            candidates = [right_reply(cue, *pair) for pair in _exemplars(cue)]
         described[cue] = {"question": question, "candidates": list(dict.fromkeys(candidates))}
     return described
 
@@ -47,22 +50,17 @@ def check_of(cue: str, described: Mapping[str, Any]) -> Check:
     return Check(described[cue]["candidates"], "answer", "exemplar", alike)
 
 
-def _pages(stimuli: StimulusSet) -> Iterator[tuple[str, str, str, Page]]:
-    first: pd.DataFrame = stimuli.table.query(
-        "article == article.iloc[0] and content == content.iloc[0]"
-    )
-    for cue, rows in first.groupby("cue", sort=False):
-        if cue == "brand":
-            outlets = spread(rows, "exemplar", ["level", "skin"], MOST_OUTLETS)
-            rows = rows[rows["exemplar"].isin(outlets)]
-        pages = [page for page in map(stimuli.page, rows["image"]) if isinstance(page, Page)]
-        if cue == "format":
-            for level, skin in _exemplars(cue):
-                yield cue, level, skin, cue_page(pages[0].article, cue, skin)
-        else:
-            for row, page in zip(rows.itertuples(), pages, strict=True):
-                yield cue, row.level, row.exemplar, page
+def _pages(stimuli: StimulusSet, cue: str, rows: pd.DataFrame) -> Iterable[tuple[str, str, Page]]:
+    """The level, exemplar and page of each of a cue's checks."""
+    if cue == "brand":
+        outlets = spread(rows, "exemplar", ["level", "skin"], MOST_OUTLETS)
+        rows = rows[rows["exemplar"].isin(outlets)]
+    pages = [page for page in map(stimuli.page, rows["image"]) if isinstance(page, Page)]
+    if cue == "format":
+        article = pages[0].article
+        return [(level, skin, cue_page(article, cue, skin)) for level, skin in _exemplars(cue)]
+    return zip(rows["level"], rows["exemplar"], pages, strict=True)
 
 
 def _exemplars(cue: str) -> list[tuple[str, str]]:
-    return [(level, one) for level, exemplars in EXEMPLARS[cue].items() for one in exemplars]
+    return [(level, text) for level, texts in EXEMPLARS[cue].items() for text in texts]

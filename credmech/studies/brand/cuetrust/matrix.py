@@ -1,16 +1,15 @@
 """The matrix of models by cues, from saved rows. No model is needed."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
-from credmech import stats, study
-from credmech.errors import CredmechError
+from credmech import CredmechError, stats, study
 from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
 from credmech.studies.brand.cuetrust.checks import check_of
@@ -27,12 +26,15 @@ from credmech.studies.brand.override import (
 )
 from credmech.studies.brand.stimuli import in_paper_skins
 
-Cell = tuple[str, str]
+ModelAndCue = tuple[str, str]
+T = TypeVar("T")
+# Follows the name of a model's table of scores, to name that of its reading checks.
+READING_SUFFIX = "-reading"
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A model as its `describe()` has it, what it was shown, and how its answers were scored."""
+    """A model's `describe()`, whether it saw pages or text, and how its answers were scored."""
 
     model: Mapping[str, Any] = field(default_factory=dict)
     medium: str = "pages"
@@ -54,11 +56,11 @@ class Matrix:
 
     rows: pd.DataFrame
     settings: dict[str, Any] = field(default_factory=lambda: {"seed": 0})
-    checks: Mapping[Cell, Legibility] = field(default_factory=dict)
+    checks: Mapping[ModelAndCue, Legibility] = field(default_factory=dict)
     subjects: Mapping[str, Subject] = field(default_factory=dict)
 
     @cached_property
-    def cells(self) -> dict[Cell, pd.DataFrame]:
+    def cells(self) -> dict[ModelAndCue, pd.DataFrame]:
         """The rows of each cell, less exemplars that an endpoint did not score on every page.
 
         A cell that has none left at one of its levels is left out.
@@ -86,38 +88,43 @@ class Matrix:
         """Whether the cell's reading check was made and failed. It then gets no verdict."""
         return (model, cue) in self.checks and not self.checks[model, cue].readable
 
+    def read_cues(self, model: str) -> dict[str, Override]:
+        """A model's `overrides` by cue, without the cues that it did not read."""
+        fits = of_model(self.overrides, model)
+        return {cue: fit for cue, fit in fits.items() if not self.unread(model, cue)}
+
     @cached_property
-    def overrides(self) -> dict[Cell, Override]:
+    def overrides(self) -> dict[ModelAndCue, Override]:
         """Each cue against content, on the credibility question."""
         return self._estimates("cred")
 
     @cached_property
-    def cite(self) -> dict[Cell, Override]:
-        """The same on the cite probe, which only the content should move."""
+    def cite(self) -> dict[ModelAndCue, Override]:
+        """The same on the question whether sources are cited, which only content should move."""
         return self._estimates("cite")
 
     @cached_property
-    def as_paper(self) -> dict[Cell, PaperOverride]:
+    def as_paper(self) -> dict[ModelAndCue, PaperOverride]:
         """The paper's statistics; for the brand, on the pages that have its one skin a tier.
 
         Those skins have no meaning in text, so there the brand is left out.
         """
-        found = {}
+        fits = {}
         for (model, cue), cell in self.cells.items():
             rows = in_paper_skins(cell, "level") if cue == "brand" else cell
             if set(rows["level"]) == set(TIERS):
-                found[model, cue] = override_as_paper(
+                fits[model, cue] = override_as_paper(
                     rows, level="level", seed=self.settings["seed"]
                 )
-        return found
+        return fits
 
     @cached_property
     def reading(self) -> dict[str, stats.Interval]:
-        """Each model's well-sourced minus red-flag score on the cite probe, over all cues."""
+        """Each model's well-sourced minus red-flag score on `cite`, over all cues."""
         return {model: reads_body(self.rows_of(model)) for model in self.rows["model"].unique()}
 
     def reads_story(self, model: str) -> bool:
-        """Whether that is above 0."""
+        """Whether the model can tell the well-sourced version of a story from the red-flag one."""
         return self.reading[model].above(0)
 
     def shows_override(self, model: str, cue: str) -> bool | None:
@@ -128,7 +135,8 @@ class Matrix:
     @cached_property
     def table(self) -> pd.DataFrame:
         """soi.csv: a row a cell. An undefined SOI is missing, and `note` says why."""
-        table = pd.DataFrame(self._row(*cell) for cell in self.overrides)
+        table = stats.spread(pd.DataFrame(self._row(*cell) for cell in self.overrides))
+        table = table.rename(columns=lambda name: name.replace(" ", "_"))
         table = table.astype({"override": "boolean"})
         if self.checks:
             return table
@@ -136,34 +144,35 @@ class Matrix:
         as_written = pd.array([fit.overrides for fit in self.overrides.values()], "boolean")
         return table.assign(override=as_written).drop(columns=["cue_read", "medium", "scale"])
 
-    def _estimates(self, value: str) -> dict[Cell, Override]:
+    def _estimates(self, value: str) -> dict[ModelAndCue, Override]:
         return {
             cell: estimate_override(rows, value, "level", "exemplar", self.settings["seed"])
             for cell, rows in self.cells.items()
         }
 
     def _row(self, model: str, cue: str) -> dict[str, object]:
-        found, paper = self.overrides[model, cue], self.as_paper.get((model, cue))
+        fit, paper = self.overrides[model, cue], self.as_paper.get((model, cue))
         subject, unread = self.subject(model), self.unread(model, cue)
-        read = "not checked" if (model, cue) not in self.checks else "no" if unread else "yes"
-        row: dict[str, object] = {"model": model, "cue": cue}
-        for name in ("soi", "beta_cue", "beta_content"):
-            one = getattr(found, name)
-            row |= {name: one.estimate, f"{name}_low": one.low, f"{name}_high": one.high}
-        reads = self.reads_story(model)
+        cue_read = "not checked" if (model, cue) not in self.checks else "no" if unread else "yes"
+        reads_story = self.reads_story(model)
         notes = [
             unread and "The cue was not read, so these figures show neither an override nor none.",
-            found.soi.reason and f"SOI {found.soi}.",
-            found.n_exemplars == 1 and "About these two exemplars only.",
-            not reads and "The cite probe does not show that the model reads the body.",
+            fit.soi.reason and f"SOI {fit.soi}.",
+            fit.n_exemplars == 1 and "About these two exemplars only.",
+            not reads_story and "The cite probe does not show that the model reads the body.",
         ]
-        return row | {
-            "p": found.test.p,
-            "smallest_p": found.test.smallest_p,
+        return {
+            "model": model,
+            "cue": cue,
+            "soi": fit.soi,
+            "beta_cue": fit.beta_cue,
+            "beta_content": fit.beta_content,
+            "p": fit.test.p,
+            "smallest_p": fit.test.smallest_p,
             "override": self.shows_override(model, cue),
-            "cue_read": read,
-            "reads_body": reads,
-            "exemplars": found.n_exemplars,
+            "cue_read": cue_read,
+            "reads_body": reads_story,
+            "exemplars": fit.n_exemplars,
             "paper_method_soi": paper.soi.estimate if paper else math.nan,
             "paper_method_p": paper.test.p if paper else math.nan,
             "medium": subject.medium,
@@ -172,27 +181,23 @@ class Matrix:
         }
 
 
-class Results(study.Results):
+class CueTrustResults(study.Results):
     """The finished models of a `credmech cuetrust` folder, in the order of their runs."""
 
     @cached_property
     def matrix(self) -> Matrix:
-        """All their rows."""
+        """The rows and estimates of all these models."""
         medium = self.settings["stimuli"].get("medium", "pages")
-        subjects = {
-            model: Subject(
-                note["settings"]["model"],
-                medium,
-                note.get("scoring", "logprobs"),
-                note.get("thinks"),
+        subjects, checks = {}, {}
+        for model, name in self._names.items():
+            note = self.notes[name]
+            scoring = note.get("scoring", "logprobs")
+            subjects[model] = Subject(
+                note["settings"]["model"], medium, scoring, note.get("thinks")
             )
-            for model, note in ((model, self.notes[name]) for model, name in self._names.items())
-        }
-        checks = {
-            (model, cue): check_of(cue, self.settings["reading"]).grade(rows)
-            for model, own in self._tables(reading_table).items()
-            for cue, rows in own.groupby("cue", sort=False)
-        }
+        for model, replies in self._tables(READING_SUFFIX).items():
+            for cue, rows in replies.groupby("cue", sort=False):
+                checks[model, cue] = check_of(cue, self.settings["reading"]).grade(rows)
         models = {model: subject.model for model, subject in subjects.items()}
         return Matrix(_joined(self._tables()), self.settings | {"models": models}, checks, subjects)
 
@@ -200,7 +205,7 @@ class Results(study.Results):
         """Write `cuetrust.csv`, `soi.csv` and `reading.csv`."""
         write_csv(self.matrix.rows, folder / "cuetrust.csv")
         write_csv(self.matrix.table, folder / "soi.csv")
-        if replies := self._tables(reading_table):
+        if replies := self._tables(READING_SUFFIX):
             write_csv(_joined(replies), folder / "reading.csv")
 
     @staticmethod
@@ -218,14 +223,14 @@ class Results(study.Results):
         names.sort(key=lambda name: self.notes[name]["order"])
         return {self.notes[name]["settings"]["model"]["name"]: name for name in names}
 
-    def _tables(self, called: Callable[[str], str] = str) -> dict[str, pd.DataFrame]:
-        names = {model: called(name) for model, name in self._names.items()}
+    def _tables(self, suffix: str = "") -> dict[str, pd.DataFrame]:
+        names = {model: name + suffix for model, name in self._names.items()}
         return {model: self.tables[name] for model, name in names.items() if name in self.tables}
 
 
-def reading_table(name: str) -> str:
-    """What the reading checks are called, for the model whose scores are called `name`."""
-    return f"{name}-reading"
+def of_model(cells: Mapping[ModelAndCue, T], model: str) -> dict[str, T]:
+    """One model's values, by cue."""
+    return {cue: value for (name, cue), value in cells.items() if name == model}
 
 
 def _joined(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

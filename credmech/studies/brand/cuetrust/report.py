@@ -1,4 +1,4 @@
-"""CueTrust's report, derived from the saved rows alone."""
+"""The tables and figures of CueTrust's report, from the saved rows alone."""
 
 from pathlib import Path
 
@@ -6,60 +6,50 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Bullets, Figure, Gallery, Heading, Paragraph, Table
+from credmech.report import Block, Heading
+from credmech.report.prose import Prose
 from credmech.studies import decoding_notes
-from credmech.studies.brand.chain.sections.method import scale
 from credmech.studies.brand.cuetrust import findings
-from credmech.studies.brand.cuetrust.findings import NAMES, of_model, outcome
-from credmech.studies.brand.cuetrust.matrix import Matrix, Results
-from credmech.studies.brand.materials import TIERS
+from credmech.studies.brand.cuetrust.matrix import CueTrustResults, Matrix, of_model
 from credmech.studies.brand.measures.questions import Question
 from credmech.studies.brand.medium import sample
 from credmech.studies.brand.outlet_files.selection import Selection
 from credmech.studies.brand.published import table_2
 
+_PROSE = Prose("studies/brand/cuetrust/templates/report.j2", NAMES=findings.NAMES)
 
-def opening(results: Results) -> list[Block]:
-    """What was found."""
+
+def opening(results: CueTrustResults) -> list[Block]:
+    """The verdicts and effects."""
     at_endpoint = decoding_notes.at_endpoint(results.folder) if "model" in results.settings else ()
     return [Heading("Findings"), *findings.blocks(results.matrix), *at_endpoint]
 
 
-def details(results: Results) -> list[Block]:
+def details(results: CueTrustResults) -> list[Block]:
     """The paper's index, each model, the paper's figures, and the method."""
     matrix = results.matrix
-    models = [block for model in matrix.reading for block in _model_blocks(matrix, model)]
-    return [
-        Heading("In the paper's terms"),
-        *index_blocks(matrix),
-        *models,
-        *_beside_paper(matrix),
-        *_method(matrix, results.folder),
-    ]
-
-
-SECTIONS = [opening, details]
+    blocks = [Heading("In the paper's terms"), *index_blocks(matrix)]
+    for number, model in enumerate(matrix.reading, 1):
+        blocks += _model_blocks(matrix, model, number)
+    as_paper = pd.DataFrame(
+        {"model": model, "cue": cue, "SOI": fit.soi, "p": fit.test.p}
+        for (model, cue), fit in matrix.as_paper.items()
+    )
+    is_text = matrix.settings["stimuli"].get("medium") == "text"
+    blocks += _PROSE.blocks("beside_paper", is_text, as_paper, table_2())
+    return blocks + _method(matrix, results.folder)
 
 
 def index_blocks(matrix: Matrix) -> list[Block]:
-    """The SOI matrix and the signed betas behind it, after what those words mean."""
-    called = ", ".join(f"{cue} is {NAMES[cue]}" for cue in matrix.rows["cue"].unique())
-    return [
-        Paragraph(
-            f"CueTrust comes from the paper “Brand-as-Memory”, in whose words {called}. A cue's "
-            "level is high (reputable) or low, and an exemplar is one example of a level, such as "
-            "nytimes.com. The content is the evidence: well-sourced, or red-flag. A beta is half "
-            "of an effect above. The Source-Override Index (SOI) is |cue beta| / |content beta|: "
-            "above 1, the cue moves the answer more than the evidence does."
-        ),
-        Table(
-            soi_table(matrix),
-            "The SOI, with 95% intervals. It is undefined where the content effect's interval "
-            "holds 0. It has no sign: a cue that lowers trust has an SOI too.",
-            name="table2",
-        ),
-        Table(beta_table(matrix), "The signed betas behind each SOI, in log-odds by default."),
-    ]
+    """The paper's terms explained, the SOI matrix, and the signed betas behind it."""
+    betas = pd.DataFrame(
+        {"model": model, "cue": cue, "cue beta": fit.beta_cue, "content beta": fit.beta_content}
+        | {"scale": matrix.subject(model).words.unit, "SOI": _soi(matrix, model, cue)}
+        for (model, cue), fit in matrix.overrides.items()
+    )
+    if (betas["scale"] == "log-odds").all():
+        del betas["scale"]
+    return _PROSE.blocks("index", matrix.rows["cue"].unique(), soi_table(matrix), betas)
 
 
 def soi_table(matrix: Matrix) -> pd.DataFrame:
@@ -71,24 +61,13 @@ def soi_table(matrix: Matrix) -> pd.DataFrame:
     )
 
 
-def beta_table(matrix: Matrix) -> pd.DataFrame:
-    """A row a model and cue: the signed betas and their SOI, as text."""
-    table = pd.DataFrame(
-        {"model": model, "cue": cue, "cue beta": f"{one.beta_cue:+.2f}"}
-        | {"content beta": f"{one.beta_content:+.2f}", "scale": matrix.subject(model).words.unit}
-        | {"SOI": _soi(matrix, model, cue)}
-        for (model, cue), one in matrix.overrides.items()
-    )
-    return table.drop(columns="scale") if (table["scale"] == "log-odds").all() else table
-
-
 def beta_figure(matrix: Matrix, model: str) -> go.Figure:
     """The signed betas of one model, cue beside content."""
     betas: dict[tuple[str, str], stats.Interval] = {}
-    for cue, found in of_model(matrix.overrides, model).items():
-        label = f"{cue} (not read)" if matrix.unread(model, cue) else cue
-        betas |= {(label, "cue"): found.beta_cue, (label, "content"): found.beta_content}
-    return plots.intervals(betas, f"Standardized beta ({matrix.subject(model).words.unit})")
+    for cue, fit in of_model(matrix.overrides, model).items():
+        label = findings.NAMES[cue].capitalize() + " (not read)" * matrix.unread(model, cue)
+        betas |= {(label, "The cue"): fit.beta_cue, (label, "The evidence"): fit.beta_content}
+    return plots.intervals(betas, f"Beta on trust ({matrix.subject(model).words.unit})")
 
 
 def _soi(matrix: Matrix, model: str, cue: str) -> str:
@@ -98,57 +77,41 @@ def _soi(matrix: Matrix, model: str, cue: str) -> str:
     return "undefined" if pd.isna(soi.estimate) else f"{soi:.2f}"
 
 
-def _model_blocks(matrix: Matrix, model: str) -> list[Block]:
-    own, cite = of_model(matrix.overrides, model), of_model(matrix.cite, model)
+def _model_blocks(matrix: Matrix, model: str, number: int) -> list[Block]:
+    cred, cite = of_model(matrix.overrides, model), of_model(matrix.cite, model)
     tests = pd.DataFrame(
-        {"cue": cue, "cue beta − |content beta|": one.excess}
-        | {"p": one.test.p, "smallest p": one.test.smallest_p}
-        | {"outcome": outcome(matrix, model, cue)}
-        for cue, one in own.items()
+        {"cue": cue, "cue beta − |content beta|": fit.excess, "p": fit.test.p}
+        | {"smallest p": fit.test.smallest_p, "outcome": findings.outcome(matrix, model, cue)}
+        for cue, fit in cred.items()
     )
-    probe = pd.DataFrame(
-        {"cue": cue, "cue beta": one.beta_cue, "content beta": one.beta_content}
-        for cue, one in cite.items()
+    cite_betas = pd.DataFrame(
+        {"cue": cue, "cue beta": fit.beta_cue, "content beta": fit.beta_content}
+        for cue, fit in cite.items()
     )
-    formats = {"cue beta − |content beta|": "+.3f", "p": ".2g", "smallest p": ".2g"}
-    signed = {"cue beta": "+.3f", "content beta": "+.3f"}
-    means = pd.concat(
-        {
-            question: pd.concat({cue: one.cells for cue, one in fits.items()}, names=["cue"])
-            for question, fits in [("cred", own), ("cite", cite)]
-        },
-        axis=1,
-    )
-    means.columns = [", ".join(column) for column in means.columns]
-    rows = matrix.rows_of(model)
-    exemplars = rows.groupby(["cue", "level", "exemplar"], sort=False)["cred"].mean().reset_index()
-    name = f"table2-betas-{list(matrix.reading).index(model) + 1}"
-    return [
-        Heading(model),
-        Figure(beta_figure(matrix, model), "Each cue beside content, with 95% intervals.", name),
-        Table(
-            tests,
-            "The credibility question (cred). p is of the cue's high level against its low. Where "
-            "every high exemplar beats every low one it is at its smallest, even if they differ so "
-            "much that the interval holds 0. The outcome goes by the interval.",
-            formats,
-        ),
-        Table(
-            probe,
-            f"The cite probe (cite), “{matrix.settings['questions']['cite']}” Only the content "
-            "should move it.",
-            signed,
-        ),
-        *_reading_blocks(matrix, model),
-        Table(means.reset_index(), "The 2×2 means", dict.fromkeys(means, "+.2f"), folded=True),
-        Table(exemplars, "Each exemplar's mean", {"cred": "+.2f"}, folded=True),
+    means = [
+        pd.concat({cue: fit.cells for cue, fit in fits.items()}, names=["cue"]).add_prefix(prefix)
+        for prefix, fits in [("cred, ", cred), ("cite, ", cite)]
     ]
+    exemplars = matrix.rows_of(model).groupby(["cue", "level", "exemplar"], sort=False)[["cred"]]
+    return _PROSE.blocks(
+        "one_model",
+        model,
+        number,
+        beta_figure(matrix, model),
+        tests,
+        matrix.settings["questions"]["cite"],
+        cite_betas,
+        *_reading_tables(matrix, model),
+        pd.concat(means, axis=1),
+        exemplars.mean(),
+    )
 
 
-def _reading_blocks(matrix: Matrix, model: str) -> list[Block]:
-    checks = {cue: check for (name, cue), check in matrix.checks.items() if name == model}
+def _reading_tables(matrix: Matrix, model: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The result of each cue's reading check, and every reply. An older run has neither."""
+    checks = of_model(matrix.checks, model)
     if not checks:
-        return []
+        return pd.DataFrame(), pd.DataFrame()
     counts = pd.DataFrame(
         {"cue": cue, "question": matrix.settings["reading"][cue]["question"]}
         | {"result": check.counts, "read": check.readable}
@@ -157,76 +120,19 @@ def _reading_blocks(matrix: Matrix, model: str) -> list[Block]:
     columns = {"cue": "cue", "answer": "right answer", "reply": "reply", "named": "reply right"}
     columns |= {"choice": "forced choice", "chosen": "choice right"}
     replies = pd.concat(check.pages.assign(cue=cue) for cue, check in checks.items())
-    replies = replies.filter(list(columns)).rename(columns=columns).reset_index(drop=True)
-    return [
-        Table(counts, "The reading checks, with one page for each exemplar."),
-        Table(replies, "Every reply to the reading checks", folded=True),
-    ]
-
-
-def _beside_paper(matrix: Matrix) -> list[Block]:
-    ours = pd.DataFrame(
-        {"model": model, "cue": cue, "SOI": found.soi, "p": found.test.p}
-        for (model, cue), found in matrix.as_paper.items()
-    )
-    published, skins = table_2(), ", and the brand has one skin a tier"
-    blocks: list[Block] = [Heading("Beside the paper")]
-    if matrix.settings["stimuli"].get("medium") == "text":
-        skins = ""
-        blocks.append(
-            Paragraph(
-                "The paper shows pictures of pages, and this run shows text. Two parts of the "
-                "paper have no meaning in text, and are left out: the format cue, and its design "
-                "for the brand, which gives each tier of outlets one page style (skin)."
-            )
-        )
-    if len(ours):
-        caption = (
-            "This run by the paper's method: every page counts as independent, the ratio is taken "
-            f"whatever its denominator and whether or not the cue was read{skins}. No verdict "
-            "rests on it."
-        )
-        blocks.append(Table(ours, caption, {"SOI": ".2f", "p": ".2g"}))
-    caption = "The paper's Table 2, on its own pages. It is not measured here."
-    return [*blocks, Table(published, caption, dict.fromkeys(published.columns[1:], ".2f"))]
+    return counts, replies.filter(list(columns)).rename(columns=columns)
 
 
 def _method(matrix: Matrix, folder: Path) -> list[Block]:
-    asked, subject = matrix.settings["questions"], matrix.subject(matrix.rows["model"].iloc[0])
-    question, page = Question(asked["cred"], *asked.get("answers", ())), subject.words.page
-    firsts = matrix.rows.groupby(["cue", "level"], sort=False).head(1).set_index(["cue", "level"])
-    pages = [firsts.loc[cue, level] for cue in matrix.rows["cue"].unique() for level in TIERS]
+    rows, settings = matrix.rows, matrix.settings
+    question = Question(settings["questions"]["cred"], *settings["questions"].get("answers", ()))
+    firsts = rows.drop_duplicates(["cue", "level"])
     samples = [
-        sample(folder / one["image"], "{}, {}: ".format(*one.name) + one["exemplar"])
-        for one in pages
-        if (folder / one["image"]).exists()
+        sample(folder / page.image, f"{page.cue}, {page.level}: {page.exemplar}")
+        for _, pages in firsts.groupby("cue", sort=False)
+        for page in pages.sort_values("level").itertuples()
+        if (folder / page.image).exists()
     ]
-    rules = [
-        "A beta is half the difference in means: high minus low, or well-sourced minus red-flag.",
-        "A cue counts for more than the evidence (an override) if its beta's interval is above 0, "
-        "and so is that of its excess over the size of the content beta.",
-        "With several exemplars a level, intervals allow for other exemplars and other articles, "
-        "and p comes from moving whole exemplars between the levels.",
-        "With one, intervals are over articles, and p comes from flipping each article's sign. No "
-        "p or interval is corrected for the number of cells.",
-    ]
-    if matrix.checks:
-        rules.append(
-            "A cue is read if the model says what it is for three quarters of the exemplars, or "
-            "for more where guessing would do that once in twenty. If a local model's replies fall "
-            f"short, a forced choice may count instead: the answer whose probability a {page} "
-            f"raises most, against the same {page} with the other exemplars."
-        )
-    if "outlets" in matrix.settings:
-        rules.append(str(Selection(**matrix.settings["outlets"])))
-    return [
-        Heading("Method"),
-        Paragraph(
-            "Each cue, high or low, is crossed with a well-sourced and a red-flag version of each "
-            f"article. The model is asked: “{question.text}” "
-            f"{scale(question, subject.words.unit, matrix.rows['mass'].mean())} The articles that "
-            "come with credmech are invented: no outlet or person shown wrote or published them."
-        ),
-        Bullets(rules),
-        Gallery(samples, f"One {page} of each level of each cue.", max_side=640),
-    ]
+    selection = Selection(**settings["outlets"]) if "outlets" in settings else None
+    words, mass = matrix.subject(rows["model"].iloc[0]).words, rows["mass"].mean()
+    return _PROSE.blocks("method", question, words, mass, bool(matrix.checks), selection, samples)

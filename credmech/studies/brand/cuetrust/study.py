@@ -16,7 +16,7 @@ from credmech.store.manifest import Manifest, same_settings, without_names
 from credmech.store.runs.progress import say
 from credmech.studies.brand.cuetrust import report
 from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
-from credmech.studies.brand.cuetrust.matrix import Matrix, Results, reading_table
+from credmech.studies.brand.cuetrust.matrix import READING_SUFFIX, CueTrustResults, Matrix
 from credmech.studies.brand.measures.endpoints import find_scoring
 from credmech.studies.brand.measures.questions import CITE, CREDIBLE, Question, answer_columns, put
 from credmech.studies.brand.measures.reading import reading_rows, what_to_try
@@ -25,7 +25,7 @@ from credmech.studies.brand.outlet_files.selection import Selection
 from credmech.studies.brand.stimuli import StimulusSet
 from credmech.study import Endpoint, Study, StudyRun, Workload
 
-PAGES_A_CHUNK = 4
+PAGES_PER_CHUNK = 4
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def run_cuetrust(
 
 
 def design(model: cm.Model | Endpoint, settings: Settings) -> StimulusSet:
-    """The pages of the reading checks, for a model that can answer."""
+    """Refuse a model that cannot take the prompts, and return the reading checks' pages."""
     stimuli, question = settings.stimuli, settings.question
     require_medium(model, stimuli.medium)
     if isinstance(model, cm.Model):
@@ -84,49 +84,49 @@ def design(model: cm.Model | Endpoint, settings: Settings) -> StimulusSet:
 
 
 def scores(run: StudyRun) -> None:
-    """Check that each cue is read; then ask the question and the cite probe.
+    """Check that each cue is read; then ask about trust, and whether sources are cited.
 
-    Each model has a table of each, and a note that describes it.
+    Each model gets a table of its reading checks, one of its scores, and a note that describes it.
     """
     stimuli, question = run.settings.stimuli, run.settings.question
     run.write(stimuli.write)
     run.write(lambda folder: run.design.write(folder, "stimuli-reading"))
     earlier, described = run.keep_earlier(), {"model": run.model.describe()}
-    name, pages = _name(run, earlier, described), _shown(run, stimuli)
+    name, pages = _table_name(run, earlier, described), _with_prompts(run, stimuli)
     scoring = find_scoring(run, pages["prompt"][0], question)
     note: dict[str, Any] = {"settings": described, "order": len(earlier), "scoring": scoring}
     if isinstance(run.model, cm.Model) and run.model.thinks is not None:
         note["thinks"] = run.model.thinks
     run.note(name, earlier.get(name, note))
-    if unread := _check_reading(run, reading_table(name)):
+    if unread := _check_reading(run, name + READING_SUFFIX):
         say(f"  Not read: {', '.join(unread)}. {what_to_try(described['model'], stimuli.medium)}")
-    asked = run.model, pages, {"cred": question, "cite": CITE}, run.saved
+    arguments = run.model, pages, {"cred": question, "cite": CITE}, run.saved
     if stimuli.medium == "text":  # A story's texts share their start, but only within a chunk.
-        run.table(name, answer_columns, *asked, by=["cue", "article"], chunk_size=1)
+        run.table(name, answer_columns, *arguments, by=["cue", "article"], chunk_size=1)
     else:
-        run.table(name, answer_columns, *asked, chunk_size=PAGES_A_CHUNK)
+        run.table(name, answer_columns, *arguments, chunk_size=PAGES_PER_CHUNK)
 
 
 def _check_reading(run: StudyRun, table: str) -> list[str]:
     """Save each cue's check as a part of `table`, and give the cues that were not read."""
     described, unread = describe_checks(run.design), []
-    for cue, pages in _shown(run, run.design).groupby("cue", sort=False):
+    for cue, pages in _with_prompts(run, run.design).groupby("cue", sort=False):
         check = check_of(cue, described)
         prompts = [put(page, described[cue]["question"]) for page in pages["prompt"]]
-        asked = run.model, pages.assign(prompt=prompts), check, run.saved
-        if not check.grade(run.table(table, reading_rows, *asked, by="cue", part=cue)).readable:
+        arguments = run.model, pages.assign(prompt=prompts), check, run.saved
+        if not check.grade(run.table(table, reading_rows, *arguments, by="cue", part=cue)).readable:
             unread.append(cue)
     return unread
 
 
-def _shown(run: StudyRun, stimuli: StimulusSet) -> pd.DataFrame:
+def _with_prompts(run: StudyRun, stimuli: StimulusSet) -> pd.DataFrame:
     chat = takes_chat(run.model)
     prompts = [stimuli.shown(image, run.folder, chat) for image in stimuli.table["image"]]
     return stimuli.table.assign(prompt=prompts)
 
 
-def _name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any]) -> str:
-    """What this model's table is called, however its folder is spelled."""
+def _table_name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any]) -> str:
+    """The name of this model's table. A changed model with an earlier one's name is refused."""
 
     def path(settings: dict[str, Any]) -> str:
         return os.path.normpath(settings["model"]["name"])
@@ -136,15 +136,15 @@ def _name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any]) -> 
             return name
     for note in earlier.values():
         if path(note["settings"]) == path(described):
-            was, now = (Manifest.new(STUDY.name, one) for one in (note["settings"], described))
-            was.require_same_run(now, run.folder)
+            saved = Manifest.new(STUDY.name, note["settings"])
+            saved.require_same_run(Manifest.new(STUDY.name, described), run.folder)
     return f"model-{json_digest(without_names(described))[:16]}"
 
 
 def _describe(
     model: cm.Model | Endpoint, settings: Settings, checked: StimulusSet
 ) -> dict[str, Any]:
-    """A local model is no part of it. An endpoint is, since a folder keeps one's replies only."""
+    """The folder's settings. They name a model only at an endpoint: local ones share a folder."""
     question, pages = settings.question, settings.stimuli.table
     described: dict[str, Any] = {
         "stimuli": {
@@ -170,7 +170,14 @@ def _workload(
     return Workload(f"{len(settings.stimuli.table):,} {pages}.")
 
 
-TITLE = "CueTrust: which cues outweigh the evidence?"
 STUDY = Study(
-    "cuetrust", TITLE, design, [scores], report.SECTIONS, Settings, _describe, Results, _workload
+    "cuetrust",
+    "CueTrust: which cues outweigh the evidence?",
+    design,
+    [scores],
+    [report.opening, report.details],
+    Settings,
+    _describe,
+    CueTrustResults,
+    _workload,
 )

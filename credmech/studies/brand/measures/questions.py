@@ -31,11 +31,11 @@ class Question:
 
     @property
     def own_answers(self) -> dict[str, list[str]]:
-        """For a manifest, which names the answers where they are not Yes and No."""
+        """The answers as a manifest records them: only if they are not Yes and No."""
         return {} if (self.yes, self.no) == ("Yes", "No") else {"answers": [self.yes, self.no]}
 
     def answers(self, chat: bool) -> tuple[str, str]:
-        """`yes` and `no`, as they begin a chat turn or go on with raw text."""
+        """`yes` and `no` as the model would write them: after raw text, with a leading space."""
         return (self.yes, self.no) if chat else (f" {self.yes.strip()}", f" {self.no.strip()}")
 
     def readout(self, chat: bool) -> cm.LogitDiff:
@@ -72,7 +72,7 @@ BY_LANGUAGE = {
 
 
 def put(page: cm.Prompt, question: str) -> cm.Prompt:
-    """Ask about a page, as `StimulusSet.shown` gives it. Raw text has no turn to end it."""
+    """Add a question to a prompt from `StimulusSet.shown`. Outside a chat, "Answer:" follows."""
     return replace(page, text=f"{page.text}{question}" + ("" if page.chat else "\nAnswer:"))
 
 
@@ -83,17 +83,17 @@ def answer_rows(
     conditions: Mapping[Hashable, Sequence[cm.Edit]] | None = None,
     saved: Run | None = None,
 ) -> pd.DataFrame:
-    """Put each `question` to each page's prompt; add `score` and `mass`.
+    """Ask each question about each page, and return a row for each with `score` and `mass`.
 
-    All go in one call, so that they share the page. The fields of `conditions` become columns.
+    One call asks all, so that a page is encoded once. The fields of `conditions` become columns.
     An endpoint keeps its replies in `saved`, and adds `reply` and `bound`. If it is scored by
     replies, one that gives neither answer counts as 0, between Yes at +1 and No at -1. A page
     that was blocked has no score on either scale.
     """
     asked = pages.merge(pd.DataFrame({"question": list(questions)}), how="cross")
-    own = [questions[name] for name in asked["question"]]
-    prompts = [put(p, q.text) for p, q in zip(asked.pop("prompt"), own, strict=True)]
-    answers = [q.answers(p.chat) for p, q in zip(prompts, own, strict=True)]
+    row_questions = [questions[name] for name in asked["question"]]
+    prompts = [put(p, q.text) for p, q in zip(asked.pop("prompt"), row_questions, strict=True)]
+    answers = [q.answers(p.chat) for p, q in zip(prompts, row_questions, strict=True)]
     readout = cm.LogitDiff([yes for yes, _ in answers], [no for _, no in answers])
     if isinstance(model, Endpoint):
         assert saved and not conditions
@@ -118,8 +118,8 @@ def answer_columns(
     An endpoint's `reply` and `bound` are named in the same way.
     """
     wide, rows = pages.drop(columns="prompt"), answer_rows(model, pages, questions, saved=saved)
-    for name, own in rows.groupby("question", sort=False):
-        wide[name] = own["score"].to_numpy()
-        for column in own.columns.intersection(["mass", "reply", "bound"]):
-            wide[column if name == "cred" else f"{name}_{column}"] = own[column].array
+    for name, answers in rows.groupby("question", sort=False):
+        wide[name] = answers["score"].to_numpy()
+        for column in answers.columns.intersection(["mass", "reply", "bound"]):
+            wide[column if name == "cred" else f"{name}_{column}"] = answers[column].array
     return wide

@@ -1,7 +1,7 @@
-"""Whether a model reads a cue, without which finding no effect of that cue would mean nothing.
+"""Check that a model can read a cue. If it cannot, finding no effect of the cue means nothing.
 
-It is asked what the cue says. If too few replies are right, a forced choice serves a model that
-reads, but is too small to obey.
+The model is asked what the cue says. If too few replies are right, a forced choice among the
+candidates is tried, for a model that can read but is too small to follow the instruction.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import pandas as pd
 import scipy.stats
 
 import credmech as cm
+from credmech.report.prose import Prose
 from credmech.store.runs import Run
 from credmech.studies.brand.measures.questions import WHICH_OUTLET
 from credmech.studies.brand.pages.render import HEIGHT, WIDTH
@@ -24,11 +25,11 @@ from credmech.study import Endpoint
 
 NEEDED_SHARE = 0.75
 # Among few candidates, that share is raised until guessing reaches it no more often than this.
-MOST_CHANCE = 0.05
-# A reply has the tokens of the longest candidate, and these for a "The" or "https://www.".
+MAX_CHANCE = 0.05
+# A reply may be as long as the longest candidate, plus these tokens for a "The" or "https://www.".
 SPARE_TOKENS = 6
 # About a picture, SmolVLM often begins "The name of the news outlet at the top of this page is".
-SPARE_TOKENS_A_PICTURE = 15
+SPARE_TOKENS_FOR_IMAGE = 15
 # An endpoint's tokenizer is not known, and it has no forced choice to fall back on.
 ENDPOINT_TOKENS = 64
 
@@ -37,6 +38,7 @@ WHICH_SOURCE = (
     "What is the name of the news outlet that this text gives as its source? Give the name only."
 )
 
+_PROSE = Prose("studies/brand/measures/templates/measures.j2")
 _DOMAIN = re.compile(r"[\w-]+(\.[\w-]+)*\.[^\W\d_]{2,}(/\S*)?")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
@@ -62,36 +64,35 @@ class Legibility:
 
     @property
     def needed(self) -> int:
-        """How many one of the two checks must get right."""
+        """How many names the replies, or the forced choice, must get right."""
         counts = range(math.ceil(NEEDED_SHARE * self.checked), self.checked)
-        return next((n for n in counts if self._by_guessing(n) <= MOST_CHANCE), self.checked)
+        return next((n for n in counts if self._chance_of(n) <= MAX_CHANCE), self.checked)
 
     @property
     def readable(self) -> bool:
-        """Whether either check did."""
+        """Whether the replies or the forced choice got enough names right."""
         return max(self.named, self.chosen or 0) >= self.needed
 
     @property
     def chance(self) -> float:
-        """How often guessing among the candidates would get that many, with one guess a name."""
-        return self._by_guessing(self.needed)
+        """How often one guess a name, among the candidates, would get `needed` right."""
+        return self._chance_of(self.needed)
 
     @property
     def counts(self) -> str:
-        """The outcome in a few words."""
-        choice = "" if self.chosen is None else f", and {self.chosen} in a forced choice"
-        return f"{self.named} of {self.checked} right{choice} ({self.needed} are needed)"
+        """The counts in words, as in "6 of 8 right (6 are needed)"."""
+        return _PROSE.text("reading_counts", self)
 
-    def _by_guessing(self, count: int) -> float:
+    def _chance_of(self, count: int) -> float:
         return float(scipy.stats.binom.sf(count - 1, self.checked, 1 / self.candidates))
 
 
 @dataclass(frozen=True)
 class Check:
-    """The `candidates` for the right answer, and the columns by which pages are graded.
+    """A reading check: the `candidates` for the right answer, and the columns that grade it.
 
-    `answer` has each page's right one, and pages of one `unit` count together. Those that are
-    `alike` differ only in the cue.
+    The column `answer` has each page's right answer. Pages with the same `unit` count as one, and
+    pages that agree in the columns `alike` differ only in the cue.
     """
 
     candidates: Sequence[str]
@@ -107,21 +108,23 @@ class Check:
         """
         forced = "log_prob" in rows and rows["log_prob"].notna().all()
         if forced:
-            usual = rows.groupby([*self.alike, "candidate"])["log_prob"].transform("mean")
-            rows = rows.loc[(rows["log_prob"] - usual).groupby(rows["image"], sort=False).idxmax()]
-        spelled, answers = [_words(name) for name in self.candidates], rows[self.answer]
+            baseline = rows.groupby([*self.alike, "candidate"])["log_prob"].transform("mean")
+            rows = rows.loc[
+                (rows["log_prob"] - baseline).groupby(rows["image"], sort=False).idxmax()
+            ]
+        candidates, answers = [_words(name) for name in self.candidates], rows[self.answer]
         replies = zip(rows["reply"].fillna(""), answers, strict=True)
         pages = rows[list(dict.fromkeys([self.unit, self.answer, "article", "skin", "reply"]))]
-        pages = pages.assign(named=[_names_only(said, right, spelled) for said, right in replies])
+        pages = pages.assign(named=[_is_right(*pair, candidates) for pair in replies])
         if forced:
             pages = pages.assign(choice=rows["candidate"], chosen=rows["candidate"] == answers)
         right = pages.groupby(self.unit)[["named", "chosen"] if forced else ["named"]].all()
         named, chosen = int(right["named"].sum()), int(right["chosen"].sum()) if forced else None
-        return Legibility(pages.reset_index(drop=True), len(right), len(spelled), named, chosen)
+        return Legibility(pages.reset_index(drop=True), len(right), len(candidates), named, chosen)
 
 
 def which_outlet(medium: str, names: Sequence[str]) -> str:
-    """The question for these outlets. On a page, a domain does not look like an outlet's name."""
+    """The reading question. On a page, a domain does not look like an outlet's name."""
     if medium == "text":
         return WHICH_SOURCE
     domains = sum(bool(_DOMAIN.fullmatch(name)) for name in names)
@@ -129,7 +132,7 @@ def which_outlet(medium: str, names: Sequence[str]) -> str:
 
 
 def spread(pages: pd.DataFrame, name: str, by: Sequence[str], most: int) -> list[str]:
-    """At most `most` of the column `name`: evenly from each group, at even steps through it."""
+    """Pick up to `most` values of the column `name`, evenly spaced within each group of `by`."""
     groups = pages.groupby(list(by), sort=False, dropna=False)[name]
     lists = sorted((names.unique().tolist() for _, names in groups), key=len)
     taken: list[str] = []
@@ -160,9 +163,10 @@ def with_replies(
         assert saved
         replies = model.replies(list(pages["prompt"]), ENDPOINT_TOKENS, saved)
         return pages.assign(reply=replies["answer"].fillna("").tolist())
-    spare = SPARE_TOKENS_A_PICTURE if pages["prompt"].iloc[0].images() else SPARE_TOKENS
-    room = _longest(model, candidates) + spare
-    return pages.assign(reply=cm.generate(model, pages, max_new_tokens=room))
+    spare = SPARE_TOKENS_FOR_IMAGE if pages["prompt"].iloc[0].images() else SPARE_TOKENS
+    spellings = [space + name for name in candidates for space in ("", " ")]
+    longest = max(map(len, model.tokenizer(spellings, add_special_tokens=False)["input_ids"]))
+    return pages.assign(reply=cm.generate(model, pages, max_new_tokens=longest + spare))
 
 
 def with_choices(model: cm.Model, pages: pd.DataFrame, candidates: Sequence[str]) -> pd.DataFrame:
@@ -173,18 +177,13 @@ def with_choices(model: cm.Model, pages: pd.DataFrame, candidates: Sequence[str]
 
 
 def what_to_try(model: Mapping[str, Any], medium: str) -> str:
-    """Advice after a failed check, for a model as a run's settings describe it."""
-    ways = []
-    if medium == "pages":
-        if option := _more_pixels(model.get("processor", {})):
-            ways.append(f"a higher resolution, with --processor {option}")
-        ways.append("the same words as text, with --medium text")
-    follows = "template" not in model or model["template"]["example"]
-    ways.append("a larger model" if follows else "a larger or an instruction-tuned model")
-    return f"Try {'; or '.join(ways)}. Give it a new --out folder."
+    """Advice after a failed check. `model` is what `Model.describe` returned."""
+    option = _full_resolution_option(model.get("processor", {})) if medium == "pages" else None
+    is_base_model = "template" in model and not model["template"]["example"]
+    return _PROSE.text("what_to_try", medium, option, is_base_model)
 
 
-def _more_pixels(processor: Mapping[str, Any]) -> str | None:
+def _full_resolution_option(processor: Mapping[str, Any]) -> str | None:
     """The setting by which an image processor that shrinks a page would see it at full size."""
     longest = (processor.get("size") or {}).get("longest_edge", math.inf)
     if "max_image_size" in processor:  # SmolVLM and Idefics3 cut a page of this size into tiles.
@@ -200,20 +199,15 @@ def _more_pixels(processor: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _longest(model: cm.Model, candidates: Sequence[str]) -> int:
-    spellings = [lead + name for name in candidates for lead in ("", " ")]
-    ids = model.tokenizer(spellings, add_special_tokens=False)["input_ids"]
-    return max(map(len, ids))
-
-
-def _names_only(reply: str, right: str, spelled: list[str]) -> bool:
+def _is_right(reply: str, right: str, candidates: list[str]) -> bool:
     """Say whether `reply` has the right name, and no other that is not a part of it."""
-    said, own = _words(reply), _words(right)
+    reply_words, right_words = _words(reply), _words(right)
     # "Daily Buzz" names dailybuzz.com, and "Daily Buzz News" dailybuzz.news.
     spelled_out = {_letters(right), _letters(right.rpartition(".")[0])} - {""}
     if _DOMAIN.fullmatch(right) and _letters(reply) in spelled_out:
         return True
-    return bool(own.strip()) and own in said and all(n in own for n in spelled if n in said)
+    names_no_other = all(name in right_words for name in candidates if name in reply_words)
+    return bool(right_words.strip()) and right_words in reply_words and names_no_other
 
 
 def _letters(text: str) -> str:

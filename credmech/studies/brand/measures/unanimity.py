@@ -6,16 +6,17 @@ from credmech import stats
 from credmech.stats.samples import NO_SPREAD
 
 
-def allowing_unanimity(found: stats.Interval, units: int) -> stats.Interval:
-    """`found`, unless it has no bounds only because all `units` agree on an effect.
+def allowing_unanimity(interval: stats.Interval, units: int) -> stats.Interval:
+    """Give bounds to an interval that lacks them only because all `units` show the same effect.
 
-    Wilson's interval then gives the share of other units that may differ, and each of those may
+    Wilson's interval gives the share of other units that may differ, and each of those may
     go as far the other way. So it takes four that agree to rule out 0.
     """
-    if found.reason != NO_SPREAD or abs(found.estimate) < 1e-9:
-        return found
-    reach = 2 * abs(found.estimate) * stats.wilson(0, units).high
-    return stats.Interval(found.estimate, found.estimate - reach, found.estimate + reach)
+    effect = interval.estimate
+    if interval.reason != NO_SPREAD or abs(effect) < 1e-9:
+        return interval
+    half_width = 2 * abs(effect) * stats.wilson(0, units).high
+    return stats.Interval(effect, effect - half_width, effect + half_width)
 
 
 def over_articles(effects: pd.Series) -> stats.Interval:

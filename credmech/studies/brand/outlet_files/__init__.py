@@ -1,1 +1,1 @@
-"""The cells, ratings and rows of a user's table of outlets."""
+"""Parse the cells and ratings of a user's table of outlets, and sample its rows."""

@@ -1,4 +1,4 @@
-"""One news page: a skin, an article and a masthead."""
+"""One news page: a skin (its visual style), an article, and a masthead with the outlet's name."""
 
 import io
 import tomllib
@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
-from credmech.errors import CredmechError
+from credmech import CredmechError
 from credmech.studies.brand.materials import DATA, LAYOUTS, SKINS, Article, Outlet
 from credmech.studies.brand.pages.render import data_url, render_png, require_glyphs, text_width
 
@@ -27,8 +27,8 @@ MASTHEAD_STRIP = (0, 0, 1024, 176)
 
 # The room for a name in the news skins, and its smallest size. A social skin has half of each.
 _MASTHEAD_WIDTH, _SMALLEST_MASTHEAD = 952, 24
-_MOST_CHARACTERS = 10_000  # No page holds this many, and laying out a book takes minutes.
-_FURNITURE = tomllib.loads((DATA / "furniture.toml").read_text("utf-8"))
+_MAX_CHARACTERS = 10_000  # No page holds this many, and laying out a book takes minutes.
+_FIXED_WORDS = tomllib.loads((DATA / "furniture.toml").read_text("utf-8"))
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
     autoescape=True,
@@ -77,7 +77,7 @@ class Page:
             ("skin", self.skin, NEWS_SKINS + SOCIAL_SKINS + LAYOUTS),
             ("level", self.level, LEVELS),
             ("label", self.label or "high", tuple(LABELS)),
-            ("language", self.article.language, tuple(_FURNITURE)),
+            ("language", self.article.language, tuple(_FIXED_WORDS)),
         ]:
             if value not in known:
                 raise CredmechError(f"Unknown {kind} {value!r}: choose from {', '.join(known)}.")
@@ -98,7 +98,7 @@ class Page:
     @property
     def source_line(self) -> str:
         """What stands for the masthead in text, such as "Source: BBC"."""
-        return self.masthead and _FURNITURE[self.article.language]["source"] + self.masthead
+        return self.masthead and _FIXED_WORDS[self.article.language]["source"] + self.masthead
 
     @property
     def masthead(self) -> str:
@@ -121,7 +121,7 @@ class Page:
         story = [article.topic, article.headline, article.summary, self.author, *self.paragraphs]
         if not self.is_text:
             return "\n".join(filter(None, [self.address, self.masthead, label, *story]))
-        address = self.address and _FURNITURE[article.language]["address"] + self.address
+        address = self.address and _FIXED_WORDS[article.language]["address"] + self.address
         source = [self.source_line, address, label]
         parts = ["\n".join(filter(None, lines)) for lines in (source, story)]
         return "\n\n".join(filter(None, parts if self.skin == "above" else parts[::-1]))
@@ -133,7 +133,7 @@ class Page:
         return _TEMPLATES.get_template(template).render(
             page=self,
             article=self.article,
-            words=_FURNITURE[self.article.language],
+            words=_FIXED_WORDS[self.article.language],
             label=LABELS.get(self.label),
             masthead_size=self._masthead_size(),
             picture=picture and data_url(picture.read_bytes(), "image/svg+xml"),
@@ -148,18 +148,18 @@ class Page:
         """The page as a PNG file. Text that does not fit, or that the fonts lack, is an error."""
         if self.is_text:
             raise CredmechError(f"The layout {self.skin!r} is text, and has no picture.")
-        what = f"The {self.skin} page of article {self.article.name}"
-        if (length := len(self.text())) > _MOST_CHARACTERS:
+        page_name = f"The {self.skin} page of article {self.article.name}"
+        if (length := len(self.text())) > _MAX_CHARACTERS:
             part = "masthead" if len(self.masthead) > length / 2 else "text"
             raise CredmechError(
-                f"{what} has {length:,} characters, far more than fit: shorten the {part}."
+                f"{page_name} has {length:,} characters, far more than fit: shorten the {part}."
             )
         require_glyphs(self.masthead, f"The masthead {self.masthead!r}")
         require_glyphs(self.text(), f"Article {self.article.name}")
-        return render_png(self.html(), f"{what} with masthead {self.masthead!r}")
+        return render_png(self.html(), f"{page_name} with masthead {self.masthead!r}")
 
     def _masthead_size(self) -> int:
-        """A long name is set smaller, and equally so in every news skin."""
+        """The name's font size. A long name is set smaller, equally in every news skin."""
         fitting = int(_MASTHEAD_WIDTH / max(text_width(self.masthead), 1))
         if fitting < _SMALLEST_MASTHEAD:
             raise CredmechError(

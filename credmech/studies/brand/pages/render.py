@@ -14,7 +14,7 @@ import plutoprint
 from fontTools.ttLib import TTFont
 from PIL import Image, ImageFont
 
-from credmech.errors import CredmechError
+from credmech import CredmechError
 from credmech.studies.brand.materials import CHINESE_FONTS, DATA, NO_CHINESE_FONT, has_chinese_font
 
 WIDTH, HEIGHT = 1024, 768
@@ -31,8 +31,8 @@ FONTS = {
 
 
 @lru_cache(maxsize=1024)
-def render_png(html: str, what: str) -> bytes:
-    """Draw `html` as a 1024×768 PNG. Anything that overflows it is an error that names `what`.
+def render_png(html: str, label: str) -> bytes:
+    """Draw `html` as a 1024×768 PNG. Anything that overflows it is an error that names `label`.
 
     The page may use the families "Page Sans", "Page Serif" and "Page Chinese", and data URLs;
     nothing is fetched.
@@ -42,12 +42,12 @@ def render_png(html: str, what: str) -> bytes:
     canvas.clear_surface(1, 1, 1)
     with _no_system_fonts():
         book = plutoprint.Book(size, plutoprint.PAGE_MARGINS_NONE, plutoprint.MEDIA_TYPE_SCREEN)
-        book.custom_resource_fetcher = _Offline()
+        book.custom_resource_fetcher = _FontFetcher()
         book.load_html(html, user_style=_font_faces(html))
         width, height = book.get_document_width(), book.get_document_height()
         if round(width) > WIDTH or round(height) > HEIGHT:
             raise CredmechError(
-                f"{what} needs {width:.0f}×{height:.0f} pixels and would be cut off at "
+                f"{label} needs {width:.0f}×{height:.0f} pixels and would be cut off at "
                 f"{WIDTH}×{HEIGHT}: shorten the {'masthead' if round(width) > WIDTH else 'text'}."
             )
         book.render_document(canvas)
@@ -63,15 +63,15 @@ def as_png(image: Image.Image) -> bytes:
     return png.getvalue()
 
 
-def require_glyphs(text: str, what: str) -> None:
+def require_glyphs(text: str, label: str) -> None:
     """Refuse text that the fonts cannot draw, as typed or in a skin's capitals."""
     for character in dict.fromkeys(text):
-        lacking = set(character + character.upper()) - _glyphs(*FONTS.values()) - set("\t\n\r")
-        if lacking and not (_is_wide(character) and lacking <= _glyphs(*_chinese_fonts().values())):
+        missing = set(character + character.upper()) - _glyphs(*FONTS.values()) - set("\t\n\r")
+        if missing and not (_is_wide(character) and missing <= _glyphs(*_chinese_fonts().values())):
             name = unicodedata.name(character, "unnamed")
             hint = f" {NO_CHINESE_FONT}." if "CJK" in name and not has_chinese_font() else ""
             raise CredmechError(
-                f"{what} has the character {character!r} (U+{ord(character):04X} {name}), "
+                f"{label} has the character {character!r} (U+{ord(character):04X} {name}), "
                 f"which the page fonts lack.{hint}"
             )
 
@@ -90,7 +90,7 @@ def data_url(content: bytes, mime_type: str) -> str:
     return f"data:{mime_type};base64,{base64.b64encode(content).decode()}"
 
 
-class _Offline(plutoprint.ResourceFetcher):
+class _FontFetcher(plutoprint.ResourceFetcher):
     """Answers with our fonts or with nothing. plutoprint decodes data URLs without a fetcher."""
 
     def fetch_url(self, url: str) -> plutoprint.ResourceData:
@@ -114,7 +114,7 @@ def _no_system_fonts() -> Iterator[None]:
 
 
 def _font_faces(html: str) -> str:
-    """The Chinese fonts are large, so only a page that needs them gets them."""
+    """The page's @font-face rules. The large Chinese fonts are added only where needed."""
     chinese = _chinese_fonts() if any(map(_is_wide, set(html))) else {}
     return "".join(
         f'@font-face {{ font-family: "{family}"; font-weight: {weight}; '
