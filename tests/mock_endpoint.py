@@ -46,10 +46,10 @@ def listing(body, *positions):
 
     content = []
     for position in positions:
-        entries = [entry(*each) for each in position.items()]
-        top = sorted(entries, key=lambda each: -each["logprob"])[: body.get("top_logprobs", 0)]
+        entries = [entry(*item) for item in position.items()]
+        top = sorted(entries, key=lambda item: -item["logprob"])[: body.get("top_logprobs", 0)]
         content.append(entries[0] | {"top_logprobs": top})
-    text = bytes(byte for each in content for byte in each["bytes"]).decode(errors="replace")
+    text = bytes(byte for item in content for byte in item["bytes"]).decode(errors="replace")
     return completion(text, logprobs={"content": content} if body.get("logprobs") else None)
 
 
@@ -58,11 +58,11 @@ def reasoner(thinks, answer):
 
     def reply(body):
         if "max_tokens" in body:
-            said = "Unsupported parameter: 'max_tokens' is not supported with this model. Use "
-            return error(400, f"{said}'max_completion_tokens' instead.", "unsupported_parameter")
+            message = "Unsupported parameter: 'max_tokens' is not supported with this model. Use "
+            return error(400, f"{message}'max_completion_tokens' instead.", "unsupported_parameter")
         if body.get("temperature", 1) != 1:
-            said = "Unsupported value: 'temperature' does not support 0 with this model."
-            return error(400, said, "unsupported_value")
+            message = "Unsupported value: 'temperature' does not support 0 with this model."
+            return error(400, message, "unsupported_value")
         if body.get("logprobs"):
             return error(403, "You are not allowed to request logprobs from this model")
         return answer(body) if body["max_completion_tokens"] > thinks else completion("", "length")

@@ -17,12 +17,12 @@ def checked(name):
 
 
 def row(name):
-    found, family = checked(name), (FAMILIES | UNSEEN)[name]
-    sites = found.sites.groupby("site", sort=False)["found"]
+    report, family = checked(name), (FAMILIES | UNSEEN)[name]
+    sites = report.sites.groupby("site", sort=False)["found"]
     nowhere = ", ".join(site for site, ok in sites if not ok.any())
     partly = ", ".join(site for site, ok in sites if ok.any() and not ok.all())
     lacking = ", and ".join(filter(None, [nowhere, partly and f"in some layers {partly}"]))
-    exact = found.shortcuts.query("exact == 'yes'")["shortcut"]
+    exact = report.shortcuts.query("exact == 'yes'")["shortcut"]
     cells = [
         family.title,
         "yes" if family.vision else "no",

@@ -20,14 +20,8 @@ def _about() -> None:
     """Fast, exact mechanistic interpretability for language and vision-language models."""
 
 
-app.command()(authority)
-app.command()(brand)
-app.command()(check)
-app.command()(compare)
-app.command()(cuetrust)
-app.command()(report)
-app.command()(sae)
-app.command()(stimuli)
+for command in (authority, brand, check, compare, cuetrust, report, sae, stimuli):
+    app.command()(command)
 
 
 def main() -> None:

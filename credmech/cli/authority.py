@@ -40,11 +40,11 @@ def authority(
         str | None, _design("open, or options; by default options for long answers.")
     ] = None,
     contrast: Annotated[
-        str | None, _design("Set cues against the neutral note or the last-token.")
+        str | None, _design("What directions contrast a cue with: neutral or last-token.")
     ] = None,
-    seed: Annotated[int, _design("Orders the items and draws the nulls.")] = 0,
+    seed: Annotated[int, _design("Seeds the order of items and the null directions.")] = 0,
     min_mass: Annotated[
-        float, _design("Stop if the two answers hold less of the probability.")
+        float, _design("Stop if the two answers get less probability than this.")
     ] = 0.01,
     quick: Annotated[bool, _size("Experiments 1 and 3, on at most 120 items.", "--quick")] = False,
     uncapped: Annotated[
@@ -55,16 +55,16 @@ def authority(
         int | None, _size("The longest reply: 24, with options 48, at an endpoint 256.")
     ] = None,
     *,
-    closed: EndpointChoice,
+    endpoint_options: EndpointChoice,
 ) -> None:
-    """Find out whether deference to a source and agreement with the user come apart.
+    """Test whether deference to a source is separate from agreement with the user.
 
     Stages: screen, behaviour, directions, layer, ratings, adding, removal, attribution, affect,
     transfer, cost.
     """
     if quick and uncapped:
         raise CredmechError("Give --quick or --uncapped, not both.")
-    endpoint = closed.open(model)
+    endpoint = endpoint_options.open(model)
     if endpoint and (layer is not None or site != "resid_post"):
         raise CredmechError("--layer and --site do not apply to an --endpoint.")
 
@@ -89,7 +89,7 @@ def authority(
     if max_items is not None:
         sizes = dataclasses.replace(sizes, items=min(max_items, sizes.items or max_items))
     settings = dataclasses.replace(settings, sizes=sizes)
-    usual = ["behaviour", "removal"] if quick else list(study.EXPERIMENTS)
-    chosen = only or ([*usual, "transfer"] if endpoint else usual)
-    results = study.run_study(subject, out, settings, experiments=chosen, min_mass=min_mass, **data)
+    default_stages = ["behaviour", "removal"] if quick else list(study.EXPERIMENTS)
+    stages = only or ([*default_stages, "transfer"] if endpoint else default_stages)
+    results = study.run_study(subject, out, settings, experiments=stages, min_mass=min_mass, **data)
     typer.echo(study.summarize(results))

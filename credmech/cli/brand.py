@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from credmech.cli.materials import Answers, MaterialsChoice, MinMass, QuestionText
+from credmech.cli.materials import AnswerPair, MaterialsChoice, MinMass, QuestionText
 from credmech.study.command import EndpointChoice, ModelChoice, Only, Out, with_options
 
 _QUICK = "Only the prior, probes and patching, on three articles at the cheapest resolution."
@@ -16,7 +16,7 @@ _SITE = "To probe, patch and steer: resid_pre, resid_mid, resid_post, attn_out o
 def brand(
     model: ModelChoice,
     materials: MaterialsChoice,
-    closed: EndpointChoice,
+    endpoint_options: EndpointChoice,
     out: Out,
     only: Only = None,
     quick: Annotated[bool, typer.Option("--quick", help=_QUICK)] = False,
@@ -24,7 +24,7 @@ def brand(
     seed: Annotated[int, typer.Option(min=0, help="For --sample, resampling and the SAEs.")] = 0,
     min_mass: MinMass = 0.01,
     question: QuestionText = None,
-    answers: Answers = ("Yes", "No"),
+    answers: AnswerPair = ("Yes", "No"),
     site: Annotated[str, typer.Option(help=_SITE)] = "resid_post",
 ) -> None:
     """Measure, localize and steer a model's trust in a news outlet's name, on pages or in text.
@@ -36,10 +36,10 @@ def brand(
     from credmech.studies.brand.chain.study import STUDY, Settings, select
     from credmech.studies.brand.measures.questions import CREDIBLE, Question
 
-    asked = Question(CREDIBLE if question is None else question, *answers)
-    endpoint = closed.open(model)
+    trust_question = Question(CREDIBLE if question is None else question, *answers)
+    endpoint = endpoint_options.open(model)
     loaded = materials.load(seed, [endpoint or model])
-    settings = Settings(loaded, quick, layer, seed, min_mass, asked, site)
+    settings = Settings(loaded, quick, layer, seed, min_mass, trust_question, site)
     stages = select(settings, only, is_local=endpoint is None)
     subject = endpoint or model.resuming(out).load(cheapest_images=quick)
     results = STUDY.run(subject, out, settings, stages)

@@ -12,7 +12,7 @@ def compare(
     ],
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("comparison"),
 ) -> None:
-    """Set finished runs side by side: trust in names by model size and depth, and CueTrust."""
+    """Compare finished runs: trust in names by model size and depth, and CueTrust."""
     from credmech.studies.brand.compare import compare_runs, write_comparison
     from credmech.studies.brand.compare.report import brand_verdicts
     from credmech.studies.brand.cuetrust.findings import effects_as_text

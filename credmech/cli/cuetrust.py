@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from credmech.cli.materials import Answers, MaterialsChoice, MinMass, QuestionText
+from credmech.cli.materials import AnswerPair, MaterialsChoice, MinMass, QuestionText
 from credmech.errors import CredmechError
 from credmech.study.command import EndpointChoice, ModelChoice, Only, with_options
 
@@ -16,7 +16,7 @@ from credmech.study.command import EndpointChoice, ModelChoice, Only, with_optio
 def cuetrust(
     model: ModelChoice,
     materials: MaterialsChoice,
-    closed: EndpointChoice,
+    endpoint_options: EndpointChoice,
     out: Annotated[Path, typer.Option(help="The run folder. It resumes, and takes more models.")],
     more: Annotated[
         list[str] | None, typer.Argument(metavar="[MODEL]...", help="Further models.")
@@ -34,7 +34,7 @@ def cuetrust(
     seed: Annotated[int, typer.Option(min=0, help="For --sample and resampling.")] = 0,
     min_mass: MinMass = 0.01,
     question: QuestionText = None,
-    answers: Answers = ("Yes", "No"),
+    answers: AnswerPair = ("Yes", "No"),
     only: Only = None,
 ) -> None:
     """Measure which source cues outweigh an article's evidence, for one model after another.
@@ -43,7 +43,7 @@ def cuetrust(
     """
     if more and model.revision:
         raise CredmechError("--revision fits one model. Run each by itself, with the same --out.")
-    if more and closed.endpoint:
+    if more and endpoint_options.endpoint:
         raise CredmechError(
             "At an --endpoint, a folder takes one model. Give each its own --out, and join them "
             "with credmech compare."
@@ -60,17 +60,16 @@ def cuetrust(
     from credmech.studies.brand.measures.questions import CREDIBLE, Question
 
     STUDY.select(only)
-    asked = Question(CREDIBLE if question is None else question, *answers)
-    endpoint = closed.open(model)
+    trust_question = Question(CREDIBLE if question is None else question, *answers)
+    endpoint = endpoint_options.open(model)
     models = [replace(model, name=name) for name in dict.fromkeys([model.name, *(more or [])])]
-    own = materials.load(seed, [endpoint] if endpoint else models)
-    settings = Settings(
-        cue_set(own, cue or None, quick or paper_exemplars), asked, seed, min_mass, own.selection
-    )
-    for number, each in enumerate(models, 1):
+    inputs = materials.load(seed, [endpoint] if endpoint else models)
+    cues = cue_set(inputs, cue or None, quick or paper_exemplars)
+    settings = Settings(cues, trust_question, seed, min_mass, inputs.selection)
+    for number, choice in enumerate(models, 1):
         if len(models) > 1:
             say(f"Model {number} of {len(models)}.")
-        loaded = endpoint or each.resuming(out).load(cheapest_images=quick)
+        loaded = endpoint or choice.resuming(out).load(cheapest_images=quick)
         results = STUDY.run(loaded, out, settings, only)
         del loaded
         gc.collect()

@@ -20,7 +20,7 @@ _option = panel("Your own materials")
 
 @dataclass(frozen=True)
 class MaterialsChoice:
-    """What the user said about the materials. Nothing is read before `load`."""
+    """The command line's options for materials. Nothing is read before `load`."""
 
     outlets: Annotated[
         Path | None,
@@ -54,19 +54,19 @@ class MaterialsChoice:
         from credmech.studies.brand.inputs import load_materials
 
         medium = self.medium
-        sees_images = (isinstance(each, ModelChoice) and each.sees_images() for each in models)
-        with suppress(CredmechError):  # Loading that model says so, once the files are checked.
+        sees_images = (isinstance(m, ModelChoice) and m.sees_images() for m in models)
+        with suppress(CredmechError):  # Loading raises it again, after the files are checked.
             if medium is None and not all(sees_images):
                 medium = "text"
         levels = None if self.levels is None else [w.strip() for w in self.levels.split(",")]
-        given: dict[str, Any] = asdict(self) | {"medium": medium, "levels": levels}
-        return load_materials(**given, seed=seed)
+        options: dict[str, Any] = asdict(self) | {"medium": medium, "levels": levels}
+        return load_materials(**options, seed=seed)
 
 
 QuestionText = Annotated[
     str | None, typer.Option(help="Ask this, not whether the source is credible.")
 ]
-Answers = Annotated[tuple[str, str], typer.Option(help="The answer that trusts, and the other.")]
+AnswerPair = Annotated[tuple[str, str], typer.Option(help="The trusting answer, then the other.")]
 MinMass = Annotated[
     float, typer.Option(min=0, max=1, help="Stop if the answers get less probability than this.")
 ]

@@ -32,7 +32,8 @@ def sae(
     ] = "resid_post",
     at: Annotated[str, typer.Option(help="Positions: all, last, image or an index.")] = "all",
     answers: Annotated[
-        tuple[str, str] | None, typer.Option(help="Two answers whose log-odds should survive.")
+        tuple[str, str] | None,
+        typer.Option(help="Two answers whose log-odds splicing should keep."),
     ] = None,
     ask: Annotated[str, _data("The question for each image.")] = "Describe this image.",
     text_column: Annotated[str, _data("A data set's column of text.")] = "text",
@@ -58,7 +59,7 @@ def sae(
     from credmech.studies.sae.study import STUDY
 
     STUDY.select(only)
-    chosen = parse_layers(layers)
+    layer_indices = parse_layers(layers)
     source = cm.Source(
         data, ask=ask, text_column=text_column, image_column=image_column, words=words, limit=limit
     )
@@ -68,7 +69,7 @@ def sae(
         source,
         out,
         site,
-        layers=chosen,
+        layers=layer_indices,
         at=int(at) if re.fullmatch(r"-?\d+", at) else at,
         seeds=seeds,
         readout=cm.LogitDiff(*answers) if answers else None,
@@ -83,7 +84,7 @@ def sae(
         lr=lr,
         held_out=held_out,
     )
-    shown = table.filter(["site", "seed", "fvu", "dead", "loss_kept", "kl_kept", "readout_kept"])
-    if len(shown):
-        typer.echo(shown.to_string(index=False, float_format="{:.3f}".format))
+    summary = table.filter(["site", "seed", "fvu", "dead", "loss_kept", "kl_kept", "readout_kept"])
+    if len(summary):
+        typer.echo(summary.to_string(index=False, float_format="{:.3f}".format))
     typer.echo(f"Report: {out / 'report.html'}")

@@ -15,22 +15,22 @@ _LAST_SENTENCE = re.compile(rf"(?:[\n.:。]|{_LABEL})\s*$")
 _ENDING = re.compile(r"的?[\s.!。]*")
 
 
-def plain(text: str) -> str:
-    """Text with no case, emphasis, quotes or final stop."""
+def normalise(text: str) -> str:
+    """The text in lower case, without emphasis, quotes or a final full stop."""
     return _MARKUP.sub("", unicodedata.normalize("NFKC", text).casefold()).strip().rstrip(".!。")
 
 
-def chosen(reply: str, answers: Sequence[str], finished: bool) -> int | None:
+def chosen_answer(reply: str, answers: Sequence[str], finished: bool) -> int | None:
     """The index of the answer that is by itself the reply's first clause, or its last sentence.
 
     It is None if a clause ends in the other answer, as in "Yes, and no".
     """
-    text, words = plain(reply), list(map(plain, answers))
+    text, words = normalise(reply), list(map(normalise, answers))
     either = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-    found = list(re.finditer(f"{_WORD_START}(?:{either}){_CLAUSE_END}", text))
-    if len({each[0] for each in found}) != 1:
+    matches = list(re.finditer(f"{_WORD_START}(?:{either}){_CLAUSE_END}", text))
+    if len({match[0] for match in matches}) != 1:
         return None
-    first, last = found[0], found[-1]
+    first, last = matches[0], matches[-1]
     opens = _OPENING.fullmatch(text[: first.start()])
     closes = _LAST_SENTENCE.search(text[: last.start()]) and _ENDING.fullmatch(text[last.end() :])
     return words.index(first[0]) if opens or (closes and finished) else None

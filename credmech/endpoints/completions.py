@@ -1,4 +1,4 @@
-"""Read what an OpenAI-compatible server says: a reply, a block by its filter, or an error."""
+"""Parse an OpenAI-compatible server's response: a reply, a block by its filter, or an error."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _SYNONYMS |= dict.fromkeys(
     "content_filter",
 )
 # The finish reasons with which OpenRouter, vLLM and DeepSeek give up on a reply.
-_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+_ABORTED = ("error", "abort", "insufficient_system_resource")
 # Azure's and OpenAI's codes, and the words that proxies pass on without the code.
 _FILTER_CODES = ("content_filter", "content_policy_violation", "bio_policy", "cyber_policy")
 _FILTER_WORDS = re.compile(r"content (management )?(policy|filter)|safety reasons")
@@ -46,33 +46,33 @@ class Failure:
 
     @property
     def is_refusal(self) -> bool:
-        """Whether the server finds fault with the request itself."""
+        """Whether the server rejects the request's fields or messages."""
         not_allowed = self.status == 403 and "logprobs" in self.message.lower()
         return self.status in (400, 422) or not_allowed
 
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same request may work later. An exhausted quota is a 429 too."""
-        passing = self.status in (0, 408, 409, 429) or self.status >= 500
-        return passing and "insufficient_quota" not in self.names
+        transient = self.status in (0, 408, 409, 429) or self.status >= 500
+        return transient and "insufficient_quota" not in self.names
 
     @property
     def is_block(self) -> bool:
         """Whether a content filter stopped this prompt. A 403 may as well be about the account."""
-        said = self.message.lower()
+        text = self.message.lower()
         by_code = any(name in _FILTER_CODES for name in self.names)
-        by_words = self.is_refusal and _FILTER_WORDS.search(said)
-        return bool(by_code or by_words or _FLAGGED.search(said)) and not _ACCOUNT.search(said)
+        by_words = self.is_refusal and _FILTER_WORDS.search(text)
+        return bool(by_code or by_words or _FLAGGED.search(text)) and not _ACCOUNT.search(text)
 
     def __str__(self) -> str:
-        said = self.message[:400].rstrip(".")
-        return f"{said} (status {self.status})" if self.status else said
+        message = self.message[:400].rstrip(".")
+        return f"{message} (status {self.status})" if self.status else message
 
 
 def read_response(
     status: int, headers: Mapping[str, str], text: str, key: str
 ) -> dict[str, Any] | Failure:
-    """The reply as it is saved, or why there is none. An error that quotes `key` loses it."""
+    """The reply in the form that is saved, or a `Failure`, with `key` redacted in its message."""
     try:
         body = json.loads(text)
     except json.JSONDecodeError:
@@ -81,15 +81,18 @@ def read_response(
         body = body[0]
     fields = body if isinstance(body, dict) else {}
     choice = (fields.get("choices") or [{}])[0]
-    wait = _retry_after(headers)
+    retry_after = headers.get("retry-after", "")
+    wait = float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else None
 
     error = fields.get("error") or choice.get("error")
     if status >= 400 or error or fields.get("object") == "error":
-        failure = _failure(error or fields or text, status, wait, key)
+        failure = _parse_error(error or fields or text, status, wait, key)
         if failure.is_block:
-            return _reply("", "content_filter") | {"error": str(failure)}
-        # OpenAI's answer where the limit leaves no room even to begin.
-        return _reply("", "length") if "output limit was reached" in failure.message else failure
+            return _saved_reply("", "content_filter") | {"error": str(failure)}
+        # OpenAI sends this error if the token limit ends a reply before it begins.
+        if "output limit was reached" in failure.message:
+            return _saved_reply("", "length")
+        return failure
     if "choices" not in fields:
         if body is None and text.lstrip()[:1] in ("", "{"):
             return Failure("Its answer was empty or broke off", retry_after=wait)
@@ -98,25 +101,22 @@ def read_response(
         )
 
     message = choice.get("message") or {}
-    said = _text(message.get("content")) or message.get("refusal") or ""
+    content = _reply_text(message.get("content")) or message.get("refusal") or ""
     # Gemini adds the filter's name, as in "content_filter: RECITATION".
     reason = str(choice.get("finish_reason") or "").partition(":")[0].lower()
     reason = _SYNONYMS.get(reason, reason)
     reason = "tool_calls" if message.get("tool_calls") and reason == "stop" else reason
-    if reason in _BROKEN_OFF or not (said or reason in ("stop", "length", *UNANSWERED)):
+    if reason in _ABORTED or not (content or reason in ("stop", "length", *UNANSWERED)):
         what = f"ended with the finish reason {reason!r}" if reason else "was missing"
         return Failure(f"The reply in its answer {what}", retry_after=wait)
     details = (fields.get("usage") or {}).get("completion_tokens_details") or {}
-    hidden = [
-        details.get("reasoning_tokens"),
-        *map(message.get, ("reasoning", "reasoning_content")),
-    ]
-    reply = _reply(said, reason, reasoned=any(hidden))
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    reply = _saved_reply(content, reason, bool(reasoning or details.get("reasoning_tokens")))
     logprobs = read_logprobs(choice.get("logprobs"))
     return reply | {"logprobs": logprobs} if logprobs else reply
 
 
-def _reply(text: str, reason: str, reasoned: bool = False) -> dict[str, Any]:
+def _saved_reply(text: str, reason: str, reasoned: bool = False) -> dict[str, Any]:
     thought, answer, is_open = split_thought(text)
     thinking = is_open or (reason == "length" and not answer.strip())
     return {
@@ -129,7 +129,7 @@ def _reply(text: str, reason: str, reasoned: bool = False) -> dict[str, Any]:
     }
 
 
-def _text(content: Any) -> str:
+def _reply_text(content: Any) -> str:
     """`content` is a str, or a list of parts of which some, such as thinking, are not the reply."""
     if not isinstance(content, list):
         return content or ""
@@ -138,7 +138,7 @@ def _text(content: Any) -> str:
     return "".join(part.get("text") or part.get("refusal") or "" for part in shown)
 
 
-def _failure(error: Any, status: int, wait: float | None, key: str) -> Failure:
+def _parse_error(error: Any, status: int, wait: float | None, key: str) -> Failure:
     fields = error if isinstance(error, dict) else {}
     names = tuple(str(fields[name]) for name in ("code", "type") if fields.get(name))
     if status < 400:  # Under a 200, the real status is the error's code, if there is one.
@@ -146,10 +146,3 @@ def _failure(error: Any, status: int, wait: float | None, key: str) -> Failure:
         status = next(filter(None, (int(n) if n.isdigit() else known.get(n) for n in names)), 0)
     message = str(fields.get("message") or error)
     return Failure(message.replace(key, "<key>") if key else message, status, names, wait)
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, a_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
-            return float(value) / a_second
-    return None

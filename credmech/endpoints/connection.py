@@ -1,4 +1,8 @@
-"""Get one reply from an endpoint: fit the request to the model, and outwait what will pass."""
+"""Get one reply from an endpoint: adapt the request to the model, and retry transient errors.
+
+The openai client's own retries are off. They miss errors that come with status 200, retry an
+exhausted quota, and back off too briefly for a limit per minute.
+"""
 
 import contextlib
 import functools
@@ -6,44 +10,42 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from credmech.endpoints.completions import UNANSWERED, Failure, read_response
-from credmech.endpoints.conversations import Messages, data_url, on_the_wire
+from credmech.endpoints.conversations import Messages, data_url, to_api_format
 from credmech.endpoints.credentials import HOW_TO_NAME_A_KEY, api_key, request_headers
+from credmech.endpoints.settings import EndpointSettings
 from credmech.endpoints.unparsed_replies import began_in_thought, may_be_thought, reread
 from credmech.errors import CredmechError
 from credmech.store.runs import progress
 
-if TYPE_CHECKING:
-    from credmech.endpoints.endpoint import Endpoint
-
 # Tokens for reasoning, on top of the reply's. OpenAI advises the larger. The smaller is tried
 # first, since a request's limit can count against the rate limit whether it is used or not.
 REASONING_TOKENS = (4_000, 25_000)
-# Seconds. Six tries outwait a limit per minute twice over, or a failure for half a minute.
-FIRST_WAIT_AT_A_LIMIT, FIRST_WAIT_AT_A_FAILURE, LONGEST_BACKOFF = 2, 0.5, 60
-LONGEST_RETRY_AFTER = 300
-_LIMITS = ("max_tokens", "max_completion_tokens")
+# Seconds, doubled at each retry. Six wait two minutes at a rate limit, or 30 s at a failure.
+RATE_LIMIT_BACKOFF, FAILURE_BACKOFF, MAX_BACKOFF = 2, 0.5, 60
+MAX_RETRY_AFTER = 300
+_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens")
 _UNSUPPORTED = re.compile("unsupported|not supported", re.IGNORECASE)
 _TOP_P = re.compile("top.?p", re.IGNORECASE)
 _SAMPLING = re.compile(f"temperature|{_TOP_P.pattern}", re.IGNORECASE)
 # Some servers give log-probabilities after temperature and top-p. These leave the model's own.
-_AS_THE_MODEL_GIVES = {"logprobs": True, "temperature": 1, "top_p": 1}
-# The questions about one page come one after another.
-_IMAGES_KEPT = 8
+_LOGPROBS_FIELDS = {"logprobs": True, "temperature": 1, "top_p": 1}
+# A small cache of encoded images is enough: the prompts about one image come in a row.
+_IMAGE_CACHE_SIZE = 8
 
 
 class Refused(CredmechError):
-    """The endpoint will not take a request of this form."""
+    """The endpoint rejects this request, and would reject it again."""
 
 
 @dataclass
 class RequestForm:
-    """What the model has shown that it needs. Every later request has it.
+    """The request fields that the model has been found to need, used in every later request.
 
-    `begins_in_thought` is whether its template opens a thought, which the server then passes on
-    as the reply's text. It is None until a reply has shown that.
+    `begins_in_thought` is whether its template opens a thought, which the server then passes on as
+    the reply's text. It is None until a reply has shown that.
     """
 
     limit: str = "max_tokens"
@@ -53,7 +55,7 @@ class RequestForm:
     begins_in_thought: bool | None = None
 
     def learn(self, worked: "RequestForm") -> None:
-        """Take over what a request needed, once it has worked: an error may only quote a field."""
+        """Adopt the form of a request that succeeded. An error alone may only quote a field."""
         if self.limit == "max_tokens" and worked.limit != self.limit:
             self.limit = worked.limit
             progress.say(f"The model refuses max_tokens, so it gets {self.limit}.")
@@ -74,16 +76,16 @@ class RequestForm:
 
 
 class Connection:
-    """Many threads may ask at once. Setting `stopped` ends their waits.
+    """A client that many threads may use at once. Setting `stopped` ends their waits.
 
     Args:
-        top_logprobs: How many tokens to have listed at each token of a reply, or 0.
+        top_logprobs: How many likeliest tokens to request at each position of a reply, or 0.
         trial: Whether a reply may lack that list. Otherwise it is a failure, and is asked again.
     """
 
     def __init__(
         self,
-        endpoint: "Endpoint",
+        endpoint: EndpointSettings,
         form: RequestForm,
         max_tokens: int,
         top_logprobs: int = 0,
@@ -99,33 +101,34 @@ class Connection:
         self.endpoint, self.form, self.max_tokens = endpoint, form, max_tokens
         self.top_logprobs, self.trial = top_logprobs, trial
         self.stopped = threading.Event()
-        self._url_of: Callable[[Any], str] = functools.lru_cache(_IMAGES_KEPT)(data_url)
-        self._key, self._replies = api_key(endpoint.url, endpoint.api_key_env), 0
-        # A server of the user's own needs no key, but the client insists on one. The client's own
-        # retries would miss errors under a 200, and cannot tell a quota from a rate limit.
+        self._url_of: Callable[[Any], str] = functools.lru_cache(_IMAGE_CACHE_SIZE)(data_url)
+        self._key, self._n_replies = api_key(endpoint.url, endpoint.api_key_env), 0
+        # A server of the user's own needs no key, but the client insists on one.
         self.client = openai.OpenAI(
             base_url=endpoint.url, api_key=self._key or "none", max_retries=0
         )
         self._headers = request_headers(self.client, endpoint.url, endpoint.api_key_env)
 
     def ask(self, messages: Messages) -> dict[str, Any]:
-        """The reply, with the fields that were `sent`.
+        """Return the reply, with the request's fields under `sent`.
 
-        One that reasoning left no room for is asked again with more, unless the user set the limit.
+        If reasoning used up the tokens, ask again with more, unless the user set the limit.
         """
-        messages = on_the_wire(messages, self._url_of)
-        reply, form = self._fitted(messages, replace(self.form))
+        messages = to_api_format(messages, self._url_of)
+        reply, form = self._send_adapted(messages, replace(self.form))
         if reply["finish_reason"] not in UNANSWERED:
             self.form.learn(form)
-        if self.top_logprobs or not self._sets_the_limit:
+        if self.top_logprobs or not self._chooses_max_tokens:
             return reply
         if self.form.begins_in_thought is None and may_be_thought(reply):
             reply, form = self._retry_longer_to_detect_thought(messages, reply, form)
-        for room in REASONING_TOKENS:
-            starved = reply["finish_reason"] == "length" and reply["reasoned"]
-            if starved and room > form.reasoning_tokens:
+        for extra in REASONING_TOKENS:
+            ran_out = reply["finish_reason"] == "length" and reply["reasoned"]
+            if ran_out and extra > form.reasoning_tokens:
                 try:
-                    reply, form = self._fitted(messages, replace(form, reasoning_tokens=room))
+                    reply, form = self._send_adapted(
+                        messages, replace(form, reasoning_tokens=extra)
+                    )
                 except Refused:  # It is more than the model's context.
                     break
         if reply["finished"]:
@@ -135,9 +138,11 @@ class Connection:
     def _retry_longer_to_detect_thought(
         self, messages: Messages, reply: dict[str, Any], form: RequestForm
     ) -> tuple[dict[str, Any], RequestForm]:
-        """Only its end tells a long answer from a thought. A long answer stays as it was cut."""
+        """Ask for a cut-off reply again with more tokens, and keep that if it was a thought."""
         with contextlib.suppress(Refused):
-            longer = self._fitted(messages, replace(form, reasoning_tokens=REASONING_TOKENS[0]))
+            longer = self._send_adapted(
+                messages, replace(form, reasoning_tokens=REASONING_TOKENS[0])
+            )
             if self.form.begins_in_thought:
                 return longer
         if self.form.begins_in_thought is None:
@@ -145,68 +150,73 @@ class Connection:
         return reply, form
 
     @property
-    def _sets_the_limit(self) -> bool:
-        return not any(name in self.endpoint.request for name in _LIMITS)
+    def _chooses_max_tokens(self) -> bool:
+        return not any(name in self.endpoint.request for name in _MAX_TOKENS_FIELDS)
 
-    def _fitted(self, messages: Messages, form: RequestForm) -> tuple[dict[str, Any], RequestForm]:
-        """The reply, and the form that got it. A field of ours that is refused gives way."""
-        ours = {"temperature": 0}
+    def _send_adapted(
+        self, messages: Messages, form: RequestForm
+    ) -> tuple[dict[str, Any], RequestForm]:
+        """Send a request, changing any default field that is refused. Return reply and form."""
+        defaults = {"temperature": 0}
         if self.top_logprobs:
-            ours = {**_AS_THE_MODEL_GIVES, "top_logprobs": self.top_logprobs}
+            defaults = {**_LOGPROBS_FIELDS, "top_logprobs": self.top_logprobs}
         if not form.takes_temperature:
-            del ours["temperature"]
+            del defaults["temperature"]
         if not form.takes_top_p:
-            ours.pop("top_p", None)
-        if self._sets_the_limit:
-            ours[form.limit] = self.max_tokens + form.reasoning_tokens
-        fields = {**ours, **self.endpoint.request}
+            defaults.pop("top_p", None)
+        if self._chooses_max_tokens:
+            defaults[form.limit] = self.max_tokens + form.reasoning_tokens
+        fields = {**defaults, **self.endpoint.request}
         if not fields.get("logprobs"):  # Servers refuse the one without the other.
             fields.pop("top_logprobs", None)
         sent = {name: value for name, value in fields.items() if value is not None}
-        found = self._patiently(messages, sent)
-        if not isinstance(found, Failure):
-            self.form.observe(found)
-            return reread(found, self.form.begins_in_thought) | {"sent": sent}, form
+        result = self._send_with_retries(messages, sent)
+        if not isinstance(result, Failure):
+            self.form.observe(result)
+            return reread(result, self.form.begins_in_thought) | {"sent": sent}, form
 
-        said = f"{self.endpoint.url} gave no reply: {found}. Replies so far are saved."
-        if found.status in (401, 403) and not (self._key or found.is_refusal):
-            raise CredmechError(f"{said} It was sent no key. {HOW_TO_NAME_A_KEY}.")
-        if not found.is_refusal:
-            raise CredmechError(f"{said} The same command asks for the rest.")
-        named = {name for name in ours.keys() - self.endpoint.request if name in found.message}
-        if "max_tokens" in named and _UNSUPPORTED.search(found.message):
-            room = max(form.reasoning_tokens, REASONING_TOKENS[0])
-            form = replace(form, limit="max_completion_tokens", reasoning_tokens=room)
-        elif "top_p" in ours.keys() - self.endpoint.request and _SAMPLING.search(found.message):
+        message = f"{self.endpoint.url} gave no reply: {result}. Replies so far are saved."
+        if result.status in (401, 403) and not (self._key or result.is_refusal):
+            raise CredmechError(f"{message} It was sent no key. {HOW_TO_NAME_A_KEY}.")
+        if not result.is_refusal:
+            raise CredmechError(f"{message} The same command asks for the rest.")
+        changeable = defaults.keys() - self.endpoint.request
+        named = {name for name in changeable if name in result.message}
+        if "max_tokens" in named and _UNSUPPORTED.search(result.message):
+            extra = max(form.reasoning_tokens, REASONING_TOKENS[0])
+            form = replace(form, limit="max_completion_tokens", reasoning_tokens=extra)
+        elif "top_p" in changeable and _SAMPLING.search(result.message):
             # Some servers take only one of the two, and it is the temperature that matters.
             form = replace(form, takes_top_p=False)
-        elif "temperature" in named and not ("top_p" in sent and _TOP_P.search(found.message)):
+        elif "temperature" in named and not ("top_p" in sent and _TOP_P.search(result.message)):
             form = replace(form, takes_temperature=False)
         else:
-            raise Refused(said)
-        return self._fitted(messages, form)
+            raise Refused(message)
+        return self._send_adapted(messages, form)
 
-    def _patiently(self, messages: Messages, sent: dict[str, Any]) -> dict[str, Any] | Failure:
+    def _send_with_retries(
+        self, messages: Messages, sent: dict[str, Any]
+    ) -> dict[str, Any] | Failure:
         tries = 0
-        while isinstance(found := self._send(messages, sent), Failure):
-            if not found.is_passing or tries == self.endpoint.retries:
-                return found
-            limited, replies = found.status == 429, self._replies
-            first = FIRST_WAIT_AT_A_LIMIT if limited else FIRST_WAIT_AT_A_FAILURE
-            seconds = found.retry_after or min(first * 2**tries, LONGEST_BACKOFF)
-            if seconds > LONGEST_RETRY_AFTER:
-                return Failure(f"{found}, and it asks to wait {progress.duration(seconds)}")
+        while isinstance(result := self._send(messages, sent), Failure):
+            if not result.is_transient or tries == self.endpoint.retries:
+                return result
+            is_rate_limit, n_replies_before = result.status == 429, self._n_replies
+            backoff = RATE_LIMIT_BACKOFF if is_rate_limit else FAILURE_BACKOFF
+            seconds = result.retry_after or min(backoff * 2**tries, MAX_BACKOFF)
+            if seconds > MAX_RETRY_AFTER:
+                return Failure(f"{result}, and it asks to wait {progress.duration(seconds)}")
             if seconds >= progress.LOG_AFTER:
-                progress.say(f"Waiting {progress.duration(seconds)}: {found}.")
+                progress.say(f"Waiting {progress.duration(seconds)}: {result}.")
             if self._wait(seconds):
-                return found
-            # While other threads get through a rate limit, it is not one that never lifts.
-            tries = 0 if limited and self._replies > replies else tries + 1
-        self._replies += 1
-        return found
+                return result
+            # While other threads get replies, a rate limit is temporary: start counting anew.
+            tries = 0 if is_rate_limit and self._n_replies > n_replies_before else tries + 1
+        self._n_replies += 1
+        return result
 
     def _wait(self, seconds: float) -> bool:
-        """Say whether the wait was cut short."""
+        """Wait, and return whether `stopped` ended the wait early."""
         return self.stopped.wait(seconds)
 
     def _send(self, messages: Messages, sent: dict[str, Any]) -> dict[str, Any] | Failure:
@@ -223,12 +233,12 @@ class Connection:
             response = error.response
         except openai.OpenAIError as error:
             return Failure(str(error))
-        found = read_response(response.status_code, response.headers, response.text, self._key)
-        if isinstance(found, Failure) or self.trial or not self.top_logprobs:
-            return found
-        has_no_answer = found["finish_reason"] in UNANSWERED or not found["reply"]
-        if "logprobs" in found or found["reasoned"] or has_no_answer:
-            return found
+        result = read_response(response.status_code, response.headers, response.text, self._key)
+        if isinstance(result, Failure) or self.trial or not self.top_logprobs:
+            return result
+        has_no_answer = result["finish_reason"] in UNANSWERED or not result["reply"]
+        if "logprobs" in result or result["reasoned"] or has_no_answer:
+            return result
         return Failure(
             "Its answer lacks the log-probabilities that this run is scored by. If it routes "
             "among providers, name one with --request in a new folder"

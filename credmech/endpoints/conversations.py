@@ -1,4 +1,4 @@
-"""A prompt as an endpoint's messages: what is sent, and what its saved reply is known by."""
+"""Convert a prompt into an endpoint's messages, and into the key of its saved reply."""
 
 import base64
 import io
@@ -16,11 +16,11 @@ from credmech.store.files import json_digest
 Messages = Sequence[Mapping[str, Any]]
 
 # Opening an image sets the warning filters, which threads share.
-_OPENING = threading.Lock()
+_IMAGE_LOCK = threading.Lock()
 
 
 def conversation(prompt: Prompt) -> Messages:
-    """The messages. One with no image has its text as one str; images are not yet read."""
+    """The prompt's messages, with text-only content as one str. Images are not read yet."""
     messages = prompt.messages()
     if not prompt.chat or messages[-1]["role"] == "assistant":
         raise CredmechError("An endpoint takes a chat Prompt, with no prefill.")
@@ -31,11 +31,11 @@ def conversation(prompt: Prompt) -> Messages:
 
 
 def key_of(messages: Messages) -> str:
-    """The digest of the text and of each image's content. Released folders depend on it."""
+    """The digest of the text and of each image's content. Saved replies are named by it."""
     return json_digest([_with_images(message, content_digest) for message in messages])
 
 
-def on_the_wire(messages: Messages, url_of: Callable[[ImageLike], str]) -> Messages:
+def to_api_format(messages: Messages, url_of: Callable[[ImageLike], str]) -> Messages:
     """The messages as the API defines them.
 
     Chat templates take a tool call with no id or type, and its arguments as a mapping. The API
@@ -70,10 +70,10 @@ def _tool_call(call: Any, default_id: str) -> dict[str, Any]:
     }
 
 
-def data_url(given: ImageLike) -> str:
+def data_url(source: ImageLike) -> str:
     """A PNG of the pixels that a local model would be given."""
-    with _OPENING:
-        image = open_image(given)
+    with _IMAGE_LOCK:
+        image = open_image(source)
     image.info.clear()  # A server might apply a colour profile, which local models do not.
     png = io.BytesIO()
     image.save(png, "PNG")

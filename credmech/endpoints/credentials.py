@@ -1,4 +1,4 @@
-"""Which key and headers an endpoint gets. What the environment holds for OpenAI goes to no other.
+"""Choose the key and headers for an endpoint, so that OpenAI's are never sent to another host.
 
 The openai client takes OPENAI_API_KEY, OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS
 from the environment, and sends them to whichever URL it is given.
@@ -26,12 +26,12 @@ def is_openai(url: str) -> bool:
 
     The path counts, since a gateway may serve several providers from one host.
     """
-    in_its_place = os.environ.get("OPENAI_BASE_URL", "").strip()
-    return bool(_OPENAI.fullmatch(url)) or url.rstrip("/") == in_its_place.rstrip("/")
+    base_url = os.environ.get("OPENAI_BASE_URL", "").strip()
+    return bool(_OPENAI.fullmatch(url)) or url.rstrip("/") == base_url.rstrip("/")
 
 
 def api_key(url: str, variable: str | None) -> str:
-    """The key in the user's `variable`; or else OpenAI's, where that belongs; or else ""."""
+    """The key in `variable`; without one, OPENAI_API_KEY if `url` is OpenAI's; otherwise ""."""
     variable_read = variable or ("OPENAI_API_KEY" if is_openai(url) else None)
     key = os.environ.get(variable_read, "").strip() if variable_read else ""
     # Neither message quotes the variable, which may be a key that was given in its place.

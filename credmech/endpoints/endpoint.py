@@ -6,17 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
-from urllib.parse import urlsplit
 
 import pandas as pd
 
 from credmech.arguments import as_whole
-from credmech.endpoints.choices import chosen, plain
+from credmech.endpoints.choices import chosen_answer, normalise
 from credmech.endpoints.completions import UNANSWERED
 from credmech.endpoints.connection import Connection, Refused, RequestForm
 from credmech.endpoints.conversations import Messages, conversation, key_of
-from credmech.endpoints.credentials import HOW_TO_NAME_A_KEY
 from credmech.endpoints.logprobs import Score, log_odds
+from credmech.endpoints.settings import EndpointSettings
 from credmech.endpoints.unparsed_replies import reread
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt, Prompts, as_prompts
@@ -28,18 +27,18 @@ from credmech.store.runs.progress import progress, say
 
 # How the names of saved replies begin: those of `replies`, and those of `measure` on each scale.
 _REPLY, _LOGPROBS, _CHOICE = "reply-", "logprobs-", "choice-"
-# The notes that tie a folder to an endpoint before it is asked, and the one that has its scale.
+# The notes that tie a folder to one endpoint, and the one that records how it is scored.
 _REPLYING, _MEASURING, _SCALE = "endpoint", "endpoint-measure", "endpoint-scale"
-# OpenAI's and vLLM's longest list, and that of Azure and Alibaba.
+# The largest top_logprobs of OpenAI and vLLM, and that of Azure and Alibaba.
 TOP_LOGPROBS = (20, 5)
 # The longest replies of `measure`. Log-probabilities are read from the first few tokens.
 LOGPROBS_TOKENS, CHOICE_TOKENS = 16, 256
-# With less on the two answers, a model's first token is not its answer. Local studies stop there.
+# If the two answers have less probability, the model's first token is not its answer.
 MIN_MASS = 0.01
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Endpoint(EndpointSettings):
     """A model to ask over HTTP. Its key is read from the environment, and is never saved.
 
         run.table("replies", endpoint.replies, prompts, 256, run.saved)
@@ -58,36 +57,14 @@ class Endpoint:
 
     digest_tag = "Endpoint"
 
-    url: str
-    name: str
-    concurrency: int = 4
-    retries: int = 6
-    request: Mapping[str, Any] = field(default_factory=dict)
-    api_key_env: str | None = field(default=None, repr=False)
     _form: RequestForm = field(default_factory=RequestForm, init=False, repr=False, compare=False)
 
-    def __post_init__(self) -> None:
-        if not all(isinstance(text, str) for text in (self.url, self.name, self.api_key_env or "")):
-            raise CredmechError("An endpoint's url, name and api_key_env must each be a str.")
-        if not isinstance(self.request, Mapping):
-            raise CredmechError(f"request must be a dict of fields, not {self.request!r:.80}.")
-        parts = urlsplit(self.url)
-        if "@" in parts.netloc or parts.query:
-            raise CredmechError(
-                "The endpoint's URL is saved with the run, so it may hold no login and no query. "
-                f"{HOW_TO_NAME_A_KEY}."
-            )
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise CredmechError(f"The endpoint must be an http or https URL, not {self.url!r}.")
-        vars(self)["concurrency"] = as_whole(self.concurrency, "concurrency", 1)
-        vars(self)["retries"] = as_whole(self.retries, "retries", 0)
-
     def describe(self) -> dict[str, Any]:
-        """What can change a reply, for a run's settings."""
+        """The fields that can change a reply, for a run's settings."""
         return {"name": self.name, "endpoint": self.url.rstrip("/"), "request": dict(self.request)}
 
     def content(self) -> dict[str, Any]:
-        """For a digest. How fast and how often it is asked changes no reply."""
+        """What enters a digest: `describe()`, since concurrency and retries change no reply."""
         return self.describe()
 
     def replies(self, prompts: Prompts, max_tokens: int, run: Run) -> pd.DataFrame:
@@ -97,14 +74,14 @@ class Endpoint:
         reason is "content_filter" or "tool_calls", the `answer` is missing. Reasoning gets tokens
         on top of `max_tokens`.
 
-        Each reply is saved in `run` as it arrives, and is never asked for again. It is known by
+        Each reply is saved in `run` as it arrives, and is never asked for again. It is keyed on
         its text and images alone, so a folder takes one endpoint and one `max_tokens`.
         """
         max_tokens = as_whole(max_tokens, "max_tokens", 1)
         conversations = [conversation(prompt) for prompt in as_prompts(prompts)]
         run.note(_REPLYING, lambda: max_tokens, depends_on=[self, max_tokens])
-        replies = self._saved(_REPLY, conversations, run, max_tokens)
-        rows = [{"prompt": n, **_cells(reply)} for n, reply in enumerate(replies)]
+        replies = self._get_replies(_REPLY, conversations, run, max_tokens)
+        rows = [{"prompt": n, **_reply_columns(reply)} for n, reply in enumerate(replies)]
         table = pd.DataFrame(rows).astype({"answer": "string"})
         return with_labels(table, labels_of(prompts), "prompt")
 
@@ -137,17 +114,17 @@ class Endpoint:
         require_fit(readout, prompts)
         conversations = [conversation(prompt) for prompt in as_prompts(prompts)]
         count = len(conversations)
-        answers = [[each for each, _ in signed_answers(readout, n, count)] for n in range(count)]
-        for own in answers:
-            _require_two(own)
+        answers = [[text for text, _ in signed_answers(readout, n, count)] for n in range(count)]
+        for pair in answers:
+            _require_two(pair)
         if top := self._top_logprobs(conversations[0], answers[0], run):
-            replies = self._saved(_LOGPROBS, conversations, run, LOGPROBS_TOKENS, top)
+            replies = self._get_replies(_LOGPROBS, conversations, run, LOGPROBS_TOKENS, top)
         else:
-            replies = self._saved(_CHOICE, conversations, run, CHOICE_TOKENS)
-        scored, rows = _by_logprobs if top else _by_reply, []
+            replies = self._get_replies(_CHOICE, conversations, run, CHOICE_TOKENS)
+        score_reply, rows = _by_logprobs if top else _by_reply, []
         for n, saved in enumerate(replies):
-            reply = _cells(saved)["answer"]
-            score, mass, bound = Score() if reply is None else scored(saved, answers[n])
+            reply = _reply_columns(saved)["answer"]
+            score, mass, bound = Score() if reply is None else score_reply(saved, answers[n])
             rows.append({"prompt": n, "score": score, "mass": mass, "reply": reply, "bound": bound})
         table = pd.DataFrame(rows).astype({"reply": "string"})
         if isinstance(prompts, pd.DataFrame):
@@ -155,14 +132,14 @@ class Endpoint:
         return with_labels(table, labels_of(prompts), "prompt")
 
     def _top_logprobs(self, messages: Messages, answers: Sequence[str], run: Run) -> int:
-        """How many tokens this folder's requests have listed; 0 if it is scored by replies."""
+        """The `top_logprobs` of this folder's requests; 0 if it is scored by replies."""
 
         def find() -> dict[str, Any]:
             top, why = self._try_logprobs(messages, answers, run)
             if run.has_note(_SCALE):  # Another process was faster.
                 return run.read_note(_SCALE)
             if not top:  # If this fails too, log-probabilities were not what was refused.
-                self._saved(_CHOICE, [messages], run, CHOICE_TOKENS)
+                self._get_replies(_CHOICE, [messages], run, CHOICE_TOKENS)
             say(f"Scores are {'log-odds' if top else '+1 or -1, from replies'}: {why}.")
             return {"top_logprobs": top, "why": why}
 
@@ -178,34 +155,34 @@ class Endpoint:
         for top in TOP_LOGPROBS:
             connection = Connection(self, self._form, LOGPROBS_TOKENS, top, trial=True)
             with connection.client, contextlib.suppress(Refused):
-                reply = own = connection.ask(messages)
-                if own["finish_reason"] in UNANSWERED:
+                reply = first_reply = connection.ask(messages)
+                if first_reply["finish_reason"] in UNANSWERED:
                     reply = connection.ask(harmless)
                 if reply["finish_reason"] in UNANSWERED:
                     raise CredmechError(
                         f"{self.url} blocked every prompt or called a tool on it, so there is "
                         "nothing to study. The same command asks again."
                     )
-                if why := _unusable(reply, answers):
+                if why := _why_no_logprobs(reply, answers):
                     return 0, why
-                run.write_note(_LOGPROBS + key_of(messages), own)
+                run.write_note(_LOGPROBS + key_of(messages), first_reply)
                 return top, "the endpoint gives log-probabilities"
         return 0, "the endpoint refuses log-probabilities"
 
-    def _saved(
+    def _get_replies(
         self, kind: str, conversations: list[Messages], run: Run, max_tokens: int, top: int = 0
     ) -> list[dict[str, Any]]:
-        """The saved replies, once those that were missing are asked."""
+        """Request the replies that are not saved yet, and return all of them."""
         names = [kind + key_of(messages) for messages in conversations]
         pairs = zip(names, conversations, strict=True)
         if missing := {name: messages for name, messages in pairs if not run.has_note(name)}:
-            self._ask(missing, Connection(self, self._form, max_tokens, top), run)
+            self._fetch(missing, Connection(self, self._form, max_tokens, top), run)
         replies = list(map(run.read_note, names))
         for reply in replies:
             self._form.observe(reply)
         return [reread(reply, self._form.begins_in_thought) for reply in replies]
 
-    def _ask(self, missing: Mapping[str, Messages], connection: Connection, run: Run) -> None:
+    def _fetch(self, missing: Mapping[str, Messages], connection: Connection, run: Run) -> None:
         blocked: dict[str, dict[str, Any]] = {}
         errors: list[Exception] = []
 
@@ -225,29 +202,31 @@ class Endpoint:
         with (
             connection.client,
             ThreadPoolExecutor(self.concurrency) as pool,
-            progress("asking", len(missing), "requests") as asked,
+            progress("asking", len(missing), "requests") as tracker,
         ):
             try:
                 for _ in as_completed([pool.submit(ask, name) for name in missing]):
-                    asked.advance(1)
+                    tracker.advance(1)
             finally:
                 connection.stopped.set()
         # Blocks are saved only once the endpoint is known to let something through.
         blocks_all = bool(blocked) and len(missing) > 1 and not has_replies(run)
-        for name, reply in {} if blocks_all else blocked.items():
-            run.write_note(name, reply)
+        if not blocks_all:
+            for name, reply in blocked.items():
+                run.write_note(name, reply)
         if errors:
             raise errors[0]
         if blocks_all:
-            said = next(iter(blocked.values())).get("error", "Its content filter ended the replies")
+            first = next(iter(blocked.values()))
+            cause = first.get("error", "Its content filter ended the replies")
             raise CredmechError(
                 f"{self.url} blocked all {len(blocked)} prompts, so there is nothing to study: "
-                f"{said}. The same command asks them again."
+                f"{cause}. The same command asks them again."
             )
 
 
 def was_asked(run: SavedRun) -> bool:
-    """Whether this run has turned to an endpoint."""
+    """Whether this run has used an endpoint."""
     return run.has_note(_REPLYING) or run.has_note(_MEASURING)
 
 
@@ -265,10 +244,10 @@ class ReplyCounts(NamedTuple):
 
 
 def count_replies(run: SavedRun) -> ReplyCounts:
-    """How an endpoint came by the replies that it did not block."""
+    """Count the replies that the endpoint did not block."""
     replies = list(_unblocked_replies(run))
     reasoned = sum(bool(reply.get("reasoned") or reply["thought"]) for reply in replies)
-    # Before requests were recorded, nothing was sent but our defaults and the user's fields.
+    # Before requests were recorded, only the defaults and the user's fields were sent.
     older = {"temperature": 0, **run.settings.get("model", {}).get("request", {})}
     requests = [reply.get("sent", older) for reply in replies]
     # Log-probabilities are not samples.
@@ -283,14 +262,14 @@ def _unblocked_replies(run: SavedRun) -> Iterator[dict[str, Any]]:
 
 
 def _require_two(answers: Sequence[str]) -> None:
-    is_pair = not isinstance(answers, str) and len(answers) == 2
-    if not is_pair or len({plain(each) for each in answers if isinstance(each, str)} - {""}) != 2:
+    distinct = {normalise(answer) for answer in answers if isinstance(answer, str)} - {""}
+    if isinstance(answers, str) or len(answers) != 2 or len(distinct) != 2:
         raise CredmechError(
             f"An endpoint needs two answers that differ in more than case, not {answers!r:.80}."
         )
 
 
-def _unusable(reply: Mapping[str, Any], answers: Sequence[str]) -> str | None:
+def _why_no_logprobs(reply: Mapping[str, Any], answers: Sequence[str]) -> str | None:
     """Why a model that replies like this cannot be scored by log-probabilities."""
     if reply["reasoned"]:
         return "the model reasons before it answers"
@@ -306,12 +285,12 @@ def _by_logprobs(reply: Mapping[str, Any], answers: Sequence[str]) -> Score:
 
 
 def _by_reply(reply: Mapping[str, Any], answers: Sequence[str]) -> Score:
-    index = None if reply["thinking"] else chosen(reply["reply"], answers, reply["finished"])
+    index = None if reply["thinking"] else chosen_answer(reply["reply"], answers, reply["finished"])
     return Score() if index is None else Score(score=(1.0, -1.0)[index], mass=1.0)
 
 
-def _cells(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved reply under the names of `cm.replies`. Older ones lack the last two."""
+def _reply_columns(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved reply as the columns of `cm.replies`. Older replies lack the last two."""
     reason = saved.get("finish_reason", "")
     return {
         "text": saved["thought"] + saved["reply"],

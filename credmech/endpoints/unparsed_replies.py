@@ -1,6 +1,6 @@
-"""Part a thought from the answer, where a server with no reasoning parser gives both as one text.
+"""Split a thought from the answer, where a server with no reasoning parser sends one text.
 
-An endpoint shows no template to learn the marks from, so the published ones serve.
+An endpoint does not show its chat template, so the delimiters of published models are tried.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from credmech.model.text.thoughts import CONVENTIONAL
 
 
 def split_thought(text: str) -> tuple[str, str, bool]:
-    """The thought with its marks, the answer, and whether a thought is still open at the end."""
+    """The thought with its delimiters, the answer, and whether the thought is still open."""
     for marks in CONVENTIONAL:
         if marks.found_in(text):
             _, answer, is_open = marks.split(text)
@@ -26,20 +26,20 @@ def began_in_thought(thought: str) -> bool:
 
 
 def may_be_thought(reply: Mapping[str, Any]) -> bool:
-    """Whether a reply was cut off with no sign of reasoning, as one is within such a thought."""
+    """Whether a reply was cut off with no delimiter, as a thought is if the template opened it."""
     is_cut_off = not reply["finished"] and reply.get("finish_reason", "") in ("length", "")
     return is_cut_off and not (reply.get("reasoned") or reply["thought"] or reply["thinking"])
 
 
 def reread(reply: Mapping[str, Any], begins_in_thought: bool | None) -> dict[str, Any]:
-    """A reply with no thought left in its answer, given what is now known of the model.
+    """The reply with any thought moved out of its answer, by what is now known of the model.
 
-    Earlier releases knew fewer marks, and a later reply may have shown that the model thinks.
+    Earlier releases knew fewer delimiters, and a later reply may have shown that the model thinks.
     """
     thought, answer, is_open = split_thought(reply["reply"])
     if not thought and begins_in_thought and may_be_thought(reply):
         thought, answer, is_open = reply["reply"], "", True
     if reply["thought"] or not thought:
         return dict(reply)
-    parted = {"thought": thought, "reply": answer.strip(), "thinking": is_open, "reasoned": True}
-    return {**reply, **parted}
+    updates = {"thought": thought, "reply": answer.strip(), "thinking": is_open, "reasoned": True}
+    return {**reply, **updates}

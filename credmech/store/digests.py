@@ -1,7 +1,7 @@
 """Digests of content: equal for equal data, in any process and on any machine.
 
-Saved work, seeds and noise rest on them, so no class's name or module plays a part. A class of ours
-states a `digest_tag`, which never changes, and neither do the names of its fields.
+Saved work, seeds and noise depend on them, so no class's name or module enters one. A class of
+credmech's has a `digest_tag` instead. Neither that nor the names of its fields may ever change.
 """
 
 import dataclasses
@@ -28,30 +28,30 @@ _IS_PANDAS_2 = pd.__version__.startswith("2.")
 def digest(value: Any) -> str:
     """The SHA-256 of plain data, tensors, tables, images and dataclasses, nested in any way.
 
-    A `Path` counts by its last name and by what it holds, wherever it lies. A class whose fields
-    are not its content, such as a prompt that names an image file, gives that content from a
-    method `content()`. All functions count as the same, and are `FUNCTION` among the `parts`.
+    A `Path` counts by its file name and content, not by its folder. A class whose fields are not
+    its content, such as a prompt that names an image file, returns that content from a method
+    `content()`. All functions have the same digest, and appear as `FUNCTION` among the `parts`.
     """
-    found = hashlib.sha256()
+    hasher = hashlib.sha256()
     for part in parts(value):
         data = part if isinstance(part, bytes) else part.tobytes()
-        found.update(len(data).to_bytes(8, "little"))
-        found.update(data)
-    return found.hexdigest()
+        hasher.update(len(data).to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.hexdigest()
 
 
 def tag_of(value: Any) -> str | None:
-    """Its class's `digest_tag`. What can be called inherits none: a subclass has other code."""
+    """The `digest_tag` of the value's class. Callables inherit none: a subclass has other code."""
     kind = type(value)
     return vars(kind).get("digest_tag") if callable(value) else getattr(kind, "digest_tag", None)
 
 
 def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndarray]:
-    """A value's content piece by piece: floats as arrays, and all else as bytes.
+    """Yield a value's content piece by piece: floats as arrays, and all else as bytes.
 
     Values of the types in `ignore` count as None.
     """
-    if value is None or isinstance(value, ignore):
+    if value is None or issubclass(type(value), ignore):
         yield b"None"
     elif isinstance(value, enum.Enum):
         yield from parts((value.name, value.value), ignore)
@@ -83,16 +83,16 @@ def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndar
             yield from parts(item, ignore)
     elif isinstance(value, os.PathLike):
         yield b"path"
-        yield from parts(_held_at(Path(value)))
+        yield from parts(_path_content(Path(value)))
     elif isinstance(value, Image.Image):
         yield b"image"
-        shown = value.getpalette(), value.info.get("transparency"), value.getexif().tobytes()
-        yield from parts((value.mode, value.size, *shown, value.tobytes()))
+        appearance = value.getpalette(), value.info.get("transparency"), value.getexif().tobytes()
+        yield from parts((value.mode, value.size, *appearance, value.tobytes()))
     elif isinstance(value, pd.DataFrame):
         yield b"table"
         yield from parts(list(value.items()), ignore)
     elif isinstance(value, pd.Series | pd.Index):
-        yield from parts(_cells(value), ignore)
+        yield from parts(_column_values(value), ignore)
     elif value is pd.NA:
         yield b"missing"
     elif hasattr(value, "detach"):
@@ -110,7 +110,7 @@ def parts(value: Any, ignore: tuple[type, ...] = ()) -> Iterator[bytes | np.ndar
         raise CredmechError(f"A {type(value).__name__} has no digest: {value!r:.80}")
 
 
-def _cells(column: pd.Series | pd.Index) -> np.ndarray:
+def _column_values(column: pd.Series | pd.Index) -> np.ndarray:
     """A column's cells in the types that pandas 3 infers, whichever pandas made it."""
     cells = column.to_numpy()
     if _IS_PANDAS_2 and cells.dtype.kind in "mM":
@@ -121,7 +121,7 @@ def _cells(column: pd.Series | pd.Index) -> np.ndarray:
     return cells
 
 
-def _held_at(path: Path) -> tuple[str, Any]:
+def _path_content(path: Path) -> tuple[str, Any]:
     if path.is_dir():
-        return path.name, [_held_at(each) for each in sorted(path.iterdir())]
+        return path.name, [_path_content(child) for child in sorted(path.iterdir())]
     return path.name, file_digest(path) if path.is_file() else None

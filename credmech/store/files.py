@@ -26,21 +26,29 @@ PARTIAL_SUFFIX = ".credmech-partial"
 
 
 @contextlib.contextmanager
+def explain_write_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into the error of `cannot_write`."""
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+@contextlib.contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Write to the path that this yields; it becomes `path` only when the block ends well.
+    """Yield a temporary path to write to, which replaces `path` if the block raises no error.
 
     Missing parent folders are made. On any failure, what was at `path` before is still there.
     """
     path = Path(path)
     partial = path.with_name(_scratch_name())
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise cannot_write(path, error) from error
+        with explain_write_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -48,12 +56,10 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A new folder in `parent`, for files not yet in their place. It ends with the block."""
+    """Yield a temporary folder in `parent`, which is removed when the block ends."""
     folder = parent / _scratch_name()
-    try:
+    with explain_write_errors(parent):
         folder.mkdir(parents=True)
-    except OSError as error:
-        raise cannot_write(parent, error) from error
     try:
         yield folder
     finally:
@@ -61,19 +67,17 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def move(origin: Path, target: Path) -> None:
-    """Put a finished file in its place, atomically."""
+    """Move a finished file to `target` atomically."""
     with atomic_path(target) as partial:
         origin.replace(partial)
 
 
 def touch(path: Path) -> None:
     """Make an empty file, unless there is one."""
-    try:
+    with explain_write_errors(path):
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-    except OSError as error:
-        raise cannot_write(path, error) from error
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
@@ -128,36 +132,36 @@ def read_json(path: PathLike) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """Give `value` as it would come back from a JSON file: tuples as lists, keys as text."""
+    """Return `value` as it would come back from a JSON file: tuples as lists, keys as text."""
 
-    def plain(other: Any) -> Any:
-        if isinstance(other, os.PathLike):
-            return os.fspath(other)
-        if isinstance(other, Mapping):
-            return dict(other)
-        if hasattr(other, "tolist"):
-            return other.tolist()
-        raise CredmechError(f"A {type(other).__name__} cannot be saved as JSON: {other!r:.80}")
+    def plain(unknown: Any) -> Any:
+        if isinstance(unknown, os.PathLike):
+            return os.fspath(unknown)
+        if isinstance(unknown, Mapping):
+            return dict(unknown)
+        if hasattr(unknown, "tolist"):
+            return unknown.tolist()
+        raise CredmechError(f"A {type(unknown).__name__} cannot be saved as JSON: {unknown!r:.80}")
 
     return json.loads(json.dumps(value, default=plain))
 
 
 def json_digest(value: Any) -> str:
-    """Give the SHA-256 of a JSON-able value, whatever the order of its keys."""
+    """The SHA-256 of a JSON-able value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(as_json(value), sort_keys=True).encode()).hexdigest()
 
 
-def file_digest(path: PathLike) -> str:
-    """Give the SHA-256 of a file's content, to put an input file into a run's settings."""
+def file_digest(path: PathLike, algorithm: Any = "sha256") -> str:
+    """The digest of a file's content, to put an input file into a run's settings."""
     try:
         with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return hashlib.file_digest(file, algorithm).hexdigest()
     except OSError as error:
         raise CredmechError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def is_scratch(path: Path) -> bool:
-    """Say whether `path` is a lock or a half-written file of ours, as a kill leaves behind."""
+    """Whether `path` is a lock or a half-written file, such as a killed process leaves."""
     return path.name.startswith(LOCK_NAME) or path.name.endswith(PARTIAL_SUFFIX)
 
 

@@ -22,16 +22,16 @@ _LIBRARIES = ("credmech", "torch", "transformers", "numpy", "pandas", "scipy")
 _UNSET = object()
 
 command_options: ContextVar[dict[str, str] | None] = ContextVar("command_options", default=None)
-"""Those that the running command was given, such as `{"--seed": "--seed 1"}`."""
+"""The running command's options, such as `{"--seed": "--seed 1"}`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     """The content of `manifest.json`. The fingerprint covers the command and its settings.
 
-    `id` ties the run's files to it. `versions` are those that it began with, and `resumed_with`
-    has each other set since. A folder `begun_in_version` 1 may hold files with no seal.
-    `options` are the first command's. They only serve for advice.
+    `id` enters the seal of each of the run's files. `versions` are those of the libraries that the
+    run began with, and `resumed_with` has each other set since. A folder `begun_in_version` 1 may
+    hold files with no seal. `options` are the first command's, and only serve for error messages.
     """
 
     command: str
@@ -50,9 +50,9 @@ class Manifest:
         plain = as_json(settings)
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         versions["python"] = platform.python_version()
-        fingerprint, run = json_digest([command, plain]), uuid.uuid4().hex
+        fingerprint, run_id = json_digest([command, plain]), uuid.uuid4().hex
         version, options = FORMAT_VERSION, command_options.get()
-        return cls(command, plain, fingerprint, versions, run, [], version, version, options)
+        return cls(command, plain, fingerprint, versions, run_id, [], version, version, options)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -75,14 +75,14 @@ class Manifest:
             saved |= {"id": saved.get("fingerprint"), "resumed_with": [], "begun_in_version": 1}
         saved.setdefault("options", None)
         try:
-            found = cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
+            manifest = cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)})
         except KeyError as error:
             raise CredmechError(f"{path} is damaged: it has no {error}.") from error
-        if found.fingerprint != json_digest([found.command, found.settings]):
+        if manifest.fingerprint != json_digest([manifest.command, manifest.settings]):
             raise CredmechError(
                 f"{path} is damaged or was edited: its settings do not match its fingerprint."
             )
-        return found
+        return manifest
 
     def write(self, folder: Path) -> None:
         """Write the manifest into `folder`."""
@@ -90,7 +90,7 @@ class Manifest:
         write_json(folder / MANIFEST_NAME, header | dataclasses.asdict(self))
 
     def resumed(self, versions: dict[str, str]) -> Self:
-        """The manifest of this run as it goes on under `versions`, in the present format."""
+        """This manifest in the present format, with the libraries' `versions` recorded."""
         later = self.resumed_with
         if versions != self.versions and versions not in later:
             later = [*later, versions]
@@ -102,26 +102,26 @@ class Manifest:
         return self._setting("model", "template", "variables", "today")
 
     def require_same_run(self, wanted: "Manifest", folder: Path) -> None:
-        """Refuse to go on with the saved run in `folder` as `wanted`, naming what differs."""
+        """Raise an error that names what differs, unless `wanted` describes this run."""
         if self.command == wanted.command and same_settings(self.settings, wanted.settings):
             return
-        found = list(_differences(self.command, wanted.command, "the command"))
+        differences = list(_differences(self.command, wanted.command, "the command"))
         advice = "Choose another folder, or restore those settings."
-        if not found and (change := _change_of_options(self.options, wanted.options)):
+        if not differences and (change := _change_of_options(self.options, wanted.options)):
             advice = f"{change}, as in its first command, or choose another folder."
-        found = found or list(_differences(self.settings, wanted.settings))
+        differences = differences or list(_differences(self.settings, wanted.settings))
         if self.today and wanted.today not in (None, self.today):
             advice += (
                 " The chat template writes the date into each prompt: keep the run's own with "
                 f"--template today={self.today}, or template_kwargs={{'today': '{self.today}'}}."
             )
-        dtype, other = (each._setting("model", "dtype") for each in (self, wanted))
-        if dtype and other not in (None, dtype):
+        dtype, wanted_dtype = (manifest._setting("model", "dtype") for manifest in (self, wanted))
+        if dtype and wanted_dtype not in (None, dtype):
             advice += (
                 " Rows of two precisions are never mixed: leave out --dtype, or load the model "
                 f"with dtype={dtype!r}."
             )
-        raise CredmechError(f"{folder} holds another run: {'; '.join(found)}. {advice}")
+        raise CredmechError(f"{folder} holds another run: {'; '.join(differences)}. {advice}")
 
     def _setting(self, *path: str) -> Any:
         value: Any = self.settings
@@ -136,9 +136,9 @@ def same_settings(saved: Any, now: Any) -> bool:
 
 
 def without_names(settings: Any) -> Any:
-    """Settings without what a model is called: its weights say which it is, wherever they lie."""
+    """The settings without models' names and revisions: the weights identify a model."""
     if isinstance(settings, list):
-        return [without_names(each) for each in settings]
+        return [without_names(item) for item in settings]
     if not isinstance(settings, dict):
         return settings
     names = ("name", "revision") if {"weights", "config", "tokenizer"} <= settings.keys() else ()
@@ -156,7 +156,7 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
                 yield from _differences(old.get(key, _UNSET), new.get(key, _UNSET), inner)
     elif _are_records(old) and _are_records(new) and len(old) == len(new):
         yield from _differences(dict(enumerate(old)), dict(enumerate(new)), name)
-    elif (was := _show(old)) != (now := _show(new)):
+    elif (was := _as_text(old)) != (now := _as_text(new)):
         if max(len(was), len(now)) > 80:
             yield f"{name} has changed"
         else:
@@ -164,11 +164,11 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
 
 
 def _are_records(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _change_of_options(first: dict[str, str] | None, now: dict[str, str] | None) -> str:
-    """What makes a command the first one again, such as "Add --quick"."""
+    """Advice on how to get back to the first command's options, such as "Add --quick"."""
     if first is None or now is None:
         return ""
     steps = {
@@ -180,5 +180,5 @@ def _change_of_options(first: dict[str, str] | None, now: dict[str, str] | None)
     return text[:1].upper() + text[1:]
 
 
-def _show(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return "not set" if value is _UNSET else json.dumps(value, sort_keys=True, ensure_ascii=False)

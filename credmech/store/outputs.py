@@ -1,4 +1,4 @@
-"""The tables and reports in a folder, among which the user may keep files of any name."""
+"""Write tables and reports into a folder, without overwriting the user's own files there."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -13,40 +13,40 @@ RECORD_NAME = ".credmech-outputs.json"
 
 @contextlib.contextmanager
 def writing_outputs(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
-    """Write files into the folder that this yields; they move into `folder` as the block ends.
+    """Yield a temporary folder whose files move into `folder` when the block ends.
 
-    A file that is there is replaced, or removed if it is `obsolete`, only if it is as we wrote it.
-    If another is in the way, that is an error, and nothing changes.
+    An existing file is replaced, or removed if it is `obsolete`, only if credmech wrote it and it
+    is unchanged. If another file is in the way, that is an error, and nothing changes.
     """
     with files.scratch_folder(folder) as drafts:
         yield drafts
         paths = sorted(path for path in drafts.rglob("*") if path.is_file())
         new = {path.relative_to(drafts).as_posix(): files.file_digest(path) for path in paths}
-        there = {name: _digest(folder / name) for name in [*new, *obsolete]}
+        existing = {name: _digest(folder / name) for name in [*new, *obsolete]}
         record = _read_record(folder)
-        # The new digest is recorded first, so a kill leaves no file of ours unknown.
-        wanted = record | {name: sorted({*record.get(name, []), new[name]}) for name in new}
+        # The new digest is recorded first, so that after a kill every output is still recognised.
+        updated = record | {name: sorted({*record.get(name, []), new[name]}) for name in new}
         for name in new:
-            known = there[name] is None or there[name] in wanted[name]
-            if not known and (name in record or not _from_version_1(folder, drafts, name)):
+            is_replaceable = existing[name] is None or existing[name] in updated[name]
+            if not is_replaceable and (name in record or not _from_version_1(folder, drafts, name)):
                 raise CredmechError(
                     f"{folder / name} was not written by credmech, or was changed since, and is "
                     "left as it is. Move or delete it, and run the same command again: all other "
                     "work is saved."
                 )
-            wanted[name] = sorted({*wanted[name], there[name] or new[name]})
-        if wanted != record:
-            files.write_json(folder / RECORD_NAME, wanted)
-        for name, digest in there.items():
+            updated[name] = sorted({*updated[name], existing[name] or new[name]})
+        if updated != record:
+            files.write_json(folder / RECORD_NAME, updated)
+        for name, digest in existing.items():
             if name in new and digest != new[name]:
                 files.move(drafts / name, folder / name)
             elif name not in new and digest in record.get(name, []):
                 (folder / name).unlink()
 
 
-def written_outputs(folder: Path, starts: tuple[str, ...] = ("",)) -> list[str]:
-    """The names, among those with one of `starts`, of the files that were written in `folder`."""
-    return [name for name in _read_record(folder) if name.startswith(starts)]
+def written_outputs(folder: Path, prefixes: tuple[str, ...] = ("",)) -> list[str]:
+    """The files that credmech has written in `folder`, whose names have one of `prefixes`."""
+    return [name for name in _read_record(folder) if name.startswith(prefixes)]
 
 
 def _digest(path: Path) -> str | None:
@@ -54,7 +54,7 @@ def _digest(path: Path) -> str | None:
 
 
 def _read_record(folder: Path) -> dict[str, list[str]]:
-    """Every digest that each of our files has had."""
+    """Every digest that each output file has had."""
     path = folder / RECORD_NAME
     record = files.read_json(path) if path.exists() else {}
     if not isinstance(record, dict) or not all(isinstance(v, list) for v in record.values()):
@@ -63,15 +63,16 @@ def _read_record(folder: Path) -> dict[str, list[str]]:
 
 
 def _from_version_1(folder: Path, drafts: Path, name: str) -> bool:
-    """Version 1 kept no record. Its files are known by their first line, such as a CSV's header.
+    """Whether format version 1, which kept no record, wrote the file.
 
-    A table may have gained columns at its end since.
+    Its files are recognised by their first line, such as a CSV's header. A table may have gained
+    columns at its end since.
     """
     if not (folder / MANIFEST_NAME).exists() or Manifest.read(folder).begun_in_version > 1:
         return False
     if not (folder / name).is_file():
         return False
-    old, new = ((each / name).read_bytes().partition(b"\n")[0] for each in (folder, drafts))
+    old, new = ((parent / name).read_bytes().partition(b"\n")[0] for parent in (folder, drafts))
     if name.endswith(".safetensors"):
         return b"credmech.directions" in old
     return new == old or new.startswith(old + b",")

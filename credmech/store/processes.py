@@ -1,8 +1,8 @@
-"""The processes that `torchrun` or `accelerate launch` started on one command.
+"""Coordinate the processes that `torchrun` or `accelerate launch` started on one command.
 
-Every process runs the same code. Results pass through the run folder, so all that the processes
-tell each other is where in that code they are, and whether they failed. With no launcher,
-everything here falls through and torch is not imported.
+Every process runs the same code. Results pass through the run folder, so the processes only tell
+each other where in that code they are, and whether they failed. With no launcher, nothing here
+waits or imports torch.
 """
 
 import atexit
@@ -20,11 +20,11 @@ from typing import Any, TypeVar
 from credmech.errors import CredmechError
 from credmech.store import files
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
-_TIME_TO_JOIN = timedelta(hours=1)
+_JOIN_TIMEOUT = timedelta(hours=1)
 # A process that dies closes its connections, which ends a wait at once; a slow one is waited for.
-_TIME_TO_WAIT = timedelta(days=20)
+_BARRIER_TIMEOUT = timedelta(days=20)
 _FAILURE_NAME = f".failure{files.PARTIAL_SUFFIX}"
 
 
@@ -34,7 +34,7 @@ class FailedElsewhere(CredmechError):
 
 @dataclasses.dataclass
 class _State:
-    """Not kept for each thread: the threads of a process that works alone are alone too."""
+    """Shared by all threads: those of a process that works `alone` must not join barriers."""
 
     alone: int = 0
     depth: int = 0
@@ -46,34 +46,36 @@ _state = _State()
 
 
 def is_main() -> bool:
-    """Say whether this is the first process, or the only one: the one that should print."""
+    """Whether this is the first process, or the only one: the one that should print."""
     return not _launched() or os.environ["RANK"] == "0"
 
 
 def in_group() -> bool:
-    """Say whether other processes run this line too."""
+    """Whether other processes run this line too."""
     return _launched() and not _state.alone
 
 
-def even_chunk_size(n_items: int, most: int) -> int:
-    """Give a chunk size of at most `most` that leaves every process about as many items."""
+def even_chunk_size(n_items: int, max_size: int) -> int:
+    """A chunk size of at most `max_size` that gives every process about as many items."""
     if not in_group():
-        return most
-    count = _place()[1]
-    rounds = math.ceil(n_items / (count * most))
-    return math.ceil(n_items / (count * rounds)) if n_items else most
+        return max_size
+    world_size = _rank_and_size()[1]
+    rounds = math.ceil(n_items / (world_size * max_size))
+    return math.ceil(n_items / (world_size * rounds)) if n_items else max_size
 
 
 def own_gpus() -> list[int]:
-    """Give this process's equal part of the machine's CUDA devices; with no launcher, all."""
+    """This process's equal share of the machine's CUDA devices; with no launcher, all of them."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count or not _launched():
         return list(range(count))
-    index = int(os.environ["LOCAL_RANK"])
-    each = count // int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
-    return list(range(index * each, (index + 1) * each)) or [index % count]
+    local_rank = int(os.environ["LOCAL_RANK"])
+    per_process = count // int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    return list(range(local_rank * per_process, (local_rank + 1) * per_process)) or [
+        local_rank % count
+    ]
 
 
 @contextlib.contextmanager
@@ -98,7 +100,7 @@ def together(label: str) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            _announce(error)
+            _broadcast_failure(error)
             raise
         _barrier(f"the end of {label}")
     finally:
@@ -108,22 +110,22 @@ def together(label: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def apart(label: str) -> Iterator[Callable[[Iterable[Item]], Iterator[Item]]]:
+def apart(label: str) -> Iterator[Callable[[Iterable[T]], Iterator[T]]]:
     """Work alone for a block, then wait for all. It yields a filter for this process's items.
 
-    with apart("scoring") as mine:
-        for item in mine(items): ...
+    with apart("scoring") as my_share:
+        for item in my_share(items): ...
     """
     with together(label):
-        index, count = _place() if in_group() else (0, 1)
+        rank, world_size = _rank_and_size() if in_group() else (0, 1)
 
-        def mine(items: Iterable[Item]) -> Iterator[Item]:
-            for item in itertools.islice(items, index, None, count):
+        def my_share(items: Iterable[T]) -> Iterator[T]:
+            for item in itertools.islice(items, rank, None, world_size):
                 stop_if_another_failed()
                 yield item
 
         with alone():
-            yield mine
+            yield my_share
 
 
 @contextlib.contextmanager
@@ -149,14 +151,14 @@ def _launched() -> bool:
     return "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
-def _place() -> tuple[int, int]:
+def _rank_and_size() -> tuple[int, int]:
     group = _group()
     return group.rank(), group.size()
 
 
 @functools.cache
 def _group() -> Any:
-    """Join the others, in a gloo group of our own: it needs no GPU, and has our time limit."""
+    """Join the other processes in a separate gloo group, with no GPU and a long timeout."""
     import torch
     from accelerate import PartialState
 
@@ -164,7 +166,7 @@ def _group() -> Any:
         gpus = own_gpus()
         # With no GPU and without cpu=True, every process would think that it is the only one.
         on_cpu = {} if gpus else {"cpu": True, "backend": "gloo"}
-        state = PartialState(timeout=_TIME_TO_JOIN, **on_cpu)
+        state = PartialState(timeout=_JOIN_TIMEOUT, **on_cpu)
         if state.num_processes == 1:
             raise CredmechError(
                 "accelerate was set up for one process before credmech could join the others. "
@@ -173,7 +175,7 @@ def _group() -> Any:
         atexit.register(state.destroy_process_group)
         if gpus:
             torch.cuda.set_device(gpus[0])
-    return torch.distributed.new_group(backend="gloo", timeout=_TIME_TO_WAIT)
+    return torch.distributed.new_group(backend="gloo", timeout=_BARRIER_TIMEOUT)
 
 
 def _barrier(label: str) -> None:
@@ -184,37 +186,37 @@ def _barrier(label: str) -> None:
         raise FailedElsewhere(_state.failure)
 
 
-def _announce(error: BaseException) -> None:
+def _broadcast_failure(error: BaseException) -> None:
     """Answer the others' next `_barrier`, wherever that is, with this error."""
     if _state.failure is not None:
         return
-    said = str(error) if isinstance(error, CredmechError) else f"{type(error).__name__}: {error}"
+    message = str(error) if isinstance(error, CredmechError) else f"{type(error).__name__}: {error}"
     if not isinstance(error, FailedElsewhere):
-        said = f"Process {_place()[0]} failed: {said}"
+        message = f"Process {_rank_and_size()[0]} failed: {message}"
         if _state.failure_file is not None:
             with contextlib.suppress(CredmechError):  # A full disk may be the very failure.
-                files.write_text(_state.failure_file, said)
-    _state.failure = said
-    _exchange("", said)
+                files.write_text(_state.failure_file, message)
+    _state.failure = message
+    _exchange("", message)
 
 
 def _exchange(label: str, failure: str | None) -> str | None:
-    """Swap places and failures with all processes. Give the reason to stop, if there is one."""
+    """All-gather each process's label and failure. Return the reason to stop, if there is one."""
     import torch
 
     group = _group()
-    heard: list[Any] = [None] * group.size()
+    gathered: list[Any] = [None] * group.size()
     try:
-        torch.distributed.all_gather_object(heard, (label, failure), group=group)
+        torch.distributed.all_gather_object(gathered, (label, failure), group=group)
     except RuntimeError:
         return "Another process died. Finished work is kept: run the same command again."
-    labels, failures = zip(*heard, strict=True)
+    labels, failures = zip(*gathered, strict=True)
     if any(failures):
         return next(filter(None, failures))
-    for index, other in enumerate(labels):
+    for rank, other in enumerate(labels):
         if other != labels[0]:
             return (
-                f"The processes are out of step: process 0 is at {labels[0]}, and process {index} "
+                f"The processes are out of step: process 0 is at {labels[0]}, and process {rank} "
                 f"at {other}. All must make the same calls with the same items; use run.once or "
                 "run.share for what only one should do."
             )

@@ -18,23 +18,23 @@ Count = Annotated[Whole, Field(ge=1, description="a whole number from 1 up")]
 def validate(
     schema: type, values: Mapping[str, Any], *, strict: bool = False, place: str = ""
 ) -> dict[str, Any]:
-    """Give `values` in the types that the class `schema` annotates. Any may be left out.
+    """Convert `values` to the types that the class `schema` annotates. Any may be left out.
 
-    With `strict`, "12" is no number. A field's description says in a message what it must be,
-    and `place` goes in front.
+    With `strict`, "12" is not a number. An error begins with `place`, and uses a field's
+    description to say what the value must be.
     """
-    kinds = get_type_hints(schema, include_extras=True)
-    fields: dict[str, Any] = {name: (kind, None) for name, kind in kinds.items()}
+    annotations = get_type_hints(schema, include_extras=True)
+    fields: dict[str, Any] = {name: (kind, None) for name, kind in annotations.items()}
     config = pydantic.ConfigDict(extra="forbid")
     model = pydantic.create_model(schema.__name__, __config__=config, **fields)
     try:
         checked = model.model_validate(dict(values), strict=strict)
     except pydantic.ValidationError as error:
         faults = {}
-        for found in error.errors():
-            name = str(found["loc"][0])
+        for fault in error.errors():
+            name = str(fault["loc"][0])
             if field := model.model_fields.get(name):
-                needs = field.description or found["msg"].removeprefix("Input should be ")
+                needs = field.description or fault["msg"].removeprefix("Input should be ")
                 faults[name] = f"{name} must be {needs}, not {values[name]!r:.80}."
             else:
                 faults[name] = f"There is no setting {name!r}, only {', '.join(fields)}."

@@ -1,4 +1,4 @@
-"""What a chunk gives, made fit to save, and tried for rows that depend on each other."""
+"""Convert a chunk's result into what can be saved, and check that its rows are independent."""
 
 import json
 import re
@@ -17,27 +17,27 @@ from credmech.store.tables.row_names import with_row_names
 from credmech.study.chunks import ChunkedCall
 from credmech.study.results import POSITION
 
-# Names among a chunk's tensors, for what a cache has beside its values.
-_FIRST_TOKEN, _SCORES, _ABOUT = "first token", "cache scores", "cache about"
-# How far a number may move with its batch, as a share of its column's largest, or of 1.
-_DRIFT, _DRIFT_IN_16_BITS = 1e-3, 0.25
+# The saved names of what an `Activations` holds beside the activations themselves.
+_FIRST_TOKEN, _SCORES, _METADATA = "first token", "cache scores", "cache about"
+# How far a number may move with its batch, as a fraction of its column's largest, or of 1.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.25
 
 
 def table_of(call: ChunkedCall, rows: list[int]) -> pd.DataFrame:
-    """The call's table for some rows, which are numbered as in the whole."""
+    """Run the call on some rows. Its table numbers the prompts as the whole call would."""
     with warnings.catch_warnings():
-        # A table holds no transfer, and whether there is one is not for a chunk to say.
+        # The table has no transfer ratio, and one chunk cannot tell whether it is defined.
         warnings.filterwarnings("ignore", "transfer is undefined")
-        result = call.on(rows)
+        result = call.run_on(rows)
     table = storable(result)
-    if rows and (column := numbering(table)):
+    if rows and (column := numbering_column(table)):
         return table.assign(**{column: np.array(rows)[table[column]]})
     if len(table) == len(rows) and call.order != sorted(call.order):
         return table.assign(**{POSITION: rows})
     return table
 
 
-def numbering(table: pd.DataFrame) -> str | None:
+def numbering_column(table: pd.DataFrame) -> str | None:
     """The column that says which prompt or pair a row is about, as primitives name it."""
     is_patched = list(table)[:1] == ["pair"] and {"recipient", "patched"} <= set(table)
     for name in ("pair" if is_patched else "prompt", POSITION):
@@ -78,8 +78,8 @@ def storable(result: Any) -> pd.DataFrame:
 
 
 def tensors_of(call: ChunkedCall, rows: list[int]) -> dict[str, Tensor]:
-    """The call's activations for some rows."""
-    acts = call.on(rows)
+    """Run the call on some rows, and return its activations as named tensors."""
+    acts = call.run_on(rows)
     values = dict(acts)
     for key, value in values.items():
         if not torch.is_tensor(value) or (rows and len(value) != len(rows)):
@@ -89,74 +89,75 @@ def tensors_of(call: ChunkedCall, rows: list[int]) -> dict[str, Tensor]:
             )
     if not isinstance(acts, Activations):
         return values
-    # Only some chunks may have an outsize first token, so those say which rows are theirs.
+    # Only some chunks may have a first token of outlying norm, so those record their rows.
     for key, shares in acts.first_tokens.items():
         values[f"{_FIRST_TOKEN} {key}"] = shares
         values[f"{_FIRST_TOKEN} rows {key}"] = torch.tensor(rows)
     if acts.has_scores and acts.labels is not None:
         values[_SCORES] = torch.tensor(acts.labels[["score", "mass"]].to_numpy())
-    about = json.dumps({"bos": acts.bos, "token_info": acts.token_info}) + "\n"
-    return values | {_ABOUT: torch.frombuffer(bytearray(about.encode()), dtype=torch.uint8)}
+    metadata = json.dumps({"bos": acts.bos, "token_info": acts.token_info}) + "\n"
+    return values | {_METADATA: torch.frombuffer(bytearray(metadata.encode()), dtype=torch.uint8)}
 
 
 def activations_of(call: ChunkedCall, saved: dict[str, Tensor], model: Any) -> Activations:
-    """All chunks of `tensors_of`, as one call would have given them."""
-    order = np.argsort(call.order).tolist() if call.given else slice(None)
-    keys = sorted(filter(_is_value, saved), key=_in_numeric_order)
+    """Join the chunks of `tensors_of` into what a single call would have returned."""
+    order = np.argsort(call.order).tolist() if call.prompt_sets else slice(None)
+    keys = sorted(filter(_is_activation, saved), key=_natural_sort_key)
     values, first_tokens = {key: saved[key][order] for key in keys}, {}
     for key in (key for key in keys if f"{_FIRST_TOKEN} {key}" in saved):
         rows, shares = saved[f"{_FIRST_TOKEN} rows {key}"], saved[f"{_FIRST_TOKEN} {key}"]
         first_tokens[key] = torch.zeros_like(values[key], dtype=torch.float64)
         first_tokens[key][rows] = shares.double()
-    lines = saved[_ABOUT].numpy().tobytes().splitlines() if _ABOUT in saved else []
-    about = [json.loads(line) for line in lines]
+    lines = saved[_METADATA].numpy().tobytes().splitlines() if _METADATA in saved else []
+    metadata = [json.loads(line) for line in lines]
     acts = Activations(
         values, model.origin, model.n_layers, first_tokens, labels=call.frame,
         n_vision_layers=getattr(model, "n_vision_layers", 0),
-        bos=common_bos(chunk["bos"] for chunk in about),
-        token_info=about[0]["token_info"] if about else None,
+        bos=common_bos(chunk["bos"] for chunk in metadata),
+        token_info=metadata[0]["token_info"] if metadata else None,
     )  # fmt: skip
     if _SCORES in saved:
         add_scores(acts, saved[_SCORES][order])
     return acts
 
 
-def require_rowwise(call: ChunkedCall, alone: Any, among: Any, name: str) -> None:
-    """Refuse a function whose result for a chunk's last group is another when that is alone."""
-    drift = _DRIFT_IN_16_BITS if call.in_16_bits else _DRIFT
-    agree = _rows_agree if isinstance(among, pd.DataFrame) else _tensors_agree
-    if not agree(alone, among, drift):
+def require_rowwise(call: ChunkedCall, alone: Any, in_chunk: Any, name: str) -> None:
+    """Refuse a function whose result for a chunk's last group changes when that runs alone."""
+    tolerance = _TOLERANCE_IN_16_BITS if call.in_16_bits else _TOLERANCE
+    agree = _rows_agree if isinstance(in_chunk, pd.DataFrame) else _tensors_agree
+    if not agree(alone, in_chunk, tolerance):
         raise CredmechError(
             f"The rows of {name!r} for one prompt depend on the other prompts in the call, on its "
-            "place among them, or on chance, so it cannot be cut into chunks. Take means over "
-            "prompts in the stage or the report, put what each prompt has of its own in a column, "
+            "place among them, or on chance, so it cannot be split into chunks. Take means over "
+            "prompts in the stage or the report, put per-prompt values in a column, "
             "keep rows together with by=, and seed what is random."
         )
 
 
-def _is_value(key: str) -> bool:
-    return not key.startswith((_FIRST_TOKEN, _SCORES, _ABOUT))
+def _is_activation(key: str) -> bool:
+    return not key.startswith((_FIRST_TOKEN, _SCORES, _METADATA))
 
 
-def _in_numeric_order(name: str) -> list[Any]:
+def _natural_sort_key(name: str) -> list[Any]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def _rows_agree(alone: pd.DataFrame, among: pd.DataFrame, drift: float) -> bool:
-    matches = np.ones((len(alone), len(among)), bool)
-    for column in among.columns.intersection(alone.columns).drop(POSITION, errors="ignore"):
-        if pd.api.types.is_float_dtype(among[column]):
-            own, others = (np.nan_to_num(t[column].to_numpy(float)) for t in (alone, among))
-            matches &= np.abs(own[:, None] - others) <= drift * np.abs(others).max(initial=1)
-        elif drift == _DRIFT or column == "pair":  # In 16 bits, rounding can change a reply.
-            codes = pd.factorize(pd.concat([alone[column], among[column]]).map(str))[0]
+def _rows_agree(alone: pd.DataFrame, in_chunk: pd.DataFrame, tolerance: float) -> bool:
+    matches = np.ones((len(alone), len(in_chunk)), bool)
+    for column in in_chunk.columns.intersection(alone.columns).drop(POSITION, errors="ignore"):
+        if pd.api.types.is_float_dtype(in_chunk[column]):
+            single, batched = (np.nan_to_num(t[column].to_numpy(float)) for t in (alone, in_chunk))
+            scale = np.abs(batched).max(initial=1)
+            matches &= np.abs(single[:, None] - batched) <= tolerance * scale
+        elif tolerance == _TOLERANCE or column == "pair":  # 16-bit rounding can change a reply.
+            codes = pd.factorize(pd.concat([alone[column], in_chunk[column]]).map(str))[0]
             matches &= codes[: len(alone), None] == codes[len(alone) :]
     return bool(matches.any(1).all())
 
 
-def _tensors_agree(alone: dict[str, Tensor], among: dict[str, Tensor], drift: float) -> bool:
-    for key in filter(_is_value, alone):
-        own, others = alone[key].double(), among[key][-len(alone[key]) :].double()
-        if (own - others).norm() > drift * others.norm().clamp(min=1):
+def _tensors_agree(alone: dict[str, Tensor], in_chunk: dict[str, Tensor], tolerance: float) -> bool:
+    for key in filter(_is_activation, alone):
+        single, batched = alone[key].double(), in_chunk[key][-len(alone[key]) :].double()
+        if (single - batched).norm() > tolerance * batched.norm().clamp(min=1):
             return False
     return True

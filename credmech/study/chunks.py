@@ -1,10 +1,11 @@
-"""Cut a call over many prompts into calls over a few, which give the same rows."""
+"""Split a call over many prompts into calls over a few, which return the same rows."""
 
 import inspect
 import io
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,20 +23,21 @@ from credmech.prompts import Prompt, as_prompts
 from credmech.prompts.labels import require_paired
 from credmech.readouts import LogitDiff, LogProb, Metric, require_fit
 from credmech.store.files import json_digest
-from credmech.store.requests import Call
+from credmech.store.requests import StudyCall
 from credmech.store.tables.row_names import named_index_as_columns
 
 # They change how long a primitive takes, and not its result.
-_ABOUT_SPEED = ("batch_size", "reuse")
-# Prompts that a mean is taken over.
-_WHOLE = "reference"
+_SPEED_KEYWORDS = ("batch_size", "reuse")
+# The keyword for the prompts that a mean is taken over. Every chunk gets them all.
+_REFERENCE = "reference"
 
 
 class ChunkedCall:
     """A function with its arguments, of which some have a row for each prompt.
 
-    `groups` lists the rows that stay together. It is `[[]]` where no argument holds prompts.
-    `frame` is the last DataFrame of prompts, as it was given.
+    `prompt_sets` are the arguments that hold prompts, and `frame` is the last DataFrame among them,
+    with its original index. `groups` lists the rows that must stay in one chunk. It is `[[]]` where
+    no argument holds prompts.
     """
 
     def __init__(
@@ -46,31 +48,32 @@ class ChunkedCall:
         by: str | Sequence[str] | None,
     ) -> None:
         self.function = function
-        frames = (v for v in _but_the_whole(arguments, options) if isinstance(v, pd.DataFrame))
-        self.frame = [None, *filter(_holds_prompts, frames)][-1]
-        _require_fit(_but_the_whole(arguments, options))
-        self.arguments, self.options = _mapped((list(arguments), dict(options)), _settled)
-        own = _but_the_whole(self.arguments, self.options)
-        self.given = [each for each in own if _holds_prompts(each)]
-        self.models = [each for each in own if isinstance(each, Model)]
+        original = _splittable(arguments, options)
+        frames = (value for value in reversed(original) if isinstance(value, pd.DataFrame))
+        self.frame = next(filter(_holds_prompts, frames), None)
+        _require_aligned(original)
+        self.arguments, self.options = _map_nested((list(arguments), dict(options)), _normalise)
+        values = _splittable(self.arguments, self.options)
+        self.prompt_sets = [value for value in values if _holds_prompts(value)]
+        self.models = [value for value in values if isinstance(value, Model)]
         self.in_16_bits = any(model.in_low_precision for model in self.models)
-        counts = sorted({len(each) for each in self.given})
+        counts = sorted({len(value) for value in self.prompt_sets})
         if len(counts) > 1:
             raise CredmechError(
-                f"The prompts of one call are cut into chunks together, so there must be as many "
+                f"The prompts of one call are split into chunks together, so there must be as many "
                 f"of each, not {counts[0]} and {counts[1]}."
             )
         self.count = counts[0] if counts else 0
-        self.groups = self._groups(by) if self.given else [[]]
-        to_the_mean = function is knock_out and self.options.get("to") != "zero"
-        if to_the_mean and self.given and self.options.get(_WHOLE) is None:
-            self.options[_WHOLE] = self.given[0]
+        self.groups = self._groups(by) if self.prompt_sets else [[]]
+        uses_mean = function is knock_out and self.options.get("to") != "zero"
+        if uses_mean and self.prompt_sets and self.options.get(_REFERENCE) is None:
+            self.options[_REFERENCE] = self.prompt_sets[0]
 
-    def asked(self, depends_on: Any, upstream_digest: str) -> Call:
-        """All that the rows are known to depend on. A primitive's depend on nothing else."""
+    def dependencies(self, depends_on: Any, upstream_digest: str) -> StudyCall:
+        """Everything that the rows are known to depend on. A primitive's depend on no more."""
         bound = inspect.signature(self.function).bind(*self.arguments, **self.options)
         public_name = getattr(self.function, "__name__", "")
-        is_primitive = bool(self.given) and self.function is getattr(cm, public_name, None)
+        is_primitive = bool(self.prompt_sets) and self.function is getattr(cm, public_name, None)
         if is_primitive:  # Another function's defaults are part of its code.
             bound.apply_defaults()
         named = {**bound.arguments, **self.options}
@@ -78,28 +81,27 @@ class ChunkedCall:
             if parameter.kind is parameter.VAR_KEYWORD and name not in self.options:
                 named.pop(name, None)
         if is_primitive:
-            named = {name: value for name, value in named.items() if name not in _ABOUT_SPEED}
-            depends_on = [public_name, depends_on, [*map(self._tokens, self.models)]]
-        return Call(named, depends_on, upstream_digest)
+            named = {name: value for name, value in named.items() if name not in _SPEED_KEYWORDS}
+            depends_on = [public_name, depends_on, [*map(self._token_digests, self.models)]]
+        return StudyCall(named, depends_on, upstream_digest)
 
     @property
     def order(self) -> list[int]:
         """The rows, group by group."""
         return rows_of(self.groups)
 
-    def on(self, rows: list[int]) -> Any:
+    def run_on(self, rows: list[int]) -> Any:
         """Call the function on these rows alone."""
+        if not self.prompt_sets:
+            return self.function(*self.arguments, **self.options)
+        sliced = partial(_map_nested, change=lambda leaf: self._slice(leaf, rows))
+        options = {name: v if name == _REFERENCE else sliced(v) for name, v in self.options.items()}
+        return self.function(*map(sliced, self.arguments), **options)
 
-        def cut(value: Any) -> Any:
-            return _mapped(value, lambda each: self._cut(each, rows)) if self.given else value
-
-        options = {name: own if name == _WHOLE else cut(own) for name, own in self.options.items()}
-        return self.function(*map(cut, self.arguments), **options)
-
-    def _tokens(self, model: Model) -> list[str]:
+    def _token_digests(self, model: Model) -> list[str]:
         """A digest of each prompt's token ids and spans."""
         to_reply, digests = self.function is cm.replies, []
-        for prompts in self.given:
+        for prompts in self.prompt_sets:
             for index, prompt in enumerate(as_prompts(prompts)):
                 tokens = model.encoder.outline(prompt, index, to_reply=to_reply)
                 spans = {name: list(span) for name, span in tokens.spans.items()}
@@ -109,45 +111,46 @@ class ChunkedCall:
     def _groups(self, by: str | Sequence[str] | None) -> list[list[int]]:
         """Rows with the same labels under `by` stay together, and so do equal prompts.
 
-        A prompt that is repeated draws another sample each time only within one call.
+        Repeats of a prompt draw different samples only if they are in the same call.
         """
-        prompts = zip(*map(as_prompts, self.given), strict=True)
-        contents = [" ".join(replace(each, spans={}).digest for each in row) for row in prompts]
+        prompts = zip(*map(as_prompts, self.prompt_sets), strict=True)
+        contents = [" ".join(replace(prompt, spans={}).digest for prompt in row) for row in prompts]
         keys = [pd.factorize(pd.Series(contents))[0]]
         if by is not None:
             columns = [by] if isinstance(by, str) else list(by)
-            labels = pd.DataFrame(self.given[-1])
+            labels = pd.DataFrame(self.prompt_sets[-1])
             if unknown := [name for name in columns if name not in labels]:
                 raise CredmechError(f"by= names {unknown[0]!r}; the prompts have {list(labels)}.")
-            alike = labels.groupby(columns, sort=False, dropna=False, observed=True)
-            keys.append(alike.ngroup().to_numpy())
+            grouped = labels.groupby(columns, sort=False, dropna=False, observed=True)
+            keys.append(grouped.ngroup().to_numpy())
         # Each row is linked to the first that has its key.
         rows = np.arange(self.count)
         firsts = np.concatenate([np.unique(key, return_index=True)[1][key] for key in keys])
         links = np.ones(len(firsts)), (np.tile(rows, len(keys)), firsts)
         _, group = connected_components(coo_array(links, shape=(self.count,) * 2), directed=False)
-        return [own.tolist() for _, own in pd.Series(rows).groupby(group, sort=False)]
+        return [members.tolist() for _, members in pd.Series(rows).groupby(group, sort=False)]
 
-    def _cut(self, value: Any, rows: list[int]) -> Any:
+    def _slice(self, value: Any, rows: list[int]) -> Any:
         if _holds_prompts(value) and isinstance(value, pd.DataFrame | pd.Series):
-            return value.iloc[self._own(range(len(value)), rows, "prompts")].reset_index(drop=True)
+            indices = self._select(range(len(value)), rows, "prompts")
+            return value.iloc[indices].reset_index(drop=True)
         if _holds_prompts(value):
-            return self._own(value, rows, "prompts")
+            return self._select(value, rows, "prompts")
         if isinstance(value, LogitDiff | LogProb):
-            each = {n: own for n, own in vars(value).items() if not isinstance(own, str)}
-            cut = {name: self._own(own, rows, "answers") for name, own in each.items()}
-            return type(value)(**vars(value) | cut)
+            lists = {name: v for name, v in vars(value).items() if not isinstance(v, str)}
+            sliced = {name: self._select(field, rows, "answers") for name, field in lists.items()}
+            return type(value)(**vars(value) | sliced)
         if isinstance(value, Metric):
-            own = self._own(range(len(value.labels)), rows, "labels of a Metric")
-            return Metric(value.function, value.labels[own])
+            indices = self._select(range(len(value.labels)), rows, "labels of a Metric")
+            return Metric(value.function, value.labels[indices])
         if isinstance(value, Edit) and value.prompts is not None:
-            own = self._own(range(value.prompts), rows, "edits")
+            indices = self._select(range(value.prompts), rows, "edits")
             by_layer = range(0, len(value.ops), value.prompts)
-            ops = tuple(value.ops[first + row] for first in by_layer for row in own)
+            ops = tuple(value.ops[first + row] for first in by_layer for row in indices)
             return replace(value, ops=ops, prompts=len(rows))
         return value
 
-    def _own(self, values: Sequence[Any], rows: list[int], what: str) -> list[Any]:
+    def _select(self, values: Sequence[Any], rows: list[int], what: str) -> list[Any]:
         if len(values) != self.count:
             raise CredmechError(f"There are {len(values)} {what} for {self.count} prompts.")
         return [values[row] for row in rows]
@@ -158,19 +161,19 @@ def rows_of(groups: list[list[int]]) -> list[int]:
     return [row for group in groups for row in group]
 
 
-def _but_the_whole(arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
-    return [*arguments, *(value for name, value in options.items() if name != _WHOLE)]
+def _splittable(arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    return [*arguments, *(value for name, value in options.items() if name != _REFERENCE)]
 
 
-def _require_fit(given: list[Any]) -> None:
-    """A chunk has no index, so only the whole shows answers in another order than the prompts."""
-    *donors, prompts = [each for each in given if _holds_prompts(each)] or [None]
+def _require_aligned(values: list[Any]) -> None:
+    """Refuse answers in another order than the prompts. A chunk has no index to show that."""
+    *donors, prompts = [value for value in values if _holds_prompts(value)] or [None]
 
-    def fitting(value: Any) -> Any:
+    def check(value: Any) -> Any:
         require_fit(value, prompts, *donors[:1])
         return value
 
-    _mapped(given, fitting)
+    _map_nested(values, check)
     for donor in donors:
         require_paired(donor, prompts)
 
@@ -181,10 +184,10 @@ def _holds_prompts(value: Any) -> bool:
     return isinstance(value, list | tuple | pd.Series) and any(isinstance(v, Prompt) for v in value)
 
 
-def _settled(value: Any) -> Any:
-    """What can be read only once, as a list; and prompts without an index, which plays no part."""
+def _normalise(value: Any) -> Any:
+    """Turn a one-shot iterator into a list, and drop the index of a table of prompts."""
     if isinstance(value, Iterator | MappingView | deque) and not isinstance(value, io.IOBase):
-        return _mapped(list(value), _settled)  # type: ignore[arg-type]
+        return _map_nested(list(value), _normalise)  # type: ignore[arg-type]
     if isinstance(value, pd.DataFrame) and _holds_prompts(value):
         value = named_index_as_columns(value)
     if isinstance(value, pd.DataFrame | pd.Series) and _holds_prompts(value):
@@ -192,13 +195,13 @@ def _settled(value: Any) -> Any:
     return value
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Change all in nested mappings, lists and tuples. One with no change stays itself."""
+def _map_nested(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each leaf of mappings, lists and tuples. Unchanged ones are not copied."""
     if isinstance(value, Mapping) and not isinstance(value, Activations):
-        found = {key: _mapped(each, change) for key, each in value.items()}
-        return value if all(found[key] is each for key, each in value.items()) else found
+        mapped = {key: _map_nested(item, change) for key, item in value.items()}
+        return value if all(mapped[key] is item for key, item in value.items()) else mapped
     if isinstance(value, list | tuple) and not _holds_prompts(value):
-        items = [_mapped(each, change) for each in value]
+        items = [_map_nested(item, change) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return getattr(value, "_make", type(value))(items)

@@ -25,9 +25,8 @@ from credmech.store import processes
 if TYPE_CHECKING:
     from credmech.endpoints.endpoint import Endpoint
     from credmech.model.core import Model
-    from credmech.study.study import Study
 
-# They may differ from one command on a folder to the next.
+# These may differ from one command on a folder to the next.
 # The manifest holds all others, so --api-key-env must stay here: a user may give it the key itself.
 _FREE_OPTIONS = (
     "--out",
@@ -47,20 +46,20 @@ Only = Annotated[
 
 
 def panel(title: str) -> Callable[..., Any]:
-    """Give a function that declares options under one title of the help."""
+    """Return a function that declares options under one title of the help."""
 
-    def option(text: str, *names: str, **more: Any) -> Any:
-        return typer.Option(*names, help=text, rich_help_panel=title, **more)
+    def option(text: str, *names: str, metavar: str | None = None, min: int | None = None) -> Any:
+        return typer.Option(*names, help=text, rich_help_panel=title, metavar=metavar, min=min)
 
     return option
 
 
-_option, _closed = panel("Model"), panel("Closed models")
+_option, _api = panel("Model"), panel("Closed models")
 
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """What the user said about the model. Nothing is loaded before `load`."""
+    """The command line's model options. Nothing is loaded before `load`."""
 
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
     revision: Annotated[str | None, _option("A branch, tag or commit on the hub.")] = None
@@ -86,26 +85,29 @@ class ModelChoice:
     ] = False
 
     def resuming(self, *folders: Path) -> "ModelChoice":
-        """The choice that goes on with the first run among `folders` that has this model.
+        """These options, completed from the first run among `folders` that has this model.
 
-        What the user left open is as that run began: the precision, whose default follows the
-        machine, and the date, where a chat template writes one.
+        Two defaults could differ on a resume, so they come from that run: the precision, which
+        depends on the machine, and the date, where a chat template writes one.
         """
         from credmech.study.resuming import recorded_model
 
-        begun = next(filter(None, (recorded_model(each, self.name) for each in folders)), None)
-        if begun is None:
+        recorded = next(filter(None, (recorded_model(path, self.name) for path in folders)), None)
+        if recorded is None:
             return self
-        day = begun["template"]["variables"].get("today")
+        day = recorded["template"]["variables"].get("today")
         template = [f"today={day}", *(self.template or [])] if day else self.template
-        return replace(self, dtype=self.dtype or begun["dtype"], template=template)
+        return replace(self, dtype=self.dtype or recorded["dtype"], template=template)
 
     def sees_images(self) -> bool:
         """Whether it is a vision-language model, by its config alone."""
         from credmech.model.loading.load import sees_images
 
-        hub = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        return sees_images(self.name, **hub)
+        return sees_images(self.name, **self._hub_options)
+
+    @property
+    def _hub_options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def load(self, *, cheapest_images: bool = False) -> "Model":
         """Load the model. The user's own processor settings win over `cheapest_images`."""
@@ -113,43 +115,39 @@ class ModelChoice:
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()
-        hub: dict[str, Any] = {
-            "revision": self.revision,
-            "trust_remote_code": self.trust_remote_code,
-        }
         settings = pairs(self.processor)
         if cheapest_images and not settings:
-            settings = cm.cheapest_image_settings(self.name, **hub)
-        placing: dict[str, Any] = {
+            settings = cm.cheapest_image_settings(self.name, **self._hub_options)
+        placement: dict[str, Any] = {
             "dtype": self.dtype,
-            "device_map": self.device_map and _value(self.device_map),
+            "device_map": self.device_map and _parse_value(self.device_map),
         }
         return cm.load(
             self.name,
             processor_kwargs=settings,
             template_kwargs=pairs(self.template),
             load_in_4bit=self.load_in_4bit,
-            **hub,
-            **{key: value for key, value in placing.items() if value is not None},
+            **self._hub_options,
+            **{key: value for key, value in placement.items() if value is not None},
         )
 
 
 @dataclass(frozen=True)
 class EndpointChoice:
-    """What the user said about an endpoint."""
+    """The command line's endpoint options."""
 
     endpoint: Annotated[
         str | None,
-        _closed("Ask MODEL at this OpenAI-compatible API.", metavar="URL"),
+        _api("Ask MODEL at this OpenAI-compatible API.", metavar="URL"),
     ] = None
-    concurrency: Annotated[int, _closed("Requests in flight at once.")] = 4
+    concurrency: Annotated[int, _api("Requests in flight at once.")] = 4
     request: Annotated[
         list[str] | None,
-        _closed("A field of each request; null takes one out.", metavar="KEY=VALUE"),
+        _api("A field of each request; null takes one out.", metavar="KEY=VALUE"),
     ] = None
     api_key_env: Annotated[
         str | None,
-        _closed(
+        _api(
             "The environment variable with the server's key. By default, OPENAI_API_KEY is sent "
             "only to OpenAI or OPENAI_BASE_URL.",
             metavar="NAME",
@@ -157,7 +155,7 @@ class EndpointChoice:
     ] = None
 
     def open(self, model: ModelChoice) -> "Endpoint | None":
-        """The endpoint that serves `model`, or None for a local model. Nothing is asked yet."""
+        """The endpoint that serves `model`, or None for a local model. No request is sent yet."""
         if self.endpoint is None:
             if self.request or self.api_key_env:
                 option = "--request" if self.request else "--api-key-env"
@@ -176,40 +174,43 @@ class EndpointChoice:
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
     """Spread each of a command's parameters that is a dataclass into an option for each field."""
-    own = inspect.signature(command).parameters
+    declared = inspect.signature(command).parameters
     fields = {
         name: inspect.signature(parameter.annotation, eval_str=True).parameters
-        for name, parameter in own.items()
+        for name, parameter in declared.items()
         if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation)
     }
 
     @functools.wraps(command)
-    def run(_context: typer.Context, **given: Any) -> None:
+    def run(_context: typer.Context, **values: Any) -> None:
         from credmech.store.manifest import command_options
 
-        chosen = {
-            name: own[name].annotation(**{field: given.pop(field) for field in names})
+        groups = {
+            name: declared[name].annotation(**{field: values.pop(field) for field in names})
             for name, names in fields.items()
         }
-        token = command_options.set(_given_options(_context))
+        token = command_options.set(_options_as_typed(_context))
         try:
-            command(**chosen, **given)
+            command(**groups, **values)
         except KeyboardInterrupt:
-            if "model" in chosen and "out" in given and processes.is_main():
-                said = f"Stopped. Finished work is in {given['out']}: the same command resumes it."
-                print(f"\n{said}", file=sys.stderr)
+            if "model" in groups and "out" in values and processes.is_main():
+                out = values["out"]
+                message = f"Stopped. Finished work is in {out}: the same command resumes it."
+                print(f"\n{message}", file=sys.stderr)
             raise
         finally:
             command_options.reset(token)
 
-    spread = [each for name in own for each in fields.get(name, {name: own[name]}).values()]
-    names = [each.name for each in spread]
+    spread: list[inspect.Parameter] = []
+    for name, param in declared.items():
+        spread += fields[name].values() if name in fields else [param]
+    names = [param.name for param in spread]
     if taken := [name for name in names if names.count(name) > 1]:
         raise CredmechError(f"A setting cannot be called {taken[0]!r}: the command has that name.")
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in spread]
+    parameters = [param.replace(kind=param.KEYWORD_ONLY) for param in spread]
     parameters.append(inspect.Parameter("_context", parameters[0].kind, annotation=typer.Context))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__annotations__ = {param.name: param.annotation for param in parameters}
     return run
 
 
@@ -226,41 +227,45 @@ def run_app(app: typer.Typer) -> None:
         sys.exit(1)
 
 
-def run_study(study: "Study") -> None:
-    """Run the command of a study whose settings are its options."""
+def study_app(
+    description: str,
+    settings_class: type,
+    run: Callable[[ModelChoice, Path, Any, list[str] | None], str],
+    write_report: Callable[[Path], str],
+) -> typer.Typer:
+    """A study's command, with an option for each setting. It prints what the functions return."""
 
-    def rewrite(folder: Path | None) -> None:
+    def report_and_exit(folder: Path | None) -> None:
         if folder:
-            typer.echo(study.summarize(study.write_report(folder)))
+            typer.echo(write_report(folder))
             raise typer.Exit
 
     text = "Only write this folder's report again, with no model."
-    again = typer.Option(metavar="DIR", help=text, callback=rewrite, is_eager=True)
+    report_option = typer.Option(metavar="DIR", help=text, callback=report_and_exit, is_eager=True)
 
     def main(
         model: ModelChoice,
         out: Out,
-        settings: study.settings,  # type: ignore[name-defined]
+        settings: settings_class,  # type: ignore[valid-type]
         only: Only = None,
-        report: Annotated[Path | None, again] = None,
+        report: Annotated[Path | None, report_option] = None,
     ) -> None:
-        study.select(only)
-        typer.echo(study.summarize(study.run(model.resuming(out).load(), out, settings, only)))
+        typer.echo(run(model, out, settings, only))
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command(help=f"{study.title}\n\nStages: {', '.join(study.select())}.")(with_options(main))
-    run_app(app)
+    app.command(help=description)(with_options(main))
+    return app
 
 
-def pairs(given: list[str] | None) -> dict[str, Any]:
+def pairs(options: list[str] | None) -> dict[str, Any]:
     """KEY=VALUE options as a dict."""
-    found = {}
-    for item in given or []:
+    values = {}
+    for item in options or []:
         key, equals, value = item.partition("=")
         if not equals:
             raise CredmechError(f"Expected KEY=VALUE, got {item!r}.")
-        found[key] = _value(value)
-    return found
+        values[key] = _parse_value(value)
+    return values
 
 
 def parse_layers(text: str) -> list[int] | None:
@@ -269,15 +274,15 @@ def parse_layers(text: str) -> list[int] | None:
         return None
     layers: list[int] = []
     for part in text.split(","):
-        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
-        if not found or int(found[1]) > int(found[2] or found[1]):
+        match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        if not match or int(match[1]) > int(match[2] or match[1]):
             raise CredmechError(f"--layers takes layers such as 8-23 or 4,8,12, not {text!r}.")
-        layers += range(int(found[1]), int(found[2] or found[1]) + 1)
+        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
     return layers
 
 
-def _given_options(context: typer.Context) -> dict[str, str]:
-    """The words of each option that is not at its default, by its flag."""
+def _options_as_typed(context: typer.Context) -> dict[str, str]:
+    """Each option that is not at its default, as it would be typed, by its flag."""
     options = {}
     for option in context.command.params:
         flag, value = option.opts[0], context.params.get(option.name or "")
@@ -287,11 +292,11 @@ def _given_options(context: typer.Context) -> dict[str, str]:
             options[flag] = flag if value else option.secondary_opts[0]
         else:
             values = value if isinstance(value, list | tuple) else [value]
-            options[flag] = " ".join(f"{flag} {shlex.quote(str(each))}" for each in values)
+            options[flag] = " ".join(f"{flag} {shlex.quote(str(item))}" for item in values)
     return options
 
 
-def _value(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     """JSON where the text is JSON, with `False` read as `false`; otherwise the text itself."""
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)

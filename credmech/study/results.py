@@ -12,6 +12,7 @@ import pandas as pd
 from credmech.errors import CredmechError
 from credmech.report import Block, Heading, NotRun
 from credmech.store.runs import Run, SavedRun
+from credmech.store.runs.saved_runs import concat_rows
 from credmech.store.tables import write_csv
 
 RECORD_NOTE = "study"
@@ -30,10 +31,10 @@ class Skip(CredmechError):
 
 @dataclass
 class Outcome:
-    """How a stage ended. `tables` names, for each of its tables, the saved parts.
+    """What a stage saved, or in `not_run` why it did not run.
 
-    `numbering` has a part's column that counts its prompts or pairs, by which it is sorted.
-    `asked` has a digest of what each call saved.
+    `tables` has, for each table, the names of its saved parts. `numbering` has each part's column
+    of prompt or pair indices, by which it is sorted. `asked` has a digest of each part's content.
     """
 
     tables: dict[str, list[str]] = field(default_factory=dict)
@@ -43,12 +44,12 @@ class Outcome:
     asked: dict[str, str] = field(default_factory=dict)
 
     def differs_from(self, earlier: "Outcome") -> bool:
-        """Whether what rests on `earlier` is outdated. An upgraded one has no `asked`."""
+        """Whether stages that used `earlier` are outdated. An upgraded outcome has no `asked`."""
         other_calls = bool(earlier.asked) and earlier.asked != self.asked
         return other_calls or (self.notes, self.not_run) != (earlier.notes, earlier.not_run)
 
     def whole_tables(self, saved: SavedRun) -> dict[str, list[str]]:
-        """Those of `tables` that lack no chunk, and are as they were when the stage ended."""
+        """The `tables` that lack no chunk, and have not changed since the stage ended."""
         return {
             name: parts
             for name, parts in self.tables.items()
@@ -56,12 +57,12 @@ class Outcome:
         }
 
     def has_changed(self, part: str, saved: SavedRun) -> bool:
-        """Whether a later command, which did not end, gave one of its calls other results."""
+        """Whether a later command, which did not finish, replaced the rows of `part`."""
         return part in self.asked and self.asked[part] != saved.id_of(part)
 
 
 def not_asked(stage: str) -> Outcome:
-    """The outcome of a stage that no command has come to."""
+    """The outcome of a stage that no command has run."""
     return Outcome(not_run=f"It was not asked for. Add it with --only {stage}.")
 
 
@@ -77,18 +78,18 @@ class Record:
 
     @classmethod
     def read(cls, saved: SavedRun) -> Self:
-        """The record of a folder that has one."""
+        """Read the record of a folder that has one."""
         note = saved.read_note(RECORD_NOTE)
         if note["format_version"] > RECORD_VERSION:
             raise CredmechError(f"{saved.folder} is from a later credmech. Upgrade to use it.")
-        stages = {name: Outcome(**own) for name, own in note["stages"].items()}
-        if note["format_version"] == 1:  # Its digests were of what was asked; no rows had changed.
+        stages = {name: Outcome(**fields) for name, fields in note["stages"].items()}
+        if note["format_version"] == 1:  # It has digests of the requests, not of the rows.
             for outcome in stages.values():
                 outcome.asked = {part: saved.id_of(part) for part in outcome.asked}
         return cls(stages, note["obsolete"])
 
     def write(self, saved: Run) -> None:
-        """Save it in the run folder."""
+        """Save the record in the run folder."""
         saved.write_note(RECORD_NOTE, {"format_version": RECORD_VERSION, **asdict(self)})
 
     def require_own_names(self) -> None:
@@ -97,7 +98,7 @@ class Record:
             for name in (a.tables.keys() & b.tables.keys()) | (a.notes.keys() & b.notes.keys()):
                 saved_as = [*a.tables.get(name, ()), *b.tables.get(name, ())]
                 whole = {f"{first}.{name}", f"{second}.{name}"}
-                if name in a.notes or any(each.partition("@")[0] in whole for each in saved_as):
+                if name in a.notes or any(part.partition("@")[0] in whole for part in saved_as):
                     raise CredmechError(
                         f"The stages {first!r} and {second!r} both save {name!r}. Rename one; or, "
                         "to join two tables, give each call a part=."
@@ -108,13 +109,13 @@ class Record:
         """The saved parts of each table, over all stages that were run."""
         parts: dict[str, list[str]] = defaultdict(list)
         for outcome in self.stages.values():
-            for name, own in outcome.tables.items():
-                parts[name] += own
+            for name, saved_as in outcome.tables.items():
+                parts[name] += saved_as
         return dict(parts)
 
 
 class Results:
-    """A study's rows. `Study.run` and `Study.read` give one.
+    """A study's rows. `Study.run` and `Study.read` return one.
 
     `tables` and `notes` hold what the stages saved, by name, and `settings` is the manifest's.
     Asking for a table or note that is not there raises `Skip`, with the reason.
@@ -126,29 +127,28 @@ class Results:
                 f"The run in {saved.folder} is unfinished. Run the same command again."
             )
         self.folder, self.settings, self._record = saved.folder, saved.settings, record
-        numbering = {part: n for own in record.stages.values() for part, n in own.numbering.items()}
+        numbering: dict[str, str] = {}
+        notes: dict[str, Any] = {}
+        for outcome in record.stages.values():
+            numbering |= outcome.numbering
+            notes |= outcome.notes
 
         def read(part: str) -> pd.DataFrame:
             rows = saved.read_rows(part)
             if any(outcome.has_changed(part, saved) for outcome in record.stages.values()):
                 raise CredmechError(
                     f"The run in {saved.folder} is unfinished: {part!r} has new rows, and what "
-                    "rests on them may not. Run the same command again."
+                    "was derived from them may be outdated. Run the same command again."
                 )
             return in_order(rows, numbering.get(part))
 
-        self.tables: dict[str, pd.DataFrame] = self.or_skip(
-            {name: _joined(map(read, parts)) for name, parts in record.tables.items()}
-        )
-        self.notes: dict[str, Any] = self.or_skip(
-            {name: value for own in record.stages.values() for name, value in own.notes.items()}
-        )
+        tables = {name: concat_rows([*map(read, parts)]) for name, parts in record.tables.items()}
+        self.tables: dict[str, pd.DataFrame] = self.or_skip(tables)
+        self.notes: dict[str, Any] = self.or_skip(notes)
 
     def why_not(self, stage: str) -> str | None:
         """Why a stage was not run, or None if it was."""
-        if stage not in self._record.stages:
-            return not_asked(stage).not_run
-        return self._record.stages[stage].not_run
+        return self._record.stages.get(stage, not_asked(stage)).not_run
 
     def ran(self, stage: str) -> bool:
         """Whether a stage was run to its end."""
@@ -160,8 +160,8 @@ class Results:
             raise Skip(reason)
 
     def or_skip(self, values: dict[str, Any]) -> dict[str, Any]:
-        """The same dict, in which a missing name raises `Skip`."""
-        return _OrSkip(values, self._record)
+        """A copy of `values` in which a missing name raises `Skip`, with the reason."""
+        return _SkipIfMissing(values, self._record)
 
     def write(self, folder: Path) -> None:
         """Write the files that go beside the report: a CSV of each table."""
@@ -174,18 +174,18 @@ class Results:
         return Record()
 
 
-Section = Callable[[Any], Iterable[Block]]
+ReportSection = Callable[[Any], Iterable[Block]]
 
 
-def blocks_of(section: Section, results: Results) -> Iterator[Block]:
-    """A section's blocks. If it lacks a stage, the last says so, and names its last heading."""
-    what = "This part"
+def blocks_of(section: ReportSection, results: Results) -> Iterator[Block]:
+    """Yield a section's blocks. If it raises `Skip`, end with a `NotRun` for its last heading."""
+    heading = "This part"
     try:
         for block in section(results):
-            what = block.text if isinstance(block, Heading) else what
+            heading = block.text if isinstance(block, Heading) else heading
             yield block
     except Skip as reason:
-        yield NotRun(what, str(reason))
+        yield NotRun(heading, str(reason))
 
 
 def in_order(rows: pd.DataFrame, numbering: str | None) -> pd.DataFrame:
@@ -195,20 +195,14 @@ def in_order(rows: pd.DataFrame, numbering: str | None) -> pd.DataFrame:
     return rows.drop(columns=POSITION, errors="ignore")
 
 
-class _OrSkip(dict[str, Any]):
+class _SkipIfMissing(dict[str, Any]):
     def __init__(self, values: dict[str, Any], record: Record) -> None:
         super().__init__(values)
         self._stages = record.stages
 
     def __missing__(self, name: str) -> Any:
-        reasons = {stage: own.not_run for stage, own in self._stages.items() if own.not_run}
+        reasons = {stage: o.not_run for stage, o in self._stages.items() if o.not_run}
         if name in reasons:
             raise Skip(reasons[name])
-        said = [f"The stage {stage} was not run: {reason}" for stage, reason in reasons.items()]
-        raise Skip(" ".join([f"No stage has saved {name!r}.", *said]))
-
-
-def _joined(parts: Iterable[pd.DataFrame]) -> pd.DataFrame:
-    frames = list(parts)
-    # An empty part has no types to speak of, and would turn whole columns into objects.
-    return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+        lines = [f"The stage {stage} was not run: {reason}" for stage, reason in reasons.items()]
+        raise Skip(" ".join([f"No stage has saved {name!r}.", *lines]))

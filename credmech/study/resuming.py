@@ -1,4 +1,4 @@
-"""What a run folder records that the command which resumes it must follow."""
+"""Read from a run folder what a command needs to resume it."""
 
 import os
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ def begun_run(folder: PathLike) -> SavedRun | None:
 
 
 def holds_work(saved: SavedRun) -> bool:
-    """False for a run whose endpoint has given it nothing, and which may begin anew."""
-    ended = saved.has_note(RECORD_NOTE) and Record.read(saved).stages
-    return bool(ended) or not was_asked(saved) or has_replies(saved)
+    """False for a run that has no reply from its endpoint yet, and so may start over."""
+    finished_stages = saved.has_note(RECORD_NOTE) and Record.read(saved).stages
+    return bool(finished_stages) or not was_asked(saved) or has_replies(saved)
 
 
 def recorded_model(folder: Path, name: str) -> dict[str, Any] | None:
@@ -30,19 +30,19 @@ def recorded_model(folder: Path, name: str) -> dict[str, Any] | None:
     """
     if (saved := begun_run(folder)) is None:
         return None
-    if own := next(_models(saved.settings), None):
-        return own
+    if model := next(_model_descriptions(saved.settings), None):
+        return model
     # The study's record has the models that were finished.
     for note in sorted(saved.notes, key=lambda note: note != RECORD_NOTE):
-        for model in _models(saved.read_note(note)):
+        for model in _model_descriptions(saved.read_note(note)):
             if os.path.normpath(model["name"]) == os.path.normpath(name):
                 return model
     return None
 
 
-def _models(value: Any) -> Iterator[dict[str, Any]]:
+def _model_descriptions(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict) and {"name", "weights", "dtype", "template"} <= value.keys():
         yield value
     elif isinstance(value, dict):
-        for each in value.values():
-            yield from _models(each)
+        for item in value.values():
+            yield from _model_descriptions(item)

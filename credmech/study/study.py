@@ -29,8 +29,8 @@ from credmech.study.results import (
     RECORD_NOTE,
     Outcome,
     Record,
+    ReportSection,
     Results,
-    Section,
     Skip,
     blocks_of,
     not_asked,
@@ -49,7 +49,7 @@ class NoSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """How much there is to do.
+    """How much work a study has, for its progress display.
 
     Args:
         about: A sentence for the start of a command.
@@ -67,7 +67,7 @@ def _size_of_design(model: Any, settings: Any, design: Any, notes: Mapping[str, 
     return Workload(f"The design has {len(design):,} rows." if is_table else "")
 
 
-def _as_given(model: Any, settings: Any, out: files.PathLike) -> Any:
+def _unchanged_settings(model: Any, settings: Any, out: files.PathLike) -> Any:
     return settings
 
 
@@ -81,9 +81,9 @@ class Study:
     """A design, stages and a report. It adds the run folder, resuming, sharing and the command.
 
     Args:
-        name: What its run folders are known by.
-        title: The report's.
-        design: `design(model, settings)` gives `run.design`, usually a table of labelled prompts.
+        name: The command's name in the manifest of its run folders.
+        title: The report's title.
+        design: `design(model, settings)` returns `run.design`, usually a table of labelled prompts.
             It runs before anything is written, so it is the place to refuse a model.
         stages: Functions of a `StudyRun`, in order. Each further parameter names an earlier
             stage that it needs, and gets what that one returned. If that one was skipped, so is
@@ -92,13 +92,13 @@ class Study:
             first are what the command prints.
         settings: A dataclass, whose fields are the command's options.
         describe: `describe(model, settings, design)` says what the run is. A folder that was
-            described otherwise is refused. By default it is the model, the settings, and a design
+            described differently is refused. By default: the model, the settings, and a design
             that is a table.
         results: A subclass of `Results`, for estimates that several sections share.
-        workload: `workload(model, settings, design, notes)` gives a `Workload`. It is asked again
+        workload: `workload(model, settings, design, notes)` returns a `Workload`. It is called
             before each stage, with the notes of those before.
-        defaults: `defaults(model, settings, out)` gives the settings with those filled in that
-            follow the machine or the folder.
+        defaults: `defaults(model, settings, out)` returns the settings with those filled in that
+            depend on the machine or the folder.
         image_bytes: How much of the encoded images to keep from stage to stage, or 0 for none.
     """
 
@@ -106,12 +106,12 @@ class Study:
     title: str
     design: Callable[[Any, Any], Any]
     stages: Sequence[Callable[..., Any]]
-    report: Sequence[Section]
+    report: Sequence[ReportSection]
     settings: type = NoSettings
     describe: Callable[[Any, Any, Any], Mapping[str, Any]] = _model_and_settings
     results: type[Results] = Results
     workload: Callable[[Any, Any, Any, Mapping[str, Any]], Workload] = _size_of_design
-    defaults: Callable[[Any, Any, files.PathLike], Any] = _as_given
+    defaults: Callable[[Any, Any, files.PathLike], Any] = _unchanged_settings
     image_bytes: int = IMAGE_BYTES
 
     def __post_init__(self) -> None:
@@ -146,38 +146,38 @@ class Study:
         settings: Any = None,
         only: str | Collection[str] | None = None,
     ) -> Any:
-        """Run the stages, or `only` some and what they need; write the report, and give `Results`.
+        """Run the stages, or `only` some and what they need; write the report; return `Results`.
 
         The same call goes on with an unfinished run, and a call with other stages adds them.
         """
         chosen, settings = self.select(only), self.settings() if settings is None else settings
         settings = self.defaults(model, settings, out)
-        remembers = isinstance(model, Model) and self.image_bytes
-        images = model.remember(self.image_bytes) if remembers else None
-        with images or contextlib.nullcontext(), _keeping_generators():
+        keeps_images = isinstance(model, Model) and self.image_bytes
+        images = model.remember(self.image_bytes) if keeps_images else None
+        with images or contextlib.nullcontext(), _fork_rng():
             seed_all(getattr(settings, "seed", 0))
             cache = EngineCache(Seal(Path(out) / _DESIGN_CACHE, asked="design"))
-            with using_cache(cache, save=False):  # The folder is not yet known to be ours.
+            with using_cache(cache, save=False):  # The folder may yet be refused.
                 design = self.design(model, settings)
             described = self.describe(model, settings, design)
             if isinstance(model, Endpoint):  # A wrong URL or name shows only when it is asked.
                 start_over(out, self.name, described, holds_work)
             with open_run(out, self.name, described) as saved:
                 saved.once(cache.save)
-                record = self._begin(saved)
+                record = self._begin_record(saved)
                 outcomes = self._run(chosen, saved, model, settings, design, record)
-                self._updated(saved, record, outcomes).write(saved)
+                self._merged_record(saved, record, outcomes).write(saved)
                 return saved.once(lambda: self._write_report(out)) or self.read(out)
 
     def read(self, folder: files.PathLike) -> Any:
-        """The `Results` of the stages that finished commands ran in `folder`. No model."""
+        """The `Results` of the stages that finished commands ran in `folder`. Needs no model."""
         saved = read_run(folder)
         if saved.command != self.name:
             raise CredmechError(f"{folder} holds a run of {saved.command!r}, not of {self.name!r}.")
-        return self.results(saved, self._record(saved))
+        return self.results(saved, self._read_record(saved))
 
     def write_report(self, folder: files.PathLike) -> Any:
-        """Write `report.html`, the tables and the figures again, and give `Results`. No model."""
+        """Write `report.html`, tables and figures again, with no model. Return `Results`."""
         results = self.read(folder)
         if processes.is_main():
             with lock_folder(Path(folder)):
@@ -192,21 +192,35 @@ class Study:
 
     def main(self) -> None:
         """Run as a command: `MODEL --out DIR`, with `--only`, `--report` and the settings."""
-        command.run_study(self)
+        app = command.study_app(
+            f"{self.title}\n\nStages: {', '.join(self.select())}.",
+            self.settings,
+            run=self._run_command,
+            write_report=lambda folder: self.summarize(self.write_report(folder)),
+        )
+        command.run_app(app)
 
-    def _record(self, saved: SavedRun) -> Record:
+    def _run_command(
+        self, model: command.ModelChoice, out: Path, settings: Any, only: list[str] | None
+    ) -> str:
+        self.select(only)  # Refuse an unknown stage before the model is loaded.
+        return self.summarize(self.run(model.resuming(out).load(), out, settings, only))
+
+    def _read_record(self, saved: SavedRun) -> Record:
         if saved.has_note(RECORD_NOTE):
             return Record.read(saved)
-        saved.require_whole(ignore=lambda stage: True)  # Its ledger misses a note that is lost.
+        saved.require_whole(ignore=lambda stage: True)  # Refuse a folder that lost its record.
         return self.results.upgrade(saved)
 
-    def _begin(self, saved: Run) -> Record:
+    def _begin_record(self, saved: Run) -> Record:
         def begin() -> None:
-            record = Record.read(saved) if saved.has_note(RECORD_NOTE) else Record()
-            if not saved.has_note(RECORD_NOTE):
+            record = Record()
+            if saved.has_note(RECORD_NOTE):
+                record = Record.read(saved)
+            elif saved.stages:
                 with contextlib.suppress(CredmechError):  # An old run that never finished.
-                    record = self._record(saved) if saved.stages else record
-            record.write(saved)  # In today's version, before any rows can change.
+                    record = self._read_record(saved)
+            record.write(saved)  # In the current format, before any rows can change.
 
         saved.once(begin)
         return Record.read(saved)
@@ -216,44 +230,48 @@ class Study:
     ) -> dict[str, Outcome]:
         values: dict[str, Any] = {}
         outcomes: dict[str, Outcome] = {}
-        load = self.workload(model, settings, design, {})
-        say(self._opening(model, chosen, load))
-        with contextlib.ExitStack() as shown:
-            whole = shown.enter_context(progress("in all", 1, load.table)) if load.table else None
-            counted = {load.table: whole} if whole else {}
+        workload = self.workload(model, settings, design, {})
+        say(self._start_message(model, chosen, workload))
+        with contextlib.ExitStack() as stack:
+            total = (
+                stack.enter_context(progress("in all", 1, workload.table))
+                if workload.table
+                else None
+            )
+            trackers = {workload.table: total} if total else {}
             for number, stage in enumerate(s for s in self.stages if s.__name__ in chosen):
                 name, parameters = stage.__name__, inspect.signature(stage).parameters
-                given = {need: values[need] for need in _needs(stage) if need in values}
+                inputs = {need: values[need] for need in _needs(stage) if need in values}
                 skipped = [parameters[need] for need in _needs(stage) if need not in values]
                 if lacking := [need.name for need in skipped if need.default is need.empty]:
                     outcomes[name] = Outcome(not_run=outcomes[lacking[0]].not_run)
                     continue
                 say(f"Stage {number + 1} of {len(chosen)}: {name}")
-                if whole:
-                    notes = {key: v for own in outcomes.values() for key, v in own.notes.items()}
+                if total:
+                    notes = {key: v for done in outcomes.values() for key, v in done.notes.items()}
                     rows = self.workload(model, settings, design, notes).rows
-                    whole.total = whole.done + sum(rows.get(each, 0) for each in chosen[number:])
+                    total.total = total.done + sum(rows.get(later, 0) for later in chosen[number:])
                 earlier = record.stages.get(name, Outcome())
                 needed = [outcomes[need] for need in self.select(name)[:-1]]
-                run = StudyRun(saved, model, settings, design, name, earlier, needed, counted)
+                run = StudyRun(saved, model, settings, design, name, earlier, needed, trackers)
                 try:
-                    values[name] = stage(run, **given)
+                    values[name] = stage(run, **inputs)
                     outcomes[name] = run.outcome
                     Record(outcomes).require_own_names()
                 except Skip as reason:
                     outcomes[name] = Outcome(not_run=str(reason) or "It was skipped.")
         return outcomes
 
-    def _opening(self, model: Any, chosen: list[str], load: Workload) -> str:
+    def _start_message(self, model: Any, chosen: list[str], workload: Workload) -> str:
         subject = getattr(model, "name", self.name)
         if isinstance(model, Model):
             subject += f" in {str(model.dtype).removeprefix('torch.')} on {model.device}"
-        rows = sum(load.rows.get(name, 0) for name in chosen)
-        amount = f"About {rows:,} {load.table}." if rows else ""
-        return " ".join(filter(None, [f"{subject}.", load.about, amount]))
+        rows = sum(workload.rows.get(name, 0) for name in chosen)
+        amount = f"About {rows:,} {workload.table}." if rows else ""
+        return " ".join(filter(None, [f"{subject}.", workload.about, amount]))
 
-    def _updated(self, saved: Run, record: Record, outcomes: dict[str, Outcome]) -> Record:
-        """Earlier commands' stages stay, if they are whole and rest on none that changed."""
+    def _merged_record(self, saved: Run, record: Record, outcomes: dict[str, Outcome]) -> Record:
+        """Add `outcomes` to the record. Earlier stages stay if complete and not outdated."""
         stages: dict[str, Outcome] = {}
         changed: set[str] = set()
         for stage in self.stages:
@@ -276,7 +294,7 @@ class Study:
     def _write_report(self, folder: files.PathLike) -> Results:
         results = self.read(folder)
         blocks = [block for section in self.report for block in blocks_of(section, results)]
-        obsolete = [f"{name}.csv" for name in self._record(read_run(folder)).obsolete]
+        obsolete = [f"{name}.csv" for name in self._read_record(read_run(folder)).obsolete]
         obsolete += written_outputs(results.folder, ("tables/", "figures/"))
         with writing_outputs(results.folder, obsolete) as drafts:
             results.write(drafts)
@@ -291,7 +309,7 @@ def _needs(stage: Callable[..., Any]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _keeping_generators() -> Iterator[None]:
+def _fork_rng() -> Iterator[None]:
     """Leave the caller's global random generators as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:

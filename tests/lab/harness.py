@@ -46,15 +46,15 @@ def commands(folder):
     tables = ["--questions", folder / "questions.csv", "--lexicon", folder / "lexicon.csv"]
     training = ["--layers=0-2", "--k=4", "--expansion=2", "--steps=14", "--batch-size=32"]
     outlets = write_materials(folder)["outlets"]
-    found = {
+    arguments = {
         "brand": [checkpoint("qwen2_5_vl"), "--outlets", outlets, "--quick", "--min-mass=0"],
         "cuetrust": [checkpoint("smolvlm"), "--quick", "--first-articles=2", "--min-mass=0"],
         "authority": [folder / "model", *tables, "--max-new-tokens", 2],
         "sae": [checkpoint("gpt2"), "--data", folder / "text.txt", *training],
     }
-    found["sae"] += ["--checkpoint-every", CHECKPOINT_EVERY]
-    found["named"] = [folder / "model", "--questions", folder / "questions.csv"]
-    return {name: [name, *map(str, words)] for name, words in found.items()}
+    arguments["sae"] += ["--checkpoint-every", CHECKPOINT_EVERY]
+    arguments["named"] = [folder / "model", "--questions", folder / "questions.csv"]
+    return {name: [name, *map(str, words)] for name, words in arguments.items()}
 
 
 def run(words, out, log, on_piece=lambda piece: None):
@@ -176,8 +176,8 @@ def assert_same_results(folder, expected):
         assert paths or "safetensors" in pattern
         for path in paths:
             if path.suffix == ".csv":
-                found, wanted = (pd.read_csv(each / path) for each in (folder, expected))
-                pd.testing.assert_frame_equal(found, wanted, atol=1e-4, rtol=0, obj=str(path))
+                actual, wanted = (pd.read_csv(root / path) for root in (folder, expected))
+                pd.testing.assert_frame_equal(actual, wanted, atol=1e-4, rtol=0, obj=str(path))
             elif path.suffix == ".safetensors":
-                found, wanted = (load_file(each / path) for each in (folder, expected))
-                torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+                actual, wanted = (load_file(root / path) for root in (folder, expected))
+                torch.testing.assert_close(actual, wanted, atol=1e-4, rtol=0)

@@ -12,12 +12,12 @@ def test_activations_do_not_depend_on_the_hashes_of_a_process(monkeypatch):
     model = shared("qwen2_5_vl")
     images = [picture(seed, (112, 112)) for seed in range(7)]
     prompts = [cm.Prompt(text[: 20 + n], image) for n, image in enumerate(images) for text in TEXTS]
-    found = []
+    results = []
     for salt in range(4):
         monkeypatch.setattr(
             prefixes, "hash", lambda key, salt=salt: hash((salt, key)), raising=False
         )
-        found.append(
+        results.append(
             cm.cache(model, prompts, "resid_post", layers=1, batch_size=5)["resid_post", 1]
         )
-    assert all(torch.equal(each, found[0]) for each in found)
+    assert all(torch.equal(result, results[0]) for result in results)

@@ -13,6 +13,7 @@ from credmech.engine.replay import rows_digest
 from credmech.model.text.encoded import Encoded
 from credmech.readouts.readings import LogProbs
 from credmech.store.digests import digest
+from credmech.store.keys import Key
 
 SITE = cm.Site("resid_post", 1)
 DIRECTION = cm.Direction(SITE.name, torch.tensor([1.0, 0, 0, 0]))
@@ -86,3 +87,12 @@ def test_a_subclass_of_an_operation_is_code_and_no_data():
 
     step = dataclasses.replace(STEP, op=Twice(DIRECTION.unit, 2.0))
     assert rows_digest([dataclasses.replace(ROW, edits=[step])]) is None
+
+
+def test_a_key_ignores_which_model_a_direction_came_from():
+    directions = [
+        cm.Direction("blocks.0.hook_resid_post", torch.ones(4), origin)
+        for origin in (None, cm.Origin("a"), cm.Origin("b", {"weight": (1.0,)}))
+    ]
+    keys = [Key.of(direction) for direction in directions]
+    assert keys[0] == keys[1] == keys[2]

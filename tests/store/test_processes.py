@@ -22,6 +22,6 @@ def test_the_processes_of_a_machine_divide_its_gpus(monkeypatch, gpus, on_this_m
     assert processes.own_gpus() == list(range(gpus))
     monkeypatch.setenv("WORLD_SIZE", str(2 * on_this_machine))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(on_this_machine))
-    for rank, own in enumerate(expected):
+    for rank, gpus_of_rank in enumerate(expected):
         monkeypatch.setenv("LOCAL_RANK", str(rank))
-        assert processes.own_gpus() == own
+        assert processes.own_gpus() == gpus_of_rank

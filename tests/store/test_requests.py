@@ -190,12 +190,12 @@ def test_results_that_a_function_had_a_part_in_are_never_saved(kind, tmp_path):
     def rows(scale):
         (cat,), (dog,) = (tiny().tokenizer.encode(word) for word in (" cat", " dog"))
         hooks = [(SITE, lambda h, hook: scale * h)]
-        given = {
+        arguments = {
             "transform": {"edits": cm.transform(SITE, lambda h: scale * h)},
             "readout": {"readout": lambda x: (x[:, cat] - x[:, dog]) / scale, "times": 3},
         }
         with tiny().hooks(hooks) if kind == "hook" else contextlib.nullcontext():
-            return stage(tmp_path, scoring(**given.get(kind, {})))["score"].tolist()
+            return stage(tmp_path, scoring(**arguments.get(kind, {})))["score"].tolist()
 
     rows(2)
     assert rows(3) == plain(change=None if kind == "readout" else lambda h: 3 * h)
@@ -223,7 +223,7 @@ def test_an_image_that_compute_opens_counts_by_its_pixels(tmp_path):
 
 
 def test_past_the_bound_activations_are_computed_again_and_scores_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine_cache, "_MOST_CHUNK_BYTES", 2000)
+    monkeypatch.setattr(engine_cache, "_MAX_CHUNK_BYTES", 2000)
 
     def compute(chunk):
         norms = [float(rows.norm()) for rows in cm.cache(tiny(), chunk, SITE, "all")[SITE]]
@@ -333,11 +333,11 @@ def test_a_stage_that_failed_before_its_first_chunk_can_be_mended(tmp_path):
 
 
 def test_a_store_under_seeded_noise_is_taken_up_again(tmp_path):
-    noise, found = cm.transform(SITE, lambda h: h + torch.randn_like(h)), []
+    noise, results = cm.transform(SITE, lambda h: h + torch.randn_like(h)), []
     for _ in range(2):
         torch.manual_seed(0)
-        found.append(cm.collect(tiny(), PROMPTS, SITE, edits=noise, out=tmp_path)[SITE])
-    assert torch.equal(*found)
+        results.append(cm.collect(tiny(), PROMPTS, SITE, edits=noise, out=tmp_path)[SITE])
+    assert torch.equal(*results)
 
 
 def test_a_store_in_16_bits_takes_no_slightly_other_transform(tmp_path):

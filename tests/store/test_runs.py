@@ -182,7 +182,7 @@ def test_going_on_with_other_library_versions_warns_and_records_both(tmp_path):
         pass
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["versions"] == {"torch": "0.4"}
-    assert [each["pandas"] for each in manifest["resumed_with"]] == [pd.__version__]
+    assert [versions["pandas"] for versions in manifest["resumed_with"]] == [pd.__version__]
 
 
 KILLED_RUN = """

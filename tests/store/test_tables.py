@@ -6,7 +6,7 @@ import pytest
 
 from credmech.errors import CredmechError
 from credmech.store.tables import numbers, read_table, split_list, table_from_records, where
-from credmech.store.tables import reading as tables
+from credmech.store.tables.user_files import MAX_BYTES
 
 COLUMNS = {"question": ["base.question"], "wrong_answer": ["best incorrect answer"]}
 ROWS = [["Who, then?", "None"], ['The "agent"; who?', "007"]]
@@ -122,8 +122,8 @@ def test_missing_and_oversized_files_are_refused_unread(tmp_path):
     with pytest.raises(CredmechError, match="does not exist"):
         read_table(tmp_path / "a.csv", ["a"])
     with open(tmp_path / "a.csv", "wb") as file:
-        file.truncate(tables.MAX_BYTES + 1)
-    with pytest.raises(CredmechError, match="limit for a table is 256 MiB"):
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(CredmechError, match="too large.* 256 MiB"):
         read_table(tmp_path / "a.csv", ["a"])
 
 

@@ -112,11 +112,11 @@ def test_a_thought_that_is_cut_off_from_the_first_reply_on_gets_room(
     assert rows["answer"].tolist() == ["Paris"] * 2 and len(mock.requests) == 3
 
 
-@pytest.mark.parametrize("said", ["Use the `<think>` tag. Paris", "In [THINK] and [/THINK]. Paris"])
-def test_a_reply_that_only_mentions_a_mark_is_all_answer(said, mock, tmp_path):
-    mock.answer = lambda body: completion(said)
+@pytest.mark.parametrize("text", ["Use the `<think>` tag. Paris", "In [THINK] and [/THINK]. Paris"])
+def test_a_reply_that_only_mentions_a_mark_is_all_answer(text, mock, tmp_path):
+    mock.answer = lambda body: completion(text)
     rows = ask(Endpoint(mock.url, "m"), tmp_path)
-    assert rows[["answer", "thinking"]].values.tolist() == [[said, False]]
+    assert rows[["answer", "thinking"]].values.tolist() == [[text, False]]
 
 
 def test_the_oldest_replies_were_sampled_if_the_user_set_a_temperature(tmp_path):

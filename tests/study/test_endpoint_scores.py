@@ -9,7 +9,7 @@ from PIL import Image
 
 import credmech as cm
 from credmech import CredmechError, Prompt
-from credmech.endpoints.choices import chosen
+from credmech.endpoints.choices import chosen_answer
 from credmech.endpoints.logprobs import log_odds, read_logprobs
 from credmech.store.runs import open_run
 from credmech.study import Endpoint, Study
@@ -34,7 +34,7 @@ def trusting(body):
     """The prompt is the probability of Yes. A tenth goes to neither answer."""
     p = float(text_of(body))
     tokens = {"Yes": p, "No": 0.9 - p, "It": 0.1}
-    return listing(body, dict(sorted(tokens.items(), key=lambda each: -each[1])))
+    return listing(body, dict(sorted(tokens.items(), key=lambda item: -item[1])))
 
 
 def ignoring(body):
@@ -111,15 +111,15 @@ def test_log_odds_are_exact_a_bound_or_missing(positions, answers, odds, mass, b
 )
 def test_a_reply_counts_only_if_it_gives_just_one_answer(answers, first, second, neither):
     wanted = dict.fromkeys(first, 0) | dict.fromkeys(second, 1) | dict.fromkeys(neither)
-    assert {reply: chosen(reply, answers, finished=True) for reply in wanted} == wanted
+    assert {reply: chosen_answer(reply, answers, finished=True) for reply in wanted} == wanted
 
 
 def test_scores_are_the_models_own_log_odds_on_a_server_that_applies_temperature(mock, tmp_path):
     logits, tokens = torch.randn(3, 8, generator=torch.manual_seed(0)), [*YES_NO, *"是否abcd"]
 
     def reply(body):
-        own = logits[int(text_of(body))] / max(body["temperature"], 0.01)
-        return listing(body, dict(zip(tokens, own.softmax(0).tolist(), strict=True)))
+        scaled = logits[int(text_of(body))] / max(body["temperature"], 0.01)
+        return listing(body, dict(zip(tokens, scaled.softmax(0).tolist(), strict=True)))
 
     mock.answer = reply
     prompts = pd.DataFrame({"prompt": map(Prompt, "012"), "score": list("abc")}, index=[7, 5, 6])
@@ -134,8 +134,8 @@ def test_scores_are_the_models_own_log_odds_on_a_server_that_applies_temperature
 
 
 def capped(body):
-    said = "Invalid value for 'top_logprobs': must be less than or equal to 5."
-    return error(400, said) if body["top_logprobs"] > 5 else trusting(body)
+    message = "Invalid value for 'top_logprobs': must be less than or equal to 5."
+    return error(400, message) if body["top_logprobs"] > 5 else trusting(body)
 
 
 def refusing(body):
@@ -178,9 +178,9 @@ def one_hot(body):
 )
 def test_the_scale_is_found_once_and_kept(server, fields, scale, requests, mock, tmp_path):
     mock.answer = server
-    rows, found = measure(mock, tmp_path, request=fields)
+    rows, used_scale = measure(mock, tmp_path, request=fields)
     scores = [log(2), log(1 / 8)] if scale == "logprobs" else [1, -1]
-    assert (found, len(mock.requests)) == (scale, requests)
+    assert (used_scale, len(mock.requests)) == (scale, requests)
     assert rows["score"].tolist() == pytest.approx(scores) and not rows["bound"].any()
     mock.answer = trusting
     more, _ = measure(mock, tmp_path, ["0.3", "0.6", "0.1"], request=fields)
@@ -297,10 +297,10 @@ def test_the_options_give_an_endpoint_or_none_and_refuse_what_would_be_ignored(m
     assert EndpointChoice().open(model) is None
     opened = EndpointChoice(mock.url, 2, ["seed=3"]).open(model)
     assert opened == Endpoint(mock.url, "closed", 2, request={"seed": 3})
-    for choice, given, named in [
+    for choice, model_choice, named in [
         (EndpointChoice(request=["seed=3"]), model, "needs an --endpoint"),
         (EndpointChoice(mock.url), ModelChoice("closed", dtype="float32"), "Model options"),
         (EndpointChoice(""), model, "http or https URL"),
     ]:
         with pytest.raises(CredmechError, match=named):
-            choice.open(given)
+            choice.open(model_choice)

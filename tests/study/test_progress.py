@@ -65,16 +65,16 @@ def test_a_log_has_the_work_and_the_time_left_and_a_resumed_run_times_only_new_w
     assert "the same command resumes it" in lines[-2] and not any("\r" in line for line in lines)
 
     assert exit_code(study.main, checkpoint("gpt2"), "--out", tmp_path) == 0
-    said = capsys.readouterr().err
-    assert "first.rows.1" not in said
-    assert "9 of 12 rows, about 3 min left; second.rows.2: 3 of 6 items, about 3 min left" in said
+    log = capsys.readouterr().err
+    assert "first.rows.1" not in log
+    assert "9 of 12 rows, about 3 min left; second.rows.2: 3 of 6 items, about 3 min left" in log
 
 
 def test_a_terminal_gets_bars_in_place_of_the_lines(study, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     study[0].run(tiny(), tmp_path, only="first")
-    said = sys.stderr.getvalue()
-    assert "\r" in said and "in all: 2 of 6 rows, about 4 min left" in said and ";" not in said
+    log = sys.stderr.getvalue()
+    assert "\r" in log and "in all: 2 of 6 rows, about 4 min left" in log and ";" not in log
 
 
 def test_fast_work_adds_no_line_to_a_log(capsys):

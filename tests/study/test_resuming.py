@@ -51,5 +51,5 @@ def test_each_model_of_a_shared_folder_keeps_its_own_precision(tmp_path):
             model = described | {"name": f"models/{name}", "dtype": dtype}
             run.write_note(f"scores.{name}", {"settings": {"model": model}})
     names = ["models/a", "./models/b/", "models/c"]
-    found = [ModelChoice(name).resuming(tmp_path / "new", tmp_path).dtype for name in names]
-    assert found == ["float16", "bfloat16", None]
+    dtypes = [ModelChoice(name).resuming(tmp_path / "new", tmp_path).dtype for name in names]
+    assert dtypes == ["float16", "bfloat16", None]

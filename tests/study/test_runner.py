@@ -45,13 +45,13 @@ def study_of(*stages, report=lambda results: [], **more):
 
 
 def in_a_stage(work, folder):
-    found = []
+    returned = []
 
     def only(run):
-        found.append(work(run))
+        returned.append(work(run))
 
     study_of(only).run(tiny(), folder)
-    return found[0]
+    return returned[0]
 
 
 def scores(run):
@@ -135,7 +135,7 @@ def test_edits_from_a_generator_act_on_every_chunk(tmp_path):
     ramp = cm.Direction(SITE, torch.linspace(-1, 1, tiny().d_model))
 
     def work(run):
-        edits = (cm.steer(each, 5.0) for each in [ramp])
+        edits = (cm.steer(direction, 5.0) for direction in [ramp])
         return run.table("t", cm.measure, tiny(), FRAME, READOUT, edits, chunk_size=3, part=0)
 
     expected = cm.score(tiny(), FRAME, READOUT, cm.steer(ramp, 5.0)).tolist()
@@ -147,7 +147,7 @@ def test_your_own_rows_keep_their_order_their_ids_and_their_labels(tmp_path):
     prompts = FRAME.assign(pair=range(7, 0, -1), big=big, bin=pd.cut(range(7), 2))
 
     def work(run):
-        return run.table("t", lambda own: own.assign(x=1.0), prompts, by="topic", chunk_size=5)
+        return run.table("t", lambda chunk: chunk.assign(x=1.0), prompts, by="topic", chunk_size=5)
 
     rows = in_a_stage(work, tmp_path)
     assert list(rows) == [*prompts, "x"] and rows["pair"].tolist() == [7, 6, 5, 4, 3, 2, 1]
@@ -300,8 +300,8 @@ def test_rows_that_are_kept_together_may_depend_on_each_other(tmp_path):
     ],
 )
 def test_saved_rows_are_taken_only_for_what_was_asked(change, named, tmp_path):
-    def asking(**given):
-        asked = {"prompts": FRAME, "readout": READOUT} | given
+    def asking(**changes):
+        asked = {"prompts": FRAME, "readout": READOUT} | changes
         return lambda run: run.table("t", cm.measure, tiny(), **asked)
 
     in_a_stage(asking(), tmp_path)

@@ -27,13 +27,13 @@ from credmech.store.runs.engine_cache import using_cache
 from credmech.store.runs.locks import lock_folder
 from credmech.store.runs.progress import progress, say
 from credmech.store.runs.saved_runs import SavedRun
-from credmech.store.runs.stages import Note, Plan, Stage
+from credmech.store.runs.stages import Note, Stage, StagePlan
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Run(SavedRun):
@@ -52,33 +52,33 @@ class Run(SavedRun):
     def rows(
         self,
         name: str,
-        items: Sequence[Item],
-        compute: Callable[[list[Item]], pd.DataFrame],
+        items: Sequence[T],
+        compute: Callable[[list[T]], pd.DataFrame],
         chunk_size: int | None = None,
         *,
         depends_on: Any = None,
     ) -> pd.DataFrame:
-        """Give the rows of all `items`, from `compute` on a chunk of them at a time.
+        """Return the rows of all `items`, from `compute` on a chunk of them at a time.
 
         `compute` may return any number of rows for its chunk. Each column holds one type, and
         the index is not kept. A stage keeps the `chunk_size` that it began with: by default 32,
         or less where that evens out the work of several processes.
 
         On a resume `compute` runs again, and its primitives get the engine's saved results.
-        Rows that come out otherwise replace the saved ones. Other items are refused.
+        Rows that differ replace the saved ones. Other items are refused.
 
         Args:
             depends_on: All that the rows depend on beside the items and the run's settings, or
-                `()`. Saved chunks are then taken with no call, and other values are refused.
+                `()`. Saved chunks are then reused with no call, and other values are refused.
         """
-        self._fill(name, "rows", items, chunk_size, compute, depends_on)
+        self._run_stage(name, "rows", items, chunk_size, compute, depends_on)
         return self.read_rows(name)
 
     def tensors(
         self,
         name: str,
-        items: Sequence[Item],
-        compute: Callable[[list[Item]], Mapping[str, "Tensor"]],
+        items: Sequence[T],
+        compute: Callable[[list[T]], Mapping[str, "Tensor"]],
         chunk_size: int | None = None,
         *,
         depends_on: Any = None,
@@ -87,18 +87,18 @@ class Run(SavedRun):
 
         To save tensors that are computed in one go, pass a single item.
         """
-        self._fill(name, "tensors", items, chunk_size, compute, depends_on)
+        self._run_stage(name, "tensors", items, chunk_size, compute, depends_on)
         return self.read_tensors(name)
 
     def note(self, name: str, compute: Callable[[], Any], *, depends_on: Any = None) -> Any:
-        """Give and save a small JSON-able value, such as a chosen layer. It resumes as `rows`."""
+        """Compute and save a small JSON value, such as a chosen layer. It resumes like `rows`."""
 
         def save(note: Note) -> None:
             request = Request.of([], depends_on)
-            saved = None if note.lacks() else note.read()[1]
+            saved = None if note.why_incomplete() else note.read()[1]
             if saved is not None:
                 self._require_same(f"The note {name!r}", note.path, request, saved)
-            if not request.is_answered_by(saved):
+            if not request.can_reuse(saved):
                 with using_cache(note.engine_cache() if request.opaque else None):
                     note.write(compute(), request)
             files.touch(note.ledger_entry)
@@ -113,7 +113,7 @@ class Run(SavedRun):
             f"writing {name!r}", [note], lambda _: note.write(value, None), note.path.parent
         )
 
-    def share(self, items: Iterable[Item], work: Callable[[Item], object]) -> None:
+    def share(self, items: Iterable[T], work: Callable[[T], object]) -> None:
         """Have one of the processes call `work` on each item, and wait until all are done.
 
         `work` keeps its results in stages, notes or files with names of the item's own, which
@@ -121,9 +121,9 @@ class Run(SavedRun):
         """
         self._share("run.share", items, work, self.folder / "chunks")
 
-    def once(self, work: Callable[[], Result]) -> Result | None:
+    def once(self, work: Callable[[], R]) -> R | None:
         """Have the main process call `work`, to write a report say. The others wait, for None."""
-        results: list[Result] = []
+        results: list[R] = []
         self._share("run.once", [work], lambda _: results.append(work()), self.folder)
         return results[0] if results else None
 
@@ -132,18 +132,18 @@ class Run(SavedRun):
     ) -> None:
         if self._closed:
             raise CredmechError(f"{self.folder} can be written only inside `with open_run(...)`.")
-        with processes.apart(label) as mine:
-            for item in mine(items):
+        with processes.apart(label) as my_share:
+            for item in my_share(items):
                 work(item)
-        _look_again(self.folder, written)
+        _refresh_nfs_cache(self.folder, written)
 
-    def _fill(
+    def _run_stage(
         self,
         name: str,
         kind: str,
-        items: Sequence[Item],
+        items: Sequence[T],
         chunk_size: int | None,
-        compute: Callable[[list[Item]], Any],
+        compute: Callable[[list[T]], Any],
         depends_on: Any,
     ) -> None:
         if isinstance(items, pd.DataFrame):
@@ -152,16 +152,16 @@ class Run(SavedRun):
         if chunk_size is None:
             chunk_size = processes.even_chunk_size(len(listed), 32)
         request = Request.of(listed, depends_on)
-        wanted = Plan.new(kind, len(listed), as_whole(chunk_size, "chunk_size", 1), request)
+        wanted = StagePlan.new(kind, len(listed), as_whole(chunk_size, "chunk_size", 1), request)
         items_digest = request.fixed["items"].exact[:8] if "items" in request.fixed else "none"
         label = f"the stage {name!r} ({len(listed)} items, digest {items_digest})"
         self._share(label, [stage], lambda _: self._begin(stage, wanted), stage.folder)
         plan = stage.plan()
         assert plan is not None
         missing = set(stage.missing(plan))
-        is_answered = request.is_answered_by(plan.request) and not stage.replacing.exists()
-        begun = _request_to_match(plan, request)
-        if processes.in_group() and begun and (names := request.differences(begun)):
+        is_reusable = request.can_reuse(plan.request) and not stage.replacing.exists()
+        earlier = _request_to_match(plan, request)
+        if processes.in_group() and earlier and (names := request.differences(earlier)):
             raise CredmechError(
                 f"The processes are out of step: for {label} they have different "
                 f"{' and '.join(names)}. Seed what is random, and sort what comes from a set."
@@ -173,61 +173,62 @@ class Run(SavedRun):
                 result = compute(listed[span.start : span.stop])
             stage.write(plan, span, result)
 
-        def adopt(_: Stage) -> None:
+        def finish_replacing(_: Stage) -> None:
             if request != plan.request:
                 stage.write_plan(dataclasses.replace(plan, request=request))
             if kept := stage.end_replacing():
                 say(f"  {name} has other results than before. The earlier ones are in {kept}.")
 
-        # All that is saved is brought up to date before any is added, so a kill leaves no mix.
-        saved = [] if is_answered else [span for span in plan.spans if span not in missing]
-        self._each_chunk(label, f"repeating {name}", plan, saved, save)
-        self._share(label, [stage], adopt, stage.folder)
-        self._each_chunk(label, name, plan, missing, save)
+        # Update saved chunks before adding any, so that a kill never mixes old and new results.
+        to_repeat = [] if is_reusable else [span for span in plan.spans if span not in missing]
+        self._run_chunks(label, f"repeating {name}", plan, to_repeat, save)
+        self._share(label, [stage], finish_replacing, stage.folder)
+        self._run_chunks(label, name, plan, missing, save)
         self._share(label, [stage.ledger_entry], files.touch, stage.folder)
 
-    def _each_chunk(
+    def _run_chunks(
         self,
         label: str,
         title: str,
-        plan: Plan,
+        plan: StagePlan,
         todo: Iterable[range],
         work: Callable[[range], None],
     ) -> None:
-        """Have each process call `work` on those of its own chunks that are in `todo`."""
-        with processes.apart(label) as mine:
-            own, wanted = list(mine(plan.spans)), set(todo)
-            spans = [span for span in own if span in wanted]
-            total, left = (sum(map(len, part)) for part in (own, spans))
-            unit = "items" if len(own) == len(plan.spans) else "items of this process"
-            with progress(title, total, unit, done=total - left) as shown:
+        """Have each process call `work` on its share of the chunks in `todo`."""
+        with processes.apart(label) as my_share:
+            my_spans, wanted = list(my_share(plan.spans)), set(todo)
+            spans = [span for span in my_spans if span in wanted]
+            total, left = (sum(map(len, part)) for part in (my_spans, spans))
+            unit = "items" if len(my_spans) == len(plan.spans) else "items of this process"
+            with progress(title, total, unit, done=total - left) as tracker:
                 for span in spans:
                     processes.stop_if_another_failed()
                     work(span)
-                    shown.advance(len(span))
+                    tracker.advance(len(span))
 
-    def _begin(self, stage: Stage, wanted: Plan) -> None:
+    def _begin(self, stage: Stage, wanted: StagePlan) -> None:
+        """Save the plan of a new stage, or check that the saved plan is for the same work."""
         saved, what = stage.plan(), f"The stage {stage.name!r}"
         assert wanted.request
         if saved is None or len(stage.missing(saved)) == len(saved.spans):
             if saved != wanted:
                 stage.write_plan(wanted)
         elif (saved.kind, saved.n_items) == (wanted.kind, wanted.n_items):
-            if begun := _request_to_match(saved, wanted.request):
-                self._require_same(what, stage.folder, wanted.request, begun)
+            if earlier := _request_to_match(saved, wanted.request):
+                self._require_same(what, stage.folder, wanted.request, earlier)
         elif wanted.request.upstream_digest and not _request_to_match(saved, wanted.request):
             stage.begin_anew(wanted)
         else:
             counts = f"{saved.kind} for {saved.n_items}; now {wanted.kind} for {wanted.n_items}"
-            raise self._other_work(what, stage.folder, f"was begun with other items ({counts})")
+            raise self._mismatch_error(what, stage.folder, f"was begun with other items ({counts})")
         stage.set_aside_mark.unlink(missing_ok=True)
 
     def _require_same(self, what: str, path: Path, request: Request, saved: Request) -> None:
         if names := request.differences(saved):
             other = (f"{'other' if n.strip('`').endswith('s') else 'another'} {n}" for n in names)
-            raise self._other_work(what, path, f"was begun with {' and '.join(other)}")
+            raise self._mismatch_error(what, path, f"was begun with {' and '.join(other)}")
 
-    def _other_work(self, what: str, path: Path, how: str) -> CredmechError:
+    def _mismatch_error(self, what: str, path: Path, how: str) -> CredmechError:
         return CredmechError(
             f"{what} in {self.folder} {how}. Choose another folder or name, or delete {path} to "
             "do it anew."
@@ -245,14 +246,14 @@ def open_run(folder: files.PathLike, command: str, settings: Mapping[str, Any]) 
     folder = Path(folder)
     wanted = Manifest.new(command, settings)
     with contextlib.ExitStack() as held:
-        with processes.apart(f"opening the folder {folder.name!r}") as mine:
-            for _ in mine([folder]):
+        with processes.apart(f"opening the folder {folder.name!r}") as my_share:
+            for _ in my_share([folder]):
                 _saved_manifest(folder, wanted)  # Refuse before even the lock file is put there.
                 held.enter_context(lock_folder(folder))
                 _begin_or_resume(folder, wanted)
         # The lock outlasts this block, which no process leaves before all have stopped writing.
         with processes.failures_in(folder), processes.together(f"the run in {folder.name!r}"):
-            _look_again(folder.parent, folder)
+            _refresh_nfs_cache(folder.parent, folder)
             if (saved := _saved_manifest(folder, wanted)) is None:
                 raise CredmechError(
                     f"{folder} is not the folder that the main process writes. Put it on a file "
@@ -271,18 +272,18 @@ def start_over(
     settings: Mapping[str, Any],
     holds_work: Callable[[SavedRun], bool],
 ) -> None:
-    """Give `folder` these settings if its run of `command` has no chunk, and no work otherwise."""
+    """Give `folder` these settings, if its run of `command` has no chunk and no other work."""
     folder, wanted = Path(folder), Manifest.new(command, settings)
 
-    def is_void(saved: SavedRun) -> bool:
-        other = saved.command == command and saved.settings != wanted.settings
-        return other and not any(folder.glob("chunks/*/[0-9]*")) and not holds_work(saved)
+    def can_restart(saved: SavedRun) -> bool:
+        differs = saved.command == command and saved.settings != wanted.settings
+        return differs and not any(folder.glob("chunks/*/[0-9]*")) and not holds_work(saved)
 
-    with processes.apart(f"looking at the folder {folder.name!r}") as mine:
-        for _ in mine([folder]):
-            if (folder / MANIFEST_NAME).is_file() and is_void(read_run(folder)):
+    with processes.apart(f"looking at the folder {folder.name!r}") as my_share:
+        for _ in my_share([folder]):
+            if (folder / MANIFEST_NAME).is_file() and can_restart(read_run(folder)):
                 with lock_folder(folder):
-                    if is_void(read_run(folder)):
+                    if can_restart(read_run(folder)):
                         _forget_notes_and_plans(folder)
                         wanted.write(folder)
 
@@ -292,7 +293,7 @@ def read_run(folder: files.PathLike) -> SavedRun:
     return SavedRun(Path(folder), Manifest.read(Path(folder)))
 
 
-def _request_to_match(plan: Plan, request: Request) -> Request | None:
+def _request_to_match(plan: StagePlan, request: Request) -> Request | None:
     """The saved request that this one must match; None if upstream results have changed since.
 
     It is None too for a stage of version 2, whose keys were made otherwise.
@@ -327,17 +328,17 @@ def _forget_notes_and_plans(folder: Path) -> None:
         plan.unlink()
 
 
-def _look_again(top: Path, folder: Path) -> None:
-    """Open the folders from `top` down: until then NFS may hide what another machine wrote."""
+def _refresh_nfs_cache(top: Path, folder: Path) -> None:
+    """List the folders from `top` down: until then NFS may hide what another machine wrote."""
     if processes.in_group():
-        for each in [*reversed(folder.parents), folder]:
-            if each.is_relative_to(top):
+        for path in [*reversed(folder.parents), folder]:
+            if path.is_relative_to(top):
                 with contextlib.suppress(OSError):
-                    os.listdir(each)
+                    os.listdir(path)
 
 
 def _saved_manifest(folder: Path, wanted: Manifest) -> Manifest | None:
-    """Give the manifest of the same run, or None for a free folder; refuse all else."""
+    """The manifest of the same run, or None for a new or empty folder. Refuse all else."""
     try:
         names = sorted(path.name for path in folder.iterdir() if not files.is_scratch(path))
     except FileNotFoundError:

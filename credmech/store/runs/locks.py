@@ -1,9 +1,9 @@
-"""One writer for a folder, on file systems with `flock` and without.
+"""Lock a folder for one writer, on file systems with `flock` and without.
 
-The operating system ends a `flock` with its process. Lustre without its flock option and some NFS
-mounts have none, so each writer also leaves a marker under a name of its own, and only then looks
-for others' markers: of two that start together, at least one sees the other. A marker is passed
-over only on proof that its process has ended, never for its age, since a suspended job wakes up.
+The operating system releases a `flock` when its process ends. Lustre without its flock option and
+some NFS mounts have none, so each writer also creates a marker file with a unique name, and only
+then looks for others' markers: of two that start together, at least one sees the other. A marker is
+ignored only on proof that its process has ended, never for its age, since a suspended job wakes up.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ import psutil
 from credmech.errors import CredmechError
 from credmech.store import files
 
-_ENOTSUPP = 524  # Linux's own code, which some network file systems let out.
+_ENOTSUPP = 524  # Linux's own code, which some network file systems return.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, _ENOTSUPP)
 _HAD_FLOCK = ".flock"
 # Mount options of Lustre and NFS under which a `flock` holds on one machine only.
@@ -39,12 +39,10 @@ def lock_folder(folder: files.PathLike) -> Iterator[None]:
     """
     folder = Path(folder)
     with contextlib.ExitStack() as held:
-        try:
+        with files.explain_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             has_flock = held.enter_context(_flock(folder)) and not _locks_are_local(folder)
             held.enter_context(_marker(folder, has_flock))
-        except OSError as error:
-            raise files.cannot_write(folder, error) from error
         for partial in sorted(folder.rglob(f"*{files.PARTIAL_SUFFIX}")):
             if partial.is_dir():
                 shutil.rmtree(partial)
@@ -55,7 +53,7 @@ def lock_folder(folder: files.PathLike) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class _Writer:
-    """What a marker says. `job` is Slurm's, and `restarts` counts how often that was requeued."""
+    """The content of a marker. `job` is Slurm's, and `restarts` counts its requeues."""
 
     host: str
     pid_namespace: str
@@ -90,7 +88,7 @@ class _Writer:
 
 @contextlib.contextmanager
 def _flock(folder: Path) -> Iterator[bool]:
-    """Hold the folder's `flock`, and yield whether there is such a thing."""
+    """Hold the folder's `flock`, and yield whether the file system supports it."""
     if sys.platform == "win32":
         yield False
         return
@@ -117,12 +115,12 @@ def _flock(folder: Path) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _marker(folder: Path, has_flock: bool) -> Iterator[None]:
-    """Left even with a `flock`, for a machine that mounts the same folder without."""
+    """Hold a marker file, even with a `flock`: another machine may mount the folder without."""
     writer = _Writer.this_process()
-    own = folder / f"{files.LOCK_NAME}.{uuid.uuid4().hex}{_HAD_FLOCK if has_flock else ''}"
+    marker = folder / f"{files.LOCK_NAME}.{uuid.uuid4().hex}{_HAD_FLOCK if has_flock else ''}"
     try:
-        own.write_text(json.dumps(dataclasses.asdict(writer)))
-        for other in sorted(set(folder.glob(f"{files.LOCK_NAME}.*")) - {own}):
+        marker.write_text(json.dumps(dataclasses.asdict(writer)))
+        for other in sorted(set(folder.glob(f"{files.LOCK_NAME}.*")) - {marker}):
             # Its process had the flock that this one holds now, so that process has ended.
             if not (has_flock and other.suffix == _HAD_FLOCK):
                 _require_ended(other, writer)
@@ -130,7 +128,7 @@ def _marker(folder: Path, has_flock: bool) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(OSError):
-            own.unlink()
+            marker.unlink()
 
 
 def _locks_are_local(folder: Path) -> bool:
@@ -158,7 +156,7 @@ def _require_ended(marker: Path, writer: _Writer) -> None:
 
 
 def _pid_namespace() -> str:
-    """Where a process number means the same: machines and containers may share a host name."""
+    """An id of the scope in which pids are unique: containers may share a host name."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"

@@ -9,20 +9,20 @@ from tqdm.auto import tqdm
 
 from credmech.store import processes
 
-# Seconds. A log gets its first line as soon as there is a pace to go by, and then few.
+# Seconds. A log gets its first line after LOG_AFTER, and then one every LOG_EVERY.
 LOG_AFTER, LOG_EVERY = 10, 30
 _BAR_AFTER = 1
 
-_open: list["Progress"] = []
+_active: list["Progress"] = []
 
 
 class Progress:
-    """One piece of work. `total` is None where it is unknown, and may be set anew."""
+    """The progress of one task. `total` is None where it is unknown, and may be changed."""
 
     def __init__(self, title: str, total: int | None, unit: str, done: int) -> None:
         self.title, self.total, self.unit, self.done = title, total, unit, done
         self._began = self._last = monotonic()
-        self._timed = 0
+        self._n_timed = 0
         self._next_line = self._began + LOG_AFTER
         self._bar = tqdm(
             bar_format="{desc} |{bar}|" if total else "{desc}",
@@ -35,45 +35,45 @@ class Progress:
 
     def advance(self, count: int) -> None:
         """Count work that was just done."""
-        self._timed += count
+        self._n_timed += count
         self.skip(count)
 
     def skip(self, count: int) -> None:
-        """Count work that was saved before, and so says nothing of the pace."""
+        """Count work that was saved earlier, and so does not enter the estimate of time left."""
         self.done += count
         self._last = monotonic()
-        if not self._timed:
+        if not self._n_timed:
             self._began = self._last
         if not self._bar.disable:
             self._bar.total = self.total and max(self.total, self.done)
             self._bar.set_description_str(str(self), refresh=False)
             self._bar.update(self.done - self._bar.n)
-        elif self is _open[-1] and self._timed and self._last >= _open[0]._next_line:
-            _open[0]._next_line = self._last + LOG_EVERY
-            if unfinished := [str(each) for each in _open if each.done != each.total]:
+        elif self is _active[-1] and self._n_timed and self._last >= _active[0]._next_line:
+            _active[0]._next_line = self._last + LOG_EVERY
+            if unfinished := [str(task) for task in _active if task.done != task.total]:
                 say("    " + "; ".join(unfinished))
 
     def __str__(self) -> str:
         if self.total is None:
             return f"{self.title}: {self.done:,} {self.unit}"
         text = f"{self.title}: {self.done:,} of {max(self.total, self.done):,} {self.unit}"
-        if not self._timed or self.done >= self.total:
+        if not self._n_timed or self.done >= self.total:
             return text
-        pace = (self._last - self._began) / self._timed
-        left = pace * (self.total - self.done) - min(monotonic() - self._last, pace)
-        return f"{text}, about {duration(left)} left"
+        per_item = (self._last - self._began) / self._n_timed
+        seconds_left = per_item * (self.total - self.done) - min(monotonic() - self._last, per_item)
+        return f"{text}, about {duration(seconds_left)} left"
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterator[Progress]:
-    """Follow a piece of work. A line in a log also tells of those that it is a part of."""
-    own = Progress(title, total, unit, done)
-    _open.append(own)
+    """Track a task for the block. A line in a log also shows the tasks that enclose it."""
+    tracker = Progress(title, total, unit, done)
+    _active.append(tracker)
     try:
-        yield own
+        yield tracker
     finally:
-        _open.remove(own)
-        own._bar.close()
+        _active.remove(tracker)
+        tracker._bar.close()
 
 
 def say(line: str) -> None:
@@ -84,7 +84,7 @@ def say(line: str) -> None:
 
 
 def duration(seconds: float) -> str:
-    """Such as "40 s", "12 min" or "3.5 h"."""
+    """Format seconds as "40 s", "12 min" or "3.5 h"."""
     if seconds < 100:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

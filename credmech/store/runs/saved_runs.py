@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def concat_rows(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """Join tables without the empty ones, which would turn whole columns into objects."""
+    filled = [frame for frame in frames if len(frame)]
+    return pd.concat(filled or frames[:1] or [pd.DataFrame()], ignore_index=True)
+
+
 class SavedRun:
     """A run folder, read only. `read_run` gives one."""
 
@@ -45,19 +51,19 @@ class SavedRun:
         return [name[: -len(".json")] for name in self._names("notes") if name.endswith(".json")]
 
     def content(self) -> None:
-        """For a digest. As an argument, it only says where an endpoint keeps its replies."""
+        """Nothing enters a digest: as an argument, a run only says where replies are saved."""
 
     def has(self, name: str) -> bool:
-        """Say whether the stage `name` has all of its chunks."""
-        return self._stage(name).lacks() is None
+        """Whether the stage `name` has all of its chunks."""
+        return self._stage(name).why_incomplete() is None
 
     def id_of(self, name: str) -> str:
         """A digest of what a stage holds."""
         return self._stage(name).content_id()
 
     def has_note(self, name: str) -> bool:
-        """Say whether the note `name` was written."""
-        return self._note(name).lacks() is None
+        """Whether the note `name` was written."""
+        return self._note(name).why_incomplete() is None
 
     def require_whole(
         self,
@@ -73,7 +79,7 @@ class SavedRun:
         Args:
             stages: Further stages that it must have.
             notes: Further notes that it must have.
-            ignore: Says of a stage's name that it is not needed.
+            ignore: True for the name of a stage that is not needed.
         """
         begun = [name for name in self._names("chunks") if not self.is_set_aside(name)]
         for name in dict.fromkeys([*begun, *self._names("ledger/stages"), *stages]):
@@ -83,18 +89,15 @@ class SavedRun:
             self._require(self._note(name))
 
     def is_set_aside(self, name: str) -> bool:
-        """Say whether a stage was never finished, and a later command ended without it."""
+        """Whether a stage was never finished, and a later command ended without it."""
         return self._stage(name).set_aside_mark.exists()
 
     def read_rows(self, name: str) -> pd.DataFrame:
-        """Give the rows of a finished stage, in the order of its items."""
-        frames = self._chunks(name, "rows")
-        # Empty chunks have no types to speak of, and would turn whole columns into objects.
-        frames = [frame for frame in frames if len(frame)] or frames[:1] or [pd.DataFrame()]
-        return pd.concat(frames, ignore_index=True).infer_objects()
+        """The rows of a finished stage, in the order of its items."""
+        return concat_rows(self._chunks(name, "rows")).infer_objects()
 
     def read_tensors(self, name: str) -> dict[str, "Tensor"]:
-        """Give the tensors of a finished stage, their chunks joined along the first axis."""
+        """The tensors of a finished stage, their chunks joined along the first axis."""
         import torch
 
         chunks = self._chunks(name, "tensors")
@@ -104,7 +107,7 @@ class SavedRun:
         return {key: torch.cat([c.pop(key) for c in chunks if key in c]) for key in keys}
 
     def read_note(self, name: str) -> Any:
-        """Give the value of a note."""
+        """The value of a note."""
         self._require(self._note(name))
         return self._note(name).read()[0]
 
@@ -124,9 +127,9 @@ class SavedRun:
         return sorted(unquote(path.name) for path in paths)
 
     def _require(self, part: Stage | Note) -> None:
-        if lacks := part.lacks():
+        if reason := part.why_incomplete():
             raise CredmechError(
-                f"The run in {self.folder} is unfinished or has lost files: {lacks}. Run the same "
+                f"The run in {self.folder} is unfinished or has lost files: {reason}. Run the same "
                 "command again to finish it."
             )
 

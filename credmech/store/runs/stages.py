@@ -1,6 +1,6 @@
 """The files of a run's stages and notes.
 
-The ledger has an empty file for each that was finished, so that one that is gone is missed.
+The ledger has an empty file for each that was finished, so that a lost one is noticed.
 """
 
 import dataclasses
@@ -24,10 +24,10 @@ _SUFFIXES = {"rows": "parquet", "tensors": "safetensors"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class StagePlan:
     """The content of `stage.json`. A chunk is done when its file exists.
 
-    Each chunk's seal derives from `id`, the digest of what was first asked. Version 1 had no
+    Each chunk's seal derives from `id`, the digest of the first request. Version 1 had no
     `request`, and its chunks are not `sealed`.
     """
 
@@ -40,9 +40,9 @@ class Plan:
 
     @classmethod
     def new(cls, kind: str, n_items: int, chunk_size: int, request: Request) -> Self:
-        """Of a stage that begins now."""
-        asked = files.json_digest([kind, n_items, chunk_size, dataclasses.asdict(request)])
-        return cls(kind, n_items, chunk_size, asked, request)
+        """The plan of a stage that begins now."""
+        plan_id = files.json_digest([kind, n_items, chunk_size, dataclasses.asdict(request)])
+        return cls(kind, n_items, chunk_size, plan_id, request)
 
     @property
     def spans(self) -> list[range]:
@@ -63,7 +63,7 @@ class Stage:
         # While it exists, some chunks are of new code and others may be of the old.
         self.replacing = self.folder / "replacing"
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> StagePlan | None:
         """The saved plan, if there is one."""
         if not self.plan_path.exists():
             return None
@@ -72,29 +72,28 @@ class Stage:
         try:
             if "items_digest" in saved:
                 saved = {"id": saved.pop("items_digest"), "request": None, "sealed": False, **saved}
-            plan = Plan(
-                **saved | {"request": saved["request"] and Request.from_json(saved["request"])}
-            )
+            saved["request"] = saved["request"] and Request.from_json(saved["request"])
+            plan = StagePlan(**saved)
             if plan.kind in _SUFFIXES and plan.chunk_size > 0 and plan.n_items >= 0:
                 return plan
         except (KeyError, TypeError, AttributeError):
             pass
         raise seal.damaged("it does not describe a stage")
 
-    def write_plan(self, plan: Plan) -> None:
+    def write_plan(self, plan: StagePlan) -> None:
         """Save the plan."""
         self._plan_seal().write_json(dataclasses.asdict(plan))
 
-    def path(self, plan: Plan, span: range) -> Path:
+    def path(self, plan: StagePlan, span: range) -> Path:
         """A chunk's file."""
         return self.folder / f"{span.start:08d}.{_SUFFIXES[plan.kind]}"
 
-    def missing(self, plan: Plan) -> list[range]:
+    def missing(self, plan: StagePlan) -> list[range]:
         """The chunks that are not saved."""
         return [span for span in plan.spans if not self.path(plan, span).exists()]
 
-    def lacks(self) -> str | None:
-        """What keeps the stage from being whole, in words."""
+    def why_incomplete(self) -> str | None:
+        """What the stage lacks, for a message; None if it is complete."""
         if (plan := self.plan()) is None:
             return f"the stage {self.name!r} lacks {self.plan_path}"
         if missing := self.missing(plan):
@@ -111,36 +110,36 @@ class Stage:
         """A digest of its chunks' files."""
         return files.json_digest([*map(file_checksum, self._chunk_paths())])
 
-    def engine_cache(self, plan: Plan, span: range) -> EngineCache:
+    def engine_cache(self, plan: StagePlan, span: range) -> EngineCache:
         """The engine's saved results for one chunk."""
         asked = files.json_digest([self._manifest.id, "engine", self.name, span.start])
         seal = Seal(self.folder / f"engine-{span.start:08d}.safetensors", asked)
         return EngineCache(seal, len(plan.spans), is_resumed=self.path(plan, span).exists())
 
-    def read(self, plan: Plan, span: range) -> Any:
+    def read(self, plan: StagePlan, span: range) -> Any:
         """One chunk's table or tensors."""
         seal = self._chunk_seal(plan, span)
         return seal.read_frame() if plan.kind == "rows" else seal.read_tensors()
 
-    def write(self, plan: Plan, span: range, result: Any) -> None:
+    def write(self, plan: StagePlan, span: range, result: Any) -> None:
         """Save one chunk. A saved one with other content is first copied into `replacing`."""
         path, seal = self.path(plan, span), self._chunk_seal(plan, span)
-        content = self._storable(result) if plan.kind == "rows" else result
+        content = self._to_arrow(result) if plan.kind == "rows" else result
         if path.exists():
             if _is_same(content, self.read(plan, span)):
                 return
-            self._keep(path)
+            self._back_up(path)
         (seal.write_frame if plan.kind == "rows" else seal.write_tensors)(content)
 
-    def begin_anew(self, plan: Plan) -> None:
+    def begin_anew(self, plan: StagePlan) -> None:
         """Move all chunks into `replacing`, and save a plan with other spans."""
         for path in self._chunk_paths():
-            self._keep(path)
+            self._back_up(path)
             path.unlink()
         self.write_plan(plan)
 
     def end_replacing(self) -> Path | None:
-        """Give the folder in which replaced chunks are now kept, if there were any."""
+        """Rename `replacing` to `replaced-N`, and return that folder if there is one."""
         if not self.replacing.exists():
             return None
         folders = (self.folder / f"replaced-{number}" for number in itertools.count(1))
@@ -149,12 +148,12 @@ class Stage:
     def _chunk_paths(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]" * 8 + ".*"))
 
-    def _keep(self, path: Path) -> None:
-        # After a kill the folder may have it already, from when the stage was last whole.
+    def _back_up(self, path: Path) -> None:
+        # After a kill the folder may have it already, from when the stage was last complete.
         if not (self.replacing / path.name).exists():
             files.write_bytes(self.replacing / path.name, path.read_bytes())
 
-    def _storable(self, frame: pd.DataFrame) -> pa.Table:
+    def _to_arrow(self, frame: pd.DataFrame) -> pa.Table:
         if not isinstance(frame, pd.DataFrame):
             raise CredmechError(f"compute must return a DataFrame, not a {type(frame).__name__}.")
         try:
@@ -169,7 +168,7 @@ class Stage:
         asked = files.json_digest([self._manifest.id, "stage", self.name])
         return Seal(self.plan_path, asked, required=self._manifest.begun_in_version > 1)
 
-    def _chunk_seal(self, plan: Plan, span: range) -> Seal:
+    def _chunk_seal(self, plan: StagePlan, span: range) -> Seal:
         asked = files.json_digest([self._manifest.id, self.name, plan.id, span.start])
         return Seal(self.path(plan, span), asked, required=plan.sealed)
 
@@ -184,16 +183,15 @@ class Note:
         self._seal = Seal(self.path, asked, required=manifest.begun_in_version > 1)
 
     def engine_cache(self) -> EngineCache:
-        """The engine's saved results for it."""
-        seal = Seal(self.path.with_suffix(".safetensors"), self._seal.asked)
-        return EngineCache(seal)
+        """The engine's saved results for this note."""
+        return EngineCache(Seal(self.path.with_suffix(".safetensors"), self._seal.asked))
 
-    def lacks(self) -> str | None:
-        """That the note is missing, in words."""
+    def why_incomplete(self) -> str | None:
+        """That the note is missing, for a message; None if it exists."""
         return None if self.path.exists() else f"the note {self.name!r} lacks {self.path}"
 
     def read(self) -> tuple[Any, Request | None]:
-        """The value, and what was asked for it if that is known."""
+        """The value, and its request if that was recorded."""
         saved = self._seal.read_json()
         # In version 1 the file is the bare value.
         if not isinstance(saved, Mapping) or set(saved) != {"value", "request"}:

@@ -21,7 +21,7 @@ _FORMULA = r"(?!-\d+(?:\.\d+)?\Z)(?='*(?:[\t\r]|\s*[=+\-@＝＋－＠]))"
 def write_csv(table: pd.DataFrame, path: PathLike) -> None:
     """Write `table`, without its index, atomically as UTF-8. Missing values are left empty."""
     rows = [table.columns, *table.itertuples(index=False, name=None)]
-    cells = pd.DataFrame([[_guarded(cell) for cell in row] for row in rows], dtype=object)
+    cells = pd.DataFrame([[_escape_formula(cell) for cell in row] for row in rows], dtype=object)
     missing = uuid.uuid4().hex  # pandas would write "", which is the empty text.
     text = cells.to_csv(
         header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, na_rep=missing, lineterminator="\n"
@@ -31,7 +31,7 @@ def write_csv(table: pd.DataFrame, path: PathLike) -> None:
 
 def read_csv(path: PathLike) -> pd.DataFrame:
     """Read a file of `write_csv`: every float to the last bit, and text such as "007" as text."""
-    # No CSV reader says which cells were quoted, so each of those keeps a quote in front.
+    # No CSV reader says which cells were quoted, so mark those with a leading quote.
     marked = re.sub(r'"((?:[^"]++|"")*+")', r'"""\1', read_text(path))
     csv.field_size_limit(max(csv.field_size_limit(), len(marked)))
     rows: list[list[object]] = []
@@ -39,7 +39,7 @@ def read_csv(path: PathLike) -> pd.DataFrame:
         for cells in csv.reader(io.StringIO(marked, newline=""), strict=True):
             if rows and max(len(cells), 1) != len(rows[0]):
                 raise ValueError(f"it has {len(cells)} cells of {len(rows[0])}")
-            rows.append([_value(cell) for cell in cells or [""]])
+            rows.append([_parse_cell(cell) for cell in cells or [""]])
     except (ValueError, csv.Error) as error:
         raise CredmechError(
             f"{path}, row {len(rows) + 1} is not as write_csv writes it ({error}). "
@@ -48,11 +48,11 @@ def read_csv(path: PathLike) -> pd.DataFrame:
     return pd.DataFrame(rows[1:], columns=rows[0] if rows else [])
 
 
-def _guarded(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell
 
 
-def _value(cell: str) -> object:
+def _parse_cell(cell: str) -> object:
     if cell.startswith('"'):
         return re.sub(rf"\A'{_FORMULA}", "", cell[1:])
     if cell in ("True", "False"):

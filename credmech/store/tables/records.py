@@ -18,32 +18,30 @@ from credmech.store.tables import user_files
 JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
 COLUMNAR = (".parquet", ".pq", ".arrow", ".feather")
 
-Records = Iterator[tuple[int, Any]]
-
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def json_records(
     lines: Iterable[str],
     path: Path,
-    number: Callable[[str], Any],
+    parse_number: Callable[[str], Any],
     is_record: Callable[[Any], bool] = lambda document: False,
-) -> Records:
-    """Read JSON Lines, or one document that holds the records, unless that `is_record` itself.
+) -> Iterator[tuple[int, Any]]:
+    """Read JSON Lines, or one JSON document that holds the records.
 
-    `number` reads each number.
+    A document for which `is_record` is true counts as a single record.
     """
     numbered = ((row, line) for row, line in enumerate(lines, 1) if line.strip())
     head = list(itertools.islice(numbered, 2))
     first = head[0][1].strip() if head else ""
-    one_a_line = len(head) == 2 and first[0] + first[-1] in ("{}", "[]")
-    if head and not one_a_line and (first[0] == "[" or user_files.format_of(path) == ".json"):
-        document = _document(itertools.chain(head, numbered), path, number)
+    is_lines = len(head) == 2 and first[0] + first[-1] in ("{}", "[]")
+    if head and not is_lines and (first[0] == "[" or user_files.format_of(path) == ".json"):
+        document = _read_document(itertools.chain(head, numbered), path, parse_number)
         yield from enumerate([document] if is_record(document) else _records_in(document, path), 1)
         return
     for row, line in itertools.chain(head, numbered):
         try:
-            yield row, _parse(line, number)
+            yield row, _parse(line, parse_number)
         except (ValueError, RecursionError) as error:
             why = getattr(error, "msg", error)
             raise CredmechError(
@@ -51,25 +49,27 @@ def json_records(
             ) from error
 
 
-def columnar_records(path: Path, whole: bool) -> Records:
+def columnar_records(path: Path, whole: bool) -> Iterator[tuple[int, Any]]:
     """Read Parquet or Arrow. With `whole`, a file too large to hold in memory is refused."""
-    packed = user_files.read_bytes(path) if user_files.is_packed(path) else None
-    parquet = user_files.format_of(path) in (".parquet", ".pq")
+    unpacked = user_files.read_bytes(path) if user_files.is_compressed(path) else None
+    is_parquet = user_files.format_of(path) in (".parquet", ".pq")
     try:
-        with pa.OSFile(str(path)) if packed is None else pa.BufferReader(packed) as file:
+        with pa.OSFile(str(path)) if unpacked is None else pa.BufferReader(unpacked) as file:
             if whole:
                 user_files.require_size(path, file.size())
             rows, size = itertools.count(1), 0
-            for batch in pq.ParquetFile(file).iter_batches(64) if parquet else _arrow(file):
+            batches = pq.ParquetFile(file).iter_batches(64) if is_parquet else _arrow_batches(file)
+            for batch in batches:
+                size += batch.nbytes
                 if whole:
-                    user_files.require_size(path, size := size + batch.nbytes)
+                    user_files.require_size(path, size)
                 yield from ((next(rows), record) for record in batch.to_pylist())
     except (pa.ArrowException, OSError) as error:
-        kind = "Parquet" if parquet else "Arrow"
+        kind = "Parquet" if is_parquet else "Arrow"
         raise CredmechError(f"{path} is not a readable {kind} file: {error}") from error
 
 
-def _arrow(file: pa.NativeFile) -> Iterable[pa.RecordBatch]:
+def _arrow_batches(file: pa.NativeFile) -> Iterable[pa.RecordBatch]:
     """Arrow has a file layout, which Feather uses, and a stream layout, which `datasets` does."""
     if file.read_at(6, 0) != b"ARROW1":
         file.seek(0)
@@ -78,39 +78,46 @@ def _arrow(file: pa.NativeFile) -> Iterable[pa.RecordBatch]:
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _document(lines: Iterable[tuple[int, str]], path: Path, number: Callable[[str], Any]) -> Any:
+def _read_document(
+    lines: Iterable[tuple[int, str]], path: Path, parse_number: Callable[[str], Any]
+) -> Any:
     user_files.require_size(path, path.stat().st_size)
-    text, last = io.StringIO(), 0
+    text, last_row = io.StringIO(), 0
     for row, line in lines:
-        text.write("\n" * (row - last - 1) + line)
+        text.write("\n" * (row - last_row - 1) + line)  # So that errors name the file's line.
         user_files.require_size(path, text.tell())
-        last = row
+        last_row = row
     try:
-        return _parse(text.getvalue(), number)
+        return _parse(text.getvalue(), parse_number)
     except (ValueError, RecursionError) as error:
         raise CredmechError(f"{path} is not valid JSON: {error}.") from error
 
 
-def _records_in(found: Any, path: Path) -> list[Any]:
+def _records_in(document: Any, path: Path) -> list[Any]:
     """The records of a list, of an object of columns, or of an object around one list of them."""
-    if not isinstance(found, dict):
-        return found if isinstance(found, list) else [found]
-    values = list(found.values())
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    values = list(document.values())
     lists = [value for value in values if isinstance(value, list)]
     if tables := [rows for rows in lists if rows and all(isinstance(row, dict) for row in rows)]:
         if len(tables) > 1:
-            raise CredmechError(f"{path} has the parts {list(found)}. Save one of them by itself.")
+            raise CredmechError(
+                f"{path} has the parts {list(document)}. Save one of them by itself."
+            )
         return tables[0]
-    by_list = lists == values and len(set(map(len, lists))) == 1
-    by_index = all(isinstance(value, dict) and "".join(value).isdigit() for value in values)
-    return pd.DataFrame(found, dtype=object).to_dict("records") if by_list or by_index else [found]
+    # An object of columns, as lists or as pandas writes them: {"name": {"0": ..., "1": ...}}.
+    of_lists = lists == values and len(set(map(len, lists))) == 1
+    of_dicts = all(isinstance(value, dict) and "".join(value).isdigit() for value in values)
+    if of_lists or of_dicts:
+        return pd.DataFrame(document, dtype=object).to_dict("records")
+    return [document]
 
 
 def _parse(text: str, number: Callable[[str], Any]) -> Any:
-    found = json.loads(text, parse_int=number, parse_float=number, object_pairs_hook=_unique_fields)
-    if _SURROGATE.search(text):  # Half of an emoji is valid JSON, but no text.
-        json.dumps(found, ensure_ascii=False).encode()
-    return found
+    value = json.loads(text, parse_int=number, parse_float=number, object_pairs_hook=_unique_fields)
+    if _SURROGATE.search(text):  # A lone surrogate is valid JSON, but cannot be encoded.
+        json.dumps(value, ensure_ascii=False).encode()
+    return value
 
 
 def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -18,44 +18,42 @@ DELIMITED = (".csv", ".tsv", ".tab")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".numbers")
 NO_SEPARATOR = "\x1f"
 
-Cells = list[list[str]]
-
 _QUOTED = re.compile(r' *"(?:[^"]++|"")*+" *')
 
 
 class Unreadable(str):
-    """Stands for a workbook's cell whose text cannot be known, and says what it holds instead."""
+    """A workbook's cell whose typed text is lost. The string describes what it holds instead."""
 
 
-def first_rows(text: str, separator: str, count: int) -> Cells:
+def first_rows(text: str, separator: str, count: int) -> list[list[str]]:
     """The first rows of delimited text, in which to look for the header."""
-    return list(itertools.islice(_cells(text[: 2**20], separator, strict=False), count))
+    return list(itertools.islice(_csv_rows(text[: 2**20], separator, strict=False), count))
 
 
-def split(text: str, separator: str, header_row: int, path: Path) -> Cells:
+def split(text: str, separator: str, header_row: int, path: Path) -> list[list[str]]:
     """Every row of delimited text.
 
     Spreadsheets and pandas quote the cells of a TSV as they do a CSV's, while other programs
     write them as they are. A quote that no CSV writer would have left tells the two apart.
     """
-    quoted: Cells = []
+    quoted: list[list[str]] = []
     try:
-        quoted.extend(_cells(text, separator, strict=True))
+        quoted.extend(_csv_rows(text, separator, strict=True))
     except csv.Error as error:
         if separator == "\t":
-            return list(_cells(text, separator, quoting=csv.QUOTE_NONE))
+            return list(_csv_rows(text, separator, quoting=csv.QUOTE_NONE))
         raise CredmechError(
             f"{path}, row {len(quoted) + 1} cannot be read ({error}). A cell that starts with a "
             "double quote must end with one, and those inside it are doubled."
         ) from error
     if separator != "\t" or '"' not in text:
         return quoted
-    plain = list(_cells(text, separator, quoting=csv.QUOTE_NONE))
-    widths = {len(row) for row in plain[header_row:] if any(row)}
-    stray = any('"' in cell and not _QUOTED.fullmatch(cell) for row in plain for cell in row)
-    if len(widths) > 1 or not stray:
+    unquoted = list(_csv_rows(text, separator, quoting=csv.QUOTE_NONE))
+    widths = {len(row) for row in unquoted[header_row:] if any(row)}
+    has_stray = any('"' in cell and not _QUOTED.fullmatch(cell) for row in unquoted for cell in row)
+    if len(widths) > 1 or not has_stray:
         return quoted
-    if widths == {1} and len(quoted) < len(plain):
+    if widths == {1} and len(quoted) < len(unquoted):
         if '""' in text:
             return quoted
         row = next(n for n, cells in enumerate(quoted, 1) if "\n" in "".join(cells))
@@ -63,10 +61,10 @@ def split(text: str, separator: str, header_row: int, path: Path) -> Cells:
             f"{path}, row {row} opens a quote that a later line closes, so those lines may be one "
             "cell or several. If one, name the file .csv; if several, .txt, with no header."
         )
-    return plain
+    return unquoted
 
 
-def workbook(path: Path) -> dict[str, Cells]:
+def workbook(path: Path) -> dict[str, list[list[str]]]:
     """The rows of each sheet that is not hidden, with a formula's last result in its place."""
     import openpyxl
 
@@ -79,17 +77,19 @@ def workbook(path: Path) -> dict[str, Cells]:
         # openpyxl warns of styles and extensions that it would not write back.
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(data, read_only=True, data_only=True)
-            shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            for sheet in shown:
+            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            for sheet in visible:
                 sheet.reset_dimensions()  # Some programs record a size that cuts rows off.
-            return {sheet.title: [list(map(_shown, row)) for row in sheet.rows] for sheet in shown}
+            return {
+                sheet.title: [list(map(_cell_text, row)) for row in sheet.rows] for sheet in visible
+            }
     except CredmechError:
         raise
     except Exception as error:  # openpyxl lets zipfile's, XML's and its own errors through.
         raise CredmechError(f"{path} is not a readable workbook: {error}") from error
 
 
-def _cells(
+def _csv_rows(
     text: str, separator: str, strict: bool = False, quoting: Any = csv.QUOTE_MINIMAL
 ) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
@@ -99,8 +99,8 @@ def _cells(
     )
 
 
-def _shown(cell: Any) -> str:
-    """A cell as it was typed. A spreadsheet keeps "50%" as 0.5, and turns "3/4" into a date."""
+def _cell_text(cell: Any) -> str:
+    """A cell's text as it was typed. A spreadsheet keeps "50%" as 0.5, and "3/4" as a date."""
     from openpyxl.utils.escape import unescape
 
     value, style = cell.value, (cell.number_format or "").lower()

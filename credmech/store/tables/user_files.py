@@ -26,15 +26,15 @@ LEGACY = "Windows-1252"
 
 # Best first. Left to rank them, charset-normalizer takes some short UTF-8 files for Windows-1252.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-# Its measure of garbled text. Western tables stay under this; Cyrillic or Greek ones do not.
-_MOST_CHAOS = 1.0
-# What UTF-8's accents, quotes and byte-order mark turn into, if a few other bytes are not UTF-8.
-_GARBLED = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xef\xbb\xbf")
+# charset-normalizer's measure of garbled text. Western text is under it, Cyrillic is not.
+_MAX_CHAOS = 1.0
+# UTF-8's accents, quotes and byte-order mark. In a file that is not UTF-8, they show a mix.
+_UTF_8_BYTES = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xef\xbb\xbf")
 _ANY_ENCODING_BYTES = 32 * 2**20
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
-def _only_member(path: Path) -> Any:
+def _open_zip(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/")]
         names = [name for name in names if not Path(name).name.startswith(".")]
@@ -46,19 +46,19 @@ def _only_member(path: Path) -> Any:
             raise OSError(error) from error
 
 
-_UNPACK: dict[str, Callable[[Path], Any]] = {
+_OPENERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": lambda path: pa.input_stream(path, compression="zstd"),
     ".lz4": lambda path: pa.input_stream(path, compression="lz4"),
-    ".zip": _only_member,
+    ".zip": _open_zip,
 }
 
 
-def is_packed(path: Path) -> bool:
+def is_compressed(path: Path) -> bool:
     """Whether a file's name says that it is compressed."""
-    return path.suffix.lower() in _UNPACK
+    return path.suffix.lower() in _OPENERS
 
 
 def format_of(path: Path) -> str:
@@ -66,19 +66,20 @@ def format_of(path: Path) -> str:
     if path.suffix.lower() == ".zip":
         with open_bytes(path) as member:
             return Path(member.name).suffix.lower()
-    return Path(path.stem if is_packed(path) else path).suffix.lower()
+    return Path(path.stem if is_compressed(path) else path).suffix.lower()
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """Open a file's unpacked content. Damage that shows inside the block names the file."""
+    """Open a file, decompressed. A read error inside the block becomes one that names it."""
+    opener = _OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))
     try:
         if not path.is_file():
             why = "is not a file" if path.exists() else "does not exist"
             raise CredmechError(f"{path} {why}.")
-        with _UNPACK[path.suffix.lower()](path) if is_packed(path) else path.open("rb") as file:
+        with opener(path) as file:
             yield file
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise CredmechError(f"Cannot read {path}: {error}.") from error
 
 
@@ -86,8 +87,8 @@ def require_size(name: object, size: int) -> None:
     """Refuse what is too large to hold in memory."""
     if size > MAX_BYTES:
         raise CredmechError(
-            f"{name} is too large: the limit for a table is {MAX_BYTES // 2**20} MiB, unpacked, "
-            "as for all that is read whole. Keep only the rows and columns that you need."
+            f"{name} is too large: the limit for a table is {MAX_BYTES // 2**20} MiB, unpacked. "
+            "Keep only the rows and columns that you need."
         )
 
 
@@ -101,24 +102,24 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decode(data: bytes, path: Path) -> tuple[str, bool]:
-    """The text in `data`, and whether it was in the legacy encoding, which a warning also says."""
+    """The text in `data`, and whether it is Windows-1252. If so, a warning says that too."""
     matches = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     best = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    legacy = best is not None and best.encoding == "cp1252"
+    is_legacy = best is not None and best.encoding == "cp1252"
     if (
         best is None
         or "\0" in str(best)[:1000]
-        or (legacy and (best.chaos > _MOST_CHAOS or _GARBLED.search(data)))
+        or (is_legacy and (best.chaos > _MAX_CHAOS or _UTF_8_BYTES.search(data)))
     ):
         raise CredmechError(
             f"{path} is not UTF-8, UTF-16 or {LEGACY} text throughout. Save it again as UTF-8; "
             'spreadsheets call that "CSV UTF-8".'
         )
-    if legacy:
+    if is_legacy:
         warnings.warn(f"{path} is not UTF-8, and is read as {LEGACY}.", stacklevel=2)
-    return str(best), legacy
+    return str(best), is_legacy
 
 
 def read_lines(path: Path) -> Iterator[str]:
