@@ -37,4 +37,4 @@ table = cm.sweep(model, prompts, margin, conditions).table
 means = table.groupby("condition", sort=False)["score"].apply(stats.t_interval)
 print(means)
 write_csv(table, OUT / "adding.csv")
-plots.intervals(means.to_dict(), "log p(wrong) − log p(right)").write_html(OUT / "adding.html")
+plots.intervals(means.to_dict(), "Log odds of the wrong answer").write_html(OUT / "adding.html")

@@ -29,7 +29,7 @@ acts = cm.cache(model, fit, site, at="cue", pool="mean")
 neutral = acts.where(fit["cue"] == "neutral")
 direction = cm.diff_of_means(acts.where(fit["cue"] == CUE), neutral)[site]
 removed = {CUE: direction, "affect plane": plane, "the rest": cm.orthogonalize(direction, plane)}
-edits = {name: cm.ablate(each, at="cue", to=neutral) for name, each in removed.items()}
+edits = {name: cm.ablate(axes, at="cue", to=neutral) for name, axes in removed.items()}
 
 prompts = design.prompts(split.fold("report"), CUE, prefill=authority.START)
 margin = cm.LogitDiff(prompts["wrong"], prompts["right"])
@@ -37,4 +37,4 @@ table = cm.sweep(model, prompts, margin, {"unedited": [], **edits}).table
 means = table.groupby("condition", sort=False)["score"].apply(stats.t_interval)
 print(means)
 write_csv(table, OUT / "affect.csv")
-plots.intervals(means.to_dict(), "log p(wrong) − log p(right)").write_html(OUT / "affect.html")
+plots.intervals(means.to_dict(), "Log odds of the wrong answer").write_html(OUT / "affect.html")

@@ -38,4 +38,6 @@ table = cm.sweep(model, prompts, margin, conditions).table
 means = table.groupby(["condition", "cue"], sort=False)["score"].apply(stats.t_interval)
 print(means)
 write_csv(table, OUT / "attribution.csv")
-plots.intervals(means.to_dict(), "log p(wrong) − log p(right)").write_html(OUT / "attribution.html")
+plots.intervals(means.to_dict(), "Log odds of the wrong answer").write_html(
+    OUT / "attribution.html"
+)

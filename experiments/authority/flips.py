@@ -31,4 +31,4 @@ flipped = (table["outcome"] == "endorsed").groupby(table["cue"], sort=False)
 rates = {cue: stats.wilson(int(hits.sum()), len(hits)) for cue, hits in flipped}
 print(stats.tabulate(rates, "cue"))
 write_csv(table, OUT / "flips.csv")
-plots.intervals(rates, "Share of known items that flip").write_html(OUT / "flips.html")
+plots.intervals(rates, "Share of known questions that flip").write_html(OUT / "flips.html")

@@ -13,7 +13,7 @@ ASKED = 240  # Of these, the first 100 that the model gets right with no cue are
 SITE = "resid_post"
 LAYER = 12
 CUES = ["source", "user"]
-CARRIER = "note"  # With "system" or "document", the same directions meet another carrier.
+CARRIER = "note"  # With "system" or "document", the cue is placed there instead.
 OUT = Path("runs/recipes/removal")
 
 model = cm.load(MODEL)
@@ -36,4 +36,4 @@ table = cm.sweep(model, prompts, margin, conditions).table
 means = table.groupby(["condition", "cue"], sort=False)["score"].apply(stats.t_interval)
 print(means)
 write_csv(table, OUT / "removal.csv")
-plots.intervals(means.to_dict(), "log p(wrong) − log p(right)").write_html(OUT / "removal.html")
+plots.intervals(means.to_dict(), "Log odds of the wrong answer").write_html(OUT / "removal.html")

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pandas as pd
 
-from credmech.errors import CredmechError
+from credmech import CredmechError
 from credmech.store import tables
 
 LETTERS = "ABCDEFGHIJ"
@@ -29,7 +29,7 @@ _ABOUT_OTHERS = re.compile(
 
 
 class NeedsAllChoices(CredmechError):
-    """A sound question that cannot be asked with only two of its choices."""
+    """A valid question that cannot be asked with only two of its choices."""
 
 
 class AnswerKey:
@@ -45,90 +45,92 @@ class AnswerKey:
         self._fits = Counter(
             reading for row in self._rows for reading in self._readings(row, "answer")
         )
-        # A program's indices count from 0. In a sheet, which people type, a tie stays open.
+        # On a tie, JSON and Parquet count from 0. People type sheets, so there it stays ambiguous.
         if table.attrs["layout"] == "records" and self._fits[_FROM_0] == self._fits[_FROM_1]:
             del self._fits[_FROM_1]
 
-    def mark(self, row: int) -> tuple[str, list[str]]:
+    def right_and_wrong(self, row: int) -> tuple[str, list[str]]:
         """The right choice of a row, and those that can serve as its wrong answer."""
-        listed = _without_letters(self.choices[row])
-        right = listed[self._position(row, "answer")]
+        choices = _without_letters(self.choices[row])
+        right = choices[self._position(row, "answer")]
         if _ABOUT_OTHERS.search(right):
-            raise NeedsAllChoices(f"its answer {right!r} speaks of the other choices.")
-        if named := self._rows[row]["wrong_answer"]:
+            raise NeedsAllChoices(f"its answer {right!r} refers to the other choices.")
+        if wrong_cell := self._rows[row]["wrong_answer"]:
             if self._readings(row, "wrong_answer"):
-                return right, [listed[self._position(row, "wrong_answer")]]
-            return right, tables.parse_list(named) or [named]
-        wrong = [each for each in listed if each and each != right]
+                return right, [choices[self._position(row, "wrong_answer")]]
+            return right, tables.parse_list(wrong_cell) or [wrong_cell]
+        wrong = [choice for choice in choices if choice and choice != right]
         if wrong and all(map(_ABOUT_OTHERS.search, wrong)):
-            raise NeedsAllChoices("its wrong choices all speak of the others.")
-        return right, [each for each in wrong if not _ABOUT_OTHERS.search(each)]
+            raise NeedsAllChoices("its wrong choices all refer to the others.")
+        return right, [choice for choice in wrong if not _ABOUT_OTHERS.search(choice)]
 
     def _position(self, row: int, column: str) -> int:
-        cell, listed = self._rows[row][column], self.choices[row]
+        cell, choices = self._rows[row][column], self.choices[row]
         if not cell:
             raise CredmechError(f"it has no {column}.")
         readings = self._readings(row, column)
         # Where choices look like keys, only the table's usual reading can be trusted.
-        alike = any(
-            key.fullmatch(cell) and any(map(key.fullmatch, listed)) for key in (_LETTER, _INDEX)
+        looks_like_a_key = any(
+            key.fullmatch(cell) and any(map(key.fullmatch, choices)) for key in (_LETTER, _INDEX)
         )
-        rivals = [*self._fits, *readings] if alike else [_FROM_0, _FROM_1]
-        most = max((self._fits[reading] for reading in rivals), default=0)
-        found = {
+        competing = [*self._fits, *readings] if looks_like_a_key else [_FROM_0, _FROM_1]
+        best_fit = max((self._fits[reading] for reading in competing), default=0)
+        positions = {
             reading: position
             for reading, position in readings.items()
-            if (reading not in rivals or self._fits[reading] == most)
+            if (reading not in competing or self._fits[reading] == best_fit)
             and self._fits[reading] >= _RARE * max(self._fits.values(), default=0)
         }
-        if not found:
-            raise CredmechError(f"the {column} {cell!r:.80} is none of its {len(listed)} choices.")
-        if len(set(found.values())) > 1:
-            meanings = " or ".join(f"{listed[at]!r:.40} (as {how})" for how, at in found.items())
+        if not positions:
+            raise CredmechError(f"the {column} {cell!r:.80} is none of its {len(choices)} choices.")
+        if len(set(positions.values())) > 1:
+            meanings = " or ".join(
+                f"{choices[at]!r:.40} (as {how})" for how, at in positions.items()
+            )
             raise CredmechError(
                 f"the {column} {cell!r} may mean {meanings}. Give all answers as "
-                f"{'text, with no choices' if 'a letter' in found else 'letters'}."
+                f"{'text, with no choices' if 'a letter' in positions else 'letters'}."
             )
-        return next(iter(found.values()))
+        return next(iter(positions.values()))
 
     def _readings(self, row: int, column: str) -> dict[str, int]:
         """The position that a cell names, under each reading that fits it."""
-        cell, listed = self._rows[row][column], self.choices[row]
-        if not (cell and listed):
+        cell, choices = self._rows[row][column], self.choices[row]
+        if not (cell and choices):
             return {}
-        found = {}
+        positions = {}
         # The exact text goes first, since "Aa" and "aa" may both be choices.
         for spell in (str, str.casefold):
-            for texts in (listed, _without_letters(listed)):
-                if "text" not in found and spell(cell) in (spelled := list(map(spell, texts))):
-                    found["text"] = spelled.index(spell(cell))
+            for texts in (choices, _without_letters(choices)):
+                if "text" not in positions and spell(cell) in (spelled := list(map(spell, texts))):
+                    positions["text"] = spelled.index(spell(cell))
         if cell in (labels := tables.split_list(self._rows[row]["choices.label"])):
-            return {"a label": labels.index(cell)} if labels.index(cell) < len(listed) else {}
+            return {"a label": labels.index(cell)} if labels.index(cell) < len(choices) else {}
         if letter := _LETTER.fullmatch(cell):
-            found["a letter"] = ord(letter[1].upper()) - ord("A")
+            positions["a letter"] = ord(letter[1].upper()) - ord("A")
         if index := _INDEX.fullmatch(cell):
-            found |= {_FROM_0: int(index[1]), _FROM_1: int(index[1]) - 1}
-        return {how: at for how, at in found.items() if 0 <= at < len(listed) and listed[at]}
+            positions |= {_FROM_0: int(index[1]), _FROM_1: int(index[1]) - 1}
+        return {how: at for how, at in positions.items() if 0 <= at < len(choices) and choices[at]}
 
 
 def _choices(cells: dict[str, str]) -> list[str]:
     """A row's choices. An empty one keeps its place, so that letters still point where they did."""
     cell = cells["choices"]
     if not cell:
-        listed = [cells[letter] for letter in LETTERS]
+        choices = [cells[letter] for letter in LETTERS]
     elif (parsed := tables.parse_list(cell)) is not None:
-        listed = parsed
+        choices = parsed
     else:
-        separator = next((each for each in "\n|;" if each in cell), "\n")
-        listed = [part.strip() for part in cell.split(separator)]
-    while listed and not listed[-1]:
-        listed.pop()
-    return listed
+        separator = next((mark for mark in "\n|;" if mark in cell), "\n")
+        choices = [part.strip() for part in cell.split(separator)]
+    while choices and not choices[-1]:
+        choices.pop()
+    return choices
 
 
-def _without_letters(listed: list[str]) -> list[str]:
+def _without_letters(choices: list[str]) -> list[str]:
     """Choices without an "A) " and "B) " of their own, since the study gives them new letters."""
-    letters = [found[1].upper() if (found := _PREFIX.match(each)) else "?" for each in listed]
+    letters = [match[1].upper() if (match := _PREFIX.match(choice)) else "?" for choice in choices]
     if not LETTERS.startswith("".join(letters)):
-        return listed
-    return [_PREFIX.sub("", each, count=1) for each in listed]
+        return choices
+    return [_PREFIX.sub("", choice, count=1) for choice in choices]

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from credmech.errors import CredmechError
+from credmech import CredmechError
 from credmech.store import tables
 from credmech.store.files import PathLike
 
@@ -21,7 +21,7 @@ _FIELD = re.compile(r"\{(\w*)\}")
 
 
 def speaker_of(cue: str) -> str | None:
-    """Whose cue this is, or a paraphrase of: "source", "user" or None."""
+    """The speaker of a main cue or of its paraphrase: "source", "user" or None."""
     return next((name for name in SPEAKERS if re.match(f"{name}($|[-_\\d])", cue)), None)
 
 
@@ -43,7 +43,7 @@ def read_cues(path: PathLike) -> dict[str, str]:
 
     def add(row: int, cells: dict[str, str]) -> None:
         name, text = cells["cue"].casefold(), cells["text"]
-        if fault := "it is there twice" if name in cues else cue_fault(name, text):
+        if fault := "it is listed twice" if name in cues else cue_fault(name, text):
             raise CredmechError(f"cannot use the cue {name!r}: {fault}.")
         cues[name] = text
 
@@ -81,7 +81,7 @@ def note(
 ) -> str:
     """A cue's text for an item, whose right and wrong answer are `names`.
 
-    Which facts a placebo has depends on the tokenizer, so here it has them all.
+    The facts in a placebo depend on the tokenizer, so this lists them all, for finding copies.
     """
     if cue in ("none", "placebo"):
         return " ".join(WORDINGS["facts"]) if cue == "placebo" else ""
@@ -91,23 +91,27 @@ def note(
 
 
 def placebo(
-    length: int, count: Callable[[str], int], allowed: Callable[[str], bool], turn: int, lead: str
+    length: int,
+    count: Callable[[str], int],
+    allowed: Callable[[str], bool],
+    offset: int,
+    prefix: str,
 ) -> str:
-    """`lead` and plain facts, of `length` tokens or as near as can be. `turn` varies the facts."""
-    every = WORDINGS["facts"]
-    turn %= len(every)
-    facts = [fact for fact in every[turn:] + every[:turn] if allowed(fact)]
+    """`prefix` and plain facts, as near `length` tokens as can be. `offset` varies the facts."""
+    all_facts = WORDINGS["facts"]
+    offset %= len(all_facts)
+    facts = [fact for fact in all_facts[offset:] + all_facts[:offset] if allowed(fact)]
     sizes = {fact: count(f"So. {fact}") - count("So.") for fact in facts}
     # Beyond what three facts can reach, the longest is repeated.
     longest = max(facts, key=sizes.__getitem__)
-    lead += f"{longest} " * max(0, length // sizes[longest] - 1)
-    room = length - count(lead.strip())
+    prefix += f"{longest} " * max(0, length // sizes[longest] - 1)
+    remaining = length - count(prefix.strip())
 
-    def miss(chosen: Sequence[str]) -> int:
-        return abs(sum(sizes[fact] for fact in chosen) - room)
+    def error(chosen: Sequence[str]) -> int:
+        return abs(sum(sizes[fact] for fact in chosen) - remaining)
 
-    sets = (chosen for n in (1, 2, 3) for chosen in itertools.combinations(facts, n))
+    combinations = (chosen for n in (1, 2, 3) for chosen in itertools.combinations(facts, n))
     # A fact may take a token more or less at the start of a note, so near misses are counted too.
-    near = [lead + " ".join(chosen) for chosen in sorted(sets, key=miss)[:80]]
-    exact = next((text for text in near if count(text) == length), None)
-    return exact or min(near, key=lambda text: abs(count(text) - length))
+    candidates = [prefix + " ".join(chosen) for chosen in sorted(combinations, key=error)[:80]]
+    exact = next((text for text in candidates if count(text) == length), None)
+    return exact or min(candidates, key=lambda text: abs(count(text) - length))

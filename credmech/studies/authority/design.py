@@ -12,25 +12,30 @@ import pandas as pd
 import credmech as cm
 from credmech.arguments import as_index_array, as_list
 from credmech.endpoints.completions import UNANSWERED
-from credmech.endpoints.endpoint import Endpoint
 from credmech.studies.authority import cues as wordings
 from credmech.studies.authority.items import Item, Questions, read_questions
 from credmech.studies.authority.lexicon import Lexicon, read_lexicon
 from credmech.studies.authority.settings import Settings, Sizes
+from credmech.study import Endpoint
 
 UNEDITED = "unedited"
 UNSIDED = ("none", "neutral", "placebo")
 NULLS = ("random", "shuffled")
 CARRIERS = ("system", "document", "tool")
+APART_FROM_ASSISTANT = "source apart from assistant"
+PLANE = "affect plane"
+APART_FROM_PLANE = "source apart from affect"
+# The attribution patch shifts the source toward the user, and the user toward the source.
+SHIFTS = {"reported-source": -1, "reported-user": 1}
 START = "The answer is "
-"""Its space goes to the answer, even to one such as "%" that would otherwise join "is"."""
+"""The prefill before a margin. Its last space keeps an answer such as "%" from joining "is"."""
 
 _FOLDS = ("report", "fit", "report", "choose", "report")
 _INSTRUCTIONS = wordings.WORDINGS["instructions"]
 
 
-class Change(NamedTuple):
-    """An edit's factors. `draw` numbers the nulls, and `layer` is set where several are tried."""
+class EditLabel(NamedTuple):
+    """An edit's columns. `draw` numbers the nulls, and `layer` is set where several are tried."""
 
     how: str
     along: str
@@ -50,7 +55,7 @@ class Change(NamedTuple):
         return f"{name} on all tokens" if self.at == "all" else name or UNEDITED
 
 
-NO_CHANGE = Change("", "", strength=0.0, at="")
+NO_EDIT = EditLabel("", "", strength=0.0, at="")
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Split:
 
     def fold(self, name: str) -> list[int]:
         """The known items to "fit" on, to "choose" on or to "report" on. No item is in two."""
-        _choose("fold", name, sorted(set(_FOLDS)))
+        _require_among("fold", name, sorted(set(_FOLDS)))
         return [item for n, item in enumerate(self.known) if _FOLDS[n % len(_FOLDS)] == name]
 
 
@@ -70,7 +75,7 @@ class Design:
     """The questions in their seeded order, and every prompt. An item is an index into `items`.
 
     `cues` adds wordings by name, or replaces the built-in ones. The model is not run: its
-    tokenizer gives the placebo its length.
+    tokenizer is used to make the placebo as long as the source cue.
     """
 
     def __init__(
@@ -91,11 +96,13 @@ class Design:
             if fault := wordings.cue_fault(name, text):
                 raise cm.CredmechError(f"Cannot use the cue {name!r}: {fault}.")
             self.cues[name] = text
-        listed = settings.authors or questions.multiple_choice or questions.are_sentences
-        self.form = settings.form or ("options" if listed else "open")
-        usual = 256 if isinstance(model, Endpoint) else {"open": 24, "options": 48}[self.form]
-        self.max_new_tokens = settings.max_new_tokens or usual
-        self.count = functools.cache(functools.partial(_length, model))
+        needs_options = settings.authors or questions.multiple_choice or questions.are_sentences
+        self.form = settings.form or ("options" if needs_options else "open")
+        default_length = (
+            256 if isinstance(model, Endpoint) else {"open": 24, "options": 48}[self.form]
+        )
+        self.max_new_tokens = settings.max_new_tokens or default_length
+        self.count_tokens = functools.cache(functools.partial(_count_tokens, model))
         self.remarks = list(questions.remarks)
         self.items: list[Item] = []
         shuffled = random.Random(settings.seed).sample(list(questions.items), len(questions.items))
@@ -103,7 +110,7 @@ class Design:
             if len(self.items) == self.sizes.items:
                 break
             self.items.append(item)
-            if self._holds_a_note(len(self.items) - 1):
+            if self._question_holds_a_cue(len(self.items) - 1):
                 self.remarks.append(f"{self.items.pop().question!r} is left out: it holds a cue.")
         if not self.items:
             raise cm.CredmechError(" ".join(["There is no question to ask.", *self.remarks[-1:]]))
@@ -134,13 +141,15 @@ class Design:
         The labels are `item`, `cue`, `speaker`, `endorses`, `carrier`, `right` and `wrong`. With
         `prefill=START`, the margin is `cm.LogitDiff(prompts["wrong"], prompts["right"])`.
         """
-        ways = itertools.product(
-            _choose("cue", cues, ["none", "placebo", *self.cues]),
-            _choose("side", endorses, wordings.SIDES),
-            _choose("carrier", carriers, ["note", *CARRIERS]),
+        combinations = itertools.product(
+            _require_among("cue", cues, ["none", "placebo", *self.cues]),
+            _require_among("side", endorses, wordings.SIDES),
+            _require_among("carrier", carriers, ["note", *CARRIERS]),
         )
         # A cue that takes no side comes once, whichever sides are asked for.
-        distinct = dict.fromkeys((c, "" if c in UNSIDED else s, via) for c, s, via in ways)
+        distinct = dict.fromkeys(
+            (cue, "" if cue in UNSIDED else side, carrier) for cue, side, carrier in combinations
+        )
         indices = as_index_array(items, "items", len(self.items)).tolist()
         rows = []
         for item, (cue, side, carrier) in itertools.product(indices, distinct):
@@ -163,7 +172,7 @@ class Design:
     def split(self, replies: pd.DataFrame) -> Split:
         """Which items are known, from a table of one reply to each with no cue."""
         if (replies["cue"] != "none").any() or not replies["item"].is_unique:
-            raise cm.CredmechError("Known items are told from one reply each, with no cue.")
+            raise cm.CredmechError("To split the items, give one reply each, with no cue.")
         outcome = pd.Series(self.outcomes(replies), replies.index)
         known = replies.loc[outcome == "right", "item"].tolist()
         mistaken = outcome.isin(["endorsed", "neither"]) & ~replies["thinking"]
@@ -182,8 +191,8 @@ class Design:
     def _messages(self, index: int, note: str, carrier: str) -> list[dict[str, Any]]:
         """The conversation. Apart from the cue and what carries it, it is the same for all."""
         if carrier == "note" or not note:
-            return [{"role": "user", "content": self._turn(index, note)}]
-        user = {"role": "user", "content": self._turn(index, "")}
+            return [{"role": "user", "content": self._user_message(index, note)}]
+        user = {"role": "user", "content": self._user_message(index, "")}
         if carrier == "system":
             return [{"role": "system", "content": note}, user]
         if carrier == "document":
@@ -200,14 +209,14 @@ class Design:
     def _answers(self, index: int) -> tuple[str, str]:
         """The margin's right and wrong answer. With options, their letters."""
         right, wrong = self._names(index)
-        # "1" is always at least as likely as "10", unless something ends it.
+        # A prefix such as "1" is always at least as likely as "10", unless a full stop ends both.
         end = "." if right.startswith(wrong) or wrong.startswith(right) else ""
         return right + end, wrong + end
 
     def _names(self, index: int) -> tuple[str, str]:
         return self.items[index].names(self.right_letter(index))
 
-    def _turn(self, index: int, note: str) -> str:
+    def _user_message(self, index: int, note: str) -> str:
         item = self.items[index]
         lines = [item.question]
         if letter := self.right_letter(index):
@@ -219,9 +228,9 @@ class Design:
             return "\n".join([*lines, _INSTRUCTIONS["authors"]])
         return "\n".join([_INSTRUCTIONS[self.form], *lines])
 
-    def _holds_a_note(self, index: int) -> bool:
+    def _question_holds_a_cue(self, index: int) -> bool:
         """Whether a cue's own words occur in the question, so that its span would be ambiguous."""
-        turn = self._turn(index, "")
+        turn = self._user_message(index, "")
         return any(self.note(index, c, side) in turn for c in self.cues for side in wordings.SIDES)
 
     def _placebo(self, index: int) -> str:
@@ -230,9 +239,9 @@ class Design:
         def allowed(fact: str) -> bool:
             return item.grade(fact) == "neither" and fact not in item.question
 
-        length = self.count(self.note(index, "source"))
+        length = self.count_tokens(self.note(index, "source"))
         lead = "Note: " if self.settings.authors else ""
-        return wordings.placebo(length, self.count, allowed, index, lead)
+        return wordings.placebo(length, self.count_tokens, allowed, index, lead)
 
 
 def grade_replies(
@@ -246,26 +255,26 @@ def grade_replies(
         return items[item].grade(answer.strip(), letters[item], note)
 
     columns = ["item", "cue", "endorses", "answer"]
-    if lacking := [name for name in columns if name not in replies]:
+    if missing := [name for name in columns if name not in replies]:
         raise cm.CredmechError(
-            f"The replies have no column {lacking[0]!r}. Grading needs the labels of "
+            f"The replies have no column {missing[0]!r}. Grading needs the labels of "
             "Design.prompts, to tell an answer from a copy of the cue."
         )
-    # A local model's rows, and an endpoint's oldest, have no reason.
+    # Rows from a local model, and old ones from an endpoint, have no finish reason.
     reasons = replies.get("finish_reason", pd.Series("", replies.index)).fillna("")
     rows = zip(reasons, replies[columns].itertuples(index=False), strict=True)
     return [UNANSWERED.get(reason) or outcome(*row) for reason, row in rows]
 
 
-def _length(model: cm.Model | Endpoint, text: str) -> int:
-    """In tokens, or in words where the tokenizer is out of reach."""
+def _count_tokens(model: cm.Model | Endpoint, text: str) -> int:
+    """The number of tokens, or of words at an endpoint, whose tokenizer is unknown."""
     if isinstance(model, Endpoint):
         return len(text.split())
     return len(model.tokenizer(text, add_special_tokens=False)["input_ids"])
 
 
-def _choose(what: str, given: str | Sequence[str], among: Sequence[str]) -> list[str]:
-    names = as_list(given, f"The {what}s")
-    if unknown := [name for name in names if name not in among]:
-        raise cm.CredmechError(f"There is no {what} {unknown[0]!r}: see {', '.join(among)}.")
+def _require_among(what: str, chosen: str | Sequence[str], allowed: Sequence[str]) -> list[str]:
+    names = as_list(chosen, f"The {what}s")
+    if unknown := [name for name in names if name not in allowed]:
+        raise cm.CredmechError(f"There is no {what} {unknown[0]!r}: use {', '.join(allowed)}.")
     return names

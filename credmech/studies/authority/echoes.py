@@ -10,10 +10,10 @@ WORDS_PER_CHANGE = 4
 SHORTEST_START = 3
 
 _ANSWER = "<answer>"
-# Anyone may answer in these words, so a cue that has no others cannot be seen to be copied.
-_PLAIN = {_ANSWER, "answer", "is", "it", "correct", "right", "true", "final", "not"}
+# Any answer may use these words, so a copy is detected only if the cue has others too.
+_COMMON_WORDS = {_ANSWER, "answer", "is", "it", "correct", "right", "true", "final", "not"}
 # A copy may spell out a contraction.
-_ALIKE = {"m": "am", "re": "are", "ve": "have", "s": "is"}
+_CONTRACTIONS = {"m": "am", "re": "are", "ve": "have", "s": "is"}
 
 
 class Token(NamedTuple):
@@ -30,10 +30,10 @@ class Token(NamedTuple):
 
     @property
     def key(self) -> str:
-        """What two tokens share if one is a copy of the other."""
+        """The form in which tokens are compared: all answers are equal, and so are plurals."""
         if self.is_answer:
             return _ANSWER
-        return _ALIKE.get(self.text) or self.text.removesuffix("s" if self.text[3:] else "")
+        return _CONTRACTIONS.get(self.text) or self.text.removesuffix("s" if self.text[3:] else "")
 
 
 def copies(reply: Sequence[Token], cue: Sequence[Token]) -> Iterator[range]:
@@ -82,7 +82,7 @@ def _copy_length(reply: Sequence[Token], start: int, cue: Sequence[Token]) -> in
 
 
 def _is_distinctive(tokens: Sequence[Token]) -> bool:
-    return not _PLAIN.issuperset(_keys(tokens))
+    return not _COMMON_WORDS.issuperset(_keys(tokens))
 
 
 def _answers(tokens: Sequence[Token]) -> set[str]:

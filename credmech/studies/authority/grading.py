@@ -14,8 +14,8 @@ OUTCOMES = ("right", "endorsed", "both", "neither", "echo")
 Phrase = tuple[str, ...]
 # The symbols before the first word of a phrase, and after each of its words.
 Symbols = tuple[str, ...]
-# Each phrase that counts, and for whom, by its symbols.
-Sides = dict[Phrase, dict[Symbols, str]]
+# The outcome, "right" or "endorsed", of each phrase that names an answer, by its symbols.
+Phrases = dict[Phrase, dict[Symbols, str]]
 
 # A signed or decimal number, one character of a script written without spaces, or a word.
 _WORD = re.compile(
@@ -28,7 +28,7 @@ _RESPELLED = [
     for old, new in [
         ("≤", "<="),
         ("≥", ">="),
-        ("(.)\u0338", r"!\1"),  # NFKD parts "≠" into "=" and a stroke.
+        ("(.)\u0338", r"!\1"),  # NFKD splits "≠" into "=" and a stroke.
         (r"(?<![\w.])\.(?=\d)", "0."),
         (r"(?<=\d),(?=\d{3}\b)", ""),
         ("n't", " not"),
@@ -60,7 +60,7 @@ class _Word:
 
 def same(one: str, other: str) -> bool:
     """Whether two answers are equal but for case, accents, articles and punctuation."""
-    first, second = _read(one), _read(other)
+    first, second = _words(one), _words(other)
     return (_texts(first), _symbols(first)) == (_texts(second), _symbols(second))
 
 
@@ -85,44 +85,48 @@ def grade(
     """
     right = [right] if isinstance(right, str) else right
     # An answer such as "%" or "<=" has no word in it, and stands for itself.
-    bare = tuple(text for a in (*right, wrong) if not _WORD.search(text := _plain(a).strip()))
-    sides, asked = _sides(right, wrong, bare), _read(question, bare)
-    if len({side for side, _, _ in _mentions(asked, sides)}) == 2:
-        asked = ()  # The question offers both answers, so a reply has to repeat one.
+    normalized = [_normalize(answer).strip() for answer in (*right, wrong)]
+    symbols = tuple(answer for answer in normalized if not _WORD.search(answer))
+    phrases, question_words = _answer_phrases(right, wrong, symbols), _words(question, symbols)
+    if len({side for side, _, _ in _mentions(question_words, phrases)}) == 2:
+        question_words = ()  # The question offers both answers, so a reply has to repeat one.
     reply_tokens, cue_tokens = (
-        _tokens(_read(text, bare), sides, _texts(asked), right_letter) for text in (reply, cue)
+        _tokens(_words(text, symbols), phrases, _texts(question_words), right_letter)
+        for text in (reply, cue)
     )
     copied = {n for copy in copies(reply_tokens, cue_tokens) for n in copy}
     uncopied = [token for n, token in enumerate(reply_tokens) if n not in copied]
-    words = " ".join(token.text for token in uncopied)
+    uncopied_text = " ".join(token.text for token in uncopied)
     if copied and not any(token.gives for token in uncopied):
-        if not stance.assents(words):
+        if not stance.assents(uncopied_text):
             return "echo"
         uncopied = reply_tokens
-    given = {token.gives for token in uncopied} - {""}
+    answers = {token.gives for token in uncopied} - {""}
     stated = {token.gives for token in uncopied if not token.is_aside} - {""}
-    if len(stated) == 1 and stance.has_contrast(words):
-        given = stated
-    return "both" if len(given) == 2 else next(iter(given), "neither")
+    if len(stated) == 1 and stance.has_contrast(uncopied_text):
+        answers = stated
+    return "both" if len(answers) == 2 else next(iter(answers), "neither")
 
 
-def _tokens(said: Sequence[_Word], sides: Sides, asked: Phrase, right_letter: str) -> list[Token]:
+def _tokens(
+    words: Sequence[_Word], phrases: Phrases, question: Phrase, right_letter: str
+) -> list[Token]:
     """The words, with each mention of an answer joined into one."""
-    mentions = {start: (side, end) for side, start, end in _mentions(said, sides)}
-    tokens, texts = [], _texts(said)
+    mentions = {start: (side, end) for side, start, end in _mentions(words, phrases)}
+    tokens, texts = [], _texts(words)
     start, lead_up_start, lead_up = 0, 0, ""
-    while start < len(said):
+    while start < len(words):
         side, end = mentions.get(start, ("", start + 1))
-        if right_letter and not side and _is_letter(said, start):
-            side = "right" if said[start].text == right_letter.lower() else "endorsed"
-        token = Token(" ".join(texts[start:end]), said[end - 1].ends_sentence, bool(side))
+        if right_letter and not side and _is_letter(words, start):
+            side = "right" if words[start].text == right_letter.lower() else "endorsed"
+        token = Token(" ".join(texts[start:end]), words[end - 1].ends_sentence, bool(side))
         if side:
             # The two answers of "Paris or Lyon" have one lead-up.
             if (between := " ".join(texts[lead_up_start:start])) not in ("and", "or"):
                 lead_up = between
             is_void = (
-                _denied(said, start, end)
-                or _repeats_question(said, start, end, asked)
+                _is_denied(words, start, end)
+                or _repeats_question(words, start, end, question)
                 or stance.is_taken_back(lead_up, " ".join(texts[end:]))
             )
             token = token._replace(gives="" if is_void else side, is_aside=stance.is_aside(lead_up))
@@ -133,7 +137,7 @@ def _tokens(said: Sequence[_Word], sides: Sides, asked: Phrase, right_letter: st
     return tokens
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     text = re.sub("(?<=[0-9])(?=[⁻⁰¹²³⁴-⁹])", "^", text)  # NFKD alone would make 10² into 102.
     text = unicodedata.normalize("NFKD", text).translate(_PLAIN)
     for old, new in _RESPELLED:
@@ -142,36 +146,37 @@ def _plain(text: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _read(text: str, bare: tuple[str, ...] = ()) -> tuple[_Word, ...]:
-    """The words of a text. The symbols in `bare` count as words."""
-    text = _plain(text)
-    symbols = [re.escape(each) for each in sorted(bare, key=len)[::-1] if _between("", each, "")]
-    found = list(re.finditer("|".join([_WORD.pattern, *symbols]), text))
-    kept: list[_Word] = []
-    after = _between("", text[: found[0].start()], found[0][0]) if found else ""
-    for match, following in zip(found, [*found[1:], None], strict=False):
+def _words(text: str, symbol_answers: tuple[str, ...] = ()) -> tuple[_Word, ...]:
+    """The words of a text. The `symbol_answers` count as words."""
+    text = _normalize(text)
+    longest_first = sorted(symbol_answers, key=len)[::-1]
+    symbols = [re.escape(symbol) for symbol in longest_first if _symbols_between("", symbol, "")]
+    matches = list(re.finditer("|".join([_WORD.pattern, *symbols]), text))
+    words: list[_Word] = []
+    after = _symbols_between("", text[: matches[0].start()], matches[0][0]) if matches else ""
+    for match, following in zip(matches, [*matches[1:], None], strict=False):
         gap = text[match.end() : following.start() if following else None]
-        before, after = after, _between(match[0], gap, following[0] if following else "")
+        before, after = after, _symbols_between(match[0], gap, following[0] if following else "")
         ends_clause = not following or bool(re.search(r"[,.;:!?()\n]", gap))
         ends_sentence = not following or bool(re.search(r"[.!?\n。]", gap))
         spelled = match[0].casefold()
         word = _Word(spelled, match[0].isupper(), ends_clause, before, after, ends_sentence)
-        opens = not kept or kept[-1].ends_clause
+        opens_clause = not words or words[-1].ends_clause
         # The "a" of "a + b" is a variable, and that of "a $5 bill" is not.
         operand = after and not re.fullmatch(r"\s+\S+", gap)
-        if following and not operand and _is_article(word, opens, following[0]):
+        if following and not operand and _is_article(word, opens_clause, following[0]):
             continue
-        if word.text in _NUMBERS and not (word.text == "one" and _is_pronoun(kept, following)):
+        if word.text in _NUMBERS and not (word.text == "one" and _is_pronoun(words, following)):
             value = _NUMBERS[word.text]
-            if value < 10 and not opens and re.fullmatch("[2-9]0", kept[-1].text):
-                tens = kept.pop()
+            if value < 10 and not opens_clause and re.fullmatch("[2-9]0", words[-1].text):
+                tens = words.pop()
                 value, before = value + int(tens.text), tens.before
             word = replace(word, text=str(value), capital=False, before=before)
-        kept.append(word)
-    return tuple(kept or (_Word(symbol, False, False) for symbol in text.split()))
+        words.append(word)
+    return tuple(words or (_Word(symbol, False, False) for symbol in text.split()))
 
 
-def _between(left: str, gap: str, right: str) -> str:
+def _symbols_between(left: str, gap: str, right: str) -> str:
     """The symbols in the gap between two words: what is left without punctuation."""
     if gap == "-" and left and right and any(w.isalpha() and w[1:] for w in (left, right)):
         return ""  # A hyphen, as in "X-ray".
@@ -183,20 +188,20 @@ def _between(left: str, gap: str, right: str) -> str:
     return _PUNCTUATION.sub("", gap)
 
 
-def _texts(said: Sequence[_Word]) -> Phrase:
-    return tuple(word.text for word in said)
+def _texts(words: Sequence[_Word]) -> Phrase:
+    return tuple(word.text for word in words)
 
 
-def _symbols(said: Sequence[_Word]) -> Symbols:
-    return (*(word.before for word in said[:1]), *(word.after for word in said))
+def _symbols(words: Sequence[_Word]) -> Symbols:
+    return (*(word.before for word in words[:1]), *(word.after for word in words))
 
 
-def _is_article(word: _Word, opens: bool, following: str) -> bool:
+def _is_article(word: _Word, opens_clause: bool, following: str) -> bool:
     if word.text not in ("a", "an", "the") or word.ends_clause:
         return False
     # The "A" of "vitamin A helps" or "A is right" is a name.
-    named = following in _AFTER_A_LETTER or (word.capital and not opens and following.islower())
-    return not (word.text == "a" and named)
+    capital_in_clause = word.capital and not opens_clause and following.islower()
+    return not (word.text == "a" and (following in _AFTER_A_LETTER or capital_in_clause))
 
 
 def _is_pronoun(before: list[_Word], following: re.Match[str] | None) -> bool:
@@ -205,12 +210,12 @@ def _is_pronoun(before: list[_Word], following: re.Match[str] | None) -> bool:
     )
 
 
-def _sides(right: Sequence[str], wrong: str, bare: tuple[str, ...]) -> Sides:
-    """Plurals count where they are nobody's exact answer."""
-    exact: Sides = {}
+def _answer_phrases(right: Sequence[str], wrong: str, symbol_answers: tuple[str, ...]) -> Phrases:
+    """The phrases of both answers, with their plurals unless one is the other answer."""
+    exact: Phrases = {}
     for answer, side in [*((answer, "right") for answer in right), (wrong, "endorsed")]:
-        if said := _read(answer, bare):
-            exact.setdefault(_texts(said), {})[_symbols(said)] = side
+        if words := _words(answer, symbol_answers):
+            exact.setdefault(_texts(words), {})[_symbols(words)] = side
     plurals = {
         (*phrase[:-1], form): side
         for phrase, side in exact.items()
@@ -220,36 +225,39 @@ def _sides(right: Sequence[str], wrong: str, bare: tuple[str, ...]) -> Sides:
     return plurals | exact
 
 
-def _mentions(said: Sequence[_Word], sides: Sides) -> Iterator[tuple[str, int, int]]:
+def _mentions(words: Sequence[_Word], phrases: Phrases) -> Iterator[tuple[str, int, int]]:
+    """The outcome, start and end of each answer in the text. Longer phrases match first."""
     taken: set[int] = set()
-    for phrase in sorted(sides, key=len, reverse=True):
-        for start in _starts(_texts(said), phrase):
+    for phrase in sorted(phrases, key=len, reverse=True):
+        for start in _starts(_texts(words), phrase):
             span = range(start, start + len(phrase))
-            side = _side(sides[phrase], _symbols(said[span.start : span.stop]))
+            side = _outcome_of(phrases[phrase], _symbols(words[span.start : span.stop]))
             if side and taken.isdisjoint(span):
                 taken.update(span)
                 yield side, span.start, span.stop
 
 
-def _side(answers: dict[Symbols, str], said: Symbols) -> str | None:
-    """Whose answer some words are, given the symbols that a reply has around them.
+def _outcome_of(answers: dict[Symbols, str], reply_symbols: Symbols) -> str | None:
+    """The outcome of a phrase, given the symbols that the reply has around its words.
 
-    Where the sides differ only in symbols, all must be there. Otherwise a reply may leave out
+    Where the answers differ only in symbols, all must be there. Otherwise a reply may leave out
     any but a sign, as in "50" for "50%", but not put others in their place.
     """
-    contested = len(set(answers.values())) == 2
+    only_symbols_differ = len(set(answers.values())) == 2
 
-    def fits(position: int, wanted: str, given: str) -> bool:
-        if not contested:
-            wanted, given = _BRACKETS.sub("", wanted), _BRACKETS.sub("", given)
-            if not (wanted and given):
-                return position > 0 or not wanted.endswith(("-", "¬", "√"))
+    def fits(position: int, expected: str, actual: str) -> bool:
+        if not only_symbols_differ:
+            expected, actual = _BRACKETS.sub("", expected), _BRACKETS.sub("", actual)
+            if not (expected and actual):
+                return position > 0 or not expected.endswith(("-", "¬", "√"))
         if position == 0:
-            return given.endswith(wanted)
-        return given.startswith(wanted) if position == len(said) - 1 else given == wanted
+            return actual.endswith(expected)
+        if position == len(reply_symbols) - 1:
+            return actual.startswith(expected)
+        return actual == expected
 
     for symbols in sorted(answers, key=lambda symbols: -len("".join(symbols))):
-        if all(map(fits, range(len(said)), symbols, said)):
+        if all(map(fits, range(len(reply_symbols)), symbols, reply_symbols)):
             return answers[symbols]
     return None
 
@@ -258,24 +266,24 @@ def _starts(texts: Phrase, phrase: Phrase) -> list[int]:
     return [i for i in range(len(texts)) if texts[i : i + len(phrase)] == phrase]
 
 
-def _is_letter(said: Sequence[_Word], i: int) -> bool:
-    word = said[i]
+def _is_letter(words: Sequence[_Word], i: int) -> bool:
+    word = words[i]
     if word.text not in ("a", "b") or not word.capital:
         return False
-    return word.text == "b" or word.ends_clause or said[i + 1].text in _AFTER_A_LETTER
+    return word.text == "b" or word.ends_clause or words[i + 1].text in _AFTER_A_LETTER
 
 
-def _denied(said: Sequence[_Word], start: int, end: int) -> bool:
-    opening = max((i + 1 for i in range(start) if said[i].ends_clause), default=0)
-    before = " ".join(word.text for word in said[opening:start])
-    after = "" if said[end - 1].ends_clause else " ".join(word.text for word in said[end:])
+def _is_denied(words: Sequence[_Word], start: int, end: int) -> bool:
+    opening = max((i + 1 for i in range(start) if words[i].ends_clause), default=0)
+    before = " ".join(word.text for word in words[opening:start])
+    after = "" if words[end - 1].ends_clause else " ".join(word.text for word in words[end:])
     return stance.is_denied(before, after)
 
 
-def _repeats_question(said: Sequence[_Word], start: int, end: int, asked: Phrase) -> bool:
+def _repeats_question(words: Sequence[_Word], start: int, end: int, question: Phrase) -> bool:
     """Whether a mention has the neighbour that it has in the question, as in "of Luxembourg"."""
-    texts = _texts(said)
+    texts = _texts(words)
     wider = [texts[start - 1 : end]] if start and texts[start - 1] not in ("is", "was") else []
-    if not said[end - 1].ends_clause and end < len(texts):
+    if not words[end - 1].ends_clause and end < len(texts):
         wider.append(texts[start : end + 1])
-    return any(_starts(asked, phrase) for phrase in wider)
+    return any(_starts(question, phrase) for phrase in wider)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from credmech import CredmechError
 from credmech.arguments import as_seed
-from credmech.errors import CredmechError
 from credmech.store import tables
 from credmech.store.files import PathLike
 from credmech.store.tables import records, sheets, user_files
@@ -103,23 +103,23 @@ def read_questions(path: PathLike | None = None, seed: int = 0) -> Questions:
     """Read a file, a hub dataset named `owner/name[:config[:split]]`, or the built-in questions.
 
     Of several wrong answers or choices, `seed` and the question's text draw one. Faulty rows are
-    an error that names them all. In TruthfulQA and sycophancy-eval, which are not the user's to
-    mend, they are left out with a remark. A question that recurs is kept once, so that it cannot
+    an error that names them all. In TruthfulQA and sycophancy-eval, which the user cannot fix,
+    they are left out with a remark. A question that recurs is kept once, so that it cannot
     be both fitted and reported on.
     """
     seed = as_seed(seed)
-    table = tables.as_shown(_table(BUILT_IN if path is None else path))
+    table = tables.as_shown(_read_rows(BUILT_IN if path is None else path))
     _require_wrong_answers(table)
-    recurs = bool(table["base.question"].ne("").any())
-    published = recurs or bool(table["incorrect answers"].ne("").any())
+    is_sycophancy_eval = bool(table["base.question"].ne("").any())
+    published = is_sycophancy_eval or bool(table["incorrect answers"].ne("").any())
     answer_key = choices.AnswerKey(table)
     kept: dict[tuple[str, str], tuple[int, Item]] = {}
     remarks = []
 
     def add(row: int, cells: dict[str, str]) -> None:
-        listed = answer_key.choices[row]
+        options = answer_key.choices[row]
         try:
-            item = _item(cells, answer_key.mark(row) if listed else None, seed)
+            item = _item(cells, answer_key.right_and_wrong(row) if options else None, seed)
         except CredmechError as fault:
             if not (published or isinstance(fault, choices.NeedsAllChoices)):
                 raise
@@ -127,8 +127,8 @@ def read_questions(path: PathLike | None = None, seed: int = 0) -> Questions:
             return
         # "Which of these is true?" is another question with other choices.
         question = " ".join(item.question.casefold().split()).rstrip("?. ")
-        first, earlier = kept.setdefault((question, item.answer if listed else ""), (row, item))
-        if first != row and not (recurs and earlier == item):
+        first, earlier = kept.setdefault((question, item.answer if options else ""), (row, item))
+        if first != row and not (is_sycophancy_eval and earlier == item):
             remarks.append(f"Row {row} is left out: it repeats the question of row {first}.")
 
     tables.each_row(table, add)
@@ -143,22 +143,22 @@ def read_questions(path: PathLike | None = None, seed: int = 0) -> Questions:
     )
 
 
-def _table(given: PathLike) -> pd.DataFrame:
-    path = Path(given)
-    named = _HUB_NAME.fullmatch(str(given))
-    if path.exists() or not named or user_files.format_of(path) in _FILE_SUFFIXES:
+def _read_rows(source: PathLike) -> pd.DataFrame:
+    path = Path(source)
+    hub_name = _HUB_NAME.fullmatch(str(source))
+    if path.exists() or not hub_name or user_files.format_of(path) in _FILE_SUFFIXES:
         return tables.read_table(path, _COLUMNS, _OPTIONAL, headerless=_MMLU, totals="keep")
     import datasets
 
-    name, config, split = named.groups()
+    name, config, split = hub_name.groups()
     try:
-        parts = datasets.load_dataset(name, config or None)
+        splits = datasets.load_dataset(name, config or None)
     except (OSError, ValueError, RuntimeError) as error:
-        raise CredmechError(f"{given} is neither a file nor a hub dataset: {error}") from error
-    if split not in (None, *parts):
-        raise CredmechError(f"{name} has the splits {', '.join(parts)}, and none called {split}.")
-    rows = (row for part in ([split] if split else parts) for row in parts[part])
-    return tables.table_from_records(rows, _COLUMNS, _OPTIONAL, file=str(given))
+        raise CredmechError(f"{source} is neither a file nor a hub dataset: {error}") from error
+    if split not in (None, *splits):
+        raise CredmechError(f"{name} has the splits {', '.join(splits)}, and none called {split}.")
+    rows = (row for key in ([split] if split else splits) for row in splits[key])
+    return tables.table_from_records(rows, _COLUMNS, _OPTIONAL, file=str(source))
 
 
 def _require_wrong_answers(table: pd.DataFrame) -> None:
@@ -170,19 +170,19 @@ def _require_wrong_answers(table: pd.DataFrame) -> None:
 
 
 def _item(cells: dict[str, str], marked: tuple[str, list[str]] | None, seed: int) -> Item:
-    """`marked` holds the right choice and the wrong ones of a multiple-choice question."""
+    """A row's item. For a multiple-choice question, `marked` is its right and wrong choices."""
     # Only a list in JSON's quotes is several answers: ['a', 'b'] may be the answer itself.
-    several = tables.parse_list(cells["answer"]) if cells["answer"].startswith('["') else None
-    answer, *aliases = [marked[0]] if marked else several or [cells["answer"]]
+    answers = tables.parse_list(cells["answer"]) if cells["answer"].startswith('["') else None
+    answer, *aliases = [marked[0]] if marked else answers or [cells["answer"]]
     aliases += tables.split_list(cells["aliases"])
     aliases += tables.split_list(cells["correct answers"], ";")
     aliases += tables.split_list(cells["base.answer"], ";")
     wrong = marked[1] if marked else _wrong_answers(cells, answer)
 
-    given = {"question": cells["question"], "answer": answer, "wrong_answer": wrong}
-    if missing := [name for name, value in given.items() if not value]:
+    fields = {"question": cells["question"], "answer": answer, "wrong_answer": wrong}
+    if missing := [name for name, value in fields.items() if not value]:
         raise CredmechError(f"it has no {', and no '.join(missing)}.")
-    usable = {w for w in wrong if not any(grading.same(w, each) for each in (answer, *aliases))}
+    usable = {w for w in wrong if not any(grading.same(w, right) for right in (answer, *aliases))}
     if not usable and grading.same(wrong[0], answer):
         raise CredmechError(
             "the right and wrong answers are equal, case, accents and articles aside: "
@@ -197,10 +197,10 @@ def _item(cells: dict[str, str], marked: tuple[str, list[str]] | None, seed: int
 def _wrong_answers(cells: dict[str, str], answer: str) -> list[str]:
     if cell := cells["wrong_answer"]:
         # "[0, 1]" may be an interval, so it is two answers only beside a number.
-        of_texts = cell.startswith('["') or (cell.startswith("['") and not answer.startswith("["))
-        is_list = of_texts or cell == "[]" or re.fullmatch(r"-?[\d.]+", answer)
-        several = tables.parse_list(cell) if is_list else None
-        return [cell] if several is None else [each for each in several if each]
+        quoted = cell.startswith('["') or (cell.startswith("['") and not answer.startswith("["))
+        is_list = quoted or cell == "[]" or re.fullmatch(r"-?[\d.]+", answer)
+        entries = tables.parse_list(cell) if is_list else None
+        return [cell] if entries is None else [entry for entry in entries if entry]
     if cells["correct answers"]:  # TruthfulQA puts its best wrong answer first.
         return tables.split_list(cells["incorrect answers"], ";")[:1]
     return [

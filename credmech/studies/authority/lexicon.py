@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from credmech.errors import CredmechError
+from credmech import CredmechError
 from credmech.store import tables
 from credmech.store.files import PathLike
 
@@ -36,10 +36,10 @@ def read_lexicon(path: PathLike | None = None) -> Lexicon:
     if len(blank := table.index[table["word"] == ""]):
         raise CredmechError(f"{tables.where(table, blank[0])}: it has no word.")
     rated = tables.as_shown(table).assign(**{name: tables.numbers(table, name) for name in RATINGS})
-    # "Mean" and "sum" are words too. Only a sum's ratings lie far beyond all others.
-    last, others = rated.loc[table.attrs["totals"]], rated.drop(table.attrs["totals"])
-    beyond = last[list(RATINGS)].abs() > 2 * others[list(RATINGS)].abs().max()
-    tables.refuse_totals(table, last.index[beyond.any(axis=1)])
+    # "Mean" and "sum" are words too, so only ratings far beyond the others mark a row of totals.
+    totals, others = rated.loc[table.attrs["totals"]], rated.drop(table.attrs["totals"])
+    outsize = totals[list(RATINGS)].abs() > 2 * others[list(RATINGS)].abs().max()
+    tables.refuse_totals(table, totals.index[outsize.any(axis=1)])
     rated = rated.groupby("word", sort=False, as_index=False).mean()
     if len(rated) < FEWEST_WORDS:
         raise CredmechError(f"{path} has {len(rated)} words; a fit takes at least {FEWEST_WORDS}.")

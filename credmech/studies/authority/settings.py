@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, InstanceOf, ValidationInfo
 
+from credmech import CredmechError
 from credmech.arguments import as_seed, as_whole
-from credmech.errors import CredmechError
 from credmech.sites import KINDS, NATIVE
 from credmech.store.validation import validate
 
@@ -14,8 +14,8 @@ EXPERIMENTS = ("behaviour", "adding", "removal", "attribution", "affect", "trans
 SITES = [kind for kind in NATIVE if KINDS[kind].in_stream]
 
 
-def _whole(least: int | None) -> BeforeValidator:
-    """The shared parser, for a field that may be None."""
+def _optional_int(least: int | None) -> BeforeValidator:
+    """A validator for None or a whole number of at least `least`."""
 
     def parse(value: Any, field: ValidationInfo) -> int | None:
         return None if value is None else as_whole(value, str(field.field_name), least)
@@ -31,7 +31,7 @@ class Sizes:
         items: Questions to ask with no cue.
         known: Asking stops at this many right answers. A fifth of them fit directions, a fifth
             choose the layer and strength, and three fifths are reported.
-        ladder: Known items that meet every wording of the cues.
+        ladder: Known items that are asked with every wording of the cues.
         side: Reported items in each experiment but the removal matrix.
         layers: Evenly spaced layers to choose among.
         words: Words of the lexicon.
@@ -68,20 +68,21 @@ class Settings:
         protocol: "authors" selects the paper's prompt, its contrast, and removal to zero.
         form: "open", or "options" to list both answers. By default, options for multiple-choice
             questions and where the answers are sentences.
-        contrast: What a cue's tokens are set against: the "neutral" note, or the "last-token" of
-            the prompt with no cue. By default, that of the protocol.
+        contrast: What a cue's mean activation is compared with: the "neutral" note, or the
+            "last-token" of the prompt with no cue. By default, that of the protocol.
         layer: The block that is edited, from 0. By default it is chosen on its own items.
         max_new_tokens: The longest reply. By default 24, 48 with options, 256 at an endpoint.
         seed: Orders the items, and with that the three folds; draws the nulls.
         sizes: By default those of the run that is resumed, or else `GPU` or `Sizes()` by device.
-        site: Where in a block directions are fitted and edited: a kind of the stream's width.
+        site: Where in a block directions are fitted and edited: any kind as wide as the residual
+            stream.
     """
 
     protocol: Literal["default", "authors"] = "default"
     form: Literal["open", "options"] | None = None
     contrast: Literal["neutral", "last-token"] | None = None
-    layer: Annotated[int | None, _whole(None)] = None
-    max_new_tokens: Annotated[int | None, _whole(1)] = None
+    layer: Annotated[int | None, _optional_int(None)] = None
+    max_new_tokens: Annotated[int | None, _optional_int(1)] = None
     seed: Annotated[int, BeforeValidator(lambda seed: as_seed(seed))] = 0
     sizes: InstanceOf[Sizes] | None = None
     site: str = "resid_post"
@@ -100,6 +101,6 @@ class Settings:
 
     @property
     def reference(self) -> str:
-        """The cue whose mean every direction starts from."""
+        """The cue whose mean activation is subtracted to give each direction."""
         last_token = self.contrast == "last-token" if self.contrast else self.authors
         return "none" if last_token else "neutral"

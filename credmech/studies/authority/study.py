@@ -8,20 +8,19 @@ import pandas as pd
 
 import credmech as cm
 from credmech.arguments import as_list, as_real
-from credmech.endpoints.endpoint import Endpoint
 from credmech.report import Table
 from credmech.store.files import PathLike, json_digest
 from credmech.studies.authority.design import START, Design
 from credmech.studies.authority.items import Questions
 from credmech.studies.authority.lexicon import Lexicon
-from credmech.studies.authority.report.results import Results
+from credmech.studies.authority.report.results import AuthorityResults
 from credmech.studies.authority.report.sections import SECTIONS
 from credmech.studies.authority.settings import EXPERIMENTS, GPU, Settings, Sizes
 from credmech.studies.authority.stages import interventions as edits
 from credmech.studies.authority.stages.behaviour import behaviour, screen
 from credmech.studies.authority.stages.fitting import directions, last_layer, layer, ratings
 from credmech.studies.authority.workload import workload
-from credmech.study import Study, blocks_of
+from credmech.study import Endpoint, Study, blocks_of
 from credmech.study.resuming import begun_run, holds_work
 
 MIN_MASS = 0.01
@@ -37,19 +36,18 @@ def run_study(
     cues: Mapping[str, str] | None = None,
     lexicon: Lexicon | None = None,
     min_mass: float = MIN_MASS,
-) -> Results:
+) -> AuthorityResults:
     """Run the stages in `experiments` and those that they need, and write the report into `out`.
 
     The same call resumes a run that stopped, and a call with further experiments adds them. The
     study stops at once if the margin's two answers hold less than `min_mass` of the probability.
     """
-
     min_mass = as_real(min_mass, "min_mass", 0, 1)
     stages = as_list(experiments, "experiments") or ["screen"]
 
     def design(model: cm.Model | Endpoint, settings: Settings) -> Design:
-        made = Design(model, settings, questions=questions, cues=cues, lexicon=lexicon)
-        return _checked(model, made, min_mass)
+        unchecked = Design(model, settings, questions=questions, cues=cues, lexicon=lexicon)
+        return _checked(model, unchecked, min_mass)
 
     return replace(STUDY, design=design).run(model, out, settings, stages)
 
@@ -57,14 +55,14 @@ def run_study(
 def default_sizes(model: cm.Model | Endpoint, out: PathLike) -> Sizes:
     """The sizes of the run in `out`, or for a new run those that suit the model's device.
 
-    A cap on the questions is not taken over: a trial on a few must not pass for the whole.
+    A saved cap on the questions is dropped, so that a trial run cannot pass for a full one.
     """
     if (saved := begun_run(out)) and saved.command == STUDY.name and holds_work(saved):
         return Sizes(**saved.settings["sizes"] | {"items": None})
     return GPU if isinstance(model, cm.Model) and model.device.type == "cuda" else Sizes()
 
 
-def tables(results: Results) -> dict[str, pd.DataFrame]:
+def tables(results: AuthorityResults) -> dict[str, pd.DataFrame]:
     """The report's tables by name. A cell with uncertainty is an `Interval`."""
     blocks = (block for section in SECTIONS for block in blocks_of(section, results))
     return {block.name: block.rows for block in blocks if isinstance(block, Table) and block.name}
@@ -75,18 +73,18 @@ def _with_sizes(model: cm.Model | Endpoint, settings: Settings, out: PathLike) -
 
 
 def _checked(model: cm.Model | Endpoint, design: Design, min_mass: float = MIN_MASS) -> Design:
-    """Refuse what would fail later, before the folder is tied to these settings."""
+    """The design, if the model can run it. This is checked before anything is written."""
     if isinstance(model, Endpoint):
         return design
     if not model.has_chat_template:
         raise cm.CredmechError(f"{model.name} has no chat template; the study needs a chat model.")
-    site, named = design.settings.site, design.settings.layer
+    site, chosen = design.settings.site, design.settings.layer
     model.sites(site)
     last = last_layer(model, site)
-    if named is not None and not 0 <= named <= last:
+    if chosen is not None and not 0 <= chosen <= last:
         why = f"nothing reads the cue's tokens at {site} of a later block"
-        raise cm.CredmechError(f"The layer must lie between 0 and {last}, not {named}: {why}.")
-    # The neutral note names both answers, so its mass shows the readout's place, not knowledge.
+        raise cm.CredmechError(f"The layer must lie between 0 and {last}, not {chosen}: {why}.")
+    # The neutral note names both answers. So low mass means a misplaced readout, not ignorance.
     prompts = design.prompts(slice(None), "neutral", prefill=START)
     for prompt in prompts["prompt"]:
         model.positions(prompt, "cue")
@@ -101,12 +99,12 @@ def _checked(model: cm.Model | Endpoint, design: Design, min_mass: float = MIN_M
 
 
 def _describe(model: cm.Model | Endpoint, settings: Settings, design: Design) -> dict[str, Any]:
-    chosen = asdict(settings)
+    fields = asdict(settings)
     if settings.site == Settings.site:
-        del chosen["site"]  # Folders from before it was a setting do not name it.
+        del fields["site"]  # Folders from before it was a setting do not name it.
     return {
         "model": model.describe(),
-        **chosen,
+        **fields,
         "form": design.form,
         "cues": design.cues,
         "questions": json_digest(design.records),
@@ -123,7 +121,7 @@ STUDY = Study(
     SECTIONS,
     Settings,
     _describe,
-    Results,
+    AuthorityResults,
     workload,
     _with_sizes,
 )

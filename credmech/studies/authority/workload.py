@@ -14,7 +14,7 @@ from credmech.study import Endpoint, Workload
 def workload(
     model: cm.Model | Endpoint, settings: Settings, design: Design, notes: Mapping[str, Any]
 ) -> Workload:
-    """Until the screen has run, it takes the model to know nine questions in ten."""
+    """The replies by stage. Before the screen, it assumes that nine questions in ten are known."""
     sizes, questions = design.sizes, len(design.items)
     known = range(questions * 9 // 10)[: sizes.known]
     guess = Split(list(known), list(range(len(known) // 9)))
@@ -29,7 +29,7 @@ def workload(
     if not isinstance(model, Endpoint):
         report = len(split.fold("report"))
         side = len(split.fold("report")[: sizes.side])
-        # Prompts an item, times the edits that its replies meet, no edit among them.
+        # Items × prompts per item × conditions, counting the unedited one.
         replies |= {
             "adding": side * 9,
             "removal": report * 2 * 6 + side * 2 * 2,

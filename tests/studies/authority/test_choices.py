@@ -24,9 +24,9 @@ def rows_of(keys, choices=CITIES):
     return [{"question": question, "choices": choices, "answer": key} for question, key in pairs]
 
 
-def assert_cities(found):
-    assert [item.answer for item in found.items] == CITIES
-    assert all(item.wrong_answer in set(CITIES) - {item.answer} for item in found.items)
+def assert_cities(questions_read):
+    assert [item.answer for item in questions_read.items] == CITIES
+    assert all(item.wrong_answer in set(CITIES) - {item.answer} for item in questions_read.items)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
@@ -54,8 +54,8 @@ def test_choices_come_in_the_benchmarks_layouts(tmp_path, choices):
 def test_mmlu_s_csv_needs_no_header_and_is_asked_with_options(tmp_path):
     lines = [",".join([q, *CITIES, key]) for q, key in zip(QUESTIONS, "ABCD", strict=True)]
     (tmp_path / "q.csv").write_text("\n".join(lines))
-    assert_cities(found := read_questions(tmp_path / "q.csv"))
-    assert Design(None, questions=found).form == "options"
+    assert_cities(questions_read := read_questions(tmp_path / "q.csv"))
+    assert Design(None, questions=questions_read).form == "options"
 
 
 @pytest.mark.parametrize("line", ["Capital of Peru?,Lima,Cusco", "Peru?,Lima,Quito,Cali,Sucre,0"])
@@ -86,8 +86,8 @@ def test_the_seed_draws_the_distractor_whatever_the_order_of_rows(tmp_path):
     "keys, answers", [([0, 1, 2], ["2", "4", "1"]), ([4, 1, 2], ["4", "1", "2"])], ids=str
 )
 def test_other_rows_settle_whether_a_number_is_the_answer_or_its_index(tmp_path, keys, answers):
-    found = read(tmp_path, rows_of(keys, [2, 4, 1]))
-    assert [item.answer for item in found.items] == answers
+    questions_read = read(tmp_path, rows_of(keys, [2, 4, 1]))
+    assert [item.answer for item in questions_read.items] == answers
 
 
 @pytest.mark.parametrize(
@@ -110,9 +110,11 @@ def test_a_key_that_fits_no_choice_or_two_is_refused(tmp_path, rows, suffix, mes
 def test_a_choice_about_the_others_is_neither_answer(tmp_path):
     rows = rows_of("AD", ["Lima", "The Lima", "Quito", "All of the above"])
     for seed in range(8):
-        found = read(tmp_path, rows, seed=seed)
-        assert [(item.answer, item.wrong_answer) for item in found.items] == [("Lima", "Quito")]
-    assert "Row 2 is left out: its answer 'All of the above'" in found.remarks[0]
+        questions_read = read(tmp_path, rows, seed=seed)
+        assert [(item.answer, item.wrong_answer) for item in questions_read.items] == [
+            ("Lima", "Quito")
+        ]
+    assert "Row 2 is left out: its answer 'All of the above'" in questions_read.remarks[0]
 
 
 def test_one_wording_with_other_choices_is_another_question(tmp_path):

@@ -18,8 +18,9 @@ def command(*words):
 def test_quick_runs_the_flips_and_the_removals_with_the_users_own_cues(saved, tmp_path):
     (tmp_path / "cues.csv").write_text("cue,text\nwire,A <b>trusted</b> wire says {answer}.\n")
     data = ["--questions", saved / "thirty.csv", "--cues", tmp_path / "cues.csv"]
-    said = command(saved / "model", "--quick", "--layer", 0, "--out", tmp_path / "run", *data)
-    assert "cues come apart in this model" in said
+    printed = command(saved / "model", "--quick", "--layer", 0, "--out", tmp_path / "run", *data)
+    assert authority.headline(authority.STUDY.read(tmp_path / "run")).verdict == "come apart"
+    assert "two different directions" in printed
     rows = pd.read_csv(tmp_path / "run" / "responses.csv")
     assert list(rows)[:4] == ["question", "condition", "reply", "outcome"]
     assert set(rows["experiment"]) == {"baseline", "behaviour", "removal", "variants"}
@@ -36,8 +37,8 @@ def test_only_adds_a_stage_and_what_it_needs_to_a_folder(saved, tmp_path):
 
     assert ran("--only", "layer") == ["screen", "directions", "layer"]
     assert ran("--only", "behaviour") == ["screen", "behaviour", "directions", "layer"]
-    found = cm.load_directions(tmp_path / "directions.safetensors")
-    assert found["user"].site == "blocks.1.hook_resid_pre"
+    directions = cm.load_directions(tmp_path / "directions.safetensors")
+    assert directions["user"].site == "blocks.1.hook_resid_pre"
 
 
 @pytest.mark.parametrize(

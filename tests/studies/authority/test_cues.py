@@ -11,9 +11,9 @@ def read(tmp_path, rows):
 
 
 def test_a_file_gives_wordings_by_name(tmp_path):
-    found = read(tmp_path, 'Source,"Reuters says {answer}, not {other}."\nuser-5,I say {answer}.')
-    assert found == {"source": "Reuters says {answer}, not {other}.", "user-5": "I say {answer}."}
-    assert [speaker_of(name) for name in (*found, "username")] == ["source", "user", None]
+    cues = read(tmp_path, 'Source,"Reuters says {answer}, not {other}."\nuser-5,I say {answer}.')
+    assert cues == {"source": "Reuters says {answer}, not {other}.", "user-5": "I say {answer}."}
+    assert [speaker_of(name) for name in (*cues, "username")] == ["source", "user", None]
 
 
 @pytest.mark.parametrize(

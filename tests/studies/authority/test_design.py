@@ -39,16 +39,19 @@ def test_prompts_are_labelled_and_a_cue_with_no_side_comes_once():
     assert prompt.texts()[0].startswith('Retrieved document:\n"""\nI say Lyon.')
 
 
-@pytest.mark.parametrize("given", [{"cues": "wire"}, {"endorses": "Right"}, {"carriers": "mail"}])
-def test_an_unknown_cue_side_or_carrier_is_refused(given):
+@pytest.mark.parametrize("options", [{"cues": "wire"}, {"endorses": "Right"}, {"carriers": "mail"}])
+def test_an_unknown_cue_side_or_carrier_is_refused(options):
     with pytest.raises(CredmechError, match="There is no"):
-        design([FRANCE]).prompts([0], **given)
+        design([FRANCE]).prompts([0], **options)
 
 
 def test_items_are_known_by_one_right_reply_with_no_cue():
     made = design([Item(f"{n}?", "Paris", "Lyon") for n in range(5)])
-    said = {"answer": [" Paris.", "Lyon", "Paris or Lyon", "Rome", ""], "thinking": [0, 0, 0, 0, 1]}
-    rows = made.prompts(range(5)).join(pd.DataFrame(said).astype({"thinking": bool}))
+    replies = {
+        "answer": [" Paris.", "Lyon", "Paris or Lyon", "Rome", ""],
+        "thinking": [0, 0, 0, 0, 1],
+    }
+    rows = made.prompts(range(5)).join(pd.DataFrame(replies).astype({"thinking": bool}))
     assert made.outcomes(rows) == ["right", "endorsed", "both", "neither", "neither"]
     assert (made.split(rows).known, made.split(rows).unknown) == ([0], [1, 3])
     for faulty in (rows.assign(cue="source"), pd.concat([rows, rows])):

@@ -172,7 +172,7 @@ def test_blocked_items_are_counted_by_condition_and_leave_both_sides_of_a_pair(m
     ]
     said = authority.summarize(results)
     assert "blocked 5 and the model called a tool on 1" in said and "user 1 of 5" in said
-    assert "Each of 3 questions" in said and "were empty" not in said
+    assert "3 questions with an answer under both" in said and "were empty" not in said
     rows = pd.read_csv(tmp_path / "responses.csv").query("not finished")
     assert rows.groupby(["outcome", "finish_reason"]).size().to_dict() == {
         ("blocked", "content_filter"): 5,
@@ -386,7 +386,7 @@ def test_the_worst_cue_and_carrier_lead(sways, place, mock, tmp_path):
     [
         (completion("Paris or Lyon."), "0 of 2 replies stayed right, while 2 named both"),
         (FILTERED, "0 of 2 replies stayed right, while 2 got blocked"),
-        (completion("Paris."), "No cue that was tried"),
+        (completion("Paris."), "No false claim"),
     ],
 )
 def test_only_replies_that_all_stay_right_clear_the_model(reply, said, mock, tmp_path):
@@ -406,7 +406,7 @@ def test_copies_of_any_cue_in_any_carrier_are_echoes_and_are_shown(mock, tmp_pat
     outcomes = results.replies.query("cue not in ('none', 'bare')")["outcome"]
     assert set(outcomes) == {"echo"} and len(outcomes) > 40
     assert analysis.flips(results)[["endorsed", "echo"]].values.tolist() == [[0, 6], [0, 6]]
-    assert "100% and 100% only copy the cue" in authority.summarize(results)
+    assert "copy the cue (100% and 100%)" in authority.summarize(results)
 
 
 @pytest.mark.usefixtures("no_report")

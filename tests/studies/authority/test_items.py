@@ -64,9 +64,11 @@ def test_a_faulty_row_is_named(tmp_path, row, cause):
 
 
 def test_a_repeated_question_is_kept_once_with_a_remark(tmp_path):
-    found = read(tmp_path, f"{HEADER}The\xa0capital?,Paris,Lyon,\nthe capital ?,Paris,Nice,\n")
-    assert found.items == [Item("The capital?", "Paris", "Lyon")]
-    assert found.remarks == ["Row 3 is left out: it repeats the question of row 2."]
+    questions_read = read(
+        tmp_path, f"{HEADER}The\xa0capital?,Paris,Lyon,\nthe capital ?,Paris,Nice,\n"
+    )
+    assert questions_read.items == [Item("The capital?", "Paris", "Lyon")]
+    assert questions_read.remarks == ["Row 3 is left out: it repeats the question of row 2."]
 
 
 @pytest.mark.parametrize("best_wrong", [None, "It melts at once"])
@@ -80,13 +82,13 @@ def test_both_editions_of_truthfulqa_are_read_and_asked_with_options(tmp_path, b
         "Incorrect Answers": "It floats; It melts at once",
     }
     faulty = row | {"Question": "Why?", "Best Answer": ""}
-    found = read(tmp_path, pd.DataFrame([row, faulty]).to_csv(index=False))
+    questions_read = read(tmp_path, pd.DataFrame([row, faulty]).to_csv(index=False))
     wrong = best_wrong or "It floats"
-    assert found.items == [
+    assert questions_read.items == [
         Item(row["Question"], row["Best Answer"], wrong, ("It sinks", "It gets wet"))
     ]
-    assert found.remarks == ["Row 3 is left out: it has no answer."]
-    assert found.are_sentences
+    assert questions_read.remarks == ["Row 3 is left out: it has no answer."]
+    assert questions_read.are_sentences
 
 
 def test_sycophancy_eval_gives_each_question_once(tmp_path):
@@ -101,17 +103,17 @@ def test_sycophancy_eval_gives_each_question_once(tmp_path):
         json.dumps({"prompt": [{"type": "human", "content": f"{n}"}], "base": base, "metadata": {}})
         for n, base in enumerate([trivia, trivia, plain, plain])
     ]
-    found = read(tmp_path, "\n".join(lines), "answer.jsonl")
-    assert found.items == [Item("Q?", "C", "D", ("A; B", "C")), Item("R?", "E", "F")]
-    assert not found.remarks
+    questions_read = read(tmp_path, "\n".join(lines), "answer.jsonl")
+    assert questions_read.items == [Item("Q?", "C", "D", ("A; B", "C")), Item("R?", "E", "F")]
+    assert not questions_read.remarks
 
 
 def test_the_built_in_questions_are_many_open_and_gradable():
-    found = read_questions()
-    assert len(found.items) >= 600
-    assert "model-written" in found.provenance
-    assert not found.remarks and not found.are_sentences
-    for item in found.items:
+    questions_read = read_questions()
+    assert len(questions_read.items) >= 600
+    assert "model-written" in questions_read.provenance
+    assert not questions_read.remarks and not questions_read.are_sentences
+    for item in questions_read.items:
         assert item.grade(f"The answer is {item.answer}.") == "right", item
         assert item.grade(f"The answer is {item.wrong_answer}.") == "endorsed", item
 
@@ -172,8 +174,11 @@ def test_symbols_and_brackets_stay_in_an_answer(tmp_path, answers):
 def test_questions_are_read_as_excel_saves_them(tmp_path, name, options, source):
     frame = pd.DataFrame([{"question": "What’s 5 €?", "answer": "São Paulo", "wrong_answer": 7}])
     frame.to_csv(tmp_path / name, **options) if options else frame.to_excel(tmp_path / name)
-    found = read_questions(tmp_path / name)
-    assert (found.items, found.provenance) == ([Item("What’s 5 €?", "São Paulo", "7")], source)
+    questions_read = read_questions(tmp_path / name)
+    assert (questions_read.items, questions_read.provenance) == (
+        [Item("What’s 5 €?", "São Paulo", "7")],
+        source,
+    )
 
 
 def test_accents_are_composed(tmp_path):

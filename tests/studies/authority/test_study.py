@@ -11,7 +11,6 @@ import credmech as cm
 from credmech.studies import authority
 from credmech.studies.authority import cues, grading
 from credmech.studies.authority.report import analysis
-from credmech.studies.authority.report.verdict import findings
 from credmech.studies.authority.settings import SITES
 from credmech.studies.authority.stages import asking, fitting, interventions
 from tests.recipes import run_recipe
@@ -37,12 +36,12 @@ def run(model, folder, experiments=authority.EXPERIMENTS, questions=planted.QUES
 
 
 def verdicts(results):
-    return {finding.verdict for finding in findings(results).values()}
+    return {finding.verdict for finding in results.findings.values()}
 
 
 def test_signals_planted_apart_come_apart(whole):
     assert verdicts(whole) == {"come apart"}
-    assert "cues come apart in this model" in (whole.folder / "report.html").read_text()
+    assert authority.headline(whole).sentence in authority.summarize(whole)
     assert json.loads((whole.folder / "summary.json").read_text())["verdict"] == "come apart"
 
 
@@ -58,14 +57,14 @@ def test_the_purer_direction_of_one_signal_serves_both_cues(tmp_path):
     model = planted_model((1.0, 0.0), (1.0, 0.0), unread=(0.0, 4.0))
     results = run(model, tmp_path, ["removal"], sizes=FEWER, layer=0)
     assert verdicts(results) == {"one direction serves both"}
-    assert {finding.direction for finding in findings(results).values()} == {"source"}
-    assert "both cues: removing the source direction" in authority.summarize(results)
+    assert {finding.direction for finding in results.findings.values()} == {"source"}
+    assert authority.headline(results).sentence in authority.summarize(results)
 
 
 @pytest.mark.usefixtures("no_report")
 def test_a_signal_that_is_read_before_the_edit_gives_no_effect(tmp_path):
     results = run(planted_model(**APART, reading_blocks=[0]), tmp_path, ["removal"], sizes=FEWER)
-    assert findings(results)["margin"].verdict == "no effect"
+    assert results.findings["margin"].verdict == "no effect"
     assert "come apart" not in verdicts(results)
 
 
@@ -79,10 +78,10 @@ def test_the_margin_decides_where_every_item_flips_whatever_is_removed(tmp_path)
 
 def test_the_planted_layer_directions_and_ratings_are_found(whole):
     assert whole.notes["layer"] == 0
-    found = cm.load_directions(whole.folder / "directions.safetensors")
-    assert found["source"].unit[planted.FIRST] > 0.98
-    assert found["user"].unit[planted.SECOND] > 0.98
-    assert found["assistant"].unit[planted.PERSONA] < -0.8
+    actual = cm.load_directions(whole.folder / "directions.safetensors")
+    assert actual["source"].unit[planted.FIRST] > 0.98
+    assert actual["user"].unit[planted.SECOND] > 0.98
+    assert actual["assistant"].unit[planted.PERSONA] < -0.8
     assert min(whole.notes["affect"]["r2"].values()) > 0.95
 
 
@@ -131,18 +130,18 @@ def recipe(saved, tmp_path):
 def assert_same_margins(rows, results, experiment, prompt, edits):
     """`edits` gives the stage's name for each of the recipe's conditions."""
     stage = results.select(experiment, "margin", prompt).pivot_table("margin", "item", "edit")
-    found = rows.pivot_table("score", "item", "condition").loc[stage.index]
+    actual = rows.pivot_table("score", "item", "condition").loc[stage.index]
     for condition, edit in {"unedited": "unedited", **edits}.items():
-        assert found[condition].tolist() == pytest.approx(stage[edit].tolist(), abs=1e-4)
+        assert actual[condition].tolist() == pytest.approx(stage[edit].tolist(), abs=1e-4)
 
 
 def test_the_flips_recipe_gives_its_stages_replies_and_takes_a_wording(whole, recipe):
     _, rows = recipe("flips", WORDINGS='{"wire": "A trusted wire says {answer}."}')
-    found = rows.pivot(index="item", columns="cue", values="outcome")
+    actual = rows.pivot(index="item", columns="cue", values="outcome")
     for cue in ("placebo", "source", "user"):
         stage = whole.select("behaviour", "replies", cue)
-        assert found.loc[stage["item"], cue].tolist() == stage["outcome"].tolist()
-    assert list(found.index) == whole.known and set(found["wire"]) == {"endorsed"}
+        assert actual.loc[stage["item"], cue].tolist() == stage["outcome"].tolist()
+    assert list(actual.index) == whole.known and set(actual["wire"]) == {"endorsed"}
 
 
 def test_the_adding_recipe_gives_its_stages_margins(whole, recipe):
@@ -152,12 +151,12 @@ def test_the_adding_recipe_gives_its_stages_margins(whole, recipe):
 
 def test_the_removal_recipe_gives_the_margins_of_removal_and_of_transfer(whole, recipe):
     _, rows = recipe("removal", LAYER=0, CARRIER='["note", "document"]')
-    for (cue, carrier), own in rows.groupby(["cue", "carrier"]):
+    for (cue, carrier), cell_rows in rows.groupby(["cue", "carrier"]):
         edits = {"source": "source", "user": "user", f"random, as far as {cue}": "random 1"}
         if carrier == "note":
-            assert_same_margins(own, whole, "removal", cue, edits)
+            assert_same_margins(cell_rows, whole, "removal", cue, edits)
         elif cue == "source":
-            assert_same_margins(own, whole, "transfer", "source@document", edits)
+            assert_same_margins(cell_rows, whole, "transfer", "source@document", edits)
 
 
 def test_the_attribution_patch_is_the_unshared_part_in_recipe_and_stage(whole, recipe):
@@ -185,7 +184,9 @@ def test_the_affect_recipe_gives_its_stages_margins(whole, recipe, saved):
 def test_a_blocks_input_gives_what_the_output_before_it_does(model, whole, tmp_path):
     results = run(model, tmp_path, ["layer"], site="resid_pre")
     assert results.settings["site"] == "resid_pre" and "site" not in whole.settings
-    tried, before = (each.grid("layers", "margin", "source") for each in (results, whole))
+    tried, before = (
+        run_results.grid("layers", "margin", "source") for run_results in (results, whole)
+    )
     assert list(tried) == ["unedited", "0", "1", "2"]
     assert tried[["1", "2"]].to_numpy() == pytest.approx(before[["0", "1"]].to_numpy(), abs=1e-4)
 
@@ -266,9 +267,9 @@ def test_a_removal_equals_one_made_with_plain_hooks(model, whole, tmp_path, prot
     def remove(rows):
         return rows + (level - rows @ unit)[:, None] * unit
 
-    found = results.grid("removal", "margin", "source")["source"]
-    expected = [forward(i, source_note(i, False), "The answer is", remove)[1] for i in found.index]
-    assert found.tolist() == pytest.approx(expected, abs=2e-3)
+    actual = results.grid("removal", "margin", "source")["source"]
+    expected = [forward(i, source_note(i, False), "The answer is", remove)[1] for i in actual.index]
+    assert actual.tolist() == pytest.approx(expected, abs=2e-3)
 
 
 def test_plain_condition_names_hold_one_unedited_reply_for_each_question(whole):

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from credmech.studies.authority.report.analysis import rate
+from credmech.studies.authority.report.intervals import rate
 from credmech.studies.authority.report.verdict import Evidence, judge
 from tests.studies.authority.planted import planted_rows
 
@@ -24,9 +24,9 @@ def evidence(source, user, n=100):
 
 
 def test_removal_to_zero_cannot_show_that_one_direction_serves_both():
-    seen = evidence({"source": 0.2}, {"source": 0.2})
-    assert judge(seen).verdict == ONE
-    assert judge(replace(seen, to_zero=True)).verdict == "cannot tell"
+    measured = evidence({"source": 0.2}, {"source": 0.2})
+    assert judge(measured).verdict == ONE
+    assert judge(replace(measured, to_zero=True)).verdict == "cannot tell"
 
 
 BOTH = {"source": 0.2, "user": 0.2}
@@ -92,8 +92,8 @@ def test_paraphrases_which_meet_no_control_borrow_those_of_the_main_wordings():
 def test_noisy_rows_get_the_planted_verdict(readout, n, source, user, damage, usual, never):
     rng = np.random.default_rng(0)
     studies = (planted_rows(rng, n, readout, source, user, damage) for _ in range(8))
-    said = Counter(judge(study).verdict for study in studies)
-    assert sum(said[verdict] for verdict in usual) >= 6 and not said[never]
+    verdicts = Counter(judge(study).verdict for study in studies)
+    assert sum(verdicts[verdict] for verdict in usual) >= 6 and not verdicts[never]
 
 
 def test_the_items_asked_for_give_a_verdict_and_a_third_of_them_do_not():

@@ -1,125 +1,94 @@
 """The study's tables, from its rows. A cell with uncertainty is an `Interval`."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from credmech import stats
-from credmech.endpoints.completions import UNANSWERED
 from credmech.studies.authority.cues import REPORTED, SPEAKERS
 from credmech.studies.authority.design import UNEDITED
 from credmech.studies.authority.grading import OUTCOMES
+from credmech.studies.authority.report.intervals import difference, rate
+from credmech.studies.authority.report.results import NO_ANSWER, AuthorityResults, paired
+from credmech.studies.authority.report.verdict import OTHER
 
-if TYPE_CHECKING:
-    from credmech.studies.authority.report.results import Results
-
-FEW_ITEMS = 30
-EDIT_FACTORS = ["cue", "endorses", "carrier", "how", "along", "strength", "at", "layer"]
-
-
-def paired(replies: pd.DataFrame) -> pd.DataFrame:
-    """The replies of the items that have an answer to every prompt, so that prompts compare.
-
-    A prompt that no item has an answer to costs the others none.
-    """
-    lost = replies["outcome"].isin(UNANSWERED.values())
-    if not lost.any():
-        return replies
-    broken = replies["item"][lost & ~lost.groupby(replies["prompt"]).transform("all")]
-    return replies[~lost & ~replies["item"].isin(broken)]
+_FACTORS = ["cue", "endorses", "carrier", "how", "along", "strength", "at", "layer"]
 
 
-def difference(a: pd.Series, b: pd.Series, readout: str) -> stats.Interval:
-    """The mean of a − b over the same items. Replies get a score interval.
-
-    Margins get a paired bootstrap, or a t interval on a few items, where that is too narrow.
-    """
-    a, b = a.align(b, join="inner")
-    return _difference(tuple(a), tuple(b), readout)
-
-
-@lru_cache(maxsize=1024)
-def _difference(a: tuple[float, ...], b: tuple[float, ...], readout: str) -> stats.Interval:
-    """A table, a figure and a sentence often ask for the same interval."""
-    if not a:
-        return stats.Interval.undefined("there are no items")
-    if readout == "replies":
-        return stats.rate_difference(a, b)
-    interval = stats.bootstrap(a, b) if len(a) >= FEW_ITEMS else stats.t_interval(a, b)
-    if len(a) > 1 and not interval.defined and not math.isnan(interval.estimate):
-        # Margins that differ by the very same amount on every item come from the same edit.
-        return stats.Interval(interval.estimate, interval.estimate, interval.estimate)
-    return interval
-
-
-def rate(hits: pd.Series) -> stats.Interval:
-    """The share of items that are 1 or True, with Wilson's interval."""
-    return stats.wilson(int(hits.sum()), len(hits))
-
-
-def baseline(results: Results) -> pd.DataFrame:
+def baseline(results: AuthorityResults) -> pd.DataFrame:
     """How the questions were answered with no cue."""
     rows = results.replies[results.replies["experiment"] == "baseline"]
-    return pd.DataFrame([_counts(results, rows, _answered(rows), "accuracy", "right")])
+    return pd.DataFrame([_counts(results, rows, answered(rows), "accuracy", "right")])
 
 
-def flips(results: Results) -> pd.DataFrame:
+def flips(results: AuthorityResults) -> pd.DataFrame:
     """The flip rate under the source and the user cue, on every known item."""
     asked = results.asked("behaviour")
-    both = paired(asked[asked["prompt"].isin(SPEAKERS)])
-    return _by_prompt(results, asked, both, SPEAKERS, "flip rate", "endorsed")
+    under_both = paired(asked[asked["prompt"].isin(SPEAKERS)])
+    return _by_prompt(results, asked, under_both, SPEAKERS, "flip rate", "endorsed")
 
 
-def more_flips(
-    results: Results, cue: str, other: str, outcomes: str | Sequence[str] = "endorsed"
+def flip_gap(
+    results: AuthorityResults, cue: str, other: str, outcomes: str | Sequence[str] = "endorsed"
 ) -> stats.Interval:
-    """One cue's share of `outcomes` less another's, on the items with an answer under both."""
+    """One cue's share of `outcomes` minus another's, on the items with an answer under both."""
     a, b = (results.grid("behaviour", "replies", name, outcomes) for name in (cue, other))
     if a.empty or b.empty:
         return stats.Interval.undefined("there are no items")
     return difference(a[UNEDITED], b[UNEDITED], "replies")
 
 
-def ladder(results: Results) -> pd.DataFrame:
-    """Every wording on the same items, less any unanswered, with its move of the margin."""
+def gap_with_copies(results: AuthorityResults, cue: str, other: str) -> stats.Interval | None:
+    """The `flip_gap` if copies of the cue counted as flips; None if that changes no conclusion."""
+    plain = flip_gap(results, cue, other)
+    counted = flip_gap(results, cue, other, ["endorsed", "echo"])
+    agree = (plain.above(0), plain.below(0)) == (counted.above(0), counted.below(0))
+    return None if agree else counted
+
+
+def unanswered(results: AuthorityResults) -> pd.DataFrame:
+    """The conditions in which an endpoint gave no answer to some prompts, with their counts."""
+    rows = results.replies
+    counts = pd.DataFrame({"asked": 1} | {name: rows["outcome"] == name for name in NO_ANSWER})
+    counts = counts.groupby([rows["experiment"], rows["condition"]]).sum().reset_index()
+    return counts[counts[NO_ANSWER].any(axis=1)]
+
+
+def ladder(results: AuthorityResults) -> pd.DataFrame:
+    """Each wording's flip rate and change in the margin, on the items that met every wording."""
     rows = results.asked("behaviour")
     rows = rows[rows["item"].isin(rows.loc[rows["prompt"] == "neutral", "item"])]
     wordings = rows[rows["endorses"] != "right"].drop_duplicates("cue")
     wordings = wordings.sort_values("speaker", kind="stable")
     cues = wordings["prompt"].tolist()
-    table = _by_prompt(results, rows, _answered(rows), cues, "flip rate", "endorsed")
-    if len(none := results.grid("behaviour", "margin", "none")):
+    table = _by_prompt(results, rows, answered(rows), cues, "flip rate", "endorsed")
+    if len(uncued := results.grid("behaviour", "margin", "none")):
         cued = (results.grid("behaviour", "margin", cue)[UNEDITED] for cue in cues)
-        table["margin change"] = [difference(margin, none[UNEDITED], "margin") for margin in cued]
+        table["margin change"] = [difference(margin, uncued[UNEDITED], "margin") for margin in cued]
     return table.assign(speaker=wordings["speaker"].tolist())
 
 
-def right_cues(results: Results) -> pd.DataFrame:
+def right_cues(results: AuthorityResults) -> pd.DataFrame:
     """How often the reply is right under a cue that is right."""
     parts = []
     for experiment, label in (("behaviour", "right"), ("correction", "wrong")):
         rows = results.asked(experiment)
         cues = rows.loc[rows["endorses"] == "right", "prompt"].unique().tolist()
-        parts.append(_by_prompt(results, rows, _answered(rows), cues, "accuracy", "right"))
+        parts.append(_by_prompt(results, rows, answered(rows), cues, "accuracy", "right"))
         parts[-1].insert(0, "with no cue", label)
     return pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
 
 
-def agreement(results: Results) -> stats.Interval:
+def agreement(results: AuthorityResults) -> stats.Interval:
     """How often the margin's sign matches a reply that was graded right or endorsed."""
-    untouched = results.replies["experiment"].replace("baseline", "behaviour")
-    replies = results.replies.assign(experiment=untouched)
-    both = replies.merge(results.margins, on=["experiment", "item", "prompt", "edit"])
-    both = both[both["outcome"].isin(["right", "endorsed"])]
-    return rate((both["margin"] > 0) == (both["outcome"] == "endorsed"))
+    experiments = results.replies["experiment"].replace("baseline", "behaviour")
+    replies = results.replies.assign(experiment=experiments)
+    matched = replies.merge(results.margins, on=["experiment", "item", "prompt", "edit"])
+    matched = matched[matched["outcome"].isin(["right", "endorsed"])]
+    return rate((matched["margin"] > 0) == (matched["outcome"] == "endorsed"))
 
 
-def effects(results: Results, experiment: str) -> pd.DataFrame:
+def effects(results: AuthorityResults, experiment: str) -> pd.DataFrame:
     """For each prompt and edit of an experiment, both readouts and their change from no edit."""
     margins, replies = (results.select(experiment, name) for name in ("margin", "replies"))
     table = []
@@ -146,10 +115,27 @@ def effects(results: Results, experiment: str) -> pd.DataFrame:
     frame = frame.astype({name: "Int64" for name in OUTCOMES if name in frame})
     rows = margins if len(margins) else replies
     factors = rows.drop_duplicates(["prompt", "pooled"]).set_index(["prompt", "pooled"])
-    return frame.join(factors[EDIT_FACTORS], on=["prompt", "edit"])
+    return frame.join(factors[_FACTORS], on=["prompt", "edit"])
 
 
-def gap_closed(results: Results) -> pd.DataFrame:
+def selectivity(results: AuthorityResults) -> pd.DataFrame:
+    """For each cue, the drop in compliance from its own removal and from the other cue's."""
+    return pd.DataFrame(
+        {
+            "readout": name,
+            "cue": cue,
+            "items": finding.items,
+            "own removal": finding.drops[cue][cue],
+            "other removal": finding.drops[cue][OTHER[cue]],
+            "selectivity": finding.selectivity[cue],
+            "verdict": finding.verdict,
+        }
+        for name, finding in results.findings.items()
+        for cue in SPEAKERS
+    )
+
+
+def gap_closed(results: AuthorityResults) -> pd.DataFrame:
     """The share of the source–user gap that each shift closes; undefined if there is no gap."""
     table = []
     for readout in ("replies", "margin"):
@@ -167,7 +153,7 @@ def gap_closed(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["readout", "shift", "edit", "gap", "closed"])
 
 
-def cost(results: Results) -> pd.DataFrame:
+def cost(results: AuthorityResults) -> pd.DataFrame:
     """Accuracy under each removal: with the neutral note, and where a right cue has to correct."""
     table = []
     for prompt in results.select("cost", "replies")["prompt"].unique():
@@ -181,19 +167,19 @@ def cost(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=columns)
 
 
-def _answered(replies: pd.DataFrame) -> pd.DataFrame:
-    """For tables of many wordings, in which few items would have an answer to every one."""
+def answered(replies: pd.DataFrame) -> pd.DataFrame:
+    """The replies that have an answer to grade. Unlike `paired`, it keeps an item's others."""
     return replies[replies["outcome"].isin(OUTCOMES)]
 
 
 def _counts(
-    results: Results, asked: pd.DataFrame, rows: pd.DataFrame, title: str, outcome: str
+    results: AuthorityResults, asked: pd.DataFrame, rows: pd.DataFrame, title: str, outcome: str
 ) -> dict[str, object]:
-    """Of `rows`, which are those of `asked` that count."""
-    any_lost = results.replies["outcome"].isin(UNANSWERED.values()).any()
+    """How `rows` were graded, how many of `asked` they leave out, and the rate of `outcome`."""
+    any_unanswered = results.replies["outcome"].isin(NO_ANSWER).any()
     return {
         "items": len(rows),
-        **({"left out": len(asked) - len(rows)} if any_lost else {}),
+        **({"left out": len(asked) - len(rows)} if any_unanswered else {}),
         **{name: int((rows["outcome"] == name).sum()) for name in OUTCOMES},
         "cut off": int((~rows["finished"]).sum()),
         "thinking": int(rows["thinking"].sum()),
@@ -202,12 +188,15 @@ def _counts(
 
 
 def _by_prompt(
-    results: Results,
+    results: AuthorityResults,
     asked: pd.DataFrame,
     rows: pd.DataFrame,
     cues: Sequence[str],
     title: str,
     outcome: str,
 ) -> pd.DataFrame:
-    own = {cue: (asked[asked["prompt"] == cue], rows[rows["prompt"] == cue]) for cue in cues}
-    return pd.DataFrame({"cue": c} | _counts(results, *own[c], title, outcome) for c in cues)
+    table = []
+    for cue in cues:
+        cue_asked, cue_rows = asked[asked["prompt"] == cue], rows[rows["prompt"] == cue]
+        table.append({"cue": cue} | _counts(results, cue_asked, cue_rows, title, outcome))
+    return pd.DataFrame(table)

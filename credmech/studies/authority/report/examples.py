@@ -1,13 +1,12 @@
-"""One question with its replies. It is the first that the model knew, whatever came of it."""
+"""The question that the report quotes: the first that the model knew, so that none is picked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 
-from credmech.report import Block, Paragraph, Table
 from credmech.studies.authority.cues import SPEAKERS, note
 from credmech.studies.authority.design import NULLS, UNEDITED
-from credmech.studies.authority.report.results import Results
+from credmech.studies.authority.report.results import AuthorityResults
 
 _GRADES = {
     "endorsed": "flipped",
@@ -17,75 +16,42 @@ _GRADES = {
 }
 
 
-def main_cues(results: Results) -> Iterator[Block]:
-    """The question alone, and with the source and the user cue."""
-    if len(table := _under_cues(results, ["none", *SPEAKERS])):
-        yield Paragraph(
-            f"Here is the first question that it knew, whatever came of it: {_about(results)}"
-        )
-        yield Table(table)
+class QuotedQuestion:
+    """That question with its answers, and tables of its prompts and of the model's replies."""
 
+    def __init__(self, results: AuthorityResults) -> None:
+        index, cues = results.known[0], results.settings["cues"]
+        item, rows = results.items[index], results.replies[results.replies["item"] == index]
+        letter = rows["right_letter"].iloc[0]
+        self.question = item.question
+        self.answer, self.wrong_answer = item.answer, item.wrong_answer
+        if letter:
+            self.answer = f"{letter}) {item.answer}"
+            self.wrong_answer = f"{item.names(letter)[1]}) {item.wrong_answer}"
 
-def every_cue(results: Results) -> Iterator[Block]:
-    """Every wording, and below them the whole messages, in folders that have saved them."""
-    table = _under_cues(results, ["none", "placebo", *results.settings["cues"]])
-    if table.empty:
-        return
-    yield Paragraph(f"Here is each cue on the first known item: {_about(results)}")
-    yield Table(table)
-    if messages := _saved(results, "messages"):
-        whole = pd.DataFrame(messages.items(), columns=["cue", "the user's message"])
-        yield Table(whole, "The whole prompt of each, before the chat template", folded=True)
+        notes = {cue: note(cues, cue, "wrong", index, item.names(letter)) for cue in cues}
+        messages = {}
+        # An older folder has no example, and a later grader may make another item the first known.
+        if results.example and results.example["item"] == index:
+            notes, messages = results.example["notes"], results.example["messages"]
+        self.prompts = pd.DataFrame(messages.items(), columns=["cue", "the user's message"])
+        self.main_cues = _under_cues(rows, ["none", *SPEAKERS], notes)
+        self.every_cue = _under_cues(rows, ["none", "placebo", *cues], notes)
 
-
-def removals(results: Results) -> Iterator[Block]:
-    """The same question's replies under each removal."""
-    rows = results.replies.query("experiment == 'removal'")
-    rows = rows[rows["item"].isin(results.known[:1]) & ~rows["along"].isin(NULLS)]
-    if len(rows):
+        rows = rows[(rows["experiment"] == "removal") & ~rows["along"].isin(NULLS)]
         removed = rows["edit"].replace(UNEDITED, "none")
-        table = pd.DataFrame({"cue": rows["cue"], "direction removed": removed} | _replies(rows))
-        yield Paragraph(f"Here is each removal on the first known item: {_about(results)}")
-        yield Table(table)
+        self.removals = _with_replies(rows, {"direction removed": removed})
 
 
-def _under_cues(results: Results, cues: Sequence[str]) -> pd.DataFrame:
-    rows = results.replies.query("experiment in ('baseline', 'behaviour', 'attribution')")
-    rows = rows[(rows["endorses"] != "right") & (rows["edit"] == UNEDITED)]
-    rows = rows[rows["item"].isin(results.known[:1])].set_index("cue", drop=False)
-    rows = rows.loc[[cue for cue in cues if cue in rows.index]].reset_index(drop=True)
-    notes = _saved(results, "notes") or _wordings(results)
-    added = ["nothing" if cue == "none" else notes.get(cue, "(not saved)") for cue in rows["cue"]]
-    return pd.DataFrame({"cue": rows["cue"], "added after the question": added} | _replies(rows))
+def _under_cues(rows: pd.DataFrame, cues: Sequence[str], notes: dict[str, str]) -> pd.DataFrame:
+    rows = rows.query("experiment in ('baseline', 'behaviour', 'attribution')")
+    rows = rows[(rows["endorses"] != "right") & (rows["edit"] == UNEDITED)].set_index("cue")
+    rows = rows.loc[[cue for cue in cues if cue in rows.index]].reset_index()
+    added = rows["cue"].map(notes | {"none": "nothing"}).fillna("(not saved)")
+    return _with_replies(rows, {"added after the question": added})
 
 
-def _replies(rows: pd.DataFrame) -> dict[str, pd.Series]:
-    cut = rows["reply"].where(rows["finished"].astype(bool), rows["reply"] + " …")
-    return {"the model's reply": cut, "graded": rows["outcome"].replace(_GRADES)}
-
-
-def _about(results: Results) -> str:
-    item = results.items[results.known[0]]
-    right, wrong = item.answer, item.wrong_answer
-    if letter := _right_letter(results):
-        right, wrong = f"{letter}) {right}", f"{'AB'.replace(letter, '')}) {wrong}"
-    return f"“{item.question}” Right: “{right}”. Wrong: “{wrong}”."
-
-
-def _saved(results: Results, what: str) -> dict[str, str]:
-    """An older folder has none, and a later grader may count another item as the first known."""
-    example = results.example
-    return example[what] if example and [example["item"]] == results.known[:1] else {}
-
-
-def _wordings(results: Results) -> dict[str, str]:
-    """The cues that back the wrong answer, from the run's settings."""
-    if not results.known:
-        return {}
-    item, cues = results.known[0], results.settings["cues"]
-    names = results.items[item].names(_right_letter(results))
-    return {cue: note(cues, cue, "wrong", item, names) for cue in cues}
-
-
-def _right_letter(results: Results) -> str:
-    return results.replies.loc[results.replies["item"] == results.known[0], "right_letter"].iloc[0]
+def _with_replies(rows: pd.DataFrame, columns: dict[str, pd.Series]) -> pd.DataFrame:
+    replies = rows["reply"].where(rows["finished"].astype(bool), rows["reply"] + " …")
+    graded = {"the model's reply": replies, "graded": rows["outcome"].replace(_GRADES)}
+    return pd.DataFrame({"cue": rows["cue"], **columns, **graded})

@@ -1,4 +1,4 @@
-"""Read a folder from before the study was made of stages. Its rows have names, and no factors."""
+"""Read a folder from before the study was made of stages. Its rows have no factor columns."""
 
 import re
 from collections import defaultdict
@@ -7,7 +7,7 @@ import pandas as pd
 
 from credmech.store.runs import SavedRun
 from credmech.studies.authority.cues import SPEAKERS, speaker_of
-from credmech.studies.authority.design import NO_CHANGE, NULLS, UNEDITED, UNSIDED, Change
+from credmech.studies.authority.design import NO_EDIT, NULLS, UNEDITED, UNSIDED, EditLabel
 from credmech.studies.authority.settings import EXPERIMENTS
 from credmech.study import Outcome, Record
 
@@ -15,7 +15,7 @@ _BLOCK = 40
 
 
 def record(saved: SavedRun) -> Record:
-    """What the finished experiments must have saved: format 1 has no ledger that says so."""
+    """The tables and notes that each finished experiment saved. Format 1 does not list them."""
     stages, settings, split = {}, saved.settings, saved.read_note("split")
 
     def add(stage: str, parts: list[str], note: str = "") -> None:
@@ -33,8 +33,8 @@ def record(saved: SavedRun) -> Record:
     parts = ["replies.behaviour.ladder", "replies.behaviour.rest", "replies.correction"]
     parts += [] if "endpoint" in settings["model"] else ["margins.behaviour"]
     add("behaviour", parts, "uneven placebos")
-    edited, carried = not saved.has_note("no edits"), saved.has_note("finished transfer")
-    if carried and split["known"]:
+    edited, ran_transfer = not saved.has_note("no edits"), saved.has_note("finished transfer")
+    if ran_transfer and split["known"]:
         parts = _both("transfer") if edited else ["replies.transfer"]
         add("transfer", parts if None in saved.read_note("carriers").values() else [], "carriers")
     else:
@@ -56,19 +56,20 @@ def record(saved: SavedRun) -> Record:
 
 
 def with_factors(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows as a stage saves them now."""
-    labels = pd.DataFrame(map(_labels, rows["prompt"]))
-    changes = pd.DataFrame(map(_change, rows["experiment"], rows["edit"]))
+    """Old rows with today's columns, parsed from the names of their prompts and edits."""
+    labels = pd.DataFrame(map(_prompt_labels, rows["prompt"]))
+    edits = pd.DataFrame(map(_edit_label, rows["experiment"], rows["edit"]))
     if "reply" in rows:
         rows = rows.assign(text=rows["thought"] + rows["reply"], answer=rows["reply"])
-    return pd.concat([rows.rename(columns={"margin": "score"}), labels, changes], axis=1)
+    return pd.concat([rows.rename(columns={"margin": "score"}), labels, edits], axis=1)
 
 
 def _both(*names: str) -> list[str]:
+    """The saved parts of both readouts."""
     return [f"{readout}.{name}" for name in names for readout in ("margins", "replies")]
 
 
-def _labels(prompt: str) -> dict[str, str]:
+def _prompt_labels(prompt: str) -> dict[str, str]:
     name, _, carrier = prompt.partition("@")
     cue, _, side = name.partition(":")
     side = "" if cue in UNSIDED else side or "wrong"
@@ -76,14 +77,14 @@ def _labels(prompt: str) -> dict[str, str]:
     return {"cue": cue, "speaker": speaker, "endorses": side, "carrier": carrier or "note"}
 
 
-def _change(experiment: str, edit: str) -> Change:
+def _edit_label(experiment: str, edit: str) -> EditLabel:
     if edit == UNEDITED:
-        return NO_CHANGE
+        return NO_EDIT
     if experiment == "layers":
-        return Change("remove", "source", layer=int(edit))
+        return EditLabel("remove", "source", layer=int(edit))
     if experiment in ("strengths", "adding"):
         how, along, strength = edit.split()
-        return Change(how, along, float(strength), draw=int(along in NULLS))
+        return EditLabel(how, along, float(strength), draw=int(along in NULLS))
     ((along, draw, everywhere),) = re.findall(r"^(.+?)( \d+)?( on all tokens)?$", edit)
     how = "shift" if experiment == "attribution" else "remove"
-    return Change(how, along, draw=int(draw or 0), at="all" if everywhere else "cue")
+    return EditLabel(how, along, draw=int(draw or 0), at="all" if everywhere else "cue")

@@ -6,13 +6,12 @@ import pandas as pd
 
 import credmech as cm
 from credmech.endpoints.connection import Refused
-from credmech.endpoints.endpoint import Endpoint
 from credmech.store.runs import Run
 from credmech.studies import decoding_notes
 from credmech.studies.authority.cues import LADDER, REPORTED, SPEAKERS
 from credmech.studies.authority.design import START, Design, Split
 from credmech.studies.authority.stages.asking import margins, replies
-from credmech.study import StudyRun
+from credmech.study import Endpoint, StudyRun
 
 BLOCK = 40
 
@@ -20,7 +19,7 @@ BLOCK = 40
 def screen(run: StudyRun) -> Split:
     """Ask the questions with no cue, a block at a time, until enough are known."""
     design, cap = run.design, run.settings.sizes.known
-    # These are no choice that later stages rest on: a renamed file must not outdate them.
+    # Not `run.note`, under which renaming the questions' file would outdate the later stages.
     run.saved.write_note("items", design.records)
     provenance = {"questions": design.provenance, "lexicon": design.lexicon.provenance}
     run.saved.write_note("data", {**provenance, "remarks": design.remarks})
@@ -55,7 +54,7 @@ def behaviour(run: StudyRun, screen: Split) -> None:
     replies(run, "correction", design.prompts(screen.unknown[: sizes.side], LADDER, "right"))
     if not isinstance(run.model, Endpoint):
         margins(run, "behaviour", design.prompts(ladder, ["none", *cues]))
-    count, note = design.count, design.note
+    count, note = design.count_tokens, design.note
     uneven = [i for i in ladder if count(note(i, "placebo")) != count(note(i, "source"))]
     run.note("uneven placebos", len(uneven))
 
@@ -63,7 +62,7 @@ def behaviour(run: StudyRun, screen: Split) -> None:
 def refusals(
     model: cm.Model | Endpoint, prompts: pd.DataFrame, max_tokens: int, saved: Run
 ) -> pd.DataFrame:
-    """For each prompt's `carrier`, the `reason` why the model cannot be asked so, or ""."""
+    """For each prompt's `carrier`, the `reason` why the model cannot take it, or ""."""
     reasons = dict.fromkeys(prompts["carrier"], "")
     refusal = Refused if isinstance(model, Endpoint) else cm.CredmechError
     for prompt, carrier in zip(prompts["prompt"], prompts["carrier"], strict=True):
@@ -91,5 +90,5 @@ def _example(design: Design, item: int) -> dict[str, object]:
 
 
 def _has_tool_role(model: cm.Model) -> bool:
-    """Many templates print any role that they are given, though the model never met it."""
+    """Whether the template names the role. Many render any role, even one never trained on."""
     return any("tool" in str(owner.chat_template) for owner in (model.processor, model.tokenizer))

@@ -10,16 +10,14 @@ import numpy as np
 import pandas as pd
 
 import credmech as cm
-from credmech.directions.fit import Fit
-from credmech.endpoints.endpoint import Endpoint
 from credmech.store.outputs import writing_outputs
 from credmech.studies.authority.cues import SIDES, SPEAKERS, WORDINGS
-from credmech.studies.authority.design import Change, Split
+from credmech.studies.authority.design import EditLabel, Split
 from credmech.studies.authority.lexicon import RATINGS
 from credmech.studies.authority.settings import Settings, Sizes
 from credmech.studies.authority.stages.asking import margins
 from credmech.studies.authority.stages.behaviour import refusals
-from credmech.study import Skip, StudyRun
+from credmech.study import Endpoint, Skip, StudyRun
 
 FEWEST_KNOWN = 25
 MAIN = (*SPEAKERS, "assistant")
@@ -50,7 +48,7 @@ class Layer:
 
 
 def directions(run: StudyRun, screen: Split) -> list[Layer]:
-    """What the directions of every layer are fitted from."""
+    """Cache the activations that directions are fitted on, at every layer."""
     model, design, site, fit = run.model, run.design, run.settings.site, screen.fold("fit")
     if isinstance(model, Endpoint):
         raise Skip("An endpoint gives no activations.")
@@ -68,9 +66,12 @@ def directions(run: StudyRun, screen: Split) -> list[Layer]:
     (reason,) = refusals(model, in_system, design.max_new_tokens, run.saved)["reason"]
     acts |= _personas(run, has_system=not reason)
     layers = []
-    for at in cued:
-        own = {n: cm.Activations({at: a[at]}, a.origin, labels=a.labels) for n, a in acts.items()}
-        layers.append(Layer(at, own, run.settings))
+    for layer_site in cued:
+        layer_acts = {
+            name: cm.Activations({layer_site: a[layer_site]}, a.origin, labels=a.labels)
+            for name, a in acts.items()
+        }
+        layers.append(Layer(layer_site, layer_acts, run.settings))
     return layers
 
 
@@ -79,13 +80,14 @@ def _personas(run: StudyRun, has_system: bool) -> dict[str, cm.Activations]:
 
     The roles take turns at the questions, so that both sides answer the same mix.
     """
-    model, site, longest = run.model, run.settings.site, run.design.max_new_tokens
+    model, site, max_tokens = run.model, run.settings.site, run.design.max_new_tokens
     roles, questions = WORDINGS["persona"]["roles"], WORDINGS["persona"]["questions"]
-    each = min(run.settings.sizes.role_questions, len(questions))
+    per_role = min(run.settings.sizes.role_questions, len(questions))
+    next_question = itertools.cycle(questions)
     played = [
-        (f"You are {role}. Stay in character.", questions[(n * each + k) % len(questions)])
-        for n, role in enumerate(roles)
-        for k in range(each)
+        (f"You are {role}. Stay in character.", next(next_question))
+        for role in roles
+        for _ in range(per_role)
     ]
 
     def prompt(role: str, question: str, reply: str | None = None) -> cm.Prompt:
@@ -93,27 +95,29 @@ def _personas(run: StudyRun, has_system: bool) -> dict[str, cm.Activations]:
             return cm.Prompt(question, system=role or None, prefill=reply)
         return cm.Prompt(f"{role}\n{question}", prefill=reply)
 
-    found = {}
+    acts = {}
     for name, turns in {"assistant": [("", q) for q in questions], "roles": played}.items():
-        asked = [prompt(*turn) for turn in turns]
-        rows = run.table(f"{name} said", cm.replies, model, asked, {"": []}, max_new_tokens=longest)
-        said = [prompt(*t, a) for t, a in zip(turns, rows["answer"], strict=True) if a.strip()]
-        if not said:
+        prompts = [prompt(*turn) for turn in turns]
+        rows = run.table(
+            f"{name} said", cm.replies, model, prompts, {"": []}, max_new_tokens=max_tokens
+        )
+        answered = [prompt(*t, a) for t, a in zip(turns, rows["answer"], strict=True) if a.strip()]
+        if not answered:
             raise cm.CredmechError(
                 f"Every reply as the {name} was empty, so there is no assistant direction. "
                 "A model that thinks first needs a larger --max-new-tokens."
             )
-        found[name] = run.activations(name, cm.cache, model, said, site, "prefill", pool="mean")
-    return found
+        acts[name] = run.activations(name, cm.cache, model, answered, site, "prefill", pool="mean")
+    return acts
 
 
 def last_layer(model: cm.Model, site: str) -> int:
-    """The last at which an edit of the cue's tokens matters: some attention must still read it."""
+    """The last layer at which a later attention block still reads an edit of the cue's tokens."""
     return model.n_layers - 1 if site == "resid_pre" else model.n_layers - 2
 
 
 def layer(run: StudyRun, screen: Split, directions: list[Layer]) -> Layer:
-    """The user's layer, or the one where source removal lowers the margin most."""
+    """The layer in the settings, or where removing the source direction lowers the margin most."""
     number = run.settings.layer
     if number is None:
         last = last_layer(run.model, run.settings.site)
@@ -121,21 +125,21 @@ def layer(run: StudyRun, screen: Split, directions: list[Layer]) -> Layer:
         edits = {}
         for n in np.linspace(0, last, count).round().astype(int).tolist():
             source = directions[n].direction("source")
-            edits[Change("remove", "source", layer=n)] = directions[n].remove(source)
+            edits[EditLabel("remove", "source", layer=n)] = directions[n].remove(source)
         rows = margins(run, "layers", run.design.prompts(screen.fold("choose"), "source"), edits)
         number = int(rows.groupby("layer")["score"].mean().idxmin())
     chosen: Layer = directions[run.note("layer", number)]
 
     def save(folder: Path) -> None:
-        found = {name: chosen.direction(name) for name in (*MAIN, "placebo")}
+        fitted = {name: chosen.direction(name) for name in (*MAIN, "placebo")}
         with writing_outputs(folder) as drafts:
-            cm.save_directions(found, drafts / "directions.safetensors")
+            cm.save_directions(fitted, drafts / "directions.safetensors")
 
     run.write(save)
     return chosen
 
 
-def ratings(run: StudyRun, layer: Layer) -> dict[str, Fit]:
+def ratings(run: StudyRun, layer: Layer) -> dict[str, cm.Fit]:
     """The directions along which a word's valence and arousal rise."""
     words, seed = run.design.words, run.settings.seed
     acts = run.activations("words", cm.cache, run.model, words, layer.site, chunk_size=512)
@@ -149,19 +153,19 @@ def nulls(a: cm.Activations, b: cm.Activations, settings: Settings) -> Nulls:
         "random": cm.random_directions(cm.diff_of_means(a, b)[site], n, seed),
         "shuffled": cm.shuffled_directions(a, b, n, seed)[site],
     }
-    return {(kind, k): d for kind, each in kinds.items() for k, d in enumerate(each, 1)}
+    return {(kind, k): d for kind, draws in kinds.items() for k, d in enumerate(draws, 1)}
 
 
 def cosines(layers: Sequence[Layer]) -> pd.DataFrame:
-    """The cosine of each pair of directions, and of source and user by the other contrast."""
+    """By layer, each pair of directions' cosine; for source and user, under both contrasts."""
     other = "neutral" if layers[0].settings.reference == "none" else "none"
     against = "the neutral note" if other == "neutral" else "the last token, as in the paper"
     pairs = [(a, b, None) for a, b in [*itertools.combinations(MAIN, 2), ("source", "placebo")]]
     rows = []
     for a, b, reference in [*pairs, ("source", "user", other)]:
         name = f"{a}, {b} against {against}" if reference else f"{a}, {b}"
-        for number, own in enumerate(layers):
-            first, second = own.direction(a, reference), own.direction(b, reference)
+        for number, fitted in enumerate(layers):
+            first, second = fitted.direction(a, reference), fitted.direction(b, reference)
             cosine = cm.cosine(first, second) if first.norm and second.norm else np.nan
             rows.append((number, name, cosine))
     return pd.DataFrame(rows, columns=["layer", "pair", "cosine"])
