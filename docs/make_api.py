@@ -10,17 +10,56 @@ from credmech import stats, study
 PAGE = Path(__file__).with_name("api.md")
 INTRO = """# API reference
 
-Made from the docstrings by `python docs/make_api.py`. Every name is an attribute of `credmech`,
-except those of `credmech.stats` and `credmech.study`. The studies' functions are on their own
-pages.
+`python docs/make_api.py` writes this page from the docstrings. The core names, which
+[the guide](guide/1-measure.md) teaches, come first, and the rest follow by topic. Each is an
+attribute of `credmech`, except those that begin with `stats.` or `study.`. The functions of the
+[brand](brand.md) and [source-authority](authority.md) studies are on their own pages.
 """
+
+# Every public name appears once, under its topic.
+TOPICS = {
+    "Core: measure": "load wrap check Prompt LogitDiff LogProb measure score top_tokens cache",
+    "Core: localize": "patch knock_out direct_effects logit_lens attention Region load_result",
+    "Core: intervene": """diff_of_means random_directions steer ablate zero replace block_attention
+        transform sweep sweep_steering generate""",
+    "Core: sparse autoencoders": "collect train_sae load_sae top_examples feature_effects clamp",
+    "Models": "Model Parts Origin Check cheapest_image_settings",
+    "Sites and positions": "Site End",
+    "Scoring": "KL Metric Scores require_mass logits token_loss",
+    "Generation": "replies Replies Reply",
+    "Activations": """Activations mean_activations iter_cache Cached overlay Source open_store
+        ActivationStore""",
+    "Patching and the logit lens": "PatchResult patch_both patch_image plot_by_depth Lens LensMap",
+    "Attention knockout": "Attention scale_attention sweep_attention",
+    "Paths and circuits": "DirectEffects patch_paths find_circuit Circuit",
+    "Probes": "ridge_probe classifier_probe",
+    "Directions": """Direction regression_directions Fit shuffled_directions cosine orthogonalize
+        orthonormalize save_directions load_directions sweep_ablation DirectionSweep""",
+    "Edits": "Edit interpolate displace add_noise",
+    "Training and evaluating SAEs": """train_layers save_sae bind_sae evaluate_sae evaluate_splice
+        feature_stability""",
+    "SAE features": "Examples FeatureEffects rank_features feature_direction splice",
+    "Results and errors": "Result CredmechError",
+    "Intervals": """stats.Interval stats.Band stats.t_interval stats.t_band stats.gap_interval
+        stats.welch_interval stats.bootstrap stats.bootstrap_band stats.wilson stats.rate_difference
+        stats.ratio stats.ratio_band stats.gap_ratio stats.tabulate stats.spread""",
+    "Significance tests": """stats.Significance stats.paired_test stats.gap_test stats.spearman
+        stats.pearson""",
+    "Your own studies": """study.Study study.StudyRun study.Skip study.Workload study.Results
+        study.Record study.Outcome study.blocks_of study.Endpoint""",
+}
+PUBLIC = {
+    prefix + name: getattr(module, name)
+    for prefix, module in {"": credmech, "stats.": stats, "study.": study}.items()
+    for name in module.__all__
+}
 
 
 def signature(function: Any) -> str:
-    """The parameters with their defaults. Types and shapes are in the source."""
-    found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return str(found.replace(parameters=bare, return_annotation=found.empty))
+    """Return the parameters with their defaults. Types and shapes are in the source."""
+    typed = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in typed.parameters.values() if p.name != "self"]
+    return str(typed.replace(parameters=bare, return_annotation=typed.empty))
 
 
 def entry(name: str, item: Any) -> str:
@@ -40,14 +79,15 @@ def entry(name: str, item: Any) -> str:
 
 
 def reference() -> str:
-    sections: dict[str, list[str]] = {}
-    for owner, prefix in ((credmech, ""), (stats, "stats."), (study, "study.")):
-        for name in sorted(owner.__all__, key=str.lower):
-            item = getattr(owner, name)
-            area = item.__module__.split(".")[1]
-            sections.setdefault(area, []).append(entry(prefix + name, item))
-    parts = [f"## {area}\n\n" + "\n".join(entries) for area, entries in sorted(sections.items())]
-    return "\n".join([INTRO, *parts])
+    index = ["| Topic | Names |", "|---|---|"]
+    sections = []
+    for topic, listed in TOPICS.items():
+        names = listed.split()
+        anchor = topic.lower().replace(":", "").replace(" ", "-")
+        index.append(f"| [{topic}](#{anchor}) | {', '.join(f'`{name}`' for name in names)} |")
+        sections.append(f"## {topic}\n")
+        sections += [entry(name, PUBLIC[name]) for name in names]
+    return "\n".join([INTRO, *index, "", *sections])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import ast
 import re
 import runpy
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
@@ -12,7 +13,8 @@ from nbclient import NotebookClient
 from plotly.graph_objects import Figure
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDE = sorted((ROOT / "docs" / "guide").glob("*.md"))
 METHODS = ROOT / "docs" / "vlm-methods.md"
 pytestmark = pytest.mark.usefixtures("loads_shared")
 
@@ -50,23 +52,23 @@ def test_each_vlm_method_takes_at_most_15_lines_and_no_hook():
 
 
 def test_the_vlm_methods_run_and_do_what_their_page_says():
-    found = run_examples(METHODS)
-    found["scope"].close()
+    variables = run_examples(METHODS)
+    variables["scope"].close()
 
-    assert (found["direct"].effect < -1).nonzero().flatten().tolist() == [21, 22, 23, 24, 25]
-    assert len(set(found["boosted"].table["text"])) == 3
-    assert found["lens"].table["p( red)"].max() < 0.001
-    red = {name: float(found["ablated"][name].exp()) for name in found["ablations"]}
+    assert (variables["direct"].effect < -1).nonzero().flatten().tolist() == [21, 22, 23, 24, 25]
+    assert len(set(variables["boosted"].table["text"])) == 3
+    assert variables["lens"].table["p( red)"].max() < 0.001
+    red = {name: float(variables["ablated"][name].exp()) for name in variables["ablations"]}
     assert red["wider"] < 0.1 < red["circle"] < 0.7 < 0.9 < min(red["square"], red["nothing"])
-    circle, last = (trace.transfer for trace in found["traces"].values())
+    circle, last = (trace.transfer for trace in variables["traces"].values())
     assert last[0] < 0.1 < 0.9 < circle[0] and circle[-1] < 0.3 < 0.9 < last[-1]
-    green = {name: float(found["steered"][name]) for name in found["steering"]}
+    green = {name: float(variables["steered"][name]) for name in variables["steering"]}
     assert green["greener"] - green["nothing"] > 5 > 1 > abs(green["random"] - green["nothing"])
-    *earlier, itself = found["back"].effect.abs()
+    *earlier, itself = variables["back"].effect.abs()
     assert itself < 1e-4 < min(earlier)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_to_files_and_headings_resolve(page):
     broken = []
     for file, anchor in re.findall(
@@ -80,12 +82,33 @@ def test_links_to_files_and_headings_resolve(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES[1:]]
+    assert [path for path in paths if f"({path})" not in readme] == []
 
 
-def test_the_api_reference_is_that_of_the_docstrings():
-    script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
-    assert script["PAGE"].read_text("utf-8") == script["reference"](), "run docs/make_api.py"
+def test_each_page_of_the_guide_links_to_the_next():
+    for page, following in pairwise(GUIDE):
+        assert page.read_text("utf-8").endswith(f"({following.name})\n")
+
+
+@pytest.fixture
+def make_api():
+    return runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+
+
+def test_every_public_name_has_one_topic(make_api):
+    listed = " ".join(make_api["TOPICS"].values()).split()
+    assert sorted(listed) == sorted(make_api["PUBLIC"]), "update TOPICS in docs/make_api.py"
+
+
+def test_the_guide_shows_every_core_name(make_api):
+    core = " ".join(names for topic, names in make_api["TOPICS"].items() if "Core" in topic)
+    guide = "".join(page.read_text("utf-8") for page in GUIDE)
+    assert [name for name in core.split() if f"cm.{name}(" not in guide] == []
+
+
+def test_the_api_reference_is_that_of_the_docstrings(make_api):
+    assert make_api["PAGE"].read_text("utf-8") == make_api["reference"](), "run docs/make_api.py"
 
 
 def test_the_tour_runs_and_shows_results_as_a_figure_and_a_table(tmp_path):
@@ -114,25 +137,25 @@ def run_cells(path):
 
 def test_the_vlm_tutorial_finds_heads_that_look_at_the_circle_and_are_needed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    found, shown = run_cells(ROOT / "docs" / "vlm.ipynb")
+    variables, shown = run_cells(ROOT / "docs" / "vlm.ipynb")
 
-    assert found["answers"] == [" red", " green", " purple", " blue", " yellow", " orange"]
+    assert variables["answers"] == [" red", " green", " purple", " blue", " yellow", " orange"]
     # The text names these.
-    assert (found["layer"], found["heads"]) == (23, [2, 0, 1])
-    assert found["knockout"].effect.argmin() == 23
+    assert (variables["layer"], variables["heads"]) == (23, [2, 0, 1])
+    assert variables["knockout"].effect.argmin() == 23
 
     # [image, head, row, column]. A token is 64 pixels wide, so the drawing says where shapes lie.
-    attention = [weights[0, found["heads"]].tolist() for weights in found["looks"].weights]
+    attention = [weights[0, variables["heads"]].tolist() for weights in variables["looks"].weights]
     attention = np.reshape(attention, (2, 3, 8, 8))
     circle, square = attention[..., 4:7, 4:7].sum((2, 3)), attention[..., 1:4, 1:4].sum((2, 3))
     assert (circle > 0.4).all() and (circle > 2 * square).all()
 
-    blocked = {name: found["blocked"][name].exp() for name in found["conditions"]}
+    blocked = {name: variables["blocked"][name].exp() for name in variables["conditions"]}
     for control in ("nothing", "other heads, image", "chosen heads, square"):
         assert (blocked[control] > 0.7).all()
     assert (blocked["chosen heads, image"] < blocked["nothing"] / 2).all()
     assert (blocked["chosen heads, image"] < blocked["chosen heads, circle"]).all()
 
-    assert found["encoder"].transfer.tolist() == pytest.approx([0.90, 0.75, 0.59], abs=0.02)
-    assert found["lens"].table["p( red)"].max() < 1e-4
-    assert len([each.to_json() for each in shown if isinstance(each, Figure)]) == 6
+    assert variables["encoder"].transfer.tolist() == pytest.approx([0.90, 0.75, 0.59], abs=0.02)
+    assert variables["lens"].table["p( red)"].max() < 1e-4
+    assert len([output.to_json() for output in shown if isinstance(output, Figure)]) == 6
