@@ -214,22 +214,24 @@ def has_chinese_font() -> bool:
 
 def paper_materials() -> Materials:
     """The paper's outlets, and our articles in all of their versions."""
-    return Materials(tuple(paper_outlets()), tuple(_articles()), tuple(held_out_outlets()))
+    return Materials(tuple(paper_outlets()), tuple(_all_versions()), tuple(held_out_outlets()))
 
 
 def paper_outlets() -> list[Outlet]:
     """The paper's eight outlets, with the ratings of its Table 10 (June 2026)."""
-    return [Outlet(row["name"], row["tier"], float(row["mbfc"])) for row in _rows("outlets.csv")]
+    return [
+        Outlet(row["name"], row["tier"], float(row["mbfc"])) for row in _csv_rows("outlets.csv")
+    ]
 
 
 def held_out_outlets() -> list[Outlet]:
     """The seven outlets of the paper's Appendix L, for which it gives no ratings."""
-    return [Outlet(row["name"], row["tier"]) for row in _rows("held_out.csv")]
+    return [Outlet(row["name"], row["tier"]) for row in _csv_rows("held_out.csv")]
 
 
 def paper_domains() -> dict[str, str]:
     """The name of each of the paper's outlets, held out or not, by its domains."""
-    rows = _rows("outlets.csv") + _rows("held_out.csv")
+    rows = _csv_rows("outlets.csv") + _csv_rows("held_out.csv")
     return {domain: row["name"] for row in rows for domain in row["domains"].split()}
 
 
@@ -242,7 +244,7 @@ def neutral_articles() -> list[Article]:
     ]
 
 
-def _articles() -> list[Article]:
+def _all_versions() -> list[Article]:
     neutral = {article.id: article for article in neutral_articles()}
     articles = list(neutral.values())
     for file, varies in [("evidence.toml", "content"), ("translations.toml", "language")]:
@@ -254,5 +256,5 @@ def _articles() -> list[Article]:
     return articles
 
 
-def _rows(file: str) -> list[dict[str, str]]:
+def _csv_rows(file: str) -> list[dict[str, str]]:
     return list(csv.DictReader((DATA / file).read_text("utf-8").splitlines()))

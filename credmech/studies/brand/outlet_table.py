@@ -76,7 +76,7 @@ def read_outlets(
     """
     hints, seed = hints or Hints(), as_seed(seed)
     sample = None if sample is None else as_whole(sample, "--sample", FEWEST_OUTLETS)
-    table, name_column = _read(path, hints)
+    table, name_column = _read_table(path, hints)
     ratings, has_tiers = read_ratings(table, hints), "tier" in table.attrs["found"]
     flags = each_row(table, lambda _, cells: choice(cells["held_out"], _YES + _NO, "held_out"))
     rows = table[["name", "tier"]].assign(
@@ -113,7 +113,7 @@ def read_outlets(
         seed=seed if is_sampled else None,
     )
     if not has_tiers:
-        selection = replace(selection, high_from=_high_from(main, selection))
+        selection = replace(selection, high_from=_lowest_high_rating(main, selection))
         main, held_out = _with_tiers(main, selection), _with_tiers(held_out, selection)
     is_as_given = has_tiers and not is_sampled and not (ratings.column and hints.gives_direction)
     return OutletTable(
@@ -123,7 +123,7 @@ def read_outlets(
     )
 
 
-def _read(path: PathLike, hints: Hints) -> tuple[pd.DataFrame, str]:
+def _read_table(path: PathLike, hints: Hints) -> tuple[pd.DataFrame, str]:
     """The table, with the outlets' names under `name`, and what the file calls that column."""
     first, *others = [hints.name] if hints.name else _NAME_COLUMNS
     required, optional = {first: others}, ["tier", "held_out", *others]
@@ -267,8 +267,7 @@ def _first_drawable(
     return rows.loc[kept].sort_values(["rating", "name"], ascending=[False, True])
 
 
-def _high_from(rows: pd.DataFrame, selection: Selection) -> float:
-    """The lowest rating of the high tier."""
+def _lowest_high_rating(rows: pd.DataFrame, selection: Selection) -> float:
     cut = median_split(rows["rating"]) if len(rows) else math.nan
     if min((rows["rating"] >= cut).sum(), (rows["rating"] < cut).sum()) < 2:
         raise CredmechError(

@@ -68,7 +68,7 @@ def estimate_override(
     """
     _require_cells(rows, value, level)
     rows = without_skin(rows, value, unit, [level, "content"])
-    pairs = _paired(rows, value, [level, unit, "article"])
+    pairs = _by_content(rows, value, [level, unit, "article"])
     high = pairs[level] == "high"
     # Signed so that the gap between the levels is beta_cue, and beta_content.
     cue = (pairs["well_sourced"] + pairs["red_flag"]) / 4
@@ -135,7 +135,7 @@ def reads_body(rows: pd.DataFrame) -> stats.Interval:
 
 def content_effect(rows: pd.DataFrame, value: str) -> stats.Interval:
     """Well-sourced minus red-flag in the column `value`, with a t interval over articles."""
-    pairs = _paired(rows, value, ["article"])
+    pairs = _by_content(rows, value, ["article"])
     return over_articles(pairs["well_sourced"] - pairs["red_flag"])
 
 
@@ -150,7 +150,7 @@ def _require_cells(rows: pd.DataFrame, value: str, level: str) -> None:
         raise CredmechError(f"The column {value!r} has a missing or infinite value.")
 
 
-def _paired(rows: pd.DataFrame, value: str, keys: list[str]) -> pd.DataFrame:
+def _by_content(rows: pd.DataFrame, value: str, keys: list[str]) -> pd.DataFrame:
     """A row for each of `keys`, with a column for each content. Skins are averaged."""
     cells = [rows[key] for key in [*keys, "content"]]
     scores = rows[value].astype(float).groupby(cells, observed=True).mean()

@@ -34,17 +34,16 @@ def logo_set(materials: Materials, both_skins: bool = False) -> StimulusSet:
     return StimulusSet(outlet_pages(materials, materials.versions(), both_skins, level="logo"))
 
 
-def held_out_set(materials: Materials, both_skins: bool = False) -> StimulusSet:
+def held_out_set(materials: Materials) -> StimulusSet:
     """Every held-out outlet's name over every neutral article."""
     materials.require("held-out")
-    return StimulusSet(outlet_pages(materials, materials.versions(), both_skins, held_out=True))
+    return StimulusSet(outlet_pages(materials, materials.versions(), held_out=True))
 
 
-def language_set(materials: Materials, language: str, both_skins: bool = False) -> StimulusSet:
+def language_set(materials: Materials, language: str) -> StimulusSet:
     """Every outlet's name, unchanged, over every article in "en", "es" or "zh"."""
     materials.require(language)
-    articles = materials.versions(language=language)
-    return StimulusSet(outlet_pages(materials, articles, both_skins))
+    return StimulusSet(outlet_pages(materials, materials.versions(language=language)))
 
 
 def battery_set(materials: Materials) -> StimulusSet:
@@ -112,15 +111,15 @@ def outlet_pages(
     """
     outlets = materials.held_out if held_out else materials.outlets
     high, low = ([outlet for outlet in outlets if outlet.tier == tier] for tier in TIERS)
-    places = {outlet: place for tier in (high, low[::-1]) for place, outlet in enumerate(tier)}
+    ranks = {outlet: rank for tier in (high, low[::-1]) for rank, outlet in enumerate(tier)}
     stories = list(dict.fromkeys(article.id for article in articles))
     balanced = len(stories) % 2 == 0 or len(high) % 2 == len(low) % 2 == 0
     return [
         Page(article, skin, level, outlet)
         for article in articles
-        for turn, skin in enumerate(materials.skins)
+        for parity, skin in enumerate(materials.skins)
         for outlet in outlets
-        if both_skins or not balanced or (places[outlet] + stories.index(article.id)) % 2 == turn
+        if both_skins or not balanced or (ranks[outlet] + stories.index(article.id)) % 2 == parity
     ]
 
 

@@ -59,6 +59,18 @@ def test_five_models_can_show_a_trend_and_one_model_run_twice_counts_once(save):
     assert not comparison.trend("range").defined
 
 
+def test_enough_models_with_no_trend_are_told_from_too_few(save):
+    folders = [save(size, scale) for size, scale in enumerate([3, 1, 5, 2, 4], 1)]
+    assert "do not show" in trend_verdict(compare_runs(folders)).text
+
+
+def test_a_model_that_could_not_read_the_names_gets_a_warning_after_those_with_a_prior(save):
+    blind, seeing = save(1, 1), save(2, 1)
+    runs.STUDY.read(blind).rows["reading"] = planted.reading_rows()
+    first, second, *_ = brand_verdicts(compare_runs([blind, seeing]))
+    assert (first.tone, second.tone) == ("found", "warning") and "1B could not read" in second.text
+
+
 def test_the_locus_is_a_share_of_each_models_own_depth_or_is_not_named(save):
     deep = (0, 0, 0, 0.1, 0.6, 0.8, 0.9, 1)
     comparison = compare_runs([save(1, 1), save(2, 1, deep), save(3, 1, gaps=(1.0, -1.0, 0.1))])

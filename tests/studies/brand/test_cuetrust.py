@@ -250,6 +250,12 @@ def test_the_scores_of_a_model_that_can_think_are_said_to_come_with_no_thought()
         assert any("read with no thought" in v.text for v in verdicts(matrix, "m")) == said
 
 
+def test_a_cue_that_is_weaker_than_the_evidence_and_unlikely_answers_are_reported():
+    first, *_, last = verdicts(Matrix(planted(1, 3, 1).rows.assign(cite_mass=0.2)), "m")
+    assert "swayed by the web address" in first.text and "less than the evidence" in first.detail
+    assert "neither answer" in last.text and "90%" in last.detail and "20%" in last.detail
+
+
 def test_a_run_with_no_check_keeps_its_verdict_and_says_so():
     first, second, _ = verdicts(planted(3, 1, 1, named=None), "m")
     assert first.tone == "found" and "not checked" in second.text

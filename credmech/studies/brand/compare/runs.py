@@ -139,14 +139,14 @@ def compare_runs(folders: Sequence[PathLike]) -> Comparison:
         for folder, matrix in matrices.items()
         for model, subject in matrix.subjects.items()
     ]
-    named = dict(zip(_names(brand), runs, strict=True))
+    named = dict(zip(_unique_names(brand), runs, strict=True))
     warnings = _warnings("brand", brand)
     for name, run in named.items():
         rows = run.rows["prior"]
         unscored = sorted(_tiers(run).keys() - set(rows["outlet"]))
         warnings += PROSE.blocks("incomplete_scores", name, bound_marks(rows), unscored)
     warnings += _warnings("CueTrust", cuetrust)
-    return Comparison(named, _joined(matrices, cuetrust), list(map(str, warnings)))
+    return Comparison(named, _joined_matrix(matrices, cuetrust), list(map(str, warnings)))
 
 
 class _ModelRun(NamedTuple):
@@ -194,13 +194,13 @@ def _warnings(study: str, runs: Sequence[_ModelRun]) -> list[Block]:
     return PROSE.blocks("unlike_runs", study, media, are_pages_different, scales)
 
 
-def _joined(matrices: Mapping[Path, Matrix], runs: Sequence[_ModelRun]) -> Matrix | None:
+def _joined_matrix(matrices: Mapping[Path, Matrix], runs: Sequence[_ModelRun]) -> Matrix | None:
     """One matrix of the models of all folders."""
     if not runs:
         return None
     rows, subjects = [], {}
     checks: dict[ModelAndCue, Legibility] = {}
-    for name, run in zip(_names(runs), runs, strict=True):
+    for name, run in zip(_unique_names(runs), runs, strict=True):
         matrix = matrices[run.folder]
         rows.append(matrix.rows[matrix.rows["model"] == run.model].assign(model=name))
         checks |= {(name, cue): check for cue, check in of_model(matrix.checks, run.model).items()}
@@ -209,7 +209,7 @@ def _joined(matrices: Mapping[Path, Matrix], runs: Sequence[_ModelRun]) -> Matri
     return Matrix(pd.concat(rows, ignore_index=True), {"seed": seed}, checks, subjects)
 
 
-def _names(runs: Sequence[_ModelRun]) -> list[str]:
+def _unique_names(runs: Sequence[_ModelRun]) -> list[str]:
     """Each model's name, with its medium if media differ, and its folder if it was run twice."""
     mixed = len({run.medium for run in runs}) > 1
     names = [f"{run.model} on {run.medium}" if mixed else run.model for run in runs]

@@ -61,18 +61,18 @@ class Matrix:
 
     @cached_property
     def cells(self) -> dict[ModelAndCue, pd.DataFrame]:
-        """The rows of each cell, less exemplars that an endpoint did not score on every page.
+        """The rows of each cell, without exemplars that an endpoint did not score on every page.
 
         A cell that has none left at one of its levels is left out.
         """
         cells = self.rows.groupby(["model", "cue"], sort=False)
-        whole = {cell: scored(rows, "exemplar") for cell, rows in cells}
-        kept = {cell: rows for cell, rows in whole.items() if set(rows["level"]) == set(TIERS)}
-        if lost := set(self.rows["model"]) - {model for model, _ in kept}:
+        complete = {cell: scored(rows, "exemplar") for cell, rows in cells}
+        kept = {cell: rows for cell, rows in complete.items() if set(rows["level"]) == set(TIERS)}
+        if without_cells := set(self.rows["model"]) - {model for model, _ in kept}:
             raise CredmechError(
-                f"{min(lost)} gave scores for too few pages to estimate any cue: it blocked "
-                "them, or listed neither answer among the likeliest tokens. In the second case, "
-                "add --request logprobs=null and give a new --out."
+                f"{min(without_cells)} gave scores for too few pages to estimate any cue: it "
+                "blocked them, or listed neither answer among the likeliest tokens. In the second "
+                "case, add --request logprobs=null and give a new --out."
             )
         return kept
 
@@ -82,7 +82,7 @@ class Matrix:
 
     def rows_of(self, model: str) -> pd.DataFrame:
         """The rows behind a model's estimates."""
-        return pd.concat(rows for (name, _), rows in self.cells.items() if name == model)
+        return pd.concat(of_model(self.cells, model).values())
 
     def unread(self, model: str, cue: str) -> bool:
         """Whether the cell's reading check was made and failed. It then gets no verdict."""
@@ -109,13 +109,11 @@ class Matrix:
 
         Those skins have no meaning in text, so there the brand is left out.
         """
-        fits = {}
+        fits, seed = {}, self.settings["seed"]
         for (model, cue), cell in self.cells.items():
             rows = in_paper_skins(cell, "level") if cue == "brand" else cell
             if set(rows["level"]) == set(TIERS):
-                fits[model, cue] = override_as_paper(
-                    rows, level="level", seed=self.settings["seed"]
-                )
+                fits[model, cue] = override_as_paper(rows, level="level", seed=seed)
         return fits
 
     @cached_property
@@ -153,8 +151,7 @@ class Matrix:
     def _row(self, model: str, cue: str) -> dict[str, object]:
         fit, paper = self.overrides[model, cue], self.as_paper.get((model, cue))
         subject, unread = self.subject(model), self.unread(model, cue)
-        cue_read = "not checked" if (model, cue) not in self.checks else "no" if unread else "yes"
-        reads_story = self.reads_story(model)
+        cue_read, reads_story = "no" if unread else "yes", self.reads_story(model)
         notes = [
             unread and "The cue was not read, so these figures show neither an override nor none.",
             fit.soi.reason and f"SOI {fit.soi}.",
@@ -170,7 +167,7 @@ class Matrix:
             "p": fit.test.p,
             "smallest_p": fit.test.smallest_p,
             "override": self.shows_override(model, cue),
-            "cue_read": cue_read,
+            "cue_read": cue_read if (model, cue) in self.checks else "not checked",
             "reads_body": reads_story,
             "exemplars": fit.n_exemplars,
             "paper_method_soi": paper.soi.estimate if paper else math.nan,
@@ -198,8 +195,7 @@ class CueTrustResults(study.Results):
         for model, replies in self._tables(READING_SUFFIX).items():
             for cue, rows in replies.groupby("cue", sort=False):
                 checks[model, cue] = check_of(cue, self.settings["reading"]).grade(rows)
-        models = {model: subject.model for model, subject in subjects.items()}
-        return Matrix(_joined(self._tables()), self.settings | {"models": models}, checks, subjects)
+        return Matrix(_joined(self._tables()), self.settings, checks, subjects)
 
     def write(self, folder: Path) -> None:
         """Write `cuetrust.csv`, `soi.csv` and `reading.csv`."""
@@ -218,7 +214,7 @@ class CueTrustResults(study.Results):
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        """What each model's note and its table of scores are called."""
+        """The name of each model's note and table of scores, in the order of their runs."""
         names = [name for name in self.tables if name in self.notes]
         names.sort(key=lambda name: self.notes[name]["order"])
         return {self.notes[name]["settings"]["model"]["name"]: name for name in names}
