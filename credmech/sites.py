@@ -9,7 +9,7 @@ from credmech.errors import CredmechError
 
 
 class Found(Enum):
-    """Which tensor a kind of site is."""
+    """Which of the model's tensors a kind of site is. `check` prints the value."""
 
     BLOCK_INPUT = "the block's input"
     BLOCK_OUTPUT = "the block's output"
@@ -21,23 +21,46 @@ class Found(Enum):
     COLUMNS = "columns of the output of"
     KERNEL = "an input of the attention kernel in"
     COMPUTED = "computed from the inputs of"
-    """The model never holds it. It is computed for the tokens that are asked for, and no others."""
+    """The model never holds this tensor. It is computed only for the requested tokens."""
     BRIDGE = "the bridge's hook point"
+
+
+class Search(Enum):
+    """Which function in `model/sites/` locates a kind of site in a block."""
+
+    BRANCHES = "branches.find_branches"
+    MID_STREAM = "branches.verify_resid_mid"
+    PROJECTIONS = "heads.find_projections"
+    PATTERN = "heads.find_pattern"
+    HEAD_RESULTS = "heads.find_results"
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of site. `shape` is that of one token's activation, the same in every function."""
+    """A kind of site, and what can be done with it.
+
+    Args:
+        component: The part of its full name between the block and the hook, if any.
+        shape: The axes of one token's activation, the same in every function.
+        search: None if there is nothing to search for, as at a block's input.
+        in_stream: It is the residual stream, or is added to it.
+        decoder_only: The image encoder's blocks do not have it.
+        cached_by_default: `run_with_cache` keeps it when it is given no names.
+    """
 
     name: str
     component: str | None
     shape: tuple[str, ...]
     found: Found
+    search: Search | None = None
+    in_stream: bool = False
+    decoder_only: bool = False
+    cached_by_default: bool = True
 
     @property
-    def in_stream(self) -> bool:
-        """Whether it is the residual stream, or is added to it."""
-        return self.shape == ("d_model",)
+    def at_block_edge(self) -> bool:
+        """Whether it is the input or the output of a whole block."""
+        return self.found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT)
 
     @property
     def by_head(self) -> bool:
@@ -45,7 +68,7 @@ class Kind:
 
     @property
     def by_key(self) -> bool:
-        """Whether it is as wide as its sequence is long."""
+        """Whether it has an axis over the keys, as an attention pattern has."""
         return "key" in self.shape
 
     @property
@@ -57,31 +80,40 @@ class Kind:
 VISION = "vision."
 """The prefix of the sites in the image encoder and its projector."""
 
+_D_MODEL, _HEADS = ("d_model",), ("head", "d_head")
+
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("vision.projected", None, ("d_model",), Found.EMBEDDING),
-        Kind("embed", None, ("d_model",), Found.EMBEDDING),
-        Kind("resid_pre", None, ("d_model",), Found.BLOCK_INPUT),
-        Kind("q", "attn", ("head", "d_head"), Found.COLUMNS),
-        Kind("k", "attn", ("head", "d_head"), Found.COLUMNS),
-        Kind("v", "attn", ("head", "d_head"), Found.COLUMNS),
-        Kind("rot_q", "attn", ("head", "d_head"), Found.KERNEL),
-        Kind("rot_k", "attn", ("head", "d_head"), Found.KERNEL),
-        Kind("attn_scores", "attn", ("head", "key"), Found.COMPUTED),
-        Kind("pattern", "attn", ("head", "key"), Found.COMPUTED),
-        Kind("z", "attn", ("head", "d_head"), Found.INPUT),
-        Kind("result", "attn", ("head", "d_model"), Found.COMPUTED),
-        Kind("attn_out", None, ("d_model",), Found.OUTPUT),
-        Kind("resid_mid", None, ("d_model",), Found.RESIDUAL),
+        Kind("vision.projected", None, _D_MODEL, Found.EMBEDDING, in_stream=True),
+        Kind("embed", None, _D_MODEL, Found.EMBEDDING, in_stream=True),
+        Kind("resid_pre", None, _D_MODEL, Found.BLOCK_INPUT, in_stream=True),
+        Kind("q", "attn", _HEADS, Found.COLUMNS, Search.PROJECTIONS),
+        Kind("k", "attn", _HEADS, Found.COLUMNS, Search.PROJECTIONS),
+        Kind("v", "attn", _HEADS, Found.COLUMNS, Search.PROJECTIONS),
+        Kind("rot_q", "attn", _HEADS, Found.KERNEL, Search.PROJECTIONS, decoder_only=True),
+        Kind("rot_k", "attn", _HEADS, Found.KERNEL, Search.PROJECTIONS, decoder_only=True),
+        Kind("attn_scores", "attn", ("head", "key"), Found.COMPUTED, Search.PATTERN),
+        Kind("pattern", "attn", ("head", "key"), Found.COMPUTED, Search.PATTERN),
+        Kind("z", "attn", _HEADS, Found.INPUT, Search.BRANCHES),
+        Kind(
+            "result",
+            "attn",
+            ("head", "d_model"),
+            Found.COMPUTED,
+            Search.HEAD_RESULTS,
+            cached_by_default=False,
+        ),
+        Kind("attn_out", None, _D_MODEL, Found.OUTPUT, Search.BRANCHES, in_stream=True),
+        Kind("resid_mid", None, _D_MODEL, Found.RESIDUAL, Search.MID_STREAM, in_stream=True),
         Kind("pre", "mlp", ("d_mlp",), Found.BRIDGE),
         Kind("pre_linear", "mlp", ("d_mlp",), Found.BRIDGE),
-        Kind("post", "mlp", ("d_mlp",), Found.INPUT),
-        Kind("mlp_out", None, ("d_model",), Found.OUTPUT),
-        Kind("resid_post", None, ("d_model",), Found.BLOCK_OUTPUT),
+        Kind("post", "mlp", ("d_mlp",), Found.INPUT, Search.BRANCHES),
+        Kind("mlp_out", None, _D_MODEL, Found.OUTPUT, Search.BRANCHES, in_stream=True),
+        Kind("resid_post", None, _D_MODEL, Found.BLOCK_OUTPUT, in_stream=True),
     )
 }
-"""In the order in which a pass reaches them."""
+"""Every kind of site, in the order in which a forward pass reaches them."""
 
 NATIVE = [n for n, kind in KINDS.items() if kind.found not in (Found.BRIDGE, Found.EMBEDDING)]
 """The kinds that are looked for in each block of a transformers model."""
@@ -122,7 +154,7 @@ class Site:
 
     @property
     def order(self) -> tuple[bool, int, int]:
-        """Sites sort by this as a pass reaches them."""
+        """A key that sorts sites in the order in which a forward pass reaches them."""
         kind = self.spec.name
         return not self.in_encoder, self.layer, list(KINDS).index(kind) if kind in KINDS else 0
 
@@ -144,7 +176,7 @@ class Site:
 
     @classmethod
     def is_name(cls, text: "str | Site") -> bool:
-        """Whether this stands for one site, and not for a kind of site in any block."""
+        """Whether `text` is one site's full name, as opposed to a kind such as `resid_post`."""
         if isinstance(text, Site):
             return True
         if not isinstance(text, str):
@@ -153,18 +185,18 @@ class Site:
 
     @classmethod
     def parse(cls, name: "str | Site") -> "Site":
-        """Read a full name."""
+        """The site with this full name."""
         if isinstance(name, Site):
             return name
-        if cls.is_name(name) and not (alone := cls.of(name, 0)).in_block:
-            return alone
-        found = re.fullmatch(r"(vision\.|)blocks\.(\d+)\.((?:\w+\.)*hook_(\w+))", name)
-        if not found:
+        if cls.is_name(name) and not (before_blocks := cls.of(name, 0)).in_block:
+            return before_blocks
+        match = re.fullmatch(r"(vision\.|)blocks\.(\d+)\.((?:\w+\.)*hook_(\w+))", name)
+        if not match:
             raise CredmechError(
                 f"{name!r} is not a site's full name, such as 'blocks.3.hook_resid_post'."
             )
-        short = cls(found[1] + found[4], int(found[2]))
-        return short if short.name == name else cls(found[1] + found[3], short.layer)
+        short = cls(match[1] + match[4], int(match[2]))
+        return short if short.name == name else cls(match[1] + match[3], short.layer)
 
     def __str__(self) -> str:
         return self.name

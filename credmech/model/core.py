@@ -29,7 +29,6 @@ from credmech.model.survey import details_of, find_opaque
 from credmech.model.text import spelling
 from credmech.model.text.encoding import Encoder
 from credmech.model.text.special_tokens import token_info
-from credmech.model.vision.encoder import small_image_inputs
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.sites import Site
@@ -60,7 +59,6 @@ class Model:
         self.sees_images = encoder.sees_images
         self.filler: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         self.scope = ImageScope()
-        anatomy.pictured = partial(small_image_inputs, encoder.processor)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.dtype}, {self.device})"

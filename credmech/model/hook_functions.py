@@ -25,8 +25,9 @@ def select(anatomy: Anatomy, names: NamesFilter) -> list[str]:
     so that one written for a language model never reaches the image encoder.
     """
     if names is None:
-        is_large = "hook_result" if anatomy.has_shortcuts else ()  # As in TransformerLens.
-        found = [name for name in anatomy.names() if not name.endswith(is_large)]
+        found = anatomy.names()
+        if anatomy.has_shortcuts:  # A bridge has its own settings for its large activations.
+            found = [name for name in found if Site.parse(name).spec.cached_by_default]
     elif callable(names):
         found = list(filter(names, anatomy.names())) or list(filter(names, anatomy.names(True)))
     else:

@@ -17,9 +17,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from credmech.errors import CredmechError
-from credmech.model.hooks.kernel import Call, KernelHook, Output, Queries, on_kernel
+from credmech.model.hooks.kernel import KernelCall, KernelHook, Output, Queries, on_kernel
 from credmech.model.hooks.products import plain_weight
 from credmech.model.hooks.torch_hooks import Change, Mark, first_input, marks_on
+from credmech.sites import KINDS
 
 Rows = Float[Tensor, "n head width"]
 Tokens = Int[Tensor, " n"]
@@ -67,7 +68,7 @@ class Demand(Mark):
     @classmethod
     def whole(cls, kind: str, change: Change) -> "Demand":
         """For a function of TransformerLens's whole tensor."""
-        axes = "b p head d" if kind == "result" else "b head p d"
+        axes = "b head p d" if KINDS[kind].by_key else "b p head d"
 
         def on_rows(rows: Rows, piece: Piece) -> Rows:
             shown = einops.rearrange(rows, f"(b p) head d -> {axes}", p=piece.width)
@@ -138,7 +139,7 @@ def agrees(
     return not bool((errors > share * (sizes + _OF_OTHER_HEADS * sizes.mean())).any())
 
 
-def _attend(first: Demand, eps: float, call: Call, output: Output) -> Output:
+def _attend(first: Demand, eps: float, call: KernelCall, output: Output) -> Output:
     demands = marks_on(call.module, Demand)
     if first not in demands[:1]:
         return output

@@ -28,7 +28,7 @@ Output = Float[Tensor, "batch query head d_head"]
 
 
 @dataclass
-class Call:
+class KernelCall:
     """What a kernel is given. Keys and values include the KV cache, and are not yet repeated."""
 
     module: nn.Module
@@ -43,8 +43,8 @@ class Call:
 class KernelHook(Mark):
     """`before` may change a call's inputs, and `after` its output."""
 
-    before: Callable[[Call], None] = field(default=lambda call: None)
-    after: Callable[[Call, Output], Output] = field(default=lambda call, output: output)
+    before: Callable[[KernelCall], None] = field(default=lambda call: None)
+    after: Callable[[KernelCall, Output], Output] = field(default=lambda call, output: output)
 
 
 def on_kernel(stack: ExitStack, module: nn.Module, hook: KernelHook) -> None:
@@ -56,7 +56,9 @@ def on_kernel(stack: ExitStack, module: nn.Module, hook: KernelHook) -> None:
 class Queries:
     """The attention of some of a call's queries, in fp32. They come sorted by lane."""
 
-    def __init__(self, call: Call, lanes: Int[Tensor, " n"], columns: Int[Tensor, " n"]) -> None:
+    def __init__(
+        self, call: KernelCall, lanes: Int[Tensor, " n"], columns: Int[Tensor, " n"]
+    ) -> None:
         kernel = call.module.config._attn_implementation  # type: ignore[union-attr]
         if kernel not in ("eager", "sdpa"):
             raise CredmechError(
@@ -139,7 +141,7 @@ def _hooked(
     **options: Any,
 ) -> Any:
     hooks = marks_on(module, KernelHook)
-    call = Call(module, query, key, value, attention_mask, options)
+    call = KernelCall(module, query, key, value, attention_mask, options)
     for hook in hooks:
         hook.before(call)
     output, *rest = kernel(module, call.q, call.k, call.v, attention_mask, **options)

@@ -10,7 +10,8 @@ from torch import Tensor
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import Demand, Piece
 from credmech.model.hooks.torch_hooks import Change, in_place
-from credmech.model.sites.anatomy import Anatomy, Parts
+from credmech.model.sites.anatomy import Anatomy
+from credmech.model.sites.structure import Parts
 from credmech.sites import Found, Site
 
 
@@ -19,8 +20,8 @@ class BridgeAnatomy(Anatomy):
 
     has_shortcuts = False
 
-    def __init__(self, bridge: Any, tokenizer: Any) -> None:
-        super().__init__(bridge.original_model, tokenizer, Parts())
+    def __init__(self, bridge: Any, processor: Any) -> None:
+        super().__init__(bridge.original_model, processor, Parts())
         self.root = bridge
         self._points = bridge.hook_dict
 

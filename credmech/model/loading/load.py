@@ -21,7 +21,8 @@ from credmech.model.devices import is_out_of_memory, unusable_gpu
 from credmech.model.loading.bridge import BridgeAnatomy
 from credmech.model.loading.placement import Placement, place
 from credmech.model.loading.weight_sizes import WeightSizes
-from credmech.model.sites.anatomy import Anatomy, Parts
+from credmech.model.sites.anatomy import Anatomy
+from credmech.model.sites.structure import Parts
 from credmech.model.text.encoding import Encoder
 from credmech.model.vision.encoder import fewest_tokens
 
@@ -95,7 +96,7 @@ def load(
                 hf = files.adapter.put_on(hf, n_tokens, kwargs["use_safetensors"])
         admission.require_usable(hf)
         encoder = Encoder(processor, hf, image_kwargs, template_kwargs or {})
-        anatomy = Anatomy(hf, encoder.tokenizer, parts or Parts())
+        anatomy = Anatomy(hf, processor, parts or Parts())
         admission.require_causal(anatomy, encoder)
     return Model(anatomy, encoder, _plain_name(name), files.revision)
 
@@ -129,11 +130,10 @@ def wrap(
         )
     admission.require_usable(model)
     encoder = Encoder(processor, hf, {}, template_kwargs or {})
-    anatomy = (
-        BridgeAnatomy(model, encoder.tokenizer)
-        if is_bridge
-        else Anatomy(hf, encoder.tokenizer, parts or Parts())
-    )
+    if is_bridge:
+        anatomy: Anatomy = BridgeAnatomy(model, processor)
+    else:
+        anatomy = Anatomy(hf, processor, parts or Parts())
     admission.require_causal(anatomy, encoder)
     return Model(anatomy, encoder, _plain_name(hf.config.name_or_path) or type(hf).__name__)
 

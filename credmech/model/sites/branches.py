@@ -6,7 +6,7 @@ adds the stream inside it. So a branch is whichever tensor makes the block's sum
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,49 +17,20 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.model.hooks.opaque import is_own
-from credmech.model.hooks.torch_hooks import first_input, first_tensor, override
+from credmech.model.hooks.torch_hooks import first_input, first_tensor, on_output, override
+from credmech.model.sites.points import Locations, Point, ProbePass, attach, unusable
+from credmech.sites import KINDS
 
-_MIXER = re.compile(r"att|mixer|mamba|conv|temporal|recurrent", re.IGNORECASE)
+_MIXER_NAME = re.compile(r"att|mixer|mamba|conv|temporal|recurrent", re.IGNORECASE)
 _HEAD_WIDTHS = ("head_v_dim", "v_head_dim", "head_dim", "head_size", "attention_head_size")
-_CLAMPED = 0.05
+_CLAMP_TOLERANCE = 0.05
 """How much of an MLP's output may differ from that of its last linear map."""
-_ROWS = 8
+_TRACED_TOKENS = 8
 """How many tokens of a pass are kept."""
 
 
 @dataclass(frozen=True)
-class Columns:
-    """Some heads' columns in a projection's output: `size` of them in every `stride`."""
-
-    start: int
-    stride: int
-    heads: int
-    size: int
-
-    def of(self, value: Float[Tensor, "*tokens width"]) -> Float[Tensor, "*tokens head d_head"]:
-        """A view of them."""
-        return value[..., self.start :].unfold(-1, self.size, self.stride)[..., : self.heads, :]
-
-
-@dataclass(frozen=True)
-class Point:
-    """A submodule's path in its block, and what turns its tensor into the site's.
-
-    `scale` is a number, or the name of a vector in the block that a branch is multiplied by.
-    """
-
-    path: str
-    scale: float | str = 1.0
-    heads: int = 0
-    columns: Columns | None = None
-
-
-Branches = dict[str, Point | str]
-"""For each kind of site inside a block: where it is, or why it cannot be right."""
-
-
-@dataclass(frozen=True)
-class Event:
+class TracedTensor:
     """A tensor that went into or came out of a submodule. A block's own path is empty."""
 
     path: str
@@ -68,25 +39,27 @@ class Event:
     eps: float
 
 
-def trace(blocks: Sequence[nn.Module], run: Callable[[], Any]) -> list[list[Event]]:
+def trace(blocks: Sequence[nn.Module], probe: ProbePass) -> list[list[TracedTensor]]:
     """Every per-token tensor that enters or leaves a submodule, in order, for each block."""
-    events: list[list[Event]] = [[] for _ in blocks]
-    tokens: list[torch.Size] = []
+    events: list[list[TracedTensor]] = [[] for _ in blocks]
+    token_shapes: list[torch.Size] = []
 
-    def note(log: list[Event], path: str, is_output: bool, value: Any) -> None:
+    def record(log: list[TracedTensor], path: str, is_output: bool, value: Any) -> None:
         if not isinstance(value, Tensor) or not value.is_floating_point():
             return
-        if not tokens:  # As the first block gets them, or flattened.
-            tokens.extend([value.shape[:-1], value.flatten(0, -2).shape[:1]])
-        if value.shape[:-1] in tokens:
+        if not token_shapes:  # As the first block gets them, or flattened.
+            token_shapes.extend([value.shape[:-1], value.flatten(0, -2).shape[:1]])
+        if value.shape[:-1] in token_shapes:
             # The first token's huge activations would drown every sum in rounding.
-            rows = value.flatten(0, -2)[1:_ROWS].to("cpu", torch.float32, copy=True)
-            log.append(Event(path, is_output, rows, torch.finfo(value.dtype).eps))
+            rows = value.flatten(0, -2)[1:_TRACED_TOKENS].to("cpu", torch.float32, copy=True)
+            log.append(TracedTensor(path, is_output, rows, torch.finfo(value.dtype).eps))
 
-    def traced(log: list[Event], path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        note(log, path, False, first_input(args, kwargs))
+    def traced(
+        log: list[TracedTensor], path: str, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        record(log, path, False, first_input(args, kwargs))
         output = forward(*args, **kwargs)
-        note(log, path, True, first_tensor(output))
+        record(log, path, True, first_tensor(output))
         return output
 
     # Not with hooks, which a wrapper that calls `forward` itself would pass by.
@@ -94,79 +67,135 @@ def trace(blocks: Sequence[nn.Module], run: Callable[[], Any]) -> list[list[Even
         for block, log in zip(blocks, events, strict=True):
             for path, module in block.named_modules():
                 override(stack, module, "forward", partial(traced, log, path, module.forward))
-        run()
+        probe()
     return events
 
 
-def find_branches(block: nn.Module, events: list[Event], n_heads: int | None) -> Branches:
+def find_branches(
+    blocks: Sequence[nn.Module], probe: ProbePass, named: Mapping[str, str], n_heads: int | None
+) -> list[Locations]:
+    """Locate the branches of each block. The paths that the user `named` are taken on trust."""
+    traces = trace(blocks, probe)
+    by_layer = [_find_in_block(*pair, n_heads) for pair in zip(blocks, traces, strict=True)]
+    for locations in by_layer:
+        for kind, path in named.items():
+            locations[kind] = Point(path, heads=(n_heads or 1) if KINDS[kind].by_head else 0)
+    return by_layer
+
+
+def verify_resid_mid(
+    blocks: Sequence[nn.Module], probe: ProbePass, branches: list[Locations]
+) -> list[Locations]:
+    """Keep each block's `resid_mid` only if adding to it does what adding to `attn_out` does."""
+    layers = [
+        layer
+        for layer, locations in enumerate(branches)
+        if isinstance(locations["resid_mid"], Point) and isinstance(locations["attn_out"], Point)
+    ]
+    offsets: dict[int, Tensor] = {}
+    next_inputs: dict[int, Tensor] = {}
+
+    def add_offset(layer: int, value: Tensor) -> Tensor:
+        return value + offsets.setdefault(layer, value.roll(1, -1).clone())
+
+    def outputs_with_offset(kind: str) -> dict[int, Tensor]:
+        """Each block's output with an offset at `kind`. Its input is the same in both passes."""
+        outputs: dict[int, Tensor] = {}
+
+        def keep(layer: int, value: Tensor) -> Tensor:
+            outputs[layer] = value.clone()
+            return next_inputs.setdefault(layer, outputs[layer]).clone()
+
+        with ExitStack() as stack:
+            for layer in layers:
+                point = branches[layer][kind]
+                assert isinstance(point, Point)
+                attach(stack, blocks[layer], kind, point, partial(add_offset, layer), [1])
+                on_output(stack, blocks[layer], partial(keep, layer))
+            probe()
+        return outputs
+
+    through_branch, directly = outputs_with_offset("attn_out"), outputs_with_offset("resid_mid")
+    verified = list(branches)
+    for layer in layers:
+        error = (directly[layer] - through_branch[layer]).float().norm()
+        if not error < 0.5 * offsets[layer].float().norm():
+            verified[layer] = unusable("the block keeps a copy of the stream that no hook reaches")
+    return verified
+
+
+def _find_in_block(block: nn.Module, events: list[TracedTensor], n_heads: int | None) -> Locations:
     """Where one block's `attn_out`, `resid_mid`, `mlp_out`, `z` and `post` are."""
-    kinds = ("z", "attn_out", "resid_mid", "post", "mlp_out")
-    ran = dict.fromkeys(event.path.split(".")[0] for event in events if event.path)
-    if inner := _wrapped_block(block, ran):
-        within = find_branches(block.get_submodule(inner), _inside(events, inner), n_heads)
-        return {
-            kind: replace(point, path=f"{inner}.{point.path}")
-            if isinstance(point, Point)
-            else point
-            for kind, point in within.items()
-        }
-    mixers = [n for n in ran if _MIXER.search(n) and any(block.get_submodule(n).children())]
+    children = dict.fromkeys(event.path.split(".")[0] for event in events if event.path)
+    if inner := _wrapped_block(block, children):
+        inner_locations = _find_in_block(
+            block.get_submodule(inner), _events_in(events, inner), n_heads
+        )
+        for kind, point in inner_locations.items():
+            if isinstance(point, Point):
+                inner_locations[kind] = replace(point, path=f"{inner}.{point.path}")
+        return inner_locations
+    mixers = [
+        n for n in children if _MIXER_NAME.search(n) and any(block.get_submodule(n).children())
+    ]
     mixer = next((name for name in mixers if "att" in name.lower()), next(iter(mixers), None))
     # A module that runs twice, such as one dropout for both branches, cannot stand for either.
     calls = Counter(event.path for event in events if event.is_output)
     events = [event for event in events if calls[event.path] <= 1]
-    if mixer is None or not all(event.value.isfinite().all() for event in events):
-        why = "it holds NaN values" if mixer else "no attention module ran in it on text"
-        return dict.fromkeys(kinds, why)
-    no_sum = "no submodules' outputs add up to what the block returns"
-    found: Branches = dict.fromkeys(kinds, no_sum)
-    found["z"] = _heads(block, mixer, events, n_heads)
+    if mixer is None:
+        return unusable("no attention module ran in it on text")
+    if not all(event.value.isfinite().all() for event in events):
+        return unusable("it holds NaN values")
+    locations = unusable("no submodules' outputs add up to what the block returns")
+    locations["z"] = _find_z(block, mixer, events, n_heads)
     stream = [event for event in events if event.value.shape == events[0].value.shape]
-    after = max(
-        (i for i, e in enumerate(stream) if e.is_output and _within(e.path, mixer)), default=0
+    mixer_end = max(
+        (i for i, e in enumerate(stream) if e.is_output and _is_within(e.path, mixer)), default=0
     )
-    attention = _addition(block, stream, 0, after)
+    attention = _find_branch(block, stream, 0, mixer_end)
     if attention is not None and attention[1] < len(stream) - 1:
-        found["attn_out"], middle = attention
-        found["resid_mid"] = Point(stream[middle].path)
-        if mlp := _addition(block, stream, middle, middle):
-            found["mlp_out"] = mlp[0]
+        locations["attn_out"], middle = attention
+        locations["resid_mid"] = Point(stream[middle].path)
+        if mlp := _find_branch(block, stream, middle, middle):
+            locations["mlp_out"] = mlp[0]
     elif attention is not None:
-        found["attn_out"] = attention[0]
-        found["resid_mid"] = found["mlp_out"] = "the block has no MLP"
-    elif pair := _parallel(stream, mixer):
-        found["attn_out"], found["mlp_out"] = pair
-        found["resid_mid"] = "attention and MLP run in parallel, so no stream lies between them"
-    mlp_out = found["mlp_out"]
-    found["post"] = mlp_out if isinstance(mlp_out, str) else _neurons(block, mixer, events, mlp_out)
-    return found
+        locations["attn_out"] = attention[0]
+        locations["resid_mid"] = locations["mlp_out"] = "the block has no MLP"
+    elif pair := _find_parallel_branches(stream, mixer):
+        locations["attn_out"], locations["mlp_out"] = pair
+        locations["resid_mid"] = "attention and MLP run in parallel, so no stream lies between them"
+    mlp_out = locations["mlp_out"]
+    locations["post"] = (
+        mlp_out if isinstance(mlp_out, str) else _find_post(block, mixer, events, mlp_out)
+    )
+    return locations
 
 
 def _wrapped_block(block: nn.Module, children: Iterable[str]) -> str | None:
-    """In a user's wrapper, the child that holds the checkpoint's block: attention lies within."""
+    """If `block` is a user's wrapper, the name of the child that is the checkpoint's block."""
     if is_own(block):
         return None
     for name in children:
         below = (path for path, _ in block.get_submodule(name).named_modules())
-        if not _MIXER.search(name) and any(map(_MIXER.search, below)):
+        if not _MIXER_NAME.search(name) and any(map(_MIXER_NAME.search, below)):
             return name
     return None
 
 
-def _inside(events: list[Event], child: str) -> list[Event]:
-    """The events as a child sees them."""
-    inside = (event for event in events if _within(event.path, child))
+def _events_in(events: list[TracedTensor], child: str) -> list[TracedTensor]:
+    """The events inside a child module, with paths relative to it."""
+    inside = (event for event in events if _is_within(event.path, child))
     return [replace(event, path=event.path[len(child) + 1 :]) for event in inside]
 
 
-def _within(path: str, parent: str) -> bool:
+def _is_within(path: str, parent: str) -> bool:
     return path == parent or path.startswith(parent + ".")
 
 
-def _addition(
-    block: nn.Module, stream: list[Event], start: int, after: int
+def _find_branch(
+    block: nn.Module, stream: list[TracedTensor], start: int, after: int
 ) -> tuple[Point, int] | None:
-    """The first later state that is `stream[start]` plus a submodule's output, and that output."""
+    """The first output that is added to `stream[start]`, and the index of the sum past `after`."""
     for end in range(after + 1, len(stream)):
         state = stream[end]
         if state.is_output and state.path:
@@ -178,43 +207,46 @@ def _addition(
             for branch in reversed(stream[start + 1 : end]):
                 if not branch.is_output:
                     continue
-                for scale, factor in _scales(block, branch).items():
+                for scale, factor in _candidate_scales(block, branch).items():
                     if _adds_up(added, factor * branch.value, state):
                         return Point(branch.path, scale), end
     return None
 
 
-def _scales(block: nn.Module, branch: Event) -> dict[float | str, float | Tensor]:
+def _candidate_scales(block: nn.Module, branch: TracedTensor) -> dict[float | str, float | Tensor]:
     """1, and the constants and vectors (a layer scale) that a block might multiply a branch by."""
     owners = (block, block.get_submodule(branch.path.split(".")[0]))
     constants = [v for owner in owners for v in vars(owner).values() if isinstance(v, float) and v]
-    scales: dict[float | str, float | Tensor] = {each: each for each in [1.0, *constants]}
+    scales: dict[float | str, float | Tensor] = {scale: scale for scale in [1.0, *constants]}
     for name, vector in block.named_parameters(recurse=False):
         if vector.shape == branch.value.shape[1:] and not vector.is_meta and vector.all():
             scales[name] = vector.to("cpu", torch.float32)
     return scales
 
 
-def _parallel(stream: list[Event], mixer: str) -> tuple[Point, Point] | None:
+def _find_parallel_branches(stream: list[TracedTensor], mixer: str) -> tuple[Point, Point] | None:
+    """The outputs of attention and MLP, if both are added to the block's input at once."""
     added = stream[-1].value - stream[0].value
     outputs = [event for event in reversed(stream[:-1]) if event.is_output]
-    for attention in (event for event in outputs if _within(event.path, mixer)):
-        for mlp in (event for event in outputs if not _MIXER.search(event.path.split(".")[0])):
+    for attention in (event for event in outputs if _is_within(event.path, mixer)):
+        for mlp in (event for event in outputs if not _MIXER_NAME.search(event.path.split(".")[0])):
             if _adds_up(added, attention.value + mlp.value, stream[-1]):
                 return Point(attention.path), Point(mlp.path)
     return None
 
 
-def _adds_up(added: Tensor, branch: Tensor, state: Event) -> bool:
+def _adds_up(added: Tensor, branch: Tensor, state: TracedTensor) -> bool:
     """Whether `branch` explains `added` to rounding, and far better than nothing would."""
     error = (added - branch).norm()
     rounding = 2 * state.eps * (state.value.norm() + branch.norm())
     return bool(error <= rounding and error < 0.25 * added.norm())
 
 
-def _heads(block: nn.Module, mixer: str, events: list[Event], n_heads: int | None) -> Point | str:
+def _find_z(
+    block: nn.Module, mixer: str, events: list[TracedTensor], n_heads: int | None
+) -> Point | str:
     """`z` is what enters the last linear map of the attention module, with any adapter on it."""
-    entered = {e.path: e for e in events if _within(e.path, mixer) and not e.is_output}
+    entered = {e.path: e for e in events if _is_within(e.path, mixer) and not e.is_output}
     if last := _last_projection(block, list(entered), mixer):
         projection, owner = last
         width = entered[projection].value.shape[-1]
@@ -227,40 +259,50 @@ def _heads(block: nn.Module, mixer: str, events: list[Event], n_heads: int | Non
     return f"its {mixer} module has no output projection over heads"
 
 
-def _neurons(block: nn.Module, mixer: str, events: list[Event], mlp_out: Point) -> Point | str:
+def _find_post(
+    block: nn.Module, mixer: str, events: list[TracedTensor], mlp_out: Point
+) -> Point | str:
     """`post` is what enters the MLP's last linear map, if that makes the MLP's whole output."""
     end = max(i for i, event in enumerate(events) if event.path == mlp_out.path)
-    own = [event for event in events[: end + 1] if not _within(event.path, mixer)]
+    mlp_events = [event for event in events[: end + 1] if not _is_within(event.path, mixer)]
     if any("expert" in path for path, _ in block.named_modules()):
         return "a mixture of experts has no one layer of neurons"
-    if last := _last_projection(block, [event.path for event in own if not event.is_output], ""):
-        outputs = {event.path: event.value for event in own if event.is_output}
-        inputs = {event.path: event.value for event in own if not event.is_output}
-        made, mlp = outputs.get(last[0]), last[0].split(".")[0]
+    if last := _last_projection(
+        block, [event.path for event in mlp_events if not event.is_output], ""
+    ):
+        outputs = {event.path: event.value for event in mlp_events if event.is_output}
+        inputs = {event.path: event.value for event in mlp_events if not event.is_output}
+        projected, mlp = outputs.get(last[0]), last[0].split(".")[0]
         linear = [path for path in inputs if is_linear(block.get_submodule(path))]
         if torch.equal(inputs[last[0]], inputs[linear[0]]):
             return "its MLP's last linear map cannot be told from the whole MLP"
-        for whole in (outputs.get(mlp), outputs[mlp_out.path]):
-            if made is None or whole is None or made.shape != whole.shape:
+        for mlp_output in (outputs.get(mlp), outputs[mlp_out.path]):
+            if projected is None or mlp_output is None or projected.shape != mlp_output.shape:
                 continue
-            if (made - whole).norm() <= _CLAMPED * whole.norm():  # Gemma 4 clamps the output.
+            if (
+                projected - mlp_output
+            ).norm() <= _CLAMP_TOLERANCE * mlp_output.norm():  # Gemma 4 clamps the output.
                 return Point(last[0])
     return "no linear map makes its MLP's output"
 
 
-def _last_projection(block: nn.Module, entered: list[str], top: str) -> tuple[str, str] | None:
+def _last_projection(
+    block: nn.Module, entered: list[str], default_owner: str
+) -> tuple[str, str] | None:
     """The last linear map among some modules, with any adapter on it, and the module it is in."""
     linear = [path for path in entered if is_linear(block.get_submodule(path))]
-    owners = {path: _own_ancestor(block, path) for path in linear}
+    owners = {path: _checkpoint_ancestor(block, path) for path in linear}
     # A map outside all of the checkpoint's modules is an adapter around a branch as a whole.
     linear = [path for path in linear if owners[path]] or linear
     if not linear:
         return None
-    owner = owners[linear[-1]] or top
-    around = [path for path in entered if _within(linear[-1], path) and len(path) > len(owner)]
+    owner = owners[linear[-1]] or default_owner
+    wrappers = [path for path in entered if _is_within(linear[-1], path) and len(path) > len(owner)]
     # A Sequential right under the block is a whole MLP, and no adapter.
-    around = [p for p in around if "." in p or type(block.get_submodule(p)) is not nn.Sequential]
-    return min(around, key=len, default=linear[-1]), owner
+    wrappers = [
+        p for p in wrappers if "." in p or type(block.get_submodule(p)) is not nn.Sequential
+    ]
+    return min(wrappers, key=len, default=linear[-1]), owner
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -268,7 +310,7 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
-def _own_ancestor(block: nn.Module, path: str) -> str:
+def _checkpoint_ancestor(block: nn.Module, path: str) -> str:
     """The nearest module above `path` that is the checkpoint's own, or "" for the block."""
     while (path := path.rpartition(".")[0]) and not is_own(block.get_submodule(path)):
         pass

@@ -1,10 +1,10 @@
-"""The stream around a block that a pass may leave out, as Mllama does cross-attention on text.
+"""Hook the stream around a block that a pass may skip, as Mllama skips cross-attention on text.
 
-Such a block passes the stream on unchanged. If it does not run, what is attached to its input and
-output acts on the input of the next module that does.
+Such a block leaves the stream unchanged. If it does not run, the hooks on its input and output act
+on the input of the next module that does.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from credmech.model.hooks.torch_hooks import Change, Mark, marks_on, on_call, on_input, on_output
+from credmech.model.sites.points import ProbePass
 from credmech.sites import Site
 
 
@@ -24,7 +25,7 @@ class _Bypass(Mark):
 
 
 def find_successors(
-    decoder: nn.Module, blocks: Sequence[nn.Module], probe: Callable[[], object]
+    decoder: nn.Module, blocks: Sequence[nn.Module], probe: ProbePass
 ) -> dict[int, nn.Module]:
     """For each block that `probe` leaves out, the next block that runs, or the final norm."""
     called: list[nn.Module] = []
@@ -34,7 +35,7 @@ def find_successors(
         probe()
     stream = [*blocks, called[-1]]
     return {
-        layer: _first_of(stream[layer:], called)
+        layer: next(module for module in stream[layer:] if module in called)
         for layer, block in enumerate(blocks)
         if block not in called
     }
@@ -46,23 +47,20 @@ def on_bypass(
     """In the passes that leave `block` out, pass its successor's input through `change`."""
     bypass = _Bypass(site, change)
 
-    def note(stream: Any) -> Any:
+    def note_run(stream: Any) -> Any:
         bypass.block_ran = True
         return stream
 
-    on_output(stack, block, note)
+    on_output(stack, block, note_run)
     stack.enter_context(successor.register_forward_pre_hook(bypass))
     on_input(stack, successor, partial(_apply_all, successor, bypass), first=True)
 
 
 def _apply_all(successor: nn.Module, caller: _Bypass, stream: Tensor) -> Tensor:
-    """The first bypass applies them all, in the order of their sites."""
+    """The first bypass on a module applies all of them, in the order of their sites."""
     bypasses = marks_on(successor, _Bypass)
-    for bypass in sorted(bypasses, key=lambda b: b.site.order) if caller is bypasses[0] else ():
-        stream = stream if bypass.block_ran else bypass.change(stream)
-        bypass.block_ran = False
+    if caller is bypasses[0]:
+        for bypass in sorted(bypasses, key=lambda bypass: bypass.site.order):
+            stream = stream if bypass.block_ran else bypass.change(stream)
+            bypass.block_ran = False
     return stream
-
-
-def _first_of(modules: Sequence[nn.Module], called: Collection[nn.Module]) -> nn.Module:
-    return next(module for module in modules if module in called)

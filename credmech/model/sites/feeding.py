@@ -14,10 +14,11 @@ from typing import Any
 
 import einops
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from credmech.model.hooks.kernel import Call, KernelHook, on_kernel
+from credmech.model.hooks.computed import Tokens
+from credmech.model.hooks.kernel import KernelCall, KernelHook, on_kernel
 from credmech.model.hooks.products import plain_weight
 from credmech.model.hooks.torch_hooks import (
     Stop,
@@ -27,37 +28,40 @@ from credmech.model.hooks.torch_hooks import (
     on_output,
     override,
 )
-from credmech.model.sites.branches import Columns
 from credmech.model.sites.heads import ROLES
+from credmech.model.sites.points import HeadColumns
 
-Tokens = Int[Tensor, " n"]
-"""Indices into a pass's tokens, flattened lane by lane."""
 Streams = Float[Tensor, "n d_model"]
-ByHead = Float[Tensor, "lane head column d_head"]
+ByHead = Float[Tensor, "batch head position d_head"]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A module that reads the stream, after a `norm` or none."""
+    """A module that reads the residual stream, with the norm before it, if any."""
 
     module: nn.Module
     norm: nn.Module | None
 
     def normed(self, streams: Float[Tensor, "*batch d_model"], like: Tensor) -> Tensor:
+        """Apply the norm to `streams`, in the dtype and on the device of `like`."""
         streams = streams.to(like)
         return streams if self.norm is None else self.norm(streams).to(like)
 
-    def with_streams(self, given: Tensor, tokens: Tokens, streams: Streams) -> Tensor:
+    def with_streams(self, module_input: Tensor, tokens: Tokens, streams: Streams) -> Tensor:
         """The module's input, with some tokens' streams replaced."""
-        normed = self.normed(streams[None], given)[0]
-        return given.flatten(0, -2).index_copy(0, tokens.to(given.device), normed).view_as(given)
+        normed = self.normed(streams[None], module_input)[0]
+        return (
+            module_input.flatten(0, -2)
+            .index_copy(0, tokens.to(module_input.device), normed)
+            .view_as(module_input)
+        )
 
 
 @dataclass(frozen=True)
 class AttentionEntry(Entry):
-    """`projections` has the module and its columns for each of q, k and v."""
+    """An attention module. `projections` has the module and columns of each of q, k and v."""
 
-    projections: Mapping[str, tuple[nn.Module, Columns]]
+    projections: Mapping[str, tuple[nn.Module, HeadColumns]]
 
     @property
     def n_heads(self) -> int:
@@ -72,8 +76,8 @@ class AttentionEntry(Entry):
 def feed_mlp(
     stack: ExitStack, entry: Entry, tokens: Tokens, streams: Callable[[], Streams]
 ) -> None:
-    """Have an MLP read `streams()` at some tokens."""
-    on_input(stack, entry.module, lambda given: entry.with_streams(given, tokens, streams()))
+    """Make an MLP read `streams()` at `tokens`, in place of its block's stream."""
+    on_input(stack, entry.module, lambda state: entry.with_streams(state, tokens, streams()))
 
 
 def feed_some_heads(
@@ -83,18 +87,24 @@ def feed_some_heads(
     streams: Streams,
     chosen: Bool[Tensor, "n role head"],
 ) -> None:
-    """Have the `chosen` queries, keys and values read one other stream."""
+    """Make the `chosen` queries, keys and values read `streams` at `tokens`."""
 
-    def change(call: Call) -> None:
-        other = attention.again(entry.with_streams(attention.input, tokens, streams))
-        lanes, heads, width, _ = call.q.shape
-        marks = chosen.new_zeros(lanes * width, len(ROLES), heads).index_copy(0, tokens, chosen)
-        by_role = einops.rearrange(marks, "(b p) role head -> role b head p 1", p=width)
+    def change(call: KernelCall) -> None:
+        other = attention.rerun(entry.with_streams(attention.input, tokens, streams))
+        batch_size, heads, width, _ = call.q.shape
+        is_chosen = chosen.new_zeros(batch_size * width, len(ROLES), heads).index_copy(
+            0, tokens, chosen
+        )
+        by_role = einops.rearrange(is_chosen, "(b p) role head -> role b head p 1", p=width)
         for role, is_fed in zip(ROLES, by_role.to(call.q.device), strict=True):
-            own, fed = (_ungrouped(getattr(each, role), heads) for each in (call, other))
-            setattr(call, role, _ending_in(own, fed.where(is_fed, own[:, :, -width:])))
+            original, fed = (_repeat_kv(getattr(source, role), heads) for source in (call, other))
+            setattr(
+                call,
+                role,
+                _with_last_positions(original, fed.where(is_fed, original[:, :, -width:])),
+            )
 
-    attention = _Attention(stack, entry, change)
+    attention = _AttentionHook(stack, entry, change)
 
 
 def feed_each_head(
@@ -103,68 +113,74 @@ def feed_each_head(
     tokens: Tokens,
     streams: Callable[[], Float[Tensor, "role head n d_model"]],
 ) -> None:
-    """Have every head's query, key and value read a stream of its own.
+    """Make every head's query, key and value read a separate stream at `tokens`.
 
     A projection has columns for one member of each group, so the steps between it and the kernel
     run once for each member.
     """
     projected: dict[str, Float[Tensor, "member n head d_head"]] = {}
-    unfed: dict[nn.Module, Tensor] = {}
+    original_outputs: dict[nn.Module, Tensor] = {}
     member = 0
 
     def write(projection: nn.Module, output: Tensor) -> Tensor:
         if not projected:
             by_role = zip(ROLES, entry.normed(streams(), attention.input), strict=True)
-            projected.update({role: _projected(*entry.projections[role], x) for role, x in by_role})
-        unfed.setdefault(projection, output)
+            projected.update(
+                {role: _project_by_head(*entry.projections[role], x) for role, x in by_role}
+            )
+        original_outputs.setdefault(projection, output)
         flat, index = output.flatten(0, -2), tokens.to(output.device)
         rows = flat[index]
         for role, (module, columns) in entry.projections.items():
             if module is projection:
-                places = columns.of(torch.arange(flat.shape[1], device=flat.device)).flatten()
+                column_indices = columns.of(
+                    torch.arange(flat.shape[1], device=flat.device)
+                ).flatten()
                 values = projected[role][0 if role == "q" else member]
-                rows = rows.index_copy(1, places, values.flatten(1).to(rows))
+                rows = rows.index_copy(1, column_indices, values.flatten(1).to(rows))
         return flat.index_copy(0, index, rows).view_as(output)
 
-    def change(call: Call) -> None:
+    def change(call: KernelCall) -> None:
         nonlocal member
         calls, (_, heads, width, _) = [call], call.q.shape
-        with ExitStack() as again:
-            for projection, output in unfed.items():
-                override(again, projection, "forward", lambda *_, out=output: out)
+        with ExitStack() as rerun_stack:
+            for projection, output in original_outputs.items():
+                override(rerun_stack, projection, "forward", lambda *_, out=output: out)
             for member in range(1, entry.group):  # noqa: B007
-                calls.append(attention.again(attention.input))
+                calls.append(attention.rerun(attention.input))
         for role in "kv" if entry.group > 1 else ():
-            members = torch.stack([getattr(each, role)[:, :, -width:] for each in calls], 2)
-            whole = _ungrouped(getattr(call, role), heads)
-            setattr(call, role, _ending_in(whole, members.flatten(1, 2)))
+            members = torch.stack(
+                [getattr(member_call, role)[:, :, -width:] for member_call in calls], 2
+            )
+            repeated = _repeat_kv(getattr(call, role), heads)
+            setattr(call, role, _with_last_positions(repeated, members.flatten(1, 2)))
         # This closure lies in a cycle, and these hold the pass's graph.
         projected.clear()
-        unfed.clear()
+        original_outputs.clear()
 
-    attention = _Attention(stack, entry, change)
+    attention = _AttentionHook(stack, entry, change)
     for projection in {module for module, _ in entry.projections.values()}:
         on_output(stack, projection, partial(write, projection))
 
 
-class _Attention:
-    """Hands an attention module's kernel call to `change`, which must ungroup keys and values."""
+class _AttentionHook:
+    """Passes an attention module's kernel call to `change`, which must repeat the KV heads."""
 
     def __init__(
-        self, stack: ExitStack, entry: AttentionEntry, change: Callable[[Call], None]
+        self, stack: ExitStack, entry: AttentionEntry, change: Callable[[KernelCall], None]
     ) -> None:
         self._module, self._change = entry.module, change
-        self._given: Any = None
-        self._caught: list[Call] | None = None
-        on_call(stack, entry.module, self._note)
+        self._arguments: Any = None
+        self._rerun_calls: list[KernelCall] | None = None
+        on_call(stack, entry.module, self._note_arguments)
         on_kernel(stack, entry.module, KernelHook(before=self._before))
         override(stack, entry.module, "num_key_value_groups", 1)
 
     @property
-    def input(self) -> Float[Tensor, "lane column d_model"]:
-        return first_input(*self._given)
+    def input(self) -> Float[Tensor, "batch position d_model"]:
+        return first_input(*self._arguments)
 
-    def again(self, state: Float[Tensor, "lane column d_model"]) -> Call:
+    def rerun(self, state: Float[Tensor, "batch position d_model"]) -> KernelCall:
         """What the kernel would be given for another input, with no KV cache."""
 
         def swapped(value: Any) -> Any:
@@ -175,42 +191,46 @@ class _Attention:
             # A module may leave its keys in a dict, for later layers.
             return copy(value) if isinstance(value, Mapping) else value
 
-        args, kwargs = self._given
-        caught = self._caught = []
+        args, kwargs = self._arguments
+        caught = self._rerun_calls = []
         with suppress(Stop):
             self._module.forward(*map(swapped, args), **{k: swapped(v) for k, v in kwargs.items()})
-        self._caught = None
+        self._rerun_calls = None
         return caught[0]
 
-    def _note(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self._given = args, kwargs
+    def _note_arguments(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._arguments = args, kwargs
 
-    def _before(self, call: Call) -> None:
-        if self._caught is not None:
-            self._caught.append(call)
+    def _before(self, call: KernelCall) -> None:
+        if self._rerun_calls is not None:
+            self._rerun_calls.append(call)
             raise Stop
         self._change(call)
-        self._given = None
+        self._arguments = None
 
 
-def _projected(
-    projection: Any, columns: Columns, states: Float[Tensor, "query_head n d_model"]
+def _project_by_head(
+    projection: Any, columns: HeadColumns, states: Float[Tensor, "query_head n d_model"]
 ) -> Float[Tensor, "member n head d_head"]:
     """Each query head's state through its own columns, or its group's."""
     grouped = einops.rearrange(states, "(head g) n d -> head (g n) d", head=columns.heads)
     if (weight := plain_weight(projection)) is None:  # With an adapter, it computes all columns.
-        wholes = (columns.of(projection.forward(own[None])[0]) for own in grouped)
-        found = torch.stack([whole[:, head] for head, whole in enumerate(wholes)])
+        outputs = (columns.of(projection.forward(head_states[None])[0]) for head_states in grouped)
+        projected = torch.stack([output[:, head] for head, output in enumerate(outputs)])
     else:
-        found = grouped @ columns.of(weight.T).transpose(0, 1)
-        found = found if projection.bias is None else found + columns.of(projection.bias)[:, None]
-    return einops.rearrange(found, "head (g n) d -> g n head d", n=states.shape[1])
+        projected = grouped @ columns.of(weight.T).transpose(0, 1)
+        projected = (
+            projected
+            if projection.bias is None
+            else projected + columns.of(projection.bias)[:, None]
+        )
+    return einops.rearrange(projected, "head (g n) d -> g n head d", n=states.shape[1])
 
 
-def _ungrouped(values: ByHead, heads: int) -> ByHead:
+def _repeat_kv(values: ByHead, heads: int) -> ByHead:
     return values.repeat_interleave(heads // values.shape[1], 1)
 
 
-def _ending_in(values: ByHead, last: ByHead) -> ByHead:
-    """The keys of a pass's own tokens come after those of its KV cache."""
+def _with_last_positions(values: ByHead, last: ByHead) -> ByHead:
+    """Replace the last positions of `values`. Those before them come from the KV cache."""
     return torch.cat([values[:, :, : -last.shape[2]], last], 2)

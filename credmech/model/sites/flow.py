@@ -1,14 +1,13 @@
-"""How a block reads the stream and adds to it, which paths and circuits rest on.
+"""How a block reads the residual stream and adds to it, for path patching and circuits.
 
-An entry is found by the numbers of one short pass, and then tried: a head or MLP that is fed
-another stream must put out what it does when the whole block is given that stream.
+The modules that read the stream are guessed from one short pass, and then tested: a head or MLP
+that is fed another stream must put out what it does when the whole block is given that stream.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from credmech.model.devices import is_out_of_memory
 from credmech.model.hooks.computed import agrees
 from credmech.model.hooks.torch_hooks import on_input
-from credmech.model.sites.branches import Event, Point, trace
+from credmech.model.sites.branches import TracedTensor, trace
 from credmech.model.sites.feeding import (
     AttentionEntry,
     Entry,
@@ -25,17 +24,17 @@ from credmech.model.sites.feeding import (
     feed_some_heads,
 )
 from credmech.model.sites.heads import ROLES
+from credmech.model.sites.locator import SiteLocator
+from credmech.model.sites.points import Point
+from credmech.sites import Search
 
-if TYPE_CHECKING:
-    from credmech.model.sites.tower import Tower
-
-Seen = dict[tuple[str, int], Tensor]
+ProbeActivations = dict[tuple[str, int], Tensor]
 """The tensors of a short pass, by kind of site and layer, on the CPU."""
 
 
 @dataclass(frozen=True)
 class Flow:
-    """One block.
+    """How one block's branches combine.
 
     Args:
         is_sum: The next block gets this one's input plus `attn_out` plus `mlp_out`.
@@ -60,20 +59,25 @@ class Entries:
     mlp: Entry | str
 
 
-def find_flows(tower: "Tower", has_middle: Sequence[bool], eps: float) -> list[Flow]:
-    """Each block's flow. In one that `has_middle`, a stream lies between attention and MLP."""
+def find_flows(tower: SiteLocator) -> list[Flow]:
+    """Find how the branches of each block combine."""
     traces, flows = trace(tower.blocks, tower.probe), []
     for layer, events in enumerate(traces):
         block, outputs = tower.blocks[layer], {e.path: e.value for e in events if e.is_output}
         points = {kind: tower.point(kind, layer) for kind in ("z", "attn_out", "mlp_out")}
-        found = {kind: point for kind, point in points.items() if isinstance(point, Point)}
-        made = {kind: outputs[point.path] for kind, point in found.items()}
-        added = [made[k] * scale_of(block, found[k], made[k]) for k in found if k != "z"]
-        after = traces[layer + 1][0] if layer + 1 < len(traces) else events[-1]
-        is_sum = len(added) == 2 and agrees(events[0].value + sum(added), after.value, eps)
-        adds_up = {"z", "attn_out"} <= made.keys() and torch.equal(made["z"], made["attn_out"])
+        usable = {kind: point for kind, point in points.items() if isinstance(point, Point)}
+        values = {kind: outputs[point.path] for kind, point in usable.items()}
+        added = [values[k] * scale_of(block, usable[k], values[k]) for k in usable if k != "z"]
+        next_input = traces[layer + 1][0] if layer + 1 < len(traces) else events[-1]
+        is_sum = len(added) == 2 and agrees(
+            events[0].value + sum(added), next_input.value, tower.eps
+        )
+        adds_up = {"z", "attn_out"} <= values.keys() and torch.equal(
+            values["z"], values["attn_out"]
+        )
         # Where attention adds nothing, the numbers alone cannot tell.
-        mlp = not has_middle[layer] and _mlp_path(tower, layer, events)
+        has_middle = isinstance(tower.locations(Search.BRANCHES)[layer]["resid_mid"], Point)
+        mlp = not has_middle and _mlp_path(tower, layer, events)
         is_parallel = bool(mlp and _before_norm(block, events, mlp)[1].equal(events[0].value))
         flows.append(Flow(is_sum, adds_up, is_parallel))
     return flows
@@ -84,57 +88,60 @@ def scale_of(block: nn.Module, point: Point, like: Tensor) -> Tensor | float:
     return getattr(block, point.scale).to(like) if isinstance(point.scale, str) else point.scale
 
 
-def find_entries(tower: "Tower", flows: Sequence[Flow], eps: float) -> list[Entries]:
-    """Each block's entries."""
+def find_entries(tower: SiteLocator, flows: Sequence[Flow]) -> list[Entries]:
+    """Find and test the modules at which each block reads the stream."""
     traces = trace(tower.blocks, tower.probe)
-    guessed = [_guess(tower, layer, events) for layer, events in enumerate(traces)]
-    own = _run(tower, {})
-    others = {key: value.flip(1) for key, value in own.items() if key[0] == "resid_pre"}
-    other = _run(tower, others)
-    tokens = torch.arange(own["resid_pre", 0].shape[1])
+    guessed = [_guess_entries(tower, layer, events) for layer, events in enumerate(traces)]
+    clean = _record_pass(tower, {})
+    reversed_inputs = {key: value.flip(1) for key, value in clean.items() if key[0] == "resid_pre"}
+    corrupted = _record_pass(tower, reversed_inputs)
+    tokens = torch.arange(clean["resid_pre", 0].shape[1])
 
-    def feed(each: bool, stack: ExitStack, layer: int) -> None:
+    def feed(per_head: bool, stack: ExitStack, layer: int) -> None:
         """The even heads and the MLP get the other stream."""
-        entries, stream = guessed[layer], other["resid_pre", layer][0]
+        entries, stream = guessed[layer], corrupted["resid_pre", layer][0]
         if isinstance(entries.mlp, Entry):
-            middle = stream if flows[layer].is_parallel else stream + other["attn_out", layer][0]
+            middle = (
+                stream if flows[layer].is_parallel else stream + corrupted["attn_out", layer][0]
+            )
             feed_mlp(stack, entries.mlp, tokens, lambda: middle)
         if isinstance(entry := entries.some_heads, AttentionEntry):
             is_even = (torch.arange(entry.n_heads) % 2 == 0).expand(len(ROLES), -1)
-            mixed = stream.where(is_even[..., None, None], own["resid_pre", layer])
-            if each:
+            mixed = stream.where(is_even[..., None, None], clean["resid_pre", layer])
+            if per_head:
                 feed_each_head(stack, entry, tokens, lambda: mixed)
             else:
                 feed_some_heads(stack, entry, tokens, stream, is_even.expand(len(tokens), -1, -1))
 
-    def heads_agree(fed: Seen, layer: int) -> bool:
-        wanted = own["z", layer].clone()
-        wanted[:, :, ::2] = other["z", layer][:, :, ::2]
-        return agrees(fed["z", layer][0], wanted[0], eps)
+    def heads_agree(fed: ProbeActivations, layer: int) -> bool:
+        expected = clean["z", layer].clone()
+        expected[:, :, ::2] = corrupted["z", layer][:, :, ::2]
+        return agrees(fed["z", layer][0], expected[0], tower.eps)
 
     try:
-        some, each = (_run(tower, own, partial(feed, each)) for each in (False, True))
+        fed_some = _record_pass(tower, clean, partial(feed, False))
+        fed_each = _record_pass(tower, clean, partial(feed, True))
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
-        why = f"the model fails when a part is given another stream ({error!r:.80})"
-        return [Entries(why, why, why)] * len(guessed)
-    found = []
+        reason = f"the model fails when a part is given another stream ({error!r:.80})"
+        return [Entries(reason, reason, reason)] * len(guessed)
+    verified = []
     for layer, entries in enumerate(guessed):
         if isinstance(entries.mlp, Entry) and not agrees(
-            some["mlp_out", layer][0], other["mlp_out", layer][0], eps
+            fed_some["mlp_out", layer][0], corrupted["mlp_out", layer][0], tower.eps
         ):
             entries = replace(entries, mlp="its MLP reads the stream in more than one place")
-        if isinstance(entries.some_heads, Entry) and not heads_agree(some, layer):
-            why = "its heads read more than their queries, keys and values, such as a gate"
-            entries = replace(entries, some_heads=why, each_head=why)
-        if isinstance(entries.each_head, Entry) and not heads_agree(each, layer):
+        if isinstance(entries.some_heads, Entry) and not heads_agree(fed_some, layer):
+            reason = "its heads read more than their queries, keys and values, such as a gate"
+            entries = replace(entries, some_heads=reason, each_head=reason)
+        if isinstance(entries.each_head, Entry) and not heads_agree(fed_each, layer):
             entries = replace(entries, each_head="it normalises all heads' queries together")
-        found.append(entries)
-    return found
+        verified.append(entries)
+    return verified
 
 
-def _guess(tower: "Tower", layer: int, events: list[Event]) -> Entries:
+def _guess_entries(tower: SiteLocator, layer: int, events: list[TracedTensor]) -> Entries:
     block = tower.blocks[layer]
     points = {kind: tower.point(kind, layer) for kind in ("z", *ROLES, "attn_out", "mlp_out")}
 
@@ -158,7 +165,7 @@ def _guess(tower: "Tower", layer: int, events: list[Event]) -> Entries:
     return Entries(attention, attention, mlp or "no module of its MLP was found")
 
 
-def _mlp_path(tower: "Tower", layer: int, events: list[Event]) -> str:
+def _mlp_path(tower: SiteLocator, layer: int, events: list[TracedTensor]) -> str:
     """The first module with a matrix that runs outside attention, or ""."""
     if isinstance(z := tower.point("z", layer), str):
         return ""
@@ -170,48 +177,51 @@ def _mlp_path(tower: "Tower", layer: int, events: list[Event]) -> str:
 
 
 def _before_norm(
-    block: nn.Module, events: list[Event], path: str
+    block: nn.Module, events: list[TracedTensor], path: str
 ) -> tuple[nn.Module | None, Tensor]:
     """The norm that makes a module's input, if any, and the stream that it is made of."""
-    place = next(n for n, event in enumerate(events) if event.path == path)
-    inputs = {event.path: event.value for event in events[:place] if not event.is_output}
-    makers = [
+    index = next(n for n, event in enumerate(events) if event.path == path)
+    inputs = {event.path: event.value for event in events[:index] if not event.is_output}
+    producers = [
         event.path
-        for event in events[:place]
+        for event in events[:index]
         if event.is_output
-        and torch.equal(event.value, events[place].value)
+        and torch.equal(event.value, events[index].value)
         and not _has_matrix(block.get_submodule(event.path))
     ]
-    if makers:  # The first is the norm, and an adapter's wrapper may lie around it.
+    if producers:  # The first is the norm, and an adapter's wrapper may lie around it.
         outermost = min(
-            (each for each in makers if f"{makers[0]}.".startswith(f"{each}.")), key=len
+            (producer for producer in producers if f"{producers[0]}.".startswith(f"{producer}.")),
+            key=len,
         )
         return block.get_submodule(outermost), inputs[outermost]
-    return None, events[place].value
+    return None, events[index].value
 
 
 def _has_matrix(module: nn.Module) -> bool:
     return any(weight.ndim > 1 for weight in module.parameters())
 
 
-def _run(
-    tower: "Tower", inputs: Seen, feed: Callable[[ExitStack, int], None] | None = None
-) -> Seen:
+def _record_pass(
+    tower: SiteLocator,
+    inputs: ProbeActivations,
+    feed: Callable[[ExitStack, int], None] | None = None,
+) -> ProbeActivations:
     """A short pass in which each block is given its `resid_pre` from `inputs`, if that has one."""
-    seen: Seen = {}
+    activations: ProbeActivations = {}
 
     def keep(key: tuple[str, int], value: Tensor) -> Tensor:
-        seen[key] = value.to("cpu", copy=True)
+        activations[key] = value.to("cpu", copy=True)
         return value
 
     with ExitStack() as stack:
         for layer, block in enumerate(tower.blocks):
-            if (given := inputs.get(("resid_pre", layer))) is not None:
-                on_input(stack, block, partial(lambda given, own: given.to(own, copy=True), given))
+            if (stream := inputs.get(("resid_pre", layer))) is not None:
+                on_input(stack, block, partial(lambda new, old: new.to(old, copy=True), stream))
             for kind in ("resid_pre", "z", "attn_out", "mlp_out"):
                 if isinstance(tower.point(kind, layer), Point):
                     tower.attach(stack, kind, layer, partial(keep, (kind, layer)), [1])
             if feed:
                 feed(stack, layer)
         tower.probe()
-    return seen
+    return activations

@@ -18,7 +18,7 @@ class Graph:
     keys, values and MLP, and then `logits`.
 
     Args:
-        heads: How many each layer has.
+        heads: The number of heads in each layer.
         parallel: For each layer, whether its MLP reads the stream before its heads add to it.
     """
 
@@ -52,7 +52,7 @@ class Graph:
 
     @cached_property
     def n_before(self) -> list[int]:
-        """For each target, how many sources lead to it. They are the first so many."""
+        """For each target, the number n of sources that lead to it: they are `sources[:n]`."""
         counts = []
         for layer, is_parallel in enumerate(self.parallel):
             heads = self.head_sources(layer)

@@ -1,87 +1,89 @@
-"""The sites inside a block: find them for a whole model, and hook them."""
+"""Where a site lies in its block, and how to hook it there."""
 
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
-from inspect import unwrap
-from typing import Any
+from dataclasses import dataclass
 
 import einops
+from jaxtyping import Float
 from torch import Tensor, nn
 
-from credmech.model.hooks.kernel import Call, KernelHook, on_kernel
-from credmech.model.hooks.opaque import has_replaced_forward
+from credmech.model.hooks.kernel import KernelCall, KernelHook, on_kernel
 from credmech.model.hooks.torch_hooks import (
     Change,
     in_place,
-    on_call,
     on_input,
     on_output,
     recorders_last,
 )
-from credmech.model.sites.branches import Branches, Point, find_branches, trace
 from credmech.sites import KINDS, Found
 
-Probe = Callable[[], object]
+ProbePass = Callable[[], object]
+"""Runs a short forward pass through the blocks."""
 
 
-def find_points(
-    blocks: Sequence[nn.Module],
-    probe: Probe,
-    named: Mapping[str, str],
-    n_heads: int | None,
-) -> list[Branches]:
-    """Each block's sites, from one `probe`. Those that the user `named` stand."""
-    traces = trace(blocks, probe)
-    found = [find_branches(*pair, n_heads) for pair in zip(blocks, traces, strict=True)]
-    for branches in found:
-        for kind, path in named.items():
-            branches[kind] = Point(path, heads=(n_heads or 1) if KINDS[kind].by_head else 0)
-    return found
+@dataclass(frozen=True)
+class HeadColumns:
+    """Where q, k or v lies in a projection's output: `size` columns in every `stride`."""
+
+    start: int
+    stride: int
+    heads: int
+    size: int
+
+    def of(self, value: Float[Tensor, "*tokens width"]) -> Float[Tensor, "*tokens head d_head"]:
+        """A view of these columns, split by head."""
+        return value[..., self.start :].unfold(-1, self.size, self.stride)[..., : self.heads, :]
 
 
-def rewritten_blocks(blocks: Sequence[nn.Module], probe: Probe) -> set[nn.Module]:
-    """The blocks whose replaced `forward` does the work itself, and is no wrapper of their own."""
-    rewritten = {block for block in blocks if has_replaced_forward(block)}
+@dataclass(frozen=True)
+class Point:
+    """The path of a site's submodule in its block, and how to convert that module's tensor.
 
-    def note(block: nn.Module, *_: Any) -> None:
-        own = unwrap(type(block).forward).__code__
-        if any(frame.f_code is own for frame, _ in traceback.walk_stack(None)):
-            rewritten.discard(block)
+    `scale` is a number, or the name of a vector in the block that a branch is multiplied by.
+    """
 
-    if rewritten:
-        with ExitStack() as stack:
-            for block in rewritten:
-                for child in block.children():
-                    on_call(stack, child, partial(note, block))
-            probe()
-    return rewritten
+    path: str
+    scale: float | str = 1.0
+    heads: int = 0
+    columns: HeadColumns | None = None
+
+
+Locations = dict[str, Point | str]
+"""For each kind of site in one block: where it is, or why the block has none."""
+
+
+def unusable(reason: str) -> Locations:
+    """Locations that give `reason` for every kind of site that is not set in them."""
+    return defaultdict(lambda: reason)
 
 
 def attach(
     stack: ExitStack, block: nn.Module, kind: str, point: Point, change: Change, batch: list[int]
 ) -> None:
-    """Pass a point's tensor through `change`, in its site's shape and units."""
+    """Pass a site's tensor through `change`, reshaped and scaled as TransformerLens has it."""
 
-    def converted(value: Tensor) -> Tensor:
-        shown = whole = value if value.ndim > 2 else value.unflatten(0, (batch[0], -1))
+    def convert(value: Tensor) -> Tensor:
+        activation = whole = value if value.ndim > 2 else value.unflatten(0, (batch[0], -1))
         scale = getattr(block, point.scale) if isinstance(point.scale, str) else point.scale
         if point.columns:
-            shown = point.columns.of(whole)
+            activation = point.columns.of(whole)
         elif point.heads:
-            shown = einops.rearrange(shown, "b p (head d) -> b p head d", head=point.heads)
+            activation = einops.rearrange(
+                activation, "b p (head d) -> b p head d", head=point.heads
+            )
         if point.scale != 1:
-            shown = shown * scale
-        changed = change(shown)
-        if changed is shown:
+            activation = activation * scale
+        changed = change(activation)
+        if changed is activation:
             return value
         if point.columns:
             point.columns.of(whole := whole.clone()).copy_(changed)
             changed = whole
         return (changed / scale if point.scale != 1 else changed).reshape(value.shape)
 
-    def rotated(call: Call) -> None:
+    def change_kernel_input(call: KernelCall) -> None:
         if kind == "rot_q":
             call.q = change(call.q.transpose(1, 2)).transpose(1, 2)
         else:  # The keys of this pass are the last, and the KV cache holds the very same tensor.
@@ -89,50 +91,9 @@ def attach(
 
     module, found = block.get_submodule(point.path), KINDS[kind].found
     if found is Found.KERNEL:
-        on_kernel(stack, module, KernelHook(before=rotated))
+        on_kernel(stack, module, KernelHook(before=change_kernel_input))
     elif found in (Found.OUTPUT, Found.BLOCK_OUTPUT, Found.COLUMNS):
-        on_output(stack, module, converted)
+        on_output(stack, module, convert)
         recorders_last(stack, module)
     else:
-        on_input(stack, module, in_place(converted) if found is Found.RESIDUAL else converted)
-
-
-def checked_middles(
-    blocks: Sequence[nn.Module], probe: Probe, found: list[Branches]
-) -> list[Point | str]:
-    """Each block's `resid_mid`, where adding to it does what adding to `attn_out` does."""
-    middles = [branches["resid_mid"] for branches in found]
-    layers = [
-        layer
-        for layer, branches in enumerate(found)
-        if isinstance(branches["resid_mid"], Point) and isinstance(branches["attn_out"], Point)
-    ]
-    nudges: dict[int, Tensor] = {}
-    fixed: dict[int, Tensor] = {}
-
-    def nudge(layer: int, value: Tensor) -> Tensor:
-        return value + nudges.setdefault(layer, value.roll(1, -1).clone())
-
-    def nudged(kind: str) -> dict[int, Tensor]:
-        """Each block's output when it alone is nudged; the next block gets a fixed input."""
-        outputs: dict[int, Tensor] = {}
-
-        def keep(layer: int, value: Tensor) -> Tensor:
-            outputs[layer] = value.clone()
-            return fixed.setdefault(layer, outputs[layer]).clone()
-
-        with ExitStack() as stack:
-            for layer in layers:
-                point = found[layer][kind]
-                assert isinstance(point, Point)
-                attach(stack, blocks[layer], kind, point, partial(nudge, layer), [1])
-                on_output(stack, blocks[layer], partial(keep, layer))
-            probe()
-        return outputs
-
-    through_branch, directly = nudged("attn_out"), nudged("resid_mid")
-    for layer in layers:
-        missed = (directly[layer] - through_branch[layer]).float().norm()
-        if not missed < 0.5 * nudges[layer].float().norm():
-            middles[layer] = "the block keeps a copy of the stream out of reach"
-    return middles
+        on_input(stack, module, in_place(convert) if found is Found.RESIDUAL else convert)

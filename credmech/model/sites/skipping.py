@@ -1,6 +1,6 @@
 """Start a pass at a later block, and find the blocks at which that is exact."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -10,17 +10,18 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.model.hooks.torch_hooks import Stop, first_tensor, on_output, override
+from credmech.model.sites.points import ProbePass
 
-Stream = Float[Tensor, "batch position d_model"]
+BlockOutput = Float[Tensor, "batch position d_model"]
 
 
 class Skipping:
-    """What one short pass tells of a model's blocks. `probe` runs it, until any `Stop`."""
+    """Skips a model's lower blocks. One short pass shows the form of each block's output."""
 
-    def __init__(self, blocks: Sequence[nn.Module], probe: Callable[[], object]) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], probe: ProbePass) -> None:
         self.blocks = blocks
         self._probe = probe
-        self.outputs: dict[int, Stream] = {}
+        self.outputs: dict[int, BlockOutput] = {}
         self._tuple_lengths: dict[int, int | None] = {}
         with ExitStack() as stack:
             for layer, block in enumerate(blocks):
@@ -28,11 +29,11 @@ class Skipping:
             probe()
 
     @property
-    def last_output(self) -> Stream:
-        """What the last block that ran put out."""
+    def last_output(self) -> BlockOutput:
+        """The output of the last block that ran."""
         return self.outputs[max(self.outputs)]
 
-    def start_at(self, stack: ExitStack, layer: int, below: Stream) -> None:
+    def start_at(self, stack: ExitStack, layer: int, below: BlockOutput) -> None:
         """Skip the blocks under `layer`, and have the last of them put out `below`.
 
         The decoder's own loop still runs, with its masks and whatever it adds between blocks.
@@ -51,28 +52,34 @@ class Skipping:
         Blocks that borrow a lower block's keys and values, for example, rule some out.
         """
         layers = sorted(self.outputs)[1:]
-        last = max((layer for layer in layers if not self._is_exact(layer, layer)), default=0)
-        found = [layer for layer in layers if layer > last or self._is_exact(layer, last)]
-        return (0, *found, len(self.blocks))
+        last_inexact = max(
+            (layer for layer in layers if not self._is_exact(layer, layer)), default=0
+        )
+        starts = [
+            layer for layer in layers if layer > last_inexact or self._is_exact(layer, last_inexact)
+        ]
+        return (0, *starts, len(self.blocks))
 
     def _keep(self, layer: int, module: nn.Module, args: Any, output: Any) -> None:
         self._tuple_lengths[layer] = None if isinstance(output, Tensor) else len(output)
         self.outputs[layer] = first_tensor(output).clone()
 
     def _is_exact(self, first: int, last: int) -> bool:
-        """Whether the blocks from `first` to `last` give the same without those under them."""
-        seen = []
+        """Whether blocks `first` to `last` give the same output when those below are skipped."""
+        outputs = []
 
-        def keep(value: Stream) -> Stream:
-            seen.append(value)
+        def keep(value: BlockOutput) -> BlockOutput:
+            outputs.append(value)
             raise Stop
 
-        # Whatever a skipped block failed to provide, it was needed.
+        # Any error means that a later block needs something from a skipped one.
         with ExitStack() as stack, suppress(Exception):
             below = max(layer for layer in self.outputs if layer < first)
             self.start_at(stack, first, self.outputs[below].clone())
             on_output(stack, self.blocks[last], keep)
             self._probe()
-        whole = self.outputs[last]
-        rounding = 8 * torch.finfo(whole.dtype).eps * whole.float().norm(dim=-1)
-        return bool(seen) and bool(((seen[0] - whole).float().norm(dim=-1) <= rounding).all())
+        expected = self.outputs[last]
+        rounding = 8 * torch.finfo(expected.dtype).eps * expected.float().norm(dim=-1)
+        return bool(outputs) and bool(
+            ((outputs[0] - expected).float().norm(dim=-1) <= rounding).all()
+        )

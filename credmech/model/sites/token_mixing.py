@@ -1,7 +1,7 @@
 """Find what carries one token's information to later tokens, which decides a model's shortcuts.
 
 Two sequences that end in the same token run through a cache that hands attention only zeros. Where
-their last tokens still come apart, something other than attention mixes tokens. It is known only if
+their last tokens still differ, something other than attention mixes tokens. It is known only if
 its state lies in one of transformers' own cache layers, and a later pass reads that state.
 """
 
@@ -19,8 +19,7 @@ from transformers import cache_utils
 from credmech.model.devices import is_out_of_memory
 from credmech.model.hooks.torch_hooks import Stop, on_output
 
-Ids = Int[Tensor, "2 position"]
-Stream = Float[Tensor, "2 position *d"]
+IdPair = Int[Tensor, "2 position"]
 RunBlocks = Callable[[Mapping[str, Any]], object]
 
 _FP32_TOLERANCE = 1e-5
@@ -45,7 +44,7 @@ _CACHE_LAYERS = {
 }
 
 
-class _BlindCache(cache_utils.DynamicCache):
+class _ZeroKVCache(cache_utils.DynamicCache):
     """Attention gets keys and values of 0, so it carries nothing between tokens."""
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -53,16 +52,16 @@ class _BlindCache(cache_utils.DynamicCache):
 
 
 def find_mixers(
-    blocks: Sequence[nn.Module], run: RunBlocks, config: Any, ids: Ids, eps: float
+    blocks: Sequence[nn.Module], run: RunBlocks, config: Any, ids: IdPair, eps: float
 ) -> set[Mixer]:
-    """All that mixes tokens in some blocks. The two rows of `ids` share only their last token."""
+    """Find what mixes tokens in `blocks`. The two rows of `ids` share only their last token."""
     tolerance = max(_FP32_TOLERANCE, 2 * eps)
 
-    def mixing_layers(cache: _BlindCache, ids: Ids) -> set[int]:
+    def mixing_layers(cache: _ZeroKVCache, ids: IdPair) -> set[int]:
         return _layers_that_differ(blocks, run, cache, ids, tolerance)
 
     try:
-        cache = _BlindCache(config=config)
+        cache = _ZeroKVCache(config=config)
         mixing = mixing_layers(cache, ids)
         kinds = [_CACHE_LAYERS.get(type(layer), {Mixer.UNKNOWN}) for layer in cache.layers]
         mixers = set().union(*kinds)
@@ -81,12 +80,12 @@ def find_mixers(
 
 
 def _layers_that_differ(
-    blocks: Sequence[nn.Module], run: RunBlocks, cache: _BlindCache, ids: Ids, tolerance: float
+    blocks: Sequence[nn.Module], run: RunBlocks, cache: _ZeroKVCache, ids: IdPair, tolerance: float
 ) -> set[int]:
-    """The blocks in which the two rows' last tokens come apart, after entering them equal."""
+    """The blocks in which the two rows' last tokens enter equal and leave different."""
     differing = set()
 
-    def compare(layer: int, stream: Stream) -> Stream:
+    def compare(layer: int, stream: Float[Tensor, "2 position *d"]) -> Tensor:
         first, second = stream[:, -1].float()
         if not (first - second).norm() <= tolerance * first.norm():
             differing.add(layer)
@@ -111,7 +110,7 @@ def _states(layer: Any) -> dict[tuple[str, int], Tensor]:
     }
 
 
-def _vary_only(cache: _BlindCache, name: tuple[str, int]) -> None:
+def _vary_only(cache: _ZeroKVCache, name: tuple[str, int]) -> None:
     """Make a cache's two rows equal, but for one kind of state."""
     cache.reorder_cache(torch.zeros(2, dtype=torch.long))
     for layer in cache.layers:

@@ -45,7 +45,7 @@ def fewest_tokens(images: Any) -> dict[str, Any]:
     return settings
 
 
-def small_image_inputs(processor: Any) -> dict[str, Any]:
+def dummy_image_inputs(processor: Any) -> dict[str, Any]:
     """A model's inputs for a small image of noise, and no text."""
     noise = np.random.default_rng(0).integers(0, 256, (112, 112, 3), dtype=np.uint8)
     processing = Processing(processor, fewest_tokens(processor.image_processor))
