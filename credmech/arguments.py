@@ -1,4 +1,4 @@
-"""One parser for each kind of argument. Each gives a plain value, or an error that names it.
+"""One parser for each kind of argument. Each returns a plain value, or raises an error naming it.
 
 Python's, numpy's, torch's and pandas's numbers are all alike, and 2.0 is 2. Text is never a number,
 and neither is True or False, so a boolean mask is never taken for the indices 0 and 1.
@@ -26,11 +26,11 @@ _MAX_LAYERS = 10_000
 
 def as_whole(value: Any, name: str, least: int | None = None, most: int | None = None) -> int:
     """A whole number from `least` to `most`."""
-    number = _whole(value)
+    number = _to_int(value)
     low = -sys.maxsize if least is None else least
     high = sys.maxsize if most is None else most
     if number is None or not low <= number <= high:
-        bounds = _bounds(least, high if number and number > high else most)
+        bounds = _describe_bounds(least, high if number and number > high else most)
         raise CredmechError(f"{name} must be a whole number{bounds}, not {value!r:.80}.")
     return number
 
@@ -44,11 +44,11 @@ def as_real(
     exclusive: bool = False,
 ) -> float:
     """A finite number from `least` to `most`, or with `exclusive`, strictly between them."""
-    number = _real(value)
+    number = _to_float(value)
     low = -math.inf if least is None else least
     high = math.inf if most is None else most
     if number is None or not low <= number <= high or (exclusive and number in (low, high)):
-        bounds = _bounds(least, most, exclusive)
+        bounds = _describe_bounds(least, most, exclusive)
         raise CredmechError(f"{name} must be a finite number{bounds}, not {value!r:.80}.")
     return number
 
@@ -74,8 +74,8 @@ def as_flag(value: Any, name: str) -> bool:
 def as_list(values: Any, name: str, *, ordered: bool = False) -> list[Any]:
     """The items of any collection or iterator, or one item alone in a list.
 
-    A Series gives its values, whatever its index. A set has no order of its own, so it is sorted,
-    or refused where the list is `ordered`: where an item's place says what it belongs to.
+    A Series gives its values, whatever its index. A set has no order, so it is sorted,
+    or refused if `ordered` says that the items' positions matter.
     """
     is_set = isinstance(values, set | frozenset)
     if isinstance(values, Mapping) or hasattr(values, "columns") or (is_set and ordered):
@@ -86,7 +86,7 @@ def as_list(values: Any, name: str, *, ordered: bool = False) -> list[Any]:
     if isinstance(values, list | tuple):
         return list(values)
     if is_set:
-        return sorted(values, key=lambda item: (_real(item) or 0.0, str(item)))
+        return sorted(values, key=lambda item: (_to_float(item) or 0.0, str(item)))
     items = values if isinstance(values, range) else list(islice(values, MAX_ITEMS + 1))
     if items[MAX_ITEMS:]:
         raise CredmechError(f"{name} has more than {MAX_ITEMS:,} items.")
@@ -101,7 +101,7 @@ def as_reals(values: Any, name: str) -> list[float]:
 
 
 def as_index(value: Any, name: str, count: int, *, from_end: bool = True) -> int:
-    """One of `count` things, from 0. With `from_end`, -1 is the last."""
+    """An index into `count` items, made non-negative. With `from_end`, -1 is the last."""
     return as_whole(value, name, -count if from_end else 0, count - 1) % count
 
 
@@ -121,16 +121,16 @@ def as_indices(
     indices = as_index_array(values, name, count, from_end=from_end).tolist()
     if not indices:
         raise CredmechError(f"{name} is empty: it selects nothing.")
-    times = Counter(indices)
-    if repeats == "refuse" and len(times) < len(indices):
-        raise CredmechError(f"{name} has {times.most_common(1)[0][0]} more than once.")
-    return list(times)
+    counts = Counter(indices)
+    if repeats == "refuse" and len(counts) < len(indices):
+        raise CredmechError(f"{name} has {counts.most_common(1)[0][0]} more than once.")
+    return list(counts)
 
 
 def as_index_array(
     values: Any, name: str, count: int | None = None, *, from_end: bool = True
 ) -> Int[np.ndarray, " n"]:
-    """As `as_indices`, for the rows of a table: there may be none, repeats, or many millions."""
+    """Like `as_indices`, for a table's rows: there may be none, repeats, or many millions."""
     if count is not None and is_all(values):
         return np.arange(count)
     if count is not None and isinstance(values, slice):
@@ -141,8 +141,8 @@ def as_index_array(
     def require_within(*ends: int) -> None:
         for end in ends:
             if not low <= end <= high:
-                among = "count from 0" if count is None else f"run from 0 to {high}"
-                raise CredmechError(f"{name} has {end}, and its indices {among}.")
+                allowed = "count from 0" if count is None else f"run from 0 to {high}"
+                raise CredmechError(f"{name} has {end}, and its indices {allowed}.")
 
     values = values.numpy(force=True) if _is_integer_tensor(values) else values
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and values.ndim == 1:
@@ -190,7 +190,7 @@ def unboxed(value: Any) -> Any:
 
 
 def _listed_index(item: Any, name: str) -> int:
-    if (index := _whole(item)) is not None:
+    if (index := _to_int(item)) is not None:
         return index
     if isinstance(unboxed(item), bool):
         raise CredmechError(
@@ -203,23 +203,23 @@ def _is_integer_tensor(value: Any) -> bool:
     return hasattr(value, "is_floating_point") and not value.is_floating_point()
 
 
-def _real(value: Any) -> float | None:
+def _to_float(value: Any) -> float | None:
     number = unboxed(value)
     is_number = isinstance(number, Real) and not isinstance(number, bool)
     return float(number) if is_number and abs(number) <= sys.float_info.max else None
 
 
-def _whole(value: Any) -> int | None:
+def _to_int(value: Any) -> int | None:
     if type(value) is int:
         return value
     number = unboxed(value)
     if isinstance(number, Integral):
         return None if isinstance(number, bool) else int(number)
-    real = _real(number)
+    real = _to_float(number)
     return int(real) if real is not None and real.is_integer() else None
 
 
-def _bounds(least: float | None, most: float | None, exclusive: bool = False) -> str:
+def _describe_bounds(least: float | None, most: float | None, exclusive: bool = False) -> str:
     if least is not None and most is not None and not exclusive:
         return f" from {least} to {most}"
     words = ("above", "below") if exclusive else ("of at least", "of at most")

@@ -49,7 +49,7 @@ class Region:
             object.__setattr__(self, "image", as_whole(self.image, "image", 0))
 
     def content(self) -> tuple[Any, ...]:
-        """What tells it from other regions, as plain data."""
+        """The plain data that identifies it, for equality and digests."""
         return self.box, self._mask_content, self.image
 
     def which_image(self, count: int, label: str) -> int:
@@ -77,7 +77,7 @@ class Region:
                 raise CredmechError(f"at={self} lies outside {image}.")
 
     def holds(self, boxes: Float[np.ndarray, "n 4"]) -> Bool[np.ndarray, " n"]:
-        """Whether the centre of each box lies in its own box or mask."""
+        """For each of `boxes`, whether its centre lies in this region."""
         x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2).T
         if self.box is None:
             return self.mask[y.astype(int), x.astype(int)]
@@ -101,13 +101,13 @@ class Region:
         return Region, (self.box, self.mask, self.image)
 
     def __repr__(self) -> str:
-        given = [] if self.box is None else [repr(self.box)]
+        arguments = [] if self.box is None else [repr(self.box)]
         if self._mask_content is not None:
             width, height, digest = self._mask_content
-            given.append(f"mask=<{width}×{height} {digest[:16]}>")
+            arguments.append(f"mask=<{width}×{height} {digest[:16]}>")
         if self.image is not None:
-            given.append(f"image={self.image}")
-        return f"Region({', '.join(given)})"
+            arguments.append(f"image={self.image}")
+        return f"Region({', '.join(arguments)})"
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ class End:
     of: str | Region
 
 
-One: TypeAlias = str | int | slice | End | Region
-At: TypeAlias = One | Sequence["At"]
+Position: TypeAlias = str | int | slice | End | Region
+At: TypeAlias = Position | Sequence["At"]
 """A list of positions is their union."""
 
 
@@ -133,7 +133,7 @@ class Tokens:
     spans: Mapping[str, Sequence[int]]
 
     def positions(self, at: At, reply: int = 0) -> Sequence[int]:
-        """The ascending positions that `at` names when `reply` more tokens follow the prompt.
+        """The ascending positions that `at` names when a reply of `reply` tokens follows.
 
         Indices and slices count the prompt's own tokens. Only `"generated"` can be empty.
         """
@@ -163,7 +163,10 @@ class Tokens:
 def resolve(
     at: At, n: int, what: str, named: Callable[[str | Region], Sequence[int]]
 ) -> Sequence[int]:
-    """The ascending indices that `at` names among `n` of `what`. `named` finds all but numbers."""
+    """The ascending indices that `at` selects among `n` positions.
+
+    `named` looks up names and regions. `what` describes the positions in errors.
+    """
     at = frozen(at)
     if isinstance(at, str | Region):
         return named(at)
@@ -180,13 +183,13 @@ def resolve(
     return [at % n]
 
 
-class _Union(tuple[One, ...]):
-    """A list of positions that is frozen already."""
+class _FrozenUnion(tuple[Position, ...]):
+    """A flat tuple of positions that `frozen` has already checked."""
 
 
 def frozen(at: Any) -> At:
-    """Any `at` as a value that cannot change: any collection becomes a flat tuple."""
-    if isinstance(at, str | Region | _Union) or type(at) is int:
+    """Check `at`, and return it as an immutable value: any collection becomes a flat tuple."""
+    if isinstance(at, str | Region | _FrozenUnion) or type(at) is int:
         return at
     if isinstance(at, End):
         if not isinstance(at.of, str | Region) or at.of in ("all", "generated"):
@@ -210,18 +213,18 @@ def frozen(at: Any) -> At:
     if _looks_like_a_box(at):
         raise CredmechError(
             f"at={at} looks like a box: write Region({tuple(at)}). For the tokens at those "
-            "indices, give a list with each once."
+            "indices, give a list with no repeats."
         )
     if not isinstance(at, Iterable) or isinstance(at, bytes):
         raise CredmechError(
             f"at= takes a name, an index, a slice, a Region or a list of them, not {at!r:.80}."
         )
-    union = [one for part in as_list(at, "at=") for one in parts_of(part)]
+    union = [position for part in as_list(at, "at=") for position in parts_of(part)]
     if not union:
         raise CredmechError("at= is an empty list, which names no position.")
     if "each" in union:
         raise CredmechError('"each" cannot be part of a list of positions.')
-    return _Union(union)
+    return _FrozenUnion(union)
 
 
 def parts_of(at: At) -> tuple[Any, ...]:
@@ -251,7 +254,7 @@ def at_from_json(data: Any) -> At:
     """The frozen positions that `at_to_json` wrote."""
     match data:
         case list():
-            return _Union(part for item in data for part in parts_of(at_from_json(item)))
+            return _FrozenUnion(part for item in data for part in parts_of(at_from_json(item)))
         case {"slice": bounds}:
             return slice(*bounds)
         case {"end": name_or_region}:
@@ -279,19 +282,19 @@ def is_single(at: At) -> bool:
 
 
 def _looks_like_a_box(at: Any) -> bool:
-    """Four numbers as PIL writes a box: in a tuple, or with one repeated, as no indices are."""
+    """Whether four numbers read as a PIL box: ordered as one, and a tuple or with a repeat."""
     if not isinstance(at, list | tuple) or len(at) != 4 or not all(isinstance(e, Real) for e in at):
         return False
     left, top, right, bottom = at
     return 0 <= left < right and 0 <= top < bottom and (isinstance(at, tuple) or len(set(at)) < 4)
 
 
-def _as_box(given: Any) -> tuple[float, ...]:
+def _as_box(value: Any) -> tuple[float, ...]:
     """Whole numbers become ints, so that equal boxes print alike."""
-    edges = as_list(given, "box", ordered=True)
+    edges = as_list(value, "box", ordered=True)
     if len(edges) != 4 or any(isinstance(edge, list) for edge in edges):
         raise CredmechError(
-            f"A Region's box is four numbers, (left, top, right, bottom), not {given!r:.80}. "
+            f"A Region's box is four numbers, (left, top, right, bottom), not {value!r:.80}. "
             "Give a mask as mask=."
         )
     box = tuple(int(edge) if edge.is_integer() else edge for edge in as_reals(edges, "box"))
@@ -301,14 +304,14 @@ def _as_box(given: Any) -> tuple[float, ...]:
     return box
 
 
-def _as_mask(given: Any) -> Bool[np.ndarray, "height width"]:
+def _as_mask(value: Any) -> Bool[np.ndarray, "height width"]:
     """A copy that cannot be written to. Two values, such as 0 and 255, count as a boolean mask."""
-    if isinstance(given, Image.Image):
-        upright = freeze(given)
-        given = upright.convert("L") if upright.mode == "RGB" else upright
-    elif hasattr(given, "detach"):
-        given = given.detach().cpu().float().numpy()
-    values = np.asarray(given)
+    if isinstance(value, Image.Image):
+        upright = freeze(value)
+        value = upright.convert("L") if upright.mode == "RGB" else upright
+    elif hasattr(value, "detach"):
+        value = value.detach().cpu().float().numpy()
+    values = np.asarray(value)
     if values.ndim != 2 or values.dtype.kind not in "biuf":
         raise CredmechError(
             f"A mask is a boolean [height, width], not {values.dtype} of shape {values.shape}."

@@ -15,13 +15,13 @@ from transformers.utils.hub import cached_file
 from credmech.errors import CredmechError
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
-_WHOLE = r"(\.base_layer)?\.weight$"
-_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+_FULL_WEIGHT = r"(\.base_layer)?\.weight$"
+_STATE_ATTRIBUTES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    """An adapter's hub id or folder, and the model that it goes on. `hub` is where to look."""
+    """A saved adapter and its base model. `hub` holds the download options, such as `token`."""
 
     name: str
     hub: Mapping[str, Any]
@@ -34,7 +34,7 @@ class SavedAdapter:
         return any(map(self._file, _PROCESSOR_FILES if vision else ["tokenizer_config.json"]))
 
     def put_on(self, hf: Any, n_tokens: int, use_safetensors: bool) -> Any:
-        """The `PeftModel`, for a tokenizer with `n_tokens`."""
+        """Load the adapter onto `hf`, whose tokenizer has `n_tokens`. Returns the `PeftModel`."""
         import peft
 
         folder, weights = str(self.config_file.parent), self._file("adapter_model.safetensors")
@@ -48,7 +48,7 @@ class SavedAdapter:
             # Added tokens get a row only from the adapter's own weights, never a random one.
             path = next(path for path, module in hf.named_modules() if module is embedding)
             saved = peft.load_peft_weights(folder, device="cpu")
-            rows = [len(w) for key, w in saved.items() if re.search(rf"{path}{_WHOLE}", key)]
+            rows = [len(w) for key, w in saved.items() if re.search(rf"{path}{_FULL_WEIGHT}", key)]
             if rows:
                 hf.resize_token_embeddings(rows[0], mean_resizing=False)
         try:
@@ -67,28 +67,28 @@ class SavedAdapter:
 
 
 def find_adapter(name: str, hub: Mapping[str, Any]) -> SavedAdapter | None:
-    """The adapter in a folder or on the hub, unless that holds a whole model."""
-    found = find_adapter_config_file(name, **hub)
-    if found is None:
+    """The adapter in a folder or hub repository, or None if it has none or holds a whole model."""
+    config_file = find_adapter_config_file(name, **hub)
+    if config_file is None:
         return None
     if not is_peft_greater_or_equal("0.22"):  # An older one ignores `strict_adapter_check`.
         raise CredmechError(f"{name} holds a PEFT adapter, which needs: pip install 'peft>=0.22'")
-    folder = Path(found).parent
+    folder = Path(config_file).parent
     if any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
         return None  # transformers puts the adapter on the weights beside it.
-    config = json.loads(Path(found).read_text("utf-8"))
+    config = json.loads(Path(config_file).read_text("utf-8"))
     if not (base := config.get("base_model_name_or_path")):
         raise CredmechError(
             f"The adapter {name} does not name its base model. Set base_model_name_or_path in its "
             "adapter_config.json, or load it with peft and use wrap."
         )
-    return SavedAdapter(name, hub, Path(found), base, config.get("revision"))
+    return SavedAdapter(name, hub, Path(config_file), base, config.get("revision"))
 
 
 def adapter_state(hf: nn.Module) -> dict[str, dict[str, Any]]:
-    """For each adapted module, what its weights do not show: which adapters act, how strongly."""
+    """For each adapted module, which adapters are active or merged, and their scaling."""
     return {
-        path: {name: getattr(module, name) for name in _STATE if hasattr(module, name)}
+        path: {name: getattr(module, name) for name in _STATE_ATTRIBUTES if hasattr(module, name)}
         for path, module in hf.named_modules()
         if _is_adapted(module)
     }

@@ -1,4 +1,4 @@
-"""Models that would give wrong numbers, refused by what they do."""
+"""Refuse the models on which credmech would give wrong numbers."""
 
 import inspect
 from contextlib import ExitStack
@@ -6,26 +6,25 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.errors import CredmechError
 from credmech.model.adapters import adapter_configs
 from credmech.model.hooks.torch_hooks import on_output
+from credmech.model.inputs.batch import BatchIds
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import plain_settings
 from credmech.model.text.encoding import Encoder
 
-Ids = Int[Tensor, "1 position"]
-
-_PROBE = "The quick brown fox jumps over a lazy dog, and then it runs away."
+_PROBE_TEXT = "The quick brown fox jumps over a lazy dog, and then it runs away."
 _EARLY, _LATE = 4, 4
 _VIRTUAL_TOKENS = "Its positions are not those of the prompt's tokens, so it cannot be used."
-_causal_under: WeakKeyDictionary[Anatomy, object] = WeakKeyDictionary()
+_last_checked: WeakKeyDictionary[Anatomy, object] = WeakKeyDictionary()
 
 
 def require_usable(model: nn.Module) -> None:
-    """Raise for what may have been done to a model at any time. It takes no pass."""
+    """Raise if the model is compiled, sharded or has unsupported adapters. It runs no pass."""
     _require_uncompiled(model)
     _require_unsharded(model)
     _require_plain_adapters(model)
@@ -34,15 +33,13 @@ def require_usable(model: nn.Module) -> None:
 def _require_uncompiled(model: nn.Module) -> None:
     """Raise if any part runs under `torch.compile`, which skips hooks that are added later."""
     for path, module in model.named_modules():
-        own = vars(module)
-        forward = own.get("forward")
+        attributes = vars(module)
+        forward = attributes.get("forward")
+        is_traced = hasattr(forward, "_torchdynamo_orig_callable")
         if (
-            "_orig_mod" in own["_modules"]
-            or own.get("_compiled_call_impl") is not None
-            or (
-                hasattr(forward, "_torchdynamo_orig_callable")
-                and not getattr(forward, "_torchdynamo_disable", False)
-            )
+            "_orig_mod" in attributes["_modules"]
+            or attributes.get("_compiled_call_impl") is not None
+            or (is_traced and not getattr(forward, "_torchdynamo_disable", False))
         ):
             raise CredmechError(
                 f"{f'The module {path}' if path else 'The model'} runs under torch.compile, where "
@@ -61,7 +58,7 @@ def _require_unsharded(model: nn.Module) -> None:
 
 
 def _require_plain_adapters(hf: nn.Module) -> None:
-    """Raise for adapters that act through the sequence, and not on each token alike."""
+    """Raise for adapters that add tokens, or whose effect depends on the whole sequence."""
     for name, config in adapter_configs(hf).items():
         kind = f"The adapter {name!r} ({type(config).__name__})"
         if config.is_prompt_learning or config.is_adaption_prompt:
@@ -79,15 +76,15 @@ def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
     It takes a few short passes, and again only once the config or an `is_causal` has changed.
     """
     flags = [vars(module).get("is_causal") for module in anatomy.decoder.modules()]
-    switches = plain_settings([anatomy.core.config, flags.count(False)])
-    if _causal_under.get(anatomy) != switches:
+    settings = plain_settings([anatomy.core.config, flags.count(False)])
+    if _last_checked.get(anatomy) != settings:
         _probe_causality(anatomy, encoder)
-        _causal_under[anatomy] = switches
+        _last_checked[anatomy] = settings
         _ = anatomy.mixers  # Probe now, at load time, and not in the user's first call.
 
 
 def require_token_loss(anatomy: Anatomy) -> None:
-    """Raise for a model whose prompt's tokens see those that they would predict."""
+    """Raise for a prefix LM, in which each prompt token sees the token that it should predict."""
     if anatomy.is_prefix_lm:
         raise CredmechError(
             f"{type(anatomy.core).__name__} attends both ways within a prompt, so each token sees "
@@ -96,10 +93,10 @@ def require_token_loss(anatomy: Anatomy) -> None:
 
 
 def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
-    words = encoder.tokenizer(_PROBE, add_special_tokens=False)["input_ids"]
-    ids = torch.tensor([words[: _EARLY + _LATE]], device=anatomy.device)
+    tokens = encoder.tokenizer(_PROBE_TEXT, add_special_tokens=False)["input_ids"]
+    ids = torch.tensor([tokens[: _EARLY + _LATE]], device=anatomy.device)
     other = ids.clone()
-    other[0, _EARLY:] = torch.tensor(words[-(ids.shape[1] - _EARLY) :])
+    other[0, _EARLY:] = torch.tensor(tokens[-(ids.shape[1] - _EARLY) :])
     inputs = {"attention_mask": torch.ones_like(ids)}
     parameters = inspect.signature(anatomy.core.forward).parameters
     has_types = {"pixel_values", "token_type_ids"} <= parameters.keys()
@@ -119,11 +116,11 @@ def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
         )
 
 
-def _sees_later(anatomy: Anatomy, ids: Ids, other: Ids, inputs: dict[str, Any]) -> bool:
+def _sees_later(anatomy: Anatomy, ids: BatchIds, other: BatchIds, inputs: dict[str, Any]) -> bool:
     """Whether early logits differ between two sequences that begin alike."""
     name = type(anatomy.hf).__name__
     try:
-        first, second = (_logits(anatomy, each, inputs) for each in (ids, other))
+        first, second = (_logits(anatomy, sequence, inputs) for sequence in (ids, other))
     except (TypeError, ValueError) as error:
         raise CredmechError(
             f"{name} cannot be used: its sites and shortcuts are found on text alone, which it "
@@ -145,11 +142,13 @@ def _sees_later(anatomy: Anatomy, ids: Ids, other: Ids, inputs: dict[str, Any]) 
         return bool(change[:_EARLY].max() > rounding)
 
 
-def _logits(anatomy: Anatomy, ids: Ids, inputs: dict[str, Any]) -> Float[Tensor, "position vocab"]:
+def _logits(
+    anatomy: Anatomy, ids: BatchIds, inputs: dict[str, Any]
+) -> Float[Tensor, "position vocab"]:
     return anatomy.forward({"input_ids": ids, **inputs})[0][0].float()
 
 
-def _has_gradient_from_later(anatomy: Anatomy, ids: Ids, inputs: dict[str, Any]) -> bool:
+def _has_gradient_from_later(anatomy: Anatomy, ids: BatchIds, inputs: dict[str, Any]) -> bool:
     scale = torch.ones(ids.shape[1], requires_grad=True)
 
     def scaled(embeddings: Tensor) -> Tensor:  # XLNet's have their positions first.

@@ -95,7 +95,7 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        """Where the embedding lies."""
+        """The device of the input embedding."""
         return self.anatomy.device
 
     @property
@@ -110,7 +110,7 @@ class Model:
 
     @property
     def origin(self) -> Origin:
-        """What directions, stores and SAEs made from this model remember it by."""
+        """The identity of this model that directions, stores and SAEs made from it record."""
         with self.anatomy.turns.lock:
             return Origin(self.name, identity.sketch(self.anatomy))
 
@@ -135,16 +135,16 @@ class Model:
             return find_opaque(self.anatomy).anywhere
 
     def require(self, origin: Origin | None, width: int | None, what: str = "the edit") -> None:
-        """Raise unless something of this origin and width fits this model's stream."""
-        whence = "" if origin is None else f" from {origin}"
+        """Raise unless a tensor of this width, made on the model `origin`, can be used here."""
+        source = "" if origin is None else f" from {origin}"
         if width is not None and as_whole(width, "width") != self.d_model:
             raise CredmechError(
-                f"Cannot use {what}{whence}, of width {width}, on {self.name}, of width "
+                f"Cannot use {what}{source}, of width {width}, on {self.name}, of width "
                 f"{self.d_model}."
             )
         if origin is not None and not origin.matches(self.origin):
             raise CredmechError(
-                f"Cannot use {what}{whence} on {self.name}: it comes from another model's weights. "
+                f"Cannot use {what}{source} on {self.name}: it comes from another model's weights. "
                 f"{origin.contrast(self.origin)}"
             )
 
@@ -154,32 +154,32 @@ class Model:
         A kind stands for every layer, or for `layers`; negative ones count from the end.
         """
         listed = as_layers(layers)
-        found: list[Site] = []
+        sites: list[Site] = []
         for name in as_list(site, "site"):
             first = Site.parse(name) if Site.is_name(name) else Site.of(str(name), 0)
             depth = self.anatomy.depth(first)
-            given = range(depth or 1) if listed is None or listed == "all" else listed
-            chosen = [layer + depth * (-depth <= layer < 0) for layer in given]
+            numbers = range(depth or 1) if listed is None or listed == "all" else listed
+            chosen = [layer + depth * (-depth <= layer < 0) for layer in numbers]
             if not Site.is_name(name):
-                found += [Site(first.kind, layer) for layer in chosen]
+                sites += [Site(first.kind, layer) for layer in chosen]
             elif listed is not None and first.in_block and set(chosen) != {first.layer}:
                 raise CredmechError(f"{name} names its layer; use layers= with a kind of site.")
             else:
-                found.append(first)
-        if not found:
+                sites.append(first)
+        if not sites:
             raise CredmechError("No site or layer was chosen.")
         with self.anatomy.turn():
-            for each in found:
-                self.anatomy.require(each)
-        return list(dict.fromkeys(found))
+            for chosen_site in sites:
+                self.anatomy.require(chosen_site)
+        return list(dict.fromkeys(sites))
 
     def n_heads(self, site: str | Site) -> int:
         """How many heads one site has. At `k`, `v` and `rot_k` these are the KV heads."""
-        (found,) = self.sites(Site.parse(site))
-        if not found.spec.by_head:
-            raise CredmechError(f"{found} has no heads.")
+        (parsed,) = self.sites(Site.parse(site))
+        if not parsed.spec.by_head:
+            raise CredmechError(f"{parsed} has no heads.")
         with self.anatomy.turn():
-            return self.anatomy.n_heads(found)
+            return self.anatomy.n_heads(parsed)
 
     def tokens(self, prompt: Prompt | str) -> list[str]:
         """The prompt as the model reads it, one string a token."""
@@ -208,8 +208,8 @@ class Model:
 
         They are -1 and NaN for what shows no part of an image.
         """
-        encoded, found = self.encoder.encode(as_prompts(prompt)[0]), self.sites(site)[0]
-        return encoded.boxes_in(found, encoded.positions_in(found, at))
+        encoded, first_site = self.encoder.encode(as_prompts(prompt)[0]), self.sites(site)[0]
+        return encoded.boxes_in(first_site, encoded.positions_in(first_site, at))
 
     @contextmanager
     def remember(self, max_bytes: int = 2**30) -> Iterator[None]:
@@ -226,7 +226,7 @@ class Model:
         """Attach `(name or filter, fn(tensor, hook))` pairs for the length of a `with` block.
 
         In a score the functions see each sequence once, alone and whole. In a reply they see the
-        prompt once and then each new token. Other threads' calls do not meet the functions.
+        prompt once and then each new token. Other threads' calls do not run the functions.
         """
         if bwd_hooks:
             with self.anatomy.turn():
@@ -251,9 +251,9 @@ class Model:
     def _call(
         self,
         prompts: Inputs,
-        return_type: ReturnType = "logits",
-        padding_side: batch.Side = "left",
-        attention_mask: Tensor | None = None,
+        return_type: ReturnType,
+        padding_side: batch.Side,
+        attention_mask: Tensor | None,
     ) -> tuple[Any, Int[Tensor, "batch 2 position"]]:
         """The output, and each token's position and id. Padding has the position -1."""
         if return_type not in ("logits", "loss", "both", None):
@@ -285,11 +285,14 @@ class Model:
         prompts: Inputs,
         fwd_hooks: Hooks = (),
         bwd_hooks: Hooks = (),
-        **options: Any,
+        *,
+        return_type: ReturnType = "logits",
+        padding_side: batch.Side = "left",
+        attention_mask: Int[Tensor, "*batch position"] | None = None,
     ) -> Any:
         """Call the model with hooks attached. Backward hooks fire on a later `.backward()`."""
         with self.hooks(fwd_hooks, bwd_hooks):
-            return self(prompts, **options)
+            return self(prompts, return_type, padding_side, attention_mask)
 
     def run_with_cache(
         self,
@@ -298,7 +301,9 @@ class Model:
         *,
         incl_bwd: bool = False,
         remove_batch_dim: bool = False,
-        **options: Any,
+        return_type: ReturnType = "logits",
+        padding_side: batch.Side = "left",
+        attention_mask: Int[Tensor, "*batch position"] | None = None,
     ) -> tuple[Any, Activations]:
         """Call the model, and keep whole `[batch, position, ...]` activations.
 
@@ -306,15 +311,15 @@ class Model:
         """
         incl_bwd = as_flag(incl_bwd, "incl_bwd")
         remove_batch_dim = as_flag(remove_batch_dim, "remove_batch_dim")
-        if incl_bwd and options.get("return_type") != "loss":
+        if incl_bwd and return_type != "loss":
             raise CredmechError(
                 'incl_bwd needs a number to differentiate: pass return_type="loss".'
             )
-        kept: dict[str, Tensor] = {}
+        cached: dict[str, Tensor] = {}
         tracked: dict[str, Tensor] = {}
 
         def keep(name: str, value: Float[Tensor, "batch position *d"]) -> Tensor:
-            kept[name] = _exported(value)
+            cached[name] = _to_cpu(value)
             if incl_bwd:
                 tracked[name] = hooks.track(value)
             return tracked[name].clone() if incl_bwd else value
@@ -324,23 +329,24 @@ class Model:
             if incl_bwd:
                 require_gradients(self.anatomy)
             names = hooks.select(self.anatomy, names_filter)
-            size = hooks.watch_batch(stack, self.anatomy)
+            batch_size = hooks.watch_batch(stack, self.anatomy)
             for name in names:
-                self.anatomy.attach(stack, name, partial(keep, name), size)
-            output, tokens = self._call(prompts, **options)
-        asked = isinstance(names_filter, str | list | tuple)
-        if silent := [name for name in names if name not in kept and (asked or not kept)]:
+                self.anatomy.attach(stack, name, partial(keep, name), batch_size)
+            output, tokens = self._call(prompts, return_type, padding_side, attention_mask)
+        names_are_listed = isinstance(names_filter, str | list | tuple)
+        unfired = [name for name in names if name not in cached]
+        if unfired and (names_are_listed or not cached):
             raise CredmechError(
-                f"The hook at {silent[0]} never fired, so nothing was cached there."
+                f"The hook at {unfired[0]} never fired, so nothing was cached there."
             )
         if incl_bwd:
             gradients = torch.autograd.grad(output, list(tracked.values()), materialize_grads=True)
-            kept |= {f"{n}_grad": _exported(g) for n, g in zip(tracked, gradients, strict=True)}
+            cached |= {f"{n}_grad": _to_cpu(g) for n, g in zip(tracked, gradients, strict=True)}
         if remove_batch_dim:
-            if any(len(value) != 1 for value in kept.values()):
+            if any(len(value) != 1 for value in cached.values()):
                 raise CredmechError("remove_batch_dim needs a batch of one prompt.")
-            kept = {name: value[0] for name, value in kept.items()}
-        acts = Activations(kept, self.origin, self.n_layers, n_vision_layers=self.n_vision_layers)
+            cached = {name: value[0] for name, value in cached.items()}
+        acts = Activations(cached, self.origin, self.n_layers, n_vision_layers=self.n_vision_layers)
         if not remove_batch_dim:
             acts.tokens, acts.token_info = list(tokens), token_info(self.encoder, "all")
         return output, acts
@@ -368,10 +374,10 @@ class Model:
 
 
 def _token_ids(ids: Iterable[int]) -> list[int]:
-    """A model may have more ids than its tokenizer, which spells those as nothing."""
+    """Check token ids. Those past the tokenizer's vocabulary are allowed: they decode to ""."""
     return [as_whole(token, "Each of ids", 0, 2**31) for token in as_list(ids, "ids", ordered=True)]
 
 
-def _exported(value: Tensor) -> Tensor:
+def _to_cpu(value: Tensor) -> Tensor:
     dtype = torch.float32 if value.is_floating_point() else None
     return value.detach().to("cpu", dtype, copy=True)

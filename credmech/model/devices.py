@@ -8,38 +8,38 @@ import torch
 
 from credmech.errors import CredmechError
 
-_OUT_OF_MEMORY = (
+_OOM_MESSAGES = (
     "out of memory",  # Apple's allocator, and CUDA's own outside torch's
     "Invalid buffer size",  # Apple's, for one tensor past the largest buffer
     "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
 )
 
 
-class Memory(NamedTuple):
-    """In bytes."""
+class DeviceMemory(NamedTuple):
+    """A device's free and total memory, in bytes."""
 
     free: int
     total: int
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's CUDA allocator raises an error with a class of its own."""
+    """Whether a device ran out of memory. Only CUDA's allocator has an error class for that."""
     return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
+        isinstance(error, RuntimeError) and any(text in str(error) for text in _OOM_MESSAGES)
     )
 
 
-def memory_of(device: torch.device) -> Memory:
+def memory_of(device: torch.device) -> DeviceMemory:
     """A device's memory. The CPU's counts as free, since the system can page."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return Memory(free + unused, total)
+        return DeviceMemory(free + unused, total)
     if device.type == "mps":
         total = torch.mps.recommended_max_memory()
-        return Memory(total - torch.mps.current_allocated_memory(), total)
+        return DeviceMemory(total - torch.mps.current_allocated_memory(), total)
     total = psutil.virtual_memory().total + psutil.swap_memory().total
-    return Memory(total, total)
+    return DeviceMemory(total, total)
 
 
 def require_cuda() -> None:

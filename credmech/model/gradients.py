@@ -13,35 +13,35 @@ from credmech.model.sites.anatomy import Anatomy
 
 
 def require_gradients(anatomy: Anatomy) -> None:
-    """Raise if a branch or a linear map of some block cuts the graph. It takes one short pass."""
-    cuts = [
+    """Raise if a branch or linear layer of any block passes no gradient. Runs one short pass."""
+    broken = [
         path
         for path, m in anatomy.blocks.named_modules()
         if "Mxfp4" in type(m).__name__ or _is_packed(m)
     ]
 
-    def note(path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    def check(path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         result = output[0] if isinstance(output, tuple) else output
         is_cut = isinstance(result, Tensor) and not result.requires_grad
-        if is_cut and result.is_floating_point() and any(each.requires_grad for each in given):
-            cuts.append(path)
+        if is_cut and result.is_floating_point() and any(value.requires_grad for value in inputs):
+            broken.append(path)
 
-    if not cuts and anatomy.has_shortcuts:
+    if not broken and anatomy.has_shortcuts:
         with anatomy.undisturbed(), torch.enable_grad(), ExitStack() as stack:
             on_input(
                 stack, anatomy.blocks[0], lambda state: state.detach().requires_grad_().clone()
             )
             for path, module in anatomy.blocks.named_modules():
                 if path.count(".") == 1 or isinstance(module, nn.Linear):
-                    hook = module.register_forward_hook(partial(note, path), with_kwargs=True)
+                    hook = module.register_forward_hook(partial(check, path), with_kwargs=True)
                     stack.enter_context(hook)
             anatomy.probe()
-    if cuts:
-        module = anatomy.blocks.get_submodule(cuts[0])
+    if broken:
+        module = anatomy.blocks.get_submodule(broken[0])
         raise CredmechError(
-            f"Gradients would be wrong: blocks.{cuts[0]} ({type(module).__name__}) has no backward "
-            "pass, so they would leave it out. Use an exact method, or weights that are not "
+            f"Gradients would be wrong: blocks.{broken[0]} ({type(module).__name__}) has no "
+            "backward pass, so they would skip it. Use an exact method, or weights that are not "
             "quantised: for MXFP4, load with quantization_config=Mxfp4Config(dequantize=True)."
         )
 

@@ -16,23 +16,23 @@ from credmech.model.hooks.torch_hooks import override
 
 _CHUNK = 2**24
 _CPU_CHUNK = 2**20
-"""Weights at a time. For a few rows, a CPU is faster on pieces that stay in its cache."""
+"""Weights per chunk. For a few rows, a CPU is faster on chunks that stay in its cache."""
 _FEW_ROWS = 512
 
 
 def read_in_fp32(stack: ExitStack, head: nn.Module) -> None:
-    """Have `head` compute in fp32 until `stack` closes."""
+    """Make `head` compute in fp32 until `stack` closes."""
     head = getattr(head, "base_layer", head)  # A PEFT adapter follows its base layer's precision.
     # accelerate wraps `forward` to fetch offloaded weights, and calls the original by this name.
     name = "_old_forward" if hasattr(head, "_old_forward") else "forward"
-    own = getattr(head, name)
-    plain = getattr(own, "__func__", None) is nn.Linear.forward
+    original = getattr(head, name)
+    is_plain_linear = getattr(original, "__func__", None) is nn.Linear.forward
 
     def forward(state: Tensor) -> Tensor:
-        if isinstance(head, nn.Linear) and plain and type(head.weight.data) is Tensor:
+        if isinstance(head, nn.Linear) and is_plain_linear and type(head.weight.data) is Tensor:
             with torch.autocast(state.device.type, enabled=False):
                 return _linear(state, head.weight, head.bias)
-        return own(state).float()
+        return original(state).float()
 
     override(stack, head, name, forward)
 
@@ -51,8 +51,8 @@ def _linear(
         rows = torch.mm(state.reshape(-1, state.shape[-1]), weight.T, out_dtype=torch.float32)
         logits = rows.reshape(*state.shape[:-1], len(weight))
     else:
-        pieces = weight.split(max(1, (_CPU_CHUNK if few_on_cpu else _CHUNK) // weight.shape[1]))
-        logits = torch.cat([functional.linear(state.float(), w.float()) for w in pieces], -1)
+        chunks = weight.split(max(1, (_CPU_CHUNK if few_on_cpu else _CHUNK) // weight.shape[1]))
+        logits = torch.cat([functional.linear(state.float(), w.float()) for w in chunks], -1)
     return logits if bias is None else logits + bias.float()
 
 

@@ -25,34 +25,34 @@ def select(anatomy: Anatomy, names: NamesFilter) -> list[str]:
     so that one written for a language model never reaches the image encoder.
     """
     if names is None:
-        found = anatomy.names()
+        selected = anatomy.names()
         if anatomy.has_shortcuts:  # A bridge has its own settings for its large activations.
-            found = [name for name in found if Site.parse(name).spec.cached_by_default]
+            selected = [name for name in selected if Site.parse(name).spec.cached_by_default]
     elif callable(names):
-        found = list(filter(names, anatomy.names())) or list(filter(names, anatomy.names(True)))
+        selected = list(filter(names, anatomy.names())) or list(filter(names, anatomy.names(True)))
     else:
-        found = [str(names)] if isinstance(names, str | Site) else list(dict.fromkeys(names))
-    if not found:
+        selected = [str(names)] if isinstance(names, str | Site) else list(dict.fromkeys(names))
+    if not selected:
         raise CredmechError("The name filter matches no site, so its hook would never fire.")
-    return found
+    return selected
 
 
 @contextmanager
 def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[None]:
-    """Attach hook functions for a block, and for this thread's passes alone.
+    """Attach hook functions for the length of a `with` block, for this thread's passes only.
 
-    One that no pass reached is an error at the block's end.
+    If the model ran and a hook never fired, the end of the block raises an error.
     """
     thread = threading.current_thread()
     fired: set[str] = set()
-    passes: set[threading.Thread] = set()
+    callers: set[threading.Thread] = set()
     points: dict[str, Any] = {}
 
-    def change(name: str, function: Any, call: Any, value: Tensor) -> Tensor:
+    def change(name: str, function: Any, apply: Any, value: Tensor) -> Tensor:
         if threading.current_thread() is not thread:
             return value
         fired.add(name)
-        return call(function, points[name], value)
+        return apply(function, points[name], value)
 
     stack, scopes = ExitStack(), anatomy.turns.hook_scopes
     scopes.depth += 1
@@ -60,11 +60,11 @@ def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[N
     try:
         with anatomy.turn():
             batch = watch_batch(stack, anatomy)
-            on_call(stack, anatomy.blocks[0], lambda *_: passes.add(threading.current_thread()))
-            for hooks, call in ((fwd_hooks, _forward), (bwd_hooks, _backward)):
+            on_call(stack, anatomy.blocks[0], lambda *_: callers.add(threading.current_thread()))
+            for hooks, apply in ((fwd_hooks, _forward), (bwd_hooks, _backward)):
                 for names, function in hooks:
                     for name in select(anatomy, names):
-                        anatomy.attach(stack, name, partial(change, name, function, call), batch)
+                        anatomy.attach(stack, name, partial(change, name, function, apply), batch)
                         points.setdefault(name, _hook_point(name))
                         scopes.in_encoder |= name.startswith(f"{VISION}blocks.")
         yield
@@ -73,19 +73,21 @@ def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[N
         scopes.in_encoder = was_in_encoder
         with anatomy.turns.lock:
             stack.close()
-    if thread in passes and (silent := [name for name in points if name not in fired]):
-        raise CredmechError(f"The hook at {silent[0]} never fired: the model does not run it here.")
+    if thread in callers and (unfired := [name for name in points if name not in fired]):
+        raise CredmechError(
+            f"The hook at {unfired[0]} never fired: the model does not run it here."
+        )
 
 
 def watch_batch(stack: ExitStack, anatomy: Anatomy) -> list[int]:
-    """A one-item list that holds the batch size of the pass under way."""
+    """Return a one-item list that always holds the batch size of the running pass."""
     batch = [1]
 
-    def note(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        given = [*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
-        batch[0] = next((len(value) for value in given if isinstance(value, Tensor)), 1)
+    def note_size(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        inputs = [*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
+        batch[0] = next((len(value) for value in inputs if isinstance(value, Tensor)), 1)
 
-    on_call(stack, anatomy.decoder, note)
+    on_call(stack, anatomy.decoder, note_size)
     return batch
 
 
@@ -122,10 +124,12 @@ def track(value: Tensor) -> Tensor:
     return value.clone() if value.requires_grad else value.detach().clone().requires_grad_()
 
 
-def _checked(result: Any, given: Tensor, name: str) -> Tensor:
+def _checked(result: Any, activation: Tensor, name: str) -> Tensor:
     if result is None:
-        return given
-    if not isinstance(result, Tensor) or result.shape != given.shape:
-        got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise CredmechError(f"The hook at {name} was given {list(given.shape)} and returned {got}.")
-    return result.to(given)
+        return activation
+    if not isinstance(result, Tensor) or result.shape != activation.shape:
+        returned = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise CredmechError(
+            f"The hook at {name} was given {list(activation.shape)} and returned {returned}."
+        )
+    return result.to(activation)

@@ -1,4 +1,4 @@
-"""What tells one model, with its settings, from another."""
+"""Digests and weight samples that identify a model and its settings."""
 
 import contextlib
 import hashlib
@@ -28,8 +28,8 @@ from credmech.prompts import Prompt
 from credmech.store.digests import digest
 from credmech.store.manifest import TOKENIZER_RULES
 
-_NOT_RESULTS = ("_name_or_path", "transformers_version", "use_cache")
-_NOT_RESULTS_OF_ADAPTERS = (
+_IGNORED_CONFIG = ("_name_or_path", "transformers_version", "use_cache")
+_IGNORED_ADAPTER_CONFIG = (
     "base_model_name_or_path",
     "auto_mapping",
     "peft_version",
@@ -42,8 +42,8 @@ _BLOCK = 64
 """How many weights in a row share one scale in bitsandbytes' 4 bits."""
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _PRIME_WIDTH = 4093
-"""No matrix's rows line up with rows of this many words."""
-_AWKWARD_TEXT = "It's 1234567.89:  DON'T\r\n\n\tre-split ﬁne café x_y() 漢字 🙂 "
+"""A prime, so that the checksum's rows never line up with a weight matrix's."""
+_TOKENIZER_TEST_TEXT = "It's 1234567.89:  DON'T\r\n\n\tre-split ﬁne café x_y() 漢字 🙂 "
 
 _last_digests: WeakKeyDictionary[nn.Module, tuple[bytes, str]] = WeakKeyDictionary()
 
@@ -51,9 +51,9 @@ Sketch = dict[str, tuple[float, ...]]
 
 
 def sketch(anatomy: Anatomy) -> Sketch:
-    """A few weights of every matrix and vector, by name. Each edit asks for it, so a turn keeps it.
+    """Sample a few weights of every tensor, by name. It is cached while the model is locked.
 
-    Adapters are left out, so that what was found on the base model can be used with them on or off.
+    Adapters are left out, so that what was fitted on the base model works with them on or off.
     An entry begins with the largest magnitudes in some blocks of weights. bitsandbytes keeps just
     those exactly, as its scales, so a 4-bit matrix has them alone. A model of another quantiser has
     only the embedding, and so has a bridge, whose weights may be rewritten.
@@ -65,9 +65,9 @@ def sketch(anatomy: Anatomy) -> Sketch:
 
 
 def weights_digest(hf: nn.Module) -> str:
-    """The hash that is saved: it changes when any weight does, and is the same on any device.
+    """A hash that changes when any weight does. It is the same on any device, so it is saved.
 
-    It is slow, so it is taken again only when the `quick_checksum` changes.
+    It is slow, so it is recomputed only when the `quick_checksum` changes.
     """
     modules, shapes = {module: path for path, module in hf.named_modules()}, []
 
@@ -87,25 +87,25 @@ def weights_digest(hf: nn.Module) -> str:
 
 
 def quick_checksum(weights: Iterable[Tensor]) -> bytes:
-    """Of all their bytes, at the speed of memory. It differs by device, so it is never saved."""
+    """A checksum of the tensors' bytes, at memory speed. It differs by device: do not save it."""
     hashed, on_device = xxhash.xxh3_128(), []
     for data in map(_bytes_of, weights):
         if data.is_cpu:
             hashed.update(data.numpy().data)
             continue
         data = data.clone() if data.storage_offset() % 8 else data
-        whole = len(data) - len(data) % (8 * _PRIME_WIDTH)
-        words = data[:whole].view(torch.int64).view(-1, _PRIME_WIDTH)
-        sums = [words.sum(axis).view(torch.uint8) for axis in (0, 1)] if whole else []
-        on_device.append(torch.cat([*sums, data[whole:]]))
+        aligned = len(data) - len(data) % (8 * _PRIME_WIDTH)
+        words = data[:aligned].view(torch.int64).view(-1, _PRIME_WIDTH)
+        sums = [words.sum(axis).view(torch.uint8) for axis in (0, 1)] if aligned else []
+        on_device.append(torch.cat([*sums, data[aligned:]]))
     for summary in on_device:  # Only now is the device waited for.
         hashed.update(summary.cpu().numpy().data)
     return hashed.digest()
 
 
 def config_digest(hf: Any) -> str:
-    """Of a model's config, wherever it was loaded from."""
-    return _short(_without_paths(hf.config.to_dict()))
+    """A digest of a model's config that does not depend on where it was loaded from."""
+    return _short_digest(_without_paths(hf.config.to_dict()))
 
 
 def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
@@ -113,68 +113,68 @@ def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
     hf, tokenizer = anatomy.hf, encoder.tokenizer
     images = encoder.processor.image_processor.to_dict() if encoder.sees_images else {}
     quantization: Any = getattr(hf.config, "quantization_config", None)
+    if hasattr(quantization, "to_dict"):
+        quantization = quantization.to_dict()
     example = None
     if encoder.template.jinja is not None:
         example = encoder.template.render(Prompt("...").messages()).text
-    found = {
+    described = {
         "dtype": str(hf.dtype).removeprefix("torch."),
-        "quantization": quantization.to_dict()
-        if hasattr(quantization, "to_dict")
-        else quantization,
+        "quantization": quantization,
         "config": config_digest(hf),
-        "tokenizer": _vocabulary(tokenizer, len(tokenizer), tuple(tokenizer("a b")["input_ids"])),
+        "tokenizer": _vocab_digest(tokenizer, len(tokenizer), tuple(tokenizer("a b")["input_ids"])),
         TOKENIZER_RULES: _tokenizer_rules(tokenizer),
         "stop_tokens": getattr(hf.generation_config, "eos_token_id", None),
         "processor": {**images, **encoder.image_kwargs},
         "template": {
-            "source": _short(encoder.template.jinja),
+            "source": _short_digest(encoder.template.jinja),
             "variables": encoder.template.variables,
             "example": example,
         },
     }
-    # Pillow resizes to other pixels, and stands in for an older torchvision unasked.
+    # Pillow resizes to other pixels, and transformers falls back on it with an old torchvision.
     if images and getattr(encoder.processor.image_processor, "backend", None) == "pil":
-        found["image_backend"] = "pil"
+        described["image_backend"] = "pil"
     if encoder.template.thinks:
-        found["replies_think"] = True
-    if anatomy.precision.is_low and anatomy.precision.name != found["dtype"]:
-        found["computes_in"] = anatomy.precision.name
+        described["replies_think"] = True
+    if anatomy.precision.is_low and anatomy.precision.name != described["dtype"]:
+        described["computes_in"] = anatomy.precision.name
     if state := adapter_state(hf):
-        found["adapters"] = _adapters(state, adapter_configs(hf))
-    return json.loads(json.dumps(found, default=str))
+        described["adapters"] = _adapter_settings(state, adapter_configs(hf))
+    return json.loads(json.dumps(described, default=str))
 
 
-def _adapters(state: dict[str, dict[str, Any]], configs: dict[str, Any]) -> dict[str, Any]:
+def _adapter_settings(state: dict[str, dict[str, Any]], configs: dict[str, Any]) -> dict[str, Any]:
     acting = (layer["active_adapters"] for layer in state.values() if not layer["disable_adapters"])
     options = {
         name: {
             key: sorted(value) if isinstance(value, set) else value
             for key, value in config.to_dict().items()
-            if key not in _NOT_RESULTS_OF_ADAPTERS
+            if key not in _IGNORED_ADAPTER_CONFIG
         }
         for name, config in configs.items()
     }
     return {
         "active": sorted({name for names in acting for name in names}),
-        "layers": _short(state),
-        "config": _short(options),
+        "layers": _short_digest(state),
+        "config": _short_digest(options),
     }
 
 
 @lru_cache(maxsize=4)
-def _vocabulary(tokenizer: Any, size: int, example: tuple[int, ...]) -> str:
-    """Sorting it takes longer than hashing the weights, and it changes only by growing."""
-    return _short([sorted(tokenizer.get_vocab().items()), example])
+def _vocab_digest(tokenizer: Any, size: int, example: tuple[int, ...]) -> str:
+    """Cached by `size`: sorting a vocabulary is slow, and it changes only by growing."""
+    return _short_digest([sorted(tokenizer.get_vocab().items()), example])
 
 
 def _tokenizer_rules(tokenizer: Any) -> str:
-    """Its normaliser, regex, merges, added tokens and EOS. Not its padding, which calls set.
+    """A digest of the normaliser, regex, merges, added tokens and EOS, but not of padding.
 
     A rule that is written in Python has no state to read, and shows only in what it does to a text.
     """
     added = {n: token.__getstate__() for n, token in tokenizer.added_tokens_decoder.items()}
-    rules = [_short(added), tokenizer.eos_token_id, tokenizer.split_special_tokens]
-    rules.append(tokenizer(_AWKWARD_TEXT)["input_ids"])
+    rules = [_short_digest(added), tokenizer.eos_token_id, tokenizer.split_special_tokens]
+    rules.append(tokenizer(_TOKENIZER_TEST_TEXT)["input_ids"])
     if not tokenizer.is_fast:
         with tempfile.TemporaryDirectory() as folder:
             return digest([rules, [*map(Path, tokenizer.save_vocabulary(folder))]])[:16]
@@ -185,20 +185,21 @@ def _tokenizer_rules(tokenizer: Any) -> str:
 
 
 def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
-    """Origins from before every matrix was sampled have "embedding" and three like "block 0"."""
+    """Yield samples of weights by name. "embedding" and "block N" match older saved origins."""
     embedding = next(base_modules(anatomy.hf.get_input_embeddings()))
-    yield "embedding", _diagonal(getattr(embedding, "original_component", embedding))
+    yield "embedding", _sample_diagonal(getattr(embedding, "original_component", embedding))
     quantizer = getattr(anatomy.hf, "quantization_method", None)
     if not anatomy.has_shortcuts or quantizer not in (None, "bitsandbytes"):
         return
     for layer in () if quantizer else sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
         owners: list[Any] = list(filter(_has_matrix, base_modules(anatomy.blocks[layer])))
-        yield f"block {layer}", _diagonal(max(owners, key=lambda module: module.weight.numel()))
+        largest = max(owners, key=lambda module: module.weight.numel())
+        yield f"block {layer}", _sample_diagonal(largest)
     modules = {module: path for path, module in anatomy.core.named_modules()}
     # Blocks go by their numbers, which are the same whichever class holds the decoder.
     blocks = f"{modules[anatomy.blocks]}."
     if adapter_configs(anatomy.hf):
-        modules = {each: _WRAPPED.sub("", modules[each]) for each in base_modules(anatomy.core)}
+        modules = {base: _WRAPPED.sub("", modules[base]) for base in base_modules(anatomy.core)}
     for module, name, weight in _weights(modules, "cpu"):
         if not weight.ndim or not weight.numel() or weight.is_meta:
             continue
@@ -207,11 +208,11 @@ def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
         name = name.removeprefix(blocks)
         is_8_bit = hasattr(weight, "SCB") and weight.dtype == torch.int8
         if is_8_bit or hasattr(weight, "quant_state"):
-            yield from _scales(name, module)
+            yield from _sample_scales(name, module)
         elif weight.dtype in _FLOATS:
             matrix = weight.data.t() if isinstance(module, Conv1D) else weight.data
             is_wide = matrix.ndim == 2 and matrix.shape[1] >= _BLOCK
-            yield name, _blocks(matrix) if is_wide else _spread(matrix)
+            yield name, _sample_blocks(matrix) if is_wide else _sample_evenly(matrix)
 
 
 def _sampled_rows(n_rows: int, width: int) -> range:
@@ -220,13 +221,13 @@ def _sampled_rows(n_rows: int, width: int) -> range:
     return range(0, n_rows, least * max(n_rows // least // _SAMPLES, 1))[:_SAMPLES]
 
 
-def _blocks(matrix: Float[Tensor, "out in"]) -> Float[Tensor, "row block"]:
+def _sample_blocks(matrix: Float[Tensor, "out in"]) -> Float[Tensor, "row block"]:
     rows, (down, across) = _sampled_rows(*matrix.shape), matrix.stride()
     return torch.as_strided_copy(matrix, [len(rows), _BLOCK], [rows.step * down, across])
 
 
-def _scales(name: str, linear: Any) -> Iterator[tuple[str, Tensor]]:
-    """Those of a bitsandbytes layer. Any but the maxima of `_blocks` go by a name of their own."""
+def _sample_scales(name: str, linear: Any) -> Iterator[tuple[str, Tensor]]:
+    """A bitsandbytes layer's scales. Those that are not block maxima get a distinct name."""
     state, width = getattr(linear.weight, "quant_state", None), linear.in_features
     if state is None:
         scales = linear.state.SCB if linear.weight.SCB is None else linear.weight.SCB
@@ -239,13 +240,13 @@ def _scales(name: str, linear: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, (state.absmax.T.flatten() if is_packed else state.absmax)[firsts]
 
 
-def _diagonal(module: Any) -> Tensor:
+def _sample_diagonal(module: Any) -> Tensor:
     with align_module_device(module):
         rows, columns = (torch.arange(24) * (size - 1) // 23 for size in module.weight.shape)
         return module.weight.detach()[rows, columns]
 
 
-def _spread(weight: Tensor) -> Tensor:
+def _sample_evenly(weight: Tensor) -> Tensor:
     """Evenly spaced weights, with one from each expert in a stack of them."""
     is_stack = weight.ndim == 3 and weight[0].numel() > len(weight)
     count = min(max(_SAMPLES, weight.shape[0] * is_stack), weight.numel())
@@ -254,12 +255,12 @@ def _spread(weight: Tensor) -> Tensor:
 
 
 def _as_numbers(samples: dict[str, Tensor]) -> Sketch:
-    """With one transfer for all of a shape. Blocks give their maxima, and then a weight each."""
-    alike = defaultdict(list)
+    """Move samples to the CPU, one transfer per shape. A block gives its maximum and a weight."""
+    by_shape = defaultdict(list)
     for name, sample in samples.items():
-        alike[sample.device, sample.shape].append(name)
+        by_shape[sample.device, sample.shape].append(name)
     numbers: Sketch = {}
-    for names in alike.values():
+    for names in by_shape.values():
         values = torch.stack([samples[name] for name in names])
         if values.ndim == 3:
             values = torch.cat([values.abs().amax(2), values.diagonal(dim1=1, dim2=2)], 1)
@@ -270,7 +271,7 @@ def _as_numbers(samples: dict[str, Tensor]) -> Sketch:
 def _weights(
     modules: Mapping[nn.Module, str], device: str | None = None
 ) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Those of some modules, by path. An offloaded one is on `device` until the next is taken."""
+    """Yield the modules' parameters. An offloaded one is on `device` until the next is taken."""
     for module, path in modules.items():
         # Torch's own iterators would take longer than all else in a sketch.
         if not module._parameters:
@@ -289,15 +290,15 @@ def _bytes_of(weight: Tensor) -> Tensor:
 def _portable_checksum(weight: Tensor) -> bytes:
     """Sums of a tensor's 32-bit words by column and by row, and its last bytes."""
     parts = []
-    for piece in _bytes_of(weight).split(2**24):
-        whole = len(piece) // 2**12 * 2**12
-        words = piece[:whole].view(torch.int32).view(-1, 2**10)
-        parts += [*_sums(words), piece[whole:].cpu().numpy()]
+    for chunk in _bytes_of(weight).split(2**24):
+        aligned = len(chunk) // 2**12 * 2**12
+        words = chunk[:aligned].view(torch.int32).view(-1, 2**10)
+        parts += [*_sums(words), chunk[aligned:].cpu().numpy()]
     return b"".join(part.tobytes() for part in parts)
 
 
 def _sums(words: Tensor) -> list[np.ndarray]:
-    """Of columns and rows. On a CPU, torch would copy all to 64 bits first: ten times slower."""
+    """The column and row sums. On a CPU, torch would copy to 64 bits first: ten times slower."""
     if words.is_cpu:
         return [words.numpy().sum(axis, dtype=np.int64) for axis in (0, 1)]
     return [words.sum(axis).cpu().numpy() for axis in (0, 1)]
@@ -311,8 +312,8 @@ def _has_matrix(module: nn.Module) -> bool:
 def _without_paths(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {str(k): _without_paths(v) for k, v in value.items() if k not in _NOT_RESULTS}
+    return {str(k): _without_paths(v) for k, v in value.items() if k not in _IGNORED_CONFIG}
 
 
-def _short(value: Any) -> str:
+def _short_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

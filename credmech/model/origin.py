@@ -25,19 +25,20 @@ class Origin:
         """Whether both are the same model: by weights where both have some, else by name."""
         if self.sketch.keys().isdisjoint(other.sketch):
             # A name without its owner, as published SAEs give it, stands for any owner's.
-            ours, theirs = self.name.casefold(), other.name.casefold()
-            return ours in (theirs, theirs.rpartition("/")[2]) or theirs == ours.rpartition("/")[2]
+            name, other_name = self.name.casefold(), other.name.casefold()
+            short, other_short = name.rpartition("/")[2], other_name.rpartition("/")[2]
+            return name in (other_name, other_short) or other_name == short
         return self.sketch == other.sketch or not self._differing(other)
 
     def contrast(self, other: "Origin") -> str:
-        """For an error about two that do not match: what tells them apart, and the way round."""
+        """For an error message: how two models differ, and how to combine them anyway."""
         where = ""
         if names := self._differing(other):
             compared = len(self.sketch.keys() & other.sketch.keys())
             where = f" They differ in {len(names)} of {compared} tensors, such as {names[-1]}."
         which = f"The models are {self._label(other)} and {other._label(self)}."
         return (
-            f"{which}{where} To combine them all the same, drop an origin: "
+            f"{which}{where} To combine them anyway, drop an origin: "
             "cm.Direction(d.site, d.vector), or acts.origin = None."
         )
 
@@ -56,15 +57,15 @@ class Origin:
     def _differing(self, other: "Origin") -> list[str]:
         # bf16 rounds a weight by up to 2**-8 of its size. A quantised matrix's entry is shorter.
         is_close = partial(math.isclose, rel_tol=5e-3, abs_tol=1e-6)
-        pairs = ((name, ours, other.sketch.get(name)) for name, ours in self.sketch.items())
         return [
             name
-            for name, ours, theirs in pairs
-            if theirs and ours != theirs and not all(map(is_close, ours, theirs))
+            for name, weights in self.sketch.items()
+            if weights != other.sketch.get(name, weights)
+            and not all(map(is_close, weights, other.sketch[name]))
         ]
 
-    def _label(self, beside: "Origin") -> str:
-        if self.name != beside.name:
+    def _label(self, other: "Origin") -> str:
+        if self.name != other.name:
             return self.name
         return f"{self.name} with the weights {json_digest(self.sketch)[:6]}"
 

@@ -34,7 +34,7 @@ def stop_tokens(model: Model) -> frozenset[int]:
 
 
 def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[int]) -> Reply:
-    """The reply that these generated tokens make to a prompt."""
+    """Decode the tokens generated for a prompt, and split them into thought and answer."""
     tokenizer, is_chat = model.tokenizer, prompt.lead is not None
     finished = ids[-1] in stops
     ids = ids[:-1] if finished else ids
@@ -45,14 +45,15 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
     if is_chat and (end := model.encoder.template.turn_ends.find(text)) is not None:
         text, finished = text[:end], True
         ids = ids[: _tokens_before_the_end(model, ids)]
-    said, learnt = tokenizer.decode(ids), model.encoder.template.marks
-    for marks in [learnt] if learnt else CONVENTIONAL:
-        whole = marks.start + said if _ends_in_a_thought(model, prompt, marks) else said
-        if not (learnt or marks.found_in(whole)):
+    decoded, template_marks = tokenizer.decode(ids), model.encoder.template.marks
+    for marks in [template_marks] if template_marks else CONVENTIONAL:
+        full_text = marks.start + decoded if _ends_in_a_thought(model, prompt, marks) else decoded
+        if not (template_marks or marks.found_in(full_text)):
             continue
-        thought, answer, thinking = marks.split(whole)
-        if answer != whole:
-            thought, answer = _without_controls(model, thought), _without_controls(model, answer)
+        thought, answer, thinking = marks.split(full_text)
+        if answer != full_text:
+            thought = _without_special_tokens(model, thought)
+            answer = _without_special_tokens(model, answer)
             return Reply(text, tuple(ids), finished, thinking, answer, thought.strip())
     return Reply(text, tuple(ids), finished, False, text)
 
@@ -64,7 +65,7 @@ def _ends_in_a_thought(model: Model, prompt: Encoded, marks: ThoughtMarks) -> bo
     return marks.is_open(prompt.prefill) or prompt.tail.rstrip().endswith(marks.start)
 
 
-def _without_controls(model: Model, text: str) -> str:
+def _without_special_tokens(model: Model, text: str) -> str:
     ids = model.tokenizer(text, add_special_tokens=False)["input_ids"]
     return model.tokenizer.decode(ids, skip_special_tokens=True)
 

@@ -1,4 +1,4 @@
-"""Look a model over before a call: what is opaque in it, and what state it is in."""
+"""Inspect a model before a call: find the user's own code in it, and fingerprint its state."""
 
 import inspect
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from credmech.model.adapters import adapter_state
-from credmech.model.hooks.opaque import comes_from, opaque_modules, own_attributes
+from credmech.model.hooks.opaque import comes_from, extra_attributes, opaque_modules
 from credmech.model.identity import config_digest, quick_checksum
 from credmech.model.sites.anatomy import Anatomy
 from credmech.store import files, seals
@@ -18,9 +18,9 @@ from credmech.store import files, seals
 
 @dataclass(frozen=True)
 class Opaque:
-    """The user's own code in each part of a model, in words.
+    """Descriptions of the user's own code in each part of a model.
 
-    `outer` is all that lies around decoder and image encoder: the root, embedding and head.
+    `outer` is everything outside the decoder and the image encoder: the root, embedding and head.
     """
 
     decoder: tuple[str, ...] = ()
@@ -33,15 +33,15 @@ class Opaque:
 
 
 def find_opaque(anatomy: Anatomy) -> Opaque:
-    """What is on the model now, for the present thread."""
-    found = opaque_modules(anatomy.hf)
+    """Find the hooks, wrappers and replaced functions that this thread's passes would run."""
+    opaque = opaque_modules(anatomy.hf)
     decoder, vision, outer = [], [], []
-    if found:
-        around = _around(anatomy)
-        inside = set(anatomy.decoder.modules()) - around
-        decoder = [what for module, what in found.items() if module in inside]
-        outer = [what for module, what in found.items() if module in around]
-        vision = [what for what in found.values() if what not in (*decoder, *outer)]
+    if opaque:
+        outer_modules = _outer_modules(anatomy)
+        inside = set(anatomy.decoder.modules()) - outer_modules
+        decoder = [description for module, description in opaque.items() if module in inside]
+        outer = [description for module, description in opaque.items() if module in outer_modules]
+        vision = [text for text in opaque.values() if text not in (*decoder, *outer)]
     if anatomy.turns.hook_scopes.depth:
         decoder.append("the functions of model.hooks")
     if anatomy.turns.hook_scopes.in_encoder:
@@ -55,23 +55,21 @@ def find_opaque(anatomy: Anatomy) -> Opaque:
 
 
 def setup_of(anatomy: Anatomy) -> Hashable:
-    """Changes with the modules, their switches and adapters, the config, precision and device."""
-    modules = plain_settings(
-        [(id(module), id(type(module)), own_attributes(module)) for module in anatomy.hf.modules()]
-    )
-    return anatomy.hf.dtype, anatomy.precision, anatomy.device, hash(modules)
+    """A key that changes with the modules, their settings, the config, precision and device."""
+    modules = [(id(m), id(type(m)), extra_attributes(m)) for m in anatomy.hf.modules()]
+    return anatomy.hf.dtype, anatomy.precision, anatomy.device, hash(plain_settings(modules))
 
 
 def vision_weights(anatomy: Anatomy) -> bytes:
     """A checksum of all weights outside the decoder. Torch counts no write through `.data`."""
-    text = {*anatomy.decoder.modules(), *anatomy.head.modules()}
-    modules = (module for module in anatomy.hf.modules() if module not in text)
-    held = (w for m in modules for w in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
-    return quick_checksum(weight for weight in held if not weight.is_meta)
+    text_modules = {*anatomy.decoder.modules(), *anatomy.head.modules()}
+    modules = (module for module in anatomy.hf.modules() if module not in text_modules)
+    tensors = (t for m in modules for t in (*m.parameters(False), *m.buffers(False)))
+    return quick_checksum(weight for weight in tensors if not weight.is_meta)
 
 
 def details_of(anatomy: Anatomy) -> str:
-    """A digest of all that decides a pass but its inputs and the weights.
+    """A digest of everything that determines a pass, other than its inputs and the weights.
 
     It names torch's and transformers' classes, since an activation function has nothing else to go
     by. So it may differ with their versions, and with the machine.
@@ -80,7 +78,7 @@ def details_of(anatomy: Anatomy) -> str:
     for path, module in hf.named_modules():
         settings = {
             name: setting
-            for name, value in own_attributes(module).items()
+            for name, value in extra_attributes(module).items()
             if name[0] != "_"
             and name != "name_or_path"
             and (setting := _setting(value)) is not None
@@ -105,18 +103,18 @@ def _setting(value: Any) -> Any:
     return value if isinstance(value, int | float | str) else None
 
 
-def _around(anatomy: Anatomy) -> set[nn.Module]:
+def _outer_modules(anatomy: Anatomy) -> set[nn.Module]:
     ends = (anatomy.hf.get_input_embeddings(), anatomy.head)
     return {anatomy.hf, *anatomy.owners, *(module for end in ends for module in end.modules())}
 
 
 def _sub_configs(config: Any) -> dict[str, Any]:
-    found = {name: getattr(config, name, None) for name in config.sub_configs}
-    return {f"in {name}": sub for name, sub in found.items() if sub is not None}
+    configs = {name: getattr(config, name, None) for name in config.sub_configs}
+    return {f"in {name}": sub for name, sub in configs.items() if sub is not None}
 
 
 def _plain(value: Any, configs: dict[int, Hashable]) -> Hashable:
-    """Many modules hold one config, so `configs` keeps what each came to."""
+    """`plain_settings`. Many modules share one config, so `configs` caches each one's hash."""
     if isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, PreTrainedConfig):

@@ -45,7 +45,7 @@ class FrozenImage(Image.Image):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _share, (self.copy(), bit_depth.storage_of(self))
+        return _intern, (self.copy(), bit_depth.storage_of(self))
 
     def __repr__(self) -> str:
         return f"<{self.mode} image {self.width}×{self.height} {self.digest[:8]}>"
@@ -54,29 +54,30 @@ class FrozenImage(Image.Image):
 _FROZEN: weakref.WeakValueDictionary[str, FrozenImage] = weakref.WeakValueDictionary()
 
 
-def freeze(given: Image.Image) -> FrozenImage:
-    """An image as it is now, upright. Equal images share one copy."""
-    if isinstance(given, FrozenImage):
-        return given
-    with _opened(given) as image:
-        return _share(_upright_copy(image), bit_depth.storage_of(image))
+def freeze(source: Image.Image) -> FrozenImage:
+    """An immutable, upright copy of an image. Equal images share one copy."""
+    if isinstance(source, FrozenImage):
+        return source
+    with _opened(source) as image:
+        return _intern(_upright_copy(image), bit_depth.storage_of(image))
 
 
-def _share(copy: Image.Image, storage: bit_depth.Storage) -> FrozenImage:
-    shown_with = (copy.info.get("transparency"), *storage)
-    found = hashlib.sha256(repr((copy.mode, copy.size, copy.getpalette(None), shown_with)).encode())
-    found.update(copy.tobytes())
+def _intern(copy: Image.Image, storage: bit_depth.Storage) -> FrozenImage:
+    display_settings = (copy.info.get("transparency"), *storage)
+    header = (copy.mode, copy.size, copy.getpalette(None), display_settings)
+    digest = hashlib.sha256(repr(header).encode())
+    digest.update(copy.tobytes())
     frozen = FrozenImage()
     vars(frozen).update(vars(copy))
     bit_depth.note_storage(frozen, storage)
     frozen.readonly = 1
-    frozen.digest = found.hexdigest()
+    frozen.digest = digest.hexdigest()
     return _FROZEN.setdefault(frozen.digest, frozen)
 
 
-def open_image(given: ImageLike) -> Image.Image:
+def open_image(source: ImageLike) -> Image.Image:
     """An image as a viewer shows it: upright, in 8-bit RGB, transparent parts on white."""
-    with _opened(given) as image:
+    with _opened(source) as image:
         image = bit_depth.to_8_bits(_upright_copy(image))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -84,9 +85,9 @@ def open_image(given: ImageLike) -> Image.Image:
         return image.convert("RGB")
 
 
-def image_size(given: ImageLike) -> tuple[int, int]:
+def image_size(source: ImageLike) -> tuple[int, int]:
     """The width and height that `open_image` gives, from a file's header alone."""
-    with _opened(given) as image:
+    with _opened(source) as image:
         # A PNG's own getexif would decode the pixels, and a TIFF states its size as turned.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         sideways = orientation in _SIDEWAYS and image.format != "TIFF"
@@ -102,35 +103,35 @@ def image_digest(images: Sequence[Image.Image]) -> str:
     return digest.hexdigest()
 
 
-def content_digest(given: ImageLike) -> str:
+def content_digest(source: ImageLike) -> str:
     """The SHA-256 of a PIL image's content, or of a file as it is now."""
-    if isinstance(given, Image.Image):
-        return freeze(given).digest
-    with _explained(given), open(given, "rb") as file:
+    if isinstance(source, Image.Image):
+        return freeze(source).digest
+    with _read_errors(source), open(source, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
-def _explained(given: ImageLike) -> Iterator[None]:
+def _read_errors(source: ImageLike) -> Iterator[None]:
     try:
         yield
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise CredmechError(f"Cannot read the image {given}: {error}") from error
+        raise CredmechError(f"Cannot read the image {source}: {error}") from error
 
 
 @contextmanager
-def _opened(given: ImageLike) -> Iterator[Image.Image]:
-    with _explained(given):
-        if isinstance(given, Image.Image):
-            yield _within_limit(given)
+def _opened(source: ImageLike) -> Iterator[Image.Image]:
+    with _read_errors(source):
+        if isinstance(source, Image.Image):
+            yield _checked_size(source)
             return
         # Pillow warns of large images from a lower limit than ours.
         quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
-        with quiet, Image.open(given) as image:
-            yield _within_limit(image)
+        with quiet, Image.open(source) as image:
+            yield _checked_size(image)
 
 
-def _within_limit(image: Image.Image) -> Image.Image:
+def _checked_size(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise OSError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
     if not image.width * image.height:
@@ -142,7 +143,7 @@ def _upright_copy(image: Image.Image) -> Image.Image:
     storage = bit_depth.storage_of(image)
     try:
         copy = ImageOps.exif_transpose(image)
-    except (AssertionError, AttributeError) as error:  # Pillow's, for a file that it has lost.
+    except (AssertionError, AttributeError) as error:  # Pillow raises these for a closed file.
         raise OSError("its file was closed before its pixels were loaded") from error
     bit_depth.note_storage(copy, storage)
     return copy

@@ -1,4 +1,4 @@
-"""Labels: the other columns of a DataFrame of prompts. They go by position, never by its index."""
+"""Labels: the other columns of a DataFrame of prompts. They are matched to prompts by position."""
 
 import copy
 from collections import Counter
@@ -18,13 +18,13 @@ _MUTABLE = (list, dict, set, tuple, np.ndarray)
 
 
 def labels_of(prompts: object) -> pd.DataFrame | None:
-    """A copy of a DataFrame's named index and columns but `prompt`, or None if there are none."""
+    """A copy of a DataFrame's named index and its columns other than `prompt`, if it has any."""
     if not isinstance(prompts, pd.DataFrame):
         return None
     if not prompts.columns.is_unique:
         raise CredmechError(f"The DataFrame has a column twice: {list(prompts.columns)}.")
-    given = named_index_as_columns(prompts).items()
-    columns = {name: _copied(values) for name, values in given if name != "prompt"}
+    all_columns = named_index_as_columns(prompts).items()
+    columns = {name: _deep_copy(values) for name, values in all_columns if name != "prompt"}
     return pd.DataFrame(columns) if columns else None
 
 
@@ -35,23 +35,25 @@ def index_of(prompts: object) -> pd.Index | None:
 
 def require_paired(donors: Any, recipients: Any) -> None:
     """Refuse frames with the same rows in other orders, unless one is a shuffle of the other."""
-    theirs, ours = index_of(donors), index_of(recipients)
-    if theirs is None or ours is None or not is_reordered(theirs, ours):
+    donor_index, index = index_of(donors), index_of(recipients)
+    if donor_index is None or index is None or not is_reordered(donor_index, index):
         return
     if Counter(as_prompts(donors)) != Counter(as_prompts(recipients)):
         raise CredmechError(
-            "The two sides of these pairs have the same rows in another order, and would go by "
+            "Donors and recipients have the same rows in another order, but are paired by "
             "position. Take them from one DataFrame, or reset_index(drop=True) if that is meant."
         )
 
 
 def pair_labels(donors: object, recipients: object) -> pd.DataFrame | None:
     """The recipients' labels under their own names, then the donors' as `donor_<name>`."""
-    theirs, ours = labels_of(donors), labels_of(recipients)
-    if theirs is None:
-        return ours
-    theirs = theirs.add_prefix("donor_")
-    return theirs if ours is None else pd.concat([_renamed(ours, theirs.columns), theirs], axis=1)
+    donor_labels, labels = labels_of(donors), labels_of(recipients)
+    if donor_labels is None:
+        return labels
+    donor_labels = donor_labels.add_prefix("donor_")
+    if labels is None:
+        return donor_labels
+    return pd.concat([_prefix_clashes(labels, donor_labels.columns), donor_labels], axis=1)
 
 
 def with_labels(table: pd.DataFrame, labels: pd.DataFrame | None, by: str) -> pd.DataFrame:
@@ -61,7 +63,7 @@ def with_labels(table: pd.DataFrame, labels: pd.DataFrame | None, by: str) -> pd
     """
     if labels is None:
         return table
-    rows = _renamed(labels, table.columns).iloc[table[by].to_numpy()]
+    rows = _prefix_clashes(labels, table.columns).iloc[table[by].to_numpy()]
     return pd.concat([table, rows.set_axis(table.index)], axis=1)
 
 
@@ -89,32 +91,32 @@ def label_column(labels: pd.DataFrame | None, name: str) -> pd.Series:
     return labels[name]
 
 
-def per_prompt_values(acts: object, given: Any) -> Any:
-    """The label of `acts` that a str names. Anything else is taken as the values themselves."""
-    if isinstance(given, str):
-        return label_column(getattr(acts, "labels", None), given)
-    require_same_order(given, getattr(acts, "frame_index", None), getattr(acts, "labels", None))
-    return as_array(given) if hasattr(given, "detach") else given
+def per_prompt_values(acts: object, values: Any) -> Any:
+    """The label column of `acts` that a str names, or else `values` themselves."""
+    if isinstance(values, str):
+        return label_column(getattr(acts, "labels", None), values)
+    require_same_order(values, getattr(acts, "frame_index", None), getattr(acts, "labels", None))
+    return as_array(values) if hasattr(values, "detach") else values
 
 
-def per_prompt_columns(acts: object, *given: Any) -> list[Any]:
-    """`per_prompt_values` of each. With no frame to go by, Series must agree with each other."""
+def per_prompt_columns(acts: object, *columns: Any) -> list[Any]:
+    """`per_prompt_values` of each column. If `acts` has no DataFrame, Series must be aligned."""
     if getattr(acts, "frame_index", None) is None and getattr(acts, "labels", None) is None:
-        require_aligned(*given)
-    return [per_prompt_values(acts, column) for column in given]
+        require_aligned(*columns)
+    return [per_prompt_values(acts, column) for column in columns]
 
 
 def require_same_order(
-    given: object, index: pd.Index | None, labels: pd.DataFrame | None = None
+    values: object, index: pd.Index | None, labels: pd.DataFrame | None = None
 ) -> None:
     """Refuse a Series that has the rows of `index` in another order, unless it is from `labels`."""
-    if index is None or not isinstance(given, pd.Series):
+    if index is None or not isinstance(values, pd.Series):
         return
-    is_from_labels = labels is not None and given.index.is_(labels.index)
-    if not is_from_labels and is_reordered(given.index, index):
+    is_from_labels = labels is not None and values.index.is_(labels.index)
+    if not is_from_labels and is_reordered(values.index, index):
         raise CredmechError(
-            "This Series has the prompts' rows in another order than their DataFrame, and would "
-            "go by position. Take it from that DataFrame or the activations' .labels, or pass "
+            "This Series has the prompts' rows in another order than their DataFrame, but is "
+            "matched by position. Take it from that DataFrame or the activations' .labels, or pass "
             ".to_numpy() if its order is the right one."
         )
 
@@ -132,15 +134,15 @@ def groups_in(labels: pd.DataFrame | None, groups: str | None) -> Int[np.ndarray
     return group_codes(values, len(values), f"groups={groups!r}")
 
 
-def _copied(values: pd.Series) -> pd.Series:
-    """pandas's own deep copy shares the lists and dicts in its cells."""
+def _deep_copy(values: pd.Series) -> pd.Series:
+    """Copy a column with the lists and dicts in its cells, which pandas's deep copy shares."""
     if values.dtype != object:
         return values.reset_index(drop=True).copy()
     cells = (copy.deepcopy(cell) if isinstance(cell, _MUTABLE) else cell for cell in values)
     return pd.Series(np.fromiter(cells, object, len(values)), dtype=object)
 
 
-def _renamed(labels: pd.DataFrame, taken: Collection[Hashable]) -> pd.DataFrame:
+def _prefix_clashes(labels: pd.DataFrame, taken: Collection[Hashable]) -> pd.DataFrame:
     used, names = {*taken, *labels.columns}, {}
     for name in labels.columns:
         if name in taken:

@@ -53,15 +53,15 @@ class Prompt:
     def __post_init__(self) -> None:
         if not isinstance(self.chat, bool | np.bool_):
             raise _wrong_type("chat", "True or False", self.chat)
-        own = {
-            "text": _own_text(self.text),
-            "image": _own_images(self.image),
-            "system": None if self.system is None else _own_str("system", self.system),
-            "spans": _own_spans(self.spans),
-            "prefill": None if self.prefill is None else _own_str("prefill", self.prefill),
+        copies = {
+            "text": _copy_text(self.text),
+            "image": _copy_images(self.image),
+            "system": None if self.system is None else _plain_str("system", self.system),
+            "spans": _copy_spans(self.spans),
+            "prefill": None if self.prefill is None else _plain_str("prefill", self.prefill),
             "chat": bool(self.chat),
         }
-        vars(self).update(own)
+        vars(self).update(copies)
         if not self.chat and (not isinstance(self.text, str) or self.system or self.prefill):
             raise CredmechError("Raw text (chat=False) takes no messages, system or prefill.")
         roles = ["user"] if isinstance(self.text, str) else [m["role"] for m in self.text]
@@ -69,14 +69,14 @@ class Prompt:
             raise CredmechError("An image needs a user message to go in.")
 
     def __repr__(self) -> str:
-        unset = vars(Prompt(""))
-        given = [f"{k}={v!r}" for k, v in vars(self).items() if k != "text" and v != unset[k]]
-        return f"Prompt({', '.join([repr(self.text), *given])})"
+        defaults = vars(Prompt(""))
+        changed = [f"{k}={v!r}" for k, v in vars(self).items() if k != "text" and v != defaults[k]]
+        return f"Prompt({', '.join([repr(self.text), *changed])})"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Prompt):
             return NotImplemented
-        return self._plain(_image_name) == other._plain(_image_name)
+        return self._as_data(_image_name) == other._as_data(_image_name)
 
     def __hash__(self) -> int:
         return hash((*self.texts(), *field_texts(self), *map(_image_name, self.images())))
@@ -87,8 +87,8 @@ class Prompt:
         return digests.digest(self)
 
     def content(self) -> dict[str, Any]:
-        """All that is asked, as plain data. An image is its digest; a file is read now for that."""
-        return self._plain(content_digest)
+        """The whole prompt as plain data. Each image becomes its digest; files are read now."""
+        return self._as_data(content_digest)
 
     @property
     def form(self) -> str:
@@ -96,17 +96,12 @@ class Prompt:
 
         It is empty where the messages are plain text.
         """
-        messages = [] if isinstance(self.text, str) else self.text
-        shapes = [
-            (
-                type(m.get("content")).__name__,
-                [m[k] for k in sorted(m.keys() - {"role", "content"})],
-            )
-            for m in messages
-        ]
-        return (
-            "" if all(shape == ("str", []) for shape in shapes) else json.dumps(shapes, default=str)
-        )
+        shapes = []
+        for message in [] if isinstance(self.text, str) else self.text:
+            fields = [message[key] for key in sorted(message.keys() - {"role", "content"})]
+            shapes.append((type(message.get("content")).__name__, fields))
+        is_plain = all(shape == ("str", []) for shape in shapes)
+        return "" if is_plain else json.dumps(shapes, default=str)
 
     def messages(self) -> list[Message]:
         """The whole conversation, prefill included, with every content as a list of parts."""
@@ -128,10 +123,10 @@ class Prompt:
 
     def _conversation(self) -> list[Message]:
         """`messages`, with each content in the form in which it was given."""
-        given = (
-            [{"role": "user", "content": self.text}] if isinstance(self.text, str) else self.text
-        )
-        messages = [dict(message) for message in given]
+        if isinstance(self.text, str):
+            messages: list[Message] = [{"role": "user", "content": self.text}]
+        else:
+            messages = [dict(message) for message in self.text]
         if self.system is not None:
             messages.insert(0, {"role": "system", "content": self.system})
         if self.prefill is not None:
@@ -143,7 +138,7 @@ class Prompt:
             user["content"] = parts + content_parts(user["content"])
         return messages
 
-    def _plain(self, describe: Callable[[ImageLike], str]) -> dict[str, Any]:
+    def _as_data(self, describe: Callable[[ImageLike], str]) -> dict[str, Any]:
         messages = self.messages()
         for message in messages:
             for part in message["content"]:
@@ -157,14 +152,14 @@ Prompts: TypeAlias = Prompt | str | Iterable[Prompt | str] | pd.DataFrame
 
 def as_prompts(prompts: Prompts) -> list[Prompt]:
     """A list of prompts from one or many; a plain str is raw text."""
-    given = [_as_prompt(index, item) for index, item in enumerate(_items(prompts))]
-    if not given:
+    parsed = [_as_prompt(index, item) for index, item in enumerate(_iter_prompts(prompts))]
+    if not parsed:
         raise CredmechError("No prompts were given.")
-    return given
+    return parsed
 
 
 def image_identity(prompt: Prompt) -> tuple[str, ...]:
-    """Equal for prompts that name the same files or hold the same pixels."""
+    """A key that is equal for prompts that name the same files or hold the same pixels."""
     return tuple(map(_image_name, prompt.images()))
 
 
@@ -178,7 +173,7 @@ def template_messages(prompt: Prompt) -> list[Message]:
 
 
 def without_spans(prompt: Prompt) -> Prompt:
-    """Equal for prompts that the model cannot tell apart."""
+    """The prompt without its spans, which the model does not see."""
     return replace(prompt, spans={}) if prompt.spans else prompt
 
 
@@ -207,7 +202,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _without_arrays(value: Any) -> Any:
-    """pandas reads a Parquet file's lists as arrays."""
+    """Turn nested numpy arrays into lists. pandas reads a Parquet file's lists as arrays."""
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, list):
         return list(map(_without_arrays, value))
@@ -216,7 +211,7 @@ def _without_arrays(value: Any) -> Any:
     return value
 
 
-def _items(prompts: Any) -> Iterator[Any]:
+def _iter_prompts(prompts: Any) -> Iterator[Any]:
     if isinstance(prompts, Prompt | str):
         return iter([prompts])
     if isinstance(prompts, pd.DataFrame):
@@ -261,9 +256,9 @@ def _image_name(image: ImageLike) -> str:
     return freeze(image).digest if isinstance(image, Image.Image) else os.fspath(image)
 
 
-def _own_text(text: Any) -> str | list[Message]:
+def _copy_text(text: Any) -> str | list[Message]:
     if isinstance(text, str):
-        return _own_str("text", text)
+        return _plain_str("text", text)
     text = _without_arrays(text)
     if not (
         isinstance(text, Sequence)
@@ -278,12 +273,12 @@ def _own_text(text: Any) -> str | list[Message]:
                 f"The {message['role']} message has no 'content', only {list(message)}."
             )
     return [
-        {key: _own_content(m) if key == "content" else copy.deepcopy(v) for key, v in m.items()}
+        {key: _copy_content(m) if key == "content" else copy.deepcopy(v) for key, v in m.items()}
         for m in text
     ]
 
 
-def _own_content(message: Mapping[str, Any]) -> Any:
+def _copy_content(message: Mapping[str, Any]) -> Any:
     content = message["content"]
     if content is None or isinstance(content, str):
         return content
@@ -291,41 +286,41 @@ def _own_content(message: Mapping[str, Any]) -> Any:
         return copy.deepcopy(dict(content))
     if not isinstance(content, Sequence):
         raise _wrong_type("message content", "a str or a list of parts", content)
-    return [_own_part(part) for part in content]
+    return [_copy_part(part) for part in content]
 
 
-def _own_part(part: Any) -> dict[str, Any]:
+def _copy_part(part: Any) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if kind not in ("text", "image") or kind not in part:
         raise CredmechError(
             f"Cannot use the message part {part!r:.200}: give {{'type': 'text', 'text': ...}} or "
             "{'type': 'image', 'image': a path or a PIL image}."
         )
-    own = _own_str("text", part["text"]) if kind == "text" else _own_image(part["image"])
-    return copy.deepcopy({**part, kind: own})
+    value = _plain_str("text", part["text"]) if kind == "text" else _copy_image(part["image"])
+    return copy.deepcopy({**part, kind: value})
 
 
-def _own_images(image: Any) -> ImageLike | tuple[ImageLike, ...] | None:
+def _copy_images(image: Any) -> ImageLike | tuple[ImageLike, ...] | None:
     if isinstance(image, list | tuple):
-        return tuple(map(_own_image, image))
-    return None if image is None else _own_image(image)
+        return tuple(map(_copy_image, image))
+    return None if image is None else _copy_image(image)
 
 
-def _own_image(image: Any) -> ImageLike:
+def _copy_image(image: Any) -> ImageLike:
     if not isinstance(image, str | os.PathLike | Image.Image):
         raise _wrong_type("image", "a path or a PIL image", image)
     return freeze(image) if isinstance(image, Image.Image) else image
 
 
-def _own_spans(spans: Any) -> dict[str, str]:
+def _copy_spans(spans: Any) -> dict[str, str]:
     if not isinstance(spans, Mapping):
         raise _wrong_type("spans", "a dict from names to pieces of its text", spans)
     if taken := _RESERVED & spans.keys():
         raise CredmechError(f"A span cannot be called {min(taken)!r}: `at=` uses that name.")
-    return {_own_str("span name", k): _own_str(f"span {k!r}", v) for k, v in spans.items()}
+    return {_plain_str("span name", k): _plain_str(f"span {k!r}", v) for k, v in spans.items()}
 
 
-def _own_str(name: str, value: Any) -> str:
+def _plain_str(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise _wrong_type(name, "a str", value)
     return str.__str__(value)  # A plain str, also of numpy's strings and of enums.

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def function_of(call: Any) -> Mapping[str, Any]:
-    """What holds a call's name and arguments. It is empty for what is no call."""
+    """The mapping with a tool call's name and arguments, or {} if `call` is not a tool call."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     return function if isinstance(function, Mapping) else {}
 

@@ -144,7 +144,7 @@ def test_the_description_changes_with_any_weight_or_setting():
         ({"processor_kwargs": {"do_image_spliting": False}}, "no setting 'do_image_spliting'"),
         ({"load_in_4bit": "False"}, "True or False"),
         ({"template_kwargs": {"effort": "low"}}, "no variable 'effort'"),
-        ({"dtype": "float99"}, "no dtype"),
+        ({"dtype": "float99"}, "not a dtype"),
         ({"parts": cm.Parts(blocks="model.nothing")}, "names no module"),
     ],
 )

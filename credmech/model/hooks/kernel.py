@@ -1,4 +1,4 @@
-"""Reach the call that an attention module makes to its kernel, and redo it for a few queries.
+"""Intercept an attention module's call to its kernel, and recompute it for a few queries.
 
     scores = softcap(q · k × scaling) + mask        pattern = softmax([scores, sink])[:-1]
     z = pattern · v
@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from credmech.errors import CredmechError
 from credmech.model.hooks.torch_hooks import Mark, marks_on
 
 ByKey = Float[Tensor, "n head key"]
-Output = Float[Tensor, "batch query head d_head"]
+KernelOutput = Float[Tensor, "batch query head d_head"]
 
 
 @dataclass
@@ -43,8 +43,8 @@ class KernelCall:
 class KernelHook(Mark):
     """`before` may change a call's inputs, and `after` its output."""
 
-    before: Callable[[KernelCall], None] = field(default=lambda call: None)
-    after: Callable[[KernelCall, Output], Output] = field(default=lambda call, output: output)
+    before: Callable[[KernelCall], None] = lambda call: None
+    after: Callable[[KernelCall, KernelOutput], KernelOutput] = lambda call, output: output
 
 
 def on_kernel(stack: ExitStack, module: nn.Module, hook: KernelHook) -> None:
@@ -54,10 +54,10 @@ def on_kernel(stack: ExitStack, module: nn.Module, hook: KernelHook) -> None:
 
 
 class Queries:
-    """The attention of some of a call's queries, in fp32. They come sorted by lane."""
+    """Recomputes attention in fp32 for some of a call's queries, sorted by batch index."""
 
     def __init__(
-        self, call: KernelCall, lanes: Int[Tensor, " n"], columns: Int[Tensor, " n"]
+        self, call: KernelCall, batch_index: Int[Tensor, " n"], query_index: Int[Tensor, " n"]
     ) -> None:
         kernel = call.module.config._attn_implementation  # type: ignore[union-attr]
         if kernel not in ("eager", "sdpa"):
@@ -66,22 +66,24 @@ class Queries:
                 'attn_implementation="sdpa" or "eager".'
             )
         self.call, self._is_eager = call, kernel == "eager"
-        used, block, counts = lanes.unique_consecutive(return_inverse=True, return_counts=True)
-        slot = torch.arange(len(lanes)) - (counts.cumsum(0) - counts)[block]
-        index = torch.stack([lanes, columns, block, slot]).to(call.q.device)
-        self.lanes, self.columns, self._block, self._slot = index
+        used, block, counts = batch_index.unique_consecutive(
+            return_inverse=True, return_counts=True
+        )
+        slot = torch.arange(len(batch_index)) - (counts.cumsum(0) - counts)[block]
+        index = torch.stack([batch_index, query_index, block, slot]).to(call.q.device)
+        self.batch_index, self.query_index, self._block, self._slot = index
         self._used = slice(None) if len(used) == len(call.q) else used.to(call.q.device)
         self._padded = len(used), int(counts.max())
 
     @property
     def rounds_scores(self) -> bool:
-        """SDPA keeps scores in fp32, unless autocast or TF32 first rounds fp32 inputs."""
+        """Whether the kernel may round scores. SDPA keeps fp32, but for autocast and TF32."""
         return self._is_eager or self.call.q.dtype == torch.float32
 
     def scores(self) -> tuple[ByKey, Bool[Tensor, "n #head key"]]:
         """The scores, which are −inf at hidden keys, and which keys those are."""
         call, options = self.call, self.call.options
-        scores = self._times(call.q[self.lanes, :, self.columns], call.k.mT)
+        scores = self._matmul(call.q[self.batch_index, :, self.query_index], call.k.mT)
         scaling = options.get("scaling")
         scores = scores * (call.q.shape[-1] ** -0.5 if scaling is None else scaling)
         if cap := options.get("softcap"):
@@ -89,9 +91,9 @@ class Queries:
         if call.mask is None:
             hidden = self._later_keys()
         else:
-            lanes, _, width, _ = call.q.shape
-            mask = call.mask.expand(lanes, -1, width, -1)[self.lanes, :, self.columns]
-            mask = mask[..., : scores.shape[-1]]
+            batch_size, _, width, _ = call.q.shape
+            mask = call.mask.expand(batch_size, -1, width, -1)
+            mask = mask[self.batch_index, :, self.query_index, : scores.shape[-1]]
             hidden = ~mask if mask.dtype == torch.bool else mask < torch.finfo(mask.dtype).min / 2
             scores = scores if mask.dtype == torch.bool else scores + mask
         return scores.masked_fill(hidden, -math.inf), hidden
@@ -106,29 +108,29 @@ class Queries:
 
     def z(self, pattern: ByKey) -> Float[Tensor, "n head d_value"]:
         """What the kernel puts out for a pattern."""
-        return self._times(pattern, self.call.v)
+        return self._matmul(pattern, self.call.v)
 
     def _later_keys(self) -> Bool[Tensor, "n 1 key"]:
-        """What is hidden without a mask: SDPA is then causal in a causal module."""
+        """The keys that are hidden when there is no mask: SDPA is causal in a causal module."""
         call, is_causal = self.call, self.call.options.get("is_causal")
         if is_causal is None:
             is_causal = getattr(call.module, "is_causal", True)
         keys = torch.arange(call.k.shape[2], device=call.q.device)
-        later = keys > self.columns[:, None, None]
+        later = keys > self.query_index[:, None, None]
         return later & bool(is_causal and not self._is_eager and call.q.shape[2] > 1)
 
-    def _times(
+    def _matmul(
         self, rows: Float[Tensor, "n head a"], matrices: Float[Tensor, "batch kv_head a b"]
     ) -> Float[Tensor, "n head b"]:
-        """Each row times the matrix of its own lane and group of heads."""
+        """Multiply each row by the matrix of its own sequence and KV head."""
         padded = rows.new_zeros(*self._padded, *rows.shape[1:], dtype=torch.float32)
         padded[self._block, self._slot] = rows.float()
         sizes = {"group": matrices.shape[1], "slot": self._padded[1]}
         grouped = einops.rearrange(padded, "b slot (group h) a -> b group (slot h) a", **sizes)
         with torch.autocast(rows.device.type, enabled=False):
             product = grouped @ matrices[self._used].float()
-        found = einops.rearrange(product, "b group (slot h) d -> b slot group h d", **sizes)
-        return found[self._block, self._slot].flatten(1, 2)
+        by_slot = einops.rearrange(product, "b group (slot h) d -> b slot group h d", **sizes)
+        return by_slot[self._block, self._slot].flatten(1, 2)
 
 
 def _hooked(
@@ -166,7 +168,7 @@ _users = 0
 
 @contextmanager
 def _intercepting() -> Iterator[None]:
-    """The registry is shared by all models and threads, so the last to leave puts it back."""
+    """Patch the attention registry. All threads share it, so the last to leave restores it."""
     global _users
     with _lock:
         _users += 1

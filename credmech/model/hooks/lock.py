@@ -1,4 +1,4 @@
-"""Calls on one model take turns, since a call hooks the model for as long as it lasts."""
+"""The lock that serialises calls on one model, since a call hooks the model while it lasts."""
 
 import threading
 from weakref import WeakKeyDictionary
@@ -13,8 +13,8 @@ class _Scopes(threading.local):
     in_encoder = False
 
 
-class Turns:
-    """What all wrappers of one torch model share."""
+class ModelLock:
+    """The lock and hook state that all `Model`s around one torch model share."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -22,9 +22,9 @@ class Turns:
         self.in_pass = False
 
 
-_turns: WeakKeyDictionary[nn.Module, Turns] = WeakKeyDictionary()
+_turns: WeakKeyDictionary[nn.Module, ModelLock] = WeakKeyDictionary()
 
 
-def turns_of(model: nn.Module) -> Turns:
-    """The same object for as long as the model lives."""
-    return _turns.setdefault(model, Turns())
+def lock_of(model: nn.Module) -> ModelLock:
+    """The model's lock, which is the same object for as long as the model lives."""
+    return _turns.setdefault(model, ModelLock())

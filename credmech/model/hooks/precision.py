@@ -30,9 +30,9 @@ class Precision:
 
 FP32 = Precision.of(torch.float32)
 _BF16 = Precision.of(torch.bfloat16)
-_OF_PRODUCTS = {"tf32": Precision("tf32", 2**-10), "bf16": _BF16}
-_LARGE_ENOUGH = 256
-"""The side of a matrix that is multiplied by the kernels that a model's are."""
+_MATMUL_PRECISIONS = {"tf32": Precision("tf32", 2**-10), "bf16": _BF16}
+_TEST_MATRIX_SIZE = 256
+"""Large enough to be multiplied by the same kernels as a model's weights."""
 
 
 def precision_of(block: nn.Module, dtype: torch.dtype, device: torch.device) -> Precision:
@@ -43,25 +43,26 @@ def precision_of(block: nn.Module, dtype: torch.dtype, device: torch.device) -> 
     dtypes += [layer.compute_dtype or dtype for layer in four_bit]
     if torch.is_autocast_enabled(device.type):
         dtypes.append(torch.get_autocast_dtype(device.type))
-    found = [Precision.of(each) for each in {*dtypes} & {dtype, torch.bfloat16, torch.float16}]
-    if dtype == torch.float32 and not any(each.is_low for each in found):
-        found.append(_of_products(device))
+    precisions = [Precision.of(used) for used in {*dtypes} & {dtype, torch.bfloat16, torch.float16}]
+    if dtype == torch.float32 and not any(precision.is_low for precision in precisions):
+        precisions.append(_matmul_precision(device))
         if four_bit:
-            found.append(_of_layer(min(four_bit, key=lambda layer: layer.weight.numel())))
-    return max(found, key=lambda each: (each.eps, each.name))
+            smallest = min(four_bit, key=lambda layer: layer.weight.numel())
+            precisions.append(_four_bit_precision(smallest))
+    return max(precisions, key=lambda precision: (precision.eps, precision.name))
 
 
-def _of_products(device: torch.device) -> Precision:
-    """Torch's switch only permits a lower precision, so try whether the hardware takes it."""
+def _matmul_precision(device: torch.device) -> Precision:
+    """The precision of fp32 products. Torch's setting only permits a lower one, so test it."""
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    if (permitted := _OF_PRODUCTS.get(backend.matmul.fp32_precision)) is None:
+    if (permitted := _MATMUL_PRECISIONS.get(backend.matmul.fp32_precision)) is None:
         return FP32
-    identity = torch.eye(_LARGE_ENOUGH, dtype=torch.float32, device=device)
+    identity = torch.eye(_TEST_MATRIX_SIZE, dtype=torch.float32, device=device)
     fine = identity * (1 + permitted.eps / 16)
     return FP32 if torch.equal(functional.linear(fine, identity), fine) else permitted
 
 
-def _of_layer(layer: Any) -> Precision:
+def _four_bit_precision(layer: Any) -> Precision:
     """On a CPU with AVX-512 bf16, a 4-bit layer takes bf16 even where it is asked for fp32.
 
     So try whether it notices a change of its input that bf16 rounds away.
@@ -76,31 +77,32 @@ def _of_layer(layer: Any) -> Precision:
 
 
 class _ConvolutionsInFP32:
-    """Forbids cuDNN the TF32 that torch permits it by default, as in an image's patch embedding.
+    """ModelLock off cuDNN's default TF32, which would round an image's patch embedding.
 
-    The switch is the process's, so it is put back when the last thread leaves.
+    The setting is global, so it is restored when the last thread leaves.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._inside = 0
-        self._rnn: str | None = None
+        self._n_users = 0
+        self._saved_rnn_precision: str | None = None
 
     def __enter__(self) -> None:
         cudnn: Any = torch.backends.cudnn
         with self._lock:
-            self._inside += 1
+            self._n_users += 1
             if _uses_cuda() and cudnn.conv.fp32_precision == "tf32":
-                self._rnn = cudnn.rnn.fp32_precision
+                self._saved_rnn_precision = cudnn.rnn.fp32_precision
                 # The older switch too: torch refuses to read it while the two disagree.
                 cudnn.allow_tf32, cudnn.conv.fp32_precision = False, "ieee"
 
     def __exit__(self, *error: object) -> None:
         cudnn: Any = torch.backends.cudnn
         with self._lock:
-            self._inside -= 1
-            if self._rnn is not None and not self._inside:
-                cudnn.allow_tf32, cudnn.rnn.fp32_precision, self._rnn = True, self._rnn, None
+            self._n_users -= 1
+            if self._saved_rnn_precision is not None and not self._n_users:
+                cudnn.allow_tf32, cudnn.rnn.fp32_precision = True, self._saved_rnn_precision
+                self._saved_rnn_precision = None
 
 
 _uses_cuda = torch.cuda.is_initialized

@@ -33,14 +33,15 @@ _ZERO_POINT, _WEIGHT_LIMIT, _INPUT_LIMIT = 64, 63, 127
 
 
 def use_onednn(stack: ExitStack, root: nn.Module, rows: int) -> None:
-    """Have the large linear layers take oneDNN until `stack` closes, if that is faster for a pass
-    of so many tokens. A layer that anyone has changed is left alone.
+    """Run large linear layers on oneDNN until `stack` closes, if faster for `rows` tokens.
+
+    A layer whose `forward` was replaced is left alone.
     """
     if rows < _LEAST_ROWS or not _is_on():
         return
     kinds = [kind for kind in (nn.Linear, Conv1D) if comes_from(kind.forward)]
     for module in root.modules():
-        if type(module) in kinds and "forward" not in vars(module) and _suits(module.weight):
+        if type(module) in kinds and "forward" not in vars(module) and _is_large(module.weight):
             override(stack, module, "forward", partial(_forward, module))
 
 
@@ -50,7 +51,7 @@ def takes_onednn(state: Tensor, weight: Tensor, bias: Tensor | None = None) -> b
     if learns and torch.is_grad_enabled():
         return False
     is_plain = type(state) is Tensor and state.is_cpu and state.dtype == torch.float32
-    return is_plain and state.shape[:-1].numel() >= _LEAST_ROWS and _suits(weight) and _is_on()
+    return is_plain and state.shape[:-1].numel() >= _LEAST_ROWS and _is_large(weight) and _is_on()
 
 
 def onednn_linear(
@@ -59,8 +60,8 @@ def onednn_linear(
     bias: Float[Tensor, " d_out"] | None = None,
 ) -> Float[Tensor, "*batch d_out"]:
     """`functional.linear`, by the operator that `torch.compile` calls for it."""
-    found = _Product.apply(state.reshape(-1, state.shape[-1]), weight, bias)
-    return found.view(*state.shape[:-1], len(weight))
+    product = _Product.apply(state.reshape(-1, state.shape[-1]), weight, bias)
+    return product.view(*state.shape[:-1], len(weight))
 
 
 def int8_product(
@@ -69,7 +70,7 @@ def int8_product(
     bias: Float[Tensor, " d_out"],
     out: Float[Tensor, "d_out batch"],
 ) -> Float[Tensor, "d_out batch"] | None:
-    """Roughly `(x @ W.T + bias).T`, written to `out`; or None if it cannot be had in 8 bits."""
+    """Roughly `(x @ W.T + bias).T`, written to `out`; or None if there is no 8-bit kernel."""
     if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.enabled and _has_int8():
         with suppress(Exception):
             return _int8_operator(x, W, bias, out)
@@ -88,7 +89,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
-        with suppress(Exception):  # What is wrong with the inputs, the plain product raises too.
+        with suppress(Exception):  # If the inputs are at fault, the plain product raises too.
             return _fp32_operator(rows, weight, bias)
         return functional.linear(rows, weight, bias)
 
@@ -104,13 +105,13 @@ def _fp32_operator(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _int8_operator(x: Tensor, W: Tensor, bias: Tensor, out: Tensor) -> Tensor:
     """Each row of both has its own scale. `x` is the factor that is packed, since it is smaller."""
-    x_steps = _steps(x, _INPUT_LIMIT)
+    x_steps = _quantization_steps(x, _INPUT_LIMIT)
     integers = (x / x_steps).round_().to(torch.int8)
     packed = torch.ops.onednn.qlinear_prepack(integers, [_INT8_ROWS_AT_ONCE, x.shape[1]])
     x_zeros, rounding = torch.zeros(len(x), dtype=torch.int64), x.new_tensor(_ZERO_POINT + 0.5)
     for start in range(0, len(W), _INT8_ROWS_AT_ONCE):
         rows = slice(start, start + _INT8_ROWS_AT_ONCE)
-        steps = _steps(W[rows], _WEIGHT_LIMIT)
+        steps = _quantization_steps(W[rows], _WEIGHT_LIMIT)
         weights = W[rows].mul(1 / steps).add_(rounding).to(torch.int32).to(torch.uint8)
         product = torch.ops.onednn.qlinear_pointwise(
             weights, 1.0, _ZERO_POINT, packed, x_steps[:, 0], x_zeros, None, 1.0, 0, torch.float32,
@@ -120,7 +121,7 @@ def _int8_operator(x: Tensor, W: Tensor, bias: Tensor, out: Tensor) -> Tensor:
     return out
 
 
-def _steps(rows: Float[Tensor, "n d"], limit: int) -> Float[Tensor, "n 1"]:
+def _quantization_steps(rows: Float[Tensor, "n d"], limit: int) -> Float[Tensor, "n 1"]:
     largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
     return largest.clamp_(min=1e-30) / limit
 
@@ -132,7 +133,8 @@ def _forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     return type(module).forward(module, *args, **kwargs)
 
 
-def _suits(weight: Any) -> bool:
+def _is_large(weight: Any) -> bool:
+    """Whether a weight is a plain fp32 tensor on the CPU, and large enough for oneDNN to gain."""
     is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu
     return is_plain and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
 
@@ -158,7 +160,7 @@ def _is_amd_with_avx512() -> bool:
 
 @cache
 def _keeps_fp32() -> bool:
-    """An environment variable of oneDNN's own can lower its precision."""
+    """Whether oneDNN multiplies in full fp32. One of its environment variables can lower that."""
     identity = torch.eye(256, dtype=torch.float32, device="cpu")
     fine = identity * (1 + 2**-20)
     with suppress(Exception):

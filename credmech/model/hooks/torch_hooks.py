@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from credmech.model.hooks.opaque import OWN, comes_from
+from credmech.model.hooks.opaque import CHECKPOINT_PACKAGES, comes_from
 
 Change = Callable[[Tensor], Tensor]
 
 
 class Stop(BaseException):
-    """Raised in a hook, it ends a pass once all that was wanted of it has been seen."""
+    """Raised in a hook to end a forward pass early."""
 
 
 def stop(value: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def stop(value: Tensor) -> Tensor:
 
 
 class Mark:
-    """A pre-hook that does nothing but sit on a module, so that `unhooked` hides it too."""
+    """A no-op pre-hook that stores state on a module, so that `unhooked` hides that state too."""
 
     def __call__(self, *_: Any) -> None:
         return None
@@ -71,7 +71,7 @@ def on_output(stack: ExitStack, module: nn.Module, change: Change, *, first: boo
 
 
 def recorders_last(stack: ExitStack, module: nn.Module) -> None:
-    """Have transformers record a module's output as our hooks leave it.
+    """Run transformers' output recorders after our hooks, so that they record edited values.
 
     LLaVA takes an image's features from the encoder's recorded `hidden_states`.
     """
@@ -84,17 +84,17 @@ def recorders_last(stack: ExitStack, module: nn.Module) -> None:
                 hooks.move_to_end(key)  # type: ignore[attr-defined]
 
     stack.callback(move, order)
-    move([key for key in order if comes_from(hooks[key], OWN)])
+    move([key for key in order if comes_from(hooks[key], CHECKPOINT_PACKAGES)])
 
 
 def on_input(stack: ExitStack, module: nn.Module, change: Change, *, first: bool = False) -> None:
     """Pass a module's main input through `change`, after its other hooks or `first`."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = first_input(args, kwargs)
+        value = first_input(args, kwargs)
         if args:
-            return (change(given), *args[1:]), kwargs
-        return args, {key: change(v) if v is given else v for key, v in kwargs.items()}
+            return (change(value), *args[1:]), kwargs
+        return args, {key: change(v) if v is value else v for key, v in kwargs.items()}
 
     stack.enter_context(module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True))
 
@@ -105,13 +105,13 @@ def on_call(stack: ExitStack, module: nn.Module, hook: Callable[..., Any]) -> No
 
 
 def override(stack: ExitStack, owner: object, name: str, value: Any) -> None:
-    """Shadow an attribute of one object."""
-    own = vars(owner)
-    if name in own:
-        stack.callback(own.__setitem__, name, own[name])
+    """Set an attribute on one object until `stack` closes."""
+    attributes = vars(owner)
+    if name in attributes:
+        stack.callback(attributes.__setitem__, name, attributes[name])
     else:
-        stack.callback(own.pop, name, None)
-    own[name] = value
+        stack.callback(attributes.pop, name, None)
+    attributes[name] = value
 
 
 @contextmanager

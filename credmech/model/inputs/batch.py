@@ -15,11 +15,11 @@ from credmech.model.sites.anatomy import Anatomy
 from credmech.model.text.encoded import Encoded
 
 Side = Literal["left", "right"]
-Ids = Int[Tensor, "batch position"]
+BatchIds = Int[Tensor, "batch position"]
 
 
 def pad(sequences: Sequence[Sequence[int]], side: Side, filler: int) -> dict[str, Tensor]:
-    """Ids of one length, with their mask. It comes from the lengths, so any `filler` will do."""
+    """Pad ids to one length, with their mask. It comes from the lengths, so any `filler` works."""
     width = max(map(len, sequences))
     ids, mask = [], []
     for sequence in sequences:
@@ -31,7 +31,7 @@ def pad(sequences: Sequence[Sequence[int]], side: Side, filler: int) -> dict[str
 
 
 def from_ids(ids: Tensor, mask: Tensor | None, tokenizer: Any) -> dict[str, Tensor]:
-    """The user's own token ids, with their mask."""
+    """Check token ids that the user gave, and return them with their attention mask."""
     if ids.is_floating_point() or ids.ndim > 2 or not ids.numel():
         raise CredmechError(
             f"Token ids are integers [batch, position], not {ids.dtype} {list(ids.shape)}."
@@ -45,10 +45,10 @@ def from_ids(ids: Tensor, mask: Tensor | None, tokenizer: Any) -> dict[str, Tens
     return {"input_ids": ids, "attention_mask": mask.long()}
 
 
-def guess_mask(ids: Ids, tokenizer: Any, side: Side) -> Ids:
-    """0 on the pad tokens at one end of each row.
+def guess_mask(ids: BatchIds, tokenizer: Any, side: Side) -> BatchIds:
+    """An attention mask that is 0 on the pad tokens at one end of each row.
 
-    Where the pad token also marks a text's start or end, one that every row has is that mark.
+    If the pad token is also the BOS or EOS, one that every row has is not counted as padding.
     """
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     inward = ids if side == "left" else ids.flip(1)
@@ -68,15 +68,15 @@ def per_token_inputs(
     prompts: Sequence[Encoded], lengths: Sequence[int], side: Side
 ) -> dict[str, Tensor]:
     """Inputs such as token types, cut or continued (as text) to each row's length, and padded."""
-    known = {name: value for prompt in prompts for name, value in prompt.per_token.items()}
+    examples = {name: value for prompt in prompts for name, value in prompt.per_token.items()}
     inputs = {}
-    for name, example in known.items():
+    for name, example in examples.items():
         rows = []
         for prompt, length in zip(prompts, lengths, strict=True):
             value = prompt.per_token.get(name, torch.zeros_like(example[:1]))
             last = value[-1:] if value.ndim > 1 else torch.zeros_like(value[-1:])
-            more = last.expand(max(0, length - len(value)), *value.shape[1:])
-            row = torch.cat([value[:length], more])
+            extension = last.expand(max(0, length - len(value)), *value.shape[1:])
+            row = torch.cat([value[:length], extension])
             rows.append((row.flip(0) if side == "left" else row)[None])
         # A cross-attention mask is padded along its images too.
         inputs[name] = _join(rows).flip(1) if side == "left" else _join(rows)
@@ -85,9 +85,11 @@ def per_token_inputs(
 
 def visual_inputs(prompts: Sequence[Encoded], *, pixels: bool = True) -> dict[str, Any]:
     """The image inputs of several prompts, joined as a processor joins them: padded with zeros."""
-    shown = [prompt.visual for prompt in prompts if prompt.visual]
-    names = [name for name in (shown[0] if shown else ()) if pixels or "pixel_" not in name]
-    return {name: _join([visual[name] for visual in shown]) for name in names}
+    with_images = [prompt.visual for prompt in prompts if prompt.visual]
+    if not with_images:
+        return {}
+    names = [name for name in with_images[0] if pixels or "pixel_" not in name]
+    return {name: _join([visual[name] for visual in with_images]) for name in names}
 
 
 def on_device(inputs: dict[str, Any], anatomy: Anatomy) -> dict[str, Any]:
@@ -106,24 +108,25 @@ def count_from_mask(stack: ExitStack, anatomy: Anatomy, mask: Tensor) -> list[Te
 
     Returns a list that receives the positions which the decoder was given.
     """
-    seen: list[Tensor] = []
+    positions_by_pass: list[Tensor] = []
 
     def fill(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        own = kwargs.get("position_ids")
-        # One row for all lanes, as Gemma 4 makes, counts the padding. That shows in rot_q.
-        if own is None or (own.shape == (1, mask.shape[1]) and len(mask) > 1):
+        original = kwargs.get("position_ids")
+        # One row for the whole batch, as Gemma 4 makes, counts the padding. That shows in rot_q.
+        if original is None or (original.shape == (1, mask.shape[1]) and len(mask) > 1):
             counted = (mask.cumsum(-1) - 1).clamp(min=0).to(anatomy.device)
             kwargs = {**kwargs, "position_ids": counted}
         positions = kwargs["position_ids"]
-        seen.append(positions.expand(*positions.shape[:-2], len(mask), -1))
+        positions_by_pass.append(positions.expand(*positions.shape[:-2], len(mask), -1))
         return args, kwargs
 
     if anatomy.takes_positions:
         on_call(stack, anatomy.decoder, fill)
-    return seen
+    return positions_by_pass
 
 
 def _join(values: list[Any]) -> Any:
+    """Concatenate along the first axis, padding the other axes with zeros."""
     if len(values) == 1:
         return values[0]
     if not isinstance(values[0], Tensor):

@@ -1,4 +1,4 @@
-"""A store of encoded images with a bound in bytes."""
+"""An LRU cache of encoded images, with a bound in bytes."""
 
 import threading
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from credmech.model.text.encoding import tensor_bytes
 
 
 class ImageMemory:
-    """Keeps what was used last, and never more than `max_bytes`."""
+    """Keeps the most recently used values, up to `max_bytes` in all."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes

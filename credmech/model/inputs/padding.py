@@ -11,21 +11,21 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.model.inputs.batch import Ids, count_from_mask
+from credmech.model.inputs.batch import BatchIds, count_from_mask
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.sites.token_mixing import Mixer
 from credmech.model.text.encoded import Encoded
 
 _FP32_TOLERANCE, _ROUNDINGS = 1e-4, 8
-"""Of the logits' spread: a share, or so many times the format's eps."""
+"""The tolerance, relative to the logits' spread: this share, or so many times the dtype's eps."""
 
 
-def require_inert_padding(anatomy: Anatomy, ids: Ids, mask: Ids) -> None:
+def require_inert_padding(anatomy: Anatomy, ids: BatchIds, mask: BatchIds) -> None:
     """Raise if the row with the most padding on its left has other logits without it."""
     embeds_itself = anatomy.hf.get_input_embeddings() in set(anatomy.decoder.modules())
-    is_known = anatomy.takes_positions and embeds_itself and Mixer.UNKNOWN not in anatomy.mixers
+    is_safe = anatomy.takes_positions and embeds_itself and Mixer.UNKNOWN not in anatomy.mixers
     n_padded, row = map(int, mask.argmax(1).max(0))
-    if is_known or not n_padded or not anatomy.has_shortcuts:
+    if is_safe or not n_padded or not anatomy.has_shortcuts:
         return
     ids, mask = ids[row, None].to(anatomy.device), mask[row, None].to(anatomy.device)
     padded = _logits(anatomy, ids, mask)[n_padded:]
@@ -39,7 +39,7 @@ def require_inert_padding(anatomy: Anatomy, ids: Ids, mask: Ids) -> None:
 
 
 def require_equal_images(anatomy: Anatomy, prompts: Sequence[Encoded]) -> None:
-    """Under cross-attention, the tokens before the first image see the images that pad a batch."""
+    """Refuse ragged images under cross-attention, where early tokens would see the padding."""
     if anatomy.cross_attends and len({prompt.shapes for prompt in prompts}) > 1:
         raise CredmechError(
             f"In {type(anatomy.core).__name__}, one batch cannot hold prompts with different "
@@ -47,7 +47,7 @@ def require_equal_images(anatomy: Anatomy, prompts: Sequence[Encoded]) -> None:
         )
 
 
-def _logits(anatomy: Anatomy, ids: Ids, mask: Ids) -> Float[Tensor, "position vocab"]:
+def _logits(anatomy: Anatomy, ids: BatchIds, mask: BatchIds) -> Float[Tensor, "position vocab"]:
     with anatomy.undisturbed(), ExitStack() as stack:
         count_from_mask(stack, anatomy, mask)
         return anatomy.forward({"input_ids": ids, "attention_mask": mask})[0][0].float()

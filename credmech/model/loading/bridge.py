@@ -39,7 +39,7 @@ class BridgeAnatomy(Anatomy):
 
     def why_not(self, site: Site) -> str | None:
         if site.kind == "embed" and self._vision_blocks:
-            return "the bridge's holds no image features, so use blocks.0.hook_resid_pre"
+            return "the bridge's embed holds no image features, so use blocks.0.hook_resid_pre"
         return None if site.name in self._points else "the bridge has no hook point of that name"
 
     def where(self, site: Site) -> str:
@@ -49,7 +49,7 @@ class BridgeAnatomy(Anatomy):
         self.attach(stack, site.name, change, batch)
 
     def demand(self, stack: ExitStack, site: Site, demand: Demand, batch: list[int]) -> None:
-        """A bridge holds the whole tensor, so every token is served.
+        """Hook every token, since a bridge holds the whole tensor.
 
         It masks only its scores, and its softmax is NaN for a query that has no key left.
         """
@@ -63,25 +63,25 @@ class BridgeAnatomy(Anatomy):
 
         def change(value: Tensor) -> Tensor:
             nonlocal has_no_key
-            shown = value.movedim(site.spec.position_axis, 1)
-            rows, width = shown.flatten(0, 1).float(), shown.shape[1]
+            by_position = value.movedim(site.spec.position_axis, 1)
+            rows, width = by_position.flatten(0, 1).float(), by_position.shape[1]
             tokens = torch.arange(len(rows))
             if site.kind == "attn_scores" and hidden is not None:
                 rows = rows.masked_fill(hidden, -torch.inf)
             new = demand.change(rows, Piece(tokens, width, tokens - tokens % width, hidden))
             if new is not rows:
-                value = new.to(value).reshape(shown.shape).movedim(1, site.spec.position_axis)
+                value = new.to(value).reshape(by_position.shape).movedim(1, site.spec.position_axis)
             if site.kind == "attn_scores":
                 has_no_key = value.amax(-1, keepdim=True).isneginf()
                 return value.masked_fill(has_no_key, 0)
             return value
 
-        def silence(pattern: Tensor) -> Tensor:
+        def zero_empty_queries(pattern: Tensor) -> Tensor:
             return pattern if has_no_key is None else pattern.masked_fill(has_no_key, 0)
 
         if site.spec.by_key:
             self._hook(stack, Site("attn_scores", site.layer).name, note_hidden, first=True)
-            self._hook(stack, Site("pattern", site.layer).name, silence, first=True)
+            self._hook(stack, Site("pattern", site.layer).name, zero_empty_queries, first=True)
         self.attach(stack, site.name, change, batch)
 
     def n_heads(self, site: Site) -> int:

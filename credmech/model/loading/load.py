@@ -1,4 +1,4 @@
-"""`load` and `wrap`."""
+"""Load a model from a checkpoint, or wrap one that is already in memory."""
 
 import copy
 import os
@@ -28,13 +28,13 @@ from credmech.model.vision.encoder import fewest_tokens
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 # Where mistral-common is installed, transformers would take its tokenizer, which has no template.
-_OWN_BACKEND = {"mistral_format": False}
-_PLACING = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "config")
+_NO_MISTRAL = {"mistral_format": False}
+_NOT_CONFIG = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "config")
 
 
 @dataclass(frozen=True)
-class _Files:
-    """Where a model's parts lie, as the arguments of `from_pretrained`."""
+class _CheckpointFiles:
+    """Where a model's weights and processor are, as arguments of `from_pretrained`."""
 
     weights: Mapping[str, Any]
     processor: Mapping[str, Any]
@@ -80,16 +80,16 @@ def load(
         if "device_map" in kwargs:
             raise CredmechError("Give device= or device_map=, not both.")
         kwargs["device_map"] = device if isinstance(device, int) else str(device)
-    with _explained(name):
+    with _load_errors(name):
         files = _find_files(name, hub)
-        reader = transformers.AutoProcessor if files.vision else transformers.AutoTokenizer
+        auto_processor = transformers.AutoProcessor if files.vision else transformers.AutoTokenizer
         # A copy, since transformers writes the checkpoint's settings into a dict among them.
         settings = copy.deepcopy(dict(processor_kwargs or {}))
-        processor = reader.from_pretrained(**files.processor, **_OWN_BACKEND | settings)
+        processor = auto_processor.from_pretrained(**files.processor, **_NO_MISTRAL | settings)
         image_kwargs = _image_kwargs(processor, processor_kwargs or {})
-        placement = place(name, _sizes(files, kwargs), kwargs, load_in_4bit)
-    with _on_the_device(name, placement):
-        with _explained(name):
+        placement = place(name, _weight_sizes(files, kwargs), kwargs, load_in_4bit)
+    with _device_errors(name, placement):
+        with _load_errors(name):
             hf = _weights(files, placement.options)
             if files.adapter is not None:
                 n_tokens = len(getattr(processor, "tokenizer", processor))
@@ -122,8 +122,8 @@ def wrap(
         raise CredmechError(
             f"{type(hf).__name__} is not a causal or image-text transformers model."
         )
-    readers = (processor, getattr(processor, "tokenizer", None))
-    if any(type(reader).__name__ == "MistralCommonBackend" for reader in readers):
+    candidates = (processor, getattr(processor, "tokenizer", None))
+    if any(type(candidate).__name__ == "MistralCommonBackend" for candidate in candidates):
         raise CredmechError(
             "mistral-common's tokenizer has no chat template and no offsets. Load the tokenizer "
             "or processor with from_pretrained(..., mistral_format=False)."
@@ -141,7 +141,7 @@ def wrap(
 def sees_images(name: str | os.PathLike[str], **hub: Any) -> bool:
     """Whether a checkpoint is a vision-language model's. No weights are read."""
     name = os.fspath(name)
-    with _explained(name):
+    with _load_errors(name):
         return _find_files(name, {"trust_remote_code": False, **hub}).vision
 
 
@@ -149,16 +149,16 @@ def cheapest_image_settings(name: str | os.PathLike[str], **hub: Any) -> dict[st
     """`processor_kwargs` for the fewest image tokens: one tile, or about 512×384 pixels."""
     name = os.fspath(name)
     hub = {"trust_remote_code": False, **hub}
-    with _explained(name):
+    with _load_errors(name):
         files = _find_files(name, hub)
         if not files.vision:
             return {}
-        processor = transformers.AutoProcessor.from_pretrained(**files.processor, **_OWN_BACKEND)
+        processor = transformers.AutoProcessor.from_pretrained(**files.processor, **_NO_MISTRAL)
     return fewest_tokens(processor.image_processor)
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _load_errors(name: str) -> Iterator[None]:
     try:
         yield
     except CredmechError:
@@ -169,7 +169,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _on_the_device(name: str, placement: Placement) -> Iterator[None]:
+def _device_errors(name: str, placement: Placement) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -185,34 +185,35 @@ def _plain_name(name: str) -> str:
     return name.rstrip("/" + os.sep) or name
 
 
-def _find_files(name: str, hub: Mapping[str, Any]) -> _Files:
-    where = {key: value for key, value in hub.items() if key != "trust_remote_code"}
-    own = {"pretrained_model_name_or_path": name, **hub}
-    if (adapter := find_adapter(name, where)) is None:
+def _find_files(name: str, hub: Mapping[str, Any]) -> _CheckpointFiles:
+    download = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    checkpoint = {"pretrained_model_name_or_path": name, **hub}
+    if (adapter := find_adapter(name, download)) is None:
         vision = _is_image_text(name, hub)
-        revision = extract_commit_hash(cached_file(name, "config.json", **where), None)
-        return _Files(own, own, None, vision, revision)
+        revision = extract_commit_hash(cached_file(name, "config.json", **download), None)
+        return _CheckpointFiles(checkpoint, checkpoint, None, vision, revision)
     hub = {**hub, "revision": adapter.base_revision, "subfolder": ""}
-    with _explained(adapter.base):
+    with _load_errors(adapter.base):
         vision = _is_image_text(adapter.base, hub)
     base = {"pretrained_model_name_or_path": adapter.base, **hub}
     revision = extract_commit_hash(str(adapter.config_file), None)
-    return _Files(base, own if adapter.has_processor(vision) else base, adapter, vision, revision)
+    processor = checkpoint if adapter.has_processor(vision) else base
+    return _CheckpointFiles(base, processor, adapter, vision, revision)
 
 
-def _sizes(files: _Files, kwargs: Mapping[str, Any]) -> WeightSizes:
-    """Keywords may change the config, as `num_hidden_layers=` does, or give another."""
+def _weight_sizes(files: _CheckpointFiles, kwargs: Mapping[str, Any]) -> WeightSizes:
+    """Count the weights, with the config changes in `kwargs` such as `num_hidden_layers=`."""
     trusted = kwargs["trust_remote_code"]
     if isinstance(config := kwargs.get("config"), transformers.PreTrainedConfig):
         return WeightSizes.of(files.auto, copy.deepcopy(config), trusted)
-    changes = {key: value for key, value in kwargs.items() if key not in _PLACING}
+    changes = {key: value for key, value in kwargs.items() if key not in _NOT_CONFIG}
     config, _ = transformers.AutoConfig.from_pretrained(
         **{**changes, **files.weights}, return_unused_kwargs=True
     )
     return WeightSizes.of(files.auto, config, trusted)
 
 
-def _weights(files: _Files, kwargs: Mapping[str, Any]) -> Any:
+def _weights(files: _CheckpointFiles, kwargs: Mapping[str, Any]) -> Any:
     hf, info = files.auto.from_pretrained(**{**kwargs, **files.weights}, output_loading_info=True)
     if missing := sorted(info["missing_keys"]):
         raise CredmechError(
@@ -225,10 +226,10 @@ def _weights(files: _Files, kwargs: Mapping[str, Any]) -> Any:
 def _is_image_text(name: str, hub: Mapping[str, Any]) -> bool:
     raw, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub)
     if raw.get("model_type") == "internvl_chat":
-        twin = name.rstrip("/").rsplit("/", 1)[-1].removesuffix("-Instruct")
+        stem = name.rstrip("/").rsplit("/", 1)[-1].removesuffix("-Instruct")
         raise CredmechError(
             f"{name} is an original InternVL checkpoint, which transformers cannot run. Use its "
-            f"-hf version, such as OpenGVLab/{twin if 'InternVL' in twin else 'InternVL3-8B'}-hf."
+            f"-hf version, such as OpenGVLab/{stem if 'InternVL' in stem else 'InternVL3-8B'}-hf."
         )
     config = transformers.AutoConfig.from_pretrained(name, **hub)
     causal_only = any(a.endswith("ForCausalLM") for a in config.architectures or ())
@@ -239,34 +240,35 @@ def _is_image_text(name: str, hub: Mapping[str, Any]) -> bool:
         and not config.is_encoder_decoder
     ):
         return True
-    encoder = any(a.endswith("ForMaskedLM") for a in config.architectures or ())
-    if (config.is_encoder_decoder or encoder) and not causal_only:
+    is_encoder = any(a.endswith("ForMaskedLM") for a in config.architectures or ())
+    if (config.is_encoder_decoder or is_encoder) and not causal_only:
         raise CredmechError(
             f"{name} is a {config.model_type} model, not a causal or image-text one."
         )
     return False
 
 
-def _image_kwargs(processor: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings to repeat in each call, where a processor's call defaults would undo them."""
-    images = getattr(processor, "image_processor", None)
-    known = images.valid_kwargs.__annotations__ if images is not None else {}
-    owners = (processor, images, getattr(processor, "tokenizer", None))
-    for key in given.keys() - known.keys() - {"use_fast", "backend"}:
+def _image_kwargs(processor: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Check a processor's `settings`, and return those that each call must repeat."""
+    image_processor: Any = getattr(processor, "image_processor", None)
+    known = image_processor.valid_kwargs.__annotations__ if image_processor is not None else {}
+    owners = (processor, image_processor, getattr(processor, "tokenizer", None))
+    for key in settings.keys() - known.keys() - {"use_fast", "backend"}:
         # Tokenizers and image processors keep any keyword, so ask their classes, not them.
         if not any(_declares(owner, key) for owner in owners if owner is not None):
             raise CredmechError(
                 f"{type(processor).__name__} has no setting {key!r}, and would ignore it. "
                 f"Its image settings are: {', '.join(sorted(known)) or 'none'}."
             )
-    repeated = {key: copy.deepcopy(value) for key, value in given.items() if key in known}
-    if images is not None and "max_pixels" in known and isinstance(given.get("size"), Mapping):
+    repeated = {key: copy.deepcopy(settings[key]) for key in settings if key in known}
+    if "max_pixels" in known and isinstance(settings.get("size"), Mapping):
         # The checkpoint's min_pixels and max_pixels have won over the size that was asked for.
-        repeated["size"] = {**dict(images.size), **given["size"]}
+        repeated["size"] = {**dict(image_processor.size), **settings["size"]}
     return repeated
 
 
 def _declares(owner: Any, key: str) -> bool:
+    """Whether a processor's or tokenizer's class takes the setting `key`."""
     code = getattr(type(owner).__init__, "__code__", None)
     special = getattr(owner, "SPECIAL_TOKENS_ATTRIBUTES", ())
     named = ("chat_template", "model_max_length", "add_bos_token", "add_prefix_space", *special)

@@ -15,12 +15,12 @@ from credmech.model.devices import memory_of, require_cuda
 from credmech.model.loading.weight_sizes import WeightSizes, gigabytes
 from credmech.store.processes import own_gpus
 
-_EASILY = 0.5
+_FP32_SHARE = 0.5
 """The share of one GPU that weights may take, to be loaded in fp32 by default."""
-_WITH_A_BATCH = 1.15
-"""What a model needs to run, over what its weights take."""
+_HEADROOM = 1.15
+"""The memory that a model needs to run, as a multiple of its weights' size."""
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_SHORT = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Placement:
     def too_large(self, name: str) -> CredmechError:
         """The error that gives the model's size and the ways to make it fit."""
         sizes, first = self.sizes, self.devices[0]
-        free = sum(memory_of(device).free for device in self.devices)
+        free = _free_memory(self.devices)
         ways = {}
         if self.dtype.itemsize > 2:
             ways['dtype="bfloat16" (--dtype bfloat16)'] = sizes.bytes(torch.bfloat16)
@@ -63,54 +63,58 @@ class Placement:
         )
 
 
-def place(name: str, sizes: WeightSizes, given: Mapping[str, Any], in_4bit: bool) -> Placement:
-    """Fill in the device, dtype and quantisation that the user left open in `given`."""
-    where = given.get("device_map")
-    devices = _devices(where)
-    chosen = _dtype(given.get("torch_dtype") or given.get("dtype"))
-    chosen = chosen or _default_dtype(sizes, devices[0], in_4bit or "quantization_config" in given)
+def place(name: str, sizes: WeightSizes, kwargs: Mapping[str, Any], in_4bit: bool) -> Placement:
+    """Fill in the device, dtype and quantisation that the user left open in `kwargs`."""
+    device_map = kwargs.get("device_map")
+    devices = _devices(device_map)
+    chosen = _dtype(kwargs.get("torch_dtype") or kwargs.get("dtype"))
+    chosen = chosen or _default_dtype(sizes, devices[0], in_4bit or "quantization_config" in kwargs)
     dtype = chosen if isinstance(chosen, torch.dtype) else sizes.dtype
-    options = {key: value for key, value in given.items() if key != "torch_dtype"}
+    options = {key: value for key, value in kwargs.items() if key != "torch_dtype"}
     options["dtype"], size = chosen, sizes.bytes(dtype)
-    is_known = not (
-        sizes.quantization or "quantization_config" in given or isinstance(chosen, dict)
+    size_is_known = not (
+        sizes.quantization or "quantization_config" in kwargs or isinstance(chosen, dict)
     )
     if in_4bit:
         dtype = options["dtype"] = torch.bfloat16 if chosen == "auto" else dtype
         options["quantization_config"], size = _nf4(dtype), sizes.bytes(dtype, sizes.linear)
     elif sizes.quantization == "mxfp4":
-        size, is_known = _mxfp4_bytes(name, sizes, dtype, devices[0], given), True
-    if where is None:
-        roomy = (each for each in devices if memory_of(each).free >= size * _WITH_A_BATCH)
-        devices = [one] if (one := next(roomy, None)) else devices
+        size, size_is_known = _mxfp4_bytes(name, sizes, dtype, devices[0], kwargs), True
+    if device_map is None:
+        roomy = (device for device in devices if memory_of(device).free >= size * _HEADROOM)
+        devices = [single] if (single := next(roomy, None)) else devices
         options["device_map"] = "auto" if devices[1:] else str(devices[0])
     if options["device_map"] == "auto" and len(own_gpus()) < torch.cuda.device_count():
         room = {gpu: memory_of(torch.device("cuda", gpu)).free * 9 // 10 for gpu in own_gpus()}
         options.setdefault("max_memory", room or None)
-    found = Placement(sizes, dtype, size, devices, options)
-    may_offload = isinstance(where, Mapping) or where in _STRATEGIES
-    if is_known and not may_offload and size > sum(memory_of(each).free for each in devices):
-        raise found.too_large(name)
-    return found
+    placement = Placement(sizes, dtype, size, devices, options)
+    may_offload = isinstance(device_map, Mapping) or device_map in _STRATEGIES
+    if size_is_known and not may_offload and size > _free_memory(devices):
+        raise placement.too_large(name)
+    return placement
 
 
-def _devices(where: Any) -> list[torch.device]:
+def _free_memory(devices: list[torch.device]) -> int:
+    return sum(memory_of(device).free for device in devices)
+
+
+def _devices(device_map: Any) -> list[torch.device]:
     """The GPUs that a `device_map` may use, or else the CPU."""
-    if where is None or where in _STRATEGIES:
+    if device_map is None or device_map in _STRATEGIES:
         if torch.cuda.device_count():
             require_cuda()
             return [torch.device("cuda", gpu) for gpu in own_gpus()]
         return [torch.device("mps" if torch.backends.mps.is_available() else "cpu")]
-    places = where.values() if isinstance(where, Mapping) else [where]
-    named = dict.fromkeys(_device(each) for each in places if each != "disk")
-    return [each for each in named if each.type != "cpu"] or [torch.device("cpu")]
+    places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    named = dict.fromkeys(_device(device) for device in places if device != "disk")
+    return [device for device in named if device.type != "cpu"] or [torch.device("cpu")]
 
 
 def _device(name: Any) -> torch.device:
     try:
         device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
     except (RuntimeError, TypeError) as error:
-        raise CredmechError(f"{name!r} is no device; use cpu, cuda, cuda:1 or mps.") from error
+        raise CredmechError(f"{name!r} is not a device; use cpu, cuda, cuda:1 or mps.") from error
     if device.type == "cuda":
         require_cuda()
         if (device.index or 0) >= (count := torch.cuda.device_count()):
@@ -120,21 +124,21 @@ def _device(name: Any) -> torch.device:
     return device
 
 
-def _dtype(given: Any) -> Any:
+def _dtype(value: Any) -> Any:
     """A dtype, `"auto"` for the checkpoint's own, a dict of them by part, or None."""
-    if given is None or given == "auto" or isinstance(given, torch.dtype | dict):
-        return given
-    found = getattr(torch, _SHORT.get(str(given), str(given)), None)
-    if not isinstance(found, torch.dtype):
-        raise CredmechError(f"{given!r} is no dtype; use float32, bfloat16 or float16.")
-    return found
+    if value is None or value == "auto" or isinstance(value, torch.dtype | dict):
+        return value
+    dtype = getattr(torch, _DTYPE_NAMES.get(str(value), str(value)), None)
+    if not isinstance(dtype, torch.dtype):
+        raise CredmechError(f"{value!r} is not a dtype; use float32, bfloat16 or float16.")
+    return dtype
 
 
 def _default_dtype(sizes: WeightSizes, device: torch.device, quantizes: bool) -> Any:
-    """By the GPU's whole memory, so that what else runs on it does not change a result."""
+    """fp32 if it fits easily. It goes by total memory, so that other jobs change no result."""
     if device.type != "cuda":
         return torch.float32
-    fits_easily = sizes.bytes(torch.float32) <= _EASILY * memory_of(device).total
+    fits_easily = sizes.bytes(torch.float32) <= _FP32_SHARE * memory_of(device).total
     return torch.float32 if fits_easily and not (quantizes or sizes.quantization) else "auto"
 
 
@@ -147,16 +151,16 @@ def _nf4(dtype: torch.dtype) -> Any:
 
 
 def _mxfp4_bytes(
-    name: str, sizes: WeightSizes, dtype: torch.dtype, device: torch.device, given: Mapping
+    name: str, sizes: WeightSizes, dtype: torch.dtype, device: torch.device, kwargs: Mapping
 ) -> int:
-    """What MXFP4 weights will take. Unless it was asked for, their expansion is announced."""
+    """The size of MXFP4 weights once loaded. Warns if they will be dequantised unasked."""
     packed, expanded = sizes.bytes(dtype, sizes.experts), sizes.bytes(dtype)
-    if getattr(given.get("quantization_config"), "dequantize", False):
+    if getattr(kwargs.get("quantization_config"), "dequantize", False):
         return expanded
     config = transformers.Mxfp4Config()
     Mxfp4HfQuantizer(config, pre_quantized=True).validate_environment()
     # transformers has kernels for a CPU only with use_kernels, and for a GPU only without.
-    if not config.dequantize and given.get("use_kernels", False) == (device.type == "cpu"):
+    if not config.dequantize and kwargs.get("use_kernels", False) == (device.type == "cpu"):
         return packed
     warnings.warn(
         f"{name}'s MXFP4 weights will be expanded to {gigabytes(expanded)}. They stay at "

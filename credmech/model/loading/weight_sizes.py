@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 _FOUR_BITS = 4.25 / 8
-"""Bytes a weight, with the scales of its block."""
+"""Bytes per weight, with the scales of its block."""
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class WeightSizes:
     """Counts of parameters.
 
     Args:
-        linear: Those that bitsandbytes quantises.
-        experts: Those that MXFP4 does.
+        linear: The parameters that bitsandbytes quantises.
+        experts: The parameters that MXFP4 quantises.
         dtype: The checkpoint's own. Where the config does not say, as GPT-OSS's, 16 bits are
             taken, so that no model is refused for a guess.
         quantization: The method that the checkpoint was saved with, if any.
@@ -31,7 +31,7 @@ class WeightSizes:
 
     @classmethod
     def of(cls, auto: Any, config: Any, trust_remote_code: bool) -> Self:
-        """From a model of the class `auto` that has shapes and no values."""
+        """Count the parameters of a model of the class `auto`, built on the meta device."""
         dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
         method = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
         with torch.device("meta"), torch.random.fork_rng([]):
@@ -45,7 +45,7 @@ class WeightSizes:
         )
 
     def bytes(self, dtype: torch.dtype, in_4bit: int = 0) -> int:
-        """With `in_4bit` of the parameters in 4 bits, and the others in `dtype`."""
+        """Their size, with `in_4bit` of them in 4 bits and the others in `dtype`."""
         return int((self.total - in_4bit) * dtype.itemsize + in_4bit * _FOUR_BITS)
 
 

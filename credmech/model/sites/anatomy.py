@@ -9,12 +9,7 @@ from torch import Tensor, nn
 
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import Demand
-from credmech.model.hooks.torch_hooks import (
-    Change,
-    Stop,
-    on_call,
-    on_output,
-)
+from credmech.model.hooks.torch_hooks import Change, Stop, on_call, on_output
 from credmech.model.sites.bypass import find_successors, on_bypass
 from credmech.model.sites.structure import PROBE_TOKENS, Structure
 from credmech.model.sites.structure import Parts as Parts
@@ -122,11 +117,9 @@ def _at_image_tokens(stack: ExitStack, core: Any, change: Change) -> Change:
             return value
         features = value[is_image.to(value.device)][None]
         changed = change(features)
-        return (
-            value
-            if changed is features
-            else value.index_put((is_image.to(value.device),), changed[0])
-        )
+        if changed is features:
+            return value
+        return value.index_put((is_image.to(value.device),), changed[0])
 
     on_call(stack, core.base_model, note_ids)
     return change_images

@@ -16,12 +16,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from credmech.model.hooks.opaque import is_own
+from credmech.model.hooks.opaque import is_checkpoint_module
 from credmech.model.hooks.torch_hooks import first_input, first_tensor, on_output, override
 from credmech.model.sites.points import Locations, Point, ProbePass, attach, unusable
 from credmech.sites import KINDS
 
-_MIXER_NAME = re.compile(r"att|mixer|mamba|conv|temporal|recurrent", re.IGNORECASE)
+_MIXER = re.compile(r"att|mixer|mamba|conv|temporal|recurrent", re.IGNORECASE)
 _HEAD_WIDTHS = ("head_v_dim", "v_head_dim", "head_dim", "head_size", "attention_head_size")
 _CLAMP_TOLERANCE = 0.05
 """How much of an MLP's output may differ from that of its last linear map."""
@@ -30,8 +30,8 @@ _TRACED_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class TracedTensor:
-    """A tensor that went into or came out of a submodule. A block's own path is empty."""
+class Event:
+    """A tensor that entered or left a submodule in a traced pass. The block's own path is ""."""
 
     path: str
     is_output: bool
@@ -39,12 +39,12 @@ class TracedTensor:
     eps: float
 
 
-def trace(blocks: Sequence[nn.Module], probe: ProbePass) -> list[list[TracedTensor]]:
+def trace(blocks: Sequence[nn.Module], probe: ProbePass) -> list[list[Event]]:
     """Every per-token tensor that enters or leaves a submodule, in order, for each block."""
-    events: list[list[TracedTensor]] = [[] for _ in blocks]
+    events: list[list[Event]] = [[] for _ in blocks]
     token_shapes: list[torch.Size] = []
 
-    def record(log: list[TracedTensor], path: str, is_output: bool, value: Any) -> None:
+    def record(log: list[Event], path: str, is_output: bool, value: Any) -> None:
         if not isinstance(value, Tensor) or not value.is_floating_point():
             return
         if not token_shapes:  # As the first block gets them, or flattened.
@@ -52,11 +52,9 @@ def trace(blocks: Sequence[nn.Module], probe: ProbePass) -> list[list[TracedTens
         if value.shape[:-1] in token_shapes:
             # The first token's huge activations would drown every sum in rounding.
             rows = value.flatten(0, -2)[1:_TRACED_TOKENS].to("cpu", torch.float32, copy=True)
-            log.append(TracedTensor(path, is_output, rows, torch.finfo(value.dtype).eps))
+            log.append(Event(path, is_output, rows, torch.finfo(value.dtype).eps))
 
-    def traced(
-        log: list[TracedTensor], path: str, forward: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def traced(log: list[Event], path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         record(log, path, False, first_input(args, kwargs))
         output = forward(*args, **kwargs)
         record(log, path, True, first_tensor(output))
@@ -124,7 +122,7 @@ def verify_resid_mid(
     return verified
 
 
-def _find_in_block(block: nn.Module, events: list[TracedTensor], n_heads: int | None) -> Locations:
+def _find_in_block(block: nn.Module, events: list[Event], n_heads: int | None) -> Locations:
     """Where one block's `attn_out`, `resid_mid`, `mlp_out`, `z` and `post` are."""
     children = dict.fromkeys(event.path.split(".")[0] for event in events if event.path)
     if inner := _wrapped_block(block, children):
@@ -135,9 +133,7 @@ def _find_in_block(block: nn.Module, events: list[TracedTensor], n_heads: int | 
             if isinstance(point, Point):
                 inner_locations[kind] = replace(point, path=f"{inner}.{point.path}")
         return inner_locations
-    mixers = [
-        n for n in children if _MIXER_NAME.search(n) and any(block.get_submodule(n).children())
-    ]
+    mixers = [n for n in children if _MIXER.search(n) and any(block.get_submodule(n).children())]
     mixer = next((name for name in mixers if "att" in name.lower()), next(iter(mixers), None))
     # A module that runs twice, such as one dropout for both branches, cannot stand for either.
     calls = Counter(event.path for event in events if event.is_output)
@@ -165,24 +161,25 @@ def _find_in_block(block: nn.Module, events: list[TracedTensor], n_heads: int | 
         locations["attn_out"], locations["mlp_out"] = pair
         locations["resid_mid"] = "attention and MLP run in parallel, so no stream lies between them"
     mlp_out = locations["mlp_out"]
-    locations["post"] = (
-        mlp_out if isinstance(mlp_out, str) else _find_post(block, mixer, events, mlp_out)
-    )
+    if isinstance(mlp_out, str):
+        locations["post"] = mlp_out
+    else:
+        locations["post"] = _find_post(block, mixer, events, mlp_out)
     return locations
 
 
 def _wrapped_block(block: nn.Module, children: Iterable[str]) -> str | None:
     """If `block` is a user's wrapper, the name of the child that is the checkpoint's block."""
-    if is_own(block):
+    if is_checkpoint_module(block):
         return None
     for name in children:
         below = (path for path, _ in block.get_submodule(name).named_modules())
-        if not _MIXER_NAME.search(name) and any(map(_MIXER_NAME.search, below)):
+        if not _MIXER.search(name) and any(map(_MIXER.search, below)):
             return name
     return None
 
 
-def _events_in(events: list[TracedTensor], child: str) -> list[TracedTensor]:
+def _events_in(events: list[Event], child: str) -> list[Event]:
     """The events inside a child module, with paths relative to it."""
     inside = (event for event in events if _is_within(event.path, child))
     return [replace(event, path=event.path[len(child) + 1 :]) for event in inside]
@@ -193,7 +190,7 @@ def _is_within(path: str, parent: str) -> bool:
 
 
 def _find_branch(
-    block: nn.Module, stream: list[TracedTensor], start: int, after: int
+    block: nn.Module, stream: list[Event], start: int, after: int
 ) -> tuple[Point, int] | None:
     """The first output that is added to `stream[start]`, and the index of the sum past `after`."""
     for end in range(after + 1, len(stream)):
@@ -213,7 +210,7 @@ def _find_branch(
     return None
 
 
-def _candidate_scales(block: nn.Module, branch: TracedTensor) -> dict[float | str, float | Tensor]:
+def _candidate_scales(block: nn.Module, branch: Event) -> dict[float | str, float | Tensor]:
     """1, and the constants and vectors (a layer scale) that a block might multiply a branch by."""
     owners = (block, block.get_submodule(branch.path.split(".")[0]))
     constants = [v for owner in owners for v in vars(owner).values() if isinstance(v, float) and v]
@@ -224,27 +221,25 @@ def _candidate_scales(block: nn.Module, branch: TracedTensor) -> dict[float | st
     return scales
 
 
-def _find_parallel_branches(stream: list[TracedTensor], mixer: str) -> tuple[Point, Point] | None:
+def _find_parallel_branches(stream: list[Event], mixer: str) -> tuple[Point, Point] | None:
     """The outputs of attention and MLP, if both are added to the block's input at once."""
     added = stream[-1].value - stream[0].value
     outputs = [event for event in reversed(stream[:-1]) if event.is_output]
     for attention in (event for event in outputs if _is_within(event.path, mixer)):
-        for mlp in (event for event in outputs if not _MIXER_NAME.search(event.path.split(".")[0])):
+        for mlp in (event for event in outputs if not _MIXER.search(event.path.split(".")[0])):
             if _adds_up(added, attention.value + mlp.value, stream[-1]):
                 return Point(attention.path), Point(mlp.path)
     return None
 
 
-def _adds_up(added: Tensor, branch: Tensor, state: TracedTensor) -> bool:
+def _adds_up(added: Tensor, branch: Tensor, state: Event) -> bool:
     """Whether `branch` explains `added` to rounding, and far better than nothing would."""
     error = (added - branch).norm()
     rounding = 2 * state.eps * (state.value.norm() + branch.norm())
     return bool(error <= rounding and error < 0.25 * added.norm())
 
 
-def _find_z(
-    block: nn.Module, mixer: str, events: list[TracedTensor], n_heads: int | None
-) -> Point | str:
+def _find_z(block: nn.Module, mixer: str, events: list[Event], n_heads: int | None) -> Point | str:
     """`z` is what enters the last linear map of the attention module, with any adapter on it."""
     entered = {e.path: e for e in events if _is_within(e.path, mixer) and not e.is_output}
     if last := _last_projection(block, list(entered), mixer):
@@ -259,17 +254,14 @@ def _find_z(
     return f"its {mixer} module has no output projection over heads"
 
 
-def _find_post(
-    block: nn.Module, mixer: str, events: list[TracedTensor], mlp_out: Point
-) -> Point | str:
+def _find_post(block: nn.Module, mixer: str, events: list[Event], mlp_out: Point) -> Point | str:
     """`post` is what enters the MLP's last linear map, if that makes the MLP's whole output."""
     end = max(i for i, event in enumerate(events) if event.path == mlp_out.path)
     mlp_events = [event for event in events[: end + 1] if not _is_within(event.path, mixer)]
     if any("expert" in path for path, _ in block.named_modules()):
         return "a mixture of experts has no one layer of neurons"
-    if last := _last_projection(
-        block, [event.path for event in mlp_events if not event.is_output], ""
-    ):
+    entered = [event.path for event in mlp_events if not event.is_output]
+    if last := _last_projection(block, entered, ""):
         outputs = {event.path: event.value for event in mlp_events if event.is_output}
         inputs = {event.path: event.value for event in mlp_events if not event.is_output}
         projected, mlp = outputs.get(last[0]), last[0].split(".")[0]
@@ -279,9 +271,8 @@ def _find_post(
         for mlp_output in (outputs.get(mlp), outputs[mlp_out.path]):
             if projected is None or mlp_output is None or projected.shape != mlp_output.shape:
                 continue
-            if (
-                projected - mlp_output
-            ).norm() <= _CLAMP_TOLERANCE * mlp_output.norm():  # Gemma 4 clamps the output.
+            # Gemma 4 clamps the output.
+            if (projected - mlp_output).norm() <= _CLAMP_TOLERANCE * mlp_output.norm():
                 return Point(last[0])
     return "no linear map makes its MLP's output"
 
@@ -312,6 +303,6 @@ def is_linear(module: nn.Module) -> bool:
 
 def _checkpoint_ancestor(block: nn.Module, path: str) -> str:
     """The nearest module above `path` that is the checkpoint's own, or "" for the block."""
-    while (path := path.rpartition(".")[0]) and not is_own(block.get_submodule(path)):
+    while (path := path.rpartition(".")[0]) and not is_checkpoint_module(block.get_submodule(path)):
         pass
     return path

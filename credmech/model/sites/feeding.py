@@ -50,11 +50,8 @@ class Entry:
     def with_streams(self, module_input: Tensor, tokens: Tokens, streams: Streams) -> Tensor:
         """The module's input, with some tokens' streams replaced."""
         normed = self.normed(streams[None], module_input)[0]
-        return (
-            module_input.flatten(0, -2)
-            .index_copy(0, tokens.to(module_input.device), normed)
-            .view_as(module_input)
-        )
+        index = tokens.to(module_input.device)
+        return module_input.flatten(0, -2).index_copy(0, index, normed).view_as(module_input)
 
 
 @dataclass(frozen=True)
@@ -92,17 +89,12 @@ def feed_some_heads(
     def change(call: KernelCall) -> None:
         other = attention.rerun(entry.with_streams(attention.input, tokens, streams))
         batch_size, heads, width, _ = call.q.shape
-        is_chosen = chosen.new_zeros(batch_size * width, len(ROLES), heads).index_copy(
-            0, tokens, chosen
-        )
-        by_role = einops.rearrange(is_chosen, "(b p) role head -> role b head p 1", p=width)
+        mask = chosen.new_zeros(batch_size * width, len(ROLES), heads).index_copy(0, tokens, chosen)
+        by_role = einops.rearrange(mask, "(b p) role head -> role b head p 1", p=width)
         for role, is_fed in zip(ROLES, by_role.to(call.q.device), strict=True):
             original, fed = (_repeat_kv(getattr(source, role), heads) for source in (call, other))
-            setattr(
-                call,
-                role,
-                _with_last_positions(original, fed.where(is_fed, original[:, :, -width:])),
-            )
+            mixed = fed.where(is_fed, original[:, :, -width:])
+            setattr(call, role, _with_last_positions(original, mixed))
 
     attention = _AttentionHook(stack, entry, change)
 
@@ -124,20 +116,16 @@ def feed_each_head(
 
     def write(projection: nn.Module, output: Tensor) -> Tensor:
         if not projected:
-            by_role = zip(ROLES, entry.normed(streams(), attention.input), strict=True)
-            projected.update(
-                {role: _project_by_head(*entry.projections[role], x) for role, x in by_role}
-            )
+            for role, states in zip(ROLES, entry.normed(streams(), attention.input), strict=True):
+                projected[role] = _project_by_head(*entry.projections[role], states)
         original_outputs.setdefault(projection, output)
         flat, index = output.flatten(0, -2), tokens.to(output.device)
         rows = flat[index]
         for role, (module, columns) in entry.projections.items():
             if module is projection:
-                column_indices = columns.of(
-                    torch.arange(flat.shape[1], device=flat.device)
-                ).flatten()
+                indices = columns.of(torch.arange(flat.shape[1], device=flat.device)).flatten()
                 values = projected[role][0 if role == "q" else member]
-                rows = rows.index_copy(1, column_indices, values.flatten(1).to(rows))
+                rows = rows.index_copy(1, indices, values.flatten(1).to(rows))
         return flat.index_copy(0, index, rows).view_as(output)
 
     def change(call: KernelCall) -> None:
@@ -149,9 +137,7 @@ def feed_each_head(
             for member in range(1, entry.group):  # noqa: B007
                 calls.append(attention.rerun(attention.input))
         for role in "kv" if entry.group > 1 else ():
-            members = torch.stack(
-                [getattr(member_call, role)[:, :, -width:] for member_call in calls], 2
-            )
+            members = torch.stack([getattr(rerun, role)[:, :, -width:] for rerun in calls], 2)
             repeated = _repeat_kv(getattr(call, role), heads)
             setattr(call, role, _with_last_positions(repeated, members.flatten(1, 2)))
         # This closure lies in a cycle, and these hold the pass's graph.
@@ -219,11 +205,8 @@ def _project_by_head(
         projected = torch.stack([output[:, head] for head, output in enumerate(outputs)])
     else:
         projected = grouped @ columns.of(weight.T).transpose(0, 1)
-        projected = (
-            projected
-            if projection.bias is None
-            else projected + columns.of(projection.bias)[:, None]
-        )
+        if projection.bias is not None:
+            projected = projected + columns.of(projection.bias)[:, None]
     return einops.rearrange(projected, "head (g n) d -> g n head d", n=states.shape[1])
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from credmech.model.devices import is_out_of_memory
 from credmech.model.hooks.computed import agrees
 from credmech.model.hooks.torch_hooks import on_input
-from credmech.model.sites.branches import TracedTensor, trace
+from credmech.model.sites.branches import Event, trace
 from credmech.model.sites.feeding import (
     AttentionEntry,
     Entry,
@@ -28,7 +28,7 @@ from credmech.model.sites.locator import SiteLocator
 from credmech.model.sites.points import Point
 from credmech.sites import Search
 
-ProbeActivations = dict[tuple[str, int], Tensor]
+Recording = dict[tuple[str, int], Tensor]
 """The tensors of a short pass, by kind of site and layer, on the CPU."""
 
 
@@ -69,12 +69,9 @@ def find_flows(tower: SiteLocator) -> list[Flow]:
         values = {kind: outputs[point.path] for kind, point in usable.items()}
         added = [values[k] * scale_of(block, usable[k], values[k]) for k in usable if k != "z"]
         next_input = traces[layer + 1][0] if layer + 1 < len(traces) else events[-1]
-        is_sum = len(added) == 2 and agrees(
-            events[0].value + sum(added), next_input.value, tower.eps
-        )
-        adds_up = {"z", "attn_out"} <= values.keys() and torch.equal(
-            values["z"], values["attn_out"]
-        )
+        total = events[0].value + sum(added)
+        is_sum = len(added) == 2 and agrees(total, next_input.value, tower.eps)
+        adds_up = {"z", "attn_out"} <= values.keys() and values["z"].equal(values["attn_out"])
         # Where attention adds nothing, the numbers alone cannot tell.
         has_middle = isinstance(tower.locations(Search.BRANCHES)[layer]["resid_mid"], Point)
         mlp = not has_middle and _mlp_path(tower, layer, events)
@@ -101,10 +98,8 @@ def find_entries(tower: SiteLocator, flows: Sequence[Flow]) -> list[Entries]:
         """The even heads and the MLP get the other stream."""
         entries, stream = guessed[layer], corrupted["resid_pre", layer][0]
         if isinstance(entries.mlp, Entry):
-            middle = (
-                stream if flows[layer].is_parallel else stream + corrupted["attn_out", layer][0]
-            )
-            feed_mlp(stack, entries.mlp, tokens, lambda: middle)
+            attn_out = 0 if flows[layer].is_parallel else corrupted["attn_out", layer][0]
+            feed_mlp(stack, entries.mlp, tokens, lambda: stream + attn_out)
         if isinstance(entry := entries.some_heads, AttentionEntry):
             is_even = (torch.arange(entry.n_heads) % 2 == 0).expand(len(ROLES), -1)
             mixed = stream.where(is_even[..., None, None], clean["resid_pre", layer])
@@ -113,7 +108,7 @@ def find_entries(tower: SiteLocator, flows: Sequence[Flow]) -> list[Entries]:
             else:
                 feed_some_heads(stack, entry, tokens, stream, is_even.expand(len(tokens), -1, -1))
 
-    def heads_agree(fed: ProbeActivations, layer: int) -> bool:
+    def heads_agree(fed: Recording, layer: int) -> bool:
         expected = clean["z", layer].clone()
         expected[:, :, ::2] = corrupted["z", layer][:, :, ::2]
         return agrees(fed["z", layer][0], expected[0], tower.eps)
@@ -141,12 +136,12 @@ def find_entries(tower: SiteLocator, flows: Sequence[Flow]) -> list[Entries]:
     return verified
 
 
-def _guess_entries(tower: SiteLocator, layer: int, events: list[TracedTensor]) -> Entries:
+def _guess_entries(tower: SiteLocator, layer: int, events: list[Event]) -> Entries:
     block = tower.blocks[layer]
     points = {kind: tower.point(kind, layer) for kind in ("z", *ROLES, "attn_out", "mlp_out")}
 
     def missing(*kinds: str) -> str | None:
-        return next((why for kind in kinds if isinstance(why := points[kind], str)), None)
+        return next((reason for kind in kinds if isinstance(reason := points[kind], str)), None)
 
     attention: AttentionEntry | str | None = missing("z", *ROLES)
     if attention is None:
@@ -165,7 +160,7 @@ def _guess_entries(tower: SiteLocator, layer: int, events: list[TracedTensor]) -
     return Entries(attention, attention, mlp or "no module of its MLP was found")
 
 
-def _mlp_path(tower: SiteLocator, layer: int, events: list[TracedTensor]) -> str:
+def _mlp_path(tower: SiteLocator, layer: int, events: list[Event]) -> str:
     """The first module with a matrix that runs outside attention, or ""."""
     if isinstance(z := tower.point("z", layer), str):
         return ""
@@ -177,7 +172,7 @@ def _mlp_path(tower: SiteLocator, layer: int, events: list[TracedTensor]) -> str
 
 
 def _before_norm(
-    block: nn.Module, events: list[TracedTensor], path: str
+    block: nn.Module, events: list[Event], path: str
 ) -> tuple[nn.Module | None, Tensor]:
     """The norm that makes a module's input, if any, and the stream that it is made of."""
     index = next(n for n, event in enumerate(events) if event.path == path)
@@ -190,10 +185,8 @@ def _before_norm(
         and not _has_matrix(block.get_submodule(event.path))
     ]
     if producers:  # The first is the norm, and an adapter's wrapper may lie around it.
-        outermost = min(
-            (producer for producer in producers if f"{producers[0]}.".startswith(f"{producer}.")),
-            key=len,
-        )
+        enclosing = [name for name in producers if f"{producers[0]}.".startswith(f"{name}.")]
+        outermost = min(enclosing, key=len)
         return block.get_submodule(outermost), inputs[outermost]
     return None, events[index].value
 
@@ -204,11 +197,11 @@ def _has_matrix(module: nn.Module) -> bool:
 
 def _record_pass(
     tower: SiteLocator,
-    inputs: ProbeActivations,
+    inputs: Recording,
     feed: Callable[[ExitStack, int], None] | None = None,
-) -> ProbeActivations:
+) -> Recording:
     """A short pass in which each block is given its `resid_pre` from `inputs`, if that has one."""
-    activations: ProbeActivations = {}
+    activations: Recording = {}
 
     def keep(key: tuple[str, int], value: Tensor) -> Tensor:
         activations[key] = value.to("cpu", copy=True)

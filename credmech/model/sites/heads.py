@@ -35,7 +35,7 @@ _NO_KERNEL = (
 
 
 @dataclass
-class AttentionModule:
+class AttentionTrace:
     """A block's attention module, with its arguments and its kernel's, from one pass."""
 
     path: str
@@ -55,18 +55,17 @@ class AttentionModule:
         self.call.module(*args, **copies)
 
 
-def find_attention(blocks: Sequence[nn.Module], probe: ProbePass) -> list[AttentionModule | str]:
+def find_attention(blocks: Sequence[nn.Module], probe: ProbePass) -> list[AttentionTrace | str]:
     """For each block, the one module that calls an attention kernel, or why there is none."""
-    callers: list[dict[str, AttentionModule]] = [{} for _ in blocks]
+    callers: list[dict[str, AttentionTrace]] = [{} for _ in blocks]
     arguments: dict[nn.Module, tuple[Any, dict[str, Any]]] = {}
 
     def note_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         arguments[module] = args, kwargs
 
     def count_call(layer: int, path: str, call: KernelCall) -> None:
-        callers[layer].setdefault(
-            path, AttentionModule(path, arguments[call.module], call)
-        ).calls += 1
+        attention = AttentionTrace(path, arguments[call.module], call)
+        callers[layer].setdefault(path, attention).calls += 1
 
     with ExitStack() as stack:
         for layer, block in enumerate(blocks):
@@ -79,7 +78,7 @@ def find_attention(blocks: Sequence[nn.Module], probe: ProbePass) -> list[Attent
     return [several if len(c) > 1 else next(iter(c.values()), _NO_KERNEL) for c in callers]
 
 
-def find_pattern(attention: AttentionModule, eps: float) -> Locations:
+def find_pattern(attention: AttentionTrace, eps: float) -> Locations:
     """`attn_scores` and `pattern`, if the pattern that we compute gives the kernel's output."""
     call, point = attention.call, Point(attention.path, heads=attention.call.q.shape[1])
     try:
@@ -91,7 +90,7 @@ def find_pattern(attention: AttentionModule, eps: float) -> Locations:
     return {name: point for name, kind in KINDS.items() if kind.search is Search.PATTERN}
 
 
-def find_projections(attention: AttentionModule) -> Locations:
+def find_projections(attention: AttentionTrace) -> Locations:
     """Locate `q`, `k`, `v`, `rot_q` and `rot_k` in one attention module."""
     call = attention.call
     try:
@@ -108,9 +107,8 @@ def find_projections(attention: AttentionModule) -> Locations:
     for role in (role for role in ROLES if role not in borrowed):
         for name, columns in _candidate_columns(call, role, outputs):
             if _finite_roles(attention, outputs, (name, columns)) == borrowed | {role}:
-                locations[role] = Point(
-                    f"{attention.path}.{name}", heads=columns.heads, columns=columns
-                )
+                path = f"{attention.path}.{name}"
+                locations[role] = Point(path, heads=columns.heads, columns=columns)
                 break
     for role in "qk":
         kernel_input, point = getattr(call, role), locations[role]
@@ -138,9 +136,7 @@ def find_results(
         total = by_head(module, z.unflatten(-1, (heads, -1))).sum(1) + bias
         rounding = max(eps, precision_of(module, z.dtype, z.device).eps)
         if not agrees(total, output.flatten(0, -2)[: len(z)], rounding):
-            results[layer] = unusable(
-                "its heads' shares do not add up to their projection's output"
-            )
+            results[layer] = unusable("its heads' shares do not add up to the projection's output")
 
     with ExitStack() as stack:
         for layer, block in enumerate(blocks):
@@ -151,7 +147,7 @@ def find_results(
     return results
 
 
-def _projection_outputs(attention: AttentionModule) -> tuple[dict[str, Tensor], bool]:
+def _projection_outputs(attention: AttentionTrace) -> tuple[dict[str, Tensor], bool]:
     """The output of each projection that runs before the KV cache, with any adapter on it; and
     whether that cache holds the very keys that the kernel gets, so that an edit of them lasts.
     """
@@ -169,9 +165,7 @@ def _projection_outputs(attention: AttentionModule) -> tuple[dict[str, Tensor], 
         _run_to_kernel(attention, cache)
         keys = _run_to_kernel(attention, cache).k
     # What is made from the cache is twice as long the second time.
-    outputs = {
-        name: values[0] for name, values in recorded.items() if values[0].shape == values[-1].shape
-    }
+    outputs = {name: runs[0] for name, runs in recorded.items() if runs[0].shape == runs[-1].shape}
     return outputs, any(layer.keys is keys for layer in cache.layers)
 
 
@@ -192,26 +186,25 @@ def _candidate_columns(
 
 
 def _finite_roles(
-    attention: AttentionModule, outputs: dict[str, Tensor], kept: tuple[str, HeadColumns] | None
+    attention: AttentionTrace, outputs: dict[str, Tensor], spared: tuple[str, HeadColumns] | None
 ) -> set[str]:
-    """The roles that stay finite when all projected columns but the `kept` are NaN."""
+    """The roles that stay finite when all projected columns but the `spared` are NaN."""
 
     def fill_with_nan(name: str, value: Tensor) -> Tensor:
         value = torch.full_like(value, math.nan)
-        if kept is not None and kept[0] == name:
-            kept[1].of(value).copy_(kept[1].of(outputs[name]))
+        if spared is not None and spared[0] == name:
+            spared[1].of(value).copy_(spared[1].of(outputs[name]))
         return value
 
     with ExitStack() as stack:
         for name in outputs:
-            on_output(
-                stack, attention.call.module.get_submodule(name), partial(fill_with_nan, name)
-            )
+            projection = attention.call.module.get_submodule(name)
+            on_output(stack, projection, partial(fill_with_nan, name))
         call = _run_to_kernel(attention)
     return {role for role in ROLES if getattr(call, role).isfinite().all()}
 
 
-def _run_to_kernel(attention: AttentionModule, cache: DynamicCache | None = None) -> KernelCall:
+def _run_to_kernel(attention: AttentionTrace, cache: DynamicCache | None = None) -> KernelCall:
     calls = []
 
     def stop(call: KernelCall) -> None:

@@ -110,7 +110,7 @@ class SiteLocator:
                 return self._search_attention(partial(heads.find_pattern, eps=self.eps))
 
     def _search_attention(
-        self, find: Callable[[heads.AttentionModule], Locations]
+        self, find: Callable[[heads.AttentionTrace], Locations]
     ) -> list[Locations]:
         by_layer = []
         for attention in heads.find_attention(self.blocks, self.probe):

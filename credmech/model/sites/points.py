@@ -65,22 +65,20 @@ def attach(
     """Pass a site's tensor through `change`, reshaped and scaled as TransformerLens has it."""
 
     def convert(value: Tensor) -> Tensor:
-        activation = whole = value if value.ndim > 2 else value.unflatten(0, (batch[0], -1))
+        activation = batched = value if value.ndim > 2 else value.unflatten(0, (batch[0], -1))
         scale = getattr(block, point.scale) if isinstance(point.scale, str) else point.scale
         if point.columns:
-            activation = point.columns.of(whole)
+            activation = point.columns.of(batched)
         elif point.heads:
-            activation = einops.rearrange(
-                activation, "b p (head d) -> b p head d", head=point.heads
-            )
+            activation = einops.rearrange(batched, "b p (head d) -> b p head d", head=point.heads)
         if point.scale != 1:
             activation = activation * scale
         changed = change(activation)
         if changed is activation:
             return value
         if point.columns:
-            point.columns.of(whole := whole.clone()).copy_(changed)
-            changed = whole
+            point.columns.of(batched := batched.clone()).copy_(changed)
+            changed = batched
         return (changed / scale if point.scale != 1 else changed).reshape(value.shape)
 
     def change_kernel_input(call: KernelCall) -> None:
@@ -89,11 +87,11 @@ def attach(
         else:  # The keys of this pass are the last, and the KV cache holds the very same tensor.
             in_place(change)(call.k[:, :, -call.q.shape[2] :].transpose(1, 2))
 
-    module, found = block.get_submodule(point.path), KINDS[kind].found
-    if found is Found.KERNEL:
+    module, tensor_kind = block.get_submodule(point.path), KINDS[kind].found
+    if tensor_kind is Found.KERNEL:
         on_kernel(stack, module, KernelHook(before=change_kernel_input))
-    elif found in (Found.OUTPUT, Found.BLOCK_OUTPUT, Found.COLUMNS):
+    elif tensor_kind in (Found.OUTPUT, Found.BLOCK_OUTPUT, Found.COLUMNS):
         on_output(stack, module, convert)
         recorders_last(stack, module)
     else:
-        on_input(stack, module, in_place(convert) if found is Found.RESIDUAL else convert)
+        on_input(stack, module, in_place(convert) if tensor_kind is Found.RESIDUAL else convert)

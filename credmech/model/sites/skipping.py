@@ -52,12 +52,8 @@ class Skipping:
         Blocks that borrow a lower block's keys and values, for example, rule some out.
         """
         layers = sorted(self.outputs)[1:]
-        last_inexact = max(
-            (layer for layer in layers if not self._is_exact(layer, layer)), default=0
-        )
-        starts = [
-            layer for layer in layers if layer > last_inexact or self._is_exact(layer, last_inexact)
-        ]
+        inexact = max((layer for layer in layers if not self._is_exact(layer, layer)), default=0)
+        starts = [layer for layer in layers if layer > inexact or self._is_exact(layer, inexact)]
         return (0, *starts, len(self.blocks))
 
     def _keep(self, layer: int, module: nn.Module, args: Any, output: Any) -> None:
@@ -80,6 +76,6 @@ class Skipping:
             self._probe()
         expected = self.outputs[last]
         rounding = 8 * torch.finfo(expected.dtype).eps * expected.float().norm(dim=-1)
-        return bool(outputs) and bool(
-            ((outputs[0] - expected).float().norm(dim=-1) <= rounding).all()
-        )
+        if not outputs:
+            return False
+        return bool(((outputs[0] - expected).float().norm(dim=-1) <= rounding).all())

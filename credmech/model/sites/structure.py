@@ -14,7 +14,7 @@ from transformers import BatchFeature
 
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
-from credmech.model.hooks.lock import turns_of
+from credmech.model.hooks.lock import lock_of
 from credmech.model.hooks.opaque import has_replaced_forward
 from credmech.model.hooks.precision import Precision, convolutions_in_fp32, precision_of
 from credmech.model.hooks.torch_hooks import (
@@ -34,7 +34,7 @@ from credmech.sites import NATIVE, VISION, Site
 
 _PROBE_TEXT = "The quick brown fox jumps over the lazy dog"
 PROBE_TOKENS = 8
-_RECORDING_SWITCHES = ("output_router_logits", "output_attentions")
+_RECORDERS = ("output_router_logits", "output_attentions")
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ class Structure:
         self.config = core.config.get_text_config()
         varies = self.config.is_heterogeneous
         self.block_config = self.config.per_layer_config[0] if varies else self.config
-        self.turns = turns_of(core)
+        self.turns = lock_of(core)
         self._processor = processor
         tokenizer = getattr(processor, "tokenizer", processor)
         self._probe_ids = torch.tensor([tokenizer(_PROBE_TEXT)["input_ids"][:PROBE_TOKENS]])
@@ -101,9 +101,7 @@ class Structure:
                 "image-text model, or name the head with Parts(head=...)."
             )
         path_parts = self._blocks.split(".")
-        ancestors = [
-            core.get_submodule(".".join(path_parts[:depth])) for depth in range(len(path_parts))
-        ]
+        ancestors = [core.get_submodule(".".join(path_parts[:n])) for n in range(len(path_parts))]
         depth = max(depth for depth, owner in enumerate(ancestors) if hasattr(owner, "config"))
         self.decoder = ancestors[depth]
         self.owners = ancestors[:depth] or [core]
@@ -335,9 +333,7 @@ class Structure:
     def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         options = {"use_cache": False, "return_dict": True}
         if not self.hf._forward_hooks:  # Nothing else reads these, and skipped blocks have none.
-            options |= {
-                name: False for name in _RECORDING_SWITCHES if getattr(self.config, name, False)
-            }
+            options |= {name: False for name in _RECORDERS if getattr(self.config, name, False)}
         output = self.hf(**{**options, **inputs})
         return output.logits, output.get("past_key_values")
 

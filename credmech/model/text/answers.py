@@ -1,6 +1,6 @@
 """The tokens with which an answer follows a prompt."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from credmech.errors import CredmechError
@@ -12,13 +12,13 @@ class AnswerTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        newline = ["\n"] if "\n" in tokenizer.decode(self._bare("a\nb")) else []
-        self._stand_ins = [*newline, "0", "a"]
-        spaced = self._bare("a 0")
-        # The tokens of a space that joins nothing, as most tokenizers have before a digit.
-        self.space = tuple(spaced[len(self._bare("a")) : -1])
-        self._tokenize = lru_cache(maxsize=4096)(self._tokenize_anew)
-        self._has_space = lru_cache(maxsize=4096)(self._has_space_anew)
+        newline = ["\n"] if "\n" in tokenizer.decode(self._encode("a\nb")) else []
+        self._fallback_contexts = [*newline, "0", "a"]
+        spaced = self._encode("a 0")
+        # The tokens of a space on its own, which most tokenizers have before a digit.
+        self.space = tuple(spaced[len(self._encode("a")) : -1])
+        self._tokenize = lru_cache(maxsize=4096)(self._tokenize_uncached)
+        self._has_space = lru_cache(maxsize=4096)(partial(has_space, is_word=self._is_word))
 
     def ids(self, tail: str, answer: str) -> tuple[int, ...]:
         """The tokens of `answer`, taken literally, after a text that ends in `tail`."""
@@ -39,24 +39,21 @@ class AnswerTokenizer:
 
     def keeps(self, tail: str, answer: str) -> bool:
         """Whether the tokens of `tail` stay as they are when the answer is written after it."""
-        before = self._bare(tail)
-        return self._bare(tail + answer)[: len(before)] == before
+        before = self._encode(tail)
+        return self._encode(tail + answer)[: len(before)] == before
 
-    def _has_space_anew(self, prefill: str, answer: str) -> bool | None:
-        def is_word(text: str) -> bool:
-            return len(self._bare(f"a {text}")) == len(self._bare("a")) + 1
+    def _is_word(self, text: str) -> bool:
+        return len(self._encode(f"a {text}")) == len(self._encode("a")) + 1
 
-        return has_space(prefill, answer, is_word)
-
-    def _tokenize_anew(self, tail: str, answer: str, n_tokens: int) -> tuple[int, ...]:
-        """`n_tokens` keeps the cache from outlasting a change to the vocabulary."""
-        # Where the answer would merge with the prompt's last token, another context stands in.
-        context = next((c for c in (tail, *self._stand_ins) if self.keeps(c, answer)), "")
-        ids = tuple(self._bare(context + answer)[len(self._bare(context)) :])
+    def _tokenize_uncached(self, tail: str, answer: str, n_tokens: int) -> tuple[int, ...]:
+        """`n_tokens` is only a cache key, which changes when tokens are added."""
+        # Where the answer would merge with the prompt's last token, use another context.
+        context = next((c for c in (tail, *self._fallback_contexts) if self.keeps(c, answer)), "")
+        ids = tuple(self._encode(context + answer)[len(self._encode(context)) :])
         unknown = self.tokenizer.unk_token
         if not ids or (self.tokenizer.unk_token_id in ids and unknown not in answer):
             raise CredmechError(f"The tokenizer cannot spell the answer {answer!r}.")
         return ids
 
-    def _bare(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]

@@ -15,7 +15,7 @@ from credmech.arguments import as_flag
 from credmech.errors import CredmechError
 from credmech.model.text.message_fields import (
     Forms,
-    Probe,
+    MarkedConversation,
     in_forms,
     is_only_text,
     render_or_empty,
@@ -30,11 +30,11 @@ _MARK = "\ue000mark\ue001"
 _NEXT = "\ue000next\ue001"
 _QUESTION = {"role": "user", "content": _NEXT}
 _ANSWER = {"role": "assistant", "content": _MARK}
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THINKING_SWITCH = re.compile("think|reason|effort")
 _ABOUT_EARLIER_TURNS = re.compile("clear|drop|preserve|keep|history")
 _OFF = ("none", "off", "disabled", "chat")
-_KNOWN_LAYOUTS = 256
+_MAX_LAYOUTS = 256
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,14 @@ class _Layout:
 
 def template_owner(processor: Any) -> Any:
     """The processor if it has a chat template, and otherwise its tokenizer."""
-    has_own = getattr(processor, "chat_template", None)
-    return processor if has_own else getattr(processor, "tokenizer", processor)
+    has_template = getattr(processor, "chat_template", None)
+    return processor if has_template else getattr(processor, "tokenizer", processor)
 
 
 class Template:
     """One model's chat template, with thinking switched off unless `variables` say otherwise.
 
-    Even then only a reply may begin with a thought. An answer that is scored comes after none.
+    Even then, only a generated reply may begin with a thought. A scored answer never follows one.
     """
 
     def __init__(self, processor: Any, variables: Mapping[str, Any]) -> None:
@@ -88,20 +88,20 @@ class Template:
         self._templates = copy.copy(self._owner.chat_template)
         self._n_tokens = len(self._tokenizer)
         self._layouts: dict[str, _Layout] = {}
-        self.jinja = _choose(self._templates, variables.get("tools") is not None)
+        self.jinja = _choose_template(self._templates, variables.get("tools") is not None)
         source = self.jinja or ""
         self._inputs = template_inputs(source)
         self._asked_to_think = _asks_for_thought(variables)
         self.variables: dict[str, Any] = {}
         if "enable_thinking" in self._inputs and not self._asked_to_think:
             self.variables["enable_thinking"] = False
-        if _CLOCK.search(source):
+        if _DATE_CALL.search(source):
             self.variables["today"] = date.today().isoformat()
         known = self._inputs | self.variables.keys()
         self.variables |= variables
         if tools := variables.get("tools"):
-            self.variables["tools"] = [_schema(tool) for tool in tools]
-        self._pinned = _CLOCK.sub(self._dated, source)
+            self.variables["tools"] = [_tool_schema(tool) for tool in tools]
+        self._source_with_date = _DATE_CALL.sub(self._fixed_date, source)
         for name in variables:
             if name not in known and not (name == "enable_thinking" and self._skips_a_thought()):
                 others = sorted(other for other in known if not other.endswith("_token"))
@@ -126,12 +126,12 @@ class Template:
                 return self._render_last_turn(messages)
             *messages, last = messages
             prefill = text_of(last).lstrip(" ")
-        opening, shown, layout = self._render_whole(messages)
+        opening, formatted, layout = self._render_checked(messages)
         if to_reply and self._asked_to_think and not prefill:
             return Rendered(opening)
-        # What the messages say can matter too, as "/think" does to SmolLM3.
-        is_alike = opening.endswith(layout.ending)
-        to_answer = layout.to_answer if is_alike else self._to_answer(shown, opening)
+        # The messages' text can change the ending too, as "/think" does in SmolLM3.
+        fits_layout = opening.endswith(layout.ending)
+        to_answer = layout.to_answer if fits_layout else self._to_answer(formatted, opening)
         text = opening + to_answer
         if not prefill:
             kept = opening + to_answer.rstrip(" ")
@@ -146,7 +146,8 @@ class Template:
         The template's own words, a thought or a tool call may hold it again.
         """
         if rendered.count(piece) > 1:
-            start = self.render([_marked(message, piece) for message in messages]).text.find(_MARK)
+            marked = [_mark_piece(message, piece) for message in messages]
+            start = self.render(marked).text.find(_MARK)
             return start if start >= 0 and rendered.startswith(piece, start) else -1
         return rendered.find(piece)
 
@@ -161,32 +162,38 @@ class Template:
 
         def render_answer(fields: Message) -> str:
             answer = {"role": "assistant", **fields}
-            return self._sample([self._question], answer, enable_thinking=True)
+            return self._render_sample([self._question], answer, enable_thinking=True)
 
-        opening = self._sample([], _QUESTION, enable_thinking=True, add_generation_prompt=True)
+        opening = self._render_sample(
+            [], _QUESTION, enable_thinking=True, add_generation_prompt=True
+        )
         return find_marks(render_answer, opening, self.jinja or "")
 
     @cached_property
     def own_text(self) -> str:
-        """The template's source, and the marks that it builds from a role's name."""
+        """The text that the template itself can write: its source, and its tokens for each role."""
         others = ({"role": role, "content": _MARK} for role in ("system", "assistant", "tool"))
-        return "".join([self.jinja or "", *(self._sample([self._question], m) for m in others)])
+        samples = [self._render_sample([self._question], message) for message in others]
+        return "".join([self.jinja or "", *samples])
 
     @cached_property
     def turn_ends(self) -> TurnEnds:
         """How the template ends the assistant's turn, as the last one or before the user's next."""
         question = self._question
-        chats = [self._sample([question], _ANSWER), self._sample([question], _ANSWER, question)]
+        chats = [
+            self._render_sample([question], _ANSWER),
+            self._render_sample([question], _ANSWER, question),
+        ]
         endings = [chat.partition(_MARK)[2].partition(_NEXT)[0] for chat in chats]
         # With channels, as in GPT-OSS, what ends a message also ends a thought within the turn.
         if self.marks and endings[1].startswith(self.marks.stop):
             endings = [endings[0].removeprefix(self.marks.stop)]
-        controls = self._tokenizer.get_added_vocab()
+        added_tokens = self._tokenizer.get_added_vocab()
         tokens, texts = set(), set()
         for ending in filter(str.strip, endings):
-            found = [name for name in controls if name.strip() and ending.lstrip().startswith(name)]
-            if found:
-                tokens.add(controls[max(found, key=len)])
+            matches = [t for t in added_tokens if t.strip() and ending.lstrip().startswith(t)]
+            if matches:
+                tokens.add(added_tokens[max(matches, key=len)])
             else:
                 texts.add(ending.rstrip())
         return TurnEnds(frozenset(tokens), frozenset(texts))
@@ -194,49 +201,49 @@ class Template:
     def _render_last_turn(self, messages: list[Message]) -> Rendered:
         """A conversation whose last message, the assistant's, is more than a prefill of text."""
         if messages[-1].get("tool_calls"):
-            text, shown, _ = self._render_whole(messages)
-            start = len(commonprefix([text, self._text(shown[:-1])]))
+            text, formatted, _ = self._render_checked(messages)
+            start = len(commonprefix([text, self._render_prompt(formatted[:-1])]))
             return Rendered(text, prefill=text[start:])
         content = text_of(messages[-1])
         # The mark keeps the space before an empty content, which the template might trim.
         messages = [*messages[:-1], _with_text_added(messages[-1], _NEXT)]
-        text = self._render_whole(messages)[0].partition(_NEXT)[0]
+        text = self._render_checked(messages)[0].partition(_NEXT)[0]
         if not content.strip(" "):
             return Rendered(text.rstrip(" "), " " * text.endswith(" "))
         prefill = commonprefix([text[::-1], content.lstrip(" ")[::-1]])[::-1]
         return _with_prefill(text.removesuffix(prefill), prefill)
 
-    def _render_whole(self, messages: list[Message]) -> tuple[str, list[Message], _Layout]:
-        """The text, provided that it lacks nothing, and the messages as the template got them."""
+    def _render_checked(self, messages: list[Message]) -> tuple[str, list[Message], _Layout]:
+        """Render messages, and raise if any is dropped. Also returns them as they were passed."""
         layout = self._layout(messages)
-        shown = in_forms(messages, layout.forms)
-        text = self._text(shown)
+        formatted = in_forms(messages, layout.forms)
+        text = self._render_prompt(formatted)
         for name in filter(self.variables.get, ("tools", "documents")):
-            if render_or_empty(self._text, shown, **{name: []}) == text:
+            if render_or_empty(self._render_prompt, formatted, **{name: []}) == text:
                 raise CredmechError(f"The chat template drops the {name} from this conversation.")
-        return text, shown, layout
+        return text, formatted, layout
 
     def _layout(self, messages: list[Message]) -> _Layout:
         """Check that the template prints all of a conversation, once for each shape."""
-        probe = Probe(messages)
-        shape = repr(probe.messages)
-        if known := self._layouts.get(shape):
-            return known
-        forms, text = probe.find_forms(self._text)
-        shown = in_forms(probe.messages, forms)
-        probe.require_read(forms, self._text, text)
+        marked = MarkedConversation(messages)
+        shape = repr(marked.messages)
+        if cached := self._layouts.get(shape):
+            return cached
+        forms, text = marked.find_forms(self._render_prompt)
+        formatted = in_forms(marked.messages, forms)
+        marked.require_read(forms, self._render_prompt, text)
         layout = _Layout(forms)
         if messages[-1]["role"] != "assistant":
-            ending = text[max((text.rfind(m) + len(m) for m in probe.marks), default=0) :]
-            layout = _Layout(forms, ending, self._to_answer(shown, text))
-        if len(self._layouts) >= _KNOWN_LAYOUTS:
+            ending = text[max((text.rfind(m) + len(m) for m in marked.marks), default=0) :]
+            layout = _Layout(forms, ending, self._to_answer(formatted, text))
+        if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
         self._layouts[shape] = layout
         return layout
 
-    def _to_answer(self, shown: list[Message], opening: str) -> str:
+    def _to_answer(self, formatted: list[Message], opening: str) -> str:
         """What comes between the generation prompt and an answer, as in a finished turn."""
-        before = self._sample(shown, _ANSWER).partition(_MARK)[0]
+        before = self._render_sample(formatted, _ANSWER).partition(_MARK)[0]
         start = self.marks.start if self.marks else _MARK
         if before.startswith(opening) and not before.rstrip().endswith(start):
             return before[len(opening) :]
@@ -249,8 +256,8 @@ class Template:
         """Whether an answer starts after a thought that the generation prompt leaves open."""
         return self.marks is not None and self.marks.end in self._layout([_QUESTION]).to_answer
 
-    def _text(self, messages: list[Message], **overrides: Any) -> str:
-        """Up to the generation prompt, or to the end of what a last assistant message gives."""
+    def _render_prompt(self, messages: list[Message], **overrides: Any) -> str:
+        """Render up to the generation prompt, or to the end of a last assistant message."""
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant":
             return self._apply(messages, add_generation_prompt=True, **overrides)
@@ -259,25 +266,25 @@ class Template:
     @cached_property
     def _question(self) -> Message:
         """A user's message, in a form that the template reads."""
-        reads_str = _NEXT in render_or_empty(self._text, [_QUESTION])
+        reads_str = _NEXT in render_or_empty(self._render_prompt, [_QUESTION])
         return _QUESTION if reads_str else _as_parts(_QUESTION)
 
-    def _sample(
+    def _render_sample(
         self, earlier: list[Message], message: Message, *later: Message, **overrides: Any
     ) -> str:
-        """A chat with a message of our own, or "" if the template prints that in neither form."""
-        for shown in (message, _as_parts(message)):
-            text = render_or_empty(self._apply, [*earlier, shown, *later], **overrides)
+        """Render a test conversation, or return "" if `message` is dropped as str and as parts."""
+        for formatted in (message, _as_parts(message)):
+            text = render_or_empty(self._apply, [*earlier, formatted, *later], **overrides)
             if text and text_of(message) in text:
                 return text
         return ""
 
     def _apply(self, messages: list[Message], **overrides: Any) -> str:
-        taken = self._inputs | {"add_generation_prompt", "continue_final_message"}
-        options = {k: value for k, value in (self.variables | overrides).items() if k in taken}
+        accepted = self._inputs | {"add_generation_prompt", "continue_final_message"}
+        options = {k: value for k, value in (self.variables | overrides).items() if k in accepted}
         try:
             return self._owner.apply_chat_template(
-                messages, chat_template=self._pinned, tokenize=False, **options
+                messages, chat_template=self._source_with_date, tokenize=False, **options
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = ", ".join(message["role"] for message in messages)
@@ -285,7 +292,7 @@ class Template:
                 f"The chat template refuses the roles {roles:.200}: {error!s:.300}"
             ) from error
 
-    def _dated(self, call: re.Match[str]) -> str:
+    def _fixed_date(self, call: re.Match[str]) -> str:
         """A template's call for today's date as a constant, so that midnight changes no prompt."""
         try:
             return repr(date.fromisoformat(str(self.variables["today"])).strftime(call[2]))
@@ -293,14 +300,14 @@ class Template:
             raise CredmechError(f"today is a date such as 2026-01-31: {error}") from error
 
 
-def _choose(templates: str | Mapping[str, str] | None, has_tools: bool) -> str | None:
+def _choose_template(templates: str | Mapping[str, str] | None, has_tools: bool) -> str | None:
     """Among named templates, the one that a tokenizer would take."""
     if not isinstance(templates, Mapping):
         return templates
     return templates.get("tool_use" if has_tools and "tool_use" in templates else "default")
 
 
-def _schema(tool: Any) -> Any:
+def _tool_schema(tool: Any) -> Any:
     """A tool as plain data, so that a saved run can record it."""
     try:
         return get_json_schema(tool) if callable(tool) else copy.deepcopy(tool)
@@ -309,7 +316,7 @@ def _schema(tool: Any) -> Any:
 
 
 def _asks_for_thought(variables: Mapping[str, Any]) -> bool:
-    """As `enable_thinking=True` does, or without it `reasoning_effort="low"`."""
+    """Whether variables such as `enable_thinking` or `reasoning_effort` turn thinking on."""
     if variables.get("enable_thinking") is not None:
         return as_flag(variables["enable_thinking"], "enable_thinking")
     return any(
@@ -320,7 +327,7 @@ def _asks_for_thought(variables: Mapping[str, Any]) -> bool:
 
 
 def _with_prefill(before: str, prefill: str) -> Rendered:
-    """A last space belongs to the answer's first token."""
+    """Append a prefill. A space at its end is left to the answer's first token."""
     kept = prefill.removesuffix(" ")
     return Rendered(before + kept, prefill[len(kept) :], kept)
 
@@ -337,7 +344,7 @@ def _with_text_added(message: Message, text: str) -> Message:
     return {**message, "content": [*parts, {**last, "text": last["text"] + text}]}
 
 
-def _marked(message: Message, piece: str) -> Message:
+def _mark_piece(message: Message, piece: str) -> Message:
     content = message.get("content")
     if isinstance(content, Mapping):
         return message

@@ -43,7 +43,7 @@ class Encoded(Tokens):
     bos: bool | None = None
 
     def content(self) -> tuple[Any, ...]:
-        """For a digest: what reaches the model."""
+        """The model's inputs, for a digest."""
         return self.ids, self.per_token, self.visual
 
     def positions_in(self, site: Site, at: At, reply: int = 0) -> Sequence[int]:
@@ -54,13 +54,13 @@ class Encoded(Tokens):
         if site.in_encoder:
             rows = f"rows of the image encoder for {self.label}"
             return resolve(at, geometry.n_rows, rows, geometry.rows_at)
-        found = self.positions(["image" if part == "all" else part for part in parts_of(at)], 1)
-        if not set(found) <= set(self.positions("image")):
+        positions = self.positions(["image" if part == "all" else part for part in parts_of(at)], 1)
+        if not set(positions) <= set(self.positions("image")):
             raise CredmechError(
                 f"{site} holds image tokens only, and at={at!r:.80} names other tokens of "
                 f'{self.label}. Use at="image" or a Region.'
             )
-        return found
+        return positions
 
     def boxes_in(
         self, site: Site, positions: Sequence[int]
@@ -76,13 +76,13 @@ class Encoded(Tokens):
         return geometry.token_boxes([ranks.get(int(position), -1) for position in positions])
 
     def placed_boxes(self, site: Site, positions: Sequence[int]) -> Float[Tensor, "n 5"]:
-        """`boxes_in` as one tensor, with the image's index first. Results keep it so."""
+        """`boxes_in` as one tensor with the image's index first, which is how results store it."""
         images, boxes = self.boxes_in(site, positions)
         return torch.cat([images[:, None], boxes], 1)
 
     @cached_property
     def shapes(self) -> Shapes | None:
-        """None for text alone."""
+        """The number and the shapes of the prompt's images, or None if it has none."""
         if self.geometry is None:
             return None
         tensors = (value for value in self.visual.values() if isinstance(value, Tensor))
@@ -108,7 +108,7 @@ class Encoded(Tokens):
 
     @property
     def first_cut(self) -> int:
-        """The shortest prefix that a pass can go on from: all images, and one token of text."""
+        """The length of the shortest reusable prefix: all images, and one token of text."""
         if self.image_key is None:
             return 1
         return self.spans["image"][-1] + 2 if "image" in self.spans else len(self.ids)

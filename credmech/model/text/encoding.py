@@ -14,17 +14,17 @@ from credmech.model.text.chat import Rendered, Template, template_owner
 from credmech.model.text.encoded import Encoded
 from credmech.model.text.message_fields import text_of
 from credmech.model.vision.geometry import Geometry, Tracer
-from credmech.model.vision.processing import Processing, Shown, Sizes
+from credmech.model.vision.processing import ImageSizes, Processing, Shown
 from credmech.prompts import Message, Prompt, image_identity
 from credmech.prompts.images import image_digest, image_size, open_image
 from credmech.prompts.prompt import field_texts, template_messages
 
-_TAIL = 48
+_TAIL_CHARACTERS = 48
 _LONGEST_TOKEN = 256
 
 
 class Encoder:
-    """A model's processor and template, with the checks that keep prompts what they seem."""
+    """Tokenizes prompts and answers, and refuses those that the model would read wrongly."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Encoder:
         self.context = getattr(text, "max_position_embeddings", getattr(text, "max_seq_len", None))
         self.image_id = getattr(hf.config, "image_token_id", None)
         placeholders = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video")]
-        self._placeholders = _any_of({str(token) for token in placeholders if token})
+        self._placeholders = _token_pattern({str(token) for token in placeholders if token})
         self._answers = AnswerTokenizer(self.tokenizer)
 
     @property
@@ -67,20 +67,20 @@ class Encoder:
     ) -> Encoded:
         """Tokenize one prompt; `role` and `index` name it in errors.
 
-        Prompts that are given the same `shown` have each image opened and processed once.
+        `shown` caches images, so that prompts that share it open and process each image once.
         `to_reply` leaves a thinking block to the model, if the template was asked for one.
         """
         shown = {} if shown is None else shown
         inputs: dict[str, Any] = {}
 
-        def expand(text: str, special: bool, label: str) -> tuple[list[int], Sizes]:
+        def expand(text: str, special: bool, label: str) -> tuple[list[int], ImageSizes]:
             if (identity := image_identity(prompt)) not in shown:
-                images = [open_image(image) for image in prompt.images()]
-                shown[identity] = Shown(images, image_digest(images))
-            found = self.processing.inputs(text, shown[identity], special=special, label=label)
-            inputs.update(found)
+                opened = [open_image(image) for image in prompt.images()]
+                shown[identity] = Shown(opened, image_digest(opened))
+            images = shown[identity]
+            inputs.update(self.processing.inputs(text, images, special=special, label=label))
             inputs.pop("attention_mask", None)
-            sizes = [image.size for image in shown[identity].images]
+            sizes = [image.size for image in images.images]
             return inputs.pop("input_ids")[0].tolist(), sizes
 
         encoded = self._tokenize(prompt, index, role, expand, to_reply)
@@ -102,7 +102,7 @@ class Encoder:
         Only the headers of image files are read.
         """
 
-        def expand(text: str, special: bool, label: str) -> tuple[list[int], Sizes]:
+        def expand(text: str, special: bool, label: str) -> tuple[list[int], ImageSizes]:
             sizes = [image_size(image) for image in prompt.images()]
             return self.processing.ids(text, sizes, special=special, label=label), sizes
 
@@ -139,7 +139,7 @@ class Encoder:
         named = getattr(self.tokenizer, "chat_control_tokens", None) or ()
         self._special = {token.content for token in added if token.special} | {*named}
         bracketed = {t.content for t in added if re.fullmatch(r"<.+>|\[.+\]", t.content)}
-        self._marks = _any_of(self._special | bracketed)
+        self._markup_tokens = _token_pattern(self._special | bracketed)
         self._tokenizer_template = copy.copy(self.tokenizer.chat_template)
         self._template = template
 
@@ -172,7 +172,7 @@ class Encoder:
         prompt: Prompt,
         index: int,
         role: str,
-        expand: Callable[[str, bool, str], tuple[list[int], Sizes]],
+        expand: Callable[[str, bool, str], tuple[list[int], ImageSizes]],
         to_reply: bool,
     ) -> Encoded:
         """All but the images' inputs. `expand` gives a text's ids and its images' sizes."""
@@ -185,10 +185,10 @@ class Encoder:
         self._require_plausible_length(label, len(rendered.text))
         special = self._adds_special_tokens(prompt, rendered.text)
         spans = self._character_spans(prompt, rendered, label)
-        plain = self.tokenizer(
+        text_tokens = self.tokenizer(
             rendered.text, add_special_tokens=special, return_offsets_mapping=bool(spans)
         )
-        ids = plain["input_ids"]
+        ids = text_tokens["input_ids"]
         if has_images:
             ids, sizes = expand(rendered.text, special, label)
         if not ids:
@@ -196,16 +196,16 @@ class Encoder:
         self.require_fit(label, len(ids))
         self._require_embedded(label, ids)
         positions = {
-            name: _tokens_of(span, plain, ids, name, label) for name, span in spans.items()
+            name: _span_tokens(span, text_tokens, ids, name, label) for name, span in spans.items()
         }
-        if has_images and (found := [i for i, token in enumerate(ids) if token == self.image_id]):
-            positions["image"] = found
         lead = rendered.lead if prompt.chat else None
-        tail = rendered.text[-_TAIL:]
+        tail = rendered.text[-_TAIL_CHARACTERS:]
         geometry = None
         if has_images:
-            tokens = positions.get("image", [])
-            geometry = Geometry(self._tracer, rendered.text, sizes, tokens, label)
+            image_tokens = [i for i, token in enumerate(ids) if token == self.image_id]
+            if image_tokens:
+                positions["image"] = image_tokens
+            geometry = Geometry(self._tracer, rendered.text, sizes, image_tokens, label)
         could_have_bos = not prompt.chat and self.tokenizer.bos_token_id is not None
         bos = True if ids[0] == self.tokenizer.bos_token_id else False if could_have_bos else None
         return Encoded(
@@ -236,11 +236,8 @@ class Encoder:
         except CredmechError as error:
             raise CredmechError(f"Cannot render {label}. {error}") from error
         text = rendered.text
-        if (
-            text.endswith(" ")
-            and not rendered.prefill
-            and not self._answers.keeps(text[-_TAIL:], "Yes")
-        ):
+        ends_in_space = text.endswith(" ") and not rendered.prefill
+        if ends_in_space and not self._answers.keeps(text[-_TAIL_CHARACTERS:], "Yes"):
             # The template's closing space would merge into the answer's first token.
             return Rendered(text[:-1], " ")
         return rendered
@@ -256,7 +253,7 @@ class Encoder:
             return placeholder[0]
         # Raw text and the assistant's own turns may use the other tokens on purpose.
         if is_chat and message["role"] != "assistant":
-            for mark in dict.fromkeys(self._marks.findall(text)):
+            for mark in dict.fromkeys(self._markup_tokens.findall(text)):
                 if mark in self._special or mark in self.template.own_text:
                     return mark
         return None
@@ -296,39 +293,41 @@ class Encoder:
 
 
 def _occurrences(piece: str, texts: list[str]) -> int:
-    """Overlapping ones count too."""
+    """Count `piece` in the texts, overlapping occurrences included."""
     return sum(len(re.findall(f"(?={re.escape(piece)})", text)) for text in texts)
 
 
 def _first_words(texts: list[str], width: int = 70) -> str:
-    """`textwrap.shorten` would take a tenth of the time that a prompt needs."""
+    """The start of a prompt, for its label. `textwrap.shorten` would slow encoding by a tenth."""
     words = " ".join(" ".join(texts)[:400].split())
     return words if len(words) <= width else words[: width - 2].rsplit(" ", 1)[0] + "..."
 
 
-def _any_of(tokens: set[str]) -> re.Pattern[str]:
+def _token_pattern(tokens: set[str]) -> re.Pattern[str]:
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _tokens_of(
-    span: tuple[int, int], plain: Mapping[str, Any], ids: Sequence[int], name: str, label: str
+def _span_tokens(
+    span: tuple[int, int], text_tokens: Mapping[str, Any], ids: Sequence[int], name: str, label: str
 ) -> list[int]:
     """The tokens that overlap some characters, after image placeholders have expanded."""
-    found = [
+    overlapping = [
         index
-        for index, (start, end) in enumerate(plain["offset_mapping"])
+        for index, (start, end) in enumerate(text_tokens["offset_mapping"])
         # A token that is only a space can have an empty range, just after that space.
         if (start < span[1] and end > span[0]) or span[0] < start == end < span[1]
     ]
-    if not found:
+    if not overlapping:
         raise CredmechError(f"The span {name!r} of {label} covers no token.")
-    before, first, stop = list(plain["input_ids"]), found[0], found[-1] + 1
-    grown = len(ids) - len(before)
-    shifts = [s for s in range(grown + 1) if list(ids[first + s : stop + s]) == before[first:stop]]
-    if list(ids[first + grown :]) == before[first:]:
-        shifts = [grown]
-    elif list(ids[:stop]) == before[:stop]:
+    text_ids, first, stop = list(text_tokens["input_ids"]), overlapping[0], overlapping[-1] + 1
+    n_added = len(ids) - len(text_ids)
+    shifts = [
+        s for s in range(n_added + 1) if list(ids[first + s : stop + s]) == text_ids[first:stop]
+    ]
+    if list(ids[first + n_added :]) == text_ids[first:]:
+        shifts = [n_added]
+    elif list(ids[:stop]) == text_ids[:stop]:
         shifts = [0]
     if len(shifts) != 1:
         raise CredmechError(f"Cannot place the span {name!r} among the images of {label}.")
@@ -343,8 +342,6 @@ def tensor_bytes(value: Any) -> int:
         return sum(map(tensor_bytes, value.values()))
     if isinstance(value, list | tuple):
         return sum(map(tensor_bytes, value))
-    return (
-        tensor_bytes(vars(value))
-        if type(value).__module__.startswith("transformers.") and hasattr(value, "__dict__")
-        else 0
-    )
+    if type(value).__module__.startswith("transformers.") and hasattr(value, "__dict__"):
+        return tensor_bytes(vars(value))
+    return 0

@@ -1,12 +1,11 @@
-"""Which form of content a chat template reads, and which fields of the messages it drops.
+"""Find whether a chat template reads content as a str or as parts, and which fields it drops.
 
-Both are found on a probe: the conversation with a numbered mark in place of each text. One
-rendering then shows what became of them all, and conversations of one shape share a probe.
+Both are found on a copy of the conversation with a numbered mark in place of each text. One
+rendering then shows what became of them all, and it serves every conversation of that shape.
 """
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +34,7 @@ class _Field:
     name: str
 
 
-class Probe:
+class MarkedConversation:
     """A conversation's `messages`, with marks for its texts, thoughts and tool calls."""
 
     def __init__(self, messages: list[Message]) -> None:
@@ -52,19 +51,19 @@ class Probe:
             forms = dict(first)
             try:
                 for _ in range(2):
-                    shown = in_forms(self.messages, forms)
-                    text = render(shown)
-                    if not (lost := self._lost(shown, text, render)):
+                    formatted = in_forms(self.messages, forms)
+                    text = render(formatted)
+                    if not (lost := self._lost_fields(formatted, text, render)):
                         return forms, text
                     losses.append(lost)
                     for field in lost:
                         if field.name == "content":
-                            is_list = isinstance(shown[field.turn].get("content"), list)
+                            is_list = isinstance(formatted[field.turn].get("content"), list)
                             forms[field.role] = str if is_list else list
             except CredmechError as refusal:
                 refusals.append(refusal)
         if not losses:
-            # A template's own words say more than the TypeError that another form led to.
+            # A template's own error message says more than a TypeError from another form.
             raise max(refusals, key=lambda refusal: type(refusal.__cause__) is TemplateError)
         field = min(losses, key=len)[0]
         if field.name == "content":
@@ -73,10 +72,10 @@ class Probe:
                 f"(message {field.turn})."
             )
         mark = next(mark for mark, marked in self.marks.items() if marked is field)
-        shown_thinking = render_or_empty(render, self.messages, enable_thinking=True)
-        needs_thinking = field.name in THOUGHT_FIELDS and mark in shown_thinking
+        with_thinking = render_or_empty(render, self.messages, enable_thinking=True)
+        needs_thinking = field.name in THOUGHT_FIELDS and mark in with_thinking
         hint = " It prints this thought with enable_thinking=True." if needs_thinking else ""
-        raise _dropped(field.name, f"the {field.role} message {field.turn}", hint)
+        raise _dropped_error(field.name, f"the {field.role} message {field.turn}", hint)
 
     def require_read(self, forms: Forms, render: Render, text: str) -> None:
         """Raise if `text`, the rendering, garbles a call, or is the same without some field."""
@@ -90,25 +89,25 @@ class Probe:
         for role, name in dict.fromkeys(unmarked):
             others = [_without(m, name) if m["role"] == role else m for m in self.messages]
             if render_or_empty(render, in_forms(others, forms)) == text:
-                raise _dropped(name, f"the {role} message")
+                raise _dropped_error(name, f"the {role} message")
 
-    def _lost(self, shown: list[Message], text: str, render: Render) -> list[_Field]:
+    def _lost_fields(self, formatted: list[Message], text: str, render: Render) -> list[_Field]:
         """The fields that the template leaves out, or prints as a Python or JSON value."""
         missing = {mark: field for mark, field in self.marks.items() if mark not in text}
         # Templates strip the thoughts before the last question on purpose, and some take the text
         # beside a tool call for one.
-        question = max((n for n, m in enumerate(shown) if m["role"] == "user"), default=0)
+        question = max((n for n, m in enumerate(formatted) if m["role"] == "user"), default=0)
         history = {
             mark: field
             for mark, field in missing.items()
-            if field.turn < question and _may_be_thought(field.name, shown[field.turn])
+            if field.turn < question and _may_be_thought(field.name, formatted[field.turn])
         }
         stripped: set[str] = set()
         for mark, field in history.items():
-            if field.name not in stripped and _prints_as_latest(render, shown, field.turn, mark):
+            if field.name not in stripped and _prints_if_last(render, formatted, field.turn, mark):
                 stripped.add(field.name)
         lost = [f for mark, f in missing.items() if mark not in history or f.name not in stripped]
-        for turn, message in enumerate(shown):
+        for turn, message in enumerate(formatted):
             parts = message["content"] if isinstance(message.get("content"), list) else []
             if any(value in text for part in parts for value in _as_values(part)):
                 lost.append(_Field(turn, message["role"], "content"))
@@ -146,12 +145,12 @@ class Probe:
         for name in THOUGHT_FIELDS:
             if isinstance(thought := message.get(name), str) and thought.strip():
                 marked[name] = thoughts[thought] = thoughts.get(thought) or mark(name)
-        if calls := _calls(message):
+        if calls := _tool_calls(message):
             marked["tool_calls"] = [marked_call(call) for call in calls]
         return marked
 
     def _with_plain_ids(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Ids are numbered, in the nine characters that Mistral's templates demand."""
+        """BatchIds are numbered, in the nine characters that Mistral's templates demand."""
         plain = dict(fields)
         for name in _IDS:
             if fields.get(name):
@@ -161,14 +160,14 @@ class Probe:
 
 def in_forms(messages: list[Message], forms: Forms) -> list[Message]:
     """The messages, with the content of some roles as one str or as a list of parts."""
-    shown = []
+    formatted = []
     for message in messages:
         if form := forms.get(message["role"]):
             parts = content_parts(message.get("content"))
             joins = form is str and all(part["type"] == "text" for part in parts)
             message = {**message, "content": text_of(message) if joins else parts}
-        shown.append(message)
-    return shown
+        formatted.append(message)
+    return formatted
 
 
 def text_of(message: Message) -> str:
@@ -186,25 +185,25 @@ def is_only_text(message: Message) -> bool:
     )
 
 
-def _calls(message: Message) -> list[Mapping[str, Any]]:
+def _tool_calls(message: Message) -> list[Mapping[str, Any]]:
     calls = message.get("tool_calls")
     is_plain = isinstance(calls, list | tuple) and all(isinstance(c, Mapping) for c in calls)
     return list(calls or []) if is_plain else []
 
 
 def _unmarked_fields(message: Message) -> Iterator[str]:
-    """The other fields that say something, of a message, its parts and its tool calls."""
+    """The names of the non-empty fields that get no mark, in a message, its parts and calls."""
     exempt = {"content", *(name for name in THOUGHT_FIELDS if isinstance(message.get(name), str))}
     if message["role"] == "tool":  # Its name repeats the call's.
         exempt.add("name")
-    if calls := _calls(message):
+    if calls := _tool_calls(message):
         exempt.add("tool_calls")
-    holders: list[tuple[Mapping[str, Any], set[str]]] = [(message, exempt)]
-    holders += [(part, _CONTENT) for part in content_parts(message.get("content"))]
-    holders += [(call, {"function", "name", "arguments"}) for call in calls]
-    for holder, known in holders:
-        for name, value in holder.items():
-            if name not in known and name not in _BOOKKEEPING and not _is_empty(value):
+    mappings: list[tuple[Mapping[str, Any], set[str]]] = [(message, exempt)]
+    mappings += [(part, _CONTENT) for part in content_parts(message.get("content"))]
+    mappings += [(call, {"function", "name", "arguments"}) for call in calls]
+    for mapping, ignored in mappings:
+        for name, value in mapping.items():
+            if name not in ignored and name not in _BOOKKEEPING and not _is_empty(value):
                 yield name
 
 
@@ -218,7 +217,7 @@ def _without(fields: Mapping[str, Any], name: str) -> Message:
     kept = {key: value for key, value in fields.items() if key != name}
     if isinstance(kept.get("content"), list):
         kept["content"] = [_without(part, name) for part in kept["content"]]
-    if calls := _calls(kept):
+    if calls := _tool_calls(kept):
         kept["tool_calls"] = [_without(call, name) for call in calls]
     return kept
 
@@ -227,12 +226,12 @@ def _may_be_thought(name: str, message: Message) -> bool:
     return name in THOUGHT_FIELDS or (name == "content" and bool(message.get("tool_calls")))
 
 
-def _prints_as_latest(render: Render, shown: list[Message], turn: int, mark: str) -> bool:
+def _prints_if_last(render: Render, formatted: list[Message], turn: int, mark: str) -> bool:
     """Whether a mark is printed while its turn is the latest: for Gemma 4, before a tool call."""
     call = {"type": "function", "function": {"name": "search", "arguments": {}}}
     return any(
-        mark in render_or_empty(render, [*shown[:turn], latest], enable_thinking=True)
-        for latest in (shown[turn], {"tool_calls": [call], **shown[turn]})
+        mark in render_or_empty(render, [*formatted[:turn], latest], enable_thinking=True)
+        for latest in (formatted[turn], {"tool_calls": [call], **formatted[turn]})
     )
 
 
@@ -243,12 +242,13 @@ def _as_values(part: Mapping[str, Any]) -> tuple[str, str]:
 
 def render_or_empty(render: Render, messages: list[Message], **variables: Any) -> str:
     """The rendering, or "" if the template refuses these messages."""
-    with suppress(CredmechError):
+    try:
         return render(messages, **variables)
-    return ""
+    except CredmechError:
+        return ""
 
 
-def _dropped(name: str, where: str, hint: str = "") -> CredmechError:
+def _dropped_error(name: str, where: str, hint: str = "") -> CredmechError:
     return CredmechError(
         f"The chat template drops {name!r} from {where}. Remove that field, or write what it says "
         f"into the message's content.{hint}"

@@ -17,28 +17,28 @@ def spell_text(tokenizer: Any, ids: Iterable[int]) -> list[str]:
     A character that takes several tokens goes to the last of them.
     """
     ids = [int(token) for token in ids]
-    whole = tokenizer.decode(ids)
+    text = tokenizer.decode(ids)
     pieces: list[str] = []
     # ids[:settled] spell whole[:offset]; ids[context:settled] are decoded again as context.
-    context = settled = offset = given = 0
+    context = settled = offset = emitted = 0
     before = ""
     for stop in range(1, len(ids)):
         new = tokenizer.decode(ids[context:stop])[len(before) :]
-        agreed = commonprefix([new, whole[offset : offset + len(new)]])
-        end = max(given, offset + len(agreed))
-        pieces.append(whole[given:end])
-        given = end
+        agreed = commonprefix([new, text[offset : offset + len(new)]])
+        end = max(emitted, offset + len(agreed))
+        pieces.append(text[emitted:end])
+        emitted = end
         if new and agreed == new and not new.endswith(_PART_OF_A_CHARACTER):
             context, settled, offset = settled, stop, offset + len(new)
             before = tokenizer.decode(ids[context:settled])
-    return [*pieces, whole[given:]] if ids else []
+    return [*pieces, text[emitted:]] if ids else []
 
 
 def continuation(tokenizer: Any, context: Sequence[int], ids: Sequence[int]) -> str:
     """The text that `ids` add to `context`, without control tokens."""
     before = tokenizer.decode(list(context), skip_special_tokens=True)
-    whole = tokenizer.decode([*context, *ids], skip_special_tokens=True)
-    if whole.startswith(before):
-        return whole[len(before) :]
+    text = tokenizer.decode([*context, *ids], skip_special_tokens=True)
+    if text.startswith(before):
+        return text[len(before) :]
     # A character that is cut off spoils the whole run of byte tokens that it ends.
     return tokenizer.decode(list(ids), skip_special_tokens=True)

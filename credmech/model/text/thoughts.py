@@ -126,20 +126,20 @@ def find_marks(
         before, thought, after = render_answer(fields).partition(_THOUGHT)
         closing, answer, _ = after.rpartition(_THOUGHT)[2].partition(_ANSWER)
         if thought and answer and closing.strip() and not _IN_A_DICT.search(before):
-            unthought = render_answer({"content": _ANSWER}).partition(_ANSWER)[0]
-            return _compare(before, closing, unthought)
+            without_thought = render_answer({"content": _ANSWER}).partition(_ANSWER)[0]
+            return _marks_from_renderings(before, closing, without_thought)
     for marks in CONVENTIONAL:
         if _first_mark(marks.end) in source or generation_prompt.rstrip().endswith(marks.start):
             return marks
     return _named_marks(generation_prompt, source)
 
 
-def _compare(before: str, closing: str, unthought: str) -> ThoughtMarks:
+def _marks_from_renderings(before: str, closing: str, without_thought: str) -> ThoughtMarks:
     """The marks, from the text around a thought and the text before an answer that has none."""
-    differs_at = min(len(commonprefix([before, unthought])), len(before.rstrip()) - 1)
+    differs_at = min(len(commonprefix([before, without_thought])), len(before.rstrip()) - 1)
     starts = [mark.start() for mark in _START_OF_A_MARK.finditer(before, 0, differs_at + 1)]
     turn_start = max(starts, default=differs_at)
-    header = unthought[turn_start:].rpartition(_first_mark(closing))[2].strip()
+    header = without_thought[turn_start:].rpartition(_first_mark(closing))[2].strip()
     return ThoughtMarks(
         before[turn_start:], closing, header if closing.rstrip().endswith(header) else ""
     )

@@ -31,17 +31,17 @@ def cross_attends(core: Any) -> bool:
     return "cross_attention_mask" in inspect.signature(core.forward).parameters
 
 
-def fewest_tokens(images: Any) -> dict[str, Any]:
+def fewest_tokens(image_processor: Any) -> dict[str, Any]:
     """The settings with which an image processor makes one tile, or about 512×384 pixels."""
-    known = images.valid_kwargs.__annotations__
+    known = image_processor.valid_kwargs.__annotations__
     settings: dict[str, Any] = {
         key: False for key in ("do_image_splitting", "crop_to_patches") if key in known
     }
-    if "max_pixels" in known and images.size["longest_edge"] > _SMALL_PAGE:
-        fewest = min(images.size["shortest_edge"], _SMALL_PAGE)
+    if "max_pixels" in known and image_processor.size["longest_edge"] > _SMALL_PAGE:
+        fewest = min(image_processor.size["shortest_edge"], _SMALL_PAGE)
         settings |= {"min_pixels": fewest, "max_pixels": _SMALL_PAGE}
     if "max_soft_tokens" in known:
-        settings["max_soft_tokens"] = min(images.max_soft_tokens, 70)
+        settings["max_soft_tokens"] = min(image_processor.max_soft_tokens, 70)
     return settings
 
 
@@ -49,8 +49,8 @@ def dummy_image_inputs(processor: Any) -> dict[str, Any]:
     """A model's inputs for a small image of noise, and no text."""
     noise = np.random.default_rng(0).integers(0, 256, (112, 112, 3), dtype=np.uint8)
     processing = Processing(processor, fewest_tokens(processor.image_processor))
-    shown = Shown([Image.fromarray(noise)], "")
-    return processing.inputs(processor.image_token, shown, special=False, label="a small image")
+    images = Shown([Image.fromarray(noise)], "")
+    return processing.inputs(processor.image_token, images, special=False, label="a small image")
 
 
 def _attends(blocks: nn.ModuleList) -> bool:

@@ -13,20 +13,20 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from credmech.errors import CredmechError
-from credmech.model.hooks.lock import turns_of
+from credmech.model.hooks.lock import lock_of
 from credmech.model.hooks.torch_hooks import unhooked
 from credmech.model.vision.encoder import cross_attends
-from credmech.model.vision.processing import Processing, Sizes
+from credmech.model.vision.processing import ImageSizes, Processing
 from credmech.model.vision.skeleton import Skeleton
 from credmech.model.vision.tracing import Places, Trace
 from credmech.positions import Region
 
-_KNOWN_SIZES = 128
+_MAX_TRACES = 128
 """A trace takes about 100 bytes for each row of the encoder."""
 
 
 class Tracer:
-    """The traces of one model and processor, remembered by the images' sizes and the settings."""
+    """Traces where a model's patches and image tokens lie, cached by image sizes and settings."""
 
     def __init__(self, hf: Any, processing: Processing) -> None:
         self._core = hf.get_base_model() if hasattr(type(hf), "get_base_model") else hf
@@ -35,12 +35,12 @@ class Tracer:
         self._traces: OrderedDict[object, Trace] = OrderedDict()
 
     def frozen(self) -> "Tracer":
-        """A tracer for the processor's present settings, whatever becomes of them later."""
+        """A tracer that keeps the processor's current settings, even if they are changed later."""
         processor = copy.copy(self._processing.processor)
         processor.image_processor = copy.deepcopy(processor.image_processor)
         return Tracer(self._core, Processing(processor, dict(self._processing.image_kwargs)))
 
-    def trace(self, text: str, sizes: Sizes) -> Trace:
+    def trace(self, text: str, sizes: ImageSizes) -> Trace:
         """The trace for any text with images of these sizes. Call it while `tracing`."""
         if (config := repr(vars(self._core.config))) != self._config:
             if cross_attends(self._core):
@@ -52,33 +52,33 @@ class Tracer:
         if key not in self._traces:
             self._traces[key] = Trace(self._skeleton, self._processing, text, sizes)
         self._traces.move_to_end(key)
-        if len(self._traces) > _KNOWN_SIZES:
+        if len(self._traces) > _MAX_TRACES:
             self._traces.popitem(last=False)
         return self._traces[key]
 
     @contextmanager
     def tracing(self, what: str) -> Iterator[None]:
-        """One thread at a time, unseen by global hooks. An error says that `what` is unknown."""
+        """Lock the model and hide global hooks. An error says that `what` cannot be located."""
         try:
-            with turns_of(self._core).lock, unhooked(nn.Module()), torch.device("cpu"):
+            with lock_of(self._core).lock, unhooked(nn.Module()), torch.device("cpu"):
                 yield
         except Exception as error:  # It runs the model's own code on inputs that are new to it.
-            why = error if isinstance(error, CredmechError) else f"tracing it raised {error!r:.200}"
+            reason = error if isinstance(error, CredmechError) else f"it raised {error!r:.200}"
             raise CredmechError(
-                f"Cannot tell where {what} lie in {type(self._core).__name__}: {why}."
+                f"Cannot tell where {what} lie in {type(self._core).__name__}: {reason}."
             ) from error
 
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """One prompt's images. Nothing is worked out until it is asked for.
+    """Where one prompt's patches and image tokens lie in its images, computed on first use.
 
     A token's rank is its index in `image_tokens`, the positions of the prompt's placeholders.
     """
 
     tracer: Tracer
     text: str
-    sizes: Sizes
+    sizes: ImageSizes
     image_tokens: Sequence[int]
     label: str
 
@@ -91,7 +91,7 @@ class Geometry:
         """The encoder's rows that a name or a region stands for."""
         if at == "all":
             return _indices(~self._trace.is_padding)
-        if at == "image" or (isinstance(at, Region) and self._is_everything(at)):
+        if at == "image" or (isinstance(at, Region) and self._is_whole_image(at)):
             return _indices(self._trace.is_patch)
         if isinstance(at, Region):
             return self._select(at, self._rows, self._trace.is_patch, "patch")
@@ -103,7 +103,7 @@ class Geometry:
     def tokens_in(self, region: Region) -> list[int]:
         """The ranks of the image tokens in a region."""
         tokens = torch.tensor(self.image_tokens)
-        if self._is_everything(region):
+        if self._is_whole_image(region):
             return list(range(len(tokens)))
         run = (tokens.diff(prepend=tokens[:1]) > 1).cumsum(0)
         if region.box is None and region.mask is None and run[-1] + 1 == len(self.sizes):
@@ -133,13 +133,13 @@ class Geometry:
     def _tokens(self) -> Places:
         trace = self._trace
         with self.tracer.tracing(f"the image tokens of {self.label}"):
-            if (made := len(trace.tokens.image)) != len(self.image_tokens):
+            if (n_traced := len(trace.tokens.image)) != len(self.image_tokens):
                 raise CredmechError(
-                    f"it makes {made} of them for {len(self.image_tokens)} placeholders"
+                    f"it makes {n_traced} of them for {len(self.image_tokens)} placeholders"
                 )
             return trace.tokens
 
-    def _is_everything(self, region: Region) -> bool:
+    def _is_whole_image(self, region: Region) -> bool:
         """Whether it is the whole of the only image. Raises if it does not fit the images."""
         image = region.which_image(len(self.sizes), self.label)
         region.require_within(self.sizes[image], self.label)
@@ -155,8 +155,8 @@ class Geometry:
             return _indices(chosen)
         candidates = (chosen & (places.share > 0)).nonzero()[:, 0]
         boxes = places.boxes[candidates]
-        if found := candidates[region.holds(boxes.numpy())].tolist():
-            return found
+        if selected := candidates[region.holds(boxes.numpy())].tolist():
+            return selected
         width, height = (boxes[:, 2:] - boxes[:, :2]).median(0).values.tolist()
         raise CredmechError(
             f"at={region} holds the centre of no {unit} of {self.label}. Each is about "
@@ -172,7 +172,6 @@ def _boxes(
     places: Places, indices: Sequence[int]
 ) -> tuple[Int[Tensor, " n"], Float[Tensor, "n 4"]]:
     index = torch.as_tensor(indices, dtype=torch.long)
-    shows = (index >= 0) & (places.share[index] > 0)
-    return places.image[index].where(shows, -1), places.boxes[index].where(
-        shows[:, None], torch.nan
-    )
+    on_image = (index >= 0) & (places.share[index] > 0)
+    boxes = places.boxes[index].where(on_image[:, None], torch.nan)
+    return places.image[index].where(on_image, -1), boxes

@@ -13,16 +13,16 @@ from torch import Tensor
 from credmech.errors import CredmechError
 from credmech.model.hooks.torch_hooks import override
 
-_KNOWN_SIZES = 1024
-_OVERRIDING = threading.Lock()
+_MAX_CACHED_SIZES = 1024
+_PREPROCESS_LOCK = threading.Lock()
 
-Sizes = list[tuple[int, int]]
+ImageSizes = list[tuple[int, int]]
 """The width and height of each of a prompt's images."""
 
 
 @dataclass
 class Shown:
-    """A prompt's images, opened, with what the image processor made of them once it has."""
+    """A prompt's opened images, their digest, and the image processor's output once it has run."""
 
     images: list[Any]
     key: str
@@ -39,21 +39,21 @@ class Processing:
 
     @property
     def settings(self) -> str:
-        """All that sets how an image is cut up, which a user may change at any time."""
+        """A key for the image processor's settings, which a user may change at any time."""
         return repr((vars(self.processor.image_processor), self.image_kwargs))
 
     def inputs(self, text: str, shown: Shown, *, special: bool, label: str) -> dict[str, Any]:
         """The model's inputs for one text and its images."""
         options = {} if special else {"add_special_tokens": False}
 
-        def once(*args: Any, **kwargs: Any) -> Any:
+        def preprocess_once(*args: Any, **kwargs: Any) -> Any:
             shown.processed = shown.processed or preprocess(*args, **kwargs)
             return copy.copy(shown.processed)
 
         try:
-            with _OVERRIDING, ExitStack() as stack:
+            with _PREPROCESS_LOCK, ExitStack() as stack:
                 preprocess = self.processor.image_processor.preprocess
-                override(stack, self.processor.image_processor, "preprocess", once)
+                override(stack, self.processor.image_processor, "preprocess", preprocess_once)
                 inputs = self.processor(
                     text=[text],
                     images=[shown.images],
@@ -65,14 +65,14 @@ class Processing:
             raise CredmechError(f"The processor refuses {label}: {error}") from error
         return {name: value for name, value in inputs.items() if name != "labels"}
 
-    def ids(self, text: str, sizes: Sizes, *, special: bool, label: str) -> list[int]:
+    def ids(self, text: str, sizes: ImageSizes, *, special: bool, label: str) -> list[int]:
         """The token ids for one text and any images of these sizes."""
         key = (*sizes, self.settings)
-        known = self._by_size.get(key)
-        blank = Shown([Image.new("RGB", size, None) for size in sizes], "", known)
+        cached = self._by_size.get(key)
+        blank = Shown([Image.new("RGB", size, None) for size in sizes], "", cached)
         ids = self.inputs(text, blank, special=special, label=label)["input_ids"][0].tolist()
-        if known is None and blank.processed is not None:
-            if len(self._by_size) >= _KNOWN_SIZES:
+        if cached is None and blank.processed is not None:
+            if len(self._by_size) >= _MAX_CACHED_SIZES:
                 self._by_size.clear()
             self._by_size[key] = copy.copy(blank.processed)
             for name, value in blank.processed.items():
@@ -84,5 +84,5 @@ class Processing:
 def _shape_only(pixels: Any) -> Any:
     """Tensors of the same shapes that take no memory."""
     if isinstance(pixels, list | tuple):
-        return [_shape_only(each) for each in pixels]
+        return [_shape_only(tensor) for tensor in pixels]
     return pixels.new_zeros(()).expand(pixels.shape) if isinstance(pixels, Tensor) else pixels

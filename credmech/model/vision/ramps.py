@@ -1,4 +1,4 @@
-"""Put grey images of floats through an image processor, so that ramps stay exact ramps."""
+"""Put float images through an image processor, so that a linear gradient stays exactly linear."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -11,13 +11,13 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from credmech.model.vision.processing import Processing, Shown, Sizes
+from credmech.model.vision.processing import ImageSizes, Processing, Shown
 
 _WHITE = 255.0
 
 
 def pixels_of(
-    processing: Processing, text: str, sizes: Sizes, greys: Sequence[Float[Tensor, "#y #x"]]
+    processing: Processing, text: str, sizes: ImageSizes, greys: Sequence[Float[Tensor, "#y #x"]]
 ) -> Tensor:
     """The `pixel_values` for a text with images of these sizes, in which 1 is white."""
     images = [
@@ -30,13 +30,14 @@ def pixels_of(
 
 
 def _on_tensors(processing: Processing) -> Processing:
-    """Pillow's backend rounds to 8 bits. Its torchvision twin cuts images the same way."""
-    given = processing.processor.image_processor
-    if getattr(given, "backend", None) != "pil":
+    """Swap Pillow's backend, which rounds to 8 bits, for torchvision's, which cuts the same way."""
+    image_processor = processing.processor.image_processor
+    if getattr(image_processor, "backend", None) != "pil":
         return processing
-    twin = getattr(transformers, type(given).__name__.removesuffix("Pil"))
+    torchvision_class = getattr(transformers, type(image_processor).__name__.removesuffix("Pil"))
     processor = copy.copy(processing.processor)
-    processor.image_processor = twin(**given.to_dict() | {"resample": Image.Resampling.BILINEAR})
+    settings = image_processor.to_dict() | {"resample": Image.Resampling.BILINEAR}
+    processor.image_processor = torchvision_class(**settings)
     return Processing(processor, processing.image_kwargs)
 
 
@@ -68,11 +69,11 @@ class _ExactResizing(TorchFunctionMode):
 def _stretched(image: Tensor, length: int, axis: int) -> Tensor:
     """Interpolate along one axis, and extrapolate at its ends."""
     image = image.movedim(axis, -1)
-    shape, given = (*image.shape[:-1], length), image.shape[-1]
+    shape, old_length = (*image.shape[:-1], length), image.shape[-1]
     # An axis that was only expanded is constant, and one line of it will do.
     image = image[tuple(slice(None if stride else 1) for stride in image.stride())]
     if image.shape[-1] > 1:
-        position = (torch.arange(length, dtype=torch.float64) + 0.5) * given / length - 0.5
-        low = position.floor().clamp(0, given - 2).long()
+        position = (torch.arange(length, dtype=torch.float64) + 0.5) * old_length / length - 0.5
+        low = position.floor().clamp(0, old_length - 2).long()
         image = image[..., low].lerp(image[..., low + 1], (position - low).to(image.dtype))
     return image.expand(shape).movedim(-1, axis)

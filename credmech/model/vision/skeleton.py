@@ -1,4 +1,4 @@
-"""A copy of a model's way from pixels to image tokens that only moves and averages its input.
+"""A copy of a model's path from pixels to image tokens that only moves and averages its input.
 
 It is built from the config, with no weights. Linear layers and convolutions average what they are
 given, and norms, activations, gates and the encoder's blocks pass it on. What remains is the
@@ -32,7 +32,7 @@ class _TupleExpected(Exception):
 
 
 class Skeleton:
-    """One call at a time. The model that it copies is never run.
+    """A weightless copy of a model's image encoder and projector. It is not thread-safe.
 
     Attributes:
         patch_side: How many pixels wide a patch is, after a first call.
@@ -51,9 +51,9 @@ class Skeleton:
         self._signature = inspect.signature(blocks[0].forward)
         owner = model if hasattr(model.base_model, "lm_head") else model.base_model
         self._encode = owner.get_image_features
-        self._open_gates = _OpenGates()
+        self._skip_gates = _SkipGates()
         for module in model.modules():
-            self._hollow(module)
+            self._simplify(module)
         for block in blocks:
             block.forward = self._later_block
         blocks[0].forward = self._first_block
@@ -63,7 +63,7 @@ class Skeleton:
         self._replacement: Tensor | None = None
         self._returns_tuples = False
 
-    def taken(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def encoder_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a prompt's inputs that go to the image encoder."""
         names = inspect.signature(self._encode).parameters
         return {name: value for name, value in inputs.items() if name in names}
@@ -81,7 +81,7 @@ class Skeleton:
         """The image tokens that these rows become, in the model's own groups: tiles or images."""
         self._received, self._replacement = [], rows
         try:
-            with self._open_gates:
+            with self._skip_gates:
                 output = self._encode(**inputs, return_dict=True)
         except _TupleExpected:
             self._returns_tuples = True
@@ -113,28 +113,25 @@ class Skeleton:
             raise _TupleExpected
         return (state,) if self._returns_tuples else state
 
-    def _hollow(self, module: Any) -> None:
-        one = torch.ones((), dtype=torch.float64)
+    def _simplify(self, module: Any) -> None:
+        """Replace a module's tensors by constants, and its `forward` by a mean or the identity."""
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():
-                if tensor is not None:
-                    fill = (
-                        one
-                        if tensor.is_floating_point()
-                        else torch.zeros_like(one).to(tensor.dtype)
-                    )
-                    tensors[name] = fill.expand(tensor.shape)
-        kind = type(module)
-        if "Linear" in kind.__name__:  # Gemma 4 wraps its own in a module that clips.
-            inner = [each for each in module.modules() if isinstance(each, nn.Linear)]
+                if tensor is not None and tensor.is_floating_point():
+                    tensors[name] = torch.ones((), dtype=torch.float64).expand(tensor.shape)
+                elif tensor is not None:
+                    tensors[name] = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        module_class = type(module)
+        if "Linear" in module_class.__name__:  # Gemma 4 wraps its own in a module that clips.
+            inner = [child for child in module.modules() if isinstance(child, nn.Linear)]
             if len(inner) == 1:
                 module.forward = partial(self._linear, inner[0])
         elif isinstance(module, nn.Conv2d | nn.Conv3d):
             module.forward = partial(self._convolution, module)  # type: ignore[method-assign]
-        elif "Norm" in kind.__name__:
+        elif "Norm" in module_class.__name__:
             module.forward = lambda state: state
-        elif kind.__module__ in _ACTIVATIONS and kind is not nn.MultiheadAttention:
-            module.forward = self._open_gates.activation
+        elif module_class.__module__ in _ACTIVATIONS and module_class is not nn.MultiheadAttention:
+            module.forward = self._skip_gates.activation
 
     def _linear(self, layer: nn.Linear, state: Tensor) -> Tensor:
         self.patch_side = self.patch_side or round((layer.in_features / 3) ** 0.5)
@@ -148,7 +145,7 @@ class Skeleton:
         return mean.expand(-1, layer.out_channels, *mean.shape[2:])
 
 
-class _OpenGates(TorchFunctionMode):
+class _SkipGates(TorchFunctionMode):
     """In act(gate) × up, both factors are the same mean, so the product is left at `up`."""
 
     _activated: Tensor | None = None

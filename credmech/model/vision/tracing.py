@@ -16,13 +16,13 @@ from PIL import Image
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.model.vision.processing import Processing, Shown, Sizes
+from credmech.model.vision.processing import ImageSizes, Processing, Shown
 from credmech.model.vision.ramps import pixels_of
 from credmech.model.vision.skeleton import Skeleton
 
-_NOTHING = 1e-3
+_MIN_SHARE = 1e-3
 """A smaller share of a patch or token that lies on the image counts as none."""
-_STEP = 2**-7
+_BOX_GRID = 2**-7
 """Boxes are rounded to this many pixels, so that a centre on a region's edge is exactly on it."""
 
 
@@ -47,8 +47,9 @@ class Places:
     @cached_property
     def boxes(self) -> Float[Tensor, "n 4"]:
         """Each as (left, top, right, bottom)."""
-        centre = (self.centre / _STEP).round() * _STEP
-        half = ((3 * self.variance.clamp(min=0)).sqrt() / _STEP).round().clamp(min=1) * _STEP
+        centre = (self.centre / _BOX_GRID).round() * _BOX_GRID
+        half_width = (3 * self.variance.clamp(min=0)).sqrt()
+        half = (half_width / _BOX_GRID).round().clamp(min=1) * _BOX_GRID
         return torch.cat(
             [(centre - half).clamp(min=0), (centre + half).minimum(self.size)], -1
         ).float()
@@ -57,15 +58,17 @@ class Places:
 class Trace:
     """The rows and tokens of one set of image sizes. Each part is worked out when first used."""
 
-    def __init__(self, skeleton: Skeleton, processing: Processing, text: str, sizes: Sizes) -> None:
+    def __init__(
+        self, skeleton: Skeleton, processing: Processing, text: str, sizes: ImageSizes
+    ) -> None:
         self._skeleton, self._sizes = skeleton, sizes
         self._pixels = partial(pixels_of, processing, text, sizes)
         blank = Shown([Image.new("RGB", size) for size in sizes], "")
-        inputs = skeleton.taken(
+        inputs = skeleton.encoder_inputs(
             processing.inputs(text, blank, special=False, label="a blank image")
         )
         self._shape = inputs.pop("pixel_values").shape
-        self._others = {name: _small(value) for name, value in inputs.items()}
+        self._other_inputs = {name: _compact(value) for name, value in inputs.items()}
         self._blank = skeleton.rows(self._inputs(torch.zeros(())))
         self.is_padding: Bool[Tensor, " row"] = skeleton.is_padding.flatten()
         self._gain = skeleton.rows(self._inputs(torch.ones(()))) - self._blank
@@ -100,7 +103,7 @@ class Trace:
         variance = torch.stack(squares, -1) * longest**2 - centre**2
         # That is the variance of n pixels' centres, (n² - 1) / 12; their area has 1 / 12 more.
         # Where padding cuts a patch short, its other axis tells the size of a pixel.
-        is_whole = (share > share.max() * (1 - _NOTHING))[:, None]
+        is_whole = (share > share.max() * (1 - _MIN_SHARE))[:, None]
         uncut = variance.where(is_whole, variance.amax(-1, keepdim=True))
         variance += uncut / (self._skeleton.patch_side**2 - 1)
         return self._places(
@@ -123,7 +126,7 @@ class Trace:
             return (torch.cat(run(rows.share * values)) - blank) / gain
 
         share = mean(1.0).nan_to_num()
-        if not torch.allclose(mean(-3.0).nan_to_num(), -3 * share, atol=_NOTHING):
+        if not torch.allclose(mean(-3.0).nan_to_num(), -3 * share, atol=_MIN_SHARE):
             raise CredmechError("its projector mixes patches by their content")
         image = mean(rows.image) / share if len(self._sizes) > 1 else torch.zeros_like(share)
         centre = torch.stack([mean(axis) / share for axis in rows.centre.T], -1)
@@ -137,19 +140,18 @@ class Trace:
     def _places(
         self, share: Tensor, image: Tensor, centre: Tensor, variance: Tensor, groups: list[int]
     ) -> Places:
-        """Check what was measured. A tile's padding and separators go with the rest of it."""
-        shows = share > _NOTHING
-        index = image.nan_to_num().round().long().where(shows, -1)
+        """Check the measurements. Padding and separators are assigned to their tile's image."""
+        on_image = share > _MIN_SHARE
+        index = image.nan_to_num().round().long().where(on_image, -1)
         limits = torch.tensor(self._sizes)[index.clamp(0, len(self._sizes) - 1)]
-        is_sound = ((image - index).abs() < _NOTHING) & ((centre > 0) & (centre < limits)).all(-1)
-        if not is_sound[shows].all() or len(index[shows].unique()) != len(self._sizes):
+        is_valid = ((image - index).abs() < _MIN_SHARE) & ((centre > 0) & (centre < limits)).all(-1)
+        if not is_valid[on_image].all() or len(index[on_image].unique()) != len(self._sizes):
             raise CredmechError("it does more to an image than resize, cut, pad and pool it")
         for group in index.split(groups):
             if len(owners := group[group >= 0].unique()) == 1:
                 group.copy_(owners)
-        return Places(
-            share.where(shows, 0), index, centre.where(shows[:, None], torch.nan), variance, limits
-        )
+        centre = centre.where(on_image[:, None], torch.nan)
+        return Places(share.where(on_image, 0), index, centre, variance, limits)
 
     def _row_means(self, pixels: Tensor) -> Float[Tensor, " row"]:
         means = (self._skeleton.rows(self._inputs(pixels)) - self._blank) / self._gain
@@ -157,11 +159,11 @@ class Trace:
 
     def _inputs(self, pixels: Tensor) -> dict[str, Any]:
         # Idefics3 drops a tile that is all zeros, so 1 stands for blank.
-        return self._others | {"pixel_values": (1 + pixels.double()).expand(self._shape)}
+        return self._other_inputs | {"pixel_values": (1 + pixels.double()).expand(self._shape)}
 
 
-def _small(value: Any) -> Any:
-    """A mask that is the same at every pixel, in no memory."""
+def _compact(value: Any) -> Any:
+    """If a mask has one value at every pixel, return it as a view that takes no memory."""
     if isinstance(value, Tensor) and value.ndim > 2 and value.min() == value.max():
         return value.max().expand(value.shape)
     return value
