@@ -126,7 +126,9 @@ def test_a_gpu_that_torch_cannot_use_is_named_and_the_cpu_still_works(monkeypatc
     assert processes.own_gpus() == []
 
 
-@pytest.mark.parametrize(("device", "message"), [("gpu", "not a device"), ("cuda:2", "sees 2 GPUs")])
+@pytest.mark.parametrize(
+    ("device", "message"), [("gpu", "not a device"), ("cuda:2", "sees 2 GPUs")]
+)
 def test_a_device_that_is_not_there_is_refused(device, message):
     with pretend.cuda(count=2), pytest.raises(cm.CredmechError, match=message):
         fresh("llama", device=device)
