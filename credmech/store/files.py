@@ -81,7 +81,6 @@ def touch(path: Path) -> None:
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
-    """Write `data` to `path` atomically."""
     with atomic_path(path) as partial:
         partial.write_bytes(data)
 

@@ -85,7 +85,6 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
-        """Write the manifest into `folder`."""
         header = {"format": FORMAT, "format_version": self.format_version}
         write_json(folder / MANIFEST_NAME, header | dataclasses.asdict(self))
 

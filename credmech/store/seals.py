@@ -62,7 +62,6 @@ class Seal:
         files.write_bytes(self.path, data.replace(self._stamp(_BLANK_CHECKSUM), stamp))
 
     def read_frame(self) -> pd.DataFrame:
-        """Read what `write_frame` wrote."""
         try:
             data = self.path.read_bytes()
             metadata = pq.read_metadata(pa.BufferReader(data)).metadata or {}
@@ -84,12 +83,10 @@ class Seal:
     def write_tensors(
         self, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, str] | None = None
     ) -> None:
-        """Write a safetensors file."""
         tensors = dict(tensors)
         files.write_tensors(self.path, tensors, {**(metadata or {}), **self.metadata(tensors)})
 
     def read_tensors(self) -> dict[str, "Tensor"]:
-        """Read what `write_tensors` wrote."""
         from safetensors import SafetensorError, safe_open
 
         try:
@@ -111,7 +108,6 @@ class Seal:
         return self._read_checked(file, name, self._checksums(file))
 
     def damaged(self, how: str = "it does not match its checksum") -> CredmechError:
-        """The error that says that this file is damaged, and `how`."""
         return CredmechError(f"{self.path} is damaged: {how}. {self.advice}")
 
     def _read_checked(self, file: Any, name: str, checksums: Mapping[str, str] | None) -> "Tensor":

@@ -67,10 +67,6 @@ def _size_of_design(model: Any, settings: Any, design: Any, notes: Mapping[str, 
     return Workload(f"The design has {len(design):,} rows." if is_table else "")
 
 
-def _unchanged_settings(model: Any, settings: Any, out: files.PathLike) -> Any:
-    return settings
-
-
 def _model_and_settings(model: Model, settings: Any, design: Any) -> dict[str, Any]:
     described = {"model": model.describe(), **dataclasses.asdict(settings)}
     return described | ({"design": digest(design)[:16]} if isinstance(design, pd.DataFrame) else {})
@@ -111,7 +107,7 @@ class Study:
     describe: Callable[[Any, Any, Any], Mapping[str, Any]] = _model_and_settings
     results: type[Results] = Results
     workload: Callable[[Any, Any, Any, Mapping[str, Any]], Workload] = _size_of_design
-    defaults: Callable[[Any, Any, files.PathLike], Any] = _unchanged_settings
+    defaults: Callable[[Any, Any, files.PathLike], Any] = lambda model, settings, out: settings
     image_bytes: int = IMAGE_BYTES
 
     def __post_init__(self) -> None:

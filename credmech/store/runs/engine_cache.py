@@ -50,10 +50,10 @@ class EngineCache:
     def save(self) -> None:
         """Write the file, if there is anything new."""
         if self._has_new:
-            calls = self._results.items()
-            self._seal.write_tensors(
-                {f"{c}/{n}": t for c, result in calls for n, t in result.items()}
-            )
+            tensors = {}
+            for call, result in self._results.items():
+                tensors |= {f"{call}/{name}": tensor for name, tensor in result.items()}
+            self._seal.write_tensors(tensors)
 
     def _priority(self, call: str) -> tuple[bool, int]:
         return call.partition(" ")[0] in self._n_calls, -_nbytes(self._results[call])

@@ -108,10 +108,8 @@ class Run(SavedRun):
 
     def write_note(self, name: str, value: Any) -> None:
         """Save a small JSON-able value, in place of any earlier note of that name."""
-        note = self._note(name)
-        self._share(
-            f"writing {name!r}", [note], lambda _: note.write(value, None), note.path.parent
-        )
+        note, notes = self._note(name), self.folder / "notes"
+        self._share(f"writing {name!r}", [note], lambda _: note.write(value, None), notes)
 
     def share(self, items: Iterable[T], work: Callable[[T], object]) -> None:
         """Have one of the processes call `work` on each item, and wait until all are done.
@@ -220,18 +218,18 @@ class Run(SavedRun):
             stage.begin_anew(wanted)
         else:
             counts = f"{saved.kind} for {saved.n_items}; now {wanted.kind} for {wanted.n_items}"
-            raise self._mismatch_error(what, stage.folder, f"was begun with other items ({counts})")
+            raise self._mismatch_error(what, stage.folder, f"other items ({counts})")
         stage.set_aside_mark.unlink(missing_ok=True)
 
     def _require_same(self, what: str, path: Path, request: Request, saved: Request) -> None:
         if names := request.differences(saved):
             other = (f"{'other' if n.strip('`').endswith('s') else 'another'} {n}" for n in names)
-            raise self._mismatch_error(what, path, f"was begun with {' and '.join(other)}")
+            raise self._mismatch_error(what, path, " and ".join(other))
 
-    def _mismatch_error(self, what: str, path: Path, how: str) -> CredmechError:
+    def _mismatch_error(self, what: str, path: Path, difference: str) -> CredmechError:
         return CredmechError(
-            f"{what} in {self.folder} {how}. Choose another folder or name, or delete {path} to "
-            "do it anew."
+            f"{what} in {self.folder} was begun with {difference}. Choose another folder or name, "
+            f"or delete {path} to do it anew."
         )
 
 

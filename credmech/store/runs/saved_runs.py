@@ -62,7 +62,6 @@ class SavedRun:
         return self._stage(name).content_id()
 
     def has_note(self, name: str) -> bool:
-        """Whether the note `name` was written."""
         return self._note(name).why_incomplete() is None
 
     def require_whole(
@@ -107,7 +106,6 @@ class SavedRun:
         return {key: torch.cat([c.pop(key) for c in chunks if key in c]) for key in keys}
 
     def read_note(self, name: str) -> Any:
-        """The value of a note."""
         self._require(self._note(name))
         return self._note(name).read()[0]
 

@@ -64,7 +64,6 @@ class Stage:
         self.replacing = self.folder / "replacing"
 
     def plan(self) -> StagePlan | None:
-        """The saved plan, if there is one."""
         if not self.plan_path.exists():
             return None
         seal = self._plan_seal()
@@ -81,23 +80,21 @@ class Stage:
         raise seal.damaged("it does not describe a stage")
 
     def write_plan(self, plan: StagePlan) -> None:
-        """Save the plan."""
         self._plan_seal().write_json(dataclasses.asdict(plan))
 
-    def path(self, plan: StagePlan, span: range) -> Path:
-        """A chunk's file."""
+    def chunk_path(self, plan: StagePlan, span: range) -> Path:
         return self.folder / f"{span.start:08d}.{_SUFFIXES[plan.kind]}"
 
     def missing(self, plan: StagePlan) -> list[range]:
         """The chunks that are not saved."""
-        return [span for span in plan.spans if not self.path(plan, span).exists()]
+        return [span for span in plan.spans if not self.chunk_path(plan, span).exists()]
 
     def why_incomplete(self) -> str | None:
         """What the stage lacks, for a message; None if it is complete."""
         if (plan := self.plan()) is None:
             return f"the stage {self.name!r} lacks {self.plan_path}"
         if missing := self.missing(plan):
-            done, first = len(plan.spans) - len(missing), self.path(plan, missing[0])
+            done, first = len(plan.spans) - len(missing), self.chunk_path(plan, missing[0])
             return (
                 f"the stage {self.name!r} has {done} of its {len(plan.spans)} chunks, and lacks "
                 f"{first}"
@@ -114,7 +111,7 @@ class Stage:
         """The engine's saved results for one chunk."""
         asked = files.json_digest([self._manifest.id, "engine", self.name, span.start])
         seal = Seal(self.folder / f"engine-{span.start:08d}.safetensors", asked)
-        return EngineCache(seal, len(plan.spans), is_resumed=self.path(plan, span).exists())
+        return EngineCache(seal, len(plan.spans), is_resumed=self.chunk_path(plan, span).exists())
 
     def read(self, plan: StagePlan, span: range) -> Any:
         """One chunk's table or tensors."""
@@ -123,7 +120,7 @@ class Stage:
 
     def write(self, plan: StagePlan, span: range, result: Any) -> None:
         """Save one chunk. A saved one with other content is first copied into `replacing`."""
-        path, seal = self.path(plan, span), self._chunk_seal(plan, span)
+        path, seal = self.chunk_path(plan, span), self._chunk_seal(plan, span)
         content = self._to_arrow(result) if plan.kind == "rows" else result
         if path.exists():
             if _is_same(content, self.read(plan, span)):
@@ -170,7 +167,7 @@ class Stage:
 
     def _chunk_seal(self, plan: StagePlan, span: range) -> Seal:
         asked = files.json_digest([self._manifest.id, self.name, plan.id, span.start])
-        return Seal(self.path(plan, span), asked, required=plan.sealed)
+        return Seal(self.chunk_path(plan, span), asked, required=plan.sealed)
 
 
 class Note:
@@ -183,11 +180,9 @@ class Note:
         self._seal = Seal(self.path, asked, required=manifest.begun_in_version > 1)
 
     def engine_cache(self) -> EngineCache:
-        """The engine's saved results for this note."""
         return EngineCache(Seal(self.path.with_suffix(".safetensors"), self._seal.asked))
 
     def why_incomplete(self) -> str | None:
-        """That the note is missing, for a message; None if it exists."""
         return None if self.path.exists() else f"the note {self.name!r} lacks {self.path}"
 
     def read(self) -> tuple[Any, Request | None]:
@@ -199,7 +194,6 @@ class Note:
         return saved["value"], saved["request"] and Request.from_json(saved["request"])
 
     def write(self, value: Any, request: Request | None) -> None:
-        """Save the note."""
         self._seal.write_json({"value": value, "request": request and dataclasses.asdict(request)})
         files.touch(self.ledger_entry)
 

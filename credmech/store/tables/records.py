@@ -1,6 +1,5 @@
 """Stream the records of JSON, Parquet and Arrow files, each with its number in the file."""
 
-import io
 import itertools
 import json
 import re
@@ -27,7 +26,7 @@ def json_records(
     parse_number: Callable[[str], Any],
     is_record: Callable[[Any], bool] = lambda document: False,
 ) -> Iterator[tuple[int, Any]]:
-    """Read JSON Lines, or one JSON document that holds the records.
+    """Read the `lines` of `path` as JSON Lines, or as one document that holds the records.
 
     A document for which `is_record` is true counts as a single record.
     """
@@ -36,7 +35,7 @@ def json_records(
     first = head[0][1].strip() if head else ""
     is_lines = len(head) == 2 and first[0] + first[-1] in ("{}", "[]")
     if head and not is_lines and (first[0] == "[" or user_files.format_of(path) == ".json"):
-        document = _read_document(itertools.chain(head, numbered), path, parse_number)
+        document = _read_document(path, parse_number)
         yield from enumerate([document] if is_record(document) else _records_in(document, path), 1)
         return
     for row, line in itertools.chain(head, numbered):
@@ -78,17 +77,10 @@ def _arrow_batches(file: pa.NativeFile) -> Iterable[pa.RecordBatch]:
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _read_document(
-    lines: Iterable[tuple[int, str]], path: Path, parse_number: Callable[[str], Any]
-) -> Any:
-    user_files.require_size(path, path.stat().st_size)
-    text, last_row = io.StringIO(), 0
-    for row, line in lines:
-        text.write("\n" * (row - last_row - 1) + line)  # So that errors name the file's line.
-        user_files.require_size(path, text.tell())
-        last_row = row
+def _read_document(path: Path, parse_number: Callable[[str], Any]) -> Any:
+    text, _ = user_files.decode(user_files.read_bytes(path), path)
     try:
-        return _parse(text.getvalue(), parse_number)
+        return _parse(text, parse_number)
     except (ValueError, RecursionError) as error:
         raise CredmechError(f"{path} is not valid JSON: {error}.") from error
 

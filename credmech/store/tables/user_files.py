@@ -118,7 +118,7 @@ def decode(data: bytes, path: Path) -> tuple[str, bool]:
             'spreadsheets call that "CSV UTF-8".'
         )
     if is_legacy:
-        warnings.warn(f"{path} is not UTF-8, and is read as {LEGACY}.", stacklevel=2)
+        warnings.warn(f"{path} is not UTF-8, and is read as {LEGACY}.", stacklevel=1)
     return str(best), is_legacy
 
 
@@ -144,7 +144,6 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Read a TOML file."""
     try:
         return tomllib.loads(decode(read_bytes(path), path)[0])
     except (tomllib.TOMLDecodeError, RecursionError) as error:
