@@ -1,4 +1,10 @@
-"""What earlier releases stored still opens whole. `make.py` says how the folders were made."""
+"""What earlier releases stored still opens whole.
+
+`folders.tar.xz` is what `git show fba18ea:tests/version1/make.py` stores in a checkout of 002109e,
+in version 1 of every format. `../version2/folders.tar.xz` is what that script's `studies()` stored
+at 2d4723f, and its `store.tar.xz` is `collect(model, sentences(8), SITE, shard_bytes=6000)` at
+bc87ae9. Each `report.html` is cut to its first line, and the pages are blank.
+"""
 
 import json
 import tarfile

@@ -1,4 +1,8 @@
-"""What the last release with run folders of version 2 stored. `make.py` says how it was made."""
+"""What the last release with run folders of version 2 stored.
+
+`released.tar.xz` is what `git show d7c21cd:tests/version2/make.py` stores in a checkout of adad899.
+The prompts, the study and the endpoint below are that script's.
+"""
 
 import tarfile
 from pathlib import Path
@@ -11,11 +15,32 @@ import torch
 import credmech as cm
 from credmech.endpoints.connection import Connection
 from credmech.store.runs import open_run, read_run
-from tests.sae.data import SITE, hooked, tiny
+from credmech.study import Endpoint, Study
+from tests.sae.data import SITE, hooked, sentences, tiny
 from tests.store.passes import no_pass
-from tests.version2.make import CHATS, ENDPOINT, PROMPTS, READOUT, STUDY
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was begun with")
+
+PROMPTS = sentences(8)
+CHATS = [cm.Prompt(text) for text in PROMPTS[:2]]
+READOUT = cm.LogitDiff(" cat", " dog")
+ENDPOINT = Endpoint("http://127.0.0.1/v1", "closed")
+"""It is never reached: its replies are all saved."""
+
+
+def doubled(model, prompts):
+    return pd.DataFrame({"twice": 2 * cm.score(model, prompts, READOUT).numpy()})
+
+
+def scores(run):
+    run.table("scores", cm.measure, run.model, run.design, READOUT, chunk_size=4)
+
+
+def later(run, scores):
+    run.table("later", doubled, run.model, run.design, chunk_size=4)
+
+
+STUDY = Study("mine", "Mine", lambda *_: pd.DataFrame({"prompt": PROMPTS}), [scores, later], [])
 
 
 @pytest.fixture
