@@ -50,7 +50,7 @@ class EngineCache:
     def save(self) -> None:
         """Write the file, if there is anything new."""
         if self._has_new:
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for call, result in self._results.items():
                 tensors |= {f"{call}/{name}": tensor for name, tensor in result.items()}
             self._seal.write_tensors(tensors)
