@@ -1,4 +1,4 @@
-"""Draw coloured shapes on varied grounds, as data for an SAE on the image encoder.
+"""Draw coloured shapes on varied backgrounds, as data for an SAE on the image encoder.
 
 python saes/draw_shapes.py
 """
@@ -40,19 +40,22 @@ class Drawing(NamedTuple):
 def draw(seed: int, colours: list[str] | None = None) -> Drawing:
     """One to three shapes, each in a quarter of its own, of random `colours` unless given."""
     rng, things = random.Random(seed), []
-    ends = [tuple(grey + rng.randint(-15, 15) for _ in range(3)) for grey in (170, 235)]
-    slope = Image.linear_gradient("L").rotate(90 * rng.randrange(4)).resize((SIDE, SIDE))
-    image = ImageOps.colorize(slope, *ends)
+    greys = [tuple(grey + rng.randint(-15, 15) for _ in range(3)) for grey in (170, 235)]
+    gradient = Image.linear_gradient("L").rotate(90 * rng.randrange(4)).resize((SIDE, SIDE))
+    image = ImageOps.colorize(gradient, *greys)
     colours = colours or rng.choices(list(COLOURS), k=rng.randint(1, 3))
     for colour, quarter in zip(colours, rng.sample(range(4), len(colours)), strict=True):
-        shape, radius, turn = rng.choice(list(SHAPES)), rng.uniform(55, 105), rng.gauss(0, 0.15)
-        play = SIDE / 4 - 1.15 * radius
-        x, y = (SIDE * (1 + 2 * half) / 4 + rng.uniform(-play, play) for half in divmod(quarter, 2))
-        reach = SHAPES[shape]
-        angles = [turn + math.pi * (2 * n + 1) / len(reach) for n in range(len(reach))]
+        shape, radius, rotation = rng.choice(list(SHAPES)), rng.uniform(55, 105), rng.gauss(0, 0.15)
+        max_offset = SIDE / 4 - 1.15 * radius
+        x, y = (
+            SIDE * (1 + 2 * half) / 4 + rng.uniform(-max_offset, max_offset)
+            for half in divmod(quarter, 2)
+        )
+        distances = SHAPES[shape]
+        angles = [rotation + math.pi * (2 * n + 1) / len(distances) for n in range(len(distances))]
         corners = [
-            (x + radius * far * math.sin(angle), y + radius * far * math.cos(angle))
-            for far, angle in zip(reach, angles, strict=True)
+            (x + radius * distance * math.sin(angle), y + radius * distance * math.cos(angle))
+            for distance, angle in zip(distances, angles, strict=True)
         ]
         ImageDraw.Draw(mask := Image.new("L", image.size)).polygon(corners, 255)
         image.paste(

@@ -1,6 +1,7 @@
-"""Keep a model's activations at chosen sites and positions."""
+"""Cache a model's activations at chosen sites and positions."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from credmech.activations.values import (
     Activations,
     add_scores,
     common_bos,
-    keep_share,
+    record_share,
     require_same_shape,
     stacked,
 )
@@ -58,67 +59,79 @@ def cache(
     """
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
-    given, labels, at = as_prompts(prompts), labels_of(prompts), frozen(at)
-    frame = prompts if isinstance(prompts, pd.DataFrame) else None
+    prompt_list, at = as_prompts(prompts), frozen(at)
     options: dict[str, Any] = {"edits": edits, "reuse": reuse, "batch_size": batch_size}
     if store is not None:
         if readout is not None:
             raise CredmechError("A store keeps no scores: give readout= or store=, not both.")
-        filled = collect(model, given, site, out=store, at=at, layers=layers, pool=pool, **options)
-        filled.labels, filled.frame_index = labels, index_of(prompts)
-        return filled
-    found: dict[str, Any] = {}
-    first: dict[str, Tensor] = {}
-    one_row = pool is not None or is_single(at)
-    scored, bos = torch.zeros(len(given), 2), set()
-    tokens: list[Any] = [None] * len(given)
-    if readout is not None:
-        require_fit(readout, prompts)
-    for item in iter_cache(model, given, site, at, layers=layers, readout=readout, **options):
-        bos.add(item.bos)
-        tokens[item.index] = torch.tensor([item.positions, item.token_ids])
-        if item.scored is not None:
-            scored[item.index] = item.scored
-        for name, value in item.values.items():
-            if name not in found:
-                found[name] = [None] * len(given)
-            found[name][item.index] = _mean(value).float() if one_row else value
-            keep_share(first, name, item.index, len(given), item.first_token(name))
+        labels = labels_of(prompts)
+        on_disk = collect(
+            model, prompt_list, site, out=store, at=at, layers=layers, pool=pool, **options
+        )
+        on_disk.labels, on_disk.frame_index = labels, index_of(prompts)
+        return on_disk
+    n_prompts, one_row = len(prompt_list), pool is not None or is_single(at)
+    values: dict[str, Any] = defaultdict(lambda: [None] * n_prompts)
+    first_tokens: dict[str, Tensor] = {}
+    scores, bos_flags = torch.zeros(n_prompts, 2), set()
+    tokens: list[Any] = [None] * n_prompts
+    require_fit(readout, prompts)
+    for cached in iter_cache(
+        model, prompt_list, site, at, layers=layers, readout=readout, **options
+    ):
+        bos_flags.add(cached.bos)
+        tokens[cached.index] = torch.tensor([cached.positions, cached.token_ids])
+        if cached.scored is not None:
+            scores[cached.index] = cached.scored
+        for name, rows in cached.values.items():
+            values[name][cached.index] = _mean(rows).float() if one_row else rows
+            record_share(first_tokens, name, cached.index, n_prompts, cached.first_token(name))
     if one_row:
-        found = {name: stacked(values) for name, values in found.items()}
+        values = {name: stacked(rows) for name, rows in values.items()}
     acts = Activations(
-        found, model.origin, model.n_layers, first, labels=frame,
-        n_vision_layers=model.n_vision_layers, bos=common_bos(bos),
+        values, model.origin, model.n_layers, first_tokens,
+        labels=prompts if isinstance(prompts, pd.DataFrame) else None,
+        n_vision_layers=model.n_vision_layers, bos=common_bos(bos_flags),
         token_info=token_info(model.encoder, at), tokens=None if one_row else tokens,
     )  # fmt: skip
     acts.frame_index = index_of(prompts)
     if readout is not None:
-        add_scores(acts, scored)
+        add_scores(acts, scores)
     return acts
 
 
 def mean_activations(
-    model: Model, prompts: Prompts, site: Sites = "resid_post", at: At = "last", **options: Any
+    model: Model,
+    prompts: Prompts,
+    site: Sites = "resid_post",
+    at: At = "last",
+    *,
+    layers: Indices = None,
+    edits: Edit | Iterable[Edit] = (),
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> Activations:
     """The mean activation at each site, as `[1, d]`, in memory that does not grow with the prompts.
 
     Each prompt counts once, with its mean over `at`. The other arguments are those of `cache`.
     """
     sums: dict[str, Tensor] = {}
-    first: dict[str, Any] = {}
+    first_tokens: dict[str, Any] = {}
     count = 0
-    for item in iter_cache(model, prompts, site, at, **options):
+    for cached in iter_cache(
+        model, prompts, site, at, layers=layers, edits=edits, reuse=reuse, batch_size=batch_size
+    ):
         count += 1
-        for name, value in item.values.items():
-            mean = _mean(value)
+        for name, rows in cached.values.items():
+            mean = _mean(rows)
             require_same_shape(sums.get(name, mean), mean)
             sums[name] = sums.get(name, 0) + mean
-            if (share := item.first_token(name)) is not None:
-                first[name] = first.get(name, 0) + share
+            if (share := cached.first_token(name)) is not None:
+                first_tokens[name] = first_tokens.get(name, 0) + share
     means = {name: (total / count).float()[None] for name, total in sums.items()}
-    first = {name: (total / count)[None] for name, total in first.items()}
+    first_tokens = {name: (total / count)[None] for name, total in first_tokens.items()}
     return Activations(
-        means, model.origin, model.n_layers, first, n_vision_layers=model.n_vision_layers
+        means, model.origin, model.n_layers, first_tokens, n_vision_layers=model.n_vision_layers
     )
 
 

@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,20 +25,17 @@ from credmech.store import tables
 from credmech.store.files import IMAGE_SUFFIXES
 from credmech.store.tables import records, sheets, user_files
 
-_TABLES = (*sheets.DELIMITED, *sheets.WORKBOOKS)
-_CORPORA = (".txt", *_TABLES, *records.JSON, *records.COLUMNAR)
-_HUB = "hf:"
-_COLUMN_WITHIN = 100
+_TABLE_SUFFIXES = (*sheets.DELIMITED, *sheets.WORKBOOKS)
+_CORPUS_SUFFIXES = (".txt", *_TABLE_SUFFIXES, *records.JSON, *records.COLUMNAR)
+_HUB_PREFIX = "hf:"
+_RECORDS_TO_FIND_A_COLUMN = 100
 
 
 class _Item(NamedTuple):
-    """A prompt, text or record; its place, for a message; and where its images' paths start.
-
-    Arrow pads a record with nulls for the fields that only others have.
-    """
+    """A prompt, text, chat or record. `location` is for errors; image paths start at `folder`."""
 
     value: Any
-    place: str
+    location: str
     folder: Path = Path()
     from_arrow: bool = False
 
@@ -76,19 +74,19 @@ class Source:
         if isinstance(self.data, Mapping):
             raise CredmechError(f"The data has the parts {list(self.data)}; pick one of them.")
         if isinstance(self.data, str | os.PathLike) and not (
-            os.fspath(self.data).startswith(_HUB) or os.path.exists(self.data)
+            os.fspath(self.data).startswith(_HUB_PREFIX) or os.path.exists(self.data)
         ):
             raise CredmechError(f"There is no file or folder {os.fspath(self.data)!r:.200}.")
 
     def __iter__(self) -> Iterator[Prompt]:
         prompts = self._prompts()
         if self.words is not None:
-            prompts = _pieces(prompts, self.words)
+            prompts = _split_by_words(prompts, self.words)
         for prompt in itertools.islice(prompts, self.limit):
             yield Prompt(prompt, chat=False) if isinstance(prompt, str) else prompt
 
     def count(self) -> int | None:
-        """About how many prompts there are, or None. Only what lies on disk is read to tell."""
+        """Roughly how many prompts there are, or None. Only local files are read to count them."""
         if isinstance(self.data, str | os.PathLike):
             is_on_disk = os.path.isfile(self.data) or os.path.isdir(self.data)
             return sum(1 for _ in self) if is_on_disk else self.limit
@@ -96,38 +94,45 @@ class Source:
             return min(len(self.data), self.limit or len(self.data))
         return self.limit
 
-    @property
+    @cached_property
     def _columns(self) -> dict[str, list[str]]:
-        """The names that a record's text, image and chat may go by, best first."""
-        labelled = self.text_column == "text" and _is_frame_of_prompts(self.data)
-        images = ["image", "images", "image_path"] if self.image_column == "image" else []
-        return {
-            "text": ["prompt", "text"] if labelled else [self.text_column],
-            "image": images or ([self.image_column] if self.image_column else []),
-            "chat": chats.COLUMNS if self.text_column == "text" else [],
-        }
+        """The column names for a record's text, image and chat, in order of preference."""
+        columns = {"text": [self.text_column], "image": [], "chat": []}
+        if self.text_column == "text":
+            columns["chat"] = chats.COLUMNS
+            if _is_frame_of_prompts(self.data):
+                columns["text"] = ["prompt", "text"]
+        if self.image_column == "image":
+            columns["image"] = ["image", "images", "image_path"]
+        elif self.image_column:
+            columns["image"] = [self.image_column]
+        return columns
 
     def _prompts(self) -> Iterator[Prompt | str]:
-        columns, warned = self._columns, False
-        for item in self._with_named_columns(iter(self._items())):
-            if prompt := self._prompt(item, columns):
+        warned = False
+        for item in self._require_columns(iter(self._items())):
+            try:
+                prompt = self._to_prompt(item)
+            except CredmechError as error:
+                raise CredmechError(f"{item.location}: {error}") from error
+            if prompt:
                 yield prompt
             elif not warned:
                 warned = True
-                warnings.warn(f"{item.place} is empty. All such records are skipped.", stacklevel=2)
+                warnings.warn(f"{item.location} is empty. Empty records are skipped.", stacklevel=2)
 
-    def _with_named_columns(self, items: Iterator[_Item]) -> Iterator[_Item]:
+    def _require_columns(self, items: Iterator[_Item]) -> Iterator[_Item]:
         """Refuse a mistyped column, which would leave each record without its text or image."""
-        named = {self.text_column, self.image_column or "image"} - {"text", "image"}
+        missing = {self.text_column, self.image_column or "image"} - {"text", "image"}
         head: list[_Item] = []
-        while named and len(head) < _COLUMN_WITHIN and (item := next(items, None)):
+        while missing and len(head) < _RECORDS_TO_FIND_A_COLUMN and (item := next(items, None)):
             head.append(item)
             if isinstance(item.value, Mapping):
-                named = {name for name in named if not _fields(item.value, [name])}
+                missing = {name for name in missing if not _matching_keys(item.value, [name])}
             elif not _is_empty(item.value):
-                named = set()
-        if named and (first := next((item for item in head if not _is_empty(item.value)), None)):
-            raise _no_column(first, sorted(named))
+                missing = set()
+        if missing and (first := next((item for item in head if not _is_empty(item.value)), None)):
+            raise CredmechError(f"{first.location}: {_no_column(first.value, sorted(missing))}")
         return itertools.chain(head, items)
 
     def _items(self) -> Iterable[_Item]:
@@ -137,148 +142,122 @@ class Source:
                 raise CredmechError(f"The DataFrame has a column twice: {list(data.columns)}.")
             data = data.to_dict("records")
         if not isinstance(data, str | os.PathLike):
-            is_set = type(data).__module__.startswith("datasets.")
-            return (_Item(value, f"Item {n}", from_arrow=is_set) for n, value in enumerate(data))
+            is_arrow = type(data).__module__.startswith("datasets.")
+            return (_Item(value, f"Item {n}", from_arrow=is_arrow) for n, value in enumerate(data))
         name, path = os.fspath(data), Path(data)
-        if name.startswith(_HUB) or _is_saved_set(path):
-            return _data_set(name)
-        files = _files(path) if path.is_dir() else [path]
-        return itertools.chain.from_iterable(map(self._file, files))
+        is_saved_dataset = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+        if name.startswith(_HUB_PREFIX) or is_saved_dataset:
+            return _read_dataset(name)
+        paths = _corpus_files(path) if path.is_dir() else [path]
+        return itertools.chain.from_iterable(map(self._read_file, paths))
 
-    def _file(self, path: Path) -> Iterator[_Item]:
-        kind = user_files.format_of(path)
-        found: Iterable[tuple[int, Any]]
-        if kind in IMAGE_SUFFIXES:
-            found = [(1, Prompt(self.ask, path))]
-        elif kind in records.COLUMNAR:
-            found = records.columnar_records(path, whole=False)
-        elif kind in _TABLES:
-            found = self._table(path)
-        elif kind == ".tar" or path.suffix.lower() == ".tgz":
+    def _read_file(self, path: Path) -> Iterator[_Item]:
+        suffix = user_files.format_of(path)
+        rows: Iterable[tuple[int, Any]]
+        if suffix in IMAGE_SUFFIXES:
+            rows = [(1, Prompt(self.ask, path))]
+        elif suffix in records.COLUMNAR:
+            rows = records.columnar_records(path, whole=False)
+        elif suffix in _TABLE_SUFFIXES:
+            rows = self._read_table(path)
+        elif suffix == ".tar" or path.suffix.lower() == ".tgz":
             raise CredmechError(f"{path} is an archive. Unpack it, and give a file or the folder.")
         else:
-            found = self._text(path, kind in records.JSON)
-        is_arrow = kind in records.COLUMNAR
-        return (_Item(value, f"{path}, row {row}", path.parent, is_arrow) for row, value in found)
+            rows = self._read_text(path, suffix in records.JSON)
+        is_arrow = suffix in records.COLUMNAR
+        return (_Item(value, f"{path}, row {row}", path.parent, is_arrow) for row, value in rows)
 
-    def _table(self, path: Path) -> Iterable[tuple[int, Any]]:
+    def _read_table(self, path: Path) -> Iterable[tuple[int, Any]]:
         columns = {names[0]: names[1:] for names in self._columns.values() if names}
         table = tables.read_table(path, [], columns | {"system": [], "tools": []}, totals="keep")
         return table[table.attrs["found"]].to_dict("index").items()
 
-    def _text(self, path: Path, is_json: bool) -> Iterable[tuple[int, Any]]:
-        """Lines of text, unless the first shows records or a table under another suffix."""
-        lines = user_files.read_lines(path)
-        head = []
-        for line in lines:
-            head.append(line)
-            if line.strip():
-                break
-        first, lines = "".join(head[-1:]), itertools.chain(head, lines)
+    def _read_text(self, path: Path, is_json: bool) -> Iterable[tuple[int, Any]]:
+        """Lines of text, unless the first is a JSON record or a tab-separated header."""
+        lines, lookahead = itertools.tee(user_files.read_lines(path))
+        first = next(filter(str.strip, lookahead), "")
         names = [name for names in self._columns.values() for name in names]
-        with contextlib.suppress(ValueError, RecursionError):
-            if not is_json and first[:1] in ("{", "["):
+        if not is_json and first.startswith(("{", "[")):
+            with contextlib.suppress(ValueError, RecursionError):
                 value = json.loads(first)
-                is_json = bool(_fields(value, names)) if first[0] == "{" else chats.is_chat(value)
+                is_json = chats.is_chat(value) or bool(
+                    first[0] == "{" and _matching_keys(value, names)
+                )
         if is_json:
             return records.json_records(lines, path, json.loads, self._is_one_chat)
         # Excel saves "Unicode text" as .txt.
-        if "\t" in first and _fields(dict.fromkeys(first.split("\t")), names):
-            return self._table(path)
+        if "\t" in first and _matching_keys(first.split("\t"), names):
+            return self._read_table(path)
         return ((row, line.rstrip("\n")) for row, line in enumerate(lines, 1) if line.strip())
 
-    def _is_one_chat(self, value: Any) -> bool:
-        """Whether a JSON document is a chat or a record with one, and no list of records."""
-        if isinstance(value, dict):
-            fields = _fields(value, [self.text_column, *self._columns["chat"]])
-            return any(chats.is_chat(value[field]) for field in fields)
-        return chats.is_chat(value) and not _fields(value[0], [self.text_column])
+    def _is_one_chat(self, document: Any) -> bool:
+        """Whether a JSON document is a chat or a record with one, and not a list of records."""
+        if isinstance(document, dict):
+            keys = _matching_keys(document, [self.text_column, *self._columns["chat"]])
+            return any(chats.is_chat(document[key]) for key in keys)
+        return chats.is_chat(document) and not _matching_keys(document[0], [self.text_column])
 
-    def _prompt(self, item: _Item, columns: Mapping[str, Sequence[str]]) -> Prompt | str | None:
-        """None for an empty record."""
-        if _is_empty(item.value):
+    def _to_prompt(self, item: _Item) -> Prompt | str | None:
+        """A prompt, raw text, or None for an empty record."""
+        record, columns = item.value, self._columns
+        if _is_empty(record):
             return None
-        if isinstance(item.value, Prompt | str):
-            return item.value
-        if chats.is_chat(item.value):
-            return _chat(item.value, [], item._replace(value={}))
-        if not isinstance(item.value, Mapping):
-            kind = type(item.value).__name__
-            raise CredmechError(
-                f"{item.place} is a {kind}; give a Prompt, a str, a chat or a record."
-            )
-        if not any(_fields(item.value, names) for names in columns.values()):
-            raise _no_column(item, [names[0] for names in columns.values() if names])
-        text, image = _value(item, columns["text"]), _value(item, columns["image"])
+        if isinstance(record, Prompt | str):
+            return record
+        if chats.is_chat(record):
+            return _chat_prompt(record, [], item._replace(value={}))
+        if not isinstance(record, Mapping):
+            kind = type(record).__name__
+            raise CredmechError(f"give a Prompt, a str, a chat or a record, not a {kind}.")
+        if not any(_matching_keys(record, names) for names in columns.values()):
+            raise _no_column(record, [names[0] for names in columns.values() if names])
+        column, text = self.text_column, _lookup(record, columns["text"])
         if isinstance(text, Prompt):
             return text
-        column = self.text_column
-        if text is None and (text := _value(item, columns["chat"])) is not None:
-            column = _fields(item.value, columns["chat"])[0]
+        if text is None and (text := _lookup(record, columns["chat"])) is not None:
+            column = _matching_keys(record, columns["chat"])[0]
         if isinstance(text, str) and column != "text":
-            text = _cell(text, column, item)
-        images = _images(image, item)
+            text = chats.parse_cell(text, column)
+        images = _open_images(_lookup(record, columns["image"]), item.folder)
         if chats.is_chat(text):
-            return _chat(text, images, item)
+            return _chat_prompt(text, images, item)
         if not isinstance(text, str | None):
-            raise CredmechError(f"{item.place}: {column!r} is not text or a chat: {text!r:.80}")
-        if images:
-            return Prompt(text or self.ask, images if len(images) > 1 else images[0])
-        return text
+            raise CredmechError(f"{column!r} is not text or a chat: {text!r:.80}")
+        return chats.with_images(text or self.ask, images) if images else text
 
 
 def _is_frame_of_prompts(data: Any) -> bool:
-    """Beside a column of chats, a `prompt` of plain text is their first question, as in a file."""
+    """Whether to read a `prompt` column. Beside chats, a str there is only their first question."""
     if not isinstance(data, pd.DataFrame):
         return False
-    has_chats = _fields(dict.fromkeys(data.columns), chats.COLUMNS)
+    has_chats = _matching_keys(data.columns, chats.COLUMNS)
     return not has_chats or any(isinstance(cell, Prompt) for cell in data.get("prompt", ()))
 
 
-def _cell(text: str, column: str, item: _Item) -> Any:
-    """The chat that a table's cell spells, None for `[]`, or else its text."""
-    value = chats.from_cell(text)
-    if value == [] or chats.is_chat(value):
-        return value or None
-    is_meant = tables.column_key(column) in chats.COLUMNS or chats.MESSAGE_KEY.search(text)
-    if is_meant and chats.LIST_OF_OBJECTS.match(text):
-        raise CredmechError(
-            f"{item.place}: {column!r} is no whole list of messages: {text!r:.80}. It may be cut "
-            "off, or a NumPy array as it prints, with no commas, which is what a data set's to_csv "
-            "writes. Save it with to_json or to_parquet."
-        )
-    return text
-
-
-def _chat(turns: Any, images: list[ImageLike], item: _Item) -> Prompt | None:
+def _chat_prompt(turns: Any, images: list[ImageLike], item: _Item) -> Prompt | None:
     if item.from_arrow or isinstance(turns, np.ndarray):
-        turns = chats.without_padding(turns)
-    tools = _value(item, ["tools"])
-    try:
-        if tools is not None and not (isinstance(tools, str) and tools == "[]"):
-            raise CredmechError(
-                "a chat cannot have 'tools' of its own. Remove that column, and load the model "
-                'with template_kwargs={"tools": ...} for all chats.'
-            )
-        return chats.chat_prompt(
-            turns, _value(item, ["system"]), images, lambda source: _images(source, item)
+        turns = chats.without_nulls(turns)
+    tools = _lookup(item.value, ["tools"])
+    if tools is not None and not (isinstance(tools, str) and tools == "[]"):
+        raise CredmechError(
+            "a chat cannot have 'tools' of its own. Remove that column, and load the model "
+            'with template_kwargs={"tools": ...} for all chats.'
         )
-    except CredmechError as error:
-        reason = str(error).removeprefix(f"{item.place}: ")
-        raise CredmechError(f"{item.place}: {reason}") from error
+    system = _lookup(item.value, ["system"])
+    return chats.chat_prompt(turns, system, images, partial(_open_images, folder=item.folder))
 
 
-def _fields(record: Mapping[Any, Any], names: Sequence[str]) -> list[Any]:
-    """The fields that have the first of `names` to be there, its exact spelling first."""
+def _matching_keys(keys: Iterable[Any], names: Sequence[str]) -> list[Any]:
+    """The keys that match the first name to have a match, in any case; the exact one first."""
     for name in names:
-        key = tables.column_key(name)
-        if found := [field for field in record if tables.column_key(str(field)) == key]:
-            return sorted(found, key=lambda field: field != name)
+        wanted = tables.column_key(name)
+        if matches := [key for key in keys if tables.column_key(str(key)) == wanted]:
+            return sorted(matches, key=lambda key: key != name)
     return []
 
 
-def _value(item: _Item, names: Sequence[str]) -> Any:
-    values = (item.value[field] for field in _fields(item.value, names))
+def _lookup(record: Mapping[Any, Any], names: Sequence[str]) -> Any:
+    values = (record[key] for key in _matching_keys(record, names))
     return next((value for value in values if not _is_empty(value)), None)
 
 
@@ -290,74 +269,73 @@ def _is_empty(value: Any) -> bool:
     return pd.api.types.is_scalar(value) and pd.isna(value)
 
 
-def _no_column(item: _Item, names: Sequence[str]) -> CredmechError:
+def _no_column(record: Mapping[Any, Any], names: Sequence[str]) -> CredmechError:
     wanted = " or ".join(map(repr, names))
-    return CredmechError(f"{item.place} has no column {wanted}; it has {list(item.value)!r:.300}.")
+    return CredmechError(f"the record has no column {wanted}; it has {list(record)!r:.300}.")
 
 
-def _images(value: Any, item: _Item) -> list[ImageLike]:
+def _open_images(value: Any, folder: Path) -> list[ImageLike]:
     """A record's images, from paths, PIL images, bytes, or Parquet's `bytes` and `path`."""
     if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:
         value = value.get("bytes") or value.get("path")
-    if isinstance(value, str) and (listed := tables.parse_list(value)) is not None:
-        value = listed
+    if isinstance(value, str) and (paths := tables.parse_list(value)) is not None:
+        value = paths
     if _is_empty(value):
         return []
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O":
-        return [image for each in value for image in _images(each, item)]
+        return [image for source in value for image in _open_images(source, folder)]
     if isinstance(value, Image.Image):
         return [value]
     if isinstance(value, bytes):
         try:
             return [Image.open(io.BytesIO(value))]
         except (OSError, Image.DecompressionBombError) as error:
-            raise CredmechError(f"{item.place}: cannot read its image: {error}") from error
+            raise CredmechError(f"cannot read its image: {error}") from error
     if isinstance(value, str | os.PathLike):
-        value = item.folder / os.path.expanduser(value).replace("\\", "/")
+        value = folder / os.path.expanduser(value).replace("\\", "/")
         if os.path.isfile(value):
             return [value]
     raise CredmechError(
-        f"{item.place}: there is no image file {str(value)!r:.200}. A path in a file starts from "
-        "that file's folder. To leave images out, give image_column=None, or --image-column ''."
+        f"there is no image file {str(value)!r:.200}. A path in a file starts from that file's "
+        "folder. To leave images out, give image_column=None, or --image-column ''."
     )
 
 
-def _is_saved_set(path: Path) -> bool:
-    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-
-
-def _data_set(name: str) -> Iterator[_Item]:
+def _read_dataset(name: str) -> Iterator[_Item]:
     import datasets
 
     try:
-        if name.startswith(_HUB):
-            found = datasets.load_dataset(name.removeprefix(_HUB), split="train", streaming=True)
+        if name.startswith(_HUB_PREFIX):
+            repo = name.removeprefix(_HUB_PREFIX)
+            data = datasets.load_dataset(repo, split="train", streaming=True)
         else:
-            found = datasets.load_from_disk(name)
-        for row, record in enumerate(found["train"] if isinstance(found, Mapping) else found, 1):
+            data = datasets.load_from_disk(name)
+        for row, record in enumerate(data["train"] if isinstance(data, Mapping) else data, 1):
             yield _Item(record, f"{name}, row {row}", from_arrow=True)
     except (OSError, ValueError, KeyError) as error:
         raise CredmechError(f"Cannot read the data set {name}: {error}") from error
 
 
-def _files(folder: Path) -> list[Path]:
-    """A folder's images or, if it has none, the parts of its corpus."""
-    shown = sorted(
+def _corpus_files(folder: Path) -> list[Path]:
+    """A folder's images or, if it has none, its corpus files, which must be of one format."""
+    paths = sorted(
         path
         for path in folder.rglob("*")
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
         and not path.is_dir()
     )
-    if images := [path for path in shown if path.suffix.lower() in IMAGE_SUFFIXES]:
+    if images := [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]:
         return images
-    parts = {path: kind for path in shown if (kind := user_files.format_of(path)) in _CORPORA}
+    parts = {
+        path: kind for path in paths if (kind := user_files.format_of(path)) in _CORPUS_SUFFIXES
+    }
     if len(kinds := sorted(set(parts.values()))) != 1:
-        has = f"files of several kinds: {', '.join(kinds)}" if kinds else "no text or tables"
-        raise CredmechError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}), and {has}.")
+        contents = f"files of several kinds: {', '.join(kinds)}" if kinds else "no text or tables"
+        raise CredmechError(f"{folder} holds no images, and {contents}.")
     return list(parts)
 
 
-def _pieces(items: Iterable[Prompt | str], size: int) -> Iterator[str]:
+def _split_by_words(items: Iterable[Prompt | str], size: int) -> Iterator[str]:
     """Cut running text after every `size` words. Where two items meet, a line break stays."""
 
     def words() -> Iterator[str]:

@@ -39,22 +39,22 @@ def overlay(
         text: A word for each position, shown on hover and written where it fits.
         limit: The magnitude at which the colours end; by default the largest.
     """
-    given, at = as_prompts(prompt), frozen(at)
-    if len(given) != 1:
-        raise CredmechError(f"An overlay is drawn on one prompt, not on {len(given)}.")
-    encoded, images = model.encoder.outline(given[0]), given[0].images()
+    prompts, at = as_prompts(prompt), frozen(at)
+    if len(prompts) != 1:
+        raise CredmechError(f"An overlay is drawn on one prompt, not on {len(prompts)}.")
+    encoded, images = model.encoder.outline(prompts[0]), prompts[0].images()
     image = Region(image=as_whole(image, "image", 0)).which_image(len(images), encoded.label)
-    first = model.sites(site)[0]
-    positions = encoded.positions_in(first, at)
+    first_site = model.sites(site)[0]
+    positions = encoded.positions_in(first_site, at)
     values = overlays.as_floats(values)
     if values.shape != (len(positions),):
         raise CredmechError(
-            f"at={at!r:.80} names {len(positions)} positions of {first.kind}, and the values have "
-            f"the shape {values.shape}. Give one number for each, and the site and at= that they "
-            "came from."
+            f"at={at!r:.80} names {len(positions)} positions of {first_site.kind}, and the values "
+            f"have the shape {values.shape}. Give one number for each, and the site and at= that "
+            "they came from."
         )
-    shown, boxes = encoded.boxes_in(first, positions)
-    if not (shown == image).any():
+    image_indices, boxes = encoded.boxes_in(first_site, positions)
+    if not (image_indices == image).any():
         raise CredmechError(f"at={at!r:.80} names no part of image {image} of {encoded.label}.")
-    boxes[shown != image] = float("nan")
+    boxes[image_indices != image] = float("nan")
     return overlays.overlay(images[image], boxes, values, title, color_title, text, combine, limit)

@@ -1,4 +1,4 @@
-"""What a store keeps of a prompt beside its rows: its text, its pictures and who it is."""
+"""What a store keeps of a prompt beside its rows: its text, thumbnails and digests."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 
-from credmech.activations.shard_writer import Entry
+from credmech.activations.shard_writer import ShardEntry
 from credmech.activations.streaming import Cached
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -22,66 +22,73 @@ from credmech.store import files
 THUMBNAIL_SIDE = 256
 
 
-def pooled(found: Cached, pool: str | None) -> dict[str, Tensor]:
-    """The rows to store."""
+def rows_to_store(cached: Cached, pool: str | None) -> dict[str, Tensor]:
+    """The prompt's activations by site, or with `pool` their mean as a single row."""
     if not pool:
-        return found.values
-    means = (rows.mean(0, keepdim=True, dtype=torch.float64) for rows in found.values.values())
-    return {name: mean.float() for name, mean in zip(found.values, means, strict=True)}
+        return cached.values
+    means = (rows.mean(0, keepdim=True, dtype=torch.float64) for rows in cached.values.values())
+    return {name: mean.float() for name, mean in zip(cached.values, means, strict=True)}
 
 
-def entry_of(model: Model, start: int, prompt: Prompt, found: Cached, pool: str | None) -> Entry:
+def entry_of(
+    model: Model, start: int, prompt: Prompt, cached: Cached, pool: str | None
+) -> ShardEntry:
     """The entry of a prompt in the chunk that begins with number `start`."""
-    positions, token_ids = torch.as_tensor(found.positions), torch.as_tensor(found.token_ids)
-    has_tokens = not pool and found.token_ids[0] >= 0
+    positions, token_ids = torch.as_tensor(cached.positions), torch.as_tensor(cached.token_ids)
+    has_tokens = not pool and cached.token_ids[0] >= 0
     if pool:
         positions = token_ids = torch.tensor([-1])
     images = prompt.images()
-    first, *others = [_jpeg(thumbnail(image)) for image in images] or [""]
+    first, *others = [_base64_jpeg(thumbnail(image)) for image in images] or [""]
     record = {
         "text": "\n".join(prompt.texts()),
-        "tokens": model.spell_text(found.token_ids) if has_tokens else [],
+        "tokens": model.spell_text(cached.token_ids) if has_tokens else [],
         "image_paths": [os.fspath(path) for path in images if isinstance(path, str | os.PathLike)],
         "thumbnail": first,
         "other_thumbnails": others,
     }
-    shows_patches = images and not pool and {-1, model.encoder.image_id} & set(found.token_ids)
-    site = Site.parse(next(iter(found.values)))
-    boxes = _boxes(model, prompt, site, found.positions) if shows_patches else None
-    digest = prompt_digest(prompt) ^ form_digest(prompt)
-    return Entry(
-        start + found.index, digest, group_of(prompt), record, positions, token_ids,
-        pooled(found, pool), found.bos, boxes,
+    shows_patches = images and not pool and {-1, model.encoder.image_id} & set(cached.token_ids)
+    site = Site.parse(next(iter(cached.values)))
+    boxes = _boxes(model, prompt, site, cached.positions) if shows_patches else None
+    digest = prompt_digest(prompt) ^ _form_digest(prompt)
+    return ShardEntry(
+        start + cached.index, digest, group_of(prompt), record, positions, token_ids,
+        rows_to_store(cached, pool), cached.bos, boxes,
     )  # fmt: skip
 
 
 def prompt_digest(prompt: Prompt) -> int:
-    """A number that tells prompts apart."""
+    """A digest of the prompt's text, images and spans."""
     messages = [
         {**message, "content": [part.get("text") for part in message["content"]]}
         for message in prompt.messages()
     ]
-    return _number([messages, _describe_images(prompt), prompt.spans, prompt.chat])
+    return _integer_digest([messages, _image_digests(prompt), prompt.spans, prompt.chat])
 
 
-def form_digest(prompt: Prompt) -> int:
-    """A store's digests are XORed with it. It is 0 for plain text, and in earlier releases."""
-    return _number(form) if (form := prompt.form) else 0
+def matches_digest(prompt: Prompt, stored: int, allow_legacy: bool = True) -> bool:
+    """Whether a store's digest is this prompt's. Before version 3, it left out `prompt.form`."""
+    difference = stored ^ prompt_digest(prompt)
+    return difference == _form_digest(prompt) or (allow_legacy and difference == 0)
+
+
+def _form_digest(prompt: Prompt) -> int:
+    return _integer_digest(prompt.form) if prompt.form else 0
 
 
 def group_of(prompt: Prompt) -> int:
-    """Image tokens come before the text, so prompts with the same images have rows in common."""
-    return _number(_describe_images(prompt)) if prompt.images() else prompt_digest(prompt)
+    """A digest of the images, if any: prompts that begin with the same image share its rows."""
+    return _integer_digest(_image_digests(prompt)) if prompt.images() else prompt_digest(prompt)
 
 
 def thumbnail(image: ImageLike, side: int = THUMBNAIL_SIDE) -> Image.Image:
-    """A small copy."""
+    """A copy of the image that is at most `side` pixels wide and high."""
     picture = open_image(image)
     picture.thumbnail((side, side))
     return picture
 
 
-def _jpeg(picture: Image.Image) -> str:
+def _base64_jpeg(picture: Image.Image) -> str:
     picture.save(file := io.BytesIO(), "JPEG")
     return base64.b64encode(file.getvalue()).decode()
 
@@ -89,7 +96,7 @@ def _jpeg(picture: Image.Image) -> str:
 def _boxes(
     model: Model, prompt: Prompt, site: Site, positions: list[int]
 ) -> Float[Tensor, "row 5"] | None:
-    """The rows stand even for a model whose layout of patches is unknown."""
+    """Each position's box in its image, or None if the model's patch layout is unknown."""
     try:
         boxes = model.encoder.outline(prompt).placed_boxes(site, positions).float()
     except CredmechError:
@@ -99,7 +106,7 @@ def _boxes(
     return boxes
 
 
-def _describe_images(prompt: Prompt) -> list[str]:
+def _image_digests(prompt: Prompt) -> list[str]:
     return [
         files.file_digest(image)
         if isinstance(image, str | os.PathLike)
@@ -108,5 +115,5 @@ def _describe_images(prompt: Prompt) -> list[str]:
     ]
 
 
-def _number(value: Any) -> int:
+def _integer_digest(value: Any) -> int:
     return int(files.json_digest(value)[:15], 16)

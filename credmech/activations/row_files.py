@@ -35,19 +35,19 @@ class RowFile:
         return math.prod(self.row_shape) * DTYPES[self.dtype].itemsize
 
     def create(self) -> None:
-        """Begin it with no rows."""
+        """Write the file with no rows."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_bytes(self._header(0))
 
     def append(self, rows: Float[Tensor, "row *d"]) -> int:
-        """Add rows at the end, and give their checksum."""
+        """Add rows at the end, and return their checksum."""
         data = as_bytes(rows.to(DTYPES[self.dtype]))
         with self.path.open("ab") as file:
             file.write(data.data)
         return _checksum(data)
 
     def end_at(self, n_rows: int) -> None:
-        """Make it a whole file of its first `n_rows`, and wait until that is on the disk."""
+        """Truncate to `n_rows`, put that count in the header, and sync to disk."""
         with self.path.open("rb+") as file:
             file.write(self._header(n_rows))
             file.truncate(self.size(n_rows))
@@ -55,39 +55,38 @@ class RowFile:
             os.fsync(file.fileno())
 
     def size(self, n_rows: int) -> int:
-        """The file's bytes when it has that many rows."""
+        """The file's size in bytes when it has `n_rows`."""
         return _HEADER_BYTES + n_rows * self.row_bytes
 
     def holds(self, n_rows: int) -> bool:
-        """Whether it has that many rows. A kill leaves more, and then any number in the header."""
+        """Whether it has `n_rows`. An interrupted run leaves more, under an unreliable header."""
         if (size := self.path.stat().st_size) != self.size(n_rows):
             return size > self.size(n_rows)
         with self.path.open("rb") as file:
             return file.read(_HEADER_BYTES) == self._header(n_rows)
 
     def read(self, rows: Int[np.ndarray, " n"]) -> Float[Tensor, "n *d"]:
-        """Those rows, in the file's dtype. It is quickest if they rise."""
-        found = np.empty((len(rows), self.row_bytes), dtype=np.uint8)
+        """The rows with these numbers, in the file's dtype. Ascending order is fastest."""
+        data = np.empty((len(rows), self.row_bytes), dtype=np.uint8)
         step = max(_MAPPED_BYTES // self.row_bytes, 1)
         ends = [*(np.flatnonzero(np.diff(rows // step)) + 1), len(rows)]
         for start, end in zip([0, *ends], ends, strict=False):
             first, last = rows[start:end].min(), rows[start:end].max()
-            mapped = self._map(first, last + 1 - first)
+            shape = last + 1 - first, self.row_bytes
+            mapped = np.memmap(self.path, np.uint8, "r", self.size(first), shape)
             # In its default mode, `take` would fill a buffer first.
-            mapped.take(rows[start:end] - first, axis=0, out=found[start:end], mode="clip")
-        return from_bytes(found, DTYPES[self.dtype], self.row_shape)
+            mapped.take(rows[start:end] - first, axis=0, out=data[start:end], mode="clip")
+        return from_bytes(data, DTYPES[self.dtype], self.row_shape)
 
-    def checksums(self, firsts: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]) -> list[int]:
-        """What `append` gave for each of these runs of rows."""
-        found = []
+    def checksums(self, starts: Int[np.ndarray, " n"], stops: Int[np.ndarray, " n"]) -> list[int]:
+        """The checksum of each of these ranges of rows, as `append` computes it."""
+        checksums = []
         with self.path.open("rb", buffering=0) as file:
-            for first, length in zip(firsts.tolist(), lengths.tolist(), strict=True):
-                file.seek(self.size(first))
-                found.append(_checksum(np.fromfile(file, np.uint8, length * self.row_bytes)))
-        return found
-
-    def _map(self, first: int, count: int) -> UInt8[np.ndarray, "row byte"]:
-        return np.memmap(self.path, np.uint8, "r", self.size(first), (count, self.row_bytes))
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                file.seek(self.size(start))
+                data = np.fromfile(file, np.uint8, (stop - start) * self.row_bytes)
+                checksums.append(_checksum(data))
+        return checksums
 
     def _header(self, n_rows: int) -> bytes:
         rows = {"dtype": self.dtype, "shape": [n_rows, *self.row_shape]}
@@ -96,7 +95,7 @@ class RowFile:
 
 
 def smallest_dtype(rows: Float[Tensor, "row *d"], least: str = "BF16") -> str:
-    """The first of `DTYPES`, from `least` on, that loses nothing: 16 bits for a 16-bit model."""
+    """The first of `DTYPES`, from `least` on, that holds the rows exactly."""
     for name in list(DTYPES)[list(DTYPES).index(least) : -1]:
         if torch.equal(rows.to(DTYPES[name]).to(rows.dtype), rows):
             return name
@@ -104,7 +103,7 @@ def smallest_dtype(rows: Float[Tensor, "row *d"], least: str = "BF16") -> str:
 
 
 def as_bytes(rows: Tensor) -> UInt8[np.ndarray, "row byte"]:
-    """For NumPy, which has no bfloat16, and copies without waking torch's threads."""
+    """A view as bytes, for NumPy, which lacks bfloat16 but copies without a thread pool."""
     return rows.reshape(len(rows), -1).contiguous().view(torch.uint8).numpy()
 
 

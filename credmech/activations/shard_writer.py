@@ -1,4 +1,4 @@
-"""Add prompts to a store, so that a kill loses two minutes of work at most."""
+"""Add prompts to a store, so that an interrupted run loses at most two minutes of work."""
 
 import json
 import time
@@ -22,16 +22,15 @@ from credmech.store.manifest import Manifest
 SHARD_BYTES = 2**30
 SAVE_SECONDS = 120
 # A shard's index is held in memory, and written anew at each save.
-_INDEX_BYTES = 2**25
-_BYTES_AN_ENTRY = 2048
+_MAX_INDEX_BYTES = 2**25
+_INDEX_BYTES_PER_PROMPT = 2048
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One prompt's rows. `digest` tells prompts apart; a `group` is held out as a whole.
+class ShardEntry:
+    """One prompt's rows. `digest` identifies the prompt; a `group` is held out as a whole.
 
-    `bos` is as in `Encoded`. `boxes` are (image, left, top, right, bottom), in shares of that
-    image's width and height.
+    `bos` is as in `Activations`, and `boxes` as in `ActivationStore.boxes`.
     """
 
     prompt: int
@@ -46,7 +45,7 @@ class Entry:
 
 
 class ShardWriter:
-    """Rows go straight to their sites' files, and count once `flush` has listed them.
+    """Appends rows to their sites' files. They are part of the store once `flush` indexes them.
 
     A new shard begins when a site has `shard_bytes`.
     """
@@ -55,11 +54,11 @@ class ShardWriter:
         self._folder, self._shard_bytes = folder, shard_bytes
         self._manifest = Manifest.read(folder)
         self._dtypes: dict[str, str] = defaultdict(lambda: "BF16")
-        self._shard: _Growing | None = None
-        self._due = time.monotonic() + SAVE_SECONDS
+        self._shard: _OpenShard | None = None
+        self._next_save = time.monotonic() + SAVE_SECONDS
 
-    def add(self, entry: Entry) -> None:
-        """Take one prompt's rows; NaN or infinite ones are refused."""
+    def add(self, entry: ShardEntry) -> None:
+        """Append one prompt's rows; NaN or infinite ones are refused."""
         for name, rows in entry.values.items():
             if not rows.isfinite().all():
                 raise CredmechError(f"Prompt {entry.prompt} has NaN or infinite values at {name}.")
@@ -67,18 +66,19 @@ class ShardWriter:
                 self._close()
                 self._dtypes[name] = dtype
         try:
-            self._shard = self._shard or _Growing(self._folder, entry, self._dtypes)
+            self._shard = self._shard or _OpenShard(self._folder, entry, self._dtypes)
             self._shard.add(entry)
         except OSError as error:
             raise files.cannot_write(self._folder / shards.ROWS, error) from error
-        if self._shard.row_bytes >= self._shard_bytes or self._shard.index_bytes >= _INDEX_BYTES:
+        is_full = self._shard.row_bytes >= self._shard_bytes
+        if is_full or self._shard.index_bytes >= _MAX_INDEX_BYTES:
             self._close()
-        elif time.monotonic() >= self._due:
+        elif time.monotonic() >= self._next_save:
             self.flush()
 
     def flush(self) -> None:
         """Save all that was added, atomically."""
-        self._due = time.monotonic() + SAVE_SECONDS
+        self._next_save = time.monotonic() + SAVE_SECONDS
         if self._shard:
             self._shard.save(self._manifest)
 
@@ -87,10 +87,8 @@ class ShardWriter:
         self._shard = None
 
 
-class _Growing:
-    """The shard that is being written."""
-
-    def __init__(self, folder: Path, first: Entry, dtypes: Mapping[str, str]) -> None:
+class _OpenShard:
+    def __init__(self, folder: Path, first: ShardEntry, dtypes: Mapping[str, str]) -> None:
         self.path = shards.shard_path(folder, first.prompt)
         self.files = {
             name: RowFile(shards.rows_path(self.path, name), dtypes[name], tuple(rows.shape[1:]))
@@ -98,15 +96,15 @@ class _Growing:
         }
         for file in self.files.values():
             file.create()
-        self.added: list[tuple[Entry, bytes, list[int]]] = []
+        self.added: list[tuple[ShardEntry, bytes, list[int]]] = []
         self.row_bytes = self.index_bytes = self.n_saved = 0
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: ShardEntry) -> None:
         checksums = [file.append(entry.values[name]) for name, file in self.files.items()]
         record, length = json.dumps(entry.record).encode() + b"\n", len(entry.positions)
         self.added.append((replace(entry, values={}, record={}), record, checksums))
         self.row_bytes += length * max(file.row_bytes for file in self.files.values())
-        self.index_bytes += _BYTES_AN_ENTRY + len(record) + 16 * length
+        self.index_bytes += _INDEX_BYTES_PER_PROMPT + len(record) + 16 * length
 
     def save(self, manifest: Manifest) -> None:
         if self.n_saved == len(self.added):
@@ -144,5 +142,5 @@ def _as_tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _boxes(entry: Entry) -> Float[Tensor, "row 5"]:
+def _boxes(entry: ShardEntry) -> Float[Tensor, "row 5"]:
     return shards.no_boxes(len(entry.positions)) if entry.boxes is None else entry.boxes

@@ -1,8 +1,8 @@
 """Read the shards of an activation store, each of which holds some whole prompts.
 
 A shard is an index in `shards/`, and a file of rows for each site in `rows/`. Before version 3,
-the rows were tensors of the index, under their sites' names. docs/activation-store.md lists the
-rest. Each tensor of an index has a checksum, and so do each prompt's rows at each site.
+the rows were tensors of the index, under their sites' names.
+Each tensor of an index has a checksum, and so do each prompt's rows at each site.
 """
 
 import contextlib
@@ -31,21 +31,23 @@ _PER_PROMPT = ["prompt", "length", "digest", "group"]
 _SHARDS = "[0-9]" * 9 + ".safetensors"
 _ADVICE = "Delete it and collect again into the same folder: only its prompts are redone."
 
-Version = tuple[int, ...]
-"""Changes whenever a file does."""
+FileVersion = tuple[int, ...]
+"""A file's inode, size and change time."""
 
 
 class Shard:
-    """One shard. What it holds is checked when it is first read, and again if its file changes."""
+    """One shard. Checksums are verified on the first read, and again if a file changes."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self._seal = path, seal_of(path, manifest)
-        self._checked: dict[str, Version] = {}
-        self._checked_prompts: dict[str, tuple[Version, Bool[np.ndarray, " prompt"]]] = {}
+        self._checked: dict[str, FileVersion] = {}
+        self._checked_prompts: dict[str, tuple[FileVersion, Bool[np.ndarray, " prompt"]]] = {}
         self._files: dict[str, RowFile] = {}
         with self._open() as file:
             self._names = set(self._seal.tensor_names(file))
-            self._prompts = [self._seal.checked_tensor(file, name).clone() for name in _PER_PROMPT]
+            self.per_prompt = [
+                self._seal.checked_tensor(file, name).clone() for name in _PER_PROMPT
+            ]
         layout = json.loads(self.read("sites").numpy().tobytes()) if self.has("sites") else {}
         for name, (dtype, shape) in layout.items():
             self._files[name] = RowFile(rows_path(path, name), dtype, tuple(shape))
@@ -67,7 +69,7 @@ class Shard:
             with self._checking(name, np.searchsorted(self._starts, rows, side="right") - 1):
                 return self._files[name].read(rows)
         with self._open() as file:
-            if self._checked.get(name) == (version := _version(self.path)):
+            if self._checked.get(name) == (version := _file_version(self.path)):
                 tensor = file.get_tensor(name)
             else:
                 tensor = self._seal.checked_tensor(file, name)
@@ -78,15 +80,11 @@ class Shard:
             return tensor.index_select(0, torch.from_numpy(rows))
 
     def record(self, slot: int) -> dict[str, Any]:
-        """The text, tokens and pictures of the prompt that has that place in the shard."""
+        """The text, tokens and thumbnails of the shard's prompt number `slot`."""
         if self.has("records"):
-            return dict(_parsed(self.read("records").numpy().tobytes())[slot])
+            return dict(_parse_records(self.read("records").numpy().tobytes())[slot])
         ends = [0, *self.read("record_end", slice(max(slot - 1, 0), slot + 1)).tolist()]
         return json.loads(self.read("record_lines", slice(*ends[-2:])).numpy().tobytes())
-
-    def per_prompt(self) -> list[Int[np.ndarray, " prompt"]]:
-        """Each prompt's number, length, digest and group."""
-        return [column.numpy() for column in self._prompts]
 
     def row_shape(self, name: str) -> list[int]:
         """The shape of one row of a site."""
@@ -96,7 +94,7 @@ class Shard:
             return file.get_slice(name).get_shape()[1:]
 
     def check(self) -> None:
-        """Check all that it holds."""
+        """Verify every checksum."""
         with self._open() as file:
             for name in self._seal.tensor_names(file):
                 self._seal.checked_tensor(file, name)
@@ -105,35 +103,35 @@ class Shard:
                 pass
 
     def trim(self) -> None:
-        """Cut off the rows that a kill left unlisted."""
+        """Cut off rows that an interrupted run wrote and did not list in the index."""
         n_rows = int(self._starts[-1])
         for file in self._files.values():
             if file.path.stat().st_size > file.size(n_rows):
                 file.end_at(n_rows)
 
     def _require_same_prompts(self, file: Any) -> None:
-        """A shard that is collected anew may have its prompts in another order."""
-        if not all(map(torch.equal, map(file.get_tensor, _PER_PROMPT), self._prompts)):
+        """Refuse a shard that was collected again, since its prompts may be in another order."""
+        if not all(map(torch.equal, map(file.get_tensor, _PER_PROMPT), self.per_prompt)):
             raise CredmechError(
                 f"The shard {self.path} has changed since the store was opened. Open it again."
             )
 
     @contextlib.contextmanager
     def _checking(self, name: str, slots: Int[np.ndarray, " n"]) -> Iterator[None]:
-        """Check those prompts' rows at a site, and name the file if reading it fails."""
+        """Verify these prompts' rows at a site, and name the file if reading it fails."""
         file, starts = self._files[name], self._starts
         try:
-            version = _version(file.path) + _version(self.path)
+            version = _file_version(file.path) + _file_version(self.path)
             if self._checked_prompts.get(name, [None])[0] != version:
                 if not file.holds(int(starts[-1])):
                     raise _damaged(file.path, "its size or header is wrong")
                 self._checked_prompts[name] = version, np.zeros(len(starts) - 1, dtype=bool)
             checked = self._checked_prompts[name][1]
-            if len(new := np.unique(slots[~checked[slots]])):
-                expected = self.read(f"{name}.checksum", new).tolist()
-                if file.checksums(starts[new], starts[new + 1] - starts[new]) != expected:
+            if len(unchecked := np.unique(slots[~checked[slots]])):
+                expected = self.read(f"{name}.checksum", unchecked).tolist()
+                if file.checksums(starts[unchecked], starts[unchecked + 1]) != expected:
                     raise _damaged(file.path, "its rows do not match their checksums")
-                checked[new] = True
+                checked[unchecked] = True
             yield
         except OSError as error:
             raise _damaged(Path(error.filename or file.path), str(error.strerror)) from error
@@ -149,7 +147,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class ShardIndex:
-    """Where each stored prompt is, in rising order of `prompt`. It holds nothing per row."""
+    """Each stored prompt's shard, its first row and its slot there, sorted by prompt number."""
 
     shards: list[Shard]
     prompt: Int[np.ndarray, " prompt"]
@@ -167,11 +165,11 @@ class ShardIndex:
         shards = [Shard(path, manifest) for path in sorted(paths)]
         tables = [np.zeros((7, 0), dtype=np.int64)]
         for number, shard in enumerate(shards):
-            prompt, length, *keys = shard.per_prompt()
+            prompt, length, *keys = (column.numpy() for column in shard.per_prompt)
             if shard.path != shard_path(folder, prompt[0]):
                 raise CredmechError(f"The shard {shard.path} is damaged or was renamed. {_ADVICE}")
-            where = np.full(len(prompt), number), length.cumsum() - length, range(len(prompt))
-            tables.append(np.stack([prompt, length, *keys, *where]))
+            location = np.full(len(prompt), number), length.cumsum() - length, range(len(prompt))
+            tables.append(np.stack([prompt, length, *keys, *location]))
         table = np.concatenate(tables, axis=1)
         return cls(shards, *table[:, table[0].argsort()])
 
@@ -181,31 +179,34 @@ class ShardIndex:
         return int(np.setdiff1d(np.arange(len(self.prompt) + 1), self.prompt)[0])
 
     def find(self, prompt: int) -> int | None:
-        """Where that prompt is in the index, or None if it is not stored."""
-        at = int(np.searchsorted(self.prompt, prompt))
-        return at if at < len(self.prompt) and self.prompt[at] == prompt else None
+        """The prompt's entry in the index's arrays, or None if it is not stored."""
+        entry = int(np.searchsorted(self.prompt, prompt))
+        return entry if entry < len(self.prompt) and self.prompt[entry] == prompt else None
 
-    def rows(self, at: int, name: str) -> Tensor:
-        """The rows of the prompt that is `at` that place in the index."""
-        first = int(self.first_row[at])
-        return self.shards[self.shard[at]].read(name, np.arange(first, first + self.length[at]))
+    def rows(self, entry: int, name: str) -> Tensor:
+        """All rows of the prompt at this entry of the index."""
+        first = int(self.first_row[entry])
+        return self.shards[self.shard[entry]].read(
+            name, np.arange(first, first + self.length[entry])
+        )
 
     def gather(
         self, name: str, prompts: Int[np.ndarray, " n"], rows: Int[np.ndarray, " n"]
     ) -> Tensor:
         """One row of each of these prompts, counted from that prompt's first."""
-        within, owners = self.first_row[prompts] + rows, self.shard[prompts]
-        order = np.lexsort((within, owners))
-        numbers, firsts = np.unique(owners[order], return_index=True)
-        places = np.split(order, firsts[1:])
+        shard_rows, shard_of_row = self.first_row[prompts] + rows, self.shard[prompts]
+        order = np.lexsort((shard_rows, shard_of_row))
+        numbers, firsts = np.unique(shard_of_row[order], return_index=True)
+        by_shard = np.split(order, firsts[1:])
         parts = [
-            self.shards[n].read(name, within[at]) for n, at in zip(numbers, places, strict=True)
+            self.shards[n].read(name, shard_rows[picked])
+            for n, picked in zip(numbers, by_shard, strict=True)
         ]
         dtype = reduce(torch.promote_types, (part.dtype for part in parts))
-        found = np.empty((len(order), parts[0][0].numel() * dtype.itemsize), dtype=np.uint8)
-        for at, part in zip(places, parts, strict=True):
-            found[at] = as_bytes(part.to(dtype))
-        return from_bytes(found, dtype, parts[0].shape[1:])
+        gathered = np.empty((len(order), parts[0][0].numel() * dtype.itemsize), dtype=np.uint8)
+        for picked, part in zip(by_shard, parts, strict=True):
+            gathered[picked] = as_bytes(part.to(dtype))
+        return from_bytes(gathered, dtype, parts[0].shape[1:])
 
 
 def shard_path(folder: Path, first_prompt: int) -> Path:
@@ -218,20 +219,20 @@ def rows_path(index: Path, site: str) -> Path:
     return index.parents[1] / ROWS / site / index.name
 
 
-def lost_shards(folder: Path) -> list[Path]:
-    """The indexes that are missing for files of rows."""
+def missing_indexes(folder: Path) -> list[Path]:
+    """The paths of indexes that are missing though their rows exist."""
     names = {path.name for path in (folder / ROWS).glob(f"*/{_SHARDS}")}
     return sorted(path for name in names if not (path := folder / "shards" / name).exists())
 
 
-def tidy(folder: Path, shards: list[Shard]) -> None:
+def remove_incomplete(folder: Path, shards: list[Shard]) -> None:
     """Remove the rows that no index lists, and the shards that have lost a site."""
     for shard in shards:
         if shard.lacks_rows:
             shard.path.unlink()
         else:
             shard.trim()
-    for index in lost_shards(folder):
+    for index in missing_indexes(folder):
         for path in (folder / ROWS).glob(f"*/{index.name}"):
             path.unlink()
 
@@ -242,17 +243,17 @@ def no_boxes(n_rows: int) -> Float[Tensor, "row 5"]:
 
 
 def seal_of(path: Path, manifest: Manifest) -> Seal:
-    """What the index at `path` must record."""
-    asked = files.json_digest([manifest.id, "shard", path.name])
-    return Seal(path, asked, required=manifest.begun_in_version > 1, advice=_ADVICE)
+    """The seal that ties the index at `path` to its name and its store."""
+    identity = files.json_digest([manifest.id, "shard", path.name])
+    return Seal(path, identity, required=manifest.begun_in_version > 1, advice=_ADVICE)
 
 
 @lru_cache(maxsize=1)
-def _parsed(records: bytes) -> list[dict[str, Any]]:
+def _parse_records(records: bytes) -> list[dict[str, Any]]:
     return json.loads(records)
 
 
-def _version(path: Path) -> Version:
+def _file_version(path: Path) -> FileVersion:
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_ctime_ns
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from credmech.activations.row_files import as_bytes, from_bytes
 
 RowNumbers = Int[np.ndarray, " row"]
-Read = Callable[[RowNumbers], Float[Tensor, "row *d"]]
 
 # Rows are read in runs of BLOCK neighbours from all over the data, which disks are good at, and
 # mixed within a window of BLOCK batches, so that a batch gets about one row of each run.
@@ -27,7 +26,7 @@ def prompt_of(starts: Int[np.ndarray, " prompt_plus_1"], rows: RowNumbers) -> Ro
 
 
 def shuffled_batches(
-    read: Read,
+    read: Callable[[RowNumbers], Float[Tensor, "row *d"]],
     starts: Int[np.ndarray, " prompt_plus_1"],
     keep: Bool[np.ndarray, " prompt"],
     batch_size: int,
@@ -42,29 +41,29 @@ def shuffled_batches(
     depends on the arguments alone; `skip` passes over that many batches without reading them.
     """
     row_bytes = 4 * read(np.zeros(1, dtype=np.int64)).numel()  # The same order in any dtype.
-    window = max(min(BLOCK * batch_size, WINDOW_BYTES // row_bytes) // BLOCK, 1)
+    blocks_per_window = max(min(batch_size, WINDOW_BYTES // row_bytes // BLOCK), 1)
     n_rows, to_skip = int(starts[-1]), skip * batch_size
     pieces: list[Tensor] = []
-    missing = batch_size
+    n_missing = batch_size
     for epoch in itertools.count() if epochs is None else range(epochs):
-        random = np.random.default_rng([seed, epoch])
-        blocks = random.permutation(-(-n_rows // BLOCK))
-        for chosen in np.array_split(blocks, -(-len(blocks) // window)):
-            rows = (np.sort(chosen)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+        rng = np.random.default_rng([seed, epoch])
+        blocks = rng.permutation(-(-n_rows // BLOCK))
+        for window_blocks in np.array_split(blocks, -(-len(blocks) // blocks_per_window)):
+            rows = (np.sort(window_blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
             rows = rows[rows < n_rows]
             rows = rows[keep[prompt_of(starts, rows)]]
-            order = random.permutation(len(rows))[to_skip:]
+            order = rng.permutation(len(rows))[to_skip:]
             to_skip = max(to_skip - len(rows), 0)
             if not len(order):
                 continue
             values = read(rows)
             while len(order):
-                chosen_rows = as_bytes(values).take(order[:missing], axis=0)
-                pieces.append(from_bytes(chosen_rows, values.dtype, values.shape[1:]))
-                order, missing = order[missing:], missing - len(pieces[-1])
-                if not missing:
+                data = as_bytes(values).take(order[:n_missing], axis=0)
+                pieces.append(from_bytes(data, values.dtype, values.shape[1:]))
+                order, n_missing = order[n_missing:], n_missing - len(pieces[-1])
+                if not n_missing:
                     yield pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-                    pieces, missing = [], batch_size
+                    pieces, n_missing = [], batch_size
             del values
     if pieces:
         yield torch.cat(pieces)

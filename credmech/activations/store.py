@@ -18,23 +18,21 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from credmech.activations.shards import BOS_CODES, ShardIndex, lost_shards, no_boxes, shard_path
+from credmech.activations.shards import BOS_CODES, ShardIndex, missing_indexes, no_boxes, shard_path
 from credmech.activations.shuffling import prefetched, prompt_of, shuffled_batches
 from credmech.activations.values import (
     Activations,
-    Key,
+    SiteKey,
     common_bos,
-    is_outsize,
-    keep_share,
-    outsize_limit,
     outsize_share,
+    record_share,
 )
 from credmech.arguments import as_index, as_index_array, as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.text.special_tokens import TokenInfo
 from credmech.positions import at_to_json
-from credmech.sites import VISION, Site
+from credmech.sites import Site
 from credmech.store import files
 from credmech.store.manifest import MANIFEST_NAME, same_settings
 from credmech.store.runs import SavedRun, read_run
@@ -42,15 +40,12 @@ from credmech.store.runs import SavedRun, read_run
 COMMAND = "collect"
 FORMAT_VERSION = 3
 _ROWS_AT_ONCE = 2048
-_NO_NUMBERS = torch.empty(0, dtype=torch.int64)
+_NO_INTEGERS = torch.empty(0, dtype=torch.int64)
 
 
 @dataclass(frozen=True)
 class StoredPrompt:
-    """What a store remembers of a prompt. `tokens` spells its stored tokens, one string each.
-
-    `thumbnail` is of its first image.
-    """
+    """A stored prompt: a string for each stored token, and a `thumbnail` of its first image."""
 
     text: str
     tokens: list[str]
@@ -70,36 +65,38 @@ class ActivationStore(Activations):
     digest_tag = "ActivationStore"
 
     def __init__(self, folder: files.PathLike) -> None:
-        runs = [read_run(part) for part in _parts(Path(folder))]
-        indexes = [_whole_index(run) for run in runs]
+        runs = [read_run(path) for path in _store_folders(Path(folder))]
+        indexes = [_complete_index(run) for run in runs]
         notes = [run.read_note("model") for run in runs]
         self.folder, self.settings = Path(folder).absolute(), runs[0].settings
         self._index = index = indexes[0]
         self._indexes: dict[str, ShardIndex] = {}
-        for run, own in zip(runs, indexes, strict=True):
-            if own is not index and not same_settings(_rows_of(run, own), _rows_of(runs[0], index)):
+        for run, site_index in zip(runs, indexes, strict=True):
+            if site_index is not index and not same_settings(
+                _row_identity(run, site_index), _row_identity(runs[0], index)
+            ):
                 raise CredmechError(
                     f"{runs[0].folder} and {run.folder} are stores of different rows. Open one."
                 )
-            self._indexes |= dict.fromkeys(run.settings["sites"], own)
+            self._indexes |= dict.fromkeys(run.settings["sites"], site_index)
         self.settings = self.settings | {"sites": list(self._indexes)}
         self.starts = np.concatenate([[0], index.length.cumsum()])
         self.groups, self.digests = index.group, index.digest
         self.n_prompts, self.n_rows = len(index.prompt), int(self.starts[-1])
-        names = [
+        row_ids = [
             note.get("rows", run.manifest.fingerprint)
             for run, note in zip(runs, notes, strict=True)
         ]
-        self.fingerprint = files.json_digest([*names, index.digest])
-        shapes = {name: own.shards[0].row_shape(name) for name, own in self._indexes.items()}
-        origin, depth = Origin.from_dict(notes[0]["origin"]), notes[0].get("n_vision_layers", 0)
-        unrecorded = _older_token_info(self.settings.get("at", ""))
+        self.fingerprint = files.json_digest([*row_ids, index.digest])
+        # The base class's mapping holds each site's row shape in place of its values.
+        shapes = {name: self._indexes[name].shards[0].row_shape(name) for name in self._indexes}
         super().__init__(
-            shapes, origin, notes[0]["n_layers"], n_vision_layers=depth, bos=_bos(index),
-            token_info=notes[0].get("token_info", unrecorded),
+            shapes, Origin.from_dict(notes[0]["origin"]), notes[0]["n_layers"],
+            n_vision_layers=notes[0].get("n_vision_layers", 0), bos=_bos(index),
+            token_info=notes[0].get("token_info", _legacy_token_info(self.settings.get("at", ""))),
         )  # fmt: skip
 
-    def __getitem__(self, key: Key) -> Float[Tensor, "row *d"]:
+    def __getitem__(self, key: SiteKey) -> Float[Tensor, "row *d"]:
         return self.read(key, np.arange(self.n_rows))
 
     def __contains__(self, key: object) -> bool:
@@ -109,19 +106,19 @@ class ActivationStore(Activations):
         return f"ActivationStore({self.n_rows} rows of {self.n_prompts} prompts: {self._summary()})"
 
     def content(self) -> str:
-        """What the store counts as in a digest, so that none of it is read for that."""
+        """The fingerprint, which stands for the store in a digest so that no rows are read."""
         return self.fingerprint
 
-    def read(self, key: Key, rows: ArrayLike) -> Float[Tensor, "row *d"]:
-        """Those rows of one site, in float32."""
+    def read(self, key: SiteKey, rows: ArrayLike) -> Float[Tensor, "row *d"]:
+        """The rows with these numbers at one site, in float32."""
         return self.read_stored(key, rows).float()
 
-    def read_stored(self, key: Key, rows: ArrayLike) -> Float[Tensor, "row *d"]:
+    def read_stored(self, key: SiteKey, rows: ArrayLike) -> Float[Tensor, "row *d"]:
         """`read` in the dtype that the rows are stored in, which is 16 bits for a 16-bit model."""
         shape = super().__getitem__(key)
         return self._gather(self._name(key), rows, torch.empty(0, *shape))
 
-    def by_prompt(self, key: Key) -> Iterator[Float[Tensor, "position *d"]]:
+    def by_prompt(self, key: SiteKey) -> Iterator[Float[Tensor, "position *d"]]:
         """Each prompt's rows at one site, in order, with a few prompts in memory at a time."""
         step = max(_ROWS_AT_ONCE // int(self._index.length.max()), 1)
         for first in range(0, self.n_prompts, step):
@@ -129,7 +126,7 @@ class ActivationStore(Activations):
             rows = self.read(key, np.arange(starts[0], starts[-1]))
             yield from rows.split(np.diff(starts).tolist())
 
-    def mean(self, name: Key) -> Float[Tensor, "*d"]:
+    def mean(self, name: SiteKey) -> Float[Tensor, "*d"]:
         """The mean over prompts at one site. Each prompt counts once, however long it is."""
         total = torch.zeros(super().__getitem__(name), dtype=torch.float64)
         for start in range(0, self.n_rows, _ROWS_AT_ONCE):
@@ -138,48 +135,39 @@ class ActivationStore(Activations):
             total += torch.tensordot(weights, self.read(name, rows).double(), dims=1)
         return (total / self.n_prompts).float()
 
-    def first_token(self, name: Key) -> Float[Tensor, "*d"] | float:
-        """What outsize activations at position 0 add to a site's `mean`."""
-        lengths = self._index.length
-        is_image = self._name(name).startswith(VISION)
-        if len(super().__getitem__(name)) > 1 or lengths.max() < 2 or is_image:
+    def first_token(self, name: SiteKey) -> Float[Tensor, "*d"] | float:
+        """What the prompts' first tokens add to a site's `mean`, where they are outsize."""
+        if self.n_rows == self.n_prompts or len(super().__getitem__(name)) > 1:
             return 0.0
-        some = np.unique(np.linspace(0, self.n_rows - 1, _ROWS_AT_ONCE).astype(np.int64))
-        limit = outsize_limit(self.read(name, some))
-        total = torch.zeros(super().__getitem__(name), dtype=torch.float64)
-        for start in range(0, self.n_prompts, _ROWS_AT_ONCE):
-            own = slice(start, start + _ROWS_AT_ONCE)
-            firsts = self.starts[:-1][own]
-            rows, positions = (
-                self.read(name, firsts),
-                self._gather("position", firsts, _NO_NUMBERS),
-            )
-            counted = (positions == 0) & is_outsize(rows, limit)
-            total += (counted / torch.from_numpy(lengths[own]).double()) @ rows.double()
-        return total / self.n_prompts
+        first_positions = self.provenance(self.starts[:-1])["position"].tolist()
+        if 0 not in first_positions:
+            return 0.0
+        share_of = partial(outsize_share, self._name(name))
+        shares = map(share_of, self.by_prompt(name), first_positions)
+        return sum(share for share in shares if share is not None) / self.n_prompts
 
     def batches(
-        self, key: Key, batch_size: int, *, seed: int = 0, epochs: int | None = 1
+        self, key: SiteKey, batch_size: int, *, seed: int = 0, epochs: int | None = 1
     ) -> Iterator[Float[Tensor, "batch *d"]]:
         """Shuffled batches that hold each row once an epoch; `epochs=None` never ends."""
         batch_size, seed = as_whole(batch_size, "batch_size", 1), as_seed(seed)
         epochs = None if epochs is None else as_whole(epochs, "epochs", 0)
         keep = np.ones(self.n_prompts, dtype=bool)
         read = partial(self.read_stored, key)
-        found = shuffled_batches(read, self.starts, keep, batch_size, seed=seed, epochs=epochs)
-        return (batch.float() for batch in prefetched(found))
+        batches = shuffled_batches(read, self.starts, keep, batch_size, seed=seed, epochs=epochs)
+        return (batch.float() for batch in prefetched(batches))
 
     def provenance(self, rows: ArrayLike | None = None) -> pd.DataFrame:
         """The `prompt`, `position` and `token_id` of those rows, or of all; -1 in a pooled row.
 
-        In the image encoder, a position is one of its rows, and has the token id -1.
+        In the image encoder, a position is a patch's index, and has the token id -1.
         """
-        chosen = np.arange(self.n_rows) if rows is None else self._row_numbers(rows)
+        numbers = np.arange(self.n_rows) if rows is None else self._row_numbers(rows)
         table = {
-            name: self._gather(name, chosen, _NO_NUMBERS).numpy()
+            name: self._gather(name, numbers, _NO_INTEGERS).numpy()
             for name in ("position", "token_id")
         }
-        return pd.DataFrame({"prompt": prompt_of(self.starts, chosen), **table}, index=chosen)
+        return pd.DataFrame({"prompt": prompt_of(self.starts, numbers), **table}, index=numbers)
 
     def prompt(self, index: int) -> StoredPrompt:
         """The text, tokens and pictures of one prompt."""
@@ -197,7 +185,7 @@ class ActivationStore(Activations):
         return self._index.rows(as_index(index, "index", self.n_prompts), "position")
 
     def boxes(self, index: int) -> Float[Tensor, "row 5"]:
-        """(image, left, top, right, bottom) for one prompt's rows, in shares of that image's sides.
+        """Each row's (image index, left, top, right, bottom), as fractions of that image's size.
 
         They are -1 and NaN for text, and in a store from before version 3.
         """
@@ -207,7 +195,7 @@ class ActivationStore(Activations):
         return no_boxes(int(self._index.length[index]))
 
     def save(self, path: files.PathLike) -> None:
-        """Refused, since a store is on disk already. What `where` selects can be saved."""
+        """Raise, since a store is on disk already. What `where` selects can be saved."""
         raise CredmechError(
             f"This store is saved already: open_store({str(self.folder)!r}) opens it. For one file "
             "with some of its prompts, use store.where(mask).save(path)."
@@ -230,7 +218,7 @@ class ActivationStore(Activations):
         for name, prompts in values.items():
             shares = map(partial(outsize_share, name), prompts, first_positions)
             for index, share in enumerate(shares):
-                keep_share(first_tokens, name, index, len(kept), share)
+                record_share(first_tokens, name, index, len(kept), share)
         return values, first_tokens
 
     def _tokens_of(self, kept: Int[np.ndarray, " prompt"]) -> list[Tensor] | None:
@@ -241,10 +229,10 @@ class ActivationStore(Activations):
     def _row_numbers(self, rows: ArrayLike) -> Int[np.ndarray, " row"]:
         return as_index_array(rows, "rows", self.n_rows, from_end=False)
 
-    def _gather(self, name: str, given: ArrayLike, if_none: Tensor) -> Tensor:
-        rows = self._row_numbers(given)
+    def _gather(self, name: str, numbers: ArrayLike, empty: Tensor) -> Tensor:
+        rows = self._row_numbers(numbers)
         if not len(rows):
-            return if_none
+            return empty
         prompts = prompt_of(self.starts, rows)
         within = rows - self.starts[prompts]
         return self._indexes.get(name, self._index).gather(name, prompts, within)
@@ -258,12 +246,12 @@ def open_store(folder: files.PathLike) -> ActivationStore:
     return ActivationStore(folder)
 
 
-def _parts(folder: Path) -> list[Path]:
-    within = [] if (folder / MANIFEST_NAME).exists() else folder.glob(f"*/{MANIFEST_NAME}")
-    return sorted(path.parent for path in within) or [folder]
+def _store_folders(folder: Path) -> list[Path]:
+    manifests = [] if (folder / MANIFEST_NAME).exists() else folder.glob(f"*/{MANIFEST_NAME}")
+    return sorted(path.parent for path in manifests) or [folder]
 
 
-def _whole_index(run: SavedRun) -> ShardIndex:
+def _complete_index(run: SavedRun) -> ShardIndex:
     folder = run.folder.absolute()
     if run.command != COMMAND:
         raise CredmechError(f"{run.folder} is a run of {run.command!r}, not an activation store.")
@@ -275,30 +263,30 @@ def _whole_index(run: SavedRun) -> ShardIndex:
     index = ShardIndex.read(folder)
     total = run.read_note("prompts") if run.has_note("prompts") else None
     if total is None or not np.array_equal(index.prompt, np.arange(total)):
-        lacks = [*lost_shards(folder), shard_path(folder, index.first_missing)][0]
+        missing = [*missing_indexes(folder), shard_path(folder, index.first_missing)][0]
         if total is None:
-            lacks = folder / "notes" / "prompts.json"
+            missing = folder / "notes" / "prompts.json"
         raise CredmechError(
             f"The store {run.folder} is unfinished or has lost a shard: it holds "
-            f"{len(index.prompt)} prompts, and lacks {lacks}. Collect again into the same "
+            f"{len(index.prompt)} prompts, and lacks {missing}. Collect again into the same "
             "folder to complete it."
         )
     return index
 
 
-def _rows_of(run: SavedRun, index: ShardIndex) -> dict[str, Any]:
-    """The same for stores that differ in their sites alone, as far as can be seen."""
+def _row_identity(run: SavedRun, index: ShardIndex) -> dict[str, Any]:
+    """What must agree for two stores to hold the same rows at different sites."""
     note, settings = run.read_note("model"), run.settings
     in_encoder = Site.parse(settings["sites"][0]).in_encoder
-    unseen = note.get("opaque") and run.manifest.id
-    asked = {name: settings[name] for name in ("model", "at", "pool")}
+    id_if_user_code = note.get("opaque") and run.manifest.id
+    compared = {name: settings[name] for name in ("model", "at", "pool")}
     edits = settings["edits"] and note.get("edits", run.manifest.id)
-    rest = files.json_digest([edits, unseen, in_encoder, index.digest, index.length])
-    return asked | {"rest": rest}
+    rest = files.json_digest([edits, id_if_user_code, in_encoder, index.digest, index.length])
+    return compared | {"rest": rest}
 
 
-def _older_token_info(at_repr: str) -> TokenInfo:
-    """A store that recorded none has the repr of `at`, which shows a name, indices or a slice."""
+def _legacy_token_info(at_repr: str) -> TokenInfo:
+    """Recover `at` from its repr, for a store that recorded no token info."""
     at = None
     with suppress(ValueError, SyntaxError):
         value = ast.literal_eval(at_repr.removeprefix("slice"))

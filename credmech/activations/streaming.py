@@ -1,4 +1,4 @@
-"""Activations one prompt at a time, in bounded memory. Caches and stores are filled from here."""
+"""Stream activations one prompt at a time, in bounded memory, to fill caches and stores."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -35,8 +35,8 @@ Sites = str | Site | Iterable[str | Site]
 class Cached:
     """One prompt's activations by site, with the prompt's index and the tokens that they are at.
 
-    In the image encoder, `positions` are its rows, and their `token_ids` are -1. Where the sites'
-    positions differ, those two are for the site that a pass reaches last; `positions_at` has all.
+    In the image encoder, `positions` are patch indices, and their `token_ids` are -1. If the sites'
+    positions differ, those two are for the deepest site, and `positions_at` has every site's.
     `scored` is a readout's score and mass, if one was given. `bos` is as in `Activations`.
     """
 
@@ -67,38 +67,37 @@ def iter_cache(
 ) -> Iterator[Cached]:
     """Yield each prompt's activations, in any order. The arguments are those of `cache`."""
     require_model(model)
-    given = as_prompts(prompts)
+    prompt_list = as_prompts(prompts)
     sites = model.sites(site, layers)
-    bound = BoundEdits(model, edits, len(given))
-    at, last = frozen(at), max(sites, key=lambda each: each.order)
+    bound = BoundEdits(model, edits, len(prompt_list))
+    at, deepest = frozen(at), max(sites, key=lambda site: site.order)
     require_in_prompt(at, "A cache")
-    if readout is not None:
-        require_fit(readout, prompts)
-        if any(each.spec.by_key for each in sites):
-            raise CredmechError("A pattern would have the answer's tokens as keys: score it apart.")
+    require_fit(readout, prompts)
+    if readout is not None and any(site.spec.by_key for site in sites):
+        raise CredmechError("A pattern would have the answer's tokens as keys: score it apart.")
+    site_by_kind = {site.kind: site for site in sites}
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
-        by_kind = {each.kind: each for each in sites}
-        found = {kind: list(prompt.positions_in(each, at)) for kind, each in by_kind.items()}
-        taps = [Tap(each, found[each.kind]) for each in sites]
+        by_kind = {kind: list(prompt.positions_in(site, at)) for kind, site in site_by_kind.items()}
+        taps = [Tap(site, by_kind[site.kind]) for site in sites]
         if readout is None:
             outcomes, scored = (yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]), None
         else:
-            readings = engine.readings(readout, prompt, index, len(given))
+            readings = engine.readings(readout, prompt, index, len(prompt_list))
             rows = [
-                reading_row(prompt, each, bound.place(prompt, index, len(each.reply)))
-                for each in readings
+                reading_row(prompt, reading, bound.place(prompt, index, len(reading.reply)))
+                for reading in readings
             ]
             outcomes = yield [replace(rows[0], taps=taps), *rows[1:]]
             scored = total_of(readings, outcomes)[0]
-        values = {each.name: tap for each, tap in zip(sites, outcomes[0].taps, strict=True)}
-        positions = found[last.kind]
-        token_ids = [-1 if last.in_encoder else prompt.ids[p] for p in positions]
-        positions_at = {each.name: found[each.kind] for each in sites}
+        values = {site.name: tap for site, tap in zip(sites, outcomes[0].taps, strict=True)}
+        positions = by_kind[deepest.kind]
+        token_ids = [-1 if deepest.in_encoder else prompt.ids[p] for p in positions]
+        positions_at = {site.name: by_kind[site.kind] for site in sites}
         return Cached(index, positions, token_ids, values, positions_at, scored, prompt.bos)
 
-    # A tap is a view of its whole batch's.
+    # The values are views, which would keep their whole batch in memory.
     return (
-        replace(found, values={name: tap.clone() for name, tap in found.values.items()})
-        for _, found in Work(model, job, given, reuse, batch_size).stream()
+        replace(cached, values={name: rows.clone() for name, rows in cached.values.items()})
+        for _, cached in Work(model, job, prompt_list, reuse, batch_size).stream()
     )

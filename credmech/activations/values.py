@@ -1,31 +1,36 @@
-"""Cached activations, by site."""
+"""Cached activations by site, and the rule for an outsize first token.
+
+In most language models the first token is an attention sink, whose activation has 10 to 100 times
+the norm of the others. It is called outsize if it has over `_OUTSIZE` times their median norm.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech import plots
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
 from credmech.model.text.special_tokens import TokenInfo
 from credmech.prompts.labels import labels_of, require_same_order, with_labels
-from credmech.results import Saveable
+from credmech.results import Result
 from credmech.sites import VISION, Site
 from credmech.stats.samples import as_array
 
 _OUTSIZE = 4
-"""Times the median token's length. Where a first token is an attention sink, it is 10 to 100."""
 
-Key = str | Site | tuple[str, int]
+SiteKey = str | Site | tuple[str, int]
 
 
-class Activations(Saveable, Mapping[str, Any], kind="activations"):
+class Activations(Result, Mapping[str, Any], kind="activations"):
     """Look up by full name, or as `acts["resid_post", 3]`; negative layers count from the end.
 
     The image encoder's are `acts["vision.resid_post", 5]`, and `acts["embed"]` needs no layer.
@@ -35,10 +40,12 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     positions has each prompt's positions and token ids in `tokens`; padding has the position -1.
     """
 
-    # Of the DataFrame that the labels came from, to tell a Series that was sorted since.
+    # The index of the labels' original DataFrame, to detect a Series that was sorted since.
     frame_index: pd.Index | None = None
-    # Whether the labels' `score` and `mass` are a readout's, and not the prompts' own.
+    # Whether the labels' `score` and `mass` came from a readout, and not from the user's frame.
     has_scores = False
+    # A notebook shows the repr, since the table of a store would read all of it.
+    _ipython_display_: Any = None
 
     def __init__(
         self,
@@ -71,7 +78,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
                     f"There are {len(labels)} rows of labels for {len(value)} prompts at {name}."
                 )
 
-    def __getitem__(self, key: Key) -> Any:
+    def __getitem__(self, key: SiteKey) -> Any:
         name = self._name(key)
         if name not in self._values:
             raise KeyError(f"{name} was not cached; this cache holds {self._summary()}.")
@@ -86,37 +93,58 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
     def __repr__(self) -> str:
         return f"Activations({self._summary()})"
 
-    def mean(self, name: Key) -> Float[Tensor, "*d"]:
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each `site` and `prompt`: the mean L2 `norm` of its vectors, and its labels."""
+        norms = [
+            (name, index, float(rows.float().norm(dim=-1).mean()))
+            for name in self
+            for index, rows in enumerate(self.by_prompt(name))
+        ]
+        table = pd.DataFrame(norms, columns=["site", "prompt", "norm"])
+        return with_labels(table, self.labels, "prompt")
+
+    def plot(self) -> go.Figure:
+        """The mean norm at each site."""
+        means = self.table.groupby("site", sort=False)["norm"].mean().reset_index()
+        return plots.dots(means, "site", "norm", x_title="mean norm of the activations")
+
+    def by_prompt(self, key: SiteKey) -> Iterator[Tensor]:
+        """Each prompt's activations at one site, in order."""
+        require_unpadded(self, self._name(key))
+        return map(torch.as_tensor, self[key])
+
+    def mean(self, name: SiteKey) -> Float[Tensor, "*d"]:
         """The mean over prompts at one site. Each prompt counts once, however long it is."""
         require_unpadded(self, self._name(name))
         return per_prompt(self[name]).mean(0, dtype=torch.float64).float()
 
-    def first_token(self, name: Key) -> Float[Tensor, "*d"] | float:
-        """What outsize activations at position 0 add to a site's `mean`."""
+    def first_token(self, name: SiteKey) -> Float[Tensor, "*d"] | float:
+        """What the prompts' first tokens add to a site's `mean`, where they are outsize."""
         shares = self.first_tokens.get(self._name(name))
         return 0.0 if shares is None else shares.cpu().mean(0, dtype=torch.float64)
 
     def where(self, mask: ArrayLike) -> "Activations":
         """The prompts for which `mask` is True, by position: `acts.where(acts.labels.n > 3)`."""
         require_same_order(mask, self.frame_index, self.labels)
-        chosen = as_array(mask)
-        if chosen.dtype != bool or chosen.ndim != 1:
+        is_kept = as_array(mask)
+        if is_kept.dtype != bool or is_kept.ndim != 1:
             raise CredmechError("where takes True or False for each prompt, with none missing.")
-        if len(chosen) != self._count():
-            raise CredmechError(f"The mask has {len(chosen)} values for {self._count()} prompts.")
-        if not chosen.any():
+        if len(is_kept) != self._count():
+            raise CredmechError(f"The mask has {len(is_kept)} values for {self._count()} prompts.")
+        if not is_kept.any():
             raise CredmechError("The mask is False for every prompt.")
-        kept = np.flatnonzero(chosen)
+        kept = np.flatnonzero(is_kept)
         values, first_tokens = self._select(kept)
         labels = None if self.labels is None else self.labels.iloc[kept]
-        some = Activations(
+        subset = Activations(
             values, self.origin, self.n_layers, first_tokens, labels=labels,
             n_vision_layers=self.n_vision_layers, bos=self.bos,
             token_info=self.token_info, tokens=self._tokens_of(kept),
         )  # fmt: skip
-        some.frame_index = None if self.frame_index is None else self.frame_index[kept]
-        some.has_scores = self.has_scores
-        return some
+        subset.frame_index = None if self.frame_index is None else self.frame_index[kept]
+        subset.has_scores = self.has_scores
+        return subset
 
     def _fields(self) -> dict[str, Any]:
         return {
@@ -136,7 +164,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         origin = fields.pop("origin")
         return cls(origin=origin and Origin.from_dict(origin), **fields)
 
-    def _name(self, key: Key) -> str:
+    def _name(self, key: SiteKey) -> str:
         if isinstance(key, tuple):
             kind, layer = key[0], as_whole(key[1], "The layer")
             depth = self.n_vision_layers if Site.of(kind, 0).in_encoder else self.n_layers
@@ -151,13 +179,13 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
         return counts.pop()
 
     def _select(self, kept: Int[np.ndarray, " prompt"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The values and first tokens of those prompts."""
+        """The `values` and `first_tokens` of the kept prompts."""
         values = {
             name: [value[index] for index in kept] if isinstance(value, list) else value[kept]
             for name, value in self._values.items()
         }
         for name, value in values.items():
-            # One query's [head, key] are listed only while their widths differ.
+            # Patterns of one query, [head, key], can be stacked once the prompts are equally long.
             site = site_named(name)
             if site and site.spec.by_key and isinstance(value, list) and value[0].ndim == 2:
                 values[name] = stacked(value)
@@ -172,7 +200,7 @@ class Activations(Saveable, Mapping[str, Any], kind="activations"):
 
 
 def require_unpadded(acts: Any, name: str) -> None:
-    """Refuse what `run_with_cache` keeps of prompts of different lengths."""
+    """Refuse the padded batches that `run_with_cache` gives for prompts of different lengths."""
     is_batch = isinstance(acts, Activations) and acts.tokens and torch.is_tensor(acts[name])
     if is_batch and not name.startswith(VISION) and any(t[0].min() < 0 for t in acts.tokens):
         raise CredmechError(
@@ -182,20 +210,22 @@ def require_unpadded(acts: Any, name: str) -> None:
 
 
 def add_scores(acts: Activations, scores: Float[Tensor, "prompt 2"]) -> None:
-    """Put a readout's `score` and `mass` before the labels."""
+    """Add a readout's `score` and `mass` as the first columns of the labels."""
     table = pd.DataFrame(scores.numpy(), columns=["score", "mass"]).reset_index(names="prompt")
     acts.labels = with_labels(table, acts.labels, "prompt").drop(columns="prompt")
     acts.has_scores = True
 
 
-def common_bos(each: Iterable[bool | None]) -> bool | None:
-    """The `bos` of several prompts together."""
-    found = set(each)
-    return False if False in found else True if found == {True} else None
+def common_bos(flags: Iterable[bool | None]) -> bool | None:
+    """Combine the prompts' `bos` flags: False if any is False, True if all are, otherwise None."""
+    distinct = set(flags)
+    if False in distinct:
+        return False
+    return True if distinct == {True} else None
 
 
 def site_named(name: str) -> Site | None:
-    """The site of that full name. Activations can also be kept under names of the user's own."""
+    """The site with that full name, or None for a name that the user made up."""
     try:
         return Site.parse(name)
     except CredmechError:
@@ -203,7 +233,7 @@ def site_named(name: str) -> Site | None:
 
 
 def stacked(values: list[Tensor]) -> Tensor | list[Tensor]:
-    """One tensor if the shapes allow. An attention pattern is as wide as its prompt is long."""
+    """Stack the tensors if their shapes agree, which attention patterns' need not."""
     return torch.stack(values) if len({value.shape for value in values}) == 1 else values
 
 
@@ -228,21 +258,21 @@ def per_prompt(value: Tensor | list[Tensor]) -> Float[Tensor, "prompt *d"]:
 
 
 def outsize_limit(rows: Float[Tensor, "n *d"]) -> float:
-    """The length past which a first token is outsize, given rows of later tokens."""
+    """The norm above which a first token is outsize, given the activations of later tokens."""
     return _OUTSIZE * float(rows.flatten(1).norm(dim=1).median())
 
 
 def is_outsize(rows: Float[Tensor, "n *d"], limit: float) -> Bool[Tensor, " n"]:
-    """Which of some first tokens' rows are past that limit."""
+    """Whether each row's norm is above the limit."""
     return rows.flatten(1).norm(dim=1) > limit
 
 
 def outsize_share(
     name: str, rows: Float[Tensor, "position *d"], first_position: int
 ) -> Tensor | None:
-    """What a prompt's first token adds to the mean of its rows, if it dwarfs the others.
+    """What an outsize first token adds to the mean of a prompt's rows, or None if there is none.
 
-    That happens in the decoder's stream, not in heads. An image's first patch is like any other.
+    Attention heads and the image encoder's patches are never taken to have one.
     """
     if first_position or len(rows) < 2 or rows.ndim > 2 or name.startswith(VISION):
         return None
@@ -250,14 +280,14 @@ def outsize_share(
 
 
 def without_outsize(name: str, rows: Float[Tensor, "position *d"]) -> Float[Tensor, "kept *d"]:
-    """All of a prompt's rows, less the first if it dwarfs the others."""
+    """A prompt's rows from position 0, without the first if it is outsize."""
     return rows if outsize_share(name, rows, first_position=0) is None else rows[1:]
 
 
-def keep_share(
+def record_share(
     first_tokens: dict[str, Tensor], name: str, index: int, count: int, share: Tensor | None
 ) -> None:
-    """Put a prompt's `outsize_share` among those of `count`. A site with none gets no entry."""
+    """Write a prompt's `outsize_share` into a `[count, d]` tensor for its site, made on demand."""
     if share is not None:
         if name not in first_tokens:
             first_tokens[name] = torch.zeros(count, len(share))

@@ -1,10 +1,10 @@
-"""Any SAELens SAE as the feature tools see it: flat rows in, flat rows out, at a known site."""
+"""One interface to any SAELens SAE: `[n, d]` in and out, with checks of its model and site."""
 
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from jaxtyping import Float
@@ -14,26 +14,28 @@ from torch import Tensor
 from credmech.arguments import Indices, as_index, as_indices, as_list
 from credmech.engine.placing import require_own_output
 from credmech.errors import CredmechError
+from credmech.model.core import Model
 from credmech.model.origin import Origin
 from credmech.prompts import Prompt
-from credmech.sae.rows import Data, Rows, as_rows
+from credmech.sae.rows import ActivationData, SiteRows, as_rows
 from credmech.sites import VISION, Site
 
 if TYPE_CHECKING:
-    from sae_lens import SAE
+    import sae_lens
 
-    from credmech.model.core import Model
+SAE: TypeAlias = "sae_lens.SAE"
+"""For annotations, since sae_lens takes seconds to import."""
 
 DECODER_BLOCK = (
     r"(?:(?:model|transformer|gpt_neox|decoder|language_model|text_model)\.)*(?:layers|h)[._](\d+)"
 )
 """The module names of a decoder's blocks. An image encoder's have other prefixes."""
-_OTHER_NAMES = {
+_HOOK_NAME_ALIASES = {
     DECODER_BLOCK: "resid_post",
     r"blocks\.(\d+)\.hook_out": "resid_post",
     r"blocks\.(\d+)\.hook_in": "resid_pre",
 }
-_CHANGED_BY = {
+_SITES_CHANGED_BY = {
     "fold_value_biases": "hook_(v|z|result)$",
     "refactor_factored_attn_matrices": "hook_(q|k|v|z|result)$",
     "fold_ln": r"ln\w*\.hook_(normalized|out)$",
@@ -41,38 +43,38 @@ _CHANGED_BY = {
 
 
 class BriefOrigin(dict[str, Any]):
-    """`credmech_origin`, whose thousands of numbers would bury all else in printed metadata."""
+    """`credmech_origin` with a short repr, since it holds thousands of numbers."""
 
     def __repr__(self) -> str:
         return f"<origin of {self['name']}>"
 
 
-def bind_sae(sae: "SAE", model: "Model", site: str | None = None) -> "SAE":
+def bind_sae(sae: SAE, model: Model, site: str | None = None) -> SAE:
     """Declare that an SAE belongs to this model, and to `site`, whatever its metadata says.
 
     For an SAE trained on a bare tensor, or one that knows the model under another name.
     """
     metadata = sae.cfg.metadata
-    found = model.sites(Site.parse(site or Coder(sae).require_site()))[0]
+    bound = model.sites(Site.parse(site or Coder(sae).require_site()))[0]
     if metadata.credmech_module and not site:
         with model.anatomy.turn():
-            require_own_output(model, found, metadata.credmech_module)
-    metadata.model_name, metadata.hook_name = model.name, found.name
+            require_own_output(model, bound, metadata.credmech_module)
+    metadata.model_name, metadata.hook_name = model.name, bound.name
     if metadata.credmech_module:
         metadata.credmech_module = None
     metadata.credmech_origin = BriefOrigin(model.origin.to_dict())
     return sae
 
 
-def as_saes(saes: "SAE | Iterable[SAE]") -> list["SAE"]:
-    """One SAE or several, as a list. An SAE can itself be iterated, as SAELens's old triple."""
+def as_saes(saes: "SAE | Iterable[SAE]") -> list[SAE]:
+    """One SAE or several, as a list. A single SAE is iterable too, so it is told by its `cfg`."""
     return [saes] if hasattr(saes, "cfg") else as_list(saes, "saes", ordered=True)
 
 
 class Coder:
     """Wraps an SAE's own `encode` and `decode`, so its architecture and normalisation hold."""
 
-    def __init__(self, sae: "SAE") -> None:
+    def __init__(self, sae: SAE) -> None:
         if not hasattr(sae, "W_dec") or not hasattr(sae, "cfg"):
             raise CredmechError(f"Give a SAELens SAE, as load_sae returns, not {sae!r:.80}.")
         self.sae, self.d_in, self.d_sae = sae, sae.cfg.d_in, sae.cfg.d_sae
@@ -92,7 +94,7 @@ class Coder:
                 "with its fold_activation_norm_scaling_factor or fold_activation_whitening."
             )
         processing, hook = metadata.model_from_pretrained_kwargs or {}, metadata.hook_name or ""
-        for option, sites in _CHANGED_BY.items():
+        for option, sites in _SITES_CHANGED_BY.items():
             if processing.get(option) and re.search(sites, hook):
                 raise CredmechError(
                     f"This SAE was trained on a model that TransformerLens had changed with "
@@ -100,7 +102,7 @@ class Coder:
                     "features would be off. If that option does nothing to this model, take it "
                     "out of sae.cfg.metadata.model_from_pretrained_kwargs."
                 )
-        # TransformerLens can take each row's mean out of the stream, which no LayerNorm notices.
+        # With this option, TransformerLens's residual stream has each token's mean subtracted.
         self._centred = bool(
             processing.get("center_writing_weights")
             and re.search("resid|_out$|hook_embed|hook_result", hook)
@@ -114,9 +116,9 @@ class Coder:
         name = self.metadata.hook_name
         if name is None or self.metadata.hook_head_index is not None:
             return None
-        for pattern, kind in _OTHER_NAMES.items():
-            if found := re.fullmatch(pattern, name):
-                return Site(kind, int(found[1])).name
+        for pattern, kind in _HOOK_NAME_ALIASES.items():
+            if match := re.fullmatch(pattern, name):
+                return Site(kind, int(match[1])).name
         return name if Site.is_name(name) else None
 
     @property
@@ -143,15 +145,15 @@ class Coder:
         return self.site
 
     def require_feature(self, feature: int) -> int:
-        """The feature's number, or an error if there is none such."""
+        """The feature's index, or an error if it is out of range."""
         return as_index(feature, "A feature", self.d_sae, from_end=False)
 
     def require_features(self, features: Indices) -> list[int]:
-        """The numbers of one or more features, each once."""
+        """The indices of one or more distinct features."""
         return as_indices(features, "features", self.d_sae, from_end=False)
 
-    def rows(self, x: Data, groups: ArrayLike | None = None) -> Rows:
-        """The rows of `x` at this SAE's site; an error if it was not trained on their like."""
+    def rows(self, x: ActivationData, groups: ArrayLike | None = None) -> SiteRows:
+        """The rows of `x` at this SAE's site, checked for its model, width and BOS."""
         rows = self.model_rows(x, groups)
         if self.module and rows.origin:
             raise CredmechError(
@@ -165,7 +167,7 @@ class Coder:
             )
         return rows
 
-    def as_trained(self, model: "Model", prompts: list[Prompt]) -> list[Prompt]:
+    def with_bos(self, model: Model, prompts: list[Prompt]) -> list[Prompt]:
         """The prompts, with a BOS before raw text that lacks one if the SAE was trained so."""
         if not self.needs_bos:
             return prompts
@@ -175,47 +177,47 @@ class Coder:
             for n, prompt in enumerate(prompts)
         ]
 
-    def model_rows(self, x: Data, groups: ArrayLike | None = None) -> Rows:
-        """`rows`, of any text: an error only if they are of another model or width."""
+    def model_rows(self, x: ActivationData, groups: ArrayLike | None = None) -> SiteRows:
+        """Like `rows`, but checked only for the model and the width."""
         rows = as_rows(x, self.site, groups)
-        mine, theirs = self.origin, rows.origin
+        sae_origin, origin = self.origin, rows.origin
         if rows.width != self.d_in:
             raise CredmechError(
-                f"The SAE is for {mine or 'a model'} of width {self.d_in}, and these activations "
-                f"are from another: {theirs or 'one'} of width {rows.width}."
+                f"The SAE is for {sae_origin or 'a model'} of width {self.d_in}, and these "
+                f"activations are from another: {origin or 'one'} of width {rows.width}."
             )
-        if mine and theirs and not mine.matches(theirs):
+        if sae_origin and origin and not sae_origin.matches(origin):
             raise CredmechError(
-                f"The SAE is for {mine}, and these activations are from another model. "
-                f"{mine.contrast(theirs)}"
+                f"The SAE is for {sae_origin}, and these activations are from another model. "
+                f"{sae_origin.contrast(origin)}"
             )
         return rows
 
     def encode(self, x: Float[Tensor, "n d"]) -> Float[Tensor, "n d_sae"]:
         """Feature activations in float32, on the SAE's device."""
-        with self._flat():
-            return self.sae.encode(self._inward(x)[0]).float()
+        with self._flat_mode():
+            return self.sae.encode(self._to_input(x)[0]).float()
 
     def reconstruct(
         self, x: Float[Tensor, "n d"]
     ) -> tuple[Float[Tensor, "n d"], Float[Tensor, "n d_sae"]]:
         """The reconstruction, on the device of `x`, and the features behind it."""
-        inward, offset = self._inward(x)
-        with self._flat():
-            features = self.sae.encode(inward)
+        sae_input, offset = self._to_input(x)
+        with self._flat_mode():
+            features = self.sae.encode(sae_input)
             return self.sae.decode(features).to(x) + offset, features
 
     def change(self, x: Float[Tensor, "n d"], values: Mapping[int, float]) -> Float[Tensor, "n d"]:
-        """How far the reconstruction moves when those features take those values."""
-        with self._flat():
+        """The change in the reconstruction when these features are set to these values."""
+        with self._flat_mode():
             # One call decodes both, since an SAE that normalises can decode only once per encode.
-            pair = self.sae.encode(self._inward(x)[0]).repeat(2, 1, 1)
+            pair = self.sae.encode(self._to_input(x)[0]).repeat(2, 1, 1)
             pair[1, :, list(values)] = pair.new_tensor(list(values.values()))
             before, after = self.sae.decode(pair).to(x)
         return after - before
 
     def decoder_lengths(self) -> Float[Tensor, " d_sae"]:
-        """How far a unit of each feature moves the reconstruction, on the CPU."""
+        """The norm of each feature's effective decoder row, on the CPU."""
         if getattr(self.sae.cfg, "rescale_acts_by_decoder_norm", False):
             return torch.ones(self.d_sae)
         return self.sae.W_dec.detach().float().norm(dim=-1).cpu()
@@ -223,23 +225,20 @@ class Coder:
     def removal_estimates(
         self, x: Float[Tensor, "n d"], gradient: Float[Tensor, "n d"]
     ) -> tuple[Float[Tensor, "n d_sae"], Float[Tensor, "n d_sae"]]:
-        """To first order, what zeroing each feature adds to a number with that gradient at `x`.
-
-        The features come second.
-        """
-        with self._flat():
-            features = self.sae.encode(self._inward(x)[0])
+        """The first-order effect on a metric of zeroing each feature, and the features."""
+        with self._flat_mode():
+            features = self.sae.encode(self._to_input(x)[0])
             with torch.enable_grad():
                 decoded = self.sae.decode(leaf := features.detach().requires_grad_())
             (slopes,) = torch.autograd.grad(decoded, leaf, gradient.to(decoded))
         return -slopes.float() * features.float(), features
 
-    def _inward(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _to_input(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         offset = x.mean(-1, keepdim=True) if self._centred else 0.0
         return (x - offset).to(self.sae.W_dec), offset
 
     @contextlib.contextmanager
-    def _flat(self) -> Iterator[None]:
+    def _flat_mode(self) -> Iterator[None]:
         by_head = self.sae.hook_z_reshaping_mode
         if by_head:
             self.sae.turn_off_forward_pass_hook_z_reshaping()

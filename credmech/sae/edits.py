@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
@@ -14,20 +13,17 @@ from credmech.edits.ops import Map, Op, Ranks, Vectors
 from credmech.errors import CredmechError
 from credmech.model.hooks.opaque import opaque_modules
 from credmech.positions import At
-from credmech.sae.coder import Coder
+from credmech.sae.coder import SAE, Coder
 from credmech.sae.frozen import FrozenCoder
 from credmech.sae.tokens import skipped_ids, trained_at
 from credmech.sites import Site
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
 
 _SAE_LIBRARIES = frozenset({"sae_lens", "transformer_lens", "torch"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Splice(Op):
-    """The SAE's reconstruction."""
+    """Replaces activations by the SAE's reconstruction."""
 
     digest_tag = "Splice"
 
@@ -39,7 +35,7 @@ class Splice(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clamp(Op):
-    """h, plus how far the reconstruction moves when some features take these values."""
+    """Adds the change in the reconstruction that setting some features to `values` causes."""
 
     digest_tag = "Clamp"
 
@@ -50,7 +46,7 @@ class Clamp(Op):
         return rows + self.sae.change(rows, dict(self.values))
 
 
-def feature_direction(sae: "SAE", feature: int) -> Direction:
+def feature_direction(sae: SAE, feature: int) -> Direction:
     """A feature's decoder row, for `steer` and `ablate`."""
     coder = Coder(sae)
     vector = sae.W_dec[coder.require_feature(feature)]
@@ -60,23 +56,23 @@ def feature_direction(sae: "SAE", feature: int) -> Direction:
     return direction
 
 
-def splice(sae: "SAE", at: At | None = None) -> Edit:
+def splice(sae: SAE, at: At | None = None) -> Edit:
     """Replace activations by the SAE's reconstruction of them. It runs on the SAE's own device.
 
-    With no `at`, it acts on the SAE's own tokens: the positions that it was trained at, less
-    special tokens such as the BOS, and less a first token whose activation is outsize.
+    With no `at`, it acts on the SAE's own tokens: the positions that it was trained at, except
+    special tokens such as the BOS, and a first token with an outsize norm (an attention sink).
     """
-    coder = held(sae)
+    coder = frozen_coder(sae)
     return edit_for(coder, Splice(coder), at)
 
 
-def clamp(sae: "SAE", values: Mapping[int, float], at: At | None = None) -> Edit:
+def clamp(sae: SAE, values: Mapping[int, float], at: At | None = None) -> Edit:
     """Hold features at fixed values, as in `clamp(sae, {17: 0.0, 204: 8.0})`.
 
     What the SAE fails to reconstruct is kept, so nothing else about the activation changes.
     With no `at`, it acts on the SAE's own tokens, as `splice` does.
     """
-    coder = held(sae)
+    coder = frozen_coder(sae)
     if not isinstance(values, Mapping | pd.Series) or not len(values):
         raise CredmechError(
             f"values must give a number for each feature, as in {{17: 0}}, not {values!r:.80}."
@@ -91,7 +87,7 @@ def clamp(sae: "SAE", values: Mapping[int, float], at: At | None = None) -> Edit
 
 
 def edit_for(coder: Coder, op: Op, at: At | None) -> Edit:
-    """An edit at an SAE's site. Around an SAE that could not be copied, it is a user's function."""
+    """An edit at the SAE's site. If the SAE could not be copied, the op counts as user code."""
     if isinstance(op, Splice | Clamp) and not isinstance(coder, FrozenCoder):
         op = Map(partial(op, ranks=torch.empty(0)))
     site = Site.parse(coder.require_site())
@@ -107,7 +103,7 @@ def edit_for(coder: Coder, op: Op, at: At | None) -> Edit:
     )
 
 
-def held(sae: "SAE") -> Coder:
-    """A copy, unless the user's own hooks or classes are part of the SAE."""
+def frozen_coder(sae: SAE) -> Coder:
+    """A frozen copy of the SAE, or the SAE itself if it has the user's hooks or classes."""
     coder = Coder(sae)
     return coder if opaque_modules(sae, _SAE_LIBRARIES) else FrozenCoder.of(coder)

@@ -4,24 +4,21 @@ import copy
 import warnings
 import weakref
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from credmech.sae.coder import Coder
+from credmech.sae.coder import SAE, Coder
 from credmech.store.digests import digest
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
 
 _copies: "weakref.WeakKeyDictionary[SAE, weakref.ref[FrozenCoder]]" = weakref.WeakKeyDictionary()
 
 
 class FrozenCoder(Coder):
-    """Further training of the SAE, or a change to its config, does not reach this.
+    """A copy that further training of the SAE, or a change to its config, does not affect.
 
-    A 16-bit SAE's copy is in float32: a change is the difference of two large reconstructions.
+    A 16-bit SAE's copy is in float32, since `change` subtracts two large reconstructions.
     """
 
     digest_tag = "FrozenCoder"
@@ -32,25 +29,26 @@ class FrozenCoder(Coder):
         cfg.device = "meta"
         if weights["W_dec"].dtype.itemsize < 4:
             cfg.dtype = "float32"
-        # The original has given any warnings.
+        # Building the original has shown any warnings already.
         with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
             sae = kind(cfg)
-            sae.load_state_dict({k: _wide(v).clone() for k, v in weights.items()}, assign=True)
+            state = {name: _at_least_fp32(weight).clone() for name, weight in weights.items()}
+            sae.load_state_dict(state, assign=True)
             sae.device, cfg.device = device, str(device)
             super().__init__(sae.requires_grad_(False).eval())
 
     @classmethod
     def of(cls, coder: Coder) -> "FrozenCoder":
-        """One copy serves all edits that are made while the SAE stays the same."""
+        """The SAE's copy, which all edits share for as long as the SAE is unchanged."""
         sae = coder.sae
-        held = _copies[sae]() if sae in _copies else None
-        if held is None or not _same(held.sae, sae):
-            held = cls(type(sae), sae.cfg, sae.state_dict())
-            _copies[sae] = weakref.ref(held)
-        return held
+        frozen = _copies[sae]() if sae in _copies else None
+        if frozen is None or not _equal(frozen.sae, sae):
+            frozen = cls(type(sae), sae.cfg, sae.state_dict())
+            _copies[sae] = weakref.ref(frozen)
+        return frozen
 
     def content(self) -> str:
-        """For a digest."""
+        """A digest of the config and weights."""
         return self._digest
 
     @cached_property
@@ -66,18 +64,18 @@ class FrozenCoder(Coder):
         return f"<{self.sae.cfg.architecture()} SAE, {self.d_in} to {self.d_sae}>"
 
 
-def _config(sae: "SAE") -> dict[str, Any]:
+def _config(sae: SAE) -> dict[str, Any]:
     return {key: value for key, value in sae.cfg.to_dict().items() if key != "device"}
 
 
-def _same(a: "SAE", b: "SAE") -> bool:
-    ours, theirs = a.state_dict(), b.state_dict()
-    pairs = ((weight, _wide(theirs[name])) for name, weight in ours.items())
-    return _config(a) | {"dtype": None} == _config(b) | {"dtype": None} and all(
+def _equal(frozen: SAE, original: SAE) -> bool:
+    weights = original.state_dict()
+    pairs = ((w, _at_least_fp32(weights[name])) for name, w in frozen.state_dict().items())
+    return _config(frozen) | {"dtype": None} == _config(original) | {"dtype": None} and all(
         (x.device, x.dtype) == (y.device, y.dtype) and torch.equal(x, y) for x, y in pairs
     )
 
 
-def _wide(weight: Tensor) -> Tensor:
+def _at_least_fp32(weight: Tensor) -> Tensor:
     is_narrow = weight.is_floating_point() and weight.dtype.itemsize < 4
     return weight.detach().float() if is_narrow else weight.detach()

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,26 +12,23 @@ from numpy.typing import ArrayLike
 from credmech import plots
 from credmech.activations.shuffling import prompt_of
 from credmech.results import Result
-from credmech.sae.coder import Coder
-from credmech.sae.rows import Data, Mask, Rows, Spread
-from credmech.sae.tokens import RowFilter, Which
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
+from credmech.sae.coder import SAE, Coder
+from credmech.sae.rows import ActivationData, PromptMask, SiteRows, Spread
+from credmech.sae.tokens import RowFilter, RowsAt, require_some_rows
 
 
 @dataclass(frozen=True, eq=False)
 class Quality(Result, kind="quality"):
-    """An SAE on some rows. An FVU is NaN where the rows do not vary.
+    """An SAE's reconstruction quality. An FVU is NaN where the rows do not vary.
 
     Attributes:
-        fvu: Squared error over variance on the SAE's own tokens, with outliers left out of both.
+        fvu: The fraction of variance unexplained on the SAE's own tokens, without outliers.
         fvu_all: The same over all rows that were given. Outliers, such as the first token's huge
             activations, hold most of the variance, so this says little about the others.
         outliers: The share of all rows that are outliers.
         l0: The mean number of active features on the SAE's own tokens.
-        unused: The share of features that fire on none of those.
-        rows: How many those are.
+        unused: The share of features that fire on none of those tokens.
+        rows: The number of those tokens.
     """
 
     fvu: float
@@ -49,35 +45,38 @@ class Quality(Result, kind="quality"):
 
     def plot(self) -> go.Figure:
         """The measures that are shares, with L0 in the title."""
-        shares = self.table[["fvu", "fvu_all", "outliers", "unused"]].melt(var_name="measure")
-        title = f"L0 {self.l0:.3g} on {self.rows:,} rows"
-        return plots.bars(shares, "measure", "value", title=title, y_title="share")
+        names = ["FVU", "FVU with outliers", "outlier rows", "unused features"]
+        shares = [self.fvu, self.fvu_all, self.outliers, self.unused]
+        table = pd.DataFrame({"measure": names, "share": shares})
+        title = f"SAE quality: L0 = {self.l0:.3g} on {self.rows:,} rows"
+        return plots.dots(table, "measure", "share", title=title)
 
 
-def evaluate_sae(sae: "SAE", x: Data, *, at: Which = None) -> Quality:
-    """Measure any SAE on raw activations: a tensor, a cache or a store. Give it fresh ones.
+def evaluate_sae(sae: SAE, x: ActivationData, *, at: RowsAt = None) -> Quality:
+    """Measure any SAE on raw activations: a tensor, a cache or a store. Use held-out data.
 
     Only the SAE's own tokens count, as in `splice`, unless `at` is "all".
     """
     coder = Coder(sae)
     rows = coder.rows(x)
-    everything, wanted = np.ones(len(rows.groups), dtype=bool), RowFilter(coder.metadata, rows, at)
-    quality = quality_on(coder, rows, wanted, everything, rows.spread(everything, wanted.counts))
-    wanted.require_any(quality.rows)
+    row_filter = RowFilter(coder.metadata, rows, at)
+    spread = rows.spread(rows.all_prompts, row_filter.mask)
+    quality = measure_quality(coder, rows, row_filter, rows.all_prompts, spread)
+    require_some_rows(quality.rows)
     return quality
 
 
-def quality_on(
+def measure_quality(
     coder: Coder,
-    rows: Rows,
-    wanted: RowFilter,
-    prompts: Mask,
+    rows: SiteRows,
+    row_filter: RowFilter,
+    prompts: PromptMask,
     spread: Spread,
     n_seen: ArrayLike = 0,
 ) -> Quality:
     """The quality on those prompts' rows, streamed and summed in float64.
 
-    Each prompt's first `n_seen` rows count only among all rows.
+    Each prompt's first `n_seen` rows, which training saw, count only in `fvu_all` and `outliers`.
     """
     first_new = rows.starts[:-1].copy()
     first_new[prompts] += np.asarray(n_seen)
@@ -85,20 +84,21 @@ def quality_on(
     count, error, square = torch.zeros(3, 2, dtype=torch.float64)
     total = torch.zeros(2, rows.width, dtype=torch.float64)
     fires = torch.zeros(coder.d_sae, dtype=torch.int64)
-    n_wanted = n_outliers = 0
+    n_counted = n_outliers = 0
     for numbers, x in rows.chunks(prompts):
         reconstruction, features = coder.reconstruct(x)
         centred = (x - spread.mean).double()
         distance = centred.norm(dim=1)
         is_new = torch.from_numpy(numbers >= first_new[prompt_of(rows.starts, numbers)])
-        is_wanted, is_outlier = wanted.counts(numbers, x) & is_new, distance > spread.limit
-        n_wanted, n_outliers = n_wanted + int(is_wanted.sum()), n_outliers + int(is_outlier.sum())
-        counted = torch.stack([is_wanted & ~is_outlier, distance >= 0]).double()
-        count += counted.sum(1)
-        error += counted @ (reconstruction - x).double().square().sum(1)
-        square += counted @ distance.square()
-        total += counted @ centred
-        features[~is_wanted.to(features.device)] = 0
+        is_counted, is_outlier = row_filter.mask(numbers, x) & is_new, distance > spread.limit
+        n_counted += int(is_counted.sum())
+        n_outliers += int(is_outlier.sum())
+        weights = torch.stack([is_counted & ~is_outlier, distance >= 0]).double()
+        count += weights.sum(1)
+        error += weights @ (reconstruction - x).double().square().sum(1)
+        square += weights @ distance.square()
+        total += weights @ centred
+        features[~is_counted.to(features.device)] = 0
         fires += features.count_nonzero(dim=0).cpu()
     variance = square - total.square().sum(1) / count
     fvu = torch.where(variance > 1e-9 * square, error / variance, math.nan)
@@ -106,7 +106,7 @@ def quality_on(
         fvu=float(fvu[0]),
         fvu_all=float(fvu[1]),
         outliers=float(n_outliers / count[1]),
-        l0=float(fires.sum().double() / n_wanted),
+        l0=float(fires.sum().double() / n_counted),
         unused=float((fires == 0).double().mean()),
-        rows=n_wanted,
+        rows=n_counted,
     )

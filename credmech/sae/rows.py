@@ -1,4 +1,4 @@
-"""One site's activations, whatever holds them: a tensor, a cache or a store."""
+"""One site's activations as a flat matrix, read from a tensor, a cache or a store."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from credmech.activations.shuffling import RowNumbers, prompt_of, shuffled_batches
+from credmech.activations.shuffling import RowNumbers, prompt_of
 from credmech.activations.store import ActivationStore
 from credmech.activations.values import Activations
 from credmech.errors import CredmechError
@@ -22,11 +22,11 @@ from credmech.prompts.labels import per_prompt_values
 from credmech.sites import VISION, Site
 from credmech.stats.samples import group_codes
 
-Data = Float[Tensor, "row *d"] | Sequence[Tensor] | Mapping[str, Any]
-Mask = Bool[np.ndarray, " prompt"]
+ActivationData = Float[Tensor, "row *d"] | Sequence[Tensor] | Mapping[str, Any]
+PromptMask = Bool[np.ndarray, " prompt"]
 
-# A row this many times further from the median row than is usual is an outlier. The first token of
-# most language models is: in GPT-2 it lies 60 times as far out, and holds over 95% of the variance.
+# An outlier lies over this many times the median distance from the median row. Most language
+# models' first token is one: in GPT-2 it lies 60 times as far, and holds over 95% of the variance.
 OUTLIER = 10.0
 MAX_HELD_OUT_ROWS = 100_000
 _SAMPLE_ROWS = 4096
@@ -35,7 +35,7 @@ _ROWS_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class Spread:
-    """The ordinary rows' mean, their root-mean-square distance from it, and their outer limit."""
+    """The mean and RMS distance from it of non-outliers, and the distance that marks outliers."""
 
     mean: Float[Tensor, " d"]
     radius: float
@@ -43,10 +43,10 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Flat rows. Prompt `i`, of `groups[i]`, has rows `starts[i]` to `starts[i + 1]`.
+class SiteRows:
+    """A row for each token. Prompt `i`, in `groups[i]`, has rows `starts[i]` to `starts[i + 1]`.
 
-    `tokens(prompts)` gives each one's positions and token ids. A bare tensor's ids are -1.
+    `tokens(prompts)` returns each prompt's positions and token ids. A bare tensor's ids are -1.
     """
 
     read_stored: Callable[[RowNumbers], Float[Tensor, "row d"]]
@@ -60,16 +60,21 @@ class Rows:
     token_info: TokenInfo | None
     tokens: Callable[[list[int]], list[Int[np.ndarray, "2 row"]]]
 
+    @property
+    def all_prompts(self) -> PromptMask:
+        """A mask that selects every prompt."""
+        return np.ones(len(self.groups), dtype=bool)
+
     def read(self, rows: RowNumbers) -> Float[Tensor, "row d"]:
-        """Those rows in float32."""
+        """The rows with these numbers, in float32."""
         return self.read_stored(rows).float()
 
-    def count(self, prompts: Mask) -> int:
+    def count(self, prompts: PromptMask) -> int:
         """How many rows those prompts have."""
         return int(np.diff(self.starts)[prompts].sum())
 
     def chunks(
-        self, prompts: Mask | None = None
+        self, prompts: PromptMask | None = None
     ) -> Iterator[tuple[RowNumbers, Float[Tensor, "n d"]]]:
         """Row numbers and rows of those prompts, or of all, in order and a few at a time."""
         total, stride = int(self.starts[-1]), 64 * _ROWS_AT_ONCE
@@ -79,36 +84,31 @@ class Rows:
             for at in range(0, len(rows), _ROWS_AT_ONCE):
                 yield rows[at : at + _ROWS_AT_ONCE], self.read(rows[at : at + _ROWS_AT_ONCE])
 
-    def batches(self, prompts: Mask, size: int, seed: int, skip: int = 0) -> Iterator[Tensor]:
-        """Shuffled batches of those prompts' rows, without end, in their stored dtype."""
-        return shuffled_batches(
-            self.read_stored, self.starts, prompts, size, seed=seed, epochs=None, skip=skip
-        )
-
-    def held_out(self, share: float) -> Mask:
+    def held_out(self, share: float) -> PromptMask:
         """Set aside about that share of the groups. The choice is the same for every seed."""
         return hold_out(self.groups, int(self.starts[-1]), share)
 
-    def sample(self, prompts: Mask, size: int = _SAMPLE_ROWS) -> RowNumbers:
+    def sample(self, prompts: PromptMask, size: int = _SAMPLE_ROWS) -> RowNumbers:
         """The numbers of up to `size` rows, drawn evenly from those prompts."""
         ends = np.where(prompts, np.diff(self.starts), 0).cumsum()
         drawn = np.random.default_rng(0).choice(ends[-1], min(size, ends[-1]), replace=False)
         drawn.sort()
-        owners = np.searchsorted(ends, drawn, side="right")
-        return self.starts[owners + 1] - (ends[owners] - drawn)
+        prompt_of_row = np.searchsorted(ends, drawn, side="right")
+        return self.starts[prompt_of_row + 1] - (ends[prompt_of_row] - drawn)
 
-    def spread(self, prompts: Mask, counts: Callable[..., Tensor] | None = None) -> Spread:
-        """Measure those prompts' rows on a sample, in a way that outliers cannot sway.
+    def spread(self, prompts: PromptMask, select: Callable[..., Tensor] | None = None) -> Spread:
+        """Estimate the prompts' `Spread` from a sample, robustly to outliers.
 
-        `counts(numbers, rows)` narrows the sample, unless it would leave too few different rows.
+        `select(numbers, rows)` filters the sample, unless that leaves too few distinct rows.
         """
-        sample = self.read(numbers := self.sample(prompts))
-        if counts and len((narrowed := sample[counts(numbers, sample)])[:, 0].unique()) > 2:
-            sample = narrowed
-        middle = sample.median(0).values
-        distance = (sample - middle).norm(dim=1)
+        numbers = self.sample(prompts)
+        sample = self.read(numbers)
+        if select and len((selected := sample[select(numbers, sample)])[:, 0].unique()) > 2:
+            sample = selected
+        median = sample.median(0).values
+        distance = (sample - median).norm(dim=1)
         # Repeated rows say nothing about the spread, nor do those that differ only by rounding.
-        distinct = distance[distance > 1e-6 * middle.norm()].unique()
+        distinct = distance[distance > 1e-6 * median.norm()].unique()
         if not len(distinct):
             raise CredmechError(f"The rows at {self.site or 'this site'} are all the same.")
         limit = OUTLIER * float(distinct.median())
@@ -117,22 +117,24 @@ class Rows:
         return Spread(mean, float((ordinary - mean).norm(dim=1).square().mean().sqrt()), limit)
 
 
-def hold_out(groups: Int[np.ndarray, " prompt"], n_rows: int, share: float) -> Mask:
-    """`Rows.held_out`, for prompts with that many rows in all."""
+def hold_out(groups: Int[np.ndarray, " prompt"], n_rows: int, share: float) -> PromptMask:
+    """Choose about `share` of the groups, and at most about `MAX_HELD_OUT_ROWS` of `n_rows`."""
     names, codes = np.unique(groups, return_inverse=True)
     if share and len(names) < 2:
         raise CredmechError(
             "All rows come from one prompt, image or group, so none can be held out. "
             "Give more data, or held_out=0."
         )
-    wanted = round(len(names) * min(share, MAX_HELD_OUT_ROWS / n_rows))
-    wanted = min(max(wanted, 2 if len(names) >= 4 else 1), len(names) - 1) if share else 0
+    count = round(len(names) * min(share, MAX_HELD_OUT_ROWS / n_rows))
+    count = min(max(count, 2 if len(names) >= 4 else 1), len(names) - 1) if share else 0
     # By first appearance, so that the split does not depend on what the groups are called.
     order = np.unique(codes, return_index=True)[1].argsort()
-    return np.isin(codes, np.random.default_rng(0).permutation(order)[:wanted])
+    return np.isin(codes, np.random.default_rng(0).permutation(order)[:count])
 
 
-def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -> Rows:
+def as_rows(
+    x: ActivationData, site: str | None = None, groups: ArrayLike | None = None
+) -> SiteRows:
     """Take `[row, d]`, a `[position, d]` for each prompt, or one site of a cache or a store."""
     site = None if site is None else Site.parse(site).name
     if isinstance(x, Mapping):
@@ -142,16 +144,16 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
         if site not in list(x):
             raise CredmechError(f"There is nothing at {site}; these hold {', '.join(x)}.")
     if site and Site.parse(site).spec.by_key:
-        raise CredmechError(f"{site} is as wide as its prompt is long, so no SAE can read it.")
+        raise CredmechError(f"{site} varies in width with its prompt, so no SAE can read it.")
     if isinstance(x, ActivationStore):
         store, name = x, str(site)
 
         def read(rows: RowNumbers) -> Tensor:
             return store.read_stored(name, rows).flatten(1)
 
-        starts, own, fingerprint = x.starts, x.groups, lambda: store.fingerprint
+        starts, codes, fingerprint = x.starts, x.groups, lambda: store.fingerprint
     else:
-        values, lengths = _flat(_unpadded(x, str(site)) if isinstance(x, Mapping) else x, site)
+        values, lengths = _flatten(_unpadded(x, str(site)) if isinstance(x, Mapping) else x, site)
 
         def read(rows: RowNumbers) -> Tensor:
             return values.index_select(0, torch.from_numpy(rows).to(values.device)).float().cpu()
@@ -162,29 +164,29 @@ def as_rows(x: Data, site: str | None = None, groups: ArrayLike | None = None) -
                 digest.update(part.float().cpu().numpy().tobytes())
             return digest.hexdigest()
 
-        starts, own = np.concatenate([[0], lengths.cumsum()]), np.arange(len(lengths))
+        starts, codes = np.concatenate([[0], lengths.cumsum()]), np.arange(len(lengths))
         if isinstance(x, Activations) and groups is None:
-            own = _first_copies(x, values.split(lengths.tolist()))
+            codes = _duplicate_groups(x, values.split(lengths.tolist()))
     if groups is not None:
-        own = group_codes(per_prompt_values(x, groups), len(starts) - 1)
+        codes = group_codes(per_prompt_values(x, groups), len(starts) - 1)
     width = read(np.zeros(1, dtype=np.int64)).shape[1]
     origin, bos = getattr(x, "origin", None), getattr(x, "bos", None)
     info, tokens = getattr(x, "token_info", None), partial(_tokens, x, site, starts)
-    return Rows(read, starts, own, width, site, origin, bos, fingerprint, info, tokens)
+    return SiteRows(read, starts, codes, width, site, origin, bos, fingerprint, info, tokens)
 
 
 def _unpadded(acts: Mapping[str, Any], site: str) -> Any:
-    """`run_with_cache` keeps whole batches."""
+    """A site's values, without the padding that `run_with_cache` keeps."""
     values, tokens = acts[site], getattr(acts, "tokens", None)
     if not tokens or isinstance(values, list) or site.startswith(VISION):
         return values
     return [rows[positions >= 0] for rows, (positions, _) in zip(values, tokens, strict=True)]
 
 
-def _first_copies(cache: Activations, prompts: Sequence[Tensor]) -> Int[np.ndarray, " prompt"]:
-    """The first prompt that each is a copy of, so that none is held out while its copy is seen.
+def _duplicate_groups(cache: Activations, prompts: Sequence[Tensor]) -> Int[np.ndarray, " prompt"]:
+    """Give identical prompts one group, so that none is held out while its copy is trained on.
 
-    Whole texts go by their tokens, since another batch may round their rows otherwise.
+    Whole texts are compared by their tokens, since another batch may round their rows differently.
     """
     contents, info = list(prompts), cache.token_info
     if cache.tokens and info and info["at"] == "all" and not cache.n_vision_layers:
@@ -196,7 +198,9 @@ def _first_copies(cache: Activations, prompts: Sequence[Tensor]) -> Int[np.ndarr
     return np.array([firsts.setdefault(key, number) for number, key in enumerate(keys)])
 
 
-def _tokens(x: Data, site: str | None, starts: RowNumbers, prompts: list[int]) -> list[np.ndarray]:
+def _tokens(
+    x: ActivationData, site: str | None, starts: RowNumbers, prompts: list[int]
+) -> list[np.ndarray]:
     spans = [np.arange(starts[prompt], starts[prompt + 1]) for prompt in prompts]
     if isinstance(x, ActivationStore) and prompts:
         table = x.provenance(np.concatenate(spans))[["position", "token_id"]].to_numpy().T
@@ -207,19 +211,19 @@ def _tokens(x: Data, site: str | None, starts: RowNumbers, prompts: list[int]) -
     return [np.stack([span - span[:1], np.full_like(span, -1)]) for span in spans]
 
 
-def _flat(given: Any, site: str | None) -> tuple[Tensor, Int[np.ndarray, " prompt"]]:
+def _flatten(x: Any, site: str | None) -> tuple[Tensor, Int[np.ndarray, " prompt"]]:
     axes = len(Site.parse(site).spec.shape) if site else 1
-    if isinstance(given, list | tuple) and given:
-        values = torch.cat([torch.as_tensor(part).detach() for part in given])
-        lengths = np.array([len(part) for part in given])
-    elif isinstance(given, Tensor | np.ndarray) and given.ndim == axes + 2:
-        values = torch.as_tensor(given).detach().flatten(0, 1)
-        lengths = np.full(len(given), given.shape[1])
-    elif isinstance(given, Tensor | np.ndarray) and given.ndim:
-        values, lengths = torch.as_tensor(given).detach(), np.ones(len(given), dtype=np.int64)
+    if isinstance(x, list | tuple) and x:
+        values = torch.cat([torch.as_tensor(part).detach() for part in x])
+        lengths = np.array([len(part) for part in x])
+    elif isinstance(x, Tensor | np.ndarray) and x.ndim == axes + 2:
+        values = torch.as_tensor(x).detach().flatten(0, 1)
+        lengths = np.full(len(x), x.shape[1])
+    elif isinstance(x, Tensor | np.ndarray) and x.ndim:
+        values, lengths = torch.as_tensor(x).detach(), np.ones(len(x), dtype=np.int64)
     else:
         raise CredmechError(
-            f"Give activations as a tensor, a cache or a store from open_store, not {given!r:.80}."
+            f"Give activations as a tensor, a cache or a store from open_store, not {x!r:.80}."
         )
     if not 2 <= values.ndim <= axes + 1 or not values.numel():
         raise CredmechError(f"Activations must be [row, d], not of shape {list(values.shape)}.")

@@ -1,24 +1,21 @@
-"""SAEs on disk, in SAELens's format and through its own API.
+"""Save and load SAEs in SAELens's format, through its own API.
 
-`cfg.json` gets two more fields, with checksums of the weights and of itself. SAELens passes over
-them as it loads, so an SAE that it saves again has none, and is taken as any other of its own.
+`cfg.json` gets two more fields, with checksums of the weights and of itself. SAELens ignores them
+and does not write them back, so an SAE that it saves again loads like any of its own.
 """
 
 import json
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from safetensors import SafetensorError
 
 from credmech.errors import CredmechError
 from credmech.sae import sparsify
-from credmech.sae.coder import BriefOrigin
+from credmech.sae.coder import SAE, BriefOrigin
 from credmech.sae.devices import usable_device
 from credmech.store import files, seals
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
 
 FORMAT_VERSION = 2
 CONFIG_NAME, WEIGHTS_NAME = "cfg.json", "sae_weights.safetensors"
@@ -27,9 +24,9 @@ _ADVICE = "Restore it from a copy, or delete the SAE's folder to train it again.
 
 
 def save_sae(
-    sae: "SAE", folder: files.PathLike, format: Literal["sae_lens", "sparsify"] = "sae_lens"
+    sae: SAE, folder: files.PathLike, format: Literal["sae_lens", "sparsify"] = "sae_lens"
 ) -> None:
-    """Save for `load_sae` or `sae_lens.SAE.load_from_disk`. A kill never leaves half an SAE.
+    """Save for `load_sae` or `sae_lens.SAE.load_from_disk`. It never leaves half an SAE.
 
     It replaces an SAE that credmech saved in `folder`, and no other. `format="sparsify"` writes a
     TopK SAE for EleutherAI's `Sae.load_from_disk` instead, into a folder that holds no SAE.
@@ -42,7 +39,7 @@ def save_sae(
         raise CredmechError(f'format is "sae_lens" or "sparsify", not {format!r}.')
 
 
-def load_sae(folder: files.PathLike, device: str = "cpu") -> "SAE":
+def load_sae(folder: files.PathLike, device: str = "cpu") -> SAE:
     """Load an SAE that credmech, SAELens or EleutherAI's sparsify saved."""
     usable_device(device)
     folder = Path(folder)
@@ -56,21 +53,9 @@ def has_sae(folder: files.PathLike) -> bool:
     return (Path(folder) / CONFIG_NAME).is_file()
 
 
-def weights_checksum(folder: Path) -> str:
-    """What work that rests on a saved SAE knows it by. A damaged SAE is an error."""
-    own, weights = _own_field(folder), folder / WEIGHTS_NAME
-    found = seals.file_checksum(weights) if weights.is_file() else None
-    if found is None or (own and found != own["weights"]):
-        raise CredmechError(
-            f"{weights} is missing or damaged, or is not the one that its {CONFIG_NAME} was saved "
-            f"with. {_ADVICE}"
-        )
-    return found
-
-
-def write_sae(sae: "SAE", folder: Path, place: str | None) -> None:
-    """`save_sae` within a run. `place` is a digest that says which of the run's SAEs it is."""
-    if has_sae(folder) and not _is_ours(folder / CONFIG_NAME):
+def write_sae(sae: SAE, folder: Path, place: str | None) -> None:
+    """Save in SAELens's format. `place` is a digest that ties the SAE to a folder of a run."""
+    if has_sae(folder) and not _written_by_credmech(folder / CONFIG_NAME):
         raise CredmechError(
             f"{folder / CONFIG_NAME} was not written by credmech, and is left as it is. Choose "
             "another folder, or delete it."
@@ -81,9 +66,9 @@ def write_sae(sae: "SAE", folder: Path, place: str | None) -> None:
             # safetensors makes a file that only its owner can read.
             shutil.copymode(drafts / CONFIG_NAME, drafts / WEIGHTS_NAME)
             weights = seals.file_checksum(drafts / WEIGHTS_NAME)
-            own = {"format_version": FORMAT_VERSION, "weights": weights, "place": place}
-            config = files.read_json(drafts / CONFIG_NAME) | {_FIELD: own}
-            # A folder holds an SAE when it has a config, so that goes first and comes last.
+            record = {"format_version": FORMAT_VERSION, "weights": weights, "place": place}
+            config = files.read_json(drafts / CONFIG_NAME) | {_FIELD: record}
+            # The config marks a finished SAE, so it is removed first and written last.
             (folder / CONFIG_NAME).unlink(missing_ok=True)
             files.move(drafts / WEIGHTS_NAME, folder / WEIGHTS_NAME)
             _config_seal(folder).write_json(config)
@@ -94,34 +79,36 @@ def write_sae(sae: "SAE", folder: Path, place: str | None) -> None:
         ) from error
 
 
-def read_sae(
-    folder: Path, place: str | None, *, device: str = "cpu", sealed: bool = False
-) -> "SAE":
-    """`load_sae` for the SAE of a `place`. It must have checksums if `sealed`."""
+def read_sae(folder: Path, place: str | None, *, device: str = "cpu", sealed: bool = False) -> SAE:
+    """Load what `write_sae` saved for `place`. With `sealed`, it must have checksums."""
     if not has_sae(folder):
-        within = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_NAME}"))
-        hint = f" Give a folder within it, such as {within[0]}." if within else ""
+        subfolders = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_NAME}"))
+        hint = f" Give a folder within it, such as {subfolders[0]}." if subfolders else ""
         raise CredmechError(f"{folder} holds no finished SAE: it has no {CONFIG_NAME}.{hint}")
-    own = _own_field(folder)
-    if (own and place not in (None, own["place"])) or (sealed and not own):
+    record = _credmech_record(folder)
+    if (record and place not in (None, record["place"])) or (sealed and not record):
         raise CredmechError(
             f"{folder / CONFIG_NAME} and its {WEIGHTS_NAME} do not belong here: they were saved "
             f"for other work. {_ADVICE}"
         )
-    if own:
-        weights_checksum(folder)
-    from sae_lens import SAE
+    weights = folder / WEIGHTS_NAME
+    if record and not (weights.is_file() and seals.file_checksum(weights) == record["weights"]):
+        raise CredmechError(
+            f"{weights} is missing or damaged, or is not the one that its {CONFIG_NAME} was saved "
+            f"with. {_ADVICE}"
+        )
+    import sae_lens
 
     try:
-        return _with_brief_origin(SAE.load_from_disk(folder, device=device))
+        return _with_brief_origin(sae_lens.SAE.load_from_disk(folder, device=device))
     except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
         raise CredmechError(
-            f"{folder / WEIGHTS_NAME} or its {CONFIG_NAME} is damaged, or not in SAELens's format "
-            f"({error!r}). {_ADVICE}"
+            f"{weights} or its {CONFIG_NAME} is damaged, or not in SAELens's format ({error!r}). "
+            f"{_ADVICE}"
         ) from error
 
 
-def _with_brief_origin(sae: "SAE") -> "SAE":
+def _with_brief_origin(sae: SAE) -> SAE:
     if origin := sae.cfg.metadata.credmech_origin:
         sae.cfg.metadata.credmech_origin = BriefOrigin(origin)
     return sae
@@ -131,22 +118,22 @@ def _config_seal(folder: Path) -> seals.Seal:
     return seals.Seal(folder / CONFIG_NAME, "an SAE's config", required=False, advice=_ADVICE)
 
 
-def _own_field(folder: Path) -> dict[str, Any] | None:
-    """What credmech added to the config, checked. Version 1 added nothing."""
+def _credmech_record(folder: Path) -> dict[str, Any] | None:
+    """The field that credmech added to the config, verified. Version 1 added none."""
     seal = _config_seal(folder)
     if not isinstance(config := files.read_json(seal.path), dict):
         raise seal.damaged("it does not describe an SAE")
-    own = config.get(_FIELD)
-    if isinstance(own, dict) and own.get("format_version", 0) > FORMAT_VERSION:
+    record = config.get(_FIELD)
+    if isinstance(record, dict) and record.get("format_version", 0) > FORMAT_VERSION:
         raise CredmechError(
-            f"{seal.path} has format version {own['format_version']}; upgrade credmech to read it."
+            f"{seal.path} has format version {record['format_version']}. Upgrade credmech."
         )
-    seal.required = own is not None
+    seal.required = record is not None
     seal.read_json()
-    return own
+    return record
 
 
-def _is_ours(path: Path) -> bool:
+def _written_by_credmech(path: Path) -> bool:
     try:
         config = json.loads(path.read_bytes())
         return _FIELD in config or config["metadata"]["credmech_version"] == 1

@@ -2,37 +2,35 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from credmech.errors import CredmechError
-from credmech.sae.coder import DECODER_BLOCK, Coder
+from credmech.sae.coder import DECODER_BLOCK, SAE, Coder
 from credmech.store import files
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
 
 CONFIG_NAME, WEIGHTS_NAME = "cfg.json", "sae.safetensors"
 _FIELD = "credmech"
 _METADATA = ["hook_name", "prepend_bos", "context_size", "model_name"]
 _METADATA += ["credmech_origin", "credmech_module", "credmech_at"]
 _METADATA += ["seqpos_slice", "exclude_special_tokens"]
-_RUN_CONFIG = "config.json"
 _BLOCK = re.compile(DECODER_BLOCK + r"(?:\.(mlp|attn|self_attn|attention))?")
 _KINDS = {None: "resid_post", "mlp": "mlp_out"}
 
 
-def read(folder: Path, device: str) -> "SAE":
-    """SAELens's converter rounds to bfloat16, claims a BOS, and takes only some folders' names."""
+def read(folder: Path, device: str) -> SAE:
+    """Load a sparsify SAE as a SAELens `TopKSAE`.
+
+    SAELens's own converter rounds to bfloat16, assumes a BOS, and accepts only some folder names.
+    """
     from sae_lens import TopKSAE, TopKSAEConfig
     from sae_lens.saes.sae import SAEMetadata
 
     folder = folder.absolute()
     config = files.read_json(folder / CONFIG_NAME)
-    run_path = folder.parent / _RUN_CONFIG
+    run_path = folder.parent / "config.json"
     run = files.read_json(run_path) if run_path.is_file() else {}
     if config.get("transcode") or config.get("skip_connection") or run.get("transcode"):
         raise CredmechError(f"{folder} holds a transcoder, which maps one site to another.")
@@ -68,18 +66,18 @@ def read(folder: Path, device: str) -> "SAE":
     return sae.to(device=device, dtype=torch.float32)
 
 
-def write(sae: "SAE", folder: Path) -> None:
-    """Its config goes last, so that a kill leaves no SAE."""
+def write(sae: SAE, folder: Path) -> None:
+    """Save a TopK SAE for sparsify. The config goes last, so an interruption leaves no SAE."""
     cfg = sae.cfg
     if cfg.architecture() != "topk" or cfg.normalize_activations != "none":
         raise CredmechError("sparsify has only TopK SAEs that take their input unscaled.")
     if (cfg.metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights"):
-        raise CredmechError("This SAE reads a stream that TransformerLens has centred.")
+        raise CredmechError("sparsify cannot hold an SAE trained with center_writing_weights.")
     if (folder / CONFIG_NAME).exists():
-        raise CredmechError(f"{folder / CONFIG_NAME} is left as it is. Choose another folder.")
-    site, named = Coder(sae).site, _hook_name(folder.absolute().name)
-    if site and named and site != named:
-        raise CredmechError(f"In sparsify, {folder.name} is {named}, and this SAE reads {site}.")
+        raise CredmechError(f"{folder} holds an SAE, which is left as it is. Choose another.")
+    site, folder_site = Coder(sae).site, _hook_name(folder.absolute().name)
+    if site and folder_site and site != folder_site:
+        raise CredmechError(f"In sparsify, {folder.name} is {folder_site}, not the SAE's {site}.")
     W_enc, W_dec, b_enc, b_dec = sae.W_enc.T, sae.W_dec, sae.b_enc, sae.b_dec
     if not cfg.apply_b_dec_to_input:
         b_enc = b_enc + W_enc @ b_dec
@@ -89,16 +87,15 @@ def write(sae: "SAE", folder: Path) -> None:
     weights = {"encoder.weight": W_enc, "encoder.bias": b_enc, "W_dec": W_dec, "b_dec": b_dec}
     files.write_tensors(folder / WEIGHTS_NAME, weights)
     config = {"activation": "topk", "d_in": cfg.d_in, "num_latents": cfg.d_sae, "k": cfg.k}
-    # sparsify passes over a field that it does not know.
-    own = {key: cfg.metadata.get(key) for key in _METADATA}
-    own = {key: value for key, value in own.items() if value is not None}
-    files.write_json(folder / CONFIG_NAME, config | {"normalize_decoder": False, _FIELD: own})
+    # sparsify ignores fields that it does not know.
+    metadata = {key: cfg.metadata[key] for key in _METADATA if cfg.metadata.get(key) is not None}
+    files.write_json(folder / CONFIG_NAME, config | {"normalize_decoder": False, _FIELD: metadata})
 
 
 def _hook_name(module: str) -> str | None:
-    """The site that a module's output is, if its name tells."""
+    """The hook name of a module's output, or None if the module's name is not recognised."""
     if module in ("embed_tokens", "embed_in", "wte"):
         return "hook_embed"
-    if found := _BLOCK.fullmatch(module):
-        return f"blocks.{found[1]}.hook_{_KINDS.get(found[2], 'attn_out')}"
+    if block := _BLOCK.fullmatch(module):
+        return f"blocks.{block[1]}.hook_{_KINDS.get(block[2], 'attn_out')}"
     return None

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -17,10 +16,7 @@ from credmech.arguments import as_real
 from credmech.errors import CredmechError
 from credmech.model.origin import common_origin
 from credmech.results import Result
-from credmech.sae.coder import Coder, as_saes
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
+from credmech.sae.coder import SAE, Coder, as_saes
 
 _ROWS_AT_ONCE = 1024
 
@@ -29,8 +25,8 @@ _ROWS_AT_ONCE = 1024
 class Stability(Result, kind="stability"):
     """Each feature's match in every other SAE.
 
-    `table` has `sae`, `feature`, `other`, `match`, `cosine` and `mutual`: the match is the nearest
-    decoder row, and is mutual, so one to one, if the feature is the nearest to it in turn.
+    `table` has `sae`, `feature`, `other`, `match`, `cosine` and `mutual`. The match is the nearest
+    decoder row of the other SAE, and is mutual if the feature is in turn the nearest to it.
     """
 
     table: pd.DataFrame
@@ -46,22 +42,24 @@ class Stability(Result, kind="stability"):
         return float((self.table["mutual"] & (self.table["cosine"] >= cosine)).mean())
 
     def plot(self) -> go.Figure:
-        """The share of features that are shared, against the cosine asked for."""
+        """The share of features with a mutual match, against the cosine threshold."""
         levels = [step / 50 for step in range(51)]
         curve = pd.DataFrame({"cosine": levels, "shared": map(self.shared, levels)})
-        return plots.curves(curve, "cosine", "shared", y_title="share with a mutual match")
+        x_title, y_title = "minimum cosine between decoder rows", "share of features that match"
+        return plots.curves(curve, "cosine", "shared", x_title=x_title, y_title=y_title)
 
 
-def feature_stability(saes: Iterable["SAE"]) -> Stability:
+def feature_stability(saes: Iterable[SAE]) -> Stability:
     """Match the features of SAEs for one site, such as several seeds, by decoder cosine."""
     saes = as_saes(saes)
     coders = [Coder(sae) for sae in saes]
     if len(coders) < 2:
         raise CredmechError("Stability takes at least two SAEs.")
     common_origin(*(coder.origin for coder in coders))
-    for what, found in (("widths", {c.d_in for c in coders}), ("sites", {c.site for c in coders})):
-        if len(known := sorted(map(str, found - {None}))) > 1:
-            raise CredmechError(f"These SAEs are for different {what}: {' and '.join(known)}.")
+    widths, sites = {coder.d_in for coder in coders}, {coder.site for coder in coders}
+    for name, values in {"widths": widths, "sites": sites}.items():
+        if len(known := sorted(map(str, values - {None}))) > 1:
+            raise CredmechError(f"These SAEs are for different {name}: {' and '.join(known)}.")
     frames = []
     for pair in itertools.combinations(range(len(saes)), 2):
         cosines, matches = _nearest(*(saes[index].W_dec.detach() for index in pair))
@@ -84,14 +82,13 @@ def _nearest(
 ) -> tuple[list[Float[Tensor, " feature"]], list[Int[Tensor, " feature"]]]:
     """The best cosine and its index for each row of `a` in `b`, and for each of `b` in `a`."""
     b = normalize(b.to(a.device, torch.float32))
-    across, down = [], []
-    for part in a.split(_ROWS_AT_ONCE):
-        cosines = normalize(part.float()) @ b.T
-        across.append(cosines.max(1))
-        down.append(cosines.max(0))
-    best, parts = torch.stack([found.values for found in down]).max(0)
-    within = torch.stack([found.indices for found in down]).gather(0, parts[None])[0]
-    return (
-        [torch.cat([found.values for found in across]).cpu(), best.cpu()],
-        [torch.cat([f.indices for f in across]).cpu(), (parts * _ROWS_AT_ONCE + within).cpu()],
-    )
+    for_a, for_b = [], []
+    for chunk in a.split(_ROWS_AT_ONCE):
+        cosines = normalize(chunk.float()) @ b.T
+        for_a.append(cosines.max(1))
+        for_b.append(cosines.max(0))
+    a_cosines, a_matches = (torch.cat(parts).cpu() for parts in zip(*for_a, strict=True))
+    by_chunk, indices = (torch.stack(parts).cpu() for parts in zip(*for_b, strict=True))
+    b_cosines, chunks = by_chunk.max(0)
+    b_matches = chunks * _ROWS_AT_ONCE + indices.gather(0, chunks[None])[0]
+    return [a_cosines, b_cosines], [a_matches, b_matches]

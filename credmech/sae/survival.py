@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,22 +21,19 @@ from credmech.positions import At, frozen
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import KL, Readout, require_fit
-from credmech.sae.coder import Coder, as_saes
+from credmech.sae.coder import SAE, Coder, as_saes
 from credmech.sae.edits import edit_for, splice
-from credmech.sae.rows import Data
+from credmech.sae.rows import ActivationData
 from credmech.sae.tokens import RowFilter
 from credmech.scoring import sweep, token_loss
 from credmech.sites import VISION
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
 
 
 def evaluate_splice(
     model: Model,
     saes: "SAE | Sequence[SAE]",
     prompts: Prompts,
-    reference: Data,
+    reference: ActivationData,
     at: At | None = None,
     readout: Readout | None = None,
     *,
@@ -44,9 +41,9 @@ def evaluate_splice(
 ) -> pd.DataFrame:
     """Splice in each SAE in turn, on prompts that it was not trained on; one row for each SAE.
 
-    `loss`, `loss_spliced` and `loss_ablated` are nats a text token: unedited, with the SAE, and
+    `loss`, `loss_spliced` and `loss_ablated` are nats per text token: unedited, with the SAE, and
     with the mean of `reference` in its place (outliers, such as the first token, stay as they are).
-    `loss_kept`, with its interval, is the share of the way from ablated back to unedited. It is NaN
+    `loss_kept`, with its interval, is (ablated − spliced) / (ablated − unedited). It is NaN
     if ablating does not clearly raise the loss. `at="last"` changes no loss, and gives none.
     With no `at`, both act on each SAE's own tokens, as `splice` does. `groups` names the label that
     the interval is taken over.
@@ -55,32 +52,32 @@ def evaluate_splice(
     also `kl_spliced`, `kl_ablated` and `kl_kept`: the same for the KL of the answer's first token.
     Raw text gets a BOS if the SAE was trained with one, and `at` counts it.
 
-    With a readout, `readout_kept` is the R² with which the spliced scores give the unedited ones,
+    With a readout, `readout_kept` is the R² of the spliced scores against the unedited ones,
     `readout_change` their mean distance, and `mass` the unedited probability of the answers.
     """
     if isinstance(prompts, str) and os.path.isfile(prompts):
         raise CredmechError(f"Here a str is one prompt. For the file, give cm.Source({prompts!r}).")
-    listed, at = as_saes(saes), None if at is None else frozen(at)
-    given, codes = as_prompts(prompts), groups_in(labels_of(prompts), groups)
+    saes, at = as_saes(saes), None if at is None else frozen(at)
+    prompt_list, codes = as_prompts(prompts), groups_in(labels_of(prompts), groups)
     require_fit(readout, prompts)
-    by_bos: dict[bool, list[int]] = {}
-    for number, sae in enumerate(listed):
-        by_bos.setdefault(Coder(sae).needs_bos, []).append(number)
+    by_bos: dict[bool, dict[int, SAE]] = {}
+    for number, sae in enumerate(saes):
+        by_bos.setdefault(Coder(sae).needs_bos, {})[number] = sae
     rows: dict[int, dict[str, Any]] = {}
     with model.remember():
-        for numbers in by_bos.values():
-            own = [listed[number] for number in numbers]
-            texts = Coder(own[0]).as_trained(model, given)
-            found = measure_splice(model, own, texts, reference, at, readout, codes)
-            rows.update(zip(numbers, found, strict=True))
-    return pd.DataFrame([rows[number] for number in range(len(listed))])
+        for numbered in by_bos.values():
+            alike = list(numbered.values())
+            texts = Coder(alike[0]).with_bos(model, prompt_list)
+            measures = measure_splice(model, alike, texts, reference, at, readout, codes)
+            rows.update(zip(numbered, measures, strict=True))
+    return pd.DataFrame([rows[number] for number in range(len(saes))])
 
 
 def measure_splice(
     model: Model,
-    saes: list["SAE"],
+    saes: list[SAE],
     prompts: list[Prompt],
-    reference: Data,
+    reference: ActivationData,
     at: At | None,
     readout: Readout | None,
     groups: Any = None,
@@ -89,7 +86,7 @@ def measure_splice(
     """`evaluate_splice`'s rows. A prompt's loss counts from its position in `seen_until`."""
     edits = [splice(sae, at) for sae in saes]
     rows: list[dict[str, Any]] = [{"site": edit.site.name} for edit in edits]
-    with_loss = [trio for trio in zip(rows, saes, edits, strict=True) if trio[2].at != "last"]
+    with_loss = [triple for triple in zip(rows, saes, edits, strict=True) if triple[2].at != "last"]
     if with_loss:
         counted = [_text_targets(model, prompt) for prompt in prompts]
         for mask, position in zip(counted, seen_until, strict=False):
@@ -100,20 +97,20 @@ def measure_splice(
             pairs = zip(token_loss(model, prompts, edits), counted, strict=True)
             return np.array([float(loss[mask].double().sum()) for loss, mask in pairs])
 
-        plain, ablations = losses([]), {}
+        unedited, ablations = losses([]), {}
         for row, sae, edit in with_loss:
-            if (place := repr((edit.site, edit.at, edit.skipped_ids))) not in ablations:
+            if (key := repr((edit.site, edit.at, edit.skipped_ids))) not in ablations:
                 ablation = _ablation(sae, reference, at)
-                ablations[place] = ablation, losses([ablation])
-            spliced, (ablation, floor) = losses([edit]), ablations[place]
-            sums = {"loss": plain, "loss_spliced": spliced, "loss_ablated": floor}
-            row |= {name: each.sum() / tokens for name, each in sums.items()}
-            row |= _kept("loss", plain, spliced, floor, groups)
+                ablations[key] = ablation, losses([ablation])
+            spliced, (ablation, ablated) = losses([edit]), ablations[key]
+            sums = {"loss": unedited, "loss_spliced": spliced, "loss_ablated": ablated}
+            row |= {name: values.sum() / tokens for name, values in sums.items()}
+            row |= _share_kept("loss", unedited, spliced, ablated, groups)
             if edit.site.kind.startswith(VISION):
-                both = {"spliced": edit, "ablated": ablation}
-                spliced, floor = sweep(model, prompts, KL(), both).values.double().numpy()
-                row |= {"kl_spliced": spliced.mean(), "kl_ablated": floor.mean()}
-                row |= _kept("kl", 0 * floor, spliced, floor, groups)
+                conditions = {"spliced": edit, "ablated": ablation}
+                spliced, ablated = sweep(model, prompts, KL(), conditions).values.double().numpy()
+                row |= {"kl_spliced": spliced.mean(), "kl_ablated": ablated.mean()}
+                row |= _share_kept("kl", 0 * ablated, spliced, ablated, groups)
     if readout is not None:
         scores = sweep(model, prompts, readout, dict(enumerate([[], *([e] for e in edits)])))
         before, *others = scores.values.double()
@@ -125,17 +122,17 @@ def measure_splice(
     return rows
 
 
-def _kept(
-    name: str, plain: np.ndarray, spliced: np.ndarray, floor: np.ndarray, groups: Any
+def _share_kept(
+    name: str, unedited: np.ndarray, spliced: np.ndarray, ablated: np.ndarray, groups: Any
 ) -> dict[str, float]:
-    kept = stats.ratio(floor - spliced, floor - plain, groups=groups)
-    if floor.sum() <= plain.sum():
+    kept = stats.ratio(ablated - spliced, ablated - unedited, groups=groups)
+    if ablated.sum() <= unedited.sum():
         kept = stats.Interval.undefined("ablating does not raise the loss")
     return {f"{name}_kept": kept.estimate, f"{name}_low": kept.low, f"{name}_high": kept.high}
 
 
 def _text_targets(model: Model, prompt: Prompt) -> Bool[Tensor, " position"]:
-    """Which tokens after the first are text; there is no sense in predicting a placeholder."""
+    """Which tokens after the first count in the loss: all but image placeholders."""
     text = torch.ones(len(model.positions(prompt, "all")), dtype=torch.bool)
     if prompt.images():
         text[model.positions(prompt, "image")] = False
@@ -144,7 +141,7 @@ def _text_targets(model: Model, prompt: Prompt) -> Bool[Tensor, " position"]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _ToMean(Op):
-    """The mean, for all but the outliers that lie further than `limit` from it."""
+    """Mean ablation that spares outliers, which lie further than `limit` from the mean."""
 
     digest_tag = "ToMean"
 
@@ -156,9 +153,9 @@ class _ToMean(Op):
         return torch.where((rows - mean).norm(dim=1, keepdim=True) > self.limit, rows, mean)
 
 
-def _ablation(sae: "SAE", reference: Data, at: At | None) -> Edit:
+def _ablation(sae: SAE, reference: ActivationData, at: At | None) -> Edit:
     coder = Coder(sae)
     rows = coder.model_rows(reference)
-    wanted = RowFilter(coder.metadata, rows, None if at is None else "all")
-    spread = rows.spread(np.ones(len(rows.groups), dtype=bool), wanted.counts)
+    row_filter = RowFilter(coder.metadata, rows, None if at is None else "all")
+    spread = rows.spread(rows.all_prompts, row_filter.mask)
     return edit_for(coder, _ToMean(spread.mean, float(spread.limit)), at)

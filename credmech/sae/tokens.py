@@ -1,8 +1,9 @@
-"""Where an SAE was trained, and which rows of a cache or a store its tools therefore count.
+"""The positions that an SAE was trained at, and so which cached rows its tools count.
 
-The rule itself is in `engine/default_tokens.py`, which applies it to edits.
+`engine/default_tokens.py` states the rule, and applies it to edits.
 """
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -16,17 +17,20 @@ from credmech.arguments import is_all
 from credmech.engine.default_tokens import default_positions
 from credmech.errors import CredmechError
 from credmech.positions import At, End, Tokens, at_from_json, is_single, parts_of
-from credmech.sae.rows import Rows
+from credmech.sae.coder import Coder
+from credmech.sae.rows import PromptMask, SiteRows
 from credmech.sites import VISION
 
-Which = Literal["all"] | None
-"""`at=` for activations that are taken already: all of them, or the SAE's own tokens."""
+RowsAt = Literal["all"] | None
+"""`at=` for cached activations: all of them, or None for the SAE's own tokens."""
+EncodedRows = tuple[RowNumbers, Bool[Tensor, " n"], Float[Tensor, "n d_sae"]]
+"""Some rows' numbers, whether each counts, and their features."""
 
-_TYPICAL_ROWS = 512
+_ROWS_FOR_MEDIAN = 512
 
 
 def trained_at(metadata: Any) -> At:
-    """From our `credmech_at`, or SAELens's `seqpos_slice`. With neither, all positions."""
+    """The training positions, from `credmech_at` or SAELens's `seqpos_slice`; else all."""
     if metadata.credmech_at is not None:
         return at_from_json(metadata.credmech_at)
     window = slice(*metadata.seqpos_slice or [None])
@@ -39,25 +43,25 @@ def trained_at(metadata: Any) -> At:
 
 
 def skipped_ids(metadata: Any) -> tuple[int, ...]:
-    """The token ids that SAELens was told to keep from its training."""
+    """The token ids that SAELens excluded from training."""
     excluded = metadata.exclude_special_tokens
     return tuple(sorted(map(int, excluded))) if isinstance(excluded, list | tuple) else ()
 
 
 class RowFilter:
-    """`counts(numbers, x)` says which of some rows a tool counts.
+    """Selects the rows of a cache or a store that are the SAE's own tokens.
 
-    Rows that were taken at named positions are narrowed no further than to ordinary tokens, and a
-    prompt's only row always counts. A bare tensor has no token ids, only first rows.
+    Rows that were cached at named positions lose only special tokens and an outsize first one, and
+    a prompt's only row always counts. A bare tensor has no token ids, so only first rows can go.
     """
 
-    def __init__(self, metadata: Any, rows: Rows, at: Which) -> None:
+    def __init__(self, metadata: Any, rows: SiteRows, at: RowsAt) -> None:
         if at is not None and not is_all(at):
             raise CredmechError(
                 f'Here at= is "all", or None for the SAE\'s own tokens; not {at!r:.80}. '
                 "For other positions, cache or collect them."
             )
-        self._rows = rows
+        self._rows, self.n_counted = rows, 0
         self._counts_all = at is not None or rows.starts[-1] == len(rows.groups)
         if self._counts_all:
             return
@@ -65,42 +69,44 @@ class RowFilter:
         self._special = {*skipped_ids(metadata), *(info["special_ids"] if info else ())}
         self._image_id = info["image_id"] if info else None
         self._at: At = "all"
-        taken_at = info["at"] if info else None
-        if taken_at not in (None, metadata.credmech_at) and _reach_the_end(at_from_json(taken_at)):
+        cached_at = info["at"] if info else None
+        if cached_at not in (None, metadata.credmech_at) and _is_open_ended(cached_at):
             self._at = trained_at(metadata)
         self._in_image = str(rows.site).startswith(VISION)
         if rows.site == "vision.hook_projected" and self._at == "image":
             self._at = "all"
-        self._require_placeable()
-        self._guards_first = not self._in_image and not is_single(self._at)
-        later = np.linspace(0, rows.starts[-1] - 1, _TYPICAL_ROWS).astype(np.int64)
+        self._require_known_positions()
+        self._checks_first = not self._in_image and not is_single(self._at)
+        later = np.linspace(0, rows.starts[-1] - 1, _ROWS_FOR_MEDIAN).astype(np.int64)
         later = np.setdiff1d(later, rows.starts)
         self._limit = outsize_limit(rows.read(later)) if len(later) else np.inf
         self._last: dict[int, Bool[np.ndarray, "2 row"]] = {}
 
-    def counts(self, numbers: RowNumbers, x: Float[Tensor, "n d"]) -> Bool[Tensor, " n"]:
-        """`x` has the rows of those rising `numbers`."""
+    def mask(self, numbers: RowNumbers, x: Float[Tensor, "n d"]) -> Bool[Tensor, " n"]:
+        """Which rows count. `x` holds the rows with these ascending `numbers`."""
         if self._counts_all:
             return torch.ones(len(x), dtype=torch.bool)
-        owners = prompt_of(self._rows.starts, numbers)
-        prompts, slots = np.unique(owners, return_inverse=True)
+        prompt_of_row = prompt_of(self._rows.starts, numbers)
+        prompts, slots = np.unique(prompt_of_row, return_inverse=True)
         flags = self._flags(prompts.tolist())
         firsts = np.cumsum([0, *(of_prompt.shape[1] for of_prompt in flags)])
-        places = firsts[slots] + numbers - self._rows.starts[owners]
-        counted, is_first = torch.from_numpy(np.concatenate(flags, 1)[:, places])
+        columns = firsts[slots] + numbers - self._rows.starts[prompt_of_row]
+        counted, is_first = torch.from_numpy(np.concatenate(flags, 1)[:, columns])
         return counted & ~(is_first & is_outsize(x, self._limit))
 
-    def require_any(self, count: int) -> None:
-        """Raise if no row was counted."""
-        if not count:
-            raise CredmechError(
-                "These activations have none of the tokens that this SAE was trained on, but only "
-                'special or other ones. at="all" takes them as they are.'
-            )
+    def encode(self, coder: Coder, prompts: PromptMask | None = None) -> Iterator[EncodedRows]:
+        """Stream the prompts' features, which are 0 in rows that do not count."""
+        self.n_counted = 0
+        for numbers, x in self._rows.chunks(prompts):
+            counted, features = self.mask(numbers, x), coder.encode(x)
+            features[~counted.to(features.device)] = 0
+            self.n_counted += int(counted.sum())
+            yield numbers, counted, features
+        require_some_rows(self.n_counted)
 
     def _flags(self, prompts: list[int]) -> list[Bool[np.ndarray, "2 row"]]:
-        """For each prompt: which rows count by their token, and which is a guarded first token."""
-        known = self._last  # A long prompt goes on in the next chunk.
+        """For each prompt: which rows count by their token, and which is its first token."""
+        known = self._last  # A long prompt continues in the next chunk.
         new = [prompt for prompt in prompts if prompt not in known]
         known |= dict(zip(new, map(self._flags_of, self._rows.tokens(new)), strict=True))
         self._last = {prompts[-1]: known[prompts[-1]]}
@@ -117,10 +123,10 @@ class RowFilter:
             special = {*special, int(ids[0])}  # An older store knows no other special token.
         counted = np.zeros(len(by_position), dtype=bool)
         counted[list(default_positions(prompt, self._at, special))] = True
-        return np.stack([counted[positions], (positions == 0) & self._guards_first])
+        return np.stack([counted[positions], (positions == 0) & self._checks_first])
 
-    def _require_placeable(self) -> None:
-        """Rows know their positions and token ids, but no span and no place in an image."""
+    def _require_known_positions(self) -> None:
+        """Raise for spans and image regions, which cached rows do not record."""
         known: set[Any] = {"all", "last"}
         if self._image_id is not None and not self._in_image:
             known |= {"image", End("image")}
@@ -131,6 +137,16 @@ class RowFilter:
             )
 
 
-def _reach_the_end(at: At) -> bool:
-    """Whether rows that were taken there run without a gap to their prompt's last token."""
+def require_some_rows(n_counted: int) -> None:
+    """Raise if a `RowFilter` left no row."""
+    if not n_counted:
+        raise CredmechError(
+            "These activations have none of the tokens that this SAE was trained on, but only "
+            'special or other ones. at="all" takes them as they are.'
+        )
+
+
+def _is_open_ended(saved_at: Any) -> bool:
+    """Whether these positions run without a gap to the prompt's last token."""
+    at = at_from_json(saved_at)
     return at == "all" or (isinstance(at, slice) and at.stop is None and at.step in (None, 1))

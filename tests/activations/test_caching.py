@@ -69,3 +69,32 @@ def test_a_readout_scores_the_same_pass_and_the_answer_is_not_cached():
     pd.testing.assert_frame_equal(acts.labels, expected.drop(columns="prompt"), atol=1e-4)
     with pytest.raises(cm.CredmechError, match="score it apart"):
         cm.cache(model, prompts, "pattern", readout=readout)
+
+
+def test_the_table_has_each_prompts_norm_in_a_cache_and_in_a_store(tmp_path):
+    model, plain = shared("gpt2"), reference.tiny("gpt2")
+    frame = pd.DataFrame({"prompt": TEXTS, "topic": list("abc")})
+    expected = [plain.activations(text, "mlp_out", 1).norm(dim=1).mean() for text in TEXTS]
+    for store in (None, tmp_path):
+        acts = cm.cache(model, frame, "mlp_out", "all", layers=1, store=store)
+        close(torch.tensor(acts.table["norm"]).float(), expected)
+        assert acts.table["topic"].tolist() == list("abc")
+        assert acts.plot().data[0].x[0] == pytest.approx(acts.table["norm"].mean())
+
+
+def test_a_cache_and_a_store_judge_a_first_token_by_its_own_prompt(tmp_path):
+    model = fresh("gpt2")
+    short, long = "a b c", "the cat sat on the mat and then the cat sat on the mat again"
+
+    def hook(module, inputs, h):
+        h[:, 0] *= 20
+        return h * 100 if h.shape[1] == len(model.tokens(long)) else h
+
+    with model.hf.transformer.h[0].register_forward_hook(hook):
+        both = [
+            cm.cache(model, [short, long], at="all", layers=0, store=store)
+            for store in (None, tmp_path)
+        ]
+    expected = sum(rows[0] / len(rows) for rows in both[0]["resid_post", 0]) / 2
+    for acts in both:
+        close(acts.first_token(("resid_post", 0)).float(), expected, 1e-3)

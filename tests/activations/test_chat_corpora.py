@@ -86,7 +86,7 @@ def test_blank_texts_are_skipped_in_every_format(tmp_path, name):
 def test_a_blank_item_is_named_and_hides_no_mistyped_column():
     with pytest.warns(UserWarning, match="Item 0 is empty"):
         assert [prompt.text for prompt in cm.Source(["", None, {}, "a"])] == ["a"]
-    with pytest.raises(cm.CredmechError, match="Item 1 has no column 'typo'"):
+    with pytest.raises(cm.CredmechError, match="Item 1: .*no column 'typo'"):
         list(cm.Source([None, {"text": "a"}], image_column="typo"))
 
 
@@ -141,10 +141,10 @@ def test_a_chats_images_go_where_it_marks_them():
     ("record", "message"),
     [
         ({"conversations": [{"from": "narrator", "value": "a"}]}, "'from' one of"),
-        ({"messages": json.dumps(CHATS[0])[:-9]}, "no whole list of messages"),
+        ({"messages": json.dumps(CHATS[0])[:-9]}, "not a complete list"),
         ({"messages": calling('{"n": ')}, "cannot read a tool call's arguments"),
         ({"messages": CHATS[0], "tools": [{"name": "f"}]}, "'tools' of its own"),
-        ({"messages": [say("user", [{"type": "image"}])]}, "1 places for 0 images"),
+        ({"messages": [say("user", [{"type": "image"}])]}, "1 placeholders for 0 images"),
         (
             {"messages": [say("user", [{"type": "image", "url": "https://a.invalid"}])]},
             "downloaded",

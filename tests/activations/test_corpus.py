@@ -67,7 +67,7 @@ def test_unusable_data_is_named(tmp_path):
         (tmp_path / "empty", "holds no images"),
         ([{"body": "a"}], r"it has \['body'\]"),
         ([{"text": 3}], "is not text"),
-        ([3], "Item 0 is a int"),
+        ([3], "Item 0: .*not a int"),
         ({"train": [], "test": []}, "pick one"),
     ]:
         with pytest.raises(cm.CredmechError, match=message):
@@ -172,11 +172,11 @@ def test_a_data_frame_gives_its_text_or_its_prompts():
 @pytest.mark.parametrize(
     "line, message",
     [
-        ('{"body": "b"}', r" has no column 'text' or 'image' or 'messages'; it has \['body'\]"),
+        ('{"body": "b"}', r": .*no column 'text'.*\['body'\]"),
         ('{"text": 5}', ": 'text' is not text"),
         ('{"text": "cut', " is not one JSON object"),
         ('{"text": "half \\ud83d"}', " is not one JSON object.*surrogates"),
-        ("[1]", " is a list"),
+        ("[1]", ": .*not a list"),
     ],
 )
 def test_a_bad_record_is_named_by_its_line(tmp_path, line, message):

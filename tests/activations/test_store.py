@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.activations.shard_writer import Entry, ShardWriter
+from credmech.activations.shard_writer import ShardEntry, ShardWriter
 from credmech.activations.shuffling import shuffled_batches
 from credmech.activations.store import COMMAND
 from credmech.store.runs import open_run
@@ -21,7 +21,7 @@ def write(folder, prompts, shard_bytes=4000, version=3):
         writer, count = ShardWriter(folder, shard_bytes), 0
         for number, rows in prompts:
             positions = torch.arange(len(rows))
-            writer.add(Entry(number, number, number, {}, positions, positions, {SITE: rows}))
+            writer.add(ShardEntry(number, number, number, {}, positions, positions, {SITE: rows}))
             count += 1
         writer.flush()
         run.write_note("model", {"origin": cm.Origin("none").to_dict(), "n_layers": 1})

@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech.sae.features.contexts import around
+from credmech.sae.features.contexts import text_around
 from tests.sae.data import SITE, foreign, hooked, identity, sentences, tiny
 
 
@@ -31,7 +31,7 @@ def test_the_top_examples_are_the_tokens_that_a_plain_pass_ranks_highest(tmp_pat
 def test_an_example_marks_the_whole_character_that_its_token_is_part_of():
     model = tiny()
     tokens = model.spell_text(model.tokenizer("the 猫は")["input_ids"])
-    shown = [around(tokens, range(len(tokens)), row)[0] for row in range(len(tokens))]
+    shown = [text_around(tokens, range(len(tokens)), row)[0] for row in range(len(tokens))]
     assert shown[-6:] == ["the ⟦猫⟧は"] * 3 + ["the 猫⟦は⟧"] * 3
 
 

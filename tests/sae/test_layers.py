@@ -32,6 +32,7 @@ def test_the_command_trains_each_layer_and_seed_and_reports_their_held_out_fvu(t
     assert result.exit_code == 0
     table = read_csv(tmp_path / "out" / "saes.csv")
     assert table[["layer", "seed"]].to_numpy().tolist() == [[0, 0], [0, 1], [1, 0], [1, 1]]
+    assert {"loss_kept", "loss_low", "loss_high"} < set(table)
     assert table[["dead", "loss_spliced", "readout_kept", "shared"]].notna().all(axis=None)
     (folder,) = (tmp_path / "out" / "activations").iterdir()
     store = cm.open_store(folder)

@@ -55,7 +55,7 @@ def test_the_steps_get_the_training_rows_and_only_held_out_rows_are_stored(tmp_p
 
 def test_buffers_are_consecutive_pieces_of_one_stream_and_mix_the_data():
     model, site = tiny(), cm.Site.parse(SITE)
-    survey = one_pass.Survey.of(model, cm.Source(TEXTS), site, "all", 0)
+    survey = one_pass.DataSurvey.of(model, cm.Source(TEXTS), site, "all", 0)
     training = one_pass.Training(batch_size=7, steps=2 * survey.n_rows // 7)
     buffers = one_pass._Buffers(model, survey, [SITE], training)
     found = [

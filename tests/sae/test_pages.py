@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,10 +13,16 @@ import torch
 from PIL import Image
 
 import credmech as cm
-from credmech.sae.features import pages, scanning
+from credmech.sae.features import scanning
 from tests.sae.data import SITE, foreign, hooked, identity, sentences, tiny
 
 TEXTS = [*sentences(150), "<b>a</b> ⟦cat⟧ </script><script>console.log(1)</script>"]
+
+
+def in_a_notebook(examples):
+    with mock.patch("IPython.display.display") as display:
+        examples._ipython_display_()
+    return display.call_args.args[0].data
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +38,7 @@ def sae():
 @pytest.fixture(scope="module")
 def examples(sae, store):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scanning, "_LEAST_WAITING", 1)
+        patch.setattr(scanning, "_MIN_FIRINGS_TO_PRUNE", 1)
         patch.setattr("credmech.sae.rows._ROWS_AT_ONCE", 7)
         return cm.top_examples(sae, store, n=3, model=tiny())
 
@@ -59,7 +66,7 @@ def test_every_features_figures_and_examples_are_those_of_plain_passes(examples,
 def test_a_features_examples_do_not_depend_on_the_others_or_on_chunks(store, monkeypatch):
     sae, feature = identity(tiny().d_model), 5  # Its sums are exact, so no rounding breaks a tie.
     alone = cm.top_examples(sae, store, feature, n=3)
-    monkeypatch.setattr(scanning, "_LEAST_WAITING", 1)
+    monkeypatch.setattr(scanning, "_MIN_FIRINGS_TO_PRUNE", 1)
     monkeypatch.setattr("credmech.sae.rows._ROWS_AT_ONCE", 97)
     among = cm.top_examples(sae, store, range(9), n=3)[feature]
     for name in ("table", "weaker", "marks"):
@@ -90,13 +97,13 @@ def test_the_words_are_the_ends_of_a_decoder_rows_logits(examples, sae):
 
 def test_a_card_shows_its_texts_as_typed(examples, store, tmp_path):
     feature = int(examples.table.query("prompt == 150")["feature"].iloc[0])
-    card = pages.for_notebook(examples[feature])
+    card = in_a_notebook(examples[feature])
     texts = re.findall('<span class="text">(.*?)</span>', card)
     texts = [html.unescape(re.sub("</?mark[^>]*>", "", text)) for text in texts]
     assert all(any(text in whole for whole in TEXTS) for text in texts) and len(texts) >= 1
     assert card.count(" peak") == len(texts) and "<script" not in card and "<b>a" not in card
     examples.save(tmp_path / "saved.safetensors")
-    assert pages.for_notebook(cm.load_result(tmp_path / "saved.safetensors")[feature]) == card
+    assert in_a_notebook(cm.load_result(tmp_path / "saved.safetensors")[feature]) == card
 
 
 @pytest.mark.parametrize("site", ["vision.blocks.0.hook_resid_pre", "blocks.0.hook_resid_pre"])
@@ -122,7 +129,7 @@ def test_a_feature_for_a_spot_marks_that_spot_of_that_image(tmp_path, site):
     first, second = (each.image for each in found.blocks()[-1].pictures)
     red, _, blue = np.asarray(second).astype(int).transpose(2, 0, 1)
     assert (red - blue)[:56, 168:].max() > 100 and (red - blue)[:, :112].max() == 0
-    assert pages.for_notebook(found).count("<svg") == 1 and first.size == blank.size
+    assert in_a_notebook(found).count("<svg") == 1 and first.size == blank.size
 
 
 def test_the_page_searches_sorts_and_opens_a_card_in_a_browser(examples, tmp_path):
@@ -168,7 +175,7 @@ def test_a_negative_activation_counts_by_its_size_and_autocast_plays_no_part(sto
     assert found.features["fires"].tolist() == pytest.approx((acts != 0).double().mean(0).tolist())
     strongest = acts.gather(0, acts.abs().argmax(0)[None])[0]
     assert found.table["activation"].tolist() == pytest.approx(strongest[strongest != 0].tolist())
-    assert re.search(r'class="s-8 peak"', pages.for_notebook(found[int(strongest.argmin())]))
+    assert re.search(r'class="s-8 peak"', in_a_notebook(found[int(strongest.argmin())]))
 
 
 def test_tokens_that_were_not_stored_show_as_a_gap(sae, tmp_path):

@@ -207,7 +207,7 @@ def test_a_store_and_a_cache_give_the_same_sae_with_its_model_and_site(site, tmp
         (lambda x: x, {"lr": 0}, "lr must be above 0"),
         (lambda x: x, {"lr": 1e30, "steps": 20}, "lower lr"),
         (lambda x: x, {"held_out": 1}, "held_out must be a share"),
-        (lambda x: x, {"epochs": 3}, "no setting 'epochs'"),
+        (lambda x: x, {"dead_after": 0}, "dead_after must be"),
         (lambda x: x, {"groups": [0] * 700}, "none can be held out"),
         (lambda x: x, {"groups": [0, 1]}, "2 groups for 700"),
         (lambda x: x[0], {}, r"\[row, d\]"),

@@ -1,15 +1,16 @@
-"""Which features cause a readout: screen all by gradient, and remove the likeliest exactly.
+"""Which features cause a readout: screen all by gradient, and ablate the likeliest exactly.
 
     estimate = −Σ activation × (decoder row · gradient)
-    reach    =  Σ |activation| × |decoder row| × |gradient|
+    bound    =  Σ |activation| × |decoder row| × |gradient|
 
 Both sum over tokens. A feature that makes up much of its token's state has a flat gradient, since
-the next norm undoes any small change in it. Its estimate misses it, and its reach does not.
+the next norm undoes any small change in it. Its estimate is then small, but its bound is not.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import compress
+from typing import NamedTuple
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -45,11 +46,8 @@ from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import KL, Readout, require_fit
 from credmech.readouts.readings import Reading
 from credmech.results import Result
-from credmech.sae.coder import Coder
-from credmech.sae.edits import clamp, held
-
-if TYPE_CHECKING:
-    from sae_lens import SAE
+from credmech.sae.coder import SAE, Coder
+from credmech.sae.edits import clamp, frozen_coder
 
 _ROWS_AT_ONCE = 1024
 
@@ -104,18 +102,25 @@ class FeatureEffects(Result, kind="feature_effects"):
     def plot(self) -> go.Figure:
         """Each feature's effect with its interval, beside the gradient's estimate."""
         table = self.table.assign(feature=[f"feature {number}" for number in self.features])
-        exact = table.assign(method="removed", change=table["effect"])
-        estimated = table[["feature"]].assign(method="gradient", change=table["estimate"])
-        title = noise_title("effect of setting a feature to 0", self.noise_floor)
+        exact = table.assign(method="measured", change=table["effect"])
+        estimated = table[["feature"]].assign(method="gradient estimate", change=table["estimate"])
+        title = noise_title("Effect of setting a feature to 0", self.noise_floor)
         both = pd.concat([exact, estimated], ignore_index=True)
         return plots.dots(
-            both, "feature", "change", "method", "low", "high", title, "change in the readout"
+            both,
+            "feature",
+            "change",
+            "method",
+            "low",
+            "high",
+            title,
+            "change in the readout when removed",
         )
 
 
 def feature_effects(
     model: Model,
-    sae: "SAE",
+    sae: SAE,
     prompts: Prompts,
     readout: Readout,
     top: int = 10,
@@ -128,10 +133,10 @@ def feature_effects(
 ) -> FeatureEffects:
     """Find the features whose removal changes `readout` most, on average over the prompts.
 
-    One backward pass a prompt screens them all. The `top` by their estimate, and as many for which
-    an estimate could be furthest off, are then removed as by `clamp(sae, {feature: 0})`, keeping
-    the SAE's error. The `top` effects by size come back. A feature that raises the readout has a
-    negative one.
+    One backward pass per prompt screens them all. The `top` by their estimate, and as many whose
+    estimate could be furthest off, are then removed as by `clamp(sae, {feature: 0})`, keeping the
+    SAE's error. The `top` largest effects are returned. A feature that raises the readout has a
+    negative effect.
 
     Args:
         features: Measure these instead, in this order; such as those chosen on other prompts.
@@ -140,28 +145,29 @@ def feature_effects(
         groups: The label that intervals are taken over.
     """
     require_model(model)
-    coder, labels = held(sae), labels_of(prompts)
-    given, codes = coder.as_trained(model, as_prompts(prompts)), groups_in(labels, groups)
+    coder, labels = frozen_coder(sae), labels_of(prompts)
+    texts, codes = coder.with_bos(model, as_prompts(prompts)), groups_in(labels, groups)
     require_fit(readout, prompts)
     if isinstance(readout, KL):
         raise CredmechError(
-            "A KL is least where nothing is edited, so its gradient there is 0 and screens no "
-            "feature. Give a LogitDiff, LogProb or Metric, or sweep over clamp edits."
+            "A KL has its minimum where nothing is edited, so its gradient there is 0 and "
+            "screens no feature. Give a LogitDiff, LogProb or Metric, or sweep over clamp edits."
         )
     top = as_whole(top, "top", 1)
     chosen = None if features is None else coder.require_features(features)
-    any_removal = clamp(sae, {0: 0.0}, at)
-    task = _Task(model, coder, given, readout, any_removal, DefaultTokens(model), reuse, batch_size)
-    BoundEdits(model, any_removal, len(given))
-    group = pd.Series(range(len(given)) if codes is None else list(codes))
+    edit, tokens = clamp(sae, {0: 0.0}, at), DefaultTokens(model)
+    BoundEdits(model, edit, len(texts))  # Raises if the SAE does not fit the model.
+    ablations = _Ablations(model, coder, texts, readout, edit, tokens, reuse, batch_size)
+    group = pd.Series(range(len(texts)) if codes is None else list(codes))
     weights = 1 / group.map(group.value_counts()).to_numpy() / group.nunique()
     with model.remember(), torch.inference_mode(False):
-        screen = task.screen(weights.tolist())
+        screen = ablations.screen(weights.tolist())
         chosen = chosen or screen.candidates(top)
         if not chosen:
             raise CredmechError("No feature of this SAE is active on these prompts.")
         floor = NoiseFloor(readout)
-        scores, fires = task.remove([clamp(sae, {n: 0.0}, "all") for n in chosen], chosen, floor)
+        removals = [clamp(sae, {feature: 0.0}, "all") for feature in chosen]
+        scores, fires = ablations.remove(removals, chosen, floor)
     effects, order = scores[1:] - scores[0], torch.arange(len(chosen))
     if features is None:
         sizes = (effects.double() @ torch.tensor(weights)).abs()
@@ -175,12 +181,10 @@ def feature_effects(
 
 
 class _Screen(NamedTuple):
-    """Means over the prompts, of sums over their tokens. `reach` leaves out the first token, whose
-    outsize features would fill its top.
-    """
+    """Sums over tokens, averaged over prompts. `bound` omits the first, which would swamp it."""
 
     estimate: Float[Tensor, " d_sae"]
-    reach: Float[Tensor, " d_sae"]
+    bound: Float[Tensor, " d_sae"]
     activation: Float[Tensor, " d_sae"]
     on_first_token: Float[Tensor, " d_sae"]
 
@@ -191,8 +195,8 @@ class _Screen(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Task:
-    """`edit` and `tokens` say where the features are removed."""
+class _Ablations:
+    """Estimates and measures features' effects. `edit` and `tokens` give the positions."""
 
     model: Model
     coder: Coder
@@ -204,9 +208,9 @@ class _Task:
     batch_size: int | None
 
     def screen(self, weights: Sequence[float]) -> _Screen:
-        """Each prompt counts with its weight."""
+        """Estimate every feature's effect from gradients, with a weight for each prompt."""
         totals = torch.zeros(len(_Screen._fields), self.coder.d_sae, dtype=torch.float64)
-        lengths = self.coder.decoder_lengths()
+        decoder_norms = self.coder.decoder_lengths()
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[None]:
             readings = engine.readings(self.readout, prompt, index, len(self.prompts))
@@ -216,17 +220,17 @@ class _Task:
                 if (tap := self._tap(prompt, reading)).positions
             ]
             for row, outcome in zip(rows, (yield rows), strict=True):
-                tap, taken, gradients = row.taps[0], outcome.taps[0], outcome.gradients[0]
-                if (rest := self._n_skipped_rows(tap, taken)) == len(taken):
+                tap, acts, gradients = row.taps[0], outcome.taps[0], outcome.gradients[0]
+                if (n_skipped := self._n_skipped_rows(tap, acts)) == len(acts):
                     continue
-                is_first = torch.tensor(tap.positions[rest:]) == 0
+                is_first = torch.tensor(tap.positions[n_skipped:]) == 0
                 is_first &= not self.edit.site.in_encoder  # A first patch is like any other.
-                pieces = self._pieces(taken[rest:]), self._pieces(gradients[rest:])
-                for x, gradient, first in zip(*pieces, is_first.split(_ROWS_AT_ONCE), strict=True):
-                    changes, features = (t.cpu() for t in self.coder.removal_estimates(x, gradient))
+                chunks = self._chunks(acts[n_skipped:]), self._chunks(gradients[n_skipped:])
+                for x, gradient, first in zip(*chunks, is_first.split(_ROWS_AT_ONCE), strict=True):
+                    changes, features = map(Tensor.cpu, self.coder.removal_estimates(x, gradient))
                     sizes = features.float().abs()
-                    reach = (gradient.norm(dim=1) * ~first) @ sizes * lengths
-                    sums = [changes.sum(0), reach, sizes.sum(0), sizes[first].sum(0)]
+                    bound = (gradient.norm(dim=1) * ~first) @ sizes * decoder_norms
+                    sums = [changes.sum(0), bound, sizes.sum(0), sizes[first].sum(0)]
                     totals.add_(torch.stack(sums), alpha=weights[index])
 
         Work(self.model, job, self.prompts, self.reuse, self.batch_size).run()
@@ -239,34 +243,34 @@ class _Task:
 
         A feature is edited only where it is active, so all that comes before is shared.
         """
-        bound = [BoundEdits(self.model, edit, len(self.prompts)) for edit in edits]
+        bound_edits = [BoundEdits(self.model, edit, len(self.prompts)) for edit in edits]
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[Tensor, Tensor]]:
             readings = engine.readings(self.readout, prompt, index, len(self.prompts))
             taps = [self._tap(prompt, reading) for reading in readings]
             pairs = list(zip(readings, taps, strict=True))
-            seen = iter((yield [Row(prompt, r.reply, taps=[t]) for r, t in pairs if t.positions]))
+            unedited = [Row(prompt, r.reply, taps=[tap]) for r, tap in pairs if tap.positions]
+            outcomes = iter((yield unedited))
             active = [
-                self._active(tap, next(seen).taps[0], features)
+                self._active(tap, next(outcomes).taps[0], features)
                 if tap.positions
                 else torch.zeros(len(features), 0, dtype=torch.bool)
                 for tap in taps
             ]
             fires = torch.cat(active, 1).any(1)
             firing, rows = fires.nonzero()[:, 0].tolist(), []
-            for (reading, tap), own in zip(pairs, active, strict=True):
+            for (reading, tap), is_active in zip(pairs, active, strict=True):
                 rows.append(reading_row(prompt, reading))
                 for n in firing:
-                    where = [tap.positions[rank] for rank in own[n].nonzero()[:, 0].tolist()]
-                    placed = bound[n].place(prompt, index, len(reading.reply)) if where else []
-                    rows.append(
-                        reading_row(prompt, reading, [replace(p, positions=where) for p in placed])
-                    )
-            found, count = total_of(readings, (yield rows))[:, 0], len(firing) + 1
+                    at = list(compress(tap.positions, is_active[n].tolist()))
+                    placed = bound_edits[n].place(prompt, index, len(reading.reply)) if at else []
+                    narrowed = [replace(edit, positions=at) for edit in placed]
+                    rows.append(reading_row(prompt, reading, narrowed))
+            measured, n_conditions = total_of(readings, (yield rows))[:, 0], len(firing) + 1
             if firing:
-                floor.see(readings, found, lambda place: rows[place::count])
-            scores = found[:1].repeat(len(features) + 1)
-            scores[1:][fires] = found[1:]
+                floor.see(readings, measured, lambda place: rows[place::n_conditions])
+            scores = measured[:1].repeat(len(features) + 1)
+            scores[1:][fires] = measured[1:]
             return scores, fires
 
         work = Work(self.model, job, self.prompts, self.reuse, self.batch_size, rows=len(edits) + 1)
@@ -283,11 +287,11 @@ class _Task:
         return int(is_guarded and is_outsize(x[:1], self.tokens.limit(tap.site)))
 
     def _active(self, tap: Tap, x: Float[Tensor, "position *d"], features: list[int]) -> Tensor:
-        pieces = [self.coder.encode(piece)[:, features] != 0 for piece in self._pieces(x)]
+        pieces = [self.coder.encode(piece)[:, features] != 0 for piece in self._chunks(x)]
         active = torch.cat(pieces).T.cpu()
         active[:, : self._n_skipped_rows(tap, x)] = False
         return active
 
-    def _pieces(self, x: Float[Tensor, "position *d"]) -> Sequence[Float[Tensor, "n d"]]:
+    def _chunks(self, x: Float[Tensor, "position *d"]) -> Sequence[Float[Tensor, "n d"]]:
         require_shape(self.edit.site, self.edit.shape, tuple(x.shape[1:]))
         return x.flatten(1).split(_ROWS_AT_ONCE)

@@ -8,236 +8,172 @@ import functools
 import gzip
 import io
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 from markupsafe import Markup
 from PIL import Image, ImageDraw
 
 from credmech.report.page import html_templates
-from credmech.sae.features.contexts import BOX, OPEN
-
-if TYPE_CHECKING:
-    from credmech.sae.features.examples import Examples
+from credmech.sae.features.contexts import BOX, OPEN, Pictures
 
 SHADES = 8
-_CARDS_A_PACK = 32
-_IN_A_NOTEBOOK = 20
+_CARDS_PER_PACK = 32
 _LONGEST_TEXT = 400
 _COLOURS = {1: (230, 90, 0), -1: (0, 114, 178)}
-_GRID = 500
-"""A picture's marks are drawn on this many steps a side."""
+_SVG_SIDE = 500
+_MARK_COLUMNS = ["activation", "start", "end", *BOX]
 
-
-class _Example(NamedTuple):
-    activation: float
-    prompt: int
-    quantile: float | None
-    text: Markup
-    pictures: list[tuple[int, Markup]]
-    """Each picture's index in its prompt, and the SVG paths that mark it."""
+Marks = Float[np.ndarray, "mark column"]
 
 
 class Cards:
-    """Draws the features of some `Examples`."""
+    """Renders features' cards. The arguments are as the fields of `Examples`."""
 
-    def __init__(self, examples: "Examples") -> None:
-        self.features = features_of(examples).to_dict("records")
-        self.pictures = {
-            prompt: [first, *examples.other_pictures.get(prompt, [])]
-            for prompt, first in examples.pictures.items()
-        }
-        self._highest = {row["feature"]: row["max"] for row in self.features}
-        self._top, self._weaker = _by_feature(examples.table), _by_feature(examples.weaker, True)
-        marks, table = examples.marks, examples.table
-        self._only_first: set[int] = set()
+    def __init__(
+        self,
+        features: pd.DataFrame,
+        top: pd.DataFrame,
+        weaker: pd.DataFrame | None,
+        marks: pd.DataFrame | None,
+        pictures: Pictures,
+    ) -> None:
+        self.features, self.pictures = features.to_dict("records"), pictures
+        self._max = {feature["feature"]: feature["max"] for feature in self.features}
+        self.top, self.weaker = _by_feature(top), _by_feature(weaker)
+        self.only_first_token: set[int] = set()
+        self._marks, self._mark_rows = np.empty((0, len(_MARK_COLUMNS))), {}
         if marks is not None:
-            is_first = (table["position"] == 0) & table["text"].str.startswith(OPEN)
-            always = is_first.groupby(table["feature"]).all()
-            self._only_first = set(always.index[always])
-        self._marks_of = {} if marks is None else marks.groupby(["feature", "prompt"]).indices
-        self._marks = (
-            None if marks is None else marks[["activation", "start", "end", *BOX]].to_numpy()
-        )
-        self.source = functools.cache(self._source)
+            is_first = (top["position"] == 0) & top["text"].str.startswith(OPEN)
+            always_first = is_first.groupby(top["feature"]).all()
+            self.only_first_token = set(always_first.index[always_first])
+            self._marks = marks[_MARK_COLUMNS].to_numpy()
+            self._mark_rows = marks.groupby(["feature", "prompt"]).indices
+        self.data_url = functools.cache(self._data_url)
 
-    def html(self, feature: dict[str, Any], inline: bool) -> str:
+    def page(self, about: str) -> str:
+        """A self-contained page, which opens on the first feature that has examples."""
+        packs = []
+        for start in range(0, len(self.features), _CARDS_PER_PACK):
+            features = self.features[start : start + _CARDS_PER_PACK]
+            cards = json.dumps([self.card(feature, inline=False) for feature in features])
+            packs.append(base64.b64encode(gzip.compress(cards.encode(), 6, mtime=0)).decode())
+        captions: dict[str, int] = {}
+        index = [self._index_entry(feature, captions) for feature in self.features]
+        data = {"features": index, "captions": list(captions), "cardsPerPack": _CARDS_PER_PACK}
+        return self._render("features.html.j2", about=about, data=data, packs=packs)
+
+    def notebook(self, n_hidden: int) -> str:
+        """Every card, with no script, and a note that `n_hidden` more features exist."""
+        return self._render("notebook.html.j2", n_hidden=n_hidden)
+
+    def card(self, feature: dict[str, Any], inline: bool = True) -> Markup:
         """One feature's card. Its pictures are `inline`, or else left for the page to fill in."""
-        number = feature["feature"]
-        top = [self._example(number, *row) for row in self._top.get(number, [])]
-        weaker = [self._example(number, *row) for row in self._weaker.get(number, [])]
-        template = _templates().get_template("card.html.j2")
-        return template.render(
-            feature=feature, top=top, weaker=weaker, only_first=number in self._only_first,
-            source=inline and self.source,
-        )  # fmt: skip
+        return Markup(self._render("card.html.j2", feature=feature, inline=inline))
 
-    def fires_on(self, feature: int) -> list[str]:
-        """The strongest tokens of its top examples, the most frequent first."""
-        tokens: Counter[str] = Counter()
-        for _, prompt, text, _ in self._top.get(feature, []):
-            marks = self._marks_in(feature, prompt)
-            if len(marks := marks[marks[:, 1] >= 0]):
-                start, end = marks[np.abs(marks[:, 0]).argmax(), 1:3].astype(int)
-                tokens[text[start:end]] += 1
-        return [token for token, _ in tokens.most_common()]
+    def shaded_text(self, example: dict[str, Any]) -> Markup:
+        """The example's text with its active tokens shaded, and without the peak's brackets."""
+        text, marks = example.get("text", ""), self._marks_in(example)
+        tokens: dict[tuple[int, int], tuple[float, int]] = {}
+        shades = self._shades(example).tolist()
+        for (value, start, end, *_), shade in zip(marks.tolist(), shades, strict=True):
+            span = int(start), int(end)
+            if start >= 0 and (span not in tokens or abs(value) > abs(tokens[span][0])):
+                tokens[span] = value, shade
+        if not tokens:
+            return Markup(escape(_shortened(str(text))))
+        peak, pieces, done = max(tokens, key=lambda span: abs(tokens[span][0])), [], 0
+        for (start, end), (value, shade) in tokens.items():
+            is_peak = (start, end) == peak
+            pieces += [
+                escape(text[done : start - is_peak]),
+                f'<mark class="s{shade}{" peak" * is_peak}" title="{value:.3g}">',
+                f"{escape(text[start:end])}</mark>",
+            ]
+            done = end + is_peak
+        return Markup(_visible("".join([*pieces, escape(text[done:])])))
 
-    def captions(self, feature: int) -> list[str]:
-        """The texts of its top examples that have no marked token, for a search."""
-        rows = self._top.get(feature, [])
-        plain = (text for _, n, text, _ in rows if (self._marks_in(feature, n)[:, 1] < 0).all())
-        return [_shortened(text) for text in dict.fromkeys(plain)]
+    def svg_paths(self, example: dict[str, Any], image: int) -> dict[int, str]:
+        """For each shade, an SVG path around the example's active patches in that image."""
+        paths: dict[int, str] = defaultdict(str)
+        for shade, box in self._patches(example, image, _SVG_SIDE):
+            paths[shade] += "M{0} {1}H{2}V{3}H{0}z".format(*box)
+        return paths
 
-    def marked_pictures(self, feature: int, prompt: int) -> Iterator[Image.Image]:
-        """A prompt's pictures, in grey under their marks if they have any."""
-        marks = self._marks_in(feature, prompt)
-        for index, picture in enumerate(self.pictures.get(prompt, [])):
-            if len(own := marks[marks[:, 3] == index]):
+    def marked_pictures(self, example: dict[str, Any]) -> Iterator[Image.Image]:
+        """The example's pictures. Those with active patches are grey, with the patches shaded."""
+        for image, picture in enumerate(self.pictures.get(example["prompt"], [])):
+            if patches := self._patches(example, image, np.tile(picture.size, 2)):
                 picture = picture.convert("L").point(lambda grey: 128 + grey // 2).convert("RGB")
-                draw, size = ImageDraw.Draw(picture, "RGBA"), np.tile(picture.size, 2)
-                for shade, box in zip(self._shades(feature, own), own[:, 4:] * size, strict=True):
-                    left, top, right, bottom = box.round().tolist()
+                draw = ImageDraw.Draw(picture, "RGBA")
+                for shade, (left, top, right, bottom) in patches:
                     corners = left, top, max(right - 1, left), max(bottom - 1, top)
                     colour = _COLOURS[int(np.sign(shade))]
                     draw.rectangle(corners, (*colour, 255 * abs(shade) // SHADES))
             yield picture
 
-    def _example(
-        self, feature: int, activation: float, prompt: int, text: str, quantile: float | None
-    ) -> _Example:
-        marks = self._marks_in(feature, prompt)
-        shades = self._shades(feature, marks)
-        pictures = [
-            (index, _paths(marks[own := marks[:, 3] == index, 4:], shades[own]))
-            for index in range(len(self.pictures.get(prompt, [])))
-        ]
-        return _Example(activation, prompt, quantile, _shaded(text, marks, shades), pictures)
+    def _index_entry(self, feature: dict[str, Any], captions: dict[str, int]) -> list[Any]:
+        """What the page searches and sorts by. Texts with no marked token join `captions`."""
+        peak_tokens: Counter[str] = Counter()
+        caption_ids = []
+        for example in self.top[feature["feature"]]:
+            text, marks = example.get("text", ""), self._marks_in(example)
+            if len(marks := marks[marks[:, 1] >= 0]):
+                start, end = marks[np.abs(marks[:, 0]).argmax(), 1:3].astype(int)
+                peak_tokens[text[start:end]] += 1
+            else:
+                caption_ids.append(captions.setdefault(_shortened(text), len(captions)))
+        return [
+            feature["feature"], _rounded(feature.get("fires")), _rounded(feature["max"]),
+            [token for token, _ in peak_tokens.most_common()], feature.get("promotes", []),
+            feature.get("suppresses", []), list(dict.fromkeys(caption_ids)),
+        ]  # fmt: skip
 
-    def _marks_in(self, feature: int, prompt: int) -> np.ndarray:
-        """Activation, start, end and `BOX`."""
-        if self._marks is None or (feature, prompt) not in self._marks_of:
-            return np.empty((0, 3 + len(BOX)))
-        return self._marks[self._marks_of[feature, prompt]]
+    def _marks_in(self, example: dict[str, Any]) -> Marks:
+        return self._marks[self._mark_rows.get((example["feature"], example["prompt"]), [])]
 
-    def _shades(self, feature: int, marks: np.ndarray) -> np.ndarray:
-        """From 1 to `SHADES`, with the activation's sign."""
-        sizes = np.ceil(SHADES * np.abs(marks[:, 0]) / self._highest[feature]).clip(1, SHADES)
-        return np.copysign(sizes, marks[:, 0]).astype(int)
+    def _shades(self, example: dict[str, Any]) -> Int[np.ndarray, " mark"]:
+        """Each mark's shade from 1 to `SHADES`, with the sign of its activation."""
+        values = self._marks_in(example)[:, 0]
+        sizes = np.ceil(SHADES * np.abs(values) / self._max[example["feature"]]).clip(1, SHADES)
+        return np.copysign(sizes, values).astype(int)
 
-    def _source(self, prompt: int, index: int) -> str:
-        self.pictures[prompt][index].convert("RGB").save(file := io.BytesIO(), "JPEG", quality=85)
+    def _patches(self, example: dict[str, Any], image: int, size: Any) -> list[tuple[int, Any]]:
+        """The shade and box of each active patch, in an image of that size."""
+        marks = self._marks_in(example)
+        in_image = marks[:, 3] == image
+        boxes = (marks[in_image, 4:] * size).round().astype(int)
+        return list(zip(self._shades(example)[in_image].tolist(), boxes.tolist(), strict=True))
+
+    def _data_url(self, prompt: int, image: int) -> str:
+        self.pictures[prompt][image].convert("RGB").save(file := io.BytesIO(), "JPEG", quality=85)
         return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
-
-def features_of(examples: "Examples") -> pd.DataFrame:
-    """Its table of features. Examples that were saved before it existed have only the `max`."""
-    if examples.features is not None:
-        return examples.features
-    return examples.table.groupby("feature", sort=False)["activation"].max().reset_index(name="max")
-
-
-def whole_page(examples: "Examples") -> str:
-    """A page that needs no other file. It opens on the first feature that has examples."""
-    cards = Cards(examples)
-    features, packs = cards.features, []
-    for start in range(0, len(features), _CARDS_A_PACK):
-        some = features[start : start + _CARDS_A_PACK]
-        own = [cards.html(feature, inline=False) for feature in some]
-        packs.append(base64.b64encode(gzip.compress(json.dumps(own).encode(), 6, mtime=0)).decode())
-    captions: dict[str, int] = {}
-    index = [
-        [
-            *(feature["feature"], _rounded(feature.get("fires")), _rounded(feature["max"])),
-            *(cards.fires_on(feature["feature"]), feature.get("promotes", [])),
-            feature.get("suppresses", []),
-            [
-                captions.setdefault(text, len(captions))
-                for text in cards.captions(feature["feature"])
-            ],
-        ]
-        for feature in features
-    ]
-    first = next((feature for feature in features if feature["max"] > 0), None)
-    return _templates().get_template("features.html.j2").render(
-        about=examples.about,
-        first=first and Markup(cards.html(first, inline=True)),
-        data={"features": index, "captions": list(captions), "cardsAPack": _CARDS_A_PACK},
-        packs=packs,
-        pictures={
-            f"{prompt}-{index}": cards.source(prompt, index)
-            for prompt, own in cards.pictures.items()
-            for index in range(len(own))
-        },
-    )  # fmt: skip
-
-
-def for_notebook(examples: "Examples") -> str:
-    """The first few features' cards, with no script."""
-    numbers = features_of(examples)["feature"]
-    cards = Cards(examples[numbers[:_IN_A_NOTEBOOK]])
-    shown = [Markup(cards.html(feature, inline=True)) for feature in cards.features]
-    template = _templates().get_template("notebook.html.j2")
-    return template.render(cards=shown, more=len(numbers) - len(shown))
+    def _render(self, template: str, **values: Any) -> str:
+        return _templates().get_template(template).render(cards=self, **values)
 
 
 @functools.cache
 def _templates() -> jinja2.Environment:
     environment = html_templates("credmech.sae.features")
-    environment.globals.update(shades=SHADES, grid=_GRID, colours=_COLOURS)
+    environment.globals.update(shades=SHADES, svg_side=_SVG_SIDE, colours=_COLOURS)
     environment.filters["visible"] = _visible
     return environment
 
 
-def _by_feature(
-    table: pd.DataFrame | None, is_weaker: bool = False
-) -> dict[int, list[tuple[Any, ...]]]:
-    """Each feature's (activation, prompt, text, quantile)."""
-    found: dict[int, list[tuple[Any, ...]]] = {}
+def _by_feature(table: pd.DataFrame | None) -> dict[int, list[dict[str, Any]]]:
+    examples = defaultdict(list)
     if table is not None:
-        columns = [table[name].tolist() for name in ("feature", "activation", "prompt")]
-        columns.append(table["text"].tolist() if "text" in table else [""] * len(table))
-        columns.append(table["quantile"].tolist() if is_weaker else [None] * len(table))
-        for feature, *row in zip(*columns, strict=True):
-            found.setdefault(feature, []).append(tuple(row))
-    return found
-
-
-def _shaded(text: str, marks: np.ndarray, shades: np.ndarray) -> Markup:
-    """The text with its marks, and without the brackets around the strongest."""
-    tokens: dict[tuple[int, int], tuple[float, int]] = {}
-    for (activation, start, end), shade in zip(marks[:, :3].tolist(), shades.tolist(), strict=True):
-        if start >= 0:
-            span = int(start), int(end)
-            tokens[span] = max(tokens.get(span, (0, 0)), (activation, shade), key=_size)
-    if not tokens:
-        return Markup(escape(_shortened(str(text))))
-    peak, pieces, done = max(tokens, key=lambda span: _size(tokens[span])), [], 0
-    for (start, end), (activation, shade) in tokens.items():
-        is_peak = (start, end) == peak
-        pieces += [
-            escape(text[done : start - is_peak]),
-            f'<mark class="s{shade}{" peak" * is_peak}" title="{activation:.3g}">',
-            f"{escape(text[start:end])}</mark>",
-        ]
-        done = end + is_peak
-    return Markup(_visible("".join([*pieces, escape(text[done:])])))
-
-
-def _size(mark: tuple[float, int]) -> float:
-    return abs(mark[0])
-
-
-def _paths(boxes: np.ndarray, shades: np.ndarray) -> Markup:
-    by_shade: dict[int, list[str]] = {}
-    steps = (boxes * _GRID).round().astype(int).tolist()
-    for shade, (left, top, right, bottom) in zip(shades.tolist(), steps, strict=True):
-        by_shade.setdefault(shade, []).append(f"M{left} {top}H{right}V{bottom}H{left}z")
-    return Markup("".join(f'<path class="s{n}" d="{"".join(d)}"/>' for n, d in by_shade.items()))
+        columns = ["feature", "activation", "prompt", "text", "quantile"]
+        for example in table.filter(columns).to_dict("records"):
+            examples[example["feature"]].append(example)
+    return examples
 
 
 def _visible(text: str) -> str:

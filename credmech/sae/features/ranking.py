@@ -1,9 +1,8 @@
-"""Find the features that go with a readout, and check them on groups that had no say."""
+"""Rank features by their correlation with a readout, and check them on held-out groups."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,15 +22,12 @@ from credmech.arguments import as_list, as_real, as_seed, as_whole, unboxed
 from credmech.errors import CredmechError
 from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Result
-from credmech.sae.coder import Coder
-from credmech.sae.rows import Data, Mask, Rows
-from credmech.sae.tokens import RowFilter, Which
+from credmech.sae.coder import SAE, Coder
+from credmech.sae.rows import ActivationData, PromptMask, SiteRows
+from credmech.sae.tokens import EncodedRows, RowFilter, RowsAt
 from credmech.stats.samples import as_sample
 
-if TYPE_CHECKING:
-    from sae_lens import SAE
-
-Means = Iterator[tuple[RowNumbers, Float[Tensor, "prompt d_sae"]]]
+PromptMeans = Iterator[tuple[RowNumbers, Float[Tensor, "prompt d_sae"]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,34 +39,35 @@ class Ranking(Result, kind="ranking"):
             constant there; `p_held_out`, one-sided, from permuting the held-out groups' means; and
             `fires`, the share of all prompts on which it is active.
         r2_held_out: R² on the held-out prompts of a ridge fit to the table's features.
-        held_out: Which prompts were held out.
+        held_out: RowsAt prompts were held out.
         activations: The table's features on every prompt.
     """
 
     table: pd.DataFrame
     r2_held_out: float
-    held_out: Mask
+    held_out: PromptMask
     activations: Float[Tensor, "prompt feature"]
 
     def plot(self) -> go.Figure:
-        """Each feature's correlation where it was chosen, beside that on held-out prompts."""
-        named = self.table.rename(columns={"r": "chosen on", "r_held_out": "held out"})
-        long = named.melt("feature", ["chosen on", "held out"], "prompts", "r")
+        """Each feature's correlation on the prompts that selected it, and on held-out ones."""
+        table = self.table.rename(columns={"r": "selection", "r_held_out": "held out"})
+        table["feature"] = [f"feature {number}" for number in table["feature"]]
+        long = table.melt("feature", ["selection", "held out"], "prompts", "r")
         return plots.dots(long, "feature", "r", "prompts", x_title="correlation with the readout")
 
 
 def rank_features(
-    sae: "SAE",
-    x: Data,
+    sae: SAE,
+    x: ActivationData,
     readout: ArrayLike | str,
     groups: ArrayLike | str | None = None,
     *,
     top: int = 20,
     held_out: float | Iterable[Any] = 0.5,
     seed: int = 0,
-    at: Which = None,
+    at: RowsAt = None,
 ) -> Ranking:
-    """Rank features by their correlation with `readout`, one number a prompt as `score` gives.
+    """Rank features by their correlation with `readout`, one number per prompt as `score` gives.
 
     A prompt with several rows counts with its mean activation: on the SAE's own tokens, as in
     `splice`, unless `at` is "all". `held_out` is a share of the `groups`, drawn evenly from low to
@@ -88,34 +85,39 @@ def rank_features(
     if isinstance(held_out, Iterable) and getattr(held_out, "shape", None) != ():
         test = _in_groups(rows.groups.tolist() if labels is None else labels, held_out)
     else:
-        test = _split(rows.groups, y, as_real(held_out, "held_out", 0, 1, exclusive=True), seed)
+        test = _stratified_split(
+            rows.groups, y, as_real(held_out, "held_out", 0, 1, exclusive=True), seed
+        )
     if min(test.sum(), (~test).sum()) < 3 or not (np.ptp(y[test]) and np.ptp(y[~test])):
         raise CredmechError(
             f"{(~test).sum()} prompts choose the features and {test.sum()} are held out. Each side "
             "needs at least 3, and a readout that varies."
         )
 
-    prompt_means = partial(_prompt_means, coder, rows, RowFilter(coder.metadata, rows, at))
-    r = _correlations(prompt_means(~test), coder.d_sae, y, ~test)
+    row_filter = RowFilter(coder.metadata, rows, at)
+    r = _correlations(_prompt_means(row_filter.encode(coder, ~test), rows), coder.d_sae, y, ~test)
     chosen = r.abs().nan_to_num(-1).argsort(descending=True, stable=True)
     chosen = chosen[: min(top, int(r.isfinite().sum()))]
     if not len(chosen):
         raise CredmechError("No feature of this SAE varies between these prompts.")
-    found = torch.cat([means[:, chosen] for _, means in prompt_means(None)])
-    columns = found.double().numpy()
+    prompt_means = _prompt_means(row_filter.encode(coder), rows)
+    acts = torch.cat([means[:, chosen] for _, means in prompt_means])
+    columns = acts.double().numpy()
     ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 4, 15)))
     ridge.fit(columns[~test], y[~test])
     checks = [
-        _check(column[test], y[test], rows.groups[test], positive=bool(value > 0), seed=seed)
+        _held_out_correlation(
+            column[test], y[test], rows.groups[test], positive=bool(value > 0), seed=seed
+        )
         for column, value in zip(columns.T, r[chosen], strict=True)
     ]
     table = pd.DataFrame({"feature": chosen.numpy(), "r": r[chosen].numpy()})
     table[["r_held_out", "p_held_out"]] = checks
     table["fires"] = (columns != 0).mean(0)
-    return Ranking(table, float(r2_score(y[test], ridge.predict(columns[test]))), test, found)
+    return Ranking(table, float(r2_score(y[test], ridge.predict(columns[test]))), test, acts)
 
 
-def _in_groups(labels: list[Any], held_out: Iterable[Any]) -> Mask:
+def _in_groups(labels: list[Any], held_out: Iterable[Any]) -> PromptMask:
     chosen = [unboxed(label) for label in as_list(held_out, "held_out")]
     # In Python, True is equal to the group 1.
     if not isinstance(labels[0], bool) and any(isinstance(label, bool) for label in chosen):
@@ -128,52 +130,47 @@ def _in_groups(labels: list[Any], held_out: Iterable[Any]) -> Mask:
     return pd.Series(labels).isin(chosen).to_numpy(copy=True)
 
 
-def _split(labels: RowNumbers, y: np.ndarray, held_out: float, seed: int) -> Mask:
+def _stratified_split(labels: RowNumbers, y: np.ndarray, held_out: float, seed: int) -> PromptMask:
     ranked = pd.Series(y).groupby(labels, sort=False).mean().sort_values(kind="stable").index
     strata = np.array_split(
         ranked.to_numpy(), max(round(len(ranked) * min(held_out, 1 - held_out)), 1)
     )
-    random = np.random.default_rng(seed)
-    drawn = np.isin(labels, [random.choice(stratum) for stratum in strata])
+    rng = np.random.default_rng(seed)
+    drawn = np.isin(labels, [rng.choice(stratum) for stratum in strata])
     return drawn if held_out <= 0.5 else ~drawn
 
 
-def _prompt_means(coder: Coder, rows: Rows, wanted: RowFilter, prompts: Mask | None) -> Means:
+def _prompt_means(encoded: Iterator[EncodedRows], rows: SiteRows) -> PromptMeans:
     """Each prompt's mean features, in order. One that a chunk cuts is carried into the next."""
-    carried, n_carried, n_counted = torch.zeros(coder.d_sae), torch.zeros(()), 0
-    for numbers, x in rows.chunks(prompts):
-        owners, slots = np.unique(prompt_of(rows.starts, numbers), return_inverse=True)
-        counted, features = wanted.counts(numbers, x), coder.encode(x).cpu()
-        features[~counted] = 0
-        n_counted += int(counted.sum())
-        sums = torch.zeros(len(owners), coder.d_sae).index_add_(
-            0, torch.from_numpy(slots), features
-        )
-        lengths = torch.zeros(len(owners)).index_add_(0, torch.from_numpy(slots), counted.float())
+    carried, n_carried = torch.zeros(()), torch.zeros(())
+    for numbers, counted, features in encoded:
+        prompts, inverse = np.unique(prompt_of(rows.starts, numbers), return_inverse=True)
+        slots = torch.from_numpy(inverse)
+        sums = torch.zeros(len(prompts), features.shape[1]).index_add_(0, slots, features.cpu())
+        lengths = torch.zeros(len(prompts)).index_add_(0, slots, counted.float())
         sums[0] += carried
         lengths[0] += n_carried
-        whole = len(owners) - int(numbers[-1] + 1 < rows.starts[owners[-1] + 1])
-        carried, n_carried = sums[whole:].sum(0), lengths[whole:].sum()
-        yield owners[:whole], sums[:whole] / lengths[:whole, None].clamp(min=1)
-    wanted.require_any(n_counted)
+        n_whole = len(prompts) - int(numbers[-1] + 1 < rows.starts[prompts[-1] + 1])
+        carried, n_carried = sums[n_whole:].sum(0), lengths[n_whole:].sum()
+        yield prompts[:n_whole], sums[:n_whole] / lengths[:n_whole, None].clamp(min=1)
 
 
 def _correlations(
-    prompt_means: Means, d_sae: int, y: np.ndarray, use: Mask
+    prompt_means: PromptMeans, d_sae: int, y: np.ndarray, mask: PromptMask
 ) -> Float[Tensor, " d_sae"]:
-    target = torch.from_numpy((y - y[use].mean()) / y[use].std())
+    target = torch.from_numpy((y - y[mask].mean()) / y[mask].std())
     total, square, product = torch.zeros(3, d_sae, dtype=torch.float64)
-    for owners, means in prompt_means:
+    for prompts, means in prompt_means:
         means = means.double()
         total += means.sum(0)
         square += means.square().sum(0)
-        product += target[owners] @ means
-    n = int(use.sum())
+        product += target[prompts] @ means
+    n = int(mask.sum())
     variance = square / n - (total / n) ** 2
     return torch.where(variance > 1e-10 * square / n, product / n / variance.sqrt(), torch.nan)
 
 
-def _check(
+def _held_out_correlation(
     feature: np.ndarray, y: np.ndarray, groups: np.ndarray, positive: bool, seed: int
 ) -> tuple[float, float]:
     if not np.ptp(feature):

@@ -1,4 +1,4 @@
-"""The words whose logits a feature raises and lowers, on the direct way to the model's head."""
+"""The tokens whose logits a feature raises and lowers most, by its direct effect."""
 
 import pandas as pd
 import torch
@@ -12,15 +12,14 @@ from credmech.sites import Site
 
 WORDS = 8
 _FEATURES_AT_ONCE = 256
-_LARGE = 100.0
-"""A state of this length leaves the final norm's epsilon no part."""
+_STATE_NORM = 100.0  # Large enough to make the final norm's epsilon negligible.
 
 
 def direct_words(model: Model, coder: Coder, features: list[int]) -> pd.DataFrame | None:
-    """A list of tokens that each feature `promotes`, and one that it `suppresses`.
+    """For each feature, the tokens that it `promotes` and those that it `suppresses`.
 
-    They are the ends of: logits of its decoder row − logits of 0, each taken for the last block's
-    output. None if the SAE's site is not added to the stream that the head reads.
+    These have the highest and lowest unembed(decoder row) − unembed(0), final norm included.
+    None if the SAE's site is not part of the residual stream.
     """
     require_model(model)
     model.require(coder.origin, None, "the SAE")
@@ -29,17 +28,17 @@ def direct_words(model: Model, coder: Coder, features: list[int]) -> pd.DataFram
         return None
     model.require(None, coder.d_in, "the SAE")
     # A head may have more rows than the tokenizer has tokens.
-    n_tokens, ends = len(model.tokenizer), []
+    n_tokens, extremes = len(model.tokenizer), []
     with model.anatomy.turn(), torch.no_grad():
         if not can_unembed(model):
             return None
         at_zero = unembed(model, torch.zeros(1, coder.d_in))
-        for some in torch.tensor(features).split(_FEATURES_AT_ONCE):
-            states = _LARGE * normalize(coder.sae.W_dec[some].float())
+        for batch in torch.tensor(features).split(_FEATURES_AT_ONCE):
+            states = _STATE_NORM * normalize(coder.sae.W_dec[batch].float())
             logits = (unembed(model, states) - at_zero)[:, :n_tokens]
-            both = [logits.topk(WORDS, largest=largest).indices for largest in (True, False)]
-            ends += torch.stack(both, 1).tolist()
-    ids = sorted({token for pair in ends for end in pair for token in end})
+            top, bottom = logits.topk(WORDS).indices, logits.topk(WORDS, largest=False).indices
+            extremes += torch.stack([top, bottom], 1).tolist()
+    ids = sorted({token for pair in extremes for tokens in pair for token in tokens})
     spelled = dict(zip(ids, model.spell(ids), strict=True))
-    words = [[[spelled[token] for token in end] for end in pair] for pair in ends]
+    words = [[[spelled[token] for token in tokens] for tokens in pair] for pair in extremes]
     return pd.DataFrame(words, columns=["promotes", "suppresses"])

@@ -5,7 +5,7 @@
     aux     = relu(top k_aux of the dead latents' pre) @ W_dec + error.detach()
     loss    = mean(row_weights * (|error|² + aux_weight * min(n_dead / k_aux, 1) * |aux|²))
 
-Only `pre` is a dense product. The rest touches k rows a sample, and AuxK only the dead latents.
+Only `pre` is a dense product. The rest touches k rows per sample, and AuxK only the dead latents.
 """
 
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class RowGradient:
     def block(self, start: int, stop: int) -> Float[Tensor, "latent d_in"]:
         """Rows `start` to `stop` of the gradient."""
         offsets = self.offsets[start : stop + 1]
-        # A GPU takes all rows at once, and would be waited for if their bounds were looked up.
+        # A GPU takes all rows at once, and looking up their bounds would force a synchronisation.
         is_whole = len(offsets) == len(self.offsets)
         first, last = (0, len(self.samples)) if is_whole else offsets[[0, -1]].tolist()
         rows = F.embedding_bag(
@@ -68,7 +68,7 @@ class RowGradient:
 class Gradients:
     """One batch's loss, its gradient for each weight, and the latents that the batch used.
 
-    `length` is each decoder row's dot product with its own gradient.
+    `radial` is each decoder row's dot product with its gradient, which the trainer projects out.
     """
 
     loss: Float[Tensor, ""]
@@ -76,7 +76,7 @@ class Gradients:
     W_dec: RowGradient
     b_enc: Float[Tensor, " d_sae"]
     b_dec: Float[Tensor, " d_in"]
-    length: Float[Tensor, " d_sae"]
+    radial: Float[Tensor, " d_sae"]
     values: Float[Tensor, "batch k"]
     indices: Int[Tensor, "batch k"]
 
@@ -124,7 +124,7 @@ def gradients(
         bags = F.embedding_bag(samples, ones, offsets[:-1], mode="sum", per_sample_weights=numbers)
         return bags.squeeze(1)
 
-    d_b_enc, d_length = by_latent(d_entries), by_latent(entries * d_entries)
+    d_b_enc, d_radial = by_latent(d_entries), by_latent(entries * d_entries)
 
     d_dead_enc = d_dead_dec = x.new_empty(0, x.shape[1])
     if len(dead):
@@ -141,7 +141,7 @@ def gradients(
         d_dead_enc = _product(d_acts.T, centred_low).to(x.dtype)
         d_dead_dec = _product(acts.T, d_aux).to(x.dtype)
         d_b_enc[dead] += d_acts.sum(0, dtype=x.dtype)
-        d_length[dead] += torch.linalg.vecdot(W_dec.index_select(0, dead), d_dead_dec)
+        d_radial[dead] += torch.linalg.vecdot(W_dec.index_select(0, dead), d_dead_dec)
 
     return Gradients(
         loss=loss,
@@ -149,7 +149,7 @@ def gradients(
         W_dec=RowGradient(offsets, samples, entries, d_error, dead, d_dead_dec),
         b_enc=d_b_enc,
         b_dec=d_error.sum(0) - d_b_enc @ W_enc,
-        length=d_length,
+        radial=d_radial,
         values=values,
         indices=indices,
     )

@@ -1,12 +1,12 @@
-"""One SAE in training: its first weights, its steps, its checkpoints and its result."""
+"""One SAE in training: its initialisation, steps, checkpoints and export."""
 
 import contextlib
 import dataclasses
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
 from credmech.errors import CredmechError
-from credmech.sae.coder import BriefOrigin, Coder
-from credmech.sae.quality import quality_on
-from credmech.sae.rows import Mask, Rows, Spread
+from credmech.sae.coder import SAE, BriefOrigin, Coder
+from credmech.sae.quality import measure_quality
+from credmech.sae.rows import PromptMask, SiteRows, Spread
 from credmech.sae.saving import (
     CONFIG_NAME,
     FORMAT_VERSION,
@@ -34,29 +34,26 @@ from credmech.store import files, processes
 from credmech.store.runs import Run, SavedRun, open_run
 from credmech.store.seals import Seal
 
-if TYPE_CHECKING:
-    from sae_lens import SAE
-
-# Of the method: a run cannot go on under another. The files have `FORMAT_VERSION`.
+# The version of the training method. A run cannot be resumed under another.
 TRAINING_VERSION = 1
 CHECKPOINT_SECONDS = 120
-FIRST_WEIGHTS_ROWS = 256
+INIT_ROWS = 256
 _STATE_NAME = "trainer.safetensors"
-_CHECKPOINTS = "checkpoint-" + "[0-9]" * 9
+_CHECKPOINT_GLOB = "checkpoint-" + "[0-9]" * 9
 # SAELens's default, for rows whose prompts' lengths are not known.
 _CONTEXT_SIZE = 128
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    """What a job knows of its data beside the batches.
+    """What training needs of its data beside the batches.
 
-    The `held_out` prompts of `rows` are measured on, each without its first `n_seen` rows, which
-    a training prompt has too. The rest describes the training rows.
+    Quality is measured on the `held_out` prompts of `rows`, except the first `n_seen` rows of each,
+    which a training prompt shares. The other fields describe the training rows.
     """
 
-    rows: Rows
-    held_out: Mask
+    rows: SiteRows
+    held_out: PromptMask
     n_seen: Int[np.ndarray, " held_out"]
     spread: Spread
     sample: Float[Tensor, "n d"]
@@ -65,7 +62,7 @@ class TrainingData:
 
 
 class Job:
-    """It begins at step 0, or at the newest checkpoint of its `run`.
+    """Trains one SAE from step 0, or from the newest checkpoint of its `run`.
 
     The trainer sees rows centred, and scaled to unit variance.
     """
@@ -79,9 +76,10 @@ class Job:
         run: SavedRun | None,
     ) -> None:
         self.data, self.training, self.seed, self.run = data, training, seed, run
+        self._saved_at = time.monotonic()
         self.scale = math.sqrt(data.rows.width) / data.spread.radius
         self.mean = data.spread.mean.to(device)
-        saved = sorted(filter(has_sae, run.folder.glob(_CHECKPOINTS))) if run else []
+        saved = sorted(filter(has_sae, run.folder.glob(_CHECKPOINT_GLOB))) if run else []
         if run and saved:
             sae = load_from_run(run, saved[-1]).requires_grad_(False)
             weights = Weights(sae.W_enc.T, sae.W_dec, sae.b_enc, sae.b_dec)
@@ -101,7 +99,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        """How many it has taken."""
+        """The number of steps taken so far."""
         return self.trainer.steps
 
     def step(self, batch: Float[Tensor, "batch d"]) -> None:
@@ -109,23 +107,26 @@ class Job:
         centred = batch.to(self.mean.device) - self.mean
         # Outliers are learnt too, since the model needs them, but do not swamp the loss.
         row_weights = (self.data.spread.limit / centred.norm(dim=1)).clamp(max=1).square()
-        rate = self.training.rate(self.steps)
+        rate = self.training.learning_rate(self.steps)
         loss = self.trainer.step(centred.mul_(self.scale), row_weights, rate)
         if not loss.isfinite():
             raise CredmechError(
                 f"The loss is {float(loss)} at step {self.steps - 1}. Try a lower lr."
             )
 
-    def checkpoint(self, measured: bool = True) -> None:
-        """Save the present state in the run, in place of any earlier one."""
-        if self.run is not None and self.steps < self.training.steps:
+    def checkpoint_if_due(self, every: int | None, with_quality: bool = True) -> None:
+        """Replace the run's checkpoint after `every` steps, or by default after two minutes."""
+        is_late = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        is_due = self.steps % every == 0 if every else is_late
+        if is_due and self.run is not None and self.steps < self.training.steps:
             folder = self.run.folder / f"checkpoint-{self.steps:09d}"
             _state_seal(self.run, folder).write_tensors(self.trainer.state())
-            save_in_run(self.export(measured), self.run, folder)
+            save_in_run(self.export(with_quality), self.run, folder)
             remove_checkpoints(self.run.folder, keep=folder)
             processes.stop_if_another_failed()
+            self._saved_at = time.monotonic()
 
-    def export(self, measured: bool = True) -> "SAE":
+    def export(self, with_quality: bool = True) -> SAE:
         """The SAE for raw activations. Centring and scaling fold into the two biases alone."""
         from sae_lens import TopKSAE, TopKSAEConfig
         from sae_lens.saes.sae import SAEMetadata
@@ -164,15 +165,15 @@ class Job:
             "b_dec": b_dec / self.scale + self.mean,
         }
         sae.load_state_dict(state, assign=True)
-        if measured and data.held_out.any():
-            coder, wanted = Coder(sae.to(b_dec.device)), RowFilter(metadata, rows, None)
-            quality = quality_on(coder, rows, wanted, data.held_out, data.spread, data.n_seen)
-            found = dataclasses.asdict(quality).items()
-            metadata.held_out = {name: None if math.isnan(v) else v for name, v in found}
+        if with_quality and data.held_out.any():
+            coder, tokens = Coder(sae.to(b_dec.device)), RowFilter(metadata, rows, None)
+            quality = measure_quality(coder, rows, tokens, data.held_out, data.spread, data.n_seen)
+            measures = dataclasses.asdict(quality).items()
+            metadata.held_out = {name: None if math.isnan(v) else v for name, v in measures}
         return sae.to("cpu")
 
     def _first_weights(self) -> Weights:
-        """Random decoder rows, and the same as the encoder, scaled to reconstruct best."""
+        """Random unit decoder rows, and a tied encoder scaled for the best reconstruction."""
         d_in, d_sae = self.data.rows.width, self.data.rows.width * self.training.expansion
         generator = torch.Generator().manual_seed(self.seed)
         W_dec = normalize(torch.randn(d_sae, d_in, generator=generator, dtype=torch.float32))
@@ -184,16 +185,16 @@ class Job:
 
 
 @contextlib.contextmanager
-def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """The caller's modes would change a job's arithmetic, or forbid its one autograd call."""
+def default_torch_modes(device: torch.device) -> Iterator[None]:
+    """Turn off the caller's autocast and inference mode, which would change or break training."""
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         yield
 
 
 def open_sae_run(
-    out: files.PathLike, rows: Rows, data: str, training: Training, seed: int
+    out: files.PathLike, rows: SiteRows, data: str, training: Training, seed: int
 ) -> contextlib.AbstractContextManager[Run]:
-    """The folder of one SAE. `data` is a digest of what it is trained on."""
+    """Open the run folder of one SAE. `data` is a digest of what it is trained on."""
     settings = {
         "sae_version": TRAINING_VERSION,
         "model": rows.origin and rows.origin.name,
@@ -205,12 +206,12 @@ def open_sae_run(
     return open_run(out, "train_sae", settings)
 
 
-def save_in_run(sae: "SAE", run: SavedRun, folder: Path) -> None:
+def save_in_run(sae: SAE, run: SavedRun, folder: Path) -> None:
     """Save an SAE in `folder`, and tie it to that place in the run."""
     write_sae(sae, folder, _place(run, folder))
 
 
-def load_from_run(run: SavedRun, folder: Path) -> "SAE":
+def load_from_run(run: SavedRun, folder: Path) -> SAE:
     """Load what `save_in_run` saved there, and no other SAE."""
     return read_sae(folder, _place(run, folder), sealed=run.manifest.begun_in_version > 1)
 
@@ -225,8 +226,8 @@ def _state_seal(run: SavedRun, checkpoint: Path) -> Seal:
 
 
 def remove_checkpoints(folder: Path, keep: Path | None = None) -> None:
-    """Only our own files go: a checkpoint's folder stays if the user has put anything in it."""
-    for checkpoint in list(folder.glob(_CHECKPOINTS)):
+    """Delete checkpoints' files. A folder stays if the user has put anything else in it."""
+    for checkpoint in list(folder.glob(_CHECKPOINT_GLOB)):
         if checkpoint != keep and checkpoint.is_dir():
             for name in (CONFIG_NAME, WEIGHTS_NAME, _STATE_NAME):
                 (checkpoint / name).unlink(missing_ok=True)

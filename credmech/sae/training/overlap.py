@@ -1,7 +1,7 @@
-"""Held-out rows that were trained on after all.
+"""Find held-out rows that were trained on after all.
 
-A row depends only on the tokens up to it. So where a held-out prompt begins as a training prompt
-does, as all do under one system prompt, those first rows are the training prompt's.
+An activation depends only on the tokens up to it. So where a held-out prompt shares a prefix with
+a training prompt, as all do under one system prompt, the prefix's rows are in the training data.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,17 +13,17 @@ from jaxtyping import Int
 
 from credmech.model.text.special_tokens import TokenInfo
 from credmech.positions import at_from_json
-from credmech.sae.rows import Mask, Rows
+from credmech.sae.rows import PromptMask, SiteRows
 
-Ids = Int[np.ndarray, " row"]
+RowTokenIds = Int[np.ndarray, " row"]
 
 _PROMPTS_AT_ONCE = 1024
 
 
 def first_position(info: TokenInfo | None) -> int | None:
-    """Where rows begin that follow their prompt without a gap; None for any others.
+    """The position at which the rows begin, if they are consecutive positions; otherwise None.
 
-    A store of an earlier release has no special ids, and does not tell image tokens from text.
+    Also None for an older store, which has no special ids and cannot tell image tokens from text.
     """
     at = at_from_json(info["at"]) if info and info["at"] and info["special_ids"] else None
     if isinstance(at, slice) and at.step in (None, 1) and (at.start or 0) >= 0:
@@ -31,10 +31,12 @@ def first_position(info: TokenInfo | None) -> int | None:
     return 0 if at == "all" else None
 
 
-def count_seen(held_out: Iterable[Ids], training: Iterable[Ids], info: TokenInfo | None) -> Ids:
+def count_seen(
+    held_out: Iterable[RowTokenIds], training: Iterable[RowTokenIds], info: TokenInfo | None
+) -> Int[np.ndarray, " held_out"]:
     """How many first rows each held-out prompt shares with some training prompt.
 
-    Sharing ends at an image, whose tokens' ids say nothing of it.
+    A prefix ends at an image, since equal placeholder ids do not mean equal images.
     """
     if info is None or first_position(info) is None:
         return np.zeros(sum(1 for _ in held_out), dtype=np.int64)
@@ -53,10 +55,10 @@ def count_seen(held_out: Iterable[Ids], training: Iterable[Ids], info: TokenInfo
     return np.array([len(visited.intersection(path)) for path in paths], dtype=np.int64)
 
 
-def seen_in(rows: Rows, held_out: Mask) -> Ids:
+def seen_in(rows: SiteRows, held_out: PromptMask) -> Int[np.ndarray, " held_out"]:
     """`count_seen` for those prompts of a cache or a store, with the others for training."""
 
-    def ids_of(prompts: Mask) -> Iterator[Ids]:
+    def ids_of(prompts: PromptMask) -> Iterator[RowTokenIds]:
         numbers = np.flatnonzero(prompts).tolist()
         for start in range(0, len(numbers), _PROMPTS_AT_ONCE):
             yield from (ids for _, ids in rows.tokens(numbers[start : start + _PROMPTS_AT_ONCE]))

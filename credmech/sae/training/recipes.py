@@ -14,7 +14,7 @@ from credmech.store.validation import Count, validate
 _Flag = Annotated[bool, Field(description="true or false, with no quotes")]
 
 
-class _Model:
+class _ModelSection:
     name: str
     revision: str
     dtype: str
@@ -27,7 +27,7 @@ class _Model:
     template_kwargs: dict
 
 
-class _Data:
+class _DataSection:
     data: str
     ask: str
     text_column: str
@@ -36,7 +36,7 @@ class _Data:
     limit: Count
 
 
-class _Train(Training):
+class _TrainSection(Training):
     site: Annotated[str | list[str], Field(description='text such as "resid_post", or a list')]
     at: Annotated[str | int, Field(description='text such as "last", or an index')]
     layers: Annotated[int | list[int], Field(description="a list of whole numbers such as [4, 8]")]
@@ -49,11 +49,11 @@ class _Train(Training):
     device: str
 
 
-_SECTIONS = {"model": _Model, "data": _Data, "train": _Train}
+_SECTIONS = {"model": _ModelSection, "data": _DataSection, "train": _TrainSection}
 
 
 def read_recipe(path: PathLike) -> dict[str, dict[str, Any]]:
-    """Give a TOML file's `model`, `data` and `train` sections; one that is left out is empty.
+    """Read a TOML file's `model`, `data` and `train` sections; one that is left out is empty.
 
     Types are checked, since Python takes "false" for true, and "12" for the layers 1 and 2.
     """

@@ -1,8 +1,8 @@
 """Each training row's k largest pre-activations.
 
 On an x86 CPU, a product in 8-bit integers screens the latents, at twice the speed of fp32 or more.
-Half as many again as k pass, and the top k of these are chosen by their exact values. So every
-value is exact, but a latent that rounding pushed far down can be passed over for the next best.
+About 1.5 k candidates pass, and the top k of these are chosen by their exact values. So every
+value is exact, but a latent that rounding pushed far down can be replaced by the next best.
 """
 
 import warnings
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from credmech.model.hooks.products import int8_product, onednn_linear, takes_onednn
 
-_LEAST_SPARE = 16
-# Below these, the exact values and the rounding cost what the integers save.
-_LATENTS_A_CANDIDATE, _LEAST_WIDTH, _LEAST_BATCH = 64, 256, 128
+_MIN_EXTRA_CANDIDATES = 16
+# Below these, quantising and computing the exact values cost as much as int8 saves.
+_MIN_LATENTS_PER_CANDIDATE, _MIN_WIDTH, _MIN_BATCH = 64, 256, 128
 _GROUP = 8
 
 
@@ -30,14 +30,14 @@ def top_latents(
 
     Its dtype is the precision of the product, if that is dense.
     """
-    n_candidates = k + max(k // 2, _LEAST_SPARE)
-    rough = None
+    n_candidates = k + max(k // 2, _MIN_EXTRA_CANDIDATES)
+    approximate = None
     if _is_worth_screening(x, len(W_enc), n_candidates):
-        rough = int8_product(x, W_enc, b_enc, out=pre.view(len(W_enc), len(x)))
-    if rough is None:
+        approximate = int8_product(x, W_enc, b_enc, out=pre.view(len(W_enc), len(x)))
+    if approximate is None:
         values, indices = dense_product(x, W_enc, b_enc, pre).topk(k, sorted=False)
         return values.to(x.dtype), indices
-    candidates = _top_rows(rough, n_candidates)
+    candidates = _top_rows(approximate, n_candidates)
     values, places = (row_dots(x, W_enc, candidates) + b_enc[candidates]).topk(k, sorted=False)
     return values, candidates.gather(1, places)
 
@@ -59,34 +59,35 @@ def row_dots(
     x: Float[Tensor, "batch d"], W: Float[Tensor, "latent d"], indices: Int[Tensor, "batch n"]
 ) -> Float[Tensor, "batch n"]:
     """`(x @ W.T).gather(1, indices)` on a CPU, for the cost of those entries alone."""
-    rising, order = indices.sort()
+    ascending, order = indices.sort()
     starts = torch.arange(0, indices.numel() + 1, indices.shape[1])
     with warnings.catch_warnings(action="ignore"):  # That sparse tensors are in beta.
-        wanted = torch.sparse_csr_tensor(
-            starts, rising.flatten(), x.new_zeros(indices.numel()), (len(x), len(W)),
+        pattern = torch.sparse_csr_tensor(
+            starts, ascending.flatten(), x.new_zeros(indices.numel()), (len(x), len(W)),
             check_invariants=False,
         )  # fmt: skip
-    dots = torch.sparse.sampled_addmm(wanted, x, W.T, beta=0).values().view(indices.shape)
+    dots = torch.sparse.sampled_addmm(pattern, x, W.T, beta=0).values().view(indices.shape)
     return torch.empty_like(dots).scatter_(1, order, dots)
 
 
 def _is_worth_screening(x: Float[Tensor, "batch d_in"], d_sae: int, n_candidates: int) -> bool:
-    is_wide = d_sae >= _LATENTS_A_CANDIDATE * n_candidates and x.shape[1] >= _LEAST_WIDTH
-    return is_wide and len(x) >= _LEAST_BATCH and d_sae % _GROUP == 0
+    is_wide = d_sae >= _MIN_LATENTS_PER_CANDIDATE * n_candidates and x.shape[1] >= _MIN_WIDTH
+    return is_wide and len(x) >= _MIN_BATCH and d_sae % _GROUP == 0
 
 
 def _top_rows(values: Float[Tensor, "latent batch"], n: int) -> Int[Tensor, "batch n"]:
     """The top n of each column lie in the n groups of rows with the largest maxima."""
     grouped = values.unflatten(0, (-1, _GROUP))
-    groups = _about_top(grouped.amax(1).T, n)
+    groups = _approximate_topk(grouped.amax(1).T, n)
     members = (groups[:, :, None] * _GROUP + torch.arange(_GROUP)).flatten(1)
-    return members.gather(1, _about_top(values.T.gather(1, members), n))
+    return members.gather(1, _approximate_topk(values.T.gather(1, members), n))
 
 
-def _about_top(values: Float[Tensor, "batch m"], n: int) -> Int[Tensor, "batch n"]:
-    """`topk`'s indices, several times as fast: each value's last bits give way to its index."""
+def _approximate_topk(values: Float[Tensor, "batch m"], n: int) -> Int[Tensor, "batch n"]:
+    """`topk`'s indices, several times as fast: each value's last bits are set to its index."""
     low_bits = 2 ** (values.shape[1] - 1).bit_length() - 1
     keys = values.contiguous().view(torch.int32) & ~low_bits
     keys |= torch.arange(values.shape[1], dtype=torch.int32)
     keys.view(torch.float32).numpy().partition(-n)
-    return (keys[:, -n:] & low_bits).clamp_(max=values.shape[1] - 1).long()  # A NaN loses its own.
+    # A NaN may lose its index.
+    return (keys[:, -n:] & low_bits).clamp_(max=values.shape[1] - 1).long()

@@ -14,18 +14,7 @@ WARM_UP, DECAY = 0.05, 0.3
 
 @dataclass(frozen=True)
 class Training:
-    """The settings of `train_sae`. A 0 is filled in from the data by `fitted`.
-
-    Attributes:
-        k: Active latents in a row.
-        expansion: Latents for each input dimension.
-        batch_size: Rows a step: from 256 for few rows to 4,096 for many millions.
-        steps: Two passes over the rows, or one with no store, and at least 300 steps.
-        lr: The decoder's peak learning rate: lower for wider inputs and for longer runs.
-        held_out: The share of prompts kept from training, to measure on. At most 100,000 rows.
-        aux_weight: The weight of the AuxK loss; 0 turns it off.
-        dead_after: A latent is dead after this many rows without firing: a tenth of the run.
-    """
+    """The settings that `train_sae` documents. A 0 is filled in from the data by `fitted`."""
 
     k: Count = 32
     expansion: Annotated[
@@ -39,10 +28,10 @@ class Training:
     dead_after: Count = 0
 
     @classmethod
-    def of(cls, **given: float | None) -> "Training":
-        """Check what a user gave; None asks for the default."""
-        chosen = {name: value for name, value in given.items() if value is not None}
-        return cls(**validate(cls, chosen))
+    def of(cls, **settings: float | None) -> "Training":
+        """Validate a user's settings. None stands for the default."""
+        explicit = {name: value for name, value in settings.items() if value is not None}
+        return cls(**validate(cls, explicit))
 
     def require_width(self, d_in: int) -> None:
         """Raise if there would be fewer latents than `k`."""
@@ -55,18 +44,18 @@ class Training:
     def fitted(self, n_rows: int, d_in: int, passes: int = 2) -> "Training":
         """These settings with every default filled in for that many training rows."""
         self.require_width(d_in)
-        usual = min(max(2 ** int(math.log2(n_rows / 1000)), 256), 4096)
-        batch_size = min(self.batch_size or int(usual), n_rows)
+        default_batch = min(max(2 ** int(math.log2(n_rows / 1000)), 256), 4096)
+        batch_size = min(self.batch_size or int(default_batch), n_rows)
         steps = self.steps or max(math.ceil(passes * n_rows / batch_size), 300)
         # Adam moves each number by about lr, and a unit row's numbers are about d_in**-0.5.
         lr = self.lr or 0.25 / math.sqrt(d_in) * min(math.sqrt(200 / steps), 1.0)
-        # In a short run, a tenth is too few rows for an average latent to have had its turn.
-        total, turn = steps * batch_size, d_in * self.expansion // self.k
-        window = min(max(total // 10, 20 * turn), max(total // 2, 1), 10_000_000)
+        # In a short run, a tenth is too few rows for an average latent to fire.
+        total, rows_per_firing = steps * batch_size, d_in * self.expansion // self.k
+        window = min(max(total // 10, 20 * rows_per_firing), max(total // 2, 1), 10_000_000)
         dead_after = self.dead_after or window
         return replace(self, batch_size=batch_size, steps=steps, lr=lr, dead_after=dead_after)
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         """The learning rate of a step: a linear rise, a plateau, and a linear fall to 0."""
         rise, fall = (step + 1) / (WARM_UP * self.steps), (self.steps - step) / (DECAY * self.steps)
         return self.lr * min(rise, 1.0, fall)

@@ -10,8 +10,8 @@ from credmech.sae.training.gradients import Weights, gradients
 # On a CPU, this many numbers of each matrix are updated at a time, while they are in the cache.
 CPU_BLOCK = 2**20
 BETAS = (0.9, 0.999)
-# The encoder learns more slowly than the decoder. At equal rates a few latents win every row early
-# on, and most of the others die.
+# The encoder's learning rate is this times the decoder's. At equal rates a few latents win every
+# row early on, and most of the others die.
 ENCODER_RATE = 0.15
 
 
@@ -29,8 +29,8 @@ class Trainer:
         d_sae, d_in = weights.W_dec.shape
         device = weights.W_dec.device
         self.k_aux = max(d_in // 2, 1)
-        self.mean = Weights(*map(torch.zeros_like, weights))
-        self.square = Weights(*map(torch.zeros_like, weights))
+        self.exp_avg = Weights(*map(torch.zeros_like, weights))
+        self.exp_avg_sq = Weights(*map(torch.zeros_like, weights))
         self.idle = torch.zeros(d_sae, dtype=torch.int64, device=device)
         self.steps = 0
         mixed = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -59,7 +59,7 @@ class Trainer:
         for start in range(0, d_sae, self._block):
             rows = slice(start, min(start + self._block, d_sae))
             W_dec, d_dec = self.weights.W_dec[rows], grads.W_dec.block(rows.start, rows.stop)
-            d_dec.addcmul_(W_dec, grads.length[rows, None], value=-1)
+            d_dec.addcmul_(W_dec, grads.radial[rows, None], value=-1)
             self._adam({"W_dec": d_dec}, rows, lr)
             W_dec /= W_dec.norm(dim=1, keepdim=True)
             self._adam({"W_enc": grads.W_enc.block(rows.start, rows.stop)}, rows, lr * ENCODER_RATE)
@@ -77,8 +77,8 @@ class Trainer:
             "b_enc": self.weights.b_enc,
             "b_dec": self.weights.b_dec,
             "idle": self.idle,
-            **{f"mean.{name}": value for name, value in self.mean._asdict().items()},
-            **{f"square.{name}": value for name, value in self.square._asdict().items()},
+            **{f"mean.{name}": value for name, value in self.exp_avg._asdict().items()},
+            **{f"square.{name}": value for name, value in self.exp_avg_sq._asdict().items()},
         }
 
     def _adam(self, grads: dict[str, Tensor], rows: slice, lr: float) -> None:
@@ -88,8 +88,8 @@ class Trainer:
         adam(
             pick(self.weights),
             list(grads.values()),
-            pick(self.mean),
-            pick(self.square),
+            pick(self.exp_avg),
+            pick(self.exp_avg_sq),
             max_exp_avg_sqs=[],
             state_steps=[self.idle.new_full((), self.steps, dtype=torch.float32) for _ in grads],
             fused=True,

@@ -10,55 +10,47 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from credmech.activations.collecting import collect as collect_store
-from credmech.activations.corpus import Source
-from credmech.activations.store import ActivationStore
+import credmech as cm
+from credmech import collect as collect_store
+from credmech import train_sae
 from credmech.activations.streaming import Sites
 from credmech.arguments import Indices, as_flag, as_whole
-from credmech.errors import CredmechError
-from credmech.model.core import Model
 from credmech.positions import At, at_to_json, frozen
-from credmech.readouts import LogitDiff, LogProb
 from credmech.sae.devices import training_device
-from credmech.sae.features.examples import Examples, top_examples
 from credmech.sae.rows import as_rows
 from credmech.sae.saving import CONFIG_NAME, has_sae
-from credmech.sae.stability import feature_stability
 from credmech.sae.survival import measure_splice
 from credmech.sae.training.job import TRAINING_VERSION, load_from_run
-from credmech.sae.training.one_pass import Survey, train_in_one_pass
+from credmech.sae.training.one_pass import DataSurvey, train_in_one_pass
 from credmech.sae.training.overlap import first_position, seen_in
 from credmech.sae.training.settings import Training
-from credmech.sae.training.train import train_sae
-from credmech.scoring import score
-from credmech.sites import Site
 from credmech.store import files, processes
 from credmech.store.digests import digest
 from credmech.store.manifest import MANIFEST_NAME
 from credmech.store.requests import ModelState
 from credmech.store.runs import read_run
-from credmech.studies.sae import report as saes_report
-from credmech.study.run import StudyRun
-from credmech.study.study import IMAGE_BYTES, Study, Workload
+from credmech.studies.sae import report
+from credmech.study import Study, StudyRun, Workload
+from credmech.study.study import IMAGE_BYTES
 
 PAGE_NAME = "features.html"
-_MOST_SEEDS = 1000
+_MAX_SEEDS = 1000
 
 
 class Collected(NamedTuple):
     """Each site's store. With a `survey`, the stores have only its held-out prompts."""
 
-    stores: dict[str, ActivationStore]
-    survey: Survey | None
+    stores: dict[str, cm.ActivationStore]
+    survey: DataSurvey | None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Settings:
-    data: Source
+class _SAESettings:
+    data: cm.Source
     sites: list[str]
     at: At
     seeds: int
-    readout: LogitDiff | LogProb | None
+    readout: cm.LogitDiff | cm.LogProb | None
     splice_prompts: int
     activations: files.PathLike | None
     store: bool
@@ -68,22 +60,29 @@ class _Settings:
 
 
 def train_layers(
-    model: Model,
-    data: Source | str | os.PathLike[str] | Iterable[Any],
+    model: cm.Model,
+    data: cm.Source | str | os.PathLike[str] | Iterable[Any],
     out: files.PathLike,
     site: Sites = "resid_post",
     *,
     layers: Indices = None,
     at: At = "all",
     seeds: int = 1,
-    readout: LogitDiff | LogProb | None = None,
+    readout: cm.LogitDiff | cm.LogProb | None = None,
     splice_prompts: int = 32,
     activations: files.PathLike | None = None,
     store: bool = True,
     device: str | None = None,
     checkpoint_every: int | None = None,
     only: str | Collection[str] | None = None,
-    **training: Any,
+    k: int = Training.k,
+    expansion: int = Training.expansion,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    lr: float | None = None,
+    held_out: float = Training.held_out,
+    aux_weight: float = Training.aux_weight,
+    dead_after: int | None = None,
 ) -> pd.DataFrame:
     """Train SAEs into `out/<site>/seed-<n>`, and return the table of `out/report.html`.
 
@@ -97,71 +96,74 @@ def train_layers(
         splice_prompts: How many held-out prompts to splice on.
         activations: A folder for the stores other than `out/activations`, to share between runs.
         store: False keeps only the held-out rows on disk. All SAEs then train side by side, from
-            one pass of the model over the data.
+            the model, by default in one pass over the data.
         only: Stages to run, with those that they need: "collect", "train", "splice" and
             "features". Without "splice", the table is empty.
-        training: Settings for `train_sae`, such as `k`, `expansion` and `steps`.
+        k: This and the keywords after it are those of `train_sae`.
     """
-    source = data if isinstance(data, Source) else Source(data)
+    source = data if isinstance(data, cm.Source) else cm.Source(data)
     if isinstance(source.data, Iterator):
-        source = Source(list(source))
+        source = cm.Source(list(source))
     if checkpoint_every is not None:
         checkpoint_every = as_whole(checkpoint_every, "checkpoint_every", 1)
-    settings = _Settings(
+    settings = _SAESettings(
         data=source,
-        sites=[each.name for each in model.sites(site, layers)],
+        sites=[resolved.name for resolved in model.sites(site, layers)],
         at=frozen(at),
-        seeds=as_whole(seeds, "seeds", 1, _MOST_SEEDS),
+        seeds=as_whole(seeds, "seeds", 1, _MAX_SEEDS),
         readout=readout,
         splice_prompts=as_whole(splice_prompts, "splice_prompts", 1),
         activations=activations,
         store=as_flag(store, "store"),
         device=device,
         checkpoint_every=checkpoint_every,
-        training=training,
-    )
+        training=dict(
+            k=k, expansion=expansion, batch_size=batch_size, steps=steps, lr=lr, held_out=held_out,
+            aux_weight=aux_weight, dead_after=dead_after,
+        ),
+    )  # fmt: skip
     results = STUDY.run(model, out, settings, only)
     return results.tables["saes"] if "splice" in STUDY.select(only) else pd.DataFrame()
 
 
-def design(model: Model, settings: _Settings) -> Training:
-    """Bad data, positions, answers or devices should show now, not after the training."""
+def design(model: cm.Model, settings: _SAESettings) -> Training:
+    """Check the data, positions, answers and device before any training; return the settings."""
     training, readout = Training.of(**settings.training), settings.readout
     training_device(settings.device)
     if not training.held_out:
-        raise CredmechError("held_out must be above 0, since the SAEs are measured on it.")
-    sites = [Site.parse(name) for name in settings.sites]
+        raise cm.CredmechError("held_out must be above 0, since the SAEs are measured on it.")
+    sites = [cm.Site.parse(name) for name in settings.sites]
     if len({site.in_encoder for site in sites}) > 1:
-        raise CredmechError("Train the image encoder's SAEs and the decoder's in separate runs.")
+        raise cm.CredmechError("Train the image encoder's SAEs and the decoder's in separate runs.")
     if any(site.spec.in_stream and not site.in_encoder for site in sites):
         training.require_width(model.d_model)
     first = list(itertools.islice(settings.data, 2))
     if len(first) < 2:
-        raise CredmechError("The data holds fewer than two prompts, so none can be held out.")
+        raise cm.CredmechError("The data holds fewer than two prompts, so none can be held out.")
     model.encoder.encode(first[0]).positions_in(sites[0], settings.at)
     if readout is not None:
-        if not isinstance(readout, LogitDiff | LogProb) or not all(
+        if not isinstance(readout, cm.LogitDiff | cm.LogProb) or not all(
             isinstance(answer, str) for answer in vars(readout).values()
         ):
-            raise CredmechError(
+            raise cm.CredmechError(
                 "Give a LogitDiff or LogProb with the same answers for all prompts."
             )
-        score(model, first[0], readout)
+        cm.score(model, first[0], readout)
     return training
 
 
 def collect(run: StudyRun) -> Collected:
-    """Each site's store: one that an earlier run began, or a new one for all the other sites."""
+    """Resume the stores that earlier runs began, and collect all other sites in one new store."""
     names, at, data, survey = run.settings.sites, run.settings.at, run.settings.data, None
     if not run.settings.store:
-        survey = Survey.of(run.model, data, Site.parse(names[0]), at, run.design.held_out)
+        survey = DataSurvey.of(run.model, data, cm.Site.parse(names[0]), at, run.design.held_out)
     folder = Path(run.settings.activations or run.folder / "activations")
     begun = [path.parent for path in sorted(folder.glob(f"*/{MANIFEST_NAME}"))]
     plan = {path: read_run(path).settings["sites"] for path in begun}
     if new := [name for name in names if not any(name in sites for sites in plan.values())]:
         free = (folder / f"pass-{n}" for n in itertools.count(1))
         plan[next(path for path in free if path not in plan)] = new
-    stores: dict[str, ActivationStore] = {}
+    stores: dict[str, cm.ActivationStore] = {}
     for path, sites in plan.items():
         if set(sites) & set(names):
             prompts = survey.held_out_prompts() if survey else data
@@ -171,20 +173,20 @@ def collect(run: StudyRun) -> Collected:
 
 
 def train(run: StudyRun, collect: Collected) -> None:
-    """An SAE for each site and seed."""
+    """Train an SAE for each site and seed."""
     settings, (stores, survey) = run.settings, collect
-    folders = {job: _folder(run, *job) for job in _jobs(run)}
+    folders = {job: _folder(run, *job) for job in _sites_and_seeds(run)}
     options = {"device": settings.device, "checkpoint_every": settings.checkpoint_every}
 
     def from_store(job: tuple[str, int]) -> None:
         site, seed = job
         train_sae(stores[site], site, seed=seed, out=folders[job], **options, **settings.training)
 
-    def from_model(some: list[tuple[str, int]]) -> None:
+    def from_model(batch: list[tuple[str, int]]) -> None:
         assert survey
-        own, device = {job: folders[job] for job in some}, training_device(settings.device)
-        every = settings.checkpoint_every
-        train_in_one_pass(run.model, survey, stores, own, run.design, device, every)
+        batch_folders = {job: folders[job] for job in batch}
+        device, every = training_device(settings.device), settings.checkpoint_every
+        train_in_one_pass(run.model, survey, stores, batch_folders, run.design, device, every)
 
     def remove_stale_pages(_: Path) -> None:
         for folder in folders.values():
@@ -210,11 +212,11 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
     chosen = set(held_out[::step].tolist())
     prompts = [prompt for number, prompt in enumerate(settings.data) if number in chosen]
 
-    # Those that cover running text leave its special tokens alone. A span or a region is as given.
+    # For "all" or a slice, use the SAE's default, which spares special tokens.
     at = None if settings.at == "all" or isinstance(settings.at, slice) else settings.at
 
-    def note(name: str) -> str:
-        """Each site has its own, so that adding layers measures none again."""
+    def note_name(name: str) -> str:
+        """Each site has its own note, so that adding layers measures none again."""
         configs = [_folder(run, name, seed) / CONFIG_NAME for seed in seeds]
         return f"{name}-{digest([prompts, settings.readout, stores[name], configs, at])[:24]}"
 
@@ -225,25 +227,25 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
         return [count and start + count for count in counts[::step].tolist()]
 
     def spliced(name: str) -> list[dict[str, Any]]:
-        saes = [_trained(run, name, seed).to(model.device) for seed in seeds]
-        given = prompts, stores[name], at, settings.readout
-        table = pd.DataFrame(measure_splice(model, saes, *given, seen_until=seen_until()))
-        table["shared"] = feature_stability(saes).shared() if len(saes) > 1 else float("nan")
+        saes = [_load_sae(run, name, seed).to(model.device) for seed in seeds]
+        arguments = prompts, stores[name], at, settings.readout
+        table = pd.DataFrame(measure_splice(model, saes, *arguments, seen_until=seen_until()))
+        table["shared"] = cm.feature_stability(saes).shared() if len(saes) > 1 else float("nan")
         return table.to_dict("records")
 
     def save(name: str) -> None:
-        run.saved.note(note(name), partial(spliced, name), depends_on=state)
+        run.saved.note(note_name(name), partial(spliced, name), depends_on=state)
 
     def summarize(_: Path) -> None:
         rows = [
-            _row(_trained(run, name, seed).cfg.metadata) | more
+            _training_figures(_load_sae(run, name, seed).cfg.metadata) | measures
             for name in settings.sites
-            for seed, more in enumerate(run.saved.read_note(note(name)))
+            for seed, measures in enumerate(run.saved.read_note(note_name(name)))
         ]
-        last = _trained(run, settings.sites[-1], 0).cfg.metadata.training
+        last = _load_sae(run, settings.sites[-1], 0).cfg.metadata.training
         counts = {"all": len(mask), "held_out": len(held_out), "spliced": len(prompts)}
-        shown = {**last, "readout": repr(settings.readout)}
-        run.saved.write_note("summary", {"saes": rows, "prompts": counts, "settings": shown})
+        recorded = {**last, "readout": repr(settings.readout)}
+        run.saved.write_note("summary", {"saes": rows, "prompts": counts, "settings": recorded})
 
     with model.remember(IMAGE_BYTES):
         run.share(settings.sites, save)
@@ -252,37 +254,37 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
 
 
 def features(run: StudyRun, collect: Collected, train: None) -> None:
-    """A page for each SAE, from all that its store holds."""
+    """Write each SAE's feature page, from all the rows in its store."""
 
     def write(job: tuple[str, int]) -> None:
         if not (page := _folder(run, *job) / PAGE_NAME).exists():
-            sae = _trained(run, *job).to(training_device(run.settings.device))
-            examples = top_examples(sae, collect.stores[job[0]], model=run.model)
+            sae = _load_sae(run, *job).to(training_device(run.settings.device))
+            examples = cm.top_examples(sae, collect.stores[job[0]], model=run.model)
             if collect.survey:
-                examples = _as_held_out(examples, collect.survey.held_out.nonzero()[0].tolist())
+                examples = _renumbered(examples, collect.survey.held_out.nonzero()[0].tolist())
             examples.save(page)
 
-    run.share(_jobs(run), write)
+    run.share(_sites_and_seeds(run), write)
     pages = {
         f"{site}, seed {seed}": (_folder(run, site, seed) / PAGE_NAME).relative_to(run.folder)
-        for site, seed in _jobs(run)
+        for site, seed in _sites_and_seeds(run)
     }
     run.note("pages", [[name, path.as_posix()] for name, path in pages.items()])
 
 
-def _as_held_out(examples: Examples, numbers: list[int]) -> Examples:
-    """With the numbers that the prompts have in the whole data."""
+def _renumbered(examples: cm.Examples, numbers: list[int]) -> cm.Examples:
+    """Examples from the held-out prompts, under those prompts' numbers in the whole data."""
     changed: dict[str, Any] = {"about": f"{examples.about} that were held out"}
     for name in ("table", "weaker", "marks"):
         table = getattr(examples, name)
         changed[name] = table.assign(prompt=table["prompt"].map(numbers.__getitem__))
     for name in ("pictures", "other_pictures"):
-        changed[name] = {numbers[n]: own for n, own in getattr(examples, name).items()}
+        changed[name] = {numbers[n]: images for n, images in getattr(examples, name).items()}
     return dataclasses.replace(examples, **changed)
 
 
-def _describe(model: Model, settings: _Settings, training: Training) -> dict[str, Any]:
-    """The layers and seeds are no part of it, so that a folder takes more."""
+def _describe(model: cm.Model, settings: _SAESettings, training: Training) -> dict[str, Any]:
+    """What identifies the run. Layers and seeds are left out, so that more can be added."""
     return {
         "sae_version": TRAINING_VERSION,
         "model": model.describe(),
@@ -293,7 +295,7 @@ def _describe(model: Model, settings: _Settings, training: Training) -> dict[str
     }
 
 
-def _workload(model: Model, settings: _Settings, training: Training, notes: Any) -> Workload:
+def _workload(model: cm.Model, settings: _SAESettings, training: Training, notes: Any) -> Workload:
     sites, seeds = len(settings.sites), settings.seeds
     return Workload(f"SAEs to train: {sites * seeds}, which is {seeds} for each of {sites} sites.")
 
@@ -302,22 +304,22 @@ def _folder(run: StudyRun, name: str, seed: int) -> Path:
     return run.folder / name / f"seed-{seed}"
 
 
-def _jobs(run: StudyRun) -> list[tuple[str, int]]:
+def _sites_and_seeds(run: StudyRun) -> list[tuple[str, int]]:
     return list(itertools.product(run.settings.sites, range(run.settings.seeds)))
 
 
-def _trained(run: StudyRun, name: str, seed: int) -> Any:
+def _load_sae(run: StudyRun, name: str, seed: int) -> Any:
     folder = _folder(run, name, seed)
     sae = load_from_run(read_run(folder), folder)
     sae.cfg.metadata.credmech_at = at_to_json(run.settings.at)  # An older SAE does not say.
     return sae
 
 
-def _row(metadata: Any) -> dict[str, Any]:
+def _training_figures(metadata: Any) -> dict[str, Any]:
     quality = {name: float("nan") if v is None else v for name, v in metadata.held_out.items()}
     return {
         "site": metadata.hook_name,
-        "layer": Site.parse(metadata.hook_name).layer,
+        "layer": cm.Site.parse(metadata.hook_name).layer,
         "seed": metadata.training["seed"],
         "training_rows": metadata.training_rows,
         "held_out_rows": quality["rows"],
@@ -331,9 +333,9 @@ STUDY = Study(
     "TopK SAEs",
     design,
     [collect, train, splice, features],
-    [saes_report.summary, saes_report.pages, saes_report.curves],
+    [report.summary, report.pages, report.curves],
     describe=_describe,
-    results=saes_report.Results,
+    results=report.SAEResults,
     workload=_workload,
-    image_bytes=0,  # Each is seen once, and would be kept with every block's output.
+    image_bytes=0,  # Each image is encoded once, so caching would only take memory.
 )
