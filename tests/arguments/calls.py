@@ -351,6 +351,10 @@ TRAINING = {
     "steps": size(2, optional=True),
     "batch_size": size(8, optional=True),
     "checkpoint_every": size(5, optional=True),
+    "lr": real(0.5, optional=True),
+    "held_out": real(0.25, optional=True),
+    "aux_weight": real(0.5, optional=True),
+    "dead_after": size(4, optional=True),
 }
 call("splice", lambda lab, **k: lab.scored(cm.splice(lab.sae, **k)), at=AT)
 call(
@@ -401,10 +405,6 @@ call(
     "train_sae",
     lambda lab, **k: cm.train_sae(ROWS[SITE], SITE, out=lab.folder, **k).state_dict(),
     seed=SEED,
-    lr=real(0.5, optional=True),
-    held_out=real(0.25, optional=True),
-    aux_weight=real(0.5, optional=True),
-    dead_after=size(4, optional=True),
     **TRAINING,
 )
 call(
