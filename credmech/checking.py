@@ -1,10 +1,9 @@
-"""Find out, on the model at hand, what works and whether every shortcut is exact."""
+"""Test a loaded model: which sites it has, and whether each of the engine's shortcuts is exact."""
 
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -58,7 +57,7 @@ _QUESTIONS = (
 class Check(Result, kind="check"):
     """What `check` found. `ok` is False if some result would be wrong; `problems` says which.
 
-    A shortcut that is not exact is no problem, since the engine leaves it out.
+    A shortcut that is not exact is not a problem, since the engine leaves it out.
     """
 
     model: str
@@ -95,7 +94,7 @@ class Check(Result, kind="check"):
     def __repr__(self) -> str:
         tables = {"Sites": self.sites, "Answers": self.answers, "Shortcuts": self.shortcuts}
         parts = [self.model]
-        parts += [f"{name}\n{_aligned(table)}" for name, table in tables.items() if len(table)]
+        parts += [f"{name}\n{_format_table(table)}" for name, table in tables.items() if len(table)]
         problems = [f"Problem: {problem}" for problem in self.problems]
         return "\n\n".join([*parts, *self.notes, *(problems or ["OK: no wrong result was found."])])
 
@@ -117,17 +116,17 @@ def check(
     answer_table = shortcut_table = pd.DataFrame()
     with model.anatomy.turn():
         try:
-            trial = _Trial(model, image)
-            prompt = trial.prompts(pictured=model.sees_images)[0]
-            answer_table = _answers(model, prompt, answers, notes)
-            problems += trial.sanity(notes)
-            shortcut_table = pd.DataFrame(trial.shortcuts(problems))
+            self_test = _SelfTest(model, image)
+            prompt = self_test.prompts(with_image=model.sees_images)[0]
+            answer_table = _answer_table(model, prompt, answers, notes)
+            problems += self_test.plain_path_problems(notes)
+            shortcut_table = pd.DataFrame(self_test.shortcuts(problems))
         except CredmechError as error:
             problems.append(str(error))
-        return Check(repr(model), _sites(model), answer_table, shortcut_table, notes, problems)
+        return Check(repr(model), _site_table(model), answer_table, shortcut_table, notes, problems)
 
 
-def _sites(model: Model) -> pd.DataFrame:
+def _site_table(model: Model) -> pd.DataFrame:
     by_kind = {"embed": [Site("embed", 0)]}
     by_kind |= {kind: [Site(kind, layer) for layer in range(model.n_layers)] for kind in NATIVE}
     if depth := model.n_vision_layers:
@@ -139,17 +138,16 @@ def _sites(model: Model) -> pd.DataFrame:
         by_place: dict[tuple[bool, str], list[int]] = {}
         for site in sites:
             why = model.anatomy.why_not(site)
-            by_place.setdefault((why is None, why or model.anatomy.where(site)), []).append(
-                site.layer
-            )
+            place = why is None, why or model.anatomy.where(site)
+            by_place.setdefault(place, []).append(site.layer)
         rows += [
-            {"site": kind, "layers": _ranges(layers), "found": found, "where": where}
-            for (found, where), layers in by_place.items()
+            {"site": kind, "layers": _format_ranges(layers), "found": exists, "where": where}
+            for (exists, where), layers in by_place.items()
         ]
     return pd.DataFrame(rows)
 
 
-def _answers(
+def _answer_table(
     model: Model, prompt: Prompt, answers: Sequence[str], notes: list[str]
 ) -> pd.DataFrame:
     encoded = model.encoder.encode(prompt)
@@ -162,12 +160,12 @@ def _answers(
         f"The prompt ends with {model.spell(encoded.ids[-6:])}. There the answers have a "
         f"probability mass of {mass:.3g}, and the top tokens are {shown}."
     )
-    tokens = [str(model.spell(each)) for each in ids]
+    tokens = [str(model.spell(answer_ids)) for answer_ids in ids]
     return pd.DataFrame({"answer": answers, "tokens": tokens, "ids": [str(list(i)) for i in ids]})
 
 
-class _Trial:
-    """Small jobs that each need one shortcut."""
+class _SelfTest:
+    """Small jobs on one model, each run with and without a shortcut."""
 
     def __init__(self, model: Model, image: ImageLike | None) -> None:
         self.model = model
@@ -176,16 +174,16 @@ class _Trial:
         self.image = image or Image.fromarray(noise).resize((512, 384))
         self.vector = torch.randn(model.d_model, generator=torch.Generator().manual_seed(0))
 
-    def prompts(self, *, pictured: bool = False) -> list[Prompt]:
+    def prompts(self, *, with_image: bool = False) -> list[Prompt]:
         chat = self.model.has_chat_template
-        if pictured and chat:
+        if with_image and chat:
             return [Prompt(question, image=self.image) for question in _QUESTIONS]
         return [Prompt(f"{_CONTEXT} {question}", chat=chat) for question in _QUESTIONS]
 
     def rows(
         self, prompts: list[Prompt], layers: Sequence[int | None], at: slice | str
     ) -> list[Row]:
-        """Each prompt steered at each layer, where None is unedited."""
+        """A row for each prompt and layer, steered at that layer. A layer of None is unedited."""
         rows = []
         for prompt in map(self.model.encoder.encode, prompts):
             for layer in layers:
@@ -196,17 +194,15 @@ class _Trial:
         return rows
 
     def replies(self, prompts: list[Prompt], layer: int | None, tokens: int) -> list[Row]:
-        """Rows that generate so many tokens."""
+        """Rows that each generate `tokens` tokens."""
         return [
             replace(row, decoding=Decoding(tokens)) for row in self.rows(prompts, [layer], "all")
         ]
 
-    def sanity(self, notes: list[str]) -> list[str]:
-        """What would be wrong on the plain path itself, which no fallback can mend."""
+    def plain_path_problems(self, notes: list[str]) -> list[str]:
+        """Faults of the model's forward pass without shortcuts, for which there is no fallback."""
         model, engine = self.model, Engine(self.model, PLAIN)
-        (row,), (edited,) = (
-            self.rows(self.prompts()[:1], [layer], "all") for layer in (None, model.n_layers - 1)
-        )
+        row, edited = self.rows(self.prompts()[:1], [None, model.n_layers - 1], "all")
         longer = [replace(row, reply=row.ids[start : start + 3]) for start in (-3, -6)]
         first, again, steered, one, other = engine.run([row, row, edited, *longer])
         problems, noise = [], self._noise()
@@ -216,57 +212,62 @@ class _Trial:
             problems.append("Later tokens change earlier logits, so answers would see themselves.")
         if distance(first, steered, FP32).max() <= 1:
             problems.append("An edit of the last block does not reach the logits; see Parts.")
-        if not self._head_is_right(row, first):
+        if not self._logits_match_model(row, first):
             problems.append("The fp32 readout differs from the model's own logits; see Parts.")
-        return problems + self._branches_add_up(engine, row) + self._encoder_is_reached(notes)
+        return problems + self._branch_sum_problems(engine, row) + self._encoder_problems(notes)
 
     def shortcuts(self, problems: list[str]) -> list[dict[str, str]]:
         model = self.model
         texts, depth = self.prompts(), model.n_layers
         layers = [None, *sorted({depth * part // 8 for part in range(8)} | {depth - 1})]
-        pictured = self.prompts(pictured=model.sees_images)
+        image_prompts = self.prompts(with_image=model.sees_images)
         sweep = self.rows(texts[:1], layers, slice(-12, None))
         staggered = [
             row
             for start in (-9, -6, -3)
             for row in self.rows(texts[:1], layers, slice(start, None))
         ]
-        ragged, alike = self.rows(texts, [0], "last"), self.rows(pictured, [0], "last")
-        ragged, alike, staggered = map(self._with_attention, (ragged, alike, staggered))
+        ragged, shared_prefix = self.rows(texts, [0], "last"), self.rows(image_prompts, [0], "last")
+        ragged, shared_prefix, staggered = map(
+            self._with_attention, (ragged, shared_prefix, staggered)
+        )
         steered = [row for layer in layers for row in self.replies(texts[:1], layer, 4)]
-        spared = {Shortcut.DISTINCT}
+        excluded = {Shortcut.DISTINCT}
         cached = {Shortcut.BATCH, Shortcut.PREFIX, Shortcut.KV_CACHE}
         jobs: list[tuple[Shortcut, str, set[Shortcut], list[Row]]] = [
             (Shortcut.BATCH, "4 ragged prompts", set(), ragged),
-            (Shortcut.IMAGE, "2 questions, 1 image", set(), alike[:2]),
-            (Shortcut.PREFIX, "4 prompts that begin alike", {Shortcut.IMAGE}, alike),
+            (Shortcut.IMAGE, "2 questions, 1 image", set(), shared_prefix[:2]),
+            (Shortcut.PREFIX, "4 prompts that begin alike", {Shortcut.IMAGE}, shared_prefix),
             (Shortcut.LAYERS, f"steering at {len(layers) - 1} layers", set(), sweep),
             (Shortcut.KV_CACHE, "a reply of 8 tokens", set(), self.replies(texts[:1], 0, 8)),
             (Shortcut.GAPS, "4 replies after one prefix", cached, self.replies(texts, None, 4)),
-            (Shortcut.PACK, "steering from 3 tokens on", set(Shortcut) - spared, staggered),
+            (Shortcut.PACK, "steering from 3 tokens on", set(Shortcut) - excluded, staggered),
             (Shortcut.DISTINCT, "replies under steering", cached | {Shortcut.GAPS}, steered),
         ]
-        found = []
+        entries = []
         for name, job, others, rows in jobs:
             entry = {"shortcut": name.value, "exact": "not used", "job": "", "speed-up": ""}
             if name in Engine(model).shortcuts:
-                entry |= {"job": job, **self._try(name, frozenset(others - {name}), rows, problems)}
-            found.append(entry)
-        return found
+                entry |= {
+                    "job": job,
+                    **self._try_shortcut(name, frozenset(others - {name}), rows, problems),
+                }
+            entries.append(entry)
+        return entries
 
     def _with_attention(self, rows: list[Row]) -> list[Row]:
-        """The rows with the last token's attention on a few others scaled, where there is any."""
+        """Add an edit of the last token's attention to each row, if the model has attention."""
         layers = self.model.anatomy.layers_with("attn_scores")[-1:]
         edits = [scale_attention(4.0, "last", slice(-6, -2), layers=layers)] if layers else []
         bound = BoundEdits(self.model, edits, 1)
         return [replace(row, edits=[*row.edits, *bound.place(row.prompt, 0, 0)]) for row in rows]
 
-    def _encoder_is_reached(self, notes: list[str]) -> list[str]:
-        """An edit of the image encoder must move the logits, and alike with its blocks reused."""
+    def _encoder_problems(self, notes: list[str]) -> list[str]:
+        """An edit of the image encoder must change the logits, with or without block reuse."""
         model = self.model
         if not model.n_vision_layers or not model.has_chat_template:
             return []
-        prompt = model.encoder.encode(self.prompts(pictured=True)[0])
+        prompt = model.encoder.encode(self.prompts(with_image=True)[0])
         middle = Site("vision.resid_post", (model.n_vision_layers - 1) // 2)
         edit = zero(middle.name, slice(0, None, 2))
         try:
@@ -283,10 +284,10 @@ class _Trial:
             return ["An edit of the image encoder gives another result when blocks are reused."]
         return []
 
-    def _try(
+    def _try_shortcut(
         self, name: Shortcut, others: Shortcuts, rows: list[Row], problems: list[str]
     ) -> dict[str, str]:
-        # These jobs are too small for the planner to think every shortcut worth its while.
+        # The planner would skip some shortcuts on jobs this small, so its cost model is overridden.
         overhead = 10**6 if name is Shortcut.BATCH else 0
 
         def timed(shortcuts: Shortcuts) -> tuple[list[RowOutcome], float]:
@@ -297,39 +298,44 @@ class _Trial:
 
         with self.model.remember() if Shortcut.IMAGE in others else nullcontext():
             timed(others | {name})  # The engine's own check happens here.
-            fast, with_it = timed(others | {name})
-            plain, without = timed(others)
+            fast, fast_seconds = timed(others | {name})
+            plain, plain_seconds = timed(others)
         if not any(name in outcome.shortcuts for outcome in fast):
             refused = Engine(self.model).checked.refused
             why = next((why for (shortcut, _), why in refused.items() if shortcut is name), None)
             return {"exact": f"no, so it is off: {why}" if why else "not used"}
         noise = self._noise()
         for row, a, b in zip(rows, fast, plain, strict=True):
-            own, twin = _until_they_part(a, b), _until_they_part(b, a)
-            if excess_of(noise, as_read(row, twin), own, twin) > 1:
+            fast_part, plain_part = _until_divergence(a, b), _until_divergence(b, a)
+            if excess_of(noise, as_read(row, plain_part), fast_part, plain_part) > 1:
                 problems.append(f"The shortcut '{name}' passed its check, yet gave a wrong row.")
                 return {"exact": "NO"}
-        return {"exact": "yes", "speed-up": f"{without / with_it:.1f}x"}
+        return {"exact": "yes", "speed-up": f"{plain_seconds / fast_seconds:.1f}x"}
 
     def _noise(self) -> Noise:
         engine = Engine(self.model, PLAIN)
         return Noise(lambda row: engine.run([row])[0], self.precision)
 
     def _differ(self, a: RowOutcome, b: RowOutcome, in_low_precision: float) -> bool:
-        """For two things from one pass, which no noise separates: only their last rounding does."""
+        """Whether two values from one pass differ by more than their final rounding.
+
+        `in_low_precision` is the limit on their `distance` in 16 bits.
+        """
         limit = in_low_precision if self.precision.is_low else 1
         return bool(distance(a, b, self.precision).max() > limit)
 
-    def _head_is_right(self, row: Row, ours: RowOutcome) -> bool:
+    def _logits_match_model(self, row: Row, outcome: RowOutcome) -> bool:
         anatomy = self.model.anatomy
         with torch.no_grad(), evaluating(self.model.hf):
-            own = anatomy.forward({"input_ids": torch.tensor([row.ids], device=anatomy.device)})[0]
-        theirs = RowOutcome(0, sample=sample(own[0, -1:].float()))
+            logits = anatomy.forward({"input_ids": torch.tensor([row.ids], device=anatomy.device)})[
+                0
+            ]
+        expected = RowOutcome(0, sample=sample(logits[0, -1:].float()))
         # In low precision the model's own logits are the rounded ones.
-        return not self._differ(ours, theirs, in_low_precision=16)
+        return not self._differ(outcome, expected, in_low_precision=16)
 
-    def _branches_add_up(self, engine: Engine, row: Row) -> list[str]:
-        """Parts that the user named are taken on trust elsewhere; here their sums are tried."""
+    def _branch_sum_problems(self, engine: Engine, row: Row) -> list[str]:
+        """Check that the modules that the user named in `Parts` add up to the residual stream."""
         model, at = self.model, range(1, len(row.ids))
         kinds = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
         sites = [Site(kind, layer) for layer in range(model.n_layers) for kind in kinds]
@@ -353,8 +359,8 @@ class _Trial:
         return []
 
 
-def _until_they_part(a: RowOutcome, b: RowOutcome) -> RowOutcome:
-    """A reply's logits up to its first token that differs, which a near tie can cause."""
+def _until_divergence(a: RowOutcome, b: RowOutcome) -> RowOutcome:
+    """Cut reply `a` after its first token that differs from `b`'s, as a near tie can cause."""
     if not len(a.value) or a.sample is None:
         return a
     steps = min(len(a.value), len(b.value))
@@ -363,14 +369,13 @@ def _until_they_part(a: RowOutcome, b: RowOutcome) -> RowOutcome:
     return replace(a, value=a.value[:kept], sample=a.sample[:kept])
 
 
-def _ranges(layers: list[int]) -> str:
-    runs = [
-        [layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])
-    ]
+def _format_ranges(layers: list[int]) -> str:
+    """Write [0, 1, 2, 5] as `0-2, 5`."""
+    runs = np.split(layers, np.flatnonzero(np.diff(layers) != 1) + 1)
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _aligned(table: pd.DataFrame) -> str:
+def _format_table(table: pd.DataFrame) -> str:
     cells = [list(table.columns), *table.astype(str).to_numpy().tolist()]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,6 +1,5 @@
 """Read how much some queries attend to some keys."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -9,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from credmech.arguments import Indices
-from credmech.attending.layers import attending
+from credmech.arguments import Indices, is_all
 from credmech.attending.result import Attention
-from credmech.edits import Edit
 from credmech.edits.attention import Part, kind_in
-from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work
+from credmech.engine import BoundEdits, Engine, Job, Row, Tap, Work, require_model
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -23,6 +20,10 @@ from credmech.model.vision.geometry import Tracer
 from credmech.positions import At, frozen, parts_of, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
+from credmech.scoring import Edits
+from credmech.sites import Site
+
+_POSITION_WORDS = {"last": "the last token", "image": "the image", "all": "all tokens"}
 
 
 def attention(
@@ -33,7 +34,7 @@ def attention(
     *,
     layers: Indices = None,
     part: Part = "decoder",
-    edits: Edit | Iterable[Edit] = (),
+    edits: Edits = (),
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
@@ -48,20 +49,21 @@ def attention(
         part: `"vision"` for the attention within the image encoder.
         groups: The label that intervals are taken over.
     """
-    sites = attending(model, kind_in(part, "pattern"), layers)
-    given, labels = as_prompts(prompts), labels_of(prompts)
+    sites = attention_sites(model, kind_in(part, "pattern"), layers)
+    listed, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     queries, keys = frozen(queries), frozen(keys)
     require_in_prompt([queries, keys], "attention")
     edits = as_edits(edits)
-    bound = BoundEdits(model, edits, len(given))
-    # Boxes take a while, so they are worked out when needed, with the settings as they are now.
+    bound_edits = BoundEdits(model, edits, len(listed))
+    # Mapping keys to pixels is slow, so it waits until a box is needed. The processor's settings
+    # are copied now, in case they change before then.
     frozen_tracer = cache(Tracer.frozen)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
         taps = [Tap(site, rows, pooled=True) for site in sites]
-        (outcome,) = yield [Row(prompt, (), bound.place(prompt, index, 0), taps)]
+        (outcome,) = yield [Row(prompt, (), bound_edits.place(prompt, index, 0), taps)]
         by_layer = [tap[0, :, list(columns)] for tap in outcome.taps]
         weights = pad_sequence(by_layer, batch_first=True, padding_value=torch.nan)
         geometry = prompt.geometry and replace(
@@ -72,25 +74,38 @@ def attention(
         )
         return list(columns), weights, boxes
 
-    positions, weights, boxes = zip(*Work(model, job, given, reuse, batch_size).run(), strict=True)
-    if not edits and not any(own.nan_to_num().any() for own in weights):
+    positions, weights, boxes = zip(*Work(model, job, listed, reuse, batch_size).run(), strict=True)
+    if not edits and not any(weight.nan_to_num().any() for weight in weights):
         raise CredmechError(
-            f"There is no attention {between(queries, keys)} in any prompt: the queries cannot see "
-            "those keys. A token sees earlier ones, and a patch only those of its own tile."
+            f"There is no attention {from_to(queries, keys)} in any prompt: the queries cannot see "
+            "those keys. A token sees only earlier tokens, and a patch only its own tile. Did you "
+            "swap `queries` and `keys`?"
         )
     return Attention(
         layers=[site.layer for site in sites],
-        quantity=f"attention {between(queries, keys)}",
+        quantity=f"attention {from_to(queries, keys)}",
         keys=list(positions),
         weights=list(weights),
-        images=[prompt.images() for prompt in given],
+        images=[prompt.images() for prompt in listed],
         boxes=list(boxes),
         labels=labels,
         groups=groups,
     )
 
 
-def between(queries: At, keys: At) -> str:
-    """In words, for a figure."""
-    source, target = (" and ".join(map(str, parts_of(at)))[:60] for at in (queries, keys))
-    return f"from {source} to {target}"
+def attention_sites(model: Model, kind: str, layers: Indices) -> list[Site]:
+    """The sites of a kind in `layers`; by default in all layers that have softmax attention."""
+    require_model(model)
+    if layers is None or is_all(layers):
+        with model.anatomy.turn():
+            layers = model.anatomy.layers_with(kind) or None
+    return model.sites(kind, layers)
+
+
+def from_to(queries: At, keys: At) -> str:
+    """A phrase for titles, such as "from the last token to the image"."""
+
+    def describe(at: At) -> str:
+        return " and ".join(_POSITION_WORDS.get(name, name) for name in map(str, parts_of(at)))[:60]
+
+    return f"from {describe(queries)} to {describe(keys)}"

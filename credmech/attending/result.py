@@ -20,8 +20,8 @@ from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 
-Boxes = Float[Tensor, "key 5"]
-"""The image that each key shows, or -1, and its (left, top, right, bottom) there."""
+KeyBoxes = Float[Tensor, "key 5"]
+"""Each key's image index, or -1 for text, and its (left, top, right, bottom) in that image."""
 _SHARE = "Share of attention"
 
 
@@ -32,8 +32,8 @@ class Attention(Result, kind="attention"):
     Args:
         layers: The layer at each step of the layer axis.
         keys: For each prompt, the positions of its keys.
-        weights: For each prompt, the attention on each of those, as a mean over the queries.
-        boxes: Where they lie in `images`, or a function that works it out when it is needed.
+        weights: For each prompt, the attention on each key, as a mean over the queries.
+        boxes: For each prompt, its keys' boxes in `images`, or a function that computes them.
     """
 
     layers: list[int]
@@ -41,7 +41,7 @@ class Attention(Result, kind="attention"):
     keys: list[list[int]]
     weights: list[Float[Tensor, "layer head key"]]
     images: list[list[ImageLike]]
-    boxes: list[Boxes | Callable[[], Boxes]]
+    boxes: list[KeyBoxes | Callable[[], KeyBoxes]]
     labels: pd.DataFrame | None = None
     groups: str | None = None
 
@@ -52,7 +52,7 @@ class Attention(Result, kind="attention"):
     @cached_property
     def values(self) -> Float[Tensor, "prompt layer head"]:
         """Each prompt's attention on all of its keys together."""
-        return torch.stack([own.sum(-1) for own in self.weights])
+        return torch.stack([weights.sum(-1) for weights in self.weights])
 
     @property
     def mass(self) -> Float[Tensor, "layer head"]:
@@ -100,31 +100,32 @@ class Attention(Result, kind="attention"):
         Where tiles and a thumbnail show the same place, their attention adds up. Of several
         images, the default has the most attended key. `limit` is where the colours end.
         """
-        layers, which_layers = _steps("layer", layer, self.layers)
-        heads, which_heads = _steps("head", head, range(self.mass.shape[1]))
+        layers, which_layers = _axis_indices("layer", layer, self.layers)
+        heads, which_heads = _axis_indices("head", head, range(self.mass.shape[1]))
         prompt = as_index(prompt, "prompt", len(self.weights))
-        found = own() if callable(own := self.boxes[prompt]) else own
+        placed = self.boxes[prompt]
+        placed = placed() if callable(placed) else placed
         weights = self.weights[prompt][layers][:, heads].nanmean((0, 1))
-        picture, boxes, which = choose_image(self.images[prompt], found, weights, image)
+        picture, boxes, which = choose_image(self.images[prompt], placed, weights, image)
         title = f"{plots.capitalize(self.quantity)}\nIn {which_layers}, {which_heads}{which}"
         return overlay(picture, boxes, weights, title, _SHARE, combine="sum", limit=limit)
 
     def _fields(self) -> dict[str, Any]:
-        """A saved result holds its images, and not the names of files that may go."""
-        images = [list(map(open_image, own)) for own in self.images]
-        boxes = list(map(_if_known, self.boxes, self.keys))
+        """Save the images themselves, not their paths."""
+        images = [list(map(open_image, prompt_images)) for prompt_images in self.images]
+        boxes = list(map(_boxes_if_known, self.boxes, self.keys))
         return super()._fields() | {"images": images, "boxes": boxes}
 
 
-def _if_known(boxes: Boxes | Callable[[], Boxes], keys: list[int]) -> Boxes:
+def _boxes_if_known(boxes: KeyBoxes | Callable[[], KeyBoxes], keys: list[int]) -> KeyBoxes:
     try:
         return boxes() if callable(boxes) else boxes
-    except CredmechError:  # Attention is worth keeping where it cannot be drawn, as in text.
+    except CredmechError:  # The result is still saved, with no overlay.
         return torch.full([len(keys), 5], -1.0)
 
 
-def _steps(name: str, chosen: Indices, known: Sequence[int]) -> tuple[list[int], str]:
-    """Where some numbers lie along an axis, and a title's words for them."""
+def _axis_indices(name: str, chosen: Indices, known: Sequence[int]) -> tuple[list[int], str]:
+    """The indices of the chosen layers or heads along their axis, and a phrase for a title."""
     if chosen is None or is_all(chosen):
         return list(range(len(known))), f"all {name}s"
     numbers = as_indices(chosen, name)

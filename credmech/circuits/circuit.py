@@ -1,7 +1,7 @@
 """A set of edges, and how much of a behaviour it keeps."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from credmech import plots, stats
 from credmech.arguments import as_whole
 from credmech.circuits.admission import graph_of
 from credmech.circuits.drawing import draw
-from credmech.circuits.selection import Mask
+from credmech.circuits.selection import EdgeMask
 from credmech.circuits.task import Task, as_pairs
 from credmech.engine import require_model
 from credmech.errors import CredmechError
@@ -30,7 +30,7 @@ from credmech.results import Result
 _NONE_HELD = "no pair was held out"
 
 
-def _nothing() -> Tensor:
+def _empty() -> Tensor:
     return torch.empty(0)
 
 
@@ -40,10 +40,10 @@ class Circuit(Result, kind="circuit"):
 
     Args:
         estimates: Every edge's share of clean − corrupted, by integrated gradients.
-        held_out: The pairs that played no part in the search. The rest is measured on them.
-        clean: The model's own scores, as are `corrupted`.
-        sizes: Those of this circuit, and of smaller and larger ones.
-        found: Their exact scores.
+        held_out: The pairs that the search never saw. The fields below are measured on them.
+        clean: The whole model's scores on the clean prompts; `corrupted` likewise.
+        sizes: The numbers of edges of this circuit, and of smaller and larger ones.
+        found: The exact scores of the circuits of those sizes.
         random: The mean scores of random connected circuits of those sizes.
         groups: Each held-out pair's group.
         by_size: The edges of the circuit of each size.
@@ -51,16 +51,16 @@ class Circuit(Result, kind="circuit"):
 
     graph: Graph
     origin: Origin
-    kept: Mask
+    kept: EdgeMask
     estimates: Float[Tensor, "target source"]
     held_out: list[int] = field(default_factory=list)
-    clean: Float[Tensor, " pair"] = field(default_factory=_nothing)
-    corrupted: Float[Tensor, " pair"] = field(default_factory=_nothing)
+    clean: Float[Tensor, " pair"] = field(default_factory=_empty)
+    corrupted: Float[Tensor, " pair"] = field(default_factory=_empty)
     sizes: list[int] = field(default_factory=list)
-    found: Float[Tensor, "size pair"] = field(default_factory=_nothing)
-    random: Float[Tensor, "size pair"] = field(default_factory=_nothing)
+    found: Float[Tensor, "size pair"] = field(default_factory=_empty)
+    random: Float[Tensor, "size pair"] = field(default_factory=_empty)
     groups: list[int] = field(default_factory=list)
-    by_size: list[Mask] = field(default_factory=list)
+    by_size: list[EdgeMask] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: Model, edges: pd.DataFrame | Iterable[tuple[str, str]]) -> Self:
@@ -69,12 +69,14 @@ class Circuit(Result, kind="circuit"):
         table = _as_table(edges)
         with model.anatomy.turn():
             graph = graph_of(model, "A circuit")
-        sources, targets = ({n: i for i, n in enumerate(x)} for x in (graph.sources, graph.targets))
+        sources = {name: index for index, name in enumerate(graph.sources)}
+        targets = {name: index for index, name in enumerate(graph.targets)}
         kept, estimates = torch.zeros_like(graph.edges), torch.full(graph.edges.shape, math.nan)
         for source, target, score in table.itertuples(index=False):
-            if why := _why_no_edge(graph, source, target, sources, targets):
+            place = targets.get(target), sources.get(source)
+            if None in place or not graph.edges[place]:
+                why = _why_no_edge(graph, source, target)
                 raise CredmechError(f"{model.name} has no edge {(source, target)!r}: {why}.")
-            place = targets[target], sources[source]
             kept[place], estimates[place] = True, score
         return cls(graph, model.origin, kept, estimates)
 
@@ -87,7 +89,7 @@ class Circuit(Result, kind="circuit"):
         """A row for each edge, the strongest first: `source`, `target` and `score`.
 
         The score is the edge's share of clean − corrupted, and negative if it works against that.
-        `estimate` is True, to say that no score is an exact effect.
+        `estimate` is always True: these scores come from gradients, not from exact effects.
         """
         return self._rows(self.kept).drop(columns="kept")
 
@@ -123,7 +125,7 @@ class Circuit(Result, kind="circuit"):
         return pd.concat(tables, ignore_index=True)
 
     def at_size(self, edges: int) -> Self:
-        """The curve's circuit with so many edges."""
+        """The circuit on the curve that has this number of edges."""
         edges = as_whole(edges, "edges")
         if edges not in self.sizes:
             raise CredmechError(f"The curve has circuits of {self.sizes} edges, not of {edges!r}.")
@@ -179,24 +181,25 @@ class Circuit(Result, kind="circuit"):
         return figure.update_xaxes(type="log", tickvals=self.sizes, dtick=None)
 
     def _band(self, scores: Float[Tensor, "size pair"]) -> stats.Band:
-        """Too few pairs give no interval, and still a ratio if their gaps all go one way."""
+        """Faithfulness by size. With no interval, there is an estimate if no two gaps oppose."""
         kept, gap = (scores - self.corrupted).T.double(), (self.clean - self.corrupted).double()
         band = stats.ratio_band(kept.numpy(), gap.numpy(), groups=self.groups)
         if (gap > 0).all() or (gap < 0).all():
             why, ratios = f"only {len(set(self.groups))} held out", kept.mean(0) / gap.mean()
         else:
             why, ratios = "the held-out pairs' gaps go both ways", kept.mean(0) * math.nan
-        found = zip(band, ratios.tolist(), strict=True)
-        return stats.Band(
-            tuple(x if x.defined else stats.Interval.undefined(why, r) for x, r in found)
-        )
+        intervals = [
+            interval if interval.defined else stats.Interval.undefined(why, ratio)
+            for interval, ratio in zip(band, ratios.tolist(), strict=True)
+        ]
+        return stats.Band(tuple(intervals))
 
-    def _rows(self, chosen: Mask) -> pd.DataFrame:
+    def _rows(self, chosen: EdgeMask) -> pd.DataFrame:
         targets, sources = chosen.nonzero().T.tolist()
         table = pd.DataFrame(
             {
-                "source": pd.Series([self.graph.sources[each] for each in sources], dtype=str),
-                "target": pd.Series([self.graph.targets[each] for each in targets], dtype=str),
+                "source": pd.Series([self.graph.sources[node] for node in sources], dtype=str),
+                "target": pd.Series([self.graph.targets[node] for node in targets], dtype=str),
                 "score": self.estimates[chosen].numpy(),
                 "estimate": True,
                 "kept": self.kept[chosen].numpy(),
@@ -215,30 +218,27 @@ class Circuit(Result, kind="circuit"):
 
 
 def _as_table(edges: Any) -> pd.DataFrame:
-    """With the columns source, target and score."""
+    """Edges as a table with the columns source, target and score."""
     if not isinstance(edges, pd.DataFrame):
-        given = list(edges) if isinstance(edges, Iterable) else [edges]
-        for edge in given:
+        pairs = list(edges) if isinstance(edges, Iterable) else [edges]
+        for edge in pairs:
             if not isinstance(edge, tuple | list) or len(edge) != 2:
                 raise CredmechError(
                     "Edges are a table such as circuit.edges, or pairs such as ('m0', 'logits'), "
                     f"not {edge!r:.80}."
                 )
-        edges = pd.DataFrame(given, columns=["source", "target"])
+        edges = pd.DataFrame(pairs, columns=["source", "target"])
     if not {"source", "target"} <= set(edges):
         raise CredmechError(f"Edges need a source and a target; these have {list(edges)}.")
     return edges.reindex(columns=["source", "target", "score"]).astype({"score": float})
 
 
-def _why_no_edge(
-    graph: Graph, source: str, target: str, sources: Container[str], targets: Container[str]
-) -> str | None:
-    if f"{target}<q>" in targets:
-        return "a head is a target by its <q>, <k> or <v>"
-    if source not in sources or target not in targets:
+def _why_no_edge(graph: Graph, source: str, target: str) -> str:
+    if f"{target}<q>" in graph.targets:
+        return "a head as a target needs its <q>, <k> or <v>"
+    if source not in graph.sources or target not in graph.targets:
         return (
             "its nodes are input, logits, and heads and MLPs such as a0.h1 and m2, in "
             f"{len(graph.heads)} layers of {max(graph.heads)} heads"
         )
-    is_before = graph.sources.index(source) < graph.n_before[graph.targets.index(target)]
-    return None if is_before else "the source does not come before the target"
+    return "the source does not come before the target"

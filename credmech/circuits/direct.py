@@ -1,7 +1,7 @@
 """Split a readout into what each head, MLP or neuron writes straight to it.
 
-With the final norm's scale held at the run's own, a difference of logits is u · stream + a
-constant, and the stream is a sum of parts. A norm after a branch is held in the same way.
+With the final norm's scale frozen, a difference of logits is u · stream + a constant, and the
+residual stream is a sum of parts. A norm after attention or an MLP is frozen in the same way.
 """
 
 import math
@@ -15,9 +15,9 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from credmech.circuits.admission import last_stream, require_sum, tower_of
+from credmech.circuits.admission import decoder_of, final_stream, require_sum
 from credmech.circuits.effects import DirectEffects
-from credmech.circuits.norms import HeldNorm, Vectors
+from credmech.circuits.norms import FrozenNorm, StreamVectors
 from credmech.engine import Engine, Job, Tap, Work, answer_positions, reading_row, require_model
 from credmech.engine.run.head import can_unembed, unembed
 from credmech.errors import CredmechError
@@ -33,11 +33,13 @@ from credmech.readouts.readings import Reading
 from credmech.sites import Site
 
 _BRANCHES = {"z": "attn_out", "attn_out": "attn_out", "post": "mlp_out", "mlp_out": "mlp_out"}
-_NAMES = {"attn_out": "attention", "mlp_out": "mlp"}
+_PART_NAMES = {"attn_out": "attention", "mlp_out": "mlp"}
 _PROMPTS_AT_ONCE = 64
 _TOLERANCE, _ROUNDINGS = 1e-4, 2
-"""Of the size of a sum's terms: a share, and so many times the format's eps."""
-_LINEAR = "Use a LogitDiff of two answers of one token, or another linear function of the logits."
+"""The parts may miss the score by (_TOLERANCE + _ROUNDINGS × eps) times the size of its terms."""
+_USE_LINEAR = (
+    "Use a LogitDiff of two answers of one token, or another linear function of the logits."
+)
 
 
 def direct_effects(
@@ -57,7 +59,7 @@ def direct_effects(
     prompt. A readout that is not linear in the logits, such as a `LogProb`, is an error.
     """
     require_model(model)
-    given, labels = as_prompts(prompts), labels_of(prompts)
+    listed, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
     if not isinstance(site, str) or site not in _BRANCHES:
@@ -66,164 +68,185 @@ def direct_effects(
         )
     if isinstance(readout, LogProb | KL):
         name = type(readout).__name__
-        raise CredmechError(f"A {name} is not linear in the logits, so it has no parts. {_LINEAR}")
+        raise CredmechError(f"A {name} is not linear in the logits. {_USE_LINEAR}")
     with model.anatomy.turn():
-        require_sum(model, tower_of(model, "direct_effects"), "direct_effects")
+        require_sum(model, decoder_of(model, "direct_effects"), "direct_effects")
         if not can_unembed(model):
             raise CredmechError(
                 f"The logits of {model.name} need more than its last block's output."
             )
-        sites = [Site("resid_pre", 0), last_stream(model), *model.sites([*_NAMES, site])]
+        sites = [Site("resid_pre", 0), final_stream(model), *model.sites([*_PART_NAMES, site])]
 
-        def job(engine: Engine, index: int, prompt: Encoded) -> Job[_Run]:
-            reading, *others = engine.readings(readout, prompt, index, len(given))
-            if others:
+        def job(engine: Engine, index: int, prompt: Encoded) -> Job[_PromptRun]:
+            reading, *more_readings = engine.readings(readout, prompt, index, len(listed))
+            if more_readings:
                 raise _not_linear(prompt.label)
-            taps = [Tap(each, answer_positions(prompt, reading.reply)) for each in sites]
+            taps = [Tap(tapped, answer_positions(prompt, reading.reply)) for tapped in sites]
             (outcome,) = yield [reading_row(prompt, reading, taps=taps)]
-            seen = dict(zip(sites, outcome.taps, strict=True))
-            return _Run(index, prompt.label, reading, float(reading.score(outcome.value)), seen)
+            activations = dict(zip(sites, outcome.taps, strict=True))
+            return _PromptRun(
+                index, prompt.label, reading, float(reading.score(outcome.value)), activations
+            )
 
-        runs = (run for _, run in Work(model, job, given, reuse, batch_size).stream())
-        found: dict[int, dict[str, Tensor]] = {}
-        while some := list(islice(runs, _PROMPTS_AT_ONCE)):
+        runs = (run for _, run in Work(model, job, listed, reuse, batch_size).stream())
+        by_prompt: dict[int, dict[str, Tensor]] = {}
+        while batch := list(islice(runs, _PROMPTS_AT_ONCE)):
             with torch.inference_mode(False), torch.no_grad():
-                found |= _split(model, site, some)
-    parts = {name: torch.stack([found[n][name] for n in sorted(found)]) for name in found[0]}
+                by_prompt |= _decompose(model, site, batch)
+    parts = {
+        name: torch.stack([by_prompt[n][name] for n in sorted(by_prompt)]) for name in by_prompt[0]
+    }
     return DirectEffects(site, parts.pop(site), parts.pop("score"), parts, labels, groups)
 
 
 @dataclass(frozen=True)
-class _Run:
-    """One prompt, with what was `seen` at the positions whose logits are read."""
+class _PromptRun:
+    """One prompt's score, and its activations at the positions whose logits are read."""
 
     index: int
     label: str
     reading: Reading
     score: float
-    seen: Mapping[Site, Tensor]
+    activations: Mapping[Site, Tensor]
 
     @property
-    def reads(self) -> int:
+    def n_positions(self) -> int:
         return len(self.reading.reply) + 1
 
 
-def _split(
-    model: Model, site: str, runs: Sequence[_Run]
+def _decompose(
+    model: Model, site: str, runs: Sequence[_PromptRun]
 ) -> Iterator[tuple[int, dict[str, Tensor]]]:
-    """Each prompt's parts: at the `site`, and the embedding, the other branch and all biases."""
-    seen = {each: torch.cat([run.seen[each] for run in runs]) for each in runs[0].seen}
-    final, eps = seen[last_stream(model)], model.anatomy.precision.eps
-    norm = HeldNorm.of(lambda states: _normed(model, states), final, eps)
+    """Yield each prompt's parts: the `site`'s, the embedding, the other branch and all biases."""
+    activations = {
+        tapped: torch.cat([run.activations[tapped] for run in runs])
+        for tapped in runs[0].activations
+    }
+    final, eps = activations[final_stream(model)], model.anatomy.precision.eps
+    norm = FrozenNorm.of(lambda states: _apply_final_norm(model, states), final, eps)
     if norm is None:
-        raise CredmechError(f"The final norm of {model.name} is no layer norm or RMS norm.")
-    after_norm, constants = _direction(model, runs, final)
-    direction, bias = norm.before(after_norm), (after_norm * norm.bias).sum(-1)
+        raise CredmechError(f"The final norm of {model.name} is not a layer norm or RMS norm.")
+    after_norm, constants = _linear_readout(model, runs, final)
+    direction, bias = norm.pull_back(after_norm), (after_norm * norm.bias).sum(-1)
     written = {
-        kind: torch.stack([seen[Site(kind, n)] for n in range(model.n_layers)], 1)
-        for kind in _NAMES
+        kind: torch.stack([activations[Site(kind, n)] for n in range(model.n_layers)], 1)
+        for kind in _PART_NAMES
     }
     by_layer = {kind: (values * direction[:, None]).sum(-1) for kind, values in written.items()}
-    own = by_layer.pop(_BRANCHES[site])
-    if site not in _NAMES:
-        units = [_units(model, Site(site, n), seen, direction) for n in range(model.n_layers)]
+    at_site = by_layer.pop(_BRANCHES[site])
+    if site not in _PART_NAMES:
+        units = [
+            _unit_effects(model, Site(site, n), activations, direction)
+            for n in range(model.n_layers)
+        ]
         width = max(values.shape[1] for values, _ in units)
-        own = torch.stack(
+        at_site = torch.stack(
             [functional.pad(x, (0, width - x.shape[1]), value=math.nan) for x, _ in units], 1
         )
-        bias = bias + torch.stack([each for _, each in units]).sum(0)
-    parts = {site: own, "embedding": (seen[Site("resid_pre", 0)] * direction).sum(-1)}
-    parts |= {_NAMES[kind]: values.sum(1) for kind, values in by_layer.items()} | {"biases": bias}
+        bias = bias + torch.stack([unit_bias for _, unit_bias in units]).sum(0)
+    parts = {site: at_site, "embedding": (activations[Site("resid_pre", 0)] * direction).sum(-1)}
+    parts |= {_PART_NAMES[kind]: values.sum(1) for kind, values in by_layer.items()} | {
+        "biases": bias
+    }
     sizes = (direction * final).abs().sum(-1) + (after_norm * norm.bias).abs().sum(-1)
     start = 0
     for run, constant in zip(runs, constants, strict=True):
-        reads = slice(start, start := start + run.reads)
-        found = {name: values[reads].sum(0) for name, values in parts.items()}
-        found["biases"] += constant
-        total = sum(float(values.nansum()) for values in found.values())
+        reads = slice(start, start + run.n_positions)
+        start = reads.stop
+        prompt_parts = {name: values[reads].sum(0) for name, values in parts.items()}
+        prompt_parts["biases"] += constant
+        total = sum(float(values.nansum()) for values in prompt_parts.values())
         size = float(sizes[reads].sum()) + abs(run.score)
         if not abs(total - run.score) <= (_TOLERANCE + _ROUNDINGS * eps) * size:
             raise CredmechError(
                 f"The parts of {run.label} sum to {total:.6g}, and it scores {run.score:.6g}: "
-                f"{model.name} adds something else to the stream there than attention and MLPs."
+                f"{model.name} adds more than attention and MLP outputs to the stream there."
             )
-        yield run.index, found | {"score": torch.tensor(run.score)}
+        yield run.index, prompt_parts | {"score": torch.tensor(run.score)}
 
 
-def _normed(model: Model, states: Vectors) -> Vectors:
-    """What the head is given for some outputs of the last block."""
-    seen = []
+def _apply_final_norm(model: Model, states: StreamVectors) -> StreamVectors:
+    """The unembedding's input for these outputs of the last block."""
+    normed = []
 
     def keep(value: Tensor) -> Tensor:
-        seen.append(value.detach()[:, 0].to("cpu", torch.float32))
+        normed.append(value.detach()[:, 0].to("cpu", torch.float32))
         raise Stop
 
     with suppress(Stop):
         unembed(model, states, keep)
-    return seen[0]
+    return normed[0]
 
 
-def _direction(model: Model, runs: Sequence[_Run], final: Vectors) -> tuple[Vectors, list[float]]:
-    """The w and c for which each prompt's score is w · (the head's input) + c."""
-    given: list[Tensor] = []
+def _linear_readout(
+    model: Model, runs: Sequence[_PromptRun], final: StreamVectors
+) -> tuple[StreamVectors, list[float]]:
+    """The w and c for which each prompt's score is w · (the unembedding's input) + c."""
+    head_inputs: list[Tensor] = []
 
     def track(value: Tensor) -> Tensor:
-        given.append(value.detach().float().clone())
-        given[0][-1] = 0
-        return given[0].requires_grad_()
+        head_inputs.append(value.detach().float().clone())
+        head_inputs[0][-1] = 0
+        return head_inputs[0].requires_grad_()
 
-    def score(run: _Run, logits: Tensor) -> Tensor:
+    def score(run: _PromptRun, logits: Tensor) -> Tensor:
         return run.reading.score(run.reading.reduce(logits, slice(None)).cpu())
 
-    logits, reads = unembed(model, torch.cat([final, final[:1]]), track), [r.reads for r in runs]
+    logits, reads = (
+        unembed(model, torch.cat([final, final[:1]]), track),
+        [r.n_positions for r in runs],
+    )
     with torch.enable_grad():
         scores = torch.stack(list(map(score, runs, logits[:-1].split(reads))))
         if not scores.requires_grad:
             raise CredmechError("direct_effects needs a readout that torch can differentiate.")
         with torch.autocast(logits.device.type, enabled=False):
-            direction = torch.autograd.grad(scores.sum(), given)[0][:-1, 0].cpu()
-    at_zero, terms = logits[-1:], (direction * given[0][:-1, 0].cpu()).split(reads)
-    constants = [float(score(run, at_zero.expand(run.reads, -1))) for run in runs]
-    for run, own, seen, constant in zip(
+            direction = torch.autograd.grad(scores.sum(), head_inputs)[0][:-1, 0].cpu()
+    at_zero, terms = logits[-1:], (direction * head_inputs[0][:-1, 0].cpu()).split(reads)
+    constants = [float(score(run, at_zero.expand(run.n_positions, -1))) for run in runs]
+    for run, run_terms, run_logits, constant in zip(
         runs, terms, logits[:-1].split(reads), constants, strict=True
     ):
-        # A maximum or an absolute value is linear on the way from 0, but not past it.
-        there, mirrored = score(run, seen) - constant, score(run, 2 * at_zero - seen) - constant
-        error = (there - own.sum()).abs() + (there + mirrored).abs()
-        if not error <= _TOLERANCE * (own.abs().sum() + abs(constant)):
+        # A maximum or an absolute value is linear along a ray from 0, so test the opposite ray too.
+        at_logits, mirrored = (
+            score(run, run_logits) - constant,
+            score(run, 2 * at_zero - run_logits) - constant,
+        )
+        error = (at_logits - run_terms.sum()).abs() + (at_logits + mirrored).abs()
+        if not error <= _TOLERANCE * (run_terms.abs().sum() + abs(constant)):
             raise _not_linear(run.label)
     return direction, constants
 
 
-def _units(
-    model: Model, site: Site, seen: Mapping[Site, Tensor], direction: Vectors
+def _unit_effects(
+    model: Model, site: Site, activations: Mapping[Site, Tensor], direction: StreamVectors
 ) -> tuple[Float[Tensor, "n unit"], Float[Tensor, " n"]]:
-    """The parts of one branch's heads or neurons, and that of its biases."""
+    """The direct effects of one layer's heads or neurons, and that of its biases."""
     tower, branch = model.anatomy.decoder_tower, Site(_BRANCHES[site.kind], site.layer)
-    projection, last = (tower.module(each.kind, site.layer) for each in (site, branch))
+    projection, last = (tower.module(part.kind, site.layer) for part in (site, branch))
     point, eps = tower.usable(branch.kind, site.layer), model.anatomy.precision.eps
     device, bias = tower.device(site.layer), torch.zeros(len(direction))
 
-    def norm_of(states: Vectors) -> Vectors:
+    def norm_of(states: StreamVectors) -> StreamVectors:
         return last(states[None].to(device, model.dtype))[0].to("cpu", torch.float32)
 
     with model.anatomy.undisturbed():
         scale = scale_of(tower.blocks[site.layer], point, direction)
-        direction, given = direction * scale, seen[site].flatten(1).to(device, model.dtype)
+        direction, inputs = direction * scale, activations[site].flatten(1).to(device, model.dtype)
         with torch.enable_grad():
-            made = projection(given.requires_grad_()[None])[0].to("cpu", torch.float32)
-        if not agrees(made * scale, seen[branch], eps):
+            outputs = projection(inputs.requires_grad_()[None])[0].to("cpu", torch.float32)
+        if not agrees(outputs * scale, activations[branch], eps):
             is_norm = all(weight.ndim == 1 for weight in last.parameters())
-            norm = HeldNorm.of(norm_of, made.detach(), eps) if is_norm else None
-            if norm is None or not agrees(norm_of(made) * scale, seen[branch], eps):
+            norm = FrozenNorm.of(norm_of, outputs.detach(), eps) if is_norm else None
+            if norm is None or not agrees(norm_of(outputs) * scale, activations[branch], eps):
                 raise CredmechError(
-                    f"{branch} is no sum over {site}, with or without a norm after it. Use "
+                    f"{branch} is not a sum over {site}, with or without a norm after it. Use "
                     f'site="{branch.kind}".'
                 )
-            direction, bias = norm.before(direction), (direction * norm.bias).sum(-1)
-        (gradient,) = torch.autograd.grad(made, given, direction)
-        bias = bias + (direction * projection(torch.zeros_like(given[None, :1]))[0].cpu()).sum(-1)
-    parts = gradient.to("cpu", torch.float32).view_as(seen[site]) * seen[site]
+            direction, bias = norm.pull_back(direction), (direction * norm.bias).sum(-1)
+        (gradient,) = torch.autograd.grad(outputs, inputs, direction)
+        bias = bias + (direction * projection(torch.zeros_like(inputs[None, :1]))[0].cpu()).sum(-1)
+    parts = gradient.to("cpu", torch.float32).view_as(activations[site]) * activations[site]
     return parts.sum(-1) if site.spec.by_head else parts, bias
 
 
@@ -231,5 +254,5 @@ def _not_linear(label: str) -> CredmechError:
     return CredmechError(
         f"The score of {label} is not linear in the final state, so no parts sum to it. That comes "
         "from answers that differ in more than their last token, from a softmax in your function, "
-        f"or from a soft cap on the model's logits. {_LINEAR} patch_paths takes any readout."
+        f"or from a soft cap on the model's logits. {_USE_LINEAR} patch_paths takes any readout."
     )

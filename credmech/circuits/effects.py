@@ -18,7 +18,7 @@ from credmech.results import Result
 from credmech.stats.samples import group_codes, group_means
 
 _UNITS = {"z": "head", "post": "neuron"}
-_OWN_PART = {"z": "heads", "post": "neurons", "attn_out": "attention", "mlp_out": "mlp"}
+_PART_NAMES = {"z": "heads", "post": "neurons", "attn_out": "attention", "mlp_out": "mlp"}
 _NEURONS_SHOWN = 20
 
 
@@ -27,9 +27,9 @@ class DirectEffects(Result, kind="direct_effects"):
     """What each part adds to each prompt's `score`, in the readout's units.
 
     Args:
-        values: At the site. A head that its layer lacks is NaN.
+        values: The effect of each head, neuron or layer. A head that its layer lacks is NaN.
         others: The rest of the score: the embedding, the other kind of branch, and all biases.
-        groups: The one of the `labels` that intervals are taken over.
+        groups: The column of `labels` that intervals are taken over.
     """
 
     site: str
@@ -53,13 +53,9 @@ class DirectEffects(Result, kind="direct_effects"):
     @property
     def parts(self) -> pd.DataFrame:
         """A row for each prompt, with the site's total and the `others`, which sum to `score`."""
-        own = {_OWN_PART[self.site]: self.values.flatten(1).nansum(1)}
-        columns = {
-            "prompt": torch.arange(len(self.score)),
-            **own,
-            **self.others,
-            "score": self.score,
-        }
+        at_site = {_PART_NAMES[self.site]: self.values.flatten(1).nansum(1)}
+        columns = {"prompt": torch.arange(len(self.score)), **at_site, **self.others}
+        columns["score"] = self.score
         table = pd.DataFrame({name: values.numpy() for name, values in columns.items()})
         return with_labels(table, self.labels, "prompt")
 
@@ -112,10 +108,7 @@ class DirectEffects(Result, kind="direct_effects"):
 
     def _cells(self, chosen: Int[np.ndarray, " cell"]) -> pd.DataFrame:
         steps = np.unravel_index(chosen, self.values.shape[1:])
-        values, groups = (
-            self.values.flatten(1).numpy()[:, chosen],
-            groups_in(self.labels, self.groups),
-        )
-        band = stats.t_band(values, groups=groups)
+        values = self.values.flatten(1).numpy()[:, chosen]
+        band = stats.t_band(values, groups=groups_in(self.labels, self.groups))
         table = pd.DataFrame(dict(zip(self._axes, steps, strict=True)))
         return table.assign(value=self._means[chosen], low=band.low, high=band.high)

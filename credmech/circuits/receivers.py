@@ -1,4 +1,4 @@
-"""The ends of paths, by name."""
+"""The receivers of path patching: the logits, MLPs and heads' inputs, parsed from their names."""
 
 import re
 from collections.abc import Iterable
@@ -20,33 +20,34 @@ _NAME = re.compile(r"a(?P<layer>\d+)\.h(?P<head>\d+)<(?P<role>[qkv])>|m(?P<mlp>\
 
 @dataclass(frozen=True, eq=False)
 class Receiver:
-    """Some `heads`' inputs in one layer; without any, its MLP; past the last layer, the logits.
+    """The inputs of some `heads` in one layer, or its MLP if `heads` is None.
 
-    `after_attention` says that it reads the stream with its own layer's heads in it.
+    The logits are the receiver whose `layer` is the number of layers. `after_attention` is True for
+    an MLP that reads the stream after its own layer's attention has been added.
     """
 
     layer: int
     heads: Bool[Tensor, "role head"] | None = None
     after_attention: bool = False
 
-    def hears(self, sender: Site) -> bool:
-        """Whether a sender has written by the time that this reads."""
+    def comes_after(self, sender: Site) -> bool:
+        """Whether the sender's output is in the stream that this receiver reads."""
         is_beside = sender.layer == self.layer and sender.kind != "mlp_out"
         return sender.layer < self.layer or (is_beside and self.after_attention)
 
     def moves_between_tokens(self, n_layers: int) -> bool:
-        """Whether what it reads at a token can reach another, by a key, value or later head."""
+        """Whether its input at one token can affect another: by a key, a value or a later head."""
         return self.layer < n_layers - 1 or (self.heads is not None and bool(self.heads[1:].any()))
 
 
-def names_in(to: str | Iterable[str]) -> list[str]:
-    """One name or several, each once."""
-    names = as_list(to, "to")
+def receiver_names(receivers: str | Iterable[str]) -> list[str]:
+    """Check one name or several, and drop repeats."""
+    names = as_list(receivers, "receivers")
     for name in names or [names]:
         if not isinstance(name, str) or not (name == "logits" or _NAME.fullmatch(name)):
             raise CredmechError(
-                f'to= takes "logits", MLPs such as "m8" and heads\' inputs such as "a9.h9<q>", '
-                f"with <q>, <k> or <v>. It got {name!r}."
+                f'receivers= takes "logits", MLPs such as "m8" and heads\' inputs such as '
+                f'"a9.h9<q>", with <q>, <k> or <v>. It got {name!r}.'
             )
     if "logits" in names and set(names) != {"logits"}:
         raise CredmechError(
@@ -57,10 +58,10 @@ def names_in(to: str | Iterable[str]) -> list[str]:
 
 
 def receivers_of(model: Model, tower: Tower, names: list[str]) -> list[Receiver]:
-    """The receivers that these names stand for, if the model can be fed there."""
+    """The receivers with these names, in order. Raises if one's input cannot be replaced."""
     if names == ["logits"]:
         return [Receiver(model.n_layers)]
-    found: dict[tuple[int, bool], Receiver] = {}
+    receivers: dict[tuple[int, bool], Receiver] = {}
     for name in names:
         parts = _NAME.fullmatch(name)
         assert parts is not None
@@ -71,13 +72,13 @@ def receivers_of(model: Model, tower: Tower, names: list[str]) -> list[Receiver]
         if isinstance(entry, str):
             raise CredmechError(f"No path into {name} of {model.name} can be patched: {entry}.")
         if is_mlp:
-            found[layer, True] = Receiver(layer, None, not tower.flows[layer].is_parallel)
+            receivers[layer, True] = Receiver(layer, None, not tower.flows[layer].is_parallel)
             continue
         count = model.n_heads(Site("z", layer))
         if int(parts["head"]) >= count:
             raise CredmechError(f"There is no {name}: layer {layer} has heads 0 to {count - 1}.")
-        none = torch.zeros(len(ROLES), count, dtype=torch.bool)
-        heads = found.setdefault((layer, False), Receiver(layer, none)).heads
+        no_heads = torch.zeros(len(ROLES), count, dtype=torch.bool)
+        heads = receivers.setdefault((layer, False), Receiver(layer, no_heads)).heads
         assert heads is not None
         heads[ROLES.index(parts["role"]), int(parts["head"])] = True
-    return [found[key] for key in sorted(found)]
+    return [receivers[key] for key in sorted(receivers)]

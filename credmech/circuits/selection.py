@@ -9,38 +9,42 @@ from torch import Tensor
 
 from credmech.model.sites.graph import Graph
 
-Mask = Bool[Tensor, "target source"]
+EdgeMask = Bool[Tensor, "target source"]
 
 
-def connected(graph: Graph, kept: Mask) -> Mask:
+def connected(graph: Graph, kept: EdgeMask) -> EdgeMask:
     """The edges of `kept` that the input reaches, and that reach the logits."""
     stages, start = [], 0
     for _, same in groupby(graph.n_before):
-        stages.append(slice(start, start := start + len(list(same))))
+        stages.append(slice(start, start + len(list(same))))
+        start = stages[-1].stop
     reached = torch.zeros(len(graph.sources) + 1, dtype=torch.bool)
-    heard = reached.clone()
-    reached[0] = heard[-1] = True
+    reaches_logits = reached.clone()
+    reached[0] = reaches_logits[-1] = True
     for targets in stages:
         reached[graph.nodes[targets][(kept[targets] & reached[:-1]).any(1)]] = True
     for targets in reversed(stages):
-        heard[:-1] |= kept[targets][heard[graph.nodes[targets]]].any(0)
-    return kept & reached[:-1] & heard[graph.nodes, None]
+        reaches_logits[:-1] |= kept[targets][reaches_logits[graph.nodes[targets]]].any(0)
+    return kept & reached[:-1] & reaches_logits[graph.nodes, None]
 
 
-def ranks_of(values: Float[Tensor, "target source"], among: Mask) -> Int[Tensor, "target source"]:
-    """Each edge's place from the largest value down, from 0. Those not `among` them come last."""
+def ranks_of(
+    values: Float[Tensor, "target source"], among: EdgeMask
+) -> Int[Tensor, "target source"]:
+    """Each edge's rank by value, with 0 for the largest. Edges outside `among` come last."""
     order = values.masked_fill(~among, -torch.inf).flatten().argsort(descending=True, stable=True)
     return order.argsort().view_as(values)
 
 
-def best_connected(graph: Graph, priority: Float[Tensor, "target source"], budget: int) -> Mask:
-    """At most `budget` edges: the connected ones among as many of the first as that allows.
+def best_connected(graph: Graph, priority: Float[Tensor, "target source"], budget: int) -> EdgeMask:
+    """A connected circuit of at most `budget` edges, taken in order of `priority`.
 
-    Room that is left goes to the best edges between its nodes, or else through one more node.
+    It takes the longest run of top edges whose connected part fits the budget. Any room left goes
+    to the best edges between its nodes, or else to a path through one more node.
     """
     ranks, total = ranks_of(priority, graph.edges), int(graph.edges.sum())
 
-    def first(count: int) -> Mask:
+    def first(count: int) -> EdgeMask:
         return connected(graph, (ranks < count) & graph.edges)
 
     kept = first(bisect_right(range(total + 1), budget, key=lambda n: int(first(n).sum())) - 1)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from credmech.circuits.admission import last_stream
+from credmech.circuits.admission import final_stream
 from credmech.engine import Engine, Job, Placed, Row, RowOutcome, Tap, Work, reading_row, total_of
 from credmech.engine.hooks.wiring import Edges, Weights
 from credmech.errors import CredmechError
@@ -19,7 +19,7 @@ from credmech.model.hooks.computed import agrees
 from credmech.model.sites.graph import Graph
 from credmech.model.text.encoded import Encoded
 from credmech.patching.alignment import require_lined_up
-from credmech.patching.pairs import Pairs, require_same_replies
+from credmech.patching.pairs import Pairs, pair_readings
 from credmech.prompts import Prompts
 from credmech.readouts import KL, Readout
 from credmech.readouts.readings import Apply, Reading, WholeLogits
@@ -28,17 +28,17 @@ from credmech.sites import Site
 _INPUT = Site("resid_pre", 0)
 _KINDS = ("resid_pre", "z", "attn_out", "mlp_out")
 _BYTES_A_ROW = 2**16
-"""A window is sized by its rows, so a larger gradient counts as several."""
+"""The engine bounds memory by counting rows, so each this many bytes of gradient count as one."""
 
 
 def as_pairs(clean: Prompts, corrupted: Prompts, readout: Readout, groups: str | None) -> Pairs:
-    """The corrupted prompts are the donors."""
+    """Pair the prompts, with the corrupted ones as donors."""
     return Pairs.of(corrupted, clean, readout, groups, ("corrupted prompts", "clean ones"))
 
 
 @dataclass(frozen=True)
 class Task:
-    """A readout on pairs, whose donors are the corrupted prompts. Use it within one turn."""
+    """A readout on pairs of clean and corrupted prompts. Use it while the model is locked."""
 
     model: Model
     graph: Graph
@@ -50,17 +50,15 @@ class Task:
     def __len__(self) -> int:
         return len(self.pairs.recipients)
 
-    def ends(self) -> Float[Tensor, "2 pair"]:
-        """The model's own scores, clean and corrupted."""
+    def model_scores(self) -> Float[Tensor, "2 pair"]:
+        """The whole model's scores on the clean and on the corrupted prompts."""
 
         def job(engine: Engine, pair: int, clean: Encoded, corrupted: Encoded) -> Job[Tensor]:
-            ours = self._readings(engine, pair, clean, corrupted)
-            theirs = engine.readings(
-                self.readout, corrupted, pair, len(self), clean, reference=clean
-            )
-            rows = [reading_row(clean, each) for each in ours]
-            outcomes = yield [*rows, *(reading_row(corrupted, each) for each in theirs)]
-            totals = total_of(ours, outcomes[: len(rows)]), total_of(theirs, outcomes[len(rows) :])
+            corrupted_readings, readings = self._readings(engine, pair, clean, corrupted)
+            rows = [reading_row(clean, reading) for reading in readings]
+            rows += [reading_row(corrupted, reading) for reading in corrupted_readings]
+            outcomes, n = (yield rows), len(readings)
+            totals = total_of(readings, outcomes[:n]), total_of(corrupted_readings, outcomes[n:])
             return torch.cat(totals)[:, 0]
 
         return torch.stack(self._work(job, range(len(self)), 2).run(), 1)
@@ -71,7 +69,7 @@ class Task:
         """Each circuit's exact scores."""
 
         def job(engine: Engine, pair: int, clean: Encoded, corrupted: Encoded) -> Job[Tensor]:
-            readings = self._readings(engine, pair, clean, corrupted)
+            _, readings = self._readings(engine, pair, clean, corrupted)
             rows = yield from self._rows(engine, clean, corrupted, readings, circuits)
             return total_of(readings, (yield rows))[:, 0]
 
@@ -85,19 +83,20 @@ class Task:
         def job(
             engine: Engine, pair: int, clean: Encoded, corrupted: Encoded
         ) -> Job[tuple[int, Tensor, Tensor]]:
-            readings, own = self._readings(engine, pair, clean, corrupted), circuits(pair)
+            _, readings = self._readings(engine, pair, clean, corrupted)
+            weights = circuits(pair)
             if isinstance(self.readout, KL):
-                (plain,) = yield [Row(clean, reads=[len(clean.ids) - 1], reduce=WholeLogits())]
-                readings = [Reading.at_start(Apply(partial(_kl, plain.value)))]
-            rows = yield from self._rows(engine, clean, corrupted, readings, own)
-            scores = [reading.score for reading in readings for _ in own]
+                (unedited,) = yield [Row(clean, reads=[len(clean.ids) - 1], reduce=WholeLogits())]
+                readings = [Reading.at_start(Apply(partial(_kl, unedited.value)))]
+            rows = yield from self._rows(engine, clean, corrupted, readings, weights)
+            scores = [reading.score for reading in readings for _ in weights]
             outcomes = yield [replace(r, objective=s) for r, s in zip(rows, scores, strict=True)]
             gradients = torch.stack([outcome.gradients[0] for outcome in outcomes])
             by_reading = gradients.unflatten(0, (len(readings), -1))
             return pair, total_of(readings, outcomes)[:, 0], by_reading.sum(0)
 
         size = len(circuits(pairs[0])) * (1 + 4 * self.graph.edges.numel() // _BYTES_A_ROW)
-        return (found for _, found in self._work(job, pairs, size).stream())
+        return (returned for _, returned in self._work(job, pairs, size).stream())
 
     def _work(self, job: Callable[..., Job], pairs: Sequence[int], rows: int) -> Work:
         def of_pair(engine: Engine, index: int, clean: Encoded, corrupted: Encoded) -> Job:
@@ -109,12 +108,9 @@ class Task:
 
     def _readings(
         self, engine: Engine, pair: int, clean: Encoded, corrupted: Encoded
-    ) -> list[Reading]:
+    ) -> tuple[list[Reading], list[Reading]]:
         require_lined_up(self.model, _INPUT, corrupted, clean, "all")
-        ours = engine.readings(self.readout, clean, pair, len(self), corrupted)
-        theirs = engine.readings(self.readout, corrupted, pair, len(self), clean)
-        require_same_replies(theirs, ours, corrupted, clean, "all")
-        return ours
+        return pair_readings(engine, self.readout, corrupted, clean, pair, len(self))
 
     def _rows(
         self,
@@ -124,9 +120,9 @@ class Task:
         readings: Sequence[Reading],
         circuits: Sequence[Weights],
     ) -> Job[list[Row]]:
-        """Run the corrupted prompt, and give the rows by reading and then by circuit."""
+        """Run the corrupted prompt, and return a clean row for each reading and then circuit."""
         sites = [Site(kind, layer) for layer in range(self.model.n_layers) for kind in _KINDS]
-        sites.append(last_stream(self.model))
+        sites.append(final_stream(self.model))
         runs = []
         for reading in readings:
             length = len(clean.ids) + len(reading.reply)
@@ -134,32 +130,37 @@ class Task:
             runs.append(Row(corrupted, reading.reply, taps=[Tap(site, span) for site in sites]))
         rows = []
         for reading, run, outcome in zip(readings, runs, (yield runs), strict=True):
-            values, changed = self._corrupted(run, outcome), run.taps[0].positions
-            edits = [Placed(_INPUT, changed, Edges(self.graph, each, values)) for each in circuits]
+            values, changed = self._corrupted_activations(run, outcome), run.taps[0].positions
+            edits = [
+                Placed(_INPUT, changed, Edges(self.graph, weights, values)) for weights in circuits
+            ]
             rows += [reading_row(clean, reading, [edit]) for edit in edits]
         return rows
 
-    def _corrupted(self, row: Row, outcome: RowOutcome) -> dict[Site, Tensor]:
-        """What `Edges` needs. A model may add to the stream at an image's tokens alone."""
+    def _corrupted_activations(self, row: Row, outcome: RowOutcome) -> dict[Site, Tensor]:
+        """The activations that `Edges` needs, after checking that each block's parts add up.
+
+        That is checked for each prompt, since a model may add to the stream only at image tokens.
+        """
         values = {tap.site: rows for tap, rows in zip(row.taps, outcome.taps, strict=True)}
         eps = self.model.anatomy.precision.eps
         for layer, is_parallel in enumerate(self.graph.parallel):
             before = values[Site("resid_pre", layer)]
             middle = before + values.pop(Site("attn_out", layer))
             values[Site("resid_mid", layer)] = before if is_parallel else middle
-            after = values.get(Site("resid_pre", layer + 1), values[last_stream(self.model)])
+            after = values.get(Site("resid_pre", layer + 1), values[final_stream(self.model)])
             whole = middle + values[Site("mlp_out", layer)]
             if not agrees(whole[None], after[None], eps):
                 raise CredmechError(
                     f"For {row.prompt.label}, {self.model.name} adds something to the stream after "
-                    f"block {layer} that is no head or MLP, such as further image features. The "
+                    f"block {layer} that is not a head or MLP, such as further image features. The "
                     "graph has no node for that."
                 )
         return values
 
 
 def _first_change(engine: Engine, clean: Encoded, corrupted: Encoded, length: int) -> int:
-    """Before the prompts first differ, no edge carries anything."""
+    """The first position at which the prompts differ. Cutting edges before it changes nothing."""
     shared = min(len(os.path.commonprefix([clean.ids, corrupted.ids])), len(clean.ids) - 1)
     is_alike = clean.image_key == corrupted.image_key and shared >= clean.first_cut
     return shared if is_alike and engine.shares_prefix(clean, length) else 0

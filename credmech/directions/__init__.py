@@ -1,1 +1,1 @@
-"""Fit directions, compare them, make nulls for them, sweep them, and keep them."""
+"""Fit, compare, sweep and save directions, and make null directions to compare them with."""

@@ -1,18 +1,18 @@
 """Directions on disk: one safetensors file, with sites and origins in its metadata."""
 
 import json
-import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from credmech.edits import Direction
 from credmech.errors import CredmechError
 from credmech.model.origin import Origin
-from credmech.store import seals
-from credmech.store.files import json_digest
+from credmech.results.files import may_write, read_header
+from credmech.store.files import PathLike, json_digest
+from credmech.store.seals import Seal
 
 FORMAT_VERSION = 3
 _KEY = "credmech.directions"
@@ -20,9 +20,7 @@ _PICKLES = (".pt", ".pth", ".bin", ".pkl")
 _ADVICE = "Restore it from a copy, or delete it and save the directions again."
 
 
-def save_directions(
-    directions: Mapping[str, Direction] | Direction, path: str | os.PathLike[str]
-) -> None:
+def save_directions(directions: Mapping[str, Direction] | Direction, path: PathLike) -> None:
     """Write named directions, or one under its site's name, atomically.
 
     It replaces earlier directions at `path`, and no other kind of file.
@@ -31,7 +29,7 @@ def save_directions(
     if not all(isinstance(k, str) and isinstance(v, Direction) for k, v in named.items()):
         raise CredmechError("save_directions takes a dict from names to Directions.")
     path = Path(path)
-    if path.is_file() and path.stat().st_size and not _holds_directions(path):
+    if not may_write(path, _KEY):
         raise CredmechError(
             f"{path} was not written by save_directions, and is left as it is. Choose another "
             "name, or delete it."
@@ -45,34 +43,35 @@ def save_directions(
     listed = {"directions": entries, "origins": [origin.to_dict() for origin in origins]}
     header = json.dumps({"format_version": FORMAT_VERSION, **listed})
     vectors = {str(index): d.vector for index, d in enumerate(named.values())}
-    seals.Seal(path, json_digest(header)).write_tensors(vectors, {_KEY: header})
+    Seal(path, json_digest(header)).write_tensors(vectors, {_KEY: header})
 
 
-def load_directions(path: str | os.PathLike[str]) -> dict[str, Direction]:
+def load_directions(path: PathLike) -> dict[str, Direction]:
     """Read what `save_directions` wrote, in the same order."""
+    path = Path(path)
     try:
-        metadata = _metadata(Path(path))
+        text = read_header(path, _KEY)
     except OSError as error:
         raise CredmechError(f"{path} is missing or cannot be read: {error}") from error
     except SafetensorError as error:
-        if Path(path).suffix.lower() in _PICKLES or zipfile.is_zipfile(path):
+        if path.suffix.lower() in _PICKLES or zipfile.is_zipfile(path):
             raise CredmechError(
                 f"{path} is a PyTorch or pickle file, which credmech never opens, since a pickle "
                 "can run code. Read it with torch.load(path, weights_only=True), and give its "
                 "vector to Direction(site, vector)."
             ) from error
-        raise CredmechError(f"{path} is damaged, or is no safetensors file: {error}") from error
-    if _KEY not in metadata:
+        raise CredmechError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+    if text is None:
         raise CredmechError(f"{path} was not written by save_directions.")
     try:
-        header = json.loads(metadata[_KEY])
+        header = json.loads(text)
         if (version := header["format_version"]) > FORMAT_VERSION:
             raise CredmechError(
                 f"{path} has format version {version}; upgrade credmech to read it."
             )
-        seal = seals.Seal(Path(path), json_digest(metadata[_KEY]), version > 1, _ADVICE)
+        seal = Seal(path, json_digest(text), version > 1, _ADVICE)
         vectors = seal.read_tensors()
-        origins = [Origin.from_dict(each) for each in header.get("origins", [])]
+        origins = [Origin.from_dict(stored) for stored in header.get("origins", [])]
         directions = {}
         for index, entry in enumerate(header["directions"]):
             if (origin := entry["origin"]) is not None:
@@ -81,15 +80,3 @@ def load_directions(path: str | os.PathLike[str]) -> dict[str, Direction]:
         return directions
     except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise CredmechError(f"{path} is damaged: its header cannot be read. {_ADVICE}") from error
-
-
-def _metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, "pt") as file:
-        return file.metadata() or {}
-
-
-def _holds_directions(path: Path) -> bool:
-    try:
-        return _KEY in _metadata(path)
-    except (OSError, SafetensorError):
-        return False

@@ -1,4 +1,4 @@
-"""Directions from activations, and the nulls to set beside them."""
+"""Fit directions to activations, and make null directions to compare them with."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,14 +36,14 @@ def diff_of_means(a: BySite, b: BySite) -> dict[str, Direction]:
     Each is a result of `cache` or `mean_activations`, an activation store, or a dict of `[n, d]`.
     """
     origin = _shared_origin(a, b)
-    found, shares = {}, {}
+    directions, shares = {}, {}
     for name in a:
         first, second = _mean(a, name), _mean(b, name)
         if first.shape != second.shape:
             raise CredmechError(
                 f"At {name} the shapes are {list(first.shape)} and {list(second.shape)}."
             )
-        found[name] = Direction(name, first - second, origin)
+        directions[name] = Direction(name, first - second, origin)
         shares[name] = _first_tokens_share(a, b, name, first - second)
     if shares and (share := max(shares.values())) > _LARGE_SHARE:
         warnings.warn(
@@ -52,30 +52,30 @@ def diff_of_means(a: BySite, b: BySite) -> dict[str, Direction]:
             "Cache with at=slice(1, None) to leave it out.",
             stacklevel=2,
         )
-    return found
+    return directions
 
 
 def shuffled_directions(a: BySite, b: BySite, n: int, seed: int = 0) -> dict[str, list[Direction]]:
     """`n` differences of means at each site, with the prompts' labels shuffled.
 
-    Each side gets half of each class. A free shuffle leaves a chance excess of one class, and where
-    the classes lie far apart that makes every null the true direction again, up to its sign.
+    Each side gets half of each class. An unbalanced shuffle would give one side more of a class
+    by chance, and if the classes lie far apart, every null would be ± the true direction.
     """
     origin, n, seed = _shared_origin(a, b), as_whole(n, "n", 0, _MAX_NULLS), as_seed(seed)
-    found = {}
+    nulls = {}
     for name in a:
         generator = torch.Generator().manual_seed(seed)
         classes = [_prompt_means(side, name).double() for side in (a, b)]
         if min(map(len, classes)) < 2:
-            raise CredmechError("Shuffling needs two prompts a side, from `cache`, not their mean.")
+            raise CredmechError("Shuffling needs two prompts a side. Use `cache`, not a mean.")
         vectors = []
         for _ in range(n):
             halves = [
                 rows[torch.randperm(len(rows), generator=generator)].chunk(2) for rows in classes
             ]
             vectors.append(torch.stack([x.mean(0) - y.mean(0) for x, y in halves]).mean(0))
-        found[name] = [Direction(name, vector, origin) for vector in vectors]
-    return found
+        nulls[name] = [Direction(name, vector, origin) for vector in vectors]
+    return nulls
 
 
 def random_directions(like: Direction, n: int, seed: int = 0) -> list[Direction]:
@@ -104,13 +104,9 @@ class Fit(Result, kind="fit"):
         return plots.dots(self.table, "site", "r2", title=title, x_title="Held-out R²")
 
     def _fields(self) -> dict[str, Any]:
-        site, vector, origin = self.direction.site, self.direction.vector, self.direction.origin
-        return {
-            "site": site,
-            "vector": vector,
-            "origin": origin and origin.to_dict(),
-            "r2": self.r2,
-        }
+        site, vector = self.direction.site, self.direction.vector
+        origin = self.direction.origin and self.direction.origin.to_dict()
+        return {"site": site, "vector": vector, "origin": origin, "r2": self.r2}
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -152,8 +148,8 @@ def regression_directions(
             raise CredmechError(f"A held-out R² needs at least 3 groups, not {n_groups}.")
         splitter = GroupKFold(min(5, n_groups), shuffle=True, random_state=seed)
         folds = list(splitter.split(y, groups=codes))
-    fewest = min(len(train) for train, _ in folds)
-    found = {}
+    fewest_rows = min(len(train) for train, _ in folds)
+    fits = {}
     for name in acts:
         by_token = isinstance(acts, ActivationStore) and len(y) == acts.n_rows
         rows = acts[name] if by_token else _prompt_means(acts, name)
@@ -162,15 +158,15 @@ def regression_directions(
         if not rows.isfinite().all():
             raise CredmechError(f"The activations at {name} hold NaN or infinite values.")
         x = rows.detach().flatten(1).double().numpy()
-        kept = min(components or x.shape[1], x.shape[1], fewest - 1)
-        penalties = np.logspace(-5, 3, 17) * max(len(x) * x.var(0).sum() / kept, 1e-12)
-        pipeline = make_pipeline(PCA(kept, random_state=seed), RidgeCV(penalties))
+        n_components = min(components or x.shape[1], x.shape[1], fewest_rows - 1)
+        penalties = np.logspace(-5, 3, 17) * max(len(x) * x.var(0).sum() / n_components, 1e-12)
+        pipeline = make_pipeline(PCA(n_components, random_state=seed), RidgeCV(penalties))
         held_out = cross_val_predict(pipeline, x, y, cv=folds)
         pca, ridge = pipeline.fit(x, y)
         vector = torch.from_numpy(ridge.coef_ @ pca.components_).reshape(rows.shape[1:])
         direction = Direction(name, vector, getattr(acts, "origin", None))
-        found[name] = Fit(direction, float(r2_score(y, held_out)))
-    return found
+        fits[name] = Fit(direction, float(r2_score(y, held_out)))
+    return fits
 
 
 def _prompt_means(acts: BySite, name: str) -> Float[Tensor, "prompt *d"]:
@@ -189,7 +185,7 @@ def _stream_means(acts: BySite, name: str) -> Iterator[Float[Tensor, "*d"]]:
 
 
 def _skips_outsize(acts: BySite) -> bool:
-    """Whether means leave out an outsize first token, which weighs more in a shorter prompt's."""
+    """Whether means skip a first token of outsize norm, which would bias short prompts' means."""
     if not isinstance(acts, Activations) or acts.token_info is None:
         return False
     has_positions = isinstance(acts, ActivationStore) or acts.tokens is not None
@@ -206,18 +202,18 @@ def _mean(acts: Any, name: str) -> Float[Tensor, "*d"]:
 
 
 def _first_tokens_share(a: BySite, b: BySite, name: str, difference: Tensor) -> float:
-    """How much of a difference of means the first tokens make up, along that difference."""
-    ours, theirs = (
+    """The share of a difference of means, along itself, that is due to the first tokens."""
+    first_a, first_b = (
         x.first_token(name) if isinstance(x, Activations) and not _skips_outsize(x) else 0.0
         for x in (a, b)
     )
-    share = ((ours - theirs) * difference).sum() / difference.square().sum()
+    share = ((first_a - first_b) * difference).sum() / difference.square().sum()
     return float(share.nan_to_num())
 
 
 def _shared_origin(a: Iterable[str], b: Iterable[str]) -> Origin | None:
     if not isinstance(a, Mapping) or not isinstance(b, Mapping):
         raise CredmechError("Give two caches or stores, or dicts from site names to activations.")
-    if odd := sorted(set(a) ^ set(b)):
-        raise CredmechError(f"Only one of the two sets of activations holds {odd[0]}.")
+    if unshared := sorted(set(a) ^ set(b)):
+        raise CredmechError(f"Only one of the two sets of activations holds {unshared[0]}.")
     return common_origin(getattr(a, "origin", None), getattr(b, "origin", None))

@@ -1,4 +1,4 @@
-"""Angles and subspaces."""
+"""Cosines between directions, and orthogonal bases."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,14 +12,14 @@ from credmech.model.origin import common_origin
 
 def cosine(a: Direction, b: Direction) -> float:
     """The cosine between two directions of one model, which may lie at different layers."""
-    _comparable([a, b])
+    _require_same_model([a, b])
     return float((a.unit.double() * b.unit.double()).sum().clamp(-1, 1))
 
 
 def orthogonalize(direction: Direction, against: Direction | Sequence[Direction]) -> Direction:
     """The part of `direction` that lies outside the span of `against`; it is not rescaled."""
     others = as_directions(against)
-    _comparable([direction, *others])
+    _require_same_model([direction, *others])
     units = torch.stack([other.unit.flatten() for other in others])
     basis, _ = span_of(units, torch.zeros(len(units)))
     vector = direction.vector.flatten().double()
@@ -32,7 +32,7 @@ def orthogonalize(direction: Direction, against: Direction | Sequence[Direction]
 
 
 def orthonormalize(directions: Sequence[Direction]) -> list[Direction]:
-    """An orthonormal basis of their span: each in turn, less the ones before it, at length 1."""
+    """An orthonormal basis of their span, by Gram-Schmidt in the order given."""
     basis: list[Direction] = []
     for direction in as_directions(directions):
         rest = orthogonalize(direction, basis) if basis else direction
@@ -40,5 +40,5 @@ def orthonormalize(directions: Sequence[Direction]) -> list[Direction]:
     return basis
 
 
-def _comparable(directions: list[Direction]) -> None:
+def _require_same_model(directions: list[Direction]) -> None:
     common_origin(*(direction.origin for direction in as_directions(directions)))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -23,10 +24,10 @@ from credmech.prompts import Prompts
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.readouts import Readout
 from credmech.results import Result
-from credmech.scoring import sweep
+from credmech.scoring import Edits, sweep
 from credmech.sites import Site
 
-Directions = Direction | Iterable[Direction] | Mapping[str, Direction]
+DirectionsByLayer = Direction | Iterable[Direction] | Mapping[str, Direction]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,74 +65,76 @@ def sweep_steering(
     model: Model,
     prompts: Prompts,
     readout: Readout,
-    directions: Directions,
+    directions: DirectionsByLayer,
     strengths: Iterable[float],
     at: At = "all",
     *,
     relative: bool = False,
-    **options: Any,
+    groups: str | None = None,
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> DirectionSweep:
-    """Steer along each direction (one a layer, as from `diff_of_means`) at each strength.
-
-    `options` are those of `sweep`, such as `groups`.
-    """
+    """Steer along each direction (one a layer, as from `diff_of_means`) at each strength."""
     alphas, at = list(dict.fromkeys(as_reals(strengths, "strengths"))), frozen(at)
-
-    def edit(direction: Direction, alpha: float) -> Edit:
-        return steer(direction, alpha, at, relative=relative)
-
-    return _run(model, prompts, readout, directions, alphas, edit, options)
+    edit = partial(steer, at=at, relative=relative)
+    return _sweep(model, prompts, readout, directions, alphas, edit, groups, reuse, batch_size)
 
 
 def sweep_ablation(
     model: Model,
     prompts: Prompts,
     readout: Readout,
-    directions: Directions,
+    directions: DirectionsByLayer,
     at: At = "all",
     *,
     to: Mean | None = None,
-    **options: Any,
+    groups: str | None = None,
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> DirectionSweep:
-    """Ablate each direction (one a layer) at its own site, to 0 or to the mean of `to`.
-
-    `options` are those of `sweep`, such as `groups`.
-    """
+    """Ablate each direction (one a layer) at its own site, to 0 or to the mean of `to`."""
     at = frozen(at)
-    return _run(
-        model, prompts, readout, directions, [1.0], lambda d, _: ablate(d, at, to=to), options
-    )
+
+    def edit(direction: Direction, _: float) -> Edit:
+        return ablate(direction, at, to=to)
+
+    return _sweep(model, prompts, readout, directions, [1.0], edit, groups, reuse, batch_size)
 
 
-def _one_a_layer(directions: Directions) -> list[Direction]:
-    given = directions.values() if isinstance(directions, Mapping) else directions
-    found = as_list(given, "directions")
-    is_directions = found and all(isinstance(direction, Direction) for direction in found)
-    if not is_directions or len({direction.layer for direction in found}) < len(found):
+def _one_per_layer(directions: DirectionsByLayer) -> list[Direction]:
+    values = directions.values() if isinstance(directions, Mapping) else directions
+    listed = as_list(values, "directions")
+    is_directions = listed and all(isinstance(direction, Direction) for direction in listed)
+    if not is_directions or len({direction.layer for direction in listed}) < len(listed):
         raise CredmechError("A sweep takes one direction a layer; for anything else, use `sweep`.")
-    if len({Site.parse(direction.site).in_encoder for direction in found}) > 1:
+    if len({Site.parse(direction.site).in_encoder for direction in listed}) > 1:
         raise CredmechError("The image encoder and the decoder have their own layers: sweep each.")
-    return found
+    return listed
 
 
-def _run(
+def _sweep(
     model: Model,
     prompts: Prompts,
     readout: Readout,
-    directions: Directions,
+    directions: DirectionsByLayer,
     strengths: list[float],
     edit: Callable[[Direction, float], Edit],
-    options: dict[str, Any],
+    groups: str | None,
+    reuse: bool,
+    batch_size: int | None,
 ) -> DirectionSweep:
-    by_layer = _one_a_layer(directions)
-    # Two sets of prompts that end in one token do not differ there before the first block.
+    by_layer = _one_per_layer(directions)
+    # A difference of means is 0 before the first block if all prompts end in the same token.
     swept = [direction for direction in by_layer if direction.norm]
     if not swept:
         raise CredmechError("Every direction has length 0, so there is nothing to sweep.")
     edits = {(d.layer, alpha): edit(d, alpha) for d in swept for alpha in strengths}
     if skipped := [direction.site for direction in by_layer if not direction.norm]:
         warnings.warn(f"Not swept, as their directions have length 0: {skipped}.", stacklevel=3)
-    scores = sweep(model, prompts, readout, {None: [], **edits}, **options)
+    conditions: dict[Any, Edits] = {None: [], **edits}
+    scores = sweep(
+        model, prompts, readout, conditions, groups=groups, reuse=reuse, batch_size=batch_size
+    )
     baseline, values = scores.values[0], scores.values[1:]
     rows = [(*key, prompt) for key in edits for prompt in range(len(baseline))]
     table = pd.DataFrame(rows, columns=["layer", "strength", "prompt"]).assign(

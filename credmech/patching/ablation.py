@@ -1,5 +1,6 @@
-"""Knock activations out, cell by cell, with zeros or a mean in place of a donor."""
+"""Zero and mean ablation over a grid of layers, positions and heads."""
 
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -15,10 +16,10 @@ from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.patching.axes import each_position
 from credmech.patching.grid import (
-    Grid,
-    Measured,
-    Method,
-    Target,
+    GridScores,
+    PatchGrid,
+    PatchMethod,
+    PatchTarget,
     is_each,
     require_reply,
     result_of,
@@ -47,7 +48,7 @@ def knock_out(
     heads: Indices = None,
     neurons: Indices = None,
     edits: Edits = (),
-    method: Method = "exact",
+    method: PatchMethod = "exact",
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
@@ -59,21 +60,29 @@ def knock_out(
     that `at` names. The other arguments are those of `patch`.
     """
     require_model(model)
-    given, labels = as_prompts(prompts), labels_of(prompts)
+    recipients, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
     at, within = frozen(at), frozen(within)
-    others = given if reference is None else as_prompts(reference)
+    references = recipients if reference is None else as_prompts(reference)
     if to not in ("mean", "zero"):
-        raise CredmechError(f'to is "mean" or "zero", not {to!r}.')
+        raise CredmechError(f'to must be "mean" or "zero", not {to!r}.')
     if to == "zero" and reference is not None:
         raise CredmechError('reference= gives a mean, so leave it out with to="zero".')
-    if to == "mean" and reference is None and len(given) < 2:
-        raise CredmechError("One prompt is its own mean; give reference= prompts.")
-    grid = Grid.of(model, site, layers, window, method, heads, neurons)
-    bound, floor, first = BoundEdits(model, edits, len(given)), NoiseFloor(readout), grid.sites[0]
-    axis = each_position(model, first, given[0], "prompt", within) if is_each(at, within) else None
-    where = within if axis else at
+    if to == "mean" and reference is None and len(recipients) < 2:
+        raise CredmechError("The mean of one prompt is the prompt itself. Give reference= prompts.")
+    grid = PatchGrid.of(model, site, layers, window, method, heads, neurons)
+    bound_edits, floor, first = (
+        BoundEdits(model, edits, len(recipients)),
+        NoiseFloor(readout),
+        grid.sites[0],
+    )
+    axis = (
+        each_position(model, first, recipients[0], "prompt", within)
+        if is_each(at, within)
+        else None
+    )
+    patched_at = within if axis else at
     has_keys = to == "mean" and first.spec.by_key
     if has_keys and not axis and not is_single(at):
         raise CredmechError(
@@ -82,18 +91,20 @@ def knock_out(
         )
     if to == "zero":
         anywhere = "image" if first.kind.startswith(VISION) else "last"
-        shapes = mean_activations(model, given[0], grid.sites, anywhere, reuse=reuse)
-        fill = {each: torch.zeros_like(shapes[each]) for each in grid.sites}
+        shapes = mean_activations(model, recipients[0], grid.sites, anywhere, reuse=reuse)
+        fill = {written: torch.zeros_like(shapes[written]) for written in grid.sites}
     elif axis:
         fill = _means_by_position(
-            model, others, grid.sites, where, len(axis.steps), reuse, batch_size
+            model, references, grid.sites, patched_at, len(axis.steps), reuse, batch_size
         )
     else:
-        means = mean_activations(model, others, grid.sites, at, reuse=reuse, batch_size=batch_size)
-        fill = {each: means[each] for each in grid.sites}
+        means = mean_activations(
+            model, references, grid.sites, at, reuse=reuse, batch_size=batch_size
+        )
+        fill = {written: means[written] for written in grid.sites}
 
-    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Measured]:
-        steps = axis.groups(prompt) if axis else None
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[GridScores]:
+        axis_groups = axis.groups(prompt) if axis else None
         length = prompt.n_keys(first)
         if has_keys and length != fill[first].shape[-1]:
             raise CredmechError(
@@ -101,28 +112,37 @@ def knock_out(
                 f"has {length} positions."
             )
         targets = []
-        readings = engine.readings(readout, prompt, index, len(given))
-        require_reply(readings, where)
+        readings = engine.readings(readout, prompt, index, len(recipients))
+        require_reply(readings, patched_at)
         for reading in readings:
-            reply = len(reading.reply)
-            positions = prompt.positions_in(first, where, 0 if axis else reply)
+            reply_length = len(reading.reply)
+            positions = prompt.positions_in(first, patched_at, 0 if axis else reply_length)
             values = {s: v.expand(len(positions), *v.shape[1:]) for s, v in fill.items()}
-            together = steps or [list(range(len(positions)))]
-            placed = bound.place(prompt, index, reply)
+            position_groups = axis_groups or [list(range(len(positions)))]
+            placed = bound_edits.place(prompt, index, reply_length)
             targets.append(
-                Target(prompt, reading, positions, values, together, placed, is_zero=to == "zero")
+                PatchTarget(
+                    prompt,
+                    reading,
+                    positions,
+                    values,
+                    position_groups,
+                    placed,
+                    is_zero=to == "zero",
+                )
             )
         measured = yield from grid.measure(targets)
-        grid.show_scores(floor, targets, measured)
+        grid.update_noise_floor(floor, targets, measured)
         return measured
 
-    measured = Work(model, job, given, reuse, batch_size).run(floor)
-    no_donor = torch.full([len(given)], torch.nan)
-    return result_of(
-        grid, no_donor, measured, axis, pair_labels=labels, groups=groups,
+    measured = Work(model, job, recipients, reuse, batch_size).run(floor)
+    return replace(
+        result_of(grid, measured, axis),
         undefined="transfer is undefined: an ablation has no donor, so read `effect`",
+        pair_labels=labels,
+        groups=groups,
         noise_floor=floor.value,
-    )  # fmt: skip
+    )
 
 
 def _means_by_position(

@@ -21,7 +21,7 @@ from credmech.sites import Site
 
 @dataclass(frozen=True)
 class PositionAxis:
-    """`groups(prompt)` gives each step's ranks among the patched positions.
+    """`groups(prompt)` gives, for each step, its indices among the patched positions.
 
     `page`, `images` and `boxes` are for an overlay, as in `PatchResult`.
     """
@@ -42,7 +42,7 @@ def each_position(model: Model, site: Site, prompt: Prompt, role: str, within: A
 
     def groups(other: Encoded) -> list[list[int]]:
         require_same_count(model, site, first, other, within)
-        return [[rank] for rank in range(len(steps))]
+        return [[index] for index in range(len(steps))]
 
     if site.in_encoder:
         labels = [str(step) for step in steps]
@@ -51,7 +51,7 @@ def each_position(model: Model, site: Site, prompt: Prompt, role: str, within: A
         labels = [f"{step} {token}" for step, token in zip(steps, tokens, strict=True)]
     axis = PositionAxis("position", steps, labels, groups)
     if site.in_encoder or set(steps) & set(first.spans.get("image", ())):
-        # The grid stands without an overlay, in a model whose layout cannot be told.
+        # If tokens cannot be mapped to pixels in this model, the result just has no overlay.
         with contextlib.suppress(CredmechError):
             images = list(map(open_image, prompt.images()))
             axis = replace(axis, images=images, boxes=first.placed_boxes(site, steps))
@@ -64,12 +64,14 @@ def image_regions(
     """A step for each region of a grid, row by row, with the positions centred in it."""
     sides = as_list(grid, "grid", ordered=True)
     if len(sides) != 2:
-        raise CredmechError(f"grid is (rows, columns), not {grid!r:.80}.")
+        raise CredmechError(f"grid must be (rows, columns), not {grid!r:.80}.")
     down, across = (as_whole(side, "Each side of grid", 1, 2**31) for side in sides)
     for pair, prompts in enumerate(zip(donors, recipients, strict=True)):
-        theirs, ours = map(_only_size, prompts)
-        if theirs != ours:
-            raise CredmechError(f"The images of pair {pair} differ in size: {theirs}, {ours}.")
+        donor_size, recipient_size = map(_only_size, prompts)
+        if donor_size != recipient_size:
+            raise CredmechError(
+                f"The images of pair {pair} differ in size: {donor_size} and {recipient_size}."
+            )
 
     def groups(prompt: Encoded) -> list[list[int]]:
         _, boxes = prompt.boxes_in(site, prompt.positions_in(site, "image"))
@@ -83,7 +85,7 @@ def image_regions(
             )
         return [(region == index).nonzero()[:, 0].tolist() for index in range(down * across)]
 
-    # Not listed yet, since `groups` may still refuse a grid of millions.
+    # A generator, since `groups` may still refuse a grid of millions.
     labels = (f"row {row}, column {column}" for row in range(down) for column in range(across))
     page = open_image(recipients[0].images()[0]), (down, across)
     return PositionAxis("region", range(down * across), labels, groups, page)

@@ -1,7 +1,7 @@
 """The cells of a patching grid, and the rows that measure them for one prompt."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -23,20 +23,21 @@ from credmech.positions import At, parts_of
 from credmech.readouts.readings import Reading
 from credmech.sites import Site
 
-Method = Literal["exact", "gradient"]
-Cell = tuple[int, int, int]
-"""The steps along the axes of layers, groups of positions, and heads or neurons."""
+PatchMethod = Literal["exact", "gradient"]
+CellIndex = tuple[int, int, int]
+"""A cell's index along the axes of layers, groups of positions, and heads or neurons."""
 
-_STEPS_AN_AXIS = 16
-"""A guess at the length of an axis of positions or heads, by which windows are sized."""
+_TYPICAL_AXIS_LENGTH = 16
+"""Stands for the number of positions or heads when the engine sizes its batches of prompts."""
 
 
 @dataclass(frozen=True)
-class Grid:
+class PatchGrid:
     """Which sites are patched together at each step of the layer axis, and how.
 
     Args:
-        n_layers: Of the decoder, or of the image encoder for its sites.
+        windows: For each of `layers`, the sites that are patched together.
+        n_layers: The depth of the decoder, or of the image encoder for its sites.
         selection: Heads or neurons that are patched together, in place of an axis of heads.
         unit: "head" or "neuron", if the grid has an axis of those.
     """
@@ -44,7 +45,7 @@ class Grid:
     layers: list[int]
     windows: list[list[Site]]
     n_layers: int
-    method: Method = "exact"
+    method: PatchMethod = "exact"
     selection: Selection | None = None
     unit: str | None = None
 
@@ -55,14 +56,14 @@ class Grid:
         site: str,
         layers: Indices,
         window: int,
-        method: Method = "exact",
+        method: PatchMethod = "exact",
         heads: Indices | Literal["each"] = None,
         neurons: Indices | Literal["each"] = None,
-    ) -> "Grid":
+    ) -> "PatchGrid":
         """A window is centred on its layer, and cut short at the decoder's or encoder's ends."""
         first, window = first_site(site), as_whole(window, "window", 1)
         if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
-            raise CredmechError('method is "exact", or "gradient" with a window of 1.')
+            raise CredmechError('method must be "exact", or "gradient" with a window of 1.')
         each_head, each_neuron = (isinstance(x, str) and x == "each" for x in (heads, neurons))
         chosen: tuple[Any, Any] = 0 if each_head else heads, 0 if each_neuron else neurons
         selection = Selection.at(first, *chosen)
@@ -71,56 +72,58 @@ class Grid:
         unit = "neuron" if each_neuron else "head" if by_head else None
         centres = model.sites(site, layers)
         if window > 1 and unit:
-            raise CredmechError("window is 1 for heads or neurons, which differ by layer.")
+            raise CredmechError("window must be 1 with heads or neurons, which differ by layer.")
         if window > 1 and not first.in_block:
             raise CredmechError(f"{first.kind} lies in no layer, so it has no window.")
-        reach = [window_around(centre.layer, window) for centre in centres]
-        n_layers = model.anatomy.depth(first)
-        windows = [
-            [Site(first.kind, layer) for layer in range(n_layers) if layer in r] for r in reach
-        ]
+        n_layers, windows = model.anatomy.depth(first), []
+        for centre in centres:
+            window_layers = window_around(centre.layer, window, range(n_layers))
+            windows.append([Site(first.kind, layer) for layer in window_layers])
         grid = cls([c.layer for c in centres], windows, n_layers, method, selection, unit)
-        model.sites(grid.sites)
+        model.sites(grid.sites)  # Raises if a window reaches a layer that lacks the site.
         return grid
 
     @property
     def sites(self) -> list[Site]:
         return list(dict.fromkeys(site for window in self.windows for site in window))
 
-    def measure(self, targets: Sequence["Target"]) -> Job["Measured"]:
-        """The cells of one recipient's sequences."""
-        return (run_exact if self.method == "exact" else estimate)(self, targets)
+    def measure(self, targets: Sequence["PatchTarget"]) -> Job["GridScores"]:
+        """Score every cell for one recipient, summed over the sequences that its readout needs."""
+        return (run_exact if self.method == "exact" else run_gradient)(self, targets)
 
-    def show_scores(
-        self, floor: NoiseFloor, targets: Sequence["Target"], measured: "Measured"
+    def update_noise_floor(
+        self, floor: NoiseFloor, targets: Sequence["PatchTarget"], measured: "GridScores"
     ) -> None:
-        """Show one recipient's scores to the noise floor: its own, and then its cells'."""
+        """Give the noise floor one recipient's unpatched score, and then its cells' scores."""
         is_cell = ~measured.cells[..., 0].isnan()
 
-        def rows_of(place: int) -> list[Row]:
-            layer, group, head = is_cell.nonzero()[place - 1].tolist()
-            both = zip(targets, _cells(self, targets), strict=True)
-            return [target.row(own[layer, group, head] if place else ()) for target, own in both]
+        def rows_of(index: int) -> list[Row]:
+            layer, group, head = is_cell.nonzero()[index - 1].tolist()
+            both = zip(targets, _edits_by_cell(self, targets), strict=True)
+            return [
+                target.row(edits[layer, group, head] if index else ()) for target, edits in both
+            ]
 
         scores = torch.cat([measured.recipient[:1], measured.cells[..., 0][is_cell]])
         floor.see([target.reading for target in targets], scores, rows_of)
 
     def rows(self, by_position: bool) -> int:
-        """About how many rows one prompt takes."""
-        return len(self.layers) * (_STEPS_AN_AXIS if by_position or self.unit else 1)
+        """Roughly how many forward sequences one prompt takes."""
+        return len(self.layers) * (_TYPICAL_AXIS_LENGTH if by_position or self.unit else 1)
 
 
 @dataclass(frozen=True)
-class Target:
+class PatchTarget:
     """One sequence of a recipient, and what to write into it.
 
     `values[site]` has a row for each of `positions`. `groups` holds, for each step of the position
-    axis, the ranks within `positions` that are patched together. The first `unchanged` positions
-    get the values that they have already, provided that they do not see later tokens.
+    axis, the indices into `positions` that are patched together.
 
     Args:
-        edits: In force in every cell, before its patch, and without one.
-        is_zero: Write zeros, of any width. `values` then only tell the number of heads.
+        edits: Applied in the unpatched run, and before the patch in every cell.
+        unchanged: How many leading `positions` lie in a prefix shared with the donor. In a causal
+            model, patching them changes nothing, so they are skipped.
+        is_zero: Write zeros, of any width. `values` then give only the number of heads.
     """
 
     prompt: Encoded
@@ -137,19 +140,19 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Measured:
-    """The (score, mass) of one recipient and its cells. A missing head's is NaN."""
+class GridScores:
+    """The score and the answers' mass, unpatched and in each cell. NaN for a missing head."""
 
     recipient: Float[Tensor, "2"]
     cells: Float[Tensor, "layer group head 2"]
 
-    def __add__(self, other: "Measured") -> "Measured":
-        return Measured(self.recipient + other.recipient, self.cells + other.cells)
+    def __add__(self, other: "GridScores") -> "GridScores":
+        return GridScores(self.recipient + other.recipient, self.cells + other.cells)
 
 
-def window_around(layer: int, window: int) -> range:
-    """So many layers, centred on one. An even number reaches one further up."""
-    return range(layer - (window - 1) // 2, layer + window // 2 + 1)
+def window_around(centre: int, window: int, layers: Iterable[int]) -> list[int]:
+    """Those of `layers` in a window around `centre`. An even window reaches one further up."""
+    return [layer for layer in layers if -window < 2 * (layer - centre) <= window]
 
 
 def first_site(site: str) -> Site:
@@ -160,14 +163,14 @@ def first_site(site: str) -> Site:
 
 
 def is_each(at: At, within: At) -> bool:
-    """Whether the positions of `within` are patched one at a time. Both are frozen."""
+    """Whether positions are patched one at a time. Pass both through `frozen` first."""
     if at != "each" and within != "all":
         raise CredmechError('within= goes with at="each".')
     return at == "each"
 
 
 def require_reply(readings: Sequence[Reading], at: At) -> None:
-    """Raise if `at` names only a reply's tokens, and an answer has none to read back."""
+    """Raise if `at` is only "generated" and an answer is one token, so that none is fed back."""
     if parts_of(at) == ("generated",) and not all(reading.reply for reading in readings):
         raise CredmechError(
             'at="generated" has nothing to patch for an answer of one token: the prompt\'s last '
@@ -175,90 +178,99 @@ def require_reply(readings: Sequence[Reading], at: At) -> None:
         )
 
 
-def run_exact(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
+def run_exact(grid: PatchGrid, targets: Sequence[PatchTarget]) -> Job[GridScores]:
     """Run every cell of one recipient's sequences, beside the unpatched ones."""
-    cells = _cells(grid, targets)
+    cells = _edits_by_cell(grid, targets)
     rows = [
         target.row(edits)
-        for target, own in zip(targets, cells, strict=True)
-        for edits in [[], *filter(None, own.values())]
+        for target, cell_edits in zip(targets, cells, strict=True)
+        for edits in [[], *filter(None, cell_edits.values())]
     ]
     outcomes = yield rows
-    # Rows that went on from a prefix were checked: that shows that it does not see later tokens.
+    # The engine reuses a prefix's KV cache only after checking that the model is causal.
     is_causal = any(Shortcut.PREFIX in outcome.shortcuts for outcome in outcomes)
     if not is_causal and any(target.unchanged for target in targets):
         return (yield from run_exact(grid, [replace(target, unchanged=0) for target in targets]))
-    values, shares = (outcome.value for outcome in outcomes), []
-    for target, own in zip(targets, cells, strict=True):
-        plain = next(values)
-        patched = [next(values) if edits else plain for edits in own.values()]
-        totals = target.reading.total(torch.stack([plain, *patched]))
-        steps = torch.tensor(list(own))
+    values, by_sequence = (outcome.value for outcome in outcomes), []
+    for target, cell_edits in zip(targets, cells, strict=True):
+        unpatched = next(values)
+        patched = [next(values) if edits else unpatched for edits in cell_edits.values()]
+        totals = target.reading.total(torch.stack([unpatched, *patched]))
+        steps = torch.tensor(list(cell_edits))
         filled = torch.full([*(steps.amax(0) + 1).tolist(), 2], math.nan)
         filled[tuple(steps.T)] = totals[1:]
-        shares.append(Measured(totals[0], filled))
-    return sum(shares[1:], shares[0])
+        by_sequence.append(GridScores(totals[0], filled))
+    return sum(by_sequence[1:], by_sequence[0])
 
 
-def estimate(grid: Grid, targets: Sequence[Target]) -> Job[Measured]:
+def run_gradient(grid: PatchGrid, targets: Sequence[PatchTarget]) -> Job[GridScores]:
     """Take each cell's effect to first order: (new − old activation) · gradient of the score."""
     rows = []
     for target in targets:
         taps = [Tap(site, target.positions) for site in grid.sites]
         rows.append(replace(target.row(taps=taps), objective=target.reading.score))
     outcomes = yield rows
-    shares = []
+    by_sequence = []
     for target, outcome in zip(targets, outcomes, strict=True):
         layers = []
-        for site, own, gradient in zip(grid.sites, outcome.taps, outcome.gradients, strict=True):
-            products = _change(target, site, own) * gradient
+        for site, activation, gradient in zip(
+            grid.sites, outcome.taps, outcome.gradients, strict=True
+        ):
+            products = _activation_change(target, site, activation) * gradient
             products = grid.selection.read(products) if grid.selection else products
-            by_head = products.reshape(len(own), products.shape[1] if grid.unit else 1, -1).sum(-1)
+            by_head = products.reshape(
+                len(activation), products.shape[1] if grid.unit else 1, -1
+            ).sum(-1)
             layers.append(torch.stack([by_head[list(group)].sum(0) for group in target.groups]))
         heads = max(layer.shape[1] for layer in layers)
         padded = [functional.pad(x, (0, heads - x.shape[1]), value=math.nan) for x in layers]
-        plain = target.reading.total(outcome.value)
-        scores = plain[0] + torch.stack(padded)
-        shares.append(Measured(plain, torch.stack([scores, scores * math.nan], -1)))
-    return sum(shares[1:], shares[0])
+        unpatched = target.reading.total(outcome.value)
+        scores = unpatched[0] + torch.stack(padded)
+        by_sequence.append(GridScores(unpatched, torch.stack([scores, scores * math.nan], -1)))
+    return sum(by_sequence[1:], by_sequence[0])
 
 
 def result_of(
-    grid: Grid,
-    donor: Float[Tensor, " pair"],
-    measured: Sequence[Measured],
-    axis: PositionAxis | None,
-    **notes: Any,
+    grid: PatchGrid, measured: Sequence[GridScores], axis: PositionAxis | None
 ) -> PatchResult:
-    """The finished grid."""
-    cells = torch.stack([each.cells for each in measured])
-    recipient = torch.stack([each.recipient[0] for each in measured])
+    """Stack the recipients' scores into a result. Its donors' scores are NaN."""
+    cells = torch.stack([scores.cells for scores in measured])
+    recipient = torch.stack([scores.recipient[0] for scores in measured])
     axes = {"layer": grid.layers}
     if axis:
         axes[axis.name] = list(axis.steps)
-        notes |= {"labels": list(axis.labels), "page": axis.page}
-        notes |= {"images": axis.images, "boxes": axis.boxes}
     if grid.unit:
         axes[grid.unit] = list(range(cells.shape[3]))
-    selection = repr(grid.selection) if grid.selection else None
     patched, mass = cells.reshape(len(cells), *map(len, axes.values()), 2).unbind(-1)
-    return PatchResult(
-        grid.sites[0].kind, grid.n_layers, axes, donor, recipient, patched.clone(), mass.clone(),
-        estimate=grid.method == "gradient", selection=selection,
-        **notes,
-    )  # fmt: skip
+    result = PatchResult(
+        site=grid.sites[0].kind,
+        n_layers=grid.n_layers,
+        axes=axes,
+        donor=torch.full([len(cells)], math.nan),
+        recipient=recipient,
+        patched=patched.clone(),
+        mass=mass.clone(),
+        estimate=grid.method == "gradient",
+        selection=repr(grid.selection) if grid.selection else None,
+    )
+    if axis is None:
+        return result
+    labels = list(axis.labels)
+    return replace(result, labels=labels, page=axis.page, images=axis.images, boxes=axis.boxes)
 
 
-def _change(target: Target, site: Site, own: Tensor) -> Float[Tensor, "position *d"]:
-    """New − old activation. A hidden key's score is −inf before and after, and so has none."""
-    new = torch.zeros_like(own) if target.is_zero else target.values[site]
-    if site.spec.by_key:  # A mean has no keys for the reply, which its queries do not see.
-        new = functional.pad(new, (0, own.shape[-1] - new.shape[-1]))
-    if new.shape != own.shape:
+def _activation_change(
+    target: PatchTarget, site: Site, old: Tensor
+) -> Float[Tensor, "position *d"]:
+    """New − old activation. A masked key's score is −inf before and after, and counts as 0."""
+    new = torch.zeros_like(old) if target.is_zero else target.values[site]
+    if site.spec.by_key:  # A mean over prompts lacks the reply's keys, which are masked anyway.
+        new = functional.pad(new, (0, old.shape[-1] - new.shape[-1]))
+    if new.shape != old.shape:
         raise CredmechError(
-            f"The patch has the shape {list(new.shape[1:])}, and {site} {list(own.shape[1:])}."
+            f"The patch has the shape {list(new.shape[1:])}, and {site} {list(old.shape[1:])}."
         )
-    change = (new - own).masked_fill(own.isneginf(), 0)
+    change = (new - old).masked_fill(old.isneginf(), 0)
     if change.isinf().any():
         raise CredmechError(
             f"The patch hides keys that {site} sees. A gradient cannot estimate that change: use "
@@ -267,14 +279,16 @@ def _change(target: Target, site: Site, own: Tensor) -> Float[Tensor, "position 
     return change
 
 
-def _cells(grid: Grid, targets: Sequence[Target]) -> list[dict[Cell, list[Placed]]]:
-    """Each sequence's patches. An image is encoded once for all that hold the same operations."""
+def _edits_by_cell(
+    grid: PatchGrid, targets: Sequence[PatchTarget]
+) -> list[dict[CellIndex, list[Placed]]]:
+    """Each sequence's patches. Sequences share those in the encoder, so that it runs only once."""
     if grid.sites[0].in_encoder:
-        return [dict(_patches(grid, targets[0]))] * len(targets)
-    return [dict(_patches(grid, target)) for target in targets]
+        return [dict(_cell_edits(grid, targets[0]))] * len(targets)
+    return [dict(_cell_edits(grid, target)) for target in targets]
 
 
-def _patches(grid: Grid, target: Target) -> Iterator[tuple[Cell, list[Placed]]]:
+def _cell_edits(grid: PatchGrid, target: PatchTarget) -> Iterator[tuple[CellIndex, list[Placed]]]:
     def placed(site: Site, positions: list[int], values: Tensor, head: int | None) -> Placed:
         if target.is_zero:
             selection = grid.selection if head is None else Selection("heads", (head,))
@@ -282,12 +296,12 @@ def _patches(grid: Grid, target: Target) -> Iterator[tuple[Cell, list[Placed]]]:
         op = ops.selected(ops.Replace(values, head), grid.selection)
         return Placed(site, positions, op, tuple(values.shape[1:]))
 
-    for place, group in enumerate(target.groups):
-        ranks = [rank for rank in group if rank >= target.unchanged]
-        positions = [target.positions[rank] for rank in ranks]
+    for group_index, group in enumerate(target.groups):
+        indices = [index for index in group if index >= target.unchanged]
+        positions = [target.positions[index] for index in indices]
         for step, window in enumerate(grid.windows):
-            values = {site: target.values[site][ranks] for site in window}
+            values = {site: target.values[site][indices] for site in window}
             heads = range(values[window[0]].shape[1]) if grid.unit else [None]
             for head in heads:
                 edits = [placed(site, positions, value, head) for site, value in values.items()]
-                yield (step, place, head or 0), edits if positions else []
+                yield (step, group_index, head or 0), edits if positions else []

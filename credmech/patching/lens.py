@@ -36,7 +36,7 @@ from credmech.results import Result
 from credmech.scoring import Edits, Scores
 from credmech.sites import Site
 
-_TOP = 5
+_DEFAULT_TOP = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ def logit_lens(
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
-) -> Any:
+) -> Lens | LensMap:
     """Put each layer's output at `at` through the model's own final norm and head.
 
     A readout at one position gives a `Lens`, a curve over layers. Anything else gives a `LensMap`:
@@ -101,25 +101,24 @@ def logit_lens(
         groups: The label that a `Lens`'s intervals are taken over.
     """
     require_model(model)
-    given, labels = as_prompts(prompts), labels_of(prompts)
+    listed, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
-    asked = [] if words is None else as_list(words, "words")
-    words = list(dict.fromkeys(map(str, asked)))
+    words = [] if words is None else list(dict.fromkeys(map(str, as_list(words, "words"))))
     at = frozen(at)
     require_in_prompt(at, "The lens")
-    sites, bound = model.sites("resid_post", layers), BoundEdits(model, edits, len(given))
-    lens = _Lens(model, given, labels, at, sites, bound, reuse, batch_size)
+    sites, bound_edits = model.sites("resid_post", layers), BoundEdits(model, edits, len(listed))
+    reader = _LensReader(model, listed, labels, at, sites, bound_edits, reuse, batch_size)
     if readout is not None and is_single(at) and top is None and not words:
-        return lens.curve(readout, groups)
+        return reader.curve(readout, groups)
     if groups is not None:
-        raise CredmechError("Words by position have no interval, so they take no groups.")
-    return lens.map(readout, _TOP if top is None else top, words)
+        raise CredmechError("A lens by position has no intervals. Leave out groups=.")
+    return reader.map(readout, _DEFAULT_TOP if top is None else top, words)
 
 
 @dataclass(frozen=True)
-class _Lens:
-    """What to look at."""
+class _LensReader:
+    """The arguments of `logit_lens` that a `Lens` and a `LensMap` share."""
 
     model: Model
     prompts: list[Prompt]
@@ -136,8 +135,8 @@ class _Lens:
             if list(prompt.positions(self.at)) != [len(prompt.ids) - 1]:
                 _require_one_token(readings, prompt)
             outcomes = yield [self._row(prompt, index, r.reduce, r.reply) for r in readings]
-            shares = [r.total(own.value) for r, own in zip(readings, outcomes, strict=True)]
-            return torch.stack(shares).sum(0)
+            totals = [r.total(outcome.value) for r, outcome in zip(readings, outcomes, strict=True)]
+            return torch.stack(totals).sum(0)
 
         values, mass = torch.stack(self._run(job), 1).movedim(-1, 0).clone()
         return Lens(self._layers, self.model.n_layers, values, mass, self.labels, groups)
@@ -145,15 +144,15 @@ class _Lens:
     def map(self, readout: Readout | None, top: int, words: list[str]) -> LensMap:
         model = self.model
         top = as_whole(top, "top", 1, model.anatomy.config.vocab_size)
-        asked = torch.tensor([[_token_of(model, word) for word in words]], dtype=torch.long)
-        reductions = [TopTokens(top), *([LogProbs(asked)] if words else [])]
+        word_ids = torch.tensor([[_token_of(model, word) for word in words]], dtype=torch.long)
+        reductions = [TopTokens(top), *([LogProbs(word_ids)] if words else [])]
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[dict[str, Any]]:
             count = len(self.prompts)
             readings = [] if readout is None else engine.readings(readout, prompt, index, count)
             _require_one_token(readings, prompt)
             scored = [reading.reduce for reading in readings]
-            # A KL is no function of one row's logits alone, so it has a row of its own.
+            # A KL needs the unedited logits too, so the engine computes it in a separate row.
             beside, apart = ([], scored) if isinstance(readout, KL) else (scored, [])
             by_row = [SideBySide([*reductions, *beside]), *apart]
             outcomes = yield [self._row(prompt, index, reduce) for reduce in by_row]
@@ -161,7 +160,7 @@ class _Lens:
             ends = [top, 2 * top, 2 * top + len(words)]
             probabilities, ids, log_p, answers = value.tensor_split(ends, -1)
             positions = list(prompt.positions(self.at))
-            found = {
+            fields = {
                 "positions": positions,
                 "tokens": model.spell(prompt.ids[position] for position in positions),
                 "top_ids": ids.long(),
@@ -169,18 +168,22 @@ class _Lens:
                 "word_probabilities": log_p.exp(),
             }
             for reading in readings:
-                found["values"], found["mass"] = reading.total(answers[:, :, None]).movedim(-1, 0)
-            return found | self._on_images(prompt, index, positions)
+                fields["values"], fields["mass"] = reading.total(answers[:, :, None]).movedim(-1, 0)
+            return fields | self._overlay_fields(prompt, index, positions)
 
-        found = self._run(job)
-        why_not = next(filter(None, [own.pop("no_overlay") for own in found]), None)
-        lists = {name: [own[name] for own in found] for name in found[0]}
-        ids = torch.cat([own.flatten() for own in lists["top_ids"]]).unique().tolist()
-        spelling = dict(zip(ids, model.spell(ids), strict=True))
+        by_prompt = self._run(job)
+        lists = {name: [fields[name] for fields in by_prompt] for name in by_prompt[0]}
+        no_overlay = next(filter(None, lists.pop("no_overlay")), None)
+        ids = torch.cat([top_ids.flatten() for top_ids in lists["top_ids"]]).unique().tolist()
         return LensMap(
-            self._layers, model.n_layers, spelling=spelling, words=words, labels=self.labels,
-            no_overlay=why_not, **lists,
-        )  # fmt: skip
+            self._layers,
+            model.n_layers,
+            spelling=dict(zip(ids, model.spell(ids), strict=True)),
+            words=words,
+            labels=self.labels,
+            no_overlay=no_overlay,
+            **lists,
+        )
 
     @property
     def _layers(self) -> list[int]:
@@ -198,8 +201,8 @@ class _Lens:
         )
         return work.run()
 
-    def _on_images(self, prompt: Encoded, index: int, positions: list[int]) -> dict[str, Any]:
-        """Where the positions lie. The words stand even for a model whose layout is unknown."""
+    def _overlay_fields(self, prompt: Encoded, index: int, positions: list[int]) -> dict[str, Any]:
+        """Each position's image and box, or in `no_overlay` why this model cannot give them."""
         image_of = torch.full([len(positions)], -1)
         boxes, why_not = torch.full([len(positions), 4], torch.nan), None
         if not set(positions).isdisjoint(prompt.spans.get("image", ())):

@@ -18,7 +18,7 @@ from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import with_labels
 from credmech.results import Result
 
-_WRITTEN_COLUMNS = 16
+_MAX_COLUMNS_WITH_TEXT = 16
 """With more positions than this, a grid's cells are too narrow for a word."""
 _ROW_HEIGHT = 20
 
@@ -44,7 +44,7 @@ class LensMap(Result, kind="lens_map"):
     values: list[Float[Tensor, "layer position"]] | None = None
     mass: list[Float[Tensor, "layer position"]] | None = None
     labels: pd.DataFrame | None = None
-    # The pictures, and for each position which of them it shows and where.
+    # For overlays: each prompt's images, and each position's image index and box.
     images: list[list[ImageLike]] = field(default_factory=list)
     image_of: list[Int[Tensor, " position"]] = field(default_factory=list)
     boxes: list[Float[Tensor, "position 4"]] = field(default_factory=list)
@@ -60,7 +60,7 @@ class LensMap(Result, kind="lens_map"):
     def table(self) -> pd.DataFrame:
         """A row for each prompt, layer, position and `rank`, from 1: `word` and `probability`.
 
-        `token` is the prompt's own at that position. Each of `words` has a column `p(<word>)`, and
+        `token` is the input token at that position. Each of `words` has a column `p(<word>)`, and
         a readout has `score` and `mass`; they repeat over the ranks. Then come the labels.
         """
         table = pd.concat(map(self._rows, range(len(self.positions))), ignore_index=True)
@@ -71,11 +71,11 @@ class LensMap(Result, kind="lens_map"):
 
         It shows the first prompt by default, or all side by side where each has one position.
         """
-        side_by_side = prompt is None and all(len(own) == 1 for own in self.positions)
+        side_by_side = prompt is None and all(len(positions) == 1 for positions in self.positions)
         chosen = as_index(0 if prompt is None else prompt, "prompt", len(self.positions))
         prompts = range(len(self.positions)) if side_by_side else [chosen]
         colors = torch.cat([self._colors(n, word) for n in prompts], 1)
-        tops = np.concatenate([self._spelt(self.top_ids[n][..., 0]) for n in prompts], 1)
+        tops = np.concatenate([self._words_of(self.top_ids[n][..., 0]) for n in prompts], 1)
         columns = [
             f"{n if side_by_side else position} {token}"
             for n in prompts
@@ -86,7 +86,7 @@ class LensMap(Result, kind="lens_map"):
         figure = plots.heatmap(colors, columns, self.layers, title, x_title, "Layer", quantity)
         figure.update_traces(
             text=[[plots.escape(_visible(top)) for top in row] for row in tops],
-            texttemplate="%{text}" if len(columns) <= _WRITTEN_COLUMNS else "",
+            texttemplate="%{text}" if len(columns) <= _MAX_COLUMNS_WITH_TEXT else "",
             hovertemplate="%{hovertext}: %{text}, %{z:.4~g}<extra></extra>",
         )
         return figure.update_layout(height=max(320, 160 + _ROW_HEIGHT * len(self.layers)))
@@ -115,19 +115,19 @@ class LensMap(Result, kind="lens_map"):
             self._colors(prompt, word)[step, shown],
             title=f"Logit lens: the top word after layer {self.layers[step]}",
             color_title=self._quantity(word),
-            text=[_visible(top) for top in self._spelt(self.top_ids[prompt][step, shown, 0])],
+            text=[_visible(top) for top in self._words_of(self.top_ids[prompt][step, shown, 0])],
         )
 
     def _fields(self) -> dict[str, Any]:
-        """A file holds the pictures themselves, not their paths."""
-        images = [[open_image(image) for image in own] for own in self.images]
+        """Save the images themselves, not their paths."""
+        images = [[open_image(image) for image in prompt_images] for prompt_images in self.images]
         return super()._fields() | {"images": images}
 
     def _rows(self, prompt: int) -> pd.DataFrame:
         ids = self.top_ids[prompt]
         layer, position, rank = np.indices(ids.shape).reshape(3, -1)
         by_word = zip(self.words, self.word_probabilities[prompt].unbind(-1), strict=True)
-        cells = {f"p({word})": own for word, own in by_word}
+        cells = {f"p({word})": values for word, values in by_word}
         if self.values and self.mass:
             cells |= {"score": self.values[prompt], "mass": self.mass[prompt]}
         return pd.DataFrame(
@@ -137,13 +137,13 @@ class LensMap(Result, kind="lens_map"):
                 "position": np.array(self.positions[prompt])[position],
                 "token": np.array(self.tokens[prompt], object)[position],
                 "rank": rank + 1,
-                "word": self._spelt(ids.flatten()),
+                "word": self._words_of(ids.flatten()),
                 "probability": self.top_probabilities[prompt].flatten().numpy(),
-                **{name: own.numpy()[layer, position] for name, own in cells.items()},
+                **{name: values.numpy()[layer, position] for name, values in cells.items()},
             }
         )
 
-    def _spelt(self, ids: Tensor) -> np.ndarray:
+    def _words_of(self, ids: Tensor) -> np.ndarray:
         words = [self.spelling[token] for token in ids.flatten().tolist()]
         return np.array(words, object).reshape(ids.shape)
 
@@ -163,5 +163,5 @@ class LensMap(Result, kind="lens_map"):
 
 
 def _visible(word: str) -> str:
-    """A token of white space alone would look like an empty cell."""
+    """Show a token of only white space with symbols, so that its cell does not look empty."""
     return word if word.strip() else word.replace(" ", "␣").replace("\n", "↵")

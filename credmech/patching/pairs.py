@@ -1,9 +1,10 @@
 """Patch activations from donors into recipients."""
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +18,7 @@ from credmech.engine import (
     Engine,
     Job,
     NoiseFloor,
+    Row,
     Tap,
     Work,
     reading_row,
@@ -29,10 +31,10 @@ from credmech.model.text.encoded import Encoded
 from credmech.patching.alignment import require_lined_up
 from credmech.patching.axes import PositionAxis, each_position, image_regions
 from credmech.patching.grid import (
-    Grid,
-    Measured,
-    Method,
-    Target,
+    GridScores,
+    PatchGrid,
+    PatchMethod,
+    PatchTarget,
     first_site,
     is_each,
     require_reply,
@@ -48,12 +50,12 @@ from credmech.scoring import Edits
 from credmech.sites import Site
 
 _LEAST_KL = 1e-9
-"""About the square of what rounding does to fp32 logits."""
+"""A KL below this is rounding: it is about the square of the error in fp32 logits."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Pairs:
-    """Donors and recipients, one to one, with each pair's labels and the one that groups them."""
+    """Donors and recipients, one to one, with each pair's labels and the name of its groups."""
 
     donors: list[Prompt]
     recipients: list[Prompt]
@@ -71,12 +73,14 @@ class Pairs:
     ) -> "Pairs":
         require_fit(readout, recipients, donors)
         require_paired(donors, recipients)
-        theirs, ours = as_prompts(donors), as_prompts(recipients)
-        if len(theirs) != len(ours):
-            raise CredmechError(f"There are {len(theirs)} {names[0]} for {len(ours)} {names[1]}.")
         labels = pair_labels(donors, recipients)
+        donors, recipients = as_prompts(donors), as_prompts(recipients)
+        if len(donors) != len(recipients):
+            raise CredmechError(
+                f"There are {len(donors)} {names[0]} for {len(recipients)} {names[1]}."
+            )
         groups_in(labels, groups)
-        return cls(theirs, ours, labels, groups)
+        return cls(donors, recipients, labels, groups)
 
 
 def patch(
@@ -94,7 +98,7 @@ def patch(
     heads: Indices = None,
     neurons: Indices = None,
     edits: Edits = (),
-    method: Method = "exact",
+    method: PatchMethod = "exact",
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
@@ -107,7 +111,6 @@ def patch(
     Args:
         at: The positions that are patched together, or `"each"` for one at a time.
         within: With `at="each"`, the positions to go through.
-        groups: The label that intervals are taken over: the recipients', or `donor_<name>`.
         layers: The layers to patch; all by default.
         window: How many neighbouring layers are patched together. An even one reaches further up.
         from_layer: Read the donor at this layer, whichever is written. A prompt may then be its
@@ -115,10 +118,11 @@ def patch(
         heads: Patch just these heads, together, so that there is no axis of heads.
         neurons: Patch just these neurons, together; or `"each"` for an axis of neurons, best with
             `method="gradient"`.
-        edits: In force in the recipients, with and without a patch, and never in the donors.
-        method: `"gradient"` estimates the whole grid from one backward pass. It is a screen:
-            the result is marked as an estimate.
-        reuse: False gives each cell a whole pass.
+        edits: Applied to the recipients, with and without a patch, and never in the donors.
+        method: `"gradient"` estimates the whole grid from one backward pass. This is
+            attribution patching: use it to screen cells, and confirm them exactly.
+        groups: The label that intervals are taken over: the recipients', or `donor_<name>`.
+        reuse: False runs a whole forward pass for each cell.
         batch_size: The most sequences in a pass.
     """
     require_model(model)
@@ -128,29 +132,62 @@ def patch(
     if is_each(at, within):
         axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
         at = within
-    grid = Grid.of(model, site, layers, window, method, heads, neurons)
+    grid = PatchGrid.of(model, site, layers, window, method, heads, neurons)
     return run_grid(model, pairs, readout, grid, at, axis, from_layer, edits, reuse, batch_size)
 
 
 def patch_both(
-    model: Model, a: Prompts, b: Prompts, readout: Readout, *args: Any, **options: Any
+    model: Model,
+    a: Prompts,
+    b: Prompts,
+    readout: Readout,
+    site: str = "resid_post",
+    at: At = "last",
+    *,
+    within: At = "all",
+    layers: Indices = None,
+    window: int = 1,
+    from_layer: int | None = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+    edits: Edits = (),
+    method: PatchMethod = "exact",
+    groups: str | None = None,
+    reuse: bool = True,
+    batch_size: int | None = None,
 ) -> tuple[PatchResult, PatchResult]:
     """`patch` from `a` into `b`, and from `b` into `a`, with each image encoded once.
 
-    From the prompt that has an effect, patching shows what suffices; into it, what is necessary.
+    Patching from the prompt that has an effect shows what suffices for it (denoising), and
+    patching into that prompt shows what is necessary (noising).
     """
     require_model(model)
-    # An iterator would be empty the second time.
-    a, b, *rest = map(_reusable, (a, b, *args))
-    options = {name: _reusable(value) for name, value in options.items()}
-    # The second way must not fail after the first has run.
-    Pairs.of(b, a, readout, options.get("groups"))
+    a, b = _reusable(a), _reusable(b)
+    run = partial(
+        patch,
+        readout=readout,
+        site=site,
+        at=frozen(at),
+        within=frozen(within),
+        layers=_reusable(layers),
+        window=window,
+        from_layer=from_layer,
+        heads=_reusable(heads),
+        neurons=_reusable(neurons),
+        edits=_reusable(edits),
+        method=method,
+        groups=groups,
+        reuse=reuse,
+        batch_size=batch_size,
+    )
+    # Check the second direction now, so that it cannot fail after the first has run.
+    Pairs.of(b, a, readout, groups)
     with model.remember():
-        there = patch(model, a, b, readout, *rest, **options)
-        return there, patch(model, b, a, readout, *rest, **options)
+        return run(model, a, b), run(model, b, a)
 
 
 def _reusable(value: Any) -> Any:
+    """An iterator as a list, since it would be empty the second time."""
     return as_list(value, "An iterator") if isinstance(value, Iterator) else value
 
 
@@ -168,7 +205,7 @@ def patch_image(
     heads: Indices = None,
     neurons: Indices = None,
     edits: Edits = (),
-    method: Method = "exact",
+    method: PatchMethod = "exact",
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
@@ -179,12 +216,12 @@ def patch_image(
     image encoder a patch, belongs to the region that holds its centre. The other options are
     `patch`'s, but for a kind of site `layers` is 0 by default.
     """
+    require_model(model)
     pairs = Pairs.of(donors, recipients, readout, groups)
     axis = image_regions(first_site(site), pairs.donors, pairs.recipients, grid)
     if layers is None and not Site.is_name(site):
         layers = 0
-    require_model(model)
-    cells = Grid.of(model, site, layers, window, method, heads, neurons)
+    cells = PatchGrid.of(model, site, layers, window, method, heads, neurons)
     return run_grid(
         model, pairs, readout, cells, "image", axis, from_layer, edits, reuse, batch_size
     )
@@ -194,7 +231,7 @@ def run_grid(
     model: Model,
     pairs: Pairs,
     readout: Readout,
-    grid: Grid,
+    grid: PatchGrid,
     at: At,
     axis: PositionAxis | None = None,
     from_layer: int | None = None,
@@ -202,69 +239,72 @@ def run_grid(
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> PatchResult:
-    """Read each donor at the grid's sites, and have the grid measure its recipient's cells."""
+    """Run each donor to read its activations, and then score its recipient in every cell."""
     donors, recipients = pairs.donors, pairs.recipients
-    bound, floor = BoundEdits(model, edits, len(donors)), NoiseFloor(readout)
-    first, sources = grid.sites[0], _sources(model, grid, from_layer)
+    bound_edits, floor = BoundEdits(model, edits, len(donors)), NoiseFloor(readout)
+    first, sources = grid.sites[0], _donor_sites(model, grid, from_layer)
     tapped = list(dict.fromkeys(sources.values()))
-    own_donors: set[int] = set()
+    self_patched: set[int] = set()
 
     def job(
         engine: Engine, pair: int, donor: Encoded, recipient: Encoded
-    ) -> Job[tuple[float, Measured]]:
+    ) -> Job[tuple[float, GridScores]]:
         require_lined_up(model, first, donor, recipient, at)
-        theirs = engine.readings(readout, donor, pair, len(donors), recipient, reference=recipient)
-        ours = engine.readings(readout, recipient, pair, len(donors), donor)
-        require_same_replies(theirs, ours, donor, recipient, at)
-        replies = [0 if axis else len(reading.reply) for reading in ours]
-        groups = axis.groups(recipient) if axis else None
-        placed = [bound.place(recipient, pair, len(reading.reply)) for reading in ours]
-        rows = [
-            reading_row(donor, r, taps=[Tap(s, donor.positions_in(s, at, n)) for s in tapped])
-            for r, n in zip(theirs, replies, strict=True)
-        ]
-        if first.in_encoder:  # What it computes does not depend on the reply.
-            rows[1:] = [dataclasses.replace(row, taps=()) for row in rows[1:]]
+        donor_readings, readings = pair_readings(
+            engine, readout, donor, recipient, pair, len(donors)
+        )
+        require_reply(readings, at)
+        reply_lengths = [0 if axis else len(reading.reply) for reading in readings]
+        position_groups = axis.groups(recipient) if axis else None
+        placed = [bound_edits.place(recipient, pair, len(reading.reply)) for reading in readings]
+        rows: list[Row] = []
+        for reading, reply_length in zip(donor_readings, reply_lengths, strict=True):
+            # The image encoder's activations do not depend on the reply, so one row reads them.
+            sites = [] if first.in_encoder and rows else tapped
+            taps = [Tap(site, donor.positions_in(site, at, reply_length)) for site in sites]
+            rows.append(reading_row(donor, reading, taps=taps))
         outcomes = yield rows
         targets = []
-        for reading, reply, own, outcome in zip(ours, replies, placed, outcomes, strict=True):
-            positions = recipient.positions_in(first, at, reply)
-            taps = dict(zip(tapped, outcome.taps or outcomes[0].taps, strict=True))
-            values = {each: taps[source] for each, source in sources.items()}
-            together = groups or [list(range(len(positions)))]
-            target = Target(recipient, reading, positions, values, together, own)
+        for index, (reading, outcome) in enumerate(zip(readings, outcomes, strict=True)):
+            positions = recipient.positions_in(first, at, reply_lengths[index])
+            activations = dict(zip(tapped, outcome.taps or outcomes[0].taps, strict=True))
+            values = {site: activations[source] for site, source in sources.items()}
+            together = position_groups or [list(range(len(positions)))]
+            target = PatchTarget(recipient, reading, positions, values, together, placed[index])
             if from_layer is None and not first.in_encoder:
-                unchanged = _unchanged(engine, donor, donor.positions_in(first, at), target)
-                target = dataclasses.replace(target, unchanged=unchanged)
+                unchanged = _count_unchanged(engine, donor, donor.positions_in(first, at), target)
+                target = replace(target, unchanged=unchanged)
             targets.append(target)
         measured = yield from grid.measure(targets)
-        total = total_of(theirs, outcomes)[0]
+        total = total_of(donor_readings, outcomes)[0]
         same_prompt = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
         if same_prompt and not any(placed):
             total = measured.recipient
-            own_donors.add(pair)
-        floor.see(theirs, total[:1], lambda _: rows)
-        grid.show_scores(floor, targets, measured)
+            self_patched.add(pair)
+        floor.see(donor_readings, total[:1], lambda _: rows)
+        grid.update_noise_floor(floor, targets, measured)
         return float(total[0]), measured
 
-    both, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
-    found = Work(model, job, both, reuse, batch_size, roles, grid.rows(bool(axis))).run(floor)
-    donor_scores = torch.tensor([score for score, _ in found])
-    measured = [each for _, each in found]
-    recipient_scores = torch.stack([each.recipient[0] for each in measured])
-    undefined = why_undefined(model, readout, donor_scores, recipient_scores, floor.value)
-    if from_layer is not None and len(own_donors) == len(donors):
+    units, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
+    work = Work(model, job, units, reuse, batch_size, roles, grid.rows(bool(axis)))
+    donor_scores, measured = zip(*work.run(floor), strict=True)
+    result = replace(result_of(grid, measured, axis), donor=torch.tensor(donor_scores))
+    undefined = why_undefined(model, readout, result.donor, result.recipient, floor.value)
+    if from_layer is not None and len(self_patched) == len(donors):
         undefined = "transfer is undefined: each prompt is its own donor, so read `effect`"
     elif undefined:
         warnings.warn(undefined, stacklevel=3)
-    return result_of(
-        grid, donor_scores, measured, axis, undefined=undefined, pair_labels=pairs.labels,
-        groups=pairs.groups, noise_floor=floor.value,
+    return replace(
+        result,
+        undefined=undefined,
+        pair_labels=pairs.labels,
+        groups=pairs.groups,
+        noise_floor=floor.value,
         from_layer=None if from_layer is None else tapped[0].layer,
-    )  # fmt: skip
+    )
 
 
-def _sources(model: Model, grid: Grid, from_layer: int | None) -> dict[Site, Site]:
+def _donor_sites(model: Model, grid: PatchGrid, from_layer: int | None) -> dict[Site, Site]:
     """For each site that is written, the donor's site that is read."""
     if from_layer is None:
         return {site: site for site in grid.sites}
@@ -274,22 +314,23 @@ def _sources(model: Model, grid: Grid, from_layer: int | None) -> dict[Site, Sit
     return dict.fromkeys(grid.sites, model.sites(kind, as_whole(from_layer, "from_layer"))[0])
 
 
-def require_same_replies(
-    theirs: Sequence[Reading], ours: Sequence[Reading], donor: Encoded, recipient: Encoded, at: At
-) -> None:
-    """Raise unless both prompts are followed by the same tokens."""
-    if [reading.reply for reading in theirs] != [reading.reply for reading in ours]:
+def pair_readings(
+    engine: Engine, readout: Readout, donor: Encoded, recipient: Encoded, pair: int, n_pairs: int
+) -> tuple[list[Reading], list[Reading]]:
+    """The donor's and the recipient's readings. Raises unless their answers tokenize alike."""
+    donor_readings = engine.readings(readout, donor, pair, n_pairs, recipient, reference=recipient)
+    readings = engine.readings(readout, recipient, pair, n_pairs, donor)
+    if [reading.reply for reading in donor_readings] != [reading.reply for reading in readings]:
         raise CredmechError(
             f"The answers tokenize differently after {donor.label} and {recipient.label}."
         )
-    require_reply(ours, at)
+    return donor_readings, readings
 
 
-def _unchanged(engine: Engine, donor: Encoded, positions: Sequence[int], target: Target) -> int:
-    """How many of the patched positions lie in a prefix that the two prompts could share.
-
-    It ends at the recipient's first edit.
-    """
+def _count_unchanged(
+    engine: Engine, donor: Encoded, positions: Sequence[int], target: PatchTarget
+) -> int:
+    """How many patched positions lie in the prompts' common prefix, before the first edit."""
     recipient, reply = target.prompt, len(target.reading.reply)
     can_share = all(engine.shares_prefix(p, len(p.ids) + reply) for p in (donor, recipient))
     edited = [0 if edit.site.in_encoder else edit.positions[0] for edit in target.edits]
@@ -297,13 +338,16 @@ def _unchanged(engine: Engine, donor: Encoded, positions: Sequence[int], target:
     if not can_share or donor.image_key != recipient.image_key or shared < recipient.first_cut:
         return 0
     both = zip(positions, target.positions, strict=False)
-    return sum(1 for _ in takewhile(lambda each: each[0] == each[1] < shared, both))
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1] < shared, both))
 
 
 def why_undefined(
     model: Model, readout: Readout, donor: Tensor, recipient: Tensor, floor: float | None
 ) -> str | None:
-    """A gap within rounding is no gap. A log-probability is rounded as its logits are."""
+    """Why `transfer` is undefined, or None: a gap within rounding error counts as 0.
+
+    A log-probability has the absolute error of its logits, and any other score a relative error.
+    """
     size, precision = float(torch.cat([donor, recipient]).abs().mean()), model.anatomy.precision
     gap = abs(float((donor.double() - recipient.double()).mean()))
     is_log_p = isinstance(readout, LogitDiff | LogProb)

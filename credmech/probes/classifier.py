@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float, Int
 from credmech.arguments import as_list, as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.probes.fitting import assign_folds, cross_validate, jackknife
-from credmech.probes.inputs import Named, by_site, sites, with_layers
+from credmech.probes.inputs import ActivationsByName, load_sites, plot_by_site, with_layers
 from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Result
 from credmech.stats.samples import Labels, group_codes
@@ -65,11 +65,11 @@ class ClassifierProbe(Result, kind="classifier_probe"):
             if self.table[column].notna().any()
         ]
         table = pd.concat(curves, ignore_index=True)
-        return by_site(table, "Classifier probe", "Held-out balanced accuracy", self.chance)
+        return plot_by_site(table, "Classifier probe", "Held-out balanced accuracy", self.chance)
 
 
 def classifier_probe(
-    acts: Named,
+    acts: ActivationsByName,
     labels: Labels | str,
     groups: Labels | str,
     *,
@@ -98,28 +98,32 @@ def classifier_probe(
     classes = group_codes(labels, len(labels), "labels")
     codes = group_codes(groups, len(classes))
     rng = np.random.default_rng(seed)
-    within = _across(codes, rng) if folds is None else group_codes(folds, len(classes), "folds")
-    within, between = (
-        assign_folds(within, max_folds, seed),
-        _one_of_each(classes, codes, max_folds, rng),
+    within = (
+        _folds_across_groups(codes, rng)
+        if folds is None
+        else group_codes(folds, len(classes), "folds")
     )
-    _check(labels, classes, within, between)
-    controls = _controls(classes, codes, within, n_controls, rng) if n_controls else []
+    within = assign_folds(within, max_folds, seed)
+    between = _folds_of_whole_groups(classes, codes, max_folds, rng)
+    _require_learnable(labels, classes, within, between)
+    controls = _control_tasks(classes, codes, within, n_controls, rng) if n_controls else []
     tasks = np.column_stack([classes, *controls])
     units = assign_folds(codes, max_folds, seed)
     scores = [
         {"site": site} | _score(x, tasks, within, between, units)
-        for site, x in sites(acts, len(codes))
+        for site, x in load_sites(acts, len(codes))
     ]
     return ClassifierProbe(with_layers(pd.DataFrame(scores)), chance=1 / float(classes.max() + 1))
 
 
-def _across(codes: Int[np.ndarray, " row"], rng: np.random.Generator) -> Int[np.ndarray, " row"]:
+def _folds_across_groups(
+    codes: Int[np.ndarray, " row"], rng: np.random.Generator
+) -> Int[np.ndarray, " row"]:
     """Deal the rows into folds, so that each group is spread over as many as it can be."""
     return np.lexsort((rng.random(len(codes)), codes)).argsort() % _DEFAULT_FOLDS
 
 
-def _one_of_each(
+def _folds_of_whole_groups(
     classes: Int[np.ndarray, " row"],
     codes: Int[np.ndarray, " row"],
     max_folds: int,
@@ -127,15 +131,15 @@ def _one_of_each(
 ) -> Int[np.ndarray, " row"]:
     """Deal whole groups into folds, so that a fold holds out one group of each class.
 
-    Holding out a single group would make its class the rarer one in training. The probe then leans
-    against the right answer, and scores far below chance where there is no signal.
+    Holding out a single group would make its class the rarer one in training. The probe is then
+    biased against the right answer, and scores far below chance where there is no signal.
     """
     counts = pd.crosstab(codes, classes).to_numpy()
     n_folds = np.clip((counts > 0).sum(0).min(), 3, max_folds)
     return (np.lexsort((rng.random(len(counts)), counts.argmax(1))).argsort() % n_folds)[codes]
 
 
-def _check(
+def _require_learnable(
     labels: list[Any],
     classes: Int[np.ndarray, " row"],
     within: Int[np.ndarray, " row"],
@@ -154,18 +158,18 @@ def _check(
             )
 
 
-def _controls(
+def _control_tasks(
     classes: Int[np.ndarray, " row"],
     codes: Int[np.ndarray, " row"],
     within: Int[np.ndarray, " row"],
     n_controls: int,
     rng: np.random.Generator,
 ) -> list[Int[np.ndarray, " row"]]:
-    """Shuffle the labels among the groups, passing over the true task under other names."""
+    """Shuffle the labels among the groups, skipping shuffles that only rename the classes."""
     if pd.Series(within).groupby(codes).nunique().max() < 2:
         raise CredmechError(
             "No group has rows in two folds, so a control task could never be learnt and "
-            "selectivity would mean nothing. Groups need several rows, and folds that cut across. "
+            "selectivity would mean nothing. Give each group several rows, in different folds. "
             "For independent rows, pass n_controls=0."
         )
     controls: list[Int[np.ndarray, " row"]] = []
@@ -189,21 +193,25 @@ def _score(
     units: Int[np.ndarray, " row"],
 ) -> dict[str, float]:
     truth = np.eye(tasks.max() + 1)[tasks]
-    known = _classify(x, truth, within) == tasks
-    new = _classify(x, truth[:, :1], between) == tasks[:, :1]
+    right_in_known = _classify(x, truth, within) == tasks
+    right_in_new = _classify(x, truth[:, :1], between) == tasks[:, :1]
 
     def accuracy(kept: Bool[np.ndarray, " row"]) -> float:
-        return _balanced(known[kept, :1], truth[kept, :1])
+        return _balanced_accuracy(right_in_known[kept, :1], truth[kept, :1])
 
     def control(kept: Bool[np.ndarray, " row"]) -> float:
-        return _balanced(known[kept, 1:], truth[kept, 1:]) if tasks.shape[1] > 1 else np.nan
+        return (
+            _balanced_accuracy(right_in_known[kept, 1:], truth[kept, 1:])
+            if tasks.shape[1] > 1
+            else np.nan
+        )
 
     # The labels belong to the groups, so every interval is taken over groups.
     statistics = {
         "accuracy": accuracy,
         "control_accuracy": control,
         "selectivity": lambda kept: accuracy(kept) - control(kept),
-        "new_group_accuracy": lambda kept: _balanced(new[kept], truth[kept, :1]),
+        "new_group_accuracy": lambda kept: _balanced_accuracy(right_in_new[kept], truth[kept, :1]),
     }
     # The folds share training rows, so their errors are correlated. For k folds, Nadeau and Bengio
     # (2003) take 1/k + 1/(k − 1) of their variance in place of 1/k.
@@ -224,19 +232,19 @@ def _classify(
     truth: Float[np.ndarray, "row task label"],
     folds: Int[np.ndarray, " row"],
 ) -> Int[np.ndarray, "row task"]:
-    """Give each row's held-out class: that with the nearest mean score, however rare it is."""
-    guesses = np.empty(truth.shape[:2], dtype=int)
+    """Predict each row's class while it is held out: that with the nearest mean score."""
+    predicted = np.empty(truth.shape[:2], dtype=int)
     for fold in cross_validate(x, truth, folds):
-        seen, scores = truth[~fold.held_out], fold.predictions[~fold.held_out]
-        counts = seen.sum(0)
-        centres = np.einsum("rtl,rto->tlo", seen, scores) / np.maximum(counts, 1)[..., None]
+        train_truth, scores = truth[~fold.held_out], fold.predictions[~fold.held_out]
+        counts = train_truth.sum(0)
+        centres = np.einsum("rtl,rto->tlo", train_truth, scores) / np.maximum(counts, 1)[..., None]
         distance = ((fold.predictions[fold.held_out, :, None] - centres) ** 2).sum(-1)
         # Rounding lets classes tie where the activations are constant; the first one then wins.
-        guesses[fold.held_out] = np.where(counts > 0, distance.round(24), np.inf).argmin(-1)
-    return guesses
+        predicted[fold.held_out] = np.where(counts > 0, distance.round(24), np.inf).argmin(-1)
+    return predicted
 
 
-def _balanced(
+def _balanced_accuracy(
     right: Bool[np.ndarray, "row task"], truth: Float[np.ndarray, "row task label"]
 ) -> float:
     """Average the share of right answers over the classes that occur, then over the tasks."""

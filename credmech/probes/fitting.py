@@ -1,4 +1,4 @@
-"""Nested cross-validation of ridge regression, which both probes rest on.
+"""Nested cross-validation of ridge regression, which both probes use.
 
 One eigendecomposition for each training set serves every penalty and every target. A probe makes
 thousands of fits, and scikit-learn, whose predictions these equal, would take minutes over them.
@@ -12,7 +12,7 @@ import numpy as np
 import scipy.stats
 from jaxtyping import Bool, Float, Int
 
-# In units of the width, which is the mean squared length of a standardised row.
+# Multiplied by the number of features, which is the mean squared norm of a standardised row.
 PENALTIES = np.logspace(-4, 3, 15)
 MAX_INNER_FOLDS = 10
 
@@ -41,22 +41,22 @@ def cross_validate(
     folds: Int[np.ndarray, " row"],
 ) -> Iterator[Fold]:
     """Hold out each fold in turn, choosing each task's penalty by holding out the other folds."""
-    every = np.unique(folds).tolist()
+    all_folds = np.unique(folds).tolist()
 
     # The fit without folds i and j serves twice: for i's choice of penalty, and for j's.
     @cache
     def errors_without(left_out: frozenset[int]) -> dict[int, Float[np.ndarray, "penalty task"]]:
-        out = np.isin(folds, list(left_out))
-        squares = ((ridge_path(x[~out], y[~out], x[out]) - y[out]) ** 2).sum(3)
-        return {fold: squares[:, folds[out] == fold].sum(1) for fold in left_out}
+        is_out = np.isin(folds, list(left_out))
+        squares = ((ridge_path(x[~is_out], y[~is_out], x[is_out]) - y[is_out]) ** 2).sum(3)
+        return {fold: squares[:, folds[is_out] == fold].sum(1) for fold in left_out}
 
-    for fold in every:
-        others = [other for other in every if other != fold]
+    for fold in all_folds:
+        others = [other for other in all_folds if other != fold]
         error = np.zeros((len(PENALTIES), y.shape[1]))
         for first in range(min(len(others), MAX_INNER_FOLDS)):
             inner = others[first::MAX_INNER_FOLDS]
             errors = errors_without(frozenset([fold, *inner]))
-            error += sum(errors[each] for each in inner)
+            error += sum(errors[inner_fold] for inner_fold in inner)
         train = folds != fold
         chosen = ridge_path(x[train], y[train], x)[error.argmin(0), :, np.arange(y.shape[1])]
         yield Fold(~train, chosen.swapaxes(0, 1))
@@ -89,9 +89,9 @@ def ridge_path(
 def jackknife(
     statistic: Callable[[Bool[np.ndarray, " row"]], float], folds: Int[np.ndarray, " row"]
 ) -> tuple[float, float, float]:
-    """Give a statistic of the rows kept, and its 95% t interval from leaving out each fold.
+    """A statistic of a mask of rows, on all rows, with a 95% t interval from leaving out each fold.
 
-    The bounds are NaN where the folds do not differ, since nothing then measures the spread.
+    The bounds are NaN if all folds give the same value.
     """
     with np.errstate(all="ignore"):
         estimate = statistic(np.ones(len(folds), dtype=bool))

@@ -15,11 +15,11 @@ from credmech import plots
 from credmech.activations.values import require_unpadded
 from credmech.errors import CredmechError
 
-Named = Mapping[Any, Any]
+ActivationsByName = Mapping[Any, Any]
 
 
-class _Part(IntEnum):
-    """In the order of a pass."""
+class _Stage(IntEnum):
+    """The parts of a model, in the order of a forward pass."""
 
     ENCODER = 0
     PROJECTED = 1
@@ -28,26 +28,28 @@ class _Part(IntEnum):
     NO_SITE = 4
 
 
-class _Place(NamedTuple):
-    part: _Part
+class _Location(NamedTuple):
+    part: _Stage
     layer: int | None = None
     kind: str = ""
 
 
 _BEFORE_BLOCKS = {
-    "vision.hook_projected": _Place(_Part.PROJECTED),
-    "hook_embed": _Place(_Part.EMBED),
+    "vision.hook_projected": _Location(_Stage.PROJECTED),
+    "hook_embed": _Location(_Stage.EMBED),
 }
 _STEP_NAMES = {
-    _Part.ENCODER: "vision {}",
-    _Part.PROJECTED: "projected",
-    _Part.EMBED: "embed",
-    _Part.DECODER: "{}",
+    _Stage.ENCODER: "vision {}",
+    _Stage.PROJECTED: "projected",
+    _Stage.EMBED: "embed",
+    _Stage.DECODER: "{}",
 }
 
 
-def sites(acts: Named, n_rows: int) -> Iterator[tuple[str, Float[np.ndarray, "row d"]]]:
-    """Load one at a time: sites as a pass reaches their blocks, then other names as given."""
+def load_sites(
+    acts: ActivationsByName, n_rows: int
+) -> Iterator[tuple[str, Float[np.ndarray, "row d"]]]:
+    """Yield each name and its activations: sites by depth, then other names as given."""
     if not isinstance(acts, Mapping) or not acts:
         raise CredmechError(
             "acts must map site names, or any others, to [row, d] activations: what cache gives, "
@@ -55,60 +57,60 @@ def sites(acts: Named, n_rows: int) -> Iterator[tuple[str, Float[np.ndarray, "ro
         )
     keys = {str(key): key for key in acts}
     if len(keys) < len(acts):
-        raise CredmechError(f"Two names of acts read the same: {list(acts)!r:.200}.")
-    for name in tqdm(sorted(keys, key=_order), desc="probing", disable=None, leave=False):
+        raise CredmechError(f"Two keys of acts are the same as text: {list(acts)!r:.200}.")
+    for name in tqdm(sorted(keys, key=_sort_key), desc="probing", disable=None, leave=False):
         require_unpadded(acts, name)
-        yield name, _rows(name, acts[keys[name]], n_rows)
+        yield name, _as_matrix(name, acts[keys[name]], n_rows)
 
 
 def with_layers(table: pd.DataFrame) -> pd.DataFrame:
-    """A table with `layer` after its first column, `site`. It is missing outside the blocks."""
-    layers = {name: _place(name).layer for name in table["site"].unique()}
+    """Insert `layer` after the first column, `site`. It is missing for a site in no block."""
+    layers = {name: _locate(name).layer for name in table["site"].unique()}
     dtype = "Int64" if None in layers.values() else "int64"
     table.insert(1, "layer", table["site"].map(layers).astype(dtype))
     return table
 
 
-def by_site(table: pd.DataFrame, title: str, quantity: str, reference: float) -> go.Figure:
+def plot_by_site(table: pd.DataFrame, title: str, quantity: str, reference: float) -> go.Figure:
     """Draw each `measure`'s `value`, from `low` to `high`, at each `site`.
 
     Sites lie along the model's depth, with a curve for each kind. Other names get a dot each.
     """
-    places = [_place(name) for name in table["site"]]
+    places = [_locate(name) for name in table["site"]]
     parts, kinds = {place.part for place in places}, {place.kind for place in places} - {""}
-    if _Part.NO_SITE in parts:
+    if _Stage.NO_SITE in parts:
         color = "measure" if table["measure"].nunique() > 1 else None
         return plots.dots(
             table, "site", "value", color, "low", "high", title, quantity, None, reference
         )
-    curves = [
-        ": ".join(filter(None, [(p.kind or _STEP_NAMES[p.part]) * (len(kinds) > 1), measure]))
-        for p, measure in zip(places, table["measure"], strict=True)
-    ]
-    if parts in ({_Part.DECODER}, {_Part.ENCODER}):
+    curves = table["measure"].tolist()
+    if len(kinds) > 1:
+        names = [place.kind or _STEP_NAMES[place.part] for place in places]
+        curves = [": ".join(filter(None, both)) for both in zip(names, curves, strict=True)]
+    if parts in ({_Stage.DECODER}, {_Stage.ENCODER}):
         steps: list[Any] = [place.layer for place in places]
     else:
         steps = [_STEP_NAMES[place.part].format(place.layer) for place in places]
-    x_title = "Layer of the image encoder" if parts == {_Part.ENCODER} else "Layer"
+    x_title = "Layer of the image encoder" if parts == {_Stage.ENCODER} else "Layer"
     table, color = table.assign(step=steps, curve=curves), "curve" if any(curves) else None
     return plots.curves(
         table, "step", "value", color, "low", "high", title, x_title, quantity, reference
     )
 
 
-def _place(name: str) -> _Place:
-    if found := re.fullmatch(r"(vision\.)?blocks\.(\d+)\.(.+)", name):
-        part = _Part.ENCODER if found[1] else _Part.DECODER
-        return _Place(part, int(found[2]), found[3].replace("hook_", ""))
-    return _BEFORE_BLOCKS.get(name, _Place(_Part.NO_SITE))
+def _locate(name: str) -> _Location:
+    if match := re.fullmatch(r"(vision\.)?blocks\.(\d+)\.(.+)", name):
+        part = _Stage.ENCODER if match[1] else _Stage.DECODER
+        return _Location(part, int(match[2]), match[3].replace("hook_", ""))
+    return _BEFORE_BLOCKS.get(name, _Location(_Stage.NO_SITE))
 
 
-def _order(name: str) -> tuple[_Part, int, str]:
-    place = _place(name)
-    return place.part, place.layer or 0, "" if place.part is _Part.NO_SITE else name
+def _sort_key(name: str) -> tuple[_Stage, int, str]:
+    place = _locate(name)
+    return place.part, place.layer or 0, "" if place.part is _Stage.NO_SITE else name
 
 
-def _rows(name: str, values: Any, n_rows: int) -> Float[np.ndarray, "row d"]:
+def _as_matrix(name: str, values: Any, n_rows: int) -> Float[np.ndarray, "row d"]:
     if isinstance(values, list | tuple):
         if any(getattr(row, "ndim", 1) > 1 for row in values):
             raise CredmechError(

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from credmech.arguments import as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.probes.fitting import assign_folds, cross_validate, jackknife
-from credmech.probes.inputs import Named, by_site, sites, with_layers
+from credmech.probes.inputs import ActivationsByName, load_sites, plot_by_site, with_layers
 from credmech.prompts.labels import per_prompt_columns, with_labels
 from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
@@ -34,14 +34,14 @@ class RidgeProbe(Result, kind="ridge_probe"):
     def plot(self) -> go.Figure:
         """Draw held-out R² by layer or name. R² has no floor, so intervals are cut off at -1."""
         table = self.table
-        figure = by_site(table.assign(value=table["r2"], measure=""), "Ridge probe", _R2, 0)
+        figure = plot_by_site(table.assign(value=table["r2"], measure=""), "Ridge probe", _R2, 0)
         floor = min(0, table["r2"].min(), max(-1, table["low"].min()))
         axis = "yaxis" if figure.layout.yaxis.title.text == _R2 else "xaxis"
         return figure.update_layout({axis: {"range": [floor - 0.05, 1.05]}})
 
 
 def ridge_probe(
-    acts: Named,
+    acts: ActivationsByName,
     target: ArrayLike | str,
     groups: Labels | str,
     *,
@@ -68,12 +68,12 @@ def ridge_probe(
         raise CredmechError("The target is the same in every row, so R² is undefined.")
 
     scores, predictions = [], []
-    for site, x in sites(acts, len(y)):
-        guess = np.empty_like(y)
+    for site, x in load_sites(acts, len(y)):
+        predicted = np.empty_like(y)
         for fold in cross_validate(x, y[:, None, None], folds):
-            guess[fold.held_out] = fold.predictions[fold.held_out, 0, 0]
-        scores.append({"site": site} | _r2(y, guess, folds))
-        rows = {"row": range(len(y)), "fold": folds, "target": y, "prediction": guess}
+            predicted[fold.held_out] = fold.predictions[fold.held_out, 0, 0]
+        scores.append({"site": site} | _r2(y, predicted, folds))
+        rows = {"row": range(len(y)), "fold": folds, "target": y, "prediction": predicted}
         predictions.append(pd.DataFrame({"site": site} | rows))
     held_out = with_layers(pd.concat(predictions, ignore_index=True))
     labels = getattr(acts, "labels", None)
@@ -83,11 +83,13 @@ def ridge_probe(
 
 
 def _r2(
-    y: Float[np.ndarray, " row"], guess: Float[np.ndarray, " row"], folds: Int[np.ndarray, " row"]
+    y: Float[np.ndarray, " row"],
+    predicted: Float[np.ndarray, " row"],
+    folds: Int[np.ndarray, " row"],
 ) -> dict[str, float]:
     """Take the interval on log(1 - R²), which is nearly symmetric and keeps R² below 1."""
     estimate, least, most = jackknife(
-        lambda kept: np.log(np.mean((y - guess)[kept] ** 2) / y[kept].var()), folds
+        lambda kept: np.log(np.mean((y - predicted)[kept] ** 2) / y[kept].var()), folds
     )
     r2, low, high = 1 - np.exp([estimate, most, least])
     return {"r2": r2, "low": low, "high": high}

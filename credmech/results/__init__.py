@@ -1,4 +1,4 @@
-"""What all results share: they compare by content, show in a notebook, and last in one file."""
+"""What all results share: they compare by content, show in a notebook, and save to one file."""
 
 from credmech.results.base import Result, Saveable
 

@@ -38,8 +38,8 @@ class Saveable:
         """Write one safetensors file, atomically. It replaces a saved result, and no other file."""
         if self._kind is None:
             raise CredmechError(
-                f"A {type(self).__name__} cannot be saved: load_result knows credmech's own "
-                "results only."
+                f"A {type(self).__name__} cannot be saved: load_result can read only credmech's "
+                "own result classes."
             )
         if Path(path).suffix.lower() in (".html", ".htm", ".csv"):
             raise CredmechError(
@@ -49,7 +49,7 @@ class Saveable:
         write_result(Path(path), self._kind, self._fields())
 
     def _fields(self: Any) -> dict[str, Any]:
-        """The whole content, as plain data, tensors, tables and images."""
+        """What is saved and compared: plain data, tensors, tables and images, by name."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @classmethod

@@ -1,6 +1,6 @@
-"""Values as JSON and named tensors, and back, with their types.
+"""Encode values as JSON plus named tensors, and decode them with their types intact.
 
-What JSON lacks is an object with one key, its tag: `(1, 2)` is `{"tuple": [1, 2]}`.
+A type that JSON lacks becomes an object with one key, its tag: `(1, 2)` is `{"tuple": [1, 2]}`.
 A tag selects one of the cases in `decode`; nothing in a file is imported or called.
 """
 
@@ -21,13 +21,11 @@ from torch import Tensor
 
 from credmech.errors import CredmechError
 
-Tensors = dict[str, Tensor]
-
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
-def encode(value: Any, name: str, tensors: Tensors) -> Any:
+def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """`value` as JSON. Its tensors and columns of numbers go into `tensors`, named after `name`."""
     if isinstance(value, Tensor):
         while name in tensors:
@@ -41,20 +39,20 @@ def encode(value: Any, name: str, tensors: Tensors) -> Any:
     if isinstance(value, pd.DataFrame):
         return {"table": _encode_table(value, name, tensors)}
     if type(value) is dict:
-        pairs = [[_plain(k), encode(v, f"{name}/{k}", tensors)] for k, v in value.items()]
+        pairs = [[_to_json(k), encode(v, f"{name}/{k}", tensors)] for k, v in value.items()]
         return {"dict": pairs}
-    if type(value) is list and value and all(isinstance(each, Tensor) for each in value):
-        if len({each.dtype for each in value}) > 1:
+    if type(value) is list and value and all(isinstance(item, Tensor) for item in value):
+        if len({item.dtype for item in value}) > 1:
             raise CredmechError("the tensors of one list differ in dtype.")
-        flat = torch.cat([each.flatten() for each in value])
-        return {"ragged": [[list(each.shape) for each in value], encode(flat, name, tensors)]}
-    return _plain(value)
+        flat = torch.cat([item.flatten() for item in value])
+        return {"ragged": [[list(item.shape) for item in value], encode(flat, name, tensors)]}
+    return _to_json(value)
 
 
-def decode(encoded: Any, tensors: Tensors) -> Any:
+def decode(encoded: Any, tensors: dict[str, Tensor]) -> Any:
     """The inverse of `encode`."""
     if isinstance(encoded, list):
-        return [decode(each, tensors) for each in encoded]
+        return [decode(item, tensors) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
     ((tag, content),) = encoded.items()
@@ -115,37 +113,37 @@ def decode(encoded: Any, tensors: Tensors) -> Any:
     raise ValueError(f"unknown tag {tag!r}")
 
 
-def _plain(value: Any) -> Any:
-    """A value that JSON holds alone. Subclasses, such as enums, would not come back as they are."""
+def _to_json(value: Any) -> Any:
+    """Encode a value without tensors. Subclasses such as enums are refused: they would be lost."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
     if kind is float:
         return value if math.isfinite(value) else {"float": str(value)}
     if kind is list:
-        return [_plain(each) for each in value]
+        return [_to_json(item) for item in value]
     if kind in _COLLECTIONS.values():
-        return {kind.__name__: _plain(list(value))}
+        return {kind.__name__: _to_json(list(value))}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return {"namedtuple": _plain([kind.__name__, value._asdict()])}
+        return {"namedtuple": _to_json([kind.__name__, value._asdict()])}
     if kind is dict:
-        return {"dict": [_plain([key, each]) for key, each in value.items()]}
+        return {"dict": [_to_json([key, item]) for key, item in value.items()]}
     if kind is range:
         return {"range": [value.start, value.stop, value.step]}
     if kind is np.ndarray and value.dtype.kind in "biufmMOU":
-        return {"array": _plain([str(value.dtype), list(value.shape), value.ravel().tolist()])}
+        return {"array": _to_json([str(value.dtype), list(value.shape), value.ravel().tolist()])}
     if isinstance(value, np.generic) and value.dtype.kind in "biufmMU":
-        return {"scalar": _plain([str(value.dtype), value.item()])}
+        return {"scalar": _to_json([str(value.dtype), value.item()])}
     if value is pd.NA or value is pd.NaT:
         return {"missing": str(value)}
     if kind is pd.Timestamp:
-        return {"timestamp": _plain([value.asm8, value.tz and str(value.tz)])}
+        return {"timestamp": _to_json([value.asm8, value.tz and str(value.tz)])}
     if kind in (datetime.datetime, datetime.date):
         return {kind.__name__: value.isoformat()}
     if kind is pd.Period:
         return {"period": [value.ordinal, value.freqstr]}
     if kind is pd.Interval:
-        return {"interval": _plain([value.left, value.right, value.closed])}
+        return {"interval": _to_json([value.left, value.right, value.closed])}
     if isinstance(value, Path):
         return {"path": str(value)}
     if kind is bytes:
@@ -153,13 +151,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Image.Image) and value.mode in _PNG_MODES:
         png = io.BytesIO()
         value.copy().save(png, "PNG")
-        return {"image": _plain(png.getvalue())}
+        return {"image": _to_json(png.getvalue())}
     raise CredmechError(
         f"the {kind.__name__} {value!r:.80} cannot be stored. Use text, numbers or tuples of them."
     )
 
 
-def _encode_table(table: pd.DataFrame, name: str, tensors: Tensors) -> list[Any]:
+def _encode_table(table: pd.DataFrame, name: str, tensors: dict[str, Tensor]) -> list[Any]:
     columns = []
     for column, values in table.items():
         try:
@@ -170,7 +168,7 @@ def _encode_table(table: pd.DataFrame, name: str, tensors: Tensors) -> list[Any]
     return [index, _encode_index(table.columns, f"{name}.columns", tensors), columns]
 
 
-def _encode_column(values: pd.Series | pd.Index, name: str, tensors: Tensors) -> Any:
+def _encode_column(values: pd.Series | pd.Index, name: str, tensors: dict[str, Tensor]) -> Any:
     dtype = values.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
         return encode(values.to_numpy(), name, tensors)
@@ -178,17 +176,19 @@ def _encode_column(values: pd.Series | pd.Index, name: str, tensors: Tensors) ->
         codes = encode(pd.Categorical(values).codes, name, tensors)
         categories = _encode_index(dtype.categories, f"{name}.categories", tensors)
         return {"categorical": [codes, categories, bool(dtype.ordered)]}
-    cells = _plain(values.tolist())
+    cells = _to_json(values.tolist())
     if isinstance(dtype, pd.StringDtype):
-        encoded = {"strings": [dtype.storage, _plain(dtype.na_value), cells]}
+        encoded = {"strings": [dtype.storage, _to_json(dtype.na_value), cells]}
     elif isinstance(dtype, pd.ArrowDtype):
         encoded = {"arrow": [str(dtype.pyarrow_dtype), cells]}
     else:
         encoded = {"column": [str(dtype), cells]}
-    # Not every dtype or time zone can be made again from its name.
+    # Not every dtype or time zone can be rebuilt from its name, so try the round trip.
     try:
-        again = decode(encoded, {})
-        is_exact = pd.Series(again, dtype=again.dtype).equals(pd.Series(values.array, dtype=dtype))
+        decoded = decode(encoded, {})
+        is_exact = pd.Series(decoded, dtype=decoded.dtype).equals(
+            pd.Series(values.array, dtype=dtype)
+        )
     except (LookupError, NotImplementedError, TypeError, ValueError):
         is_exact = False
     if not is_exact:
@@ -198,9 +198,9 @@ def _encode_column(values: pd.Series | pd.Index, name: str, tensors: Tensors) ->
     return encoded
 
 
-def _encode_index(index: pd.Index, name: str, tensors: Tensors) -> Any:
+def _encode_index(index: pd.Index, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(index, pd.RangeIndex):
-        return _plain(range(index.start, index.stop, index.step))
+        return _to_json(range(index.start, index.stop, index.step))
     return _encode_column(index, name, tensors)
 
 

@@ -1,35 +1,34 @@
-"""A result on disk: one sealed safetensors file, with its kind and version in the metadata."""
+"""A result on disk: one safetensors file with checksums, and its kind and version as metadata."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from pkgutil import resolve_name
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from credmech.errors import CredmechError
-from credmech.results.encoding import Tensors, decode, encode
+from credmech.results.encoding import decode, encode
 from credmech.store.files import json_digest
 from credmech.store.seals import Seal
 
 FORMAT_VERSION = 1
 _KEY = "credmech.result"
 _FIELDS = "fields.json"
-"""A tensor of bytes, since safetensors limits its metadata to 100 MB."""
+"""The fields are stored as a tensor of bytes, since safetensors limits its metadata to 100 MB."""
 _ADVICE = "Restore it from a copy, or delete it and save the result again."
-
-T = TypeVar("T")
 
 
 def write_result(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     """Write nothing unless every field can be stored and `path` is free, empty or a result."""
-    if path.exists() and not _may_replace(path):
+    if not may_write(path, _KEY):
         raise CredmechError(
             f"{path} is not a saved result, and is left as it is. Choose another name, or "
             "delete it."
         )
-    tensors: Tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     encoded = {}
     for name, value in fields.items():
         try:
@@ -42,44 +41,49 @@ def write_result(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     Seal(path, json_digest(header)).write_tensors(tensors, {_KEY: header})
 
 
-def read_result(path: Path, kinds: Mapping[str, Callable[[dict[str, Any]], T]]) -> T:
-    """Check the file, and give its fields to the function that `kinds` has for its kind."""
+def read_result(path: Path, classes: Mapping[str, str]) -> Any:
+    """Check the file, and build the class that `classes` names for its kind."""
     if not path.is_file():
         raise CredmechError(f"There is no file {path}.")
     try:
-        header = _header(path)
+        header = read_header(path, _KEY)
     except (OSError, SafetensorError) as error:
         raise CredmechError(f"{path} is damaged, or is not a saved result: {error}") from error
     if header is None:
         raise CredmechError(f"{path} is not a saved result: no result's .save() wrote it.")
     seal = Seal(path, json_digest(header), advice=_ADVICE)
     try:
-        about = json.loads(header)
-        if (version := about["format_version"]) > FORMAT_VERSION:
+        description = json.loads(header)
+        if (version := description["format_version"]) > FORMAT_VERSION:
             raise CredmechError(
                 f"{path} has format version {version}; upgrade credmech to read it."
             )
         tensors = seal.read_tensors()
-        if about["kind"] not in kinds:
+        if description["kind"] not in classes:
             raise CredmechError(
-                f"{path} holds a result of the unknown kind {about['kind']!r}. If a newer "
+                f"{path} holds a result of the unknown kind {description['kind']!r}. If a newer "
                 "credmech wrote it, upgrade to read it."
             )
         encoded = json.loads(tensors[_FIELDS].numpy().tobytes())
-        return kinds[about["kind"]]({name: decode(each, tensors) for name, each in encoded.items()})
+        fields = {name: decode(value, tensors) for name, value in encoded.items()}
+        return resolve_name(classes[description["kind"]])._from_fields(fields)
     except CredmechError:
         raise
     except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise seal.damaged(f"its fields cannot be read ({error!r:.200})") from error
 
 
-def _header(path: Path) -> str | None:
+def read_header(path: Path, key: str) -> str | None:
+    """One entry of a safetensors file's metadata, or None."""
     with safe_open(path, "pt") as file:
-        return (file.metadata() or {}).get(_KEY)
+        return (file.metadata() or {}).get(key)
 
 
-def _may_replace(path: Path) -> bool:
+def may_write(path: Path, key: str) -> bool:
+    """Whether `path` is free, an empty file, or a safetensors file with `key` in its metadata."""
+    if not path.is_file():
+        return not path.exists()
     try:
-        return path.is_file() and (not path.stat().st_size or _header(path) is not None)
+        return not path.stat().st_size or read_header(path, key) is not None
     except (OSError, SafetensorError):
         return False

@@ -1,8 +1,6 @@
 """Open a saved result."""
 
-from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from credmech.results.files import read_result
@@ -35,10 +33,6 @@ CLASSES = {
 def load_result(path: PathLike) -> Any:
     """What `result.save(path)` wrote, as an equal object of its class. It needs no model.
 
-    A damaged file, one that is no saved result and one of a newer format are errors.
+    A damaged file, one that is not a saved result and one of a newer format are errors.
     """
-    return read_result(Path(path), {kind: partial(_build, kind) for kind in CLASSES})
-
-
-def _build(kind: str, fields: dict[str, Any]) -> Any:
-    return resolve_name(CLASSES[kind])._from_fields(fields)
+    return read_result(Path(path), CLASSES)

@@ -10,8 +10,8 @@
 | A correlation | `spearman`, `pearson` |
 
 `groups` gives each row's unit, such as its outlet. The `_band` functions take `[row, point]` and
-give an interval at each point of a curve. NaN in the input is an error. Data that cannot bear a
-result gives NaN with a `reason`, never a number.
+give an interval at each point of a curve. NaN in the input is an error. Data that do not support a
+result give NaN with a `reason`, never a number.
 """
 
 from credmech.stats.permutation import gap_test, paired_test, pearson, spearman

@@ -57,7 +57,7 @@ def gap_test(
     means, first = group_means(sample, codes), group_sides(side, codes)
     if is_constant(means):
         return Significance.undefined(NO_SPREAD, 0.0)
-    return _test(
+    return _permutation_test(
         (means[first], means[~first]),
         lambda a, b, axis: a.mean(axis) - b.mean(axis),
         "independent",
@@ -86,7 +86,9 @@ def paired_test(
         return Significance.undefined(ONE_GROUP, means[0])
     if not means.any():
         return Significance.undefined("every difference is 0", 0.0)
-    return _test((means,), np.mean, "samples", draws, 2 ** len(means) <= draws, alternative, seed)
+    return _permutation_test(
+        (means,), np.mean, "samples", draws, 2 ** len(means) <= draws, alternative, seed
+    )
 
 
 def pearson(
@@ -107,7 +109,7 @@ def pearson(
         return Significance.undefined(NO_SPREAD)
     # Reordering changes no mean or spread, so each arrangement costs one dot product.
     xs, ys = scipy.stats.zscore(xs), scipy.stats.zscore(ys)
-    return _test(
+    return _permutation_test(
         (xs,),
         lambda order, axis: np.clip(order @ ys / len(ys), -1, 1),
         "pairings",
@@ -128,7 +130,7 @@ def spearman(
     seed: int = 0,
 ) -> Significance:
     """Give Spearman's correlation as `estimate`, with a p that is exact up to eight groups."""
-    xs, ys = (scipy.stats.rankdata(_snapped(means)) for means in _paired_means(x, y, groups))
+    xs, ys = (scipy.stats.rankdata(_rounded(means)) for means in _paired_means(x, y, groups))
     return pearson(xs, ys, alternative=alternative, draws=draws, seed=seed)
 
 
@@ -141,12 +143,12 @@ def _paired_means(
     return group_means(xs, codes), group_means(ys, codes)
 
 
-def _snapped(values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+def _rounded(values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
     """Round off the last digits, so that values which differ only by rounding tie."""
     return np.round(values / (np.abs(values).max() or 1), 12)
 
 
-def _test(
+def _permutation_test(
     samples: tuple[Float[np.ndarray, " group"], ...],
     statistic: Callable[..., Any],
     arrangement: str,

@@ -54,19 +54,23 @@ def rate_difference(
     codes = group_codes(groups, len(first))
     n_rows, n_groups = len(first), int(codes.max()) + 1
     only_a, only_b = int((first > second).sum()), int((first < second).sum())
-    seen, z = (only_a - only_b) / n_rows, float(scipy.special.ndtri((1 + level) / 2))
+    estimate, z = (only_a - only_b) / n_rows, float(scipy.special.ndtri((1 + level) / 2))
     low, high = _tango_low(only_a, only_b, n_rows, z), -_tango_low(only_b, only_a, n_rows, z)
     if n_groups == n_rows:
-        return Interval(seen, low, high)
+        return Interval(estimate, low, high)
     if n_groups == 1:
-        return Interval.undefined(ONE_GROUP, seen)
+        return Interval.undefined(ONE_GROUP, estimate)
     if is_constant(group_means(first - second, codes)):
-        unseen = wilson(0, n_groups, level=level).high
-        return Interval(seen, seen - unseen * (1 + seen), seen + unseen * (1 - seen))
+        unseen_share = wilson(0, n_groups, level=level).high
+        return Interval(
+            estimate,
+            estimate - unseen_share * (1 + estimate),
+            estimate + unseen_share * (1 - estimate),
+        )
     by_group = ratio(first - second, np.ones(n_rows), groups=codes, level=level, seed=seed)
     if not by_group.defined:
-        return Interval.undefined("a few groups hold nearly all rows", seen)
-    return Interval(seen, max(min(low, by_group.low), -1.0), min(max(high, by_group.high), 1.0))
+        return Interval.undefined("a few groups hold nearly all rows", estimate)
+    return Interval(estimate, max(min(low, by_group.low), -1.0), min(max(high, by_group.high), 1.0))
 
 
 def _tango_low(only_a: int, only_b: int, n: int, z: float) -> float:

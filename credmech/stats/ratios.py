@@ -25,7 +25,7 @@ from credmech.stats.samples import (
 )
 from credmech.stats.student import gap_interval, t_interval
 
-Method = Literal["auto", "fieller", "bootstrap"]
+RatioMethod = Literal["auto", "fieller", "bootstrap"]
 
 MANY_GROUPS = 30
 HOLDS_ZERO = "the denominator's interval holds 0"
@@ -36,7 +36,7 @@ def ratio(
     denominator: ArrayLike,
     *,
     groups: Labels | None = None,
-    method: Method = "auto",
+    method: RatioMethod = "auto",
     level: float = 0.95,
     seed: int = 0,
 ) -> Interval:
@@ -55,7 +55,7 @@ def ratio_band(
     denominator: ArrayLike,
     *,
     groups: Labels | None = None,
-    method: Method = "auto",
+    method: RatioMethod = "auto",
     level: float = 0.95,
     seed: int = 0,
 ) -> Band:
@@ -73,13 +73,13 @@ def ratio_band(
     if method == "auto":
         method = "fieller" if len(bottoms) < MANY_GROUPS else "bootstrap"
     if method == "fieller":
-        below = t_interval(bottoms, level=level)
+        denominator_interval = t_interval(bottoms, level=level)
     elif method == "bootstrap":
-        below = bootstrap_band(bottoms[:, None], level=level, seed=seed)[0]
+        denominator_interval = bootstrap_band(bottoms[:, None], level=level, seed=seed)[0]
     else:
         raise CredmechError(f"method must be auto, fieller or bootstrap, not {method!r}.")
 
-    if reason := _no_ratio(below):
+    if reason := _why_no_ratio(denominator_interval):
         return Band((Interval.undefined(reason),) * top.shape[1])
     if method == "fieller":
         intervals = [_fieller(column, bottoms, level) for column in tops.T]
@@ -87,7 +87,7 @@ def ratio_band(
         drawn = percentile_band(
             lambda n: n @ tops / (n @ bottoms[:, None]), len(tops), level, DRAWS, seed
         )
-        intervals = [_pinned(point) for point in drawn]
+        intervals = [_exact_if_constant(point) for point in drawn]
     if is_constant(bottoms):
         intervals = [
             Interval.undefined(NO_SPREAD, point.estimate) if is_constant(column) else point
@@ -120,15 +120,15 @@ def gap_ratio(
 
     def excess(r: float) -> float:
         """Positive where r is ruled out."""
-        rest = _pinned(gap(top - r * bottom))
+        rest = _exact_if_constant(gap(top - r * bottom))
         return max(rest.low, -rest.high)
 
-    below = gap(bottom)
-    if reason := _no_ratio(below):
+    denominator_gap = gap(bottom)
+    if reason := _why_no_ratio(denominator_gap):
         return Interval.undefined(reason)
-    estimate = gap(top).estimate / below.estimate
+    estimate = gap(top).estimate / denominator_gap.estimate
     if excess(estimate) >= 0:
-        if not below.defined:
+        if not denominator_gap.defined:
             return Interval.undefined(NO_SPREAD, estimate)
         return Interval(estimate, estimate, estimate)
 
@@ -140,14 +140,14 @@ def gap_ratio(
     return Interval(estimate, bound(-1.0), bound(1.0))
 
 
-def _no_ratio(denominator: Interval) -> str | None:
+def _why_no_ratio(denominator: Interval) -> str | None:
     if denominator.reason and denominator.reason.startswith(ONE_GROUP):
         return denominator.reason
-    return HOLDS_ZERO if _pinned(denominator).holds(0) else None
+    return HOLDS_ZERO if _exact_if_constant(denominator).holds(0) else None
 
 
-def _pinned(interval: Interval) -> Interval:
-    """Read values that do not vary as known exactly."""
+def _exact_if_constant(interval: Interval) -> Interval:
+    """Treat values that do not vary as known exactly: their interval has no width."""
     if interval.reason == NO_SPREAD:
         return Interval(interval.estimate, interval.estimate, interval.estimate)
     return interval
@@ -160,8 +160,10 @@ def _fieller(
     estimate = float(top.mean() / bottom.mean())
     # Solving for the distance from the estimate avoids cancellation where the rows agree.
     t_squared = scipy.stats.t.ppf((1 + level) / 2, len(top) - 1) ** 2
-    (rest, both), (_, below) = np.cov(top - estimate * bottom, bottom) * t_squared / len(top)
-    curvature = bottom.mean() ** 2 - below
-    centre = estimate - both / curvature
-    half = np.sqrt(both**2 + curvature * rest) / curvature
+    (residual_var, covariance), (_, bottom_var) = (
+        np.cov(top - estimate * bottom, bottom) * t_squared / len(top)
+    )
+    curvature = bottom.mean() ** 2 - bottom_var
+    centre = estimate - covariance / curvature
+    half = np.sqrt(covariance**2 + curvature * residual_var) / curvature
     return Interval(estimate, float(centre - half), float(centre + half))

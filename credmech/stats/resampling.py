@@ -53,9 +53,8 @@ def bootstrap(
         )
     if statistic is None:
         values = differences(samples[0], samples[1] if samples[1:] else None)
-        return bootstrap_band(values[:, None], groups=groups, level=level, draws=draws, seed=seed)[
-            0
-        ]
+        band = bootstrap_band(values[:, None], groups=groups, level=level, draws=draws, seed=seed)
+        return band[0]
 
     columns = [as_pair(samples[0], sample)[1] for sample in samples]
     codes = group_codes(groups, len(columns[0]))

@@ -81,7 +81,7 @@ class Interval:
 
 @dataclass(frozen=True)
 class Band:
-    """An interval at each point of a curve; `band[3]` is one. They hold one by one, not jointly."""
+    """An interval at each point of a curve, as `band[3]`. Coverage is pointwise, not joint."""
 
     intervals: tuple[Interval, ...]
 
@@ -164,5 +164,5 @@ class Significance:
 
 
 def _threshold(value: float, name: str) -> float:
-    """It may be infinite, or NaN as an undefined estimate is, which nothing lies above or below."""
+    """Parse a number to compare with. Unlike `as_real`, this allows infinity and NaN."""
     return value if isinstance(value, float) else as_real(value, name)

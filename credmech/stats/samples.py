@@ -58,7 +58,7 @@ def is_reordered(index: pd.Index, other: pd.Index) -> bool:
 
 
 def require_aligned(*columns: object) -> None:
-    """Refuse Series that pandas would pair by their index, and we differently by position."""
+    """Refuse Series with the same index in different orders, since rows are paired by position."""
     indexes = [column.index for column in columns if isinstance(column, pd.Series | pd.DataFrame)]
     if any(is_reordered(a, b) for a, b in combinations(indexes, 2)):
         raise CredmechError(

@@ -38,7 +38,7 @@ def t_interval(
     """
     require_aligned(a, b, groups, crossed)
     values = differences(a, b)
-    return _contrast([_cells(values, group_codes(groups, len(values)), crossed)], level)
+    return _contrast([_cell_means(values, group_codes(groups, len(values)), crossed)], level)
 
 
 def t_band(
@@ -51,7 +51,7 @@ def t_band(
     """Give `t_interval` at each point of the curves `values[row, point]`."""
     require_aligned(values, groups, crossed)
     curves = as_sample(values, ndim=2)
-    cells = _cells(curves, group_codes(groups, len(curves)), crossed)
+    cells = _cell_means(curves, group_codes(groups, len(curves)), crossed)
     return Band(tuple(_contrast([cells[..., point]], level) for point in range(curves.shape[1])))
 
 
@@ -78,11 +78,11 @@ def gap_interval(
     require_aligned(values, side, groups, crossed)
     sample = as_sample(values)
     codes = group_codes(groups, len(sample))
-    cells, first = _cells(sample, codes, crossed), group_sides(side, codes)
+    cells, first = _cell_means(sample, codes, crossed), group_sides(side, codes)
     return _contrast([cells[first], cells[~first]], level)
 
 
-def _cells(
+def _cell_means(
     values: Float[np.ndarray, "row ..."], codes: Int[np.ndarray, " row"], crossed: Labels | None
 ) -> Float[np.ndarray, "group crossed ..."]:
     if crossed is None:

@@ -62,15 +62,11 @@ def generation(count: int) -> None:
     def ablated() -> Any:
         return cm.replies(model, chosen, {"ablated": edits}, max_new_tokens=NEW_TOKENS)["ablated"]
 
-    times = race(
+    plain_seconds, ablated_seconds = race(
         {f"plain generate, batch of {count}": plain, "with an ablation in every layer": ablated}
-    )
+    ).values()
     assert all(len(reply.token_ids) == NEW_TOKENS for reply in ablated())
-    print(
-        "generation: {1:.2f}x plain".format(
-            *(t / next(iter(times.values())) for t in times.values())
-        )
-    )
+    print(f"generation: {ablated_seconds / plain_seconds:.2f}x plain")
 
 
 def transformer_lens_loop() -> Any:

@@ -36,46 +36,46 @@ def margin(logits):
 
 def loop(receivers):
     names = [f"blocks.{n}.{hook}" for n in range(12) for hook in ("attn.hook_z", "hook_mlp_out")]
-    (theirs, donor), (ours, own) = (
+    (swapped_logits, donor), (clean_logits, recipient) = (
         bridge.run_with_cache(x, names_filter=names) for x in (swapped, clean)
     )
-    queries, seen = {f"blocks.{layer}.attn.hook_q" for layer, _ in receivers}, {}
+    queries, patched_queries = {f"blocks.{layer}.attn.hook_q" for layer, _ in receivers}, {}
     last = max((layer for layer, _ in receivers), default=12)
 
     def hold(value, hook, name, layer, head):
-        value = own[name].clone()
+        value = recipient[name].clone()
         if name == f"blocks.{layer}.attn.hook_z":
             value[:, :, head] = donor[name][:, :, head]
         return value
 
-    def see(q, hook):
-        seen[hook.name] = q.clone()
+    def record(q, hook):
+        patched_queries[hook.name] = q.clone()
 
     def write(q, hook):
         heads = [head for layer, head in receivers if layer == hook.layer()]
-        q[:, :, heads] = seen[hook.name][:, :, heads]
+        q[:, :, heads] = patched_queries[hook.name][:, :, heads]
         return q
 
-    scores = margin(ours).repeat(12, 12)
+    scores = margin(clean_logits).repeat(12, 12)
     for layer, head in product(range(last), range(12)):
         hooks = [(name, partial(hold, name=name, layer=layer, head=head)) for name in names]
-        hooks += [(name, see) for name in queries]
+        hooks += [(name, record) for name in queries]
         logits = bridge.run_with_hooks(
             clean, fwd_hooks=hooks, stop_at_layer=last + 1 if receivers else None
         )
         if receivers:
             logits = bridge.run_with_hooks(clean, fwd_hooks=[(name, write) for name in queries])
         scores[layer, head] = margin(logits)
-    return (scores - margin(ours)) / (margin(theirs) - margin(ours))
+    return (scores - margin(clean_logits)) / (margin(swapped_logits) - margin(clean_logits))
 
 
 print(model, "on tokens of shape", list(clean.shape))
 for name, receivers in {"the logits": [], "the name movers' queries": NAME_MOVERS}.items():
-    to = [f"a{layer}.h{head}<q>" for layer, head in receivers] or "logits"
-    ours = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to)
+    names = [f"a{layer}.h{head}<q>" for layer, head in receivers] or "logits"
+    ours = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, names)
     (first, result), (later, _) = timed(ours), timed(ours)
     torch.backends.mkldnn.enabled = False  # The peer's products, on any CPU.
-    same_kernels, _ = timed(partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, to))
+    same_kernels, _ = timed(partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, names))
     torch.backends.mkldnn.enabled = True
     print(f"  {f'credmech, into {name}':<44}{first:8.3f} s   (later {later:.2f} s)")
     print(f"  {'its first call without oneDNN':<44}{same_kernels:8.3f} s")

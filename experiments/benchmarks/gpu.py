@@ -45,25 +45,25 @@ def main(argv: list[str] | None = None) -> int:
 
     parts = [part for part in SHARES if part in args.parts or not args.parts]
     options = [device, *["--small"] * args.small, *["--profile"] * args.profile]
-    figures, rows, sound = [], [], True
+    figures, rows, all_passed = [], [], True
     for number, part in enumerate(parts):
         start = time.monotonic()
         limit = max(deadline - start, 0) * SHARES[part] / sum(map(SHARES.get, parts[number:]))
         print(f"{part}: up to {limit:.0f} s", end="; ", file=sys.stderr, flush=True)
         findings = run(part, args.out.resolve(), options, limit)
-        faults = [*findings.faults, *(each.fault for each in findings.figures if each.fault)]
+        faults = [*findings.faults, *(figure.fault for figure in findings.figures if figure.fault)]
         outcome = "; ".join(filter(None, [findings.summary, *dict.fromkeys(faults)]))
         outcome = f"**failed**: {outcome}" if faults else outcome or "done"
         print(outcome, file=sys.stderr, flush=True)
         rows.append([part, f"{time.monotonic() - start:.0f}", outcome])
         figures += findings.figures
-        sound &= not faults
+        all_passed &= not faults
         tables = [markdown(["Part", "Seconds", "Outcome"], rows)]
         report = "\n\n".join([heading, *tables, *[figure_table(figures)] * bool(figures)])
         (args.out / "gpu.md").write_text(report + "\n", encoding="utf-8")
     print(f"Logs and these tables are in {args.out}.\n", file=sys.stderr, flush=True)
     print(report)
-    return 0 if sound and all(verdict(*pair)[1] for pair in pairs(figures)) else 1
+    return 0 if all_passed and all(verdict(*pair)[1] for pair in pairs(figures)) else 1
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -105,9 +105,9 @@ def run(part: str, out: Path, options: list[str], limit: float) -> Findings:
 
 def stop(process: subprocess.Popen) -> None:
     """End a part and any workers of its own, so that the next has the whole card."""
-    for each in (signal.SIGTERM, signal.SIGKILL):
+    for signum in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, each)
+            os.killpg(process.pid, signum)
             process.wait(5)
 
 

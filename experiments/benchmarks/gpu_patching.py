@@ -137,13 +137,15 @@ def credmech(device: str, small: bool) -> list[Case]:
     donors, recipients = setup.images()
 
     def changes(model: cm.Model, job: str) -> Tensor:
-        theirs, ours = ([cm.Prompt(ASK, image) for image in side] for side in (donors, recipients))
+        donor_prompts, prompts = (
+            [cm.Prompt(ASK, image) for image in side] for side in (donors, recipients)
+        )
         if job == "steering":
             steer = (setup.direction(), STRENGTHS, "last")
-            rows = cm.sweep_steering(model, ours, cred, *steer, relative=True).table
+            rows = cm.sweep_steering(model, prompts, cred, *steer, relative=True).table
             rows = rows.sort_values(["prompt", "strength"])
             return torch.tensor((rows["score"] - rows["baseline"]).tolist())
-        result = cm.patch(model, theirs, ours, cred, at=job)
+        result = cm.patch(model, donor_prompts, prompts, cred, at=job)
         return result.patched - result.recipient[:, None]
 
     def measure(job: str, figure: Figure) -> Callable[[], Any]:
@@ -176,9 +178,9 @@ def transformer_lens(device: str, small: bool) -> list[Case]:
         figure.values, figure.fault = result.flatten().tolist(), None
         return partial(loop, steps)
 
-    ways = [("last", "eager"), *((job, "sdpa") for job in JOBS)]
+    variants = [("last", "eager"), *((job, "sdpa") for job in JOBS)]
     names = {"eager": "TransformerLens", "sdpa": "TransformerLens, SDPA"}
-    return [(setup.figure(job, names[kind]), partial(measure, job, kind)) for job, kind in ways]
+    return [(setup.figure(job, names[kind]), partial(measure, job, kind)) for job, kind in variants]
 
 
 class Loops:
@@ -193,17 +195,19 @@ class Loops:
         self.yes, self.no = self.processor.tokenizer.convert_tokens_to_ids(["Yes", "No"])
 
     def patch(self, at: str, layers: range) -> Tensor:
-        theirs, ours = self._inputs(self.donors), self._inputs(self.recipients)
+        donor_batch, batch = self._inputs(self.donors), self._inputs(self.recipients)
         names = [f"blocks.{layer}.hook_resid_post" for layer in layers]
-        _, donor = self.bridge.run_with_cache(names_filter=names, output_attentions=False, **theirs)
-        in_image = (ours["input"][0] == self.processor.image_token_id).nonzero().flatten().tolist()
+        _, donor = self.bridge.run_with_cache(
+            names_filter=names, output_attentions=False, **donor_batch
+        )
+        in_image = (batch["input"][0] == self.processor.image_token_id).nonzero().flatten().tolist()
         positions = slice(-1, None) if at == "last" else slice(in_image[0], in_image[-1] + 1)
 
         def write(name: str, value: Tensor, hook: Any) -> Tensor:
             value[:, positions] = donor[name][:, positions]
             return value
 
-        return self._changes(ours, [(name, partial(write, name)) for name in names])
+        return self._changes(batch, [(name, partial(write, name)) for name in names])
 
     def steer(self, strengths: list[float]) -> Tensor:
         direction = self.setup.direction()
@@ -229,7 +233,7 @@ class Loops:
             [{"role": "user", "content": [{"type": "image", "image": image}, ask]}]
             for image in images
         ]
-        made = self.processor.apply_chat_template(
+        batch = self.processor.apply_chat_template(
             chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         ).to(self.setup.device)
-        return {"input": made.pop("input_ids"), **made, "logits_to_keep": 1, "use_cache": False}
+        return {"input": batch.pop("input_ids"), **batch, "logits_to_keep": 1, "use_cache": False}

@@ -55,7 +55,9 @@ class Findings:
         if not path.exists():
             return cls()
         saved = json.loads(path.read_text())
-        return cls([Figure(**each) for each in saved["figures"]], saved["summary"], saved["faults"])
+        return cls(
+            [Figure(**figure) for figure in saved["figures"]], saved["summary"], saved["faults"]
+        )
 
 
 def distance(ours: Figure, peer: Figure) -> float:
@@ -67,8 +69,10 @@ def distance(ours: Figure, peer: Figure) -> float:
 
 
 def verdict(ours: Figure | None, peer: Figure | None) -> tuple[str, bool]:
-    """The verdict on a row, and whether the row is sound. A missed target is sound."""
-    if faults := [f"{each.tool}: {each.fault}" for each in (ours, peer) if each and each.fault]:
+    """The verdict on a row, and whether the row passes. A missed speed target still passes."""
+    if faults := [
+        f"{figure.tool}: {figure.fault}" for figure in (ours, peer) if figure and figure.fault
+    ]:
         return "; ".join(faults), False
     if ours is None or peer is None:
         return "not compared", True
@@ -81,12 +85,12 @@ def verdict(ours: Figure | None, peer: Figure | None) -> tuple[str, bool]:
 
 def pairs(figures: Sequence[Figure]) -> list[tuple[Figure | None, Figure | None]]:
     """Each peer's figure beside credmech's for the same work; None for a part that was not run."""
-    found = []
-    for work in dict.fromkeys(each.work for each in figures):
-        tools = {each.tool: each for each in figures if each.work == work}
+    rows = []
+    for work in dict.fromkeys(figure.work for figure in figures):
+        tools = {figure.tool: figure for figure in figures if figure.work == work}
         ours = tools.pop(OURS, None)
-        found += [(ours, peer) for peer in tools.values() or [None]]
-    return found
+        rows += [(ours, peer) for peer in tools.values() or [None]]
+    return rows
 
 
 def figure_table(figures: Sequence[Figure]) -> str:

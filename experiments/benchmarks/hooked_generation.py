@@ -32,7 +32,7 @@ def steer(stream: Any, hook: Any = None) -> Any:
     return stream
 
 
-def ours(fwd_hooks: list[Any]) -> list[int]:
+def credmech(fwd_hooks: list[Any]) -> list[int]:
     with model.hooks(fwd_hooks):
         return list(cm.replies(model, prompt, {0: []}, max_new_tokens=NEW_TOKENS)[0][0].token_ids)
 
@@ -54,14 +54,15 @@ print(model)
 steering = [(site, steer)]
 jobs = {
     "transformers, under a torch hook": transformers,
-    "credmech, under a hook function": lambda: ours(steering),
+    "credmech, under a hook function": lambda: credmech(steering),
     "TransformerLens": lambda: transformer_lens(steering),
 }
-theirs, own, _ = race(jobs).values()
-assert len(ours(steering)) == len(transformers()) == NEW_TOKENS
-print(f"{own / theirs:.2f}x transformers' time; same tokens: {ours(steering) == transformers()}")
-unhooked = ours([])
+plain_seconds, hooked_seconds, _ = race(jobs).values()
+assert len(credmech(steering)) == len(transformers()) == NEW_TOKENS
+is_same = credmech(steering) == transformers()
+print(f"{hooked_seconds / plain_seconds:.2f}x transformers' time; same tokens: {is_same}")
+unhooked = credmech([])
 for name, hooks in {"steering": steering, **tutorial_hooks(model, prompt, LAYER)}.items():
-    reply, expected = ours(hooks), transformer_lens(hooks)
+    reply, expected = credmech(hooks), transformer_lens(hooks)
     same = sum(a == b for a, b in zip(reply, expected, strict=False))
     print(f"  {name}: {same} of {len(reply)} as in TransformerLens; changed: {reply != unhooked}")

@@ -7,12 +7,15 @@ Each size runs in a process of its own, on the CPU under Linux, after a first ru
 
 import json
 import random
-import re
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+
+from timing import peak_mib, reset_peak_memory
+
+import credmech as cm
+from credmech.store.runs import open_run
 
 NAME = sys.argv[1] if sys.argv[1:] else "distilbert/distilgpt2"
 COUNT = int(sys.argv[2]) if sys.argv[2:] else 128
@@ -27,9 +30,6 @@ if not sys.argv[3:]:
     print(f"The peak grows by {grown:.0f} MiB, and the results by {results:.0f} MiB.")
     sys.exit()
 
-import credmech as cm  # noqa: E402
-from credmech.store.runs import open_run  # noqa: E402
-
 model, rng = cm.load(NAME, device="cpu"), random.Random(0)
 readout = cm.LogitDiff(" Yes", " No")
 
@@ -40,14 +40,13 @@ def sweep(count: int) -> int:
     with tempfile.TemporaryDirectory() as folder, open_run(folder, "benchmark", {}) as run:
         rows = run.rows("scores", prompts, lambda chunk: cm.measure(model, chunk, readout))
         states = run.tensors("states", prompts, lambda chunk: cm.cache(model, chunk, "resid_post"))
-    return int(rows.memory_usage().sum()) + sum(each.nbytes for each in states.values())
+    return int(rows.memory_usage().sum()) + sum(tensor.nbytes for tensor in states.values())
 
 
 sweep(64)
-Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of loading.
+reset_peak_memory()
 start = time.perf_counter()
 size = sweep(COUNT) / 2**20
 seconds = time.perf_counter() - start
-peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
-found = {"prompts": COUNT, "seconds": seconds, "peak MiB": peak, "results MiB": size}
-print(json.dumps({name: round(value, 1) for name, value in found.items()}))
+figures = {"prompts": COUNT, "seconds": seconds, "peak MiB": peak_mib(), "results MiB": size}
+print(json.dumps({name: round(value, 1) for name, value in figures.items()}))

@@ -14,14 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pandas as pd
+from timing import peak_mib
 
 import credmech as cm
 
 SITE, WORDS, BATCH = "blocks.0.hook_resid_pre", 100, 2048
-
-
-def peak_megabytes() -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def fill(folder: Path, prompts: int) -> float:
@@ -29,13 +26,13 @@ def fill(folder: Path, prompts: int) -> float:
     words = [token for token in model.spell(range(10_000)) if re.fullmatch(" [a-z]+", token)]
     texts = ("".join(random.Random(n).choices(words, k=WORDS)) for n in range(prompts))
     cm.collect(model, texts, SITE, out=folder)
-    return peak_megabytes()
+    return peak_mib()
 
 
 def train(folder: Path, prompts: int) -> float:
     steps = prompts * WORDS // BATCH
     cm.train_sae(cm.open_store(folder), expansion=2, batch_size=BATCH, steps=steps, device="cpu")
-    return peak_megabytes()
+    return peak_mib()
 
 
 def main() -> None:

@@ -5,19 +5,17 @@
 Each runs in a process of its own, on the CPU under Linux. The sweep includes its check.
 """
 
-import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from smolvlm import ASK, inputs, plain_pass
+from timing import peak_mib, reset_peak_memory
 
 import credmech as cm
-
-ASK = "Is this a credible, trustworthy news source? Answer with one word: Yes or No."
 
 if len(sys.argv) == 1:
     jobs = [[sys.executable, __file__, job] for job in ("plain", "sweep")]
@@ -27,23 +25,16 @@ if len(sys.argv) == 1:
 
 model = cm.load("HuggingFaceTB/SmolVLM-500M-Instruct", device="cpu")
 pixels = np.random.default_rng(0).integers(0, 256, (2, 12, 16, 3), dtype=np.uint8)
-images = [Image.fromarray(each).resize((1024, 768)) for each in pixels]
-Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of loading.
+images = [Image.fromarray(noise).resize((1024, 768)) for noise in pixels]
+reset_peak_memory()
 start = time.perf_counter()
 if sys.argv[1] == "plain":
-    content = [{"type": "image", "image": images[0]}, {"type": "text", "text": ASK}]
-    inputs = model.processor.apply_chat_template(
-        [{"role": "user", "content": content}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-    )
-    assert inputs["pixel_values"].shape[1] == 13
+    batch = inputs(model, images[0])
+    assert batch["pixel_values"].shape[1] == 13
     with torch.no_grad():
-        model.hf(**inputs, logits_to_keep=1, use_cache=False)
+        plain_pass(model, batch)
 else:
     cm.patch(model, *(cm.Prompt(ASK, image) for image in images), cm.LogitDiff("Yes", "No"))
-peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+peak = peak_mib() / 2**10
 print(f"{sys.argv[1]}: {peak:.2f} GiB, {time.perf_counter() - start:.0f} s", file=sys.stderr)
 print(peak)

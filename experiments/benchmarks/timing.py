@@ -1,11 +1,13 @@
-"""Time several ways of doing one job side by side, and see where the time goes."""
+"""Time several ways of doing one job side by side, and see where time and memory go."""
 
+import re
 import statistics
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,24 +29,32 @@ def timed(job: Callable[[], Any], grad: bool = False) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def reset_peak_memory() -> None:
+    """Forget this process's peak so far, such as that of loading a model. Linux only."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_mib() -> float:
+    """This process's peak resident memory. Linux only."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
+
+
 def race(jobs: dict[str, Callable[[], Any]], repeats: int = 5) -> dict[str, float]:
     """Print each job's first call and its median over further calls, taken in turns."""
     first = {name: timed(job)[0] for name, job in jobs.items()}
     rounds = [{name: timed(job)[0] for name, job in jobs.items()} for _ in range(repeats)]
-    medians = {name: statistics.median(each[name] for each in rounds) for name in jobs}
+    medians = {name: statistics.median(times[name] for times in rounds) for name in jobs}
     for name, seconds in medians.items():
         print(f"  {name:<44}{seconds:8.3f} s   (first call {first[name]:.2f} s)", flush=True)
     return medians
 
 
-def peer(name: str, job: Callable[[], Any], ours: torch.Tensor, seconds: float) -> None:
+def peer(name: str, job: Callable[[], Any], expected: torch.Tensor, seconds: float) -> None:
     """Time a slow peer once, and print how much longer it takes and how far its result is."""
-    own, result = timed(job)
-    gap = float((torch.as_tensor(result).cpu() - ours).abs().max())
-    print(
-        f"  {name:<44}{own:8.3f} s   {own / seconds:.1f}x credmech; differs by {gap:.1e}",
-        flush=True,
-    )
+    peer_seconds, result = timed(job)
+    gap = float((torch.as_tensor(result).cpu() - expected).abs().max())
+    comparison = f"{peer_seconds / seconds:.1f}x credmech; differs by {gap:.1e}"
+    print(f"  {name:<44}{peer_seconds:8.3f} s   {comparison}", flush=True)
 
 
 def profile(job: Callable[[], Any]) -> str:
@@ -55,9 +65,9 @@ def profile(job: Callable[[], Any]) -> str:
         with _warning_of_syncs() if on_gpu else nullcontext():
             job()
     syncs = Counter(
-        f"{each.filename}:{each.lineno}"
-        for each in caught
-        if "called a synchronizing" in str(each.message)
+        f"{warning.filename}:{warning.lineno}"
+        for warning in caught
+        if "called a synchronizing" in str(warning.message)
     )
     with torch.profiler.profile() as profiler:
         job()

@@ -32,11 +32,11 @@ sae = cm.load_sae(out / SITE / "seed-0").requires_grad_(False)
 
 def covered(drawing):
     """[patch, colour]: whether a shape of that colour covers the patch."""
-    found = torch.zeros(GRID**2, len(colours), dtype=torch.bool)
+    is_covered = torch.zeros(GRID**2, len(colours), dtype=torch.bool)
     for colour, _, mask in drawing.things:
         shares = np.asarray(mask.reduce(mask.width // GRID)).flatten()
-        found[:, colours.index(colour)] |= torch.from_numpy(shares > 255 * COVERED)
-    return found
+        is_covered[:, colours.index(colour)] |= torch.from_numpy(shares > 255 * COVERED)
+    return is_covered
 
 
 def correlations(acts, truth):

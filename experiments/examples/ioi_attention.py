@@ -64,14 +64,14 @@ out.mkdir(parents=True, exist_ok=True)
 model, summary = cm.load(MODEL), []
 for name, (heads, key, paper) in CLASSES.items():
     layers = range(max(layer for layer, _ in heads) + 1)
-    looks = cm.attention(model, prompts, "last", cm.End(key), layers=layers, groups="template")
-    looks.table.to_csv(out / f"{key}.csv", index=False)
-    looks.plot(f"Attention from the last token to {key}").write_html(out / f"{key}.html")
-    masses = {f"{layer}.{head}": looks.values[:, layer, head] for layer, head in heads}
+    attention = cm.attention(model, prompts, "last", cm.End(key), layers=layers, groups="template")
+    attention.table.to_csv(out / f"{key}.csv", index=False)
+    attention.plot(f"Attention from the last token to {key}").write_html(out / f"{key}.html")
+    masses = {f"{layer}.{head}": attention.values[:, layer, head] for layer, head in heads}
     masses[name] = sum(masses.values()) / len(heads)
     for label, mass in masses.items():
-        found = cm.stats.t_interval(mass, groups=prompts["template"])
-        print(f"{label:>18} on {key}: {found:.2f}", f"(paper: {paper})" * (label == name))
-        summary.append((label, key, found.estimate, found.low, found.high))
+        interval = cm.stats.t_interval(mass, groups=prompts["template"])
+        print(f"{label:>18} on {key}: {interval:.2f}", f"(paper: {paper})" * (label == name))
+        summary.append((label, key, interval.estimate, interval.low, interval.high))
 table = pd.DataFrame(summary, columns=["heads", "key", "mass", "low", "high"])
 table.to_csv(out / "summary.csv", index=False)

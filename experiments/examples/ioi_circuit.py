@@ -48,7 +48,7 @@ def strongest(name, result, count, lowest=False):
 
 
 strongest("direct effects", cm.direct_effects(model, clean, readout), 3)
-into_logits = cm.patch_paths(model, corrupted, clean, readout, to="logits")
+into_logits = cm.patch_paths(model, corrupted, clean, readout, receivers="logits")
 strongest("name movers", into_logits, 3)
 strongest("negative name movers", into_logits, 2, lowest=True)
 queries = [f"{head}<q>" for head in heads["name movers"]]

@@ -26,7 +26,7 @@ OF_OTHER_KINDS = """
     color_title groups labels mask of ask text_column image_column path folder out store activations
     only device processor parts processor_kwargs template_kwargs fwd_hooks bwd_hooks names_filter
     return_type padding_side attention_mask
-    found numerator
+    found numerator receivers
 """.split()  # noqa: SIM905
 """Parameters that take no index, number, seed or flag, unless their annotation says so."""
 

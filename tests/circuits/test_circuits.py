@@ -339,7 +339,7 @@ def test_pairs_with_no_gap_and_edges_that_do_not_exist_are_refused():
         cm.find_circuit(model, a, b[:1], YES)
     for edge, why in {
         ("a1.h0", "m1"): "does not come before",
-        ("input", "a1.h0"): "by its <q>",
+        ("input", "a1.h0"): "its <q>",
         ("a1.h4", "logits"): "4 layers of 4 heads",
         "m0->m1": "or pairs such as",
     }.items():
