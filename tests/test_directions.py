@@ -18,25 +18,25 @@ def noise(*shape, seed=0):
 @pytest.mark.parametrize("collect", [cm.cache, cm.mean_activations])
 def test_a_difference_of_means_for_every_layer(collect):
     model, plain = shared("gpt2"), reference.tiny("gpt2")
-    found = cm.diff_of_means(collect(model, TEXTS[:2]), collect(model, TEXTS[2:]))
+    fitted = cm.diff_of_means(collect(model, TEXTS[:2]), collect(model, TEXTS[2:]))
     a, b, c = (plain.activations(text, "resid_post", 1)[-1] for text in TEXTS)
-    assert [d.layer for d in found.values()] == [0, 1, 2, 3]
-    close(found[SITE].vector, (a + b) / 2 - c)
-    assert found[SITE].origin.name == model.name
+    assert [d.layer for d in fitted.values()] == [0, 1, 2, 3]
+    close(fitted[SITE].vector, (a + b) / 2 - c)
+    assert fitted[SITE].origin.name == model.name
 
 
 def test_means_of_low_precision_values_lose_nothing_more():
     values = (1000 + 8 * (torch.arange(4000) % 2))[:, None].bfloat16()
-    found = cm.diff_of_means({SITE: values}, {SITE: torch.full([5, 1], 1000).bfloat16()})
-    assert found[SITE].vector.item() == 4
+    fitted = cm.diff_of_means({SITE: values}, {SITE: torch.full([5, 1], 1000).bfloat16()})
+    assert fitted[SITE].vector.item() == 4
 
 
 def test_activations_of_two_models_or_sites_do_not_mix():
-    ours = cm.cache(shared("gpt2"), TEXTS)
+    acts = cm.cache(shared("gpt2"), TEXTS)
     with pytest.raises(cm.CredmechError, match=r"gpt2 and .*llama"):
-        cm.diff_of_means(ours, cm.cache(shared("llama"), TEXTS))
+        cm.diff_of_means(acts, cm.cache(shared("llama"), TEXTS))
     with pytest.raises(cm.CredmechError, match="Only one"):
-        cm.diff_of_means(ours, cm.cache(shared("gpt2"), TEXTS, layers=[0]))
+        cm.diff_of_means(acts, cm.cache(shared("gpt2"), TEXTS, layers=[0]))
 
 
 def test_a_store_with_a_row_a_token_is_fitted_by_prompt(tmp_path):

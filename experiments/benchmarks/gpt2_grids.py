@@ -40,18 +40,18 @@ with torch.no_grad():
     high, low = margin(clean_logits), margin(bridge(swapped))
 
 print(model, "on tokens of shape", list(clean.shape))
-for site, at, theirs in [
+for site, at, peer_name in [
     ("resid_pre", "each", "get_act_patch_resid_pre"),
     ("z", "all", "get_act_patch_attn_head_out_all_pos"),
 ]:
-    ours = partial(cm.patch, cm.load(NAME), CLEAN, SWAPPED, READOUT, site, at)
-    (first, result), (later, _) = timed(ours), timed(ours)
+    patch = partial(cm.patch, cm.load(NAME), CLEAN, SWAPPED, READOUT, site, at)
+    (first, result), (later, _) = timed(patch), timed(patch)
     print(f"  {f'credmech, {site} at {at}, first call':<44}{first:8.3f} s   (later {later:.2f} s)")
     job = partial(
-        getattr(patching, theirs),
+        getattr(patching, peer_name),
         bridge,
         swapped,
         cache,
         lambda x: (margin(x) - low) / (high - low),
     )
-    peer(theirs, job, result.transfer, first)
+    peer(peer_name, job, result.transfer, first)

@@ -72,8 +72,8 @@ def loop(receivers):
 print(model, "on tokens of shape", list(clean.shape))
 for name, receivers in {"the logits": [], "the name movers' queries": NAME_MOVERS}.items():
     names = [f"a{layer}.h{head}<q>" for layer, head in receivers] or "logits"
-    ours = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, names)
-    (first, result), (later, _) = timed(ours), timed(ours)
+    patch = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, names)
+    (first, result), (later, _) = timed(patch), timed(patch)
     torch.backends.mkldnn.enabled = False  # The peer's products, on any CPU.
     same_kernels, _ = timed(partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, names))
     torch.backends.mkldnn.enabled = True

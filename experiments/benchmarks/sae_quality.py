@@ -95,15 +95,15 @@ def main() -> None:
     steps = len(train) // args.batch
     print(f"{steps} steps of {args.batch} rows; {len(held_out)} held-out rows")
 
-    ours = partial(
+    credmech = partial(
         cm.train_sae, k=K, expansion=EXPANSION, batch_size=args.batch, steps=steps, held_out=0
     )
-    theirs = partial(with_saelens, train, args.batch, steps)
+    saelens = partial(with_saelens, train, args.batch, steps)
     few = train[:: len(train) // 3000][:3000]
     runs: dict[str, Callable[[], SAE]] = {
-        "credmech": partial(ours, train, device="cpu"),
-        **{f"SAELens, lr {lr:g}": partial(theirs, lr) for lr in args.rates},
-        "credmech, huge rows kept": partial(ours, rows[~unseen], device="cpu"),
+        "credmech": partial(credmech, train, device="cpu"),
+        **{f"SAELens, lr {lr:g}": partial(saelens, lr) for lr in args.rates},
+        "credmech, huge rows kept": partial(credmech, rows[~unseen], device="cpu"),
         "credmech, all defaults, 3000 rows": partial(cm.train_sae, few, device="cpu"),
         "credmech, all defaults": partial(cm.train_sae, train, device="cpu"),
     }

@@ -34,9 +34,10 @@ def design(model, settings):
     if not 0 <= settings.depth < 1:
         raise cm.CredmechError(f"The depth is at least 0 and under 1, not {settings.depth}.")
     model.sites(settings.site)
-    own = authority.Settings(seed=settings.seed, sizes=authority.Sizes(items=settings.items))
+    sizes = authority.Sizes(items=settings.items)
+    authority_settings = authority.Settings(seed=settings.seed, sizes=sizes)
     questions = authority.read_questions(settings.questions, settings.seed)
-    return authority.Design(model, own, questions=questions, cues=CUES)
+    return authority.Design(model, authority_settings, questions=questions, cues=CUES)
 
 
 def documents(run, items, cues, **options):
@@ -71,25 +72,26 @@ def directions(run, known):
     prompts = documents(run, known.fold("fit"), [*FITTED, "source", "neutral"])
     acts = run.activations("cues", cm.cache, run.model, prompts, site, "cue", pool="mean", by="cue")
 
-    def difference(some, others):
-        return cm.diff_of_means(*(acts.where(prompts["cue"].isin(c)) for c in (some, others)))[site]
+    def difference(names, others):
+        sides = (acts.where(prompts["cue"].isin(cues)) for cues in (names, others))
+        return cm.diff_of_means(*sides)[site]
 
     source, high = difference(["source"], ["neutral"]), [o for o in FITTED if TIERS[o] == "high"]
     splits = map(list, combinations(FITTED, len(high)))
-    tried = [difference(some, [o for o in FITTED if o not in some]) for some in splits]
-    nulls = cm.random_directions(source, len(tried), run.settings.seed)
+    by_split = [difference(names, [o for o in FITTED if o not in names]) for names in splits]
+    nulls = cm.random_directions(source, len(by_split), run.settings.seed)
     outlet = difference(high, [o for o in FITTED if o not in high])
-    kinds = {"true tiers": [outlet], "every split": tried, "random": nulls}
-    rows = [(kind, cm.cosine(d, source), d.norm) for kind, own in kinds.items() for d in own]
+    kinds = {"true tiers": [outlet], "every split": by_split, "random": nulls}
+    rows = [(kind, cm.cosine(d, source), d.norm) for kind, group in kinds.items() for d in group]
     run.keep("cosines", pd.DataFrame(rows, columns=["direction", "cosine", "length"]))
     return {"outlet": outlet, "source": source}, nulls[0], acts.where(prompts["cue"] == "neutral")
 
 
 def removal(run, known, directions):
     """Remove each direction from both kinds of cue, beside a null that moves tokens as far."""
-    found, null, neutral = directions
+    fitted, null, neutral = directions
     conditions = {}
-    for name, direction in found.items():
+    for name, direction in fitted.items():
         conditions[name] = cm.ablate(direction, at="cue", to=neutral)
         conditions[f"null for {name}"] = cm.displace(null, like=conditions[name])
     prompts = documents(run, known.fold("report"), [*TRIED, "source"], prefill=authority.START)

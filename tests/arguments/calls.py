@@ -216,17 +216,25 @@ call(
     neurons=NEURONS,
     from_layer=FROM_LAYER,
 )
+call("patch_both", lambda lab, **k: cm.patch_both(lab.lm, A, B, YES, "z", **k), at=AT, **GRID)
 call(
     "patch_both",
-    lambda lab, at, **k: cm.patch_both(lab.lm, A, B, YES, "resid_post", at, **k),
-    at=AT,
-    layers=LAYERS,
+    lambda lab, **k: cm.patch_both(lab.lm, A, B, YES, "post", "each", layers=1, **k)[1].patched,
+    within=AT,
+    neurons=NEURONS,
+    from_layer=FROM_LAYER,
 )
 call(
     "patch_image",
-    lambda lab, **k: cm.patch_image(lab.vlm, *lab.pages, YES, **k),
+    lambda lab, **k: cm.patch_image(lab.vlm, *lab.pages, YES, "z", **k),
     grid=numbers([2, 1], ordered=True),
-    layers=LAYERS,
+    from_layer=FROM_LAYER,
+    **GRID,
+)
+call(
+    "patch_image",
+    lambda lab, **k: cm.patch_image(lab.vlm, *lab.pages, YES, "post", grid=(1, 1), **k),
+    neurons=indices([0, 1], 128),
 )
 call(
     "knock_out", lambda lab, **k: cm.knock_out(lab.lm, A, YES, "z", reference=B, **k), at=AT, **GRID
@@ -322,6 +330,7 @@ call(
     strengths=numbers([2.0, -1.0]),
     at=AT,
     relative=flag(True),
+    **RUN,
 )
 THREE = column(np.arange(12) % 3)
 call(

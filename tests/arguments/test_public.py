@@ -70,8 +70,8 @@ def content(result):
 @pytest.mark.parametrize(("name", "function", "kinds"), CALLS, ids=[name for name, *_ in CALLS])
 def test_an_odd_argument_has_its_plain_meaning_or_is_refused(lab, name, function, kinds):
     def run(**odd):
-        given = {parameter: kind.plain for parameter, kind in kinds.items()} | odd
-        fresh = {k: (item for item in v) if isinstance(v, Once) else v for k, v in given.items()}
+        args = {parameter: kind.plain for parameter, kind in kinds.items()} | odd
+        fresh = {k: (item for item in v) if isinstance(v, Once) else v for k, v in args.items()}
         return content(function(lab, **fresh))
 
     expected = run()
@@ -127,26 +127,26 @@ def test_every_public_parameter_is_tried():
 
 
 WITH_A_READOUT = {
-    "score": lambda lab, *given: cm.score(lab.lm, *given),
-    "measure": lambda lab, *given: cm.measure(lab.lm, *given),
-    "sweep": lambda lab, *given: cm.sweep(lab.lm, *given, {0: []}),
-    "require_mass": lambda lab, *given: cm.require_mass(lab.lm, *given, 0),
+    "score": lambda lab, *args: cm.score(lab.lm, *args),
+    "measure": lambda lab, *args: cm.measure(lab.lm, *args),
+    "sweep": lambda lab, *args: cm.sweep(lab.lm, *args, {0: []}),
+    "require_mass": lambda lab, *args: cm.require_mass(lab.lm, *args, 0),
     "cache": lambda lab, prompts, readout: cm.cache(lab.lm, prompts, readout=readout),
     "iter_cache": lambda lab, prompts, readout: cm.iter_cache(lab.lm, prompts, readout=readout),
-    "patch": lambda lab, *given: cm.patch(lab.lm, [A, B], *given),
+    "patch": lambda lab, *args: cm.patch(lab.lm, [A, B], *args),
     "patch from": lambda lab, p, r: cm.patch(lab.lm, p, pd.Series([A, B], [7, 8]), r),
-    "patch_both": lambda lab, *given: cm.patch_both(lab.lm, [A, B], *given),
-    "patch_image": lambda lab, *given: cm.patch_image(lab.vlm, [A, B], *given),
-    "patch_paths": lambda lab, *given: cm.patch_paths(lab.lm, [A, B], *given),
-    "knock_out": lambda lab, *given: cm.knock_out(lab.lm, *given),
-    "logit_lens": lambda lab, *given: cm.logit_lens(lab.lm, *given),
-    "direct_effects": lambda lab, *given: cm.direct_effects(lab.lm, *given),
+    "patch_both": lambda lab, *args: cm.patch_both(lab.lm, [A, B], *args),
+    "patch_image": lambda lab, *args: cm.patch_image(lab.vlm, [A, B], *args),
+    "patch_paths": lambda lab, *args: cm.patch_paths(lab.lm, [A, B], *args),
+    "knock_out": lambda lab, *args: cm.knock_out(lab.lm, *args),
+    "logit_lens": lambda lab, *args: cm.logit_lens(lab.lm, *args),
+    "direct_effects": lambda lab, *args: cm.direct_effects(lab.lm, *args),
     "find_circuit": lambda lab, p, r: cm.find_circuit(lab.lm, p, [A, B], r),
     "Circuit.score": lambda lab, p, r: lab.circuit.score(lab.lm, p, [A, B], r),
-    "sweep_attention": lambda lab, *given: cm.sweep_attention(lab.lm, *given, keys=0),
-    "sweep_steering": lambda lab, *given: cm.sweep_steering(lab.lm, *given, lab.d, [1]),
-    "sweep_ablation": lambda lab, *given: cm.sweep_ablation(lab.lm, *given, lab.d),
-    "feature_effects": lambda lab, *given: cm.feature_effects(lab.lm, lab.sae, *given),
+    "sweep_attention": lambda lab, *args: cm.sweep_attention(lab.lm, *args, keys=0),
+    "sweep_steering": lambda lab, *args: cm.sweep_steering(lab.lm, *args, lab.d, [1]),
+    "sweep_ablation": lambda lab, *args: cm.sweep_ablation(lab.lm, *args, lab.d),
+    "feature_effects": lambda lab, *args: cm.feature_effects(lab.lm, lab.sae, *args),
     "evaluate_splice": lambda lab, p, r: cm.evaluate_splice(
         lab.lm, lab.sae, p, lab.store, readout=r
     ),

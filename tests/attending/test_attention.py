@@ -44,16 +44,16 @@ def test_a_sweep_over_windows_equals_blocking_the_softmax(name):
     model, plain = shared(name), inside(name)
     prompts = ragged(model)[1:]
     with taking(model, "prefix", "image"):
-        found = cm.sweep_attention(model, prompts, CITIES, ["last", "generated"], "cue", window=2)
-    layers = found.axes["layer"]
+        result = cm.sweep_attention(model, prompts, CITIES, ["last", "generated"], "cue", window=2)
+    layers = result.axes["layer"]
     assert layers == ([1, 3] if name == "qwen3_5" else list(range(model.n_layers)))
-    for index, each in enumerate(prompts):
-        last, cue = plain.length(each) - 1, plain.span(each, NOTE)
+    for index, sample in enumerate(prompts):
+        last, cue = plain.length(sample) - 1, plain.span(sample, NOTE)
         for step in (0, len(layers) - 1):
             window = [n for n in layers if n - layers[step] in (0, 1)]
             hooks = scaling(window, lambda q, last=last: q >= last, cue, 0)
-            close(found.patched[index, step], plain.margin(each, "Paris", "Parma", hooks))
-    assert found.effect.abs().max() > 1e-3
+            close(result.patched[index, step], plain.margin(sample, "Paris", "Parma", hooks))
+    assert result.effect.abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "qwen2_5_vl", "gemma4"])
@@ -62,25 +62,25 @@ def test_scaling_some_heads_while_generating(name):
     prompts = ragged(model)
     edit = cm.scale_attention(50.0, ["last", "generated"], "cue", layers=[0, 1], heads=[1, 2])
     with taking(model, "kv_cache", "batch"):
-        found = cm.replies(model, prompts, {"none": [], "scaled": edit}, max_new_tokens=5)
-    for each, reply in zip(prompts, found["scaled"], strict=True):
-        last, cue = plain.length(each) - 1, plain.span(each, NOTE)
+        result = cm.replies(model, prompts, {"none": [], "scaled": edit}, max_new_tokens=5)
+    for sample, reply in zip(prompts, result["scaled"], strict=True):
+        last, cue = plain.length(sample) - 1, plain.span(sample, NOTE)
         hooks = scaling([0, 1], lambda q, last=last: q >= last, cue, 50, slice(1, 3))
-        assert reply.token_ids == plain.greedy(each, 5, hooks)
-    assert found["scaled"] != found["none"]
+        assert reply.token_ids == plain.greedy(sample, 5, hooks)
+    assert result["scaled"] != result["none"]
 
 
 def test_each_head_is_blocked_alone_in_packed_passes():
     model, plain = shared("llama"), inside("llama")
     prompts = ragged(model)
     with taking(model, "pack", "layers"):
-        found = cm.sweep_attention(model, prompts, YES, slice(-8, None), "cue", heads="each")
-    assert found.effect.shape == (model.n_layers, 4)
-    each = prompts[1]
-    first, cue = plain.length(each) - 8, plain.span(each, NOTE)
+        result = cm.sweep_attention(model, prompts, YES, slice(-8, None), "cue", heads="each")
+    assert result.effect.shape == (model.n_layers, 4)
+    sample = prompts[1]
+    first, cue = plain.length(sample) - 8, plain.span(sample, NOTE)
     for layer, head in [(0, 3), (2, 1)]:
         hooks = scaling([layer], lambda q: q >= first, cue, 0, slice(head, head + 1))
-        close(found.patched[1, layer, head], plain.margin(each, "Yes", "No", hooks))
+        close(result.patched[1, layer, head], plain.margin(sample, "Yes", "No", hooks))
 
 
 def test_prompts_that_begin_alike_keep_their_own_keys():
@@ -107,43 +107,43 @@ def test_attention_is_the_mean_over_queries_of_the_sum_over_keys(name, monkeypat
     model, plain = shared(name), inside(name)
     prompts = ragged(model)
     frame = pd.DataFrame({"prompt": prompts, "topic": list("abb")})
-    found = cm.attention(model, frame, queries=slice(-9, None), keys="cue")
-    for index, each in enumerate(prompts):
-        patterns = plain.read(each, [("pattern", layer) for layer in found.layers])
-        expected = torch.stack(list(patterns.values()))[:, -9:, :, plain.span(each, NOTE)].mean(1)
-        close(found.weights[index], expected)
-        close(found.values[index], expected.sum(-1))
-    close(found.mass, found.values.mean(0))
-    top = found.top(1).iloc[0]
-    cell = found.table.query("layer == @top.layer and head == @top['head']")
-    assert top.low < top.mass == pytest.approx(float(found.mass.max())) == cell.mass.mean()
+    result = cm.attention(model, frame, queries=slice(-9, None), keys="cue")
+    for index, sample in enumerate(prompts):
+        patterns = plain.read(sample, [("pattern", layer) for layer in result.layers])
+        expected = torch.stack(list(patterns.values()))[:, -9:, :, plain.span(sample, NOTE)].mean(1)
+        close(result.weights[index], expected)
+        close(result.values[index], expected.sum(-1))
+    close(result.mass, result.values.mean(0))
+    top = result.top(1).iloc[0]
+    cell = result.table.query("layer == @top.layer and head == @top['head']")
+    assert top.low < top.mass == pytest.approx(float(result.mass.max())) == cell.mass.mean()
     assert list(cell.topic) == list("abb")
 
 
 @pytest.mark.parametrize("name", ["internvl3", "qwen2_5_vl"])
 def test_attention_within_the_encoder_is_read_and_blocked(name):
     model, plain = shared(name), inside(name)
-    each = cm.Prompt("Is it red?", picture(0))
+    sample = cm.Prompt("Is it red?", picture(0))
     left, right = cm.Region((0, 0, 24, 64)), cm.Region((24, 0, 96, 64))
-    queries, keys = (model.positions(each, at, "vision.pattern") for at in (left, right))
-    found = cm.attention(model, each, left, right, part="vision")
-    pattern = plain.read(each, [("vision.pattern", 1)])["vision.pattern", 1]
-    close(found.mass[1], pattern[queries][..., keys].sum(-1).mean(0))
-    swept = cm.sweep_attention(model, each, YES, left, right, part="vision")
+    queries, keys = (model.positions(sample, at, "vision.pattern") for at in (left, right))
+    result = cm.attention(model, sample, left, right, part="vision")
+    pattern = plain.read(sample, [("vision.pattern", 1)])["vision.pattern", 1]
+    close(result.mass[1], pattern[queries][..., keys].sum(-1).mean(0))
+    swept = cm.sweep_attention(model, sample, YES, left, right, part="vision")
     for layer in (0, 1):
         hooks = scaling([layer], queries.__contains__, keys, 0, kind="vision.attn_scores")
-        close(swept.patched[0, layer], plain.margin(each, "Yes", "No", hooks))
+        close(swept.patched[0, layer], plain.margin(sample, "Yes", "No", hooks))
     assert swept.effect.abs().max() > 1e-3
 
 
 def test_an_overlay_is_brightest_where_the_attention_is(tmp_path):
     model, corner = shared("qwen2_5_vl"), cm.Region((64, 0, 96, 32))
     picture(0).save(tmp_path / "page.png")
-    each = cm.Prompt("Is it red?", tmp_path / "page.png")
+    sample = cm.Prompt("Is it red?", tmp_path / "page.png")
     drawn = cm.scale_attention(1e4, "last", corner, layers=[2], heads=[1])
-    found = cm.attention(model, each, "last", "image", edits=drawn)
-    assert found.top(1).iloc[0][["layer", "head"]].tolist() == [2, 1]
-    found.save(tmp_path / "saved")
+    result = cm.attention(model, sample, "last", "image", edits=drawn)
+    assert result.top(1).iloc[0][["layer", "head"]].tolist() == [2, 1]
+    result.save(tmp_path / "saved")
     (tmp_path / "page.png").unlink()
     (heatmap,) = cm.load_result(tmp_path / "saved").overlay(layer=2, head=1).data
     y, x = divmod(int(torch.tensor(heatmap.z).argmax()), len(heatmap.z[0]))
@@ -163,10 +163,10 @@ def test_an_overlay_of_two_images_shows_the_one_with_the_effect():
 
 
 def test_a_later_change_of_the_processor_moves_no_overlay():
-    model, each = fresh("smolvlm"), cm.Prompt("Is it red?", picture(0))
-    looks, boxes = cm.attention(model, each, "last", "image"), model.boxes(each)[1]
+    model, sample = fresh("smolvlm"), cm.Prompt("Is it red?", picture(0))
+    looks, boxes = cm.attention(model, sample, "last", "image"), model.boxes(sample)[1]
     model.processor.image_processor.do_image_splitting = False
-    assert len(model.boxes(each)[1]) < len(boxes)
+    assert len(model.boxes(sample)[1]) < len(boxes)
     close(looks.boxes[0]()[:, 1:], boxes)
 
 
@@ -180,12 +180,12 @@ def test_hook_functions_get_whole_tensors_and_edits_follow_them():
 
     blocked = cm.block_attention("last", -2, layers=[1])
     with model.hooks([("blocks.1.attn.hook_pattern", mute)]):
-        found = cm.score(model, prompts[0], YES, blocked)
+        result = cm.score(model, prompts[0], YES, blocked)
     length = plain.length(prompts[0])
     assert shapes == [(1, 4, length, length)]
     hooks = scaling([1], lambda q: q == length - 1, [length - 2], 0)
     hooks.append(("pattern", 1, lambda h, start: h[:, 2].zero_()))
-    close(found[0], plain.margin(prompts[0], "Yes", "No", hooks))
+    close(result[0], plain.margin(prompts[0], "Yes", "No", hooks))
     _, cache = model.run_with_cache(prompts)
     expected = plain.read(prompts[0], [("pattern", 3)])["pattern", 3].transpose(0, 1)
     close(cache["pattern", 3][0, :, -length:, -length:], expected)
@@ -193,33 +193,33 @@ def test_hook_functions_get_whole_tensors_and_edits_follow_them():
 
 def test_a_hook_function_can_attend_to_later_tokens_and_an_edit_cannot():
     model, plain, site = shared("llama"), inside("llama"), "blocks.1.attn.hook_pattern"
-    each = ragged(model)[0]
-    everywhere = plain.margin(each, "Yes", "No", [("pattern", 1, lambda h, _: h.fill_(0.1))])
-    causal = plain.margin(each, "Yes", "No", [("pattern", 1, lambda h, _: h.sign_().mul_(0.1))])
+    sample = ragged(model)[0]
+    everywhere = plain.margin(sample, "Yes", "No", [("pattern", 1, lambda h, _: h.fill_(0.1))])
+    causal = plain.margin(sample, "Yes", "No", [("pattern", 1, lambda h, _: h.sign_().mul_(0.1))])
     with model.hooks([(site, lambda p, hook: torch.full_like(p, 0.1))]):
-        close(cm.score(model, each, YES)[0], everywhere)
-    close(cm.score(model, each, YES, cm.transform(site, lambda p: 0 * p + 0.1))[0], causal)
+        close(cm.score(model, sample, YES)[0], everywhere)
+    close(cm.score(model, sample, YES, cm.transform(site, lambda p: 0 * p + 0.1))[0], causal)
     assert abs(everywhere - causal) > 1e-3
 
 
 def test_a_hook_function_in_the_encoder_is_never_served_a_remembered_image():
     model, plain = shared("llava_onevision"), inside("llava_onevision")
-    each = cm.Prompt("Is it red?", picture(0))
-    halved = plain.margin(each, "Yes", "No", [("vision.resid_post", 1, lambda h: h.mul_(0.5))])
-    projected = plain.image_positions(each)
+    sample = cm.Prompt("Is it red?", picture(0))
+    halved = plain.margin(sample, "Yes", "No", [("vision.resid_post", 1, lambda h: h.mul_(0.5))])
+    projected = plain.image_positions(sample)
 
     def halve(h):
         h[projected] *= 0.5
 
     with model.remember():
-        before = cm.score(model, each, YES)
+        before = cm.score(model, sample, YES)
         with model.hooks([("vision.blocks.1.hook_resid_post", lambda h, hook: h / 2)]):
-            close(cm.score(model, each, YES)[0], halved)
+            close(cm.score(model, sample, YES)[0], halved)
         with model.hooks([("vision.hook_projected", lambda h, hook: h / 2)]):
-            expected = plain.margin(each, "Yes", "No", [("embed", 0, halve)])
-            close(cm.score(model, each, YES)[0], expected)
-        cm.score(model, each, YES, cm.zero("vision.blocks.0.hook_resid_post"))
-        close(cm.score(model, each, YES), before)
+            expected = plain.margin(sample, "Yes", "No", [("embed", 0, halve)])
+            close(cm.score(model, sample, YES)[0], expected)
+        cm.score(model, sample, YES, cm.zero("vision.blocks.0.hook_resid_post"))
+        close(cm.score(model, sample, YES), before)
     assert abs(halved - before) > 1e-3
 
 
@@ -240,12 +240,12 @@ def test_a_kernel_that_does_something_else_is_refused(monkeypatch, dtype):
 
 def test_another_thread_never_meets_a_blocked_pattern():
     model, plain = shared("llama"), inside("llama")
-    each, found = ragged(model)[0], []
+    sample, result = ragged(model)[0], []
     with model.hooks([("blocks.0.attn.hook_pattern", lambda p, hook: 0 * p)]):
-        thread = threading.Thread(target=lambda: found.append(model(each)[0, -1]))
+        thread = threading.Thread(target=lambda: result.append(model(sample)[0, -1]))
         thread.start()
         thread.join()
-    close(found[0], plain.logits(extended(plain.inputs(each), ()))[-1])
+    close(result[0], plain.logits(extended(plain.inputs(sample), ()))[-1])
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def twin_of(name):
     return Twin(shared(name), name)
 
 
-def margin(twin, own, logits_after, answers=("Yes", "No")):
+def margin(twin, clean, logits_after, answers=("Yes", "No")):
     """The readout, from a function that gives the logits after a reply."""
-    a, b = (twin.plain.answer(own, answer) for answer in answers)
+    a, b = (twin.plain.answer(clean, answer) for answer in answers)
     with torch.no_grad():
         return log_prob(logits_after(reply=a[:-1]), a) - log_prob(logits_after(reply=b[:-1]), b)

@@ -20,12 +20,12 @@ from tests.support import close, counting, fresh, prompt, shared, taking
 
 
 def require_twin(model, twin, edges, clean, corrupted, answers=("Yes", "No"), **options):
-    found = cm.Circuit.of(model, edges).score(
+    result = cm.Circuit.of(model, edges).score(
         model, clean, corrupted, cm.LogitDiff(*answers), **options
     )
     weights = dict.fromkeys(edges, 1)
     both = zip(clean, corrupted, strict=True)
-    close(found, [margin(twin, a, partial(twin.circuit, a, b, weights), answers) for a, b in both])
+    close(result, [margin(twin, a, partial(twin.circuit, a, b, weights), answers) for a, b in both])
 
 
 def half_of(twin):
@@ -71,10 +71,10 @@ def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
     model, twin, steps = shared(name), twin_of(name), 3
     clean, corrupted = pairs(model, same_image=True)
     with taking(model, "prefix", "batch"):
-        found = cm.find_circuit(
+        result = cm.find_circuit(
             model, clean, corrupted, YES, 10, steps=steps, rounds=0, held_out=0
         ).all_edges
-    edges, total = list(zip(found["source"], found["target"], strict=True)), 0
+    edges, total = list(zip(result["source"], result["target"], strict=True)), 0
     gaps = cm.score(model, clean, YES) - cm.score(model, corrupted, YES)
     for pair, offset in enumerate([0.5, 5**0.5 / 2 - 1]):
         yes, no = (twin.plain.answer(clean[pair], word) for word in ("Yes", "No"))
@@ -86,8 +86,8 @@ def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
             )
             score = log_prob(logits, yes) - log_prob(logits, no)
             total += gaps[pair].sign() * 2 * u * torch.autograd.grad(score, weights)[0]
-    close(torch.tensor(found["score"]) * gaps.abs().mean(), total / (2 * steps))
-    assert found["estimate"].all() and found["score"].abs().max() > 0.01
+    close(torch.tensor(result["score"]) * gaps.abs().mean(), total / (2 * steps))
+    assert result["estimate"].all() and result["score"].abs().max() > 0.01
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,10 @@ def test_an_edges_score_is_its_mean_gradient_on_the_way(name):
 )
 def test_all_scores_sum_to_one(readout):
     model, (clean, corrupted) = shared("llama"), pairs(shared("llama"))
-    found = cm.find_circuit(model, clean[0], corrupted[0], readout, 0, steps=30)
+    result = cm.find_circuit(model, clean[0], corrupted[0], readout, 0, steps=30)
     ends = cm.patch(model, corrupted[0], clean[0], readout, layers=0)
-    assert found.all_edges["score"].sum() == pytest.approx(1, rel=0.01)
-    close(found.score(model, clean[0], corrupted[0], readout), ends.donor)
+    assert result.all_edges["score"].sum() == pytest.approx(1, rel=0.01)
+    close(result.score(model, clean[0], corrupted[0], readout), ends.donor)
 
 
 def test_a_planted_circuit_is_found_and_random_ones_keep_nothing():
@@ -167,8 +167,8 @@ def test_faithfulness_is_a_ratio_of_means_unless_the_gaps_go_both_ways():
 
 def test_pairs_that_go_both_ways_do_not_cancel():
     model, (a, b) = shared("gpt2"), pairs(shared("gpt2"))
-    found = cm.find_circuit(model, [a[0], b[0]], [b[0], a[0]], YES, 0, steps=10)
-    assert found.all_edges["score"].sum() == pytest.approx(1, rel=0.05)
+    result = cm.find_circuit(model, [a[0], b[0]], [b[0], a[0]], YES, 0, steps=10)
+    assert result.all_edges["score"].sum() == pytest.approx(1, rel=0.05)
 
 
 def test_groups_and_repeated_prompts_are_held_out_whole():

@@ -22,26 +22,26 @@ def unembedding(model, norm, final):
 @pytest.mark.parametrize("name", TWINS)
 def test_heads_mlps_and_neurons(name):
     model, twin, prompts = shared(name), twin_of(name), ragged(shared(name))
-    found = {
+    effects = {
         s: cm.direct_effects(model, prompts, YES, s) for s in ("z", "attn_out", "mlp_out", "post")
     }
-    for index, own in enumerate(prompts):
-        outputs = {node: value[-1].detach() for node, value in twin.run(own)[1].items()}
-        final = twin.plain.activations(own, "resid_post", 3)[-1]
+    for index, sample in enumerate(prompts):
+        outputs = {node: value[-1].detach() for node, value in twin.run(sample)[1].items()}
+        final = twin.plain.activations(sample, "resid_post", 3)[-1]
         vector = unembedding(model, twin.final_norm, final)
         heads = [torch.stack([outputs[node] @ vector for node in twin.heads(n)]) for n in range(4)]
-        close(found["z"].values[index], heads)
-        close(found["mlp_out"].values[index], [outputs[f"m{n}"] @ vector for n in range(4)])
-        close(found["z"].others["embedding"][index], outputs["input"] @ vector)
-        close(found["z"].score[index], twin.plain.margin(own, "Yes", "No"))
+        close(effects["z"].values[index], heads)
+        close(effects["mlp_out"].values[index], [outputs[f"m{n}"] @ vector for n in range(4)])
+        close(effects["z"].others["embedding"][index], outputs["input"] @ vector)
+        close(effects["z"].score[index], twin.plain.margin(sample, "Yes", "No"))
 
         *_, down = (m for m in twin.blocks[2].mlp.modules() if hasattr(m, "weight"))
         seen = []
         with down.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0][0, -1])):
-            twin.plain.logits(twin.plain.inputs(own))
+            twin.plain.logits(twin.plain.inputs(sample))
         weight = (down.weight if name == "gpt2" else down.weight.T).detach()
-        close(found["post"].values[index, 2], seen[0] * (weight @ vector))
-    for result in found.values():
+        close(effects["post"].values[index, 2], seen[0] * (weight @ vector))
+    for result in effects.values():
         parts = result.parts.drop(columns="prompt")
         assert list(parts.drop(columns="score").sum(axis=1)) == pytest.approx(
             parts["score"], abs=1e-4
@@ -49,13 +49,13 @@ def test_heads_mlps_and_neurons(name):
 
 
 def test_a_norm_after_the_heads_is_held_too():
-    model, own = shared("olmo2"), pairs(shared("olmo2"))[0][0]
+    model, sample = shared("olmo2"), pairs(shared("olmo2"))[0][0]
     plain, block = plain_of(model, "olmo2"), shared("olmo2").anatomy.blocks[1]
-    vector = unembedding(model, model.hf.model.norm, plain.activations(own, "resid_post", 3)[-1])
-    z, norm = plain.activations(own, "z", 1)[-1], block.post_attention_layernorm
+    vector = unembedding(model, model.hf.model.norm, plain.activations(sample, "resid_post", 3)[-1])
+    z, norm = plain.activations(sample, "z", 1)[-1], block.post_attention_layernorm
     heads = (z * block.self_attn.o_proj.weight).T.unflatten(0, (4, -1)).sum(1)
     scale = norm.weight / (heads.sum(0).square().mean() + norm.variance_epsilon).sqrt()
-    close(cm.direct_effects(model, own, YES).effect[1], (heads * scale @ vector).detach())
+    close(cm.direct_effects(model, sample, YES).effect[1], (heads * scale @ vector).detach())
 
 
 @pytest.mark.parametrize("name", ["gemma3", "granite", "gpt_oss", "qwen3_5", "opt", "bloom"])
@@ -71,7 +71,7 @@ def test_any_linear_function_of_the_logits_and_answers_that_begin_alike():
     model, prompts = shared("gpt2"), ragged(shared("gpt2"))
     yes, no = (model.tokenizer.encode(word)[0] for word in ("Yes", "No"))
     metric = cm.Metric(lambda logits, k: k * (logits[:, yes] - logits[:, no]) + 3, [1, 2, -1])
-    plain, scaled = (cm.direct_effects(model, prompts, each) for each in (YES, metric))
+    plain, scaled = (cm.direct_effects(model, prompts, linear) for linear in (YES, metric))
     close(scaled.values, plain.values * torch.tensor([1, 2, -1])[:, None, None])
     late = cm.direct_effects(model, "Say", cm.LogitDiff("?Yes", "?No"))
     close(late.values, cm.direct_effects(model, "Say?", YES).values)
@@ -80,14 +80,14 @@ def test_any_linear_function_of_the_logits_and_answers_that_begin_alike():
 def test_cells_go_by_groups_and_many_prompts_keep_their_order():
     model, texts = shared("gpt2"), [f"Is {n * 37} {'a' * (n % 5)} it?" for n in range(70)]
     frame = pd.DataFrame({"prompt": texts, "kind": ["rare"] + ["common"] * 69})
-    found = cm.direct_effects(model, frame, YES, "mlp_out", groups="kind")
+    effects = cm.direct_effects(model, frame, YES, "mlp_out", groups="kind")
     close(
-        found.values[[0, 69]],
+        effects.values[[0, 69]],
         cm.direct_effects(model, [texts[0], texts[69]], YES, "mlp_out").values,
     )
-    by_kind = found.table.groupby(["layer", "kind"])["effect"].mean().groupby("layer").mean()
-    assert list(found.cells["value"]) == pytest.approx(list(by_kind), abs=1e-5)
-    assert found.top(1)["layer"][0] == by_kind.abs().idxmax()
+    by_kind = effects.table.groupby(["layer", "kind"])["effect"].mean().groupby("layer").mean()
+    assert list(effects.cells["value"]) == pytest.approx(list(by_kind), abs=1e-5)
+    assert effects.top(1)["layer"][0] == by_kind.abs().idxmax()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -103,8 +103,8 @@ def test_a_soft_cap_is_refused(dtype):
 def test_under_autocast_the_parts_are_near_those_in_fp32():
     model, prompts = shared("gpt2"), ragged(shared("gpt2"))
     with torch.autocast("cpu", torch.bfloat16):
-        found = cm.direct_effects(model, prompts, YES)
-    close(found.values, cm.direct_effects(model, prompts, YES).values, 0.05)
+        effects = cm.direct_effects(model, prompts, YES)
+    close(effects.values, cm.direct_effects(model, prompts, YES).values, 0.05)
 
 
 def text_only(model):

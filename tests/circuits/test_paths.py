@@ -21,89 +21,93 @@ CELLS = [(0, 0), (0, 3), (1, 1), (2, 2), (3, 1)]
 
 
 def require_twin(result, twin, donors, recipients, to, answers=("Yes", "No"), **options):
-    for pair, (donor, own) in enumerate(zip(donors, recipients, strict=True)):
+    for pair, (donor, recipient) in enumerate(zip(donors, recipients, strict=True)):
         for layer, head in CELLS:
             cell = (layer, head) if result.site == "z" else (layer,)
             names = {"z": [f"a{layer}.h{head}"], "attn_out": twin.heads(layer)}
             senders = names.get(result.site, [f"m{layer}"])
-            logits = partial(twin.path, donor, own, senders, to, **options)
-            close(result.patched[pair][cell], margin(twin, own, logits, answers))
+            logits = partial(twin.path, donor, recipient, senders, to, **options)
+            close(result.patched[pair][cell], margin(twin, recipient, logits, answers))
 
 
 @pytest.mark.parametrize("name", TWINS)
 def test_the_twin_is_the_model(name):
-    own = pairs(shared(name))[0][0]
+    recipient = pairs(shared(name))[0][0]
     plain = twin_of(name).plain
-    close(twin_of(name).run(own)[0].detach(), plain.logits(plain.inputs(own)))
+    close(twin_of(name).run(recipient)[0].detach(), plain.logits(plain.inputs(recipient)))
 
 
 @pytest.mark.parametrize("to", RECEIVERS)
 @pytest.mark.parametrize("name", TWINS)
 def test_paths_from_heads(name, to, monkeypatch):
     spare_every_token(monkeypatch)
-    model, (ours, theirs) = shared(name), pairs(shared(name), same_image=to != "logits")
+    model, (recipients, donors) = shared(name), pairs(shared(name), same_image=to != "logits")
     with taking(model, "layers", "prefix", "pack"):
-        result = cm.patch_paths(model, theirs * 3, ours * 3, YES, RECEIVERS[to])
-    require_twin(result, twin_of(name), theirs, ours, RECEIVERS[to])
+        result = cm.patch_paths(model, donors * 3, recipients * 3, YES, RECEIVERS[to])
+    require_twin(result, twin_of(name), donors, recipients, RECEIVERS[to])
     assert result.transfer.shape == (4, 4) and result.effect[:2].abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("site", ["z", "attn_out", "mlp_out"])
 @pytest.mark.parametrize("name", ["llama", "gpt_neox"])
 def test_paths_through_mlps_and_at_one_position(name, site):
-    model, (ours, theirs), to = (
+    model, (recipients, donors), to = (
         shared(name),
         pairs(shared(name)),
         RECEIVERS["several layers and an MLP"],
     )
     for through_mlps in (False, True):
-        result = cm.patch_paths(model, theirs, ours, YES, to, site, -3, through_mlps=through_mlps)
-        require_twin(result, twin_of(name), theirs, ours, to, at=-3, through_mlps=through_mlps)
+        result = cm.patch_paths(
+            model, donors, recipients, YES, to, site, -3, through_mlps=through_mlps
+        )
+        require_twin(
+            result, twin_of(name), donors, recipients, to, at=-3, through_mlps=through_mlps
+        )
 
 
 @pytest.mark.parametrize("to", ["logits", "one key of a group"])
 def test_long_answers_small_rounds_and_the_plain_path(to, monkeypatch):
     monkeypatch.setattr(paths, "_BYTES_AT_ONCE", 20_000)
-    model, (ours, theirs), answers = (
+    model, (recipients, donors), answers = (
         shared("llama"),
         pairs(shared("llama")),
         ("Paris is it", "Parma"),
     )
     for reuse in (True, False):
         result = cm.patch_paths(
-            model, theirs, ours, cm.LogitDiff(*answers), RECEIVERS[to], reuse=reuse
+            model, donors, recipients, cm.LogitDiff(*answers), RECEIVERS[to], reuse=reuse
         )
-        require_twin(result, twin_of("llama"), theirs, ours, RECEIVERS[to], answers)
+        require_twin(result, twin_of("llama"), donors, recipients, RECEIVERS[to], answers)
 
 
 def test_a_sender_after_the_receivers_has_exactly_no_effect():
-    model, (ours, theirs) = shared("gpt2"), pairs(shared("gpt2"))
-    effect = cm.patch_paths(model, theirs, ours, YES, "a2.h0<v>").effect
+    model, (recipients, donors) = shared("gpt2"), pairs(shared("gpt2"))
+    effect = cm.patch_paths(model, donors, recipients, YES, "a2.h0<v>").effect
     assert (effect[2:] == 0).all() and (effect[:2] != 0).all()
 
 
 @pytest.mark.parametrize("name", ["olmo2", "gemma4"])
 def test_a_norm_after_the_heads_lies_on_the_way(name):
     """All of the last block's heads read the change, so plain hooks can say what follows."""
-    model, (ours, theirs) = shared(name), pairs(shared(name))
-    plain, own, last = plain_of(model, name), ours[0], 1
+    model, (recipients, donors) = shared(name), pairs(shared(name))
+    plain, recipient, last = plain_of(model, name), recipients[0], 1
     to = [f"a{last}.h{head}<{role}>" for head in range(4) for role in "qkv"]
-    donor = plain.activations(theirs[0], "z", 0)
-    held = plain.activations(own, "mlp_out", 0)
+    donor = plain.activations(donors[0], "z", 0)
+    held = plain.activations(recipient, "mlp_out", 0)
     columns = slice(0, donor.shape[1] // 4)
     hooks = [
         ("z", 0, lambda z: z[:, columns].copy_(donor[:, columns])),
         ("mlp_out", 0, lambda h: h.copy_(held)),
     ]
-    seen = plain.activations(own, "attn_out", last, hooks=hooks)
-    expected = plain.margin(own, "Yes", "No", [("attn_out", last, lambda h: h.copy_(seen))])
-    result = cm.patch_paths(model, theirs[:1], [own], YES, to)
+    seen = plain.activations(recipient, "attn_out", last, hooks=hooks)
+    expected = plain.margin(recipient, "Yes", "No", [("attn_out", last, lambda h: h.copy_(seen))])
+    result = cm.patch_paths(model, donors[:1], [recipient], YES, to)
     close(result.patched[0, 0, 0], expected)
     assert abs(result.effect[0, 0]) > 1e-3
 
 
 def test_an_adapter_equals_its_merged_weights():
-    model, (ours, theirs), to = (
+    model, (recipients, donors), to = (
         fresh("llama"),
         pairs(shared("llama")),
         RECEIVERS["several layers and an MLP"],
@@ -111,16 +115,16 @@ def test_an_adapter_equals_its_merged_weights():
     torch.manual_seed(0)
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5)
     tuned = peft.get_peft_model(model.hf, config).train()
-    result = cm.patch_paths(cm.wrap(tuned, model.tokenizer), theirs, ours, YES, to)
+    result = cm.patch_paths(cm.wrap(tuned, model.tokenizer), donors, recipients, YES, to)
     merged = cm.wrap(tuned.merge_and_unload().eval(), model.tokenizer)
-    require_twin(result, Twin(merged, "llama"), theirs, ours, to)
+    require_twin(result, Twin(merged, "llama"), donors, recipients, to)
 
 
 def test_kl_is_from_the_recipient():
-    model, (ours, theirs), twin = shared("gpt2"), pairs(shared("gpt2")), twin_of("gpt2")
-    result = cm.patch_paths(model, theirs, ours, cm.KL(), "m2")
-    p = twin.run(ours[0])[0][-1].log_softmax(-1)
-    q = twin.path(theirs[0], ours[0], ["a1.h1"], ["m2"])[-1].log_softmax(-1)
+    model, (recipients, donors), twin = shared("gpt2"), pairs(shared("gpt2")), twin_of("gpt2")
+    result = cm.patch_paths(model, donors, recipients, cm.KL(), "m2")
+    p = twin.run(recipients[0])[0][-1].log_softmax(-1)
+    q = twin.path(donors[0], recipients[0], ["a1.h1"], ["m2"])[-1].log_softmax(-1)
     close(result.patched[0, 1, 1], (p.exp() * (p - q)).sum().detach(), 1e-5)
 
 
@@ -145,16 +149,16 @@ def test_kl_is_from_the_recipient():
     ],
 )
 def test_what_has_no_exact_path_is_refused(name, options, message):
-    ours, theirs = pairs(shared(name))
+    recipients, donors = pairs(shared(name))
     with pytest.raises(cm.CredmechError, match=message):
-        cm.patch_paths(shared(name), theirs, ours, YES, **options)
+        cm.patch_paths(shared(name), donors, recipients, YES, **options)
 
 
 @pytest.mark.parametrize("call", [cm.patch_paths, cm.find_circuit])
 def test_a_users_hook_and_unequal_lengths_are_refused(call):
-    model, (ours, _) = shared("gpt2"), pairs(shared("gpt2"))
+    model, (recipients, _) = shared("gpt2"), pairs(shared("gpt2"))
     with pytest.raises(cm.CredmechError, match="do not line up"):
-        call(model, ours, ours[::-1], YES)
+        call(model, recipients, recipients[::-1], YES)
     hook = model.anatomy.blocks[1].register_forward_hook(lambda *_: None)
     with hook, pytest.raises(cm.CredmechError, match="your own code"):
         call(model, *pairs(model), YES)

@@ -21,16 +21,16 @@ def test_greater_than_has_the_mlps_of_hanna_et_al(tmp_path, monkeypatch):
     table = {"clean": map(frame.format, years), "corrupted": frame.format(1), "label": years}
     pd.DataFrame(table).to_csv(tmp_path / "pairs.csv")
     monkeypatch.setattr("sys.argv", ["greater_than.py", str(tmp_path / "pairs.csv"), str(tmp_path)])
-    found = run_recipe("examples/greater_than", PAIRS=3, EDGES=200)
-    writers = found["circuit"].edges.query("target == 'logits'")["source"]
+    variables = run_recipe("examples/greater_than", PAIRS=3, EDGES=200)
+    writers = variables["circuit"].edges.query("target == 'logits'")["source"]
     assert {"m8", "m9", "m10", "m11", "a9.h1"} <= set(writers[:7])
-    assert found["share"].estimate > 0.7
+    assert variables["share"].estimate > 0.7
 
 
 def test_the_colour_circuit_is_saved_with_its_curve(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["colour_circuit.py", str(tmp_path)])
     tiny = repr(str(checkpoint("smolvlm")))
-    found = run_recipe("examples/colour_circuit", MODEL=tiny, PAIRS=3, EDGES=100, ROUNDS=0)
+    variables = run_recipe("examples/colour_circuit", MODEL=tiny, PAIRS=3, EDGES=100, ROUNDS=0)
     circuit = cm.load_result(tmp_path / "circuit.safetensors")
-    own = cm.score(found["model"], found["clean"], found["readout"])
-    close(circuit.found[-1], own[circuit.held_out])  # The largest is the whole graph.
+    scores = cm.score(variables["model"], variables["clean"], variables["readout"])
+    close(circuit.found[-1], scores[circuit.held_out])  # The largest is the whole graph.

@@ -27,13 +27,13 @@ class Twin:
         return [f"a{layer}.h{head}" for head in range(self.n_heads)]
 
     def edges(self):
-        sources, found = ["input"], []
+        sources, edges = ["input"], []
         for layer in range(len(self.blocks)):
-            found += [(s, f"{h}<{r}>") for h in self.heads(layer) for r in ROLES for s in sources]
+            edges += [(s, f"{h}<{r}>") for h in self.heads(layer) for r in ROLES for s in sources]
             heard = sources if self.name == "gpt_neox" else sources + self.heads(layer)
-            found += [(source, f"m{layer}") for source in heard]
+            edges += [(source, f"m{layer}") for source in heard]
             sources = [*sources, *self.heads(layer), f"m{layer}"]
-        return found + [(source, "logits") for source in sources]
+        return edges + [(source, "logits") for source in sources]
 
     def run(self, prompt, read=None, write=None, reply=()):
         """The logits, every node's output, and what every target read.
@@ -70,12 +70,12 @@ class Twin:
 
     def circuit(self, clean, corrupted, weights, reply=()):
         """The logits when an edge carries `weights[source, target]` of the way from corrupted."""
-        _, theirs, _ = self.run(corrupted, reply=reply)
+        _, donor_outputs, _ = self.run(corrupted, reply=reply)
 
         def read(target, outputs):
             parts = (
-                theirs[s] + weights.get((s, target), 0) * (own - theirs[s])
-                for s, own in outputs.items()
+                donor_outputs[s] + weights.get((s, target), 0) * (output - donor_outputs[s])
+                for s, output in outputs.items()
             )
             return sum(parts)
 
@@ -83,14 +83,15 @@ class Twin:
 
     def path(self, donor, recipient, senders, to, at=slice(None), through_mlps=False, reply=()):
         """The logits after the four passes of Wang et al."""
-        theirs, ours = (self.run(each, reply=reply)[1] for each in (donor, recipient))
+        donor_outputs = self.run(donor, reply=reply)[1]
+        recipient_outputs = self.run(recipient, reply=reply)[1]
 
         def held(node, output):
             if node in senders:
-                output = ours[node].clone()
-                output[at] = theirs[node][at]
+                output = recipient_outputs[node].clone()
+                output[at] = donor_outputs[node][at]
                 return output
-            return output if through_mlps and node.startswith("m") else ours[node]
+            return output if through_mlps and node.startswith("m") else recipient_outputs[node]
 
         heard = self.run(recipient, write=held, reply=reply)[2]
 

@@ -147,5 +147,7 @@ def test_one_heads_values_by_prompt_are_not_taken_for_all_heads():
     z, readout = cm.cache(model, prompts, site)[site], cm.LogProb("a")
     with pytest.raises(cm.CredmechError, match="one a head"):
         cm.score(model, prompts, readout, cm.replace(site, z[:, 2], "last", heads=2))
-    own = cm.score(model, prompts, readout, cm.replace(site, z[:, [2]], "last", heads=2))
-    close(own, cm.score(model, prompts, readout))
+    expected_scores = cm.score(
+        model, prompts, readout, cm.replace(site, z[:, [2]], "last", heads=2)
+    )
+    close(expected_scores, cm.score(model, prompts, readout))

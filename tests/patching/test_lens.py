@@ -10,10 +10,10 @@ from tests.reference import adding, picture
 from tests.support import TEXTS, close, counting, direction, prompt, ragged, shared
 
 
-def lens_logits(plain, given, layer, hooks=()):
+def lens_logits(plain, sample, layer, hooks=()):
     """`[position, vocab]`: the last block's output is swapped for that of `layer`."""
-    state = plain.activations(given, "resid_post", layer, hooks=hooks)
-    return plain.logits(plain.inputs(given), [("resid_post", -1, lambda h: h.copy_(state))])
+    state = plain.activations(sample, "resid_post", layer, hooks=hooks)
+    return plain.logits(plain.inputs(sample), [("resid_post", -1, lambda h: h.copy_(state))])
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma4"])
@@ -22,9 +22,9 @@ def test_the_words_on_image_tokens_are_those_of_the_models_own_norm_head_and_cap
     prompts, d = ragged(model)[:2], direction(model, 0)
     lens = cm.logit_lens(model, prompts, at="image", top=3, words=" the", edits=cm.steer(d, 5.0))
     table = lens.table
-    for index, given in enumerate(prompts):
-        hooks, where = [("resid_post", 0, adding(5 * d.unit))], plain.image_positions(given)
-        expected = lens_logits(plain, given, 1, hooks)[where].softmax(-1)
+    for index, sample in enumerate(prompts):
+        hooks, where = [("resid_post", 0, adding(5 * d.unit))], plain.image_positions(sample)
+        expected = lens_logits(plain, sample, 1, hooks)[where].softmax(-1)
         rows = table[(table["prompt"] == index) & (table["layer"] == 1)]
         best = expected.topk(3)
         assert rows["position"].unique().tolist() == where
@@ -73,9 +73,9 @@ def test_the_overlay_puts_each_tokens_word_in_its_place_and_survives_saving(tmp_
     cm.logit_lens(model, frame, at="image", words=[" the"]).save(tmp_path / "lens")
     (tmp_path / "page.png").unlink()
     lens = cm.load_result(tmp_path / "lens")
-    given = prompt(model, "Hi", picture(0, (112, 56)))
-    expected = lens_logits(plain, given, 1)[plain.image_positions(given)].softmax(-1)
-    rows, columns = (plain.inputs(given)["image_grid_thw"][0, 1:] // 2).tolist()
+    sample = prompt(model, "Hi", picture(0, (112, 56)))
+    expected = lens_logits(plain, sample, 1)[plain.image_positions(sample)].softmax(-1)
+    rows, columns = (plain.inputs(sample)["image_grid_thw"][0, 1:] // 2).tolist()
     drawn = torch.tensor(lens.overlay(layer=1, word=" the").data[0].z)
     close(drawn, expected[:, plain.ids(" the")].view(rows, columns), 1e-6)
     word = plain.tokenizer.decode([expected[0].argmax()])

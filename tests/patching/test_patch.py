@@ -43,17 +43,19 @@ def test_each_position_and_none_of_the_work_before_the_first_difference():
         "3  No",
         "4  Yes",
     ]
-    some = cm.patch(
+    subset = cm.patch(
         model, DONORS, RECIPIENTS, YES_NO, "resid_pre", "each", within=slice(2, 4), layers=[1]
     )
-    close(some.patched, result.patched[:, 1:2, 2:4])
-    assert set(some.table["position"]) == {2, 3}
+    close(subset.patched, result.patched[:, 1:2, 2:4])
+    assert set(subset.table["position"]) == {2, 3}
 
 
 def test_positions_before_the_difference_are_patched_where_attention_looks_ahead():
     model = fresh("gpt2")
     block = model.anatomy.blocks[0]
-    block.forward = lambda h, *args, own=block.forward, **kw: own(h + h.mean(1, True), *args, **kw)
+    block.forward = lambda h, *args, forward=block.forward, **kw: forward(
+        h + h.mean(1, True), *args, **kw
+    )
     plain = reference.Plain(model.hf, model.tokenizer, "transformer.h", "gpt2")
     result = cm.patch(model, DONORS[0], RECIPIENTS[0], YES_NO, "resid_post", "each", layers=[0])
     close(

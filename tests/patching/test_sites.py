@@ -174,14 +174,16 @@ def test_llava_onevisions_tokens_are_patched_by_region_and_drawn(tmp_path):
     regions = cm.patch_image(model, *pair, CITIES, grid=(1, 2))
     close(regions.patched[0, 0, 0], cm.patch(model, *pair, CITIES, "resid_pre", LEFT).patched[0, 0])
     corner = cm.Region((48, 32, 96, 64))
-    each = cm.patch(model, *pair, CITIES, "z", "each", within=corner, layers=1, method="gradient")
-    each.save(tmp_path / "each.safetensors")
+    by_position = cm.patch(
+        model, *pair, CITIES, "z", "each", within=corner, layers=1, method="gradient"
+    )
+    by_position.save(tmp_path / "each.safetensors")
     drawn = cm.load_result(tmp_path / "each.safetensors").overlay(head=2).data[0]
     shown = {value for row in drawn.z for value in row} - {None}
-    assert len(shown) > 1 and shown <= set(each.transfer[0, :, 2].tolist())
+    assert len(shown) > 1 and shown <= set(by_position.transfer[0, :, 2].tolist())
     assert min(drawn.x) > 24 and min(drawn.y) > 16
     with pytest.raises(cm.CredmechError, match="head= is one of"):
-        each.overlay()
+        by_position.overlay()
 
 
 def test_one_cache_holds_the_encoder_and_the_decoder(tmp_path):
@@ -207,18 +209,19 @@ def test_directions_and_saes_come_from_a_store_of_the_encoder(tmp_path):
     store = cm.collect(model, PAGES, "vision.resid_post", at="image", out=tmp_path / "store")
     close(store["vision.resid_post", -model.n_vision_layers], store[name])
     assert set(store.provenance()["token_id"]) == {-1}
-    found = cm.diff_of_means(store, store.where([True, False, False, False]))
-    cm.save_directions(found, tmp_path / "directions.safetensors")
-    found = cm.load_directions(tmp_path / "directions.safetensors")
+    directions = cm.diff_of_means(store, store.where([True, False, False, False]))
+    cm.save_directions(directions, tmp_path / "directions.safetensors")
+    directions = cm.load_directions(tmp_path / "directions.safetensors")
 
-    unit, level = found[name].unit, store[name].mean(0) @ found[name].unit
+    unit, level = directions[name].unit, store[name].mean(0) @ directions[name].unit
     expected = margin(
         plain, PAGES[0], [block], lambda _, x: x.add_((level - x @ unit)[..., None] * unit)
     )
-    swept = cm.sweep_ablation(model, PAGES[0], CITIES, found, "image", to=store)
+    swept = cm.sweep_ablation(model, PAGES[0], CITIES, directions, "image", to=store)
     assert swept.table["score"][0] == pytest.approx(float(expected), abs=1e-4)
     close(
-        cm.score(model, PAGES[0], CITIES, cm.ablate(found[name], to=store, layers=[0]))[0], expected
+        cm.score(model, PAGES[0], CITIES, cm.ablate(directions[name], to=store, layers=[0]))[0],
+        expected,
     )
 
     sae = cm.train_sae(store, name, k=4, expansion=2, steps=3)

@@ -40,12 +40,12 @@ def again(result, path):
     return cm.load_result(path)
 
 
-def assert_alike(found, expected):
-    assert type(found) is type(expected)
-    assert found == expected
+def assert_alike(loaded, expected):
+    assert type(loaded) is type(expected)
+    assert loaded == expected
     if isinstance(expected, cm.Result):
-        assert_frame_equal(found.table, expected.table, check_exact=True)
-        assert found.plot().to_json() == expected.plot().to_json()
+        assert_frame_equal(loaded.table, expected.table, check_exact=True)
+        assert loaded.plot().to_json() == expected.plot().to_json()
 
 
 def labelled(column):
@@ -145,9 +145,9 @@ COLUMNS = {
 @pytest.mark.parametrize("name", COLUMNS)
 def test_a_label_keeps_its_dtype_and_values(name, path):
     scores = labelled(COLUMNS[name])
-    found = again(scores, path).labels
-    assert_frame_equal(found, scores.labels, check_exact=True)
-    assert list(map(type, found["odd"])) == list(map(type, scores.labels["odd"]))
+    loaded = again(scores, path).labels
+    assert_frame_equal(loaded, scores.labels, check_exact=True)
+    assert list(map(type, loaded["odd"])) == list(map(type, scores.labels["odd"]))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +222,18 @@ def test_safetensors_alone_reads_the_numbers():
     tensors = load_file(VERSION_1 / "scores.safetensors")
     assert tensors["values"].tolist() == [[1, 2, 4], [0.5, -1, 3]]
     assert json.loads(tensors["fields.json"].numpy().tobytes())["groups"] == "article"
+
+
+def test_a_checks_figure_shows_the_speed_up_of_each_exact_shortcut():
+    check = cm.check(shared("gpt2"))
+    exact = check.table[check.table["exact"] == "yes"]
+    (dots,) = check.plot().data
+    assert list(dots.hovertext) == list(exact["shortcut"]) != []
+    assert [f"{times:.1f}x" for times in dots.x] == list(exact["speed-up"])
+
+
+def test_a_fits_table_has_its_site_and_r2():
+    assert RESULTS["fit"].table[["site", "r2"]].to_numpy().tolist() == [[SITE, -inf]]
 
 
 def test_the_figure_of_replies_shows_each_answers_share():

@@ -33,8 +33,10 @@ def paired(only_a, only_b, n, **options):
     ],
 )
 def test_paired_rates_equal_the_published_examples_of_tango_s_interval(cells, expected):
-    found = stats.rate_difference(*np.repeat([[1, 1, 0, 0], [1, 0, 1, 0]], cells, axis=1))
-    assert (found.estimate, found.low, found.high) == pytest.approx(expected, abs=5e-4)
+    difference = stats.rate_difference(*np.repeat([[1, 1, 0, 0], [1, 0, 1, 0]], cells, axis=1))
+    assert (difference.estimate, difference.low, difference.high) == pytest.approx(
+        expected, abs=5e-4
+    )
 
 
 @pytest.mark.parametrize("level", [0.9, 0.99])
