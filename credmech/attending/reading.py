@@ -104,8 +104,9 @@ def attention_sites(model: Model, kind: str, layers: Indices) -> list[Site]:
 
 def from_to(queries: At, keys: At) -> str:
     """A phrase for titles, such as "from the last token to the image"."""
+    return f"from {_describe(queries)} to {_describe(keys)}"
 
-    def describe(at: At) -> str:
-        return " and ".join(_POSITION_WORDS.get(name, name) for name in map(str, parts_of(at)))[:60]
 
-    return f"from {describe(queries)} to {describe(keys)}"
+def _describe(at: At) -> str:
+    names = [f"position {part}" if isinstance(part, int) else str(part) for part in parts_of(at)]
+    return " and ".join(_POSITION_WORDS.get(name, name) for name in names)[:60]

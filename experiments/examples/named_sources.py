@@ -34,10 +34,9 @@ def design(model, settings):
     if not 0 <= settings.depth < 1:
         raise cm.CredmechError(f"The depth is at least 0 and under 1, not {settings.depth}.")
     model.sites(settings.site)
-    sizes = authority.Sizes(items=settings.items)
-    authority_settings = authority.Settings(seed=settings.seed, sizes=sizes)
+    sampling = authority.Settings(seed=settings.seed, sizes=authority.Sizes(items=settings.items))
     questions = authority.read_questions(settings.questions, settings.seed)
-    return authority.Design(model, authority_settings, questions=questions, cues=CUES)
+    return authority.Design(model, sampling, questions=questions, cues=CUES)
 
 
 def documents(run, items, cues, **options):
@@ -72,9 +71,8 @@ def directions(run, known):
     prompts = documents(run, known.fold("fit"), [*FITTED, "source", "neutral"])
     acts = run.activations("cues", cm.cache, run.model, prompts, site, "cue", pool="mean", by="cue")
 
-    def difference(names, others):
-        sides = (acts.where(prompts["cue"].isin(cues)) for cues in (names, others))
-        return cm.diff_of_means(*sides)[site]
+    def difference(a, b):
+        return cm.diff_of_means(*(acts.where(prompts["cue"].isin(cues)) for cues in (a, b)))[site]
 
     source, high = difference(["source"], ["neutral"]), [o for o in FITTED if TIERS[o] == "high"]
     splits = map(list, combinations(FITTED, len(high)))
