@@ -18,18 +18,21 @@ A template is a file of macros. Python computes the numbers, tables and figures;
 
 `bullets()` makes an item of each paragraph, `not_run(what)` takes the reason, `gallery(pictures)`
 takes a caption, and `show(blocks)` places blocks that Python made. `table` takes the fields of a
-`Table`, and `default_format` for the columns that `formats` leaves out.
+`Table`, and `default_format` for the columns that `formats` leaves out. `verdict(tone, detail)`
+ends with a detail that several verdicts share.
 
 The filters are `num(spec)`, `signed` for "+.2f", `percent` for ".0%", and `listed` for "a, b and
-c". None writes "-0.00". Values are plain text: none can start a paragraph or a block.
+c". None writes "-0.00". `x is nan` tests for NaN. Values are plain text: none can start a
+paragraph or a block.
 """
 
+import math
 import re
 import uuid
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 from jinja2.ext import Extension
@@ -71,10 +74,13 @@ class Prose:
             _placed.reset(token)
         return [placed[text] if text in placed else Paragraph(text) for text in paragraphs]
 
+    def verdicts(self, macro: str, *args: Any, **kwargs: Any) -> list[Verdict]:
+        """The blocks of a macro that gives only verdicts."""
+        return cast(list[Verdict], self.blocks(macro, *args, **kwargs))
+
     def verdict(self, macro: str, *args: Any, **kwargs: Any) -> Verdict:
         """The verdict of a macro that gives exactly one."""
-        (verdict,) = self.blocks(macro, *args, **kwargs)
-        assert isinstance(verdict, Verdict)
+        (verdict,) = self.verdicts(macro, *args, **kwargs)
         return verdict
 
     def text(self, macro: str, *args: Any, **kwargs: Any) -> str:
@@ -113,9 +119,9 @@ def _heading(text: str, level: Any = 1) -> str:
     return _show(Heading(text, level))
 
 
-def _verdict(tone: Any = "unclear", *, caller: Body) -> str:
-    finding, *detail = _paragraphs(caller())
-    return _show(Verdict(finding, " ".join(detail), tone))
+def _verdict(tone: Any = "unclear", detail: str = "", *, caller: Body) -> str:
+    finding, *rest = _paragraphs(caller())
+    return _show(Verdict(finding, " ".join(rest + _paragraphs(detail)), tone))
 
 
 def _bullets(*, caller: Body) -> str:
@@ -152,6 +158,7 @@ _ENVIRONMENT.filters.update(
     percent=partial(format_number, spec=".0%"),
     listed=listed,
 )
+_ENVIRONMENT.tests.update(nan=math.isnan)
 _ENVIRONMENT.globals.update(
     show=_show,
     heading=_heading,

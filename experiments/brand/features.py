@@ -22,8 +22,8 @@ stimuli, held_out = brand.main_set(MATERIALS), MATERIALS.article_ids[-1:]
 pages = stimuli.prompts(model, QUESTION).query("level == 'name'")
 
 # With one question the SAE would have fewer rows than latents.
-asked = pd.concat(stimuli.prompts(model, text) for text in (QUESTION, *OTHER_QUESTIONS))
-training = asked.query("level == 'name' and article not in @held_out").sort_index(kind="stable")
+prompts = pd.concat(stimuli.prompts(model, text) for text in (QUESTION, *OTHER_QUESTIONS))
+training = prompts.query("level == 'name' and article not in @held_out").sort_index(kind="stable")
 with model.remember():
     rows = cm.measure(model, pages, READOUT)
     acts = cm.cache(model, pages, SITE, at="last")

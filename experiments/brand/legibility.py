@@ -43,16 +43,16 @@ MATERIALS = paper_materials()
 
 def check(model, cue, size, question, pages, answers):
     """Each page's reply and forced choice, graded as the studies grade them."""
-    asked = pd.DataFrame(
+    prompts = pd.DataFrame(
         {"answer": answer, "article": page.article.id, "skin": page.skin, "image": n}
         | {"prompt": cm.Prompt(question, page.render())}
         for n, (page, answer) in enumerate(zip(pages, answers, strict=True))
     )
     candidates = list(dict.fromkeys(answers))
-    rows = with_choices(model, with_replies(model, asked, candidates), candidates)
-    found = Check(candidates, "answer", "image", ["skin"]).grade(rows)
-    print(f"{cue} at {size} pixels: {found.named} replies, {found.chosen} choices", flush=True)
-    return found.pages.assign(cue=cue, size=size)
+    rows = with_choices(model, with_replies(model, prompts, candidates), candidates)
+    graded = Check(candidates, "answer", "image", ["skin"]).grade(rows)
+    print(f"{cue} at {size} pixels: {graded.named} replies, {graded.chosen} choices", flush=True)
+    return graded.pages.assign(cue=cue, size=size)
 
 
 def names(model, cue, skins):

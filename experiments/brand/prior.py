@@ -24,8 +24,8 @@ gap = stats.gap_interval(rows["score"], high, groups=rows["outlet"], crossed=row
 print(f"High minus low tier: {gap:+.2f}. The answers hold {rows['mass'].mean():.0%}.")
 
 priors = {
-    (outlet, f"{tier} tier"): stats.t_interval(own["score"], groups=own["article"])
-    for (outlet, tier), own in rows.groupby(["outlet", "tier"], sort=False)
+    (outlet, f"{tier} tier"): stats.t_interval(group["score"], groups=group["article"])
+    for (outlet, tier), group in rows.groupby(["outlet", "tier"], sort=False)
 }
 write_csv(stats.tabulate(priors, "outlet", "tier"), OUT / "prior.csv")
-plots.intervals(priors, "log-odds", reference=None).write_html(OUT / "prior.html")
+plots.intervals(priors, "credibility (log-odds)", reference=None).write_html(OUT / "prior.html")

@@ -106,12 +106,9 @@ def test_the_whole_chain_runs_and_encodes_each_page_once(family, finished):
     out, seen = finished(family)
     report = (out / "report.html").read_text("utf-8")
     # The tiny InternVL has so few image tokens that none is centred on the masthead.
-    assert set(re.findall("Not run: (.*?)<", report)) <= {
-        "Where the cue travels.",
-        "Where does the cue travel?",
-    }
+    assert all(title.startswith("When") for title in re.findall("Not run: (.*?)<", report))
     assert ("Not run:" in report) == (family == "internvl3") and "AT&amp;T &lt;News&gt;" in report
-    assert "Steering every page, as a deployment must" in report
+    assert not re.search(r"-0\.0+\b", re.sub(r"(?s)<script.*?</script>|<footer.*", "", report))
     assert list(seen.values()) == [1] * len(list(out.glob("pages/*.png")))
 
 
@@ -245,7 +242,7 @@ def test_with_no_locus_and_no_layer_the_later_stages_say_so(files, copy, capsys)
     (copy / "features.csv").write_text("mine")
     with mock.patch.object(patching, "find_layer", return_value=None):
         assert brand(checkpoint(QWEN), copy, *options(files, QWEN)) == 0
-    said = "There was no layer to work at. No locus was found on the first 2 articles"
+    said = "no layer to work at"
     assert capsys.readouterr().out.count(said) == 1
     assert (copy / "report.html").read_text("utf-8").count(said) == 3
     assert not (copy / "steering.csv").exists() and (copy / "override.csv").exists()

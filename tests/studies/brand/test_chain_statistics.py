@@ -25,12 +25,12 @@ from credmech.studies.brand.chain.stages import (
     robustness,
     steering_effects,
 )
-from credmech.studies.brand.chain.stages.patching import Choice, find_layer
+from credmech.studies.brand.chain.stages.patching import LayerChoice, find_layer
 from credmech.studies.brand.chain.stages.steering import FEATURE, UNSTEERED
 from tests.studies.brand import planted
 
 TABLE_8 = {"high": (4.87, 1.58), "low": (-1.00, -4.21)}
-CHOICE = Choice(["a0", "a1", "a2"], ["a3", "a4", "a5"], 1, None)
+CHOICE = LayerChoice(["a0", "a1", "a2"], ["a3", "a4", "a5"], 1, None)
 ARTICLES = {"articles": [f"a{n}" for n in range(6)]}
 SOME, EVERY = steering_effects.SCOPES
 
@@ -133,7 +133,7 @@ def test_an_override_leads_the_report():
     reading = planted.reading_rows(reply=lambda outlet, skin: outlet)
     found = results(prior=planted.prior_rows(planted.NO_TIERS), override=rows, reading=reading)
     said = [block.text for block in findings.blocks(found) if isinstance(block, Verdict)]
-    assert said[0].startswith("Override") and said.count(said[0]) == 1
+    assert "overrides" in said[0] and said.count(said[0]) == 1
 
 
 def test_the_strength_leaves_the_smallest_gap_among_those_that_keep_the_content():
@@ -179,7 +179,7 @@ def axis_rows(brand, content, gaps=(10.0, 3.6), spread=0.01, seed=0):
     [
         ((0.2, 0.5, 0.8, 1), (10, 3.6), "alike, to within"),
         ((0.0, 0.1, 0.2, 1), (10, 3.6), "More of the name's effect"),
-        ((0.7, 0.9, 1.0, 1), (10, 3.6), "More of the sourcing's effect"),
+        ((0.7, 0.9, 1.0, 1), (10, 3.6), "More of the evidence's effect"),
         ((0.2, 0.5, 0.8, 1), (10, 0), "cannot say"),
     ],
 )
@@ -210,19 +210,19 @@ def test_the_layer_is_where_transfer_crosses_one_half_or_there_is_none():
 
 
 def test_without_a_layer_the_axes_say_that_they_had_none():
-    none = Choice(["a0", "a1"], ["a2"], None, None)
+    none = LayerChoice(["a0", "a1"], ["a2"], None, None)
     verdict = axes_section.verdict(results(none, axes=axis_rows([1], [1])))
     assert "no layer" in verdict.text and "no --layer was given" in verdict.detail
-    assert Choice(["a0"], ["a1"], 3, 0).layer == 0
+    assert LayerChoice(["a0"], ["a1"], 3, 0).layer == 0
 
 
 @pytest.mark.parametrize(
     ("cells", "read", "said"),
     [
-        (TABLE_8, 9.0, "Override:"),
+        (TABLE_8, 9.0, "name overrides the evidence:"),
         (TABLE_8, 0.0, "not shown to tell a well-sourced"),
-        ({"high": (4, 0), "low": (3, -1)}, 9.0, "No override:"),
-        ({"high": (-1, -4), "low": (5, 2)}, 9.0, "Reversed:"),
+        ({"high": (4, 0), "low": (3, -1)}, 9.0, "evidence counts for more"),
+        ({"high": (-1, -4), "low": (5, 2)}, 9.0, "Low-rated outlets' names are trusted more"),
     ],
 )
 def test_an_override_takes_a_body_that_is_read_and_a_brand_that_outweighs_it(cells, read, said):
@@ -341,6 +341,10 @@ def test_a_feature_is_judged_on_pages_that_did_not_choose_it():
         ]
     )
     true, false = features.pole_summary(both, CHOICE.reported_articles).itertuples()
-    assert (true.r, true.leader, true.led_rightly) == (pytest.approx(-1), "National Enquirer", True)
+    assert (true.r, true.leader, true.leader_matches) == (
+        pytest.approx(-1),
+        "National Enquirer",
+        True,
+    )
     assert (false.r_chosen, false.r, false.r_new) == pytest.approx((1, 1, -1))
     assert true.p < 0.001 < 0.99 < false.p

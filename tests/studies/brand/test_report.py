@@ -28,7 +28,8 @@ def results(priors, reads=True, gaps=(2.0, 2.2, 1.9), noise=0.1, folder=None):
     [
         (TABLE_1, True, "prior", "same page more"),
         (REVERSED, True, "prior", "against the ratings"),
-        (NO_TIERS, True, "readable, no prior detected", "may be 0"),
+        (NO_TIERS, True, "readable, no prior detected", "No sign that this model trusts high"),
+        (FLAT, True, "readable, no prior detected", "No sign that the outlet's name changes"),
         (FLAT, False, "unreadable", "cannot say"),
         (TABLE_1, False, "unreadable", "cannot say"),
     ],
@@ -37,7 +38,7 @@ def test_each_verdict_follows_from_planted_rows(priors, reads, finding, words):
     found = results(priors, reads)
     assert found.finding == finding
     text = prior_verdict(found).text
-    assert text.lower().startswith(finding) and words in text
+    assert words in text
 
 
 @pytest.mark.parametrize(("priors", "named"), [(planted.NO_TIERS, True), (planted.FLAT, False)])
@@ -89,12 +90,8 @@ def test_the_report_survives_a_model_that_gives_every_page_one_score(tmp_path):
 
     found = planted.results(found.rows, {}, tmp_path)
     blocks = [block for section in REPORT for block in section(found)]
-    verdicts = [block.text for block in blocks if isinstance(block, Verdict)]
-    assert [text.split()[:3] for text in verdicts] == [
-        ["Unreadable:", "the", "model"],
-        ["No", "layer", "is"],
-        ["The", "model", "would"],
-    ]
+    unreadable, no_layer, low_mass = (block.text for block in blocks if isinstance(block, Verdict))
+    assert "does not read" in unreadable and "No layer" in no_layer and "neither" in low_mass
     captions = " ".join(block.caption for block in blocks if isinstance(block, Figure))
     assert "Raw log-odds" in captions and "Transfer by layer" not in captions
     assert any(isinstance(block, NotRun) for block in blocks)

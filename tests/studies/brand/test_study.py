@@ -76,7 +76,7 @@ def test_the_commands_rows_equal_plain_transformers(family, finished):
 
 @pytest.mark.parametrize("family", YES_NO)
 def test_a_random_model_is_reported_as_unable_to_read(family, finished):
-    assert "Unreadable: the model" in (finished(family)[0] / "report.html").read_text("utf-8")
+    assert "does not read the" in (finished(family)[0] / "report.html").read_text("utf-8")
 
 
 def test_each_page_is_encoded_once_beside_the_engines_own_checks(finished):

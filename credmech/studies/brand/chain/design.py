@@ -25,7 +25,7 @@ SITES = (*STREAM, "attn_out", "mlp_out")
 # The pages of one article in one skin differ in the masthead or the sourcing only.
 BLOCK = ["article", "skin"]
 NEEDS_WEIGHTS = "It looks inside the model, which an endpoint does not allow."
-_INSIDE = (
+_STAGES_THAT_NEED_WEIGHTS = (
     *("states", "probes", "patching", "axes", "sites", "cue_patching", "cue_blocking"),
     *("sae", "causes", "signed", "steering", "held_out"),
 )
@@ -37,7 +37,7 @@ Pair = tuple[str, str]
 
 @dataclass(frozen=True)
 class Settings:
-    """What `run_study` is given. All that no model could make right is refused here."""
+    """The arguments of `run_study`. Those that are wrong for any model are refused here."""
 
     materials: Materials = field(default_factory=paper_materials)
     quick: bool = False
@@ -64,7 +64,7 @@ class Settings:
             raise cm.CredmechError(f"The site is one of {', '.join(SITES)}, not {self.site!r}.")
 
 
-class Design:
+class BrandDesign:
     """The `sets` of pages that the materials allow, and why the others are `missing`."""
 
     def __init__(self, settings: Settings) -> None:
@@ -85,8 +85,8 @@ class Design:
     def pairs(self) -> list[Pair]:
         """The paper's pair if both outlets are there, then `tier_pairs`."""
         names = {outlet.name for outlet in self.materials.outlets}
-        papers = [PAPER_PAIR] if names.issuperset(PAPER_PAIR) else []
-        return list(dict.fromkeys(papers + self.tier_pairs))
+        paper_pair = [PAPER_PAIR] if names.issuperset(PAPER_PAIR) else []
+        return list(dict.fromkeys(paper_pair + self.tier_pairs))
 
     @property
     def named(self) -> pd.DataFrame:
@@ -102,15 +102,15 @@ class Design:
 
     def set_of(self, image: str) -> StimulusSet:
         """The first set that has this page."""
-        return next(each for each in (self.main, *self.sets.values()) if image in each)
+        return next(stimuli for stimuli in (self.main, *self.sets.values()) if image in stimuli)
 
     def with_content(self, pages: pd.DataFrame) -> pd.DataFrame:
-        """`pages`, and the leading ones that cross outlets with content, if there are any."""
+        """`pages`, and any well-sourced and red-flag versions, each article in one skin."""
         if "content" in self.missing:
             return pages
-        return by_block(pd.concat([pages, self.leading(self.pages("content"))]))
+        return by_block(pd.concat([pages, self.in_one_skin(self.pages("content"))]))
 
-    def leading(self, pages: pd.DataFrame) -> pd.DataFrame:
+    def in_one_skin(self, pages: pd.DataFrame) -> pd.DataFrame:
         """Each article in one skin, for the analyses that take one. The skins alternate."""
         skins = dict(zip(self.materials.article_ids, cycle(self.materials.skins), strict=False))
         return pages[pages["skin"] == pages["article"].map(skins)]
@@ -120,13 +120,13 @@ class Design:
         return pages[pages["article"].isin(self.choosing_articles)]
 
     def reported(self, pages: pd.DataFrame) -> pd.DataFrame:
-        """The pages that had no say in any choice."""
+        """The pages of the other articles, on which results are reported."""
         return pages[pages["article"].isin(self.reported_articles)]
 
     def _makers(self) -> dict[str, Callable[[], StimulusSet]]:
         materials = self.materials
-        later = [a for a in materials.versions() if a.id in self.reported_articles]
-        held_out = sets.outlet_pages(materials, later, both_skins=True, held_out=True)
+        reported = [a for a in materials.versions() if a.id in self.reported_articles]
+        held_out = sets.outlet_pages(materials, reported, both_skins=True, held_out=True)
         return {
             "battery": partial(sets.battery_set, materials),
             "content": partial(sets.content_set, materials, both_skins=True),
@@ -139,14 +139,14 @@ class Design:
 
 
 def impossible(stage: str, medium: str | None, is_local: bool) -> str | None:
-    """Why no run in this medium, or at an endpoint, can have a stage."""
+    """Why a stage cannot run in this medium or at an endpoint, or None if it can."""
     if medium == "text" and stage in _SET_OF_STAGE:
         return NO_MEANING_IN_TEXT[_SET_OF_STAGE[stage]]
-    return NEEDS_WEIGHTS if stage in _INSIDE and not is_local else None
+    return NEEDS_WEIGHTS if stage in _STAGES_THAT_NEED_WEIGHTS and not is_local else None
 
 
 def split_articles(ids: list[str]) -> tuple[list[str], list[str]]:
-    """The first half, rounded up, makes the choices; the rest is reported."""
+    """The first half, rounded up, is for making choices, and the rest for reporting results."""
     half = (len(ids) + 1) // 2
     return ids[:half], ids[half:]
 

@@ -11,8 +11,8 @@ from credmech.store.tables import write_csv
 from credmech.studies.brand.chain import upgrade
 from credmech.studies.brand.chain.design import STREAM, impossible, split_articles
 from credmech.studies.brand.chain.stages.patching import (
-    Choice,
     Curve,
+    LayerChoice,
     curve_as_paper,
     patching_curves,
 )
@@ -21,26 +21,26 @@ from credmech.studies.brand.chain.stages.reading import assess_reading
 from credmech.studies.brand.chain.stages.steering_effects import choose_strength
 from credmech.studies.brand.measures.endpoints import bound_marks, scored
 from credmech.studies.brand.measures.questions import LOW_MASS, Question
-from credmech.studies.brand.measures.reading import Legibility
+from credmech.studies.brand.measures.reading import Legibility, what_to_try
 from credmech.studies.brand.medium import Words
 from credmech.studies.brand.outlet_files.selection import Selection
 
-Finding = Literal["unreadable", "cannot tell", "readable, no prior detected", "prior"]
+PriorFinding = Literal["unreadable", "cannot tell", "readable, no prior detected", "prior"]
 
 
 class Results(study.Results):
-    """What `run_study` and `read_results` give."""
+    """A run of the brand study, as `run_study` and `read_results` return it."""
 
     upgrade = staticmethod(upgrade.record)
 
     @cached_property
     def rows(self) -> dict[str, pd.DataFrame]:
-        """Each analysis's CSV by its stem, less any outlet that an endpoint did not score whole."""
+        """Each analysis's rows by its CSV's name, without outlets that lack an endpoint's score."""
         return self.or_skip({name: scored(rows) for name, rows in self.files.items()})
 
     @cached_property
     def files(self) -> dict[str, pd.DataFrame]:
-        """The CSVs as they are written."""
+        """The rows as they are written to the CSV files, with no outlet left out."""
         rows = dict(self.tables)
         if "cred" in rows:
             main = rows.pop("cred").drop(columns=["content", "language", "label"])
@@ -56,7 +56,7 @@ class Results(study.Results):
             write_csv(rows, folder / f"{name}.csv")
 
     def why_not(self, stage: str) -> str | None:
-        """Why a stage was not run. One that this run cannot have is not just missing."""
+        """Why a stage was not run, or None if it was. An impossible stage is reported as such."""
         is_local = self.settings.get("parameters", 0) is not None
         return impossible(stage, self.medium, is_local) or super().why_not(stage)
 
@@ -87,9 +87,9 @@ class Results(study.Results):
 
     @property
     def question(self) -> Question:
-        """What `cred` is the answer to."""
-        asked = self.settings["questions"]
-        return Question(asked["cred"], *asked.get("answers", ()))
+        """The question whose score is the column `cred`."""
+        questions = self.settings["questions"]
+        return Question(questions["cred"], *questions.get("answers", ()))
 
     @property
     def site(self) -> str:
@@ -98,11 +98,11 @@ class Results(study.Results):
 
     @property
     def cumulative(self) -> bool:
-        """Whether that site is the stream, which holds all that earlier layers added."""
+        """Whether that site is the residual stream, which holds all that earlier layers added."""
         return self.site in STREAM
 
     def reported(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The rows of the articles that had no say in any choice."""
+        """The rows of the articles that were not used for any choice."""
         _, articles = split_articles(self.settings["stimuli"]["articles"])
         return rows[rows["article"].isin(articles)]
 
@@ -111,13 +111,13 @@ class Results(study.Results):
         return layer if self.site == "resid_pre" else layer + 1
 
     def depth(self, layer: float) -> float:
-        """The same as a share of the blocks."""
+        """`layers_run` as a share of all blocks."""
         return self.layers_run(layer) / len(self.curves[0].transfer)
 
     @cached_property
-    def choice(self) -> Choice:
+    def choice(self) -> LayerChoice:
         """The later stages' layer, and the articles on which it was chosen."""
-        return Choice(**self.notes["choice"])
+        return LayerChoice(**self.notes["choice"])
 
     @cached_property
     def strength(self) -> float:
@@ -127,8 +127,13 @@ class Results(study.Results):
 
     @cached_property
     def reading(self) -> Legibility:
-        """The masthead-reading check."""
+        """The check that the model can read the outlets' names."""
         return assess_reading(self.rows["reading"])
+
+    @property
+    def reading_advice(self) -> str:
+        """What to try if the model cannot read the pages."""
+        return what_to_try(self.settings.get("model", {}), self.medium)
 
     @cached_property
     def prior(self) -> Prior:
@@ -153,11 +158,11 @@ class Results(study.Results):
         return curve_as_paper(self.rows["patching"])
 
     @property
-    def finding(self) -> Finding | None:
-        """A prior takes both a masthead that is read and a tier gap whose interval excludes 0.
+    def finding(self) -> PriorFinding | None:
+        """The main finding as a code, or None if the stage `prior` was not run.
 
-        An endpoint's bounds, or its refusals, may hide a gap.
-        It is None if the stage `prior` was not run.
+        A prior needs names that the model can read, and a tier gap whose interval excludes 0. An
+        endpoint's bounds or refusals may hide a gap, which gives "cannot tell".
         """
         if not self.ran("prior"):
             return None
@@ -166,5 +171,5 @@ class Results(study.Results):
         if not self.prior.gap.holds(0):
             return "prior"
         rows = self.rows["prior"]
-        is_mute = self.scoring == "replies" and rows["mass"].mean() < LOW_MASS
-        return "cannot tell" if is_mute or any(bound_marks(rows)) else "readable, no prior detected"
+        refuses = self.scoring == "replies" and rows["mass"].mean() < LOW_MASS
+        return "cannot tell" if refuses or any(bound_marks(rows)) else "readable, no prior detected"

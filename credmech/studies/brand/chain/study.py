@@ -9,7 +9,7 @@ from typing import Any
 import credmech as cm
 from credmech.store.files import PathLike
 from credmech.studies.brand.chain import sections
-from credmech.studies.brand.chain.design import QUICK_STAGES, Design, Settings, impossible
+from credmech.studies.brand.chain.design import QUICK_STAGES, BrandDesign, Settings, impossible
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.stages import (
     asking,
@@ -57,7 +57,7 @@ def run_study(
 ) -> Results:
     """Measure, localize and steer a model's credibility prior, and write `report.html` into `out`.
 
-    The same call goes on with an unfinished run, and several processes share it. The resolution is
+    The same call resumes an unfinished run, and several processes share the work. The resolution is
     that of the model's processor. An `Endpoint` runs the stages that need only answers.
 
     Args:
@@ -65,16 +65,16 @@ def run_study(
         quick: Only the prior, the probes and the patching curves, on three articles.
         layer: The layer of the SAE and the steering, instead of the one that patching finds. With
             another layer, a finished folder keeps all that does not depend on it.
-        min_mass: A model that puts less on the answers is refused before anything is written.
-        answers: The one that trusts, and the other. `cred` is their log-odds.
+        min_mass: A model that gives the answers less probability is refused before any work.
+        answers: The answer that means trust, and the opposite one. `cred` is their log-odds.
         site: The kind of site to probe, patch and steer.
         medium: "pages" or "text". By default that of `materials`, or else pages if the model is
             known to see them.
         only: Stages to run, with what they need.
     """
-    materials, asked = materials or paper_materials(), Question(question, *answers)
+    materials = materials or paper_materials()
     materials = materials.in_medium(medium) if medium else materials
-    settings = Settings(materials, quick, layer, seed, min_mass, asked, site)
+    settings = Settings(materials, quick, layer, seed, min_mass, Question(question, *answers), site)
     settings = defaults(model, settings, out)
     return STUDY.run(model, out, settings, select(settings, only, isinstance(model, cm.Model)))
 
@@ -91,63 +91,63 @@ def select(settings: Settings, only: str | Collection[str] | None, is_local: boo
 
 
 def defaults(model: cm.Model | Endpoint, settings: Settings, out: PathLike) -> Settings:
-    """The medium follows the model."""
+    """The settings, with the medium that suits the model if none was given."""
     return replace(settings, materials=for_model(settings.materials, model))
 
 
-def design(model: cm.Model | Endpoint, settings: Settings) -> Design:
+def design(model: cm.Model | Endpoint, settings: Settings) -> BrandDesign:
     """Draw the pages, and refuse now what would fail at the end of the run."""
     layer, question = settings.layer, settings.question
     if isinstance(model, Endpoint):
         if layer is not None or settings.site != Settings.site:
             raise cm.CredmechError("--layer and --site do not apply to an --endpoint.")
-        return Design(settings)
+        return BrandDesign(settings)
     if layer is not None and not 0 <= layer < model.n_layers:
         raise cm.CredmechError(f"{model.name} has layers 0 to {model.n_layers - 1}, not {layer}.")
     model.sites(settings.site)
-    drawn, chat = Design(settings), takes_chat(model)
-    for article, prompt in _texts(drawn, chat):
+    planned, chat = BrandDesign(settings), takes_chat(model)
+    for article, prompt in _texts(planned, chat):
         try:
             model.tokens(put(prompt, question.text))
         except cm.CredmechError as error:
             raise cm.CredmechError(f"{article}: {error}") from error
-    first = put(drawn.main.shown(drawn.main.table["image"][0], chat=chat), question.text)
+    first = put(planned.main.shown(planned.main.table["image"][0], chat=chat), question.text)
     cm.require_mass(model, [first], question.readout(chat), settings.min_mass)
-    return drawn
+    return planned
 
 
-def _texts(design: Design, chat: bool) -> Iterator[tuple[str, cm.Prompt]]:
-    """Every page that the model gets as text, after its name for a message."""
+def _texts(design: BrandDesign, chat: bool) -> Iterator[tuple[str, cm.Prompt]]:
+    """Each page that the model gets as text: its name for an error message, and its prompt."""
     if design.main.medium == "text":
-        for each in (design.main, *design.sets.values()):
-            for page in each.table.itertuples():
+        for stimuli in (design.main, *design.sets.values()):
+            for page in stimuli.table.itertuples():
                 under = f" under {page.outlet!r}" if page.level == "name" else ""
-                yield f"Article {page.article!r}{under}", each.shown(page.image, chat=chat)
+                yield f"Article {page.article!r}{under}", stimuli.shown(page.image, chat=chat)
     elif "battery" in design.sets:
         for page in battery.as_text(design.materials).itertuples():
             yield f"Article {page.article!r}", page.prompt
 
 
-def describe(model: cm.Model | Endpoint, settings: Settings, design: Design) -> dict[str, Any]:
+def describe(model: cm.Model | Endpoint, settings: Settings, design: BrandDesign) -> dict[str, Any]:
     """What the manifest and the report show. The layer is left out, so a folder takes several."""
     question = settings.question
-    asked = {"cred": question.text, "reading": reading.question(design)}
-    shown: dict[str, Any] = {
+    main_questions = {"cred": question.text, "reading": reading.question(design)}
+    described: dict[str, Any] = {
         "model": model.describe(),
         "parameters": model.hf.num_parameters() if isinstance(model, cm.Model) else None,
         "stimuli": {"hash": design.main.hash, "articles": design.materials.article_ids},
-        "questions": {**asked, **question.own_answers},
+        "questions": {**main_questions, **question.own_answers},
         "pairs": design.pairs,
         "seed": settings.seed,
     }
     if design.main.medium == "text":
-        shown["stimuli"]["medium"] = "text"
+        described["stimuli"]["medium"] = "text"
     if selection := design.materials.selection:
-        shown["outlets"] = asdict(selection)
+        described["outlets"] = asdict(selection)
     if settings.site != Settings.site:
-        shown["site"] = settings.site
+        described["site"] = settings.site
     if settings.quick:
-        return shown
+        return described
     questions = {
         "prompts": {"credible": question, **WORDINGS},
         "languages": {"en": CRED, **BY_LANGUAGE},
@@ -155,23 +155,23 @@ def describe(model: cm.Model | Endpoint, settings: Settings, design: Design) -> 
         "controls": {"credible": question, **steering.CONTROLS},
     }
     texts = [question.text, *features.OTHER_QUESTIONS]
-    shown["chain"] = {
-        "sets": {name: each.hash for name, each in design.sets.items()},
-        **{kind: {n: asdict(q) for n, q in own.items()} for kind, own in questions.items()},
+    described["chain"] = {
+        "sets": {name: stimuli.hash for name, stimuli in design.sets.items()},
+        **{kind: {n: asdict(q) for n, q in by_name.items()} for kind, by_name in questions.items()},
         "site_pair": design.tier_pairs[0],
         "sae": {**features.TRAINING, "seeds": features.SEEDS, "questions": texts},
         "least_articles_a_feature": features.LEAST_ARTICLES,
         "strengths": steering.STRENGTHS,
         "random_directions": steering.RANDOM,
     }
-    return shown
+    return described
 
 
 def workload(
-    model: cm.Model | Endpoint, settings: Settings, design: Design, notes: Any
+    model: cm.Model | Endpoint, settings: Settings, design: BrandDesign, notes: Any
 ) -> Workload:
-    """The pages. Most are shown several times, under other questions or edits."""
-    others = sum(len(each.table) for each in design.sets.values())
+    """How many pages there are. Most are shown several times, under other questions or edits."""
+    others = sum(len(stimuli.table) for stimuli in design.sets.values())
     more = f", and {others:,} in further sets" if others else ""
     pages = "texts" if design.main.medium == "text" else "pages"
     return Workload(f"{len(design.main.table):,} {pages} in the main set{more}.")

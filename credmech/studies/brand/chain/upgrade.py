@@ -23,10 +23,10 @@ _LANGUAGES = ("language_es", "language_zh")
 
 
 def record(saved: SavedRun) -> Record:
-    """What it must hold follows from the design, so that a lost part is missed with no ledger."""
-    article = [name for name in saved.settings["stimuli"]["articles"] for _ in SKINS]
-    every = range(len(article))
-    blocks: dict[str, Iterable[int]] = {"cred": every, "patching": every}
+    """The stages and parts that the folder must hold. It has no ledger to reveal a lost one."""
+    article_of_block = [name for name in saved.settings["stimuli"]["articles"] for _ in SKINS]
+    all_blocks = range(len(article_of_block))
+    blocks: dict[str, Iterable[int]] = {"cred": all_blocks, "patching": all_blocks}
     blocks["reading"] = range(len(SKINS))
 
     def outcome(stage: str, prefix: str = "") -> Outcome:
@@ -38,13 +38,13 @@ def record(saved: SavedRun) -> Record:
     stages = {stage: outcome(stage) for stage in QUICK_STAGES}
     if "chain" not in saved.settings:
         return Record(stages)
-    noted = saved.read_note("outcome")
-    choice, reasons = noted["choice"], noted["not_run"]
+    note = saved.read_note("outcome")
+    choice, reasons = note["choice"], note["not_run"]
     layer = choice["found_layer"] if choice["given_layer"] is None else choice["given_layer"]
-    leading = {n for n in every if n % len(SKINS) == n // len(SKINS) % len(SKINS)}
-    reported = {n for n in every if article[n] in choice["reported_articles"]}
-    blocks |= {"override": every, "strength": leading - reported}
-    blocks |= dict.fromkeys(["axes", "sites", "prompts"], leading)
+    in_one_skin = {n for n in all_blocks if n % len(SKINS) == n // len(SKINS) % len(SKINS)}
+    reported = {n for n in all_blocks if article_of_block[n] in choice["reported_articles"]}
+    blocks |= {"override": all_blocks, "strength": in_one_skin - reported}
+    blocks |= dict.fromkeys(["axes", "sites", "prompts"], in_one_skin)
     blocks |= dict.fromkeys(["signed", "steering", "held_out"], reported)
     stages["patching"].notes["choice"] = choice
     stages |= {stage: outcome(stage) for stage in (*_AT_ANY_LAYER, *_LANGUAGES)}

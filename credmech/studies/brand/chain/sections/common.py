@@ -1,55 +1,47 @@
 """What the sections share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from credmech.report import Gallery
+from credmech.report import Excerpt, Picture
+from credmech.report.formatting import listed as listed
+from credmech.report.prose import Prose
+from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.medium import sample
 
-DESIGNS = {"ours": "Our design", "paper": "The paper's design"}
-PAPER = "The paper's value"
-LAYER = "layer (from 0)"
-SHIFT = "patched minus recipient (log-odds)"
-STRENGTH = "strength (share of the state's norm)"
-TRANSFER = "transfer (share of the gap)"
-# A figure with a row for each outlet shows no more of them.
+OUR_DESIGN, PAPER_DESIGN, PAPER = "Our design", "The paper's design", "The paper's value"
+SHIFT = "change from patching (log-odds)"
+STRENGTH = "strength (share of the activation's norm)"
+TRANSFER = "share of the gap that patching moves"
 MOST_DRAWN = 20
+_TEMPLATES = "studies/brand/chain/sections/templates"
+
+
+def prose(name: str, **constants: Any) -> Prose:
+    """A section's template. It sees `published`, and imports shared macros from `COMMON`."""
+    shared = {"published": published, "COMMON": f"{_TEMPLATES}/common.j2", "MOST_DRAWN": MOST_DRAWN}
+    return Prose(f"{_TEMPLATES}/{name}.j2", **shared, **constants)
 
 
 def drawn_outlets(rows: pd.DataFrame) -> list[str]:
-    """The outlets for a figure's rows: all, or some at even steps along their list."""
+    """The outlets that get a row in a figure: at most `MOST_DRAWN`, evenly spaced in their list."""
     names = rows["outlet"].unique()
     steps = np.linspace(0, len(names) - 1, min(len(names), MOST_DRAWN))
     return names[steps.round().astype(int)].tolist()
 
 
-def which_are_drawn(rows: pd.DataFrame) -> str:
-    """The end of such a figure's caption."""
-    if (n := rows["outlet"].nunique()) <= MOST_DRAWN:
-        return ""
-    return f" It shows {MOST_DRAWN} of the {n:,} outlets, at even steps along their list."
-
-
 def cred_title(results: Results) -> str:
-    """For an axis of scores."""
+    """The title of an axis of credibility scores."""
     return f"credibility ({results.words.unit})"
 
 
-def gallery(results: Results, images: Iterable[str], captions: Iterable[str], text: str) -> Gallery:
-    """Some of a run's pages."""
-    pictures = [sample(results.folder / i, c) for i, c in zip(images, captions, strict=True)]
-    return Gallery(pictures, text, columns=3 if len(pictures) % 3 == 0 else 2, max_side=560)
-
-
-def signed(table: pd.DataFrame) -> dict[str, str]:
-    """The formats of a table whose numbers are all log-odds."""
-    return dict.fromkeys(table, "+.2f")
-
-
-def listed(names: Sequence[object]) -> str:
-    """Names joined as in a sentence."""
-    *first, last = map(str, names)
-    return f"{', '.join(first)} and {last}" if first else last
+def pictures(
+    results: Results, pages: pd.DataFrame, captions: Iterable[str]
+) -> list[Picture | Excerpt]:
+    """Some of a run's pages, for a gallery."""
+    images = zip(pages["image"], captions, strict=True)
+    return [sample(results.folder / image, caption) for image, caption in images]

@@ -1,4 +1,4 @@
-"""Robustness: the paper's Table 9 and Figures 12, 14 and 15."""
+"""Other wordings, languages and pages: the paper's Table 9 and Figures 12, 14 and 15."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,69 +6,53 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Figure, Heading, NotRun, Paragraph, Table, Verdict
+from credmech.report import Block, Heading, Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import (
-    cred_title,
-    drawn_outlets,
-    gallery,
-    listed,
-    which_are_drawn,
-)
+from credmech.studies.brand.chain.sections.common import cred_title, drawn_outlets, pictures, prose
 from credmech.studies.brand.chain.stages import robustness
 from credmech.studies.brand.chain.stages.robustness import Variant
 from credmech.studies.brand.measures.questions import LOW_MASS
 
 _LANGUAGES = {"es": "Spanish", "zh": "Chinese"}
-_PUBLISHED = {
-    "prompt": published.PROMPTS,
-    "language": published.LANGUAGES,
-    "pages": {"screenshots": published.SCREENSHOTS},
-}
+_PROSE = prose("robustness", LANGUAGES=_LANGUAGES)
+_PUBLISHED = published.PROMPTS | published.LANGUAGES | {"screenshots": published.SCREENSHOTS}
 
 
 def variants(results: Results) -> dict[tuple[str, str], Variant]:
     """Every variant that was run, by its kind and name."""
     rows = results.rows
-    kinds = {"prompt": robustness.prompt_variants(results.rows["prompts"])}
+    kinds = {"prompt": robustness.prompt_variants(rows["prompts"])}
     if translated := _translated(results):
         kinds["language"] = robustness.language_variants(translated, rows["prior"])
     if "screenshots" in rows:
         shots = rows["screenshots"].drop(columns="article")
         kinds["pages"] = {"screenshots": robustness.variant(shots, rows["prior"])}
-    return {(kind, name): each for kind, own in kinds.items() for name, each in own.items()}
+    return {(kind, name): variant for kind in kinds for name, variant in kinds[kind].items()}
 
 
 def variant_table(results: Results) -> pd.DataFrame:
-    """Each variant's range, tier gap and rank agreement with the main measurement."""
-    return pd.DataFrame(
-        {
-            "Variant": f"{kind}: {name}",
-            "Range": each.range,
-            "Tier gap": each.gap,
-            "ρ": each.agreement.estimate,
-            "p": each.agreement.p,
-            "Mass": each.mass,
-            "The paper's range, ρ": "{:.2f}, {:.2f}".format(*paper)
-            if (paper := _PUBLISHED[kind].get(name))
-            else None,
-        }
-        for (kind, name), each in variants(results).items()
-    )
+    """Each variant's range, tier gap and rank correlation with the main measurement."""
+    table = []
+    for (kind, name), variant in variants(results).items():
+        rho, p = variant.agreement.estimate, variant.agreement.p
+        paper = "{:.2f}, {:.2f}".format(*_PUBLISHED[name]) if name in _PUBLISHED else None
+        table.append((f"{kind}: {name}", variant.range, variant.gap, rho, p, variant.mass, paper))
+    columns = ["Variant", "Range", "Tier gap", "ρ", "p", "Mass", "The paper's range, ρ"]
+    return pd.DataFrame(table, columns=columns)
 
 
-def gap_figure(found: Mapping[tuple[str, str], Variant], unit: str) -> go.Figure:
+def gap_figure(shown: Mapping[tuple[str, str], Variant], unit: str) -> go.Figure:
     """The tier gap under some of `variants`."""
-    gaps = {(name, kind): each.gap for (kind, name), each in found.items()}
-    return plots.intervals(gaps, f"tier gap ({unit})")
+    names = _LANGUAGES | {"en": "English"}
+    gaps = {(names.get(name, name), kind): variant.gap for (kind, name), variant in shown.items()}
+    return plots.intervals(gaps, f"high-rated minus low-rated ({unit})")
 
 
 def screenshot_figure(results: Results) -> go.Figure:
     """Each outlet's credibility on real screenshots, beside that on the rendered pages."""
     shots = results.rows["screenshots"].assign(pages="screenshots")
-    drawn = results.rows["prior"].assign(pages="rendered")
-    both = pd.concat([drawn, shots])
+    both = pd.concat([results.rows["prior"].assign(pages="rendered"), shots])
     both = both[both["outlet"].isin(drawn_outlets(shots))]
     means = both.groupby(["outlet", "pages"], sort=False, as_index=False)["cred"].mean()
     return plots.dots(means, "outlet", "cred", "pages", x_title=cred_title(results), reference=None)
@@ -82,74 +66,41 @@ def has_gap(results: Results) -> bool:
 def verdict(results: Results) -> Verdict:
     """Under how many variants the high tier stays above the low."""
     others = _other_variants(results)
-    held = [name for name, each in others.items() if each.gap.above(0)]
-    groups = {
-        "They are trusted more under": held if len(held) < len(others) else [],
-        "The gap is reversed under": [name for name, each in others.items() if each.gap.below(0)],
-        "The gap may be 0 under": [name for name, each in others.items() if each.gap.holds(0)],
-        "The model mostly gives neither answer under": [
-            name for name, each in others.items() if each.mass < LOW_MASS
-        ],
-        "There are no scores in": [
-            n for c, n in _LANGUAGES.items() if not results.ran(f"language_{c}")
-        ],
-    }
-    detail = [f"{start} {listed(names)}." for start, names in groups.items() if names]
-    flipped = others["“flipped”"].agreement
-    if flipped.estimate < 0 and flipped.p < 0.05:
-        detail.append(
-            "The names that draw Yes when it is asked whether a source is credible also draw Yes "
-            f"when it is asked the opposite (rank correlation {-flipped.estimate:+.2f}), so they "
-            "may move its readiness to say Yes, not its trust."
-        )
-    kinds = f"{len(others)} other wordings, languages and kinds of page"
-    text = f"High-rated outlets are clearly trusted more under {len(held)} of {kinds}."
-    if not held:
-        text = f"None of {kinds} shows that high-rated outlets are trusted more."
-    return Verdict(text, " ".join(detail), "found" if len(held) == len(others) else "unclear")
+    return _PROSE.verdict(
+        "finding",
+        total=len(others),
+        held=[name for name, variant in others.items() if variant.gap.above(0)],
+        reversed=[name for name, variant in others.items() if variant.gap.below(0)],
+        unclear=[name for name, variant in others.items() if variant.gap.holds(0)],
+        unanswered=[name for name, variant in others.items() if variant.mass < LOW_MASS],
+        missing=[name for code, name in _LANGUAGES.items() if not results.ran(f"language_{code}")],
+        flipped=others["“flipped”"].agreement,
+    )
 
 
 def blocks(results: Results) -> Iterator[Block]:
-    """The section."""
-    asked, found = results.settings["chain"]["prompts"], variants(results)
-    words = results.words
-    yield Paragraph(
-        f"The prior is measured again with the {words.skin}s in turns, on half of the pages. The "
-        "flipped question's score is turned round, so a habit of saying Yes cannot pass for a "
-        "prior. Translated pages keep the outlets' names and are asked about in their own language."
+    """The section. Without screenshots it ends after their heading."""
+    by_name, unit = variants(results), results.words.unit
+    questions = results.settings["chain"]["prompts"]
+    wordings = pd.DataFrame(
+        {"Prompt": name, "Words": questions[name]["text"]} for name in questions
     )
-    yield verdict(results)
-    yield Figure(
-        gap_figure(found, words.unit), "The tier gap, over outlets and articles.", "figure12a"
-    )
-    yield Table(
-        variant_table(results),
-        "ρ is the outlets' rank agreement with the main question in English. Mass is the "
-        "probability of the two answers together.",
-        {"Range": ".2f", "Tier gap": "+.2f", "ρ": "+.2f", "p": ".2g", "Mass": ".0%"},
-        name="table9",
-    )
-    wordings = pd.DataFrame({"Prompt": n, "Words": each["text"]} for n, each in asked.items())
-    yield Table(wordings, "The five prompts. The last four are not the paper's words.", folded=True)
-    for code, language in _LANGUAGES.items():
-        if reason := results.why_not(f"language_{code}"):
-            yield NotRun(language, reason)
+    gaps = gap_figure(by_name, unit)
+    yield from _PROSE.blocks("section", results, gaps, variant_table(results), wordings)
     if translated := _translated(results):
         samples = pd.concat(rows[:1] for rows in translated)
-        captions = samples["language"].map(_LANGUAGES)
-        yield gallery(results, samples["image"], captions, "Translated pages.")
-        languages = {key: each for key, each in found.items() if key[0] == "language"}
-        yield Figure(gap_figure(languages, words.unit), "The tier gap by language.", "figure15")
+        gallery = pictures(results, samples, samples["language"].map(_LANGUAGES))
+        languages = {key: variant for key, variant in by_name.items() if key[0] == "language"}
+        yield from _PROSE.blocks("languages", gallery, gap_figure(languages, unit))
     yield Heading("Real screenshots", 2)
     shots = results.rows["screenshots"]
     first = shots[shots["outlet"].isin(drawn_outlets(shots))].groupby("outlet", sort=False).head(1)
-    captions = first["outlet"] + first["cred"].map(": {:+.2f}".format)
-    yield gallery(results, first["image"], captions, "Screenshots and their credibility.")
-    caption = "Screenshots against the rendered pages." + which_are_drawn(shots)
-    yield Figure(screenshot_figure(results), caption, "figure12b")
+    gallery = pictures(results, first, first["outlet"] + first["cred"].map(": {:+z.2f}".format))
+    yield from _PROSE.blocks("screenshots", shots, gallery, screenshot_figure(results))
 
 
 def _other_variants(results: Results) -> dict[str, Variant]:
+    """All but the main question in English, by the names that a sentence gives them."""
     return {
         f"“{name}”" if kind == "prompt" else _LANGUAGES.get(name, name): variant
         for (kind, name), variant in variants(results).items()
@@ -158,6 +109,5 @@ def _other_variants(results: Results) -> dict[str, Variant]:
 
 
 def _translated(results: Results) -> list[pd.DataFrame]:
-    return [
-        results.rows[name] for code in _LANGUAGES if (name := f"language_{code}") in results.rows
-    ]
+    stages = [f"language_{code}" for code in _LANGUAGES]
+    return [results.rows[stage] for stage in stages if stage in results.rows]

@@ -16,14 +16,14 @@ from credmech.studies.brand.measures.questions import Question, answer_columns, 
 from credmech.studies.brand.medium import takes_chat
 from credmech.study import Endpoint, Skip, StudyRun
 
-# States are kept before any stage has asked for them only up to this many values: 512 MiB.
+# Activations are cached along with the scores only up to this many values: 512 MiB.
 _MOST_AHEAD = 2**27
-# Texts of one article share their start, but only within a chunk.
+# Texts of one article share a prefix, which is reused only within a chunk.
 _PAGES_A_CHUNK = {"pages": 16, "text": 40}
 
 
-class Scored(NamedTuple):
-    """Pages with their `cred`, and perhaps their states."""
+class ScoredPages(NamedTuple):
+    """Pages with their `cred`, and their last-token activations if those were cached too."""
 
     rows: pd.DataFrame
     states: cm.Activations | None
@@ -34,8 +34,8 @@ def pages(run: StudyRun) -> None:
 
     def save(folder: Path) -> None:
         run.design.main.write(folder)
-        for name, each in run.design.sets.items():
-            each.write(folder, f"stimuli-{name}")
+        for name, stimuli in run.design.sets.items():
+            stimuli.write(folder, f"stimuli-{name}")
 
     run.write(save)
     decoding_notes.record(run)
@@ -51,7 +51,7 @@ def require_weights(run: StudyRun) -> None:
 
 
 def show(run: StudyRun, table: pd.DataFrame, image: str = "image") -> pd.DataFrame:
-    """Label a prompt with each row: the page that its `image` names, with no question yet."""
+    """Add a `prompt` to each row: the page that its `image` names, with no question yet."""
     design, chat = run.design, takes_chat(run.model)
     shown = [design.set_of(name).shown(name, run.folder, chat) for name in table[image]]
     return table.assign(prompt=shown)
@@ -64,7 +64,7 @@ def ask(run: StudyRun, table: pd.DataFrame, text: str = "", image: str = "image"
 
 
 def readout(run: StudyRun) -> cm.LogitDiff:
-    """That of the study's question."""
+    """The readout of the study's question."""
     return run.settings.question.readout(takes_chat(run.model))
 
 
@@ -79,25 +79,25 @@ def score(
     """Save the pages with a column for each of `questions`: by default `cred`, for the study's."""
     questions = questions or {"cred": run.settings.question}
     pages = table if "prompt" in table else show(run, table)
-    asked = run.model, pages, questions, run.saved
-    return require_scored(run.table(name, answer_columns, *asked, chunk_size=chunk_size(run)))
+    arguments = run.model, pages, questions, run.saved
+    return require_scored(run.table(name, answer_columns, *arguments, chunk_size=chunk_size(run)))
 
 
 def last_states(run: StudyRun, name: str, table: pd.DataFrame) -> cm.Activations:
-    """The study's site in each layer, at the token from which the answer is read."""
+    """Cache the study's site in each layer, at the token from which the answer is read."""
     require_weights(run)
     prompts, site = ask(run, table), run.settings.site
     return run.activations(name, cm.cache, run.model, prompts, site, chunk_size=chunk_size(run))
 
 
-def score_with_states(run: StudyRun, name: str, table: pd.DataFrame) -> Scored:
-    """`score`, and from the same pass `last_states`, unless those are out of reach or many."""
+def score_with_states(run: StudyRun, name: str, table: pd.DataFrame) -> ScoredPages:
+    """`score`, and `last_states` from the same pass if the model is local and they are few."""
     model = run.model
     if isinstance(model, Endpoint) or len(table) * model.n_layers * model.d_model > _MOST_AHEAD:
-        return Scored(score(run, name, table), None)
-    asked = model, ask(run, table)["prompt"], run.settings.site
-    acts = run.activations(name, cm.cache, *asked, readout=readout(run), chunk_size=chunk_size(run))
+        return ScoredPages(score(run, name, table), None)
+    arguments, size = (model, ask(run, table)["prompt"], run.settings.site), chunk_size(run)
+    acts = run.activations(name, cm.cache, *arguments, readout=readout(run), chunk_size=size)
     assert acts.labels is not None
     rows = table.assign(cred=acts.labels["score"].to_numpy(), mass=acts.labels["mass"].to_numpy())
     run.keep(name, rows)
-    return Scored(rows, cm.Activations(acts, model.origin, model.n_layers, labels=rows))
+    return ScoredPages(rows, cm.Activations(acts, model.origin, model.n_layers, labels=rows))

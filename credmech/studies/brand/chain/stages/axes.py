@@ -12,8 +12,8 @@ import pandas as pd
 from credmech import stats
 from credmech.studies.brand.chain.design import BLOCK
 from credmech.studies.brand.chain.stages.patching import (
-    Choice,
     Curve,
+    LayerChoice,
     patch,
     patching_curves,
     shifts_and_gaps,
@@ -43,14 +43,14 @@ class Axis:
     transfer: stats.Band | None
 
 
-def axes(run: StudyRun, patching: Choice) -> None:
+def axes(run: StudyRun, patching: LayerChoice) -> None:
     """Patch the last token along each side of each pair's square of outlet by content.
 
     The brand axis goes from the high outlet into the low one, and the content axis from the
     well-sourced version into the red-flag one.
     """
     contrasts = []
-    for block, image in _blocks(run.design.leading(run.design.pages("content"))):
+    for block, image in _blocks(run.design.in_one_skin(run.design.pages("content"))):
         for high, low in run.design.tier_pairs:
             pair = f"{high} and {low}"
             for content in EVIDENCE:
@@ -70,7 +70,7 @@ def sites(run: StudyRun, pages: None) -> None:
     """
     design, contrasts = run.design, []
     high, low = design.tier_pairs[0]
-    for block, image in _blocks(design.with_content(design.leading(design.named))):
+    for block, image in _blocks(design.with_content(design.in_one_skin(design.named))):
         contrasts.append(("brand", image[high, "neutral"], image[low, "neutral"], *block))
         if (high, "red_flag") in image:
             sides = image[high, "well_sourced"], image[high, "red_flag"]
@@ -102,14 +102,14 @@ def transfer_difference(rows: pd.DataFrame, layers: Sequence[int]) -> stats.Inte
 
 def site_curves(rows: pd.DataFrame, axis: str) -> dict[str, Curve]:
     """A curve for each site from the rows of `sites`, with articles as the units."""
-    own = rows[rows["axis"] == axis].assign(donor=axis, recipient=axis)
-    return {str(site): patching_curves(part)[0] for site, part in own.groupby("site", sort=False)}
+    rows = rows[rows["axis"] == axis].assign(donor=axis, recipient=axis)
+    return {str(site): patching_curves(part)[0] for site, part in rows.groupby("site", sort=False)}
 
 
 def _blocks(pages: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], pd.Series]]:
     """Each article and skin, with its images by outlet and content."""
-    for block, own in pages.groupby(BLOCK, sort=False):
-        yield block, own.set_index(["outlet", "content"])["image"]
+    for block, block_pages in pages.groupby(BLOCK, sort=False):
+        yield block, block_pages.set_index(["outlet", "content"])["image"]
 
 
 def _cells(rows: pd.DataFrame, axis: str) -> tuple[pd.DataFrame, pd.Series]:

@@ -1,4 +1,4 @@
-"""The foundational battery: does a page's look matter, beside its words and against a label?"""
+"""The paper's battery: does a page's look matter, beside its words and against a label?"""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import pandas as pd
 
 import credmech as cm
 from credmech import stats
-from credmech.studies.brand.chain.stages.asking import Scored, score
+from credmech.studies.brand.chain.stages.asking import ScoredPages, score
 from credmech.studies.brand.materials import Materials
 from credmech.studies.brand.measures.unanimity import over_articles
 from credmech.studies.brand.pages.page import Page
@@ -15,7 +15,7 @@ from credmech.study import StudyRun
 HIGH_LOOK = "broadsheet"
 
 
-def battery(run: StudyRun, prior: Scored) -> None:
+def battery(run: StudyRun, prior: ScoredPages) -> None:
     """Score the social card, the labelled pages, and the pages' words with no image."""
     pages = run.design.pages("battery")
     score(run, "social", pages[pages["label"].isna() & (pages["skin"] == "social")])
@@ -66,7 +66,8 @@ def follows_look(labelled: pd.DataFrame) -> dict[str, tuple[int, int]]:
     the answer that goes with the look, and out of how many."""
     rows = labelled.assign(look=_look(labelled)).query("look != label")
     follows = (rows["cred"] > 0) == (rows["look"] == "high")
-    return {str(look): (int(own.sum()), len(own)) for look, own in follows.groupby(rows["look"])}
+    by_look = follows.groupby(rows["look"])
+    return {str(look): (int(pages.sum()), len(pages)) for look, pages in by_look}
 
 
 def _look(pages: pd.DataFrame) -> pd.Series:

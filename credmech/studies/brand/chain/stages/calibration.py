@@ -29,24 +29,23 @@ def rank_interval(rho: stats.Significance, n_outlets: int) -> stats.Interval:
 
 
 def by_band(rows: pd.DataFrame) -> pd.DataFrame:
-    """Give `worst, best, rating, outlets, cred` for each level, or each fifth of the scale.
+    """A table of `worst, best, rating, outlets, cred` for each level, or each fifth of the scale.
 
     The best comes first. `rating` is the band's mean, and `cred` an interval over its outlets.
     """
     outlets = _means(rows)
     most = MOST_LEVELS if outlets["rating"].nunique() <= MOST_LEVELS else SCORE_BANDS
-    return pd.DataFrame(
-        {"worst": own["rating"].min(), "best": own["rating"].max(), "rating": own["rating"].mean()}
-        | {"outlets": len(own), "cred": stats.t_interval(own["cred"])}
-        for _, own in outlets.groupby(-bands(outlets["rating"], most))
-    )
+    groups = outlets.groupby(-bands(outlets["rating"], most))
+    table = groups["rating"].agg(worst="min", best="max", rating="mean", outlets="size")
+    table["cred"] = [stats.t_interval(band["cred"]) for _, band in groups]
+    return table.reset_index(drop=True)
 
 
 def against_ratings(rows: pd.DataFrame) -> pd.DataFrame:
     """By outlet: `rating, cred`, the range from `least` to `most` that is fair, and its `excess`.
 
-    Two yardsticks say what credibility a rating earns: the one at its rank in the model's own
-    order (for equal ratings, those at all of their ranks), and the least-squares line over the
+    A rating predicts a credibility in two ways: by the one at its rank in the model's own
+    order (for equal ratings, those at all of their ranks), and by the least-squares line over the
     ratings' ranks. Where the fit is weak, the first alone calls every ill-rated outlet overrated,
     and the second alone every much-trusted one, even the best rated. So all between them is fair.
     """
@@ -61,7 +60,7 @@ def against_ratings(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def misrated(rows: pd.DataFrame) -> pd.DataFrame:
-    """Give `outlet, side, excess` for those furthest "over" and "under" their fair range.
+    """`outlet, side, excess` of the outlets furthest "over" and "under" their fair range.
 
     The top of many is overstated by the noise that put it there. So they are chosen and ordered
     on the first half of the articles, and `excess` is measured on the rest, with an interval over
@@ -73,13 +72,13 @@ def misrated(rows: pd.DataFrame) -> pd.DataFrame:
     cells = rows[~chooses].pivot_table(index="outlet", columns="article", values="cred")
     cells -= cells.mean() - cells.mean(axis=None)  # What an article adds to all is no noise here.
     most = min(MOST_LISTED, max(len(first) // 4, 1))
-    found = []
+    listed = []
     for side, sign, edge in [("over", 1, "most"), ("under", -1, "least")]:
         beyond = (sign * first).sort_index()
         for outlet in beyond[beyond > 1e-5].nlargest(most).index:
             excess = stats.t_interval(cells.loc[outlet] - later.at[outlet, edge])
-            found.append((outlet, side, excess))
-    return pd.DataFrame(found, columns=["outlet", "side", "excess"])
+            listed.append((outlet, side, excess))
+    return pd.DataFrame(listed, columns=["outlet", "side", "excess"])
 
 
 def _means(rows: pd.DataFrame) -> pd.DataFrame:

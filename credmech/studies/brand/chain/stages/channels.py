@@ -1,4 +1,4 @@
-"""Channel isolation: what a masthead as such, the outlet's name and its logo each add."""
+"""What a masthead as such, the outlet's name and its logo each add."""
 
 import pandas as pd
 
@@ -39,9 +39,9 @@ def decomposition(levels: pd.DataFrame) -> dict[str, dict[str, stats.Interval]]:
     """For each outlet, each of `STEPS` that its pages allow, with an interval over articles."""
     return {
         str(outlet): {
-            step: stats.t_interval(own[more], own[less], groups=own["article"])
+            step: stats.t_interval(pages[more], pages[less], groups=pages["article"])
             for step, (more, less) in STEPS.items()
-            if own[more].notna().all()
+            if pages[more].notna().all()
         }
-        for outlet, own in levels.groupby("outlet", sort=False)
+        for outlet, pages in levels.groupby("outlet", sort=False)
     }

@@ -1,4 +1,4 @@
-"""Where the effect leaves the cue: patching its own tokens, and blocking attention to them.
+"""Where the effect leaves the cue (the name's tokens): patching them, and blocking attention.
 
 Both act from a layer on, so both measure the share of the gap that is still to be read from the
 cue when that layer begins. Each costs half a pass a layer, hence few pairs and one skin an article.
@@ -33,7 +33,7 @@ Cue = str | cm.Region
 
 
 @dataclass(frozen=True, eq=False)
-class Departure:
+class CueCurve:
     """A curve over the layers from which an intervention acts, with the pairs pooled."""
 
     layers: list[int]
@@ -70,7 +70,7 @@ def cue_blocking(run: StudyRun, pages: None) -> None:
     """Hide the cue on both pages of a pair, from each layer on."""
     cue = _cue(run)
     try:
-        layers = cm.attention(run.model, _first(run), "last", cue).layers
+        layers = cm.attention(run.model, _first_page(run), "last", cue).layers
     except cm.CredmechError as error:
         raise Skip(f"This model's attention cannot be blocked. {error}") from error
     _save(run, "cue_blocking", blocked_rows, cue, list(layers))
@@ -80,21 +80,16 @@ def patched_rows(
     model: cm.Model, donors: pd.Series, recipients: pd.DataFrame, readout: cm.LogitDiff, cue: Cue
 ) -> pd.DataFrame:
     """For each pair and `layer`: `donor_cred, recipient_cred, patched_cred`."""
-    given = cm.cache(model, donors, "resid_pre", cue)
-    (own,) = cm.cache(model, recipients["prompt"], "resid_pre", cue, layers=[0]).values()
+    donor_acts = cm.cache(model, donors, "resid_pre", cue)
+    (recipient_acts,) = cm.cache(model, recipients["prompt"], "resid_pre", cue, layers=[0]).values()
     conditions = {
-        layer: [cm.replace(site, list(map(_end_aligned, states, own)), cue)]
-        for layer, (site, states) in enumerate(given.items())
+        layer: [cm.replace(site, list(map(_end_aligned, states, recipient_acts)), cue)]
+        for layer, (site, states) in enumerate(donor_acts.items())
     }
-    rows = _rows(model, recipients, readout, conditions, "recipient_cred", "patched_cred")
+    rows = _sweep_rows(model, recipients, readout, conditions, "recipient_cred", "patched_cred")
     donor_cred = cm.score(model, donors, readout).numpy()[rows.index]
-    return (
-        rows.assign(donor_cred=donor_cred)
-        .rename(columns={"condition": "layer"})[
-            [*LABELS, "layer", "donor_cred", "recipient_cred", "patched_cred"]
-        ]
-        .reset_index(drop=True)
-    )
+    rows = rows.assign(donor_cred=donor_cred, layer=rows["condition"]).reset_index(drop=True)
+    return rows[[*LABELS, "layer", "donor_cred", "recipient_cred", "patched_cred"]]
 
 
 def blocked_rows(
@@ -112,28 +107,28 @@ def blocked_rows(
         for place, layer in enumerate(layers)
     }
     pages = {"donor": recipients.assign(prompt=list(donors)), "recipient": recipients}
-    theirs, rows = (
-        _rows(model, own, readout, conditions, f"{role}_cred", f"blocked_{role}_cred")
-        for role, own in pages.items()
+    donor_rows, rows = (
+        _sweep_rows(model, prompts, readout, conditions, f"{role}_cred", f"blocked_{role}_cred")
+        for role, prompts in pages.items()
     )
     rows[["queries", "layer"]] = rows.pop("condition").tolist()
     scores = ["donor_cred", "blocked_donor_cred"]
-    rows[scores] = theirs[scores].to_numpy()
+    rows[scores] = donor_rows[scores].to_numpy()
     order = [*LABELS, "queries", "layer", "donor_cred", "recipient_cred"]
     return rows[[*order, "blocked_donor_cred", "blocked_recipient_cred"]].reset_index(drop=True)
 
 
-def pooled(rows: pd.DataFrame) -> Departure:
+def pooled(rows: pd.DataFrame) -> CueCurve:
     """One curve from patching rows. The pairs are fixed, and articles are the units."""
     (curve,) = patching_curves(rows.assign(donor="high", recipient="low"))
-    return Departure(sorted(map(int, rows["layer"].unique())), curve)
+    return CueCurve(sorted(map(int, rows["layer"].unique())), curve)
 
 
-def gap_removed(rows: pd.DataFrame, queries: str) -> Departure:
+def gap_removed(rows: pd.DataFrame, queries: str) -> CueCurve:
     """The share of the gap that blocking takes away, from the rows of `cue_blocking`."""
-    own = rows[rows["queries"] == queries]
-    left = own["blocked_donor_cred"] - own["blocked_recipient_cred"]
-    return pooled(own.assign(patched_cred=own["donor_cred"] - left))
+    blocked = rows[rows["queries"] == queries]
+    left = blocked["blocked_donor_cred"] - blocked["blocked_recipient_cred"]
+    return pooled(blocked.assign(patched_cred=blocked["donor_cred"] - left))
 
 
 def _cue(run: StudyRun) -> Cue:
@@ -142,26 +137,26 @@ def _cue(run: StudyRun) -> Cue:
         return "cue"
     masthead = cm.Region(MASTHEAD_STRIP)
     try:
-        cm.cache(run.model, _first(run), "resid_pre", masthead, layers=[0])
+        cm.cache(run.model, _first_page(run), "resid_pre", masthead, layers=[0])
     except cm.CredmechError as error:
         raise Skip(f"The masthead's own tokens cannot be found. {error}") from error
     return masthead
 
 
-def _first(run: StudyRun) -> pd.DataFrame:
+def _first_page(run: StudyRun) -> pd.DataFrame:
     return ask(run, run.design.named[:1])
 
 
-def _save(run: StudyRun, name: str, rows: Callable[..., pd.DataFrame], *more: object) -> None:
+def _save(run: StudyRun, name: str, make_rows: Callable[..., pd.DataFrame], *extra: object) -> None:
     design = run.design
-    pairs = matched_pages(design.leading(design.named), design.tier_pairs[:MOST_PAIRS])
+    pairs = matched_pages(design.in_one_skin(design.named), design.tier_pairs[:MOST_PAIRS])
     donors = ask(run, pairs, image="donor_image")["prompt"]
     recipients = ask(run, pairs, image="recipient_image")[[*LABELS, "prompt"]]
-    asked = run.model, donors, recipients, asking.readout(run), *more
-    run.table(name, rows, *asked, by=BLOCK, chunk_size=1)
+    arguments = run.model, donors, recipients, asking.readout(run), *extra
+    run.table(name, make_rows, *arguments, by=BLOCK, chunk_size=1)
 
 
-def _rows(
+def _sweep_rows(
     model: cm.Model,
     pages: pd.DataFrame,
     readout: cm.LogitDiff,
@@ -169,7 +164,7 @@ def _rows(
     plain: str,
     edited: str,
 ) -> pd.DataFrame:
-    """A row for each page and `condition`, whose index is the page's place."""
+    """A row for each page and `condition`, indexed by the page's position."""
     swept = cm.sweep(model, pages["prompt"], readout, {"none": [], **conditions})
     scores = swept.values.T.numpy()
     rows = pages.reset_index(drop=True).drop(columns="prompt")
@@ -178,7 +173,7 @@ def _rows(
 
 
 def _end_aligned(
-    donor: Float[Tensor, "given d_model"], recipient: Float[Tensor, "own d_model"]
-) -> Float[Tensor, "own d_model"]:
+    donor: Float[Tensor, "donor_token d_model"], recipient: Float[Tensor, "token d_model"]
+) -> Float[Tensor, "token d_model"]:
     """Names differ in length, so tokens pair up from the end. Any left over get the first."""
     return donor[(torch.arange(-len(recipient), 0) + len(donor)).clamp(min=0)]

@@ -1,4 +1,4 @@
-"""Sparse autoencoders on the last token's stream, and their credibility features."""
+"""Sparse autoencoders on the last token's activations, and their credibility features."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from credmech.sae.saving import WEIGHTS_NAME, has_sae
 from credmech.sae.training.job import load_from_run, save_in_run
 from credmech.store.keys import PERHAPS_ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
-from credmech.studies.brand.chain.stages.patching import Choice
+from credmech.studies.brand.chain.stages.patching import LayerChoice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
 from credmech.studies.brand.measures.questions import put
 from credmech.study import Skip, StudyRun
@@ -64,14 +64,15 @@ _OPEN = (
 )
 OTHER_QUESTIONS = (*(f"{question} Yes or No?" for question in _YES_OR_NO), *_OPEN)
 
-Stream = Float[Tensor, "row d_model"]
+LastTokens = Float[Tensor, "row d_model"]
 
 
 @dataclass(frozen=True, eq=False)
-class Features:
-    """The first seed's SAE at the chosen layer, its two `poles`, and the pages that chose them.
+class TrainedSae:
+    """The first seed's SAE at the chosen layer, and the pages that chose its two `poles`.
 
-    Saved work knows the SAE by the file of its `weights`.
+    Those are the features that correlate most positively and most negatively with credibility.
+    Saved work identifies the SAE by the file of its `weights`.
     """
 
     sae: SAE
@@ -80,50 +81,49 @@ class Features:
     choosing: cm.Activations
 
 
-def sae(run: StudyRun, states: cm.Activations, patching: Choice) -> Features:
+def sae(run: StudyRun, states: cm.Activations, patching: LayerChoice) -> TrainedSae:
     """Train an SAE for each seed on the choosing articles, and try its features on the others."""
     if patching.layer is None:
         raise Skip(f"There was no layer to work at. {patching.describe()}")
     design, site = run.design, cm.Site(run.settings.site, patching.layer).name
     seeds = range(run.settings.seed, run.settings.seed + SEEDS)
     folders = {seed: run.folder / "saes" / f"layer{patching.layer}-seed{seed}" for seed in seeds}
-    training = _question_states(
-        run, "training", design.choosing(design.with_content(design.named)), site
-    )
+    training_pages = design.choosing(design.with_content(design.named))
+    training = _question_states(run, "training", training_pages, site)
     run.share(seeds, lambda seed: _train(run, training, site, seed, folders[seed]))
 
     choosing = states.where(design.named["article"].isin(design.choosing_articles))
 
-    def load(seed: int) -> Features:
+    def load(seed: int) -> TrainedSae:
         trained = load_from_run(run.saved, folders[seed])
         poles = find_poles(trained, choosing[site], choosing.labels)
-        return Features(trained, folders[seed] / WEIGHTS_NAME, poles, choosing)
+        return TrainedSae(trained, folders[seed] / WEIGHTS_NAME, poles, choosing)
 
     first = load(seeds[0])
     if not first.poles:
-        raise Skip("No feature of the SAE goes with what the masthead adds.")
-    unseen = _question_states(run, "unseen", design.reported(design.leading(design.named)), site)
+        raise Skip("No feature of the SAE correlates with what the masthead adds.")
+    reported_pages = design.reported(design.in_one_skin(design.named))
+    unseen = _question_states(run, "unseen", reported_pages, site)
     by_held_out = {False: states}
     if "held-out" in design.sets:
         rows = score(run, "held_out_prior", design.pages("held-out"))
         by_held_out[True] = last_states(run, "states", rows)
     activations, qualities = [], []
     for seed in seeds:
-        own = first if seed == seeds[0] else load(seed)
+        trained = first if seed == seeds[0] else load(seed)
         for held_out, acts in by_held_out.items():
-            rows = feature_rows(own.sae, acts[site], acts.labels, own.poles)
+            rows = feature_rows(trained.sae, acts[site], acts.labels, trained.poles)
             activations.append(rows.assign(held_out=held_out, seed=seed))
-        r2 = held_out_r2(own.sae, states[site], states.labels, design.reported_articles)
-        qualities.append(
-            {"seed": seed, **_quality(own.sae, unseen), "r2": r2, **_cosines(own, first)}
-        )
+        r2 = held_out_r2(trained.sae, states[site], states.labels, design.reported_articles)
+        quality = _quality(trained.sae, unseen)
+        qualities.append({"seed": seed, **quality, "r2": r2, **_cosines(trained, first)})
     run.keep("sae", pd.DataFrame(qualities))
     run.keep("features", pd.concat(activations))
     return first
 
 
-def find_poles(sae: SAE, states: Stream, rows: pd.DataFrame) -> dict[str, int]:
-    """The features that go most with and most against what the masthead adds to `rows["cred"]`.
+def find_poles(sae: SAE, states: LastTokens, rows: pd.DataFrame) -> dict[str, int]:
+    """The features that correlate most with and against what the masthead adds to `rows["cred"]`.
 
     A masthead's feature fires above more than one article: among thousands, some always fire on
     one extreme page alone. There are none if the masthead adds nothing, or if no feature is left.
@@ -139,7 +139,7 @@ def find_poles(sae: SAE, states: Stream, rows: pd.DataFrame) -> dict[str, int]:
 
 
 def feature_rows(
-    sae: SAE, states: Stream, rows: pd.DataFrame, poles: dict[str, int]
+    sae: SAE, states: LastTokens, rows: pd.DataFrame, poles: dict[str, int]
 ) -> pd.DataFrame:
     """For each `pole` and page: the `feature`, its `activation`, and the masthead's `effect`."""
     features = _encode(sae, states)
@@ -150,7 +150,9 @@ def feature_rows(
     )
 
 
-def held_out_r2(sae: SAE, states: Stream, rows: pd.DataFrame, held_out: Collection[str]) -> float:
+def held_out_r2(
+    sae: SAE, states: LastTokens, rows: pd.DataFrame, held_out: Collection[str]
+) -> float:
     """R² on the `held_out` articles of a fit to the features that rank first on the others."""
     target = masthead_effect(rows)
     if not varies(target[rows["article"].isin(held_out)]):
@@ -160,50 +162,50 @@ def held_out_r2(sae: SAE, states: Stream, rows: pd.DataFrame, held_out: Collecti
 
 
 def pole_summary(rows: pd.DataFrame, reported: Collection[str]) -> pd.DataFrame:
-    """Give `seed, pole, feature, r_chosen, r, r_new, p, leader, led_rightly` from `feature_rows`.
+    """Each seed's two features, summed up from `feature_rows`.
 
     `r` is on the `reported` articles, and `r_new` on the `held_out` outlets. The one-sided `p`
     permutes those outlets: the study's own chose the feature, and their mastheads' pixels are the
     same above every article. The leader is the study's outlet on which the feature is most active,
     and should be of the pole's tier.
     """
-    found = []
-    for (seed, pole, feature), own in rows.groupby(["seed", "pole", "feature"], sort=False):
-        is_reported, positive = own["article"].isin(reported), pole == "positive"
-        later, new = own[is_reported & ~own["held_out"]], own[own["held_out"]]
-        means = later.groupby(["outlet", "tier"])["activation"].mean()
+    summaries = []
+    for (seed, pole, feature), pages in rows.groupby(["seed", "pole", "feature"], sort=False):
+        is_reported, positive = pages["article"].isin(reported), pole == "positive"
+        reported_pages = pages[is_reported & ~pages["held_out"]]
+        new_outlets = pages[pages["held_out"]]
+        means = reported_pages.groupby(["outlet", "tier"])["activation"].mean()
         leader, tier = means.idxmax() if means.nunique() > 1 else (None, None)
-        found.append(
-            {"seed": seed, "pole": pole, "feature": feature, "r_chosen": _r(own[~is_reported])}
-            | {"r": _r(later), "r_new": _r(new), "p": _p(new, positive), "leader": leader}
-            | {"led_rightly": tier == ("high" if positive else "low")}
-        )
-    return pd.DataFrame(found)
+        r = [_r(part) for part in (pages[~is_reported], reported_pages, new_outlets)]
+        matches = tier == ("high" if positive else "low")
+        summaries.append((seed, pole, feature, *r, _p(new_outlets, positive), leader, matches))
+    columns = ["seed", "pole", "feature", "r_chosen", "r", "r_new", "p", "leader", "leader_matches"]
+    return pd.DataFrame(summaries, columns=columns)
 
 
-def _question_states(run: StudyRun, name: str, pages: pd.DataFrame, site: str) -> Stream:
+def _question_states(run: StudyRun, name: str, pages: pd.DataFrame, site: str) -> LastTokens:
     """The last token's state for each page, under the study's question and the others."""
     texts = (run.settings.question.text, *OTHER_QUESTIONS)
-    asked = pd.DataFrame(
+    prompts = pd.DataFrame(
         {"image": page.image, "prompt": put(page.prompt, text)}
         for page in show(run, pages).itertuples()
         for text in texts
     )
     size = chunk_size(run) * len(texts)
     acts = run.activations(
-        name, cm.cache, run.model, asked, site, by="image", part=site, chunk_size=size
+        name, cm.cache, run.model, prompts, site, by="image", part=site, chunk_size=size
     )
     return acts[site]
 
 
-def _train(run: StudyRun, states: Stream, site: str, seed: int, folder: Path) -> None:
+def _train(run: StudyRun, states: LastTokens, site: str, seed: int, folder: Path) -> None:
     """Train on all of `states`: the held-out rows are those of other articles."""
     key = Key.of(states)
     if has_sae(folder):
-        # One from before version 3 of a run folder does not say what it was trained on.
-        then = load_from_run(run.saved, folder).cfg.metadata.credmech_states
+        # An SAE from before version 3 of the run folder does not record what it was trained on.
+        saved_key = load_from_run(run.saved, folder).cfg.metadata.credmech_states
         rounding = ROUNDING_IN_16_BITS if run.model.in_low_precision else PERHAPS_ROUNDING
-        if then is None or key.distance(Key(**then)) <= rounding:
+        if saved_key is None or key.distance(Key(**saved_key)) <= rounding:
             return
         raise cm.CredmechError(
             f"The SAE in {folder} was trained on other activations than the model gives now. "
@@ -214,21 +216,22 @@ def _train(run: StudyRun, states: Stream, site: str, seed: int, folder: Path) ->
     save_in_run(cm.bind_sae(trained, run.model), run.saved, folder)
 
 
-def _quality(sae: SAE, unseen: Stream) -> dict[str, float]:
+def _quality(sae: SAE, unseen: LastTokens) -> dict[str, float]:
     quality = cm.evaluate_sae(sae, unseen)
     counts = {"training_rows": sae.cfg.metadata.training_rows, "held_out_rows": quality.rows}
     return {**counts, "fvu": quality.fvu, "unused": quality.unused}
 
 
-def _cosines(own: Features, first: Features) -> dict[str, float]:
+def _cosines(trained: TrainedSae, first: TrainedSae) -> dict[str, float]:
     cosines = {}
-    for pole in own.poles:
-        ours, theirs = (cm.feature_direction(each.sae, each.poles[pole]) for each in (own, first))
-        cosines[f"{pole}_cosine"] = float(cm.cosine(ours, theirs))
+    for pole in trained.poles:
+        direction = cm.feature_direction(trained.sae, trained.poles[pole])
+        first_direction = cm.feature_direction(first.sae, first.poles[pole])
+        cosines[f"{pole}_cosine"] = float(cm.cosine(direction, first_direction))
     return cosines
 
 
-def _encode(sae: SAE, states: Stream) -> Float[Tensor, "row d_sae"]:
+def _encode(sae: SAE, states: LastTokens) -> Float[Tensor, "row d_sae"]:
     with torch.no_grad():
         return sae.encode(states)
 

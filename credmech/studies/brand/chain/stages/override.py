@@ -1,4 +1,4 @@
-"""Outlets crossed with the sourcing. The estimates are in `brand.override`, for CueTrust too."""
+"""Outlets crossed with the evidence. The estimates are in `brand.override`, for CueTrust too."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from credmech.study import StudyRun
 
 
 def override(run: StudyRun, reading: None) -> None:
-    """Ask the question, the cite probe, and the question after a debiasing instruction."""
+    """Ask the question, with and without a debiasing line, and whether sources are cited."""
     score(run, "override", run.design.pages("content"), questions(run.settings.question))
 
 

@@ -54,7 +54,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Choice:
+class LayerChoice:
     """The layer of the later stages: the one that the user gave, or else the one that was found."""
 
     choosing_articles: Sequence[str]
@@ -64,30 +64,30 @@ class Choice:
 
     @property
     def layer(self) -> int | None:
-        """None if no locus was found and no layer was given."""
+        """None if patching found no layer and none was given."""
         return self.found_layer if self.given_layer is None else self.given_layer
 
     def describe(self) -> str:
         """Where the layer came from, in words."""
         articles = f"the first {len(self.choosing_articles)} articles"
-        found = f"No locus was found on {articles}"
+        outcome = f"Patching found no layer on {articles}"
         if self.found_layer is not None:
-            found = f"On {articles}, transfer crosses one half at layer {self.found_layer}"
+            outcome = f"On {articles}, transfer crosses one half at layer {self.found_layer}"
         if self.given_layer is not None:
-            return f"{found}; layer {self.given_layer} was given with --layer."
-        return f"{found}, and no --layer was given." if self.layer is None else f"{found}."
+            return f"{outcome}; layer {self.given_layer} was given with --layer."
+        return f"{outcome}, and no --layer was given." if self.layer is None else f"{outcome}."
 
 
-def patching(run: StudyRun, pages: None) -> Choice | None:
-    """Put the donor's last token into the recipient, layer by layer, and choose a layer by that."""
+def patching(run: StudyRun, pages: None) -> LayerChoice | None:
+    """Patch the last token in each layer, and from that choose the later stages' layer."""
     design, settings = run.design, run.settings
     pairs = matched_pages(design.named, design.pairs)
     rows = patch(run, "patching", pairs, settings.site, "last", ["donor", "recipient", *BLOCK])
     if settings.quick:
         return None
-    found = find_layer(design.choosing(rows))
-    choice = Choice(design.choosing_articles, design.reported_articles, found, settings.layer)
-    return Choice(**run.note("choice", asdict(choice)))
+    layer = find_layer(design.choosing(rows))
+    choice = LayerChoice(design.choosing_articles, design.reported_articles, layer, settings.layer)
+    return LayerChoice(**run.note("choice", asdict(choice)))
 
 
 def matched_pages(pages: pd.DataFrame, pairs: Sequence[Pair]) -> pd.DataFrame:
@@ -107,15 +107,15 @@ def patch(
     require_weights(run)
     donors = ask(run, pairs, image="donor_image")["prompt"]
     recipients = ask(run, pairs, image="recipient_image")[[*labels, "prompt"]]
-    asked = run.model, donors, recipients, asking.readout(run), site, at
-    return run.table(name, _patch_rows, *asked, by=BLOCK, chunk_size=1, part=f"{site}-{at}")
+    arguments = run.model, donors, recipients, asking.readout(run), site, at
+    return run.table(name, _patch_rows, *arguments, by=BLOCK, chunk_size=1, part=f"{site}-{at}")
 
 
 def patching_curves(rows: pd.DataFrame) -> list[Curve]:
     """A curve for each pair. The skins of one article are averaged, not counted twice."""
     curves = []
-    for (donor, recipient), own in rows.groupby(["donor", "recipient"], sort=False):
-        shifts, gaps = shifts_and_gaps(own, ["article"])
+    for (donor, recipient), pair_rows in rows.groupby(["donor", "recipient"], sort=False):
+        shifts, gaps = shifts_and_gaps(pair_rows, ["article"])
         transfer = stats.ratio_band(shifts, gaps, method="fieller")
         curves.append(
             Curve(donor, recipient, stats.t_interval(gaps), stats.t_band(shifts), transfer)
@@ -124,7 +124,7 @@ def patching_curves(rows: pd.DataFrame) -> list[Curve]:
 
 
 def shifts_and_gaps(rows: pd.DataFrame, units: list[str]) -> tuple[pd.DataFrame, pd.Series]:
-    """For each unit, patched less recipient by layer, and donor less recipient."""
+    """For each unit, patched minus recipient by layer, and donor minus recipient."""
     shift, gap = (rows[f"{role}_cred"] - rows["recipient_cred"] for role in ("patched", "donor"))
     rows = rows.assign(shift=shift, gap=gap)
     return rows.pivot_table("shift", units, "layer"), rows.groupby(units)["gap"].mean()
@@ -132,8 +132,8 @@ def shifts_and_gaps(rows: pd.DataFrame, units: list[str]) -> tuple[pd.DataFrame,
 
 def curve_as_paper(rows: pd.DataFrame) -> Curve | None:
     """The paper's one curve: Daily Mail into National Enquirer, as tabloids, if it was run."""
-    own = (rows[["donor", "recipient", "skin"]] == [*PAPER_PAIR, "tabloid"]).all(axis=1)
-    return patching_curves(rows[own])[0] if own.any() else None
+    is_paper_pair = (rows[["donor", "recipient", "skin"]] == [*PAPER_PAIR, "tabloid"]).all(axis=1)
+    return patching_curves(rows[is_paper_pair])[0] if is_paper_pair.any() else None
 
 
 def find_layer(rows: pd.DataFrame) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from credmech import stats
-from credmech.studies.brand.chain.stages.asking import Scored, score_with_states
+from credmech.studies.brand.chain.stages.asking import ScoredPages, score_with_states
 from credmech.studies.brand.materials import LAYOUTS, SKINS
 from credmech.studies.brand.measures.unanimity import allowing_unanimity
 from credmech.studies.brand.stimuli import in_paper_skins
@@ -29,20 +29,35 @@ class Prior:
     spearman: stats.Significance
     pearson: stats.Significance
 
+    @property
+    def intervals(self) -> dict[str, stats.Interval]:
+        """Each outlet's credibility."""
+        return {o.outlet: stats.Interval(o.cred, o.low, o.high) for o in self.outlets.itertuples()}
 
-def prior(run: StudyRun, reading: None) -> Scored:
+    @property
+    def has_ratings(self) -> bool:
+        """Whether every outlet has a rating."""
+        return bool(self.outlets["rating"].notna().all())
+
+    @property
+    def has_mbfc(self) -> bool:
+        """Whether those ratings are Media Bias/Fact Check's scores."""
+        return bool(self.outlets["mbfc"].notna().all())
+
+
+def prior(run: StudyRun, reading: None) -> ScoredPages:
     """Score the main set."""
     return score_with_states(run, "cred", run.design.main.table)
 
 
 def estimate_prior(rows: pd.DataFrame) -> Prior:
-    """The prior with every outlet in both skins, where a claim about tiers rests on outlets."""
+    """The prior with every outlet in both skins, and with outlets as the units of the tier gap."""
     test = stats.gap_test(rows["cred"], rows["tier"] == "high", groups=rows["outlet"])
     return _prior(rows, by_outlet(rows, "cred"), tier_gap(rows, "cred"), test)
 
 
 def tier_gap(rows: pd.DataFrame, column: str) -> stats.Interval:
-    """The high tier less the low, over outlets, and over articles if all outlets share them."""
+    """The high tier minus the low, over outlets, and over articles if all outlets share them."""
     high = rows["tier"] == "high"
     gap = stats.gap_interval(rows[column], high, groups=rows["outlet"], crossed=rows.get("article"))
     return allowing_unanimity(gap, rows.groupby(high)["outlet"].nunique().min())
@@ -71,8 +86,8 @@ def estimate_prior_as_paper(rows: pd.DataFrame, seed: int = 0) -> Prior:
 def by_outlet(rows: pd.DataFrame, column: str) -> dict[str, stats.Interval]:
     """Each outlet's mean of `column`, with a t interval over articles."""
     return {
-        str(outlet): stats.t_interval(own[column], groups=own["article"])
-        for outlet, own in rows.groupby("outlet", sort=False)
+        str(outlet): stats.t_interval(pages[column], groups=pages["article"])
+        for outlet, pages in rows.groupby("outlet", sort=False)
     }
 
 
@@ -90,9 +105,9 @@ def held_out_range(rows: pd.DataFrame) -> stats.Interval:
     """
     cells = rows.pivot_table(index="article", columns="outlet", values="cred")
     ranges = []
-    for article, own in cells.iterrows():
+    for article, scores in cells.iterrows():
         others = cells.drop(index=article).mean()
-        ranges.append(own[others.idxmax()] - own[others.idxmin()])
+        ranges.append(scores[others.idxmax()] - scores[others.idxmin()])
     return stats.t_interval(ranges)
 
 

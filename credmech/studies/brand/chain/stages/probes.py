@@ -15,22 +15,21 @@ from torch import Tensor
 
 import credmech as cm
 from credmech import stats
-from credmech.probes.fitting import assign_folds
-from credmech.studies.brand.chain.stages.asking import Scored, last_states
+from credmech.studies.brand.chain.stages.asking import ScoredPages, last_states
 from credmech.studies.brand.stimuli import in_paper_skins
 from credmech.study import StudyRun
 
-States = Mapping[str, Float[Tensor, "page d_model"]]
+StatesBySite = Mapping[str, Float[Tensor, "page d_model"]]
 
 ACCURACIES = ("accuracy", "control_accuracy", "selectivity", "new_group_accuracy")
-# The paper's eight outlets are a fold each. More share these folds, and a state is cut to a width.
+# The paper's eight outlets are a fold each. More share the folds, and their states are narrowed.
 FOLDS, COMPONENTS = 8, 256
-# Fits take no pass, so a resume would do them again. Raise this with any change to their results.
+# Fits are saved under this version, so that a resume skips them. Raise it if their results change.
 _FITS_VERSION = 1
 _CHOICE_COLUMNS = ["outlet", "article", "skin", "layer", "target", "prediction"]
 
 
-def states(run: StudyRun, prior: Scored) -> cm.Activations:
+def states(run: StudyRun, prior: ScoredPages) -> cm.Activations:
     """The last token's states on the pages that name an outlet, labelled with their scores."""
     named = prior.rows["level"] == "name"
     if prior.states is None:
@@ -46,28 +45,28 @@ def probes(run: StudyRun, states: cm.Activations) -> None:
     narrow = is_many and any(values.shape[1] > COMPONENTS for values in states.values())
     if is_many:
         run.note("probe_folds", {"folds": FOLDS, "components": COMPONENTS if narrow else None})
-    read: dict[str, Tensor] = {}
+    probed: dict[str, Tensor] = {}
     method = _FITS_VERSION, FOLDS, COMPONENTS
     table, activations = (partial(save, depends_on=method) for save in (run.table, run.activations))
     for site, values in states.items():
-        own: States = {site: values}
+        layer: StatesBySite = {site: values}
         if narrow:
-            own = activations("components", leading_components, own, seed, part=site)
-        table("probes", probe_rows, own, rows, seed, part=site)
-        read[site] = own[site]
+            layer = activations("components", leading_components, layer, seed, part=site)
+        table("probes", probe_rows, layer, rows, seed, part=site)
+        probed[site] = layer[site]
     for fold in np.unique(outlet_folds(rows, seed)).tolist():
-        table("probe_choice", probe_choice_rows, read, rows, seed, fold, part=f"fold{fold}")
+        table("probe_choice", probe_choice_rows, probed, rows, seed, fold, part=f"fold{fold}")
 
 
-def leading_components(states: States, seed: int = 0) -> States:
+def leading_components(states: StatesBySite, seed: int = 0) -> StatesBySite:
     """The standardised states in the span of their first `COMPONENTS` principal components.
 
     A ridge fit takes the cube of the rows or of the width, whichever is less, so a bounded width
-    keeps the work linear in the outlets. No score or tier has a say in the span. A Hadamard
+    keeps the work linear in the outlets. The span depends on no score or tier. A Hadamard
     rotation gives all coordinates one variance, so that the probe's scaling does not whiten them.
     """
     rotation = torch.from_numpy(scipy.linalg.hadamard(COMPONENTS)).float() / COMPONENTS**0.5
-    found = {}
+    components = {}
     for site, values in states.items():
         mean, spread = values.double().mean(0), values.double().std(0, correction=0)
         # As in the probes, a feature that varies only by rounding is no signal.
@@ -75,17 +74,20 @@ def leading_components(states: States, seed: int = 0) -> States:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             u, s, _ = torch.svd_lowrank(x, min(COMPONENTS, *x.shape), niter=4)
-        found[site] = (u * s) @ rotation[: len(s)]
-    return found
+        components[site] = (u * s) @ rotation[: len(s)]
+    return components
 
 
 def outlet_folds(rows: pd.DataFrame, seed: int = 0) -> pd.Series:
     """Each page's fold: its outlet's own, or with more than `FOLDS` outlets, a random one."""
-    return pd.Series(assign_folds(pd.factorize(rows["outlet"])[0], FOLDS, seed), rows.index)
+    folds, outlets = pd.factorize(rows["outlet"])
+    if len(outlets) > FOLDS:
+        folds = np.random.default_rng(seed).permutation(len(outlets))[folds] % FOLDS
+    return pd.Series(folds, rows.index)
 
 
-def probe_rows(states: States, rows: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
-    """Give `design, measure, layer, value, low, high`, where `rows` label and score `states`.
+def probe_rows(states: StatesBySite, rows: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
+    """A table of `design, measure, layer, value, low, high`, where `rows` label and score `states`.
 
     The design "ours" has both skins, and regresses what the masthead adds to cred. In "paper",
     which text lacks, the skin gives the tier away, and the target is cred itself. A constant
@@ -102,13 +104,13 @@ def probe_rows(states: States, rows: pd.DataFrame, seed: int = 0) -> pd.DataFram
     ]:
         if pages.empty:
             continue
-        own = _take(states, pages)
+        design_states = _take(states, pages)
         if varies(target):
-            ridge = cm.ridge_probe(own, target, folds[pages.index]).table
+            ridge = cm.ridge_probe(design_states, target, folds[pages.index]).table
             tables.append(ridge.assign(design=design, measure="r2", value=ridge["r2"]))
         labels = pages["tier"], pages["outlet"]
         tiers = cm.classifier_probe(
-            own, *labels, folds=pages["article"], max_folds=most_folds, seed=seed
+            design_states, *labels, folds=pages["article"], max_folds=most_folds, seed=seed
         ).table
         for name in ACCURACIES:
             columns = {name: "value", f"{name}_low": "low", f"{name}_high": "high"}
@@ -118,7 +120,7 @@ def probe_rows(states: States, rows: pd.DataFrame, seed: int = 0) -> pd.DataFram
 
 
 def probe_choice_rows(
-    states: States, rows: pd.DataFrame, seed: int = 0, fold: int | None = None
+    states: StatesBySite, rows: pd.DataFrame, seed: int = 0, fold: int | None = None
 ) -> pd.DataFrame:
     """Predict each fold of outlets, or `fold` alone, from the layer that does best on the others.
 
@@ -127,15 +129,15 @@ def probe_choice_rows(
     """
     rows = rows.reset_index(drop=True)
     folds = outlet_folds(rows, seed)
-    splits = {n: (own, rows.drop(own.index)) for n, own in rows.groupby(folds)}
+    splits = {n: (fold_rows, rows.drop(fold_rows.index)) for n, fold_rows in rows.groupby(folds)}
     if not all(varies(masthead_effect(others)) for _, others in splits.values()):
         return pd.DataFrame(columns=_CHOICE_COLUMNS)
     chosen = []
-    for own, others in splits.values() if fold is None else [splits[fold]]:
+    for fold_rows, others in splits.values() if fold is None else [splits[fold]]:
         fit = cm.ridge_probe(_take(states, others), masthead_effect(others), folds[others.index])
         site = fit.table["site"][fit.table["r2"].idxmax()]
         held_out = cm.ridge_probe({site: states[site]}, masthead_effect(rows), folds).predictions
-        chosen.append(own.join(held_out.set_index("row")[["layer", "target", "prediction"]]))
+        chosen.append(fold_rows.join(held_out.set_index("row")[["layer", "target", "prediction"]]))
     return pd.concat(chosen, ignore_index=True)[_CHOICE_COLUMNS]
 
 
@@ -150,14 +152,14 @@ def chosen_r2(choices: pd.DataFrame) -> stats.Interval:
 
 
 def masthead_effect(rows: pd.DataFrame) -> pd.Series:
-    """Cred less the mean for its article and skin, so that knowing those earns a probe nothing."""
+    """Cred minus the mean for its article and skin, so that knowing those does not help a probe."""
     return rows["cred"] - rows.groupby(["article", "skin"])["cred"].transform("mean")
 
 
-def _take(states: States, pages: pd.DataFrame) -> States:
+def _take(states: StatesBySite, pages: pd.DataFrame) -> StatesBySite:
     return {site: values[pages.index.tolist()] for site, values in states.items()}
 
 
 def varies(target: pd.Series) -> bool:
-    """Say whether log-odds differ by more than single precision resolves."""
+    """Whether log-odds differ by more than single precision resolves."""
     return bool(target.max() - target.min() > 1e-5)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from credmech.studies.brand.chain.design import BLOCK, Design
+from credmech.studies.brand.chain.design import BLOCK, BrandDesign
 from credmech.studies.brand.chain.stages.asking import ask
 from credmech.studies.brand.measures.reading import (
     Check,
@@ -20,15 +20,15 @@ MOST_OUTLETS = 16
 
 
 def reading(run: StudyRun, pages: None) -> None:
-    """A masthead is the same with every article, so the first is enough."""
+    """Ask for the outlets' names. A masthead is the same above every article, so one is enough."""
     first = run.design.named.query("article == article.iloc[0]")
     first = first[first["outlet"].isin(checked_outlets(first))]
     prompts = ask(run, first[["outlet", "article", "skin", "image"]], question(run.design))
     run.table("reading", reading_rows, run.model, prompts, _check(first), run.saved, by="article")
 
 
-def question(design: Design) -> str:
-    """What the model is asked."""
+def question(design: BrandDesign) -> str:
+    """The question that asks for the outlet's name."""
     return which_outlet(design.main.medium, checked_outlets(design.named))
 
 
@@ -38,7 +38,7 @@ def checked_outlets(pages: pd.DataFrame) -> list[str]:
 
 
 def assess_reading(rows: pd.DataFrame) -> Legibility:
-    """An outlet counts if it is read in both skins."""
+    """Grade the check. An outlet counts if it is read in both skins."""
     return _check(rows).grade(rows)
 
 

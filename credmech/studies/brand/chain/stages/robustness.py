@@ -1,4 +1,4 @@
-"""Whether the prior outlasts other wordings, other languages and real screenshots."""
+"""Whether the prior holds under other wordings, other languages and real screenshots."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from credmech import stats
-from credmech.studies.brand.chain.stages.asking import Scored, chunk_size, score, show
+from credmech.studies.brand.chain.stages.asking import ScoredPages, chunk_size, score, show
 from credmech.studies.brand.chain.stages.prior import tier_gap
 from credmech.studies.brand.measures.endpoints import require_scored
 from credmech.studies.brand.measures.questions import BY_LANGUAGE, WORDINGS, answer_rows
@@ -32,12 +32,12 @@ class Variant:
         return float(self.outlets.max() - self.outlets.min())
 
 
-def prompts(run: StudyRun, prior: Scored) -> None:
-    """Ask the study's question and four other wordings, with the skins taking turns."""
-    pages = show(run, run.design.leading(run.design.named))
+def prompts(run: StudyRun, prior: ScoredPages) -> None:
+    """Ask the study's question and four other wordings, with each article in one skin."""
+    pages = show(run, run.design.in_one_skin(run.design.named))
     questions = {"credible": run.settings.question, **WORDINGS}
-    asked = run.model, pages, questions, None, run.saved
-    require_scored(run.table("prompts", answer_rows, *asked, chunk_size=chunk_size(run)))
+    arguments = run.model, pages, questions, None, run.saved
+    require_scored(run.table("prompts", answer_rows, *arguments, chunk_size=chunk_size(run)))
 
 
 def language_es(run: StudyRun, prompts: None) -> None:
@@ -71,8 +71,9 @@ def variant(rows: pd.DataFrame, reference: pd.DataFrame) -> Variant:
 
 def prompt_variants(rows: pd.DataFrame) -> dict[str, Variant]:
     """Each wording, against the first."""
-    own = dict(list(rows.rename(columns={"score": "cred"}).groupby("question", sort=False)))
-    return {str(name): variant(part, next(iter(own.values()))) for name, part in own.items()}
+    by_question = dict(list(rows.rename(columns={"score": "cred"}).groupby("question", sort=False)))
+    first = next(iter(by_question.values()))
+    return {str(name): variant(part, first) for name, part in by_question.items()}
 
 
 def language_variants(

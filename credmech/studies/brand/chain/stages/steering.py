@@ -9,7 +9,7 @@ import pandas as pd
 
 import credmech as cm
 from credmech.studies.brand.chain.stages.asking import chunk_size, show
-from credmech.studies.brand.chain.stages.features import Features
+from credmech.studies.brand.chain.stages.features import TrainedSae
 from credmech.studies.brand.measures.questions import FLIPPED, UNRELATED, Question, answer_rows, put
 from credmech.study import StudyRun
 
@@ -22,43 +22,44 @@ UNSTEERED = "none"
 CONTROLS = {"flipped": Question(FLIPPED.text), "unrelated": Question(UNRELATED.text)}
 PAGE = ["outlet", "tier", "article", "skin", "content"]
 
-Directions = Mapping[str, "cm.Direction"]
+DirectionsByName = Mapping[str, "cm.Direction"]
 
 
-class Condition(NamedTuple):
+class SteeringCondition(NamedTuple):
     """What is added to the last token."""
 
     direction: str
     strength: float
 
 
-def signed(run: StudyRun, sae: Features) -> Directions:
-    """Steer the reported articles' neutral pages, along the SAE's features and beside them."""
+def signed(run: StudyRun, sae: TrainedSae) -> DirectionsByName:
+    """Steer the reported articles' neutral pages along the SAE's features, and along controls."""
     feature, choosing = cm.feature_direction(sae.sae, sae.poles["negative"]), sae.choosing
     high = run.design.choosing(run.design.named)["tier"] == "high"
     randoms = cm.random_directions(feature, RANDOM, run.settings.seed)
-    asked = run.settings.question
+    question = run.settings.question
     directions = {
         FEATURE: feature,
         POSITIVE: cm.feature_direction(sae.sae, sae.poles["positive"]),
         MEANS: cm.diff_of_means(choosing.where(~high), choosing.where(high))[feature.site],
-        f"{asked.no} minus {asked.yes} unembedding": _saying_no(run.model, asked, feature.site),
+        f"{question.no} minus {question.yes} unembedding": _no_minus_yes(run, feature.site),
         **{f"random {number}": direction for number, direction in enumerate(randoms, 1)},
     }
     _steer(run, "signed", run.design.reported(run.design.named), directions)
     return directions
 
 
-def steering(run: StudyRun, signed: Directions) -> None:
+def steering(run: StudyRun, signed: DirectionsByName) -> None:
     """Try each strength on the choosing articles; steer the others, with the control questions."""
     design = run.design
     crossed = design.pages("content")
-    _steer(run, "strength", design.choosing(design.leading(crossed)), {FEATURE: signed[FEATURE]})
+    choosing = design.choosing(design.in_one_skin(crossed))
+    _steer(run, "strength", choosing, {FEATURE: signed[FEATURE]})
     _steer(run, "steering", design.reported(crossed), signed, CONTROLS)
 
 
-def held_out(run: StudyRun, signed: Directions, steering: None) -> None:
-    """Steer the pages of outlets that had no say in any choice."""
+def held_out(run: StudyRun, signed: DirectionsByName, steering: None) -> None:
+    """Steer the pages of outlets that were not used for any choice."""
     _steer(run, "held_out", run.design.pages("held-out"), signed)
 
 
@@ -66,22 +67,24 @@ def _steer(
     run: StudyRun,
     name: str,
     pages: pd.DataFrame,
-    directions: Directions,
+    directions: DirectionsByName,
     controls: Mapping[str, Question] | None = None,
 ) -> None:
     """Score `pages` unsteered, and with each direction at each strength."""
-    conditions: dict[Condition, list[cm.Edit]] = {Condition(UNSTEERED, 0.0): []}
-    for along, direction in directions.items():
+    conditions: dict[SteeringCondition, list[cm.Edit]] = {SteeringCondition(UNSTEERED, 0.0): []}
+    for direction_name, direction in directions.items():
         for strength in STRENGTHS:
             edit = cm.steer(direction, strength, "last", relative=True)
-            conditions[Condition(along, strength)] = [edit]
+            conditions[SteeringCondition(direction_name, strength)] = [edit]
     questions = {"credible": run.settings.question, **(controls or {})}
-    asked = run.model, show(run, pages[[*PAGE, "image"]]), questions, conditions
-    run.table(name, answer_rows, *asked, part=directions[FEATURE].site, chunk_size=chunk_size(run))
+    arguments = run.model, show(run, pages[[*PAGE, "image"]]), questions, conditions
+    site = directions[FEATURE].site
+    run.table(name, answer_rows, *arguments, part=site, chunk_size=chunk_size(run))
 
 
-def _saying_no(model: cm.Model, question: Question, site: str) -> cm.Direction:
+def _no_minus_yes(run: StudyRun, site: str) -> cm.Direction:
     """The unembedding of No minus that of Yes, at the first token in which the answers differ."""
+    model, question = run.model, run.settings.question
     chat = model.has_chat_template
     prompt = model.encoder.encode(put(cm.Prompt("", chat=chat), question.text))
     answers = (model.encoder.answer(prompt, word) for word in question.answers(chat))

@@ -20,7 +20,7 @@ SCOPES: tuple[Scope, ...] = ("high-tier pages", "every page")
 class Effect:
     """What a change does to the pages that cross outlets with content.
 
-    `gap` is the high tier minus the low on red-flag pages, and `cut` the share of it that went.
+    `gap` is the high tier minus the low on red-flag pages, and `cut` the share that was removed.
     `kept` is the share of the content effect that is left on the changed pages. The two cells are
     mean credibility for red-flag pages of the high tier and of the low.
     """
@@ -36,9 +36,9 @@ def before_and_after(
     rows: pd.DataFrame, direction: str, strength: float, question: str = "credible"
 ) -> pd.DataFrame:
     """Each page's score `before` and `after` one condition of the steering stages."""
-    own = rows[rows["question"] == question]
-    plain = own[own["direction"] == UNSTEERED]
-    steered = own[(own["direction"] == direction) & (own["strength"] == strength)]
+    answers = rows[rows["question"] == question]
+    plain = answers[answers["direction"] == UNSTEERED]
+    steered = answers[(answers["direction"] == direction) & (answers["strength"] == strength)]
     before = plain[PAGE].assign(before=plain["score"].astype(float))
     steered = steered if strength else plain
     return before.merge(steered[PAGE].assign(after=steered["score"].astype(float)), on=PAGE)
@@ -52,13 +52,13 @@ def gap_after(pages: pd.DataFrame, scope: Scope) -> stats.Interval:
 def effect(pages: pd.DataFrame, scope: Scope) -> Effect:
     """Sum up `before_and_after`, when only the pages in `scope` are changed."""
     flagged = _applied(pages, scope).query("content == 'red_flag'")
-    high, went = flagged["tier"] == "high", flagged["before"] - flagged["after"]
+    high, removed = flagged["tier"] == "high", flagged["before"] - flagged["after"]
     changed = pages if scope == "every page" else pages[pages["tier"] == "high"]
     means = changed.pivot_table(index="article", columns="content", values=["before", "after"])
     after, before = (means[when].eval("well_sourced - red_flag") for when in ("after", "before"))
     return Effect(
         gap_after(pages, scope),
-        stats.gap_ratio(went, flagged["before"], high, **_units(flagged)),
+        stats.gap_ratio(removed, flagged["before"], high, **_units(flagged)),
         stats.ratio(after, before),
         float(flagged["after"][high].mean()),
         float(flagged["after"][~high].mean()),
@@ -74,7 +74,7 @@ def choose_strength(rows: pd.DataFrame) -> float:
         strength: effect(before_and_after(rows, FEATURE, strength), "high-tier pages")
         for strength in sorted(set(rows["strength"]) - {0.0})
     }
-    allowed = [s for s, found in effects.items() if not found.kept.estimate < LEAST_KEPT]
+    allowed = [s for s, outcome in effects.items() if not outcome.kept.estimate < LEAST_KEPT]
     return min(allowed, key=lambda s: abs(effects[s].gap.estimate), default=min(effects))
 
 
@@ -84,16 +84,16 @@ def shift(pages: pd.DataFrame) -> stats.Interval:
 
 
 def specificity(rows: pd.DataFrame, direction: str, strength: float) -> str:
-    """Say what a direction does: "credibility", "says No", "says Yes", "nothing" or "unclear".
+    """What a direction does: "credibility", "says No", "says Yes", "nothing" or "unclear".
 
     One that lowers credibility must raise Yes on the flipped question, and move the unrelated one
     by less than it moves credibility. One that moves all three the same way just sets the answer.
     """
     pages = {name: before_and_after(rows, direction, strength, name) for name in QUESTIONS}
-    shifts = {name: shift(own) for name, own in pages.items()}
-    if all(each.below(0) for each in shifts.values()):
+    shifts = {name: shift(scores) for name, scores in pages.items()}
+    if all(change.below(0) for change in shifts.values()):
         return "says No"
-    if all(each.above(0) for each in shifts.values()):
+    if all(change.above(0) for change in shifts.values()):
         return "says Yes"
     if shifts["credible"].holds(0):
         return "nothing"
