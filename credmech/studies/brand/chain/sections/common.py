@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from credmech.report import Excerpt, Picture
-from credmech.report.formatting import listed as listed
 from credmech.report.prose import Prose
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
