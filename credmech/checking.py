@@ -82,10 +82,8 @@ class Check(Result, kind="check"):
         table = self.shortcuts.reindex(columns=["shortcut", "speed-up"], fill_value="")
         table = table[table["speed-up"] != ""]
         table = table.assign(times=[float(text.removesuffix("x")) for text in table["speed-up"]])
-        title = "Speed-up from each exact shortcut, on a small job"
-        return plots.dots(
-            table, "shortcut", "times", title=title, x_title="Times as fast", reference=1
-        )
+        title, x_title = "Speed-up from each exact shortcut, on a small job", "Times as fast"
+        return plots.dots(table, "shortcut", "times", title=title, x_title=x_title, reference=1)
 
     def _ipython_display_(self) -> None:
         """Show the whole report, since the table and the figure leave out the problems."""
@@ -227,10 +225,9 @@ class _SelfTest:
             for start in (-9, -6, -3)
             for row in self.rows(texts[:1], layers, slice(start, None))
         ]
-        ragged, shared_prefix = self.rows(texts, [0], "last"), self.rows(image_prompts, [0], "last")
-        ragged, shared_prefix, staggered = map(
-            self._with_attention, (ragged, shared_prefix, staggered)
-        )
+        staggered = self._with_attention(staggered)
+        ragged = self._with_attention(self.rows(texts, [0], "last"))
+        shared_prefix = self._with_attention(self.rows(image_prompts, [0], "last"))
         steered = [row for layer in layers for row in self.replies(texts[:1], layer, 4)]
         excluded = {Shortcut.DISTINCT}
         cached = {Shortcut.BATCH, Shortcut.PREFIX, Shortcut.KV_CACHE}
@@ -248,10 +245,8 @@ class _SelfTest:
         for name, job, others, rows in jobs:
             entry = {"shortcut": name.value, "exact": "not used", "job": "", "speed-up": ""}
             if name in Engine(model).shortcuts:
-                entry |= {
-                    "job": job,
-                    **self._try_shortcut(name, frozenset(others - {name}), rows, problems),
-                }
+                entry["job"] = job
+                entry |= self._try_shortcut(name, frozenset(others - {name}), rows, problems)
             entries.append(entry)
         return entries
 
@@ -326,10 +321,9 @@ class _SelfTest:
 
     def _logits_match_model(self, row: Row, outcome: RowOutcome) -> bool:
         anatomy = self.model.anatomy
+        ids = torch.tensor([row.ids], device=anatomy.device)
         with torch.no_grad(), evaluating(self.model.hf):
-            logits = anatomy.forward({"input_ids": torch.tensor([row.ids], device=anatomy.device)})[
-                0
-            ]
+            logits = anatomy.forward({"input_ids": ids})[0]
         expected = RowOutcome(0, sample=sample(logits[0, -1:].float()))
         # In low precision the model's own logits are the rounded ones.
         return not self._differ(outcome, expected, in_low_precision=16)

@@ -37,9 +37,7 @@ _PART_NAMES = {"attn_out": "attention", "mlp_out": "mlp"}
 _PROMPTS_AT_ONCE = 64
 _TOLERANCE, _ROUNDINGS = 1e-4, 2
 """The parts may miss the score by (_TOLERANCE + _ROUNDINGS × eps) times the size of its terms."""
-_USE_LINEAR = (
-    "Use a LogitDiff of two answers of one token, or another linear function of the logits."
-)
+_ADVICE = "Use a LogitDiff of two answers of one token, or another linear function of the logits."
 
 
 def direct_effects(
@@ -68,7 +66,7 @@ def direct_effects(
         )
     if isinstance(readout, LogProb | KL):
         name = type(readout).__name__
-        raise CredmechError(f"A {name} is not linear in the logits. {_USE_LINEAR}")
+        raise CredmechError(f"A {name} is not linear in the logits. {_ADVICE}")
     with model.anatomy.turn():
         require_sum(model, decoder_of(model, "direct_effects"), "direct_effects")
         if not can_unembed(model):
@@ -84,18 +82,16 @@ def direct_effects(
             taps = [Tap(tapped, answer_positions(prompt, reading.reply)) for tapped in sites]
             (outcome,) = yield [reading_row(prompt, reading, taps=taps)]
             activations = dict(zip(sites, outcome.taps, strict=True))
-            return _PromptRun(
-                index, prompt.label, reading, float(reading.score(outcome.value)), activations
-            )
+            score = float(reading.score(outcome.value))
+            return _PromptRun(index, prompt.label, reading, score, activations)
 
         runs = (run for _, run in Work(model, job, listed, reuse, batch_size).stream())
         by_prompt: dict[int, dict[str, Tensor]] = {}
         while batch := list(islice(runs, _PROMPTS_AT_ONCE)):
             with torch.inference_mode(False), torch.no_grad():
                 by_prompt |= _decompose(model, site, batch)
-    parts = {
-        name: torch.stack([by_prompt[n][name] for n in sorted(by_prompt)]) for name in by_prompt[0]
-    }
+    in_order = [by_prompt[index] for index in sorted(by_prompt)]
+    parts = {name: torch.stack([prompt[name] for prompt in in_order]) for name in in_order[0]}
     return DirectEffects(site, parts.pop(site), parts.pop("score"), parts, labels, groups)
 
 
@@ -118,10 +114,8 @@ def _decompose(
     model: Model, site: str, runs: Sequence[_PromptRun]
 ) -> Iterator[tuple[int, dict[str, Tensor]]]:
     """Yield each prompt's parts: the `site`'s, the embedding, the other branch and all biases."""
-    activations = {
-        tapped: torch.cat([run.activations[tapped] for run in runs])
-        for tapped in runs[0].activations
-    }
+    sites = runs[0].activations
+    activations = {name: torch.cat([run.activations[name] for run in runs]) for name in sites}
     final, eps = activations[final_stream(model)], model.anatomy.precision.eps
     norm = FrozenNorm.of(lambda states: _apply_final_norm(model, states), final, eps)
     if norm is None:
@@ -135,19 +129,16 @@ def _decompose(
     by_layer = {kind: (values * direction[:, None]).sum(-1) for kind, values in written.items()}
     at_site = by_layer.pop(_BRANCHES[site])
     if site not in _PART_NAMES:
-        units = [
-            _unit_effects(model, Site(site, n), activations, direction)
-            for n in range(model.n_layers)
-        ]
+        by_unit = [Site(site, layer) for layer in range(model.n_layers)]
+        units = [_unit_effects(model, unit_site, activations, direction) for unit_site in by_unit]
         width = max(values.shape[1] for values, _ in units)
         at_site = torch.stack(
             [functional.pad(x, (0, width - x.shape[1]), value=math.nan) for x, _ in units], 1
         )
         bias = bias + torch.stack([unit_bias for _, unit_bias in units]).sum(0)
     parts = {site: at_site, "embedding": (activations[Site("resid_pre", 0)] * direction).sum(-1)}
-    parts |= {_PART_NAMES[kind]: values.sum(1) for kind, values in by_layer.items()} | {
-        "biases": bias
-    }
+    parts |= {_PART_NAMES[kind]: values.sum(1) for kind, values in by_layer.items()}
+    parts["biases"] = bias
     sizes = (direction * final).abs().sum(-1) + (after_norm * norm.bias).abs().sum(-1)
     start = 0
     for run, constant in zip(runs, constants, strict=True):
@@ -192,10 +183,8 @@ def _linear_readout(
     def score(run: _PromptRun, logits: Tensor) -> Tensor:
         return run.reading.score(run.reading.reduce(logits, slice(None)).cpu())
 
-    logits, reads = (
-        unembed(model, torch.cat([final, final[:1]]), track),
-        [r.n_positions for r in runs],
-    )
+    logits = unembed(model, torch.cat([final, final[:1]]), track)
+    reads = [run.n_positions for run in runs]
     with torch.enable_grad():
         scores = torch.stack(list(map(score, runs, logits[:-1].split(reads))))
         if not scores.requires_grad:
@@ -208,10 +197,8 @@ def _linear_readout(
         runs, terms, logits[:-1].split(reads), constants, strict=True
     ):
         # A maximum or an absolute value is linear along a ray from 0, so test the opposite ray too.
-        at_logits, mirrored = (
-            score(run, run_logits) - constant,
-            score(run, 2 * at_zero - run_logits) - constant,
-        )
+        at_logits = score(run, run_logits) - constant
+        mirrored = score(run, 2 * at_zero - run_logits) - constant
         error = (at_logits - run_terms.sum()).abs() + (at_logits + mirrored).abs()
         if not error <= _TOLERANCE * (run_terms.abs().sum() + abs(constant)):
             raise _not_linear(run.label)
@@ -254,5 +241,5 @@ def _not_linear(label: str) -> CredmechError:
     return CredmechError(
         f"The score of {label} is not linear in the final state, so no parts sum to it. That comes "
         "from answers that differ in more than their last token, from a softmax in your function, "
-        f"or from a soft cap on the model's logits. {_USE_LINEAR} patch_paths takes any readout."
+        f"or from a soft cap on the model's logits. {_ADVICE} patch_paths takes any readout."
     )

@@ -131,10 +131,8 @@ class _PathPatcher:
         """Score every sender for one of a recipient's sequences."""
         indices = self._effective_indices(target)
         heads = {s: range(target.values[s].shape[1]) if s.spec.by_head else [None] for s in sites}
-        senders = [(site, head) for site in sites for head in heads[site]]
-        senders = [
-            (site, head) for site, head in senders if indices and self._receivers_after(site)
-        ]
+        live = [site for site in sites if indices and self._downstream(site)]
+        senders = [(site, head) for site in live for head in heads[site]]
         scores: dict[Sender, Tensor] = {}
         if senders:
             unpatched, run = yield from self._run_recipient(target, indices, senders)
@@ -145,9 +143,7 @@ class _PathPatcher:
                     streams = self._inputs_by_addition(run, batch)
                 else:
                     streams = yield from self._inputs_by_forward(run, batch)
-                outcomes = yield [
-                    target.row(list(self._receiver_edits(run, inputs))) for inputs in streams
-                ]
+                outcomes = yield [target.row(list(self._receiver_edits(run, x))) for x in streams]
                 values = torch.stack([outcome.value for outcome in outcomes])
                 scores |= zip(batch, target.reading.total(values), strict=True)
         else:
@@ -172,10 +168,10 @@ class _PathPatcher:
                 )
         return [index for index in indices if index >= target.unchanged]
 
-    def _receivers_after(self, sender: Site) -> list[Receiver]:
+    def _downstream(self, sender: Site) -> list[Receiver]:
         return [receiver for receiver in self.receivers if receiver.comes_after(sender)]
 
-    def _sites_read_by(self, receiver: Receiver) -> list[Site]:
+    def _input_sites(self, receiver: Receiver) -> list[Site]:
         """The sites whose sum a receiver reads."""
         if receiver.layer == self.model.n_layers:
             return [final_stream(self.model)]
@@ -192,7 +188,7 @@ class _PathPatcher:
             written = [site for site, _ in senders]
         else:
             written = [Site(kind, n) for n in self.between for kind in ("attn_out", "mlp_out")]
-        read = [site for receiver in self.receivers for site in self._sites_read_by(receiver)]
+        read = [site for receiver in self.receivers for site in self._input_sites(receiver)]
         sites = list(dict.fromkeys([*written, *read]))
         (outcome,) = yield [target.row(taps=[Tap(site, span) for site in sites])]
         donor = {site: values[indices] for site, values in target.values.items()}
@@ -212,15 +208,12 @@ class _PathPatcher:
                         site.layer, change, self.model.dtype
                     ).cpu()
             changes[site] = change
-        unpatched = {
-            receiver: self._input_of(receiver, run.recipient)[run.offsets]
-            for receiver in self.receivers
-        }
+        unpatched = {end: self._input_of(end, run.recipient)[run.offsets] for end in self.receivers}
         return [
             {
                 receiver: unpatched[receiver]
                 + changes[site][:, slice(None) if head is None else head]
-                for receiver in self._receivers_after(site)
+                for receiver in self._downstream(site)
             }
             for site, head in senders
         ]
@@ -240,24 +233,18 @@ class _PathPatcher:
             branch = Site("mlp_out" if site.kind == "mlp_out" else "attn_out", site.layer)
             later = [edit for edit in frozen_outputs if edit.site.order > branch.order]
             read = dict.fromkeys(
-                s for end in self._receivers_after(site) for s in self._sites_read_by(end)
+                s for end in self._downstream(site) for s in self._input_sites(end)
             )
             taps = [Tap(tapped, run.positions) for tapped in read]
             rows.append(Row(run.target.prompt, run.target.reading.reply, [sent, *later], taps))
         inputs = []
         for (site, _), row, outcome in zip(senders, rows, (yield rows), strict=True):
-            activations = {
-                tap.site: values for tap, values in zip(row.taps, outcome.taps, strict=True)
-            }
-            inputs.append(
-                {end: self._input_of(end, activations) for end in self._receivers_after(site)}
-            )
+            activations = dict(zip([tap.site for tap in row.taps], outcome.taps, strict=True))
+            inputs.append({end: self._input_of(end, activations) for end in self._downstream(site)})
         return inputs
 
-    def _input_of(
-        self, receiver: Receiver, activations: Mapping[Site, ReceiverInput]
-    ) -> ReceiverInput:
-        return torch.stack([activations[site] for site in self._sites_read_by(receiver)]).sum(0)
+    def _input_of(self, receiver: Receiver, activations: Mapping[Site, Tensor]) -> ReceiverInput:
+        return torch.stack([activations[site] for site in self._input_sites(receiver)]).sum(0)
 
     def _receiver_edits(
         self, run: "_RecipientRun", streams: Mapping[Receiver, ReceiverInput]

@@ -193,25 +193,23 @@ def _score(
     units: Int[np.ndarray, " row"],
 ) -> dict[str, float]:
     truth = np.eye(tasks.max() + 1)[tasks]
-    right_in_known = _classify(x, truth, within) == tasks
-    right_in_new = _classify(x, truth[:, :1], between) == tasks[:, :1]
+    known_hits = _classify(x, truth, within) == tasks
+    new_hits = _classify(x, truth[:, :1], between) == tasks[:, :1]
 
     def accuracy(kept: Bool[np.ndarray, " row"]) -> float:
-        return _balanced_accuracy(right_in_known[kept, :1], truth[kept, :1])
+        return _balanced_accuracy(known_hits[kept, :1], truth[kept, :1])
 
     def control(kept: Bool[np.ndarray, " row"]) -> float:
-        return (
-            _balanced_accuracy(right_in_known[kept, 1:], truth[kept, 1:])
-            if tasks.shape[1] > 1
-            else np.nan
-        )
+        if tasks.shape[1] == 1:
+            return np.nan
+        return _balanced_accuracy(known_hits[kept, 1:], truth[kept, 1:])
 
     # The labels belong to the groups, so every interval is taken over groups.
     statistics = {
         "accuracy": accuracy,
         "control_accuracy": control,
         "selectivity": lambda kept: accuracy(kept) - control(kept),
-        "new_group_accuracy": lambda kept: _balanced_accuracy(right_in_new[kept], truth[kept, :1]),
+        "new_group_accuracy": lambda kept: _balanced_accuracy(new_hits[kept], truth[kept, :1]),
     }
     # The folds share training rows, so their errors are correlated. For k folds, Nadeau and Bengio
     # (2003) take 1/k + 1/(k − 1) of their variance in place of 1/k.

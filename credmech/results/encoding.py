@@ -186,9 +186,8 @@ def _encode_column(values: pd.Series | pd.Index, name: str, tensors: dict[str, T
     # Not every dtype or time zone can be rebuilt from its name, so try the round trip.
     try:
         decoded = decode(encoded, {})
-        is_exact = pd.Series(decoded, dtype=decoded.dtype).equals(
-            pd.Series(values.array, dtype=dtype)
-        )
+        original = pd.Series(values.array, dtype=dtype)
+        is_exact = pd.Series(decoded, dtype=decoded.dtype).equals(original)
     except (LookupError, NotImplementedError, TypeError, ValueError):
         is_exact = False
     if not is_exact:

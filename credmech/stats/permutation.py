@@ -86,9 +86,8 @@ def paired_test(
         return Significance.undefined(ONE_GROUP, means[0])
     if not means.any():
         return Significance.undefined("every difference is 0", 0.0)
-    return _permutation_test(
-        (means,), np.mean, "samples", draws, 2 ** len(means) <= draws, alternative, seed
-    )
+    exact = 2 ** len(means) <= draws
+    return _permutation_test((means,), np.mean, "samples", draws, exact, alternative, seed)
 
 
 def pearson(

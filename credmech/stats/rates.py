@@ -61,12 +61,9 @@ def rate_difference(
     if n_groups == 1:
         return Interval.undefined(ONE_GROUP, estimate)
     if is_constant(group_means(first - second, codes)):
-        unseen_share = wilson(0, n_groups, level=level).high
-        return Interval(
-            estimate,
-            estimate - unseen_share * (1 + estimate),
-            estimate + unseen_share * (1 - estimate),
-        )
+        unseen = wilson(0, n_groups, level=level).high
+        low, high = estimate - unseen * (1 + estimate), estimate + unseen * (1 - estimate)
+        return Interval(estimate, low, high)
     by_group = ratio(first - second, np.ones(n_rows), groups=codes, level=level, seed=seed)
     if not by_group.defined:
         return Interval.undefined("a few groups hold nearly all rows", estimate)

@@ -160,9 +160,8 @@ def _fieller(
     estimate = float(top.mean() / bottom.mean())
     # Solving for the distance from the estimate avoids cancellation where the rows agree.
     t_squared = scipy.stats.t.ppf((1 + level) / 2, len(top) - 1) ** 2
-    (residual_var, covariance), (_, bottom_var) = (
-        np.cov(top - estimate * bottom, bottom) * t_squared / len(top)
-    )
+    scaled = np.cov(top - estimate * bottom, bottom) * t_squared / len(top)
+    (residual_var, covariance), (_, bottom_var) = scaled
     curvature = bottom.mean() ** 2 - bottom_var
     centre = estimate - covariance / curvature
     half = np.sqrt(covariance**2 + curvature * residual_var) / curvature
