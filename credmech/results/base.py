@@ -1,4 +1,4 @@
-"""The base classes of results."""
+"""The base class of results."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,8 +15,10 @@ from credmech.results.files import write_result
 from credmech.store.files import PathLike
 
 
-class Saveable:
-    """A value that `save` writes and `load_result` reads. Equal content is equal, NaN included.
+class Result:
+    """Has a `.table`, a `.plot()` and `.save(path)`. A notebook shows the first two.
+
+    `load_result` reads what `save` wrote. Results with equal content are equal, NaN included.
 
     A subclass gives its name in files, as in `class Scores(Result, kind="scores")`, and is listed
     in `results/loading.py`. That name and those of its fields are part of the file format: they
@@ -30,7 +32,7 @@ class Saveable:
         cls._kind = kind
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Saveable) or type(other) is not type(self):
+        if not isinstance(other, Result) or type(other) is not type(self):
             return NotImplemented
         return _same(self._fields(), other._fields())
 
@@ -48,6 +50,11 @@ class Saveable:
             )
         write_result(Path(path), self._kind, self._fields())
 
+    def _ipython_display_(self: Any) -> None:
+        from IPython.display import display
+
+        display(self.plot(), self.table)
+
     def _fields(self: Any) -> dict[str, Any]:
         """What is saved and compared: plain data, tensors, tables and images, by name."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -55,15 +62,6 @@ class Saveable:
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
         return cls(**fields)
-
-
-class Result(Saveable):
-    """Has a `.table`, a `.plot()` and `.save(path)`. A notebook shows the first two."""
-
-    def _ipython_display_(self: Any) -> None:
-        from IPython.display import display
-
-        display(self.plot(), self.table)
 
 
 def _same(a: Any, b: Any) -> bool:
