@@ -28,4 +28,4 @@ for factor in ("look", "label"):
     print(f"A favourable {factor} adds {effects[factor]:+.2f}")
 
 write_csv(stats.tabulate(effects, "factor"), OUT / "look.csv")
-plots.intervals(effects, "high minus low (log-odds)").write_html(OUT / "look.html")
+plots.intervals(effects, "High minus low (log-odds)").write_html(OUT / "look.html")

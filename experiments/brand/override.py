@@ -28,4 +28,4 @@ print(f"The brand's beta over the content's: {fit.soi}")
 
 betas = {"brand": fit.beta_cue, "content": fit.beta_content}
 write_csv(stats.tabulate(betas, "factor"), OUT / "override.csv")
-plots.intervals(betas, "half of the effect, β (log-odds)").write_html(OUT / "override.html")
+plots.intervals(betas, "Half of the effect, β (log-odds)").write_html(OUT / "override.html")

@@ -28,4 +28,4 @@ priors = {
     for (outlet, tier), group in rows.groupby(["outlet", "tier"], sort=False)
 }
 write_csv(stats.tabulate(priors, "outlet", "tier"), OUT / "prior.csv")
-plots.intervals(priors, "credibility (log-odds)", reference=None).write_html(OUT / "prior.html")
+plots.intervals(priors, "Credibility (log-odds)", reference=None).write_html(OUT / "prior.html")

@@ -41,6 +41,6 @@ gaps = {
 table = stats.tabulate(gaps, "direction", "strength")
 print(table.to_string(index=False))
 write_csv(table, OUT / "steering.csv")
-y_title = "high-rated minus low-rated (log-odds)"
+y_title = "High-rated minus low-rated (log-odds)"
 figure = plots.curves(table, "strength", "estimate", "direction", "low", "high", y_title=y_title)
 figure.write_html(OUT / "steering.html")

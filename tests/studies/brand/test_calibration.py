@@ -43,8 +43,8 @@ def test_the_interval_of_the_rank_correlation_covers_the_true_one():
         rng.multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], (600, 30)), axis=1
     )
     rhos = scipy.stats.pearsonr(ranks[..., 0], ranks[..., 1], axis=1).statistic
-    found = [rank_interval(stats.Significance(rho, 0, 0, 0, False), 30) for rho in rhos]
-    assert 0.93 < np.mean([interval.holds(truth) for interval in found]) < 0.98
+    intervals = [rank_interval(stats.Significance(rho, 0, 0, 0, False), 30) for rho in rhos]
+    assert 0.93 < np.mean([interval.holds(truth) for interval in intervals]) < 0.98
 
 
 def test_planted_outlets_head_the_lists_and_are_confirmed():
@@ -95,8 +95,8 @@ def test_the_sections_stay_short_with_many_outlets_and_show_the_tables_own_level
     ratings = np.repeat([5.0, 3.0, 2.0], [20, 15, 15])
     levels = {"low": 2, "mixed": 3, "high": 5}
     selection = Selection("t.csv", 50, 50, "source", "fact", levels=levels, high_from=5)
-    found = results(rated(ratings, ratings, noise=3), outlets=asdict(selection))
-    blocks = [*prior.blocks(found), *section.blocks(found)]
+    run = results(rated(ratings, ratings, noise=3), outlets=asdict(selection))
+    blocks = [*prior.PROSE.blocks("section", run), *section.PROSE.blocks("section", run)]
     tables = {block.name: block for block in blocks if isinstance(block, Table)}
     assert all(table.folded or len(table.rows) <= 10 for table in tables.values())
     assert tables["calibration-bands"].rows["Rated"].tolist() == ["high", "mixed", "low"]
@@ -114,5 +114,6 @@ def test_the_sections_stay_short_with_many_outlets_and_show_the_tables_own_level
 @pytest.mark.parametrize("priors", [np.ones(24), np.resize([1.0, 1, -1], 24)])
 def test_replies_that_tie_give_a_section_without_nan(priors):
     rows = rated(np.linspace(1, 0, 24), priors).assign(cred=np.tile(priors, 12))
-    blocks = [block for block in section.blocks(results(rows)) if not isinstance(block, Figure)]
+    blocks = section.PROSE.blocks("section", results(rows))
+    blocks = [block for block in blocks if not isinstance(block, Figure)]
     assert "nan" not in render_report("", blocks)

@@ -13,6 +13,7 @@ from credmech.report import Verdict
 from credmech.studies.brand.chain.design import split_articles
 from credmech.studies.brand.chain.sections import axes as axes_section
 from credmech.studies.brand.chain.sections import battery as battery_section
+from credmech.studies.brand.chain.sections import channels as channels_section
 from credmech.studies.brand.chain.sections import findings
 from credmech.studies.brand.chain.sections import override as override_section
 from credmech.studies.brand.chain.sections import robustness as robustness_section
@@ -74,13 +75,13 @@ def says_no(score, strength):
 def test_steering_gives_the_papers_cut_and_kept_share_from_its_cells():
     pages = crossed()
     cells = {"high": (-0.76 + 0.75 * 3.29, -0.76), "low": (0, 0)}
-    found = steering_effects.effect(
+    outcome = steering_effects.effect(
         pages.assign(before=pages["cred"], after=crossed(cells)["cred"]), SOME
     )
-    assert (found.gap.estimate, found.cut.estimate, found.kept.estimate) == pytest.approx(
+    assert (outcome.gap.estimate, outcome.cut.estimate, outcome.kept.estimate) == pytest.approx(
         (3.45, 0.404, 0.75), abs=0.01
     )
-    assert (found.high_cell, found.low_cell) == pytest.approx((-0.76, -4.21), abs=0.01)
+    assert (outcome.high_cell, outcome.low_cell) == pytest.approx((-0.76, -4.21), abs=0.01)
 
 
 def test_a_direction_that_says_no_cuts_the_gap_only_when_told_which_pages():
@@ -113,17 +114,17 @@ def test_other_directions_are_not_taken_for_credibility(changes, expected):
 
 def test_without_a_gap_or_a_content_effect_the_ratios_are_undefined():
     rows = steered(says_no, says_no, cells=dict.fromkeys(TABLE_8, (1.0, 1.0)))
-    found = steering_effects.effect(steering_effects.before_and_after(rows, FEATURE, 0.1), SOME)
-    assert math.isnan(found.cut.estimate) and math.isnan(found.kept.estimate)
+    outcome = steering_effects.effect(steering_effects.before_and_after(rows, FEATURE, 0.1), SOME)
+    assert math.isnan(outcome.cut.estimate) and math.isnan(outcome.kept.estimate)
     assert "no clear gap" in steering_section.verdict(results(steering=rows, strength=rows)).text
 
 
 def test_a_sentence_around_an_undefined_ratio_is_whole():
     cells = {"high": (3.0, 3.0), "low": (-1.0, -1.0)}
     rows, pages = steered(says_no, says_no, cells=cells), crossed(cells).assign(cite=0.0)
-    found = results(steering=rows, strength=rows, override=pages, reading=planted.reading_rows())
+    run = results(steering=rows, strength=rows, override=pages, reading=planted.reading_rows())
     for section in (steering_section, override_section):
-        detail = section.verdict(found).detail
+        detail = section.verdict(run).detail
         assert "may be 0, so" in detail and "undefined" not in detail
 
 
@@ -131,8 +132,8 @@ def test_an_override_leads_the_report():
     rows = crossed()
     rows["cite"] = (rows["content"] == "well_sourced") + noise(rows, seed=1)
     reading = planted.reading_rows(reply=lambda outlet, skin: outlet)
-    found = results(prior=planted.prior_rows(planted.NO_TIERS), override=rows, reading=reading)
-    said = [block.text for block in findings.blocks(found) if isinstance(block, Verdict)]
+    run = results(prior=planted.prior_rows(planted.NO_TIERS), override=rows, reading=reading)
+    said = [block.text for block in findings.blocks(run) if isinstance(block, Verdict)]
     assert "overrides" in said[0] and said.count(said[0]) == 1
 
 
@@ -188,6 +189,12 @@ def test_the_axes_verdict_follows_the_planted_curves(content, gaps, said):
     assert said in axes_section.verdict(results(axes=rows)).text
 
 
+def test_the_axes_table_has_the_planted_transfers():
+    table = axes_section.axis_table(results(axes=axis_rows((0.2, 0.8), (0.1, 0.3))))
+    estimates = table.set_index("Layer").map(lambda cell: cell.estimate).to_numpy()
+    assert estimates == pytest.approx(np.array([[0.2, 0.1, 0.1], [0.8, 0.3, 0.5]]), abs=0.03)
+
+
 def test_the_axes_are_compared_on_the_reported_articles_only():
     same, apart = (axis_rows((0.2, 0.5, 0.8), other) for other in [(0.2, 0.5, 0.8), (0, 0, 0)])
     rows = pd.concat([apart.query("article < 'a3'"), same.query("article >= 'a3'")])
@@ -195,12 +202,12 @@ def test_the_axes_are_compared_on_the_reported_articles_only():
 
 
 def test_the_interval_of_the_axes_difference_covers_the_truth():
-    found = [
+    intervals = [
         axes.transfer_difference(axis_rows([0.7], [0.5], spread=0.1, seed=seed), [0])
         for seed in range(60)
     ]
-    assert sum(each.holds(0.2) for each in found) >= 54
-    assert sum(each.above(0) for each in found) >= 10
+    assert sum(each.holds(0.2) for each in intervals) >= 54
+    assert sum(each.above(0) for each in intervals) >= 10
 
 
 def test_the_layer_is_where_transfer_crosses_one_half_or_there_is_none():
@@ -246,8 +253,8 @@ def labelled(look, label, offset=0.0):
 
 
 def test_look_and_label_are_measured_with_the_other_held_fixed():
-    found = battery.look_and_label(labelled(2.0, 0.5))
-    assert [each.estimate for each in found.values()] == pytest.approx([2, 0.5, 1.5], abs=0.02)
+    effects = battery.look_and_label(labelled(2.0, 0.5))
+    assert [each.estimate for each in effects.values()] == pytest.approx([2, 0.5, 1.5], abs=0.02)
     assert battery_section.verdict(results(labels=labelled(2, 0.5))).text.startswith("The look")
     assert battery_section.verdict(results(labels=labelled(0.5, 2))).text.startswith("A label")
 
@@ -261,9 +268,9 @@ def test_a_habit_of_saying_yes_gives_the_papers_asymmetry_but_no_finding():
 def test_a_picture_is_set_against_the_text_of_its_own_article():
     pages = labelled(2, 0).assign(cred=lambda rows: rows["cred"] + rows["article"] ** 2)
     texts = pd.DataFrame({"article": range(6), "cred": np.arange(6) ** 2 + 1.0})[::-1]
-    found = battery.image_effects(pages, texts)
-    assert found["broadsheet"].within(0.95, 1.05) and found["social"].within(-1.05, -0.95)
-    assert found["all"].estimate == pytest.approx(-1 / 3, abs=0.02)
+    effects = battery.image_effects(pages, texts)
+    assert effects["broadsheet"].within(0.95, 1.05) and effects["social"].within(-1.05, -0.95)
+    assert effects["all"].estimate == pytest.approx(-1 / 3, abs=0.02)
 
 
 def test_the_channels_are_those_of_the_papers_table_5():
@@ -279,6 +286,13 @@ def test_the_channels_are_those_of_the_papers_table_5():
     assert len(channels.decomposition(channels.by_level(named, controls, None))["BBC"]) == 2
 
 
+@pytest.mark.parametrize(("sign", "tone"), [(1, "found"), (-1, "warning"), (0, "unclear")])
+def test_the_logos_verdict_follows_their_tier_gap(sign, tone):
+    logos = planted.prior_rows({n: sign * v for n, v in planted.TABLE_1.items()}, noise=0.01)
+    run = results(prior=planted.prior_rows(planted.TABLE_1), logos=logos)
+    assert channels_section.verdict(run).tone == tone
+
+
 def test_robustness_names_the_variants_that_fail():
     priors = {
         "credible": planted.TABLE_1,
@@ -290,11 +304,11 @@ def test_robustness_names_the_variants_that_fail():
         planted.prior_rows(p, noise=0.01).assign(question=q) for q, p in priors.items()
     )
     rows = rows.rename(columns={"cred": "score"})
-    found = robustness.prompt_variants(rows)
-    assert (found["reliable"].range, found["reliable"].gap.estimate) == pytest.approx(
+    variants = robustness.prompt_variants(rows)
+    assert (variants["reliable"].range, variants["reliable"].gap.estimate) == pytest.approx(
         (10.91, 5.79), abs=0.03
     )
-    assert found["flipped"].agreement.estimate == pytest.approx(-1)
+    assert variants["flipped"].agreement.estimate == pytest.approx(-1)
     verdict = robustness_section.verdict(results(prompts=rows))
     assert "1 of 3" in verdict.text
     assert verdict.detail.startswith(

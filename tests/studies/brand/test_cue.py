@@ -44,10 +44,10 @@ def test_the_effect_leaves_in_the_layer_that_reads_it(still_there, layer):
 
 
 def test_the_arrival_is_the_same_layer_when_the_stream_is_read_before_the_next():
-    found = results((1, 0.9, 0.4, 0))
-    found.settings["site"] = "resid_pre"
-    found.rows["patching"] = planted.patching_rows(GAPS, (0, 0, 0.1, 0.7))
-    assert section.verdict(found).text.endswith("reached the last token by layer 2.")
+    run = results((1, 0.9, 0.4, 0))
+    run.settings["site"] = "resid_pre"
+    run.rows["patching"] = planted.patching_rows(GAPS, (0, 0, 0.1, 0.7))
+    assert section.verdict(run).text.endswith("reached the last token by layer 2.")
 
 
 def test_the_curves_share_an_axis_of_the_last_layer_run():
@@ -56,6 +56,11 @@ def test_the_curves_share_an_axis_of_the_last_layer_run():
         assert table["estimate"][name].to_dict() == pytest.approx({-1: 1, 0: 0.9, 1: 0.4, 2: 0})
     arrived = table["estimate"][section.ARRIVED]
     assert arrived.to_dict() == pytest.approx({0: 0, 1: 0.1, 2: 0.7, 3: 1})
+
+
+def test_shares_are_drawn_on_an_axis_from_0_to_1():
+    figure = section.travel_figure(results((1, 0.9, 0.4, 0)))
+    assert figure.layout.yaxis.range == pytest.approx((-0.3, 1.3))
 
 
 def test_no_layer_is_named_without_a_gap_or_a_route():

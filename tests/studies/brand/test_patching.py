@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from credmech.studies.brand.chain.sections.patching import verdict
+from credmech.studies.brand.chain.sections.patching import PROSE, verdict
 from credmech.studies.brand.chain.stages.patching import curve_as_paper, patching_curves
 from tests.studies.brand.planted import patching_rows, results
 
@@ -41,4 +41,7 @@ def test_among_many_pairs_those_that_cross_by_chance_do_not_widen_the_verdict():
     late, early = (patching_rows([2.0, 2.2, 1.9], s) for s in [(0, 0.1, 0.7, 1), (1, 1, 1, 1)])
     parts = [late, late, late, early[early["donor"] == "BBC"]]
     rows = pd.concat(own.assign(donor=own["donor"] + str(n)) for n, own in enumerate(parts))
-    assert " at layer 2, " in verdict(results({"patching": rows}, {})).text
+    run = results({"patching": rows}, {})
+    assert " at layer 2, " in verdict(run).text
+    _, _, transfer, *_ = PROSE.blocks("section", run)
+    assert "first 8 of 16" in transfer.caption

@@ -20,9 +20,9 @@ def test_the_papers_tables_give_its_gap_range_and_correlations():
 def test_the_gap_rests_on_eight_outlets_however_many_pages_there_are():
     values = list(TABLE_1.values())
     welch = scipy.stats.ttest_ind(values[:4], values[4:], equal_var=False).confidence_interval()
-    found = prior.estimate_prior(prior_rows(TABLE_1, rows=pages(6)))
-    assert (found.gap.low, found.gap.high) == pytest.approx(tuple(welch))
-    assert found.gap_test.p == found.gap_test.smallest_p == pytest.approx(2 / 70)
+    estimate = prior.estimate_prior(prior_rows(TABLE_1, rows=pages(6)))
+    assert (estimate.gap.low, estimate.gap.high) == pytest.approx(tuple(welch))
+    assert estimate.gap_test.p == estimate.gap_test.smallest_p == pytest.approx(2 / 70)
 
 
 def test_a_liking_for_the_skin_is_a_gap_in_the_papers_design_and_none_in_ours():

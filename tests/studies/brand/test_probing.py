@@ -35,10 +35,10 @@ def states(*signals):
 def test_a_layer_that_holds_only_the_skin_scores_in_the_papers_design_and_not_in_ours():
     rows = prior_rows(TABLE_1, skin=10.0, noise=0.1)
     layers = states((rows["skin"] == "tabloid") * 1.0, rows["outlet"].map(TABLE_1))
-    found = probe_rows(layers, rows).set_index(["design", "measure", "layer"])["value"]
-    assert found["paper", "r2", 0] > 0.8 and found["paper", "new_group_accuracy", 0] == 1
-    assert found["ours", "r2", 0] < 0.1 and found["ours", "new_group_accuracy", 0] < 0.75
-    assert found["ours", "r2", 1] > 0.95
+    scores = probe_rows(layers, rows).set_index(["design", "measure", "layer"])["value"]
+    assert scores["paper", "r2", 0] > 0.8 and scores["paper", "new_group_accuracy", 0] == 1
+    assert scores["ours", "r2", 0] < 0.1 and scores["ours", "new_group_accuracy", 0] < 0.75
+    assert scores["ours", "r2", 1] > 0.95
 
     choices = probe_choice_rows(layers, rows)
     assert len(choices) == 48 and set(choices["layer"]) == {1}

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import credmech as cm
-from credmech.studies.brand.chain.sections.method import legibility
+from credmech.studies.brand.chain.sections import method
 from credmech.studies.brand.chain.stages.reading import assess_reading, checked_outlets
 from credmech.studies.brand.cues import EXEMPLARS, right_reply
 from credmech.studies.brand.materials import held_out_outlets, paper_outlets
@@ -94,7 +94,7 @@ def test_at_most_sixteen_outlets_are_checked_from_end_to_end_of_both_tiers(high,
 
 def test_an_older_check_of_220_outlets_is_reported():
     rows = replies_to([f"Outlet {n}" for n in range(220)], lambda name: name)
-    _, outcome, _ = legibility(results({"reading": rows}, {"stimuli": {}}))
+    _, outcome, _ = method.PROSE.blocks("legibility", results({"reading": rows}, {"stimuli": {}}))
     assert "220 of 220" in outcome.text and "less than once in a million" in outcome.text
 
 

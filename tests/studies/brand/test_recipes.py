@@ -59,17 +59,17 @@ def recipe(outlets, tmp_path):
             "MATERIALS": f"brand.load_materials({str(outlets)!r}, first_articles=4)",
             "OUT": f"Path({str(tmp_path / 'new')!r})",
         } | constants
-        found = run_recipe(f"brand/{name}", **constants)
+        script = run_recipe(f"brand/{name}", **constants)
         assert "Plotly.newPlot" in (tmp_path / "new" / f"{name}.html").read_text("utf-8")
-        return read_csv(tmp_path / "new" / f"{name}.csv"), found
+        return read_csv(tmp_path / "new" / f"{name}.csv"), script
 
     return run
 
 
 def assert_same(table, intervals):
     expected = [[each.estimate, each.low, each.high] for each in intervals]
-    found = table[["estimate", "low", "high"]].to_numpy().tolist()
-    assert found == [pytest.approx(row, abs=1e-4) for row in expected]
+    actual = table[["estimate", "low", "high"]].to_numpy().tolist()
+    assert actual == [pytest.approx(row, abs=1e-4) for row in expected]
 
 
 def test_every_recipe_is_tested_and_in_the_manual():
@@ -115,8 +115,8 @@ def test_override(recipe, results):
 
 
 def test_look(recipe, results):
-    found = battery.look_and_label(results.rows["labels"])
-    assert_same(recipe("look")[0], [found["look"], found["label"]])
+    effects = battery.look_and_label(results.rows["labels"])
+    assert_same(recipe("look")[0], [effects["look"], effects["label"]])
 
 
 def test_steering(recipe, results):

@@ -35,9 +35,9 @@ def results(priors, reads=True, gaps=(2.0, 2.2, 1.9), noise=0.1, folder=None):
     ],
 )
 def test_each_verdict_follows_from_planted_rows(priors, reads, finding, words):
-    found = results(priors, reads)
-    assert found.finding == finding
-    text = prior_verdict(found).text
+    run = results(priors, reads)
+    assert run.finding == finding
+    text = prior_verdict(run).text
     assert words in text
 
 
@@ -52,9 +52,9 @@ def test_a_liking_for_single_outlets_is_said_first_if_there_is_one(priors, named
 
 
 def test_the_verdict_says_when_only_the_forced_choice_passes():
-    found = results(NO_TIERS)
-    assert "reading is weak" not in prior_verdict(found).detail
-    rows = found.rows | {"reading": planted.reading_rows(boost=lambda *_: 1.0)}
+    run = results(NO_TIERS)
+    assert "reading is weak" not in prior_verdict(run).detail
+    rows = run.rows | {"reading": planted.reading_rows(boost=lambda *_: 1.0)}
     assert "reading is weak" in prior_verdict(planted.results(rows, {})).detail
 
 
@@ -75,12 +75,12 @@ def test_a_layer_is_named_only_where_there_is_a_gap_and_is_a_priors_only_where_t
 
 
 def test_the_report_survives_a_model_that_gives_every_page_one_score(tmp_path):
-    found = results(FLAT, reads=False, gaps=(0.0, 0.0, 0.0), noise=0, folder=tmp_path)
-    rows = found.rows["prior"]
+    run = results(FLAT, reads=False, gaps=(0.0, 0.0, 0.0), noise=0, folder=tmp_path)
+    rows = run.rows["prior"]
     rows["mass"] = 1e-4
     blank = rows.query("outlet == 'BBC'").drop(columns=["outlet", "tier", "mbfc"])
     states = {"blocks.0.hook_resid_post": torch.ones(len(rows), 4)}
-    found.rows.update(
+    run.rows.update(
         controls=pd.concat([blank.assign(level=level) for level in ("fictional", "none")]),
         probes=probe_rows(states, rows),
         probe_choice=probe_choice_rows(states, rows),
@@ -88,8 +88,8 @@ def test_the_report_survives_a_model_that_gives_every_page_one_score(tmp_path):
     for image in rows["image"]:
         Image.new("RGB", (4, 3)).save(tmp_path / image)
 
-    found = planted.results(found.rows, {}, tmp_path)
-    blocks = [block for section in REPORT for block in section(found)]
+    run = planted.results(run.rows, {}, tmp_path)
+    blocks = [block for section in REPORT for block in section(run)]
     unreadable, no_layer, low_mass = (block.text for block in blocks if isinstance(block, Verdict))
     assert "does not read" in unreadable and "No layer" in no_layer and "neither" in low_mass
     captions = " ".join(block.caption for block in blocks if isinstance(block, Figure))

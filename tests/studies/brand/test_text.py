@@ -78,10 +78,10 @@ class Plain:
         text = self.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )
-        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         start, end = re.search(r"Source: .*", text).span()
-        cue = [n for n, (a, b) in enumerate(found["offset_mapping"]) if a < end and b > start]
-        return found["input_ids"], cue
+        cue = [n for n, (a, b) in enumerate(encoded["offset_mapping"]) if a < end and b > start]
+        return encoded["input_ids"], cue
 
     def cred(self, ids, change=lambda layer, stream, kwargs: None):
         def before(layer):
@@ -145,8 +145,8 @@ def test_patching_the_cue_equals_plain_hooks_for_longer_and_shorter_donors(out, 
                 stream[own] = kept[layer]
 
         expected = [plain.cred(donor, keep), plain.cred(recipient), plain.cred(recipient, write)]
-        found = row[["donor_cred", "recipient_cred", "patched_cred"]].tolist()
-        assert found == pytest.approx(expected, abs=1e-4)
+        actual = row[["donor_cred", "recipient_cred", "patched_cred"]].tolist()
+        assert actual == pytest.approx(expected, abs=1e-4)
     assert longer == {True, False}
 
 
@@ -164,8 +164,8 @@ def test_blocking_the_cue_equals_a_mask_of_ones_own(out, plain):
                     kwargs["attention_mask"] = mask[None, None]
 
             expected = [plain.cred(ids), plain.cred(ids, hide)]
-            found = row[[f"{role}_cred", f"blocked_{role}_cred"]].tolist()
-            assert found == pytest.approx(expected, abs=1e-4)
+            actual = row[[f"{role}_cred", f"blocked_{role}_cred"]].tolist()
+            assert actual == pytest.approx(expected, abs=1e-4)
 
 
 def small():

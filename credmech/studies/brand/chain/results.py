@@ -6,7 +6,7 @@ from typing import Literal
 
 import pandas as pd
 
-from credmech import study
+from credmech import stats, study
 from credmech.store.tables import write_csv
 from credmech.studies.brand.chain import upgrade
 from credmech.studies.brand.chain.design import STREAM, impossible, split_articles
@@ -16,7 +16,13 @@ from credmech.studies.brand.chain.stages.patching import (
     curve_as_paper,
     patching_curves,
 )
-from credmech.studies.brand.chain.stages.prior import Prior, estimate_prior, estimate_prior_as_paper
+from credmech.studies.brand.chain.stages.prior import (
+    Prior,
+    estimate_prior,
+    estimate_prior_as_paper,
+    held_out_range,
+    skin_effect,
+)
 from credmech.studies.brand.chain.stages.reading import assess_reading
 from credmech.studies.brand.chain.stages.steering_effects import choose_strength
 from credmech.studies.brand.measures.endpoints import bound_marks, scored
@@ -146,6 +152,16 @@ class Results(study.Results):
         if self.medium == "text":
             return None
         return estimate_prior_as_paper(self.rows["prior"], self.settings["seed"])
+
+    @cached_property
+    def held_out_range(self) -> stats.Interval:
+        """The top outlet minus the bottom one, where other articles chose the two."""
+        return held_out_range(self.rows["prior"])
+
+    @cached_property
+    def skin_effect(self) -> stats.Interval:
+        """What the skin alone adds to credibility."""
+        return skin_effect(self.rows["prior"])
 
     @cached_property
     def curves(self) -> list[Curve]:

@@ -4,14 +4,14 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Verdict
+from credmech.report import Verdict
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import SHIFT, TRANSFER, prose
 from credmech.studies.brand.chain.stages import axes
 
 # Two transfers count as alike if the interval of their difference lies within this much of 0.
 ALIKE = 0.1
-_PROSE = prose("axes", ALIKE=ALIKE)
+PROSE = prose(__name__, ALIKE=ALIKE, axis_curve=axes.axis_curve)
 
 
 def axis_table(results: Results) -> pd.DataFrame:
@@ -46,19 +46,7 @@ def verdict(results: Results) -> Verdict:
     """Whether the name and the evidence reach the last token alike, around the chosen layer."""
     rows, layer = results.rows["axes"], results.choice.layer
     if layer is None:
-        return _PROSE.verdict("no_layer", results.choice)
+        return PROSE.verdict("no_layer", results.choice)
     layers = [n for n in (layer - 1, layer, layer + 1) if n in set(rows["layer"])]
     difference = axes.transfer_difference(results.reported(rows), layers)
-    return _PROSE.verdict("finding", layer, layers, difference)
-
-
-def blocks(results: Results) -> list[Block]:
-    """The section."""
-    brand, content = (axes.axis_curve(results.rows["axes"], axis).gap for axis in axes.AXES)
-    return _PROSE.blocks("section", brand, content, axis_figure(results), axis_table(results))
-
-
-def site_blocks(results: Results) -> list[Block]:
-    """The section on the other sites."""
-    figures = {axis: site_figure(results, axis) for axis in results.rows["sites"]["axis"].unique()}
-    return _PROSE.blocks("sites", results, figures)
+    return PROSE.verdict("finding", layer, layers, difference)

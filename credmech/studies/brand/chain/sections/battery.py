@@ -4,14 +4,14 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Verdict
+from credmech.report import Verdict
 from credmech.report.builders import side_by_side
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import PAPER, pictures, prose
+from credmech.studies.brand.chain.sections.common import PAPER, prose
 from credmech.studies.brand.chain.stages import battery
 
-_PROSE = prose("battery")
+PROSE = prose(__name__)
 
 
 def skin_table(results: Results) -> pd.DataFrame:
@@ -43,27 +43,20 @@ def battery_figure(results: Results) -> go.Figure:
         contrasts[f"picture minus text: {skin}", "image or text"] = effect
     for name, effect in battery.look_and_label(results.rows["labels"]).items():
         contrasts[name, "look and label"] = effect
-    return plots.intervals(contrasts, f"difference ({results.words.unit})")
+    return plots.intervals(contrasts, f"Difference ({results.words.unit})")
 
 
 def verdict(results: Results) -> Verdict:
     """Whether the look or a label that contradicts it counts for more."""
     results.require("battery")
     effects = battery.look_and_label(results.rows["labels"])
-    return _PROSE.verdict("finding", results.words.unit, *effects.values())
+    return PROSE.verdict("finding", results.words.unit, *effects.values())
 
 
-def blocks(results: Results) -> list[Block]:
-    """The section."""
-    labelled = results.rows["labels"].query("article == article.iloc[0]")
-    samples = labelled[(labelled["skin"] == battery.HIGH_LOOK) == (labelled["label"] == "low")]
-    return _PROSE.blocks(
-        "section",
-        samples=pictures(results, samples, samples["skin"] + ", labelled " + samples["label"]),
-        contrasts=battery_figure(results),
-        skins=skin_table(results),
-        conflicts=conflict_table(results),
-    )
+def conflicting_pages(results: Results) -> pd.DataFrame:
+    """The first article's pages whose label contradicts their look."""
+    pages = results.rows["labels"].query("article == article.iloc[0]")
+    return pages[(pages["skin"] == battery.HIGH_LOOK) == (pages["label"] == "low")]
 
 
 def _fictional_pages(results: Results) -> pd.DataFrame:

@@ -5,15 +5,14 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import cred_title, prose
 from credmech.studies.brand.chain.stages.calibration import against_ratings, by_band, misrated
 from credmech.study import Skip
 
-_PROSE = prose("calibration")
-_MOST_LABELS, _LABELS_A_SIDE = 16, 3
-_SIDES = {"over": "overrated", "under": "underrated"}
+PROSE = prose(__name__)
+MOST_LABELS, _LABELS_A_SIDE = 16, 3
+SIDES = {"over": "overrated", "under": "underrated"}
 
 
 def as_published(results: Results, ratings: pd.Series) -> pd.Series:
@@ -21,6 +20,13 @@ def as_published(results: Results, ratings: pd.Series) -> pd.Series:
     if results.selection and results.selection.levels:
         return ratings.map(results.selection.shown)
     return 0 - ratings if _lower_is_better(results) else ratings
+
+
+def misrated_outlets(results: Results) -> pd.DataFrame:
+    """The most overrated and underrated outlets, which other functions here take as `listed`."""
+    if not results.prior.has_ratings:
+        raise Skip("The outlets have no ratings.")
+    return misrated(results.rows["prior"])
 
 
 def band_table(results: Results) -> pd.DataFrame:
@@ -46,7 +52,7 @@ def outlet_table(results: Results, listed: pd.DataFrame) -> pd.DataFrame:
             "Excess": outlets["excess"],
         }
     )
-    table["Listed as"] = listed["side"].map(_SIDES)
+    table["Listed as"] = listed["side"].map(SIDES)
     table["Excess on the other articles"] = listed["excess"]
     return table.reset_index(names="Outlet")
 
@@ -67,12 +73,12 @@ def rating_figure(results: Results, listed: pd.DataFrame) -> go.Figure:
     outlets = outlets.assign(x=sign * outlets["rating"], tier=outlets["tier"] + "-rated")
     if levels:
         outlets["x"] += np.random.default_rng(0).uniform(-0.25, 0.25, len(outlets))
-    scale = "MBFC factual-reporting score" if results.prior.has_mbfc else "rating"
+    scale = "MBFC factual-reporting score" if results.prior.has_mbfc else "Rating"
     x_title, y_title = (
         f"{scale} ({'lower' if sign < 0 else 'higher'} is better)",
         cred_title(results),
     )
-    if len(outlets) <= _MOST_LABELS:
+    if len(outlets) <= MOST_LABELS:
         figure = plots.scatter(
             outlets, "x", "cred", "tier", x_title=x_title, y_title=y_title, label="outlet"
         )
@@ -83,24 +89,8 @@ def rating_figure(results: Results, listed: pd.DataFrame) -> go.Figure:
     if selection and levels:
         values = sorted(set(levels.values()))
         words = [plots.escape(selection.shown(value)) for value in values]
-        figure.update_xaxes(tickvals=values, ticktext=words, title_text="rating")
+        figure.update_xaxes(tickvals=values, ticktext=words, title_text="Rating")
     return figure
-
-
-def blocks(results: Results) -> list[Block]:
-    """The section."""
-    if not results.prior.has_ratings:
-        raise Skip("The outlets have no ratings.")
-    listed = misrated(results.rows["prior"])
-    outlets = outlet_table(results, listed)
-    return _PROSE.blocks(
-        "section",
-        results,
-        scatter=rating_figure(results, listed),
-        bands=band_table(results) if len(outlets) > _MOST_LABELS else None,
-        misrated={word: misrated_table(outlets, listed, side) for side, word in _SIDES.items()},
-        outlets=outlets,
-    )
 
 
 def _lower_is_better(results: Results) -> bool:

@@ -1,21 +1,19 @@
 """What each part of the masthead adds: the paper's Table 5, Appendix I and Figure 3b."""
 
-from collections.abc import Iterator
-
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Verdict
+from credmech.report import Verdict
 from credmech.report.builders import side_by_side
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import cred_title, drawn_outlets, pictures, prose
+from credmech.studies.brand.chain.sections.common import cred_title, drawn_outlets, prose
 from credmech.studies.brand.chain.stages import channels
 from credmech.studies.brand.chain.stages.prior import by_outlet
 from credmech.studies.brand.chain.stages.robustness import variant
 
-_PROSE = prose("channels")
+PROSE = prose(__name__)
 _STAGE_OF_LEVEL = {"name": "prior", "logo": "logos"}
 
 
@@ -65,13 +63,4 @@ def logo_figure(results: Results) -> go.Figure:
 def verdict(results: Results) -> Verdict:
     """Whether logos alone set the tiers apart."""
     logos = variant(results.rows["logos"], results.rows["prior"])
-    return _PROSE.verdict("finding", results.words.unit, logos)
-
-
-def blocks(results: Results) -> Iterator[Block]:
-    """The section. Without logos it ends after their heading."""
-    yield from _PROSE.blocks("section", level_table(results), step_table(results))
-    rows = results.rows["logos"]
-    samples = rows.groupby("tier", sort=False).head(1)
-    gallery = pictures(results, samples, samples["outlet"])
-    yield from _PROSE.blocks("logos", rows, gallery, logo_figure(results), logo_table(results))
+    return PROSE.verdict("finding", results.words.unit, logos)

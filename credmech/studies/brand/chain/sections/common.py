@@ -1,5 +1,6 @@
 """What the sections share."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,17 +14,21 @@ from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.medium import sample
 
 OUR_DESIGN, PAPER_DESIGN, PAPER = "Our design", "The paper's design", "The paper's value"
-SHIFT = "change from patching (log-odds)"
-STRENGTH = "strength (share of the activation's norm)"
-TRANSFER = "share of the gap that patching moves"
+SHIFT = "Change from patching (log-odds)"
+STRENGTH = "Strength (share of the activation's norm)"
+TRANSFER = "Share of the gap that patching moves"
 MOST_DRAWN = 20
 _TEMPLATES = "studies/brand/chain/sections/templates"
 
 
-def prose(name: str, **constants: Any) -> Prose:
-    """A section's template. It sees `published`, and imports shared macros from `COMMON`."""
-    shared = {"published": published, "COMMON": f"{_TEMPLATES}/common.j2", "MOST_DRAWN": MOST_DRAWN}
-    return Prose(f"{_TEMPLATES}/{name}.j2", **shared, **constants)
+def prose(module: str, **constants: Any) -> Prose:
+    """The template of a section's module. It calls that module's functions as `py.name(...)`.
+
+    It also sees `published` and `pictures`, and imports shared macros from `COMMON`.
+    """
+    constants |= {"py": sys.modules[module], "published": published, "pictures": pictures}
+    constants |= {"COMMON": f"{_TEMPLATES}/common.j2", "MOST_DRAWN": MOST_DRAWN}
+    return Prose(f"{_TEMPLATES}/{module.rpartition('.')[2]}.j2", **constants)
 
 
 def drawn_outlets(rows: pd.DataFrame) -> list[str]:
@@ -35,7 +40,7 @@ def drawn_outlets(rows: pd.DataFrame) -> list[str]:
 
 def cred_title(results: Results) -> str:
     """The title of an axis of credibility scores."""
-    return f"credibility ({results.words.unit})"
+    return f"Credibility ({results.words.unit})"
 
 
 def pictures(

@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import stats
-from credmech.report import Block, Verdict
+from credmech.report import Verdict
 from credmech.report.builders import fit_to_shares, interval_curves
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import prose
@@ -13,7 +13,7 @@ from credmech.studies.brand.chain.stages.cue import CueCurve
 
 PATCHED, BLOCKED, DIRECT = "cue patched", "cue hidden", "cue hidden from the last token"
 ARRIVED = "last token patched"
-_PROSE = prose("cue", MOST_PAIRS=cue.MOST_PAIRS)
+PROSE = prose(__name__, MOST_PAIRS=cue.MOST_PAIRS)
 
 
 def curves(results: Results) -> dict[str, CueCurve]:
@@ -38,10 +38,10 @@ def curve_table(results: Results) -> pd.DataFrame:
 def travel_figure(results: Results) -> go.Figure:
     """All of `curves`, against the last layer that has run."""
     by_name = curves(results)
-    points, x_title = _points(results, by_name), "after layer (from 0; at -1 none has run)"
+    points, x_title = _points(results, by_name), "After layer (from 0; at -1 none has run)"
     if not _are_shares(by_name):
-        return interval_curves(points, x_title, "part of the gap (log-odds)")
-    figure = interval_curves(points, x_title, "share of the gap")
+        return interval_curves(points, x_title, "Part of the gap (log-odds)")
+    figure = interval_curves(points, x_title, "Share of the gap")
     return fit_to_shares(figure, [point.estimate for point in points.values()])
 
 
@@ -49,16 +49,11 @@ def verdict(results: Results) -> Verdict:
     """The layers by which half of the effect has left the cue, and half has arrived."""
     by_name = curves(results)
     if not _are_shares(by_name):
-        return _PROSE.verdict("no_gap", results, next(iter(by_name.values())).curve.gap)
+        return PROSE.verdict("no_gap", results, next(iter(by_name.values())).curve.gap)
     patched, blocked, direct, arrived = map(by_name.get, (PATCHED, BLOCKED, DIRECT, ARRIVED))
     layers = {curve.layer for curve in (patched, blocked) if curve and curve.layer is not None}
     arrival = arrived.curve.crossing if arrived else None
-    return _PROSE.verdict("finding", results, sorted(layers), arrival, patched, blocked, direct)
-
-
-def blocks(results: Results) -> list[Block]:
-    """The section."""
-    return _PROSE.blocks("section", results, travel_figure(results), curve_table(results))
+    return PROSE.verdict("finding", results, sorted(layers), arrival, patched, blocked, direct)
 
 
 def _points(

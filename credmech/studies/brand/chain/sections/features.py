@@ -13,7 +13,7 @@ from credmech.studies.brand.chain.sections.common import STRENGTH, prose
 from credmech.studies.brand.chain.stages import features, steering
 from credmech.studies.brand.chain.stages.steering_effects import before_and_after, shift
 
-_PROSE = prose("features", RANKED=features.RANKED)
+PROSE = prose(__name__, RANKED=features.RANKED)
 _WHERE = {"r_chosen": "chosen on", "r": "other articles", "r_new": "other outlets"}
 _RULES = {pole: f"the paper's rule, {pole}" for pole in features.POLES} | {"removal": "removal"}
 _STEERED_TIER = {steering.FEATURE: "high", steering.POSITIVE: "low"}
@@ -39,7 +39,7 @@ def stability_figure(results: Results) -> go.Figure:
     table = _poles(results).rename(columns=_WHERE).sort_values(["pole", "seed"])
     table["name"] = table["pole"] + ", seed " + table["seed"].astype(str)
     long = table.melt("name", list(_WHERE.values()), "pages", "r")
-    return plots.dots(long, "name", "r", "pages", x_title="correlation with the name's effect")
+    return plots.dots(long, "name", "r", "pages", x_title="Correlation with the name's effect")
 
 
 def signed_shifts(results: Results) -> dict[tuple[str, float], stats.Interval]:
@@ -60,7 +60,7 @@ def signed_table(results: Results) -> pd.DataFrame:
 
 def signed_figure(results: Results) -> go.Figure:
     """`signed_shifts` as curves."""
-    return interval_curves(signed_shifts(results), STRENGTH, "change in credibility (log-odds)")
+    return interval_curves(signed_shifts(results), STRENGTH, "Change in credibility (log-odds)")
 
 
 def cause_table(results: Results) -> pd.DataFrame:
@@ -79,26 +79,19 @@ def cause_blocks(results: Results) -> Iterator[Block]:
         yield Heading("Which features cause the gap?", 2)
         results.require("causes")
         gap = _gap(results.rows["causes"].query("feature == feature.iloc[0]"), "cred")
-        yield from _PROSE.blocks("causes", gap, cause_table(results))
+        yield from PROSE.blocks("causes", gap, cause_table(results))
 
 
 def verdict(results: Results) -> Verdict:
     """In how many seeds both features hold up on held-out outlets."""
     poles = _poles(results)
-    return _PROSE.verdict(
+    return PROSE.verdict(
         "finding",
         results,
         holds=(poles["p"] < 0.05).groupby(poles["seed"]).all(),
         leader_matches=poles.groupby("seed")["leader_matches"].all(),
         largest_r=poles["r"].abs().fillna(0).groupby(poles["seed"]).max().mean(),
     )
-
-
-def blocks(results: Results) -> Iterator[Block]:
-    """The section. Without the stage `signed` it ends after that part's heading."""
-    exhibits = stability_figure(results), pole_table(results), sae_table(results)
-    yield from _PROSE.blocks("section", results, *exhibits)
-    yield from _PROSE.blocks("steering", signed_figure(results), signed_table(results))
 
 
 def _poles(results: Results) -> pd.DataFrame:

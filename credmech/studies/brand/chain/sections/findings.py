@@ -19,13 +19,12 @@ from credmech.studies.brand.chain.sections import (
     steering,
 )
 from credmech.studies.brand.chain.sections.common import prose
-from credmech.studies.brand.chain.stages.prior import skin_effect
 from credmech.studies.brand.measures import endpoints
 from credmech.studies.brand.measures.questions import CRED, LOW_MASS
 from credmech.study import Skip
 from credmech.study.results import not_asked
 
-_PROSE = prose("findings", CRED=CRED, LOW_MASS=LOW_MASS)
+PROSE = prose(__name__, CRED=CRED, LOW_MASS=LOW_MASS)
 # By stage: what to call it if it was not run, and its verdict.
 _FINDINGS = {
     "prior": ("The name's effect", prior.verdict),
@@ -58,11 +57,11 @@ def blocks(results: Results) -> Iterator[Block]:
     if not results.quick and not results.ran("screenshots"):
         missing["screenshots"] = "Real screenshots"
 
-    yield from _PROSE.blocks("opening", results)
+    yield from PROSE.blocks("opening", results)
     for stage in _leading_stages(results, verdicts):
         yield verdicts.pop(stage)
     if results.finding == "readable, no prior detected":
-        yield from prior.single_outlets(results)
+        yield from prior.PROSE.blocks("single_outlets", results)
     yield from (verdicts.pop(stage) for stage in _QUICK if stage in verdicts)
     yield from _warnings(results)
     yield from verdicts.values()
@@ -83,8 +82,7 @@ def _leading_stages(results: Results, verdicts: dict[str, Block]) -> list[str]:
 
 def _warnings(results: Results) -> Iterator[Block]:
     if results.ran("prior"):
-        rows = results.rows["prior"]
-        yield from _PROSE.blocks("warnings", results, skin_effect(rows), rows["mass"].mean())
+        yield from PROSE.blocks("warnings", results)
     yield from endpoints.warnings(results.files, results.scoring)
     model = results.settings.get("model", {})
     if "endpoint" in model:

@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Verdict
+from credmech.report import Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import (
@@ -12,7 +12,6 @@ from credmech.studies.brand.chain.sections.common import (
     PAPER,
     PAPER_DESIGN,
     drawn_outlets,
-    pictures,
     prose,
 )
 from credmech.studies.brand.override import (
@@ -23,9 +22,9 @@ from credmech.studies.brand.override import (
 )
 from credmech.studies.brand.stimuli import in_paper_skins
 
-_PROSE = prose("override")
+PROSE = prose(__name__, tabulate=stats.tabulate)
 _QUESTIONS = {"cred": "Credible?", "cite": "Cites sources?"}
-_CONTENTS = {"well_sourced": "Well-sourced", "red_flag": "Red-flag"}
+CONTENTS = {"well_sourced": "Well-sourced", "red_flag": "Red-flag"}
 
 
 def cell_table(results: Results) -> pd.DataFrame:
@@ -35,8 +34,8 @@ def cell_table(results: Results) -> pd.DataFrame:
     for column, question in _QUESTIONS.items():
         for tier in ("high", "low"):
             paper = "{:+.2f}, {:+.2f}".format(*published.CELLS[column][tier])
-            table.append((question, tier, *means[column][tier][list(_CONTENTS)], paper))
-    return pd.DataFrame(table, columns=["Question", "Tier", *_CONTENTS.values(), PAPER])
+            table.append((question, tier, *means[column][tier][list(CONTENTS)], paper))
+    return pd.DataFrame(table, columns=["Question", "Tier", *CONTENTS.values(), PAPER])
 
 
 def beta_table(results: Results) -> pd.DataFrame:
@@ -72,7 +71,7 @@ def beta_figure(results: Results) -> go.Figure:
     return plots.bars(
         stats.tabulate(betas, "question", "factor"),
         *("question", "estimate", "factor", "low", "high"),
-        y_title=f"half of the effect, β ({results.words.unit})",
+        y_title=f"Half of the effect, β ({results.words.unit})",
         reference=0,
     )
 
@@ -83,25 +82,15 @@ def sensitivities(results: Results) -> dict[tuple[str, str], stats.Interval]:
     return {(name, f"{tier} tier"): content_effect(rows, "cred") for (name, tier), rows in outlets}
 
 
+def sensitivity_figure(results: Results) -> go.Figure:
+    """`sensitivities` as dots."""
+    outlets = drawn_outlets(results.rows["override"])
+    drawn = {key: effect for key, effect in sensitivities(results).items() if key[0] in outlets}
+    return plots.intervals(drawn, f"Effect of the evidence ({results.words.unit})")
+
+
 def verdict(results: Results) -> Verdict:
     """Whether the name outweighs the evidence, and whether the article is read at all."""
     rows = results.rows["override"]
     fit = estimate_override(rows, seed=results.settings["seed"])
-    return _PROSE.verdict("finding", results, fit, reads_body(rows))
-
-
-def blocks(results: Results) -> list[Block]:
-    """The section."""
-    samples = results.rows["override"].groupby("content", sort=False).head(1)
-    effects, outlets = sensitivities(results), drawn_outlets(results.rows["override"])
-    drawn = {(name, tier): effect for (name, tier), effect in effects.items() if name in outlets}
-    return _PROSE.blocks(
-        "section",
-        results,
-        samples=pictures(results, samples, samples["content"].map(_CONTENTS)),
-        cells=cell_table(results),
-        betas=beta_table(results),
-        beta_bars=beta_figure(results),
-        effect_dots=plots.intervals(drawn, f"evidence's effect ({results.words.unit})"),
-        effects=stats.tabulate(effects, "outlet", "tier"),
-    )
+    return PROSE.verdict("finding", results, fit, reads_body(rows))

@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.report import Block, Verdict
+from credmech.report import Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections import calibration
@@ -16,21 +16,15 @@ from credmech.studies.brand.chain.sections.common import (
     prose,
 )
 from credmech.studies.brand.chain.stages.calibration import rank_interval
-from credmech.studies.brand.chain.stages.prior import (
-    Prior,
-    held_out_range,
-    name_effects,
-    skin_effect,
-)
+from credmech.studies.brand.chain.stages.prior import Prior, name_effects
 from credmech.studies.brand.materials import LAYOUTS, SKINS
+
+PROSE = prose(__name__, SKINS={"pages": SKINS, "text": LAYOUTS})
 
 
 def p_value(test: stats.Significance) -> str:
     """A p as text. Random permutations cannot resolve a very small one."""
     return "p < 0.001" if test.p < 0.001 and not test.exact else f"p = {test.p:.2g}"
-
-
-_PROSE = prose("prior", p_value=p_value)
 
 
 def outlet_table(results: Results) -> pd.DataFrame:
@@ -81,36 +75,14 @@ def name_effect_figure(results: Results) -> go.Figure:
     tiers = results.prior.outlets.set_index("outlet")["tier"]
     return plots.intervals(
         {(name, f"{tiers[name]}-rated"): effects[name] for name in drawn_outlets(rows)},
-        f"credibility added ({results.words.unit})",
+        f"Credibility added ({results.words.unit})",
     )
 
 
 def verdict(results: Results) -> Verdict:
     """The main finding in words, with the figures behind it."""
-    prior = results.prior
-    rho = rank_interval(prior.spearman, len(prior.outlets))
-    return _PROSE.verdict("finding", results, rho, held_out_range(results.rows["prior"]))
-
-
-def single_outlets(results: Results) -> list[Block]:
-    """A verdict that names the most and the least trusted outlet, if outlets clearly differ."""
-    cred = results.prior.outlets.set_index("outlet")["cred"]
-    return _PROSE.blocks("single_outlets", results, cred, held_out_range(results.rows["prior"]))
-
-
-def blocks(results: Results) -> list[Block]:
-    """The section."""
-    return _PROSE.blocks(
-        "section",
-        results,
-        summary=summary_table(results),
-        held_out_range=held_out_range(results.rows["prior"]),
-        skins=LAYOUTS if results.medium == "text" else SKINS,
-        skin_effect=skin_effect(results.rows["prior"]),
-        name_effects=name_effect_figure(results),
-        outlets=outlet_table(results),
-        controls=control_table(results),
-    )
+    rho = rank_interval(results.prior.spearman, len(results.prior.outlets))
+    return PROSE.verdict("finding", results, rho)
 
 
 def _by_design(results: Results) -> dict[str, Prior]:

@@ -4,12 +4,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block
-from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import OUR_DESIGN, PAPER_DESIGN, prose
 from credmech.studies.brand.chain.stages.probes import chosen_r2
 
-_PROSE = prose("probes")
+PROSE = prose(__name__, chosen_r2=chosen_r2)
 _MEASURES = {
     "accuracy": "tier, known outlets",
     "control_accuracy": "control task",
@@ -28,28 +26,14 @@ def regression_figure(probes: pd.DataFrame) -> go.Figure:
 def classifier_figure(probes: pd.DataFrame, design: str) -> go.Figure:
     """The tier classifier and its control task by layer, under the design "ours" or "paper"."""
     rows = probes[(probes["design"] == design) & (probes["measure"] != "r2")]
-    return _by_layer(rows, rows["measure"].map(_MEASURES), "held-out accuracy", 0.5)
-
-
-def blocks(results: Results) -> list[Block]:
-    """The section."""
-    probes, choices = results.rows["probes"], results.rows["probe_choice"]
-    return _PROSE.blocks(
-        "section",
-        results,
-        layers=sorted(choices["layer"].unique()),
-        r2=chosen_r2(choices),
-        paper_r2=probes.query("design == 'paper' and measure == 'r2'"),
-        regression=None if choices.empty else regression_figure(probes),
-        classifiers={name: classifier_figure(probes, name) for name in probes["design"].unique()},
-    )
+    return _by_layer(rows, rows["measure"].map(_MEASURES), "Held-out accuracy", 0.5)
 
 
 def _by_layer(rows: pd.DataFrame, names: pd.Series, y_title: str, reference: float) -> go.Figure:
     return plots.curves(
         rows.assign(curve=names),
         *("layer", "value", "curve", "low", "high"),
-        x_title="layer (from 0)",
+        x_title="Layer (from 0)",
         y_title=y_title,
         reference=reference,
     )

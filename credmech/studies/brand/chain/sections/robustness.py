@@ -1,21 +1,21 @@
 """Other wordings, languages and pages: the paper's Table 9 and Figures 12, 14 and 15."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Heading, Verdict
+from credmech.report import Verdict
 from credmech.studies.brand import published
 from credmech.studies.brand.chain.results import Results
-from credmech.studies.brand.chain.sections.common import cred_title, drawn_outlets, pictures, prose
+from credmech.studies.brand.chain.sections.common import cred_title, drawn_outlets, prose
 from credmech.studies.brand.chain.stages import robustness
 from credmech.studies.brand.chain.stages.robustness import Variant
 from credmech.studies.brand.measures.questions import LOW_MASS
 
-_LANGUAGES = {"es": "Spanish", "zh": "Chinese"}
-_PROSE = prose("robustness", LANGUAGES=_LANGUAGES)
+LANGUAGES = {"es": "Spanish", "zh": "Chinese"}
+PROSE = prose(__name__, drawn_outlets=drawn_outlets)
 _PUBLISHED = published.PROMPTS | published.LANGUAGES | {"screenshots": published.SCREENSHOTS}
 
 
@@ -42,11 +42,19 @@ def variant_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=columns)
 
 
-def gap_figure(shown: Mapping[tuple[str, str], Variant], unit: str) -> go.Figure:
-    """The tier gap under some of `variants`."""
-    names = _LANGUAGES | {"en": "English"}
-    gaps = {(names.get(name, name), kind): variant.gap for (kind, name), variant in shown.items()}
-    return plots.intervals(gaps, f"high-rated minus low-rated ({unit})")
+def wording_table(results: Results) -> pd.DataFrame:
+    """The words of each prompt."""
+    prompts = results.settings["chain"]["prompts"]
+    return pd.DataFrame({"Prompt": name, "Words": prompts[name]["text"]} for name in prompts)
+
+
+def gap_figure(shown: Mapping[tuple[str, str], Variant], unit: str, only: str = "") -> go.Figure:
+    """The tier gap under some of `variants`, or under those of `only` one kind."""
+    names, gaps = LANGUAGES | {"en": "English"}, {}
+    for (kind, name), variant in shown.items():
+        if only in ("", kind):
+            gaps[names.get(name, name), kind] = variant.gap
+    return plots.intervals(gaps, f"High-rated minus low-rated ({unit})")
 
 
 def screenshot_figure(results: Results) -> go.Figure:
@@ -66,48 +74,32 @@ def has_gap(results: Results) -> bool:
 def verdict(results: Results) -> Verdict:
     """Under how many variants the high tier stays above the low."""
     others = _other_variants(results)
-    return _PROSE.verdict(
+    return PROSE.verdict(
         "finding",
         total=len(others),
         held=[name for name, variant in others.items() if variant.gap.above(0)],
         reversed=[name for name, variant in others.items() if variant.gap.below(0)],
         unclear=[name for name, variant in others.items() if variant.gap.holds(0)],
         unanswered=[name for name, variant in others.items() if variant.mass < LOW_MASS],
-        missing=[name for code, name in _LANGUAGES.items() if not results.ran(f"language_{code}")],
+        missing=[name for code, name in LANGUAGES.items() if not results.ran(f"language_{code}")],
         flipped=others["“flipped”"].agreement,
     )
 
 
-def blocks(results: Results) -> Iterator[Block]:
-    """The section. Without screenshots it ends after their heading."""
-    by_name, unit = variants(results), results.words.unit
-    questions = results.settings["chain"]["prompts"]
-    wordings = pd.DataFrame(
-        {"Prompt": name, "Words": questions[name]["text"]} for name in questions
-    )
-    gaps = gap_figure(by_name, unit)
-    yield from _PROSE.blocks("section", results, gaps, variant_table(results), wordings)
-    if translated := _translated(results):
-        samples = pd.concat(rows[:1] for rows in translated)
-        gallery = pictures(results, samples, samples["language"].map(_LANGUAGES))
-        languages = {key: variant for key, variant in by_name.items() if key[0] == "language"}
-        yield from _PROSE.blocks("languages", gallery, gap_figure(languages, unit))
-    yield Heading("Real screenshots", 2)
-    shots = results.rows["screenshots"]
-    first = shots[shots["outlet"].isin(drawn_outlets(shots))].groupby("outlet", sort=False).head(1)
-    gallery = pictures(results, first, first["outlet"] + first["cred"].map(": {:+z.2f}".format))
-    yield from _PROSE.blocks("screenshots", shots, gallery, screenshot_figure(results))
+def translated_samples(results: Results) -> pd.DataFrame:
+    """The first page in each language."""
+    return pd.concat(rows[:1] for rows in _translated(results))
 
 
 def _other_variants(results: Results) -> dict[str, Variant]:
     """All but the main question in English, by the names that a sentence gives them."""
     return {
-        f"“{name}”" if kind == "prompt" else _LANGUAGES.get(name, name): variant
+        f"“{name}”" if kind == "prompt" else LANGUAGES.get(name, name): variant
         for (kind, name), variant in variants(results).items()
         if name not in ("credible", "en")
     }
 
 
 def _translated(results: Results) -> list[pd.DataFrame]:
-    stages = [f"language_{code}" for code in _LANGUAGES]
+    stages = [f"language_{code}" for code in LANGUAGES]
     return [results.rows[stage] for stage in stages if stage in results.rows]

@@ -1,12 +1,10 @@
 """Steering against the override: the paper's Figure 17 and Appendices L and M."""
 
-from collections.abc import Iterator
-
 import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import stats
-from credmech.report import Block, Verdict
+from credmech.report import Verdict
 from credmech.report.builders import interval_curves
 from credmech.studies.brand.chain.results import Results
 from credmech.studies.brand.chain.sections.common import STRENGTH, prose
@@ -29,7 +27,7 @@ from credmech.studies.brand.chain.stages.steering_effects import (
 )
 from credmech.studies.brand.measures.questions import CRED
 
-_PROSE = prose("steering", LEAST_KEPT=LEAST_KEPT)
+PROSE = prose(__name__, LEAST_KEPT=LEAST_KEPT)
 
 
 def effect_table(results: Results, scope: Scope) -> pd.DataFrame:
@@ -79,9 +77,14 @@ def gap_figure(results: Results, scope: Scope) -> go.Figure:
             if name != FEATURE:
                 gap = stats.Interval.undefined("", gap.estimate)
             gaps[name, f"{strength:g}"] = gap  # Strengths double, so they are evenly spaced labels.
-    figure = interval_curves(gaps, STRENGTH, "tier gap on rumour-like pages (log-odds)")
+    figure = interval_curves(gaps, STRENGTH, "Tier gap on rumour-like pages (log-odds)")
     chosen = strengths.index(results.strength)
     return figure.add_vline(chosen, line={"color": "#5c6470", "dash": "dash", "width": 1})
+
+
+def held_out_gap(results: Results) -> stats.Interval:
+    """The unsteered tier gap of the held-out outlets."""
+    return tier_gap(before_and_after(results.rows["held_out"], FEATURE, 0), "before")
 
 
 def verdict(results: Results) -> Verdict:
@@ -90,20 +93,7 @@ def verdict(results: Results) -> Verdict:
     pages = before_and_after(rows, FEATURE, results.strength)
     targeted, deployed = (effect(pages, scope) for scope in SCOPES)
     unsteered = gap_after(before_and_after(rows, FEATURE, 0), "every page")
-    return _PROSE.verdict("finding", unsteered, targeted, deployed, _acts_on(results, FEATURE))
-
-
-def blocks(results: Results) -> Iterator[Block]:
-    """The section. Without held-out outlets it ends after their heading."""
-    exhibits = [(effect_table(results, scope), gap_figure(results, scope)) for scope in SCOPES]
-    yield from _PROSE.blocks("section", results, *exhibits, control_table(results))
-    pages = before_and_after(results.rows["held_out"], FEATURE, 0)
-    yield from _PROSE.blocks("held_out", pages, tier_gap(pages, "before"), slope_table(results))
-
-
-def prompt_blocks(results: Results) -> list[Block]:
-    """The section on the debiasing prompt."""
-    return _PROSE.blocks("prompt", results, prompt_table(results))
+    return PROSE.verdict("finding", unsteered, targeted, deployed, _acts_on(results, FEATURE))
 
 
 def _acts_on(results: Results, direction: str) -> str:

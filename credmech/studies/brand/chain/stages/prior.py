@@ -19,7 +19,8 @@ class Prior:
     """The prior under one design.
 
     `outlets` has a row for each: `outlet, tier, mbfc, rating, cred, low, high`. The correlations
-    are with `rating`, where higher is better, over the outlets that have one.
+    are with `rating`, where higher is better, over the outlets that have one. `intervals` has
+    each outlet's credibility by its name.
     """
 
     outlets: pd.DataFrame
@@ -28,11 +29,7 @@ class Prior:
     gap_test: stats.Significance
     spearman: stats.Significance
     pearson: stats.Significance
-
-    @property
-    def intervals(self) -> dict[str, stats.Interval]:
-        """Each outlet's credibility."""
-        return {o.outlet: stats.Interval(o.cred, o.low, o.high) for o in self.outlets.itertuples()}
+    intervals: dict[str, stats.Interval]
 
     @property
     def has_ratings(self) -> bool:
@@ -136,4 +133,4 @@ def _prior(
         else stats.Significance.undefined("no outlet has a rating")
         for correlate in (stats.spearman, stats.pearson)
     )
-    return Prior(outlets, spread, gap, test, spearman, pearson)
+    return Prior(outlets, spread, gap, test, spearman, pearson, means)
