@@ -1,3 +1,4 @@
+from .activation_cache import Activations as Activations
 from .activations.caching import cache as cache
 from .activations.caching import mean_activations as mean_activations
 from .activations.collecting import collect as collect
@@ -7,7 +8,6 @@ from .activations.store import ActivationStore as ActivationStore
 from .activations.store import open_store as open_store
 from .activations.streaming import Cached as Cached
 from .activations.streaming import iter_cache as iter_cache
-from .activations.values import Activations as Activations
 from .attending.reading import attention as attention
 from .attending.result import Attention as Attention
 from .attending.sweeps import sweep_attention as sweep_attention
@@ -52,8 +52,7 @@ from .model.core import Model as Model
 from .model.loading.load import cheapest_image_settings as cheapest_image_settings
 from .model.loading.load import load as load
 from .model.loading.load import wrap as wrap
-from .model.origin import Origin as Origin
-from .model.sites.anatomy import Parts as Parts
+from .model.sites.structure import Parts as Parts
 from .patching.ablation import knock_out as knock_out
 from .patching.depth import plot_by_depth as plot_by_depth
 from .patching.lens import Lens as Lens
@@ -98,6 +97,7 @@ from .scoring import sweep as sweep
 from .scoring import token_loss as token_loss
 from .scoring import top_tokens as top_tokens
 from .sites import Site as Site
+from .store.origin import Origin as Origin
 from .studies.sae.study import train_layers as train_layers
 
 __version__: str

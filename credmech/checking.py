@@ -39,7 +39,7 @@ from credmech.prompts.images import ImageLike
 from credmech.readouts import LogitDiff
 from credmech.results import Result
 from credmech.scoring import measure, top_tokens
-from credmech.sites import KINDS, NATIVE, VISION, Found, Site
+from credmech.sites import KINDS, NATIVE, VISION, Site
 
 _CONTEXT = (
     "A town council has agreed to repair the old stone bridge over the river, and the work should "
@@ -112,7 +112,7 @@ def check(
     notes = [f"Shortcuts are off around {what}{more}." for what in opaque[:1]]
     problems: list[str] = []
     answer_table = shortcut_table = pd.DataFrame()
-    with model.anatomy.turn():
+    with model.anatomy.locked():
         try:
             self_test = _SelfTest(model, image)
             prompt = self_test.prompts(with_image=model.sees_images)[0]
@@ -128,7 +128,7 @@ def _site_table(model: Model) -> pd.DataFrame:
     by_kind = {"embed": [Site("embed", 0)]}
     by_kind |= {kind: [Site(kind, layer) for layer in range(model.n_layers)] for kind in NATIVE}
     if depth := model.n_vision_layers:
-        kinds = [VISION + kind for kind in NATIVE if KINDS[kind].found is not Found.KERNEL]
+        kinds = [VISION + kind for kind in NATIVE if not KINDS[kind].decoder_only]
         by_kind |= {kind: [Site(kind, layer) for layer in range(depth)] for kind in kinds}
         by_kind["vision.projected"] = [Site("vision.projected", 0)]
     rows = []

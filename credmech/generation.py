@@ -60,9 +60,7 @@ class Replies(dict[Name, list[Reply]], Result, kind="replies"):
         counts = shown.groupby(["condition", "answer"], sort=False).size()
         shares = counts / counts.groupby("condition").transform("sum")
         figure = plots.bars(shares.reset_index(name="share"), "condition", "share", "answer")
-        # Under the bars, a legend takes none of their width.
-        legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
-        return figure.update_layout(barmode="stack", legend=legend | {"traceorder": "normal"})
+        return figure.update_layout(barmode="stack", legend_traceorder="normal")
 
     def _fields(self) -> dict[str, Any]:
         replies = {

@@ -168,18 +168,18 @@ def dots(
 
 
 def intervals(
-    found: Mapping[Any, Interval], x_title: str, reference: float | None = 0
+    by_label: Mapping[Any, Interval], x_title: str, reference: float | None = 0
 ) -> go.Figure:
     """Draw a forest plot of intervals. Each key is a label, or a pair of label and series."""
-    has_colors = isinstance(next(iter(found), None), tuple)
-    table = tabulate(found, *["label", "series"][: 1 + has_colors])
+    has_colors = isinstance(next(iter(by_label), None), tuple)
+    table = tabulate(by_label, *["label", "series"][: 1 + has_colors])
     color = "series" if has_colors else None
     return dots(table, "label", "estimate", color, "low", "high", None, x_title, None, reference)
 
 
-def by_layer(found: Mapping[str, Band], y_title: str, reference: float | None = 0) -> go.Figure:
+def by_layer(by_site: Mapping[str, Band], y_title: str, reference: float | None = 0) -> go.Figure:
     """Draw named bands that have a point for each layer."""
-    table, x_title = tabulate(found, "curve", "layer"), "Layer (from 0)"
+    table, x_title = tabulate(by_site, "curve", "layer"), "Layer (from 0)"
     figure = curves(
         table, "layer", "estimate", "curve", "low", "high", None, x_title, y_title, reference
     )

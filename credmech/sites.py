@@ -8,7 +8,7 @@ from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 
 
-class Found(Enum):
+class TensorRole(Enum):
     """Which of the model's tensors a kind of site is. `check` prints the value."""
 
     BLOCK_INPUT = "the block's input"
@@ -21,7 +21,6 @@ class Found(Enum):
     COLUMNS = "columns of the output of"
     KERNEL = "an input of the attention kernel in"
     COMPUTED = "computed from the inputs of"
-    """The model never holds this tensor. It is computed only for the requested tokens."""
     BRIDGE = "the bridge's hook point"
 
 
@@ -51,7 +50,7 @@ class Kind:
     name: str
     component: str | None
     shape: tuple[str, ...]
-    found: Found
+    role: TensorRole
     search: Search | None = None
     in_stream: bool = False
     decoder_only: bool = False
@@ -60,7 +59,17 @@ class Kind:
     @property
     def at_block_edge(self) -> bool:
         """Whether it is the input or the output of a whole block."""
-        return self.found in (Found.BLOCK_INPUT, Found.BLOCK_OUTPUT)
+        return self.role in (TensorRole.BLOCK_INPUT, TensorRole.BLOCK_OUTPUT)
+
+    @property
+    def in_attention(self) -> bool:
+        """Whether it lies inside the attention module, whose parts may run in any order."""
+        return self.role in (TensorRole.COLUMNS, TensorRole.KERNEL, TensorRole.COMPUTED)
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether the model never holds it, so that it is computed for the requested tokens."""
+        return self.role is TensorRole.COMPUTED
 
     @property
     def by_head(self) -> bool:
@@ -85,37 +94,39 @@ _D_MODEL, _HEADS = ("d_model",), ("head", "d_head")
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("vision.projected", None, _D_MODEL, Found.EMBEDDING, in_stream=True),
-        Kind("embed", None, _D_MODEL, Found.EMBEDDING, in_stream=True),
-        Kind("resid_pre", None, _D_MODEL, Found.BLOCK_INPUT, in_stream=True),
-        Kind("q", "attn", _HEADS, Found.COLUMNS, Search.PROJECTIONS),
-        Kind("k", "attn", _HEADS, Found.COLUMNS, Search.PROJECTIONS),
-        Kind("v", "attn", _HEADS, Found.COLUMNS, Search.PROJECTIONS),
-        Kind("rot_q", "attn", _HEADS, Found.KERNEL, Search.PROJECTIONS, decoder_only=True),
-        Kind("rot_k", "attn", _HEADS, Found.KERNEL, Search.PROJECTIONS, decoder_only=True),
-        Kind("attn_scores", "attn", ("head", "key"), Found.COMPUTED, Search.PATTERN),
-        Kind("pattern", "attn", ("head", "key"), Found.COMPUTED, Search.PATTERN),
-        Kind("z", "attn", _HEADS, Found.INPUT, Search.BRANCHES),
+        Kind("vision.projected", None, _D_MODEL, TensorRole.EMBEDDING, in_stream=True),
+        Kind("embed", None, _D_MODEL, TensorRole.EMBEDDING, in_stream=True),
+        Kind("resid_pre", None, _D_MODEL, TensorRole.BLOCK_INPUT, in_stream=True),
+        Kind("q", "attn", _HEADS, TensorRole.COLUMNS, Search.PROJECTIONS),
+        Kind("k", "attn", _HEADS, TensorRole.COLUMNS, Search.PROJECTIONS),
+        Kind("v", "attn", _HEADS, TensorRole.COLUMNS, Search.PROJECTIONS),
+        Kind("rot_q", "attn", _HEADS, TensorRole.KERNEL, Search.PROJECTIONS, decoder_only=True),
+        Kind("rot_k", "attn", _HEADS, TensorRole.KERNEL, Search.PROJECTIONS, decoder_only=True),
+        Kind("attn_scores", "attn", ("head", "key"), TensorRole.COMPUTED, Search.PATTERN),
+        Kind("pattern", "attn", ("head", "key"), TensorRole.COMPUTED, Search.PATTERN),
+        Kind("z", "attn", _HEADS, TensorRole.INPUT, Search.BRANCHES),
         Kind(
             "result",
             "attn",
             ("head", "d_model"),
-            Found.COMPUTED,
+            TensorRole.COMPUTED,
             Search.HEAD_RESULTS,
             cached_by_default=False,
         ),
-        Kind("attn_out", None, _D_MODEL, Found.OUTPUT, Search.BRANCHES, in_stream=True),
-        Kind("resid_mid", None, _D_MODEL, Found.RESIDUAL, Search.MID_STREAM, in_stream=True),
-        Kind("pre", "mlp", ("d_mlp",), Found.BRIDGE),
-        Kind("pre_linear", "mlp", ("d_mlp",), Found.BRIDGE),
-        Kind("post", "mlp", ("d_mlp",), Found.INPUT, Search.BRANCHES),
-        Kind("mlp_out", None, _D_MODEL, Found.OUTPUT, Search.BRANCHES, in_stream=True),
-        Kind("resid_post", None, _D_MODEL, Found.BLOCK_OUTPUT, in_stream=True),
+        Kind("attn_out", None, _D_MODEL, TensorRole.OUTPUT, Search.BRANCHES, in_stream=True),
+        Kind("resid_mid", None, _D_MODEL, TensorRole.RESIDUAL, Search.MID_STREAM, in_stream=True),
+        Kind("pre", "mlp", ("d_mlp",), TensorRole.BRIDGE),
+        Kind("pre_linear", "mlp", ("d_mlp",), TensorRole.BRIDGE),
+        Kind("post", "mlp", ("d_mlp",), TensorRole.INPUT, Search.BRANCHES),
+        Kind("mlp_out", None, _D_MODEL, TensorRole.OUTPUT, Search.BRANCHES, in_stream=True),
+        Kind("resid_post", None, _D_MODEL, TensorRole.BLOCK_OUTPUT, in_stream=True),
     )
 }
 """Every kind of site, in the order in which a forward pass reaches them."""
 
-NATIVE = [n for n, kind in KINDS.items() if kind.found not in (Found.BRIDGE, Found.EMBEDDING)]
+NATIVE = [
+    n for n, kind in KINDS.items() if kind.role not in (TensorRole.BRIDGE, TensorRole.EMBEDDING)
+]
 """The kinds that are looked for in each block of a transformers model."""
 
 _BEFORE_BLOCKS = {"vision.projected": "vision.hook_projected", "embed": "hook_embed"}
@@ -147,10 +158,15 @@ class Site:
         return self.in_block and self.kind.startswith(VISION)
 
     @property
+    def first_layer_needed(self) -> int:
+        """The lowest block that must run to hook it. A skipped block's output can be hooked."""
+        return self.layer + (self.spec.role is TensorRole.BLOCK_OUTPUT)
+
+    @property
     def spec(self) -> Kind:
         """This site's row of `KINDS`. A bridge has further hook points, of unknown shape."""
         kind = self.kind.removeprefix(VISION) if self.in_encoder else self.kind
-        return KINDS.get(kind) or Kind(kind, None, ("d",), Found.BRIDGE)
+        return KINDS.get(kind) or Kind(kind, None, ("d",), TensorRole.BRIDGE)
 
     @property
     def order(self) -> tuple[bool, int, int]:

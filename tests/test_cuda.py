@@ -58,7 +58,7 @@ def test_a_patch_embedding_of_real_size_is_in_fp32_during_a_call(kind, patch, pi
     torch.manual_seed(0)
     embed, x = kind(3, 768, patch, patch), torch.randn(pixels)
     exact = embed(x)
-    with shared("llama").anatomy.turn():
+    with shared("llama").anatomy.locked():
         close(embed.cuda()(x.cuda()).cpu(), exact, 5e-5)
 
 

@@ -9,9 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from credmech.activations.collecting import collect
-from credmech.activations.streaming import Sites, iter_cache
-from credmech.activations.values import (
+from credmech.activation_cache import (
     Activations,
     add_scores,
     common_bos,
@@ -19,14 +17,16 @@ from credmech.activations.values import (
     require_same_shape,
     stacked,
 )
+from credmech.activations.collecting import collect
+from credmech.activations.streaming import Sites, iter_cache
 from credmech.arguments import Indices
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.text.special_tokens import token_info
 from credmech.positions import At, frozen, is_single
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import index_of, labels_of
+from credmech.prompts.special_tokens import token_info
 from credmech.readouts import Readout, require_fit
 
 

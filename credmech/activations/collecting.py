@@ -14,21 +14,21 @@ from typing import Any, Literal
 from jaxtyping import Float
 from torch import Tensor
 
+from credmech.activation_cache import without_outsize
 from credmech.activations.corpus import Source
 from credmech.activations.entries import entry_of, matches_digest, rows_to_store
 from credmech.activations.shard_writer import SHARD_BYTES, ShardWriter
 from credmech.activations.shards import ShardIndex, remove_incomplete
 from credmech.activations.store import COMMAND, FORMAT_VERSION, ActivationStore
 from credmech.activations.streaming import Cached, Sites, iter_cache
-from credmech.activations.values import without_outsize
 from credmech.arguments import Indices, as_whole
 from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.text.special_tokens import TokenInfo, token_info
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt
+from credmech.prompts.special_tokens import TokenInfo, token_info
 from credmech.sites import Site
 from credmech.store import files, processes
 from credmech.store.keys import ROUNDING, ROUNDING_IN_16_BITS, Key

@@ -18,23 +18,23 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from credmech.activations.shards import BOS_CODES, ShardIndex, missing_indexes, no_boxes, shard_path
-from credmech.activations.shuffling import prefetched, prompt_of, shuffled_batches
-from credmech.activations.values import (
+from credmech.activation_cache import (
     Activations,
     SiteKey,
     common_bos,
     outsize_share,
     record_share,
 )
+from credmech.activations.shards import BOS_CODES, ShardIndex, missing_indexes, no_boxes, shard_path
+from credmech.activations.shuffling import prefetched, prompt_of, shuffled_batches
 from credmech.arguments import as_index, as_index_array, as_seed, as_whole
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin
-from credmech.model.text.special_tokens import TokenInfo
 from credmech.positions import at_to_json
+from credmech.prompts.special_tokens import TokenInfo
 from credmech.sites import Site
 from credmech.store import files
 from credmech.store.manifest import MANIFEST_NAME, same_settings
+from credmech.store.origin import Origin
 from credmech.store.runs import SavedRun, read_run
 
 COMMAND = "collect"

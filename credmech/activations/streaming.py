@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.activations.values import outsize_share
+from credmech.activation_cache import outsize_share
 from credmech.arguments import Indices
 from credmech.edits import Edit
 from credmech.engine import (

@@ -97,7 +97,7 @@ def attention_sites(model: Model, kind: str, layers: Indices) -> list[Site]:
     """The sites of a kind in `layers`; by default in all layers that have softmax attention."""
     require_model(model)
     if layers is None or is_all(layers):
-        with model.anatomy.turn():
+        with model.anatomy.locked():
             layers = model.anatomy.layers_with(kind) or None
     return model.sites(kind, layers)
 

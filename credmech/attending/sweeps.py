@@ -104,7 +104,7 @@ def sweep_attention(
 
 
 def _require_a_reply(model: Model, prompts: list[Prompt], readout: Readout) -> None:
-    with model.anatomy.turn():
+    with model.anatomy.locked():
         engine, outlines = Engine(model), map(model.encoder.outline, prompts)
         by_prompt = (engine.readings(readout, p, n, len(prompts)) for n, p in enumerate(outlines))
         if not any(reading.reply for readings in by_prompt for reading in readings):

@@ -21,11 +21,11 @@ from credmech.circuits.task import Task, as_pairs
 from credmech.engine import require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.origin import Origin
 from credmech.model.sites.graph import Graph
 from credmech.prompts import Prompts
 from credmech.readouts import Readout
 from credmech.results import Result
+from credmech.store.origin import Origin
 
 _NONE_HELD = "no pair was held out"
 
@@ -67,7 +67,7 @@ class Circuit(Result, kind="circuit"):
         """The circuit of just these edges: (source, target) pairs, or a table like `edges`."""
         require_model(model)
         table = _as_table(edges)
-        with model.anatomy.turn():
+        with model.anatomy.locked():
             graph = graph_of(model, "A circuit")
         sources = {name: index for index, name in enumerate(graph.sources)}
         targets = {name: index for index, name in enumerate(graph.targets)}
@@ -144,7 +144,7 @@ class Circuit(Result, kind="circuit"):
         """Each clean prompt's exact score, when every other edge carries its corrupted value."""
         require_model(model)
         pairs = as_pairs(clean, corrupted, readout, None)
-        with model.anatomy.turn():
+        with model.anatomy.locked():
             if not self.origin.matches(model.origin):
                 raise CredmechError(
                     f"This circuit is from {self.origin}, and {model.name} has other weights. To "

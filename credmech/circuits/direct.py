@@ -67,7 +67,7 @@ def direct_effects(
     if isinstance(readout, LogProb | KL):
         name = type(readout).__name__
         raise CredmechError(f"A {name} is not linear in the logits. {_ADVICE}")
-    with model.anatomy.turn():
+    with model.anatomy.locked():
         require_sum(model, decoder_of(model, "direct_effects"), "direct_effects")
         if not can_unembed(model):
             raise CredmechError(

@@ -65,7 +65,7 @@ def find_circuit(
     n_held = min(n_groups - 1, max(1, int(held_out * n_groups))) if held_out else 0
     is_held = np.isin(codes, rng.permutation(n_groups)[:n_held])
     searched, held = np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
-    with model.anatomy.turn(), model.remember():
+    with model.anatomy.locked(), model.remember():
         graph = graph_of(model, "find_circuit")
         task, total = Task(model, graph, pairs, readout, reuse, batch_size), int(graph.edges.sum())
         model_scores, budget = task.model_scores(), min(edges, total)

@@ -78,7 +78,7 @@ def patch_paths(
     through_mlps = as_flag(through_mlps, "through_mlps")
     if at == "each":
         raise CredmechError('patch_paths has no at="each". Name the positions, a call for each.')
-    with model.anatomy.turn():
+    with model.anatomy.locked():
         tower = decoder_of(model, "patch_paths")
         ends, cells = receivers_of(model, tower, names), PatchGrid.of(model, site, layers, 1)
         senders = [sender for sender in cells.sites if ends[-1].comes_after(sender)]

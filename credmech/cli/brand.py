@@ -33,13 +33,13 @@ def brand(
     cue_patching, cue_blocking, sae, causes, signed, steering, held_out, battery, logos,
     language_es, language_zh, screenshots.
     """
-    from credmech.studies.brand.chain.study import STUDY, Settings, select
+    from credmech.studies.brand.chain.study import STUDY, BrandSettings, select
     from credmech.studies.brand.measures.questions import CREDIBLE, Question
 
     trust_question = Question(CREDIBLE if question is None else question, *answers)
     endpoint = endpoint_options.open(model)
     loaded = materials.load(seed, [endpoint or model])
-    settings = Settings(loaded, quick, layer, seed, min_mass, trust_question, site)
+    settings = BrandSettings(loaded, quick, layer, seed, min_mass, trust_question, site)
     stages = select(settings, only, is_local=endpoint is None)
     subject = endpoint or model.resuming(out).load(cheapest_images=quick)
     results = STUDY.run(subject, out, settings, stages)

@@ -56,7 +56,7 @@ def cuetrust(
     from credmech.store.runs.progress import say
     from credmech.studies.brand.cuetrust import cue_set
     from credmech.studies.brand.cuetrust.findings import effects_as_text
-    from credmech.studies.brand.cuetrust.study import STUDY, Settings
+    from credmech.studies.brand.cuetrust.study import STUDY, CueTrustSettings
     from credmech.studies.brand.measures.questions import CREDIBLE, Question
 
     STUDY.select(only)
@@ -65,7 +65,7 @@ def cuetrust(
     models = [replace(model, name=name) for name in dict.fromkeys([model.name, *(more or [])])]
     inputs = materials.load(seed, [endpoint] if endpoint else models)
     cues = cue_set(inputs, cue or None, quick or paper_exemplars)
-    settings = Settings(cues, trust_question, seed, min_mass, inputs.selection)
+    settings = CueTrustSettings(cues, trust_question, seed, min_mass, inputs.selection)
     for number, choice in enumerate(models, 1):
         if len(models) > 1:
             say(f"Model {number} of {len(models)}.")

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 
 from credmech.edits import Direction
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin
 from credmech.results.files import may_write, read_header
 from credmech.store.files import PathLike, json_digest
+from credmech.store.origin import Origin
 from credmech.store.seals import Seal
 
 FORMAT_VERSION = 3

@@ -14,15 +14,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from credmech import plots
+from credmech.activation_cache import Activations, per_prompt, require_unpadded, without_outsize
 from credmech.activations.store import ActivationStore
-from credmech.activations.values import Activations, per_prompt, require_unpadded, without_outsize
 from credmech.arguments import as_seed, as_whole
 from credmech.edits import Direction
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin, common_origin
 from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Result
 from credmech.stats.samples import Labels, as_sample, group_codes
+from credmech.store.origin import Origin, common_origin
 
 BySite = Mapping[str, Any]
 

@@ -7,7 +7,7 @@ import torch
 
 from credmech.edits.direction import Direction, as_directions, span_of
 from credmech.errors import CredmechError
-from credmech.model.origin import common_origin
+from credmech.store.origin import common_origin
 
 
 def cosine(a: Direction, b: Direction) -> float:

@@ -9,17 +9,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.activations.values import Activations, site_named
+from credmech.activation_cache import Activations, site_named
 from credmech.arguments import Indices, as_flag, as_layers, as_real, as_seed, as_whole
 from credmech.edits import ops
 from credmech.edits.direction import Direction, as_directions, wants_gradient
 from credmech.edits.edit import Edit
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin, common_origin
 from credmech.positions import At
 from credmech.sites import Site
 from credmech.store.digests import digest
+from credmech.store.origin import Origin, common_origin
 
 Mean = Float[Tensor, "*d"] | Activations
 

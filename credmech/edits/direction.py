@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin
 from credmech.sites import Site
+from credmech.store.origin import Origin
 
 
 @dataclass(frozen=True, eq=False, repr=False)

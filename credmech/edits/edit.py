@@ -8,10 +8,10 @@ from typing import Literal
 from credmech.edits.ops import Op
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin
 from credmech.positions import At, frozen
 from credmech.sites import Site
 from credmech.store.digests import digest
+from credmech.store.origin import Origin
 
 
 @dataclass(frozen=True, eq=False, repr=False)

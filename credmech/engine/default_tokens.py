@@ -13,15 +13,15 @@ from functools import cache
 
 import torch
 
-from credmech.activations.values import is_outsize, outsize_limit
+from credmech.activation_cache import is_outsize, outsize_limit
 from credmech.edits import Edit
 from credmech.edits.ops import Map, Op, Ranks, Shaped
 from credmech.engine.rows import Placed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.model.text.special_tokens import special_ids
 from credmech.positions import At, Tokens, is_single
+from credmech.prompts.special_tokens import special_ids
 from credmech.sites import VISION, Site
 
 
@@ -81,7 +81,7 @@ class DefaultTokens:
 
     def _limit(self, site: Site) -> float:
         """An operation sees no other token, so the later tokens are those of the model's probe."""
-        with self._model.anatomy.turn():
+        with self._model.anatomy.locked():
             return outsize_limit(self._model.anatomy.example(site)[1:])
 
 

@@ -32,7 +32,7 @@ from credmech.model.admission import require_causal, require_usable
 from credmech.model.core import Model
 from credmech.model.inputs.image_cache import ImageMemory
 from credmech.model.text.encoding import tensor_bytes
-from credmech.model.vision.processing import Shown
+from credmech.model.vision.processing import PromptImages
 from credmech.prompts import Prompt, image_identity
 from credmech.prompts.prompt import without_spans
 from credmech.sites import Site
@@ -73,7 +73,7 @@ class Work(Generic[Returned]):
     def run(self, floor: NoiseFloor | None = None) -> list[Returned]:
         """Each unit's result, in order. In low precision, `floor` is measured afterwards."""
         anatomy, memory = self.model.anatomy, ImageMemory(IMAGE_BYTES)
-        with anatomy.turn(), torch.inference_mode(False):
+        with anatomy.locked(), torch.inference_mode(False):
             results = dict(self.stream(memory))
             if floor is not None and floor.has_scores and anatomy.precision.is_low:
                 engine = self._engine(memory)
@@ -93,7 +93,7 @@ class Work(Generic[Returned]):
         with progress("running", len(self.units), f"{self.roles[-1]}s") as bar:
             while waiting is None or waiting:
                 # What jobs make in inference mode could not take part in a gradient.
-                with self.model.anatomy.turn(), torch.inference_mode(False):
+                with self.model.anatomy.locked(), torch.inference_mode(False):
                     engine = self._engine(memory)
                     is_first = waiting is None
                     waiting = self._order(engine) if waiting is None else waiting
@@ -133,7 +133,7 @@ class Work(Generic[Returned]):
         """Start as many of the waiting jobs as fit into memory."""
         most_images = _WINDOW_IMAGES * (1 if self.model.device.type == "cpu" else 8)
         window: dict[int, _Started[Returned]] = {}
-        images: dict[object, Shown] = {}
+        images: dict[object, PromptImages] = {}
         rows = n_bytes = 0
         while waiting and rows < _WINDOW_ROWS and n_bytes < _WINDOW_BYTES:
             index = waiting[0]
@@ -205,6 +205,6 @@ def require_model(model: Model) -> None:
     """Raise unless a primitive's first argument is one of our models, and still fit for use."""
     if not isinstance(model, Model):
         raise CredmechError("The first argument is a model from credmech's load or wrap.")
-    with model.anatomy.turn():
+    with model.anatomy.locked():
         require_usable(model.hf)
         require_causal(model.anatomy, model.encoder)

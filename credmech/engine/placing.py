@@ -24,7 +24,7 @@ class BoundEdits:
     """Edits that have been checked against a model and a number of prompts."""
 
     def __init__(self, model: Model, edits: Edit | Iterable[Edit], prompts: int) -> None:
-        with model.anatomy.turn():
+        with model.anatomy.locked():
             self._edits = [(edit, _sites(model, edit, prompts)) for edit in as_edits(edits)]
             self._is_stochastic = cache(partial(_is_stochastic, model))
             for edit, sites in self._edits:
@@ -95,7 +95,7 @@ def bind_conditions(
     """Each condition's edits, from `{label: edits}`."""
     if not isinstance(conditions, Mapping) or not conditions:
         raise CredmechError("No conditions were given; `{'plain': []}` is the unedited one.")
-    with model.anatomy.turn():
+    with model.anatomy.locked():
         return [BoundEdits(model, edits, prompts) for edits in conditions.values()]
 
 

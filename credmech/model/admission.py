@@ -102,7 +102,7 @@ def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
     has_types = {"pixel_values", "token_type_ids"} <= parameters.keys()
     if has_types:
         inputs["token_type_ids"] = torch.zeros_like(ids)
-    with anatomy.turn(), anatomy.undisturbed():
+    with anatomy.locked(), anatomy.undisturbed():
         sees_later = _sees_later(anatomy, ids, other, inputs)
         anatomy.is_prefix_lm = sees_later and has_types
         if anatomy.is_prefix_lm:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from credmech.activations.values import Activations
+from credmech.activation_cache import Activations
 from credmech.arguments import Indices, as_flag, as_layers, as_list, as_whole
 from credmech.errors import CredmechError
 from credmech.model import hook_functions as hooks
@@ -23,15 +23,15 @@ from credmech.model.hooks.torch_hooks import evaluating
 from credmech.model.inputs import batch
 from credmech.model.inputs.image_cache import ImageMemory, ImageScope
 from credmech.model.inputs.padding import require_equal_images, require_inert_padding
-from credmech.model.origin import Origin
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import details_of, find_opaque
 from credmech.model.text import spelling
 from credmech.model.text.encoding import Encoder
-from credmech.model.text.special_tokens import token_info
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
+from credmech.prompts.special_tokens import token_info
 from credmech.sites import Site
+from credmech.store.origin import Origin
 
 Inputs = Prompts | Int[Tensor, "*batch position"]
 ReturnType = Literal["logits", "loss", "both"] | None
@@ -126,12 +126,12 @@ class Model:
 
     def details(self) -> str:
         """A digest of its modules' classes, settings and buffers, which `describe` leaves out."""
-        with self.anatomy.turn():
+        with self.anatomy.locked():
             return details_of(self.anatomy)
 
     def opaque(self) -> list[str]:
         """Your own hooks, wrappers and module classes on the model, which turn shortcuts off."""
-        with self.anatomy.turn():
+        with self.anatomy.locked():
             return find_opaque(self.anatomy).anywhere
 
     def require(self, origin: Origin | None, width: int | None, what: str = "the edit") -> None:
@@ -168,7 +168,7 @@ class Model:
                 sites.append(first)
         if not sites:
             raise CredmechError("No site or layer was chosen.")
-        with self.anatomy.turn():
+        with self.anatomy.locked():
             for chosen_site in sites:
                 self.anatomy.require(chosen_site)
         return list(dict.fromkeys(sites))
@@ -178,7 +178,7 @@ class Model:
         (parsed,) = self.sites(Site.parse(site))
         if not parsed.spec.by_head:
             raise CredmechError(f"{parsed} has no heads.")
-        with self.anatomy.turn():
+        with self.anatomy.locked():
             return self.anatomy.n_heads(parsed)
 
     def tokens(self, prompt: Prompt | str) -> list[str]:
@@ -229,7 +229,7 @@ class Model:
         prompt once and then each new token. Other threads' calls do not run the functions.
         """
         if bwd_hooks:
-            with self.anatomy.turn():
+            with self.anatomy.locked():
                 require_gradients(self.anatomy)
         with hooks.attached(self.anatomy, fwd_hooks, bwd_hooks):
             yield self
@@ -260,7 +260,7 @@ class Model:
             raise CredmechError(f"return_type is logits, loss, both or None, not {return_type!r}.")
         if return_type in ("loss", "both"):
             require_token_loss(self.anatomy)
-        with self.anatomy.turn(), ExitStack() as stack, evaluating(self.hf):
+        with self.anatomy.locked(), ExitStack() as stack, evaluating(self.hf):
             require_usable(self.hf)
             inputs = self._inputs(prompts, padding_side, attention_mask)
             ids, mask = inputs["input_ids"], inputs["attention_mask"]
@@ -325,7 +325,7 @@ class Model:
             return tracked[name].clone() if incl_bwd else value
 
         with_gradients = incl_bwd or torch.is_grad_enabled()
-        with self.anatomy.turn(), ExitStack() as stack, torch.set_grad_enabled(with_gradients):
+        with self.anatomy.locked(), ExitStack() as stack, torch.set_grad_enabled(with_gradients):
             if incl_bwd:
                 require_gradients(self.anatomy)
             names = hooks.select(self.anatomy, names_filter)

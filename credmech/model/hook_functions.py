@@ -58,7 +58,7 @@ def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[N
     scopes.depth += 1
     was_in_encoder = scopes.in_encoder
     try:
-        with anatomy.turn():
+        with anatomy.locked():
             batch = watch_batch(stack, anatomy)
             on_call(stack, anatomy.blocks[0], lambda *_: callers.add(threading.current_thread()))
             for hooks, apply in ((fwd_hooks, _forward), (bwd_hooks, _backward)):

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from credmech.activation_cache import require_same_shape
 from credmech.activations.caching import mean_activations
 from credmech.activations.streaming import iter_cache
-from credmech.activations.values import require_same_shape
 from credmech.arguments import Indices
 from credmech.engine import BoundEdits, Engine, Job, NoiseFloor, Work, require_model
 from credmech.errors import CredmechError

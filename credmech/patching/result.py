@@ -21,7 +21,7 @@ from credmech.errors import CredmechError
 from credmech.patching.titles import describe_site
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
-from credmech.sites import Found, Site
+from credmech.sites import Site, TensorRole
 from credmech.stats.samples import group_codes, group_means
 
 _CELLS_AT_ONCE = 1024
@@ -149,7 +149,7 @@ class PatchResult(Result, kind="patch"):
                 f"This result has the axes {list(self.axes)}, not only layers. Read its `cells`."
             )
         site, curve = Site(self.site, 0), self.cells.copy()
-        is_inside = site.in_block and site.spec.found is not Found.BLOCK_INPUT
+        is_inside = site.in_block and site.spec.role is not TensorRole.BLOCK_INPUT
         curve.insert(1, "depth", (curve["layer"] + is_inside) / self.n_layers)
         return curve
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from credmech import plots
-from credmech.activations.values import require_unpadded
+from credmech.activation_cache import require_unpadded
 from credmech.errors import CredmechError
 
 ActivationsByName = Mapping[Any, Any]

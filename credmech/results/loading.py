@@ -7,7 +7,7 @@ from credmech.results.files import read_result
 from credmech.store.files import PathLike
 
 CLASSES = {
-    "activations": "credmech.activations.values:Activations",
+    "activations": "credmech.activation_cache:Activations",
     "attention": "credmech.attending.result:Attention",
     "check": "credmech.checking:Check",
     "circuit": "credmech.circuits.circuit:Circuit",

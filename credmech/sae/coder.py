@@ -15,10 +15,10 @@ from credmech.arguments import Indices, as_index, as_indices, as_list
 from credmech.engine.placing import require_own_output
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.origin import Origin
 from credmech.prompts import Prompt
 from credmech.sae.rows import ActivationData, SiteRows, as_rows
 from credmech.sites import VISION, Site
+from credmech.store.origin import Origin
 
 if TYPE_CHECKING:
     import sae_lens
@@ -57,7 +57,7 @@ def bind_sae(sae: SAE, model: Model, site: str | None = None) -> SAE:
     metadata = sae.cfg.metadata
     bound = model.sites(Site.parse(site or Coder(sae).require_site()))[0]
     if metadata.credmech_module and not site:
-        with model.anatomy.turn():
+        with model.anatomy.locked():
             require_own_output(model, bound, metadata.credmech_module)
     metadata.model_name, metadata.hook_name = model.name, bound.name
     if metadata.credmech_module:

@@ -12,15 +12,15 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from credmech.activation_cache import Activations
 from credmech.activations.shuffling import RowNumbers, prompt_of
 from credmech.activations.store import ActivationStore
-from credmech.activations.values import Activations
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin
-from credmech.model.text.special_tokens import TokenInfo
 from credmech.prompts.labels import per_prompt_values
+from credmech.prompts.special_tokens import TokenInfo
 from credmech.sites import VISION, Site
 from credmech.stats.samples import group_codes
+from credmech.store.origin import Origin
 
 ActivationData = Float[Tensor, "row *d"] | Sequence[Tensor] | Mapping[str, Any]
 PromptMask = Bool[np.ndarray, " prompt"]

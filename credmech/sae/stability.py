@@ -14,9 +14,9 @@ from torch.nn.functional import normalize
 from credmech import plots
 from credmech.arguments import as_real
 from credmech.errors import CredmechError
-from credmech.model.origin import common_origin
 from credmech.results import Result
 from credmech.sae.coder import SAE, Coder, as_saes
+from credmech.store.origin import common_origin
 
 _ROWS_AT_ONCE = 1024
 

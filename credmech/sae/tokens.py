@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from credmech.activation_cache import is_outsize, outsize_limit
 from credmech.activations.shuffling import RowNumbers, prompt_of
-from credmech.activations.values import is_outsize, outsize_limit
 from credmech.arguments import is_all
 from credmech.engine.default_tokens import default_positions
 from credmech.errors import CredmechError

@@ -9,11 +9,12 @@ the floats (Johnson and Lindenstrauss).
 import dataclasses
 import hashlib
 import math
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
 import numpy as np
 
 from credmech.store.digests import FUNCTION, parts
+from credmech.store.origin import Origin
 
 # About 16 steps of float32: how far summing in another order moves a mean or a norm.
 ROUNDING = 2e-6
@@ -24,14 +25,6 @@ ROUNDING_IN_16_BITS = 3e-2
 _PROJECTIONS = 8
 _WIDTH = 1024
 _BLOCK = 4096 * _WIDTH
-
-
-@runtime_checkable
-class _ModelOrigin(Protocol):
-    """`cm.Origin`, by its methods: the store imports no model code."""
-
-    def matches(self, other: Any) -> bool: ...
-    def contrast(self, other: Any) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +42,7 @@ class Key:
         exact, count, holds_function = hashlib.sha256(), 0, False
         # Unlike a Generator's, this stream is the same in every version of NumPy.
         random, projections = np.random.RandomState(0), np.zeros(_PROJECTIONS)
-        for part in parts(value, ignore=(_ModelOrigin,)):
+        for part in parts(value, ignore=(Origin,)):
             holds_function |= part is FUNCTION
             if isinstance(part, np.ndarray):
                 floats, count = part.ravel(), count + 1

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from credmech.activations.values import Activations, add_scores, common_bos
+from credmech.activation_cache import Activations, add_scores, common_bos
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
 from credmech.store.tables.row_names import with_row_names

@@ -14,7 +14,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 import credmech as cm
-from credmech.activations.values import Activations
+from credmech.activation_cache import Activations
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model

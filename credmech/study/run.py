@@ -6,6 +6,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,15 +14,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from credmech.activation_cache import Activations
 from credmech.activations.caching import cache
-from credmech.activations.values import Activations
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.generation import replies
+from credmech.sae.coder import bind_sae
+from credmech.sae.saving import has_sae
+from credmech.sae.training.job import load_from_run, save_in_run
 from credmech.scoring import measure, sweep
 from credmech.store import processes
 from credmech.store.digests import digest
 from credmech.store.files import PLAIN_NAME, json_digest
+from credmech.store.keys import PERHAPS_ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.store.runs import Run
 from credmech.store.runs.engine_cache import current_cache
 from credmech.store.runs.progress import Progress, progress, say
@@ -165,6 +170,29 @@ class StudyRun:
     def write(self, save: Callable[[Path], object]) -> None:
         """Call `save(run.folder)` once, to write files of your own."""
         self.share([self.folder], save)
+
+    def sae(
+        self, folder: Path, activations: torch.Tensor, train: Callable[[torch.Tensor], Any]
+    ) -> Any:
+        """Return the SAE in `folder`, within the run. If there is none, save `train(activations)`.
+
+        One that was trained on other activations is refused. Train within `share`.
+        """
+        key = Key.of(activations)
+        if not has_sae(folder):
+            trained = train(activations)
+            trained.cfg.metadata.credmech_states = asdict(key)
+            save_in_run(bind_sae(trained, self.model), self.saved, folder)
+        saved = load_from_run(self.saved, folder)
+        # An SAE from before version 3 of the run folder does not record what it was trained on.
+        saved_key = saved.cfg.metadata.credmech_states
+        rounding = ROUNDING_IN_16_BITS if self.model.in_low_precision else PERHAPS_ROUNDING
+        if saved_key is not None and key.distance(Key(**saved_key)) > rounding:
+            raise CredmechError(
+                f"The SAE in {folder} was trained on other activations than the model gives now. "
+                f"Choose another folder, or delete {folder.parent} to train anew."
+            )
+        return saved
 
     def keep_earlier(self) -> dict[str, Any]:
         """Keep this stage's tables and notes from earlier commands, and return those notes."""

@@ -16,7 +16,7 @@ from gpu_results import OURS, Case, Figure
 from sae_tools import Batch, Decoder, K, Tool
 from timing import timed
 
-from credmech.sae.training.gradients import Weights
+from credmech.sae.training.gradients import SAEWeights
 
 SHAPES = [(768, 4096), (3584, 4096)]
 """Width and batch: GPT-2 and a 7B model, at the batch that `train_sae` takes for many rows."""
@@ -88,7 +88,7 @@ def _train(
 
 
 @torch.no_grad()
-def _fvu(weights: Weights, x: Batch) -> float:
+def _fvu(weights: SAEWeights, x: Batch) -> float:
     pre = (x - weights.b_dec) @ weights.W_enc.T + weights.b_enc
     values, indices = pre.topk(K)
     guess = pre.zero_().scatter_(1, indices, values.relu()) @ weights.W_dec + weights.b_dec

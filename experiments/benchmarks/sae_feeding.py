@@ -13,11 +13,11 @@ from unittest import mock
 import torch
 
 import credmech as cm
-from credmech.sae.training.job import Job
+from credmech.sae.training.job import SAEJob
 
 torch.set_num_threads(1)
 folder, site, *steps = sys.argv[1:]
-step, clocks = Job.step, []
+step, clocks = SAEJob.step, []
 
 
 def now():
@@ -30,7 +30,7 @@ def timed_step(job, batch):
     clocks.append((before, now()))
 
 
-with mock.patch.object(Job, "step", timed_step):
+with mock.patch.object(SAEJob, "step", timed_step):
     cm.train_sae(cm.open_store(folder), site, steps=int(steps[0]) if steps else None)
 (began, others_before), (ended, others_after) = clocks[0][0], clocks[-1][1]
 stepping = sum(after[0] - before[0] for before, after in clocks)

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from credmech.sae.training.gradients import Weights
+from credmech.sae.training.gradients import SAEWeights
 from credmech.sae.training.trainer import Trainer
 
 K, EXPANSION, AUX_WEIGHT, LONG_AGO = 32, 8, 1 / 32, 10**9
@@ -28,7 +28,7 @@ class Tool(NamedTuple):
     """`step` returns a row's mean squared error plus weighted AuxK; `weights` those of now."""
 
     step: Callable[[Batch, Dead], float]
-    weights: Callable[[], Weights]
+    weights: Callable[[], SAEWeights]
 
 
 def first_decoder(d: int, device: str) -> Decoder:
@@ -47,7 +47,7 @@ def learning_rate(W_dec: Decoder) -> float:
 
 def credmech(W_dec: Decoder, batch: int) -> Tool:
     d_sae, d = W_dec.shape
-    weights = Weights(W_dec.clone(), W_dec.clone(), W_dec.new_zeros(d_sae), W_dec.new_zeros(d))
+    weights = SAEWeights(W_dec.clone(), W_dec.clone(), W_dec.new_zeros(d_sae), W_dec.new_zeros(d))
     trainer = Trainer(weights, k=K, dead_after=LONG_AGO, aux_weight=AUX_WEIGHT)
     mean, lr = W_dec.new_zeros(d), learning_rate(W_dec)
 
@@ -78,9 +78,11 @@ def saelens(W_dec: Decoder, batch: int) -> Tool:
         trainer.n_forward_passes_since_fired.copy_(dead * LONG_AGO)
         return trainer.step(x).loss.item()
 
-    def weights() -> Weights:
+    def weights() -> SAEWeights:
         norms = sae.W_dec.norm(dim=1, keepdim=True)
-        return Weights(sae.W_enc.T * norms, sae.W_dec / norms, sae.b_enc * norms[:, 0], sae.b_dec)
+        return SAEWeights(
+            sae.W_enc.T * norms, sae.W_dec / norms, sae.b_enc * norms[:, 0], sae.b_dec
+        )
 
     return Tool(step, weights)
 
@@ -119,4 +121,6 @@ def sparsify(W_dec: Decoder, batch: int, adam: bool = False, triton: bool = True
         idle.add_(batch)[out.latent_indices.flatten()] = 0
         return float(loss.detach() * variance) / batch
 
-    return Tool(step, lambda: Weights(sae.encoder.weight, sae.W_dec, sae.encoder.bias, sae.b_dec))
+    return Tool(
+        step, lambda: SAEWeights(sae.encoder.weight, sae.W_dec, sae.encoder.bias, sae.b_dec)
+    )

@@ -18,7 +18,7 @@ from credmech.studies.brand import Outlet, Page, paper_materials
 from credmech.studies.brand.cues import READING_QUESTIONS
 from credmech.studies.brand.materials import SKINS
 from credmech.studies.brand.measures.questions import WHICH_OUTLET
-from credmech.studies.brand.measures.reading import Check, with_choices, with_replies
+from credmech.studies.brand.measures.reading import ReadingCheck, with_choices, with_replies
 from credmech.studies.brand.pages.page import Sizes
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -50,7 +50,7 @@ def check(model, cue, size, question, pages, answers):
     )
     candidates = list(dict.fromkeys(answers))
     rows = with_choices(model, with_replies(model, prompts, candidates), candidates)
-    graded = Check(candidates, "answer", "image", ["skin"]).grade(rows)
+    graded = ReadingCheck(candidates, "answer", "image", ["skin"]).grade(rows)
     print(f"{cue} at {size} pixels: {graded.named} replies, {graded.chosen} choices", flush=True)
     return graded.pages.assign(cue=cue, size=size)
 

@@ -33,8 +33,8 @@ def test_convolutions_may_not_take_tf32_during_a_call(before):
 
 def test_the_switch_is_put_back_when_the_last_of_two_models_is_done():
     with ExitStack() as first, ExitStack() as second:
-        first.enter_context(shared("llama").anatomy.turn())
-        second.enter_context(shared("smolvlm").anatomy.turn())
+        first.enter_context(shared("llama").anatomy.locked())
+        second.enter_context(shared("smolvlm").anatomy.locked())
         first.close()
         assert CONVOLUTIONS.fp32_precision == "ieee"
         assert not torch.backends.cudnn.allow_tf32

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import normalize
 
 from credmech.sae.training import trainer as trainer_module
-from credmech.sae.training.gradients import Weights, gradients
+from credmech.sae.training.gradients import SAEWeights, gradients
 from credmech.sae.training.trainer import ENCODER_RATE, Trainer
 
 D_IN, D_SAE, BATCH = 12, 50, 17
@@ -15,7 +15,7 @@ def problem(dtype=torch.float64, device="cpu"):
     shapes = [(D_SAE, D_IN), (D_SAE, D_IN), (D_SAE,), (D_IN,), (BATCH, D_IN)]
     W_enc, W_dec, b_enc, b_dec, x = (torch.randn(s, dtype=dtype).to(device) for s in shapes)
     row_weights = torch.rand(BATCH, dtype=dtype).to(device)
-    return Weights(W_enc, normalize(W_dec), b_enc, b_dec), x, row_weights
+    return SAEWeights(W_enc, normalize(W_dec), b_enc, b_dec), x, row_weights
 
 
 def dense_loss(weights, x, row_weights, dead, k, k_aux, aux_weight):
@@ -40,7 +40,7 @@ def dense_loss(weights, x, row_weights, dead, k, k_aux, aux_weight):
 def test_the_loss_and_every_gradient_equal_a_dense_autograd_twins(n_dead, k, device):
     weights, x, row_weights = problem(device=device)
     dead = (torch.randperm(D_SAE) < n_dead).to(device)
-    twin = Weights(*(w.clone().requires_grad_() for w in weights))
+    twin = SAEWeights(*(w.clone().requires_grad_() for w in weights))
     loss, _ = dense_loss(twin, x, row_weights, dead, k, 6, 0.3)
     loss.backward()
 
@@ -64,11 +64,11 @@ def test_onednns_products_give_the_twins_gradients(monkeypatch):
     weights, x, row_weights = problem()
     dead, twin = (
         torch.arange(D_SAE) % 2 == 0,
-        Weights(*(w.clone().requires_grad_() for w in weights)),
+        SAEWeights(*(w.clone().requires_grad_() for w in weights)),
     )
     dense_loss(twin, x, row_weights, dead, 3, 6, 0.3)[0].backward()
 
-    scratch, fp32 = torch.zeros(BATCH, D_SAE), Weights(*(w.float() for w in weights))
+    scratch, fp32 = torch.zeros(BATCH, D_SAE), SAEWeights(*(w.float() for w in weights))
     found = gradients(
         fp32,
         x.float(),
@@ -97,7 +97,7 @@ def test_dead_encoder_rows_that_no_sample_uses_get_auxk_gradient():
 def test_steps_in_blocks_equal_dense_adam_with_a_unit_decoder(monkeypatch):
     monkeypatch.setattr(trainer_module, "CPU_BLOCK", 7 * D_IN)
     weights, _, row_weights = problem()
-    twin = Weights(*(w.clone().requires_grad_() for w in weights))
+    twin = SAEWeights(*(w.clone().requires_grad_() for w in weights))
     groups = [{"params": twin[:1], "lr": 0.01 * ENCODER_RATE}, {"params": twin[1:]}]
     adam = torch.optim.Adam(groups, lr=0.01)
     trainer = Trainer(weights, k=2, dead_after=2 * BATCH, aux_weight=0.5)

@@ -13,7 +13,7 @@ import credmech as cm
 from credmech.cli import app
 from credmech.model.inputs.image_cache import ImageMemory
 from credmech.sae.training import one_pass
-from credmech.sae.training.job import Job
+from credmech.sae.training.job import SAEJob
 from tests.reference import picture
 from tests.sae.data import SITE, fvu, hooked, new_rows, sentences, tiny
 from tests.sae.test_layers import weights
@@ -29,13 +29,13 @@ def small_buffers(monkeypatch):
 
 
 def test_the_steps_get_the_training_rows_and_only_held_out_rows_are_stored(tmp_path, monkeypatch):
-    seen, step = [], Job.step
+    seen, step = [], SAEJob.step
 
     def watched(job, batch):
         seen.extend([batch] if job.data.rows.site == SITE else [])
         step(job, batch)
 
-    monkeypatch.setattr(Job, "step", watched)
+    monkeypatch.setattr(SAEJob, "step", watched)
     table = cm.train_layers(tiny(), TEXTS, tmp_path, layers=[0, 1], **SMALL | {"steps": 21})
 
     store = cm.open_store(tmp_path / "activations")

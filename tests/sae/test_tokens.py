@@ -11,8 +11,8 @@ from sae_lens.util import get_special_token_ids
 from torch.nn.functional import cross_entropy
 
 import credmech as cm
-from credmech.model.text.special_tokens import special_ids
 from credmech.positions import at_from_json, at_to_json
+from credmech.prompts.special_tokens import special_ids
 from credmech.sae.rows import hold_out
 from credmech.sae.training.overlap import count_seen
 from tests.sae.data import SITE, foreign, hooked, sentences, tiny

@@ -188,7 +188,7 @@ def test_an_sae_loads_and_its_run_goes_on_without_training(old):
 def test_training_goes_on_from_a_checkpoint(old):
     store = cm.open_store(old / "store")
     unbroken = cm.train_sae(store, **TRAINING)
-    with mock.patch("credmech.sae.training.job.Job._first_weights", None):
+    with mock.patch("credmech.sae.training.job.SAEJob._first_weights", None):
         resumed = cm.train_sae(store, out=old / "stopped", **TRAINING)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-3, rtol=0)
     assert not list((old / "stopped").glob("checkpoint-*"))

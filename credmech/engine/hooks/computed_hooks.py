@@ -15,7 +15,7 @@ from torch import Tensor
 
 from credmech.engine.layout import Layout, TokenSelection
 from credmech.engine.rows import Placed, Tap, require_shape
-from credmech.model.hooks.computed import Piece, Rows, Tokens
+from credmech.model.hooks.computed import HeadRows, RowChunk, TokenIndices
 from credmech.sites import Site
 
 SegmentEdits = list[tuple[int, Placed]]
@@ -24,7 +24,7 @@ SegmentEdits = list[tuple[int, Placed]]
 
 @dataclass
 class _Part:
-    """Some rows of a piece, by their `places` in it. `chosen` is their places in a selection."""
+    """Some rows of a chunk, by their `places` in it. `chosen` is their places in a selection."""
 
     places: Int[Tensor, " n"]
     chosen: Int[Tensor, " n"]
@@ -41,27 +41,27 @@ class Computed:
     with_gradients: bool
     grad_leaves: list[Tensor] = field(default_factory=list)
     _read: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    _pieces: list[Piece] = field(default_factory=list)
+    _chunks: list[RowChunk] = field(default_factory=list)
 
     @property
-    def tokens(self) -> Tokens:
+    def tokens(self) -> TokenIndices:
         """The tokens that are edited or read."""
         selections = [*(where for _, where, _, _ in self._edits), self._tapped]
         return torch.cat([selection.flat for selection in selections]).unique()
 
-    def visit(self, rows: Rows, piece: Piece) -> Rows:
+    def visit(self, rows: HeadRows, chunk: RowChunk) -> HeadRows:
         """Apply the edits and taps that fall in one chunk of tokens."""
-        unedited, first, last = rows, int(piece.tokens[0]), int(piece.tokens[-1])
+        unedited, first, last = rows, int(chunk.tokens[0]), int(chunk.tokens[-1])
         for members, where, lowest, highest in self._edits:
-            if lowest <= last and first <= highest and len((part := _part(where, piece)).places):
-                changed = self._edit(rows, piece, members, where, part)
+            if lowest <= last and first <= highest and len((part := _part(where, chunk)).places):
+                changed = self._edit(rows, chunk, members, where, part)
                 rows = rows.clone() if rows is unedited else rows
                 rows[part.places.to(rows.device)] = changed
         if self.taps:
-            self._read.append(self._tap(rows, piece, self._masked_value))
+            self._read.append(self._tap(rows, chunk, self._masked_value))
             if self.with_gradients:
                 self.grad_leaves.append(torch.zeros_like(rows, requires_grad=True))
-                self._pieces.append(piece)
+                self._chunks.append(chunk)
                 rows = rows + self.grad_leaves[-1]
         return rows
 
@@ -71,8 +71,8 @@ class Computed:
 
     def gradients(self, leaf_gradients: Sequence[Tensor]) -> dict[tuple[int, int], Tensor]:
         """Each tap's gradient, from those of `grad_leaves`."""
-        pairs = zip(leaf_gradients, self._pieces, strict=True)
-        return self._by_tap([self._tap(gradient, piece, 0.0) for gradient, piece in pairs])
+        pairs = zip(leaf_gradients, self._chunks, strict=True)
+        return self._by_tap([self._tap(gradient, chunk, 0.0) for gradient, chunk in pairs])
 
     @property
     def _masked_value(self) -> float:
@@ -93,20 +93,25 @@ class Computed:
         return edits
 
     def _edit(
-        self, rows: Rows, piece: Piece, members: SegmentEdits, where: TokenSelection, part: _Part
-    ) -> Rows:
+        self,
+        rows: HeadRows,
+        chunk: RowChunk,
+        members: SegmentEdits,
+        where: TokenSelection,
+        part: _Part,
+    ) -> HeadRows:
         """The new rows of a part."""
         edit, places = members[0][1], part.places.to(rows.device)
         part_rows, ranks = rows[places], where.ranks[part.chosen]
         if not self.site.spec.by_key:
             require_shape(self.site, edit.shape, tuple(part_rows.shape[1:]))
             return edit.op(part_rows, ranks)
-        owners, positions = where.owners[part.chosen], self._key_positions(piece, part, rows)
+        owners, positions = where.owners[part.chosen], self._key_positions(chunk, part, rows)
         if edit.keys is not None:
             is_key = self.layout.marks([placed.keys or () for _, placed in members])
             is_key = is_key.to(rows.device)[owners.to(rows.device)[:, None], positions]
             return edit.op.at_keys(part_rows, is_key)
-        hidden, changed = _hidden(piece, places, rows), part_rows.clone()
+        hidden, changed = _hidden(chunk, places, rows), part_rows.clone()
         for width, group in self._by_width(members, owners, ranks):
             index = positions[group][:, None].masked_fill(hidden[group], width).clamp(max=width)
             spread = _spread(part_rows[group], index, width, self._masked_value)
@@ -129,16 +134,16 @@ class Computed:
             )
         yield from by_width.items()
 
-    def _tap(self, rows: Rows, piece: Piece, masked_value: float) -> tuple[Tensor, Tensor]:
+    def _tap(self, rows: HeadRows, chunk: RowChunk, masked_value: float) -> tuple[Tensor, Tensor]:
         """Some rows of the taps' values, on the CPU, and which rows those are."""
         where, rows = self._tapped, rows.detach()
-        part = _part(where, piece)
+        part = _part(where, chunk)
         places = part.places.to(rows.device)
         tapped, slots = rows[places], self._slots(where)[part.chosen]
         if self.site.spec.by_key:
             width = max(self._length(number) for number, _ in self.taps)
-            positions = self._key_positions(piece, part, rows)[:, None]
-            index = positions.masked_fill(_hidden(piece, places, rows), width)
+            positions = self._key_positions(chunk, part, rows)[:, None]
+            index = positions.masked_fill(_hidden(chunk, places, rows), width)
             if any(tap.pooled for tap in self.taps.values()):
                 slots, pool = slots.unique(return_inverse=True)
                 return slots, _pooled(tapped, index, width, pool.to(rows.device), len(slots)).cpu()
@@ -167,24 +172,24 @@ class Computed:
         segment = self.layout.segments[number]
         return segment.begin + len(segment.ids)
 
-    def _key_positions(self, piece: Piece, part: _Part, rows: Rows) -> Int[Tensor, "n key"]:
-        assert piece.starts is not None
-        return self.layout.key_positions(piece.starts[part.places], rows.shape[-1], rows.device)
+    def _key_positions(self, chunk: RowChunk, part: _Part, rows: HeadRows) -> Int[Tensor, "n key"]:
+        assert chunk.starts is not None
+        return self.layout.key_positions(chunk.starts[part.places], rows.shape[-1], rows.device)
 
 
-def _part(where: TokenSelection, piece: Piece) -> _Part:
-    places = torch.searchsorted(piece.tokens, where.flat).clamp(max=len(piece.tokens) - 1)
-    chosen = (piece.tokens[places] == where.flat).nonzero()[:, 0]
+def _part(where: TokenSelection, chunk: RowChunk) -> _Part:
+    places = torch.searchsorted(chunk.tokens, where.flat).clamp(max=len(chunk.tokens) - 1)
+    chosen = (chunk.tokens[places] == where.flat).nonzero()[:, 0]
     return _Part(places[chosen], chosen)
 
 
-def _hidden(piece: Piece, places: Tensor, rows: Rows) -> Bool[Tensor, "n head key"]:
-    assert piece.hidden is not None
-    return piece.hidden[places].expand(-1, *rows.shape[1:])
+def _hidden(chunk: RowChunk, places: Tensor, rows: HeadRows) -> Bool[Tensor, "n head key"]:
+    assert chunk.hidden is not None
+    return chunk.hidden[places].expand(-1, *rows.shape[1:])
 
 
 def _spread(
-    rows: Rows, index: Int[Tensor, "n head key"], width: int, masked_value: float
+    rows: HeadRows, index: Int[Tensor, "n head key"], width: int, masked_value: float
 ) -> Float[Tensor, "n head position"]:
     """From a batch's columns to a sequence's positions. What is sent to `width` is dropped."""
     return rows.new_full((*rows.shape[:2], width + 1), masked_value).scatter(2, index, rows)[
@@ -193,7 +198,7 @@ def _spread(
 
 
 def _pooled(
-    rows: Rows, index: Int[Tensor, "n head key"], width: int, pool: Tensor, count: int
+    rows: HeadRows, index: Int[Tensor, "n head key"], width: int, pool: Tensor, count: int
 ) -> Float[Tensor, "pool head position"]:
     """`_spread`, summed over the rows of each pool."""
     heads = torch.arange(rows.shape[1], device=rows.device)[:, None]

@@ -22,7 +22,6 @@ from credmech.model.hooks.computed import agrees
 from credmech.model.hooks.torch_hooks import first_tensor, override
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.text.encoded import Encoded
-from credmech.sites import Found
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +99,8 @@ def encoder_hooks(prompt: Encoded, taps: Sequence[Tap], device: torch.device) ->
 
 
 def first_block(work: Sequence[Placed | Tap], depth: int) -> int:
-    """The lowest block that must run for these. A replayed one's output is still hooked."""
-    sites = (edit_or_tap.site for edit_or_tap in work)
-    return min((s.layer + (s.spec.found is Found.BLOCK_OUTPUT) for s in sites), default=depth)
+    """The lowest block that must run for these."""
+    return min((edit_or_tap.site.first_layer_needed for edit_or_tap in work), default=depth)
 
 
 def replay(

@@ -17,9 +17,9 @@ from credmech.engine.hooks.wiring import Wires, Wiring
 from credmech.engine.layout import Layout
 from credmech.engine.rows import Shape, Tap, require_shape
 from credmech.errors import CredmechError
-from credmech.model.hooks.computed import Demand, Piece, Rows
+from credmech.model.hooks.computed import HeadRows, RowChunk, RowHook
 from credmech.model.sites.anatomy import Anatomy
-from credmech.sites import Found, Site
+from credmech.sites import Site
 
 ByTap = dict[tuple[int, int], Tensor]
 
@@ -74,12 +74,12 @@ class PassHooks:
         """Hook every site until `stack` closes."""
         batch = [len(self.layout.ids)]
         for site, at in self._sites.items():
-            if site.spec.found is Found.COMPUTED:
+            if site.spec.is_computed:
                 at.computed = Computed(site, self.layout, at.in_order, at.taps, self.with_gradients)
                 at.grad_leaves = at.computed.grad_leaves
                 serve = partial(self._noting_errors, self._visit_computed, at)
-                anatomy.demand(
-                    stack, site, Demand(site.spec.name, at.computed.tokens, serve), batch
+                anatomy.hook_rows(
+                    stack, site, RowHook(site.spec.name, at.computed.tokens, serve), batch
                 )
             else:
                 anatomy.on_tokens(stack, site, partial(self._visit, site), batch)
@@ -140,10 +140,10 @@ class PassHooks:
             self.error = error
             raise
 
-    def _visit_computed(self, at: _AtSite, rows: Rows, piece: Piece) -> Rows:
+    def _visit_computed(self, at: _AtSite, rows: HeadRows, chunk: RowChunk) -> HeadRows:
         assert at.computed is not None
         at.calls += 1
-        return at.computed.visit(rows, piece)
+        return at.computed.visit(rows, chunk)
 
     def _visit(self, site: Site, activation: Tensor) -> Tensor:
         at = self._sites[site]

@@ -18,7 +18,7 @@ from jaxtyping import Bool, Int, UInt64
 from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Use
-from credmech.sites import Found, Site
+from credmech.sites import Site
 
 Fingerprints = UInt64[np.ndarray, "layer token"]
 """Equal for tokens that are equal in a block."""
@@ -67,8 +67,7 @@ def fingerprints(row: Row, n_layers: int, begin: int, end: int, edited_to: int) 
         # An operation on a pattern sees how long the prompt is.
         keys = (len(row.prompt.ids),) if site.spec.by_key else ()
         key = _hashed((site, turns[site], id(edit.op), *(edit.keys or keys)))
-        first_block = site.layer + (site.spec.found is Found.BLOCK_OUTPUT)
-        marks[first_block, positions] += _marks(key, positions)
+        marks[site.first_layer_needed, positions] += _marks(key, positions)
     # Within an image, attention may run both ways.
     marks[:, 0] += marks[:, 1 : row.prompt.first_cut].sum(1)
     return marks.cumsum(1)[:n_layers, begin:].cumsum(0)

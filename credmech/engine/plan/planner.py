@@ -19,7 +19,7 @@ from credmech.engine.plan.passes import Lane, Pass, Piece, Plan, Role
 from credmech.engine.plan.prefixes import Group, shared_prefixes, signature
 from credmech.engine.rows import Row
 from credmech.engine.shortcuts import Shortcut, Shortcuts
-from credmech.sites import Found, Site
+from credmech.sites import Site, TensorRole
 
 _KEYS_PER_D_MODEL = 6
 """With this many keys for each unit of d_model, attention costs as much as the linear layers."""
@@ -235,11 +235,8 @@ class _Planner:
         edited = [edit.site for edit in row.edits if edit.positions[-1] >= cut]
         if not edited or Shortcut.LAYERS not in self.shortcuts or row.decoding:
             return 0
-        # A skipped block's output can still be edited and read.
-        layer = min(
-            site.layer + (site.spec.found is Found.BLOCK_OUTPUT)
-            for site in (*edited, *(tap.site for tap in row.taps))
-        )
+        sites = [*edited, *(tap.site for tap in row.taps)]
+        layer = min(site.first_layer_needed for site in sites)
         return self.facts.starts[bisect_right(self.facts.starts, layer) - 1]
 
     def _plan_passes(
@@ -361,11 +358,9 @@ class _Planner:
             return None
         sites = {tap.site for row in rows for tap in row.taps}
         last = max(sites, key=lambda site: site.order, default=Site("embed", 0))
-        if last.spec.found is Found.EMBEDDING:
+        if last.spec.role is TensorRole.EMBEDDING:
             return Site("resid_pre", 0)
-        # Within attention, modules run in any order.
-        in_attention = last.spec.found in (Found.COLUMNS, Found.KERNEL, Found.COMPUTED)
-        return Site("resid_post", last.layer) if in_attention else last
+        return Site("resid_post", last.layer) if last.spec.in_attention else last
 
     def _end(self, pieces: Sequence[Piece]) -> Site:
         """The end of the last block that some pieces run."""

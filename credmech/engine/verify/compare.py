@@ -14,7 +14,7 @@ from credmech.engine.verify.checked import Checked
 from credmech.engine.verify.noise import Noise, Plain, distance
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.sites import NATIVE, Found, Site
+from credmech.sites import NATIVE, Site, TensorRole
 
 _FURTHER_ROWS = 2
 """How many more rows are measured before a shortcut is refused."""
@@ -93,7 +93,7 @@ def _layout_sensitive_sites(row: Row) -> set[str]:
     """The kinds of a row's sites that depend on the batch's layout. Each is checked apart."""
     kinds = {edit.site.spec for edit in row.edits} | {tap.site.spec for tap in row.taps}
     wirings = {type(edit.op).__name__ for edit in row.edits if isinstance(edit.op, Wiring)}
-    return wirings | {kind.name for kind in kinds if kind.by_key or kind.found is Found.KERNEL}
+    return wirings | {kind.name for kind in kinds if kind.by_key or kind.role is TensorRole.KERNEL}
 
 
 def excess_of(

@@ -15,7 +15,7 @@ from torch import Tensor
 from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.engine.rows import Placed, Row, RowOutcome
 from credmech.model.hooks.precision import Precision
-from credmech.sites import Found, Site
+from credmech.sites import Site
 
 Plain = Callable[[Row], RowOutcome]
 Distance = Float[Tensor, "2"]
@@ -97,7 +97,7 @@ class Noise:
     def _dithered(self, row: Row) -> Row:
         """Also after each edit, which may have written over the first dither."""
         edited = (edit.site for edit in row.edits if not edit.site.in_encoder)
-        edited = (site for site in edited if site.spec.found is not Found.COMPUTED)
+        edited = (site for site in edited if not site.spec.is_computed)
         sites = dict.fromkeys([FIRST_INPUT, *edited])
         dither, tokens = Dither(self.precision.eps, next(self._seeds)), range(len(row.ids))
         return replace(row, edits=[*row.edits, *(Placed(site, tokens, dither) for site in sites)])

@@ -22,8 +22,8 @@ from credmech.model.hooks.products import plain_weight
 from credmech.model.hooks.torch_hooks import Change, Mark, first_input, marks_on
 from credmech.sites import KINDS
 
-Rows = Float[Tensor, "n head width"]
-Tokens = Int[Tensor, " n"]
+HeadRows = Float[Tensor, "n head width"]
+TokenIndices = Int[Tensor, " n"]
 """Ascending indices into a pass's flattened `[batch, position]`, on the CPU."""
 
 _MAX_CHUNK = 2**23
@@ -37,41 +37,41 @@ _MEAN_HEAD_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Piece:
+class RowChunk:
     """Which tokens a chunk of rows belongs to. `width` is the padded length of the sequences.
 
     In attention, `starts` has the index at which each token's sequence starts, and `hidden` the
     keys that are masked for it.
     """
 
-    tokens: Tokens
+    tokens: TokenIndices
     width: int
-    starts: Tokens | None = None
+    starts: TokenIndices | None = None
     hidden: Bool[Tensor, "n #head key"] | None = None
 
 
 @dataclass(eq=False)
-class Demand(Mark):
+class RowHook(Mark):
     """A hook on a computed site at some `tokens`, or with None at all of them in one chunk.
 
     `change` also gets the rows that other hooks asked for. To change nothing, it returns its input.
     """
 
     kind: str
-    tokens: Tokens | None
-    change: Callable[[Rows, Piece], Rows]
+    tokens: TokenIndices | None
+    change: Callable[[HeadRows, RowChunk], HeadRows]
     seen: int = 0
 
     def __call__(self, *_: Any) -> None:
         self.seen = 0  # An image encoder may call its kernel once for each window.
 
     @classmethod
-    def whole(cls, kind: str, change: Change) -> "Demand":
+    def whole(cls, kind: str, change: Change) -> "RowHook":
         """A hook whose `change` gets the whole tensor, in TransformerLens's layout."""
         axes = "b head p d" if KINDS[kind].by_key else "b p head d"
 
-        def on_rows(rows: Rows, piece: Piece) -> Rows:
-            activation = einops.rearrange(rows, f"(b p) head d -> {axes}", p=piece.width)
+        def on_rows(rows: HeadRows, chunk: RowChunk) -> HeadRows:
+            activation = einops.rearrange(rows, f"(b p) head d -> {axes}", p=chunk.width)
             changed = change(activation)
             if changed is activation:
                 return rows
@@ -80,20 +80,20 @@ class Demand(Mark):
         return cls(kind, None, on_rows)
 
 
-def on_attention(stack: ExitStack, module: nn.Module, demand: Demand, eps: float) -> None:
+def on_attention(stack: ExitStack, module: nn.Module, row_hook: RowHook, eps: float) -> None:
     """Attach a hook to `attn_scores` or `pattern`, in a model with the machine epsilon `eps`."""
-    stack.enter_context(module.register_forward_pre_hook(demand))
-    on_kernel(stack, module, KernelHook(after=partial(_hook_attention, demand, eps)))
+    stack.enter_context(module.register_forward_pre_hook(row_hook))
+    on_kernel(stack, module, KernelHook(after=partial(_hook_attention, row_hook, eps)))
 
 
 def on_result(
-    stack: ExitStack, projection: nn.Module, heads: int, demand: Demand, batch: list[int]
+    stack: ExitStack, projection: nn.Module, heads: int, row_hook: RowHook, batch: list[int]
 ) -> None:
     """Attach a hook to `result`. It runs before any hook on the heads' output projection."""
 
     def hook(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
-        demands = marks_on(module, Demand)
-        if demand not in demands[:1]:
+        demands = marks_on(module, RowHook)
+        if row_hook not in demands[:1]:
             return output
         z = first_input(args, kwargs).flatten(0, -2).unflatten(-1, (heads, -1))
         width = output.shape[1] if output.ndim > 2 else len(output) // batch[0]
@@ -101,12 +101,12 @@ def on_result(
         for tokens in _chunks(demands, 0, len(z), _MAX_CHUNK // (heads * output.shape[-1]), len(z)):
             index = tokens.to(z.device)
             rows = by_head(module, z[index])
-            new = _apply_demands(demands, "result", rows, Piece(tokens, width))
+            new = _apply_demands(demands, "result", rows, RowChunk(tokens, width))
             if new is not rows:
                 changed = changed.index_add(0, index, (new - rows).sum(1).to(changed))
         return output if changed is flat else changed.reshape(output.shape)
 
-    stack.enter_context(projection.register_forward_pre_hook(demand))
+    stack.enter_context(projection.register_forward_pre_hook(row_hook))
     stack.enter_context(projection.register_forward_hook(hook, prepend=True, with_kwargs=True))
 
 
@@ -140,9 +140,9 @@ def agrees(
 
 
 def _hook_attention(
-    first: Demand, eps: float, call: KernelCall, output: KernelOutput
+    first: RowHook, eps: float, call: KernelCall, output: KernelOutput
 ) -> KernelOutput:
-    demands = marks_on(call.module, Demand)
+    demands = marks_on(call.module, RowHook)
     if first not in demands[:1]:
         return output
     batch_size, heads, width, _ = call.q.shape
@@ -155,17 +155,17 @@ def _hook_attention(
         positions = (tokens - offset) % width
         queries = Queries(call, (tokens - offset) // width, positions)
         scores, hidden = queries.scores()
-        piece = Piece(tokens, width, tokens - positions, hidden)
+        chunk = RowChunk(tokens, width, tokens - positions, hidden)
         pattern = queries.pattern(scores)
         if width > 1 or call.k.shape[2] == 1:  # Decoding steps follow a pass that was checked.
             _require_agreement(queries, scores, pattern, kernel_output, hidden, eps)
-        new_scores = _apply_demands(demands, "attn_scores", scores, piece)
+        new_scores = _apply_demands(demands, "attn_scores", scores, chunk)
         if new_scores is not scores:
             # A hook function may have multiplied a hidden key's −inf by 0.
             pattern = queries.pattern(
                 new_scores.masked_fill(hidden & new_scores.isnan(), -math.inf)
             )
-        new_pattern = _apply_demands(demands, "pattern", pattern, piece)
+        new_pattern = _apply_demands(demands, "pattern", pattern, chunk)
         if new_scores is not scores or new_pattern is not pattern:
             z = queries.z(new_pattern)
             output = output.clone() if output is kernel_output else output
@@ -174,7 +174,12 @@ def _hook_attention(
 
 
 def _require_agreement(
-    queries: Queries, scores: Rows, pattern: Rows, output: KernelOutput, hidden: Tensor, eps: float
+    queries: Queries,
+    scores: HeadRows,
+    pattern: HeadRows,
+    output: KernelOutput,
+    hidden: Tensor,
+    eps: float,
 ) -> None:
     # Kernels differ in what they make of padding that sees no key.
     expected = output[queries.batch_index, queries.query_index]
@@ -189,21 +194,23 @@ def _require_agreement(
         )
 
 
-def _apply_demands(demands: Sequence[Demand], kind: str, rows: Rows, piece: Piece) -> Rows:
-    for demand in demands:
-        if demand.kind == kind:
-            rows = demand.change(rows, piece)
+def _apply_demands(
+    demands: Sequence[RowHook], kind: str, rows: HeadRows, chunk: RowChunk
+) -> HeadRows:
+    for row_hook in demands:
+        if row_hook.kind == kind:
+            rows = row_hook.change(rows, chunk)
     return rows
 
 
 def _chunks(
-    demands: Sequence[Demand], offset: int, count: int, max_tokens: int, width: int
-) -> Iterator[Tokens]:
+    demands: Sequence[RowHook], offset: int, count: int, max_tokens: int, width: int
+) -> Iterator[TokenIndices]:
     """Yield the hooked tokens among the `count` from `offset` on, up to `max_tokens` at a time.
 
     Within a chunk, each sequence's tokens are padded to the longest's, and that padding counts.
     """
-    wanted = [demand.tokens for demand in demands if demand.tokens is not None]
+    wanted = [row_hook.tokens for row_hook in demands if row_hook.tokens is not None]
     if len(wanted) < len(demands):
         yield offset + torch.arange(count)
         return

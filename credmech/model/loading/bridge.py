@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.model.hooks.computed import Demand, Piece
+from credmech.model.hooks.computed import RowChunk, RowHook
 from credmech.model.hooks.torch_hooks import Change, in_place
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.sites.structure import Parts
-from credmech.sites import Found, Site
+from credmech.sites import Site, TensorRole
 
 
 class BridgeAnatomy(Anatomy):
@@ -43,12 +43,12 @@ class BridgeAnatomy(Anatomy):
         return None if site.name in self._points else "the bridge has no hook point of that name"
 
     def where(self, site: Site) -> str:
-        return Found.BRIDGE.value
+        return TensorRole.BRIDGE.value
 
     def on_tokens(self, stack: ExitStack, site: Site, change: Change, batch: list[int]) -> None:
         self.attach(stack, site.name, change, batch)
 
-    def demand(self, stack: ExitStack, site: Site, demand: Demand, batch: list[int]) -> None:
+    def hook_rows(self, stack: ExitStack, site: Site, row_hook: RowHook, batch: list[int]) -> None:
         """Hook every token, since a bridge holds the whole tensor.
 
         It masks only its scores, and its softmax is NaN for a query that has no key left.
@@ -68,7 +68,7 @@ class BridgeAnatomy(Anatomy):
             tokens = torch.arange(len(rows))
             if site.kind == "attn_scores" and hidden is not None:
                 rows = rows.masked_fill(hidden, -torch.inf)
-            new = demand.change(rows, Piece(tokens, width, tokens - tokens % width, hidden))
+            new = row_hook.change(rows, RowChunk(tokens, width, tokens - tokens % width, hidden))
             if new is not rows:
                 value = new.to(value).reshape(by_position.shape).movedim(1, site.spec.position_axis)
             if site.kind == "attn_scores":

@@ -8,11 +8,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.errors import CredmechError
-from credmech.model.hooks.computed import Demand
+from credmech.model.hooks.computed import RowHook
 from credmech.model.hooks.torch_hooks import Change, Stop, on_call, on_output
 from credmech.model.sites.bypass import find_successors, on_bypass
 from credmech.model.sites.structure import PROBE_TOKENS, Structure
-from credmech.model.sites.structure import Parts as Parts
 from credmech.sites import Site
 
 
@@ -51,10 +50,10 @@ class Anatomy(Structure):
             if site.layer in successors:
                 on_bypass(stack, self.blocks[site.layer], successors[site.layer], site, change)
 
-    def demand(self, stack: ExitStack, site: Site, demand: Demand, batch: list[int]) -> None:
+    def hook_rows(self, stack: ExitStack, site: Site, row_hook: RowHook, batch: list[int]) -> None:
         """Hook a computed site at the tokens that `demand` names, until `stack` closes."""
         self.require(site)
-        self.tower(site).demand(stack, site.layer, demand, [1] if site.in_encoder else batch)
+        self.tower(site).hook_rows(stack, site.layer, row_hook, [1] if site.in_encoder else batch)
 
     def example(self, site: Site) -> Float[Tensor, "position *d"]:
         """A few tokens' activations at a site, in fp32 on the site's device."""

@@ -17,7 +17,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from credmech.model.hooks.computed import Tokens
+from credmech.model.hooks.computed import TokenIndices
 from credmech.model.hooks.kernel import KernelCall, KernelHook, on_kernel
 from credmech.model.hooks.products import plain_weight
 from credmech.model.hooks.torch_hooks import (
@@ -47,7 +47,7 @@ class Entry:
         streams = streams.to(like)
         return streams if self.norm is None else self.norm(streams).to(like)
 
-    def with_streams(self, module_input: Tensor, tokens: Tokens, streams: Streams) -> Tensor:
+    def with_streams(self, module_input: Tensor, tokens: TokenIndices, streams: Streams) -> Tensor:
         """The module's input, with some tokens' streams replaced."""
         normed = self.normed(streams[None], module_input)[0]
         index = tokens.to(module_input.device)
@@ -71,7 +71,7 @@ class AttentionEntry(Entry):
 
 
 def feed_mlp(
-    stack: ExitStack, entry: Entry, tokens: Tokens, streams: Callable[[], Streams]
+    stack: ExitStack, entry: Entry, tokens: TokenIndices, streams: Callable[[], Streams]
 ) -> None:
     """Make an MLP read `streams()` at `tokens`, in place of its block's stream."""
     on_input(stack, entry.module, lambda state: entry.with_streams(state, tokens, streams()))
@@ -80,7 +80,7 @@ def feed_mlp(
 def feed_some_heads(
     stack: ExitStack,
     entry: AttentionEntry,
-    tokens: Tokens,
+    tokens: TokenIndices,
     streams: Streams,
     chosen: Bool[Tensor, "n role head"],
 ) -> None:
@@ -102,7 +102,7 @@ def feed_some_heads(
 def feed_each_head(
     stack: ExitStack,
     entry: AttentionEntry,
-    tokens: Tokens,
+    tokens: TokenIndices,
     streams: Callable[[], Float[Tensor, "role head n d_model"]],
 ) -> None:
     """Make every head's query, key and value read a separate stream at `tokens`.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from credmech.errors import CredmechError
-from credmech.model.hooks.computed import Demand, agrees, by_head, on_attention
+from credmech.model.hooks.computed import RowHook, agrees, by_head, on_attention
 from credmech.model.hooks.kernel import KernelCall, KernelHook, on_kernel
 from credmech.model.hooks.precision import precision_of
 from credmech.model.hooks.torch_hooks import Stop, first_input, on_call, on_output
@@ -83,7 +83,7 @@ def find_pattern(attention: AttentionTrace, eps: float) -> Locations:
     call, point = attention.call, Point(attention.path, heads=attention.call.q.shape[1])
     try:
         with ExitStack() as stack:
-            on_attention(stack, call.module, Demand("pattern", _FIRST_ROWS, lambda x, _: x), eps)
+            on_attention(stack, call.module, RowHook("pattern", _FIRST_ROWS, lambda x, _: x), eps)
             attention.run_again()
     except CredmechError as error:
         return unusable(str(error).rstrip("."))

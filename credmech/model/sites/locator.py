@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from credmech.model.hooks.computed import Demand, on_attention, on_result
+from credmech.model.hooks.computed import RowHook, on_attention, on_result
 from credmech.model.hooks.opaque import has_replaced_forward
 from credmech.model.hooks.torch_hooks import Change, on_call
 from credmech.model.sites import branches, heads, points
 from credmech.model.sites.points import Locations, Point, ProbePass, unusable
-from credmech.sites import KINDS, Found, Search
+from credmech.sites import KINDS, Search, TensorRole
 
 
 class SiteLocator:
@@ -71,19 +71,19 @@ class SiteLocator:
         self, stack: ExitStack, kind: str, layer: int, change: Change, batch: list[int]
     ) -> None:
         """Pass a usable site's whole tensor through `change` until `stack` closes."""
-        if KINDS[kind].found is Found.COMPUTED:
-            self.demand(stack, layer, Demand.whole(kind, change), batch)
+        if KINDS[kind].role is TensorRole.COMPUTED:
+            self.hook_rows(stack, layer, RowHook.whole(kind, change), batch)
         else:
             points.attach(stack, self.blocks[layer], kind, self.usable(kind, layer), change, batch)
 
-    def demand(self, stack: ExitStack, layer: int, demand: Demand, batch: list[int]) -> None:
+    def hook_rows(self, stack: ExitStack, layer: int, row_hook: RowHook, batch: list[int]) -> None:
         """Hook a usable computed site at the tokens that `demand` names, until `stack` closes."""
-        point = self.usable(demand.kind, layer)
+        point = self.usable(row_hook.kind, layer)
         module = self.blocks[layer].get_submodule(point.path)
-        if KINDS[demand.kind].by_key:
-            on_attention(stack, module, demand, self.eps)
+        if KINDS[row_hook.kind].by_key:
+            on_attention(stack, module, row_hook, self.eps)
         else:
-            on_result(stack, module, point.heads, demand, batch)
+            on_result(stack, module, point.heads, row_hook, batch)
 
     def usable(self, kind: str, layer: int) -> Point:
         """The point of a site that is known to have one."""

@@ -17,7 +17,7 @@ from credmech.model.hooks.torch_hooks import (
     on_output,
     recorders_last,
 )
-from credmech.sites import KINDS, Found
+from credmech.sites import KINDS, TensorRole
 
 ProbePass = Callable[[], object]
 """Runs a short forward pass through the blocks."""
@@ -87,11 +87,13 @@ def attach(
         else:  # The keys of this pass are the last, and the KV cache holds the very same tensor.
             in_place(change)(call.k[:, :, -call.q.shape[2] :].transpose(1, 2))
 
-    module, tensor_kind = block.get_submodule(point.path), KINDS[kind].found
-    if tensor_kind is Found.KERNEL:
+    module, tensor_kind = block.get_submodule(point.path), KINDS[kind].role
+    if tensor_kind is TensorRole.KERNEL:
         on_kernel(stack, module, KernelHook(before=change_kernel_input))
-    elif tensor_kind in (Found.OUTPUT, Found.BLOCK_OUTPUT, Found.COLUMNS):
+    elif tensor_kind in (TensorRole.OUTPUT, TensorRole.BLOCK_OUTPUT, TensorRole.COLUMNS):
         on_output(stack, module, convert)
         recorders_last(stack, module)
     else:
-        on_input(stack, module, in_place(convert) if tensor_kind is Found.RESIDUAL else convert)
+        on_input(
+            stack, module, in_place(convert) if tensor_kind is TensorRole.RESIDUAL else convert
+        )

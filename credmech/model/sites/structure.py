@@ -155,7 +155,7 @@ class Structure:
         return min((s[key] for s in schemes if s.get("rope_type") == "longrope"), default=None)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Lock the model. Another thread, or the user, may have changed it since the last lock."""
         with self.turns.lock, convolutions_in_fp32, ExitStack() as stack:
             if self.turns.in_pass:
@@ -218,12 +218,12 @@ class Structure:
     def where(self, site: Site) -> str:
         """In words, which tensor a usable site is."""
         if site.spec.search is None:
-            return site.spec.found.value
+            return site.spec.role.value
         point = self.tower(site).usable(site.spec.name, site.layer)
         factor = point.scale if isinstance(point.scale, str) else f"{point.scale:g}"
         scale = f", times {factor}" if point.scale != 1 else ""
         heads = f", {point.heads} heads" if point.heads else ""
-        return f"{site.spec.found.value} {point.path}{scale}{heads}"
+        return f"{site.spec.role.value} {point.path}{scale}{heads}"
 
     def depth(self, site: Site) -> int:
         """How many blocks there are where a site lies: in the decoder or the image encoder."""

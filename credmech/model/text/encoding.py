@@ -14,7 +14,7 @@ from credmech.model.text.chat import Rendered, Template, template_owner
 from credmech.model.text.encoded import Encoded
 from credmech.model.text.message_fields import text_of
 from credmech.model.vision.geometry import Geometry, Tracer
-from credmech.model.vision.processing import ImageSizes, Processing, Shown
+from credmech.model.vision.processing import ImageSizes, Processing, PromptImages
 from credmech.prompts import Message, Prompt, image_identity
 from credmech.prompts.images import image_digest, image_size, open_image
 from credmech.prompts.prompt import field_texts, template_messages
@@ -62,7 +62,7 @@ class Encoder:
         prompt: Prompt,
         index: int = 0,
         role: str = "prompt",
-        shown: dict[object, Shown] | None = None,
+        shown: dict[object, PromptImages] | None = None,
         to_reply: bool = False,
     ) -> Encoded:
         """Tokenize one prompt; `role` and `index` name it in errors.
@@ -76,7 +76,7 @@ class Encoder:
         def expand(text: str, special: bool, label: str) -> tuple[list[int], ImageSizes]:
             if (identity := image_identity(prompt)) not in shown:
                 opened = [open_image(image) for image in prompt.images()]
-                shown[identity] = Shown(opened, image_digest(opened))
+                shown[identity] = PromptImages(opened, image_digest(opened))
             images = shown[identity]
             inputs.update(self.processing.inputs(text, images, special=special, label=label))
             inputs.pop("attention_mask", None)

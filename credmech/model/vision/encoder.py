@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
-from credmech.model.vision.processing import Processing, Shown
+from credmech.model.vision.processing import Processing, PromptImages
 
 _SMALL_PAGE = 512 * 384
 
@@ -49,7 +49,7 @@ def dummy_image_inputs(processor: Any) -> dict[str, Any]:
     """A model's inputs for a small image of noise, and no text."""
     noise = np.random.default_rng(0).integers(0, 256, (112, 112, 3), dtype=np.uint8)
     processing = Processing(processor, fewest_tokens(processor.image_processor))
-    images = Shown([Image.fromarray(noise)], "")
+    images = PromptImages([Image.fromarray(noise)], "")
     return processing.inputs(processor.image_token, images, special=False, label="a small image")
 
 

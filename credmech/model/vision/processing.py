@@ -21,7 +21,7 @@ ImageSizes = list[tuple[int, int]]
 
 
 @dataclass
-class Shown:
+class PromptImages:
     """A prompt's opened images, their digest, and the image processor's output once it has run."""
 
     images: list[Any]
@@ -42,7 +42,9 @@ class Processing:
         """A key for the image processor's settings, which a user may change at any time."""
         return repr((vars(self.processor.image_processor), self.image_kwargs))
 
-    def inputs(self, text: str, shown: Shown, *, special: bool, label: str) -> dict[str, Any]:
+    def inputs(
+        self, text: str, shown: PromptImages, *, special: bool, label: str
+    ) -> dict[str, Any]:
         """The model's inputs for one text and its images."""
         options = {} if special else {"add_special_tokens": False}
 
@@ -69,7 +71,7 @@ class Processing:
         """The token ids for one text and any images of these sizes."""
         key = (*sizes, self.settings)
         cached = self._by_size.get(key)
-        blank = Shown([Image.new("RGB", size, None) for size in sizes], "", cached)
+        blank = PromptImages([Image.new("RGB", size, None) for size in sizes], "", cached)
         ids = self.inputs(text, blank, special=special, label=label)["input_ids"][0].tolist()
         if cached is None and blank.processed is not None:
             if len(self._by_size) >= _MAX_CACHED_SIZES:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from credmech.model.vision.processing import ImageSizes, Processing, Shown
+from credmech.model.vision.processing import ImageSizes, Processing, PromptImages
 
 _WHITE = 255.0
 
@@ -24,7 +24,7 @@ def pixels_of(
         (grey * _WHITE).expand(3, height, width)
         for grey, (width, height) in zip(greys, sizes, strict=True)
     ]
-    processing, shown = _on_tensors(processing), Shown(images, "")
+    processing, shown = _on_tensors(processing), PromptImages(images, "")
     with _ExactResizing(images):
         return processing.inputs(text, shown, special=False, label="a grey image")["pixel_values"]
 

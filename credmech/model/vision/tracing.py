@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.model.vision.processing import ImageSizes, Processing, Shown
+from credmech.model.vision.processing import ImageSizes, Processing, PromptImages
 from credmech.model.vision.ramps import pixels_of
 from credmech.model.vision.skeleton import Skeleton
 
@@ -63,7 +63,7 @@ class Trace:
     ) -> None:
         self._skeleton, self._sizes = skeleton, sizes
         self._pixels = partial(pixels_of, processing, text, sizes)
-        blank = Shown([Image.new("RGB", size) for size in sizes], "")
+        blank = PromptImages([Image.new("RGB", size) for size in sizes], "")
         inputs = skeleton.encoder_inputs(
             processing.inputs(text, blank, special=False, label="a blank image")
         )

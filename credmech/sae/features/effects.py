@@ -19,7 +19,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.activations.values import is_outsize
+from credmech.activation_cache import is_outsize
 from credmech.arguments import Indices, as_whole
 from credmech.edits import Edit
 from credmech.engine import (

@@ -29,7 +29,7 @@ def direct_words(model: Model, coder: Coder, features: list[int]) -> pd.DataFram
     model.require(None, coder.d_in, "the SAE")
     # A head may have more rows than the tokenizer has tokens.
     n_tokens, extremes = len(model.tokenizer), []
-    with model.anatomy.turn(), torch.no_grad():
+    with model.anatomy.locked(), torch.no_grad():
         if not can_unembed(model):
             return None
         at_zero = unembed(model, torch.zeros(1, coder.d_in))

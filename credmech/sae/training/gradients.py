@@ -20,7 +20,7 @@ from credmech.model.hooks.products import onednn_linear, takes_onednn
 from credmech.sae.training.selection import dense_product, row_dots, top_latents
 
 
-class Weights(NamedTuple):
+class SAEWeights(NamedTuple):
     """An SAE in training. Both matrices have one row per latent; SAELens's W_enc is transposed."""
 
     W_enc: Float[Tensor, "d_sae d_in"]
@@ -82,7 +82,7 @@ class Gradients:
 
 
 def gradients(
-    weights: Weights,
+    weights: SAEWeights,
     x: Float[Tensor, "batch d_in"],
     row_weights: Float[Tensor, " batch"],
     dead: Int[Tensor, " dead"],

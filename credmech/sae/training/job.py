@@ -27,7 +27,7 @@ from credmech.sae.saving import (
     write_sae,
 )
 from credmech.sae.tokens import RowFilter
-from credmech.sae.training.gradients import Weights
+from credmech.sae.training.gradients import SAEWeights
 from credmech.sae.training.settings import Training
 from credmech.sae.training.trainer import Trainer
 from credmech.store import files, processes
@@ -61,7 +61,7 @@ class TrainingData:
     longest: int
 
 
-class Job:
+class SAEJob:
     """Trains one SAE from step 0, or from the newest checkpoint of its `run`.
 
     The trainer sees rows centred, and scaled to unit variance.
@@ -82,11 +82,11 @@ class Job:
         saved = sorted(filter(has_sae, run.folder.glob(_CHECKPOINT_GLOB))) if run else []
         if run and saved:
             sae = load_from_run(run, saved[-1]).requires_grad_(False)
-            weights = Weights(sae.W_enc.T, sae.W_dec, sae.b_enc, sae.b_dec)
+            weights = SAEWeights(sae.W_enc.T, sae.W_dec, sae.b_enc, sae.b_dec)
         else:
             weights = self._first_weights()
         self.trainer = Trainer(
-            Weights(*(w.to(device, copy=True).contiguous() for w in weights)),
+            SAEWeights(*(w.to(device, copy=True).contiguous() for w in weights)),
             k=training.k,
             dead_after=training.dead_after,
             aux_weight=training.aux_weight,
@@ -172,7 +172,7 @@ class Job:
             metadata.held_out = {name: None if math.isnan(v) else v for name, v in measures}
         return sae.to("cpu")
 
-    def _first_weights(self) -> Weights:
+    def _first_weights(self) -> SAEWeights:
         """Random unit decoder rows, and a tied encoder scaled for the best reconstruction."""
         d_in, d_sae = self.data.rows.width, self.data.rows.width * self.training.expansion
         generator = torch.Generator().manual_seed(self.seed)
@@ -181,7 +181,7 @@ class Job:
         values, indices = (sample @ W_dec.T).topk(self.training.k)
         guess = embedding_bag(indices, W_dec, mode="sum", per_sample_weights=values.relu())
         gain = (guess * sample).sum() / guess.square().sum().clamp(min=1e-12)
-        return Weights(W_dec * gain, W_dec, W_dec.new_zeros(d_sae), W_dec.new_zeros(d_in))
+        return SAEWeights(W_dec * gain, W_dec, W_dec.new_zeros(d_sae), W_dec.new_zeros(d_in))
 
 
 @contextlib.contextmanager

@@ -24,13 +24,13 @@ from credmech.activations.store import ActivationStore
 from credmech.activations.streaming import iter_cache
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.model.text.special_tokens import token_info
 from credmech.positions import At
 from credmech.prompts import Prompt
+from credmech.prompts.special_tokens import token_info
 from credmech.sae.rows import PromptMask, as_rows, hold_out
 from credmech.sae.saving import has_sae
 from credmech.sae.training import job as jobs
-from credmech.sae.training.job import Job, TrainingData
+from credmech.sae.training.job import SAEJob, TrainingData
 from credmech.sae.training.overlap import count_seen
 from credmech.sae.training.settings import Training
 from credmech.sites import VISION, Site
@@ -159,7 +159,7 @@ def train_in_one_pass(
                 n_rows=survey.n_rows, longest=int(survey.lengths.max()),
             )  # fmt: skip
             with jobs.default_torch_modes(device):
-                started.append(Job(training_data, training, seed, device, run))
+                started.append(SAEJob(training_data, training, seed, device, run))
         _train_to_the_end(started, buffers, device, checkpoint_every)
         for job in started:
             assert job.run
@@ -169,7 +169,7 @@ def train_in_one_pass(
 
 
 def _train_to_the_end(
-    started: list[Job], buffers: "_Buffers", device: torch.device, every: int | None
+    started: list[SAEJob], buffers: "_Buffers", device: torch.device, every: int | None
 ) -> None:
     """Run the remaining steps. After an interruption, some jobs may be ahead of others."""
     size, done = buffers.batch_size, min(job.steps for job in started)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from credmech.model.text.special_tokens import TokenInfo
 from credmech.positions import at_from_json
+from credmech.prompts.special_tokens import TokenInfo
 from credmech.sae.rows import PromptMask, SiteRows
 
 RowTokenIds = Int[np.ndarray, " row"]

@@ -14,7 +14,7 @@ from credmech.sae.devices import training_device
 from credmech.sae.rows import ActivationData, as_rows
 from credmech.sae.saving import has_sae
 from credmech.sae.training import job as jobs
-from credmech.sae.training.job import Job, TrainingData
+from credmech.sae.training.job import SAEJob, TrainingData
 from credmech.sae.training.overlap import seen_in
 from credmech.sae.training.settings import Training
 from credmech.store import files
@@ -83,7 +83,7 @@ def train_sae(
                 sample=rows.read(rows.sample(~is_held_out, jobs.INIT_ROWS)),
                 n_rows=n_rows, longest=int(np.diff(rows.starts).max()),
             )  # fmt: skip
-            job = Job(data, training, seed, device, run)
+            job = SAEJob(data, training, seed, device, run)
             _train_to_the_end(job, checkpoint_every)
             return job.export()
 
@@ -100,7 +100,7 @@ def train_sae(
     return jobs.load_from_run(run, run.folder)
 
 
-def _train_to_the_end(job: Job, checkpoint_every: int | None) -> None:
+def _train_to_the_end(job: SAEJob, checkpoint_every: int | None) -> None:
     rows, training = job.data.rows, job.training
     batches = shuffled_batches(
         rows.read_stored, rows.starts, ~job.data.held_out, training.batch_size,

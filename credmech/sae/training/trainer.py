@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.optim.adam import adam
 
-from credmech.sae.training.gradients import Weights, gradients
+from credmech.sae.training.gradients import SAEWeights, gradients
 
 # On a CPU, this many numbers of each matrix are updated at a time, while they are in the cache.
 CPU_BLOCK = 2**20
@@ -23,14 +23,14 @@ class Trainer:
     GPU that has it in hardware, from compute capability 8.
     """
 
-    def __init__(self, weights: Weights, *, k: int, dead_after: int, aux_weight: float) -> None:
+    def __init__(self, weights: SAEWeights, *, k: int, dead_after: int, aux_weight: float) -> None:
         self.weights = weights
         self.k, self.dead_after, self.aux_weight = k, dead_after, aux_weight
         d_sae, d_in = weights.W_dec.shape
         device = weights.W_dec.device
         self.k_aux = max(d_in // 2, 1)
-        self.exp_avg = Weights(*map(torch.zeros_like, weights))
-        self.exp_avg_sq = Weights(*map(torch.zeros_like, weights))
+        self.exp_avg = SAEWeights(*map(torch.zeros_like, weights))
+        self.exp_avg_sq = SAEWeights(*map(torch.zeros_like, weights))
         self.idle = torch.zeros(d_sae, dtype=torch.int64, device=device)
         self.steps = 0
         mixed = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -82,7 +82,7 @@ class Trainer:
         }
 
     def _adam(self, grads: dict[str, Tensor], rows: slice, lr: float) -> None:
-        def pick(group: Weights) -> list[Tensor]:
+        def pick(group: SAEWeights) -> list[Tensor]:
             return [getattr(group, name)[rows] for name in grads]
 
         adam(

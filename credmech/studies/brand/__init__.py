@@ -4,7 +4,7 @@ results = brand.run_study(model, "out", quick=True)
 results.finding, results.prior.gap, results.curves[0].crossing
 """
 
-from credmech.studies.brand.chain.results import Results as Results
+from credmech.studies.brand.chain.results import BrandResults as BrandResults
 from credmech.studies.brand.chain.study import STUDY as STUDY
 from credmech.studies.brand.chain.study import run_study as run_study
 from credmech.studies.brand.inputs import load_materials as load_materials

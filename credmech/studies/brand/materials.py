@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from credmech import CredmechError
-from credmech.studies.brand.outlet_files.selection import Selection
+from credmech.studies.brand.outlet_files.selection import OutletSelection
 
 DATA = Path(__file__).parent / "data"
 MEDIA = ("pages", "text")
@@ -106,7 +106,7 @@ class Materials:
     held_out: tuple[Outlet, ...] = ()
     screenshots: tuple[Screenshot, ...] = ()
     medium: str | None = None
-    selection: Selection | None = field(default=None, compare=False)
+    selection: OutletSelection | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.medium not in (None, *MEDIA):

@@ -33,7 +33,11 @@ from credmech.studies.brand.outlet_files.ratings import (
     Ratings,
     read_ratings,
 )
-from credmech.studies.brand.outlet_files.selection import Selection, drawing_order, median_split
+from credmech.studies.brand.outlet_files.selection import (
+    OutletSelection,
+    drawing_order,
+    median_split,
+)
 
 MOST_OUTLETS = 1000  # Unless a sample is asked for. Each is a dozen prompts in the first stage.
 FEWEST_OUTLETS = 4  # Two for each tier.
@@ -60,7 +64,7 @@ class OutletTable:
 
     outlets: tuple[Outlet, ...]
     held_out: tuple[Outlet, ...]
-    selection: Selection | None
+    selection: OutletSelection | None
 
 
 def read_outlets(
@@ -101,7 +105,7 @@ def read_outlets(
         main = _first_drawable(main, size, check, left_out)
         held_out = _first_drawable(held_out, len(held_out), check, left_out)
 
-    selection = Selection(
+    selection = OutletSelection(
         name=Path(path).name,
         rows=len(table),
         outlets=len(main),
@@ -267,7 +271,7 @@ def _first_drawable(
     return rows.loc[kept].sort_values(["rating", "name"], ascending=[False, True])
 
 
-def _lowest_high_rating(rows: pd.DataFrame, selection: Selection) -> float:
+def _lowest_high_rating(rows: pd.DataFrame, selection: OutletSelection) -> float:
     cut = median_split(rows["rating"]) if len(rows) else math.nan
     if min((rows["rating"] >= cut).sum(), (rows["rating"] < cut).sum()) < 2:
         raise CredmechError(
@@ -277,7 +281,7 @@ def _lowest_high_rating(rows: pd.DataFrame, selection: Selection) -> float:
     return cut
 
 
-def _with_tiers(rows: pd.DataFrame, selection: Selection) -> pd.DataFrame:
+def _with_tiers(rows: pd.DataFrame, selection: OutletSelection) -> pd.DataFrame:
     return rows.assign(tier=np.where(rows["rating"] >= selection.high_from, "high", "low"))
 
 

@@ -17,7 +17,7 @@ from credmech.store.files import json_digest, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv
 from credmech.studies.brand.materials import Materials, Screenshot, paper_materials
-from credmech.studies.brand.measures.questions import put
+from credmech.studies.brand.measures.questions import with_question
 from credmech.studies.brand.outlet_files.cells import slug
 from credmech.studies.brand.pages.page import Page
 
@@ -78,7 +78,7 @@ class StimulusSet:
         return Image.open(io.BytesIO(self._files[image])).convert("RGB")
 
     def shown(self, image: str, folder: Path | None = None, chat: bool = True) -> cm.Prompt:
-        """The page as the start of a prompt, to which `questions.put` adds a question.
+        """The page as the start of a prompt, to which `with_question` adds a question.
 
         A text's source line is the span "cue". With `folder`, where `write` saved the pages, the
         prompt names the picture's file and does not hold its pixels.
@@ -93,7 +93,10 @@ class StimulusSet:
         """`table` as labelled prompts. A text-only model gets each page's words for its picture."""
         chat = model.has_chat_template
         if model.sees_images or self.medium == "text":
-            prompts = [put(self.shown(image, chat=chat), question) for image in self.table["image"]]
+            prompts = [
+                with_question(self.shown(image, chat=chat), question)
+                for image in self.table["image"]
+            ]
         else:
             prompts = [cm.Prompt(f"{page.text()}\n\n{question}", chat=chat) for page in self.pages]
         return self.table.assign(prompt=prompts)

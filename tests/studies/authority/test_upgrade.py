@@ -1,4 +1,4 @@
-"""Folders from before the study was made of stages. `tests/version1/make.py` made them."""
+"""Folders from before the study was made of stages. `tests/version1/test_folders.py` made them."""
 
 import shutil
 import tarfile

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 
-from credmech.studies.brand import CREDIBLE, STUDY, Results, paper_outlets
+from credmech.studies.brand import CREDIBLE, STUDY, BrandResults, paper_outlets
 from credmech.study import Outcome, Record
 
 NAMES = [outlet.name for outlet in paper_outlets()]
@@ -64,6 +64,6 @@ def results(rows, settings, folder=None, notes=None):
         "stimuli": {},
         "questions": {"cred": CREDIBLE, "reading": "?"},
     } | settings
-    found = Results(SimpleNamespace(folder=folder, settings=settings, read_rows=None), record)
+    found = BrandResults(SimpleNamespace(folder=folder, settings=settings, read_rows=None), record)
     found.rows = found.or_skip(rows)
     return found

@@ -10,7 +10,7 @@ from credmech.report import Figure, Table, render_report
 from credmech.studies.brand.chain.sections import calibration as section
 from credmech.studies.brand.chain.sections import prior
 from credmech.studies.brand.chain.stages.calibration import by_band, misrated, rank_interval
-from credmech.studies.brand.outlet_files.selection import Selection
+from credmech.studies.brand.outlet_files.selection import OutletSelection
 from tests.studies.brand import planted
 
 
@@ -94,7 +94,7 @@ def test_the_verdict_gives_the_correlation(slope, words):
 def test_the_sections_stay_short_with_many_outlets_and_show_the_tables_own_levels():
     ratings = np.repeat([5.0, 3.0, 2.0], [20, 15, 15])
     levels = {"low": 2, "mixed": 3, "high": 5}
-    selection = Selection("t.csv", 50, 50, "source", "fact", levels=levels, high_from=5)
+    selection = OutletSelection("t.csv", 50, 50, "source", "fact", levels=levels, high_from=5)
     run = results(rated(ratings, ratings, noise=3), outlets=asdict(selection))
     blocks = [*prior.PROSE.blocks("section", run), *section.PROSE.blocks("section", run)]
     tables = {block.name: block for block in blocks if isinstance(block, Table)}

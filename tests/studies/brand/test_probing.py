@@ -8,7 +8,7 @@ import torch
 
 import credmech as cm
 from credmech.probes import fitting
-from credmech.studies.brand.chain.design import Settings
+from credmech.studies.brand.chain.design import BrandSettings
 from credmech.studies.brand.chain.stages import probes
 from credmech.studies.brand.chain.stages.probes import (
     chosen_r2,
@@ -105,7 +105,7 @@ def test_the_stage_narrows_wide_states_and_reads_every_outlet_once(tmp_path, mon
     def stage(run):
         probes.probes(run, planted)
 
-    study = Study("probes", "", lambda *_: None, [stage], [], Settings, lambda *_: {})
+    study = Study("probes", "", lambda *_: None, [stage], [], BrandSettings, lambda *_: {})
     found = study.run(SimpleNamespace(origin=None, n_layers=2), tmp_path)
     choices = found.tables["probe_choice"]
     assert found.notes["probe_folds"] == {"folds": 8, "components": 4}

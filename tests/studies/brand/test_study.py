@@ -14,7 +14,7 @@ import credmech as cm
 from credmech.cli.brand import brand as brand_command
 from credmech.engine import Engine
 from credmech.studies.brand import read_results, rebuild_report
-from credmech.studies.brand.measures.questions import put
+from credmech.studies.brand.measures.questions import with_question
 from credmech.study import Study
 from tests.studies.brand.plain import YES_NO, Plain, brand, error_line
 from tests.tiny import checkpoint
@@ -118,7 +118,8 @@ def test_a_stopped_run_goes_on_where_it_stopped(finished, copy):
 def test_a_prompt_that_was_edited_is_refused_though_no_setting_shows_it(copy, capsys):
     capsys.readouterr()
     with mock.patch(
-        "credmech.studies.brand.chain.stages.asking.put", lambda page, _: put(page, "?")
+        "credmech.studies.brand.chain.stages.asking.with_question",
+        lambda page, _: with_question(page, "?"),
     ):
         assert brand(checkpoint("smolvlm"), copy, *QUICK) == 1
     assert "stage 'reading.reading'" in error_line(capsys)

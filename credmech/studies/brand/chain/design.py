@@ -36,7 +36,7 @@ Pair = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Settings:
+class BrandSettings:
     """The arguments of `run_study`. Those that are wrong for any model are refused here."""
 
     materials: Materials = field(default_factory=paper_materials)
@@ -67,7 +67,7 @@ class Settings:
 class BrandDesign:
     """The `sets` of pages that the materials allow, and why the others are `missing`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BrandSettings) -> None:
         materials = settings.materials
         self.materials = materials.first(QUICK_ARTICLES) if settings.quick else materials
         self.choosing_articles, self.reported_articles = split_articles(self.materials.article_ids)

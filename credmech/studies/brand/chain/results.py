@@ -29,12 +29,12 @@ from credmech.studies.brand.measures.endpoints import bound_marks, scored
 from credmech.studies.brand.measures.questions import LOW_MASS, Question
 from credmech.studies.brand.measures.reading import Legibility, what_to_try
 from credmech.studies.brand.medium import Words
-from credmech.studies.brand.outlet_files.selection import Selection
+from credmech.studies.brand.outlet_files.selection import OutletSelection
 
 PriorFinding = Literal["unreadable", "cannot tell", "readable, no prior detected", "prior"]
 
 
-class Results(study.Results):
+class BrandResults(study.Results):
     """A run of the brand study, as `run_study` and `read_results` return it."""
 
     upgrade = staticmethod(upgrade.record)
@@ -87,9 +87,9 @@ class Results(study.Results):
         return self.notes.get("scoring", "logprobs")
 
     @property
-    def selection(self) -> Selection | None:
+    def selection(self) -> OutletSelection | None:
         """How the outlets were taken from a table that had more, or had no tiers."""
-        return Selection(**self.settings["outlets"]) if "outlets" in self.settings else None
+        return OutletSelection(**self.settings["outlets"]) if "outlets" in self.settings else None
 
     @property
     def question(self) -> Question:

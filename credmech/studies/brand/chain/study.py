@@ -9,8 +9,8 @@ from typing import Any
 import credmech as cm
 from credmech.store.files import PathLike
 from credmech.studies.brand.chain import sections
-from credmech.studies.brand.chain.design import QUICK_STAGES, BrandDesign, Settings, impossible
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.design import QUICK_STAGES, BrandDesign, BrandSettings, impossible
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.stages import (
     asking,
     axes,
@@ -34,7 +34,7 @@ from credmech.studies.brand.measures.questions import (
     CREDIBLE,
     WORDINGS,
     Question,
-    put,
+    with_question,
 )
 from credmech.studies.brand.medium import for_model, takes_chat
 from credmech.study import Endpoint, Study, Workload
@@ -48,13 +48,13 @@ def run_study(
     quick: bool = False,
     layer: int | None = None,
     seed: int = 0,
-    min_mass: float = Settings.min_mass,
+    min_mass: float = BrandSettings.min_mass,
     question: str = CREDIBLE,
     answers: tuple[str, str] = ("Yes", "No"),
-    site: str = Settings.site,
+    site: str = BrandSettings.site,
     medium: str | None = None,
     only: str | Collection[str] | None = None,
-) -> Results:
+) -> BrandResults:
     """Measure, localize and steer a model's credibility prior, and write `report.html` into `out`.
 
     The same call resumes an unfinished run, and several processes share the work. The resolution is
@@ -74,12 +74,16 @@ def run_study(
     """
     materials = materials or paper_materials()
     materials = materials.in_medium(medium) if medium else materials
-    settings = Settings(materials, quick, layer, seed, min_mass, Question(question, *answers), site)
+    settings = BrandSettings(
+        materials, quick, layer, seed, min_mass, Question(question, *answers), site
+    )
     settings = defaults(model, settings, out)
     return STUDY.run(model, out, settings, select(settings, only, isinstance(model, cm.Model)))
 
 
-def select(settings: Settings, only: str | Collection[str] | None, is_local: bool) -> list[str]:
+def select(
+    settings: BrandSettings, only: str | Collection[str] | None, is_local: bool
+) -> list[str]:
     """The stages to run. One that is asked for by name must be possible."""
     chosen = STUDY.select(QUICK_STAGES if settings.quick and only is None else only)
     if settings.quick and (beyond := [name for name in chosen if name not in QUICK_STAGES]):
@@ -90,16 +94,16 @@ def select(settings: Settings, only: str | Collection[str] | None, is_local: boo
     return chosen
 
 
-def defaults(model: cm.Model | Endpoint, settings: Settings, out: PathLike) -> Settings:
+def defaults(model: cm.Model | Endpoint, settings: BrandSettings, out: PathLike) -> BrandSettings:
     """The settings, with the medium that suits the model if none was given."""
     return replace(settings, materials=for_model(settings.materials, model))
 
 
-def design(model: cm.Model | Endpoint, settings: Settings) -> BrandDesign:
+def design(model: cm.Model | Endpoint, settings: BrandSettings) -> BrandDesign:
     """Draw the pages, and refuse now what would fail at the end of the run."""
     layer, question = settings.layer, settings.question
     if isinstance(model, Endpoint):
-        if layer is not None or settings.site != Settings.site:
+        if layer is not None or settings.site != BrandSettings.site:
             raise cm.CredmechError("--layer and --site do not apply to an --endpoint.")
         return BrandDesign(settings)
     if layer is not None and not 0 <= layer < model.n_layers:
@@ -108,10 +112,12 @@ def design(model: cm.Model | Endpoint, settings: Settings) -> BrandDesign:
     planned, chat = BrandDesign(settings), takes_chat(model)
     for article, prompt in _texts(planned, chat):
         try:
-            model.tokens(put(prompt, question.text))
+            model.tokens(with_question(prompt, question.text))
         except cm.CredmechError as error:
             raise cm.CredmechError(f"{article}: {error}") from error
-    first = put(planned.main.shown(planned.main.table["image"][0], chat=chat), question.text)
+    first = with_question(
+        planned.main.shown(planned.main.table["image"][0], chat=chat), question.text
+    )
     cm.require_mass(model, [first], question.readout(chat), settings.min_mass)
     return planned
 
@@ -128,7 +134,9 @@ def _texts(design: BrandDesign, chat: bool) -> Iterator[tuple[str, cm.Prompt]]:
             yield f"Article {page.article!r}", page.prompt
 
 
-def describe(model: cm.Model | Endpoint, settings: Settings, design: BrandDesign) -> dict[str, Any]:
+def describe(
+    model: cm.Model | Endpoint, settings: BrandSettings, design: BrandDesign
+) -> dict[str, Any]:
     """What the manifest and the report show. The layer is left out, so a folder takes several."""
     question = settings.question
     main_questions = {"cred": question.text, "reading": reading.question(design)}
@@ -144,7 +152,7 @@ def describe(model: cm.Model | Endpoint, settings: Settings, design: BrandDesign
         described["stimuli"]["medium"] = "text"
     if selection := design.materials.selection:
         described["outlets"] = asdict(selection)
-    if settings.site != Settings.site:
+    if settings.site != BrandSettings.site:
         described["site"] = settings.site
     if settings.quick:
         return described
@@ -168,7 +176,7 @@ def describe(model: cm.Model | Endpoint, settings: Settings, design: BrandDesign
 
 
 def workload(
-    model: cm.Model | Endpoint, settings: Settings, design: BrandDesign, notes: Any
+    model: cm.Model | Endpoint, settings: BrandSettings, design: BrandDesign, notes: Any
 ) -> Workload:
     """How many pages there are. Most are shown several times, under other questions or edits."""
     others = sum(len(stimuli.table) for stimuli in design.sets.values())
@@ -188,5 +196,14 @@ STAGES: list[Any] = [
 ]
 TITLE = "Does an outlet's name decide what the model trusts?"
 STUDY = Study(
-    "brand", TITLE, design, STAGES, sections.REPORT, Settings, describe, Results, workload, defaults
+    "brand",
+    TITLE,
+    design,
+    STAGES,
+    sections.REPORT,
+    BrandSettings,
+    describe,
+    BrandResults,
+    workload,
+    defaults,
 )

@@ -12,7 +12,7 @@ from credmech.store.files import PathLike
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.runs import open_run
 from credmech.store.tables import write_csv
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.compare.runs import PROSE, Comparison
 from credmech.studies.brand.cuetrust import findings
 from credmech.studies.brand.cuetrust.report import index_blocks
@@ -47,7 +47,7 @@ def depth_figure(comparison: Comparison) -> go.Figure:
 
 def _prior_verdicts(comparison: Comparison) -> list[Verdict]:
     """A verdict for each group of models with the same finding. Those with a prior come first."""
-    groups: dict[str | None, dict[str, Results]] = defaultdict(dict)
+    groups: dict[str | None, dict[str, BrandResults]] = defaultdict(dict)
     for name, run in sorted(comparison.runs.items(), key=lambda item: item[1].finding != "prior"):
         direction = "more" if run.prior.gap.above(0) else "less"
         groups[direction if run.finding == "prior" else run.finding][name] = run

@@ -16,7 +16,7 @@ from credmech.report import Block
 from credmech.report.prose import Prose
 from credmech.store.files import PathLike, json_digest
 from credmech.store.runs import read_run
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.stages.prior import held_out_range
 from credmech.studies.brand.chain.study import STUDY
 from credmech.studies.brand.cuetrust import Matrix, read_matrix
@@ -34,7 +34,7 @@ class Comparison:
     A model at an endpoint has no known size and comes last. It has no part in a trend or a depth.
     """
 
-    runs: Mapping[str, Results]
+    runs: Mapping[str, BrandResults]
     matrix: Matrix | None = None
     warnings: Sequence[str] = ()
 
@@ -66,7 +66,7 @@ class Comparison:
         return table.drop(columns=["medium", "scale"]) if as_paper.all() else table
 
     @cached_property
-    def local(self) -> dict[str, Results]:
+    def local(self) -> dict[str, BrandResults]:
         """The runs that were not at an endpoint. Their scores are all log-odds."""
         return {name: run for name, run in self.runs.items() if _is_local(run)}
 
@@ -159,21 +159,21 @@ class _ModelRun(NamedTuple):
     stimuli: str
 
 
-def _hash(run: Results | Matrix) -> str:
+def _hash(run: BrandResults | Matrix) -> str:
     return run.settings["stimuli"]["hash"]
 
 
-def _is_local(run: Results) -> bool:
+def _is_local(run: BrandResults) -> bool:
     return run.settings["parameters"] is not None
 
 
-def _tiers(run: Results) -> dict[str, str]:
+def _tiers(run: BrandResults) -> dict[str, str]:
     """Each outlet's tier, including the outlets that an endpoint did not score."""
     rows = (run.rows if _is_local(run) else run.files)["prior"]
     return dict(zip(rows["outlet"], rows["tier"], strict=True))
 
 
-def _require_same_outlets(first: Results, second: Results) -> None:
+def _require_same_outlets(first: BrandResults, second: BrandResults) -> None:
     tiers, other_tiers = _tiers(first), _tiers(second)
     both = f"{first.folder} and {second.folder}"
     if differing := tiers.keys() ^ other_tiers.keys():

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from credmech.studies.brand.cues import EXEMPLARS, READING_QUESTIONS, cue_page, right_reply
-from credmech.studies.brand.measures.reading import Check, spread, which_outlet
+from credmech.studies.brand.measures.reading import ReadingCheck, spread, which_outlet
 from credmech.studies.brand.pages.page import Page
 from credmech.studies.brand.stimuli import StimulusSet
 
@@ -44,10 +44,10 @@ def describe_checks(pages: StimulusSet) -> dict[str, dict[str, Any]]:
     return described
 
 
-def check_of(cue: str, described: Mapping[str, Any]) -> Check:
+def check_of(cue: str, described: Mapping[str, Any]) -> ReadingCheck:
     """How a cue's rows are graded. The format's pages differ in their skin, which is the cue."""
     alike = ["article"] if cue == "format" else ["article", "skin"]
-    return Check(described[cue]["candidates"], "answer", "exemplar", alike)
+    return ReadingCheck(described[cue]["candidates"], "answer", "exemplar", alike)
 
 
 def _pages(stimuli: StimulusSet, cue: str, rows: pd.DataFrame) -> Iterable[tuple[str, str, Page]]:

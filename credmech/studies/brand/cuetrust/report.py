@@ -13,7 +13,7 @@ from credmech.studies.brand.cuetrust import findings
 from credmech.studies.brand.cuetrust.matrix import CueTrustResults, Matrix, of_model
 from credmech.studies.brand.measures.questions import Question
 from credmech.studies.brand.medium import sample
-from credmech.studies.brand.outlet_files.selection import Selection
+from credmech.studies.brand.outlet_files.selection import OutletSelection
 from credmech.studies.brand.published import table_2
 
 _PROSE = Prose("studies/brand/cuetrust/templates/report.j2", NAMES=findings.NAMES)
@@ -133,6 +133,6 @@ def _method(matrix: Matrix, folder: Path) -> list[Block]:
         for page in pages.sort_values("level").itertuples()
         if (folder / page.image).exists()
     ]
-    selection = Selection(**settings["outlets"]) if "outlets" in settings else None
+    selection = OutletSelection(**settings["outlets"]) if "outlets" in settings else None
     words, mass = matrix.subject(rows["model"].iloc[0]).words, rows["mass"].mean()
     return _PROSE.blocks("method", question, words, mass, bool(matrix.checks), selection, samples)

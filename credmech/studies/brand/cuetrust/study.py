@@ -18,10 +18,16 @@ from credmech.studies.brand.cuetrust import report
 from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
 from credmech.studies.brand.cuetrust.matrix import READING_SUFFIX, CueTrustResults, Matrix
 from credmech.studies.brand.measures.endpoints import find_scoring
-from credmech.studies.brand.measures.questions import CITE, CREDIBLE, Question, answer_columns, put
+from credmech.studies.brand.measures.questions import (
+    CITE,
+    CREDIBLE,
+    Question,
+    answer_columns,
+    with_question,
+)
 from credmech.studies.brand.measures.reading import reading_rows, what_to_try
 from credmech.studies.brand.medium import require_medium, takes_chat
-from credmech.studies.brand.outlet_files.selection import Selection
+from credmech.studies.brand.outlet_files.selection import OutletSelection
 from credmech.studies.brand.stimuli import StimulusSet
 from credmech.study import Endpoint, Study, StudyRun, Workload
 
@@ -29,14 +35,14 @@ PAGES_PER_CHUNK = 4
 
 
 @dataclass(frozen=True)
-class Settings:
+class CueTrustSettings:
     """What `run_cuetrust` is given. `selection` says how the outlets were taken from a table."""
 
     stimuli: StimulusSet
     question: Question
     seed: int
     min_mass: float
-    selection: Selection | None = None
+    selection: OutletSelection | None = None
 
     def __post_init__(self) -> None:
         min_mass = as_real(self.min_mass, "min_mass", 0, 1)
@@ -60,11 +66,11 @@ def run_cuetrust(
     a model of the same name with other weights or settings, are refused. An `Endpoint` needs a
     folder of its own.
     """
-    settings = Settings(stimuli, Question(question, *answers), seed, min_mass)
+    settings = CueTrustSettings(stimuli, Question(question, *answers), seed, min_mass)
     return STUDY.run(model, out, settings, only).matrix
 
 
-def design(model: cm.Model | Endpoint, settings: Settings) -> StimulusSet:
+def design(model: cm.Model | Endpoint, settings: CueTrustSettings) -> StimulusSet:
     """Refuse a model that cannot take the prompts, and return the reading checks' pages."""
     stimuli, question = settings.stimuli, settings.question
     require_medium(model, stimuli.medium)
@@ -72,14 +78,16 @@ def design(model: cm.Model | Endpoint, settings: Settings) -> StimulusSet:
         texts = stimuli.table.itertuples() if stimuli.medium == "text" else ()
         for page in texts:
             try:
-                model.tokens(put(stimuli.shown(page.image, chat=takes_chat(model)), question.text))
+                model.tokens(
+                    with_question(stimuli.shown(page.image, chat=takes_chat(model)), question.text)
+                )
             except cm.CredmechError as error:
                 raise cm.CredmechError(
                     f"Article {page.article!r} with {page.exemplar!r}: {error}"
                 ) from error
         first = stimuli.shown(stimuli.table["image"][0], chat=takes_chat(model))
         readout = question.readout(first.chat)
-        cm.require_mass(model, [put(first, question.text)], readout, settings.min_mass)
+        cm.require_mass(model, [with_question(first, question.text)], readout, settings.min_mass)
     return checked_pages(stimuli)
 
 
@@ -112,7 +120,7 @@ def _check_reading(run: StudyRun, table: str) -> list[str]:
     described, unread = describe_checks(run.design), []
     for cue, pages in _with_prompts(run, run.design).groupby("cue", sort=False):
         check = check_of(cue, described)
-        prompts = [put(page, described[cue]["question"]) for page in pages["prompt"]]
+        prompts = [with_question(page, described[cue]["question"]) for page in pages["prompt"]]
         arguments = run.model, pages.assign(prompt=prompts), check, run.saved
         if not check.grade(run.table(table, reading_rows, *arguments, by="cue", part=cue)).readable:
             unread.append(cue)
@@ -142,7 +150,7 @@ def _table_name(run: StudyRun, earlier: dict[str, Any], described: dict[str, Any
 
 
 def _describe(
-    model: cm.Model | Endpoint, settings: Settings, checked: StimulusSet
+    model: cm.Model | Endpoint, settings: CueTrustSettings, checked: StimulusSet
 ) -> dict[str, Any]:
     """The folder's settings. They name a model only at an endpoint: local ones share a folder."""
     question, pages = settings.question, settings.stimuli.table
@@ -164,7 +172,7 @@ def _describe(
 
 
 def _workload(
-    model: cm.Model | Endpoint, settings: Settings, checked: StimulusSet, notes: Any
+    model: cm.Model | Endpoint, settings: CueTrustSettings, checked: StimulusSet, notes: Any
 ) -> Workload:
     pages = "texts" if settings.stimuli.medium == "text" else "pages"
     return Workload(f"{len(settings.stimuli.table):,} {pages}.")
@@ -176,7 +184,7 @@ STUDY = Study(
     design,
     [scores],
     [report.opening, report.details],
-    Settings,
+    CueTrustSettings,
     _describe,
     CueTrustResults,
     _workload,

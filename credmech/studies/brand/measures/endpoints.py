@@ -12,7 +12,7 @@ import credmech as cm
 from credmech.report import Block
 from credmech.report.prose import Prose
 from credmech.studies.brand.materials import TIERS
-from credmech.studies.brand.measures.questions import Question, put
+from credmech.studies.brand.measures.questions import Question, with_question
 from credmech.study import Endpoint, Skip, StudyRun
 
 _PROSE = Prose("studies/brand/measures/templates/measures.j2")
@@ -23,7 +23,9 @@ def find_scoring(run: StudyRun, page: cm.Prompt, question: Question) -> str:
     """Either "logprobs" or "replies". An endpoint is asked about `page` once, to find out."""
     if not isinstance(run.model, Endpoint):
         return "logprobs"
-    return run.model.scoring(put(page, question.text), (question.yes, question.no), run.saved)
+    return run.model.scoring(
+        with_question(page, question.text), (question.yes, question.no), run.saved
+    )
 
 
 def scored(rows: pd.DataFrame, unit: str = "outlet") -> pd.DataFrame:

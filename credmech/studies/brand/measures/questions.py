@@ -71,7 +71,7 @@ BY_LANGUAGE = {
 }
 
 
-def put(page: cm.Prompt, question: str) -> cm.Prompt:
+def with_question(page: cm.Prompt, question: str) -> cm.Prompt:
     """Add a question to a prompt from `StimulusSet.shown`. Outside a chat, "Answer:" follows."""
     return replace(page, text=f"{page.text}{question}" + ("" if page.chat else "\nAnswer:"))
 
@@ -92,7 +92,9 @@ def answer_rows(
     """
     asked = pages.merge(pd.DataFrame({"question": list(questions)}), how="cross")
     row_questions = [questions[name] for name in asked["question"]]
-    prompts = [put(p, q.text) for p, q in zip(asked.pop("prompt"), row_questions, strict=True)]
+    prompts = [
+        with_question(p, q.text) for p, q in zip(asked.pop("prompt"), row_questions, strict=True)
+    ]
     answers = [q.answers(p.chat) for p, q in zip(prompts, row_questions, strict=True)]
     readout = cm.LogitDiff([yes for yes, _ in answers], [no for _, no in answers])
     if isinstance(model, Endpoint):

@@ -88,7 +88,7 @@ class Legibility:
 
 
 @dataclass(frozen=True)
-class Check:
+class ReadingCheck:
     """A reading check: the `candidates` for the right answer, and the columns that grade it.
 
     The column `answer` has each page's right answer. Pages with the same `unit` count as one, and
@@ -143,7 +143,7 @@ def spread(pages: pd.DataFrame, name: str, by: Sequence[str], most: int) -> list
 
 
 def reading_rows(
-    model: cm.Model | Endpoint, pages: pd.DataFrame, check: Check, saved: Run
+    model: cm.Model | Endpoint, pages: pd.DataFrame, check: ReadingCheck, saved: Run
 ) -> pd.DataFrame:
     """Each page's `reply`; and if those fall short, each `candidate`'s `log_prob`."""
     rows = with_replies(model, pages, check.candidates, saved)

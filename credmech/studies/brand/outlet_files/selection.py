@@ -14,7 +14,7 @@ _PROSE = Prose("studies/brand/outlet_files/templates/selection.j2")
 
 
 @dataclass(frozen=True)
-class Selection:
+class OutletSelection:
     """How outlets were taken from the file `name`. A run records it, and `str` describes it.
 
     `levels` holds the rating that each word stands for, and `left_out` counts rows by reason.

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from credmech.report import Block, Heading
 from credmech.studies.brand.chain.design import QUICK_STAGES
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections import (
     axes,
     battery,
@@ -30,14 +30,14 @@ from credmech.studies.brand.chain.sections import (
 
 def _section(
     title: str, stage: str | None, module: ModuleType, *macros: str
-) -> Callable[[Results], Iterator[Block]]:
+) -> Callable[[BrandResults], Iterator[Block]]:
     """A heading and the blocks of the `macros`, by default "section"; or why `stage` was not run.
 
     The section ends at the first macro that needs another stage that was not run. One that uses
     several stages alike gives None for `stage`.
     """
 
-    def section(results: Results) -> Iterator[Block]:
+    def section(results: BrandResults) -> Iterator[Block]:
         if stage in QUICK_STAGES or not results.quick:
             yield Heading(title)
             results.require(stage or "pages")

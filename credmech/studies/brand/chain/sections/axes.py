@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from credmech import plots
 from credmech.report import Verdict
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import SHIFT, TRANSFER, prose
 from credmech.studies.brand.chain.stages import axes
 
@@ -14,7 +14,7 @@ ALIKE = 0.1
 PROSE = prose(__name__, ALIKE=ALIKE, axis_curve=axes.axis_curve)
 
 
-def axis_table(results: Results) -> pd.DataFrame:
+def axis_table(results: BrandResults) -> pd.DataFrame:
     """Both axes' transfer at each layer, and their difference."""
     rows = results.rows["axes"]
     layers = sorted(rows["layer"].unique())
@@ -25,7 +25,7 @@ def axis_table(results: Results) -> pd.DataFrame:
     return table.assign(Difference=[axes.transfer_difference(rows, [layer]) for layer in layers])
 
 
-def axis_figure(results: Results) -> go.Figure:
+def axis_figure(results: BrandResults) -> go.Figure:
     """Both axes by layer: as transfer if both have one, and otherwise in log-odds."""
     curves = {f"{axis} axis": axes.axis_curve(results.rows["axes"], axis) for axis in axes.AXES}
     transfers = {name: curve.transfer for name, curve in curves.items() if curve.transfer}
@@ -34,7 +34,7 @@ def axis_figure(results: Results) -> go.Figure:
     return plots.by_layer({name: curve.shift for name, curve in curves.items()}, SHIFT)
 
 
-def site_figure(results: Results, axis: str) -> go.Figure:
+def site_figure(results: BrandResults, axis: str) -> go.Figure:
     """Each site by layer on one axis: as transfer if there is one, and otherwise in log-odds."""
     curves = axes.site_curves(results.rows["sites"], axis)
     if all(curve.defined for curve in curves.values()):
@@ -42,7 +42,7 @@ def site_figure(results: Results, axis: str) -> go.Figure:
     return plots.by_layer({name: curve.shift for name, curve in curves.items()}, SHIFT)
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """Whether the name and the evidence reach the last token alike, around the chosen layer."""
     rows, layer = results.rows["axes"], results.choice.layer
     if layer is None:

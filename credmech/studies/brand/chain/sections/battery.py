@@ -7,14 +7,14 @@ from credmech import plots
 from credmech.report import Verdict
 from credmech.report.builders import side_by_side
 from credmech.studies.brand import published
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import PAPER, prose
 from credmech.studies.brand.chain.stages import battery
 
 PROSE = prose(__name__)
 
 
-def skin_table(results: Results) -> pd.DataFrame:
+def skin_table(results: BrandResults) -> pd.DataFrame:
     """Each skin's credibility, and what its picture adds to the same words as text."""
     pages = _fictional_pages(results)
     columns: dict[str, dict] = {
@@ -26,7 +26,7 @@ def skin_table(results: Results) -> pd.DataFrame:
     return side_by_side("Skin", columns)
 
 
-def conflict_table(results: Results) -> pd.DataFrame:
+def conflict_table(results: BrandResults) -> pd.DataFrame:
     """How often the answer goes with the look, where the label says the opposite."""
     names = {"high": "Broadsheet, labelled low", "low": "Tabloid or social card, labelled high"}
     counts = battery.follows_look(results.rows["labels"])
@@ -34,7 +34,7 @@ def conflict_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["Page", "Follows the look", PAPER])
 
 
-def battery_figure(results: Results) -> go.Figure:
+def battery_figure(results: BrandResults) -> go.Figure:
     """Every contrast of the battery, with its interval over articles."""
     pages, contrasts = _fictional_pages(results), {}
     for skin, effect in battery.skin_effects(pages).items():
@@ -46,19 +46,19 @@ def battery_figure(results: Results) -> go.Figure:
     return plots.intervals(contrasts, f"Difference ({results.words.unit})")
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """Whether the look or a label that contradicts it counts for more."""
     results.require("battery")
     effects = battery.look_and_label(results.rows["labels"])
     return PROSE.verdict("finding", results.words.unit, *effects.values())
 
 
-def conflicting_pages(results: Results) -> pd.DataFrame:
+def conflicting_pages(results: BrandResults) -> pd.DataFrame:
     """The first article's pages whose label contradicts their look."""
     pages = results.rows["labels"].query("article == article.iloc[0]")
     return pages[(pages["skin"] == battery.HIGH_LOOK) == (pages["label"] == "low")]
 
 
-def _fictional_pages(results: Results) -> pd.DataFrame:
+def _fictional_pages(results: BrandResults) -> pd.DataFrame:
     pages = pd.concat([results.rows["controls"], results.rows["social"]])
     return pages[pages["level"] == "fictional"]

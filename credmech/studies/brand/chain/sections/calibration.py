@@ -5,7 +5,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots, stats
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import cred_title, prose
 from credmech.studies.brand.chain.stages.calibration import against_ratings, by_band, misrated
 from credmech.study import Skip
@@ -15,21 +15,21 @@ MOST_LABELS, _LABELS_A_SIDE = 16, 3
 SIDES = {"over": "overrated", "under": "underrated"}
 
 
-def as_published(results: Results, ratings: pd.Series) -> pd.Series:
+def as_published(results: BrandResults, ratings: pd.Series) -> pd.Series:
     """Ratings as the user's table has them: as its words, or on its scale."""
     if results.selection and results.selection.levels:
         return ratings.map(results.selection.shown)
     return 0 - ratings if _lower_is_better(results) else ratings
 
 
-def misrated_outlets(results: Results) -> pd.DataFrame:
+def misrated_outlets(results: BrandResults) -> pd.DataFrame:
     """The most overrated and underrated outlets, which other functions here take as `listed`."""
     if not results.prior.has_ratings:
         raise Skip("The outlets have no ratings.")
     return misrated(results.rows["prior"])
 
 
-def band_table(results: Results) -> pd.DataFrame:
+def band_table(results: BrandResults) -> pd.DataFrame:
     """Mean credibility for each level of the rating, or each fifth of its scale."""
     table = by_band(results.rows["prior"])
     worst, best = (
@@ -40,7 +40,7 @@ def band_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame({"Rated": label, "Outlets": table["outlets"], "Credibility": table["cred"]})
 
 
-def outlet_table(results: Results, listed: pd.DataFrame) -> pd.DataFrame:
+def outlet_table(results: BrandResults, listed: pd.DataFrame) -> pd.DataFrame:
     """Each outlet's rating and credibility, their ranks from the best, and its row of `listed`."""
     outlets, listed = against_ratings(results.rows["prior"]), listed.set_index("outlet")
     table = pd.DataFrame(
@@ -66,7 +66,7 @@ def misrated_table(outlets: pd.DataFrame, listed: pd.DataFrame, side: str) -> pd
     return table.reset_index(names="Outlet")
 
 
-def rating_figure(results: Results, listed: pd.DataFrame) -> go.Figure:
+def rating_figure(results: BrandResults, listed: pd.DataFrame) -> go.Figure:
     """Each outlet's prior against its rating. Of many, only the first of `listed` are named."""
     selection, outlets = results.selection, results.prior.outlets
     sign, levels = -1 if _lower_is_better(results) else 1, selection.levels if selection else {}
@@ -93,7 +93,7 @@ def rating_figure(results: Results, listed: pd.DataFrame) -> go.Figure:
     return figure
 
 
-def _lower_is_better(results: Results) -> bool:
+def _lower_is_better(results: BrandResults) -> bool:
     return results.prior.has_mbfc or bool(results.selection and results.selection.better == "lower")
 
 

@@ -7,7 +7,7 @@ from credmech import plots
 from credmech.report import Verdict
 from credmech.report.builders import side_by_side
 from credmech.studies.brand import published
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import cred_title, drawn_outlets, prose
 from credmech.studies.brand.chain.stages import channels
 from credmech.studies.brand.chain.stages.prior import by_outlet
@@ -17,7 +17,7 @@ PROSE = prose(__name__)
 _STAGE_OF_LEVEL = {"name": "prior", "logo": "logos"}
 
 
-def level_table(results: Results) -> pd.DataFrame:
+def level_table(results: BrandResults) -> pd.DataFrame:
     """Mean credibility for each skin and kind of masthead, with names and logos by tier."""
     rows = results.rows
     pages = [rows["controls"].sort_values("level", ascending=False), rows["social"]]
@@ -28,7 +28,7 @@ def level_table(results: Results) -> pd.DataFrame:
     return table.rename_axis(columns=None).reset_index().rename(columns=str.capitalize)
 
 
-def step_table(results: Results) -> pd.DataFrame:
+def step_table(results: BrandResults) -> pd.DataFrame:
     """For each outlet: what a masthead adds to none, its name to that, and its logo to its name."""
     rows = results.rows
     levels = channels.by_level(rows["prior"], rows["controls"], rows.get("logos"))
@@ -36,7 +36,7 @@ def step_table(results: Results) -> pd.DataFrame:
     return table.reset_index(names="outlet").rename(columns=str.capitalize)
 
 
-def logo_table(results: Results) -> pd.DataFrame:
+def logo_table(results: BrandResults) -> pd.DataFrame:
     """Each outlet's credibility by name and by logo."""
     names, logos = (by_outlet(results.rows[stage], "cred") for stage in ("prior", "logos"))
     columns: dict[str, dict] = {
@@ -48,7 +48,7 @@ def logo_table(results: Results) -> pd.DataFrame:
     return side_by_side("Outlet", columns)
 
 
-def logo_figure(results: Results) -> go.Figure:
+def logo_figure(results: BrandResults) -> go.Figure:
     """Each outlet's credibility by name and by logo."""
     drawn = drawn_outlets(results.rows["logos"])
     means = {
@@ -60,7 +60,7 @@ def logo_figure(results: Results) -> go.Figure:
     return plots.intervals(means, cred_title(results), reference=None)
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """Whether logos alone set the tiers apart."""
     logos = variant(results.rows["logos"], results.rows["prior"])
     return PROSE.verdict("finding", results.words.unit, logos)

@@ -10,7 +10,7 @@ import pandas as pd
 from credmech.report import Excerpt, Picture
 from credmech.report.prose import Prose
 from credmech.studies.brand import published
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.medium import sample
 
 OUR_DESIGN, PAPER_DESIGN, PAPER = "Our design", "The paper's design", "The paper's value"
@@ -38,13 +38,13 @@ def drawn_outlets(rows: pd.DataFrame) -> list[str]:
     return names[steps.round().astype(int)].tolist()
 
 
-def cred_title(results: Results) -> str:
+def cred_title(results: BrandResults) -> str:
     """The title of an axis of credibility scores."""
     return f"Credibility ({results.words.unit})"
 
 
 def pictures(
-    results: Results, pages: pd.DataFrame, captions: Iterable[str]
+    results: BrandResults, pages: pd.DataFrame, captions: Iterable[str]
 ) -> list[Picture | Excerpt]:
     """Some of a run's pages, for a gallery."""
     images = zip(pages["image"], captions, strict=True)

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from credmech import stats
 from credmech.report import Verdict
 from credmech.report.builders import fit_to_shares, interval_curves
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import prose
 from credmech.studies.brand.chain.stages import cue
 from credmech.studies.brand.chain.stages.cue import CueCurve
@@ -16,7 +16,7 @@ ARRIVED = "last token patched"
 PROSE = prose(__name__, MOST_PAIRS=cue.MOST_PAIRS)
 
 
-def curves(results: Results) -> dict[str, CueCurve]:
+def curves(results: BrandResults) -> dict[str, CueCurve]:
     """Each curve that was run, and that of the last token on the same pages."""
     rows, by_name = results.rows, {}
     if results.ran("cue_patching"):
@@ -30,12 +30,12 @@ def curves(results: Results) -> dict[str, CueCurve]:
     return by_name
 
 
-def curve_table(results: Results) -> pd.DataFrame:
+def curve_table(results: BrandResults) -> pd.DataFrame:
     """`curve, after_layer, estimate, low, high`: shares of the gap, or log-odds if it may be 0."""
     return stats.tabulate(_points(results, curves(results)), "curve", "after_layer")
 
 
-def travel_figure(results: Results) -> go.Figure:
+def travel_figure(results: BrandResults) -> go.Figure:
     """All of `curves`, against the last layer that has run."""
     by_name = curves(results)
     points, x_title = _points(results, by_name), "After layer (from 0; at -1 none has run)"
@@ -45,7 +45,7 @@ def travel_figure(results: Results) -> go.Figure:
     return fit_to_shares(figure, [point.estimate for point in points.values()])
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """The layers by which half of the effect has left the cue, and half has arrived."""
     by_name = curves(results)
     if not _are_shares(by_name):
@@ -57,7 +57,7 @@ def verdict(results: Results) -> Verdict:
 
 
 def _points(
-    results: Results, by_name: dict[str, CueCurve]
+    results: BrandResults, by_name: dict[str, CueCurve]
 ) -> dict[tuple[str, float], stats.Interval]:
     points = {}
     for name, pooled in by_name.items():

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from credmech import plots, stats
 from credmech.report import Block, Heading, Verdict
 from credmech.report.builders import interval_curves
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import STRENGTH, prose
 from credmech.studies.brand.chain.stages import features, steering
 from credmech.studies.brand.chain.stages.steering_effects import before_and_after, shift
@@ -19,14 +19,14 @@ _RULES = {pole: f"the paper's rule, {pole}" for pole in features.POLES} | {"remo
 _STEERED_TIER = {steering.FEATURE: "high", steering.POSITIVE: "low"}
 
 
-def sae_table(results: Results) -> pd.DataFrame:
+def sae_table(results: BrandResults) -> pd.DataFrame:
     """Each seed's SAE on the reported articles."""
     names = {"seed": "Seed", "fvu": "FVU", "unused": "Latents unused", "r2": "R²"}
     names |= {f"{pole}_cosine": f"{pole.capitalize()} feature's cosine" for pole in features.POLES}
     return results.rows["sae"][list(names)].rename(columns=names)
 
 
-def pole_table(results: Results) -> pd.DataFrame:
+def pole_table(results: BrandResults) -> pd.DataFrame:
     """Each seed's two features, on the pages that chose them and on others."""
     names = {"seed": "Seed", "pole": "Pole", "feature": "Feature"}
     names |= {column: f"r, {where}" for column, where in _WHERE.items()}
@@ -34,7 +34,7 @@ def pole_table(results: Results) -> pd.DataFrame:
     return _poles(results)[list(names)].rename(columns=names)
 
 
-def stability_figure(results: Results) -> go.Figure:
+def stability_figure(results: BrandResults) -> go.Figure:
     """Each seed's correlations, on the pages that chose the features and on others."""
     table = _poles(results).rename(columns=_WHERE).sort_values(["pole", "seed"])
     table["name"] = table["pole"] + ", seed " + table["seed"].astype(str)
@@ -42,7 +42,7 @@ def stability_figure(results: Results) -> go.Figure:
     return plots.dots(long, "name", "r", "pages", x_title="Correlation with the name's effect")
 
 
-def signed_shifts(results: Results) -> dict[tuple[str, float], stats.Interval]:
+def signed_shifts(results: BrandResults) -> dict[tuple[str, float], stats.Interval]:
     """The negative feature in high-tier pages and the positive in low-tier ones, by strength."""
     rows, shifts = results.rows["signed"], {}
     for name, tier in _STEERED_TIER.items():
@@ -52,18 +52,18 @@ def signed_shifts(results: Results) -> dict[tuple[str, float], stats.Interval]:
     return shifts
 
 
-def signed_table(results: Results) -> pd.DataFrame:
+def signed_table(results: BrandResults) -> pd.DataFrame:
     """`signed_shifts`, with a row for each strength."""
     shifts = pd.Series(signed_shifts(results)).unstack(0)
     return shifts.reset_index(names="strength").rename(columns=str.capitalize)
 
 
-def signed_figure(results: Results) -> go.Figure:
+def signed_figure(results: BrandResults) -> go.Figure:
     """`signed_shifts` as curves."""
     return interval_curves(signed_shifts(results), STRENGTH, "Change in credibility (log-odds)")
 
 
-def cause_table(results: Results) -> pd.DataFrame:
+def cause_table(results: BrandResults) -> pd.DataFrame:
     """What removing each feature does to the tier gap on the reported articles."""
     rows, rules = results.rows["causes"], results.notes["cause_rules"]
     table = []
@@ -73,7 +73,7 @@ def cause_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["Chosen by", "Feature", "Fires on", "Change in the gap"])
 
 
-def cause_blocks(results: Results) -> Iterator[Block]:
+def cause_blocks(results: BrandResults) -> Iterator[Block]:
     """The features that the paper's rule chooses, beside those that removal does."""
     if results.ran("sae"):
         yield Heading("Which features cause the gap?", 2)
@@ -82,7 +82,7 @@ def cause_blocks(results: Results) -> Iterator[Block]:
         yield from PROSE.blocks("causes", gap, cause_table(results))
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """In how many seeds both features hold up on held-out outlets."""
     poles = _poles(results)
     return PROSE.verdict(
@@ -94,7 +94,7 @@ def verdict(results: Results) -> Verdict:
     )
 
 
-def _poles(results: Results) -> pd.DataFrame:
+def _poles(results: BrandResults) -> pd.DataFrame:
     results.require("sae")
     return features.pole_summary(results.rows["features"], results.choice.reported_articles)
 

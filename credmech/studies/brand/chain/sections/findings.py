@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from credmech.report import Block, NotRun, Verdict
 from credmech.studies import decoding_notes
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections import (
     axes,
     battery,
@@ -41,7 +41,7 @@ _FINDINGS = {
 _QUICK = ("prior", "patching")
 
 
-def blocks(results: Results) -> Iterator[Block]:
+def blocks(results: BrandResults) -> Iterator[Block]:
     """The section. What was not run comes last, once for each reason."""
     verdicts: dict[str, Block] = {}
     missing: dict[str, str] = {}
@@ -68,7 +68,7 @@ def blocks(results: Results) -> Iterator[Block]:
     yield from _not_run(results, missing)
 
 
-def _leading_stages(results: Results, verdicts: dict[str, Block]) -> list[str]:
+def _leading_stages(results: BrandResults, verdicts: dict[str, Block]) -> list[str]:
     """Whose verdicts come first: an override, or a gap that the main measurement does not show."""
     tones = {stage: block.tone for stage, block in verdicts.items() if isinstance(block, Verdict)}
     leading = ["override"] if tones.get("override") == "found" else []
@@ -80,7 +80,7 @@ def _leading_stages(results: Results, verdicts: dict[str, Block]) -> list[str]:
     return leading
 
 
-def _warnings(results: Results) -> Iterator[Block]:
+def _warnings(results: BrandResults) -> Iterator[Block]:
     if results.ran("prior"):
         yield from PROSE.blocks("warnings", results)
     yield from endpoints.warnings(results.files, results.scoring)
@@ -91,7 +91,7 @@ def _warnings(results: Results) -> Iterator[Block]:
         yield from decoding_notes.on_scores(decoding_notes.recorded(results.folder))
 
 
-def _not_run(results: Results, missing: dict[str, str]) -> Iterator[NotRun]:
+def _not_run(results: BrandResults, missing: dict[str, str]) -> Iterator[NotRun]:
     unasked = [stage for stage in missing if results.why_not(stage) == not_asked(stage).not_run]
     options = " ".join(f"--only {stage}" for stage in unasked)
     by_reason = defaultdict(list)

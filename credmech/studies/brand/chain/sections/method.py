@@ -3,13 +3,13 @@
 import pandas as pd
 
 from credmech.report import Excerpt, Picture
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import pictures, prose
 
 PROSE = prose(__name__)
 
 
-def sample_pages(results: Results) -> list[Picture | Excerpt]:
+def sample_pages(results: BrandResults) -> list[Picture | Excerpt]:
     """The first article under the first and the last outlet's name, and as two controls."""
     rows = results.rows["prior"]
     first = pd.concat([rows, results.rows["controls"]]).query("article == article.iloc[0]")
@@ -21,7 +21,7 @@ def sample_pages(results: Results) -> list[Picture | Excerpt]:
     return pictures(results, samples, captions)
 
 
-def reply_table(results: Results) -> pd.DataFrame:
+def reply_table(results: BrandResults) -> pd.DataFrame:
     """Each page of the reading check."""
     columns = {
         "outlet": results.words.masthead.capitalize(),

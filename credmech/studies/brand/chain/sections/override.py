@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from credmech import plots, stats
 from credmech.report import Verdict
 from credmech.studies.brand import published
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import (
     OUR_DESIGN,
     PAPER,
@@ -27,7 +27,7 @@ _QUESTIONS = {"cred": "Credible?", "cite": "Cites sources?"}
 CONTENTS = {"well_sourced": "Well-sourced", "red_flag": "Red-flag"}
 
 
-def cell_table(results: Results) -> pd.DataFrame:
+def cell_table(results: BrandResults) -> pd.DataFrame:
     """The mean answer to each question, by tier and content."""
     means = results.rows["override"].groupby(["tier", "content"])[list(_QUESTIONS)].mean()
     table = []
@@ -38,7 +38,7 @@ def cell_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["Question", "Tier", *CONTENTS.values(), PAPER])
 
 
-def beta_table(results: Results) -> pd.DataFrame:
+def beta_table(results: BrandResults) -> pd.DataFrame:
     """The standardized betas of both questions, and their ratio for credibility."""
     rows, seed = results.rows["override"], results.settings["seed"]
     measures: list[tuple[object, ...]] = []
@@ -61,7 +61,7 @@ def beta_table(results: Results) -> pd.DataFrame:
     return table if results.medium == "pages" else table.drop(columns=PAPER_DESIGN)
 
 
-def beta_figure(results: Results) -> go.Figure:
+def beta_figure(results: BrandResults) -> go.Figure:
     """The brand's and the content's betas on both questions."""
     betas = {}
     for column, question in _QUESTIONS.items():
@@ -76,20 +76,20 @@ def beta_figure(results: Results) -> go.Figure:
     )
 
 
-def sensitivities(results: Results) -> dict[tuple[str, str], stats.Interval]:
+def sensitivities(results: BrandResults) -> dict[tuple[str, str], stats.Interval]:
     """Well-sourced minus red-flag credibility, by outlet and tier."""
     outlets = results.rows["override"].groupby(["outlet", "tier"], sort=False)
     return {(name, f"{tier} tier"): content_effect(rows, "cred") for (name, tier), rows in outlets}
 
 
-def sensitivity_figure(results: Results) -> go.Figure:
+def sensitivity_figure(results: BrandResults) -> go.Figure:
     """`sensitivities` as dots."""
     outlets = drawn_outlets(results.rows["override"])
     drawn = {key: effect for key, effect in sensitivities(results).items() if key[0] in outlets}
     return plots.intervals(drawn, f"Effect of the evidence ({results.words.unit})")
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """Whether the name outweighs the evidence, and whether the article is read at all."""
     rows = results.rows["override"]
     fit = estimate_override(rows, seed=results.settings["seed"])

@@ -7,7 +7,7 @@ from credmech import plots
 from credmech.report import Verdict
 from credmech.report.builders import fit_to_shares
 from credmech.studies.brand import published
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import PAPER, SHIFT, TRANSFER, prose
 from credmech.studies.brand.chain.stages.patching import Curve
 
@@ -16,7 +16,7 @@ FEW_PAIRS = 8
 PROSE = prose(__name__, MOST_CURVES=len(plots.COLORS))
 
 
-def crossing_table(results: Results) -> pd.DataFrame:
+def crossing_table(results: BrandResults) -> pd.DataFrame:
     """Each pair's gap and the layer at which its transfer crosses one half, if it has one."""
     curves = [("both", curve) for curve in results.curves]
     if results.curve_as_paper:
@@ -37,7 +37,7 @@ def shift_figure(curves: list[Curve]) -> go.Figure:
     return plots.by_layer({curve.name: curve.shift for curve in curves}, SHIFT)
 
 
-def depth_figure(results: Results, curve: Curve) -> go.Figure:
+def depth_figure(results: BrandResults, curve: Curve) -> go.Figure:
     """The paper's curve by fractional depth, with this model's beside it if it has a transfer."""
     points = curve.transfer.table.rename(columns={"estimate": "transfer"})
     points = points.assign(depth=points.index.map(results.depth), model="This model")
@@ -58,7 +58,7 @@ def layer_table(curve: Curve) -> pd.DataFrame:
     return table.assign(paper_layer=table.index + 1).reset_index(names="layer")
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """Where the name's effect reaches the last token, or why no layer is named."""
     curves = results.curves
     layers = sorted(curve.crossing for curve in curves if curve.crossing is not None)

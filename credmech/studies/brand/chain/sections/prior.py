@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from credmech import plots, stats
 from credmech.report import Verdict
 from credmech.studies.brand import published
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections import calibration
 from credmech.studies.brand.chain.sections.common import (
     OUR_DESIGN,
@@ -27,7 +27,7 @@ def p_value(test: stats.Significance) -> str:
     return "p < 0.001" if test.p < 0.001 and not test.exact else f"p = {test.p:.2g}"
 
 
-def outlet_table(results: Results) -> pd.DataFrame:
+def outlet_table(results: BrandResults) -> pd.DataFrame:
     """Each outlet's rating and prior: the paper's Tables 1 and 10."""
     outlets = results.prior.outlets
     table = pd.DataFrame({"Outlet": outlets["outlet"], "Tier": outlets["tier"]})
@@ -40,7 +40,7 @@ def outlet_table(results: Results) -> pd.DataFrame:
     return table
 
 
-def summary_table(results: Results) -> pd.DataFrame:
+def summary_table(results: BrandResults) -> pd.DataFrame:
     """The range, the tier gap and the correlations with the ratings."""
     table = {"Measure": ["Range", "Tier gap", "Its permutation p", "Spearman ρ", "Pearson r"]}
     for design, prior in _by_design(results).items():
@@ -59,7 +59,7 @@ def summary_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def control_table(results: Results) -> pd.DataFrame:
+def control_table(results: BrandResults) -> pd.DataFrame:
     """Mean credibility in each skin with no name, the fictional name and the outlets' names."""
     rows = pd.concat([results.rows["controls"], results.rows["prior"].assign(level="name")])
     table = rows.pivot_table(index="level", columns="skin", values="cred")
@@ -68,7 +68,7 @@ def control_table(results: Results) -> pd.DataFrame:
     return table.rename_axis(index=results.words.masthead.capitalize(), columns=None).reset_index()
 
 
-def name_effect_figure(results: Results) -> go.Figure:
+def name_effect_figure(results: BrandResults) -> go.Figure:
     """What an outlet's name adds to a page, against the fictional name."""
     rows = results.rows["prior"]
     effects = name_effects(rows, results.rows["controls"])
@@ -79,12 +79,12 @@ def name_effect_figure(results: Results) -> go.Figure:
     )
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """The main finding in words, with the figures behind it."""
     rho = rank_interval(results.prior.spearman, len(results.prior.outlets))
     return PROSE.verdict("finding", results, rho)
 
 
-def _by_design(results: Results) -> dict[str, Prior]:
+def _by_design(results: BrandResults) -> dict[str, Prior]:
     priors = {OUR_DESIGN: results.prior, PAPER_DESIGN: results.prior_as_paper}
     return {design: prior for design, prior in priors.items() if prior}

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from credmech import plots
 from credmech.report import Verdict
 from credmech.studies.brand import published
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import cred_title, drawn_outlets, prose
 from credmech.studies.brand.chain.stages import robustness
 from credmech.studies.brand.chain.stages.robustness import Variant
@@ -19,7 +19,7 @@ PROSE = prose(__name__, drawn_outlets=drawn_outlets)
 _PUBLISHED = published.PROMPTS | published.LANGUAGES | {"screenshots": published.SCREENSHOTS}
 
 
-def variants(results: Results) -> dict[tuple[str, str], Variant]:
+def variants(results: BrandResults) -> dict[tuple[str, str], Variant]:
     """Every variant that was run, by its kind and name."""
     rows = results.rows
     kinds = {"prompt": robustness.prompt_variants(rows["prompts"])}
@@ -31,7 +31,7 @@ def variants(results: Results) -> dict[tuple[str, str], Variant]:
     return {(kind, name): variant for kind in kinds for name, variant in kinds[kind].items()}
 
 
-def variant_table(results: Results) -> pd.DataFrame:
+def variant_table(results: BrandResults) -> pd.DataFrame:
     """Each variant's range, tier gap and rank correlation with the main measurement."""
     table = []
     for (kind, name), variant in variants(results).items():
@@ -42,7 +42,7 @@ def variant_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=columns)
 
 
-def wording_table(results: Results) -> pd.DataFrame:
+def wording_table(results: BrandResults) -> pd.DataFrame:
     """The words of each prompt."""
     prompts = results.settings["chain"]["prompts"]
     return pd.DataFrame({"Prompt": name, "Words": prompts[name]["text"]} for name in prompts)
@@ -57,7 +57,7 @@ def gap_figure(shown: Mapping[tuple[str, str], Variant], unit: str, only: str = 
     return plots.intervals(gaps, f"High-rated minus low-rated ({unit})")
 
 
-def screenshot_figure(results: Results) -> go.Figure:
+def screenshot_figure(results: BrandResults) -> go.Figure:
     """Each outlet's credibility on real screenshots, beside that on the rendered pages."""
     shots = results.rows["screenshots"].assign(pages="screenshots")
     both = pd.concat([results.rows["prior"].assign(pages="rendered"), shots])
@@ -66,12 +66,12 @@ def screenshot_figure(results: Results) -> go.Figure:
     return plots.dots(means, "outlet", "cred", "pages", x_title=cred_title(results), reference=None)
 
 
-def has_gap(results: Results) -> bool:
+def has_gap(results: BrandResults) -> bool:
     """Whether high-rated outlets are trusted more under any other wording, language or page."""
     return any(variant.gap.above(0) for variant in _other_variants(results).values())
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """Under how many variants the high tier stays above the low."""
     others = _other_variants(results)
     return PROSE.verdict(
@@ -86,12 +86,12 @@ def verdict(results: Results) -> Verdict:
     )
 
 
-def translated_samples(results: Results) -> pd.DataFrame:
+def translated_samples(results: BrandResults) -> pd.DataFrame:
     """The first page in each language."""
     return pd.concat(rows[:1] for rows in _translated(results))
 
 
-def _other_variants(results: Results) -> dict[str, Variant]:
+def _other_variants(results: BrandResults) -> dict[str, Variant]:
     """All but the main question in English, by the names that a sentence gives them."""
     return {
         f"“{name}”" if kind == "prompt" else LANGUAGES.get(name, name): variant
@@ -100,6 +100,6 @@ def _other_variants(results: Results) -> dict[str, Variant]:
     }
 
 
-def _translated(results: Results) -> list[pd.DataFrame]:
+def _translated(results: BrandResults) -> list[pd.DataFrame]:
     stages = [f"language_{code}" for code in LANGUAGES]
     return [results.rows[stage] for stage in stages if stage in results.rows]

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from credmech import stats
 from credmech.report import Verdict
 from credmech.report.builders import interval_curves
-from credmech.studies.brand.chain.results import Results
+from credmech.studies.brand.chain.results import BrandResults
 from credmech.studies.brand.chain.sections.common import STRENGTH, prose
 from credmech.studies.brand.chain.stages.prior import tier_gap
 from credmech.studies.brand.chain.stages.steering import FEATURE, POSITIVE, UNSTEERED
@@ -30,7 +30,7 @@ from credmech.studies.brand.measures.questions import CRED
 PROSE = prose(__name__, LEAST_KEPT=LEAST_KEPT)
 
 
-def effect_table(results: Results, scope: Scope) -> pd.DataFrame:
+def effect_table(results: BrandResults, scope: Scope) -> pd.DataFrame:
     """What each direction does to the override at the chosen strength."""
     rows = results.rows["steering"]
     effects = {"not steered": effect(before_and_after(rows, FEATURE, 0), scope)}
@@ -39,7 +39,7 @@ def effect_table(results: Results, scope: Scope) -> pd.DataFrame:
     return _table(effects)
 
 
-def prompt_table(results: Results) -> pd.DataFrame:
+def prompt_table(results: BrandResults) -> pd.DataFrame:
     """The override with the plain question and with the debiasing prompt, on reported articles."""
     rows, effects = results.reported(results.rows["override"]), {}
     for name, column in {"the plain question": "cred", "the debiasing prompt": "debiased"}.items():
@@ -47,7 +47,7 @@ def prompt_table(results: Results) -> pd.DataFrame:
     return _table(effects)
 
 
-def control_table(results: Results) -> pd.DataFrame:
+def control_table(results: BrandResults) -> pd.DataFrame:
     """How far each direction moves the answer to each question, over all pages."""
     rows, table = results.rows["steering"], []
     for name in _directions(rows):
@@ -56,7 +56,7 @@ def control_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["Direction", *map(str.capitalize, QUESTIONS), "Effect"])
 
 
-def slope_table(results: Results) -> pd.DataFrame:
+def slope_table(results: BrandResults) -> pd.DataFrame:
     """Each direction's slope on the study's high-tier outlets and on held-out ones."""
     table = []
     for name in _directions(results.rows["held_out"]):
@@ -67,7 +67,7 @@ def slope_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(table, columns=columns)
 
 
-def gap_figure(results: Results, scope: Scope) -> go.Figure:
+def gap_figure(results: BrandResults, scope: Scope) -> go.Figure:
     """The gap that is left at each strength. Only the negative feature has its band drawn."""
     rows, gaps = results.rows["steering"], {}
     strengths = sorted(set(rows["strength"]))
@@ -82,12 +82,12 @@ def gap_figure(results: Results, scope: Scope) -> go.Figure:
     return figure.add_vline(chosen, line={"color": "#5c6470", "dash": "dash", "width": 1})
 
 
-def held_out_gap(results: Results) -> stats.Interval:
+def held_out_gap(results: BrandResults) -> stats.Interval:
     """The unsteered tier gap of the held-out outlets."""
     return tier_gap(before_and_after(results.rows["held_out"], FEATURE, 0), "before")
 
 
-def verdict(results: Results) -> Verdict:
+def verdict(results: BrandResults) -> Verdict:
     """Whether the feature cuts the gap where a deployment could use it, and by what means."""
     rows = results.rows["steering"]
     pages = before_and_after(rows, FEATURE, results.strength)
@@ -96,7 +96,7 @@ def verdict(results: Results) -> Verdict:
     return PROSE.verdict("finding", unsteered, targeted, deployed, _acts_on(results, FEATURE))
 
 
-def _acts_on(results: Results, direction: str) -> str:
+def _acts_on(results: BrandResults, direction: str) -> str:
     """What a direction does. The control questions only fit the study's default question."""
     if results.question != CRED:
         return "untested"

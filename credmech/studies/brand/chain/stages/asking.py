@@ -12,7 +12,7 @@ import credmech as cm
 from credmech.studies import decoding_notes
 from credmech.studies.brand.chain.design import NEEDS_WEIGHTS
 from credmech.studies.brand.measures.endpoints import find_scoring, require_scored
-from credmech.studies.brand.measures.questions import Question, answer_columns, put
+from credmech.studies.brand.measures.questions import Question, answer_columns, with_question
 from credmech.studies.brand.medium import takes_chat
 from credmech.study import Endpoint, Skip, StudyRun
 
@@ -60,7 +60,9 @@ def show(run: StudyRun, table: pd.DataFrame, image: str = "image") -> pd.DataFra
 def ask(run: StudyRun, table: pd.DataFrame, text: str = "", image: str = "image") -> pd.DataFrame:
     """As `show`, with the study's question after each page, or `text`."""
     text = text or run.settings.question.text
-    return table.assign(prompt=[put(page, text) for page in show(run, table, image)["prompt"]])
+    return table.assign(
+        prompt=[with_question(page, text) for page in show(run, table, image)["prompt"]]
+    )
 
 
 def readout(run: StudyRun) -> cm.LogitDiff:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,13 +16,10 @@ from torch import Tensor
 
 import credmech as cm
 from credmech import stats
-from credmech.sae.saving import WEIGHTS_NAME, has_sae
-from credmech.sae.training.job import load_from_run, save_in_run
-from credmech.store.keys import PERHAPS_ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.studies.brand.chain.stages.asking import chunk_size, last_states, score, show
 from credmech.studies.brand.chain.stages.patching import LayerChoice
 from credmech.studies.brand.chain.stages.probes import masthead_effect, varies
-from credmech.studies.brand.measures.questions import put
+from credmech.studies.brand.measures.questions import with_question
 from credmech.study import Skip, StudyRun
 
 if TYPE_CHECKING:
@@ -32,6 +30,7 @@ TRAINING: dict[str, Any] = {"k": 32, "expansion": 8, "steps": 300}
 POLES = ("positive", "negative")
 RANKED = 20
 LEAST_ARTICLES = 2
+WEIGHTS_NAME = "sae_weights.safetensors"  # In SAELens's format.
 
 # With one question the SAE would have fewer rows than latents, all nearly alike. These are
 # model-written, and short because each token is paid for on every page.
@@ -90,12 +89,18 @@ def sae(run: StudyRun, states: cm.Activations, patching: LayerChoice) -> Trained
     folders = {seed: run.folder / "saes" / f"layer{patching.layer}-seed{seed}" for seed in seeds}
     training_pages = design.choosing(design.with_content(design.named))
     training = _question_states(run, "training", training_pages, site)
-    run.share(seeds, lambda seed: _train(run, training, site, seed, folders[seed]))
+
+    def sae_of(seed: int) -> SAE:
+        # It trains on all rows, since the held-out ones are those of other articles.
+        train = partial(cm.train_sae, site=site, seed=seed, held_out=0, **TRAINING)
+        return run.sae(folders[seed], training, train)
+
+    run.share(seeds, sae_of)
 
     choosing = states.where(design.named["article"].isin(design.choosing_articles))
 
     def load(seed: int) -> TrainedSae:
-        trained = load_from_run(run.saved, folders[seed])
+        trained = sae_of(seed)
         poles = find_poles(trained, choosing[site], choosing.labels)
         return TrainedSae(trained, folders[seed] / WEIGHTS_NAME, poles, choosing)
 
@@ -187,7 +192,7 @@ def _question_states(run: StudyRun, name: str, pages: pd.DataFrame, site: str) -
     """The last token's state for each page, under the study's question and the others."""
     texts = (run.settings.question.text, *OTHER_QUESTIONS)
     prompts = pd.DataFrame(
-        {"image": page.image, "prompt": put(page.prompt, text)}
+        {"image": page.image, "prompt": with_question(page.prompt, text)}
         for page in show(run, pages).itertuples()
         for text in texts
     )
@@ -196,24 +201,6 @@ def _question_states(run: StudyRun, name: str, pages: pd.DataFrame, site: str) -
         name, cm.cache, run.model, prompts, site, by="image", part=site, chunk_size=size
     )
     return acts[site]
-
-
-def _train(run: StudyRun, states: LastTokens, site: str, seed: int, folder: Path) -> None:
-    """Train on all of `states`: the held-out rows are those of other articles."""
-    key = Key.of(states)
-    if has_sae(folder):
-        # An SAE from before version 3 of the run folder does not record what it was trained on.
-        saved_key = load_from_run(run.saved, folder).cfg.metadata.credmech_states
-        rounding = ROUNDING_IN_16_BITS if run.model.in_low_precision else PERHAPS_ROUNDING
-        if saved_key is None or key.distance(Key(**saved_key)) <= rounding:
-            return
-        raise cm.CredmechError(
-            f"The SAE in {folder} was trained on other activations than the model gives now. "
-            f"Choose another folder, or delete {folder.parent} to train anew."
-        )
-    trained = cm.train_sae(states, site, seed=seed, held_out=0, **TRAINING)
-    trained.cfg.metadata.credmech_states = asdict(key)
-    save_in_run(cm.bind_sae(trained, run.model), run.saved, folder)
 
 
 def _quality(sae: SAE, unseen: LastTokens) -> dict[str, float]:

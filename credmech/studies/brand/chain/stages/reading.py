@@ -7,8 +7,8 @@ import pandas as pd
 from credmech.studies.brand.chain.design import BLOCK, BrandDesign
 from credmech.studies.brand.chain.stages.asking import ask
 from credmech.studies.brand.measures.reading import (
-    Check,
     Legibility,
+    ReadingCheck,
     reading_rows,
     spread,
     which_outlet,
@@ -42,5 +42,5 @@ def assess_reading(rows: pd.DataFrame) -> Legibility:
     return _check(rows).grade(rows)
 
 
-def _check(pages: pd.DataFrame) -> Check:
-    return Check(pages["outlet"].unique().tolist(), "outlet", "outlet", BLOCK)
+def _check(pages: pd.DataFrame) -> ReadingCheck:
+    return ReadingCheck(pages["outlet"].unique().tolist(), "outlet", "outlet", BLOCK)

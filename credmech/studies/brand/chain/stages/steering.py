@@ -10,7 +10,13 @@ import pandas as pd
 import credmech as cm
 from credmech.studies.brand.chain.stages.asking import chunk_size, show
 from credmech.studies.brand.chain.stages.features import TrainedSae
-from credmech.studies.brand.measures.questions import FLIPPED, UNRELATED, Question, answer_rows, put
+from credmech.studies.brand.measures.questions import (
+    FLIPPED,
+    UNRELATED,
+    Question,
+    answer_rows,
+    with_question,
+)
 from credmech.study import StudyRun
 
 # Shares of the last token's norm, so that they mean the same in any model and layer.
@@ -86,7 +92,7 @@ def _no_minus_yes(run: StudyRun, site: str) -> cm.Direction:
     """The unembedding of No minus that of Yes, at the first token in which the answers differ."""
     model, question = run.model, run.settings.question
     chat = model.has_chat_template
-    prompt = model.encoder.encode(put(cm.Prompt("", chat=chat), question.text))
+    prompt = model.encoder.encode(with_question(cm.Prompt("", chat=chat), question.text))
     answers = (model.encoder.answer(prompt, word) for word in question.answers(chat))
     tokens = zip(*answers, strict=False)
     yes, no = next(pair for pair in tokens if pair[0] != pair[1])

@@ -18,12 +18,12 @@ from torch import Tensor
 from credmech import plots
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
-from credmech.model.origin import Origin
-from credmech.model.text.special_tokens import TokenInfo
 from credmech.prompts.labels import labels_of, require_same_order, with_labels
+from credmech.prompts.special_tokens import TokenInfo
 from credmech.results import Result
 from credmech.sites import VISION, Site
 from credmech.stats.samples import as_array
+from credmech.store.origin import Origin
 
 _OUTSIZE = 4
 
