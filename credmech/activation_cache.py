@@ -19,9 +19,9 @@ from credmech import plots
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.prompts.labels import labels_of, require_same_order, with_labels
-from credmech.prompts.special_tokens import TokenInfo
 from credmech.results import Result
 from credmech.sites import VISION, Site
+from credmech.special_tokens import TokenInfo
 from credmech.stats.samples import as_array
 from credmech.store.origin import Origin
 

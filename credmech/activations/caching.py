@@ -26,8 +26,8 @@ from credmech.model.core import Model
 from credmech.positions import At, frozen, is_single
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import index_of, labels_of
-from credmech.prompts.special_tokens import token_info
 from credmech.readouts import Readout, require_fit
+from credmech.special_tokens import token_info
 
 
 def cache(

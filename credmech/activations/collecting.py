@@ -28,8 +28,8 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, frozen
 from credmech.prompts import Prompt
-from credmech.prompts.special_tokens import TokenInfo, token_info
 from credmech.sites import Site
+from credmech.special_tokens import TokenInfo, token_info
 from credmech.store import files, processes
 from credmech.store.keys import ROUNDING, ROUNDING_IN_16_BITS, Key
 from credmech.store.manifest import MANIFEST_NAME, Manifest, without_names

@@ -30,8 +30,8 @@ from credmech.activations.shuffling import prefetched, prompt_of, shuffled_batch
 from credmech.arguments import as_index, as_index_array, as_seed, as_whole
 from credmech.errors import CredmechError
 from credmech.positions import at_to_json
-from credmech.prompts.special_tokens import TokenInfo
 from credmech.sites import Site
+from credmech.special_tokens import TokenInfo
 from credmech.store import files
 from credmech.store.manifest import MANIFEST_NAME, same_settings
 from credmech.store.origin import Origin

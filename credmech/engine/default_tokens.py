@@ -21,8 +21,8 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.positions import At, Tokens, is_single
-from credmech.prompts.special_tokens import special_ids
 from credmech.sites import VISION, Site
+from credmech.special_tokens import special_ids
 
 
 def default_positions(

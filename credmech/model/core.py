@@ -29,8 +29,8 @@ from credmech.model.text import spelling
 from credmech.model.text.encoding import Encoder
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
-from credmech.prompts.special_tokens import token_info
 from credmech.sites import Site
+from credmech.special_tokens import token_info
 from credmech.store.origin import Origin
 
 Inputs = Prompts | Int[Tensor, "*batch position"]

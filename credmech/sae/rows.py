@@ -17,8 +17,8 @@ from credmech.activations.shuffling import RowNumbers, prompt_of
 from credmech.activations.store import ActivationStore
 from credmech.errors import CredmechError
 from credmech.prompts.labels import per_prompt_values
-from credmech.prompts.special_tokens import TokenInfo
 from credmech.sites import VISION, Site
+from credmech.special_tokens import TokenInfo
 from credmech.stats.samples import group_codes
 from credmech.store.origin import Origin
 

@@ -12,9 +12,9 @@ from torch.nn.functional import cross_entropy
 
 import credmech as cm
 from credmech.positions import at_from_json, at_to_json
-from credmech.prompts.special_tokens import special_ids
 from credmech.sae.rows import hold_out
 from credmech.sae.training.overlap import count_seen
+from credmech.special_tokens import special_ids
 from tests.sae.data import SITE, foreign, hooked, sentences, tiny
 from tests.support import close, fresh, plain_of
 

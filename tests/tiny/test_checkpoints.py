@@ -44,7 +44,7 @@ def picture(seed=0, size=(1024, 768)):
     return Image.fromarray(colours).resize(size)
 
 
-def locked(name, role, text):
+def turn(name, role, text):
     return {"role": role, "content": [{"type": "text", "text": text}] if ALL[name].vision else text}
 
 

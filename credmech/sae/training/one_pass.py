@@ -26,7 +26,6 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At
 from credmech.prompts import Prompt
-from credmech.prompts.special_tokens import token_info
 from credmech.sae.rows import PromptMask, as_rows, hold_out
 from credmech.sae.saving import has_sae
 from credmech.sae.training import job as jobs
@@ -34,6 +33,7 @@ from credmech.sae.training.job import SAEJob, TrainingData
 from credmech.sae.training.overlap import count_seen
 from credmech.sae.training.settings import Training
 from credmech.sites import VISION, Site
+from credmech.special_tokens import token_info
 from credmech.store import files
 from credmech.store.runs.progress import progress
 

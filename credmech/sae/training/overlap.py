@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Int
 
 from credmech.positions import at_from_json
-from credmech.prompts.special_tokens import TokenInfo
 from credmech.sae.rows import PromptMask, SiteRows
+from credmech.special_tokens import TokenInfo
 
 RowTokenIds = Int[np.ndarray, " row"]
 
