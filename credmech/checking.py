@@ -13,8 +13,9 @@ from PIL import Image
 
 from credmech import plots
 from credmech.arguments import as_list
-from credmech.edits import Direction, steer, zero
+from credmech.edits import Direction
 from credmech.edits.attention import scale_attention
+from credmech.edits.build import steer, zero
 from credmech.engine import (
     BoundEdits,
     Decoding,

@@ -16,37 +16,38 @@ attribute of `credmech`, except those that begin with `stats.` or `study.`. The 
 [brand](brand.md) and [source-authority](authority.md) studies are on their own pages.
 """
 
-# Every public name appears once, under its topic.
-TOPICS = {
+CORE = {
     "Core: measure": "load wrap check Prompt LogitDiff LogProb measure score top_tokens cache",
     "Core: localize": "patch knock_out direct_effects logit_lens attention Region load_result",
     "Core: intervene": """diff_of_means random_directions steer ablate zero replace block_attention
         transform sweep sweep_steering generate""",
     "Core: sparse autoencoders": "collect train_sae load_sae top_examples feature_effects clamp",
-    "Models": "Model Parts Origin Check cheapest_image_settings",
-    "Sites and positions": "Site End",
-    "Scoring": "KL Metric Scores require_mass logits token_loss",
-    "Generation": "replies Replies Reply",
-    "Activations": """Activations mean_activations iter_cache Cached overlay Source open_store
-        ActivationStore""",
-    "Patching and the logit lens": "PatchResult patch_both patch_image plot_by_depth Lens LensMap",
-    "Attention knockout": "Attention scale_attention sweep_attention",
-    "Paths and circuits": "DirectEffects patch_paths find_circuit Circuit",
-    "Probes": "ridge_probe classifier_probe",
-    "Directions": """Direction regression_directions Fit shuffled_directions cosine orthogonalize
-        orthonormalize save_directions load_directions sweep_ablation DirectionSweep""",
-    "Edits": "Edit interpolate displace add_noise",
-    "Training and evaluating SAEs": """train_layers save_sae bind_sae evaluate_sae evaluate_splice
-        feature_stability""",
-    "SAE features": "Examples FeatureEffects rank_features feature_direction splice",
-    "Results and errors": "Result CredmechError",
-    "Intervals": """stats.Interval stats.Band stats.t_interval stats.t_band stats.gap_interval
-        stats.welch_interval stats.bootstrap stats.bootstrap_band stats.wilson stats.rate_difference
-        stats.ratio stats.ratio_band stats.gap_ratio stats.tabulate stats.spread""",
-    "Significance tests": """stats.Significance stats.paired_test stats.gap_test stats.spearman
-        stats.pearson""",
-    "Your own studies": """study.Study study.StudyRun study.Skip study.Workload study.Results
-        study.Record study.Outcome study.blocks_of study.Endpoint""",
+}
+# Every other public name goes under the topic of the subpackage or module that defines it.
+TOPIC_OF_MODULE = {
+    "model": "Models and generation",
+    "checking": "Models and generation",
+    "store": "Models and generation",
+    "sites": "Sites and positions",
+    "positions": "Sites and positions",
+    "readouts": "Scoring",
+    "scoring": "Scoring",
+    "generation": "Models and generation",
+    "activation_cache": "Activations",
+    "activations": "Activations",
+    "patching": "Patching and the logit lens",
+    "attending": "Attention",
+    "circuits": "Paths and circuits",
+    "probes": "Probes",
+    "directions": "Directions",
+    "edits": "Edits",
+    "sae": "Sparse autoencoders",
+    "studies": "Sparse autoencoders",
+    "results": "Results and errors",
+    "errors": "Results and errors",
+    "stats": "Statistics",
+    "study": "Your own studies",
+    "endpoints": "Your own studies",
 }
 PUBLIC = {
     prefix + name: getattr(module, name)
@@ -78,11 +79,21 @@ def entry(name: str, item: Any) -> str:
     return "### {}\n\n```text\n{}\n```\n".format(name, "\n".join(lines))
 
 
+def topics() -> dict[str, list[str]]:
+    """Return every public name once, under its topic."""
+    by_topic = {topic: names.split() for topic, names in CORE.items()}
+    core = {name for names in by_topic.values() for name in names}
+    by_topic |= {topic: [] for topic in TOPIC_OF_MODULE.values()}
+    for name in sorted(PUBLIC.keys() - core):
+        module = PUBLIC[name].__module__.split(".")[1]
+        by_topic[TOPIC_OF_MODULE[module]].append(name)
+    return by_topic
+
+
 def reference() -> str:
     index = ["| Topic | Names |", "|---|---|"]
     sections = []
-    for topic, listed in TOPICS.items():
-        names = listed.split()
+    for topic, names in topics().items():
         anchor = topic.lower().replace(":", "").replace(" ", "-")
         index.append(f"| [{topic}](#{anchor}) | {', '.join(f'`{name}`' for name in names)} |")
         sections.append(f"## {topic}\n")

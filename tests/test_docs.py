@@ -96,13 +96,8 @@ def make_api():
     return runpy.run_path(str(ROOT / "docs" / "make_api.py"))
 
 
-def test_every_public_name_has_one_topic(make_api):
-    listed = " ".join(make_api["TOPICS"].values()).split()
-    assert sorted(listed) == sorted(make_api["PUBLIC"]), "update TOPICS in docs/make_api.py"
-
-
 def test_the_guide_shows_every_core_name(make_api):
-    core = " ".join(names for topic, names in make_api["TOPICS"].items() if "Core" in topic)
+    core = " ".join(make_api["CORE"].values())
     guide = "".join(page.read_text("utf-8") for page in GUIDE)
     assert [name for name in core.split() if f"cm.{name}(" not in guide] == []
 

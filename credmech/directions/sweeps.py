@@ -14,8 +14,8 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.arguments import as_list, as_reals
-from credmech.edits import Direction, Edit, ablate, steer
-from credmech.edits.build import Mean
+from credmech.edits import Direction, Edit
+from credmech.edits.build import Mean, ablate, steer
 from credmech.engine import noise_note
 from credmech.errors import CredmechError
 from credmech.model.core import Model

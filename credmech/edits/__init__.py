@@ -1,27 +1,6 @@
-"""Edits and directions, as plain data."""
+"""Edits and directions, as plain data. The functions that build edits are in `build`."""
 
-from credmech.edits.build import (
-    ablate,
-    add_noise,
-    displace,
-    interpolate,
-    replace,
-    steer,
-    transform,
-    zero,
-)
 from credmech.edits.direction import Direction
 from credmech.edits.edit import Edit
 
-__all__ = [
-    "Direction",
-    "Edit",
-    "ablate",
-    "add_noise",
-    "displace",
-    "interpolate",
-    "replace",
-    "steer",
-    "transform",
-    "zero",
-]
+__all__ = ["Direction", "Edit"]
