@@ -49,9 +49,10 @@ def numbering_column(table: pd.DataFrame) -> str | None:
 def storable(result: Any) -> pd.DataFrame:
     """The rows of a DataFrame or a result, in a form that Parquet gives back unchanged."""
     table = result if isinstance(result, pd.DataFrame) else getattr(result, "table", None)
-    if not isinstance(table, pd.DataFrame):
+    # A cache's table holds only norms, so saving it would lose the activations.
+    if not isinstance(table, pd.DataFrame) or isinstance(result, Activations):
         raise CredmechError(
-            f"A table is a DataFrame or a result with a .table, not a {type(result).__name__}. "
+            f"A table is a DataFrame or a result's rows, not a {type(result).__name__}. "
             "Use cm.measure for cm.score, cm.replies for cm.generate, two calls of cm.patch for "
             "cm.patch_both, and run.activations for cm.cache."
         )

@@ -268,6 +268,7 @@ def zipped(prompts, words):
         (lambda run: run.table("t", pd.DataFrame.assign, FRAME, rank=ranks), "depend on the other"),
         (lambda run: run.keep("t", pd.DataFrame({"x": [{"a": 1}]})), "holds dicts"),
         (lambda run: run.table("t", cm.score, tiny(), FRAME, READOUT), "cm.measure for"),
+        (lambda run: run.table("t", cm.cache, tiny(), FRAME), "run.activations for"),
         (lambda run: run.table("t", cm.patch, tiny(), FRAME, FRAME[1:], READOUT), "6 and 7"),
         (lambda run: run.table("t", cm.measure, tiny(), FRAME, cm.LogProb(["a"])), "1 answers"),
         (lambda run: run.table("t", cm.measure, tiny(), FRAME, READOUT, by="x"), "by= names 'x'"),
