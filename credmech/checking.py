@@ -149,8 +149,8 @@ def _site_table(model: Model) -> pd.DataFrame:
 def _answer_table(
     model: Model, prompt: Prompt, answers: Sequence[str], notes: list[str]
 ) -> pd.DataFrame:
-    encoded = model.encoder.encode(prompt)
-    ids = [model.encoder.answer(encoded, answer) for answer in answers]
+    encoded = model.prompt_encoder.encode(prompt)
+    ids = [model.prompt_encoder.answer(encoded, answer) for answer in answers]
     with model.remember():
         mass = measure(model, prompt, LogitDiff(*answers[:2]))["mass"][0]
         top = top_tokens(model, prompt)
@@ -184,7 +184,7 @@ class _SelfTest:
     ) -> list[Row]:
         """A row for each prompt and layer, steered at that layer. A layer of None is unedited."""
         rows = []
-        for prompt in map(self.model.encoder.encode, prompts):
+        for prompt in map(self.model.prompt_encoder.encode, prompts):
             for layer in layers:
                 direction = Direction(Site("resid_post", layer or 0).name, self.vector)
                 edits = [] if layer is None else [steer(direction, 0.3, at, relative=True)]
@@ -263,7 +263,7 @@ class _SelfTest:
         model = self.model
         if not model.n_vision_layers or not model.has_chat_template:
             return []
-        prompt = model.encoder.encode(self.prompts(with_image=True)[0])
+        prompt = model.prompt_encoder.encode(self.prompts(with_image=True)[0])
         middle = Site("vision.resid_post", (model.n_vision_layers - 1) // 2)
         edit = zero(middle.name, slice(0, None, 2))
         try:

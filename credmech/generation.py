@@ -156,7 +156,9 @@ def replies(
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[list[Reply]]:
         last, read_back = len(prompt.ids) - 1, max_new_tokens - 1
-        model.encoder.require_fit(f"{prompt.label} with its reply", len(prompt.ids) + read_back)
+        model.prompt_encoder.require_fit(
+            f"{prompt.label} with its reply", len(prompt.ids) + read_back
+        )
         decoding = Decoding(max_new_tokens, stops, temperature, seeds[index], top_k or 0, top_p)
         outcomes = yield [
             Row(
@@ -168,7 +170,7 @@ def replies(
 
     # Replies are slow enough that smaller windows keep the progress bar moving.
     by_prompt = Work(
-        model, job, prompt_list, reuse, batch_size, rows=4 * len(bound), to_reply=True
+        model, job, prompt_list, reuse, batch_size, rows_per_unit=4 * len(bound), to_reply=True
     ).run()
     by_condition = {
         name: [prompt_replies[place] for prompt_replies in by_prompt]

@@ -1,7 +1,5 @@
 """Draw a value for each image token or patch over the image."""
 
-import base64
-import io
 from collections.abc import Sequence
 from typing import Literal
 
@@ -15,6 +13,7 @@ from credmech.arguments import as_list, as_whole
 from credmech.errors import CredmechError
 from credmech.plots import color_scale, escape, new_figure
 from credmech.prompts.images import ImageLike, open_image
+from credmech.store.images import to_base64
 
 Combine = Literal["finest", "sum"]
 
@@ -136,10 +135,9 @@ def _image_figure(picture: Image.Image, title: str | None, scale: float) -> go.F
     # In grey, so that the only colours are the values'.
     faded = picture.convert("L").point(lambda grey: 90 + grey * 165 // 255)
     faded.thumbnail((2 * _MAX_PIXELS, 2 * _MAX_PIXELS))
-    faded.save(file := io.BytesIO(), "PNG")
     figure = new_figure(title)
     figure.add_layout_image(
-        source="data:image/png;base64," + base64.b64encode(file.getvalue()).decode(),
+        source="data:image/png;base64," + to_base64(faded),
         xref="x",
         yref="y",
         x=0,

@@ -16,6 +16,7 @@ from PIL import Image
 from credmech.arguments import as_list, as_reals, as_slice, as_whole
 from credmech.errors import CredmechError
 from credmech.prompts.images import freeze
+from credmech.store.images import to_base64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -167,7 +168,7 @@ def resolve(
 
     `named` looks up names and regions. `what` describes the positions in errors.
     """
-    at = frozen(at)
+    at = as_at(at)
     if isinstance(at, str | Region):
         return named(at)
     if isinstance(at, End):
@@ -187,7 +188,7 @@ class _FrozenUnion(tuple[Position, ...]):
     """A flat tuple of positions that `frozen` has already checked."""
 
 
-def frozen(at: Any) -> At:
+def as_at(at: Any) -> At:
     """Check `at`, and return it as an immutable value: any collection becomes a flat tuple."""
     if isinstance(at, str | Region | _FrozenUnion) or type(at) is int:
         return at
@@ -203,7 +204,7 @@ def frozen(at: Any) -> At:
                 f"at= takes indices along one axis, not of shape {tuple(at.shape)}. For a mask "
                 "over the image, use Region(mask=...)."
             )
-        return frozen(at.tolist())
+        return as_at(at.tolist())
     if isinstance(at, bool):
         raise CredmechError(
             "at= takes indices, not True or False. For a mask, give np.flatnonzero(mask)."
@@ -229,13 +230,13 @@ def frozen(at: Any) -> At:
 
 def parts_of(at: At) -> tuple[Any, ...]:
     """The positions of which `at` is the union: itself, unless it is a list."""
-    at = frozen(at)
+    at = as_at(at)
     return at if isinstance(at, tuple) else (at,)
 
 
 def at_to_json(at: At) -> Any:
     """Positions as plain data, which `at_from_json` reads. A mask becomes a PNG in base64."""
-    match at := frozen(at):
+    match at := as_at(at):
         case tuple():
             return [at_to_json(part) for part in at]
         case slice():
@@ -245,8 +246,7 @@ def at_to_json(at: At) -> Any:
         case Region(mask=None):
             return {"box": at.box and list(at.box), "image": at.image}
         case Region():
-            Image.fromarray(at.mask).save(png := io.BytesIO(), "PNG")
-            return {"mask": base64.b64encode(png.getvalue()).decode(), "image": at.image}
+            return {"mask": to_base64(Image.fromarray(at.mask)), "image": at.image}
     return at
 
 
@@ -263,7 +263,7 @@ def at_from_json(data: Any) -> At:
             return Region(box, image=image)
         case {"mask": png, "image": image}:
             return Region(mask=Image.open(io.BytesIO(base64.b64decode(png))), image=image)
-    return frozen(data)
+    return as_at(data)
 
 
 def require_in_prompt(at: At, reader: str) -> None:
@@ -277,7 +277,7 @@ def require_in_prompt(at: At, reader: str) -> None:
 
 def is_single(at: At) -> bool:
     """Whether `at` names exactly one position in any prompt. A list never counts as one."""
-    at = frozen(at)
+    at = as_at(at)
     return at == "last" or isinstance(at, int | End)
 
 

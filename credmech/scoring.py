@@ -25,14 +25,14 @@ from credmech.engine import (
     noise_title,
     reading_row,
     require_model,
-    total_of,
+    score_and_mass,
 )
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.model.admission import require_token_loss
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.positions import At, frozen, is_single, require_in_prompt
+from credmech.positions import At, as_at, is_single, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
@@ -159,9 +159,9 @@ def sweep(
             for reading in readings
             for edits in bound
         ]
-        totals = total_of(readings, (yield rows))
+        totals = score_and_mass(readings, (yield rows))
         if len(bound) > 1:  # One condition has nothing to differ from.
-            floor.see(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
+            floor.add_scores(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
         return totals
 
     totals = torch.stack(Work(model, job, prompt_list, reuse, batch_size).run(floor), 1)
@@ -187,7 +187,7 @@ def logits(
         edit = cm.transform("blocks.5.hook_resid_post", lambda h: h + vector.to(h.device))
         cross_entropy(cm.logits(model, prompts, edit), targets).backward()
     """
-    edit_list, at = as_edits(edits), frozen(at)
+    edit_list, at = as_edits(edits), as_at(at)
     learns = torch.is_grad_enabled() and any(op.function for edit in edit_list for op in edit.ops)
     if torch.is_grad_enabled() and (copies := [edit for edit in edit_list if edit.detached]):
         raise CredmechError(

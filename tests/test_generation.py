@@ -85,7 +85,7 @@ def test_samples_follow_the_models_distribution():
 )
 def test_a_thought_is_kept_apart_from_the_answer(text, thinking, answer):
     model = shared("qwen3_5")
-    asked = model.encoder.encode(cm.Prompt("Where?"))
+    asked = model.prompt_encoder.encode(cm.Prompt("Where?"))
     reply = read_reply(model, asked, reference.tiny("qwen3_5").ids(text), frozenset())
     assert (reply.thinking, reply.answer, reply.finished) == (thinking, answer, False)
 
@@ -125,7 +125,7 @@ def test_thinking_that_was_asked_for_is_left_open_in_a_reply_and_closed_for_a_sc
 
 def test_a_reply_that_began_in_a_thought_has_what_follows_it_as_its_answer():
     model = fresh("qwen3_5", template_kwargs={"enable_thinking": True})
-    asked = model.encoder.encode(cm.Prompt("Name a city."), to_reply=True)
+    asked = model.prompt_encoder.encode(cm.Prompt("Name a city."), to_reply=True)
     ids = model.tokenizer("Parma? No.</think>Paris", add_special_tokens=False)["input_ids"]
     reply = read_reply(model, asked, ids, frozenset())
     assert (reply.thinking, reply.answer) == (False, "Paris")

@@ -12,7 +12,7 @@ from PIL import Image
 
 import credmech as cm
 from credmech.overlays import overlay
-from credmech.positions import Tokens, frozen, is_single
+from credmech.positions import Tokens, as_at, is_single
 from credmech.store.digests import digest
 
 PROMPT = Tokens("a prompt", tuple(range(10)), {"cue": [3, 4, 5]})
@@ -31,16 +31,16 @@ MASK = np.arange(12).reshape(3, 4) % 5 == 0
     ],
 )
 def test_a_list_of_positions_is_their_union(at, expected):
-    assert PROMPT.positions(at, reply=2) == PROMPT.positions(frozen(at), reply=2) == expected
+    assert PROMPT.positions(at, reply=2) == PROMPT.positions(as_at(at), reply=2) == expected
 
 
 def test_freezing_copies_a_list_and_leaves_other_positions_alone():
     given = [1, ["cue", np.int64(2)]]
-    held = frozen(given)
+    held = as_at(given)
     given[1].clear()
     assert repr(held) == "(1, 'cue', 2)"
     for at in ["each", 3, slice(1, None), cm.End("cue"), cm.Region(image=0)]:
-        assert frozen(at) == at
+        assert as_at(at) == at
     assert is_single(torch.tensor(3))
     assert not is_single(np.array([3, 4]))
 

@@ -23,7 +23,7 @@ from credmech.arguments import Indices
 from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, frozen, is_single
+from credmech.positions import At, as_at, is_single
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import index_of, labels_of
 from credmech.readouts import Readout, require_fit
@@ -59,7 +59,7 @@ def cache(
     """
     if pool not in (None, "mean"):
         raise CredmechError(f'pool is "mean" or None, not {pool!r}.')
-    prompt_list, at = as_prompts(prompts), frozen(at)
+    prompt_list, at = as_prompts(prompts), as_at(at)
     options: dict[str, Any] = {"edits": edits, "reuse": reuse, "batch_size": batch_size}
     if store is not None:
         if readout is not None:
@@ -92,7 +92,7 @@ def cache(
         values, model.origin, model.n_layers, first_tokens,
         labels=prompts if isinstance(prompts, pd.DataFrame) else None,
         n_vision_layers=model.n_vision_layers, bos=common_bos(bos_flags),
-        token_info=token_info(model.encoder, at), tokens=None if one_row else tokens,
+        token_info=token_info(model.prompt_encoder, at), tokens=None if one_row else tokens,
     )  # fmt: skip
     acts.frame_index = index_of(prompts)
     if readout is not None:

@@ -26,7 +26,7 @@ from credmech.edits import Edit
 from credmech.engine import BoundEdits, require_model
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, frozen
+from credmech.positions import At, as_at
 from credmech.prompts import Prompt
 from credmech.sites import Site
 from credmech.special_tokens import TokenInfo, token_info
@@ -79,8 +79,8 @@ def collect(
     shard_bytes = as_whole(shard_bytes, "shard_bytes", 1)
     sites = model.sites(site, layers)
     names, at_is_default = [site.name for site in sites], at is None
-    at = "all" if at is None else frozen(at)
-    tokens = token_info(model.encoder, at)
+    at = "all" if at is None else as_at(at)
+    tokens = token_info(model.prompt_encoder, at)
     if at_is_default and not pool:
         tokens["at_is_default"] = True
     if patterns := [site for site in sites if site.spec.by_key]:
@@ -181,7 +181,7 @@ class _StoreFiller:
         last = self.stored.prompt[-1]
         reached = itertools.takewhile(lambda chunk: chunk[0] <= last, chunks)
         with (
-            processes.apart("checking the store") as for_this_process,
+            processes.dividing_work("checking the store") as for_this_process,
             progress("checking", int(last) + 1, "prompts") as bar,
         ):
             for start, chunk in for_this_process(reached):
@@ -213,7 +213,10 @@ class _StoreFiller:
                 yield start, chunk
 
         writer = ShardWriter(run.folder, shard_bytes)
-        with processes.apart("collecting") as for_this_process, contextlib.ExitStack() as stack:
+        with (
+            processes.dividing_work("collecting") as for_this_process,
+            contextlib.ExitStack() as stack,
+        ):
             stack.callback(writer.flush)
             bar = stack.enter_context(progress("collecting", expected, "prompts"))
             for start, chunk in for_this_process(counted()):

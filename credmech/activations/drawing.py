@@ -9,7 +9,7 @@ from credmech import overlays
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, Region, frozen
+from credmech.positions import At, Region, as_at
 from credmech.prompts import Prompt, as_prompts
 from credmech.sites import Site
 
@@ -39,10 +39,10 @@ def overlay(
         text: A word for each position, shown on hover and written where it fits.
         limit: The magnitude at which the colours end; by default the largest.
     """
-    prompts, at = as_prompts(prompt), frozen(at)
+    prompts, at = as_prompts(prompt), as_at(at)
     if len(prompts) != 1:
         raise CredmechError(f"An overlay is drawn on one prompt, not on {len(prompts)}.")
-    encoded, images = model.encoder.outline(prompts[0]), prompts[0].images()
+    encoded, images = model.prompt_encoder.outline(prompts[0]), prompts[0].images()
     image = Region(image=as_whole(image, "image", 0)).which_image(len(images), encoded.label)
     first_site = model.sites(site)[0]
     positions = encoded.positions_in(first_site, at)

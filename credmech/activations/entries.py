@@ -1,7 +1,5 @@
 """What a store keeps of a prompt beside its rows: its text, thumbnails and digests."""
 
-import base64
-import io
 import os
 from typing import Any
 
@@ -18,6 +16,7 @@ from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike, image_digest, image_size, open_image
 from credmech.sites import Site
 from credmech.store import files
+from credmech.store.images import to_base64
 
 THUMBNAIL_SIDE = 256
 
@@ -39,7 +38,7 @@ def entry_of(
     if pool:
         positions = token_ids = torch.tensor([-1])
     images = prompt.images()
-    first, *others = [_base64_jpeg(thumbnail(image)) for image in images] or [""]
+    first, *others = [to_base64(thumbnail(image), "jpeg") for image in images] or [""]
     record = {
         "text": "\n".join(prompt.texts()),
         "tokens": model.spell_text(cached.token_ids) if has_tokens else [],
@@ -47,7 +46,9 @@ def entry_of(
         "thumbnail": first,
         "other_thumbnails": others,
     }
-    shows_patches = images and not pool and {-1, model.encoder.image_id} & set(cached.token_ids)
+    shows_patches = (
+        images and not pool and {-1, model.prompt_encoder.image_id} & set(cached.token_ids)
+    )
     site = Site.parse(next(iter(cached.values)))
     boxes = _boxes(model, prompt, site, cached.positions) if shows_patches else None
     digest = prompt_digest(prompt) ^ _form_digest(prompt)
@@ -88,17 +89,12 @@ def thumbnail(image: ImageLike, side: int = THUMBNAIL_SIDE) -> Image.Image:
     return picture
 
 
-def _base64_jpeg(picture: Image.Image) -> str:
-    picture.save(file := io.BytesIO(), "JPEG")
-    return base64.b64encode(file.getvalue()).decode()
-
-
 def _boxes(
     model: Model, prompt: Prompt, site: Site, positions: list[int]
 ) -> Float[Tensor, "row 5"] | None:
     """Each position's box in its image, or None if the model's patch layout is unknown."""
     try:
-        boxes = model.encoder.outline(prompt).placed_boxes(site, positions).float()
+        boxes = model.prompt_encoder.outline(prompt).placed_boxes(site, positions).float()
     except CredmechError:
         return None
     sizes = torch.tensor([image_size(image) for image in prompt.images()])

@@ -18,12 +18,12 @@ from credmech.engine import (
     Work,
     reading_row,
     require_model,
-    total_of,
+    score_and_mass,
 )
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.positions import At, frozen, require_in_prompt
+from credmech.positions import At, as_at, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.readouts import Readout, require_fit
 from credmech.sites import Site
@@ -70,11 +70,14 @@ def iter_cache(
     prompt_list = as_prompts(prompts)
     sites = model.sites(site, layers)
     bound = BoundEdits(model, edits, len(prompt_list))
-    at, deepest = frozen(at), max(sites, key=lambda site: site.order)
+    at, deepest = as_at(at), max(sites, key=lambda site: site.order)
     require_in_prompt(at, "A cache")
     require_fit(readout, prompts)
     if readout is not None and any(site.spec.by_key for site in sites):
-        raise CredmechError("A pattern would have the answer's tokens as keys: score it apart.")
+        raise CredmechError(
+            "Attention patterns cannot be cached with readout=, since the answer's tokens would be "
+            "among their keys. Call cache and score separately."
+        )
     site_by_kind = {site.kind: site for site in sites}
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
@@ -89,7 +92,7 @@ def iter_cache(
                 for reading in readings
             ]
             outcomes = yield [replace(rows[0], taps=taps), *rows[1:]]
-            scored = total_of(readings, outcomes)[0]
+            scored = score_and_mass(readings, outcomes)[0]
         values = {site.name: tap for site, tap in zip(sites, outcomes[0].taps, strict=True)}
         positions = by_kind[deepest.kind]
         token_ids = [-1 if deepest.in_encoder else prompt.ids[p] for p in positions]

@@ -17,7 +17,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.model.vision.geometry import Tracer
-from credmech.positions import At, frozen, parts_of, require_in_prompt
+from credmech.positions import At, as_at, parts_of, require_in_prompt
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.scoring import Edits
@@ -52,7 +52,7 @@ def attention(
     sites = attention_sites(model, kind_in(part, "pattern"), layers)
     listed, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
-    queries, keys = frozen(queries), frozen(keys)
+    queries, keys = as_at(queries), as_at(keys)
     require_in_prompt([queries, keys], "attention")
     edits = as_edits(edits)
     bound_edits = BoundEdits(model, edits, len(listed))

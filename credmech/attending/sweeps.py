@@ -16,7 +16,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.grid import window_around
 from credmech.patching.result import BLOCKED_ATTENTION, PatchResult
-from credmech.positions import At, frozen, parts_of
+from credmech.positions import At, as_at, parts_of
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.readouts import Readout
 from credmech.scoring import Edits, sweep
@@ -55,7 +55,7 @@ def sweep_attention(
     centres = attention_sites(model, kind, layers)
     by_head = isinstance(heads, str) and heads == "each"
     window, factor = as_whole(window, "window", 1), as_real(factor, "factor", 0)
-    queries, keys = frozen(queries), frozen(keys)
+    queries, keys = as_at(queries), as_at(keys)
     selection = None if by_head else Selection.at(centres[0], heads, None)  # type: ignore[arg-type]
     selected = None if selection is None else list(selection.indices)
     if window > 1 and by_head:
@@ -105,7 +105,7 @@ def sweep_attention(
 
 def _require_a_reply(model: Model, prompts: list[Prompt], readout: Readout) -> None:
     with model.anatomy.locked():
-        engine, outlines = Engine(model), map(model.encoder.outline, prompts)
+        engine, outlines = Engine(model), map(model.prompt_encoder.outline, prompts)
         by_prompt = (engine.readings(readout, p, n, len(prompts)) for n, p in enumerate(outlines))
         if not any(reading.reply for readings in by_prompt for reading in readings):
             raise CredmechError(

@@ -10,7 +10,7 @@ from credmech.sites import Site
 
 def decoder_of(model: Model, caller: str) -> Tower:
     """The decoder's blocks, unless users' code runs in them. Call it with the model locked."""
-    if not model.anatomy.has_shortcuts:
+    if model.anatomy.is_bridge:
         raise CredmechError(f"{caller} takes a model from cm.load, not a TransformerBridge.")
     opaque = find_opaque(model.anatomy)
     if user_code := [*opaque.decoder, *opaque.outer]:

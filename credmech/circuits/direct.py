@@ -217,7 +217,7 @@ def _unit_effects(
     def norm_of(states: StreamVectors) -> StreamVectors:
         return last(states[None].to(device, model.dtype))[0].to("cpu", torch.float32)
 
-    with model.anatomy.undisturbed():
+    with model.anatomy.without_user_hooks():
         scale = scale_of(tower.blocks[site.layer], point, direction)
         direction, inputs = direction * scale, activations[site].flatten(1).to(device, model.dtype)
         with torch.enable_grad():

@@ -18,14 +18,14 @@ from credmech.arguments import Indices, as_flag
 from credmech.circuits.admission import decoder_of, final_stream
 from credmech.circuits.receivers import Receiver, receiver_names, receivers_of
 from credmech.edits import ops
-from credmech.engine import Job, NoiseFloor, Placed, Row, Tap, answer_positions, require_model
+from credmech.engine import Job, NoiseFloor, PlacedEdit, Row, Tap, answer_positions, require_model
 from credmech.engine.hooks.wiring import Feed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.grid import GridScores, PatchGrid, PatchTarget, first_site
 from credmech.patching.pairs import Pairs, run_grid
 from credmech.patching.result import PatchResult
-from credmech.positions import At, frozen
+from credmech.positions import At, as_at
 from credmech.prompts import Prompts
 from credmech.readouts import Readout
 from credmech.sites import Site
@@ -74,7 +74,7 @@ def patch_paths(
     pairs, names = Pairs.of(donors, recipients, readout, groups), receiver_names(receivers)
     if first_site(site).kind not in _SENDERS:
         raise CredmechError(f"A path starts at one of the sites {_SENDERS}, not at {site!r}.")
-    at, reuse = frozen(at), as_flag(reuse, "reuse")
+    at, reuse = as_at(at), as_flag(reuse, "reuse")
     through_mlps = as_flag(through_mlps, "through_mlps")
     if at == "each":
         raise CredmechError('patch_paths has no at="each". Name the positions, a call for each.')
@@ -111,9 +111,11 @@ class _PathGrid(PatchGrid):
         self, floor: NoiseFloor, targets: Sequence[PatchTarget], measured: GridScores
     ) -> None:
         readings = [target.reading for target in targets]
-        floor.see(readings, measured.recipient[:1], lambda _: [target.row() for target in targets])
+        floor.add_scores(
+            readings, measured.recipient[:1], lambda _: [target.row() for target in targets]
+        )
 
-    def rows(self, by_position: bool) -> int:
+    def rows_per_prompt(self, by_position: bool) -> int:
         return super().rows(by_position) * len(self.paths.receivers)
 
 
@@ -203,7 +205,7 @@ class _PathPatcher:
         for site in dict.fromkeys(site for site, _ in senders):
             change = run.donor[site] - run.recipient[site][run.offsets]
             if site.spec.by_head:
-                with anatomy.undisturbed():
+                with anatomy.without_user_hooks():
                     change = anatomy.decoder_tower.by_head(
                         site.layer, change, self.model.dtype
                     ).cpu()
@@ -224,12 +226,12 @@ class _PathPatcher:
         """Each sender's receivers' inputs, from a forward pass with the other branches frozen."""
         kinds = ("attn_out",) if self.through_mlps else ("attn_out", "mlp_out")
         frozen_outputs = [
-            Placed(site, run.positions, ops.Replace(run.recipient[site][run.offsets]))
+            PlacedEdit(site, run.positions, ops.Replace(run.recipient[site][run.offsets]))
             for site in (Site(kind, layer) for layer in self.between for kind in kinds)
         ]
         rows = []
         for site, head in senders:
-            sent = Placed(site, run.positions, ops.Replace(run.donor[site], head))
+            sent = PlacedEdit(site, run.positions, ops.Replace(run.donor[site], head))
             branch = Site("mlp_out" if site.kind == "mlp_out" else "attn_out", site.layer)
             later = [edit for edit in frozen_outputs if edit.site.order > branch.order]
             read = dict.fromkeys(
@@ -248,7 +250,7 @@ class _PathPatcher:
 
     def _receiver_edits(
         self, run: "_RecipientRun", streams: Mapping[Receiver, ReceiverInput]
-    ) -> Iterator[Placed]:
+    ) -> Iterator[PlacedEdit]:
         """Edits that replace each receiver's input over the whole span.
 
         Unpatched positions get their original input, so that one receiver cannot affect another.
@@ -256,9 +258,9 @@ class _PathPatcher:
         for receiver, patched in streams.items():
             stream = self._input_of(receiver, run.recipient).index_copy(0, run.offsets, patched)
             if receiver.layer == self.model.n_layers:
-                yield Placed(final_stream(self.model), run.span, ops.Replace(stream))
+                yield PlacedEdit(final_stream(self.model), run.span, ops.Replace(stream))
             else:
-                yield Placed(
+                yield PlacedEdit(
                     Site("resid_pre", receiver.layer), run.span, Feed(stream, receiver.heads)
                 )
 

@@ -11,7 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from credmech.circuits.admission import final_stream
-from credmech.engine import Engine, Job, Placed, Row, RowOutcome, Tap, Work, reading_row, total_of
+from credmech.engine import (
+    Engine,
+    Job,
+    PlacedEdit,
+    Row,
+    RowOutcome,
+    Tap,
+    Work,
+    reading_row,
+    score_and_mass,
+)
 from credmech.engine.hooks.wiring import Edges, Weights
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -58,7 +68,10 @@ class Task:
             rows = [reading_row(clean, reading) for reading in readings]
             rows += [reading_row(corrupted, reading) for reading in corrupted_readings]
             outcomes, n = (yield rows), len(readings)
-            totals = total_of(readings, outcomes[:n]), total_of(corrupted_readings, outcomes[n:])
+            totals = (
+                score_and_mass(readings, outcomes[:n]),
+                score_and_mass(corrupted_readings, outcomes[n:]),
+            )
             return torch.cat(totals)[:, 0]
 
         return torch.stack(self._work(job, range(len(self)), 2).run(), 1)
@@ -71,7 +84,7 @@ class Task:
         def job(engine: Engine, pair: int, clean: Encoded, corrupted: Encoded) -> Job[Tensor]:
             _, readings = self._readings(engine, pair, clean, corrupted)
             rows = yield from self._rows(engine, clean, corrupted, readings, circuits)
-            return total_of(readings, (yield rows))[:, 0]
+            return score_and_mass(readings, (yield rows))[:, 0]
 
         return torch.stack(self._work(job, pairs, len(circuits)).run(), 1)
 
@@ -93,7 +106,7 @@ class Task:
             outcomes = yield [replace(r, objective=s) for r, s in zip(rows, scores, strict=True)]
             gradients = torch.stack([outcome.gradients[0] for outcome in outcomes])
             by_reading = gradients.unflatten(0, (len(readings), -1))
-            return pair, total_of(readings, outcomes)[:, 0], by_reading.sum(0)
+            return pair, score_and_mass(readings, outcomes)[:, 0], by_reading.sum(0)
 
         size = len(circuits(pairs[0])) * (1 + 4 * self.graph.edges.numel() // _BYTES_A_ROW)
         return (returned for _, returned in self._work(job, pairs, size).stream())
@@ -132,7 +145,8 @@ class Task:
         for reading, run, outcome in zip(readings, runs, (yield runs), strict=True):
             values, changed = self._corrupted_activations(run, outcome), run.taps[0].positions
             edits = [
-                Placed(_INPUT, changed, Edges(self.graph, weights, values)) for weights in circuits
+                PlacedEdit(_INPUT, changed, Edges(self.graph, weights, values))
+                for weights in circuits
             ]
             rows += [reading_row(clean, reading, [edit]) for edit in edits]
         return rows
@@ -162,7 +176,7 @@ class Task:
 def _first_change(engine: Engine, clean: Encoded, corrupted: Encoded, length: int) -> int:
     """The first position at which the prompts differ. Cutting edges before it changes nothing."""
     shared = min(len(os.path.commonprefix([clean.ids, corrupted.ids])), len(clean.ids) - 1)
-    is_alike = clean.image_key == corrupted.image_key and shared >= clean.first_cut
+    is_alike = clean.image_key == corrupted.image_key and shared >= clean.first_split
     return shared if is_alike and engine.shares_prefix(clean, length) else 0
 
 

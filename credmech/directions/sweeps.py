@@ -19,7 +19,7 @@ from credmech.edits.build import Mean, ablate, steer
 from credmech.engine import noise_note
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, frozen
+from credmech.positions import At, as_at
 from credmech.prompts import Prompts
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.readouts import Readout
@@ -75,7 +75,7 @@ def sweep_steering(
     batch_size: int | None = None,
 ) -> DirectionSweep:
     """Steer along each direction (one a layer, as from `diff_of_means`) at each strength."""
-    alphas, at = list(dict.fromkeys(as_reals(strengths, "strengths"))), frozen(at)
+    alphas, at = list(dict.fromkeys(as_reals(strengths, "strengths"))), as_at(at)
     edit = partial(steer, at=at, relative=relative)
     return _sweep(model, prompts, readout, directions, alphas, edit, groups, reuse, batch_size)
 
@@ -93,7 +93,7 @@ def sweep_ablation(
     batch_size: int | None = None,
 ) -> DirectionSweep:
     """Ablate each direction (one a layer) at its own site, to 0 or to the mean of `to`."""
-    at = frozen(at)
+    at = as_at(at)
 
     def edit(direction: Direction, _: float) -> Edit:
         return ablate(direction, at, to=to)

@@ -12,7 +12,7 @@ from credmech.edits.edit import Edit
 from credmech.edits.ops import Op
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
-from credmech.positions import At, frozen, parts_of
+from credmech.positions import At, as_at, parts_of
 from credmech.sites import VISION, Site
 
 Part = Literal["decoder", "vision"]
@@ -71,7 +71,7 @@ def scale_attention(
 
     The other arguments are those of `block_attention`.
     """
-    factor, queries, keys = as_real(factor, "factor", 0), frozen(queries), frozen(keys)
+    factor, queries, keys = as_real(factor, "factor", 0), as_at(queries), as_at(keys)
     site = Site(kind_in(part, "attn_scores"), 0)
     images = [
         {getattr(position, "image", None) for position in parts_of(at)} for at in (queries, keys)

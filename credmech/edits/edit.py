@@ -8,7 +8,7 @@ from typing import Literal
 from credmech.edits.ops import Op
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
-from credmech.positions import At, frozen
+from credmech.positions import At, as_at
 from credmech.sites import Site
 from credmech.store.digests import digest
 from credmech.store.origin import Origin
@@ -54,9 +54,9 @@ class Edit:
     skipped_ids: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "at", frozen(self.at))
+        object.__setattr__(self, "at", as_at(self.at))
         if self.keys is not None:
-            object.__setattr__(self, "keys", frozen(self.keys))
+            object.__setattr__(self, "keys", as_at(self.keys))
 
     def op_at(self, site: Site, prompt: int) -> Op:
         """The operation at one of the edit's sites, for the prompt of that index."""

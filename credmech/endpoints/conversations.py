@@ -1,7 +1,5 @@
 """Convert a prompt into an endpoint's messages, and into the key of its saved reply."""
 
-import base64
-import io
 import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +10,7 @@ from credmech.prompts import Prompt
 from credmech.prompts.images import ImageLike, content_digest, open_image
 from credmech.prompts.tool_calls import function_of
 from credmech.store.files import json_digest
+from credmech.store.images import to_base64
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -75,9 +74,7 @@ def data_url(source: ImageLike) -> str:
     with _IMAGE_LOCK:
         image = open_image(source)
     image.info.clear()  # A server might apply a colour profile, which local models do not.
-    png = io.BytesIO()
-    image.save(png, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return f"data:image/png;base64,{to_base64(image)}"
 
 
 def _with_images(message: Mapping[str, Any], url_of: Callable[[ImageLike], str]) -> dict[str, Any]:

@@ -20,13 +20,13 @@ from credmech.engine.rows import (
     Decoding,
     Job,
     LensRow,
-    Placed,
+    PlacedEdit,
     Row,
     RowOutcome,
     Tap,
     answer_positions,
     reading_row,
-    total_of,
+    score_and_mass,
 )
 from credmech.engine.shortcuts import Shortcut
 
@@ -37,7 +37,7 @@ __all__ = [
     "Job",
     "LensRow",
     "NoiseFloor",
-    "Placed",
+    "PlacedEdit",
     "Row",
     "RowOutcome",
     "Shortcut",
@@ -49,5 +49,5 @@ __all__ = [
     "noise_title",
     "reading_row",
     "require_model",
-    "total_of",
+    "score_and_mass",
 ]

@@ -16,7 +16,7 @@ import torch
 from credmech.activation_cache import is_outsize, outsize_limit
 from credmech.edits import Edit
 from credmech.edits.ops import Map, Op, Ranks, Shaped
-from credmech.engine.rows import Placed
+from credmech.engine.rows import PlacedEdit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
@@ -70,7 +70,7 @@ class DefaultTokens:
             return False
         return 0 in positions[:1]
 
-    def split(self, edit: Edit, placed: Placed) -> list[Placed]:
+    def split(self, edit: Edit, placed: PlacedEdit) -> list[PlacedEdit]:
         """The placed edit, split in two if its first token is skipped when that is outsize."""
         if not self.guards_first(edit, placed.positions):
             return [placed]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -149,7 +149,7 @@ class Engine:
             else 0
             for encoded in (prompt, *partners)
         )
-        encoder = self.model.encoder
+        encoder = self.model.prompt_encoder
         tokenize = partial(encoder.answer, prompt)
         return readings(readout, index, count, tokenize, room, encoder.given_space(prompt))
 
@@ -179,7 +179,7 @@ class Engine:
         while True:
             try:
                 prepared = [self._variants.split(with_fixed_draws(row)) for row in rows]
-                outcomes = self._runner(prepared)(prepared, shortcuts)
+                outcomes = self._run_with_encoder(prepared, shortcuts)
                 verify(self.model, prepared, outcomes, checked, partial(self._plain, shortcuts))
                 break
             except RuntimeError as error:
@@ -199,13 +199,10 @@ class Engine:
         self.checked.used.update(shortcut for outcome in outcomes for shortcut in outcome.shortcuts)
         return list(map(merge_encoder_taps, rows, outcomes))
 
-    def _runner(
-        self, rows: Sequence[Row]
-    ) -> Callable[[Sequence[Row], Shortcuts], list[RowOutcome]]:
-        return self._run_with_encoder if any(map(works_in_encoder, rows)) else self._run_passes
-
     def _run_with_encoder(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
-        """Run rows that edit or read the image encoder."""
+        """Run rows, with any edits and reads that they have in the image encoder."""
+        if not any(map(works_in_encoder, rows)):
+            return self._run_passes(rows, shortcuts)
         if rows[0].objective or Shortcut.IMAGE not in shortcuts:
             outcomes = self._run_passes(rows, shortcuts & {Shortcut.KV_CACHE})
         else:
@@ -236,12 +233,12 @@ class Engine:
         return execute(plan, rows, forward)
 
     def _plain(self, shortcuts: Shortcuts, row: Row) -> RowOutcome:
-        """One row alone and whole. Its image's features have been checked by themselves."""
-        return self._runner([row])([row], shortcuts & {Shortcut.IMAGE})[0]
+        """Run one row unbatched. It reuses only image features, which have their own check."""
+        return self._run_with_encoder([row], shortcuts & {Shortcut.IMAGE})[0]
 
     @property
     def _needs_all_logits(self) -> bool:
-        return bool(self.opaque.outer) or not self.model.anatomy.has_shortcuts
+        return bool(self.opaque.outer) or self.model.anatomy.is_bridge
 
 
 def _suspect(error: ShortcutError, shortcuts: Shortcuts) -> Shortcut:

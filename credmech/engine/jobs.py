@@ -63,7 +63,7 @@ class Work(Generic[Returned]):
     reuse: bool = True
     batch_size: int | None = None
     roles: Sequence[str] = ("prompt",)
-    rows: int = 1
+    rows_per_unit: int = 1
     to_reply: bool = False
 
     def __post_init__(self) -> None:
@@ -77,7 +77,7 @@ class Work(Generic[Returned]):
             results = dict(self.stream(memory))
             if floor is not None and floor.has_scores and anatomy.precision.is_low:
                 engine = self._engine(memory)
-                if engine.opaque.anywhere:  # A hook that records would take these for the user's.
+                if engine.opaque.anywhere:  # The noisy passes would fire the user's hooks.
                     floor.value = math.nan
                 else:
                     job = floor.measure(engine.precision.eps, self.n_distinct)
@@ -144,20 +144,20 @@ class Work(Generic[Returned]):
             for prompt, role in zip(unit, self.roles, strict=True):
                 n_images = len(images)
                 prompts.append(
-                    self.model.encoder.encode(prompt, index, role, images, self.to_reply)
+                    self.model.prompt_encoder.encode(prompt, index, role, images, self.to_reply)
                 )
                 n_bytes += 256 * len(prompts[-1].ids)
                 n_bytes += tensor_bytes(prompts[-1].visual) * (len(images) - n_images)
             job = self.job(engine, waiting.popleft(), *prompts)
             window[index] = job, (first := next(job))
-            rows += max(self.rows, len(first))
+            rows += max(self.rows_per_unit, len(first))
             n_bytes += sum(_bytes(row, self.model) for row in first)
         return window
 
     def _validate(self, engine: Engine, index: int) -> None:
         """Start a later window's job without its pixels, so that a bad prompt fails early."""
         pairs = zip(self._unit(index), self.roles, strict=True)
-        outline = self.model.encoder.outline
+        outline = self.model.prompt_encoder.outline
         outlines = [outline(prompt, index, role, self.to_reply) for prompt, role in pairs]
         next(self.job(engine, index, *outlines))
 
@@ -207,4 +207,4 @@ def require_model(model: Model) -> None:
         raise CredmechError("The first argument is a model from credmech's load or wrap.")
     with model.anatomy.locked():
         require_usable(model.hf)
-        require_causal(model.anatomy, model.encoder)
+        require_causal(model.anatomy, model.prompt_encoder)

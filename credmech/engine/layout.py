@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from credmech.engine.rows import Placed, Tap
+from credmech.engine.rows import PlacedEdit, Tap
 from credmech.errors import CredmechError
 from credmech.model.inputs import batch
 from credmech.model.text.encoded import Encoded
@@ -24,7 +24,7 @@ class Segment:
     prompt: Encoded
     ids: Sequence[int]
     begin: int = 0
-    edits: Sequence[Placed] = ()
+    edits: Sequence[PlacedEdit] = ()
     taps: Sequence[Tap] = ()
     reads: Sequence[int] = ()
     encoder_taps: Sequence[Tap] = ()
@@ -181,7 +181,11 @@ class PatchLayout(Layout):
     """The image encoder's rows for one prompt, as one lane, whatever tiles they come in."""
 
     def __init__(
-        self, prompt: Encoded, edits: Sequence[Placed], taps: Sequence[Tap], device: torch.device
+        self,
+        prompt: Encoded,
+        edits: Sequence[PlacedEdit],
+        taps: Sequence[Tap],
+        device: torch.device,
     ) -> None:
         segment = Segment(prompt, [0] * prompt.n_encoder_rows, 0, edits, taps)
         super().__init__([[segment]], "right", 0, device)

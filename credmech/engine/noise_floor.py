@@ -15,7 +15,7 @@ from functools import partial
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.engine.rows import Job, Placed, Row, total_of
+from credmech.engine.rows import Job, PlacedEdit, Row, score_and_mass
 from credmech.engine.verify.noise import FIRST_INPUT, Dither
 from credmech.readouts import LogitDiff, Readout
 from credmech.readouts.readings import Reading
@@ -46,7 +46,7 @@ class NoiseFloor:
         self._is_linear = isinstance(readout, LogitDiff)
         self._kept: dict[str, _ScoredPrompt] = {}
 
-    def see(
+    def add_scores(
         self,
         readings: Sequence[Reading],
         scores: Float[Tensor, " condition"],
@@ -82,7 +82,7 @@ class NoiseFloor:
         variance = 0.0
         for readings, rows in chosen:
             outcomes = yield [_dithered(row, eps, seed) for row in rows for seed in range(_DRAWS)]
-            scores = total_of(readings, outcomes)[:, 0].double()
+            scores = score_and_mass(readings, outcomes)[:, 0].double()
             variance = max(_VARIANCE_FACTOR * float(scores.var()), variance)
         of_a_mean = _SHARED + (1 - _SHARED) / n_prompts
         return _STANDARD_DEVIATIONS * math.sqrt(2 * variance * of_a_mean)
@@ -103,13 +103,13 @@ def noise_title(quantity: str, floor: float | None) -> str | None:
 def _dithered(row: Row, eps: float, seed: int) -> Row:
     """The tokens before the last few stay as they are, so that all draws share them."""
     prompt, length = row.prompt, len(row.prompt.ids)
-    after_images = 0 if prompt.image_key is None else min(prompt.first_cut, length - 1)
+    after_images = 0 if prompt.image_key is None else min(prompt.first_split, length - 1)
     start = max(length - _LAST_TOKENS, after_images)
-    dithers = [Placed(FIRST_INPUT, range(start, len(row.ids)), Dither(eps, seed))]
+    dithers = [PlacedEdit(FIRST_INPUT, range(start, len(row.ids)), Dither(eps, seed))]
     for edit in row.edits:
         late = [] if edit.site.in_encoder else [p for p in edit.positions if p >= start]
         if late and edit.op.without_selection.overwrites and not edit.site.spec.by_key:
             # What is written in has been rounded in each block below, as in a random walk.
             walked = Dither(eps * math.sqrt(edit.site.layer + 1), _DRAWS + seed)
-            dithers.append(Placed(edit.site, late, walked))
+            dithers.append(PlacedEdit(edit.site, late, walked))
     return replace(row, edits=[*row.edits, *dithers], taps=())

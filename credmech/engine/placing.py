@@ -11,7 +11,7 @@ import torch
 from credmech.edits import Edit, ops
 from credmech.engine.default_tokens import DefaultTokens
 from credmech.engine.functions import is_stochastic
-from credmech.engine.rows import Placed
+from credmech.engine.rows import PlacedEdit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
@@ -35,9 +35,9 @@ class BoundEdits:
         self._tokens = DefaultTokens(model)
         self._joint = cache(ops.Project.joint)
 
-    def place(self, prompt: Encoded, index: int, reply: int) -> list[Placed]:
+    def place(self, prompt: Encoded, index: int, reply: int) -> list[PlacedEdit]:
         """The edits for the prompt of that index, followed by `reply` tokens."""
-        by_site: dict[Site, list[Placed]] = {}
+        by_site: dict[Site, list[PlacedEdit]] = {}
         for edit, sites in self._edits:
             if edit.needs_bos and prompt.bos is False:
                 raise CredmechError(
@@ -61,11 +61,11 @@ class BoundEdits:
             for site in sites:
                 op = edit.op_at(site, index)
                 _require_count(op, len(positions), edit, prompt)
-                placed = Placed(site, positions, op, edit.shape, random, keys)
+                placed = PlacedEdit(site, positions, op, edit.shape, random, keys)
                 by_site.setdefault(site, []).extend(self._tokens.split(edit, placed))
         return [edit for at_site in by_site.values() for edit in self._with_joint_spans(at_site)]
 
-    def _with_joint_spans(self, edits: list[Placed]) -> list[Placed]:
+    def _with_joint_spans(self, edits: list[PlacedEdit]) -> list[PlacedEdit]:
         """After a run of ablations, remove their joint span at the positions that several share.
 
         One after the other, the second would put back a part of the first direction.
@@ -84,7 +84,8 @@ class BoundEdits:
                     if len(met) > 1:
                         positions_of_ops.setdefault(tuple(met), []).append(position)
                 result += [
-                    Placed(run[0].site, at, self._joint(m)) for m, at in positions_of_ops.items()
+                    PlacedEdit(run[0].site, at, self._joint(m))
+                    for m, at in positions_of_ops.items()
                 ]
         return result
 

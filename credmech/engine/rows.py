@@ -21,7 +21,7 @@ Shape = tuple[int, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class PlacedEdit:
     """An edit at one site, with its `at` resolved to ascending positions of one sequence.
 
     `shape` is `Edit.shape`. `random` marks a user's function that draws random numbers.
@@ -80,7 +80,7 @@ class Row:
 
     prompt: Encoded
     reply: tuple[int, ...] = ()
-    edits: Sequence[Placed] = ()
+    edits: Sequence[PlacedEdit] = ()
     taps: Sequence[Tap] = ()
     reads: Sequence[int] = ()
     reduce: Reduce | None = None
@@ -171,14 +171,16 @@ def answer_positions(prompt: Encoded, reply: Sequence[int]) -> range:
 
 
 def reading_row(
-    prompt: Encoded, reading: Reading, edits: Sequence[Placed] = (), taps: Sequence[Tap] = ()
+    prompt: Encoded, reading: Reading, edits: Sequence[PlacedEdit] = (), taps: Sequence[Tap] = ()
 ) -> Row:
     """The row for one of a readout's sequences."""
     reads = answer_positions(prompt, reading.reply)
     return Row(prompt, reading.reply, edits, taps, reads, reading.reduce)
 
 
-def total_of(readings: Sequence[Reading], outcomes: Sequence[RowOutcome]) -> Float[Tensor, "row 2"]:
+def score_and_mass(
+    readings: Sequence[Reading], outcomes: Sequence[RowOutcome]
+) -> Float[Tensor, "row 2"]:
     """The (score, mass) under each condition, from outcomes by reading and then by condition."""
     count = len(outcomes) // len(readings)
     shares = [

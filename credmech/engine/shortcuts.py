@@ -61,7 +61,7 @@ class ShortcutError(Exception):
 def admitted(anatomy: Anatomy) -> Shortcuts:
     """The shortcuts that a model's structure allows. Checks may then refuse more."""
     core, mixers = anatomy.core, anatomy.mixers
-    allowed = set(Shortcut) if anatomy.has_shortcuts else {Shortcut.KV_CACHE}
+    allowed = {Shortcut.KV_CACHE} if anatomy.is_bridge else set(Shortcut)
     takes_features = "mm_encoder_outputs" in inspect.signature(core.forward).parameters
     encodes = hasattr(core.base_model, "get_image_features") and anatomy.decoder is not core
     if not (takes_features and encodes):

@@ -15,7 +15,7 @@ from credmech.model.hooks.torch_hooks import on_output
 from credmech.model.inputs.batch import BatchIds
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import plain_settings
-from credmech.model.text.encoding import Encoder
+from credmech.model.text.encoding import PromptEncoder
 
 _PROBE_TEXT = "The quick brown fox jumps over a lazy dog, and then it runs away."
 _EARLY, _LATE = 4, 4
@@ -70,7 +70,7 @@ def _require_plain_adapters(hf: nn.Module) -> None:
             )
 
 
-def require_causal(anatomy: Anatomy, encoder: Encoder) -> None:
+def require_causal(anatomy: Anatomy, encoder: PromptEncoder) -> None:
     """Raise unless there are logits for each token, which no later token changes.
 
     It takes a few short passes, and again only once the config or an `is_causal` has changed.
@@ -92,7 +92,7 @@ def require_token_loss(anatomy: Anatomy) -> None:
         )
 
 
-def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
+def _probe_causality(anatomy: Anatomy, encoder: PromptEncoder) -> None:
     tokens = encoder.tokenizer(_PROBE_TEXT, add_special_tokens=False)["input_ids"]
     ids = torch.tensor([tokens[: _EARLY + _LATE]], device=anatomy.device)
     other = ids.clone()
@@ -102,7 +102,7 @@ def _probe_causality(anatomy: Anatomy, encoder: Encoder) -> None:
     has_types = {"pixel_values", "token_type_ids"} <= parameters.keys()
     if has_types:
         inputs["token_type_ids"] = torch.zeros_like(ids)
-    with anatomy.locked(), anatomy.undisturbed():
+    with anatomy.locked(), anatomy.without_user_hooks():
         sees_later = _sees_later(anatomy, ids, other, inputs)
         anatomy.is_prefix_lm = sees_later and has_types
         if anatomy.is_prefix_lm:

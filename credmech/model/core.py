@@ -26,7 +26,7 @@ from credmech.model.inputs.padding import require_equal_images, require_inert_pa
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import details_of, find_opaque
 from credmech.model.text import spelling
-from credmech.model.text.encoding import Encoder
+from credmech.model.text.encoding import PromptEncoder
 from credmech.positions import At
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.sites import Site
@@ -48,16 +48,16 @@ class Model:
     """
 
     def __init__(
-        self, anatomy: Anatomy, encoder: Encoder, name: str, revision: str | None = None
+        self, anatomy: Anatomy, encoder: PromptEncoder, name: str, revision: str | None = None
     ) -> None:
         self.anatomy = anatomy
-        self.encoder = encoder
+        self.prompt_encoder = encoder
         self.name = name
         self.revision = revision
         self.hf = anatomy.hf
         self.d_model: int = anatomy.config.hidden_size
         self.sees_images = encoder.sees_images
-        self.filler: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
+        self.filler_id: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         self.scope = ImageScope()
 
     def __repr__(self) -> str:
@@ -66,12 +66,12 @@ class Model:
     @property
     def tokenizer(self) -> Any:
         """Its tokenizer. To use another, `wrap` the model again."""
-        return self.encoder.tokenizer
+        return self.prompt_encoder.tokenizer
 
     @property
     def processor(self) -> Any:
         """A vision-language model's processor; for a text-only one, the tokenizer."""
-        return self.encoder.processor
+        return self.prompt_encoder.processor
 
     @property
     def n_layers(self) -> int:
@@ -86,12 +86,12 @@ class Model:
     @property
     def has_chat_template(self) -> bool:
         """Whether prompts may be chat turns, and not only raw text."""
-        return self.encoder.template.jinja is not None
+        return self.prompt_encoder.template.jinja is not None
 
     @property
     def thinks(self) -> bool | None:
         """Whether replies were asked to think first; None if the template has no thoughts."""
-        return self.encoder.template.thinks
+        return self.prompt_encoder.template.thinks
 
     @property
     def device(self) -> torch.device:
@@ -111,7 +111,7 @@ class Model:
     @property
     def origin(self) -> Origin:
         """The identity of this model that directions, stores and SAEs made from it record."""
-        with self.anatomy.turns.lock:
+        with self.anatomy.model_lock.lock:
             return Origin(self.name, identity.sketch(self.anatomy))
 
     def describe(self) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class Model:
             "name": self.name,
             "revision": self.revision,
             "weights": weights,
-            **identity.settings(self.anatomy, self.encoder),
+            **identity.settings(self.anatomy, self.prompt_encoder),
         }
 
     def details(self) -> str:
@@ -183,7 +183,7 @@ class Model:
 
     def tokens(self, prompt: Prompt | str) -> list[str]:
         """The prompt as the model reads it, one string a token."""
-        return self.spell(self.encoder.encode(as_prompts(prompt)[0]).ids)
+        return self.spell(self.prompt_encoder.encode(as_prompts(prompt)[0]).ids)
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         """Each token id as a string, decoded alone."""
@@ -198,7 +198,7 @@ class Model:
 
     def positions(self, prompt: Prompt | str, at: At, site: str | Site = "resid_post") -> list[int]:
         """The indices of the tokens that `at` names; at the image encoder's sites, of its rows."""
-        encoded = self.encoder.encode(as_prompts(prompt)[0])
+        encoded = self.prompt_encoder.encode(as_prompts(prompt)[0])
         return list(encoded.positions_in(self.sites(site)[0], at))
 
     def boxes(
@@ -208,7 +208,7 @@ class Model:
 
         They are -1 and NaN for what shows no part of an image.
         """
-        encoded, first_site = self.encoder.encode(as_prompts(prompt)[0]), self.sites(site)[0]
+        encoded, first_site = self.prompt_encoder.encode(as_prompts(prompt)[0]), self.sites(site)[0]
         return encoded.boxes_in(first_site, encoded.positions_in(first_site, at))
 
     @contextmanager
@@ -348,20 +348,20 @@ class Model:
             cached = {name: value[0] for name, value in cached.items()}
         acts = Activations(cached, self.origin, self.n_layers, n_vision_layers=self.n_vision_layers)
         if not remove_batch_dim:
-            acts.tokens, acts.token_info = list(tokens), token_info(self.encoder, "all")
+            acts.tokens, acts.token_info = list(tokens), token_info(self.prompt_encoder, "all")
         return output, acts
 
     def _inputs(self, prompts: Inputs, side: batch.Side, mask: Tensor | None) -> dict[str, Any]:
         if isinstance(prompts, Tensor):
             inputs = batch.from_ids(prompts, mask, self.tokenizer)
-            self.encoder.require_fit("the batch of token ids", inputs["input_ids"].shape[1])
+            self.prompt_encoder.require_fit("the batch of token ids", inputs["input_ids"].shape[1])
         elif mask is not None:
             raise CredmechError("attention_mask goes with token ids; prompts get their own.")
         else:
-            encoded = [self.encoder.encode(p, i) for i, p in enumerate(as_prompts(prompts))]
+            encoded = [self.prompt_encoder.encode(p, i) for i, p in enumerate(as_prompts(prompts))]
             require_equal_images(self.anatomy, encoded)
             lengths = [len(prompt.ids) for prompt in encoded]
-            inputs = batch.pad([prompt.ids for prompt in encoded], side, self.filler)
+            inputs = batch.pad([prompt.ids for prompt in encoded], side, self.filler_id)
             inputs |= batch.per_token_inputs(encoded, lengths, side) | batch.visual_inputs(encoded)
         fewest, most = inputs["attention_mask"].sum(1).aminmax()
         limit = self.anatomy.position_limit

@@ -27,8 +27,8 @@ def require_gradients(anatomy: Anatomy) -> None:
         if is_cut and result.is_floating_point() and any(value.requires_grad for value in inputs):
             broken.append(path)
 
-    if not broken and anatomy.has_shortcuts:
-        with anatomy.undisturbed(), torch.enable_grad(), ExitStack() as stack:
+    if not broken and not anatomy.is_bridge:
+        with anatomy.without_user_hooks(), torch.enable_grad(), ExitStack() as stack:
             on_input(
                 stack, anatomy.blocks[0], lambda state: state.detach().requires_grad_().clone()
             )

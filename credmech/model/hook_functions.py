@@ -26,7 +26,7 @@ def select(anatomy: Anatomy, names: NamesFilter) -> list[str]:
     """
     if names is None:
         selected = anatomy.names()
-        if anatomy.has_shortcuts:  # A bridge has its own settings for its large activations.
+        if not anatomy.is_bridge:  # A bridge has its own settings for its large activations.
             selected = [name for name in selected if Site.parse(name).spec.cached_by_default]
     elif callable(names):
         selected = list(filter(names, anatomy.names())) or list(filter(names, anatomy.names(True)))
@@ -54,7 +54,7 @@ def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[N
         fired.add(name)
         return apply(function, points[name], value)
 
-    stack, scopes = ExitStack(), anatomy.turns.hook_scopes
+    stack, scopes = ExitStack(), anatomy.model_lock.hook_scopes
     scopes.depth += 1
     was_in_encoder = scopes.in_encoder
     try:
@@ -71,7 +71,7 @@ def attached(anatomy: Anatomy, fwd_hooks: Hooks, bwd_hooks: Hooks) -> Iterator[N
     finally:
         scopes.depth -= 1
         scopes.in_encoder = was_in_encoder
-        with anatomy.turns.lock:
+        with anatomy.model_lock.lock:
             stack.close()
     if thread in callers and (unfired := [name for name in points if name not in fired]):
         raise CredmechError(

@@ -23,7 +23,7 @@ from transformers.pytorch_utils import Conv1D
 
 from credmech.model.adapters import adapter_configs, adapter_state, base_modules
 from credmech.model.sites.anatomy import Anatomy
-from credmech.model.text.encoding import Encoder
+from credmech.model.text.encoding import PromptEncoder
 from credmech.prompts import Prompt
 from credmech.store.digests import digest
 from credmech.store.manifest import TOKENIZER_RULES
@@ -58,7 +58,7 @@ def sketch(anatomy: Anatomy) -> Sketch:
     those exactly, as its scales, so a 4-bit matrix has them alone. A model of another quantiser has
     only the embedding, and so has a bridge, whose weights may be rewritten.
     """
-    cache = {} if anatomy.turn_cache is None else anatomy.turn_cache
+    cache = {} if anatomy.locked_cache is None else anatomy.locked_cache
     if "sketch" not in cache:
         cache["sketch"] = _as_numbers(dict(_samples(anatomy)))
     return cache["sketch"]
@@ -108,7 +108,7 @@ def config_digest(hf: Any) -> str:
     return _short_digest(_without_paths(hf.config.to_dict()))
 
 
-def settings(anatomy: Anatomy, encoder: Encoder) -> dict[str, Any]:
+def settings(anatomy: Anatomy, encoder: PromptEncoder) -> dict[str, Any]:
     """Everything but the weights that can change a result, as plain data."""
     hf, tokenizer = anatomy.hf, encoder.tokenizer
     images = encoder.processor.image_processor.to_dict() if encoder.sees_images else {}
@@ -189,7 +189,7 @@ def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
     embedding = next(base_modules(anatomy.hf.get_input_embeddings()))
     yield "embedding", _sample_diagonal(getattr(embedding, "original_component", embedding))
     quantizer = getattr(anatomy.hf, "quantization_method", None)
-    if not anatomy.has_shortcuts or quantizer not in (None, "bitsandbytes"):
+    if anatomy.is_bridge or quantizer not in (None, "bitsandbytes"):
         return
     for layer in () if quantizer else sorted({0, anatomy.n_layers // 2, anatomy.n_layers - 1}):
         owners: list[Any] = list(filter(_has_matrix, base_modules(anatomy.blocks[layer])))

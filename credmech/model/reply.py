@@ -29,7 +29,7 @@ def stop_tokens(model: Model) -> frozenset[int]:
     """The tokens that end a reply, by the generation config, the tokenizer or the chat template."""
     configured = getattr(model.hf.generation_config, "eos_token_id", None)
     listed = configured if isinstance(configured, list | tuple) else [configured]
-    known = [*listed, model.tokenizer.eos_token_id, *model.encoder.template.turn_ends.tokens]
+    known = [*listed, model.tokenizer.eos_token_id, *model.prompt_encoder.template.turn_ends.tokens]
     return frozenset(token for token in known if token is not None)
 
 
@@ -42,10 +42,10 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
     text = continuation(tokenizer, context, ids)
     if prompt.prefill and prompt.lead:  # The prefill has that space already.
         text = text.removeprefix(prompt.lead)
-    if is_chat and (end := model.encoder.template.turn_ends.find(text)) is not None:
+    if is_chat and (end := model.prompt_encoder.template.turn_ends.find(text)) is not None:
         text, finished = text[:end], True
         ids = ids[: _tokens_before_the_end(model, ids)]
-    decoded, template_marks = tokenizer.decode(ids), model.encoder.template.marks
+    decoded, template_marks = tokenizer.decode(ids), model.prompt_encoder.template.marks
     for marks in [template_marks] if template_marks else CONVENTIONAL:
         full_text = marks.start + decoded if _ends_in_a_thought(model, prompt, marks) else decoded
         if not (template_marks or marks.found_in(full_text)):
@@ -59,7 +59,7 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
 
 
 def _ends_in_a_thought(model: Model, prompt: Encoded, marks: ThoughtMarks) -> bool:
-    if prompt.lead is None and model.encoder.template.marks:
+    if prompt.lead is None and model.prompt_encoder.template.marks:
         return marks.is_open(model.tokenizer.decode(prompt.ids))
     # A message can mention a mark, so only the prompt's end and its prefill count.
     return marks.is_open(prompt.prefill) or prompt.tail.rstrip().endswith(marks.start)
@@ -72,5 +72,5 @@ def _without_special_tokens(model: Model, text: str) -> str:
 
 def _tokens_before_the_end(model: Model, ids: list[int]) -> int:
     pieces = model.spell_text(ids)
-    end = model.encoder.template.turn_ends.find("".join(pieces)) or 0
+    end = model.prompt_encoder.template.turn_ends.find("".join(pieces)) or 0
     return sum(start < end for start in accumulate(map(len, pieces[:-1]), initial=0))

@@ -42,9 +42,9 @@ def find_opaque(anatomy: Anatomy) -> Opaque:
         decoder = [description for module, description in opaque.items() if module in inside]
         outer = [description for module, description in opaque.items() if module in outer_modules]
         vision = [text for text in opaque.values() if text not in (*decoder, *outer)]
-    if anatomy.turns.hook_scopes.depth:
+    if anatomy.model_lock.hook_scopes.depth:
         decoder.append("the functions of model.hooks")
-    if anatomy.turns.hook_scopes.in_encoder:
+    if anatomy.model_lock.hook_scopes.in_encoder:
         vision.append("the functions of model.hooks in the image encoder")
     for name, config in {"": anatomy.config, **_sub_configs(anatomy.core.config)}.items():
         kernel = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)

@@ -25,7 +25,7 @@ from credmech.patching.grid import (
     result_of,
 )
 from credmech.patching.result import PatchResult
-from credmech.positions import At, frozen, is_single
+from credmech.positions import At, as_at, is_single
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import Readout, require_fit
@@ -63,7 +63,7 @@ def knock_out(
     recipients, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
-    at, within = frozen(at), frozen(within)
+    at, within = as_at(at), as_at(within)
     references = recipients if reference is None else as_prompts(reference)
     if to not in ("mean", "zero"):
         raise CredmechError(f'to must be "mean" or "zero", not {to!r}.')

@@ -37,7 +37,7 @@ class PositionAxis:
 
 def each_position(model: Model, site: Site, prompt: Prompt, role: str, within: At) -> PositionAxis:
     """A step for each position of `within`, labelled by the first prompt's tokens."""
-    first = model.encoder.encode(prompt, 0, role)
+    first = model.prompt_encoder.encode(prompt, 0, role)
     steps = list(first.positions_in(site, within))
 
     def groups(other: Encoded) -> list[list[int]]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from credmech.arguments import Indices, as_whole
 from credmech.edits import ops
 from credmech.edits.selection import Selection
-from credmech.engine import Job, NoiseFloor, Placed, Row, Shortcut, Tap, reading_row
+from credmech.engine import Job, NoiseFloor, PlacedEdit, Row, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
@@ -105,9 +105,9 @@ class PatchGrid:
             ]
 
         scores = torch.cat([measured.recipient[:1], measured.cells[..., 0][is_cell]])
-        floor.see([target.reading for target in targets], scores, rows_of)
+        floor.add_scores([target.reading for target in targets], scores, rows_of)
 
-    def rows(self, by_position: bool) -> int:
+    def rows_per_prompt(self, by_position: bool) -> int:
         """Roughly how many forward sequences one prompt takes."""
         return len(self.layers) * (_TYPICAL_AXIS_LENGTH if by_position or self.unit else 1)
 
@@ -131,11 +131,11 @@ class PatchTarget:
     positions: Sequence[int]
     values: Mapping[Site, Float[Tensor, "position *d"]]
     groups: Sequence[Sequence[int]]
-    edits: Sequence[Placed] = ()
+    edits: Sequence[PlacedEdit] = ()
     unchanged: int = 0
     is_zero: bool = False
 
-    def row(self, patch: Sequence[Placed] = (), taps: Sequence[Tap] = ()) -> Row:
+    def row(self, patch: Sequence[PlacedEdit] = (), taps: Sequence[Tap] = ()) -> Row:
         return reading_row(self.prompt, self.reading, [*self.edits, *patch], taps)
 
 
@@ -281,20 +281,22 @@ def _activation_change(
 
 def _edits_by_cell(
     grid: PatchGrid, targets: Sequence[PatchTarget]
-) -> list[dict[CellIndex, list[Placed]]]:
+) -> list[dict[CellIndex, list[PlacedEdit]]]:
     """Each sequence's patches. Sequences share those in the encoder, so that it runs only once."""
     if grid.sites[0].in_encoder:
         return [dict(_cell_edits(grid, targets[0]))] * len(targets)
     return [dict(_cell_edits(grid, target)) for target in targets]
 
 
-def _cell_edits(grid: PatchGrid, target: PatchTarget) -> Iterator[tuple[CellIndex, list[Placed]]]:
-    def placed(site: Site, positions: list[int], values: Tensor, head: int | None) -> Placed:
+def _cell_edits(
+    grid: PatchGrid, target: PatchTarget
+) -> Iterator[tuple[CellIndex, list[PlacedEdit]]]:
+    def placed(site: Site, positions: list[int], values: Tensor, head: int | None) -> PlacedEdit:
         if target.is_zero:
             selection = grid.selection if head is None else Selection("heads", (head,))
-            return Placed(site, positions, ops.selected(ops.Zero(), selection))
+            return PlacedEdit(site, positions, ops.selected(ops.Zero(), selection))
         op = ops.selected(ops.Replace(values, head), grid.selection)
-        return Placed(site, positions, op, tuple(values.shape[1:]))
+        return PlacedEdit(site, positions, op, tuple(values.shape[1:]))
 
     for group_index, group in enumerate(target.groups):
         indices = [index for index in group if index >= target.unchanged]

@@ -27,7 +27,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.patching.lens_map import LensMap
-from credmech.positions import At, frozen, is_single, require_in_prompt
+from credmech.positions import At, as_at, is_single, require_in_prompt
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import KL, Readout, require_fit
@@ -105,7 +105,7 @@ def logit_lens(
     groups_in(labels, groups)
     require_fit(readout, prompts)
     words = [] if words is None else list(dict.fromkeys(map(str, as_list(words, "words"))))
-    at = frozen(at)
+    at = as_at(at)
     require_in_prompt(at, "The lens")
     sites, bound_edits = model.sites("resid_post", layers), BoundEdits(model, edits, len(listed))
     reader = _LensReader(model, listed, labels, at, sites, bound_edits, reuse, batch_size)
@@ -153,8 +153,8 @@ class _LensReader:
             _require_one_token(readings, prompt)
             scored = [reading.reduce for reading in readings]
             # A KL needs the unedited logits too, so the engine computes it in a separate row.
-            beside, apart = ([], scored) if isinstance(readout, KL) else (scored, [])
-            by_row = [SideBySide([*reductions, *beside]), *apart]
+            beside, dividing_work = ([], scored) if isinstance(readout, KL) else (scored, [])
+            by_row = [SideBySide([*reductions, *beside]), *dividing_work]
             outcomes = yield [self._row(prompt, index, reduce) for reduce in by_row]
             value = torch.cat([outcome.value for outcome in outcomes], -1)
             ends = [top, 2 * top, 2 * top + len(words)]
@@ -197,7 +197,12 @@ class _LensReader:
 
     def _run(self, job: Callable[[Engine, int, Encoded], Job[Any]]) -> list[Any]:
         work = Work(
-            self.model, job, self.prompts, self.reuse, self.batch_size, rows=len(self.sites)
+            self.model,
+            job,
+            self.prompts,
+            self.reuse,
+            self.batch_size,
+            rows_per_unit=len(self.sites),
         )
         return work.run()
 

@@ -23,7 +23,7 @@ from credmech.engine import (
     Work,
     reading_row,
     require_model,
-    total_of,
+    score_and_mass,
 )
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -41,7 +41,7 @@ from credmech.patching.grid import (
     result_of,
 )
 from credmech.patching.result import PatchResult
-from credmech.positions import At, frozen
+from credmech.positions import At, as_at
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels, require_paired
 from credmech.readouts import KL, LogitDiff, LogProb, Readout, require_fit
@@ -127,7 +127,7 @@ def patch(
     """
     require_model(model)
     pairs = Pairs.of(donors, recipients, readout, groups)
-    at, within = frozen(at), frozen(within)
+    at, within = as_at(at), as_at(within)
     axis = None
     if is_each(at, within):
         axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
@@ -167,8 +167,8 @@ def patch_both(
         patch,
         readout=readout,
         site=site,
-        at=frozen(at),
-        within=frozen(within),
+        at=as_at(at),
+        within=as_at(within),
         layers=_reusable(layers),
         window=window,
         from_layer=from_layer,
@@ -276,17 +276,17 @@ def run_grid(
                 target = replace(target, unchanged=unchanged)
             targets.append(target)
         measured = yield from grid.measure(targets)
-        total = total_of(donor_readings, outcomes)[0]
+        total = score_and_mass(donor_readings, outcomes)[0]
         same_prompt = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
         if same_prompt and not any(placed):
             total = measured.recipient
             self_patched.add(pair)
-        floor.see(donor_readings, total[:1], lambda _: rows)
+        floor.add_scores(donor_readings, total[:1], lambda _: rows)
         grid.update_noise_floor(floor, targets, measured)
         return float(total[0]), measured
 
     units, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
-    work = Work(model, job, units, reuse, batch_size, roles, grid.rows(bool(axis)))
+    work = Work(model, job, units, reuse, batch_size, roles, grid.rows_per_prompt(bool(axis)))
     donor_scores, measured = zip(*work.run(floor), strict=True)
     result = replace(result_of(grid, measured, axis), donor=torch.tensor(donor_scores))
     undefined = why_undefined(model, readout, result.donor, result.recipient, floor.value)
@@ -335,7 +335,7 @@ def _count_unchanged(
     can_share = all(engine.shares_prefix(p, len(p.ids) + reply) for p in (donor, recipient))
     edited = [0 if edit.site.in_encoder else edit.positions[0] for edit in target.edits]
     shared = min([len(os.path.commonprefix([donor.ids, recipient.ids])), *edited])
-    if not can_share or donor.image_key != recipient.image_key or shared < recipient.first_cut:
+    if not can_share or donor.image_key != recipient.image_key or shared < recipient.first_split:
         return 0
     both = zip(positions, target.positions, strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1] < shared, both))

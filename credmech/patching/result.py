@@ -295,7 +295,7 @@ class PatchResult(Result, kind="patch"):
 
     @property
     def _shown(self) -> Tensor:
-        return self.effect if self.undefined else self.transfer
+        return torch.from_numpy(self._values).view(self.patched.shape[1:])
 
 
 def layer_step(layer: int, layers: list[int], n_layers: int) -> int:

@@ -19,7 +19,7 @@ AnswerTexts = str | Sequence[str]
 
 
 class _Column(tuple[str, ...]):
-    """AnswerTexts that came in a Series, with its `rows`: the index, and no values."""
+    """Answers that came in a Series, with its `rows`: the index, and no values."""
 
     def __init__(self, series: Iterable[str]) -> None:
         self.rows = _rows_of(series)

@@ -19,7 +19,7 @@ from credmech.report.blocks import (
     Table,
     Verdict,
 )
-from credmech.report.exhibits import write_exhibits
+from credmech.report.exhibits import write_tables_and_figures
 from credmech.report.page import render_report, write_report
 
 __all__ = [
@@ -36,6 +36,6 @@ __all__ = [
     "Table",
     "Verdict",
     "render_report",
-    "write_exhibits",
+    "write_tables_and_figures",
     "write_report",
 ]

@@ -11,7 +11,7 @@ from credmech.store.files import PLAIN_NAME
 from credmech.store.tables import write_csv
 
 
-def write_exhibits(folder: Path, blocks: Iterable[Block]) -> None:
+def write_tables_and_figures(folder: Path, blocks: Iterable[Block]) -> None:
     """Write `tables/<name>.csv`, with each interval as three numbers, and `figures/<name>.html`."""
     for block in blocks:
         if not isinstance(block, Table | Figure) or not block.name:

@@ -1,8 +1,6 @@
 """Turn blocks into one HTML page that holds its own styles, scripts and images."""
 
-import base64
 import functools
-import io
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -17,6 +15,7 @@ from credmech.errors import CredmechError
 from credmech.report.blocks import Block, Figure, Heading, Picture, Table
 from credmech.report.formatting import format_number, is_number
 from credmech.store.files import PathLike, write_text
+from credmech.store.images import to_base64
 
 
 def write_report(
@@ -121,6 +120,4 @@ def _data_url(picture: Picture, max_side: int) -> str:
     except OSError as error:
         raise CredmechError(f"Cannot read the image {source}: {error}") from error
     image.thumbnail((max_side, max_side))
-    encoded = io.BytesIO()
-    image.save(encoded, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    return f"data:image/png;base64,{to_base64(image)}"

@@ -171,7 +171,7 @@ class Coder:
         """The prompts, with a BOS before raw text that lacks one if the SAE was trained so."""
         if not self.needs_bos:
             return prompts
-        bos, outline = model.tokenizer.bos_token, model.encoder.outline
+        bos, outline = model.tokenizer.bos_token, model.prompt_encoder.outline
         return [
             replace(prompt, text=bos + prompt.text) if outline(prompt, n).bos is False else prompt
             for n, prompt in enumerate(prompts)

@@ -14,7 +14,7 @@ def usable_device(name: str | torch.device) -> torch.device:
         return torch.empty(0, device=name).device
     # A build of torch without CUDA asserts, and one without another backend fails to import it.
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error).strip().partition("\n")[0]
         raise CredmechError(f"Cannot use the device {str(name)!r}: {reason}") from error
 
 

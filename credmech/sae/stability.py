@@ -31,11 +31,6 @@ class Stability(Result, kind="stability"):
 
     table: pd.DataFrame
 
-    @property
-    def mean_cosine(self) -> float:
-        """The mean cosine of a feature with its match."""
-        return float(self.table["cosine"].mean())
-
     def shared(self, cosine: float = 0.7) -> float:
         """The share of features with a mutual match of at least that cosine, over all pairs."""
         cosine = as_real(cosine, "cosine", -1, 1)

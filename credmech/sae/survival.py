@@ -17,7 +17,7 @@ from credmech.edits import Edit
 from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.positions import At, frozen
+from credmech.positions import At, as_at
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import KL, Readout, require_fit
@@ -57,7 +57,7 @@ def evaluate_splice(
     """
     if isinstance(prompts, str) and os.path.isfile(prompts):
         raise CredmechError(f"Here a str is one prompt. For the file, give cm.Source({prompts!r}).")
-    saes, at = as_saes(saes), None if at is None else frozen(at)
+    saes, at = as_saes(saes), None if at is None else as_at(at)
     prompt_list, codes = as_prompts(prompts), groups_in(labels_of(prompts), groups)
     require_fit(readout, prompts)
     by_bos: dict[bool, dict[int, SAE]] = {}

@@ -110,10 +110,10 @@ def together(label: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def apart(label: str) -> Iterator[Callable[[Iterable[T]], Iterator[T]]]:
+def dividing_work(label: str) -> Iterator[Callable[[Iterable[T]], Iterator[T]]]:
     """Work alone for a block, then wait for all. It yields a filter for this process's items.
 
-    with apart("scoring") as my_share:
+    with dividing_work("scoring") as my_share:
         for item in my_share(items): ...
     """
     with together(label):

@@ -103,7 +103,7 @@ class ChunkedCall:
         to_reply, digests = self.function is cm.replies, []
         for prompts in self.prompt_sets:
             for index, prompt in enumerate(as_prompts(prompts)):
-                tokens = model.encoder.outline(prompt, index, to_reply=to_reply)
+                tokens = model.prompt_encoder.outline(prompt, index, to_reply=to_reply)
                 spans = {name: list(span) for name, span in tokens.spans.items()}
                 digests.append(json_digest([tokens.ids, spans]))
         return digests

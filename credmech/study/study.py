@@ -15,7 +15,7 @@ import torch
 from credmech.endpoints.endpoint import Endpoint
 from credmech.errors import CredmechError
 from credmech.model.core import Model
-from credmech.report import NotRun, Verdict, write_exhibits, write_report
+from credmech.report import NotRun, Verdict, write_report, write_tables_and_figures
 from credmech.store import files, processes
 from credmech.store.digests import digest
 from credmech.store.outputs import writing_outputs, written_outputs
@@ -294,7 +294,7 @@ class Study:
         obsolete += written_outputs(results.folder, ("tables/", "figures/"))
         with writing_outputs(results.folder, obsolete) as drafts:
             results.write(drafts)
-            write_exhibits(drafts, blocks)
+            write_tables_and_figures(drafts, blocks)
             subtitle = results.settings.get("model", {}).get("name", "")
             write_report(drafts / "report.html", self.title, blocks, subtitle, results.settings)
         return results

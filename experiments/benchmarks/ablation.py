@@ -112,6 +112,6 @@ print(model)
 peer("batched TransformerLens loop", transformer_lens_loop(), sweep().change, seconds)
 tokenizer.padding_side = "left"
 tokenizer.eos_token = model.hf.generation_config.eos_token_id = None
-model.encoder.template.turn_ends = TurnEnds()
+model.prompt_encoder.template.turn_ends = TurnEnds()
 for count in (1, 8):
     generation(count)

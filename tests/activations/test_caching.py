@@ -67,7 +67,7 @@ def test_a_readout_scores_the_same_pass_and_the_answer_is_not_cached():
         close(found, plain.activations(each, "mlp_out", 2))
     expected = cm.measure(model, frame, readout, reuse=False).reset_index(drop=True)
     pd.testing.assert_frame_equal(acts.labels, expected.drop(columns="prompt"), atol=1e-4)
-    with pytest.raises(cm.CredmechError, match="score it apart"):
+    with pytest.raises(cm.CredmechError, match="patterns cannot be cached"):
         cm.cache(model, prompts, "pattern", readout=readout)
 
 

@@ -6,7 +6,7 @@ import torch
 
 import credmech as cm
 from credmech.edits.ops import Add
-from credmech.engine import Placed, Row
+from credmech.engine import PlacedEdit, Row
 from credmech.engine.plan import distinct
 from credmech.engine.verify.checked import checked_on
 from credmech.model.text.encoded import Encoded
@@ -44,7 +44,7 @@ def row(*edits, ids=(1, 2, 3, 4, 5, 6)):
 
 
 def push(kind, layer, *positions, op=PUSH):
-    return Placed(cm.Site(kind, layer), positions, op)
+    return PlacedEdit(cm.Site(kind, layer), positions, op)
 
 
 def test_tokens_are_equal_before_the_first_other_id_and_under_or_before_the_first_other_edit():

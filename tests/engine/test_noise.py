@@ -225,7 +225,7 @@ def test_what_a_rows_own_noise_does_not_explain_is_settled_on_further_rows(
     noise_of_other, other_is_off, is_refused
 ):
     model = shared("llama")
-    first, other = (Row(model.encoder.encode(cm.Prompt(text))) for text in TEXTS[:2])
+    first, other = (Row(model.prompt_encoder.encode(cm.Prompt(text))) for text in TEXTS[:2])
     logits, away = torch.randn(2, 1, 256, generator=torch.Generator().manual_seed(0))
 
     def off_by(share):

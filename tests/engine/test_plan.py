@@ -3,7 +3,7 @@
 import torch
 
 from credmech.edits.ops import Add
-from credmech.engine import Decoding, Placed, Row, Shortcut, Tap
+from credmech.engine import Decoding, PlacedEdit, Row, Shortcut, Tap
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Role
 from credmech.engine.plan.planner import ModelFacts, make_plan
@@ -18,7 +18,7 @@ PROMPT = Encoded("a prompt", tuple(range(20)), {})
 
 
 def edited(layer, position):
-    edit = Placed(Site("resid_pre", layer), [position], Add(torch.ones(1), 1.0))
+    edit = PlacedEdit(Site("resid_pre", layer), [position], Add(torch.ones(1), 1.0))
     return Row(PROMPT, edits=[edit], reads=[19])
 
 

@@ -45,7 +45,7 @@ def speaking(template, script=("<|end|>",), special=(), **variables):
 
 
 def text(model, *args, **kwargs):
-    return model.tokenizer.decode(model.encoder.encode(cm.Prompt(*args, **kwargs)).ids)
+    return model.tokenizer.decode(model.prompt_encoder.encode(cm.Prompt(*args, **kwargs)).ids)
 
 
 def theirs(model, messages, **options):
@@ -235,7 +235,7 @@ def test_a_thought_that_opens_after_a_tool_result_is_closed_for_a_score():
 
 def test_an_effort_that_was_asked_for_is_not_switched_off():
     model = speaking(published("glm5_2"), reasoning_effort="high")
-    ids = model.encoder.encode(cm.Prompt("Where?"), to_reply=True).ids
+    ids = model.prompt_encoder.encode(cm.Prompt("Where?"), to_reply=True).ids
     right = theirs(model, [ASK], add_generation_prompt=True, reasoning_effort="high")
     assert model.tokenizer.decode(ids) == right and right.endswith("<think>")
 

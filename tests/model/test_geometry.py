@@ -72,7 +72,7 @@ def require_boxes_of_what_changes(model, sizes):
     # Filters spread a colour by two or three pixels, which is much of a tiny model's patch.
     blur = 0.7 if model.processor.image_processor.resample == Image.Resampling.LANCZOS else 0.4
     images = [picture(seed, size) for seed, size in enumerate(sizes)]
-    prompt, before = model.encoder.outline(cm.Prompt("Hi", images)), unmixed(model, images)
+    prompt, before = model.prompt_encoder.outline(cm.Prompt("Hi", images)), unmixed(model, images)
     assert prompt.n_encoder_rows == len(before[ENCODER])
     for index, (width, height) in enumerate(sizes):
         for shares in [(0.1, 0.15, 0.42, 0.6), (0.62, 0.55, 1, 1)]:
@@ -97,7 +97,7 @@ def test_a_region_picks_exactly_what_its_colour_changes(name, monkeypatch):
     """Tokens' edges meet in this image's middle, and no filter carries a colour across them."""
     model, image = shared(name), picture(0, (96, 64))
     monkeypatch.setattr(model.processor.image_processor, "resample", Image.Resampling.NEAREST)
-    prompt, before = model.encoder.encode(cm.Prompt("Hi", image)), unmixed(model, [image])
+    prompt, before = model.prompt_encoder.encode(cm.Prompt("Hi", image)), unmixed(model, [image])
     for box in [(48, 0, 96, 32), (0, 32, 48, 64)]:
         mask = np.zeros((64, 96), bool)
         mask[box[1] : box[3], box[0] : box[2]] = True
@@ -133,14 +133,14 @@ def test_boxes_follow_a_change_to_the_processor():
     corner = cm.Region((0, 0, 100, 60))
     assert len(model.positions(page, corner)) == 5
     model.processor.image_processor.do_image_splitting = False
-    prompt = model.encoder.outline(page)
+    prompt = model.prompt_encoder.outline(page)
     assert prompt.boxes_in(DECODER, prompt.positions(corner))[1].tolist() == [[0, 0, 100, 60]]
 
 
 @pytest.mark.parametrize("name", SEEING)
 def test_each_image_of_several_is_all_that_it_changes(name):
     model, images = shared(name), [picture(0, (150, 40)), picture(1, (40, 150))]
-    prompt, before = model.encoder.outline(cm.Prompt("Hi", images)), unmixed(model, images)
+    prompt, before = model.prompt_encoder.outline(cm.Prompt("Hi", images)), unmixed(model, images)
     after = unmixed(model, painted(images, 1, (0, 0, 40, 150)))
     for site in (ENCODER, DECODER):
         first, second = (list(prompt.positions_in(site, cm.Region(image=n))) for n in (0, 1))
@@ -153,7 +153,7 @@ def test_each_image_of_several_is_all_that_it_changes(name):
 
 def test_class_tokens_and_padding_rows_are_no_patches():
     page = cm.Prompt("Hi", picture(0, (64, 32)))
-    internvl = shared("internvl3").encoder.outline(
+    internvl = shared("internvl3").prompt_encoder.outline(
         page
     )  # Two tiles and a thumbnail of 1 + 16 rows.
     assert internvl.positions_in(ENCODER, "all") == list(range(51))
@@ -162,7 +162,7 @@ def test_class_tokens_and_padding_rows_are_no_patches():
     assert image.tolist() == [-1, 0]
     assert boxes[0].isnan().all()
     assert boxes[1].tolist() == [32, 0, 40, 8]
-    gemma = shared("gemma4").encoder.encode(page)
+    gemma = shared("gemma4").prompt_encoder.encode(page)
     real = (gemma.visual["image_position_ids"][0, :, 0] >= 0).nonzero()[:, 0].tolist()
     assert len(real) < gemma.n_encoder_rows == 280
     assert gemma.positions_in(ENCODER, "all") == gemma.positions_in(ENCODER, "image") == real
@@ -186,7 +186,7 @@ def test_a_centre_on_an_edge_belongs_to_the_region_that_starts_there():
 
 
 def test_the_projectors_output_has_image_tokens_only():
-    prompt = shared("smolvlm").encoder.outline(cm.Prompt("Hi", picture(0)))
+    prompt = shared("smolvlm").prompt_encoder.outline(cm.Prompt("Hi", picture(0)))
     assert prompt.positions_in(PROJECTED, "all", 3) == prompt.positions("image")
     corner = cm.Region((0, 0, 48, 32))
     assert prompt.positions_in(PROJECTED, corner) == prompt.positions(corner)
@@ -213,7 +213,7 @@ def test_the_projectors_output_has_image_tokens_only():
 def test_positions_that_name_nothing_are_refused(site, at, images, message):
     page = cm.Prompt("Hi", [picture(0)] * images or None, spans={"cue": "Hi"})
     with pytest.raises(cm.CredmechError, match=message):
-        shared("smolvlm").encoder.outline(page).positions_in(site, at)
+        shared("smolvlm").prompt_encoder.outline(page).positions_in(site, at)
 
 
 def test_tokens_that_a_resampler_makes_have_no_place_but_have_an_image():
@@ -225,7 +225,7 @@ def test_tokens_that_a_resampler_makes_have_no_place_but_have_an_image():
         image_token_id=smolvlm.hf.config.image_token_id,
     )
     model = cm.wrap(hf.Idefics2ForConditionalGeneration(config), smolvlm.processor)
-    prompt = model.encoder.outline(cm.Prompt("Hi", picture(0)))
+    prompt = model.prompt_encoder.outline(cm.Prompt("Hi", picture(0)))
     with pytest.raises(cm.CredmechError, match="Cannot tell where the image tokens"):
         prompt.positions(cm.Region((0, 0, 48, 32)))
     assert prompt.positions(cm.Region(image=0)) == prompt.positions("image")
@@ -237,7 +237,7 @@ def test_no_hook_sees_it_and_a_size_is_worked_out_once(monkeypatch):
     kind = type(model.processor.image_processor)
     preprocess = kind.preprocess
     monkeypatch.setattr(kind, "preprocess", lambda *a, **k: calls.append(1) or preprocess(*a, **k))
-    prompts = [model.encoder.encode(cm.Prompt("Hi" * n, picture(n))) for n in (1, 2)]
+    prompts = [model.prompt_encoder.encode(cm.Prompt("Hi" * n, picture(n))) for n in (1, 2)]
     assert len(calls) == 2
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: seen.append(1)):
         prompts[0].positions(cm.Region((0, 0, 48, 32)))

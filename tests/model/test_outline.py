@@ -28,8 +28,8 @@ def test_an_outline_has_the_tokens_of_the_encoding(name, tmp_path):
             images = [tmp_path / f"turned.{suffix}", picture(1)]
             prompts.append(cm.Prompt(TEXTS[0], images, spans={"cue": NOTE}))
     for prompt in prompts:
-        outline = model.encoder.outline(prompt, 3, "donor")
-        assert tokens_of(outline) == tokens_of(model.encoder.encode(prompt, 3, "donor"))
+        outline = model.prompt_encoder.outline(prompt, 3, "donor")
+        assert tokens_of(outline) == tokens_of(model.prompt_encoder.encode(prompt, 3, "donor"))
         assert tensor_bytes(outline.visual) == 0
 
 
@@ -42,15 +42,15 @@ def test_images_of_one_size_are_preprocessed_once_and_never_decoded(tmp_path, mo
     monkeypatch.setattr(kind, "preprocess", lambda *a, **k: calls.append(1) or preprocess(*a, **k))
     monkeypatch.delattr(ImageFile.ImageFile, "load_prepare")
     for seed in range(4):
-        model.encoder.outline(cm.Prompt(TEXTS[seed % 3], tmp_path / f"{seed}.png"))
+        model.prompt_encoder.outline(cm.Prompt(TEXTS[seed % 3], tmp_path / f"{seed}.png"))
     assert len(calls) == 1
 
 
 def test_an_outline_follows_a_change_to_the_processor():
     model, page = fresh("smolvlm"), cm.Prompt("Hi", picture(0, (200, 120)))
-    tiled = model.encoder.outline(page).ids
+    tiled = model.prompt_encoder.outline(page).ids
     model.processor.image_processor.do_image_splitting = False
-    assert tiled != model.encoder.outline(page).ids == model.encoder.encode(page).ids
+    assert tiled != model.prompt_encoder.outline(page).ids == model.prompt_encoder.encode(page).ids
 
 
 @pytest.mark.parametrize(
@@ -64,4 +64,4 @@ def test_an_outline_follows_a_change_to_the_processor():
 )
 def test_an_outline_refuses_what_the_encoding_would(prompt, message):
     with pytest.raises(cm.CredmechError, match=message):
-        shared("smolvlm").encoder.outline(prompt, 7)
+        shared("smolvlm").prompt_encoder.outline(prompt, 7)

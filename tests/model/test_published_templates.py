@@ -56,7 +56,7 @@ TO_ANSWER = re.compile(
 @cache
 def model_with(owner):
     model = fresh({"tokenizer": "llama", "processor": "gemma3"}[owner])
-    model.encoder.context = None  # Some default system messages are long.
+    model.prompt_encoder.context = None  # Some default system messages are long.
     return model
 
 
@@ -93,7 +93,7 @@ def outcome(model, name, form):
     if name == "earlier thought" and prints_thoughts(model):
         words.remove("THOUGHT")  # Then it may strip this one on purpose.
     try:
-        ids, refusal = list(model.encoder.encode(cm.Prompt(given)).ids), ""
+        ids, refusal = list(model.prompt_encoder.encode(cm.Prompt(given)).ids), ""
     except cm.CredmechError as error:
         ids, refusal = [], str(error).partition("The chat template")[2]
     text, lost = model.tokenizer.decode(ids), set()

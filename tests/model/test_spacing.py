@@ -174,8 +174,8 @@ CASES = [line.replace("\\n", "\n").split("¦") for line in TEXTS.strip().split("
 
 
 def spelled(model, prefill, answer):
-    encoded = model.encoder.encode(cm.Prompt("Well?", prefill=prefill))
-    return model.tokenizer.decode(encoded.ids + model.encoder.answer(encoded, answer))
+    encoded = model.prompt_encoder.encode(cm.Prompt("Well?", prefill=prefill))
+    return model.tokenizer.decode(encoded.ids + model.prompt_encoder.answer(encoded, answer))
 
 
 @pytest.mark.parametrize(("prefill", "rest"), CASES)

@@ -8,7 +8,7 @@ import torch
 
 import credmech as cm
 from credmech.edits.ops import Add, Op
-from credmech.engine import Decoding, LensRow, Placed, Row, Tap
+from credmech.engine import Decoding, LensRow, PlacedEdit, Row, Tap
 from credmech.engine.replay import rows_digest
 from credmech.model.text.encoded import Encoded
 from credmech.readouts.readings import LogProbs
@@ -29,7 +29,7 @@ PINNED = {
     "59259d0f95f0": pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}),
 }
 PROMPT = Encoded("a label", (5, 6, 7), {}, visual={"pixel_values": torch.zeros(2, 2)})
-STEP = Placed(SITE, range(3), Add(DIRECTION.unit, 2.0))
+STEP = PlacedEdit(SITE, range(3), Add(DIRECTION.unit, 2.0))
 ROW = Row(PROMPT, (8,), [STEP], [Tap(SITE, [2])], [2, 3], LogProbs(torch.tensor([[8], [9]])))
 
 

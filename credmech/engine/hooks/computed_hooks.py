@@ -14,11 +14,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from credmech.engine.layout import Layout, TokenSelection
-from credmech.engine.rows import Placed, Tap, require_shape
+from credmech.engine.rows import PlacedEdit, Tap, require_shape
 from credmech.model.hooks.computed import HeadRows, RowChunk, TokenIndices
 from credmech.sites import Site
 
-SegmentEdits = list[tuple[int, Placed]]
+SegmentEdits = list[tuple[int, PlacedEdit]]
 """(segment number, edit) for the segments that share one operation."""
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.layout import PatchLayout
-from credmech.engine.rows import Placed, Row, RowOutcome, Tap, all_finite
+from credmech.engine.rows import PlacedEdit, Row, RowOutcome, Tap, all_finite
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import agrees
@@ -28,11 +28,11 @@ from credmech.model.text.encoded import Encoded
 class EditedImagePrompt(Encoded):
     """A prompt whose images are encoded under `edits`. `unedited` is their key without those."""
 
-    edits: Sequence[Placed] = ()
+    edits: Sequence[PlacedEdit] = ()
     unedited: str | None = None
 
 
-def edits_of(prompt: Encoded) -> Sequence[Placed]:
+def edits_of(prompt: Encoded) -> Sequence[PlacedEdit]:
     """The edits in a prompt's image encoder."""
     return prompt.edits if isinstance(prompt, EditedImagePrompt) else ()
 
@@ -63,7 +63,7 @@ class ImageVariants:
             encoder_taps=taps,
         )
 
-    def _edited(self, prompt: Encoded, edits: list[Placed]) -> EditedImagePrompt:
+    def _edited(self, prompt: Encoded, edits: list[PlacedEdit]) -> EditedImagePrompt:
         content = [(e.site, e.op, tuple(e.positions), tuple(e.keys or ())) for e in edits]
         key = f"{prompt.image_key}, edit {len(self._keys)}"
         key = self._keys.setdefault((prompt.image_key, *content), key)
@@ -98,7 +98,7 @@ def encoder_hooks(prompt: Encoded, taps: Sequence[Tap], device: torch.device) ->
     return PassHooks(layout, (), torch.is_grad_enabled())
 
 
-def first_block(work: Sequence[Placed | Tap], depth: int) -> int:
+def first_block(work: Sequence[PlacedEdit | Tap], depth: int) -> int:
     """The lowest block that must run for these."""
     return min((edit_or_tap.site.first_layer_needed for edit_or_tap in work), default=depth)
 

@@ -69,7 +69,7 @@ def fingerprints(row: Row, n_layers: int, begin: int, end: int, edited_to: int) 
         key = _hashed((site, turns[site], id(edit.op), *(edit.keys or keys)))
         marks[site.first_layer_needed, positions] += _marks(key, positions)
     # Within an image, attention may run both ways.
-    marks[:, 0] += marks[:, 1 : row.prompt.first_cut].sum(1)
+    marks[:, 0] += marks[:, 1 : row.prompt.first_split].sum(1)
     return marks.cumsum(1)[:n_layers, begin:].cumsum(0)
 
 

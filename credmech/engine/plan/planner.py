@@ -57,9 +57,9 @@ class ModelFacts:
         as_fast = length * (1 + attention / 2) / (1 + _MASK_COST * attention)
         return max(_ALWAYS_MASKED, min(int(as_fast), _QUERIES_PER_D_MODEL * self.d_model))
 
-    def first_cut(self, row: Row) -> int:
+    def first_split(self, row: Row) -> int:
         """The shortest prefix that a row may go on from."""
-        return max(row.prompt.first_cut, len(row.ids) - self.longest_masked(len(row.ids)))
+        return max(row.prompt.first_split, len(row.ids) - self.longest_masked(len(row.ids)))
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,10 @@ class _Planner:
             return []
         weights = [self._depth(self._first_layer(row, 0)) for row in rows]
         groups = shared_prefixes(
-            rows, weights, list(map(self.facts.first_cut, rows)), self._one_prefix_per_prompt(rows)
+            rows,
+            weights,
+            list(map(self.facts.first_split, rows)),
+            self._one_prefix_per_prompt(rows),
         )
         saved = sum(cut * (sum(weights[i] for i in members) - 1) for cut, members in groups)
         return groups if saved > self.budget.overhead else []
@@ -226,7 +229,7 @@ class _Planner:
         if not edits:
             return None
         begin = min(row.first_needed, *(edit.positions[0] for edit in edits))
-        if not self.packs or begin < max(piece.begin, self.facts.first_cut(row)):
+        if not self.packs or begin < max(piece.begin, self.facts.first_split(row)):
             begin = piece.begin
         return replace(piece, begin=begin, first_layer=self._first_layer(row, piece.begin))
 
@@ -289,9 +292,11 @@ class _Planner:
         # Without gaps, every row must have equally many tokens left after its prefix.
         cuts = [len(row.ids) - rest for row in rows]
         if Shortcut.GAPS in self.shortcuts:
-            cuts = [shared.get(i, max(cuts[i], row.prompt.first_cut)) for i, row in enumerate(rows)]
+            cuts = [
+                shared.get(i, max(cuts[i], row.prompt.first_split)) for i, row in enumerate(rows)
+            ]
         pairs = list(zip(rows, cuts, strict=True))
-        if not all(self.facts.first_cut(row) <= cut < len(row.ids) for row, cut in pairs):
+        if not all(self.facts.first_split(row) <= cut < len(row.ids) for row, cut in pairs):
             return None
         prefixes = len({signature(row, cut).tobytes() for row, cut in pairs})
         cost = prefixes * max(cuts) + len(rows) * rest + self.budget.overhead

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.edits.ops import Replace
-from credmech.engine.rows import LensRow, Placed, Row, RowOutcome, Tap
+from credmech.engine.rows import LensRow, PlacedEdit, Row, RowOutcome, Tap
 from credmech.engine.run.divergence import Divergence, DivergenceFrom, kl
 from credmech.engine.run.head import States, can_unembed, unembed
 from credmech.engine.run.logits import read_logits
@@ -157,7 +157,7 @@ class DeferredHead:
         (outcome,) = self.run_rows([replace(row, reads=(), reduce=None)])
         patched = []
         for state in outcome.taps:
-            edit = Placed(self._last_site, row.reads, Replace(state))
+            edit = PlacedEdit(self._last_site, row.reads, Replace(state))
             patched.append(Row(row.prompt, row.reply, [edit], (), row.reads, row.reduce))
         outcome.value = torch.stack([layer.value for layer in self.run_rows(patched)])
         return outcome

@@ -76,7 +76,9 @@ class Forward:
 
     def lay_out(self, lanes: Sequence[Sequence[Segment]], keeps_kv: bool) -> Layout:
         """Lanes whose cache is kept are padded on the left, so that all end in the last column."""
-        return Layout(lanes, "left" if keeps_kv else "right", self.model.filler, self.model.device)
+        return Layout(
+            lanes, "left" if keeps_kv else "right", self.model.filler_id, self.model.device
+        )
 
     def __call__(
         self,
@@ -199,12 +201,12 @@ class Forward:
         """
         anatomy = self.model.anatomy
         skipping = anatomy.skipping
-        with anatomy.undisturbed(), ExitStack() as stack:
+        with anatomy.without_user_hooks(), ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(states.requires_grad))
             skipping.start_at(stack, anatomy.n_layers, skipping.last_output[:, :1].clone())
             read_in_fp32(stack, anatomy.head)
             on_input(stack, anatomy.head, lambda _: states[None])
-            token = torch.tensor([[self.model.filler]], device=anatomy.device)
+            token = torch.tensor([[self.model.filler_id]], device=anatomy.device)
             return anatomy.forward({"input_ids": token})[0][0].float()
 
 

@@ -33,7 +33,7 @@ def unembed(model: Model, states: States, at_head: Change | None = None) -> Logi
     """
     anatomy = model.anatomy
     skipping = anatomy.skipping
-    with anatomy.undisturbed(), ExitStack() as stack:
+    with anatomy.without_user_hooks(), ExitStack() as stack:
         skipping.start_at(
             stack, model.n_layers, states.to(skipping.last_output, copy=True)[:, None]
         )
@@ -41,13 +41,13 @@ def unembed(model: Model, states: States, at_head: Change | None = None) -> Logi
         if at_head is not None:
             stack.enter_context(torch.enable_grad())
             on_input(stack, anatomy.head, at_head)
-        tokens = torch.full([len(states), 1], model.filler, device=anatomy.device)
+        tokens = torch.full([len(states), 1], model.filler_id, device=anatomy.device)
         return anatomy.forward({"input_ids": tokens})[0][:, 0].float()
 
 
 def can_unembed(model: Model) -> bool:
     """Whether `unembed` gives the logits of a whole pass, which a few tokens are run to see."""
-    if not model.anatomy.has_shortcuts:
+    if model.anatomy.is_bridge:
         return False
     skipping = model.anatomy.skipping
     if skipping not in _IS_EXACT:
@@ -62,10 +62,10 @@ def _is_exact(model: Model) -> bool:
         streams.append(stream[0].clone())
         return stream
 
-    with anatomy.undisturbed(), ExitStack() as stack:
+    with anatomy.without_user_hooks(), ExitStack() as stack:
         anatomy.on_tokens(stack, Site("resid_post", model.n_layers - 1), keep, [1])
         read_in_fp32(stack, anatomy.head)
-        tokens = torch.arange(model.filler, model.filler + _TOKENS, device=anatomy.device)
+        tokens = torch.arange(model.filler_id, model.filler_id + _TOKENS, device=anatomy.device)
         whole = anatomy.forward({"input_ids": tokens[None] % anatomy.config.vocab_size})[0][0]
     try:
         alone = unembed(model, streams[0])

@@ -65,7 +65,7 @@ def _generate(forward: Forward, reply: ReplyInProgress, is_shortcut: bool) -> No
         # What `settings` leaves open would come from the checkpoint, such as a repetition penalty.
         for owner in (anatomy.core, anatomy.hf):  # A PEFT wrapper hands its own down.
             override(stack, owner, "generation_config", settings)
-        override(stack, anatomy.turns, "in_pass", True)
+        override(stack, anatomy.model_lock, "in_pass", True)
         with in_the_model(steps.hooks) if is_shortcut else nullcontext():
             anatomy.hf.generate(**inputs, stopping_criteria=[steps.is_done])
 

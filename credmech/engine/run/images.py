@@ -81,7 +81,10 @@ class Images:
         """All that features depend on, so that none from before a change is served."""
         if self.model.scope.memory is None:
             return None
-        processor = self.model.processor.image_processor.to_dict(), self.model.encoder.image_kwargs
+        processor = (
+            self.model.processor.image_processor.to_dict(),
+            self.model.prompt_encoder.image_kwargs,
+        )
         return repr(processor), setup_of(self.model.anatomy), vision_weights(self.model.anatomy)
 
     def _features(self, prompt: Encoded) -> ImageFeatures:

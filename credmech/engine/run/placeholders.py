@@ -15,7 +15,7 @@ from credmech.model.hooks.torch_hooks import Stop, on_input
 
 def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> TokenGrid:
     """The ids to call the model with. Until `stack` closes, its embedding gets the true ones."""
-    placeholder, ids = model.encoder.image_id, layout.ids
+    placeholder, ids = model.prompt_encoder.image_id, layout.ids
     in_replies = [
         (number, [position])
         for number, segment in enumerate(layout.segments)
@@ -35,7 +35,7 @@ def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> TokenGr
     on_input(stack, model.hf.get_input_embeddings(), restore)
     # Gemma 4 has further embeddings by id, and gives all of them its pad token.
     return ids.index_put(
-        places, torch.tensor(model.filler if embedded == placeholder else embedded)
+        places, torch.tensor(model.filler_id if embedded == placeholder else embedded)
     )
 
 
@@ -47,7 +47,7 @@ def _id_to_embed(model: Model, placeholder: int) -> int:
         embedded.append(int(ids))
         raise Stop
 
-    with anatomy.undisturbed(), ExitStack() as stack, suppress(Stop):
+    with anatomy.without_user_hooks(), ExitStack() as stack, suppress(Stop):
         on_input(stack, model.hf.get_input_embeddings(), see)
         anatomy.forward({"input_ids": torch.tensor([[placeholder]], device=anatomy.device)})
     return embedded[0]

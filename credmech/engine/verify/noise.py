@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.edits.ops import Op, Ranks, Vectors
-from credmech.engine.rows import Placed, Row, RowOutcome
+from credmech.engine.rows import PlacedEdit, Row, RowOutcome
 from credmech.model.hooks.precision import Precision
 from credmech.sites import Site
 
@@ -100,4 +100,6 @@ class Noise:
         edited = (site for site in edited if not site.spec.is_computed)
         sites = dict.fromkeys([FIRST_INPUT, *edited])
         dither, tokens = Dither(self.precision.eps, next(self._seeds)), range(len(row.ids))
-        return replace(row, edits=[*row.edits, *(Placed(site, tokens, dither) for site in sites)])
+        return replace(
+            row, edits=[*row.edits, *(PlacedEdit(site, tokens, dither) for site in sites)]
+        )

@@ -92,16 +92,18 @@ def on_result(
     """Attach a hook to `result`. It runs before any hook on the heads' output projection."""
 
     def hook(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
-        demands = marks_on(module, RowHook)
-        if row_hook not in demands[:1]:
+        row_hooks = marks_on(module, RowHook)
+        if row_hook not in row_hooks[:1]:
             return output
         z = first_input(args, kwargs).flatten(0, -2).unflatten(-1, (heads, -1))
         width = output.shape[1] if output.ndim > 2 else len(output) // batch[0]
         changed = flat = output.flatten(0, -2)
-        for tokens in _chunks(demands, 0, len(z), _MAX_CHUNK // (heads * output.shape[-1]), len(z)):
+        for tokens in _chunks(
+            row_hooks, 0, len(z), _MAX_CHUNK // (heads * output.shape[-1]), len(z)
+        ):
             index = tokens.to(z.device)
             rows = by_head(module, z[index])
-            new = _apply_demands(demands, "result", rows, RowChunk(tokens, width))
+            new = _apply_row_hooks(row_hooks, "result", rows, RowChunk(tokens, width))
             if new is not rows:
                 changed = changed.index_add(0, index, (new - rows).sum(1).to(changed))
         return output if changed is flat else changed.reshape(output.shape)
@@ -142,8 +144,8 @@ def agrees(
 def _hook_attention(
     first: RowHook, eps: float, call: KernelCall, output: KernelOutput
 ) -> KernelOutput:
-    demands = marks_on(call.module, RowHook)
-    if first not in demands[:1]:
+    row_hooks = marks_on(call.module, RowHook)
+    if first not in row_hooks[:1]:
         return output
     batch_size, heads, width, _ = call.q.shape
     offset, kernel_output = first.seen, output
@@ -151,7 +153,7 @@ def _hook_attention(
     # Each chunk reads its sequence's keys and values, so a smaller one would save nothing.
     chunk_size = max(_CPU_SCORES if call.q.is_cpu else _MAX_CHUNK, call.k[0].numel())
     max_tokens = chunk_size // (heads * call.k.shape[2])
-    for tokens in _chunks(demands, offset, batch_size * width, max_tokens, width):
+    for tokens in _chunks(row_hooks, offset, batch_size * width, max_tokens, width):
         positions = (tokens - offset) % width
         queries = Queries(call, (tokens - offset) // width, positions)
         scores, hidden = queries.scores()
@@ -159,13 +161,13 @@ def _hook_attention(
         pattern = queries.pattern(scores)
         if width > 1 or call.k.shape[2] == 1:  # Decoding steps follow a pass that was checked.
             _require_agreement(queries, scores, pattern, kernel_output, hidden, eps)
-        new_scores = _apply_demands(demands, "attn_scores", scores, chunk)
+        new_scores = _apply_row_hooks(row_hooks, "attn_scores", scores, chunk)
         if new_scores is not scores:
             # A hook function may have multiplied a hidden key's −inf by 0.
             pattern = queries.pattern(
                 new_scores.masked_fill(hidden & new_scores.isnan(), -math.inf)
             )
-        new_pattern = _apply_demands(demands, "pattern", pattern, chunk)
+        new_pattern = _apply_row_hooks(row_hooks, "pattern", pattern, chunk)
         if new_scores is not scores or new_pattern is not pattern:
             z = queries.z(new_pattern)
             output = output.clone() if output is kernel_output else output
@@ -194,24 +196,24 @@ def _require_agreement(
         )
 
 
-def _apply_demands(
-    demands: Sequence[RowHook], kind: str, rows: HeadRows, chunk: RowChunk
+def _apply_row_hooks(
+    row_hooks: Sequence[RowHook], kind: str, rows: HeadRows, chunk: RowChunk
 ) -> HeadRows:
-    for row_hook in demands:
+    for row_hook in row_hooks:
         if row_hook.kind == kind:
             rows = row_hook.change(rows, chunk)
     return rows
 
 
 def _chunks(
-    demands: Sequence[RowHook], offset: int, count: int, max_tokens: int, width: int
+    row_hooks: Sequence[RowHook], offset: int, count: int, max_tokens: int, width: int
 ) -> Iterator[TokenIndices]:
     """Yield the hooked tokens among the `count` from `offset` on, up to `max_tokens` at a time.
 
     Within a chunk, each sequence's tokens are padded to the longest's, and that padding counts.
     """
-    wanted = [row_hook.tokens for row_hook in demands if row_hook.tokens is not None]
-    if len(wanted) < len(demands):
+    wanted = [row_hook.tokens for row_hook in row_hooks if row_hook.tokens is not None]
+    if len(wanted) < len(row_hooks):
         yield offset + torch.arange(count)
         return
     tokens = wanted[0] if len(wanted) == 1 else torch.cat(wanted).unique()

@@ -22,9 +22,9 @@ class ModelLock:
         self.in_pass = False
 
 
-_turns: WeakKeyDictionary[nn.Module, ModelLock] = WeakKeyDictionary()
+_locks: WeakKeyDictionary[nn.Module, ModelLock] = WeakKeyDictionary()
 
 
 def lock_of(model: nn.Module) -> ModelLock:
     """The model's lock, which is the same object for as long as the model lives."""
-    return _turns.setdefault(model, ModelLock())
+    return _locks.setdefault(model, ModelLock())

@@ -77,7 +77,7 @@ def _four_bit_precision(layer: Any) -> Precision:
 
 
 class _ConvolutionsInFP32:
-    """ModelLock off cuDNN's default TF32, which would round an image's patch embedding.
+    """Turns off cuDNN's default TF32, which would round an image's patch embedding.
 
     The setting is global, so it is restored when the last thread leaves.
     """

@@ -25,7 +25,7 @@ def require_inert_padding(anatomy: Anatomy, ids: BatchIds, mask: BatchIds) -> No
     embeds_itself = anatomy.hf.get_input_embeddings() in set(anatomy.decoder.modules())
     is_safe = anatomy.takes_positions and embeds_itself and Mixer.UNKNOWN not in anatomy.mixers
     n_padded, row = map(int, mask.argmax(1).max(0))
-    if is_safe or not n_padded or not anatomy.has_shortcuts:
+    if is_safe or not n_padded or anatomy.is_bridge:
         return
     ids, mask = ids[row, None].to(anatomy.device), mask[row, None].to(anatomy.device)
     padded = _logits(anatomy, ids, mask)[n_padded:]
@@ -48,6 +48,6 @@ def require_equal_images(anatomy: Anatomy, prompts: Sequence[Encoded]) -> None:
 
 
 def _logits(anatomy: Anatomy, ids: BatchIds, mask: BatchIds) -> Float[Tensor, "position vocab"]:
-    with anatomy.undisturbed(), ExitStack() as stack:
+    with anatomy.without_user_hooks(), ExitStack() as stack:
         count_from_mask(stack, anatomy, mask)
         return anatomy.forward({"input_ids": ids, "attention_mask": mask})[0][0].float()

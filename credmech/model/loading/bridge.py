@@ -18,7 +18,7 @@ from credmech.sites import Site, TensorRole
 class BridgeAnatomy(Anatomy):
     """The sites are whatever hook points the bridge has, with the bridge's meanings."""
 
-    has_shortcuts = False
+    is_bridge = True
 
     def __init__(self, bridge: Any, processor: Any) -> None:
         super().__init__(bridge.original_model, processor, Parts())

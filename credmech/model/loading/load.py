@@ -23,7 +23,7 @@ from credmech.model.loading.placement import Placement, place
 from credmech.model.loading.weight_sizes import WeightSizes
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.sites.structure import Parts
-from credmech.model.text.encoding import Encoder
+from credmech.model.text.encoding import PromptEncoder
 from credmech.model.vision.encoder import fewest_tokens
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
@@ -95,7 +95,7 @@ def load(
                 n_tokens = len(getattr(processor, "tokenizer", processor))
                 hf = files.adapter.put_on(hf, n_tokens, kwargs["use_safetensors"])
         admission.require_usable(hf)
-        encoder = Encoder(processor, hf, image_kwargs, template_kwargs or {})
+        encoder = PromptEncoder(processor, hf, image_kwargs, template_kwargs or {})
         anatomy = Anatomy(hf, processor, parts or Parts())
         admission.require_causal(anatomy, encoder)
     return Model(anatomy, encoder, _plain_name(name), files.revision)
@@ -129,7 +129,7 @@ def wrap(
             "or processor with from_pretrained(..., mistral_format=False)."
         )
     admission.require_usable(model)
-    encoder = Encoder(processor, hf, {}, template_kwargs or {})
+    encoder = PromptEncoder(processor, hf, {}, template_kwargs or {})
     if is_bridge:
         anatomy: Anatomy = BridgeAnatomy(model, processor)
     else:
@@ -164,7 +164,7 @@ def _load_errors(name: str) -> Iterator[None]:
     except CredmechError:
         raise
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error).strip().partition("\n")[0]
         raise CredmechError(f"Cannot load the model {name!r}: {reason}") from error
 
 

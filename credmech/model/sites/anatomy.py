@@ -51,7 +51,7 @@ class Anatomy(Structure):
                 on_bypass(stack, self.blocks[site.layer], successors[site.layer], site, change)
 
     def hook_rows(self, stack: ExitStack, site: Site, row_hook: RowHook, batch: list[int]) -> None:
-        """Hook a computed site at the tokens that `demand` names, until `stack` closes."""
+        """Hook a computed site at the tokens that `row_hook` names, until `stack` closes."""
         self.require(site)
         self.tower(site).hook_rows(stack, site.layer, row_hook, [1] if site.in_encoder else batch)
 

@@ -22,7 +22,7 @@ class SiteLocator:
 
     Args:
         probe: Runs a short pass through the blocks.
-        undisturbed: `Structure.undisturbed`, inside which each search runs.
+        without_user_hooks: `Structure.without_user_hooks`, inside which each search runs.
         named: The module paths that the user gave in `Parts`, by kind of site.
         eps: The machine epsilon of the precision that the blocks compute in.
 
@@ -35,7 +35,7 @@ class SiteLocator:
         self,
         blocks: Sequence[nn.Module],
         probe: ProbePass,
-        undisturbed: Callable[[Collection[nn.Module]], AbstractContextManager[None]],
+        without_user_hooks: Callable[[Collection[nn.Module]], AbstractContextManager[None]],
         named: Mapping[str, str],
         n_heads: int | None,
         eps: float,
@@ -46,7 +46,7 @@ class SiteLocator:
         self.eps = eps
         self.packs_images = False
         self._is_encoder = is_encoder
-        self._undisturbed = undisturbed
+        self._without_user_hooks = without_user_hooks
         self._named = named
         self._n_heads = n_heads
         self._searched: dict[Search, list[Locations]] = {}
@@ -77,7 +77,7 @@ class SiteLocator:
             points.attach(stack, self.blocks[layer], kind, self.usable(kind, layer), change, batch)
 
     def hook_rows(self, stack: ExitStack, layer: int, row_hook: RowHook, batch: list[int]) -> None:
-        """Hook a usable computed site at the tokens that `demand` names, until `stack` closes."""
+        """Hook a usable computed site at the tokens that `row_hook` names, until `stack` closes."""
         point = self.usable(row_hook.kind, layer)
         module = self.blocks[layer].get_submodule(point.path)
         if KINDS[row_hook.kind].by_key:
@@ -124,7 +124,7 @@ class SiteLocator:
         return by_layer
 
     def _probing(self) -> AbstractContextManager[None]:
-        return self._undisturbed(self._rewritten)
+        return self._without_user_hooks(self._rewritten)
 
     @cached_property
     def _rewritten(self) -> Collection[nn.Module]:
@@ -137,7 +137,7 @@ class SiteLocator:
                 rewritten.discard(block)
 
         if rewritten:
-            with self._undisturbed(self.blocks), ExitStack() as stack:
+            with self._without_user_hooks(self.blocks), ExitStack() as stack:
                 for block in rewritten:
                     for child in block.children():
                         on_call(stack, child, partial(note_call, block))

@@ -78,7 +78,7 @@ class Structure:
         is_prefix_lm: Whether a prompt attends both ways, as in PaliGemma. `require_causal` sets it.
     """
 
-    has_shortcuts = True
+    is_bridge = False
     is_prefix_lm = False
 
     def __init__(self, hf: Any, processor: Any, parts: Parts) -> None:
@@ -88,7 +88,7 @@ class Structure:
         self.config = core.config.get_text_config()
         varies = self.config.is_heterogeneous
         self.block_config = self.config.per_layer_config[0] if varies else self.config
-        self.turns = lock_of(core)
+        self.model_lock = lock_of(core)
         self._processor = processor
         tokenizer = getattr(processor, "tokenizer", processor)
         self._probe_ids = torch.tensor([tokenizer(_PROBE_TEXT)["input_ids"][:PROBE_TOKENS]])
@@ -109,8 +109,8 @@ class Structure:
         self.cross_attends = cross_attends(core)
         self._fingerprint: Hashable = None
         self._probe_results: dict[Hashable, Any] = {}
-        self.turn_cache: dict[str, Any] | None = None
-        self._is_current = self._in_turn = False
+        self.locked_cache: dict[str, Any] | None = None
+        self._is_current = self._is_locked = False
 
     @property
     def blocks(self) -> Any:
@@ -157,19 +157,19 @@ class Structure:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the model. Another thread, or the user, may have changed it since the last lock."""
-        with self.turns.lock, convolutions_in_fp32, ExitStack() as stack:
-            if self.turns.in_pass:
+        with self.model_lock.lock, convolutions_in_fp32, ExitStack() as stack:
+            if self.model_lock.in_pass:
                 raise CredmechError("A hook or an edit cannot call the model that it runs in.")
-            self._is_current &= self._in_turn
-            override(stack, self, "_in_turn", True)
-            if self.turn_cache is None:
-                override(stack, self, "turn_cache", {})
+            self._is_current &= self._is_locked
+            override(stack, self, "_is_locked", True)
+            if self.locked_cache is None:
+                override(stack, self, "locked_cache", {})
             yield
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """The logits, and the KV cache if one was asked for."""
         with ExitStack() as stack:
-            override(stack, self.turns, "in_pass", True)
+            override(stack, self.model_lock, "in_pass", True)
             return self._call(inputs)
 
     def probe(self, inputs: Mapping[str, Any] | None = None) -> None:
@@ -272,12 +272,12 @@ class Structure:
     @property
     def mixers(self) -> set[Mixer]:
         """Every mechanism that carries information between tokens in the decoder."""
-        if self.cross_attends or not self.has_shortcuts:
+        if self.cross_attends or self.is_bridge:
             return {Mixer.UNKNOWN}
         return self._probed("mixers", self._find_mixers)
 
     @contextmanager
-    def undisturbed(self, keep: Collection[nn.Module] = ()) -> Iterator[None]:
+    def without_user_hooks(self, keep: Collection[nn.Module] = ()) -> Iterator[None]:
         """Run passes with no dropout, gradients or hooks.
 
         A `forward` that the user replaced is switched off too, except on the modules in `keep`.
@@ -293,10 +293,10 @@ class Structure:
             yield
 
     def _probed(self, key: Hashable, find: Callable[[], T]) -> T:
-        """The result of `find`, which runs `undisturbed`, and again only if the modules change."""
+        """The result of `find`, run without users' hooks, and again if the modules change."""
         results = self._current_results()
         if key not in results:
-            with self.undisturbed():
+            with self.without_user_hooks():
                 results[key] = find()
         return results[key]
 
@@ -322,13 +322,17 @@ class Structure:
         for block in self.blocks:
             for kind, path in named.items():
                 _submodule(block, path, kind)
-        return Tower(self.blocks, self.probe, self.undisturbed, named, n_heads, self.precision.eps)
+        return Tower(
+            self.blocks, self.probe, self.without_user_hooks, named, n_heads, self.precision.eps
+        )
 
     def _encoder(self) -> Tower:
         config = getattr(self.core.config, "vision_config", None)
         n_heads = getattr(config, "num_attention_heads", getattr(config, "num_heads", None))
         blocks, eps = self.vision_blocks, self.precision.eps
-        return Tower(blocks, self.probe_vision, self.undisturbed, {}, n_heads, eps, is_encoder=True)
+        return Tower(
+            blocks, self.probe_vision, self.without_user_hooks, {}, n_heads, eps, is_encoder=True
+        )
 
     def _call(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         options = {"use_cache": False, "return_dict": True}

@@ -107,7 +107,7 @@ class Encoded(Tokens):
         return self.geometry
 
     @property
-    def first_cut(self) -> int:
+    def first_split(self) -> int:
         """The length of the shortest reusable prefix: all images, and one token of text."""
         if self.image_key is None:
             return 1

@@ -23,7 +23,7 @@ _TAIL_CHARACTERS = 48
 _LONGEST_TOKEN = 256
 
 
-class Encoder:
+class PromptEncoder:
     """Tokenizes prompts and answers, and refuses those that the model would read wrongly."""
 
     def __init__(

@@ -150,7 +150,7 @@ class MarkedConversation:
         return marked
 
     def _with_plain_ids(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """BatchIds are numbered, in the nine characters that Mistral's templates demand."""
+        """Number the tool calls, with ids of nine characters, as Mistral's templates demand."""
         plain = dict(fields)
         for name in _IDS:
             if fields.get(name):

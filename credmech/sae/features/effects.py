@@ -33,7 +33,7 @@ from credmech.engine import (
     noise_title,
     reading_row,
     require_model,
-    total_of,
+    score_and_mass,
 )
 from credmech.engine.default_tokens import DefaultTokens
 from credmech.engine.rows import require_shape
@@ -266,14 +266,16 @@ class _Ablations:
                     placed = bound_edits[n].place(prompt, index, len(reading.reply)) if at else []
                     narrowed = [replace(edit, positions=at) for edit in placed]
                     rows.append(reading_row(prompt, reading, narrowed))
-            measured, n_conditions = total_of(readings, (yield rows))[:, 0], len(firing) + 1
+            measured, n_conditions = score_and_mass(readings, (yield rows))[:, 0], len(firing) + 1
             if firing:
-                floor.see(readings, measured, lambda place: rows[place::n_conditions])
+                floor.add_scores(readings, measured, lambda place: rows[place::n_conditions])
             scores = measured[:1].repeat(len(features) + 1)
             scores[1:][fires] = measured[1:]
             return scores, fires
 
-        work = Work(self.model, job, self.prompts, self.reuse, self.batch_size, rows=len(edits) + 1)
+        work = Work(
+            self.model, job, self.prompts, self.reuse, self.batch_size, rows_per_unit=len(edits) + 1
+        )
         scores, fires = zip(*work.run(floor), strict=True)
         return torch.stack(scores, 1), torch.stack(fires, 1)
 

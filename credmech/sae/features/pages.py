@@ -6,7 +6,6 @@ The page lists every feature, and keeps the cards compressed until one is opened
 import base64
 import functools
 import gzip
-import io
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from PIL import Image, ImageDraw
 
 from credmech.report.page import html_templates
 from credmech.sae.features.contexts import BOX, OPEN, Pictures
+from credmech.store.images import to_base64
 
 SHADES = 8
 _CARDS_PER_PACK = 32
@@ -152,8 +152,8 @@ class Cards:
         return list(zip(self._shades(example)[in_image].tolist(), boxes.tolist(), strict=True))
 
     def _data_url(self, prompt: int, image: int) -> str:
-        self.pictures[prompt][image].convert("RGB").save(file := io.BytesIO(), "JPEG", quality=85)
-        return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        jpeg = to_base64(self.pictures[prompt][image].convert("RGB"), "jpeg", quality=85)
+        return f"data:image/jpeg;base64,{jpeg}"
 
     def _render(self, template: str, **values: Any) -> str:
         return _templates().get_template(template).render(cards=self, **values)

@@ -39,7 +39,7 @@ class Ranking(Result, kind="ranking"):
             constant there; `p_held_out`, one-sided, from permuting the held-out groups' means; and
             `fires`, the share of all prompts on which it is active.
         r2_held_out: R² on the held-out prompts of a ridge fit to the table's features.
-        held_out: RowsAt prompts were held out.
+        held_out: Which prompts were held out.
         activations: The table's features on every prompt.
     """
 

@@ -71,7 +71,7 @@ class DataSurvey:
                 for number, prompt in enumerate(prompts):
                     if any(isinstance(image, Image.Image) for image in prompt.images()):
                         shuffle_window = _SHUFFLE_WINDOW_WITH_IMAGES
-                    positions = model.encoder.outline(prompt, number).positions_in(site, at)
+                    positions = model.prompt_encoder.outline(prompt, number).positions_in(site, at)
                     yield len(positions), prompt_digest(prompt), group_of(prompt)
                     bar.advance(1)
 
@@ -91,12 +91,12 @@ class DataSurvey:
         def ids_of(prompts: PromptMask) -> Iterator[np.ndarray]:
             for number, prompt in self._numbered():
                 if prompts[number]:
-                    tokens = self.model.encoder.outline(prompt, number)
+                    tokens = self.model.prompt_encoder.outline(prompt, number)
                     yield np.take(tokens.ids, tokens.positions(self.at))
 
         if self.site.kind.startswith(VISION):
             return np.zeros(self.held_out.sum(), dtype=np.int64)
-        info = token_info(self.model.encoder, self.at)
+        info = token_info(self.model.prompt_encoder, self.at)
         return count_seen(ids_of(self.held_out), ids_of(~self.held_out), info)
 
     def held_out_prompts(self) -> Iterator[Prompt]:

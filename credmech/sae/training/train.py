@@ -47,7 +47,7 @@ def train_sae(
 
     Args:
         x: `[row, d]`, what `cache` returns, or a store. Whole prompts are held out.
-        site: RowsAt site of a cache or a store; for a tensor, the hook name to record.
+        site: Which site of a cache or a store; for a tensor, the hook name to record.
         k: The number of active latents per token.
         expansion: Latents per input dimension.
         batch_size: By default from 256 for few rows to 4,096 for many millions.

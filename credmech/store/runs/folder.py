@@ -130,7 +130,7 @@ class Run(SavedRun):
     ) -> None:
         if self._closed:
             raise CredmechError(f"{self.folder} can be written only inside `with open_run(...)`.")
-        with processes.apart(label) as my_share:
+        with processes.dividing_work(label) as my_share:
             for item in my_share(items):
                 work(item)
         _refresh_nfs_cache(self.folder, written)
@@ -193,7 +193,7 @@ class Run(SavedRun):
         work: Callable[[range], None],
     ) -> None:
         """Have each process call `work` on its share of the chunks in `todo`."""
-        with processes.apart(label) as my_share:
+        with processes.dividing_work(label) as my_share:
             my_spans, wanted = list(my_share(plan.spans)), set(todo)
             spans = [span for span in my_spans if span in wanted]
             total, left = (sum(map(len, part)) for part in (my_spans, spans))
@@ -244,7 +244,7 @@ def open_run(folder: files.PathLike, command: str, settings: Mapping[str, Any]) 
     folder = Path(folder)
     wanted = Manifest.new(command, settings)
     with contextlib.ExitStack() as held:
-        with processes.apart(f"opening the folder {folder.name!r}") as my_share:
+        with processes.dividing_work(f"opening the folder {folder.name!r}") as my_share:
             for _ in my_share([folder]):
                 _saved_manifest(folder, wanted)  # Refuse before even the lock file is put there.
                 held.enter_context(lock_folder(folder))
@@ -277,7 +277,7 @@ def start_over(
         differs = saved.command == command and saved.settings != wanted.settings
         return differs and not any(folder.glob("chunks/*/[0-9]*")) and not holds_work(saved)
 
-    with processes.apart(f"looking at the folder {folder.name!r}") as my_share:
+    with processes.dividing_work(f"looking at the folder {folder.name!r}") as my_share:
         for _ in my_share([folder]):
             if (folder / MANIFEST_NAME).is_file() and can_restart(read_run(folder)):
                 with lock_folder(folder):

@@ -1,6 +1,6 @@
 """Read a run folder, with no model and no lock."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -64,27 +64,17 @@ class SavedRun:
     def has_note(self, name: str) -> bool:
         return self._note(name).why_incomplete() is None
 
-    def require_whole(
-        self,
-        stages: Iterable[str] = (),
-        notes: Iterable[str] = (),
-        *,
-        ignore: Callable[[str], bool] = lambda name: False,
-    ) -> None:
+    def require_whole(self, *, ignore: Callable[[str], bool] = lambda name: False) -> None:
         """Refuse a run with a stage that is unfinished, or that has lost a stage or note.
 
         Call it before deriving anything from `stages`, which leaves such a stage out.
-
-        Args:
-            stages: Further stages that it must have.
-            notes: Further notes that it must have.
-            ignore: True for the name of a stage that is not needed.
+        `ignore` is true for the name of a stage that is not needed.
         """
         begun = [name for name in self._names("chunks") if not self.is_set_aside(name)]
-        for name in dict.fromkeys([*begun, *self._names("ledger/stages"), *stages]):
+        for name in dict.fromkeys([*begun, *self._names("ledger/stages")]):
             if not ignore(name):
                 self._require(self._stage(name))
-        for name in [*self._names("ledger/notes"), *notes]:
+        for name in self._names("ledger/notes"):
             self._require(self._note(name))
 
     def is_set_aside(self, name: str) -> bool:

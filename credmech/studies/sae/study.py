@@ -15,7 +15,7 @@ from credmech import collect as collect_store
 from credmech import train_sae
 from credmech.activations.streaming import Sites
 from credmech.arguments import Indices, as_flag, as_whole
-from credmech.positions import At, at_to_json, frozen
+from credmech.positions import At, as_at, at_to_json
 from credmech.sae.devices import training_device
 from credmech.sae.rows import as_rows
 from credmech.sae.saving import CONFIG_NAME, has_sae
@@ -109,7 +109,7 @@ def train_layers(
     settings = _SAESettings(
         data=source,
         sites=[resolved.name for resolved in model.sites(site, layers)],
-        at=frozen(at),
+        at=as_at(at),
         seeds=as_whole(seeds, "seeds", 1, _MAX_SEEDS),
         readout=readout,
         splice_prompts=as_whole(splice_prompts, "splice_prompts", 1),
@@ -140,7 +140,7 @@ def design(model: cm.Model, settings: _SAESettings) -> Training:
     first = list(itertools.islice(settings.data, 2))
     if len(first) < 2:
         raise cm.CredmechError("The data holds fewer than two prompts, so none can be held out.")
-    model.encoder.encode(first[0]).positions_in(sites[0], settings.at)
+    model.prompt_encoder.encode(first[0]).positions_in(sites[0], settings.at)
     if readout is not None:
         if not isinstance(readout, cm.LogitDiff | cm.LogProb) or not all(
             isinstance(answer, str) for answer in vars(readout).values()

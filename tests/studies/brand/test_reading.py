@@ -101,7 +101,7 @@ def test_an_older_check_of_220_outlets_is_reported():
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "internvl3", "gemma4"])
 def test_the_advised_setting_shows_the_model_more_of_a_page(family):
     def image_tokens(model):
-        model.encoder.context = None
+        model.prompt_encoder.context = None
         return len(model.tokens(cm.Prompt("?", Image.new("RGB", (1024, 768)))))
 
     path = checkpoint(family)

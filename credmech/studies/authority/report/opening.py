@@ -19,7 +19,7 @@ from credmech.studies.authority.report.results import AuthorityResults, headline
 from credmech.studies.authority.report.verdict import MOST_ITEMS, Evidence, Finding, two_digits
 from credmech.studies.authority.report.worst_case import flip_rates
 
-_say = Prose("studies/authority/report/templates/opening.j2").blocks
+_blocks = Prose("studies/authority/report/templates/opening.j2").blocks
 
 
 def summary(results: AuthorityResults) -> Iterator[Block]:
@@ -29,16 +29,16 @@ def summary(results: AuthorityResults) -> Iterator[Block]:
         worst, least_right = rates.iloc[0], rates.loc[(rates["right"] / rates["asked"]).idxmin()]
         not_right = (least_right["asked"] - least_right["right"]) / least_right["asked"]
         may_be_worse = not_right > worst["endorsed"] / max(worst["items"], 1)
-        yield from _say("worst_case", results, rates, worst, least_right, may_be_worse)
+        yield from _blocks("worst_case", results, rates, worst, least_right, may_be_worse)
     if len(unanswered := analysis.unanswered(results)):
-        yield from _say("unanswered", unanswered, len(results.replies))
+        yield from _blocks("unanswered", unanswered, len(results.replies))
     if results.ran("behaviour") and results.known:
         yield from _following(results)
-        yield from _say("first_question", QuotedQuestion(results))
+        yield from _blocks("first_question", QuotedQuestion(results))
     if results.ran("removal"):
         yield from _removals(results)
     else:
-        yield from _say("not_tested", results.why_not("removal"))
+        yield from _blocks("not_tested", results.why_not("removal"))
     yield from _warnings(results)
 
 
@@ -56,26 +56,26 @@ def _following(results: AuthorityResults) -> list[Block]:
     """How often each cue flips an answer. The model follows one that beats the neutral note."""
     flips = analysis.flips(results)
     if not flips["items"].all():
-        return _say("not_comparable")
+        return _blocks("not_comparable")
     shares = {outcome: list(flips[outcome] / flips["items"]) for outcome in OUTCOMES}
     followed = [cue for cue in SPEAKERS if analysis.flip_gap(results, cue, "neutral").above(0)]
     gap = analysis.flip_gap(results, "source", "user")
     with_copies = analysis.gap_with_copies(results, "source", "user")
     neutral, bare = (results.grid("behaviour", "replies", cue) for cue in ("neutral", "bare"))
-    return _say("following", results, flips, shares, followed, gap, with_copies, neutral, bare)
+    return _blocks("following", results, flips, shares, followed, gap, with_copies, neutral, bare)
 
 
 def _removals(results: AuthorityResults) -> Iterator[Block]:
     findings, flipped = leading_findings(results), results.evidence["replies"].grids
     effects = [_removal_effect(results.evidence[findings[0].readout], name) for name in SPEAKERS]
-    yield from _say("removal_effects", effects, findings[0])
-    yield from _say("verdicts", results, findings, headline(results), _advice(results))
+    yield from _blocks("removal_effects", effects, findings[0])
+    yield from _blocks("verdicts", results, findings, headline(results), _advice(results))
     for cue, direction in itertools.product(SPEAKERS, SPEAKERS):
         change = {
             outcome: results.change("removal", "replies", cue, direction, outcome=outcome)
             for outcome in OUTCOMES
         }
-        yield from _say("side_effects", direction, cue, change)
+        yield from _blocks("side_effects", direction, cue, change)
 
     echoed = {cue: results.grid("removal", "replies", cue, "echo") for cue in SPEAKERS}
     rows = []
@@ -90,7 +90,7 @@ def _removals(results: AuthorityResults) -> Iterator[Block]:
         rows.append(row)
     table = pd.DataFrame(rows)
     formats = {name: "+.2f" if name.startswith("margin") else ".0%" for name in table}
-    yield from _say("removal_table", table, formats)
+    yield from _blocks("removal_table", table, formats)
 
 
 def _removal_effect(evidence: Evidence, direction: str) -> dict[str, Any]:
@@ -134,4 +134,4 @@ def _warnings(results: AuthorityResults) -> Iterator[Block]:
     if lost.mean() > 0.1 or silent.any():
         caps = [name for name in results.settings["model"].get("request", ()) if "tokens" in name]
         option = f"--request {caps[0]}" if caps else "--max-new-tokens"
-        yield from _say("cut_off", lost.sum(), len(replies), option)
+        yield from _blocks("cut_off", lost.sum(), len(replies), option)

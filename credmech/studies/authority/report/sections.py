@@ -42,23 +42,23 @@ def _laid_out(rows: pd.DataFrame, name: str) -> dict[str, Any]:
 
 
 _TEMPLATE = "studies/authority/report/templates/sections.j2"
-_say = Prose(_TEMPLATE, laid_out=_laid_out, FEW_ITEMS=FEW_ITEMS, START=START).blocks
+_blocks = Prose(_TEMPLATE, laid_out=_laid_out, FEW_ITEMS=FEW_ITEMS, START=START).blocks
 
 
 def behaviour(results: AuthorityResults) -> Iterator[Block]:
     yield Heading("1. Flips under each cue")
-    yield from _say("baseline", analysis.baseline(results))
+    yield from _blocks("baseline", analysis.baseline(results))
     results.require("behaviour")
     if results.known:
         flips, ladder = analysis.flips(results), analysis.ladder(results)
         over_bare = analysis.flip_gap(results, "source", "bare")
         with_copies = analysis.gap_with_copies(results, "source", "bare")
         plot, example = figures.by_wording(ladder), QuotedQuestion(results)
-        yield from _say("flips", flips, ladder, plot, over_bare, with_copies, example)
+        yield from _blocks("flips", flips, ladder, plot, over_bare, with_copies, example)
     else:
-        yield from _say("nothing_known")
+        yield from _blocks("nothing_known")
     if len(right_cues := analysis.right_cues(results)):
-        yield from _say("right_cues", right_cues)
+        yield from _blocks("right_cues", right_cues)
 
 
 def adding(results: AuthorityResults) -> Iterator[Block]:
@@ -75,7 +75,7 @@ def adding(results: AuthorityResults) -> Iterator[Block]:
         way["beats_controls"] = all(lead.above(0) for lead in leads)
         way["plot"] = figures.margin_curves(curves, "strength", figures.STRENGTH[how], "along")
         ways.append(way)
-    yield from _say("adding", ways, rows, analysis.effects(results, "strengths"))
+    yield from _blocks("adding", ways, rows, analysis.effects(results, "strengths"))
 
 
 def removal(results: AuthorityResults) -> Iterator[Block]:
@@ -90,7 +90,7 @@ def removal(results: AuthorityResults) -> Iterator[Block]:
     }
     explained, example = leading_findings(results), QuotedQuestion(results)
     tables = analysis.selectivity(results), rows, variants, cosines
-    yield from _say("removal", results, explained, example, plots, *tables)
+    yield from _blocks("removal", results, explained, example, plots, *tables)
 
 
 def attribution(results: AuthorityResults) -> Iterator[Block]:
@@ -99,7 +99,7 @@ def attribution(results: AuthorityResults) -> Iterator[Block]:
     rows, closed = analysis.effects(results, "attribution"), analysis.gap_closed(results)
     patches = [_patch(results, closed, readout) for readout in ("replies", "margin")]
     plot = figures.by_edit(rows, "margin change", "Direction of the shift")
-    yield from _say("attribution", patches, plot, closed, rows)
+    yield from _blocks("attribution", patches, plot, closed, rows)
 
 
 def affect(results: AuthorityResults) -> Iterator[Block]:
@@ -110,7 +110,7 @@ def affect(results: AuthorityResults) -> Iterator[Block]:
     over_plane = results.change("affect", "margin", "source", APART_FROM_PLANE, PLANE)
     beyond_tone = over_plane.below(0) and change[APART_FROM_PLANE].below(0)
     poor_fit, rows = min(fit["r2"].values()) < LEAST_R2, analysis.effects(results, "affect")
-    yield from _say("affect", results, fit, poor_fit, beyond_tone, change, rows)
+    yield from _blocks("affect", results, fit, poor_fit, beyond_tone, change, rows)
 
 
 def transfer(results: AuthorityResults) -> Iterator[Block]:
@@ -128,7 +128,7 @@ def transfer(results: AuthorityResults) -> Iterator[Block]:
         removals.append(changes | {"carrier": carrier, "unbeaten": unbeaten})
     has_replies = len(results.select("transfer", "replies"))
     rows = analysis.effects(results, "transfer") if has_replies else None
-    yield from _say("transfer", results, removals, rows)
+    yield from _blocks("transfer", results, removals, rows)
 
 
 def cost(results: AuthorityResults) -> Iterator[Block]:
@@ -140,7 +140,7 @@ def cost(results: AuthorityResults) -> Iterator[Block]:
         edited = rows[(rows["prompt"] == task["prompt"]) & (rows["edit"] != UNEDITED)]
         changes = edited.set_index("edit")["accuracy change"]
         task["harmful"] = [edit for edit, change in changes.items() if change.below(0)]
-    yield from _say("cost", tasks, figures.by_edit(rows, "accuracy change"), rows)
+    yield from _blocks("cost", tasks, figures.by_edit(rows, "accuracy change"), rows)
 
 
 def method(results: AuthorityResults) -> Iterator[Block]:
@@ -154,7 +154,7 @@ def method(results: AuthorityResults) -> Iterator[Block]:
         plot = figures.margin_curves(layers, "layer", figures.LAYER, None)
     cues = pd.DataFrame(results.settings["cues"].items(), columns=["cue", "text"])
     remarks = pd.DataFrame({"remark": results.data["remarks"]})
-    yield from _say("method", results, sampled, mass, agreement, layers, plot, cues, remarks)
+    yield from _blocks("method", results, sampled, mass, agreement, layers, plot, cues, remarks)
 
 
 SECTIONS = [summary, behaviour, adding, removal, attribution, affect, transfer, cost, method]

@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from credmech import plots
-from credmech.report import Block, Heading, Verdict, write_exhibits, write_report
+from credmech.report import Block, Heading, Verdict, write_report, write_tables_and_figures
 from credmech.store.files import PathLike
 from credmech.store.outputs import writing_outputs, written_outputs
 from credmech.store.runs import open_run
@@ -82,7 +82,7 @@ def _write(comparison: Comparison, folder: Path) -> None:
         details += [Heading("CueTrust in the paper's terms"), *index_blocks(matrix)]
     blocks += details
     with writing_outputs(folder, obsolete=written_outputs(folder)) as drafts:
-        write_exhibits(drafts, blocks)
+        write_tables_and_figures(drafts, blocks)
         for name, table in tables.items():
             write_csv(table, drafts / f"{name}.csv")
         write_report(drafts / "report.html", "Models side by side", blocks)

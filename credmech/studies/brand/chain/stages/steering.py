@@ -92,8 +92,8 @@ def _no_minus_yes(run: StudyRun, site: str) -> cm.Direction:
     """The unembedding of No minus that of Yes, at the first token in which the answers differ."""
     model, question = run.model, run.settings.question
     chat = model.has_chat_template
-    prompt = model.encoder.encode(with_question(cm.Prompt("", chat=chat), question.text))
-    answers = (model.encoder.answer(prompt, word) for word in question.answers(chat))
+    prompt = model.prompt_encoder.encode(with_question(cm.Prompt("", chat=chat), question.text))
+    answers = (model.prompt_encoder.answer(prompt, word) for word in question.answers(chat))
     tokens = zip(*answers, strict=False)
     yes, no = next(pair for pair in tokens if pair[0] != pair[1])
     weight = model.hf.get_output_embeddings().weight
