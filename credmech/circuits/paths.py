@@ -116,7 +116,7 @@ class _PathGrid(PatchGrid):
         )
 
     def rows_per_prompt(self, by_position: bool) -> int:
-        return super().rows(by_position) * len(self.paths.receivers)
+        return super().rows_per_prompt(by_position) * len(self.paths.receivers)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def signature(row: Row, length: int) -> Signature:
 def shared_prefixes(
     rows: Sequence[Row],
     weights: Sequence[float],
-    first_cuts: Sequence[int],
+    first_splits: Sequence[int],
     together: Collection[int],
 ) -> list[Group]:
     """The groups of rows worth running a prefix for once.
@@ -69,9 +69,9 @@ def shared_prefixes(
         while open_nodes[-1][0] > ahead:
             depth, members = open_nodes.pop()
             pool = members + pool
-            able = sorted(member for member in pool if first_cuts[member] <= depth)
+            able = sorted(member for member in pool if first_splits[member] <= depth)
             parent = max(ahead, open_nodes[-1][0])
-            if able and parent < first_cuts[able[0]]:
+            if able and parent < first_splits[able[0]]:
                 parent = 0
             saved = sum(weights[member] for member in able) * (depth - parent)
             if len(able) > 1 and saved > depth + _PREFIX_COST:
