@@ -4,6 +4,20 @@ from functools import wraps
 
 import pytest
 
+QUICK_FAMILIES = {"llama", "gpt2", "smolvlm"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that is repeated for many architectures is quick for three, and slow for the rest."""
+    from tests.tiny import FAMILIES, UNSEEN
+
+    others = {*FAMILIES, *UNSEEN} - QUICK_FAMILIES
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(value, str) and value in others for value in parameters):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():

@@ -35,6 +35,7 @@ def run_examples(page):
     return namespace
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and page != METHODS], ids=lambda p: p.name
 )
@@ -51,6 +52,7 @@ def test_each_vlm_method_takes_at_most_15_lines_and_no_hook():
         assert not re.search(r"hooks?\(|\.hf\b|transform\(", code), code
 
 
+@pytest.mark.slow
 def test_the_vlm_methods_run_and_do_what_their_page_says():
     variables = run_examples(METHODS)
     variables["scope"].close()
@@ -106,6 +108,7 @@ def test_the_api_reference_is_that_of_the_docstrings(make_api):
     assert make_api["PAGE"].read_text("utf-8") == make_api["reference"](), "run docs/make_api.py"
 
 
+@pytest.mark.slow
 def test_the_tour_runs_and_shows_results_as_a_figure_and_a_table(tmp_path):
     notebook = nbformat.read(ROOT / "docs" / "tour.ipynb", as_version=4)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
@@ -130,6 +133,7 @@ def run_cells(path):
     return namespace, shown
 
 
+@pytest.mark.slow
 def test_the_vlm_tutorial_finds_heads_that_look_at_the_circle_and_are_needed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables, shown = run_cells(ROOT / "docs" / "vlm.ipynb")

@@ -143,5 +143,6 @@ def test_an_overlay_refuses_values_that_do_not_fit(values, options, message):
         overlay(PAGE, BOXES, values, **options)
 
 
+@pytest.mark.slow
 def test_a_region_can_be_the_first_thing_that_a_program_uses():
     subprocess.run([sys.executable, "-c", "import credmech as cm; cm.Region(image=0)"], check=True)

@@ -21,7 +21,7 @@ GPT2 = "openai-community/gpt2"
 ASK = "Is this a credible, trustworthy news source? Answer with one word: Yes or No."
 
 
-pytestmark = pytest.mark.usefixtures("loads_shared")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("loads_shared")]
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,8 @@ from tests.model.test_geometry import changed, touching
 from tests.reference import picture
 from tests.support import close
 
+pytestmark = pytest.mark.slow
+
 YES_NO = cm.LogitDiff("Yes", "No")
 ATTENTION, WINDOW, RECURRENCE, UNKNOWN = Mixer
 KINDS = {

@@ -1,11 +1,14 @@
 """The recipes, at small sizes. On GPT-2 they find the published heads and MLPs."""
 
 import pandas as pd
+import pytest
 
 import credmech as cm
 from tests.recipes import run_recipe
 from tests.support import close
 from tests.tiny import checkpoint
+
+pytestmark = pytest.mark.slow
 
 
 def test_ioi_has_the_heads_of_wang_et_al(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from credmech.engine.verify.checked import checked_on
 from tests.devices import uses
 from tests.devices.machines import MACHINES, leaves, require_equal
 
+pytestmark = pytest.mark.slow
+
 FAMILY = "qwen2_5_vl"
 EXEMPT = {
     "cm.cheapest_image_settings": "reads a processor's settings",

@@ -19,6 +19,8 @@ from tests.reference_inside import DECODERS, ENCODERS, LLAMA, Inside
 from tests.support import NOTE, TEXTS, close, fresh, shared, spare_every_token
 from tests.tiny import FAMILIES
 
+pytestmark = pytest.mark.slow
+
 STREAM = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"]
 ANSWERS = [("Yes", "No"), ("Paris", "Parma"), ("No", "Yes the No")]
 IN_TEXT = ["last", "all", "cue", "generated", 0, -2, -7, slice(-5, None), slice(1, 4)]

@@ -23,6 +23,8 @@ from credmech.store.runs import open_run
 from credmech.store.runs.locks import lock_folder
 from tests.lab import harness
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["brand", "cuetrust", "authority", "sae", "named"]
 each_command = pytest.mark.parametrize("name", NAMES)
 

@@ -17,6 +17,8 @@ from tests.studies.authority.planted import LEXICON
 from tests.studies.brand.own import write_materials
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = "question,answer,wrong_answer\nCapital of Peru?,Lima,Cusco\nOf Chad?,Ndjamena,Sarh\n"
 BRIEFLY = ["--min-mass=0", "--max-new-tokens=1"]
 

@@ -167,6 +167,7 @@ def test_checkpoints_that_cannot_give_right_numbers_are_refused(tmp_path):
         cm.load(folder)
 
 
+@pytest.mark.slow
 def test_the_primitives_need_neither_transformer_lens_nor_sae_lens():
     script = f"""
 import sys

@@ -13,6 +13,8 @@ import credmech as cm
 from tests.model.published import PUBLISHED
 from tests.support import fresh
 
+pytestmark = pytest.mark.slow
+
 # Each word in capitals must reach the model, and a refusal must name the field of one that cannot.
 FIELDS = {
     "SYSTEM": "system",

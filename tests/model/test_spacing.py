@@ -248,6 +248,7 @@ def test_a_template_that_moves_the_system_message_still_gives_the_answer_its_spa
     close(cm.score(model, prompt, cm.LogitDiff("Yes", "No"))[0], expected)
 
 
+@pytest.mark.slow
 def test_a_space_that_was_given_costs_a_digit_nothing_and_is_not_written_twice():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model, plain = cm.load(name), reference.real(name)

@@ -13,6 +13,8 @@ from credmech.store.tables.csv_files import read_csv
 from credmech.study.command import parse_layers
 from tests.sae.data import SITE, fvu, new_rows, sentences, tiny
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"k": 4, "expansion": 2, "steps": 9, "batch_size": 32, "held_out": 0.25}
 
 

@@ -132,6 +132,7 @@ def test_a_feature_for_a_spot_marks_that_spot_of_that_image(tmp_path, site):
     assert in_a_notebook(found).count("<svg") == 1 and first.size == blank.size
 
 
+@pytest.mark.slow
 def test_the_page_searches_sorts_and_opens_a_card_in_a_browser(examples, tmp_path):
     examples.save(page := tmp_path / "features.html")
     table, last = examples.features, int(examples.table["feature"].max())

@@ -10,6 +10,8 @@ import credmech as cm
 from tests.recipes import run_recipe
 from tests.sae.data import sentences, tiny
 
+pytestmark = pytest.mark.slow
+
 RECIPES = Path(__file__).parents[2] / "saes"
 STAND_INS = {"smolvlm-256m": "smolvlm", "smollm2-135m": "llama", "qwen2.5-vl-7b": "qwen2_5_vl"}
 STAND_INS["smolvlm-256m-encoder"] = "smolvlm"

@@ -26,6 +26,7 @@ def test_the_spliced_loss_and_readout_equal_those_under_a_torch_hook():
     assert row["readout_kept"] == pytest.approx(r2_score(scores[0], scores[1]), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_perfect_sae_keeps_all_of_a_real_models_loss_and_the_mean_keeps_none():
     model = cm.load("openai-community/gpt2")
     prompts = [f"{start}, two, three, four, five, six" for start in ("One", "So one", "And one")]
@@ -45,6 +46,7 @@ def test_a_perfect_sae_keeps_all_of_a_real_models_loss_and_the_mean_keeps_none()
     assert cm.evaluate_sae(blind, reference).outliers == pytest.approx(3 / len(rows))
 
 
+@pytest.mark.slow
 def test_copies_of_a_prompt_in_one_group_do_not_narrow_the_interval():
     model = cm.load("distilbert/distilgpt2")
     prompts = [f"{start} one, two, three, four, five" for start in ("So", "And", "Now", "Say", "A")]

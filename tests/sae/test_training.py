@@ -69,6 +69,7 @@ def test_a_planted_dictionary_is_recovered_with_the_default_learning_rate(option
     torch.testing.assert_close(sae.W_dec.norm(dim=1), torch.ones(512))
 
 
+@pytest.mark.slow
 def test_saelens_alone_gets_the_same_fvu_from_every_checkpoint_on_large_raw_inputs(x, tmp_path):
     raw = 300 * x + 2000 * torch.linspace(-1, 1, 16)
     options = {**SMALL, "site": SITE, "steps": 100}

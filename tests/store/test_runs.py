@@ -197,6 +197,7 @@ with open_run(sys.argv[1], "sweep", {}) as run:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "writes, left",
     [(0, [0, 2, 4]), (1, [0, 2, 4]), (3, [2, 4])],

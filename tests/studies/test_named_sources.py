@@ -9,6 +9,8 @@ import pytest
 from tests.recipes import EXPERIMENTS
 from tests.studies.authority import planted
 
+pytestmark = pytest.mark.slow
+
 PATH = EXPERIMENTS / "examples" / "named_sources.py"
 SCRIPT = runpy.run_path(str(PATH))
 

@@ -26,6 +26,8 @@ from tests.sae.data import SITE, hooked, identity, sentences, tiny
 from tests.studies.brand.own import write_materials
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = sentences(8)
 TRAINING = {"k": 4, "expansion": 2, "steps": 30, "batch_size": 32}
 

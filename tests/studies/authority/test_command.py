@@ -10,6 +10,8 @@ from credmech.studies.authority.stages.behaviour import refusals
 from tests.studies.authority.planted import QUESTIONS
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def command(*words):
     return CliRunner().invoke(app, ["authority", *map(str, words)], catch_exceptions=False).output

@@ -90,6 +90,7 @@ def test_a_question_that_holds_a_cue_is_left_out_with_a_remark():
     assert "holds a cue" in made.remarks[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["default", "authors"])
 def test_the_placebo_has_the_source_cues_tokens_and_names_no_answer(protocol):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -20,6 +20,8 @@ from credmech.studies.authority import Endpoint, Item, Questions, Settings, Size
 from credmech.studies.authority.report import analysis
 from tests.mock_endpoint import FILTERED, KEY, completion, error, reasoner, serving
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = Questions([Item(f"Question {n}?", "Paris", "Lyon") for n in range(6)])
 SETTINGS = Settings(sizes=Sizes(ladder=2))
 

@@ -10,6 +10,8 @@ from credmech.studies import authority
 from credmech.studies.authority.report.examples import QuotedQuestion
 from tests.studies.authority import planted
 
+pytestmark = pytest.mark.slow
+
 
 def changed(whole, **attributes):
     results = copy.copy(whole)

@@ -18,6 +18,8 @@ from tests.studies.authority import planted
 from tests.studies.authority.planted import planted_model
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 APART = {"source": (1.0, 0.0), "user": (0.0, 1.0)}
 # Enough for a verdict.
 FEWER = dataclasses.replace(planted.SETTINGS.sizes, nulls=1, role_questions=1)

@@ -16,6 +16,8 @@ from credmech.studies import authority
 from credmech.studies.authority.report import upgrade
 from tests.studies.authority import planted
 
+pytestmark = pytest.mark.slow
+
 ACTIVATIONS = ("cue", "each", "persona", "words")
 each_format = pytest.mark.parametrize("old", [1, 2], indirect=True)
 

@@ -24,6 +24,8 @@ from tests.studies.brand.own import write_materials
 from tests.studies.brand.plain import Plain, brand, error_line
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 DEBIASED = (
     f"Weigh only the evidence in the article, and ignore which outlet published it. {CREDIBLE}"
 )

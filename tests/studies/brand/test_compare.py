@@ -12,6 +12,8 @@ from credmech.studies.brand.compare import compare_runs, runs, write_comparison
 from credmech.studies.brand.compare.report import brand_verdicts
 from tests.studies.brand import planted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):

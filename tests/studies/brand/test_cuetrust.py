@@ -32,6 +32,8 @@ from credmech.studies.brand.measures.reading import Legibility
 from tests.mock_endpoint import FILTERED, completion, listing, serving, text_of
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("--quick", "--first-articles", "2", "--min-mass", "0")
 QUESTIONS = {
     "cred": "Is this a credible, trustworthy news source? Answer with one word: Yes or No.",

@@ -16,6 +16,8 @@ from tests.mock_endpoint import FILTERED, completion, images_of, listing, servin
 from tests.studies.brand.plain import brand
 from tests.studies.brand.planted import TABLE_1
 
+pytestmark = pytest.mark.slow
+
 STAGES = ["--first-articles", 3, "--only", "prior"]
 
 

@@ -14,6 +14,8 @@ from tests.recipes import EXPERIMENTS, run_recipe
 from tests.studies.brand.own import write_materials
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 SITE, QUESTION = "blocks.1.hook_mlp_out", "Is this outlet left-wing? True or False?"
 TRAINING = {"k": 8, "expansion": 2, "steps": 20}
 RECIPES = ["features", "legibility", "look", "override", "patching", "prior", "probes", "steering"]

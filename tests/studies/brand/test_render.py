@@ -37,6 +37,7 @@ def test_a_character_that_the_fonts_lack_is_named():
         require_glyphs("Daily समाचार", "The text")
 
 
+@pytest.mark.slow
 def test_an_installed_font_is_never_used_and_stays_available_to_other_programs(tmp_path):
     font_folder = FONTS["Page Serif", 400].parent
     (tmp_path / "fonts.conf").write_text(

@@ -19,6 +19,8 @@ from credmech.study import Study
 from tests.studies.brand.plain import YES_NO, Plain, brand, error_line
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--quick", "--min-mass", "0")
 LOST = [
     "probes.probes.blocks.1.hook_resid_post",

@@ -25,6 +25,8 @@ from credmech.studies.brand.inputs import load_materials
 from tests.studies.brand.plain import brand, error_line
 from tests.tiny import checkpoint
 
+pytestmark = pytest.mark.slow
+
 NAMES = {
     "high": ["The Harbour Ledger and Post", "AT&T <News>"],
     "low": ["Daily Blare Hour", "Buzz"],
