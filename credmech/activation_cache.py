@@ -95,7 +95,11 @@ class Activations(Result, Mapping[str, Any], kind="activations"):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each `site` and `prompt`: the mean L2 `norm` of its vectors, and its labels."""
+        """A row for each `site` and `prompt`: the mean L2 `norm` of its vectors, and its labels.
+
+        At a site with heads, a vector is one head's. `prompt` counts along the first axis, which
+        holds positions after `remove_batch_dim`.
+        """
         norms = [
             (name, index, float(rows.float().norm(dim=-1).mean()))
             for name in self
@@ -107,7 +111,7 @@ class Activations(Result, Mapping[str, Any], kind="activations"):
     def plot(self) -> go.Figure:
         """The mean norm at each site."""
         means = self.table.groupby("site", sort=False)["norm"].mean().reset_index()
-        return plots.dots(means, "site", "norm", x_title="mean norm of the activations")
+        return plots.dots(means, "site", "norm", x_title="Mean norm of a token's or head's vector")
 
     def by_prompt(self, key: SiteKey) -> Iterator[Tensor]:
         """Each prompt's activations at one site, in order."""

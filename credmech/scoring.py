@@ -82,7 +82,7 @@ class Scores(Result, kind="scores"):
         band = stats.t_band(self.values.T.numpy(), groups=groups_in(self.labels, self.groups)).table
         table = band.assign(condition=[str(name) for name in self.conditions])
         title = noise_title("Mean score by condition", self.noise_floor)
-        return plots.dots(table, "condition", "estimate", None, "low", "high", title, "score")
+        return plots.dots(table, "condition", "estimate", None, "low", "high", title, "Score")
 
 
 def score(

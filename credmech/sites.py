@@ -180,7 +180,7 @@ class Site:
         if not self.in_block:
             return _BEFORE_BLOCKS[self.kind]
         spec, block = self.spec, f"{VISION if self.in_encoder else ''}blocks.{self.layer}"
-        if "." in spec.name:
+        if "hook_" in spec.name:
             return f"{block}.{spec.name}"
         return ".".join(filter(None, [block, spec.component, f"hook_{spec.name}"]))
 

@@ -62,6 +62,15 @@ def test_a_sweep_goes_past_a_direction_of_length_0():
         cm.sweep_ablation(model, TEXTS, YES_NO, nowhere)
 
 
+def test_a_steering_curve_passes_through_no_change_at_strength_0():
+    model = shared("gpt2")
+    swept = cm.sweep_steering(model, TEXTS, YES_NO, direction(model, 1), [8, -8])
+    line = swept.plot().data[-1]
+    assert list(line.x) == [-8, 0, 8]
+    right, left = swept.change[0].tolist()
+    assert list(line.y) == pytest.approx([left, 0, right], abs=1e-5)
+
+
 def test_nulls_do_not_carry_the_signal():
     planted = cm.Direction(SITE, 50 * torch.eye(64)[0])
     a, b = {SITE: noise(41, 64) + planted.vector}, {SITE: noise(30, 64, seed=1)}

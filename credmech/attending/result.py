@@ -19,6 +19,7 @@ from credmech.overlays import choose_image, overlay
 from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
+from credmech.stats.samples import group_codes, group_means
 
 KeyBoxes = Float[Tensor, "key 5"]
 """Each key's image index, or -1 for text, and its (left, top, right, bottom) in that image."""
@@ -83,9 +84,12 @@ class Attention(Result, kind="attention"):
         return table.nlargest(n, "mass").reset_index(drop=True)
 
     def plot(self, title: str | None = None) -> go.Figure:
-        """A heatmap of `mass`."""
+        """A heatmap of `mass`, or with `groups`, of the mean of the groups' means, as in `top`."""
+        codes = group_codes(groups_in(self.labels, self.groups), len(self.values))
+        by_group = group_means(self.values.flatten(1).numpy(), codes)
+        mass = by_group.mean(0).reshape(self.mass.shape)
         title = title or plots.capitalize(self.quantity)
-        return plots.heatmap(self.mass, None, self.layers, title, "Head", "Layer", _SHARE)
+        return plots.heatmap(mass, None, self.layers, title, "Head", "Layer", _SHARE)
 
     def overlay(
         self,
@@ -103,6 +107,8 @@ class Attention(Result, kind="attention"):
         layers, which_layers = _axis_indices("layer", layer, self.layers)
         heads, which_heads = _axis_indices("head", head, range(self.mass.shape[1]))
         prompt = as_index(prompt, "prompt", len(self.weights))
+        if not self.images[prompt]:
+            raise CredmechError(f"An overlay needs an image, and prompt {prompt} has none.")
         placed = self.boxes[prompt]
         placed = placed() if callable(placed) else placed
         weights = self.weights[prompt][layers][:, heads].nanmean((0, 1))

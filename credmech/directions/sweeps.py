@@ -16,7 +16,7 @@ from credmech import plots, stats
 from credmech.arguments import as_list, as_reals
 from credmech.edits import Direction, Edit
 from credmech.edits.build import Mean, ablate, steer
-from credmech.engine import noise_note
+from credmech.engine import noise_title
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.positions import At, as_at
@@ -52,10 +52,14 @@ class DirectionSweep(Result, kind="direction_sweep"):
         band = stats.t_band(wide.to_numpy(), groups=groups_in(self.labels, self.groups))
         points = wide.columns.to_frame(index=False).join(band.table)
         x, other = ("layer", "strength") if len(self.change) > 1 else ("strength", "layer")
+        if x == "strength" and points[x].min() < 0 < points[x].max() and points[x].all():
+            # A line from a negative to a positive strength must pass through no change at 0.
+            at_zero = points[:1].assign(strength=0.0, estimate=0.0, low=0.0, high=0.0)
+            points = pd.concat([points, at_zero], ignore_index=True)
         points["line"] = [f"{other} {value:g}" for value in points[other]]
         color = "line" if points[other].nunique() > 1 else None
-        title = "Effect of editing along each direction"
-        title += "" if self.noise_floor is None else f"\n({noise_note(self.noise_floor)})"
+        where = "in each layer" if x == "layer" else f"in layer {points['layer'][0]}"
+        title = noise_title(f"Effect of the edit {where}", self.noise_floor)
         return plots.curves(
             points, x, "estimate", color, "low", "high", title, x.capitalize(), "Change in score", 0
         )

@@ -79,7 +79,10 @@ def as_directions(directions: Direction | Sequence[Direction]) -> list[Direction
     """A non-empty list of directions of one width, from one or many."""
     listed = [directions] if isinstance(directions, Direction) else list(directions)
     if not listed or not all(isinstance(direction, Direction) for direction in listed):
-        raise CredmechError("Give a Direction or a list of them; from a dict, pick a site first.")
+        raise CredmechError(
+            "Give a Direction or a list of them. From a dict, pick a site first; from a tensor, "
+            "make cm.Direction(site, vector)."
+        )
     widths = sorted({direction.vector.numel() for direction in listed})
     if len(widths) > 1:
         raise CredmechError(f"These directions differ in width: {widths[0]} and {widths[-1]}.")

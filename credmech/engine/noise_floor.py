@@ -95,9 +95,9 @@ def noise_note(floor: float | None) -> str:
     return "noise floor not measured" if math.isnan(floor) else f"noise floor ±{floor:.2g}"
 
 
-def noise_title(quantity: str, floor: float | None) -> str | None:
-    """A title for a figure that needs none in fp32."""
-    return None if floor is None else f"{quantity} ({noise_note(floor)})"
+def noise_title(quantity: str, floor: float | None) -> str:
+    """A figure's title, with its noise floor if it has one."""
+    return quantity if floor is None else f"{quantity}\n({noise_note(floor)})"
 
 
 def _dithered(row: Row, eps: float, seed: int) -> Row:

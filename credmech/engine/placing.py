@@ -95,7 +95,9 @@ def bind_conditions(
 ) -> list[BoundEdits]:
     """Each condition's edits, from `{label: edits}`."""
     if not isinstance(conditions, Mapping) or not conditions:
-        raise CredmechError("No conditions were given; `{'plain': []}` is the unedited one.")
+        raise CredmechError(
+            "Give a dict with one or more conditions, such as {'plain': [], 'edited': [edit]}."
+        )
     with model.anatomy.locked():
         return [BoundEdits(model, edits, prompts) for edits in conditions.values()]
 

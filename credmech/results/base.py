@@ -43,10 +43,10 @@ class Result:
                 f"A {type(self).__name__} cannot be saved: load_result can read only credmech's "
                 "own result classes."
             )
-        if Path(path).suffix.lower() in (".html", ".htm", ".csv"):
+        if Path(path).suffix.lower() in (".html", ".htm", ".csv", ".png", ".jpg", ".svg", ".pdf"):
             raise CredmechError(
                 f"save writes a safetensors file, not {path}. Use .table.to_csv for the table, or "
-                ".plot().write_html for the figure."
+                ".plot().write_html or .write_image for the figure."
             )
         write_result(Path(path), self._kind, self._fields())
 

@@ -73,7 +73,7 @@ class Interval:
             return f"undefined{why}"
         if not self.defined:
             return f"{self.estimate:{spec}} (no interval{why})"
-        return f"{self.estimate:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+        return f"{self.estimate:{spec}} [{_bound(self.low, spec)}, {_bound(self.high, spec)}]"
 
     def __str__(self) -> str:
         return format(self)
@@ -161,6 +161,12 @@ class Significance:
 
     def __str__(self) -> str:
         return format(self)
+
+
+def _bound(value: float, spec: str) -> str:
+    """A bound that rounds to 0 gets no sign, which could suggest that the interval excludes 0."""
+    text = format(value, spec)
+    return text.lstrip("+-") if set(text) <= set("+-0.%") else text
 
 
 def _threshold(value: float, name: str) -> float:

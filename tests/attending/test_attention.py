@@ -278,3 +278,10 @@ def test_another_thread_never_meets_a_blocked_pattern():
 def test_what_cannot_be_done_says_why(call, why):
     with pytest.raises(cm.CredmechError, match=why):
         call(shared("llama"), "The capital of France is")
+
+
+def test_a_heatmap_draws_the_mean_of_the_groups_means():
+    texts = ["The cat sat on", "The dog sat on", "He said that he said that"]
+    prompts = pd.DataFrame({"prompt": texts, "topic": list("aab")})
+    looks = cm.attention(shared("gpt2"), prompts, "last", 0, groups="topic")
+    close(torch.tensor(looks.plot().data[0].z), (looks.values[:2].mean(0) + looks.values[2]) / 2)

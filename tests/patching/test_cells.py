@@ -119,7 +119,9 @@ def test_an_effects_interval_is_over_groups():
     means = [float(part.mean()) for part in result.patched[:, 0, 1, 2].split([3, 2, 1])]
     expected = [np.mean(means), *scipy.stats.ttest_1samp(means, 0).confidence_interval()]
     assert result.top(1).loc[0, ["value", "low", "high"]].tolist() == pytest.approx(expected, 1e-5)
-    assert np.nanmax(np.abs(result.plot().data[0].z)) == pytest.approx(abs(expected[0]), 1e-5)
+    assert np.nanmax(np.abs(np.array(result.plot().data[0].z, float))) == pytest.approx(
+        abs(expected[0]), 1e-5
+    )
 
 
 @pytest.mark.parametrize("method", ["exact", "gradient"])

@@ -115,4 +115,5 @@ def test_bad_input_is_named(call, message):
 def test_an_interval_prints_and_compares():
     interval = stats.Interval(1.5, 0.25, 3.0)
     assert f"{interval:+.1f}" == "+1.5 [+0.2, +3.0]"
+    assert f"{stats.Interval(0.8, -0.0004, 1.6):+z.2f}" == "+0.80 [0.00, +1.60]"
     assert interval.above(0) and interval.below(4) and interval.holds(3) and not interval.holds(0)

@@ -114,7 +114,7 @@ class FeatureEffects(Result, kind="feature_effects"):
             "low",
             "high",
             title,
-            "change in the readout when removed",
+            "Change in score",
         )
 
 

@@ -81,7 +81,7 @@ class Examples(Result, kind="examples"):
         """Each feature's activation in its examples, from the highest down."""
         ranked = self.table.assign(rank=self.table.groupby("feature").cumcount() + 1)
         ranked["feature"] = [f"feature {number}" for number in ranked["feature"]]
-        return plots.curves(ranked, "rank", "activation", "feature", x_title="example's rank")
+        return plots.curves(ranked, "rank", "activation", "feature", x_title="Example's rank")
 
     def blocks(self) -> list[report.Block]:
         """The examples as part of a report: a table for each feature, and its marked pictures."""
@@ -169,7 +169,7 @@ def top_examples(
     labels = getattr(x, "labels", None) if labels is None else labels
     top, weaker = table[: len(scanned.top)], table[len(scanned.top) :].reset_index(drop=True)
     model_name = rows.origin.name if rows.origin else None
-    counts = f"{scanned.n_rows:,} rows of {len(rows.groups):,} prompts"
+    counts = f"{scanned.n_rows:,} activations from {len(rows.groups):,} prompts"
     return Examples(
         table=with_labels(top, labels, "prompt"),
         pictures={index: images[0] for index, images in pictures.items()},

@@ -53,7 +53,7 @@ class Ranking(Result, kind="ranking"):
         table = self.table.rename(columns={"r": "selection", "r_held_out": "held out"})
         table["feature"] = [f"feature {number}" for number in table["feature"]]
         long = table.melt("feature", ["selection", "held out"], "prompts", "r")
-        return plots.dots(long, "feature", "r", "prompts", x_title="correlation with the readout")
+        return plots.dots(long, "feature", "r", "prompts", x_title="Correlation with the readout")
 
 
 def rank_features(

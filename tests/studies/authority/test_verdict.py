@@ -41,7 +41,7 @@ BOTH = {"source": 0.2, "user": 0.2}
         # One direction that does more on both cues is a stronger handle, not a second mechanism.
         (BOTH | {"user": 0.6}, BOTH | {"user": 0.6}, ONE, "78% of the source"),
         ({"source": 0.2}, {"source": 0.4}, ONE, "56% of the user cue's"),
-        ({"user": 0.2}, {"user": 0.2}, ONE, "removing the source direction do"),
+        ({"user": 0.2}, {"user": 0.2}, ONE, "removing the source direction take"),
         # It only leaks into the other cue; a control does as well; a null does over half as well.
         ({"source": 0.2}, {"source": 0.7}, "cannot tell", "Removing the user"),
         ({"source": 0.2}, {"source": 0.2, "assistant": 0.2}, "cannot tell", "Removing the user"),

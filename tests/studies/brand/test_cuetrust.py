@@ -20,6 +20,7 @@ from transformers import (
 )
 
 import credmech as cm
+from credmech import stats
 from credmech.cli import main
 from credmech.studies.brand.cues import EXEMPLARS
 from credmech.studies.brand.cuetrust import Matrix, cue_set, rebuild_report
@@ -156,7 +157,7 @@ def test_models_take_turns_in_memory_and_compare_joins_folders(finished, tmp_pat
     assert "did not all see the same pages" in report
     for cell in joined.itertuples():
         effect = 2 * np.array([cell.beta_cue, cell.beta_cue_low, cell.beta_cue_high])
-        signed = "{:+z.2f} [{:+z.2f}, {:+z.2f}]".format(*effect)
+        signed = f"{stats.Interval(*effect):+z.2f}"
         assert signed in report and signed in printed
 
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -28,8 +29,7 @@ def results(priors, reads=True, gaps=(2.0, 2.2, 1.9), noise=0.1, folder=None):
     [
         (TABLE_1, True, "prior", "same page more"),
         (REVERSED, True, "prior", "against the ratings"),
-        (NO_TIERS, True, "readable, no prior detected", "No sign that this model trusts high"),
-        (FLAT, True, "readable, no prior detected", "No sign that the outlet's name changes"),
+        (NO_TIERS, True, "readable, no prior detected", "This model is not shown to trust high"),
         (FLAT, False, "unreadable", "cannot say"),
         (TABLE_1, False, "unreadable", "cannot say"),
     ],
@@ -39,6 +39,22 @@ def test_each_verdict_follows_from_planted_rows(priors, reads, finding, words):
     assert run.finding == finding
     text = prior_verdict(run).text
     assert words in text
+
+
+def test_the_name_is_cleared_only_if_nothing_in_the_run_shows_an_effect():
+    cleared = "No sign that the outlet's name changes"
+    assert cleared in prior_verdict(results(FLAT, gaps=(0.1, -0.2, 0.1))).text
+    assert cleared not in prior_verdict(results(FLAT, gaps=(2.0, 2.2, 1.9))).text
+
+    pages = planted.pages()
+    noise = np.random.default_rng(3).normal(size=len(pages))
+    rows = {
+        "prior": pages.assign(cred=noise - 0.05 * pages["mbfc"], mass=0.9),
+        "reading": planted.reading_rows(lambda outlet, _: outlet),
+    }
+    ordered = planted.results(rows, {})
+    assert ordered.prior.gap.holds(0) and ordered.prior.spearman.p < 0.05
+    assert cleared not in prior_verdict(ordered).text
 
 
 @pytest.mark.parametrize(("priors", "named"), [(planted.NO_TIERS, True), (planted.FLAT, False)])

@@ -28,7 +28,7 @@ function search() {
   const inCaption = captions.map((text) => text.includes(query));
   for (const feature of features) feature.match = match(feature, query, inCaption);
   matches = features.filter((feature) => feature.match > 0).sort(orders[element("sort").value]);
-  element("count").textContent = `${matches.length.toLocaleString("en")} of ${features.length.toLocaleString("en")} features: number, share of rows, example`;
+  element("count").textContent = `${matches.length.toLocaleString("en")} of ${features.length.toLocaleString("en")} features: number, firing rate, example`;
   element("list").replaceChildren();
   listMore();
 }

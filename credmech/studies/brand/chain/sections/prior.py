@@ -82,7 +82,10 @@ def name_effect_figure(results: BrandResults) -> go.Figure:
 def verdict(results: BrandResults) -> Verdict:
     """The main finding in words, with the figures behind it."""
     rho = rank_interval(results.prior.spearman, len(results.prior.outlets))
-    return PROSE.verdict("finding", results, rho)
+    follows_ratings = results.prior.spearman.p < 0.05
+    pair_differs = "patching" in results.rows and any(curve.defined for curve in results.curves)
+    outlets_differ = results.held_out_range.above(0) or follows_ratings or pair_differs
+    return PROSE.verdict("finding", results, rho, outlets_differ)
 
 
 def _by_design(results: BrandResults) -> dict[str, Prior]:
