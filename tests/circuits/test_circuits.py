@@ -18,6 +18,8 @@ from tests.circuits.twin import log_prob
 from tests.results.make import results
 from tests.support import close, counting, fresh, prompt, shared, taking
 
+pytestmark = pytest.mark.slow
+
 
 def require_twin(model, twin, edges, clean, corrupted, answers=("Yes", "No"), **options):
     result = cm.Circuit.of(model, edges).score(

@@ -65,6 +65,7 @@ def test_paths_through_mlps_and_at_one_position(name, site):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["logits", "one key of a group"])
 def test_long_answers_small_rounds_and_the_plain_path(to, monkeypatch):
     monkeypatch.setattr(paths, "_BYTES_AT_ONCE", 20_000)

@@ -120,6 +120,7 @@ def test_a_broken_shortcut_of_generation_is_caught_and_only_it_is_given_up(short
     assert refused(model) == {shortcut}
 
 
+@pytest.mark.slow
 @pytest.mark.falls_back
 @pytest.mark.parametrize("shortcut", ["prefix", "layers", "image", "batch", "kv_cache", "gaps"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "autocast"])

@@ -19,6 +19,8 @@ from credmech.model.hooks.precision import Precision
 from tests import reference
 from tests.support import TEXTS, close, counting, direction, fresh, shared, steering, taking
 
+pytestmark = pytest.mark.slow
+
 YES_NO = cm.LogitDiff("Yes", "No")
 
 

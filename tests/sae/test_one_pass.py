@@ -18,6 +18,8 @@ from tests.reference import picture
 from tests.sae.data import SITE, fvu, hooked, new_rows, sentences, tiny
 from tests.sae.test_layers import weights
 
+pytestmark = pytest.mark.slow
+
 TEXTS = list(dict.fromkeys(sentences(24)))
 SMALL = {"k": 4, "expansion": 2, "steps": 12, "batch_size": 16, "held_out": 0.25, "store": False}
 

@@ -59,6 +59,7 @@ def assert_same(a, b):
     assert a.cfg.metadata == b.cfg.metadata
 
 
+@pytest.mark.slow
 @devices
 @pytest.mark.parametrize("options", [{}, {"batch_size": 2048, "steps": 150}])
 def test_a_planted_dictionary_is_recovered_with_the_default_learning_rate(options, device):

@@ -22,6 +22,8 @@ from credmech.study import Skip, Study
 from tests.sae.data import SITE, hooked, sentences, tiny
 from tests.store.passes import no_pass
 
+pytestmark = pytest.mark.slow
+
 READOUT = cm.LogitDiff(" cat", " dog")
 # The index is shuffled, and the topics are not adjacent.
 FRAME = pd.DataFrame(

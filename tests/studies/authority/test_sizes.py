@@ -52,6 +52,7 @@ def test_from_python_a_run_keeps_its_sizes_but_a_trial_does_not_pass_for_the_who
         run("trial", None)
 
 
+@pytest.mark.slow
 def test_the_replies_that_are_announced_are_those_that_the_stages_ask_for(model, whole):
     design = authority.Design(model, planted.SETTINGS, questions=planted.QUESTIONS)
     announced = authority.STUDY.workload(model, planted.SETTINGS, design, whole.notes).rows
