@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -179,7 +179,7 @@ class Engine:
         while True:
             try:
                 prepared = [self._variants.split(with_fixed_draws(row)) for row in rows]
-                outcomes = self._run_with_encoder(prepared, shortcuts)
+                outcomes = self._runner(prepared)(prepared, shortcuts)
                 verify(self.model, prepared, outcomes, checked, partial(self._plain, shortcuts))
                 break
             except RuntimeError as error:
@@ -199,10 +199,13 @@ class Engine:
         self.checked.used.update(shortcut for outcome in outcomes for shortcut in outcome.shortcuts)
         return list(map(merge_encoder_taps, rows, outcomes))
 
+    def _runner(
+        self, rows: Sequence[Row]
+    ) -> Callable[[Sequence[Row], Shortcuts], list[RowOutcome]]:
+        return self._run_with_encoder if any(map(works_in_encoder, rows)) else self._run_passes
+
     def _run_with_encoder(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
-        """Run rows, with any edits and reads that they have in the image encoder."""
-        if not any(map(works_in_encoder, rows)):
-            return self._run_passes(rows, shortcuts)
+        """Run rows that edit or read the image encoder."""
         if rows[0].objective or Shortcut.IMAGE not in shortcuts:
             outcomes = self._run_passes(rows, shortcuts & {Shortcut.KV_CACHE})
         else:
@@ -234,7 +237,7 @@ class Engine:
 
     def _plain(self, shortcuts: Shortcuts, row: Row) -> RowOutcome:
         """Run one row unbatched. It reuses only image features, which have their own check."""
-        return self._run_with_encoder([row], shortcuts & {Shortcut.IMAGE})[0]
+        return self._runner([row])([row], shortcuts & {Shortcut.IMAGE})[0]
 
     @property
     def _needs_all_logits(self) -> bool:
