@@ -80,7 +80,7 @@ class Legibility:
 
     @property
     def counts(self) -> str:
-        """The counts in words, as in "6 of 8 right (6 are needed)"."""
+        """The counts in words, as in "6 of 8 right (reading counts as reliable from 6)"."""
         return _PROSE.text("reading_counts", self)
 
     def _chance_of(self, count: int) -> float:
