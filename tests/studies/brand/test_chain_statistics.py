@@ -259,6 +259,14 @@ def test_look_and_label_are_measured_with_the_other_held_fixed():
     assert battery_section.verdict(results(labels=labelled(0.5, 2))).text.startswith("A label")
 
 
+@pytest.mark.parametrize(
+    ("look", "label", "lowers"), [(1, -3, "reliable lowers"), (-3, 1, "look lowers")]
+)
+def test_a_reversed_effect_is_reported_and_not_ranked_below_a_smaller_one(look, label, lowers):
+    text = battery_section.verdict(results(labels=labelled(look, label))).text
+    assert lowers in text and "counts for more" not in text
+
+
 def test_a_habit_of_saying_yes_gives_the_papers_asymmetry_but_no_finding():
     rows = labelled(0, 0, offset=3)
     assert battery.follows_look(rows) == {"high": (6, 6), "low": (0, 12)}
