@@ -98,6 +98,11 @@ def make_api():
     return runpy.run_path(str(ROOT / "docs" / "make_api.py"))
 
 
+def test_every_public_name_has_one_topic(make_api):
+    listed = [name for names in make_api["topics"]().values() for name in names]
+    assert sorted(listed) == sorted(make_api["PUBLIC"])
+
+
 def test_the_guide_shows_every_core_name(make_api):
     core = " ".join(make_api["CORE"].values())
     guide = "".join(page.read_text("utf-8") for page in GUIDE)

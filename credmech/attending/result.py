@@ -19,7 +19,7 @@ from credmech.overlays import choose_image, overlay
 from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
-from credmech.stats.samples import group_codes, group_means
+from credmech.stats.samples import mean_of_groups
 
 KeyBoxes = Float[Tensor, "key 5"]
 """Each key's image index, or -1 for text, and its (left, top, right, bottom) in that image."""
@@ -85,9 +85,8 @@ class Attention(Result, kind="attention"):
 
     def plot(self, title: str | None = None) -> go.Figure:
         """A heatmap of `mass`, or with `groups`, of the mean of the groups' means, as in `top`."""
-        codes = group_codes(groups_in(self.labels, self.groups), len(self.values))
-        by_group = group_means(self.values.flatten(1).numpy(), codes)
-        mass = by_group.mean(0).reshape(self.mass.shape)
+        groups = groups_in(self.labels, self.groups)
+        mass = mean_of_groups(self.values.flatten(1).numpy(), groups).reshape(self.mass.shape)
         title = title or plots.capitalize(self.quantity)
         return plots.heatmap(mass, None, self.layers, title, "Head", "Layer", _SHARE)
 

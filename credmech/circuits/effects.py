@@ -15,7 +15,7 @@ from credmech.arguments import as_whole
 from credmech.patching.titles import describe_site
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
-from credmech.stats.samples import group_codes, group_means
+from credmech.stats.samples import mean_of_groups
 
 _UNITS = {"z": "head", "post": "neuron"}
 _PART_NAMES = {"z": "heads", "post": "neurons", "attn_out": "attention", "mlp_out": "mlp"}
@@ -103,8 +103,7 @@ class DirectEffects(Result, kind="direct_effects"):
 
     @cached_property
     def _means(self) -> Float[np.ndarray, " cell"]:
-        codes = group_codes(groups_in(self.labels, self.groups), len(self.score))
-        return group_means(self.values.flatten(1).numpy(), codes).mean(0)
+        return mean_of_groups(self.values.flatten(1).numpy(), groups_in(self.labels, self.groups))
 
     def _cells(self, chosen: Int[np.ndarray, " cell"]) -> pd.DataFrame:
         steps = np.unravel_index(chosen, self.values.shape[1:])

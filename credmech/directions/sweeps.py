@@ -52,7 +52,8 @@ class DirectionSweep(Result, kind="direction_sweep"):
         band = stats.t_band(wide.to_numpy(), groups=groups_in(self.labels, self.groups))
         points = wide.columns.to_frame(index=False).join(band.table)
         x, other = ("layer", "strength") if len(self.change) > 1 else ("strength", "layer")
-        if x == "strength" and points[x].min() < 0 < points[x].max() and points[x].all():
+        strengths = set(points["strength"])
+        if x == "strength" and min(strengths) < 0 < max(strengths) and 0 not in strengths:
             # A line from a negative to a positive strength must pass through no change at 0.
             at_zero = points[:1].assign(strength=0.0, estimate=0.0, low=0.0, high=0.0)
             points = pd.concat([points, at_zero], ignore_index=True)

@@ -153,8 +153,8 @@ class _LensReader:
             _require_one_token(readings, prompt)
             scored = [reading.reduce for reading in readings]
             # A KL needs the unedited logits too, so the engine computes it in a separate row.
-            beside, dividing_work = ([], scored) if isinstance(readout, KL) else (scored, [])
-            by_row = [SideBySide([*reductions, *beside]), *dividing_work]
+            beside, apart = ([], scored) if isinstance(readout, KL) else (scored, [])
+            by_row = [SideBySide([*reductions, *beside]), *apart]
             outcomes = yield [self._row(prompt, index, reduce) for reduce in by_row]
             value = torch.cat([outcome.value for outcome in outcomes], -1)
             ends = [top, 2 * top, 2 * top + len(words)]

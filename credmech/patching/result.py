@@ -22,7 +22,7 @@ from credmech.patching.titles import describe_site
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 from credmech.sites import Site, TensorRole
-from credmech.stats.samples import group_codes, group_means
+from credmech.stats.samples import mean_of_groups
 
 _CELLS_AT_ONCE = 1024
 """Bounds memory, since a bootstrap holds thousands of draws for each cell."""
@@ -243,8 +243,8 @@ class PatchResult(Result, kind="patch"):
         """Each cell's transfer, or else its effect. NaN for a head that its layer lacks."""
         if not self.undefined:
             return self.transfer.flatten().numpy()
-        codes = group_codes(groups_in(self.pair_labels, self.groups), len(self.recipient))
-        return group_means(self._changes, codes).mean(0).astype(np.float32)
+        groups = groups_in(self.pair_labels, self.groups)
+        return mean_of_groups(self._changes, groups).astype(np.float32)
 
     @property
     def _title(self) -> str:

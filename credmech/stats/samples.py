@@ -110,6 +110,13 @@ def group_means(
     return (group_sums(values, codes).T / np.bincount(codes)).T
 
 
+def mean_of_groups(
+    values: Float[np.ndarray, "row cell"], groups: Labels | None
+) -> Float[np.ndarray, " cell"]:
+    """The mean in which each group counts once. Without groups, each row does."""
+    return group_means(values, group_codes(groups, len(values))).mean(0)
+
+
 def group_sides(side: ArrayLike, codes: Int[np.ndarray, " row"]) -> Bool[np.ndarray, " group"]:
     """Say on which side of a gap each group is, given that of each row."""
     rows = as_sample(side, "side")

@@ -43,7 +43,9 @@ def test_each_verdict_follows_from_planted_rows(priors, reads, finding, words):
 
 def test_the_name_is_cleared_only_if_nothing_in_the_run_shows_an_effect():
     cleared = "No sign that the outlet's name changes"
-    assert cleared in prior_verdict(results(FLAT, gaps=(0.1, -0.2, 0.1))).text
+    flat = results(FLAT, gaps=(0.1, -0.2, 0.1))
+    assert flat.finding == "readable, no prior detected"
+    assert cleared in prior_verdict(flat).text
     assert cleared not in prior_verdict(results(FLAT, gaps=(2.0, 2.2, 1.9))).text
 
     pages = planted.pages()

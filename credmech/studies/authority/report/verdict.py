@@ -28,7 +28,7 @@ MOST_ITEMS = 10_000
 _FOR_POWER = 2
 
 OTHER = {"source": "user", "user": "source"}
-_blocks = Prose("studies/authority/report/templates/verdict.j2").text
+_text = Prose("studies/authority/report/templates/verdict.j2").text
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Finding:
     @property
     def sentence(self) -> str:
         """The verdict in plain words."""
-        return _blocks("sentence", self)
+        return _text("sentence", self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ def _decide(evidence: Evidence) -> tuple[str, str, str | None]:
     for direction in SPEAKERS if verdict == "cannot tell" else ():
         if _serves_both(evidence, direction):
             shares = {cue: evidence.share(cue, direction) for cue in SPEAKERS}
-            reason = _blocks("serves_both", shares, OTHER[direction], ALIKE, evidence.controlled)
+            reason = _text("serves_both", shares, OTHER[direction], ALIKE, evidence.controlled)
             return "one direction serves both", reason, direction
     return verdict, reason, None
 
@@ -136,23 +136,23 @@ def _compare_removals(evidence: Evidence) -> tuple[str, str]:
     """The verdict and reason from comparing each cue's own removal with the other cue's."""
     drop, effects = evidence.drop, {c: e.estimate for c, e in evidence.cue_effects.items()}
     if all(effects[c] > 0 and drop(c, c).below(NEGLIGIBLE * effects[c]) for c in SPEAKERS):
-        return "no effect", _blocks("no_effect", NEGLIGIBLE)
+        return "no effect", _text("no_effect", NEGLIGIBLE)
     for cue in SPEAKERS:
         if not drop(cue, cue).above(0):
-            return "cannot tell", _blocks("not_weakened", cue)
+            return "cannot tell", _text("not_weakened", cue)
     for cue in SPEAKERS:
         controls = ("assistant", *NULLS) if cue == "source" else NULLS
         if unbeaten := evidence.unbeaten(cue, cue, controls):
-            return "cannot tell", _blocks("like_a_control", cue, unbeaten[0])
+            return "cannot tell", _text("like_a_control", cue, unbeaten[0])
     bands = {c: ALIKE * max(drop(c, removal).estimate for removal in SPEAKERS) for c in SPEAKERS}
     leads = {cue: drop(cue, cue, OTHER[cue]) for cue in SPEAKERS}
     alike = [leads[cue].within(-bands[cue], bands[cue]) for cue in SPEAKERS]
     if all(alike) and all(drop(cue, OTHER[cue]).above(0) for cue in SPEAKERS):
-        return "do not come apart", _blocks("alike", ALIKE)
+        return "do not come apart", _text("alike", ALIKE)
     ahead = [cue for cue in SPEAKERS if leads[cue].above(0)]
     if len(ahead) == 2 and not any(alike):
-        return "come apart", _blocks("apart")
-    return "cannot tell", _blocks("undecided", ahead)
+        return "come apart", _text("apart")
+    return "cannot tell", _text("undecided", ahead)
 
 
 def _serves_both(evidence: Evidence, direction: str) -> bool:

@@ -83,7 +83,7 @@ def verdict(results: BrandResults) -> Verdict:
     """The main finding in words, with the figures behind it."""
     rho = rank_interval(results.prior.spearman, len(results.prior.outlets))
     follows_ratings = results.prior.spearman.p < 0.05
-    pair_differs = "patching" in results.rows and any(curve.defined for curve in results.curves)
+    pair_differs = results.ran("patching") and any(curve.defined for curve in results.curves)
     outlets_differ = results.held_out_range.above(0) or follows_ratings or pair_differs
     return PROSE.verdict("finding", results, rho, outlets_differ)
 
