@@ -181,7 +181,7 @@ def _linear_readout(
         return head_inputs[0].requires_grad_()
 
     def score(run: _PromptRun, logits: Tensor) -> Tensor:
-        return run.reading.score(run.reading.reduce(logits, slice(None)).cpu())
+        return run.reading.score(run.reading.reduce(logits))
 
     logits = unembed(model, torch.cat([final, final[:1]]), track)
     reads = [run.n_positions for run in runs]

@@ -107,6 +107,9 @@ class _PathGrid(PatchGrid):
             by_sequence.append((yield from self.paths.measure(self.sites, target)))
         return sum(by_sequence[1:], by_sequence[0])
 
+    def tap(self, site: Site, positions: Sequence[int]) -> Tap:
+        return Tap(site, positions)
+
     def update_noise_floor(
         self, floor: NoiseFloor, targets: Sequence[PatchTarget], measured: GridScores
     ) -> None:

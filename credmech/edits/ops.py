@@ -5,7 +5,7 @@ anywhere. Operations compare by identity, by which the engine tells the rows tha
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
 from credmech.sites import Site
 from credmech.store.digests import digest
+from credmech.transfers import move_together, upload
 
 Vectors = Float[Tensor, "n d"]
 Shaped = Float[Tensor, "n *d"]
@@ -49,6 +50,15 @@ class Op:
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         """The operation on rows whose axes are flattened into one."""
         raise NotImplementedError
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Operations with equal keys can run as one, in `together`."""
+        return self
+
+    def together(self, runs: Sequence[tuple[Any, range]], rows: Shaped, ranks: Ranks) -> Shaped:
+        """The new rows, where `runs` has each operation in turn, with the ranks of its rows."""
+        return self(rows, ranks)
 
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
         """The new values of the selected heads or neurons. By default, their part of the whole."""
@@ -87,7 +97,7 @@ class Op:
         """One of this operation's tensors, in fp32 on the device of `rows`."""
         key = (name, rows.device)
         if key not in self._moved:
-            self._moved[key] = getattr(self, name).to(torch.float32).to(rows.device)
+            self._moved[key] = upload(getattr(self, name).to(torch.float32), rows.device)
         return self._moved[key]
 
     def __repr__(self) -> str:
@@ -174,7 +184,7 @@ class Displace(Op):
         return self._along(self.on("unit", rows), rows, self.like(rows, ranks))
 
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
-        unit = selection.unit(self.unit.reshape(rows.shape[1:])).flatten().to(rows)
+        unit = upload(selection.unit(self.unit.reshape(rows.shape[1:])).flatten(), rows.device)
         edited = selection.write(rows, self.like.within(selection, rows, ranks))
         return selection.read(self._along(unit, rows, edited))
 
@@ -213,17 +223,30 @@ class Replace(Op):
     head: int | None = None
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
-        if self.values[0].numel() != math.prod(rows.shape[1:]):
+        values = (
+            self.values if len(self.values) == 1 else self.values[upload(ranks, self.values.device)]
+        )
+        return self.together([(replace(self, values=values), range(len(rows)))], rows, ranks)
+
+    @property
+    def batch_key(self) -> Hashable:
+        """A grid has one for each prompt and cell, and they write all at once."""
+        return Replace, self.head is None, self.values.shape[1:], self.values.dtype
+
+    def together(self, runs: Sequence[tuple[Any, range]], rows: Shaped, ranks: Ranks) -> Shaped:
+        if math.prod(self.values.shape[1:]) != math.prod(rows.shape[1:]):
             raise CredmechError(
                 f"The replacement has the shape {list(self.values.shape[1:])}, and its site "
                 f"{list(rows.shape[1:])}."
             )
-        values = self.values if len(self.values) == 1 else self.values[ranks]
-        values = values.reshape(-1, *rows.shape[1:])
-        where = slice(None) if self.head is None else self.head
-        rows = rows.clone()
-        rows[:, where] = values[:, where].to(rows)
-        return rows
+        table, sources = _value_table(runs)
+        heads = [op.head or 0 for op, run in runs for _ in run]
+        index, *table = move_together([torch.tensor([sources, heads]), *table], rows.device)
+        values = torch.cat(table).reshape(-1, *rows.shape[1:]).to(rows.dtype)
+        if self.head is None:
+            return values[index[0]]
+        tokens = torch.arange(len(rows), device=rows.device)
+        return rows.index_put((tokens, index[1]), values[index[0], index[1]])
 
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
         """The values may be those of all heads or neurons, or of the selected ones alone."""
@@ -244,6 +267,24 @@ class Replace(Op):
     @property
     def n_positions(self) -> int | None:
         return None if len(self.values) == 1 else len(self.values)
+
+
+def _value_table(runs: Sequence[tuple[Replace, range]]) -> tuple[list[Tensor], list[int]]:
+    """The values that some runs write, each once, and each row's index into them when joined."""
+    table: list[Tensor] = []
+    sources: list[int] = []
+    starts: dict[tuple[int, range], int] = {}
+    size = 0
+    for op, run in runs:
+        is_shared = op.values.shape[0] == 1
+        needed = range(1) if is_shared else run
+        if (key := (id(op.values), needed)) not in starts:
+            starts[key], size = size, size + len(needed)
+            table.append(op.values[needed.start : needed.stop])
+        sources += (
+            [starts[key]] * len(run) if is_shared else range(starts[key], starts[key] + len(run))
+        )
+    return table, sources
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -282,7 +323,7 @@ class AddNoise(Op):
                 for rank in distinct.tolist()
             ]
         )
-        return rows + self.std * torch.from_numpy(draws[inverse]).to(rows)
+        return rows + self.std * upload(torch.from_numpy(draws[inverse]), rows.device)
 
     def at_site(self, site: Site) -> Op:
         return replace(self, stream=f"{self.stream} {site}")

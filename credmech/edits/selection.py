@@ -9,6 +9,7 @@ from torch import Tensor
 from credmech.arguments import Indices, as_indices, as_list, is_all
 from credmech.errors import CredmechError
 from credmech.sites import Site
+from credmech.transfers import upload
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,4 +69,4 @@ class Selection:
                 f"{self.axis}= has {max(self.indices)}, and this site has {self.axis} 0 to "
                 f"{rows.shape[1] - 1}.{note}"
             )
-        return torch.tensor(self.indices, device=rows.device)
+        return upload(torch.tensor(self.indices), rows.device)

@@ -18,6 +18,7 @@ from credmech.engine.noise_floor import NoiseFloor, noise_note, noise_title
 from credmech.engine.placing import BoundEdits, bind_conditions
 from credmech.engine.rows import (
     Decoding,
+    DeviceTap,
     Job,
     LensRow,
     PlacedEdit,
@@ -33,6 +34,7 @@ from credmech.engine.shortcuts import Shortcut
 __all__ = [
     "BoundEdits",
     "Decoding",
+    "DeviceTap",
     "Engine",
     "Job",
     "LensRow",

@@ -25,6 +25,7 @@ from credmech.engine.run.divergence import Divergence
 from credmech.engine.run.execute import execute
 from credmech.engine.run.forward import Forward
 from credmech.engine.run.hf_generate import generate_alone
+from credmech.engine.run.idle import equate_idle_rows
 from credmech.engine.run.images import IMAGE_BYTES, Images
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Shortcuts, admitted
 from credmech.engine.verify.checked import Checked, checked_on
@@ -80,7 +81,7 @@ class Engine:
         """Each row's outcome. The rows either all generate, all want gradients, or do neither."""
         if any(map(needs_deferred_head, rows)):
             is_hooked = bool(self.opaque.outer or self.opaque.decoder)
-            return DeferredHead(self.model, self.run, self.budget.logit_bytes, is_hooked).run(rows)
+            return DeferredHead(self.model, self.run, self._in_chunks, is_hooked).run(rows)
         if rows and rows[0].objective:
             require_gradients(self.model.anatomy)
         by_shortcuts: dict[Shortcuts, list[int]] = {}
@@ -153,6 +154,17 @@ class Engine:
         tokenize = partial(encoder.answer, prompt)
         return readings(readout, index, count, tokenize, room, encoder.given_space(prompt))
 
+    def _in_chunks(self, work: Callable[[int], None]) -> None:
+        """Call `work(n)`, which holds `n` rows of logits at a time: fewer if memory runs out."""
+        while True:
+            n_rows = max(1, self.budget.logit_bytes // (4 * self.model.anatomy.config.vocab_size))
+            try:
+                return work(n_rows)
+            except RuntimeError as error:
+                if n_rows == 1 or not is_out_of_memory(error):
+                    raise
+                self.budget = self.budget.halved()
+
     def _usable(self, prompt: Encoded, shortest: int, longest: int) -> Shortcuts:
         if prompt.image_key is not None and self.opaque.vision:
             return self.shortcuts & {Shortcut.KV_CACHE}
@@ -197,6 +209,7 @@ class Engine:
             message = "The shortcut '%s' is off for %s: %s."
             _log.warning(message, blamed[0], self.model.name, blamed[2])
         self.checked.used.update(shortcut for outcome in outcomes for shortcut in outcome.shortcuts)
+        equate_idle_rows(prepared, outcomes)
         return list(map(merge_encoder_taps, rows, outcomes))
 
     def _runner(
@@ -226,7 +239,10 @@ class Engine:
 
     def _run_passes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
         images = self._images if Shortcut.IMAGE in shortcuts else None
-        forward = Forward(self.model, images, self.budget.logit_bytes, self._needs_all_logits)
+        is_compared = len(rows) > 1 and not (rows[0].decoding or rows[0].objective)
+        notes_idle = self.precision.is_low and is_compared and Shortcut.BATCH in shortcuts
+        room = self.budget.logit_bytes
+        forward = Forward(self.model, images, room, self._needs_all_logits, notes_idle)
         if rows[0].decoding and Shortcut.KV_CACHE in shortcuts:
             is_hooked = any(self._runs_user_code(row.prompt) for row in rows)
             if is_hooked or Mixer.UNKNOWN in self.model.anatomy.mixers:

@@ -12,6 +12,7 @@ from credmech.edits.ops import Map, Op, Ranks, Shaped
 from credmech.engine.rows import Row
 from credmech.errors import CredmechError
 from credmech.store.digests import digest
+from credmech.transfers import upload
 
 _ROUNDING = 1e-4
 """As a share of a row's norm: a matrix product rounds differently for different numbers of rows."""
@@ -71,7 +72,7 @@ class FixedDraws(Op):
         if new := [place for place, rank in enumerate(listed) if rank not in self.moves]:
             moves = (self.op(rows[new], ranks[new]) - rows[new]).cpu()
             self.moves.update(zip(ranks[new].tolist(), moves, strict=True))
-        return rows + torch.stack([self.moves[rank] for rank in listed]).to(rows)
+        return rows + upload(torch.stack([self.moves[rank] for rank in listed]), rows.device)
 
     @property
     def function(self) -> Map | None:

@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -13,8 +15,10 @@ from credmech.engine.rows import PlacedEdit, Tap
 from credmech.errors import CredmechError
 from credmech.model.inputs import batch
 from credmech.model.text.encoded import Encoded
+from credmech.transfers import move_together, upload
 
 TokenGrid = Int[Tensor, "lane column"]
+AdditiveMask = Float[Tensor, "lane 1 query key"]
 
 
 @dataclass(frozen=True)
@@ -32,25 +36,41 @@ class Segment:
 
 @dataclass(frozen=True)
 class TokenSelection:
-    """Tokens of a batch, each with its rank among the positions that were asked for.
+    """Tokens of a batch `width` wide, by their indices into it when flattened, on the CPU.
 
-    `counts` has the number of tokens of each segment. `flat` indexes the flattened batch.
+    `runs` has, for each segment, its tokens' ranks among the positions that were asked for.
     """
 
-    lanes: Int[Tensor, " n"]
-    columns: Int[Tensor, " n"]
-    ranks: Int[Tensor, " n"]
-    counts: list[int]
     flat: Int[Tensor, " n"]
+    runs: list[range]
+    width: int
+    is_all: bool
+    _uploaded: dict[torch.device, tuple[Tensor, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How many tokens each segment has."""
+        return list(map(len, self.runs))
+
+    @cached_property
+    def ranks(self) -> Int[Tensor, " n"]:
+        return _joined(self.runs)
 
     @cached_property
     def owners(self) -> Int[Tensor, " n"]:
         """For each token, which of the selected segments it belongs to."""
         return torch.repeat_interleave(torch.tensor(self.counts, dtype=torch.long))
 
+    def places(self, device: torch.device) -> tuple[Tensor, ...]:
+        """The tokens' lanes and columns, as an index on a device."""
+        if device not in self._uploaded:
+            index = torch.stack([self.flat // self.width, self.flat % self.width])
+            self._uploaded[device] = upload(index, device).unbind()
+        return self._uploaded[device]
+
     def of(self, value: Float[Tensor, "lane column *d"]) -> Float[Tensor, "n *d"]:
         """A copy of the selected tokens, which keeps nothing else alive."""
-        return value[self.lanes.to(value.device), self.columns.to(value.device)]
+        return value.flatten(0, 1).clone() if self.is_all else value[self.places(value.device)]
 
 
 SegmentPositions = Sequence[tuple[int, Sequence[int]]]
@@ -76,9 +96,10 @@ class Layout:
         joined = [[token for segment in lane for token in segment.ids] for lane in lanes]
         padded = batch.pad(joined, side, filler)
         self.ids, self.mask = padded["input_ids"], padded["attention_mask"]
+        self.width = self.ids.shape[1]
         self.places: list[tuple[int, int]] = []
         for number, lane in enumerate(lanes):
-            column = self.ids.shape[1] - len(joined[number]) if side == "left" else 0
+            column = self.width - len(joined[number]) if side == "left" else 0
             for segment in lane:
                 self.places.append((number, column))
                 column += len(segment.ids)
@@ -88,26 +109,20 @@ class Layout:
 
     def select(self, members: SegmentPositions) -> TokenSelection:
         """The lanes and columns of some segments' positions, without those in other passes."""
-        key = tuple((number, id(positions)) for number, positions in members)
+        key = tuple((number, _hashable(positions)) for number, positions in members)
         if key not in self._selections:
-            ranks: list[int] = []
-            lanes, columns, counts = [], [], []
+            flat: list[int] = []
+            runs = []
             for number, positions in members:
                 segment, (lane, first) = self.segments[number], self.places[number]
                 low = bisect_left(positions, segment.begin)
                 high = bisect_left(positions, segment.begin + len(segment.ids))
-                lanes += [lane] * (high - low)
-                columns += [first + position - segment.begin for position in positions[low:high]]
-                ranks += range(low, high)
-                counts.append(high - low)
-            index = torch.tensor([lanes, columns, ranks], dtype=torch.long)
-            flat, (lane_at, column_at) = index[0] * self.width + index[1], index[:2].to(self.device)
-            self._selections[key] = TokenSelection(lane_at, column_at, index[2], counts, flat)
+                shift = lane * self.width + first - segment.begin
+                flat += [shift + position for position in positions[low:high]]
+                runs.append(range(low, high))
+            is_all = len(flat) == self.ids.numel() and flat == list(range(len(flat)))
+            self._selections[key] = TokenSelection(_joined([flat]), runs, self.width, is_all)
         return self._selections[key]
-
-    @property
-    def width(self) -> int:
-        return self.ids.shape[1]
 
     def arranged(self, value: Tensor) -> Float[Tensor, "lane column *d"]:
         """A site's tensor, reshaped to this layout's lanes."""
@@ -129,7 +144,7 @@ class Layout:
                 "This model also attends to keys that are no tokens, such as compressed ones, so "
                 "its attention cannot be read or edited by position."
             )
-        return self._all_keys.to(device)[(starts // self.width).to(device), -keys:]
+        return self._all_keys.to(device)[upload(starts // self.width, device), -keys:]
 
     def marks(self, positions: Sequence[Sequence[int]]) -> Bool[Tensor, "list position"]:
         """Each list of positions as a mask over the keys."""
@@ -140,41 +155,48 @@ class Layout:
             marked = torch.zeros(len(positions), length, dtype=torch.bool)
             for marks, listed in zip(marked, positions, strict=True):
                 marks[list(listed[: bisect_left(listed, length)])] = True
-            self._marks[key] = marked.to(self.device)
+            self._marks[key] = upload(marked, self.device)
         return self._marks[key]
 
     def positions(self) -> TokenGrid:
         """Each token's index in its own sequence."""
         return self._grid([range(s.begin, s.begin + len(s.ids)) for s in self.segments])
 
-    def packed_mask(
-        self, cached: TokenGrid, dtype: torch.dtype
-    ) -> Float[Tensor, "lane 1 query key"]:
-        """An additive mask: a token sees the cache up to its segment's start, and that segment."""
+    def packed_mask(self, cached: TokenGrid, dtype: torch.dtype) -> AdditiveMask:
+        """A token sees the cache up to its segment's start, and that segment."""
         begins = self._grid([[s.begin] * len(s.ids) for s in self.segments])
         owners = self._grid([[n + 1] * len(s.ids) for n, s in enumerate(self.segments)])
-        in_cache = cached.bool()[:, None] & (cached.cumsum(1)[:, None] <= begins[..., None])
+        # How many tokens a segment must follow to see each column. None sees padding.
+        needed = cached.cumsum(1).masked_fill(cached == 0, cached.shape[1] + 1)
+        begins, owners, needed = move_together([begins, owners, needed], self.device)
+        in_cache = needed[:, None] <= begins[..., None]
         in_lane = (owners[..., None] == owners[:, None]).tril()
         sees = torch.cat([in_cache, in_lane], -1)[:, None]
-        return torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype).masked_fill_(sees, 0)
+        hidden = torch.full_like(sees, torch.finfo(dtype).min, dtype=dtype)
+        return hidden.masked_fill_(sees, 0)
 
-    def fill(self, values: Sequence[Float[Tensor, "token d"]]) -> Float[Tensor, "lane column d"]:
-        """Each segment's values in its place, and zeros on the padding."""
-        filled = values[0].new_zeros(*self.ids.shape, *values[0].shape[1:])
-        filled[self.mask.bool()] = torch.cat(list(values))
-        return filled
+    def within_window(self, mask: AdditiveMask, window: int, n_cached: int) -> AdditiveMask:
+        """A mask for sliding layers, whose cache holds only its last `n_cached` columns."""
+        keys = self._all_keys[:, -(n_cached + self.width) :]
+        is_too_old = keys[:, None] <= keys[:, -self.width :, None] - window
+        kept = mask[..., -keys.shape[1] :]
+        return kept.masked_fill(is_too_old[:, None], torch.finfo(mask.dtype).min)
+
+    def spread(self, values: Float[Tensor, "token *d"]) -> Float[Tensor, "lane column *d"]:
+        """The segments' tokens in their places, and zeros on the padding."""
+        if len(values) == self.ids.numel():
+            return values.unflatten(0, self.ids.shape)
+        places = upload(self.mask.flatten().nonzero()[:, 0], values.device)
+        filled = values.new_zeros(self.ids.numel(), *values.shape[1:])
+        return filled.index_copy_(0, places, values).unflatten(0, self.ids.shape)
 
     @cached_property
     def _all_keys(self) -> TokenGrid:
         cached = [] if self.cached is None else [(self.cached.cumsum(1) - 1).clamp(min=0)]
-        return torch.cat([*cached, self.positions()], 1).to(self.device)
+        return upload(torch.cat([*cached, self.positions()], 1), self.device)
 
     def _grid(self, values: Sequence[Sequence[int]]) -> TokenGrid:
-        grid = torch.zeros_like(self.ids)
-        grid[self.mask.bool()] = torch.tensor(
-            [value for of_segment in values for value in of_segment]
-        )
-        return grid
+        return self.spread(_joined(values))
 
 
 class PatchLayout(Layout):
@@ -200,4 +222,13 @@ class PatchLayout(Layout):
         self, starts: Int[Tensor, " n"], keys: int, device: torch.device
     ) -> Int[Tensor, "n key"]:
         """A tile or window attends within itself."""
-        return starts.to(device)[:, None] + torch.arange(keys, device=device)
+        return upload(starts, device)[:, None] + torch.arange(keys, device=device)
+
+
+def _hashable(positions: Sequence[int]) -> object:
+    return positions if isinstance(positions, range) else tuple(positions)
+
+
+def _joined(lists: Sequence[Sequence[int]]) -> Int[Tensor, " n"]:
+    """Several times faster than `torch.tensor`."""
+    return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64))

@@ -11,6 +11,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from credmech.readouts.readings import Reading
 from credmech.store.digests import FUNCTION, digest, parts, tag_of
 from credmech.store.runs.engine_cache import current_cache
 from credmech.store.seals import checksum
+from credmech.transfers import CPU, move_together
 
 
 class Replay:
@@ -52,6 +54,10 @@ class Replay:
         """Keep outcomes for a resumed run, unless they are too large."""
         if self._cache is None or key is None:
             return
+        # A later digest would fetch each slice of a `DeviceTap` on its own.
+        taps = iter(move_together([tap for outcome in outcomes for tap in outcome.taps], CPU))
+        for outcome in outcomes:
+            outcome.taps = list(islice(taps, len(outcome.taps)))
         size = sum(tensor.nbytes for outcome in outcomes for tensor in _tensors(outcome))
         if size < self._cache.max_bytes:
             self._cache.add(key, _packed(outcomes))

@@ -52,6 +52,10 @@ class Tap:
     pooled: bool = False
 
 
+class DeviceTap(Tap):
+    """A tap whose values stay on the device while there is room, since an edit will write them."""
+
+
 @dataclass(frozen=True)
 class Decoding:
     """How a reply's tokens are chosen. Each row has its own `seed`, so batches play no part."""
@@ -116,7 +120,7 @@ class RowOutcome:
     """What a row gave, with the `length` that the model read and the shortcuts that it took.
 
     `sample` is a few columns of its logits, by which two paths are compared. `gap` is the padding
-    between its prefix and the rest.
+    between its prefix and the rest. `idle_edits` changed no bit, as found in low precision.
     """
 
     length: int
@@ -127,6 +131,7 @@ class RowOutcome:
     sample: Tensor | None = None
     finite: bool = True
     gap: int = 0
+    idle_edits: list[PlacedEdit] = field(default_factory=list)
     encoder_taps: list[Tensor] = field(default_factory=list)
     encoder_gradients: list[Tensor] = field(default_factory=list)
 

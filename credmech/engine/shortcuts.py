@@ -7,6 +7,9 @@ from typing import NamedTuple
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.sites.token_mixing import Mixer
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+"""Two of transformers' `layer_types`."""
+
 
 class Shortcut(StrEnum):
     """In the order in which they are given up when a check fails."""
@@ -66,8 +69,8 @@ def admitted(anatomy: Anatomy) -> Shortcuts:
     encodes = hasattr(core.base_model, "get_image_features") and anatomy.decoder is not core
     if not (takes_features and encodes):
         allowed.discard(Shortcut.IMAGE)
-    # Sliding windows and recurrent states count padding and other sequences' tokens.
-    if not mixers <= {Mixer.ATTENTION}:
+    # Recurrent states count padding and other sequences' tokens.
+    if not mixers <= {Mixer.ATTENTION, Mixer.WINDOW}:
         allowed -= {Shortcut.GAPS, Shortcut.PACK, Shortcut.DISTINCT}
     # What is left pads on the right only, where no token of a causal model can see it.
     if Mixer.UNKNOWN in mixers:
@@ -77,11 +80,27 @@ def admitted(anatomy: Anatomy) -> Shortcuts:
     # Tokens before the first image attend to the images that pad a batch.
     if anatomy.cross_attends:
         allowed.discard(Shortcut.BATCH)
-    takes_any_mask = (
-        anatomy.config._attn_implementation in ("eager", "sdpa")
+    if not takes_our_masks(anatomy):
+        # The model's own mask counts a window in columns, of which a gap would take up some.
+        allowed -= {Shortcut.PACK, Shortcut.GAPS} if Mixer.WINDOW in mixers else {Shortcut.PACK}
+    return frozenset(allowed)
+
+
+def takes_our_masks(anatomy: Anatomy) -> bool:
+    """Whether tokens mix only by full or sliding attention, under any mask that it is given."""
+    config = anatomy.config
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    has_plain_window = layer_types <= {FULL, SLIDING} and getattr(config, "sliding_window", None)
+    return (
+        anatomy.mixers <= {Mixer.ATTENTION, Mixer.WINDOW}
+        and (Mixer.WINDOW not in anatomy.mixers or bool(has_plain_window))
+        and config._attn_implementation in ("eager", "sdpa")
         and getattr(anatomy.decoder, "_supports_attention_backend", False)
         and anatomy.takes_positions
     )
-    if not takes_any_mask or anatomy.precision.is_low:
-        allowed.discard(Shortcut.PACK)
-    return frozenset(allowed)
+
+
+def sliding_window(anatomy: Anatomy) -> int | None:
+    """How many tokens a sliding layer sees, its own included, if our masks can say so."""
+    slides = Mixer.WINDOW in anatomy.mixers and takes_our_masks(anatomy)
+    return anatomy.config.sliding_window if slides else None

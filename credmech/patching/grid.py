@@ -1,8 +1,9 @@
 """The cells of a patching grid, and the rows that measure them for one prompt."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional
 from credmech.arguments import Indices, as_whole
 from credmech.edits import ops
 from credmech.edits.selection import Selection
-from credmech.engine import Job, NoiseFloor, PlacedEdit, Row, Shortcut, Tap, reading_row
+from credmech.engine import DeviceTap, Job, NoiseFloor, PlacedEdit, Row, Shortcut, Tap, reading_row
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
@@ -22,6 +23,7 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At, parts_of
 from credmech.readouts.readings import Reading
 from credmech.sites import Site
+from credmech.transfers import upload
 
 PatchMethod = Literal["exact", "gradient"]
 CellIndex = tuple[int, int, int]
@@ -86,6 +88,15 @@ class PatchGrid:
     @property
     def sites(self) -> list[Site]:
         return list(dict.fromkeys(site for window in self.windows for site in window))
+
+    @cached_property
+    def zero(self) -> Callable[[Selection | None], ops.Op]:
+        """The operation that zeroes a selection. Prompts share it, so that it runs once for all."""
+        return cache(partial(ops.selected, ops.Zero()))
+
+    def tap(self, site: Site, positions: Sequence[int]) -> Tap:
+        """A tap for a donor's values."""
+        return (DeviceTap if self.method == "exact" else Tap)(site, positions)
 
     def measure(self, targets: Sequence["PatchTarget"]) -> Job["GridScores"]:
         """Score every cell for one recipient, summed over the sequences that its readout needs."""
@@ -291,19 +302,31 @@ def _edits_by_cell(
 def _cell_edits(
     grid: PatchGrid, target: PatchTarget
 ) -> Iterator[tuple[CellIndex, list[PlacedEdit]]]:
+    groups = [[index for index in group if index >= target.unchanged] for group in target.groups]
+    by_group = {site: _split(target.values[site], groups) for site in grid.sites}
+
     def placed(site: Site, positions: list[int], values: Tensor, head: int | None) -> PlacedEdit:
         if target.is_zero:
             selection = grid.selection if head is None else Selection("heads", (head,))
-            return PlacedEdit(site, positions, ops.selected(ops.Zero(), selection))
+            return PlacedEdit(site, positions, grid.zero(selection))
         op = ops.selected(ops.Replace(values, head), grid.selection)
         return PlacedEdit(site, positions, op, tuple(values.shape[1:]))
 
-    for group_index, group in enumerate(target.groups):
-        indices = [index for index in group if index >= target.unchanged]
+    for group_index, indices in enumerate(groups):
         positions = [target.positions[index] for index in indices]
         for step, window in enumerate(grid.windows):
-            values = {site: target.values[site][indices] for site in window}
+            values = {site: by_group[site][group_index] for site in window}
             heads = range(values[window[0]].shape[1]) if grid.unit else [None]
             for head in heads:
                 edits = [placed(site, positions, value, head) for site, value in values.items()]
                 yield (step, group_index, head or 0), edits if positions else []
+
+
+def _split(values: Tensor, groups: list[list[int]]) -> Sequence[Tensor]:
+    """Each group's rows. Where they lie in order, these are views."""
+    order = [index for group in groups for index in group]
+    first = len(values) - len(order)
+    if order == list(range(first, len(values))):
+        return values[first:].split(list(map(len, groups)))
+    index = upload(torch.tensor(order, dtype=torch.long), values.device)
+    return values[index].split(list(map(len, groups)))

@@ -19,7 +19,6 @@ from credmech.engine import (
     Job,
     NoiseFloor,
     Row,
-    Tap,
     Work,
     reading_row,
     require_model,
@@ -261,7 +260,7 @@ def run_grid(
         for reading, reply_length in zip(donor_readings, reply_lengths, strict=True):
             # The image encoder's activations do not depend on the reply, so one row reads them.
             sites = [] if first.in_encoder and rows else tapped
-            taps = [Tap(site, donor.positions_in(site, at, reply_length)) for site in sites]
+            taps = [grid.tap(site, donor.positions_in(site, at, reply_length)) for site in sites]
             rows.append(reading_row(donor, reading, taps=taps))
         outcomes = yield rows
         targets = []

@@ -14,6 +14,7 @@ from torch import Tensor
 from credmech.errors import CredmechError
 from credmech.prompts.labels import index_of, require_same_order
 from credmech.store.digests import digest
+from credmech.transfers import upload
 
 AnswerTexts = str | Sequence[str]
 
@@ -132,7 +133,7 @@ class Metric:
         def function(logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1"]:
             label = self.labels[[index]]  # A copy, which the function may change.
             is_number = isinstance(label, Tensor)
-            return self.function(logits, label.to(logits.device) if is_number else label)
+            return self.function(logits, upload(label, logits.device) if is_number else label)
 
         return function
 

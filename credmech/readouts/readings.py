@@ -3,25 +3,42 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from credmech.errors import CredmechError
 from credmech.readouts import Function, LogitDiff, LogProb, Metric, Readout
+from credmech.transfers import CPU, move_together, upload
 
 Ids = tuple[int, ...]
 Logits = Float[Tensor, "read vocab"]
+Runs = Sequence[tuple[Any, slice]]
+"""Reductions, each with the reads of its sequence that it is given."""
 
 
 class Reduce:
-    """Turns the logits of each position that is read into a few numbers, on the logits' device.
+    """Turns the logits of each position that is read into a few numbers.
 
-    A long sequence's logits come in pieces: `reads` says which of its reads these are.
+    A long sequence's logits come in pieces: `reads` says which of its reads these are. A subclass
+    defines `together` if it can reduce many sequences in one step, and otherwise `alone`.
     """
 
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
+    def __call__(self, logits: Logits) -> Float[Tensor, "read k"]:
+        """For all reads of one sequence, on the CPU."""
+        return self.together([(self, slice(0, len(logits)))], logits)[0]
+
+    @classmethod
+    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read k"]]:
+        """What several of this class give, on the CPU. Their logits lie one after another."""
+        pairs = zip(runs, logits.split(run_sizes(runs)), strict=True)
+        return move_together([reduce.alone(part, reads) for (reduce, reads), part in pairs], CPU)
+
+    def alone(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
         raise NotImplementedError
 
 
@@ -33,10 +50,16 @@ class LogProbs(Reduce):
 
     tokens: Int[Tensor, "read k"]
 
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
-        tokens = self.tokens if len(self.tokens) == 1 else self.tokens[reads]
-        chosen = logits.gather(1, tokens.to(logits.device).expand(len(logits), -1))
-        return chosen - logits.logsumexp(-1, keepdim=True)
+    @classmethod
+    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read k"]]:
+        arrays = [reduce.tokens.numpy() for reduce, _ in runs]
+        tokens = np.zeros([len(logits), max(array.shape[1] for array in arrays)], np.int64)
+        places = [slice(*ends) for ends in pairwise(accumulate(run_sizes(runs), initial=0))]
+        for array, (_, reads), place in zip(arrays, runs, places, strict=True):
+            tokens[place, : array.shape[1]] = array if len(array) == 1 else array[reads]
+        index = upload(torch.from_numpy(tokens), logits.device)
+        log_p = logits.log_softmax(-1).gather(1, index).cpu()
+        return [log_p[place, : array.shape[1]] for array, place in zip(arrays, places, strict=True)]
 
 
 class WholeLogits(Reduce):
@@ -44,8 +67,9 @@ class WholeLogits(Reduce):
 
     digest_tag = "WholeLogits"
 
-    def __call__(self, logits: Logits, reads: slice) -> Logits:
-        return logits
+    @classmethod
+    def together(cls, runs: Runs, logits: Logits) -> list[Logits]:
+        return list(logits.cpu().split(run_sizes(runs)))
 
 
 @dataclass(frozen=True)
@@ -56,9 +80,11 @@ class TopTokens(Reduce):
 
     k: int
 
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 2*k"]:
-        best = logits.softmax(-1).topk(self.k)
-        return torch.cat([best.values, best.indices.float()], -1)
+    @classmethod
+    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read 2*k"]]:
+        (k,) = {reduce.k for reduce, _ in runs}
+        best = logits.softmax(-1).topk(k)
+        return list(torch.cat([best.values, best.indices.float()], -1).cpu().split(run_sizes(runs)))
 
 
 @dataclass(frozen=True)
@@ -69,8 +95,13 @@ class SideBySide(Reduce):
 
     parts: Sequence[Reduce]
 
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
-        return torch.cat([part(logits, reads) for part in self.parts], -1)
+    @classmethod
+    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read k"]]:
+        by_part = [
+            type(part).together([(reduce.parts[n], reads) for reduce, reads in runs], logits)
+            for n, part in enumerate(runs[0][0].parts)
+        ]
+        return [torch.cat(columns, -1) for columns in zip(*by_part, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -79,7 +110,7 @@ class Apply(Reduce):
 
     function: Function
 
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
+    def alone(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
         return torch.cat([self._one(row) for row in logits.split(1)])
 
     def _one(self, logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1 1"]:
@@ -123,6 +154,11 @@ class Reading:
     def score(self, values: Float[Tensor, "read answer"]) -> Float[Tensor, ""]:
         """This sequence's share of the score."""
         return self.total(values)[0]
+
+
+def run_sizes(runs: Runs) -> list[int]:
+    """How many reads each run has."""
+    return [reads.stop - reads.start for _, reads in runs]
 
 
 def signed_answers(readout: Readout, index: int, count: int) -> list[tuple[str, int]]:

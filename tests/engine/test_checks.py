@@ -1,5 +1,7 @@
 """A shortcut that would be wrong is caught, and a check stands only for what was compared."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -25,10 +27,10 @@ def refused(model):
 def break_prefix(patch, longer_than=0):
     take = kv_cache.KVCache.take
 
-    def shifted(self, lanes):
-        taken = take(self, lanes)
+    def shifted(self, *args):
+        taken = take(self, *args)
         shift = int(self.mask.shape[1] > longer_than)
-        return kv_cache.KVCache(taken.cache, taken.mask, taken.offset + shift)
+        return replace(taken, offset=taken.offset + shift)
 
     patch.setattr(kv_cache.KVCache, "take", shifted)
 

@@ -1,38 +1,44 @@
 """Apply a batch's edits and taps at their sites during one pass."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
-from credmech.edits.ops import Op
 from credmech.engine.hooks.computed_hooks import Computed, SegmentEdits
 from credmech.engine.hooks.wiring import Wires, Wiring
-from credmech.engine.layout import Layout
-from credmech.engine.rows import Shape, Tap, require_shape
+from credmech.engine.layout import Layout, TokenSelection
+from credmech.engine.rows import DeviceTap, PlacedEdit, Shape, Tap, require_shape
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import HeadRows, RowChunk, RowHook
 from credmech.model.sites.anatomy import Anatomy
 from credmech.sites import Site
+from credmech.transfers import CPU, move_together
 
 ByTap = dict[tuple[int, int], Tensor]
 
 
 @dataclass
 class _AtSite:
-    """`edits` are keyed by their order at the site, and `taps` by segment and slot."""
+    """`edits` are keyed by their turn at the site, and `taps` by segment and slot.
+    Edits of one turn share a key if they can run as one.
+    """
 
-    edits: dict[tuple[int, Op, Shape], SegmentEdits] = field(default_factory=dict)
+    edits: dict[tuple[int, Hashable, Shape], SegmentEdits] = field(default_factory=dict)
     taps: dict[tuple[int, int], Tap] = field(default_factory=dict)
     keep: bool = False
     calls: int = 0
-    read: ByTap = field(default_factory=dict)
+    read: Tensor | None = None
     grad_leaves: list[Tensor] = field(default_factory=list)
     computed: Computed | None = None
 
@@ -45,13 +51,26 @@ class PassHooks:
     """One pass's hooks. Afterwards `taps()[segment]` and `kept[site]` hold what was read.
 
     `error` is what an edit raised, so that it is not taken for the model's fault.
+
+    Args:
+        room: How many bytes of taps may stay on the device, to be fetched together at the end.
+        notes_idle: Whether to find the `idle_edits`.
     """
 
-    def __init__(self, layout: Layout, keep: Sequence[Site], with_gradients: bool) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        keep: Sequence[Site],
+        with_gradients: bool,
+        room: int = 0,
+        notes_idle: bool = False,
+    ) -> None:
         self.layout = layout
         self.with_gradients = with_gradients
         self.kept: dict[Site, Tensor] = {}
         self.error: Exception | None = None
+        self._room, self._notes_idle = room, notes_idle
+        self._moved: list[tuple[SegmentEdits, list[int], Bool[Tensor, " n"]]] = []
         self._sites: dict[Site, _AtSite] = {site: _AtSite(keep=True) for site in keep}
         wired: SegmentEdits = []
         for number, segment in enumerate(layout.segments):
@@ -64,7 +83,8 @@ class PassHooks:
                     wired.append((number, edit))
                 else:
                     turn = turns[edit.site] = turns.get(edit.site, -1) + 1
-                    members = self._at(edit.site).edits.setdefault((turn, edit.op, edit.shape), [])
+                    alike = edit.op if edit.site.spec.is_computed else edit.op.batch_key
+                    members = self._at(edit.site).edits.setdefault((turn, alike, edit.shape), [])
                     members.append((number, edit))
             for slot, tap in enumerate(segment.taps):
                 self._at(tap.site).taps[number, slot] = tap
@@ -93,9 +113,29 @@ class PassHooks:
                 raise CredmechError(f"The hook at {site} never fired: the model does not run it.")
 
     def taps(self) -> list[list[Tensor]]:
-        """What each segment's taps read."""
-        tapped = [at for at in self._sites.values() if at.taps]
-        return self._by_segment([at.computed.values() if at.computed else at.read for at in tapped])
+        """What each segment's taps read, in fp32. All but a `DeviceTap`'s lie on the CPU."""
+        held = {site: at.read for site, at in self._sites.items() if at.read is not None}
+        leaving = [s for s in held if not all(map(_stays, self._sites[s].taps.values()))]
+        held |= zip(leaving, move_together([held[site] for site in leaving], CPU), strict=True)
+        by_site = [self._by_tap(self._sites[site], rows.float()) for site, rows in held.items()]
+        computed = [at.computed for at in self._sites.values() if at.computed and at.taps]
+        return self._by_segment([*by_site, *(site.values() for site in computed)])
+
+    @property
+    def surely_finite(self) -> bool:
+        """Whether one sum at each site shows all taps to be finite."""
+        reads = [at.read for at in self._sites.values() if at.taps]
+        sums = [rows.sum(dtype=torch.float32) for rows in reads if rows is not None]
+        return len(sums) == len(reads) and all(map(math.isfinite, move_together(sums, CPU)))
+
+    def idle_edits(self) -> Iterator[tuple[int, PlacedEdit]]:
+        """The segments' edits that lay wholly in this pass, and changed no bit."""
+        all_moved = move_together([moved for _, _, moved in self._moved], CPU)
+        for (members, counts, _), moved in zip(self._moved, all_moved, strict=True):
+            by_member = np.logical_or.reduceat(moved.numpy(), np.cumsum([0, *counts[:-1]]))
+            for member, count, has_moved in zip(members, counts, by_member, strict=True):
+                if not has_moved and count == len(member[1].positions):
+                    yield member
 
     @property
     def grad_leaves(self) -> list[Tensor]:
@@ -111,7 +151,7 @@ class PassHooks:
                 by_site.append(
                     at.computed.gradients(gradients)
                     if at.computed
-                    else self._read(at, gradients[0])
+                    else self._by_tap(at, self._tapped(at).of(gradients[0]).cpu().float())
                 )
                 if not all(rows.isfinite().all() for rows in by_site[-1].values()):
                     raise CredmechError(f"The gradient at {site} is NaN or infinite.")
@@ -157,7 +197,9 @@ class PassHooks:
             )
         value = self._noting_errors(self._edited, site, at, value)
         if at.taps:
-            at.read = self._read(at, value)
+            at.read = self._tapped(at).of(value.detach())
+            self._room -= 4 * at.read.numel()
+            at.read = at.read if self._room >= 0 else at.read.cpu()
             if self.with_gradients:
                 at.grad_leaves.append(torch.zeros_like(value, requires_grad=True))
                 value = value + at.grad_leaves[0]
@@ -166,25 +208,43 @@ class PassHooks:
         return activation if value is first else value.reshape(activation.shape)
 
     def _edited(self, site: Site, at: _AtSite, value: Tensor) -> Tensor:
-        is_copy = False
-        for members in at.in_order:
-            op = members[0][1].op
-            require_shape(site, members[0][1].shape, tuple(value.shape[2:]))
+        """In each turn, all segments' tokens are gathered at once, and written back at once."""
+        for _, keys in groupby(sorted(at.edits, key=itemgetter(0)), itemgetter(0)):
+            groups = [at.edits[key] for key in keys]
+            members = [member for group in groups for member in group]
             where = self.layout.select([(number, edit.positions) for number, edit in members])
-            if len(where.ranks) == self.layout.ids.numel():
-                changed = op(value.flatten(0, 1).float(), where.ranks)
-                value = changed.to(value).reshape(value.shape)
+            old = value.flatten(0, 1) if where.is_all else where.of(value)
+            new = _applied(site, groups, where, old.float()).to(value)
+            if self._notes_idle:
+                self._moved.append((members, where.counts, (new != old).flatten(1).any(1)))
+            if where.is_all:
+                value = new.reshape(value.shape)
             else:
-                changed = op(where.of(value).float(), where.ranks).to(value)
-                value = value if is_copy else value.clone()
-                value[where.lanes.to(value.device), where.columns.to(value.device)] = changed
-            is_copy = True
+                value = value.index_put(where.places(value.device), new)
         return value
 
-    def _read(self, at: _AtSite, value: Tensor) -> ByTap:
-        where = self.layout.select([(n, tap.positions) for (n, _), tap in at.taps.items()])
-        read = where.of(value).detach().to("cpu", torch.float32)
-        return dict(zip(at.taps, read.split(where.counts), strict=True))
+    def _tapped(self, at: _AtSite) -> TokenSelection:
+        return self.layout.select([(n, tap.positions) for (n, _), tap in at.taps.items()])
+
+    def _by_tap(self, at: _AtSite, rows: Tensor) -> ByTap:
+        return dict(zip(at.taps, rows.split(self._tapped(at).counts), strict=True))
+
+
+def _applied(site: Site, groups: list[SegmentEdits], where: TokenSelection, rows: Tensor) -> Tensor:
+    """The new rows, from one call for each group of edits."""
+    changed, rank_runs, start = [], iter(where.runs), 0
+    for group in groups:
+        first = group[0][1]
+        require_shape(site, first.shape, tuple(rows.shape[1:]))
+        runs = [(edit.op, next(rank_runs)) for _, edit in group]
+        end = start + sum(len(run) for _, run in runs)
+        changed.append(first.op.together(runs, rows[start:end], where.ranks[start:end]))
+        start = end
+    return changed[0] if len(changed) == 1 else torch.cat(changed)
+
+
+def _stays(tap: Tap) -> bool:
+    return isinstance(tap, DeviceTap)
 
 
 def _overlaps(positions: Sequence[int], begin: int, end: int) -> bool:

@@ -1,10 +1,12 @@
 """Generate a batch's replies, a token at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
@@ -19,9 +21,10 @@ from credmech.engine.plan.distinct import (
 )
 from credmech.engine.rows import Decoding, Row, RowOutcome
 from credmech.engine.run.forward import Forward, PassOutput, in_the_model
-from credmech.engine.run.logits import has_finite_logits, sample
+from credmech.engine.run.logits import sample
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.readouts.readings import Logits
+from credmech.transfers import float64_device, upload
 
 
 class ReplyInProgress:
@@ -65,6 +68,8 @@ def decode(
     n_layers = forward.model.n_layers
     layers = shareable_layers(rows, range(n_layers))
     if pass_output.kv is not None:
+        lengths = [len(row.ids) for row in rows]
+        pass_output.kv.narrow(pass_output.kv.slack(range(len(rows)), lengths))
         pass_output.kv.grow_in_place()
     while True:
         choose_next(torch.cat(list(pass_output.logits)), unfinished)
@@ -88,13 +93,13 @@ def decode(
 
 def choose_next(logits: Logits, replies: list[ReplyInProgress]) -> None:
     """Add a token to each reply."""
-    steps = zip(
-        _choose(logits, replies), sample(logits), has_finite_logits(logits).tolist(), strict=True
-    )
-    for reply, (token, columns, is_finite) in zip(replies, steps, strict=True):
-        reply.tokens.append(token)
-        reply.samples.append(columns)
-        reply.outcome.finite &= is_finite
+    # One copy from the device. fp32 holds ids up to 16 million exactly.
+    columns = torch.cat([sample(logits), _choose(logits, replies)[:, None].to(logits)], -1).cpu()
+    ends = columns[:, -2:].tolist()
+    for reply, sampled, (largest, token) in zip(replies, columns[:, :-2], ends, strict=True):
+        reply.tokens.append(int(token))
+        reply.samples.append(sampled)
+        reply.outcome.finite &= math.isfinite(largest)
 
 
 def _lanes_to_keep(unfinished: list[bool]) -> list[int]:
@@ -122,14 +127,15 @@ def _distinct(
     return distinct
 
 
-def _choose(logits: Logits, replies: list[ReplyInProgress]) -> list[int]:
+def _choose(logits: Logits, replies: list[ReplyInProgress]) -> Int[Tensor, " reply"]:
+    """Each reply's generator is on the CPU, so that its draws are the same on every device."""
     decoding = replies[0].decoding
     if not decoding.temperature:
-        return logits.argmax(-1).tolist()
-    totals = _probabilities(logits, decoding).cpu().double().cumsum(-1)
+        return logits.argmax(-1)
+    totals = _probabilities(logits, decoding).to(float64_device(logits.device)).double().cumsum(-1)
     draws = [torch.rand(1, dtype=torch.float64, generator=reply.generator) for reply in replies]
-    points = torch.stack(draws) * totals[:, -1:]
-    return torch.searchsorted(totals, points, right=True)[:, 0].tolist()
+    points = upload(torch.stack(draws), totals.device) * totals[:, -1:]
+    return torch.searchsorted(totals, points, right=True)[:, 0]
 
 
 def _probabilities(logits: Logits, decoding: Decoding) -> Logits:

@@ -8,6 +8,7 @@ block, every state takes a whole pass instead.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, islice
 
 import torch
@@ -39,13 +40,13 @@ class DeferredHead:
     """Turns lens and KL rows into ordinary ones, which it gives to `run_rows`.
 
     Args:
-        logit_bytes: The most memory for one chunk of logits.
+        in_chunks: Calls a function with the number of logit rows that it may hold at a time.
         is_hooked: Whether a user's code runs in the decoder or after it.
     """
 
     model: Model
     run_rows: Callable[[Sequence[Row]], list[RowOutcome]]
-    logit_bytes: int
+    in_chunks: Callable[[Callable[[int], None]], None]
     is_hooked: bool
 
     def run(self, rows: Sequence[Row]) -> list[RowOutcome]:
@@ -63,10 +64,6 @@ class DeferredHead:
     @property
     def _last_site(self) -> Site:
         return Site("resid_post", self.model.n_layers - 1)
-
-    @property
-    def _chunk_size(self) -> int:
-        return max(1, self.logit_bytes // (4 * self.model.anatomy.config.vocab_size))
 
     def _by_states(self, rows: Sequence[Row]) -> list[RowOutcome]:
         all_rows = list(rows)
@@ -94,7 +91,7 @@ class DeferredHead:
             by_tap = torch.stack(list(islice(values, len(row.reads))), 1)[..., None]
             outcome.value = by_tap if isinstance(row, LensRow) else by_tap[0]
             _require_finite(row, not by_tap.isnan().any())
-        self._read_lenses(lenses)
+        self.in_chunks(partial(self._read_lenses, lenses))
         return outcomes[: len(rows)]
 
     def _without_logits(self, row: Row) -> Row:
@@ -114,26 +111,32 @@ class DeferredHead:
         references = torch.cat([reference.expand_as(edited) for reference, edited in pairs])
         values = torch.zeros(len(states))
         moved = (states != references).any(-1).nonzero()[:, 0]
-        for chunk in moved.split(max(1, self._chunk_size // 2)) if len(moved) else ():
-            distinct, counts = references[chunk].unique_consecutive(dim=0, return_counts=True)
-            logits = unembed(self.model, torch.cat([distinct, states[chunk]]))
-            ps, qs = logits[: len(distinct)].split(1), logits[len(distinct) :]
-            values[chunk] = torch.cat(list(map(kl, ps, qs.split(counts.tolist())))).cpu()
+
+        def fill(chunk_size: int) -> None:
+            for chunk in moved.split(max(1, chunk_size // 2)) if len(moved) else ():
+                distinct, counts = references[chunk].unique_consecutive(dim=0, return_counts=True)
+                logits = unembed(self.model, torch.cat([distinct, states[chunk]]))
+                ps, qs = logits[: len(distinct)].split(1), logits[len(distinct) :]
+                values[chunk] = torch.cat(list(map(kl, ps, qs.split(counts.tolist())))).cpu()
+
+        self.in_chunks(fill)
         return values.split([len(edited) for _, edited in pairs])
 
-    def _read_lenses(self, lenses: Sequence[tuple[Row, RowOutcome]]) -> None:
+    def _read_lenses(self, lenses: Sequence[tuple[Row, RowOutcome]], chunk_size: int) -> None:
         taps = [tap for _, outcome in lenses for tap in outcome.taps]
         by_tap = [[RowOutcome(outcome.length) for _ in outcome.taps] for _, outcome in lenses]
         rows = [row for row, outcome in lenses for _ in outcome.taps]
-        read_logits(self._logits(taps), rows, [layer for layers in by_tap for layer in layers])
+        read_logits(
+            self._logits(taps, chunk_size), rows, [layer for layers in by_tap for layer in layers]
+        )
         for (row, outcome), layers in zip(lenses, by_tap, strict=True):
             _require_finite(row, all(layer.finite for layer in layers))
             outcome.value = torch.stack([layer.value for layer in layers])
 
-    def _logits(self, taps: Sequence[States]) -> Iterator[Logits]:
+    def _logits(self, taps: Sequence[States], chunk_size: int) -> Iterator[Logits]:
         """The logits of all states in order, a full chunk at a time."""
         states = (state for tap in taps for state in tap)
-        while chunk := list(islice(states, self._chunk_size)):
+        while chunk := list(islice(states, chunk_size)):
             yield unembed(self.model, torch.stack(chunk))
 
     def _by_whole_passes(self, rows: Sequence[Row]) -> Iterator[RowOutcome]:

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from credmech.engine.plan.distinct import Distinct
 from credmech.model.hooks.torch_hooks import override
+from credmech.transfers import move_together
 
 
 def run_distinct_only(
@@ -20,6 +21,7 @@ def run_distinct_only(
     distinct: Distinct,
     blocks: Sequence[nn.Module],
     mask: Int[Tensor, "lane column"],
+    device: torch.device,
 ) -> None:
     """Patch the linear layers until `stack` closes. Hooks lie outside, and see every token."""
     linears = [[m for m in block.modules() if type(m) in (nn.Linear, Conv1D)] for block in blocks]
@@ -30,7 +32,7 @@ def run_distinct_only(
     tokens = (counts.cumsum(0) - counts)[:, None] + (mask.cumsum(1) - 1).clamp(min=0)
     for firsts, layers in distinct.firsts:
         needed, ranks = torch.from_numpy(firsts).unique(return_inverse=True)
-        picked, spread = places[needed], ranks[tokens]
+        picked, spread = move_together([places[needed], ranks[tokens]], device)
         for linear in (linear for layer in layers for linear in linears[layer]):
             if n_blocks[linear] == 1:
                 forward = partial(_on_distinct, linear.forward, picked, spread)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from credmech.model.text.encoded import Encoded
 from credmech.readouts.readings import Logits, Reduce
+from credmech.transfers import float64_device, upload
 
 _ROWS = 16
 """How many distributions are held in float64 at a time."""
@@ -15,14 +16,11 @@ _ROWS = 16
 
 @dataclass(frozen=True, eq=False)
 class Divergence(Reduce):
-    """Asks for the KL from `reference`, unedited. The engine adds that row."""
+    """Asks for the KL from `reference`, unedited. `DeferredHead` adds that row, and takes it."""
 
     digest_tag = "Divergence"
 
     reference: Encoded
-
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
-        raise NotImplementedError("DeferredHead replaces a Divergence before a pass.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +29,8 @@ class DivergenceFrom(Reduce):
 
     reference: Logits
 
-    def __call__(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
-        return kl(self.reference[reads], logits)[:, None].to(logits.device)
+    def alone(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
+        return kl(upload(self.reference[reads], logits.device), logits)[:, None]
 
 
 def kl(p: Float[Tensor, "n vocab"], q: Logits) -> Float[Tensor, " read"]:
@@ -41,7 +39,7 @@ def kl(p: Float[Tensor, "n vocab"], q: Logits) -> Float[Tensor, " read"]:
     The terms are as large as the logits' changes, and their sum as their square. So fp32 would
     leave a KL under 1e-6 no digit, and it is taken in float64.
     """
-    device = torch.device("cpu") if q.device.type == "mps" else q.device  # MPS has no float64.
+    device = float64_device(q.device)
 
     def log_probs(logits: Logits) -> Tensor:
         return logits.to(device).log_softmax(-1, dtype=torch.float64)

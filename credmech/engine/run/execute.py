@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from credmech.engine.hooks.pass_hooks import PassHooks
@@ -30,11 +31,10 @@ class _KeptPass:
     kv: KVCache | None
     outputs: dict[Site, Tensor]
 
-    def stream(self, piece: Piece, layer: int) -> Tensor:
-        """A block's output at a piece's tokens, from the lane of its base."""
-        lane, first = self.layout.places[piece.stream_lane or 0]
-        column = first + piece.begin - self.layout.segments[lane].begin
-        return self.outputs[Site("resid_post", layer)][lane, column : column + len(piece)]
+    def streams(self, pieces: Sequence[Piece], layer: int) -> Float[Tensor, "token d_model"]:
+        """A block's output at the pieces' tokens, from the lanes of their bases."""
+        members = [(piece.stream_lane or 0, range(piece.begin, piece.end)) for piece in pieces]
+        return self.layout.select(members).of(self.outputs[Site("resid_post", layer)])
 
 
 def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[RowOutcome]:
@@ -74,11 +74,13 @@ def _run_pass(
     layout = forward.lay_out(lanes, pass_.keeps_kv)
     kv = below = None
     if pass_.kv_from is not None and (parent := kept[pass_.kv_from].kv):
+        pieces = pass_.pieces
+        slack = parent.slack([p.kv_lane or 0 for p in pieces], [p.begin for p in pieces])
+        slack += layout.width if pass_.keeps_kv else 0  # A later pass may start within this one.
         with in_the_model():
-            kv = parent.take([lane[0].kv_lane or 0 for lane in pass_.lanes])
+            kv = parent.take([lane[0].kv_lane or 0 for lane in pass_.lanes], slack)
     if pass_.stream_from is not None and (layer := pass_.first_layer):
-        streams = [kept[pass_.stream_from].stream(piece, layer - 1) for piece in pass_.pieces]
-        below = (layer, layout.fill(streams))
+        below = (layer, layout.spread(kept[pass_.stream_from].streams(pass_.pieces, layer - 1)))
     row_of_segment = {
         n: piece.row for n, piece in enumerate(pass_.pieces) if piece.role is Role.ROW
     }
@@ -120,9 +122,14 @@ def _collect(
 ) -> None:
     """Fill in the outcomes of the segments with these numbers."""
     taps, *in_encoder = (hooks.taps() for hooks in pass_output.hooks)
+    surely_finite = pass_output.hooks[0].surely_finite
     for number, row, outcome in zip(numbers, rows, outcomes, strict=True):
         outcome.taps, outcome.encoder_taps = taps[number], in_encoder[0][0] if in_encoder else []
-        outcome.finite = all_finite(row.taps, outcome.taps)
+        outcome.finite = surely_finite or all_finite(row.taps, outcome.taps)
+    outcome_of = dict(zip(numbers, outcomes, strict=True))
+    for number, edit in pass_output.hooks[0].idle_edits():
+        if number in outcome_of:
+            outcome_of[number].idle_edits.append(edit)
     read_logits(pass_output.logits, rows, outcomes)
     # With an objective and no taps, a row's value keeps its graph for the caller.
     has_taps = any(row.taps or row.encoder_taps or has_edges(row) for row in rows)

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -17,8 +18,9 @@ from credmech.engine.layout import Layout, Segment, TokenSelection
 from credmech.engine.plan.distinct import Distinct
 from credmech.engine.run.distinct import run_distinct_only
 from credmech.engine.run.images import Images
-from credmech.engine.run.kv_cache import KVCache
+from credmech.engine.run.kv_cache import KVCache, cache_of_all_columns
 from credmech.engine.run.placeholders import hide_placeholders
+from credmech.engine.shortcuts import FULL, SLIDING, sliding_window
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
@@ -65,14 +67,16 @@ class Forward:
 
     Args:
         images: Features to use in place of pixels.
-        logit_bytes: The most for a chunk of logits.
+        logit_bytes: The most for a chunk of logits, and for the taps that wait on the device.
         all_logits: Give the head every token, not only those that are read.
+        notes_idle: Find the edits that change nothing.
     """
 
     model: Model
     images: Images | None
     logit_bytes: int
     all_logits: bool
+    notes_idle: bool = False
 
     def lay_out(self, lanes: Sequence[Sequence[Segment]], keeps_kv: bool) -> Layout:
         """Lanes whose cache is kept are padded on the left, so that all end in the last column."""
@@ -103,10 +107,13 @@ class Forward:
             last_site: Where to stop, for a pass that needs no logits.
         """
         anatomy, keeps_kv = self.model.anatomy, layout.side == "left"
+        layout.cached = None if kv is None else kv.mask
         inputs = self.first_inputs(layout) if kv is None else self._inputs_after(layout, kv, packed)
         inputs["use_cache"] = keeps_kv or kv is not None
-        layout.cached = None if kv is None else kv.mask
-        hooks = [PassHooks(layout, keep, torch.is_grad_enabled())]
+        if keeps_kv and kv is None and self._window:
+            inputs["past_key_values"] = cache_of_all_columns(anatomy.core.config)
+        with_gradients = torch.is_grad_enabled()
+        hooks = [PassHooks(layout, keep, with_gradients, self.logit_bytes, self.notes_idle)]
         alone = layout.segments[0]  # Without reuse of images, such a row has its pass to itself.
         if not self.images and kv is None and (alone.encoder_taps or edits_of(alone.prompt)):
             hooks.append(encoder_hooks(alone.prompt, alone.encoder_taps, self.model.device))
@@ -138,7 +145,7 @@ class Forward:
             if reads_only:
                 _last_mlp_at(stack, anatomy.blocks[-1], reads, layout)
             if distinct:
-                run_distinct_only(stack, distinct, anatomy.blocks, layout.mask)
+                run_distinct_only(stack, distinct, anatomy.blocks, layout.mask, layout.device)
             if below is not None:
                 anatomy.skipping.start_at(stack, *below)
             if keeps_kv and kv is None:
@@ -154,7 +161,7 @@ class Forward:
                 logits.append((read(output) if self.all_logits else output[0]).float())
         for pass_hooks, end in zip(hooks, (last_site, None), strict=False):
             pass_hooks.require_fired(end)
-        kept = _cache_after(layout, kv, caches[0], positions) if keeps_kv else None
+        kept = self._cache_after(layout, kv, caches[0], positions) if keeps_kv else None
         return PassOutput(chain(logits, map(self._logits_of, states)), hooks, kept)
 
     def first_inputs(self, layout: Layout) -> dict[str, Any]:
@@ -172,14 +179,36 @@ class Forward:
 
     def _inputs_after(self, layout: Layout, kv: KVCache, packed: bool) -> dict[str, Any]:
         inputs = {"input_ids": layout.ids, "past_key_values": kv.cache}
-        if packed:
-            inputs["attention_mask"] = layout.packed_mask(kv.mask, self.model.dtype)
+        is_after_gap = layout.side == "left" and not layout.mask.all()
+        if packed or (kv.window and (is_after_gap or kv.has_gaps)):
+            inputs["attention_mask"] = self._own_masks(layout, kv)
         else:
             inputs["attention_mask"] = torch.cat([kv.mask, layout.mask], 1)
         if kv.offset is not None:
             # Never left to the model: Qwen-VL would use the offsets of the last image it saw.
             inputs["position_ids"] = kv.offset + layout.positions()
         return inputs
+
+    def _own_masks(self, layout: Layout, kv: KVCache) -> Tensor | dict[str, Tensor]:
+        """Masks that go by tokens' positions, where the model's would go by their columns."""
+        full = layout.packed_mask(kv.mask, self.model.dtype)
+        if kv.window is None:
+            return full
+        sliding = layout.within_window(full, kv.window, kv.n_sliding)
+        is_mixed = FULL in (getattr(self.model.anatomy.config, "layer_types", None) or ())
+        return {FULL: full, SLIDING: sliding} if is_mixed else sliding
+
+    @cached_property
+    def _window(self) -> int | None:
+        return sliding_window(self.model.anatomy)
+
+    def _cache_after(
+        self, layout: Layout, before: KVCache | None, cache: Any, positions: list[Tensor]
+    ) -> KVCache:
+        if before is not None:
+            return replace(before, cache=cache, mask=torch.cat([before.mask, layout.mask], 1))
+        offset = positions[0][..., -1:].cpu() - layout.positions()[:, -1:] if positions else None
+        return KVCache(cache, layout.mask, offset, layout.device, self._window)
 
     def _stop_at(self, stack: ExitStack, site: Site, layout: Layout, caches: list[Any]) -> None:
         """End the pass at a site. A KV cache to keep is taken from the first block's inputs."""
@@ -206,7 +235,7 @@ class Forward:
             skipping.start_at(stack, anatomy.n_layers, skipping.last_output[:, :1].clone())
             read_in_fp32(stack, anatomy.head)
             on_input(stack, anatomy.head, lambda _: states[None])
-            token = torch.tensor([[self.model.filler_id]], device=anatomy.device)
+            token = torch.full([1, 1], self.model.filler_id, device=anatomy.device)
             return anatomy.forward({"input_ids": token})[0][0].float()
 
 
@@ -218,18 +247,9 @@ def _last_mlp_at(stack: ExitStack, block: nn.Module, reads: TokenSelection, layo
 
     def spread(value: Float[Tensor, "1 read d"]) -> Float[Tensor, "lane column d"]:
         whole = value.new_zeros(*layout.ids.shape, value.shape[-1])
-        whole[reads.lanes.to(value.device), reads.columns.to(value.device)] = value
+        whole[reads.places(value.device)] = value
         return whole
 
     # Inside any edits of the MLP's input and output.
     on_input(stack, mlp, lambda value: reads.of(value)[None])
     on_output(stack, mlp, spread, first=True)
-
-
-def _cache_after(
-    layout: Layout, before: KVCache | None, cache: Any, positions: list[Tensor]
-) -> KVCache:
-    if before is not None:
-        return KVCache(cache, torch.cat([before.mask, layout.mask], 1), before.offset)
-    offset = positions[0][..., -1:].cpu() - layout.positions()[:, -1:] if positions else None
-    return KVCache(cache, layout.mask, offset)

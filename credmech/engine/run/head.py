@@ -18,6 +18,7 @@ from credmech.model.hooks.torch_hooks import Change, on_input
 from credmech.model.sites.skipping import Skipping
 from credmech.readouts.readings import Logits
 from credmech.sites import Site
+from credmech.transfers import upload
 
 States = Float[Tensor, "read d_model"]
 
@@ -34,6 +35,7 @@ def unembed(model: Model, states: States, at_head: Change | None = None) -> Logi
     anatomy = model.anatomy
     skipping = anatomy.skipping
     with anatomy.without_user_hooks(), ExitStack() as stack:
+        states = upload(states, skipping.last_output.device)
         skipping.start_at(
             stack, model.n_layers, states.to(skipping.last_output, copy=True)[:, None]
         )

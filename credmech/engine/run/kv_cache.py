@@ -1,18 +1,22 @@
 """The state that a pass leaves for the next: a KV cache, its mask, and where positions go on."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from credmech.transfers import move_together
 
 KeysOrValues = Float[Tensor, "lane *head column d_head"]
 
 _ROOM = 24
 """How many more tokens a growing layer makes room for at a time."""
+_UNLIMITED = 2**40
 
 
 @dataclass(frozen=True)
@@ -20,23 +24,59 @@ class KVCache:
     """A transformers cache of lanes that were padded on the left.
 
     A later token's position id is its index in its sequence plus `offset`, which is not 0 after
-    an image in Qwen-VL. It is None for a model that takes no positions.
+    an image in Qwen-VL. It is None for a model that takes no positions. `window` is that of the
+    sliding layers, if they began as a `cache_of_all_columns`.
     """
 
     cache: Any
     mask: Int[Tensor, "lane column"]
     offset: Int[Tensor, "*axes lane 1"] | None
+    device: torch.device
+    window: int | None
 
-    def take(self, lanes: list[int]) -> "KVCache":
+    @property
+    def has_gaps(self) -> bool:
+        """Whether padding follows a token in some lane."""
+        return bool((self.mask.diff() < 0).any())
+
+    @property
+    def n_sliding(self) -> int:
+        """How many columns the sliding layers hold."""
+        return _sliding_layers(self.cache)[0].keys.shape[-2]
+
+    def slack(self, lanes: Sequence[int], begins: Sequence[int]) -> int:
+        """The most columns by which a window must reach further back than usual, for segments that
+        follow these lanes from these positions: a lane's gap, and its tokens past that position.
+        """
+        columns = self.mask.shape[1] - self.mask.argmax(1)
+        return int((columns[list(lanes)] - torch.tensor(begins)).max())
+
+    def take(self, lanes: list[int], slack: int) -> "KVCache":
         """A separate cache of these lanes, which may repeat."""
-        return replace(self, cache=_without_copying_tensors(self.cache)).keep(lanes)
+        separate = replace(self, cache=_without_copying_tensors(self.cache))
+        separate.narrow(slack)
+        return separate.keep(lanes)
 
     def keep(self, lanes: list[int]) -> "KVCache":
         """This cache, which is used up, with only these lanes."""
         index = torch.tensor(lanes)
-        self.cache.reorder_cache(index)
+        moved = (index != torch.arange(len(index))).nonzero()[:, 0]
+        on_device, moved = move_together([index, moved], self.device)
+        for layer in getattr(self.cache, "layers", []):
+            if isinstance(layer, _GrowingLayer):
+                layer.moved = moved
+        self.cache.reorder_cache(on_device)
         offset = None if self.offset is None else self.offset.index_select(-2, index)
-        return KVCache(self.cache, self.mask[index], offset)
+        return replace(self, mask=self.mask[index], offset=offset)
+
+    def narrow(self, slack: int) -> None:
+        """From now on, sliding layers hold only their window and `slack` more columns."""
+        if self.window is None:
+            return
+        for layer in _sliding_layers(self.cache):
+            layer.sliding_window = min(layer.sliding_window, self.window + slack)
+            first = 1 - layer.sliding_window
+            layer.keys, layer.values = layer.keys[:, :, first:], layer.values[:, :, first:]
 
     def grow_in_place(self) -> None:
         """From now on, write new tokens where the old ones lie. It cannot be copied afterwards.
@@ -50,11 +90,29 @@ class KVCache:
                 layers[number] = _GrowingLayer(layer)
 
 
+def cache_of_all_columns(config: Any) -> DynamicCache:
+    """An empty cache whose sliding layers drop nothing, so that a later pass may start anywhere.
+
+    A model takes its window from its config, and only the number of keys from its cache.
+    """
+    cache = DynamicCache(config=config)
+    for layer in cache.layers:
+        if type(layer) is DynamicSlidingWindowLayer:
+            layer.sliding_window = _UNLIMITED
+    return cache
+
+
+def _sliding_layers(cache: Any) -> list[Any]:
+    layers = (layer for layer in cache.layers if type(layer) is DynamicSlidingWindowLayer)
+    return [layer for layer in layers if layer.is_initialized]
+
+
 class _GrowingLayer(DynamicLayer):
     """Its keys and values are the first lanes and columns of larger tensors."""
 
     keys: KeysOrValues
     values: KeysOrValues
+    moved: Int[Tensor, " n"]
 
     def __init__(self, layer: DynamicLayer) -> None:
         self.__dict__.update(vars(layer))
@@ -72,9 +130,9 @@ class _GrowingLayer(DynamicLayer):
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """For no more lanes than before. Only those that change their place are copied."""
-        moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
-        to, origin = moved.to(self.keys.device), beam_idx[moved].to(self.keys.device)
+        """For no more lanes than before. Only those that are `moved` are copied."""
+        to = self.moved.to(self.keys.device)
+        origin = beam_idx.to(self.keys.device)[to]
         self.keys[to], self.values[to] = self.keys[origin], self.values[origin]
         self.keys, self.values = self.keys[: len(beam_idx)], self.values[: len(beam_idx)]
 

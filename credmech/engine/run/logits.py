@@ -1,57 +1,77 @@
 """Reduce a pass's logits to each row's value, on the logits' own device."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from credmech.engine.rows import Row, RowOutcome
-from credmech.readouts.readings import Logits
+from credmech.readouts.readings import Logits, Reduce, run_sizes
 
 _SAMPLED_COLUMNS = 256
 
+_Run = tuple[int, slice]
+"""A row's number, and those of its reads that lie in one chunk of logits."""
+
 
 def sample(logits: Logits) -> Float[Tensor, "read column"]:
-    """A few hundred columns of the logits, enough to tell two paths apart."""
-    stride = max(1, logits.shape[1] // _SAMPLED_COLUMNS)
-    return logits[:, ::stride].detach().to("cpu", copy=True)
+    """A few hundred columns of the logits, enough to tell two paths apart, and then the largest.
 
-
-def has_finite_logits(logits: Logits) -> Bool[Tensor, " read"]:
-    """For each read, whether its largest logit is finite. A model may rule tokens out with −inf."""
-    return logits.detach().amax(-1).isfinite()
+    That one says whether they are finite, since a model may rule other tokens out with −inf.
+    """
+    logits, stride = logits.detach(), max(1, logits.shape[1] // _SAMPLED_COLUMNS)
+    return torch.cat([logits[:, ::stride], logits.amax(-1, keepdim=True)], -1)
 
 
 def read_logits(
     chunks: Iterable[Logits], rows: Sequence[Row], outcomes: Sequence[RowOutcome]
 ) -> None:
     """Fill in the `value` and `sample` of rows whose reads lie in `chunks`, one after another."""
-    waiting = deque((number, 0) for number, row in enumerate(rows) if row.reads)
+    waiting = deque((n, slice(0, len(row.reads))) for n, row in enumerate(rows) if row.reads)
     values: dict[int, list[Tensor]] = {}
     samples: dict[int, list[Tensor]] = {}
     for logits in chunks:
-        sampled, is_finite, start = sample(logits), has_finite_logits(logits).tolist(), 0
-        while start < len(logits):
-            number, done = waiting.popleft()
-            row, outcome = rows[number], outcomes[number]
-            count = min(len(row.reads) - done, len(logits) - start)
-            reads = slice(start, start + count)
-            samples.setdefault(number, []).append(sampled[reads])
-            outcome.finite &= all(is_finite[reads])
-            if row.reduce is not None and outcome.finite:
-                value = row.reduce(logits[reads], slice(done, done + count))
-                values.setdefault(number, []).append(value)
-            if done + count < len(row.reads):
-                waiting.appendleft((number, done + count))
-            start += count
+        runs = list(_next_runs(waiting, len(logits)))
+        sampled = sample(logits).cpu()
+        is_finite = bool(sampled[:, -1].isfinite().all())
+        for (number, _), part in zip(runs, sampled.split(run_sizes(runs)), strict=True):
+            samples.setdefault(number, []).append(part[:, :-1])
+            outcomes[number].finite &= is_finite or bool(part[:, -1].isfinite().all())
+        start = 0
+        for kind, group in groupby(runs, lambda run: _reduction(rows, outcomes, run)):
+            alike = list(group)
+            end = start + sum(run_sizes(alike))
+            if kind is not None:
+                reduced = kind.together([(rows[n].reduce, r) for n, r in alike], logits[start:end])
+                for (number, _), value in zip(alike, reduced, strict=True):
+                    values.setdefault(number, []).append(value)
+            start = end
     for number, parts in samples.items():
-        outcomes[number].sample = torch.cat(parts)
-    if values:
-        joined = [torch.cat(parts) for parts in values.values()]
-        # One transfer from the device for all rows.
-        flat = torch.cat([value.flatten() for value in joined]).cpu()
-        moved = flat.split([value.numel() for value in joined])
-        for number, like, value in zip(values, joined, moved, strict=True):
-            outcomes[number].value = value.view(like.shape)
+        outcomes[number].sample = _joined(parts)
+    for number, parts in values.items():
+        outcomes[number].value = _joined(parts)
+
+
+def _next_runs(waiting: deque[_Run], n_reads: int) -> Iterator[_Run]:
+    """Take the next reads off a queue. The last row's may go on in the next chunk."""
+    while n_reads:
+        number, reads = waiting.popleft()
+        end = min(reads.stop, reads.start + n_reads)
+        if end < reads.stop:
+            waiting.appendleft((number, slice(end, reads.stop)))
+        n_reads -= end - reads.start
+        yield number, slice(reads.start, end)
+
+
+def _reduction(
+    rows: Sequence[Row], outcomes: Sequence[RowOutcome], run: _Run
+) -> type[Reduce] | None:
+    reduce = rows[run[0]].reduce
+    return type(reduce) if reduce is not None and outcomes[run[0]].finite else None
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -25,7 +25,7 @@ def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> TokenGr
     if placeholder is None or not in_replies:
         return ids
     where = layout.select(in_replies)
-    places, embedded = (where.lanes.cpu(), where.columns.cpu()), _id_to_embed(model, placeholder)
+    places, embedded = where.places(ids.device), _id_to_embed(model, placeholder)
 
     def restore(input_ids: TokenGrid) -> TokenGrid:
         if input_ids.shape != ids.shape:

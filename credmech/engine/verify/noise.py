@@ -16,6 +16,7 @@ from credmech.edits.ops import Op, Ranks, Vectors
 from credmech.engine.rows import PlacedEdit, Row, RowOutcome
 from credmech.model.hooks.precision import Precision
 from credmech.sites import Site
+from credmech.transfers import CPU, move_together, upload
 
 Plain = Callable[[Row], RowOutcome]
 Distance = Float[Tensor, "2"]
@@ -44,14 +45,20 @@ class Dither(Op):
 
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         generator, width = torch.Generator().manual_seed(self.seed), rows.shape[1]
-        draws = torch.rand(width + _PATTERNS, generator=generator, device="cpu").to(rows)
-        u = 2 * draws.unfold(0, width, 1)[ranks % _PATTERNS] - 1
+        draws = torch.rand(width + _PATTERNS, generator=generator, device="cpu")
+        u = (
+            2
+            * upload(draws, rows.device).unfold(0, width, 1)[upload(ranks % _PATTERNS, rows.device)]
+            - 1
+        )
         return rows + self.eps * u * rows
 
 
 def distance(a: RowOutcome, b: RowOutcome, precision: Precision) -> Distance:
     """How far the logits and activations of `a` lie from those of `b`."""
-    pairs: list[tuple[Tensor, Tensor]] = list(zip(a.taps, b.taps, strict=True))
+    pairs: list[tuple[Tensor, Tensor]] = list(
+        zip(move_together(a.taps, CPU), move_together(b.taps, CPU), strict=True)
+    )
     if a.sample is not None and b.sample is not None:
         pairs.append((a.sample, b.sample))
     ratios = []

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -13,6 +15,7 @@ from credmech.errors import CredmechError
 from credmech.model.hooks.torch_hooks import on_call
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.text.encoded import Encoded
+from credmech.transfers import move_together, upload
 
 Side = Literal["left", "right"]
 BatchIds = Int[Tensor, "batch position"]
@@ -20,14 +23,15 @@ BatchIds = Int[Tensor, "batch position"]
 
 def pad(sequences: Sequence[Sequence[int]], side: Side, filler: int) -> dict[str, Tensor]:
     """Pad ids to one length, with their mask. It comes from the lengths, so any `filler` works."""
-    width = max(map(len, sequences))
-    ids, mask = [], []
-    for sequence in sequences:
-        before = width - len(sequence) if side == "left" else 0
-        after = width - len(sequence) - before
-        ids.append([*[filler] * before, *sequence, *[filler] * after])
-        mask.append([0] * before + [1] * len(sequence) + [0] * after)
-    return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
+    lengths = np.array(list(map(len, sequences)))
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    mask = mask[:, ::-1] if side == "left" else mask
+    ids = np.full(mask.shape, filler, np.int64)
+    ids[mask] = np.fromiter(chain.from_iterable(sequences), np.int64)
+    return {
+        "input_ids": torch.from_numpy(ids),
+        "attention_mask": torch.from_numpy(mask.astype(np.int64, order="C")),
+    }
 
 
 def from_ids(ids: Tensor, mask: Tensor | None, tokenizer: Any) -> dict[str, Tensor]:
@@ -94,12 +98,11 @@ def visual_inputs(prompts: Sequence[Encoded], *, pixels: bool = True) -> dict[st
 
 def on_device(inputs: dict[str, Any], anatomy: Anatomy) -> dict[str, Any]:
     """Move tensors to the model, and pixels to its precision."""
-    dtype = anatomy.hf.dtype
-    return {
-        name: value.to(anatomy.device, dtype if value.is_floating_point() else None)
-        if isinstance(value, Tensor)
-        else value
-        for name, value in inputs.items()
+    names = [name for name, value in inputs.items() if isinstance(value, Tensor)]
+    moved = move_together([inputs[name] for name in names], anatomy.device)
+    return inputs | {
+        name: value.to(anatomy.hf.dtype) if value.is_floating_point() else value
+        for name, value in zip(names, moved, strict=True)
     }
 
 
@@ -114,7 +117,7 @@ def count_from_mask(stack: ExitStack, anatomy: Anatomy, mask: Tensor) -> list[Te
         original = kwargs.get("position_ids")
         # One row for the whole batch, as Gemma 4 makes, counts the padding. That shows in rot_q.
         if original is None or (original.shape == (1, mask.shape[1]) and len(mask) > 1):
-            counted = (mask.cumsum(-1) - 1).clamp(min=0).to(anatomy.device)
+            counted = upload((mask.cumsum(-1) - 1).clamp(min=0), anatomy.device)
             kwargs = {**kwargs, "position_ids": counted}
         positions = kwargs["position_ids"]
         positions_by_pass.append(positions.expand(*positions.shape[:-2], len(mask), -1))
