@@ -13,12 +13,15 @@ from torch import Tensor
 from credmech.activation_cache import Activations, add_scores, common_bos
 from credmech.errors import CredmechError
 from credmech.prompts import Prompt
+from credmech.scoring import measure
 from credmech.store.tables.row_names import with_row_names
 from credmech.study.chunks import ChunkedCall
 from credmech.study.results import POSITION
 
 # The saved names of what an `Activations` holds beside the activations themselves.
 _FIRST_TOKEN, _SCORES, _METADATA = "first token", "cache scores", "cache about"
+# A column that is about a whole call, and so changes with the way that it is split.
+_NOISE_FLOOR = "noise_floor"
 # How far a number may move with its batch, as a fraction of its column's largest, or of 1.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.25
 
@@ -30,6 +33,8 @@ def table_of(call: ChunkedCall, rows: list[int]) -> pd.DataFrame:
         warnings.filterwarnings("ignore", "transfer is undefined")
         result = call.run_on(rows)
     table = storable(result)
+    if call.function is measure:
+        table = table.drop(columns=_NOISE_FLOOR, errors="ignore")
     if rows and (column := numbering_column(table)):
         return table.assign(**{column: np.array(rows)[table[column]]})
     if len(table) == len(rows) and call.order != sorted(call.order):
@@ -145,7 +150,8 @@ def _natural_sort_key(name: str) -> list[Any]:
 
 def _rows_agree(alone: pd.DataFrame, in_chunk: pd.DataFrame, tolerance: float) -> bool:
     matches = np.ones((len(alone), len(in_chunk)), bool)
-    for column in in_chunk.columns.intersection(alone.columns).drop(POSITION, errors="ignore"):
+    shared = in_chunk.columns.intersection(alone.columns)
+    for column in shared.drop([POSITION, _NOISE_FLOOR], errors="ignore"):
         if pd.api.types.is_float_dtype(in_chunk[column]):
             single, batched = (np.nan_to_num(t[column].to_numpy(float)) for t in (alone, in_chunk))
             scale = np.abs(batched).max(initial=1)
