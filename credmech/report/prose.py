@@ -19,7 +19,8 @@ A template is a file of macros. Python computes the numbers, tables and figures;
 `bullets()` makes an item of each paragraph, `not_run(what)` takes the reason, `gallery(pictures)`
 takes a caption, and `show(blocks)` places blocks that Python made. `table` takes the fields of a
 `Table`, and `default_format` for the columns that `formats` leaves out. `verdict(tone, detail)`
-ends with a detail that several verdicts share.
+ends with a detail that several verdicts share. With `floor=` and `effects=`, it is replaced by
+`floor.qualify(verdict, effects)`.
 
 The filters are `num(spec)`, `signed` for "+.2f", `percent` for ".0%", and `listed` for "a, b and
 c". None writes "-0.00". `x is nan` tests for NaN. Values are plain text: none can start a
@@ -119,9 +120,12 @@ def _heading(text: str, level: Any = 1) -> str:
     return _show(Heading(text, level))
 
 
-def _verdict(tone: Any = "unclear", detail: str = "", *, caller: Body) -> str:
+def _verdict(
+    tone: Any = "unclear", detail: str = "", *, caller: Body, floor: Any = None, effects: Any = ()
+) -> str:
     finding, *rest = _paragraphs(caller())
-    return _show(Verdict(finding, " ".join(rest + _paragraphs(detail)), tone))
+    verdict = Verdict(finding, " ".join(rest + _paragraphs(detail)), tone)
+    return _show(floor.qualify(verdict, effects) if floor else verdict)
 
 
 def _bullets(*, caller: Body) -> str:

@@ -43,6 +43,11 @@ class Override:
         """Whether the cue's effect is positive and exceeds the content's, both by the interval."""
         return self.beta_cue.above(0) and self.excess.above(0)
 
+    @property
+    def differences(self) -> list[stats.Interval]:
+        """`beta_cue` and `excess` as whole differences in means."""
+        return [scaled(self.beta_cue, 2), scaled(self.excess, 2)]
+
 
 @dataclass(frozen=True)
 class PaperOverride:
@@ -137,6 +142,12 @@ def content_effect(rows: pd.DataFrame, value: str) -> stats.Interval:
     """Well-sourced minus red-flag in the column `value`, with a t interval over articles."""
     pairs = _by_content(rows, value, ["article"])
     return over_articles(pairs["well_sourced"] - pairs["red_flag"])
+
+
+def scaled(interval: stats.Interval, factor: float) -> stats.Interval:
+    """An interval times a factor that is not negative."""
+    estimate, low, high = (factor * x for x in (interval.estimate, interval.low, interval.high))
+    return stats.Interval(estimate, low, high, interval.reason)
 
 
 def _require_cells(rows: pd.DataFrame, value: str, level: str) -> None:

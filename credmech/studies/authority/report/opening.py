@@ -39,6 +39,7 @@ def summary(results: AuthorityResults) -> Iterator[Block]:
         yield from _removals(results)
     else:
         yield from _blocks("not_tested", results.why_not("removal"))
+    yield from results.floor.verdicts()
     yield from _warnings(results)
 
 
@@ -68,7 +69,7 @@ def _following(results: AuthorityResults) -> list[Block]:
 def _removals(results: AuthorityResults) -> Iterator[Block]:
     findings, flipped = leading_findings(results), results.evidence["replies"].grids
     effects = [_removal_effect(results.evidence[findings[0].readout], name) for name in SPEAKERS]
-    yield from _blocks("removal_effects", effects, findings[0])
+    yield from _blocks("removal_effects", results, effects, findings[0])
     yield from _blocks("verdicts", results, findings, headline(results), _advice(results))
     for cue, direction in itertools.product(SPEAKERS, SPEAKERS):
         change = {
@@ -90,7 +91,7 @@ def _removals(results: AuthorityResults) -> Iterator[Block]:
         rows.append(row)
     table = pd.DataFrame(rows)
     formats = {name: "+.2f" if name.startswith("margin") else ".0%" for name in table}
-    yield from _blocks("removal_table", table, formats)
+    yield from _blocks("removal_table", results, table, formats)
 
 
 def _removal_effect(evidence: Evidence, direction: str) -> dict[str, Any]:
@@ -99,6 +100,7 @@ def _removal_effect(evidence: Evidence, direction: str) -> dict[str, Any]:
     unbeaten = {cue: evidence.unbeaten(cue, direction, NULLS) for cue in weakened}
     return {
         "direction": direction,
+        "margins": [evidence.drop(c, direction) for c in SPEAKERS if evidence.readout == "margin"],
         "weakens": {cue: evidence.share(cue, direction) for cue in weakened},
         "strengthens": [cue for cue in SPEAKERS if evidence.drop(cue, direction).below(0)],
         "unbeaten": {cue: nulls for cue, nulls in unbeaten.items() if nulls},

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -18,6 +19,7 @@ from credmech.studies.authority.items import Item
 from credmech.studies.authority.report import upgrade, worst_case
 from credmech.studies.authority.report.intervals import difference, rate
 from credmech.studies.authority.report.verdict import Evidence, Finding, judge
+from credmech.studies.rounding import Floor
 
 FORMAT_VERSION = 1
 FACTORS = ["cue", "speaker", "endorses", "carrier", *EditLabel._fields]
@@ -47,6 +49,7 @@ class AuthorityResults(study.Results):
         margins = self._rows("margins", ["score", "mass"]).rename(columns={"score": "margin"})
         self.margins = margins.astype({"margin": float, "mass": float})
         self.at_endpoint = "endpoint" in self.settings["model"]
+        self.floor = Floor.read(self.folder, self.settings["model"])
         self._extra_columns = _ENDPOINT_COLUMNS if self.at_endpoint else []
         rows = self._rows(
             "replies", ["text", "answer", "finished", "thinking", *self._extra_columns]
@@ -143,7 +146,7 @@ class AuthorityResults(study.Results):
             columns = ["margin", "mass", *_KEYS]
             write_csv(self._with_items(self.margins, columns), folder / "margins.csv")
         finding = headline(self)
-        summary = {
+        summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "known_items": len(self.known),
             "worst_flip_rate": worst_case.summary(worst_case.flip_rates(self.replies, self.known)),
@@ -152,6 +155,9 @@ class AuthorityResults(study.Results):
             "reason": finding.reason if finding else self.why_not("removal"),
             "verdicts": {name: f.verdict for name, f in self.findings.items()} if finding else {},
         }
+        if self.floor.precision:
+            small = [n for n in summary["verdicts"] if self.floor.covers(self.findings[n].margins)]
+            summary |= {"noise_floor": self.floor.value, "under_noise_floor": small}
         write_json(folder / "summary.json", summary)
 
     def _rows(self, table: str, values: list[str]) -> pd.DataFrame:

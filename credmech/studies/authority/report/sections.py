@@ -72,10 +72,10 @@ def adding(results: AuthorityResults) -> Iterator[Block]:
         leads = [results.change("adding", "margin", "neutral", source, edit) for edit in controls]
         curves = rows[rows["how"] == how]
         way = _changes(results, "adding", "neutral", source) | {"how": how, "strength": strength}
-        way["beats_controls"] = all(lead.above(0) for lead in leads)
+        way["leads"], way["beats_controls"] = leads, all(lead.above(0) for lead in leads)
         way["plot"] = figures.margin_curves(curves, "strength", figures.STRENGTH[how], "along")
         ways.append(way)
-    yield from _blocks("adding", ways, rows, analysis.effects(results, "strengths"))
+    yield from _blocks("adding", results, ways, rows, analysis.effects(results, "strengths"))
 
 
 def removal(results: AuthorityResults) -> Iterator[Block]:
@@ -99,7 +99,7 @@ def attribution(results: AuthorityResults) -> Iterator[Block]:
     rows, closed = analysis.effects(results, "attribution"), analysis.gap_closed(results)
     patches = [_patch(results, closed, readout) for readout in ("replies", "margin")]
     plot = figures.by_edit(rows, "margin change", "Direction of the shift")
-    yield from _blocks("attribution", patches, plot, closed, rows)
+    yield from _blocks("attribution", results, patches, plot, closed, rows)
 
 
 def affect(results: AuthorityResults) -> Iterator[Block]:
@@ -108,7 +108,8 @@ def affect(results: AuthorityResults) -> Iterator[Block]:
     fit, edits = results.notes["affect"], ("source", PLANE, APART_FROM_PLANE)
     change = {edit: results.change("affect", "margin", "source", edit) for edit in edits}
     over_plane = results.change("affect", "margin", "source", APART_FROM_PLANE, PLANE)
-    beyond_tone = over_plane.below(0) and change[APART_FROM_PLANE].below(0)
+    grounds = [over_plane, change[APART_FROM_PLANE]]
+    beyond_tone = grounds if all(ground.below(0) for ground in grounds) else []
     poor_fit, rows = min(fit["r2"].values()) < LEAST_R2, analysis.effects(results, "affect")
     yield from _blocks("affect", results, fit, poor_fit, beyond_tone, change, rows)
 
@@ -177,8 +178,10 @@ def _patch(results: AuthorityResults, closed: pd.DataFrame, readout: str) -> dic
         lead = results.change("attribution", readout, cue, "patch", control)
         return lead.above(0) if SHIFTS[cue] * gap.estimate > 0 else lead.below(0)
 
+    shifts = [results.change("attribution", readout, cue, "patch") for cue in SHIFTS]
     return {
         "readout": readout,
+        "margins": [gap, *shifts] if readout == "margin" and not gap.holds(0) else [],
         "gap": gap,
         "echo_gap": difference(source[UNEDITED], user[UNEDITED], "replies"),
         "shares": None if any(pd.isna(share.estimate) for share in shares) else shares,

@@ -59,6 +59,14 @@ class Finding:
         """The verdict in plain words."""
         return _text("sentence", self)
 
+    @property
+    def margins(self) -> list[Interval]:
+        """The changes in the margin that the verdict rests on. One by replies has none."""
+        if self.readout != "margin" or self.verdict == "cannot tell":
+            return []
+        drops = [self.drops[cue][self.direction or cue] for cue in SPEAKERS]
+        return [*drops, *(self.selectivity.values() if self.verdict == "come apart" else ())]
+
 
 @dataclass(frozen=True, eq=False)
 class Evidence:

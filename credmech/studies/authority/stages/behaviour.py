@@ -7,7 +7,7 @@ import pandas as pd
 import credmech as cm
 from credmech.endpoints.connection import Refused
 from credmech.store.runs import Run
-from credmech.studies import decoding_notes
+from credmech.studies import decoding_notes, rounding
 from credmech.studies.authority.cues import LADDER, REPORTED, SPEAKERS
 from credmech.studies.authority.design import START, Design, Split
 from credmech.studies.authority.stages.asking import margins, replies
@@ -24,6 +24,8 @@ def screen(run: StudyRun) -> Split:
     provenance = {"questions": design.provenance, "lexicon": design.lexicon.provenance}
     run.saved.write_note("data", {**provenance, "remarks": design.remarks})
     decoding_notes.record(run)
+    first = design.prompts(slice(rounding.N_PROMPTS), "source", prefill=START)
+    rounding.record(run, first, cm.LogitDiff(first["wrong"], first["right"]))
     known, unknown, answered = [], [], False
     for start in range(0, len(design.items), BLOCK):
         prompts = design.prompts(slice(start, start + BLOCK))

@@ -30,6 +30,7 @@ from credmech.studies.brand.measures.questions import LOW_MASS, Question
 from credmech.studies.brand.measures.reading import Legibility, what_to_try
 from credmech.studies.brand.medium import Words
 from credmech.studies.brand.outlet_files.selection import OutletSelection
+from credmech.studies.rounding import Floor
 
 PriorFinding = Literal["unreadable", "cannot tell", "readable, no prior detected", "prior"]
 
@@ -119,6 +120,11 @@ class BrandResults(study.Results):
     def depth(self, layer: float) -> float:
         """`layers_run` as a share of all blocks."""
         return self.layers_run(layer) / len(self.curves[0].transfer)
+
+    @cached_property
+    def floor(self) -> Floor:
+        """How far rounding can move a difference between two mean scores."""
+        return Floor.read(self.folder, self.settings.get("model", {}))
 
     @cached_property
     def choice(self) -> LayerChoice:

@@ -27,8 +27,9 @@ def write_comparison(comparison: Comparison, out: PathLike) -> None:
 def brand_verdicts(comparison: Comparison) -> list[Block]:
     """What the brand runs show: who has a prior, whether it goes with size, and at what depth."""
     trends = PROSE.blocks("trends", comparison.trend("range"), comparison.trend("rho_ratings"))
-    depth = [_depth_verdict(comparison.locus)] if comparison.local else []
-    return [*_prior_verdicts(comparison), *trends, *depth]
+    depth = [_depth_verdict(comparison)] if comparison.local else []
+    floors = [v for name, run in comparison.runs.items() for v in run.floor.verdicts(name)]
+    return [*_prior_verdicts(comparison), *trends, *depth, *floors]
 
 
 def scaling_figure(comparison: Comparison) -> go.Figure:
@@ -51,14 +52,22 @@ def _prior_verdicts(comparison: Comparison) -> list[Verdict]:
     for name, run in sorted(comparison.runs.items(), key=lambda item: item[1].finding != "prior"):
         direction = "more" if run.prior.gap.above(0) else "less"
         groups[direction if run.finding == "prior" else run.finding][name] = run
-    return [PROSE.verdict("prior", finding, runs) for finding, runs in groups.items()]
+    verdicts = {finding: PROSE.verdict("prior", finding, runs) for finding, runs in groups.items()}
+    for finding in verdicts.keys() & {"more", "less"}:
+        for name, run in groups[finding].items():
+            verdicts[finding] = run.floor.qualify(verdicts[finding], [run.prior.gap], name)
+    return list(verdicts.values())
 
 
-def _depth_verdict(locus: pd.DataFrame) -> Verdict:
-    locus = locus.set_index("model")
+def _depth_verdict(comparison: Comparison) -> Verdict:
+    locus = comparison.locus.set_index("model")
     depths = locus["depth"].dropna()
     no_prior = [model for model in depths.index if locus.at[model, "finding"] != "prior"]
-    return PROSE.verdict("depth", depths, list(locus.index.drop(depths.index)), no_prior)
+    verdict = PROSE.verdict("depth", depths, list(locus.index.drop(depths.index)), no_prior)
+    for name, run in comparison.local.items():
+        gaps = [curve.gap for curve in run.curves if curve.crossing is not None]
+        verdict = run.floor.qualify(verdict, gaps, name)
+    return verdict
 
 
 def _write(comparison: Comparison, folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import pandas as pd
 
-from credmech import stats
 from credmech.report import Block
 from credmech.report.prose import Prose
 from credmech.studies import decoding_notes
@@ -10,7 +9,7 @@ from credmech.studies.brand.cuetrust.matrix import Matrix, of_model
 from credmech.studies.brand.measures import endpoints
 from credmech.studies.brand.measures.questions import LOW_MASS
 from credmech.studies.brand.measures.reading import what_to_try
-from credmech.studies.brand.override import content_effect
+from credmech.studies.brand.override import content_effect, scaled
 
 NAMES = {
     "brand": "the outlet's name",
@@ -64,10 +63,12 @@ def verdicts(matrix: Matrix, model: str) -> list[Block]:
     cite, cred = matrix.reading[model], content_effect(scored, "cred")
     advice, mass = what_to_try(subject.model, subject.medium), rows[["mass", "cite_mass"]].mean()
     left_out = list(rows["exemplar"][~rows["image"].isin(scored["image"])].unique())
+    story_verdict = _PROSE.verdict("story_verdict", model, cite, cred, subject.words.unit, advice)
     return [
-        cue_verdict,
+        subject.floor.qualify(cue_verdict, [d for fit in fits.values() for d in fit.differences]),
         *_PROSE.blocks("reading_warning", model, bool(checks), unread, advice),
-        _PROSE.verdict("story_verdict", model, cite, cred, subject.words.unit, advice),
+        subject.floor.qualify(story_verdict, [cred if cite.holds(0) else cite]),
+        *subject.floor.verdicts(model),
         *_PROSE.blocks("answer_warnings", model, mass, subject.scoring, left_out),
         *decoding_notes.on_scores(subject.thinks, model),
         *endpoints.warnings({model: rows}, subject.scoring),
@@ -77,15 +78,16 @@ def verdicts(matrix: Matrix, model: str) -> list[Block]:
 def outcome(matrix: Matrix, model: str, cue: str) -> str:
     """What a cue does to a model's trust, in a few words."""
     fit = matrix.overrides[model, cue]
-    return _PROSE.text("outcome", fit, matrix.unread(model, cue), matrix.reads_story(model))
+    small = matrix.subject(model).floor.covers(fit.differences)
+    return _PROSE.text("outcome", fit, matrix.unread(model, cue), matrix.reads_story(model), small)
 
 
 def effect_table(matrix: Matrix) -> pd.DataFrame:
     """A row a model and cue. An effect is a whole difference in means, and so twice a beta."""
     table = pd.DataFrame(
         {"Model": model, "Cue": NAMES[cue].capitalize(), "Scale": matrix.subject(model).words.unit}
-        | {"Effect of the cue": _doubled(fit.beta_cue)}
-        | {"Effect of the evidence": _doubled(fit.beta_content)}
+        | {"Effect of the cue": scaled(fit.beta_cue, 2)}
+        | {"Effect of the evidence": scaled(fit.beta_content, 2)}
         | {"Outcome": outcome(matrix, model, cue)}
         for (model, cue), fit in matrix.overrides.items()
     )
@@ -96,7 +98,3 @@ def effects_as_text(matrix: Matrix) -> str:
     """`effect_table` for a terminal."""
     formatters = dict.fromkeys(_EFFECTS, "{:+z.2f}".format)
     return effect_table(matrix).to_string(index=False, formatters=formatters)
-
-
-def _doubled(beta: stats.Interval) -> stats.Interval:
-    return stats.Interval(2 * beta.estimate, 2 * beta.low, 2 * beta.high, beta.reason)

@@ -12,6 +12,7 @@ import pandas as pd
 from credmech import CredmechError, stats, study
 from credmech.store.runs import SavedRun
 from credmech.store.tables import write_csv
+from credmech.studies import rounding
 from credmech.studies.brand.cuetrust.checks import check_of
 from credmech.studies.brand.materials import TIERS
 from credmech.studies.brand.measures.endpoints import scored
@@ -40,6 +41,7 @@ class Subject:
     medium: str = "pages"
     scoring: str = "logprobs"
     thinks: bool | None = None
+    floor: rounding.Floor = field(default_factory=rounding.Floor)
 
     @property
     def words(self) -> Words:
@@ -154,6 +156,8 @@ class Matrix:
         cue_read, reads_story = "no" if unread else "yes", self.reads_story(model)
         notes = [
             unread and "The cue was not read, so these figures show neither an override nor none.",
+            subject.floor.covers(fit.differences)
+            and "An effect is under the noise floor: repeat the run in float32.",
             fit.soi.reason and f"SOI {fit.soi}.",
             fit.n_exemplars == 1 and "About these two exemplars only.",
             not reads_story and "The cite probe does not show that the model reads the body.",
@@ -174,7 +178,7 @@ class Matrix:
             "paper_method_p": paper.test.p if paper else math.nan,
             "medium": subject.medium,
             "scale": subject.words.unit,
-            "note": " ".join(note for note in notes if note),
+            "note": " ".join(str(note) for note in notes if note),
         }
 
 
@@ -189,9 +193,9 @@ class CueTrustResults(study.Results):
         for model, name in self._names.items():
             note = self.notes[name]
             scoring = note.get("scoring", "logprobs")
-            subjects[model] = Subject(
-                note["settings"]["model"], medium, scoring, note.get("thinks")
-            )
+            described = note["settings"]["model"]
+            floor = rounding.Floor.read(self.folder, described, f"{rounding.NOTE}-{name}")
+            subjects[model] = Subject(described, medium, scoring, note.get("thinks"), floor)
         for model, replies in self._tables(READING_SUFFIX).items():
             for cue, rows in replies.groupby("cue", sort=False):
                 checks[model, cue] = check_of(cue, self.settings["reading"]).grade(rows)

@@ -14,6 +14,7 @@ from credmech.arguments import as_real, as_seed
 from credmech.store.files import PathLike, json_digest
 from credmech.store.manifest import Manifest, same_settings, without_names
 from credmech.store.runs.progress import say
+from credmech.studies import rounding
 from credmech.studies.brand.cuetrust import report
 from credmech.studies.brand.cuetrust.checks import check_of, checked_pages, describe_checks
 from credmech.studies.brand.cuetrust.matrix import READING_SUFFIX, CueTrustResults, Matrix
@@ -106,6 +107,8 @@ def scores(run: StudyRun) -> None:
     if isinstance(run.model, cm.Model) and run.model.thinks is not None:
         note["thinks"] = run.model.thinks
     run.note(name, earlier.get(name, note))
+    first = [with_question(page, question.text) for page in pages["prompt"][: rounding.N_PROMPTS]]
+    rounding.record(run, first, question.readout(first[0].chat), f"{rounding.NOTE}-{name}")
     if unread := _check_reading(run, name + READING_SUFFIX):
         say(f"  Not read: {', '.join(unread)}. {what_to_try(described['model'], stimuli.medium)}")
     arguments = run.model, pages, {"cred": question, "cite": CITE}, run.saved

@@ -11,7 +11,7 @@ from credmech.studies.brand.chain.stages import axes
 
 # Two transfers count as alike if the interval of their difference lies within this much of 0.
 ALIKE = 0.1
-PROSE = prose(__name__, ALIKE=ALIKE, axis_curve=axes.axis_curve)
+PROSE = prose(__name__, ALIKE=ALIKE, axis_curve=axes.axis_curve, site_curves=axes.site_curves)
 
 
 def axis_table(results: BrandResults) -> pd.DataFrame:
@@ -49,4 +49,5 @@ def verdict(results: BrandResults) -> Verdict:
         return PROSE.verdict("no_layer", results.choice)
     layers = [n for n in (layer - 1, layer, layer + 1) if n in set(rows["layer"])]
     difference = axes.transfer_difference(results.reported(rows), layers)
-    return PROSE.verdict("finding", layer, layers, difference)
+    gaps = [axes.axis_curve(results.reported(rows), axis).gap for axis in axes.AXES]
+    return results.floor.qualify(PROSE.verdict("finding", layer, layers, difference), gaps)

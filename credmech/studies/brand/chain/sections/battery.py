@@ -50,7 +50,8 @@ def verdict(results: BrandResults) -> Verdict:
     """Whether the look or a label that contradicts it counts for more."""
     results.require("battery")
     effects = battery.look_and_label(results.rows["labels"])
-    return PROSE.verdict("finding", results.words.unit, *effects.values())
+    finding = PROSE.verdict("finding", results.words.unit, *effects.values())
+    return results.floor.qualify(finding, effects.values())
 
 
 def conflicting_pages(results: BrandResults) -> pd.DataFrame:

@@ -63,4 +63,4 @@ def logo_figure(results: BrandResults) -> go.Figure:
 def verdict(results: BrandResults) -> Verdict:
     """Whether logos alone set the tiers apart."""
     logos = variant(results.rows["logos"], results.rows["prior"])
-    return PROSE.verdict("finding", results.words.unit, logos)
+    return results.floor.qualify(PROSE.verdict("finding", results.words.unit, logos), [logos.gap])

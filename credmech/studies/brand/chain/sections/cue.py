@@ -53,7 +53,8 @@ def verdict(results: BrandResults) -> Verdict:
     patched, blocked, direct, arrived = map(by_name.get, (PATCHED, BLOCKED, DIRECT, ARRIVED))
     layers = {curve.layer for curve in (patched, blocked) if curve and curve.layer is not None}
     arrival = arrived.curve.crossing if arrived else None
-    return PROSE.verdict("finding", results, sorted(layers), arrival, patched, blocked, direct)
+    finding = PROSE.verdict("finding", results, sorted(layers), arrival, patched, blocked, direct)
+    return results.floor.qualify(finding, [c.curve.shift[0] for c in (patched, blocked) if c])
 
 
 def _points(

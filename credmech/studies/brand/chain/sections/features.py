@@ -85,13 +85,14 @@ def cause_blocks(results: BrandResults) -> Iterator[Block]:
 def verdict(results: BrandResults) -> Verdict:
     """In how many seeds both features hold up on held-out outlets."""
     poles = _poles(results)
-    return PROSE.verdict(
+    finding = PROSE.verdict(
         "finding",
         results,
         holds=(poles["p"] < 0.05).groupby(poles["seed"]).all(),
         leader_matches=poles.groupby("seed")["leader_matches"].all(),
         largest_r=poles["r"].abs().fillna(0).groupby(poles["seed"]).max().mean(),
     )
+    return results.floor.qualify(finding, [results.prior.gap] if results.ran("prior") else [])
 
 
 def _poles(results: BrandResults) -> pd.DataFrame:

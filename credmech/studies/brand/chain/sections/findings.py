@@ -81,6 +81,7 @@ def _leading_stages(results: BrandResults, verdicts: dict[str, Block]) -> list[s
 
 
 def _warnings(results: BrandResults) -> Iterator[Block]:
+    yield from results.floor.verdicts()
     if results.ran("prior"):
         yield from PROSE.blocks("warnings", results)
     yield from endpoints.warnings(results.files, results.scoring)

@@ -93,4 +93,7 @@ def verdict(results: BrandResults) -> Verdict:
     """Whether the name outweighs the evidence, and whether the article is read at all."""
     rows = results.rows["override"]
     fit = estimate_override(rows, seed=results.settings["seed"])
-    return PROSE.verdict("finding", results, fit, reads_body(rows))
+    reads = reads_body(rows)
+    finding = PROSE.verdict("finding", results, fit, reads)
+    is_read = reads.above(0) and results.reading.readable
+    return results.floor.qualify(finding, [*fit.differences, reads] if is_read else [])

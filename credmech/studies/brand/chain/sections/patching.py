@@ -64,4 +64,5 @@ def verdict(results: BrandResults) -> Verdict:
     layers = sorted(curve.crossing for curve in curves if curve.crossing is not None)
     bounds = [bound for curve in curves for bound in curve.crossing_bounds if bound is not None]
     trimmed = len(layers) // 4 if len(layers) > FEW_PAIRS else 0
-    return PROSE.verdict("finding", results, layers, bounds, trimmed)
+    gaps = [curve.gap for curve in curves if curve.crossing is not None]
+    return results.floor.qualify(PROSE.verdict("finding", results, layers, bounds, trimmed), gaps)

@@ -85,7 +85,8 @@ def verdict(results: BrandResults) -> Verdict:
     follows_ratings = results.prior.spearman.p < 0.05
     pair_differs = results.ran("patching") and any(curve.defined for curve in results.curves)
     outlets_differ = results.held_out_range.above(0) or follows_ratings or pair_differs
-    return PROSE.verdict("finding", results, rho, outlets_differ)
+    finding = PROSE.verdict("finding", results, rho, outlets_differ)
+    return results.floor.qualify(finding, [results.prior.gap] if results.reading.readable else [])
 
 
 def _by_design(results: BrandResults) -> dict[str, Prior]:

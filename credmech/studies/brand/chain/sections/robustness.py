@@ -74,7 +74,7 @@ def has_gap(results: BrandResults) -> bool:
 def verdict(results: BrandResults) -> Verdict:
     """Under how many variants the high tier stays above the low."""
     others = _other_variants(results)
-    return PROSE.verdict(
+    finding = PROSE.verdict(
         "finding",
         total=len(others),
         held=[name for name, variant in others.items() if variant.gap.above(0)],
@@ -84,6 +84,7 @@ def verdict(results: BrandResults) -> Verdict:
         missing=[name for code, name in LANGUAGES.items() if not results.ran(f"language_{code}")],
         flipped=others["“flipped”"].agreement,
     )
+    return results.floor.qualify(finding, [variant.gap for variant in others.values()])
 
 
 def translated_samples(results: BrandResults) -> pd.DataFrame:

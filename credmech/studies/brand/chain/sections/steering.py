@@ -26,6 +26,7 @@ from credmech.studies.brand.chain.stages.steering_effects import (
     specificity,
 )
 from credmech.studies.brand.measures.questions import CRED
+from credmech.studies.brand.override import scaled
 
 PROSE = prose(__name__, LEAST_KEPT=LEAST_KEPT)
 
@@ -93,7 +94,9 @@ def verdict(results: BrandResults) -> Verdict:
     pages = before_and_after(rows, FEATURE, results.strength)
     targeted, deployed = (effect(pages, scope) for scope in SCOPES)
     unsteered = gap_after(before_and_after(rows, FEATURE, 0), "every page")
-    return PROSE.verdict("finding", unsteered, targeted, deployed, _acts_on(results, FEATURE))
+    finding = PROSE.verdict("finding", unsteered, targeted, deployed, _acts_on(results, FEATURE))
+    cuts = [scaled(steered.cut, abs(unsteered.estimate)) for steered in (targeted, deployed)]
+    return results.floor.qualify(finding, [unsteered, *cuts])
 
 
 def _acts_on(results: BrandResults, direction: str) -> str:

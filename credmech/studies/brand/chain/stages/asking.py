@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 import credmech as cm
-from credmech.studies import decoding_notes
+from credmech.studies import decoding_notes, rounding
 from credmech.studies.brand.chain.design import NEEDS_WEIGHTS
 from credmech.studies.brand.measures.endpoints import find_scoring, require_scored
 from credmech.studies.brand.measures.questions import Question, answer_columns, with_question
@@ -30,7 +30,7 @@ class ScoredPages(NamedTuple):
 
 
 def pages(run: StudyRun) -> None:
-    """Save every set's pages and table, and how an endpoint's answers are scored."""
+    """Save every set's pages and table, and the noise floor or how an endpoint is scored."""
 
     def save(folder: Path) -> None:
         run.design.main.write(folder)
@@ -42,6 +42,8 @@ def pages(run: StudyRun) -> None:
     if isinstance(run.model, Endpoint):
         first = show(run, run.design.main.table[:1])["prompt"][0]
         run.note("scoring", find_scoring(run, first, run.settings.question))
+    else:
+        rounding.record(run, ask(run, run.design.named[: rounding.N_PROMPTS]), readout(run))
 
 
 def require_weights(run: StudyRun) -> None:
