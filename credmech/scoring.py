@@ -33,7 +33,7 @@ from credmech.model.admission import require_token_loss
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.positions import At, as_at, is_single, require_in_prompt
-from credmech.prompts import Prompts, as_prompts
+from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
 from credmech.readouts.readings import LogProbs, Reduce, TopTokens, WholeLogits
@@ -98,14 +98,12 @@ def score(
 
     `readout` is a `LogitDiff`, a `LogProb`, `KL()`, a `Metric`, or a function from the fp32 logits
     `[batch, vocab]` at the answer's start to `[batch]`. `reuse=False` gives every prompt a whole
-    pass of its own.
+    pass of its own. `measure` gives the scores with their noise floor.
     """
     require_model(model)
     require_fit(readout, prompts)
-    prompt_list = as_prompts(prompts)
-    return sweep(
-        model, prompt_list, readout, {0: edits}, reuse=reuse, batch_size=batch_size
-    ).values[0]
+    totals = _score_rows(model, as_prompts(prompts), readout, {0: edits}, None, reuse, batch_size)
+    return totals[0, :, 0].clone()
 
 
 def measure(
@@ -119,13 +117,19 @@ def measure(
 ) -> pd.DataFrame:
     """`score` as a table of `prompt`, `score`, the probability `mass` on the answers and labels.
 
-    It has the index of a DataFrame of prompts, so that a column of it can be assigned to that.
+    It has the index of a DataFrame of prompts, so that a column of it can be assigned to that. In
+    low precision, rounding can move a difference of two of its scores by the column `noise_floor`.
     """
-    scores = sweep(model, prompts, readout, {0: edits}, reuse=reuse, batch_size=batch_size)
-    table = replace(scores, labels=None).table.drop(columns="condition")
+    require_model(model)
+    prompt_list, labels, floor = as_prompts(prompts), labels_of(prompts), NoiseFloor(readout)
+    require_fit(readout, prompts)
+    totals = _score_rows(model, prompt_list, readout, {0: edits}, floor, reuse, batch_size)
+    table = Scores([0], totals[..., 0], totals[..., 1]).table.drop(columns="condition")
+    if (of_one := floor.of_mean(1)) is not None:
+        table["noise_floor"] = of_one.numpy()
     if isinstance(prompts, pd.DataFrame):  # Its names are columns, and cannot be both.
         table.index = prompts.index.set_names([None] * prompts.index.nlevels)
-    return with_labels(table, scores.labels, "prompt")
+    return with_labels(table, labels, "prompt")
 
 
 def sweep(
@@ -149,22 +153,8 @@ def sweep(
     prompt_list, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)
-    bound = bind_conditions(model, conditions, len(prompt_list))
     floor = NoiseFloor(readout)
-
-    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
-        readings = engine.readings(readout, prompt, index, len(prompt_list))
-        rows = [
-            reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
-            for reading in readings
-            for edits in bound
-        ]
-        totals = score_and_mass(readings, (yield rows))
-        if len(bound) > 1:  # One condition has nothing to differ from.
-            floor.add_scores(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
-        return totals
-
-    totals = torch.stack(Work(model, job, prompt_list, reuse, batch_size).run(floor), 1)
+    totals = _score_rows(model, prompt_list, readout, conditions, floor, reuse, batch_size)
     values, mass = totals[..., 0].clone(), totals[..., 1].clone()
     return Scores(list(conditions), values, mass, labels, groups, floor.value)
 
@@ -273,6 +263,35 @@ def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: flo
             "checkpoint, --min-mass 0 lifts this."
         )
     return float(mass.mean())
+
+
+def _score_rows(
+    model: Model,
+    prompts: list[Prompt],
+    readout: Readout,
+    conditions: Mapping[Any, Edits],
+    floor: NoiseFloor | None,
+    reuse: bool,
+    batch_size: int | None,
+) -> Float[Tensor, "condition prompt 2"]:
+    """Each prompt's score and mass under each condition."""
+    bound = bind_conditions(model, conditions, len(prompts))
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
+        readings = engine.readings(readout, prompt, index, len(prompts))
+        rows = [
+            reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
+            for reading in readings
+            for edits in bound
+        ]
+        if floor is None:
+            return score_and_mass(readings, (yield rows))
+        outcomes = yield from floor.beside(rows, readings, rows[:: len(bound)])
+        totals = score_and_mass(readings, outcomes)
+        floor.add_scores(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
+        return totals
+
+    return torch.stack(Work(model, job, prompts, reuse, batch_size).run(floor), 1)
 
 
 def _per_prompt(

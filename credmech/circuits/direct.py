@@ -180,25 +180,29 @@ def _linear_readout(
         head_inputs[0][-1] = 0
         return head_inputs[0].requires_grad_()
 
-    def score(run: _PromptRun, logits: Tensor) -> Tensor:
-        return run.reading.score(run.reading.reduce(logits))
+    reads = [run.n_positions for run in runs]
+
+    def scores_of(logits: Tensor) -> Float[Tensor, " prompt"]:
+        reductions = [(run.reading.reduce, slice(0, run.n_positions)) for run in runs]
+        values = zip(runs, runs[0].reading.reduce.together(reductions, logits), strict=True)
+        return torch.stack([run.reading.score(value) for run, value in values])
 
     logits = unembed(model, torch.cat([final, final[:1]]), track)
-    reads = [run.n_positions for run in runs]
     with torch.enable_grad():
-        scores = torch.stack(list(map(score, runs, logits[:-1].split(reads))))
+        scores = scores_of(logits[:-1])
         if not scores.requires_grad:
             raise CredmechError("direct_effects needs a readout that torch can differentiate.")
         with torch.autocast(logits.device.type, enabled=False):
             direction = torch.autograd.grad(scores.sum(), head_inputs)[0][:-1, 0].cpu()
+    logits, scores = logits.detach(), scores.detach()
     at_zero, terms = logits[-1:], (direction * head_inputs[0][:-1, 0].cpu()).split(reads)
-    constants = [float(score(run, at_zero.expand(run.n_positions, -1))) for run in runs]
-    for run, run_terms, run_logits, constant in zip(
-        runs, terms, logits[:-1].split(reads), constants, strict=True
+    constants = scores_of(at_zero.expand(len(final), -1)).tolist()
+    # A maximum or an absolute value is linear along a ray from 0, so test the opposite ray too.
+    mirrored_scores = scores_of(2 * at_zero - logits[:-1])
+    for run, run_terms, score, mirrored_score, constant in zip(
+        runs, terms, scores, mirrored_scores, constants, strict=True
     ):
-        # A maximum or an absolute value is linear along a ray from 0, so test the opposite ray too.
-        at_logits = score(run, run_logits) - constant
-        mirrored = score(run, 2 * at_zero - run_logits) - constant
+        at_logits, mirrored = score - constant, mirrored_score - constant
         error = (at_logits - run_terms.sum()).abs() + (at_logits + mirrored).abs()
         if not error <= _TOLERANCE * (run_terms.abs().sum() + abs(constant)):
             raise _not_linear(run.label)

@@ -101,7 +101,7 @@ def patch_paths(
 class _PathGrid(PatchGrid):
     paths: "_PathPatcher" = field(kw_only=True)
 
-    def measure(self, targets: Sequence[PatchTarget]) -> Job[GridScores]:
+    def measure(self, targets: Sequence[PatchTarget], floor: NoiseFloor) -> Job[GridScores]:
         by_sequence = []
         for target in targets:
             by_sequence.append((yield from self.paths.measure(self.sites, target)))

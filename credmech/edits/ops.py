@@ -24,6 +24,8 @@ from credmech.transfers import move_together, upload
 Vectors = Float[Tensor, "n d"]
 Shaped = Float[Tensor, "n *d"]
 Ranks = Int[Tensor, " n"]
+Runs = Sequence[tuple[Any, range]]
+"""Operations, each with the ranks of the rows that it is given."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,12 +55,12 @@ class Op:
 
     @property
     def batch_key(self) -> Hashable:
-        """Operations with equal keys can run as one, in `together`."""
+        """Operations with equal keys can be `joined`."""
         return self
 
-    def together(self, runs: Sequence[tuple[Any, range]], rows: Shaped, ranks: Ranks) -> Shaped:
-        """The new rows, where `runs` has each operation in turn, with the ranks of its rows."""
-        return self(rows, ranks)
+    def joined(self, runs: Runs, ranks: Ranks, device: torch.device) -> tuple["Op", Ranks]:
+        """One operation that does the work of all in `runs`, and the ranks to call it with."""
+        return self, ranks
 
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
         """The new values of the selected heads or neurons. By default, their part of the whole."""
@@ -213,40 +215,53 @@ class Displace(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Replace(Op):
-    """Write `values`, into one `head` or all: one row for every token, or one row per token."""
+    """Write `values`: one row for every token, or one row per token.
+
+    With a `head`, or one for each token, only that is written.
+    """
 
     digest_tag = "Replace"
     any_width = True
     overwrites = True
 
     values: Float[Tensor, "position *d"]
-    head: int | None = None
+    head: int | Int[Tensor, " n"] | None = None
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
-        values = (
-            self.values if len(self.values) == 1 else self.values[upload(ranks, self.values.device)]
-        )
-        return self.together([(replace(self, values=values), range(len(rows)))], rows, ranks)
+        if math.prod(self.values.shape[1:]) != math.prod(rows.shape[1:]):
+            raise CredmechError(
+                f"The replacement has the shape {list(self.values.shape[1:])}, and its site "
+                f"{list(rows.shape[1:])}."
+            )
+        heads = torch.as_tensor(0 if self.head is None else self.head).expand(len(rows))
+        index = torch.stack([ranks * (len(self.values) > 1), heads, torch.arange(len(rows))])
+        sources, heads, tokens = upload(index, rows.device)
+        values = upload(self.values, rows.device).reshape(-1, *rows.shape[1:])
+        if self.head is None:
+            return values[sources].to(rows.dtype)
+        return rows.index_put((tokens, heads), values[sources, heads].to(rows.dtype))
 
     @property
     def batch_key(self) -> Hashable:
         """A grid has one for each prompt and cell, and they write all at once."""
         return Replace, self.head is None, self.values.shape[1:], self.values.dtype
 
-    def together(self, runs: Sequence[tuple[Any, range]], rows: Shaped, ranks: Ranks) -> Shaped:
-        if math.prod(self.values.shape[1:]) != math.prod(rows.shape[1:]):
-            raise CredmechError(
-                f"The replacement has the shape {list(self.values.shape[1:])}, and its site "
-                f"{list(rows.shape[1:])}."
-            )
-        table, sources = _value_table(runs)
-        heads = [op.head or 0 for op, run in runs for _ in run]
-        index, *table = move_together([torch.tensor([sources, heads]), *table], rows.device)
-        values = torch.cat(table).reshape(-1, *rows.shape[1:]).to(rows.dtype)
-        if self.head is None:
-            return values[index[0]]
-        tokens = torch.arange(len(rows), device=rows.device)
-        return rows.index_put((tokens, index[1]), values[index[0], index[1]])
+    def joined(self, runs: Runs, ranks: Ranks, device: torch.device) -> tuple[Op, Ranks]:
+        table: list[Tensor] = []
+        starts: dict[tuple[int, range], int] = {}
+        sources: list[int] = []
+        size = 0
+        for op, run in runs:
+            is_shared = op.values.shape[0] == 1
+            needed = range(1) if is_shared else run
+            if (key := (id(op.values), needed)) not in starts:
+                starts[key], size = size, size + len(needed)
+                table.append(op.values[needed.start : needed.stop])
+            start = starts[key]
+            sources += [start] * len(run) if is_shared else range(start, start + len(run))
+        heads = torch.tensor([op.head or 0 for op, run in runs for _ in run])
+        values = torch.cat(move_together(table, device))
+        return Replace(values, None if self.head is None else heads), torch.tensor(sources)
 
     def within(self, selection: Selection, rows: Shaped, ranks: Ranks) -> Shaped:
         """The values may be those of all heads or neurons, or of the selected ones alone."""
@@ -267,24 +282,6 @@ class Replace(Op):
     @property
     def n_positions(self) -> int | None:
         return None if len(self.values) == 1 else len(self.values)
-
-
-def _value_table(runs: Sequence[tuple[Replace, range]]) -> tuple[list[Tensor], list[int]]:
-    """The values that some runs write, each once, and each row's index into them when joined."""
-    table: list[Tensor] = []
-    sources: list[int] = []
-    starts: dict[tuple[int, range], int] = {}
-    size = 0
-    for op, run in runs:
-        is_shared = op.values.shape[0] == 1
-        needed = range(1) if is_shared else run
-        if (key := (id(op.values), needed)) not in starts:
-            starts[key], size = size, size + len(needed)
-            table.append(op.values[needed.start : needed.stop])
-        sources += (
-            [starts[key]] * len(run) if is_shared else range(starts[key], starts[key] + len(run))
-        )
-    return table, sources
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -343,6 +340,14 @@ class Selected(Op):
 
     def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
         return self.selection.write(rows, self.op.within(self.selection, rows, ranks))
+
+    @property
+    def batch_key(self) -> Hashable:
+        return self.op.batch_key, self.selection
+
+    def joined(self, runs: Runs, ranks: Ranks, device: torch.device) -> tuple[Op, Ranks]:
+        op, ranks = self.op.joined([(outer.op, run) for outer, run in runs], ranks, device)
+        return Selected(op, self.selection), ranks
 
     def at_site(self, site: Site) -> Op:
         op = self.op.at_site(site)

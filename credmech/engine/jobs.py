@@ -31,6 +31,7 @@ from credmech.errors import CredmechError
 from credmech.model.admission import require_causal, require_usable
 from credmech.model.core import Model
 from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.survey import find_opaque
 from credmech.model.text.encoding import tensor_bytes
 from credmech.model.vision.processing import PromptImages
 from credmech.prompts import Prompt, image_identity
@@ -74,14 +75,12 @@ class Work(Generic[Returned]):
         """Each unit's result, in order. In low precision, `floor` is measured afterwards."""
         anatomy, memory = self.model.anatomy, ImageMemory(IMAGE_BYTES)
         with anatomy.locked(), torch.inference_mode(False):
+            if floor is not None and (precision := anatomy.precision).is_low:
+                floor.eps = math.nan if find_opaque(anatomy).anywhere else precision.eps
+                floor.n_prompts = self.n_distinct
             results = dict(self.stream(memory))
-            if floor is not None and floor.has_scores and anatomy.precision.is_low:
-                engine = self._engine(memory)
-                if engine.opaque.anywhere:  # The noisy passes would fire the user's hooks.
-                    floor.value = math.nan
-                else:
-                    job = floor.measure(engine.precision.eps, self.n_distinct)
-                    floor.value = _run_jobs(engine, {0: (job, next(job))})[0]
+            if floor is not None and (rows := next(job := floor.measure(), None)):
+                _run_jobs(self._engine(memory), {0: (job, rows)})
         return [results[index] for index in range(len(self.units))]
 
     def stream(self, memory: ImageMemory | None = None) -> Iterator[tuple[int, Returned]]:
@@ -89,18 +88,19 @@ class Work(Generic[Returned]):
 
         Between windows the model is free for other threads, and may be changed.
         """
-        waiting = None
+        waiting, budget = None, None
         with progress("running", len(self.units), f"{self.roles[-1]}s") as bar:
             while waiting is None or waiting:
                 # What jobs make in inference mode could not take part in a gradient.
                 with self.model.anatomy.locked(), torch.inference_mode(False):
                     engine = self._engine(memory)
+                    engine.budget = budget or engine.budget  # One that was halved stays so.
                     is_first = waiting is None
                     waiting = self._order(engine) if waiting is None else waiting
                     window = self._window(engine, waiting)
                     for index in waiting if is_first else ():
                         self._validate(engine, index)
-                    results = _run_jobs(engine, window)
+                    results, budget = _run_jobs(engine, window), engine.budget
                 yield from results.items()
                 bar.advance(len(results))
 

@@ -1,28 +1,30 @@
 """The noise floor of a call in low precision: how far rounding can move its mean differences.
 
-After the call, a few of its rows are scored again several times, with rounding-sized noise added to
-their last tokens.
+A row is scored again several times, with rounding-sized noise added to its last token. Those draws
+share all earlier tokens, and run beside the call's own rows where a job lets them.
 
 A difference of logits is about as noisy in any row. A probability is not, nor its logarithm: a
-confident answer's hardly moves. So for those, rows are taken from across the call's scores.
+confident answer's hardly moves. So for those, further rows are taken from across the call's scores.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from credmech.engine.rows import Job, PlacedEdit, Row, score_and_mass
+from credmech.engine.rows import Job, LensRow, PlacedEdit, Row, RowOutcome, score_and_mass
 from credmech.engine.verify.noise import FIRST_INPUT, Dither
 from credmech.readouts import LogitDiff, Readout
 from credmech.readouts.readings import Reading
 
-_DRAWS, _LAST_TOKENS = 8, 32
+_DRAWS = 8
 _STANDARD_DEVIATIONS = 3
-_VARIANCE_FACTOR = 2
+_VARIANCE_FACTOR = 6
 """The true variance divided by that of the draws. They miss the rounding of earlier tokens, images,
 weights and rotary angles. experiments/benchmarks/noise_floor.py holds this against fp32."""
 _SHARED = 0.25
@@ -39,12 +41,46 @@ class _ScoredPrompt:
 
 
 class NoiseFloor:
-    """Jobs give it their scores. After `Work.run`, `value` is None in fp32, and NaN under hooks."""
+    """Jobs give it their scores, and `Work.run` then has it measured.
 
-    def __init__(self, readout: Readout) -> None:
-        self.value: float | None = None
+    `eps` is set by `Work`: the size of a rounding, or None in fp32. It is NaN under a user's hooks,
+    which the draws would fire.
+    """
+
+    def __init__(self, readout: Readout | None) -> None:
+        self.eps: float | None = None
+        self.n_prompts = 1
         self._is_linear = isinstance(readout, LogitDiff)
         self._kept: dict[str, _ScoredPrompt] = {}
+        self._unedited: Row | None = None
+        self._variance = torch.zeros((), dtype=torch.float64)
+
+    @property
+    def value(self) -> float | None:
+        """The floor for the call's means: None in fp32 or with no scores, and NaN under hooks."""
+        floor = self.of_mean(self.n_prompts)
+        return None if floor is None else float(floor)
+
+    def of_mean(self, n_prompts: int) -> Float[Tensor, "*layer"] | None:
+        """The floor for a difference of two means over this many prompts; by layer in a lens."""
+        if self.eps is None or not self._kept:
+            return None
+        variance = self._variance if self.eps > 0 else self._variance * math.nan
+        share = _SHARED + (1 - _SHARED) / n_prompts
+        return (_STANDARD_DEVIATIONS * (2 * _VARIANCE_FACTOR * variance * share).sqrt()).float()
+
+    def beside(
+        self, rows: list[Row], readings: Sequence[Reading], baseline: Sequence[Row]
+    ) -> Job[list[RowOutcome]]:
+        """Run a prompt's `rows`. The first to come here takes the draws along, to share its work.
+
+        `baseline` has a row of that prompt for each reading.
+        """
+        if self._unedited is not None or not (self.eps and self.eps > 0):
+            return (yield rows)
+        outcomes = yield [*rows, *self._unedited_draws(baseline)]
+        self._add_draws(readings, outcomes[len(rows) :])
+        return outcomes[: len(rows)]
 
     def add_scores(
         self,
@@ -53,6 +89,8 @@ class NoiseFloor:
         rows_of: Callable[[int], list[Row]],
     ) -> None:
         """Note a prompt's scores. `rows_of(condition)` gives the rows behind one."""
+        if self.eps is None:
+            return
         low, high = map(float, scores.aminmax())
         middle = (scores - (low + high) / 2).abs().argmin()
         picks = {
@@ -64,28 +102,36 @@ class NoiseFloor:
             if name not in self._kept or rank > self._kept[name].rank:
                 self._kept[name] = _ScoredPrompt(rank, readings, partial(rows_of, int(condition)))
 
-    @property
-    def has_scores(self) -> bool:
-        return bool(self._kept)
-
-    def measure(self, eps: float, n_prompts: int) -> Job[float]:
-        """The floor for a mean over `n_prompts`, in a precision whose rounding is `eps`."""
-        lowest = self._kept["lowest"]
-        unedited = [replace(row, edits=()) for row in lowest.rows()]
-        chosen = [(lowest.readings, unedited)]
+    def measure(self) -> Job[None]:
+        """Run the draws that are still needed, now that all scores are known."""
+        if not (self._kept and self.eps and self.eps > 0):
+            return
+        lowest, drawn = self._kept["lowest"], []
+        if self._unedited is None:
+            drawn.append((lowest.readings, self._unedited_draws(lowest.rows())))
+        assert self._unedited is not None
         for scored in () if self._is_linear else self._kept.values():
             rows = scored.rows()
             edits = [edit for row in rows for edit in row.edits]
-            is_chosen = not edits and rows[0].prompt is unedited[0].prompt
-            if not is_chosen and not any(edit.op.function for edit in edits):
-                chosen.append((scored.readings, rows))
-        variance = 0.0
-        for readings, rows in chosen:
-            outcomes = yield [_dithered(row, eps, seed) for row in rows for seed in range(_DRAWS)]
-            scores = score_and_mass(readings, outcomes)[:, 0].double()
-            variance = max(_VARIANCE_FACTOR * float(scores.var()), variance)
-        of_a_mean = _SHARED + (1 - _SHARED) / n_prompts
-        return _STANDARD_DEVIATIONS * math.sqrt(2 * variance * of_a_mean)
+            is_drawn = not edits and rows[0].prompt is self._unedited.prompt
+            if not is_drawn and not any(edit.op.function for edit in edits):
+                drawn.append((scored.readings, self._draws(rows)))
+        if drawn:
+            outcomes = iter((yield [row for _, rows in drawn for row in rows]))
+            for readings, rows in drawn:
+                self._add_draws(readings, list(islice(outcomes, len(rows))))
+
+    def _unedited_draws(self, rows: Sequence[Row]) -> list[Row]:
+        self._unedited = rows[0]
+        return self._draws([replace(row, edits=()) for row in rows])
+
+    def _draws(self, rows: Sequence[Row]) -> list[Row]:
+        assert self.eps is not None
+        return [_dithered(row, self.eps, seed) for row in rows for seed in range(_DRAWS)]
+
+    def _add_draws(self, readings: Sequence[Reading], outcomes: Sequence[RowOutcome]) -> None:
+        scores = score_and_mass(readings, outcomes)[..., 0].double()
+        self._variance = torch.fmax(self._variance, scores.var(0))
 
 
 def noise_note(floor: float | None) -> str:
@@ -101,15 +147,14 @@ def noise_title(quantity: str, floor: float | None) -> str:
 
 
 def _dithered(row: Row, eps: float, seed: int) -> Row:
-    """The tokens before the last few stay as they are, so that all draws share them."""
-    prompt, length = row.prompt, len(row.prompt.ids)
-    after_images = 0 if prompt.image_key is None else min(prompt.first_split, length - 1)
-    start = max(length - _LAST_TOKENS, after_images)
-    dithers = [PlacedEdit(FIRST_INPUT, range(start, len(row.ids)), Dither(eps, seed))]
+    start = row.reads[0]
+    dithers = [PlacedEdit(FIRST_INPUT, range(start, row.reads[-1] + 1), Dither(eps, seed))]
     for edit in row.edits:
         late = [] if edit.site.in_encoder else [p for p in edit.positions if p >= start]
         if late and edit.op.without_selection.overwrites and not edit.site.spec.by_key:
             # What is written in has been rounded in each block below, as in a random walk.
             walked = Dither(eps * math.sqrt(edit.site.layer + 1), _DRAWS + seed)
             dithers.append(PlacedEdit(edit.site, late, walked))
-    return replace(row, edits=[*row.edits, *dithers], taps=())
+    return replace(
+        row, edits=[*row.edits, *dithers], taps=row.taps if isinstance(row, LensRow) else ()
+    )

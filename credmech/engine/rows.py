@@ -185,7 +185,7 @@ def reading_row(
 
 def score_and_mass(
     readings: Sequence[Reading], outcomes: Sequence[RowOutcome]
-) -> Float[Tensor, "row 2"]:
+) -> Float[Tensor, "row *layer 2"]:
     """The (score, mass) under each condition, from outcomes by reading and then by condition."""
     count = len(outcomes) // len(readings)
     shares = [

@@ -131,7 +131,7 @@ def knock_out(
                     is_zero=to == "zero",
                 )
             )
-        measured = yield from grid.measure(targets)
+        measured = yield from grid.measure(targets, floor)
         grid.update_noise_floor(floor, targets, measured)
         return measured
 

@@ -98,9 +98,11 @@ class PatchGrid:
         """A tap for a donor's values."""
         return (DeviceTap if self.method == "exact" else Tap)(site, positions)
 
-    def measure(self, targets: Sequence["PatchTarget"]) -> Job["GridScores"]:
+    def measure(self, targets: Sequence["PatchTarget"], floor: NoiseFloor) -> Job["GridScores"]:
         """Score every cell for one recipient, summed over the sequences that its readout needs."""
-        return (run_exact if self.method == "exact" else run_gradient)(self, targets)
+        if self.method == "exact":
+            return run_exact(self, targets, floor)
+        return run_gradient(self, targets)
 
     def update_noise_floor(
         self, floor: NoiseFloor, targets: Sequence["PatchTarget"], measured: "GridScores"
@@ -189,7 +191,9 @@ def require_reply(readings: Sequence[Reading], at: At) -> None:
         )
 
 
-def run_exact(grid: PatchGrid, targets: Sequence[PatchTarget]) -> Job[GridScores]:
+def run_exact(
+    grid: PatchGrid, targets: Sequence[PatchTarget], floor: NoiseFloor
+) -> Job[GridScores]:
     """Run every cell of one recipient's sequences, beside the unpatched ones."""
     cells = _edits_by_cell(grid, targets)
     rows = [
@@ -197,11 +201,13 @@ def run_exact(grid: PatchGrid, targets: Sequence[PatchTarget]) -> Job[GridScores
         for target, cell_edits in zip(targets, cells, strict=True)
         for edits in [[], *filter(None, cell_edits.values())]
     ]
-    outcomes = yield rows
+    readings = [target.reading for target in targets]
+    outcomes = yield from floor.beside(rows, readings, [target.row() for target in targets])
     # The engine reuses a prefix's KV cache only after checking that the model is causal.
     is_causal = any(Shortcut.PREFIX in outcome.shortcuts for outcome in outcomes)
     if not is_causal and any(target.unchanged for target in targets):
-        return (yield from run_exact(grid, [replace(target, unchanged=0) for target in targets]))
+        whole = [replace(target, unchanged=0) for target in targets]
+        return (yield from run_exact(grid, whole, floor))
     values, by_sequence = (outcome.value for outcome in outcomes), []
     for target, cell_edits in zip(targets, cells, strict=True):
         unpatched = next(values)

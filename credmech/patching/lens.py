@@ -18,10 +18,14 @@ from credmech.engine import (
     Engine,
     Job,
     LensRow,
+    NoiseFloor,
+    Row,
     Tap,
     Work,
     answer_positions,
+    noise_title,
     require_model,
+    score_and_mass,
 )
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -41,7 +45,10 @@ _DEFAULT_TOP = 5
 
 @dataclass(frozen=True, eq=False)
 class Lens(Result, kind="lens"):
-    """The readout at each layer's `resid_post`, through the model's own final norm and head."""
+    """The readout at each layer's `resid_post`, through the model's own final norm and head.
+
+    In low precision, rounding can move a difference of two means at a layer by its `noise_floor`.
+    """
 
     layers: list[int]
     n_layers: int
@@ -49,6 +56,7 @@ class Lens(Result, kind="lens"):
     mass: Float[Tensor, "layer prompt"]
     labels: pd.DataFrame | None = None
     groups: str | None = None
+    noise_floor: Float[Tensor, " layer"] | None = None
     quantity = "score through the logit lens"
 
     @property
@@ -60,17 +68,21 @@ class Lens(Result, kind="lens"):
     def curve(self) -> pd.DataFrame:
         """`layer`, fractional `depth`, the mean `value`, and its t interval over prompts.
 
-        With `groups`, the mean and the interval are over the groups' means.
+        With `groups`, the mean and the interval are over the groups' means. In low precision
+        it has the `noise_floor` too.
         """
         band = stats.t_band(self.values.T.numpy(), groups=groups_in(self.labels, self.groups))
         layers = np.array(self.layers)
         columns = {"layer": layers, "depth": (layers + 1) / self.n_layers}
         value = band.estimate.astype(np.float32)
-        return pd.DataFrame({**columns, "value": value, "low": band.low, "high": band.high})
+        curve = pd.DataFrame({**columns, "value": value, "low": band.low, "high": band.high})
+        return curve if self.noise_floor is None else curve.assign(noise_floor=self.noise_floor)
 
     def plot(self, title: str | None = None) -> go.Figure:
         """The curve over layers."""
         curve, title = self.curve(), title or "Logit lens: the score after each layer"
+        if self.noise_floor is not None:
+            title = noise_title(title, float(self.noise_floor.max()))
         return plots.curves(curve, "layer", "value", None, "low", "high", title, "Layer", "Score")
 
 
@@ -130,16 +142,21 @@ class _LensReader:
     batch_size: int | None
 
     def curve(self, readout: Readout, groups: str | None) -> Lens:
+        floor = NoiseFloor(readout)
+
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "layer 2"]]:
             readings = engine.readings(readout, prompt, index, len(self.prompts))
             if list(prompt.positions(self.at)) != [len(prompt.ids) - 1]:
                 _require_one_token(readings, prompt)
-            outcomes = yield [self._row(prompt, index, r.reduce, r.reply) for r in readings]
-            totals = [r.total(outcome.value) for r, outcome in zip(readings, outcomes, strict=True)]
-            return torch.stack(totals).sum(0)
+            rows: list[Row] = [self._row(prompt, index, r.reduce, r.reply) for r in readings]
+            totals = score_and_mass(readings, (yield from floor.beside(rows, readings, rows)))
+            floor.add_scores(readings, totals[:, -1, 0], lambda _: rows)
+            return totals[0]
 
-        values, mass = torch.stack(self._run(job), 1).movedim(-1, 0).clone()
-        return Lens(self._layers, self.model.n_layers, values, mass, self.labels, groups)
+        values, mass = torch.stack(self._run(job, floor), 1).movedim(-1, 0).clone()
+        by_layer = floor.of_mean(floor.n_prompts)
+        by_layer = None if by_layer is None else by_layer.expand(len(values)).clone()
+        return Lens(self._layers, self.model.n_layers, values, mass, self.labels, groups, by_layer)
 
     def map(self, readout: Readout | None, top: int, words: list[str]) -> LensMap:
         model = self.model
@@ -195,7 +212,9 @@ class _LensReader:
         edits = self.edits.place(prompt, index, len(reply))
         return LensRow(prompt, reply, edits, taps, reads, reduce)
 
-    def _run(self, job: Callable[[Engine, int, Encoded], Job[Any]]) -> list[Any]:
+    def _run(
+        self, job: Callable[[Engine, int, Encoded], Job[Any]], floor: NoiseFloor | None = None
+    ) -> list[Any]:
         work = Work(
             self.model,
             job,
@@ -204,7 +223,7 @@ class _LensReader:
             self.batch_size,
             rows_per_unit=len(self.sites),
         )
-        return work.run()
+        return work.run(floor)
 
     def _overlay_fields(self, prompt: Encoded, index: int, positions: list[int]) -> dict[str, Any]:
         """Each position's image and box, or in `no_overlay` why this model cannot give them."""

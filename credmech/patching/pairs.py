@@ -274,7 +274,7 @@ def run_grid(
                 unchanged = _count_unchanged(engine, donor, donor.positions_in(first, at), target)
                 target = replace(target, unchanged=unchanged)
             targets.append(target)
-        measured = yield from grid.measure(targets)
+        measured = yield from grid.measure(targets, floor)
         total = score_and_mass(donor_readings, outcomes)[0]
         same_prompt = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
         if same_prompt and not any(placed):

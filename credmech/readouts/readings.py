@@ -28,10 +28,6 @@ class Reduce:
     defines `together` if it can reduce many sequences in one step, and otherwise `alone`.
     """
 
-    def __call__(self, logits: Logits) -> Float[Tensor, "read k"]:
-        """For all reads of one sequence, on the CPU."""
-        return self.together([(self, slice(0, len(logits)))], logits)[0]
-
     @classmethod
     def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read k"]]:
         """What several of this class give, on the CPU. Their logits lie one after another."""

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -17,9 +19,10 @@ from credmech.engine.layout import Layout, TokenSelection
 from credmech.engine.rows import PlacedEdit, Tap, require_shape
 from credmech.model.hooks.computed import HeadRows, RowChunk, TokenIndices
 from credmech.sites import Site
+from credmech.transfers import upload
 
 SegmentEdits = list[tuple[int, PlacedEdit]]
-"""(segment number, edit) for the segments that share one operation."""
+"""(segment number, edit) for the segments that share one operation, or several that are joined."""
 
 
 @dataclass
@@ -56,7 +59,7 @@ class Computed:
             if lowest <= last and first <= highest and len((part := _part(where, chunk)).places):
                 changed = self._edit(rows, chunk, members, where, part)
                 rows = rows.clone() if rows is unedited else rows
-                rows[part.places.to(rows.device)] = changed
+                rows[upload(part.places, rows.device)] = changed
         if self.taps:
             self._read.append(self._tap(rows, chunk, self._masked_value))
             if self.with_gradients:
@@ -101,22 +104,24 @@ class Computed:
         part: _Part,
     ) -> HeadRows:
         """The new rows of a part."""
-        edit, places = members[0][1], part.places.to(rows.device)
-        part_rows, ranks = rows[places], where.ranks[part.chosen]
+        edit, places = members[0][1], upload(part.places, rows.device)
+        part_rows, ranks, owners = rows[places], where.ranks[part.chosen], where.owners[part.chosen]
         if not self.site.spec.by_key:
             require_shape(self.site, edit.shape, tuple(part_rows.shape[1:]))
-            return edit.op(part_rows, ranks)
-        owners, positions = where.owners[part.chosen], self._key_positions(chunk, part, rows)
+            return _applied(members, owners, ranks, part_rows)
+        positions = self._key_positions(chunk, part, rows)
         if edit.keys is not None:
             is_key = self.layout.marks([placed.keys or () for _, placed in members])
-            is_key = is_key.to(rows.device)[owners.to(rows.device)[:, None], positions]
+            is_key = is_key.to(rows.device)[upload(owners, rows.device)[:, None], positions]
             return edit.op.at_keys(part_rows, is_key)
         hidden, changed = _hidden(chunk, places, rows), part_rows.clone()
-        for width, group in self._by_width(members, owners, ranks):
+        for width, listed in self._by_width(members, owners, ranks):
+            group = upload(torch.tensor(listed), rows.device)
             index = positions[group][:, None].masked_fill(hidden[group], width).clamp(max=width)
             spread = _spread(part_rows[group], index, width, self._masked_value)
             require_shape(self.site, edit.shape, tuple(spread.shape[1:]))
-            new = edit.op(spread, ranks[group]).gather(2, index.clamp(max=width - 1))
+            new = _applied(members, owners[listed], ranks[listed], spread)
+            new = new.gather(2, index.clamp(max=width - 1))
             changed[group] = new.masked_fill(hidden[group], self._masked_value)
         return changed
 
@@ -138,7 +143,7 @@ class Computed:
         """Some rows of the taps' values, on the CPU, and which rows those are."""
         where, rows = self._tapped, rows.detach()
         part = _part(where, chunk)
-        places = part.places.to(rows.device)
+        places = upload(part.places, rows.device)
         tapped, slots = rows[places], self._slots(where)[part.chosen]
         if self.site.spec.by_key:
             width = max(self._length(number) for number, _ in self.taps)
@@ -146,7 +151,8 @@ class Computed:
             index = positions.masked_fill(_hidden(chunk, places, rows), width)
             if any(tap.pooled for tap in self.taps.values()):
                 slots, pool = slots.unique(return_inverse=True)
-                return slots, _pooled(tapped, index, width, pool.to(rows.device), len(slots)).cpu()
+                pool = upload(pool, rows.device)
+                return slots, _pooled(tapped, index, width, pool, len(slots)).cpu()
             tapped = _spread(tapped, index, width, masked_value)
         return slots, tapped.cpu()
 
@@ -175,6 +181,16 @@ class Computed:
     def _key_positions(self, chunk: RowChunk, part: _Part, rows: HeadRows) -> Int[Tensor, "n key"]:
         assert chunk.starts is not None
         return self.layout.key_positions(chunk.starts[part.places], rows.shape[-1], rows.device)
+
+
+def _applied(members: SegmentEdits, owners: Tensor, ranks: Tensor, rows: HeadRows) -> HeadRows:
+    """The new rows. Each has the rank in `ranks` within the edit of the member in `owners`."""
+    runs = []
+    for owner, group in groupby(zip(owners.tolist(), ranks.tolist(), strict=True), itemgetter(0)):
+        pairs = list(group)
+        runs.append((members[owner][1].op, range(pairs[0][1], pairs[-1][1] + 1)))
+    op, ranks = runs[0][0].joined(runs, ranks, rows.device)
+    return op(rows, ranks)
 
 
 def _part(where: TokenSelection, chunk: RowChunk) -> _Part:

@@ -83,9 +83,8 @@ class PassHooks:
                     wired.append((number, edit))
                 else:
                     turn = turns[edit.site] = turns.get(edit.site, -1) + 1
-                    alike = edit.op if edit.site.spec.is_computed else edit.op.batch_key
-                    members = self._at(edit.site).edits.setdefault((turn, alike, edit.shape), [])
-                    members.append((number, edit))
+                    key = turn, edit.op.batch_key, edit.shape
+                    self._at(edit.site).edits.setdefault(key, []).append((number, edit))
             for slot, tap in enumerate(segment.taps):
                 self._at(tap.site).taps[number, slot] = tap
         self._wires = Wires(layout, wired)
@@ -238,7 +237,8 @@ def _applied(site: Site, groups: list[SegmentEdits], where: TokenSelection, rows
         require_shape(site, first.shape, tuple(rows.shape[1:]))
         runs = [(edit.op, next(rank_runs)) for _, edit in group]
         end = start + sum(len(run) for _, run in runs)
-        changed.append(first.op.together(runs, rows[start:end], where.ranks[start:end]))
+        op, ranks = first.op.joined(runs, where.ranks[start:end], rows.device)
+        changed.append(op(rows[start:end], ranks))
         start = end
     return changed[0] if len(changed) == 1 else torch.cat(changed)
 

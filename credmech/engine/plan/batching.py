@@ -1,5 +1,6 @@
 """Group work into passes, and a pass's pieces into lanes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,8 +10,6 @@ from credmech.engine.plan.passes import Lane, Piece
 
 Unit = TypeVar("Unit")
 
-_LANE_TOKENS = 128
-"""The most tokens that are packed into a lane. Attention within it is quadratic."""
 _SLACK = 1e-6
 """Sums of depths round, and rows that are alike waste nothing."""
 
@@ -68,15 +67,15 @@ def batches(
         yield batch
 
 
-def bundles(pieces: Sequence[Piece], most: int) -> list[Lane]:
+def bundles(pieces: Sequence[Piece], width: int, most: int) -> list[Lane]:
     """Up to `most` pieces in a lane, where they follow one KV cache and start at one layer."""
     by_start: dict[object, list[Lane]] = {}
     for piece in pieces:
         by_start.setdefault((piece.kv_lane, piece.first_layer), []).append((piece,))
-    return [lane for lanes in by_start.values() for lane in _joined(lanes, _LANE_TOKENS, most)]
+    return [lane for lanes in by_start.values() for lane in _joined(lanes, width, most)]
 
 
-def fewer_lanes(lanes: Sequence[Lane]) -> list[Lane]:
+def fewer_lanes(lanes: Sequence[Lane], most_tokens: int) -> list[Lane]:
     """Join a pass's lanes that follow one KV cache, to the width that needs the fewest tokens."""
     by_cache: dict[int | None, list[Lane]] = {}
     for lane in lanes:
@@ -84,7 +83,7 @@ def fewer_lanes(lanes: Sequence[Lane]) -> list[Lane]:
     widest = max(map(_tokens, lanes))
     widths = {
         widest,
-        *(min(sum(map(_tokens, cache_lanes)), _LANE_TOKENS) for cache_lanes in by_cache.values()),
+        *(min(sum(map(_tokens, cache_lanes)), most_tokens) for cache_lanes in by_cache.values()),
     }
     layouts = [
         [lane for cache_lanes in by_cache.values() for lane in _joined(cache_lanes, width)]
@@ -94,7 +93,7 @@ def fewer_lanes(lanes: Sequence[Lane]) -> list[Lane]:
     return min(layouts, key=lambda layout: len(layout) * (max(map(_tokens, layout)) + 1))
 
 
-def _joined(lanes: Sequence[Lane], width: int, most: int = _LANE_TOKENS) -> list[Lane]:
+def _joined(lanes: Sequence[Lane], width: int, most: float = math.inf) -> list[Lane]:
     joined: list[Lane] = []
     used = 0
     for lane in lanes:

@@ -28,6 +28,9 @@ _MASK_COST = 1.5
 _QUERIES_PER_D_MODEL = 8
 """With this many queries for each unit of d_model, a mask is as large as a block's activations."""
 _ALWAYS_MASKED = 256
+_LANE_TOKENS = 128
+_PACKING_COST = 0.04
+"""The most that masked keys in a shared lane may add to a token's arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class ModelFacts:
     low_precision: bool = False
     never_stops_early: bool = False
     d_model: int = 4096
+
+    @property
+    def lane_tokens(self) -> int:
+        """The most tokens that are packed into a lane. Attention within it is quadratic."""
+        return min(_LANE_TOKENS, int(_PACKING_COST * _KEYS_PER_D_MODEL * self.d_model))
 
     def longest_masked(self, length: int) -> int:
         """The longest suffix that runs faster after a KV cache than the whole sequence does.
@@ -245,7 +253,7 @@ class _Planner:
     def _plan_passes(
         self, pieces: list[Piece], kv_from: int | None, stream_from: int | None = None
     ) -> None:
-        packs = self.packs and kv_from is not None
+        packs, width = self.packs and kv_from is not None, self.facts.lane_tokens
         before = 0 if kv_from is None else max(p.end for p in self.passes[kv_from].pieces)
 
         def size(lane: Lane) -> Size:
@@ -254,10 +262,10 @@ class _Planner:
             n_bytes = (self.facts.kv_bytes + 4 * tokens) * (before + tokens) if before else 0
             return Size(tokens, self._depth(lane[0].first_layer), n_bytes, len(lane))
 
-        lanes = bundles(pieces, self.budget.rows) if packs else _one_per_lane(pieces)
+        lanes = bundles(pieces, width, self.budget.rows) if packs else _one_per_lane(pieces)
         for batch in batches(lanes, size, self.budget):
             batch_pieces = [piece for lane in batch for piece in lane]
-            laid = fewer_lanes(batch) if packs else batch
+            laid = fewer_lanes(batch, width) if packs else batch
             self._add(laid, kv_from, stream_from, self._last_read(batch_pieces))
 
     def _reply_batches(self) -> list[list[int]]:

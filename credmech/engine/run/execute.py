@@ -74,11 +74,11 @@ def _run_pass(
     layout = forward.lay_out(lanes, pass_.keeps_kv)
     kv = below = None
     if pass_.kv_from is not None and (parent := kept[pass_.kv_from].kv):
-        pieces = pass_.pieces
-        slack = parent.slack([p.kv_lane or 0 for p in pieces], [p.begin for p in pieces])
+        origins, begins = zip(*((p.kv_lane or 0, p.begin) for p in pass_.pieces), strict=True)
+        slack, n_unseen = parent.slack(origins, begins), parent.n_unseen(origins, begins)
         slack += layout.width if pass_.keeps_kv else 0  # A later pass may start within this one.
         with in_the_model():
-            kv = parent.take([lane[0].kv_lane or 0 for lane in pass_.lanes], slack)
+            kv = parent.take([lane[0].kv_lane or 0 for lane in pass_.lanes], slack, n_unseen)
     if pass_.stream_from is not None and (layer := pass_.first_layer):
         below = (layer, layout.spread(kept[pass_.stream_from].streams(pass_.pieces, layer - 1)))
     row_of_segment = {

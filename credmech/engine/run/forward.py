@@ -182,8 +182,8 @@ class Forward:
         is_after_gap = layout.side == "left" and not layout.mask.all()
         if packed or (kv.window and (is_after_gap or kv.has_gaps)):
             inputs["attention_mask"] = self._own_masks(layout, kv)
-        else:
-            inputs["attention_mask"] = torch.cat([kv.mask, layout.mask], 1)
+        elif not (mask := torch.cat([kv.mask, layout.mask], 1)).all() or kv.offset is None:
+            inputs["attention_mask"] = mask  # The model waits for the device to look into it.
         if kv.offset is not None:
             # Never left to the model: Qwen-VL would use the offsets of the last image it saw.
             inputs["position_ids"] = kv.offset + layout.positions()

@@ -51,10 +51,21 @@ class KVCache:
         columns = self.mask.shape[1] - self.mask.argmax(1)
         return int((columns[list(lanes)] - torch.tensor(begins)).max())
 
-    def take(self, lanes: list[int], slack: int) -> "KVCache":
-        """A separate cache of these lanes, which may repeat."""
+    def n_unseen(self, lanes: Sequence[int], begins: Sequence[int]) -> int:
+        """How many of the last columns none of those segments sees. One column always stays."""
+        later = self.mask.sum(1)[list(lanes)] - torch.tensor(begins)
+        return min(int(later.min()), self.mask.shape[1] - 1)
+
+    def take(self, lanes: list[int], slack: int, n_unseen: int) -> "KVCache":
+        """A separate cache of these lanes, which may repeat, less its last `n_unseen` columns."""
         separate = replace(self, cache=_without_copying_tensors(self.cache))
         separate.narrow(slack)
+        if n_unseen:
+            separate = replace(separate, mask=self.mask[:, :-n_unseen])
+            for layer in separate.cache.layers:
+                if getattr(layer, "keys", None) is not None:
+                    layer.keys = layer.keys[..., :-n_unseen, :]
+                    layer.values = layer.values[..., :-n_unseen, :]
         return separate.keep(lanes)
 
     def keep(self, lanes: list[int]) -> "KVCache":
