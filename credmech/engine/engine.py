@@ -209,7 +209,8 @@ class Engine:
             message = "The shortcut '%s' is off for %s: %s."
             _log.warning(message, blamed[0], self.model.name, blamed[2])
         self.checked.used.update(shortcut for outcome in outcomes for shortcut in outcome.shortcuts)
-        equate_idle_rows(prepared, outcomes)
+        if self.precision.is_low:
+            equate_idle_rows(prepared, outcomes, self.model.n_layers)
         return list(map(merge_encoder_taps, rows, outcomes))
 
     def _runner(
@@ -240,9 +241,9 @@ class Engine:
     def _run_passes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
         images = self._images if Shortcut.IMAGE in shortcuts else None
         is_compared = len(rows) > 1 and not (rows[0].decoding or rows[0].objective)
-        notes_idle = self.precision.is_low and is_compared and Shortcut.BATCH in shortcuts
+        rounds_alike = self.precision.is_low and is_compared and Shortcut.BATCH in shortcuts
         room = self.budget.logit_bytes
-        forward = Forward(self.model, images, room, self._needs_all_logits, notes_idle)
+        forward = Forward(self.model, images, room, self._needs_all_logits, rounds_alike)
         if rows[0].decoding and Shortcut.KV_CACHE in shortcuts:
             is_hooked = any(self._runs_user_code(row.prompt) for row in rows)
             if is_hooked or Mixer.UNKNOWN in self.model.anatomy.mixers:

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from credmech.edits.ops import Replace
 from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.layout import Layout, Segment
 from credmech.engine.plan.passes import Pass, Piece, Plan, Role
-from credmech.engine.rows import Row, RowOutcome, all_finite
+from credmech.engine.rows import PlacedEdit, Row, RowOutcome, all_finite
 from credmech.engine.run.decode import decode
 from credmech.engine.run.forward import Forward, ModelError, PassOutput, in_the_model
 from credmech.engine.run.kv_cache import KVCache
@@ -35,6 +36,20 @@ class _KeptPass:
         """A block's output at the pieces' tokens, from the lanes of their bases."""
         members = [(piece.stream_lane or 0, range(piece.begin, piece.end)) for piece in pieces]
         return self.layout.select(members).of(self.outputs[Site("resid_post", layer)])
+
+    def joining(
+        self, segments: dict[Piece, Segment], start: int
+    ) -> Iterator[tuple[Piece, Segment]]:
+        """In a pass that starts lower than it needs, a segment gets its base's stream where it
+        would have started, so that all below its edits is rounded as in the base.
+        """
+        for layer in sorted({piece.first_layer for piece in segments} - {start}):
+            pieces = [piece for piece in segments if piece.first_layer == layer]
+            streams = self.streams(pieces, layer - 1).split(list(map(len, pieces)))
+            for piece, stream in zip(pieces, streams, strict=True):
+                site, tokens = Site("resid_post", layer - 1), range(piece.begin, piece.end)
+                edits = [PlacedEdit(site, tokens, Replace(stream)), *segments[piece].edits]
+                yield piece, replace(segments[piece], edits=edits)
 
 
 def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[RowOutcome]:
@@ -70,7 +85,10 @@ def _run_pass(
     kept: dict[int, _KeptPass],
     forward: Forward,
 ) -> _KeptPass:
-    lanes = [[_segment(piece, rows[piece.row]) for piece in lane] for lane in pass_.lanes]
+    segments = {piece: _segment(piece, rows[piece.row]) for piece in pass_.pieces}
+    if forward.rounds_alike and pass_.stream_from is not None:
+        segments |= list(kept[pass_.stream_from].joining(segments, pass_.first_layer))
+    lanes = [[segments[piece] for piece in lane] for lane in pass_.lanes]
     layout = forward.lay_out(lanes, pass_.keeps_kv)
     kv = below = None
     if pass_.kv_from is not None and (parent := kept[pass_.kv_from].kv):

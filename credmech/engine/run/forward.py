@@ -69,14 +69,14 @@ class Forward:
         images: Features to use in place of pixels.
         logit_bytes: The most for a chunk of logits, and for the taps that wait on the device.
         all_logits: Give the head every token, not only those that are read.
-        notes_idle: Find the edits that change nothing.
+        rounds_alike: Keep edited rows rounded as their unedited one is, as far as can be.
     """
 
     model: Model
     images: Images | None
     logit_bytes: int
     all_logits: bool
-    notes_idle: bool = False
+    rounds_alike: bool = False
 
     def lay_out(self, lanes: Sequence[Sequence[Segment]], keeps_kv: bool) -> Layout:
         """Lanes whose cache is kept are padded on the left, so that all end in the last column."""
@@ -113,7 +113,7 @@ class Forward:
         if keeps_kv and kv is None and self._window:
             inputs["past_key_values"] = cache_of_all_columns(anatomy.core.config)
         with_gradients = torch.is_grad_enabled()
-        hooks = [PassHooks(layout, keep, with_gradients, self.logit_bytes, self.notes_idle)]
+        hooks = [PassHooks(layout, keep, with_gradients, self.logit_bytes, self.rounds_alike)]
         alone = layout.segments[0]  # Without reuse of images, such a row has its pass to itself.
         if not self.images and kv is None and (alone.encoder_taps or edits_of(alone.prompt)):
             hooks.append(encoder_hooks(alone.prompt, alone.encoder_taps, self.model.device))

@@ -1,31 +1,48 @@
-"""Give an edit that changes nothing an effect of exactly 0, in any precision.
+"""In low precision, give an edit that does nothing an effect of exactly 0.
 
-In 16 bits, a row is rounded in a way that depends on its place in its pass. So a row whose edit
-changed no bit could still differ from the same row without that edit. It takes that row's outcome.
+A row is rounded in a way that depends on its place in its pass. So a row whose edit changed no bit,
+or lies where nothing reads it, could still differ from the same row without that edit. It takes
+that row's outcome instead.
 """
 
 from collections.abc import Hashable, Sequence
 
-from credmech.engine.rows import Row, RowOutcome
+from credmech.engine.rows import PlacedEdit, Row, RowOutcome
+from credmech.engine.shortcuts import Shortcut
+from credmech.sites import Site
 
 
-def equate_idle_rows(rows: Sequence[Row], outcomes: Sequence[RowOutcome]) -> None:
-    """Make the outcomes of rows equal, where the rows differ only by their `idle_edits`."""
-    if not any(outcome.idle_edits for outcome in outcomes):
+def equate_idle_rows(rows: Sequence[Row], outcomes: Sequence[RowOutcome], n_layers: int) -> None:
+    """Make the outcomes of rows equal, where the rows differ only by edits that did nothing."""
+    if rows[0].decoding or rows[0].objective:
+        return
+    acting = [
+        [
+            e
+            for e in row.edits
+            if e not in outcome.idle_edits and _is_read(e, row, outcome, n_layers)
+        ]
+        for row, outcome in zip(rows, outcomes, strict=True)
+    ]
+    n_idle = [len(row.edits) - len(edits) for row, edits in zip(rows, acting, strict=True)]
+    if not any(n_idle):
         return
     twins: dict[Hashable, RowOutcome] = {}
-    pairs = zip(rows, outcomes, strict=True)
-    for row, outcome in sorted(pairs, key=lambda pair: len(pair[1].idle_edits)):
-        twin = twins.setdefault(_what_acted(row, outcome), outcome)
-        if outcome.idle_edits:
-            outcome.value, outcome.taps = twin.value, list(twin.taps)
+    for index in sorted(range(len(rows)), key=n_idle.__getitem__):
+        twin = twins.setdefault(_work_of(rows[index], acting[index]), outcomes[index])
+        if n_idle[index]:
+            outcomes[index].value, outcomes[index].taps = twin.value, list(twin.taps)
 
 
-def _what_acted(row: Row, outcome: RowOutcome) -> Hashable:
-    edits = tuple(
-        (edit.site, edit.op, tuple(edit.positions), tuple(edit.keys or ()))
-        for edit in row.edits
-        if edit not in outcome.idle_edits
-    )
+def _is_read(edit: PlacedEdit, row: Row, outcome: RowOutcome, n_layers: int) -> bool:
+    """A packed row's tokens mix only in attention, so after the last each is on its own."""
+    if edit.site.order < Site("z", n_layers - 1).order or Shortcut.PACK not in outcome.shortcuts:
+        return True
+    read = {*row.reads, *(position for tap in row.taps for position in tap.positions)}
+    return not read.isdisjoint(edit.positions)
+
+
+def _work_of(row: Row, edits: Sequence[PlacedEdit]) -> Hashable:
+    placed = tuple((e.site, e.op, tuple(e.positions), tuple(e.keys or ())) for e in edits)
     taps = tuple((tap.site, tuple(tap.positions), tap.pooled) for tap in row.taps)
-    return row.prompt, row.reply, tuple(row.reads), id(row.reduce), taps, edits
+    return row.prompt, row.reply, tuple(row.reads), id(row.reduce), taps, placed
