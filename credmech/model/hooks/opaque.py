@@ -1,6 +1,7 @@
 """Find the user's own code on a model: hooks, replaced methods, and classes from elsewhere.
 
 Nothing can tell what such code does to a piece of a sequence, or whether it does the same twice.
+A layer that quantises each token by the others in its pass is reported too: no shortcut is exact.
 """
 
 import inspect
@@ -13,18 +14,24 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules import module as torch_module
 
+from credmech.model.hooks.quantized import QUANTIZERS, Scale, activation_scale, hub_kernel_packages
+
 CHECKPOINT_PACKAGES = frozenset({"transformers", "transformers_modules"})
 """Where a checkpoint's own modules come from. The second holds its remote code."""
 
 KNOWN = CHECKPOINT_PACKAGES | {"torch", "peft", "bitsandbytes", "accelerate", "credmech"}
-_LIBRARIES = KNOWN | sys.stdlib_module_names
+_LIBRARIES = KNOWN | QUANTIZERS | sys.stdlib_module_names
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # The last is a mark that transformers sets in the first pass.
 _BASE_ATTRIBUTES = frozenset([*vars(nn.Module()), "_output_capturing_hooks_installed"])
 
 
-def opaque_modules(root: nn.Module, known: Set[str] = KNOWN) -> dict[nn.Module, str]:
-    """Map each module that runs code from outside the `known` packages to a description of it."""
+def opaque_modules(root: nn.Module, known: Set[str] | None = None) -> dict[nn.Module, str]:
+    """Map each module that runs code from outside the `known` packages to a description of it.
+
+    By default those are `KNOWN`, the quantisers and the Hub's kernels.
+    """
+    known = known or KNOWN | QUANTIZERS | hub_kernel_packages()
     by_class: dict[type, str | None] = {}
     opaque = {}
     for path, module in root.named_modules():
@@ -51,21 +58,22 @@ def comes_from(code: Any, known: Set[str] = KNOWN) -> bool:
     if inspect.ismethod(code):
         return comes_from(code.__func__, known)
     if not inspect.isfunction(code):
-        return _package(type(code).__module__) in known
-    package = _package(code.__globals__.get("__name__", ""))
+        return _is_in(type(code).__module__, known)
+    name = code.__globals__.get("__name__", "")
     inner = getattr(code, "__wrapped__", None)
     if inner is None:
-        return package in known
-    return (package in known or package in sys.stdlib_module_names) and comes_from(inner, known)
+        return _is_in(name, known)
+    is_library = _is_in(name, known) or _is_in(name, sys.stdlib_module_names)
+    return is_library and comes_from(inner, known)
 
 
 def is_checkpoint_module(module: nn.Module) -> bool:
     """Whether a module is of one of the checkpoint's classes, or of a subclass."""
-    return any(_package(kind.__module__) in CHECKPOINT_PACKAGES for kind in type(module).__mro__)
+    return any(_is_in(kind.__module__, CHECKPOINT_PACKAGES) for kind in type(module).__mro__)
 
 
 def has_replaced_forward(module: nn.Module) -> bool:
-    """Whether the user has given this one module another `forward`."""
+    """Whether the user, a quantiser or a kernel has given this one module another `forward`."""
     return "forward" in vars(module) and not comes_from(vars(module)["forward"])
 
 
@@ -75,7 +83,7 @@ def extra_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _foreign_class(kind: Any, known: Set[str]) -> str | None:
-    if _package(kind.__module__) not in known:
+    if not _is_in(kind.__module__, known):
         return f"the class {kind.__name__}"
     return None if comes_from(kind.forward, known) else f"a replaced {kind.__name__}.forward"
 
@@ -100,15 +108,19 @@ def _is_user_code(code: Any) -> bool:
     if not inspect.isfunction(code):
         return False
     package, file = (code.__globals__.get(key) or "" for key in ("__name__", "__file__"))
-    is_library = _package(package) in _LIBRARIES or "-packages" in file
+    is_library = _is_in(package, _LIBRARIES) or "-packages" in file
     return not is_library or _is_user_code(getattr(code, "__wrapped__", None))
 
 
 def _foreign_attributes(module: nn.Module, known: Set[str]) -> Iterator[str]:
+    if activation_scale(module) is Scale.PASS:
+        yield "activations quantised over the whole pass"
     for hooks in (getattr(module, table) for table in _HOOK_TABLES):
         if hooks and not all(_is_known_hook(hook, known) for hook in hooks.values()):
             yield "a hook"
     for name, value in extra_attributes(module).items():
+        if name == "extra_repr":  # torchao replaces it, and no pass runs it.
+            continue
         # accelerate puts its own `forward` on a module, which calls the other two.
         shadows = callable(value) and (name == "_old_forward" or hasattr(type(module), name))
         is_foreign = (shadows or name == "_hf_hook") and not comes_from(value, known)
@@ -121,5 +133,10 @@ def _is_known_hook(hook: Any, known: Set[str]) -> bool:
     return comes_from(hook, known - {"transformer_lens"})
 
 
-def _package(module_name: str) -> str:
-    return module_name.partition(".")[0]
+def _is_in(module_name: str, packages: Set[str]) -> bool:
+    """Whether a Python module is one of these packages or subpackages, or lies in one."""
+    if module_name.partition(".")[0] in packages:
+        return True
+    while module_name and module_name not in packages:
+        module_name = module_name.rpartition(".")[0]
+    return bool(module_name)

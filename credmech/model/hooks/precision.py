@@ -1,6 +1,7 @@
 """The precision that a model computes in, which may be lower than that of its weights."""
 
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from credmech.model.hooks.quantized import activation_scale
 from credmech.model.hooks.torch_hooks import evaluating
 
 
@@ -30,6 +32,12 @@ class Precision:
 
 FP32 = Precision.of(torch.float32)
 _BF16 = Precision.of(torch.bfloat16)
+_QUANTIZED = Precision("quantised activations", _BF16.eps)
+"""A change of this size flips enough of their roundings to show their noise, as it does in bf16.
+Their own step, of up to a half, would excuse any error.
+"""
+_SIXTEEN_BIT_KERNELS = ("gptqmodel.", "awq.")
+"""The fast kernels of these packages round an fp32 input to 16 bits."""
 _MATMUL_PRECISIONS = {"tf32": Precision("tf32", 2**-10), "bf16": _BF16}
 _TEST_MATRIX_SIZE = 256
 """Large enough to be multiplied by the same kernels as a model's weights."""
@@ -38,15 +46,22 @@ _TEST_MATRIX_SIZE = 256
 def precision_of(block: nn.Module, dtype: torch.dtype, device: torch.device) -> Precision:
     """The coarsest of the stream's `dtype`, a block's own, autocast, and what kernels round to."""
     dtypes = [dtype, *(weight.dtype for weight in block.parameters())]
-    four_bit: list[Any] = [layer for layer in block.modules() if "compute_dtype" in vars(layer)]
-    # bitsandbytes multiplies in this one, whatever it is given.
-    dtypes += [layer.compute_dtype or dtype for layer in four_bit]
+    layers: list[Any] = list(block.modules())
+    # bitsandbytes and HQQ multiply in this one, whatever they are given.
+    dtypes += [vars(layer).get("compute_dtype") or dtype for layer in layers]
     if torch.is_autocast_enabled(device.type):
         dtypes.append(torch.get_autocast_dtype(device.type))
     precisions = [Precision.of(used) for used in {*dtypes} & {dtype, torch.bfloat16, torch.float16}]
+    if dtype == torch.float32:
+        if any(map(activation_scale, layers)):
+            precisions.append(_QUANTIZED)
+        if any(type(layer).__module__.startswith(_SIXTEEN_BIT_KERNELS) for layer in layers):
+            precisions.append(_BF16)
     if dtype == torch.float32 and not any(precision.is_low for precision in precisions):
         precisions.append(_matmul_precision(device))
-        if four_bit:
+        if four_bit := [
+            layer for layer in layers if {"compute_dtype", "quant_state"} <= {*vars(layer)}
+        ]:
             smallest = min(four_bit, key=lambda layer: layer.weight.numel())
             precisions.append(_four_bit_precision(smallest))
     return max(precisions, key=lambda precision: (precision.eps, precision.name))
@@ -76,34 +91,59 @@ def _four_bit_precision(layer: Any) -> Precision:
     return _BF16 if unnoticed.float().mean() > 0.5 else FP32
 
 
-class _ConvolutionsInFP32:
-    """Turns off cuDNN's default TF32, which would round an image's patch embedding.
+class _ExactKernels:
+    """Keeps passes off two of cuDNN's kernels.
 
-    The setting is global, so it is restored when the last thread leaves.
+    - Its default TF32 would round an image's patch embedding.
+    - Its attention, torch's first choice in 16 bits from Hopper on, plans anew for each shape and
+      has given wrong outputs and gradients with masks (pytorch#191612, #193893, #196678). A
+      backward pass takes the kernel of its forward pass, whenever it runs.
+
+    The settings are global, so they are restored when the last thread leaves.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._n_users = 0
-        self._saved_rnn_precision: str | None = None
+        self._restore = ExitStack()
 
     def __enter__(self) -> None:
-        cudnn: Any = torch.backends.cudnn
         with self._lock:
+            _turn_off_tf32_convolutions(self._restore)
+            _turn_off_cudnn_attention(self._restore)
             self._n_users += 1
-            if _uses_cuda() and cudnn.conv.fp32_precision == "tf32":
-                self._saved_rnn_precision = cudnn.rnn.fp32_precision
-                # The older switch too: torch refuses to read it while the two disagree.
-                cudnn.allow_tf32, cudnn.conv.fp32_precision = False, "ieee"
 
     def __exit__(self, *error: object) -> None:
-        cudnn: Any = torch.backends.cudnn
         with self._lock:
             self._n_users -= 1
-            if self._saved_rnn_precision is not None and not self._n_users:
-                cudnn.allow_tf32, cudnn.rnn.fp32_precision = True, self._saved_rnn_precision
-                self._saved_rnn_precision = None
+            if not self._n_users:
+                self._restore.close()
+
+
+def _turn_off_tf32_convolutions(restore: ExitStack) -> None:
+    cudnn: Any = torch.backends.cudnn
+    if _uses_cuda() and cudnn.conv.fp32_precision == "tf32":
+        restore.callback(setattr, cudnn.rnn, "fp32_precision", cudnn.rnn.fp32_precision)
+        restore.callback(setattr, cudnn, "allow_tf32", True)
+        # The older switch too: torch refuses to read it while the two disagree.
+        cudnn.allow_tf32, cudnn.conv.fp32_precision = False, "ieee"
+
+
+def _turn_off_cudnn_attention(restore: ExitStack) -> None:
+    """The math kernel, which is torch's last choice, then takes what only cuDNN could."""
+    cuda = torch.backends.cuda
+    if not cuda.cudnn_sdp_enabled():
+        return
+    changes = [(cuda.enable_cudnn_sdp, False)]
+    if not cuda.math_sdp_enabled():
+        changes.append((cuda.enable_math_sdp, True))
+        if not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled()):
+            changes += [(cuda.enable_flash_sdp, True), (cuda.enable_mem_efficient_sdp, True)]
+    for enable, value in changes:
+        restore.callback(enable, not value)
+        enable(value)
 
 
 _uses_cuda = torch.cuda.is_initialized
-convolutions_in_fp32 = _ConvolutionsInFP32()
+exact_kernels = _ExactKernels()
+convolutions_in_fp32 = exact_kernels
