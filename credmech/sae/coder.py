@@ -4,18 +4,23 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from credmech.arguments import Indices, as_index, as_indices, as_list
 from credmech.engine.placing import require_own_output
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.prompts import Prompt
+from credmech.sae.codes import Codes, top_k
+from credmech.sae.copying import copy_sae, is_stock
+from credmech.sae.devices import has_embedding_bag, usable_device, working_device
 from credmech.sae.rows import ActivationData, SiteRows, as_rows
 from credmech.sites import VISION, Site
 from credmech.store.origin import Origin
@@ -40,6 +45,9 @@ _SITES_CHANGED_BY = {
     "refactor_factored_attn_matrices": "hook_(q|k|v|z|result)$",
     "fold_ln": r"ln\w*\.hook_(normalized|out)$",
 }
+ROWS_AT_ONCE = 1024
+_MATRICES_AT_ONCE = 6
+"""How many `[ROWS_AT_ONCE, d_sae]` matrices a tool may hold beside the weights."""
 
 
 class BriefOrigin(dict[str, Any]):
@@ -72,7 +80,10 @@ def as_saes(saes: "SAE | Iterable[SAE]") -> list[SAE]:
 
 
 class Coder:
-    """Wraps an SAE's own `encode` and `decode`, so its architecture and normalisation hold."""
+    """Wraps an SAE's own `encode` and `decode`, so its architecture and normalisation hold.
+
+    Only a plain TopK SAE, such as `train_sae` returns, is computed here instead, sparsely.
+    """
 
     def __init__(self, sae: SAE) -> None:
         if not hasattr(sae, "W_dec") or not hasattr(sae, "cfg"):
@@ -109,6 +120,53 @@ class Coder:
         )
         self.module: str | None = metadata.credmech_module
         self.needs_bos = bool(metadata.prepend_bos) and not hook.startswith(VISION)
+        self._copies: dict[torch.device | None, Coder | None] = {}
+
+    def on(self, device: str | torch.device | None) -> "Coder":
+        """A coder that works on that device, by default a GPU. The user's SAE is never moved."""
+        if device is None:
+            return self.near(None)
+        if (device := usable_device(device)) == self.device:
+            return self
+        if not self.is_stock:
+            raise CredmechError(
+                f"This SAE has your own hooks, classes or activation, so it cannot be copied to "
+                f"{device}. Move it with sae.to({str(device)!r})."
+            )
+        return Coder(copy_sae(type(self.sae), self.sae.cfg, self.sae.state_dict(), device))
+
+    def near(self, gpu: torch.device | None) -> "Coder":
+        """This coder, or its copy on the GPU if it can be copied and `working_device` agrees."""
+        if gpu not in self._copies:
+            n_bytes = sum(weight.nbytes for weight in self.sae.parameters())
+            n_bytes += _MATRICES_AT_ONCE * ROWS_AT_ONCE * self.d_sae * torch.float32.itemsize
+            device = working_device(self.sae.W_dec, n_bytes, gpu) if self.is_stock else self.device
+            self._copies[gpu] = None if device == self.device else self.on(device)
+        return self._copies[gpu] or self
+
+    @property
+    def device(self) -> torch.device:
+        return self.sae.W_dec.device
+
+    @cached_property
+    def is_stock(self) -> bool:
+        """Whether its config and weights say all about the SAE, so that it can be copied."""
+        return is_stock(self.sae)
+
+    @cached_property
+    def _is_sparse(self) -> bool:
+        from sae_lens import TopKSAE
+
+        sae, cfg = self.sae, self.sae.cfg
+        return (
+            type(sae) is TopKSAE
+            and cfg.k < self.d_sae
+            and cfg.normalize_activations == "none"
+            and not cfg.rescale_acts_by_decoder_norm
+            and sae.W_dec.dtype == torch.float32
+            and has_embedding_bag(self.device)
+            and self.is_stock
+        )
 
     @property
     def site(self) -> str | None:
@@ -193,49 +251,65 @@ class Coder:
             )
         return rows
 
-    def encode(self, x: Float[Tensor, "n d"]) -> Float[Tensor, "n d_sae"]:
-        """Feature activations in float32, on the SAE's device."""
+    def encode(self, x: Float[Tensor, "n d"]) -> Codes:
+        """Feature activations, on the SAE's device."""
         with self._flat_mode():
-            return self.sae.encode(self._to_input(x)[0]).float()
+            return self._encode(x)
 
-    def reconstruct(
-        self, x: Float[Tensor, "n d"]
-    ) -> tuple[Float[Tensor, "n d"], Float[Tensor, "n d_sae"]]:
+    def reconstruct(self, x: Float[Tensor, "n d"]) -> tuple[Float[Tensor, "n d"], Codes]:
         """The reconstruction, on the device of `x`, and the features behind it."""
-        sae_input, offset = self._to_input(x)
         with self._flat_mode():
-            features = self.sae.encode(sae_input)
-            return self.sae.decode(features).to(x) + offset, features
+            codes = self._encode(x)
+            return self._decode(codes).to(x) + self._offset(x), codes
 
     def change(self, x: Float[Tensor, "n d"], values: Mapping[int, float]) -> Float[Tensor, "n d"]:
         """The change in the reconstruction when these features are set to these values."""
         with self._flat_mode():
+            codes, features = self._encode(x), list(values)
+            targets = codes.values.new_tensor(list(values.values()))
+            if self._is_sparse:
+                return ((targets - codes.select(features).values) @ self.sae.W_dec[features]).to(x)
             # One call decodes both, since an SAE that normalises can decode only once per encode.
-            pair = self.sae.encode(self._to_input(x)[0]).repeat(2, 1, 1)
-            pair[1, :, list(values)] = pair.new_tensor(list(values.values()))
+            pair = codes.values.repeat(2, 1, 1)
+            pair[1, :, features] = targets
             before, after = self.sae.decode(pair).to(x)
         return after - before
 
     def decoder_lengths(self) -> Float[Tensor, " d_sae"]:
-        """The norm of each feature's effective decoder row, on the CPU."""
+        """The norm of each feature's effective decoder row, on the SAE's device."""
         if getattr(self.sae.cfg, "rescale_acts_by_decoder_norm", False):
-            return torch.ones(self.d_sae)
-        return self.sae.W_dec.detach().float().norm(dim=-1).cpu()
+            return torch.ones(self.d_sae, device=self.device)
+        return self.sae.W_dec.detach().float().norm(dim=-1)
 
     def removal_estimates(
         self, x: Float[Tensor, "n d"], gradient: Float[Tensor, "n d"]
     ) -> tuple[Float[Tensor, "n d_sae"], Float[Tensor, "n d_sae"]]:
         """The first-order effect on a metric of zeroing each feature, and the features."""
         with self._flat_mode():
-            features = self.sae.encode(self._to_input(x)[0])
+            codes = self._encode(x)
+            leaf = codes.values.detach().requires_grad_()
             with torch.enable_grad():
-                decoded = self.sae.decode(leaf := features.detach().requires_grad_())
+                decoded = self._decode(codes._replace(values=leaf))
             (slopes,) = torch.autograd.grad(decoded, leaf, gradient.to(decoded))
-        return -slopes.float() * features.float(), features
+        return codes._replace(values=-slopes.float() * codes.values.float()).dense(), codes.dense()
 
-    def _to_input(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
-        offset = x.mean(-1, keepdim=True) if self._centred else 0.0
-        return (x - offset).to(self.sae.W_dec), offset
+    def _encode(self, x: Float[Tensor, "n d"]) -> Codes:
+        sae, sae_input = self.sae, (x - self._offset(x)).to(self.sae.W_dec)
+        if self._is_sparse:
+            return top_k(sae.process_sae_in(sae_input), sae.W_enc, sae.b_enc, sae.cfg.k)
+        return Codes.of(sae.encode(sae_input))
+
+    def _decode(self, codes: Codes) -> Float[Tensor, "n d"]:
+        if not self._is_sparse:
+            return self.sae.decode(codes.values)
+        W_dec, b_dec = self.sae.W_dec, self.sae.b_dec
+        return (
+            embedding_bag(codes.features, W_dec, per_sample_weights=codes.values, mode="sum")
+            + b_dec
+        )
+
+    def _offset(self, x: Tensor) -> Tensor | float:
+        return x.mean(-1, keepdim=True) if self._centred else 0.0
 
     @contextlib.contextmanager
     def _flat_mode(self) -> Iterator[None]:
@@ -243,7 +317,7 @@ class Coder:
         if by_head:
             self.sae.turn_off_forward_pass_hook_z_reshaping()
         try:
-            with torch.no_grad(), torch.autocast(self.sae.W_dec.device.type, enabled=False):
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 yield
         finally:
             if by_head:

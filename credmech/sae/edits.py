@@ -11,14 +11,11 @@ from credmech.arguments import as_real
 from credmech.edits import Direction, Edit
 from credmech.edits.ops import Map, Op, Ranks, Vectors
 from credmech.errors import CredmechError
-from credmech.model.hooks.opaque import opaque_modules
 from credmech.positions import At
-from credmech.sae.coder import SAE, Coder
+from credmech.sae.coder import ROWS_AT_ONCE, SAE, Coder
 from credmech.sae.frozen import FrozenCoder
 from credmech.sae.tokens import skipped_ids, trained_at
 from credmech.sites import Site
-
-_SAE_LIBRARIES = frozenset({"sae_lens", "transformer_lens", "torch"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +27,8 @@ class Splice(Op):
     sae: Coder
 
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
-        return self.sae.reconstruct(rows)[0]
+        coder = self.sae.near(rows.device)
+        return torch.cat([coder.reconstruct(part)[0] for part in rows.split(ROWS_AT_ONCE)])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +41,8 @@ class Clamp(Op):
     values: tuple[tuple[int, float], ...]
 
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
-        return rows + self.sae.change(rows, dict(self.values))
+        coder, values = self.sae.near(rows.device), dict(self.values)
+        return rows + torch.cat([coder.change(part, values) for part in rows.split(ROWS_AT_ONCE)])
 
 
 def feature_direction(sae: SAE, feature: int) -> Direction:
@@ -57,7 +56,7 @@ def feature_direction(sae: SAE, feature: int) -> Direction:
 
 
 def splice(sae: SAE, at: At | None = None) -> Edit:
-    """Replace activations by the SAE's reconstruction of them. It runs on the SAE's own device.
+    """Replace activations by the SAE's reconstruction of them. It runs where the model is.
 
     With no `at`, it acts on the SAE's own tokens: the positions that it was trained at, except
     special tokens such as the BOS, and a first token with an outsize norm (an attention sink).
@@ -104,6 +103,6 @@ def edit_for(coder: Coder, op: Op, at: At | None) -> Edit:
 
 
 def frozen_coder(sae: SAE) -> Coder:
-    """A frozen copy of the SAE, or the SAE itself if it has the user's hooks or classes."""
+    """A frozen copy of the SAE, or the SAE itself if it has the user's hooks, classes or k."""
     coder = Coder(sae)
-    return coder if opaque_modules(sae, _SAE_LIBRARIES) else FrozenCoder.of(coder)
+    return FrozenCoder.of(coder) if coder.is_stock else coder

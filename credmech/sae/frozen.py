@@ -1,7 +1,5 @@
 """The copy of an SAE that its edits hold."""
 
-import copy
-import warnings
 import weakref
 from functools import cached_property
 from typing import Any
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from credmech.sae.coder import SAE, Coder
+from credmech.sae.copying import copy_sae
 from credmech.store.digests import digest
 
 _copies: "weakref.WeakKeyDictionary[SAE, weakref.ref[FrozenCoder]]" = weakref.WeakKeyDictionary()
@@ -24,18 +23,8 @@ class FrozenCoder(Coder):
     digest_tag = "FrozenCoder"
 
     def __init__(self, kind: type, cfg: Any, weights: dict[str, Tensor]) -> None:
-        # Not `deepcopy`: an SAE's closures would go on pointing at the original.
-        cfg, device = copy.deepcopy(cfg), weights["W_dec"].device
-        cfg.device = "meta"
-        if weights["W_dec"].dtype.itemsize < 4:
-            cfg.dtype = "float32"
-        # Building the original has shown any warnings already.
-        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-            sae = kind(cfg)
-            state = {name: _at_least_fp32(weight).clone() for name, weight in weights.items()}
-            sae.load_state_dict(state, assign=True)
-            sae.device, cfg.device = device, str(device)
-            super().__init__(sae.requires_grad_(False).eval())
+        state = {name: _at_least_fp32(weight) for name, weight in weights.items()}
+        super().__init__(copy_sae(kind, cfg, state, weights["W_dec"].device))
 
     @classmethod
     def of(cls, coder: Coder) -> "FrozenCoder":

@@ -52,16 +52,19 @@ class Quality(Result, kind="quality"):
         return plots.dots(table, "measure", "share", title=title)
 
 
-def evaluate_sae(sae: SAE, x: ActivationData, *, at: RowsAt = None) -> Quality:
+def evaluate_sae(
+    sae: SAE, x: ActivationData, *, at: RowsAt = None, device: str | torch.device | None = None
+) -> Quality:
     """Measure any SAE on raw activations: a tensor, a cache or a store. Use held-out data.
 
-    Only the SAE's own tokens count, as in `splice`, unless `at` is "all".
+    Only the SAE's own tokens count, as in `splice`, unless `at` is "all". The work is done on
+    `device`, by default a GPU if there is one.
     """
     coder = Coder(sae)
     rows = coder.rows(x)
     row_filter = RowFilter(coder.metadata, rows, at)
     spread = rows.spread(rows.all_prompts, row_filter.mask)
-    quality = measure_quality(coder, rows, row_filter, rows.all_prompts, spread)
+    quality = measure_quality(coder.on(device), rows, row_filter, rows.all_prompts, spread)
     require_some_rows(quality.rows)
     return quality
 
@@ -80,17 +83,19 @@ def measure_quality(
     """
     first_new = rows.starts[:-1].copy()
     first_new[prompts] += np.asarray(n_seen)
+    device = torch.device("cpu") if coder.device.type == "mps" else coder.device  # For float64.
     # Each sum is taken twice: over the ordinary rows, and over all.
-    count, error, square = torch.zeros(3, 2, dtype=torch.float64)
-    total = torch.zeros(2, rows.width, dtype=torch.float64)
-    fires = torch.zeros(coder.d_sae, dtype=torch.int64)
-    n_counted = n_outliers = 0
+    count, error, square = torch.zeros(3, 2, dtype=torch.float64, device=device)
+    total = torch.zeros(2, rows.width, dtype=torch.float64, device=device)
+    fires = np.zeros(coder.d_sae, dtype=np.int64)
+    mean, n_counted, n_outliers = spread.mean.to(device), 0, 0
     for numbers, x in rows.chunks(prompts):
-        reconstruction, features = coder.reconstruct(x)
-        centred = (x - spread.mean).double()
-        distance = centred.norm(dim=1)
         is_new = torch.from_numpy(numbers >= first_new[prompt_of(rows.starts, numbers)])
-        is_counted, is_outlier = row_filter.mask(numbers, x) & is_new, distance > spread.limit
+        is_counted, x = (row_filter.mask(numbers, x) & is_new).to(device), x.to(device)
+        reconstruction, codes = coder.reconstruct(x)
+        centred = (x - mean).double()
+        distance = centred.norm(dim=1)
+        is_outlier = distance > spread.limit
         n_counted += int(is_counted.sum())
         n_outliers += int(is_outlier.sum())
         weights = torch.stack([is_counted & ~is_outlier, distance >= 0]).double()
@@ -98,15 +103,14 @@ def measure_quality(
         error += weights @ (reconstruction - x).double().square().sum(1)
         square += weights @ distance.square()
         total += weights @ centred
-        features[~is_counted.to(features.device)] = 0
-        fires += features.count_nonzero(dim=0).cpu()
+        fires += codes.only(is_counted).counts().cpu().numpy()
     variance = square - total.square().sum(1) / count
     fvu = torch.where(variance > 1e-9 * square, error / variance, math.nan)
     return Quality(
         fvu=float(fvu[0]),
         fvu_all=float(fvu[1]),
         outliers=float(n_outliers / count[1]),
-        l0=float(fires.sum().double() / n_counted),
-        unused=float((fires == 0).double().mean()),
+        l0=float(fires.sum() / n_counted) if n_counted else math.nan,
+        unused=float((fires == 0).mean()),
         rows=n_counted,
     )

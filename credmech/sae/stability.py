@@ -15,10 +15,9 @@ from credmech import plots
 from credmech.arguments import as_real
 from credmech.errors import CredmechError
 from credmech.results import Result
-from credmech.sae.coder import SAE, Coder, as_saes
+from credmech.sae.coder import ROWS_AT_ONCE, SAE, Coder, as_saes
+from credmech.sae.devices import usable_device, working_device
 from credmech.store.origin import common_origin
-
-_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +43,13 @@ class Stability(Result, kind="stability"):
         return plots.curves(curve, "cosine", "shared", x_title=x_title, y_title=y_title)
 
 
-def feature_stability(saes: Iterable[SAE]) -> Stability:
-    """Match the features of SAEs for one site, such as several seeds, by decoder cosine."""
+def feature_stability(
+    saes: Iterable[SAE], *, device: str | torch.device | None = None
+) -> Stability:
+    """Match the features of SAEs for one site, such as several seeds, by decoder cosine.
+
+    The cosines are computed on `device`, by default a GPU if there is one.
+    """
     saes = as_saes(saes)
     coders = [Coder(sae) for sae in saes]
     if len(coders) < 2:
@@ -57,7 +61,10 @@ def feature_stability(saes: Iterable[SAE]) -> Stability:
             raise CredmechError(f"These SAEs are for different {name}: {' and '.join(known)}.")
     frames = []
     for pair in itertools.combinations(range(len(saes)), 2):
-        cosines, matches = _nearest(*(saes[index].W_dec.detach() for index in pair))
+        a, b = (saes[index].W_dec.detach() for index in pair)
+        n_bytes = 2 * torch.float32.itemsize * len(b) * (b.shape[1] + ROWS_AT_ONCE)
+        place = working_device(a, n_bytes, None) if device is None else usable_device(device)
+        cosines, matches = _nearest(a, b, place)
         for side in (0, 1):
             features = torch.arange(len(matches[side]))
             columns = {
@@ -73,17 +80,17 @@ def feature_stability(saes: Iterable[SAE]) -> Stability:
 
 
 def _nearest(
-    a: Float[Tensor, "a d"], b: Float[Tensor, "b d"]
+    a: Float[Tensor, "a d"], b: Float[Tensor, "b d"], device: torch.device
 ) -> tuple[list[Float[Tensor, " feature"]], list[Int[Tensor, " feature"]]]:
     """The best cosine and its index for each row of `a` in `b`, and for each of `b` in `a`."""
-    b = normalize(b.to(a.device, torch.float32))
+    b = normalize(b.float().to(device))
     for_a, for_b = [], []
-    for chunk in a.split(_ROWS_AT_ONCE):
-        cosines = normalize(chunk.float()) @ b.T
+    for chunk in a.split(ROWS_AT_ONCE):
+        cosines = normalize(chunk.float().to(device)) @ b.T
         for_a.append(cosines.max(1))
         for_b.append(cosines.max(0))
     a_cosines, a_matches = (torch.cat(parts).cpu() for parts in zip(*for_a, strict=True))
-    by_chunk, indices = (torch.stack(parts).cpu() for parts in zip(*for_b, strict=True))
+    by_chunk, indices = (torch.stack(parts) for parts in zip(*for_b, strict=True))
     b_cosines, chunks = by_chunk.max(0)
-    b_matches = chunks * _ROWS_AT_ONCE + indices.gather(0, chunks[None])[0]
-    return [a_cosines, b_cosines], [a_matches, b_matches]
+    b_matches = chunks * ROWS_AT_ONCE + indices.gather(0, chunks[None])[0]
+    return [a_cosines, b_cosines.cpu()], [a_matches, b_matches.cpu()]

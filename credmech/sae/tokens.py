@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from credmech.activation_cache import is_outsize, outsize_limit
@@ -23,8 +24,8 @@ from credmech.sites import VISION
 
 RowsAt = Literal["all"] | None
 """`at=` for cached activations: all of them, or None for the SAE's own tokens."""
-EncodedRows = tuple[RowNumbers, Bool[Tensor, " n"], Float[Tensor, "n d_sae"]]
-"""Some rows' numbers, whether each counts, and their features."""
+EncodedRows = tuple[RowNumbers, Bool[Tensor, " n"], csr_array]
+"""Some rows' numbers, whether each counts, and their `[n, feature]` activations."""
 
 _ROWS_FOR_MEDIAN = 512
 
@@ -94,14 +95,16 @@ class RowFilter:
         counted, is_first = torch.from_numpy(np.concatenate(flags, 1)[:, columns])
         return counted & ~(is_first & is_outsize(x, self._limit))
 
-    def encode(self, coder: Coder, prompts: PromptMask | None = None) -> Iterator[EncodedRows]:
-        """Stream the prompts' features, which are 0 in rows that do not count."""
+    def encode(
+        self, coder: Coder, prompts: PromptMask | None = None, features: list[int] | None = None
+    ) -> Iterator[EncodedRows]:
+        """Stream the prompts' features, or only these. They are 0 in rows that do not count."""
         self.n_counted = 0
         for numbers, x in self._rows.chunks(prompts):
-            counted, features = self.mask(numbers, x), coder.encode(x)
-            features[~counted.to(features.device)] = 0
+            counted, codes = self.mask(numbers, x), coder.encode(x)
+            codes = codes if features is None else codes.select(features)
             self.n_counted += int(counted.sum())
-            yield numbers, counted, features
+            yield numbers, counted, codes.only(counted).nonzero()
         require_some_rows(self.n_counted)
 
     def _flags(self, prompts: list[int]) -> list[Bool[np.ndarray, "2 row"]]:

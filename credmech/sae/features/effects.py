@@ -46,10 +46,8 @@ from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import KL, Readout, require_fit
 from credmech.readouts.readings import Reading
 from credmech.results import Result
-from credmech.sae.coder import SAE, Coder
+from credmech.sae.coder import ROWS_AT_ONCE, SAE, Coder
 from credmech.sae.edits import clamp, frozen_coder
-
-_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +155,9 @@ def feature_effects(
     chosen = None if features is None else coder.require_features(features)
     edit, tokens = clamp(sae, {0: 0.0}, at), DefaultTokens(model)
     BoundEdits(model, edit, len(texts))  # Raises if the SAE does not fit the model.
-    ablations = _Ablations(model, coder, texts, readout, edit, tokens, reuse, batch_size)
+    ablations = _Ablations(
+        model, coder.near(model.device), texts, readout, edit, tokens, reuse, batch_size
+    )
     group = pd.Series(range(len(texts)) if codes is None else list(codes))
     weights = 1 / group.map(group.value_counts()).to_numpy() / group.nunique()
     with model.remember(), torch.inference_mode(False):
@@ -226,12 +226,12 @@ class _Ablations:
                 is_first = torch.tensor(tap.positions[n_skipped:]) == 0
                 is_first &= not self.edit.site.in_encoder  # A first patch is like any other.
                 chunks = self._chunks(acts[n_skipped:]), self._chunks(gradients[n_skipped:])
-                for x, gradient, first in zip(*chunks, is_first.split(_ROWS_AT_ONCE), strict=True):
-                    changes, features = map(Tensor.cpu, self.coder.removal_estimates(x, gradient))
-                    sizes = features.float().abs()
-                    bound = (gradient.norm(dim=1) * ~first) @ sizes * decoder_norms
+                for x, gradient, first in zip(*chunks, is_first.split(ROWS_AT_ONCE), strict=True):
+                    changes, features = self.coder.removal_estimates(x, gradient)
+                    sizes = features.abs()
+                    bound = (gradient.norm(dim=1) * ~first).to(sizes) @ sizes * decoder_norms
                     sums = [changes.sum(0), bound, sizes.sum(0), sizes[first].sum(0)]
-                    totals.add_(torch.stack(sums), alpha=weights[index])
+                    totals.add_(torch.stack(sums).cpu(), alpha=weights[index])
 
         Work(self.model, job, self.prompts, self.reuse, self.batch_size).run()
         return _Screen(*totals)
@@ -289,11 +289,11 @@ class _Ablations:
         return int(is_guarded and is_outsize(x[:1], self.tokens.limit(tap.site)))
 
     def _active(self, tap: Tap, x: Float[Tensor, "position *d"], features: list[int]) -> Tensor:
-        pieces = [self.coder.encode(piece)[:, features] != 0 for piece in self._chunks(x)]
+        pieces = [self.coder.encode(part).select(features).values != 0 for part in self._chunks(x)]
         active = torch.cat(pieces).T.cpu()
         active[:, : self._n_skipped_rows(tap, x)] = False
         return active
 
     def _chunks(self, x: Float[Tensor, "position *d"]) -> Sequence[Float[Tensor, "n d"]]:
         require_shape(self.edit.site, self.edit.shape, tuple(x.shape[1:]))
-        return x.flatten(1).split(_ROWS_AT_ONCE)
+        return x.flatten(1).split(ROWS_AT_ONCE)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
+import torch
 from PIL import Image
 
 from credmech import plots, report
@@ -135,6 +136,7 @@ def top_examples(
     prompts: Prompts | None = None,
     model: Model | None = None,
     at: RowsAt = None,
+    device: str | torch.device | None = None,
 ) -> Examples:
     """The `n` prompts in which each feature peaks highest, and some weaker ones, in one pass.
 
@@ -145,6 +147,7 @@ def top_examples(
         features: By default all of the SAE's.
         model: For the words that each feature promotes and suppresses.
         at: Only the SAE's own tokens count, as in `splice`, unless this is "all".
+        device: Where to encode the rows; by default a GPU if there is one.
     """
     coder = Coder(sae)
     rows = coder.rows(x)
@@ -156,7 +159,8 @@ def top_examples(
     def has_patches(prompt: int) -> bool:
         return isinstance(x, ActivationStore) and bool((x.boxes(prompt)[:, 0] >= 0).any())
 
-    scanned = scan(coder, rows, RowFilter(coder.metadata, rows, at), numbers, n, has_patches)
+    row_filter = RowFilter(coder.metadata, rows, at)
+    scanned = scan(coder.on(device), rows, row_filter, numbers, n, has_patches)
     table = pd.concat([scanned.top, scanned.weaker.drop(columns="quantile")], ignore_index=True)
     marks: pd.DataFrame | None = None
     pictures: contexts.Pictures = {}

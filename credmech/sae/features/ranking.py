@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
+from scipy.sparse import csr_array, vstack
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
@@ -27,7 +28,8 @@ from credmech.sae.rows import ActivationData, PromptMask, SiteRows
 from credmech.sae.tokens import EncodedRows, RowFilter, RowsAt
 from credmech.stats.samples import as_sample
 
-PromptMeans = Iterator[tuple[RowNumbers, Float[Tensor, "prompt d_sae"]]]
+PromptMeans = Iterator[tuple[RowNumbers, csr_array]]
+"""Some prompts' numbers, and their mean `[prompt, feature]` activations."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,7 @@ def rank_features(
     held_out: float | Iterable[Any] = 0.5,
     seed: int = 0,
     at: RowsAt = None,
+    device: str | torch.device | None = None,
 ) -> Ranking:
     """Rank features by their correlation with `readout`, one number per prompt as `score` gives.
 
@@ -73,7 +76,8 @@ def rank_features(
     `splice`, unless `at` is "all". `held_out` is a share of the `groups`, drawn evenly from low to
     high readouts, or the labels of the groups to hold out.
     Among thousands of features some correlate by chance: believe `r_held_out`, not `r`.
-    For `readout` and `groups`, a str names a label of `x`.
+    For `readout` and `groups`, a str names a label of `x`. The rows are encoded on `device`, by
+    default a GPU if there is one.
     """
     readout, groups = per_prompt_columns(x, readout, groups)
     labels = None if groups is None else [*map(unboxed, as_list(groups, "groups", ordered=True))]
@@ -94,14 +98,14 @@ def rank_features(
             "needs at least 3, and a readout that varies."
         )
 
-    row_filter = RowFilter(coder.metadata, rows, at)
+    row_filter, coder = RowFilter(coder.metadata, rows, at), coder.on(device)
     r = _correlations(_prompt_means(row_filter.encode(coder, ~test), rows), coder.d_sae, y, ~test)
     chosen = r.abs().nan_to_num(-1).argsort(descending=True, stable=True)
     chosen = chosen[: min(top, int(r.isfinite().sum()))]
     if not len(chosen):
         raise CredmechError("No feature of this SAE varies between these prompts.")
-    prompt_means = _prompt_means(row_filter.encode(coder), rows)
-    acts = torch.cat([means[:, chosen] for _, means in prompt_means])
+    prompt_means = _prompt_means(row_filter.encode(coder, features=chosen.tolist()), rows)
+    acts = torch.from_numpy(np.concatenate([means.toarray() for _, means in prompt_means])).float()
     columns = acts.double().numpy()
     ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 4, 15)))
     ridge.fit(columns[~test], y[~test])
@@ -142,29 +146,29 @@ def _stratified_split(labels: RowNumbers, y: np.ndarray, held_out: float, seed: 
 
 def _prompt_means(encoded: Iterator[EncodedRows], rows: SiteRows) -> PromptMeans:
     """Each prompt's mean features, in order. One that a chunk cuts is carried into the next."""
-    carried, n_carried = torch.zeros(()), torch.zeros(())
+    carried: list[csr_array] = []
+    n_carried = 0.0
     for numbers, counted, features in encoded:
-        prompts, inverse = np.unique(prompt_of(rows.starts, numbers), return_inverse=True)
-        slots = torch.from_numpy(inverse)
-        sums = torch.zeros(len(prompts), features.shape[1]).index_add_(0, slots, features.cpu())
-        lengths = torch.zeros(len(prompts)).index_add_(0, slots, counted.float())
-        sums[0] += carried
+        prompts, slots = np.unique(prompt_of(rows.starts, numbers), return_inverse=True)
+        lengths = np.bincount(slots, counted.numpy())
         lengths[0] += n_carried
-        n_whole = len(prompts) - int(numbers[-1] + 1 < rows.starts[prompts[-1] + 1])
-        carried, n_carried = sums[n_whole:].sum(0), lengths[n_whole:].sum()
-        yield prompts[:n_whole], sums[:n_whole] / lengths[:n_whole, None].clamp(min=1)
+        slots = np.concatenate([np.zeros(len(carried), dtype=slots.dtype), slots])
+        membership = csr_array((np.ones(len(slots)), (slots, np.arange(len(slots)))))
+        sums = membership @ vstack([*carried, features], format="csr")
+        is_cut = bool(numbers[-1] + 1 < rows.starts[prompts[-1] + 1])
+        carried, n_carried = ([sums[[-1]]], lengths[-1]) if is_cut else ([], 0.0)
+        sums.data /= np.repeat(lengths, np.diff(sums.indptr))
+        n_whole = len(prompts) - is_cut
+        yield prompts[:n_whole], sums[:n_whole]
 
 
 def _correlations(
     prompt_means: PromptMeans, d_sae: int, y: np.ndarray, mask: PromptMask
 ) -> Float[Tensor, " d_sae"]:
-    target = torch.from_numpy((y - y[mask].mean()) / y[mask].std())
-    total, square, product = torch.zeros(3, d_sae, dtype=torch.float64)
+    target, sums = (y - y[mask].mean()) / y[mask].std(), np.zeros((3, d_sae))
     for prompts, means in prompt_means:
-        means = means.double()
-        total += means.sum(0)
-        square += means.square().sum(0)
-        product += target[prompts] @ means
+        sums += [means.sum(0), means.power(2).sum(0), target[prompts] @ means]
+    total, square, product = torch.from_numpy(sums)
     n = int(mask.sum())
     variance = square / n - (total / n) ** 2
     return torch.where(variance > 1e-10 * square / n, product / n / variance.sqrt(), torch.nan)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Int
 
 from credmech.activations.shuffling import prompt_of
@@ -25,6 +26,7 @@ _MIN_FIRINGS_TO_PRUNE = 100_000
 
 # A `pair` is prompt × len(features) + the feature's index in `features`.
 _FIRING = np.dtype([("pair", "i8"), ("row", "i8"), ("activation", "f4")])
+Places = Int[np.ndarray, " n"]
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ def scan(
     """Keep firings near each example's peak, or all of them in a prompt that `has_patches`."""
     reservoir = _Reservoir(len(features), n)
     n_rows, n_prompts = np.zeros((2, len(features)), dtype=np.int64)
-    columns = slice(None) if features == list(range(coder.d_sae)) else features
-    for firings in _firings_by_prompts(row_filter.encode(coder), rows, columns):
-        firings = firings[np.argsort(firings["pair"], kind="stable")]
+    columns = None if features == list(range(coder.d_sae)) else features
+    for firings in _firings_by_prompts(row_filter.encode(coder, features=columns), rows):
+        firings = firings[_argsort(firings["pair"])]
         firsts = np.flatnonzero(np.diff(firings["pair"], prepend=-1))
         example = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(firings)))
         magnitudes = np.abs(firings["activation"])
@@ -87,18 +89,16 @@ def scan(
     )
 
 
-def _firings_by_prompts(
-    encoded: Iterator[EncodedRows], rows: SiteRows, columns: slice | list[int]
-) -> Iterator[np.ndarray]:
+def _firings_by_prompts(encoded: Iterator[EncodedRows], rows: SiteRows) -> Iterator[np.ndarray]:
     """The nonzero activations of a few whole prompts at a time, in the order of their rows."""
     carried: list[np.ndarray] = []
     with progress("examples", int(rows.starts[-1]), "rows") as bar:
         for numbers, _, features in encoded:
-            acts = features[:, columns].cpu().numpy()
-            row, column = np.divmod(np.flatnonzero(acts != 0), acts.shape[1])
+            acts = features.tocoo()
+            row, column = acts.row, acts.col
             firings = np.empty(len(row), _FIRING)
             firings["pair"] = prompt_of(rows.starts, numbers)[row] * acts.shape[1] + column
-            firings["row"], firings["activation"] = numbers[row], acts[row, column]
+            firings["row"], firings["activation"] = numbers[row], acts.data
             # A prompt that the chunk cuts is carried into the next.
             cut = rows.starts[prompt_of(rows.starts, numbers[-1:] + 1)[0]]
             if cut > numbers[0]:
@@ -111,7 +111,10 @@ def _firings_by_prompts(
 
 
 class _Reservoir:
-    """Each feature's `n` highest peaks, and a sample: those with the lowest random keys."""
+    """Each feature's `n` highest peaks, and a sample: those with the lowest random keys.
+
+    Peaks and firings are held in the order of their pairs, in which they come.
+    """
 
     def __init__(self, n_features: int, n: int) -> None:
         self.n_features, self.n = n_features, n
@@ -134,37 +137,55 @@ class _Reservoir:
     def finish(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The top peaks, the weaker ones with their quantiles, and the firings of both."""
         top, sample = self._prune()
-        sample, ranks = self._ranked(sample, -np.abs(sample["activation"]))
-        sizes = np.bincount(features := sample["pair"] % self.n_features)[features]
+        peaks, is_shown = self.peaks[0], np.zeros(len(self.peaks[0]), dtype=bool)
+        is_shown[top] = True
+        order, ranks = self._ranked(peaks[sample], _by_strength(peaks[sample]))
+        sample = sample[order]
+        sizes = np.bincount(features := peaks["pair"][sample] % self.n_features)[features]
         is_chosen = (ranks == ((1 - np.array(QUANTILES))[:, None] * sizes).astype(int)).any(0)
-        is_chosen &= (sizes >= len(QUANTILES)) & ~np.isin(sample["pair"], top["pair"])
+        is_chosen &= (sizes >= len(QUANTILES)) & ~is_shown[sample]
         weaker, quantiles = sample[is_chosen], (1 - (ranks + 0.5) / sizes)[is_chosen]
-        is_shown = np.isin(self.firings[0]["pair"], np.concatenate([top["pair"], weaker["pair"]]))
-        return top, weaker, quantiles, self.firings[0][is_shown]
+        is_shown[weaker] = True
+        return peaks[top], peaks[weaker], quantiles, _of_examples(self.firings[0], is_shown)
 
-    def _prune(self) -> tuple[np.ndarray, np.ndarray]:
-        """Drop all peaks but the top ones and the sample, and return those two."""
+    def _prune(self) -> tuple[Places, Places]:
+        """Keep only the top peaks and the sample. Return where they are, the top ones ranked."""
         peaks, firings = np.concatenate(self.peaks), np.concatenate(self.firings)
-        ordered, ranks = self._ranked(peaks, -np.abs(peaks["activation"]))
-        top, last = ordered[ranks < self.n], ordered[ranks == self.n - 1]
+        order, ranks = self._ranked(peaks, _by_strength(peaks))
+        top, last = order[ranks < self.n], peaks[order[ranks == self.n - 1]]
         self.peak_to_beat[last["pair"] % self.n_features] = np.abs(last["activation"])
-        ordered, ranks = self._ranked(peaks, self._random_keys(peaks))
-        sample, last = ordered[ranks < SAMPLED], ordered[ranks == SAMPLED - 1]
+        order, ranks = self._ranked(peaks, self._random_keys(peaks).view(np.int64))
+        sample, last = np.sort(order[ranks < SAMPLED]), peaks[order[ranks == SAMPLED - 1]]
         self.key_to_beat[last["pair"] % self.n_features] = self._random_keys(last)
-        kept = np.concatenate([top["pair"], sample["pair"]])
-        self.peaks = [peaks[np.isin(peaks["pair"], kept)]]
-        self.firings, self.n_unpruned = [firings[np.isin(firings["pair"], kept)]], 0
-        return top, sample
+        is_kept = np.zeros(len(peaks), dtype=bool)
+        is_kept[top] = is_kept[sample] = True
+        self.peaks, self.firings = [peaks[is_kept]], [_of_examples(firings, is_kept)]
+        self.n_unpruned, places = 0, is_kept.cumsum() - 1
+        return places[top], places[sample]
 
-    def _ranked(
-        self, peaks: np.ndarray, key: np.ndarray
-    ) -> tuple[np.ndarray, Int[np.ndarray, " n"]]:
-        """The peaks sorted by feature, `key` and prompt, with each one's rank in its feature."""
-        features = peaks["pair"] % self.n_features
-        order = np.lexsort((peaks["pair"], key, features))
-        features = features[order]
-        return peaks[order], np.arange(len(order)) - np.searchsorted(features, features)
+    def _ranked(self, peaks: np.ndarray, key: Int[np.ndarray, " n"]) -> tuple[Places, Places]:
+        """The peaks' order by feature, `key` and prompt, and each one's rank in its feature."""
+        order = _argsort(key)
+        features = (peaks["pair"] % self.n_features)[order]
+        sizes = np.bincount(features)
+        ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+        return order[_argsort(features)], ranks
 
     def _random_keys(self, peaks: np.ndarray) -> np.ndarray:
         """A hash of the row, so that a feature's sample does not depend on the other features."""
         return pd.util.hash_array(np.ascontiguousarray(peaks["row"])).astype(np.float64)
+
+
+def _by_strength(peaks: np.ndarray) -> Int[np.ndarray, " n"]:
+    """Keys that put the highest peak first. Positive floats are ordered as their bits are."""
+    return -np.abs(peaks["activation"]).view(np.int32)
+
+
+def _of_examples(firings: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+    """The firings of some examples. Each example has a run of them, with its peak at least."""
+    return firings[is_kept[(np.diff(firings["pair"], prepend=-1) > 0).cumsum() - 1]]
+
+
+def _argsort(keys: Int[np.ndarray, " n"]) -> Places:
+    """A stable order. Torch has a radix sort for integers, which is faster than numpy's."""
+    return torch.from_numpy(keys.copy()).argsort(stable=True).numpy()
