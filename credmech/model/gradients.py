@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from credmech.errors import CredmechError
+from credmech.model.hooks.quantized import hides_cut_gradient
 from credmech.model.hooks.torch_hooks import on_input
 from credmech.model.sites.anatomy import Anatomy
 
@@ -17,7 +18,7 @@ def require_gradients(anatomy: Anatomy) -> None:
     broken = [
         path
         for path, m in anatomy.blocks.named_modules()
-        if "Mxfp4" in type(m).__name__ or _is_packed(m)
+        if "Mxfp4" in type(m).__name__ or _is_packed(m) or hides_cut_gradient(m)
     ]
 
     def check(path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:

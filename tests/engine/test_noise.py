@@ -158,7 +158,8 @@ def test_measuring_the_noise_floor_changes_no_result():
 
 
 @pytest.mark.falls_back
-def test_in_fp32_no_noise_excuses_a_result_that_follows_its_batch():
+def test_in_fp32_no_noise_excuses_a_result_that_follows_its_batch(monkeypatch):
+    monkeypatch.setattr("credmech.model.hooks.quantized._activation_scales", lambda layer: ())
     eight_bits = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=2.0)
     model = fresh("llama", quantization_config=eight_bits)
     fast, plain = (

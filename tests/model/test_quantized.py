@@ -12,6 +12,7 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import credmech as cm
 from credmech.model.hooks.precision import precision_of
+from credmech.model.hooks.products import plain_weight
 from credmech.model.hooks.quantized import Scale, activation_scale, decompress
 from tests.support import TEXTS, close, fresh, taking
 
@@ -173,3 +174,29 @@ def test_a_compressed_checkpoint_is_unpacked_once():
     decompress(model)
     decompress(model)
     assert calls == [model]
+
+
+def test_a_compressed_checkpoint_is_unpacked_before_the_first_probe():
+    model = fresh("llama")
+    layer, hf = last_layer(model), model.hf
+    weight = layer._parameters.pop("weight")
+
+    def unpack(module, args):
+        layer.weight = weight
+        module.ct_decompress_hook.remove()
+
+    hf.ct_decompress_hook = hf.register_forward_pre_hook(unpack)
+    assert cm.wrap(hf, model.tokenizer).opaque() == []
+
+
+def test_a_gradient_that_compressed_tensors_would_cut_is_refused():
+    model = fresh("llama")
+    last_layer(model).quantization_scheme = scheme("token")
+    with pytest.raises(cm.CredmechError, match="Gradients would be wrong"):
+        cm.patch(model, TEXTS[0], TEXTS[2], YES_NO, method="gradient")
+
+
+def test_a_weight_of_torchao_is_no_plain_matrix():
+    layer = nn.Linear(2, 2)
+    layer.weight = code_in("torchao.quantization").Weight(layer.weight.data)
+    assert plain_weight(layer) is None

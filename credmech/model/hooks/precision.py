@@ -146,4 +146,3 @@ def _turn_off_cudnn_attention(restore: ExitStack) -> None:
 
 _uses_cuda = torch.cuda.is_initialized
 exact_kernels = _ExactKernels()
-convolutions_in_fp32 = exact_kernels

@@ -82,6 +82,8 @@ def plain_weight(module: Any) -> Float[Tensor, "d_out d_in"] | None:
     is_changed = has_replaced_forward(module) or "_hf_hook" in vars(module)
     if type(module) not in (nn.Linear, Conv1D) or is_changed:
         return None
+    if type(module.weight) not in (Tensor, nn.Parameter):  # torchao keeps the layer's class.
+        return None
     return module.weight.T if type(module) is Conv1D else module.weight
 
 

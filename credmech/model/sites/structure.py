@@ -16,7 +16,8 @@ from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.model.hooks.lock import lock_of
 from credmech.model.hooks.opaque import has_replaced_forward
-from credmech.model.hooks.precision import Precision, convolutions_in_fp32, precision_of
+from credmech.model.hooks.precision import Precision, exact_kernels, precision_of
+from credmech.model.hooks.quantized import decompress
 from credmech.model.hooks.torch_hooks import (
     Stop,
     evaluating,
@@ -84,6 +85,7 @@ class Structure:
     def __init__(self, hf: Any, processor: Any, parts: Parts) -> None:
         self.hf = self.root = hf
         self.core = core = hf.get_base_model() if hasattr(type(hf), "get_base_model") else hf
+        decompress(core)
         self.parts = parts
         self.config = core.config.get_text_config()
         varies = self.config.is_heterogeneous
@@ -157,7 +159,7 @@ class Structure:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the model. Another thread, or the user, may have changed it since the last lock."""
-        with self.model_lock.lock, convolutions_in_fp32, ExitStack() as stack:
+        with self.model_lock.lock, exact_kernels, ExitStack() as stack:
             if self.model_lock.in_pass:
                 raise CredmechError("A hook or an edit cannot call the model that it runs in.")
             self._is_current &= self._is_locked
@@ -168,7 +170,7 @@ class Structure:
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """The logits, and the KV cache if one was asked for."""
-        with ExitStack() as stack:
+        with exact_kernels, ExitStack() as stack:  # Some probes run without the lock.
             override(stack, self.model_lock, "in_pass", True)
             return self._call(inputs)
 

@@ -258,8 +258,8 @@ def features(run: StudyRun, collect: Collected, train: None) -> None:
 
     def write(job: tuple[str, int]) -> None:
         if not (page := _folder(run, *job) / PAGE_NAME).exists():
-            sae = _load_sae(run, *job).to(training_device(run.settings.device))
-            examples = cm.top_examples(sae, collect.stores[job[0]], model=run.model)
+            sae, device = _load_sae(run, *job), run.settings.device
+            examples = cm.top_examples(sae, collect.stores[job[0]], model=run.model, device=device)
             if collect.survey:
                 examples = _renumbered(examples, collect.survey.held_out.nonzero()[0].tolist())
             examples.save(page)
