@@ -68,7 +68,7 @@ def collect(
     mean what they do in `cache`. With no `at`, every token is stored, but pooled means and fitted
     directions leave out an outsize first token. The same call resumes a store that was stopped, and
     only checks one that is finished. Another model, other settings or other prompts are refused.
-    Several processes take turns at chunks of 64 prompts.
+    Several processes take turns at chunks of 64 prompts, unless they share a sharded model.
 
     Under your own hook or `transform`, then or now, stored rows are computed again and must agree.
     `shard_bytes` is the size at which a site begins a new file.
@@ -181,7 +181,7 @@ class _StoreFiller:
         last = self.stored.prompt[-1]
         reached = itertools.takewhile(lambda chunk: chunk[0] <= last, chunks)
         with (
-            processes.dividing_work("checking the store") as for_this_process,
+            processes.dividing_work("checking the store", uses_model=True) as for_this_process,
             progress("checking", int(last) + 1, "prompts") as bar,
         ):
             for start, chunk in for_this_process(reached):
@@ -214,7 +214,7 @@ class _StoreFiller:
 
         writer = ShardWriter(run.folder, shard_bytes)
         with (
-            processes.dividing_work("collecting") as for_this_process,
+            processes.dividing_work("collecting", uses_model=True) as for_this_process,
             contextlib.ExitStack() as stack,
         ):
             stack.callback(writer.flush)
@@ -222,7 +222,7 @@ class _StoreFiller:
             for start, chunk in for_this_process(counted()):
                 done = self._which_are_stored(start, chunk)
                 for cached in () if all(done) else self.compute(start, chunk):
-                    if not done[cached.index]:
+                    if not done[cached.index] and processes.is_writer():
                         prompt = chunk[cached.index]
                         writer.add(entry_of(self.model, start, prompt, cached, self.pool))
                 (bar.skip if all(done) else bar.advance)(start + len(chunk) - bar.done)

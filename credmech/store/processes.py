@@ -3,6 +3,9 @@
 Every process runs the same code. Results pass through the run folder, so the processes only tell
 each other where in that code they are, and whether they failed. With no launcher, nothing here
 waits or imports torch.
+
+Processes that share one sharded model cannot divide the work that calls it. All do such work in
+step, and the main one writes.
 """
 
 import atexit
@@ -12,6 +15,7 @@ import functools
 import itertools
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -25,6 +29,8 @@ T = TypeVar("T")
 _JOIN_TIMEOUT = timedelta(hours=1)
 # A process that dies closes its connections, which ends a wait at once; a slow one is waited for.
 _BARRIER_TIMEOUT = timedelta(days=20)
+# The others may be waiting for a failed process inside a sharded model, and never hear of it.
+_SHARDED_FAILURE_SECONDS = 30
 _FAILURE_NAME = f".failure{files.PARTIAL_SUFFIX}"
 
 
@@ -40,6 +46,7 @@ class _State:
     depth: int = 0
     failure: str | None = None
     failure_file: Path | None = None
+    is_sharded: bool = False
 
 
 _state = _State()
@@ -55,9 +62,49 @@ def in_group() -> bool:
     return _launched() and not _state.alone
 
 
+def is_writer() -> bool:
+    """Whether this process saves the result of the work that it is doing."""
+    return is_main() or not in_group()
+
+
+def count() -> int:
+    """How many processes the launcher started."""
+    return int(os.environ["WORLD_SIZE"]) if _launched() else 1
+
+
+def share_a_model() -> None:
+    """Note that from now on the processes hold the shards of one model."""
+    if not _launched():
+        raise CredmechError("A sharded model needs processes that were started by torchrun.")
+    _state.is_sharded = True
+
+
+def require_in_step(label: str) -> None:
+    """Wait until all processes that share a model are at `label`. Raise if one is elsewhere."""
+    if _state.alone:
+        raise CredmechError(
+            "A sharded model needs all processes, so it cannot run in work that one does alone, "
+            "as in run.once or run.share. Call it outside, or in run.rows or run.table."
+        )
+    try:
+        _barrier(label)
+    finally:
+        _state.failure = _state.failure if _state.depth else None
+
+
+def gather(label: str, value: T) -> list[T]:
+    """The `value` of each process that shares a model."""
+    import torch
+
+    require_in_step(label)
+    values = [value] * count()
+    torch.distributed.all_gather_object(values, value, group=_group())
+    return values
+
+
 def even_chunk_size(n_items: int, max_size: int) -> int:
     """A chunk size of at most `max_size` that gives every process about as many items."""
-    if not in_group():
+    if not in_group() or _state.is_sharded:
         return max_size
     world_size = _rank_and_size()[1]
     rounds = math.ceil(n_items / (world_size * max_size))
@@ -68,14 +115,14 @@ def own_gpus() -> list[int]:
     """This process's equal share of the machine's CUDA devices; with no launcher, all of them."""
     import torch
 
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not count or not _launched():
-        return list(range(count))
+    n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not n_gpus or not _launched():
+        return list(range(n_gpus))
     local_rank = int(os.environ["LOCAL_RANK"])
-    per_process = count // int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
-    return list(range(local_rank * per_process, (local_rank + 1) * per_process)) or [
-        local_rank % count
-    ]
+    per_process = n_gpus // int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    if _state.is_sharded or not per_process:
+        return [local_rank % n_gpus]
+    return list(range(local_rank * per_process, (local_rank + 1) * per_process))
 
 
 @contextlib.contextmanager
@@ -110,13 +157,20 @@ def together(label: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def dividing_work(label: str) -> Iterator[Callable[[Iterable[T]], Iterator[T]]]:
+def dividing_work(
+    label: str, uses_model: bool = False
+) -> Iterator[Callable[[Iterable[T]], Iterator[T]]]:
     """Work alone for a block, then wait for all. It yields a filter for this process's items.
 
     with dividing_work("scoring") as my_share:
         for item in my_share(items): ...
+
+    If the work `uses_model` and that is sharded, all get every item, and one `is_writer`.
     """
     with together(label):
+        if uses_model and _state.is_sharded:
+            yield iter
+            return
         rank, world_size = _rank_and_size() if in_group() else (0, 1)
 
         def my_share(items: Iterable[T]) -> Iterator[T]:
@@ -197,7 +251,12 @@ def _broadcast_failure(error: BaseException) -> None:
             with contextlib.suppress(CredmechError):  # A full disk may be the very failure.
                 files.write_text(_state.failure_file, message)
     _state.failure = message
-    _exchange("", message)
+    if _state.is_sharded:
+        telling = threading.Thread(target=_exchange, args=("", message), daemon=True)
+        telling.start()
+        telling.join(_SHARDED_FAILURE_SECONDS)
+    else:
+        _exchange("", message)
 
 
 def _exchange(label: str, failure: str | None) -> str | None:
@@ -213,11 +272,13 @@ def _exchange(label: str, failure: str | None) -> str | None:
     labels, failures = zip(*gathered, strict=True)
     if any(failures):
         return next(filter(None, failures))
+    advice = "items; use run.once or run.share for what only one should do"
+    if _state.is_sharded:
+        advice = "prompts, edits and random numbers, since they share one model"
     for rank, other in enumerate(labels):
         if other != labels[0]:
             return (
                 f"The processes are out of step: process 0 is at {labels[0]}, and process {rank} "
-                f"at {other}. All must make the same calls with the same items; use run.once or "
-                "run.share for what only one should do."
+                f"at {other}. All must make the same calls with the same {advice}."
             )
     return None

@@ -147,10 +147,13 @@ class StudyRun:
         self.outcome.notes[name] = self._broadcast(name, value)
         return self.outcome.notes[name]
 
-    def share(self, items: Iterable[T], work: Callable[[T], object]) -> None:
+    def share(
+        self, items: Iterable[T], work: Callable[[T], object], *, uses_model: bool = False
+    ) -> None:
         """Call `work` once on each item, for files that it writes, such as one SAE per seed.
 
-        It is called again in a resumed run.
+        It is called again in a resumed run. To run a sharded model it needs `uses_model`: every
+        process then calls it on every item, and it writes files within `run.saved.once`.
         """
         listed = list(items)
         with self._in_user_function(), progress(self._stage, len(listed), "jobs") as tracker:
@@ -165,7 +168,7 @@ class StudyRun:
                 )
                 count(number + 1 - tracker.done)  # Other processes have done those in between.
 
-            self.saved.share(range(len(listed)), job)
+            self.saved.share(range(len(listed)), job, uses_model=uses_model)
 
     def write(self, save: Callable[[Path], object]) -> None:
         """Call `save(run.folder)` once, to write files of your own."""

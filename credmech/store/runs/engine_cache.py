@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from credmech.store import processes
 from credmech.store.seals import Seal
 
 if TYPE_CHECKING:
@@ -74,5 +75,5 @@ def using_cache(cache: EngineCache | None, save: bool = True) -> Iterator[None]:
         yield
     finally:
         current_cache.reset(token)
-        if cache and save:
+        if cache and save and processes.is_writer():
             cache.save()

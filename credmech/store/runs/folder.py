@@ -41,12 +41,13 @@ class Run(SavedRun):
 
     Every result is read back from the disk, so that a resumed run and an unbroken one see the
     very same values and types. With several processes, each must make the same calls in the same
-    order, and each gets every result. Calls inside a `compute` or `work` are that process's own.
+    order, and each gets every result. Calls inside a `compute` or `work` are that process's own,
+    unless the processes share a sharded model: then all call each `compute`, and one saves.
     """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
-        self.is_main = processes.is_main() or not processes.in_group()
+        self.is_main = processes.is_writer()
         self._closed = False
 
     def rows(
@@ -100,10 +101,12 @@ class Run(SavedRun):
                 self._require_same(f"The note {name!r}", note.path, request, saved)
             if not request.can_reuse(saved):
                 with using_cache(note.engine_cache() if request.opaque else None):
-                    note.write(compute(), request)
-            files.touch(note.ledger_entry)
+                    value = compute()
+                self.once(lambda: note.write(value, request))
+            self.once(lambda: files.touch(note.ledger_entry))
 
-        self._share(f"the note {name!r}", [self._note(name)], save, self.folder / "notes")
+        notes = self.folder / "notes"
+        self._share(f"the note {name!r}", [self._note(name)], save, notes, uses_model=True)
         return self.read_note(name)
 
     def write_note(self, name: str, value: Any) -> None:
@@ -111,26 +114,39 @@ class Run(SavedRun):
         note, notes = self._note(name), self.folder / "notes"
         self._share(f"writing {name!r}", [note], lambda _: note.write(value, None), notes)
 
-    def share(self, items: Iterable[T], work: Callable[[T], object]) -> None:
+    def share(
+        self, items: Iterable[T], work: Callable[[T], object], *, uses_model: bool = False
+    ) -> None:
         """Have one of the processes call `work` on each item, and wait until all are done.
 
         `work` keeps its results in stages, notes or files with names of the item's own, which
         every process can read afterwards. It is called again in a resumed run.
+
+        Args:
+            uses_model: With a sharded model, have every process call `work` on every item. It
+                then writes files of its own only within `once`.
         """
-        self._share("run.share", items, work, self.folder / "chunks")
+        self._share("run.share", items, work, self.folder / "chunks", uses_model)
 
     def once(self, work: Callable[[], R]) -> R | None:
         """Have the main process call `work`, to write a report say. The others wait, for None."""
+        if not (processes.in_group() or self._closed):
+            return work()  # Finished work is saved even if another process has failed.
         results: list[R] = []
         self._share("run.once", [work], lambda _: results.append(work()), self.folder)
         return results[0] if results else None
 
     def _share(
-        self, label: str, items: Iterable[Any], work: Callable[[Any], object], written: Path
+        self,
+        label: str,
+        items: Iterable[Any],
+        work: Callable[[Any], object],
+        written: Path,
+        uses_model: bool = False,
     ) -> None:
         if self._closed:
             raise CredmechError(f"{self.folder} can be written only inside `with open_run(...)`.")
-        with processes.dividing_work(label) as my_share:
+        with processes.dividing_work(label, uses_model) as my_share:
             for item in my_share(items):
                 work(item)
         _refresh_nfs_cache(self.folder, written)
@@ -169,7 +185,7 @@ class Run(SavedRun):
             is_final = not request.opaque and span in missing
             with using_cache(None if is_final else stage.engine_cache(plan, span)):
                 result = compute(listed[span.start : span.stop])
-            stage.write(plan, span, result)
+            self.once(lambda: stage.write(plan, span, result))
 
         def finish_replacing(_: Stage) -> None:
             if request != plan.request:
@@ -193,7 +209,7 @@ class Run(SavedRun):
         work: Callable[[range], None],
     ) -> None:
         """Have each process call `work` on its share of the chunks in `todo`."""
-        with processes.dividing_work(label) as my_share:
+        with processes.dividing_work(label, uses_model=True) as my_share:
             my_spans, wanted = list(my_share(plan.spans)), set(todo)
             spans = [span for span in my_spans if span in wanted]
             total, left = (sum(map(len, part)) for part in (my_spans, spans))
