@@ -13,6 +13,7 @@ from credmech.errors import CredmechError
 from credmech.model.adapters import adapter_configs
 from credmech.model.hooks.torch_hooks import on_output
 from credmech.model.inputs.batch import BatchIds
+from credmech.model.sharding import require_gatherable
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import plain_settings
 from credmech.model.text.encoding import PromptEncoder
@@ -24,9 +25,9 @@ _last_checked: WeakKeyDictionary[Anatomy, object] = WeakKeyDictionary()
 
 
 def require_usable(model: nn.Module) -> None:
-    """Raise if the model is compiled, sharded or has unsupported adapters. It runs no pass."""
+    """Raise if the model is compiled, or has unsupported shards or adapters. It runs no pass."""
     _require_uncompiled(model)
-    _require_unsharded(model)
+    require_gatherable(model)
     _require_plain_adapters(model)
 
 
@@ -45,16 +46,6 @@ def _require_uncompiled(model: nn.Module) -> None:
                 f"{f'The module {path}' if path else 'The model'} runs under torch.compile, where "
                 "hooks do not fire. Use the model as it was before compiling."
             )
-
-
-def _require_unsharded(model: nn.Module) -> None:
-    """Raise under tensor parallelism, where each process would edit its own share of the heads."""
-    is_sharded = any(hasattr(type(weight), "device_mesh") for weight in model.parameters())
-    if is_sharded or (getattr(model, "tp_size", None) or 1) > 1:
-        raise CredmechError(
-            "The model's weights are sharded over processes, as in tensor parallelism, so a "
-            'process holds only some of the heads and neurons. Load it with device_map="auto".'
-        )
 
 
 def _require_plain_adapters(hf: nn.Module) -> None:
@@ -80,7 +71,8 @@ def require_causal(anatomy: Anatomy, encoder: PromptEncoder) -> None:
     if _last_checked.get(anatomy) != settings:
         _probe_causality(anatomy, encoder)
         _last_checked[anatomy] = settings
-        _ = anatomy.mixers  # Probe now, at load time, and not in the user's first call.
+        with anatomy.locked():
+            _ = anatomy.mixers  # Probe now, at load time, and not in the user's first call.
 
 
 def require_token_loss(anatomy: Anatomy) -> None:

@@ -59,6 +59,8 @@ class Model:
         self.sees_images = encoder.sees_images
         self.filler_id: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
         self.scope = ImageScope()
+        if anatomy.shards:
+            identity.sketch(anatomy)  # For later, when a process may ask for its origin alone.
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.dtype}, {self.device})"

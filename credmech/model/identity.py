@@ -22,9 +22,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from credmech.model.adapters import adapter_configs, adapter_state, base_modules
+from credmech.model.sharding import is_shard, is_sharded, take
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.text.encoding import PromptEncoder
 from credmech.prompts import Prompt
+from credmech.store import processes
 from credmech.store.digests import digest
 from credmech.store.manifest import TOKENIZER_RULES
 
@@ -59,6 +61,11 @@ def sketch(anatomy: Anatomy) -> Sketch:
     only the embedding, and so has a bridge, whose weights may be rewritten.
     """
     cache = {} if anatomy.locked_cache is None else anatomy.locked_cache
+    if (shards := anatomy.shards) and "sketch" not in cache:
+        if processes.in_group():  # Alone, a process can neither read nor change the whole model.
+            processes.require_in_step("sampling the weights")
+            shards.last_sketch = _as_numbers(dict(_samples(anatomy)))
+        cache["sketch"] = shards.last_sketch
     if "sketch" not in cache:
         cache["sketch"] = _as_numbers(dict(_samples(anatomy)))
     return cache["sketch"]
@@ -77,6 +84,8 @@ def weights_digest(hf: nn.Module) -> str:
             yield weight
 
     quick = quick_checksum(weights()) + str(shapes).encode()
+    if is_sharded(hf):
+        quick = b"".join(processes.gather("hashing the weights", quick))
     if _last_digests.get(hf, (None,))[0] != quick:
         hashed = hashlib.sha256()
         for _, name, weight in _weights(modules):
@@ -223,7 +232,15 @@ def _sampled_rows(n_rows: int, width: int) -> range:
 
 def _sample_blocks(matrix: Float[Tensor, "out in"]) -> Float[Tensor, "row block"]:
     rows, (down, across) = _sampled_rows(*matrix.shape), matrix.stride()
-    return torch.as_strided_copy(matrix, [len(rows), _BLOCK], [rows.step * down, across])
+    return _strided(matrix, [len(rows), _BLOCK], [rows.step * down, across])
+
+
+def _strided(weight: Tensor, size: list[int], stride: list[int]) -> Tensor:
+    if not is_shard(weight):
+        return torch.as_strided_copy(weight, size, stride)
+    axes = torch.meshgrid(*map(torch.arange, size), indexing="ij")
+    flat = (torch.stack(axes, -1) * torch.tensor(stride)).sum(-1)
+    return take(weight, torch.unravel_index(flat, weight.shape))
 
 
 def _sample_scales(name: str, linear: Any) -> Iterator[tuple[str, Tensor]]:
@@ -243,15 +260,16 @@ def _sample_scales(name: str, linear: Any) -> Iterator[tuple[str, Tensor]]:
 def _sample_diagonal(module: Any) -> Tensor:
     with align_module_device(module):
         rows, columns = (torch.arange(24) * (size - 1) // 23 for size in module.weight.shape)
-        return module.weight.detach()[rows, columns]
+        weight = module.weight.detach()
+        return take(weight, (rows, columns)) if is_shard(weight) else weight[rows, columns]
 
 
 def _sample_evenly(weight: Tensor) -> Tensor:
     """Evenly spaced weights, with one from each expert in a stack of them."""
-    is_stack = weight.ndim == 3 and weight[0].numel() > len(weight)
+    is_stack = weight.ndim == 3 and weight.shape[1:].numel() > len(weight)
     count = min(max(_SAMPLES, weight.shape[0] * is_stack), weight.numel())
     step = (weight.numel() - 1) // max(count - 1, 1)
-    return torch.as_strided_copy(weight.contiguous(), [count], [step])
+    return _strided(weight.contiguous(), [count], [step])
 
 
 def _as_numbers(samples: dict[str, Tensor]) -> Sketch:
@@ -283,13 +301,14 @@ def _weights(
                     yield module, f"{path}.{name}", weight
 
 
-def _bytes_of(weight: Tensor) -> Tensor:
+def _bytes_of(weight: Any) -> Tensor:
+    weight = weight.data.to_local() if is_shard(weight) else weight
     return weight.data.contiguous().reshape(-1).view(torch.uint8)
 
 
-def _portable_checksum(weight: Tensor) -> bytes:
+def _portable_checksum(weight: Any) -> bytes:
     """Sums of a tensor's 32-bit words by column and by row, and its last bytes."""
-    parts = []
+    weight, parts = weight.data.full_tensor() if is_shard(weight) else weight, []
     for chunk in _bytes_of(weight).split(2**24):
         aligned = len(chunk) // 2**12 * 2**12
         words = chunk[:aligned].view(torch.int32).view(-1, 2**10)

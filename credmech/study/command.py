@@ -33,6 +33,7 @@ _FREE_OPTIONS = (
     "--only",
     "--report",
     "--device-map",
+    "--tensor-parallel",
     "--concurrency",
     "--min-mass",
     "--api-key-env",
@@ -69,6 +70,9 @@ class ModelChoice:
     device_map: Annotated[
         str | None, _option("cpu, cuda:1, auto, or JSON from module names to devices.")
     ] = None
+    tensor_parallel: Annotated[
+        bool, _option("Shard the model over torchrun's processes.", "--tensor-parallel")
+    ] = False
     load_in_4bit: Annotated[
         bool, _option("Quantise to NF4 with bitsandbytes.", "--load-in-4bit")
     ] = False
@@ -113,6 +117,8 @@ class ModelChoice:
         """Load the model. The user's own processor settings win over `cheapest_images`."""
         from transformers.utils import logging
 
+        from credmech.model.loading.load import sharding_config
+
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         settings = pairs(self.processor)
@@ -122,6 +128,8 @@ class ModelChoice:
             "dtype": self.dtype,
             "device_map": self.device_map and _parse_value(self.device_map),
         }
+        if self.tensor_parallel:
+            placement["distributed_config"] = sharding_config(self.name, **self._hub_options)
         return cm.load(
             self.name,
             processor_kwargs=settings,

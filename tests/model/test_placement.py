@@ -71,6 +71,38 @@ def test_a_model_takes_one_gpu_and_fp32_where_it_fits(
     assert (found["device_map"], found["dtype"]) == (device_map, dtype)
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "flash_attention_2",
+        "flash_attention_4",
+        "paged|flash_attention_3",
+        "kernels-community/vllm-flash-attn3@main",
+        {"": "sdpa", "vision_config": "flash_attention_2"},
+    ],
+)
+def test_flash_attention_gets_16_bits_and_refuses_fp32(tmp_path, asked, kernel):
+    for saved, expected in [("float16", torch.float16), ("float32", torch.bfloat16)]:
+        folder = described(tmp_path, transformers.LlamaConfig(num_hidden_layers=1, dtype=saved))
+        assert asked(folder, attn_implementation=kernel)["dtype"] == expected
+    assert asked(folder, attn_implementation=kernel, dtype="fp16")["dtype"] == torch.float16
+    for dtype in ("float32", "auto"):
+        with pytest.raises(cm.CredmechError, match=r"only 16 bits, not torch\.float32"):
+            cm.load(folder, attn_implementation=kernel, dtype=dtype)
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "kernels-community/metal-flash-sdpa"])
+def test_a_kernel_that_takes_fp32_gets_it(asked, kernel):
+    assert asked(checkpoint("llama"), attn_implementation=kernel)["dtype"] == torch.float32
+
+
+def test_a_sharded_model_may_exceed_one_gpu_and_is_placed_by_transformers(seven_b, asked):
+    with pretend.cuda(count=4, memory=8 * GIB):
+        assert "device_map" not in asked(seven_b, distributed_config={"tp_size": 4})
+        assert "device_map" not in asked(seven_b, tp_plan="auto", tp_size=4)
+        assert asked(seven_b, tp_plan="auto")["device_map"] == "auto"  # With no launcher.
+
+
 def test_a_busy_gpu_is_passed_over_and_does_not_change_the_dtype(seven_b, asked):
     with pretend.cuda(count=3), pytest.MonkeyPatch.context() as patch:
         free = [20 * GIB, 70 * GIB, 70 * GIB]

@@ -21,10 +21,12 @@ from credmech.model.devices import is_out_of_memory, unusable_gpu
 from credmech.model.loading.bridge import BridgeAnatomy
 from credmech.model.loading.placement import Placement, place
 from credmech.model.loading.weight_sizes import WeightSizes
+from credmech.model.sharding import is_sharded
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.sites.structure import Parts
 from credmech.model.text.encoding import PromptEncoder
 from credmech.model.vision.encoder import fewest_tokens
+from credmech.store import processes
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 # Where mistral-common is installed, transformers would take its tokenizer, which has no template.
@@ -63,7 +65,8 @@ def load(
 
     By default it goes to one CUDA GPU, or over all if it needs them; else to Apple's GPU or the
     CPU. It is in fp32, unless that would take over half of a CUDA GPU: then it keeps the
-    checkpoint's dtype. Under a launcher each process takes its share of the GPUs.
+    checkpoint's dtype. Flash attention gets 16 bits. Under a launcher each process takes its share
+    of the GPUs, unless `distributed_config={"tp_plan": "auto"}` shards one model over them all.
     Other keywords go to `from_pretrained`.
 
     Args:
@@ -128,6 +131,8 @@ def wrap(
             "mistral-common's tokenizer has no chat template and no offsets. Load the tokenizer "
             "or processor with from_pretrained(..., mistral_format=False)."
         )
+    if is_bridge and is_sharded(hf):
+        raise CredmechError("A TransformerBridge cannot be sharded. Wrap the model without it.")
     admission.require_usable(model)
     encoder = PromptEncoder(processor, hf, {}, template_kwargs or {})
     if is_bridge:
@@ -143,6 +148,17 @@ def sees_images(name: str | os.PathLike[str], **hub: Any) -> bool:
     name = os.fspath(name)
     with _load_errors(name):
         return _find_files(name, {"trust_remote_code": False, **hub}).vision
+
+
+def sharding_config(name: str, **hub: Any) -> dict[str, int]:
+    """The `distributed_config` that shards a model over all processes. No weights are read."""
+    if (size := processes.count()) == 1:
+        raise CredmechError("--tensor-parallel needs several processes: start it with torchrun.")
+    with _load_errors(name):
+        weights = _find_files(name, hub).weights
+        config = transformers.AutoConfig.from_pretrained(**weights).get_text_config()
+    has_only_expert_plan = config.base_model_ep_plan and not config.base_model_tp_plan
+    return {"tp_size": size, "ep_size": size if has_only_expert_plan else 1}
 
 
 def cheapest_image_settings(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.distributed import DistributedConfig
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 from credmech.errors import CredmechError
@@ -68,6 +69,8 @@ def place(name: str, sizes: WeightSizes, kwargs: Mapping[str, Any], in_4bit: boo
     device_map = kwargs.get("device_map")
     devices = _devices(device_map)
     chosen = _dtype(kwargs.get("torch_dtype") or kwargs.get("dtype"))
+    if flash := _flash_kernel(kwargs.get("attn_implementation") or sizes.attention):
+        chosen = _flash_dtype(flash, chosen, sizes)
     chosen = chosen or _default_dtype(sizes, devices[0], in_4bit or "quantization_config" in kwargs)
     dtype = chosen if isinstance(chosen, torch.dtype) else sizes.dtype
     options = {key: value for key, value in kwargs.items() if key != "torch_dtype"}
@@ -80,6 +83,8 @@ def place(name: str, sizes: WeightSizes, kwargs: Mapping[str, Any], in_4bit: boo
         options["quantization_config"], size = _nf4(dtype), sizes.bytes(dtype, sizes.linear)
     elif sizes.quantization == "mxfp4":
         size, size_is_known = _mxfp4_bytes(name, sizes, dtype, devices[0], kwargs), True
+    if _is_distributed(kwargs):  # transformers gives each process its device.
+        return Placement(sizes, dtype, size, devices, options)
     if device_map is None:
         roomy = (device for device in devices if memory_of(device).free >= size * _HEADROOM)
         devices = [single] if (single := next(roomy, None)) else devices
@@ -92,6 +97,13 @@ def place(name: str, sizes: WeightSizes, kwargs: Mapping[str, Any], in_4bit: boo
     if size_is_known and not may_offload and size > _free_memory(devices):
         raise placement.too_large(name)
     return placement
+
+
+def _is_distributed(kwargs: Mapping[str, Any]) -> bool:
+    """Whether transformers will spread the model over several processes."""
+    config = kwargs.get("distributed_config") or {k: kwargs.get(k) for k in ("tp_plan", "tp_size")}
+    config = DistributedConfig.from_dict(config) if isinstance(config, dict) else config
+    return config.tp_size * config.dp_size * config.pp_size > 1
 
 
 def _free_memory(devices: list[torch.device]) -> int:
@@ -140,6 +152,25 @@ def _default_dtype(sizes: WeightSizes, device: torch.device, quantizes: bool) ->
         return torch.float32
     fits_easily = sizes.bytes(torch.float32) <= _FP32_SHARE * memory_of(device).total
     return torch.float32 if fits_easily and not (quantizes or sizes.quantization) else "auto"
+
+
+def _flash_kernel(attention: Any) -> str | None:
+    """A requested kernel that takes only 16 bits. transformers, too, knows flash by its name."""
+    names = attention.values() if isinstance(attention, Mapping) else [attention]
+    return next((n for n in map(str, names) if "flash" in n and "metal-flash" not in n), None)
+
+
+def _flash_dtype(kernel: str, chosen: Any, sizes: WeightSizes) -> Any:
+    """By default the checkpoint's 16 bits, or else bf16. Parts' own dtypes are left as they are."""
+    if chosen is None:
+        return sizes.dtype if sizes.dtype.itemsize == 2 else torch.bfloat16
+    dtype = sizes.dtype if chosen == "auto" else chosen
+    if isinstance(dtype, torch.dtype) and dtype.itemsize > 2:
+        raise CredmechError(
+            f"The attention kernel {kernel!r} takes only 16 bits, not {dtype}. Use "
+            'dtype="bfloat16" or "float16", or attn_implementation="sdpa".'
+        )
+    return chosen
 
 
 def _nf4(dtype: torch.dtype) -> Any:

@@ -21,6 +21,7 @@ class WeightSizes:
         dtype: The checkpoint's own. Where the config does not say, as GPT-OSS's, 16 bits are
             taken, so that no model is refused for a guess.
         quantization: The method that the checkpoint was saved with, if any.
+        attention: The attention kernel that the config asks for, if any.
     """
 
     total: int
@@ -28,21 +29,22 @@ class WeightSizes:
     experts: int
     dtype: torch.dtype
     quantization: str | None
+    attention: str | None
 
     @classmethod
     def of(cls, auto: Any, config: Any, trust_remote_code: bool) -> Self:
         """Count the parameters of a model of the class `auto`, built on the meta device."""
         dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
         method = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+        attention = config._attn_implementation
         with torch.device("meta"), torch.random.fork_rng([]):
             hf = auto.from_config(config, trust_remote_code=trust_remote_code)
         head = hf.get_output_embeddings()
         linear = [m for m in hf.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
         counts = {name: weight.numel() for name, weight in hf.named_parameters()}
         experts = sum(count for name, count in counts.items() if ".experts." in name)
-        return cls(
-            sum(counts.values()), sum(m.weight.numel() for m in linear), experts, dtype, method
-        )
+        in_linear = sum(m.weight.numel() for m in linear)
+        return cls(sum(counts.values()), in_linear, experts, dtype, method, attention)
 
     def bytes(self, dtype: torch.dtype, in_4bit: int = 0) -> int:
         """Their size, with `in_4bit` of them in 4 bits and the others in `dtype`."""

@@ -27,6 +27,7 @@ from credmech.model.hooks.torch_hooks import (
     stop,
     unhooked,
 )
+from credmech.model.sharding import Shards, is_sharded
 from credmech.model.sites.skipping import Skipping
 from credmech.model.sites.token_mixing import Mixer, find_mixers
 from credmech.model.sites.tower import Tower
@@ -77,6 +78,7 @@ class Structure:
         block_config: That of its first block, since sizes may differ by layer.
         owners: The modules that contain the decoder, outermost first.
         is_prefix_lm: Whether a prompt attends both ways, as in PaliGemma. `require_causal` sets it.
+        shards: Set if transformers has sharded the model over several processes.
     """
 
     is_bridge = False
@@ -109,6 +111,7 @@ class Structure:
         self.owners = ancestors[:depth] or [core]
         self.takes_positions = "position_ids" in inspect.signature(self.decoder.forward).parameters
         self.cross_attends = cross_attends(core)
+        self.shards = Shards(core, self.head) if is_sharded(core) else None
         self._fingerprint: Hashable = None
         self._probe_results: dict[Hashable, Any] = {}
         self.locked_cache: dict[str, Any] | None = None
@@ -164,6 +167,7 @@ class Structure:
                 raise CredmechError("A hook or an edit cannot call the model that it runs in.")
             self._is_current &= self._is_locked
             override(stack, self, "_is_locked", True)
+            self._gather_shards(stack)
             if self.locked_cache is None:
                 override(stack, self, "locked_cache", {})
             yield
@@ -171,6 +175,7 @@ class Structure:
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """The logits, and the KV cache if one was asked for."""
         with exact_kernels, ExitStack() as stack:  # Some probes run without the lock.
+            self._gather_shards(stack)
             override(stack, self.model_lock, "in_pass", True)
             return self._call(inputs)
 
@@ -285,6 +290,7 @@ class Structure:
         A `forward` that the user replaced is switched off too, except on the modules in `keep`.
         """
         with ExitStack() as stack, unhooked(self.root), evaluating(self.hf):
+            self._gather_shards(stack)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             for module in self.hf.modules():
@@ -293,6 +299,11 @@ class Structure:
                 if has_replaced_forward(module) and not needed:
                     override(stack, module, "forward", MethodType(type(module).forward, module))
             yield
+
+    def _gather_shards(self, stack: ExitStack) -> None:
+        """Make a sharded model's activations whole, unless a lock has already."""
+        if self.shards and self.locked_cache is None:
+            self.shards.make_whole(stack)
 
     def _probed(self, key: Hashable, find: Callable[[], T]) -> T:
         """The result of `find`, run without users' hooks, and again if the modules change."""
