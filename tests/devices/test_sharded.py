@@ -1,0 +1,53 @@
+"""One model sharded over two processes on gloo. `sharded.py` has the cases."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import credmech as cm
+from credmech.study.command import ModelChoice
+from tests.devices.sharded import CASES
+from tests.tiny import checkpoint
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """Each process's failures by case, and the launcher's errors."""
+    folder = tmp_path_factory.mktemp("sharded")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ended = subprocess.run(
+        [*launcher, "-m", "tests.devices.sharded", folder],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | loopback | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    failures = [json.loads(path.read_text()) for path in folder.glob("failures-*.json")]
+    assert len(failures) == 2, ended.stderr
+    return failures, ended.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="transformers refuses Apple's GPU")
+@pytest.mark.parametrize("case", CASES)
+def test_in_both_processes(case, launched):
+    by_process, errors = launched
+    for failures in by_process:
+        assert case in failures, errors
+        assert failures[case] is None, failures[case]
+
+
+def test_the_option_needs_a_launcher():
+    with pytest.raises(cm.CredmechError, match="start it with torchrun"):
+        ModelChoice(str(checkpoint("llama")), tensor_parallel=True).load()
