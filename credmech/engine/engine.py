@@ -197,6 +197,11 @@ class Engine:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
+                if self.model.anatomy.shards:
+                    raise CredmechError(
+                        f"Out of memory on {self.model.device}. The other processes of a sharded "
+                        "model cannot follow a retry, so lower batch_size or use more GPUs."
+                    ) from error
                 if self.budget.rows == 1 or Shortcut.BATCH not in shortcuts:
                     raise _out_of_memory_error(self.model, rows) from error
                 self.budget = self.budget.halved()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from credmech.model.core import Model
 from credmech.model.devices import memory_of
+from credmech.store import processes
 
 _CPU_BYTES = 2**28
 _WEIGHTS_A_BLOCK = 16
@@ -38,12 +39,12 @@ class Budget:
             # A wide model has a large KV cache, and loses most by small batches.
             weights = _WEIGHTS_A_BLOCK * model.d_model**2
             room = max(_CPU_BYTES, model.n_layers * weights * model.dtype.itemsize // 3)
-            room = min(room, max(_CPU_BYTES, memory_of(model.device).total // 16))
+            room = min(room, max(_CPU_BYTES, _least(model, memory_of(model.device).total) // 16))
             return cls(batch_size or 512, 2048, room, 40, _HOOK_COST / weights)
         devices = {p.device for p in model.anatomy.blocks.parameters() if p.is_cuda} | {
             model.device
         }
-        spare = min(memory_of(device).free for device in devices) // 6
+        spare = _least(model, min(memory_of(device).free for device in devices)) // 6
         per_token = 3 * model.n_layers * model.d_model * model.dtype.itemsize
         tokens = max(512, min(32768, spare // per_token))
         return cls(batch_size or 4096, tokens, spare, 1024, 1024)
@@ -57,3 +58,8 @@ class Budget:
         """The limits to go on with after running out of memory."""
         rows, tokens = max(1, self.rows // 2), max(1, self.tokens // 2)
         return replace(self, rows=rows, tokens=tokens, bytes=self.bytes // 2)
+
+
+def _least(model: Model, size: int) -> int:
+    """The processes that share a model must make the same batches."""
+    return min(processes.gather("sizing a batch", size)) if model.anatomy.shards else size

@@ -117,7 +117,7 @@ class SAEJob:
     def checkpoint_if_due(self, every: int | None, with_quality: bool = True) -> None:
         """Replace the run's checkpoint after `every` steps, or by default after two minutes."""
         is_late = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
-        is_due = self.steps % every == 0 if every else is_late
+        is_due = (self.steps % every == 0 if every else is_late) and processes.is_writer()
         if is_due and self.run is not None and self.steps < self.training.steps:
             folder = self.run.folder / f"checkpoint-{self.steps:09d}"
             _state_seal(self.run, folder).write_tensors(self.trainer.state())

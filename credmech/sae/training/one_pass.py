@@ -34,7 +34,7 @@ from credmech.sae.training.overlap import count_seen
 from credmech.sae.training.settings import Training
 from credmech.sites import VISION, Site
 from credmech.special_tokens import token_info
-from credmech.store import files
+from credmech.store import files, processes
 from credmech.store.runs.progress import progress
 
 # A buffer has at least this many batches, and up to `_BUFFER_ROWS`, this many prompts.
@@ -160,8 +160,10 @@ def train_in_one_pass(
             )  # fmt: skip
             with jobs.default_torch_modes(device):
                 started.append(SAEJob(training_data, training, seed, device, run))
-        _train_to_the_end(started, buffers, device, checkpoint_every)
-        for job in started:
+        # With a sharded model, all processes have read the checkpoints before one replaces them.
+        with processes.together("training SAEs"):
+            _train_to_the_end(started, buffers, device, checkpoint_every)
+        for job in started if processes.is_writer() else ():
             assert job.run
             with jobs.default_torch_modes(device):
                 jobs.save_in_run(job.export(), job.run, job.run.folder)

@@ -196,7 +196,8 @@ def train(run: StudyRun, collect: Collected) -> None:
     run.write(remove_stale_pages)
     if survey:
         jobs, size = list(folders), processes.even_chunk_size(len(folders), len(folders))
-        run.share([jobs[start : start + size] for start in range(0, len(jobs), size)], from_model)
+        batches = [jobs[start : start + size] for start in range(0, len(jobs), size)]
+        run.share(batches, from_model, uses_model=True)
     else:
         run.share(folders, from_store)
 
@@ -248,7 +249,7 @@ def splice(run: StudyRun, collect: Collected, train: None) -> None:
         run.saved.write_note("summary", {"saes": rows, "prompts": counts, "settings": recorded})
 
     with model.remember(IMAGE_BYTES):
-        run.share(settings.sites, save)
+        run.share(settings.sites, save, uses_model=True)
     run.write(summarize)
     run.note("summary", run.saved.read_note("summary"))
 
@@ -262,9 +263,9 @@ def features(run: StudyRun, collect: Collected, train: None) -> None:
             examples = cm.top_examples(sae, collect.stores[job[0]], model=run.model, device=device)
             if collect.survey:
                 examples = _renumbered(examples, collect.survey.held_out.nonzero()[0].tolist())
-            examples.save(page)
+            run.saved.once(lambda: examples.save(page))
 
-    run.share(_sites_and_seeds(run), write)
+    run.share(_sites_and_seeds(run), write, uses_model=True)
     pages = {
         f"{site}, seed {seed}": (_folder(run, site, seed) / PAGE_NAME).relative_to(run.folder)
         for site, seed in _sites_and_seeds(run)

@@ -97,4 +97,5 @@ def _no_minus_yes(run: StudyRun, site: str) -> cm.Direction:
     tokens = zip(*answers, strict=False)
     yes, no = next(pair for pair in tokens if pair[0] != pair[1])
     weight = model.hf.get_output_embeddings().weight
+    weight = weight.full_tensor() if hasattr(weight, "full_tensor") else weight  # If sharded.
     return cm.Direction(site, weight[no].float() - weight[yes].float(), model.origin)
