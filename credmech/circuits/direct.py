@@ -18,7 +18,7 @@ from torch.nn import functional
 from credmech.circuits.admission import decoder_of, final_stream, require_sum
 from credmech.circuits.effects import DirectEffects
 from credmech.circuits.norms import FrozenNorm, StreamVectors
-from credmech.engine import Engine, Job, Tap, Work, answer_positions, reading_row, require_model
+from credmech.engine import Engine, Job, Row, Tap, Work, answer_positions, require_model
 from credmech.engine.run.head import can_unembed, unembed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -68,7 +68,7 @@ def direct_effects(
         name = type(readout).__name__
         raise CredmechError(f"A {name} is not linear in the logits. {_ADVICE}")
     with model.anatomy.locked():
-        require_sum(model, decoder_of(model, "direct_effects"), "direct_effects")
+        decoder_of(model, "direct_effects")
         if not can_unembed(model):
             raise CredmechError(
                 f"The logits of {model.name} need more than its last block's output."
@@ -80,10 +80,9 @@ def direct_effects(
             if more_readings:
                 raise _not_linear(prompt.label)
             taps = [Tap(tapped, answer_positions(prompt, reading.reply)) for tapped in sites]
-            (outcome,) = yield [reading_row(prompt, reading, taps=taps)]
+            (outcome,) = yield [Row(prompt, reading.reply, taps=taps)]
             activations = dict(zip(sites, outcome.taps, strict=True))
-            score = float(reading.score(outcome.value))
-            return _PromptRun(index, prompt.label, reading, score, activations)
+            return _PromptRun(index, prompt.label, reading, activations)
 
         runs = (run for _, run in Work(model, job, listed, reuse, batch_size).stream())
         by_prompt: dict[int, dict[str, Tensor]] = {}
@@ -97,12 +96,11 @@ def direct_effects(
 
 @dataclass(frozen=True)
 class _PromptRun:
-    """One prompt's score, and its activations at the positions whose logits are read."""
+    """One prompt's activations at the positions whose logits are read."""
 
     index: int
     label: str
     reading: Reading
-    score: float
     activations: Mapping[Site, Tensor]
 
     @property
@@ -117,15 +115,18 @@ def _decompose(
     sites = runs[0].activations
     activations = {name: torch.cat([run.activations[name] for run in runs]) for name in sites}
     final, eps = activations[final_stream(model)], model.anatomy.precision.eps
-    norm = FrozenNorm.of(lambda states: _apply_final_norm(model, states), final, eps)
-    if norm is None:
-        raise CredmechError(f"The final norm of {model.name} is not a layer norm or RMS norm.")
-    after_norm, constants = _linear_readout(model, runs, final)
-    direction, bias = norm.pull_back(after_norm), (after_norm * norm.bias).sum(-1)
     written = {
         kind: torch.stack([activations[Site(kind, n)] for n in range(model.n_layers)], 1)
         for kind in _PART_NAMES
     }
+    summed = activations[Site("resid_pre", 0)] + sum(values.sum(1) for values in written.values())
+    if not agrees(summed[None], final[None], eps):  # It may be the rounding of a deep model.
+        require_sum(model, model.anatomy.decoder_tower, "direct_effects")
+    norm = FrozenNorm.of(lambda states: _apply_final_norm(model, states), final, eps)
+    if norm is None:
+        raise CredmechError(f"The final norm of {model.name} is not a layer norm or RMS norm.")
+    after_norm, constants, scores = _linear_readout(model, runs, final)
+    direction, bias = norm.pull_back(after_norm), (after_norm * norm.bias).sum(-1)
     by_layer = {kind: (values * direction[:, None]).sum(-1) for kind, values in written.items()}
     at_site = by_layer.pop(_BRANCHES[site])
     if site not in _PART_NAMES:
@@ -141,19 +142,19 @@ def _decompose(
     parts["biases"] = bias
     sizes = (direction * final).abs().sum(-1) + (after_norm * norm.bias).abs().sum(-1)
     start = 0
-    for run, constant in zip(runs, constants, strict=True):
+    for run, constant, score in zip(runs, constants, scores, strict=True):
         reads = slice(start, start + run.n_positions)
         start = reads.stop
         prompt_parts = {name: values[reads].sum(0) for name, values in parts.items()}
         prompt_parts["biases"] += constant
         total = sum(float(values.nansum()) for values in prompt_parts.values())
-        size = float(sizes[reads].sum()) + abs(run.score)
-        if not abs(total - run.score) <= (_TOLERANCE + _ROUNDINGS * eps) * size:
+        size = float(sizes[reads].sum()) + abs(score)
+        if not abs(total - score) <= (_TOLERANCE + _ROUNDINGS * eps) * size:
             raise CredmechError(
-                f"The parts of {run.label} sum to {total:.6g}, and it scores {run.score:.6g}: "
+                f"The parts of {run.label} sum to {total:.6g}, and it scores {score:.6g}: "
                 f"{model.name} adds more than attention and MLP outputs to the stream there."
             )
-        yield run.index, prompt_parts | {"score": torch.tensor(run.score)}
+        yield run.index, prompt_parts | {"score": torch.tensor(score)}
 
 
 def _apply_final_norm(model: Model, states: StreamVectors) -> StreamVectors:
@@ -171,8 +172,8 @@ def _apply_final_norm(model: Model, states: StreamVectors) -> StreamVectors:
 
 def _linear_readout(
     model: Model, runs: Sequence[_PromptRun], final: StreamVectors
-) -> tuple[StreamVectors, list[float]]:
-    """The w and c for which each prompt's score is w · (the unembedding's input) + c."""
+) -> tuple[StreamVectors, list[float], list[float]]:
+    """For each prompt w, c and its score, which is w · (the unembedding's input) + c."""
     head_inputs: list[Tensor] = []
 
     def track(value: Tensor) -> Tensor:
@@ -206,7 +207,7 @@ def _linear_readout(
         error = (at_logits - run_terms.sum()).abs() + (at_logits + mirrored).abs()
         if not error <= _TOLERANCE * (run_terms.abs().sum() + abs(constant)):
             raise _not_linear(run.label)
-    return direction, constants
+    return direction, constants, scores.tolist()
 
 
 def _unit_effects(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from credmech.errors import CredmechError
 from credmech.model.adapters import adapter_configs
 from credmech.model.hooks.torch_hooks import on_output
+from credmech.model.hooks.walk import all_modules, paths_in
 from credmech.model.inputs.batch import BatchIds
 from credmech.model.sharding import require_gatherable
 from credmech.model.sites.anatomy import Anatomy
@@ -33,15 +34,16 @@ def require_usable(model: nn.Module) -> None:
 
 def _require_uncompiled(model: nn.Module) -> None:
     """Raise if any part runs under `torch.compile`, which skips hooks that are added later."""
-    for path, module in model.named_modules():
+    for module in all_modules(model):
         attributes = vars(module)
         forward = attributes.get("forward")
-        is_traced = hasattr(forward, "_torchdynamo_orig_callable")
+        is_traced = forward is not None and hasattr(forward, "_torchdynamo_orig_callable")
         if (
             "_orig_mod" in attributes["_modules"]
             or attributes.get("_compiled_call_impl") is not None
             or (is_traced and not getattr(forward, "_torchdynamo_disable", False))
         ):
+            path = paths_in(model)[module]
             raise CredmechError(
                 f"{f'The module {path}' if path else 'The model'} runs under torch.compile, where "
                 "hooks do not fire. Use the model as it was before compiling."
@@ -66,7 +68,7 @@ def require_causal(anatomy: Anatomy, encoder: PromptEncoder) -> None:
 
     It takes a few short passes, and again only once the config or an `is_causal` has changed.
     """
-    flags = [vars(module).get("is_causal") for module in anatomy.decoder.modules()]
+    flags = [vars(module).get("is_causal") for module in all_modules(anatomy.decoder)]
     settings = plain_settings([anatomy.core.config, flags.count(False)])
     if _last_checked.get(anatomy) != settings:
         _probe_causality(anatomy, encoder)

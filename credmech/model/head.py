@@ -52,7 +52,8 @@ def _linear(
         logits = rows.reshape(*state.shape[:-1], len(weight))
     else:
         chunks = weight.split(max(1, (_CPU_CHUNK if few_on_cpu else _CHUNK) // weight.shape[1]))
-        logits = torch.cat([functional.linear(state.float(), w.float()) for w in chunks], -1)
+        state = state.float()
+        logits = torch.cat([functional.linear(state, w.float()) for w in chunks], -1)
     return logits if bias is None else logits + bias.float()
 
 

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from credmech.model.adapters import adapter_configs, adapter_state, base_modules
+from credmech.model.hooks.walk import paths_in
 from credmech.model.sharding import is_shard, is_sharded, take
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.text.encoding import PromptEncoder
@@ -76,7 +77,7 @@ def weights_digest(hf: nn.Module) -> str:
 
     It is slow, so it is recomputed only when the `quick_checksum` changes.
     """
-    modules, shapes = {module: path for path, module in hf.named_modules()}, []
+    modules, shapes = paths_in(hf), []
 
     def weights() -> Iterator[Tensor]:
         for _, name, weight in _weights(modules):
@@ -204,7 +205,7 @@ def _samples(anatomy: Anatomy) -> Iterator[tuple[str, Tensor]]:
         owners: list[Any] = list(filter(_has_matrix, base_modules(anatomy.blocks[layer])))
         largest = max(owners, key=lambda module: module.weight.numel())
         yield f"block {layer}", _sample_diagonal(largest)
-    modules = {module: path for path, module in anatomy.core.named_modules()}
+    modules = paths_in(anatomy.core)
     # Blocks go by their numbers, which are the same whichever class holds the decoder.
     blocks = f"{modules[anatomy.blocks]}."
     if adapter_configs(anatomy.hf):

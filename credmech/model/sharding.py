@@ -24,6 +24,7 @@ from credmech.errors import CredmechError
 from credmech.model.head import read_in_fp32
 from credmech.model.hooks.opaque import has_replaced_forward
 from credmech.model.hooks.torch_hooks import Stop, first_input, override
+from credmech.model.hooks.walk import all_weights
 from credmech.store import processes
 
 _COLUMNS = ("colwise", "colwise_gather_output", "colwise_rep")
@@ -98,7 +99,7 @@ class Shards:
 
 def is_shard(weight: Tensor) -> bool:
     """Whether a tensor is a `DTensor`. That class takes a second to import."""
-    return hasattr(type(weight), "device_mesh")
+    return type(weight) is not nn.Parameter and hasattr(type(weight), "device_mesh")
 
 
 def is_sharded(hf: nn.Module) -> bool:
@@ -109,7 +110,7 @@ def is_sharded(hf: nn.Module) -> bool:
 def require_gatherable(hf: Any) -> None:
     """Raise if the model is sharded in a way that would leave a process with partial values."""
     if not is_sharded(hf):
-        if any(map(is_shard, hf.parameters())):
+        if any(map(is_shard, all_weights(hf))):
             raise CredmechError(
                 "The model's weights are sharded, but not by transformers' tensor parallelism. "
                 'Load it with distributed_config={"tp_plan": "auto"}.'

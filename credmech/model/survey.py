@@ -11,9 +11,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from credmech.model.adapters import adapter_state
 from credmech.model.hooks.opaque import comes_from, extra_attributes, opaque_modules
+from credmech.model.hooks.walk import all_modules
 from credmech.model.identity import config_digest, quick_checksum
 from credmech.model.sites.anatomy import Anatomy
 from credmech.store import files, seals
+
+_SCALARS = {bool, int, float, str, type(None)}
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,11 @@ def find_opaque(anatomy: Anatomy) -> Opaque:
 
 def setup_of(anatomy: Anatomy) -> Hashable:
     """A key that changes with the modules, their settings, the config, precision and device."""
-    modules = [(id(m), id(type(m)), extra_attributes(m)) for m in anatomy.hf.modules()]
-    return anatomy.hf.dtype, anatomy.precision, anatomy.device, hash(plain_settings(modules))
+    parts: list[Any] = []
+    for module in all_modules(anatomy.hf):
+        attributes = extra_attributes(module)
+        parts += [id(module), id(type(module)), *attributes, *attributes.values()]
+    return anatomy.hf.dtype, anatomy.precision, anatomy.device, hash(plain_settings(parts))
 
 
 def vision_weights(anatomy: Anatomy) -> bytes:
@@ -123,5 +129,5 @@ def _plain(value: Any, configs: dict[int, Hashable]) -> Hashable:
         return configs[id(value)]
     items: Iterable[Any] = value.items() if isinstance(value, Mapping) else value
     if isinstance(value, Mapping | list | tuple | set):
-        return tuple(_plain(item, configs) for item in items)
+        return tuple([x if type(x) in _SCALARS else _plain(x, configs) for x in items])
     return None

@@ -30,7 +30,7 @@ from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.readouts import Readout, require_fit
 from credmech.scoring import Edits
-from credmech.sites import VISION, Site
+from credmech.sites import Site
 
 
 def knock_out(
@@ -90,9 +90,7 @@ def knock_out(
             'position, or use at="each".'
         )
     if to == "zero":
-        anywhere = "image" if first.kind.startswith(VISION) else "last"
-        shapes = mean_activations(model, recipients[0], grid.sites, anywhere, reuse=reuse)
-        fill = {written: torch.zeros_like(shapes[written]) for written in grid.sites}
+        fill = {site: torch.zeros(1, _n_units(model, site, grid.unit)) for site in grid.sites}
     elif axis:
         fill = _means_by_position(
             model, references, grid.sites, patched_at, len(axis.steps), reuse, batch_size
@@ -143,6 +141,14 @@ def knock_out(
         groups=groups,
         noise_floor=floor.value,
     )
+
+
+def _n_units(model: Model, site: Site, unit: str | None) -> int:
+    """The length of a grid's axis of heads or neurons at a site."""
+    if unit == "neuron":
+        with model.anatomy.locked():
+            return model.anatomy.example(site).shape[1]
+    return model.n_heads(site) if unit else 1
 
 
 def _means_by_position(

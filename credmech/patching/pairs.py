@@ -262,7 +262,10 @@ def run_grid(
             sites = [] if first.in_encoder and rows else tapped
             taps = [grid.tap(site, donor.positions_in(site, at, reply_length)) for site in sites]
             rows.append(reading_row(donor, reading, taps=taps))
-        outcomes = yield rows
+        if grid.method == "gradient":  # Its own rows take gradients, which the draws need not.
+            outcomes = yield from floor.beside(rows, donor_readings, rows)
+        else:
+            outcomes = yield rows
         targets = []
         for index, (reading, outcome) in enumerate(zip(readings, outcomes, strict=True)):
             positions = recipient.positions_in(first, at, reply_lengths[index])

@@ -20,6 +20,9 @@ Logits = Float[Tensor, "read vocab"]
 Runs = Sequence[tuple[Any, slice]]
 """Reductions, each with the reads of its sequence that it is given."""
 
+_CPU_ROWS = 16
+"""So many rows of logits stay in a CPU's cache."""
+
 
 class Reduce:
     """Turns the logits of each position that is read into a few numbers.
@@ -54,7 +57,9 @@ class LogProbs(Reduce):
         for array, (_, reads), place in zip(arrays, runs, places, strict=True):
             tokens[place, : array.shape[1]] = array if len(array) == 1 else array[reads]
         index = upload(torch.from_numpy(tokens), logits.device)
-        log_p = logits.log_softmax(-1).gather(1, index).cpu()
+        size = _CPU_ROWS if logits.is_cpu else len(logits)
+        pairs = zip(logits.split(size), index.split(size), strict=True)
+        log_p = torch.cat([part.log_softmax(-1).gather(1, at) for part, at in pairs]).cpu()
         return [log_p[place, : array.shape[1]] for array, place in zip(arrays, places, strict=True)]
 
 

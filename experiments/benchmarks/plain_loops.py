@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 
 class Loops:
@@ -40,19 +41,32 @@ class Loops:
         return self._outputs(ids, self.blocks).float()
 
     def attention(self, ids: Tensor) -> Tensor:
-        """Only the eager kernel gives a pattern."""
-        self.hf.set_attn_implementation("eager")
-        rows: list[Tensor] = []
+        """The last query's pattern, from the projections of a pass with the usual kernel."""
+        seen: dict[Any, Any] = {}
+        rows = []
+
+        def attend(module: Any, args: Any, kwargs: Any, output: Any) -> None:
+            q, k = (
+                seen[projection].unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
+                for projection in (module.q_proj, module.k_proj)
+            )
+            q, k = apply_rotary_pos_emb(q, k, *kwargs["position_embeddings"])
+            grouped = q[:, :, -1].unflatten(1, (k.shape[1], -1)).float()
+            rows.append((grouped @ k.float().mT * module.scaling).softmax(-1).flatten(1, 2))
+
         with ExitStack() as stack:
-            for block in self.blocks:
-                hook = block.self_attn.register_forward_hook
-                stack.enter_context(hook(lambda _, __, out: rows.append(out[1][:, :, -1].clone())))
-            self.hf.model(input_ids=ids, use_cache=False)
-        self.hf.set_attn_implementation("sdpa")
-        return torch.stack(rows, 1).float()
+            for attention in (block.self_attn for block in self.blocks):
+                stack.enter_context(attention.register_forward_hook(attend, with_kwargs=True))
+                for projection in (attention.q_proj, attention.k_proj):
+                    hook = projection.register_forward_hook
+                    stack.enter_context(hook(lambda m, _, out: seen.update({m: out})))
+            self.blocks_only(ids)
+        return torch.stack(rows, 1)
 
     def logit_lens(self, ids: Tensor) -> Tensor:
-        return self._margin(self.hf.lm_head(self.hf.model.norm(self._outputs(ids, self.blocks))))
+        """With the answers' log-probabilities, which a lens's table needs for their mass."""
+        logits = self.hf.lm_head(self.hf.model.norm(self._outputs(ids, self.blocks)))
+        return self._margin(logits.log_softmax(-1))
 
     def direct_effects(self, ids: Tensor) -> Tensor:
         """Of each MLP, through the final norm with its divisor held."""

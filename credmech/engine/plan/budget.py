@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from credmech.model.core import Model
 from credmech.model.devices import memory_of
+from credmech.model.hooks.walk import all_weights
 from credmech.store import processes
 
 _CPU_BYTES = 2**28
@@ -41,9 +42,8 @@ class Budget:
             room = max(_CPU_BYTES, model.n_layers * weights * model.dtype.itemsize // 3)
             room = min(room, max(_CPU_BYTES, _least(model, memory_of(model.device).total) // 16))
             return cls(batch_size or 512, 2048, room, 40, _HOOK_COST / weights)
-        devices = {p.device for p in model.anatomy.blocks.parameters() if p.is_cuda} | {
-            model.device
-        }
+        in_blocks = all_weights(model.anatomy.blocks)
+        devices = {model.device, *(weight.device for weight in in_blocks if weight.is_cuda)}
         spare = _least(model, min(memory_of(device).free for device in devices)) // 6
         per_token = 3 * model.n_layers * model.d_model * model.dtype.itemsize
         tokens = max(512, min(32768, spare // per_token))

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from credmech.engine.plan.distinct import Distinct
 from credmech.model.hooks.torch_hooks import override
+from credmech.model.hooks.walk import all_modules
 from credmech.transfers import move_together
 
 
@@ -24,7 +25,9 @@ def run_distinct_only(
     device: torch.device,
 ) -> None:
     """Patch the linear layers until `stack` closes. Hooks lie outside, and see every token."""
-    linears = [[m for m in block.modules() if type(m) in (nn.Linear, Conv1D)] for block in blocks]
+    linears = [
+        [m for m in all_modules(block) if type(m) in (nn.Linear, Conv1D)] for block in blocks
+    ]
     n_blocks = Counter(linear for in_block in linears for linear in in_block)
     places = mask.flatten().nonzero()[:, 0]
     # Padding copies a token of its own lane, so that one row's NaN cannot reach another.

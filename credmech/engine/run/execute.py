@@ -21,6 +21,7 @@ from credmech.engine.run.kv_cache import KVCache
 from credmech.engine.run.logits import read_logits
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
+from credmech.model.hooks.walk import all_weights
 from credmech.sites import Site
 
 
@@ -179,7 +180,7 @@ def _gradients_of(total: Tensor, hooks: list[PassHooks]) -> list[list[list[Tenso
 def _gradients(hf: nn.Module, wanted: bool) -> Iterator[None]:
     """Gradients for activations only, or none."""
     with ExitStack() as stack, torch.set_grad_enabled(wanted):
-        for weight in hf.parameters() if wanted else ():
+        for weight in all_weights(hf) if wanted else ():
             if weight.requires_grad:
                 stack.callback(weight.requires_grad_)
                 weight.requires_grad_(False)

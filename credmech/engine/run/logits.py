@@ -38,7 +38,7 @@ def read_logits(
         sampled = sample(logits).cpu()
         is_finite = bool(sampled[:, -1].isfinite().all())
         for (number, _), part in zip(runs, sampled.split(run_sizes(runs)), strict=True):
-            samples.setdefault(number, []).append(part[:, :-1])
+            samples.setdefault(number, []).append(part)
             outcomes[number].finite &= is_finite or bool(part[:, -1].isfinite().all())
         start = 0
         for kind, group in groupby(runs, lambda run: _reduction(rows, outcomes, run)):

@@ -8,6 +8,8 @@ import inspect
 import sys
 from collections.abc import Iterator, Set
 from functools import partial
+from operator import itemgetter
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -15,6 +17,7 @@ from torch.nn import functional
 from torch.nn.modules import module as torch_module
 
 from credmech.model.hooks.quantized import QUANTIZERS, Scale, activation_scale, hub_kernel_packages
+from credmech.model.hooks.walk import all_modules, paths_in
 
 CHECKPOINT_PACKAGES = frozenset({"transformers", "transformers_modules"})
 """Where a checkpoint's own modules come from. The second holds its remote code."""
@@ -22,6 +25,8 @@ CHECKPOINT_PACKAGES = frozenset({"transformers", "transformers_modules"})
 KNOWN = CHECKPOINT_PACKAGES | {"torch", "peft", "bitsandbytes", "accelerate", "credmech"}
 _LIBRARIES = KNOWN | QUANTIZERS | sys.stdlib_module_names
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_hook_tables = itemgetter(*_HOOK_TABLES)
+_CODE = (FunctionType, partial, staticmethod)
 # The last is a mark that transformers sets in the first pass.
 _BASE_ATTRIBUTES = frozenset([*vars(nn.Module()), "_output_capturing_hooks_installed"])
 
@@ -33,13 +38,15 @@ def opaque_modules(root: nn.Module, known: Set[str] | None = None) -> dict[nn.Mo
     """
     known = known or KNOWN | QUANTIZERS | hub_kernel_packages()
     by_class: dict[type, str | None] = {}
-    opaque = {}
-    for path, module in root.named_modules():
+    found = {}
+    for module in all_modules(root):
         module_class = type(module)
         if module_class not in by_class:
             by_class[module_class] = _foreign_class(module_class, known)
         if description := by_class[module_class] or next(_foreign_attributes(module, known), None):
-            opaque[module] = f"{description} at {path or 'the root'}"
+            found[module] = description
+    paths = paths_in(root) if found else {}
+    opaque = {m: f"{found[m]} at {path or 'the root'}" for m, path in paths.items() if m in found}
     model_classes = {base for cls in by_class for base in cls.__mro__ if _is_modelling(base)}
     namespaces = {sys.modules.get(cls.__module__) for cls in model_classes} | model_classes
     global_tables = (getattr(torch_module, f"_global{table}") for table in _HOOK_TABLES)
@@ -97,7 +104,7 @@ def _patched_function(namespace: Any) -> str | None:
 
     Installed packages may supply these, as they do kernels. `forward` is checked elsewhere.
     """
-    members = vars(namespace).items()
+    members = [member for member in vars(namespace).items() if isinstance(member[1], _CODE)]
     patched = (name for name, member in members if name != "forward" and _is_user_code(member))
     return next(patched, None)
 
@@ -115,10 +122,14 @@ def _is_user_code(code: Any) -> bool:
 def _foreign_attributes(module: nn.Module, known: Set[str]) -> Iterator[str]:
     if activation_scale(module) is Scale.PASS:
         yield "activations quantised over the whole pass"
-    for hooks in (getattr(module, table) for table in _HOOK_TABLES):
-        if hooks and not all(_is_known_hook(hook, known) for hook in hooks.values()):
+    attributes = vars(module)
+    for hooks in filter(None, _hook_tables(attributes)):
+        if not all(_is_known_hook(hook, known) for hook in hooks.values()):
             yield "a hook"
-    for name, value in extra_attributes(module).items():
+    for name in [
+        name for name, value in attributes.items() if callable(value) or name == "_hf_hook"
+    ]:
+        value = attributes[name]
         if name == "extra_repr":  # torchao replaces it, and no pass runs it.
             continue
         # accelerate puts its own `forward` on a module, which calls the other two.

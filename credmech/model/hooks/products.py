@@ -23,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 
 from credmech.model.hooks.opaque import comes_from, has_replaced_forward
 from credmech.model.hooks.torch_hooks import override
+from credmech.model.hooks.walk import all_modules
 
 _LEAST_ROWS = 4
 _LEAST_WEIGHTS = 2**16
@@ -40,7 +41,7 @@ def use_onednn(stack: ExitStack, root: nn.Module, rows: int) -> None:
     if rows < _LEAST_ROWS or not _is_on():
         return
     kinds = [kind for kind in (nn.Linear, Conv1D) if comes_from(kind.forward)]
-    for module in root.modules():
+    for module in all_modules(root):
         if type(module) in kinds and "forward" not in vars(module) and _is_large(module.weight):
             override(stack, module, "forward", partial(_forward, module))
 

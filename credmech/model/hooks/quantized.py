@@ -6,6 +6,7 @@ A layer is told by its attributes, so none of these packages is imported.
 import sys
 from collections.abc import Iterator
 from enum import Enum
+from functools import cache
 from typing import Any
 
 import torch
@@ -89,8 +90,8 @@ def hub_kernel_packages() -> set[str]:
 
 def _activation_scales(module: Any) -> Iterator[Scale]:
     attributes = vars(module)
-    names = [kind.__name__ for kind in type(module).__mro__]
-    yield from (_SCALES[name] for name in names if name in _SCALES)
+    names = _class_names(type(module))
+    yield from map(_SCALES.__getitem__, names & _SCALES.keys())
     if "Linear8bitLt" in names:  # A column with an outlier in any token is spared in all.
         yield Scale.PASS if module.state.threshold > 0 else Scale.TOKEN
     if "TorchFP8Linear" in names:  # gptqmodel
@@ -104,6 +105,11 @@ def _activation_scales(module: Any) -> Iterator[Scale]:
     for weight in attributes["_parameters"].values():
         if type(weight).__module__.startswith("torchao."):
             yield from _torchao_scales(weight)
+
+
+@cache
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
 def _compressed_tensors_scale(arguments: Any) -> Scale:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from credmech.model.hooks.opaque import CHECKPOINT_PACKAGES, comes_from
+from credmech.model.hooks.walk import all_modules
 
 Change = Callable[[Tensor], Tensor]
 
@@ -117,7 +118,7 @@ def override(stack: ExitStack, owner: object, name: str, value: Any) -> None:
 @contextmanager
 def evaluating(root: nn.Module) -> Iterator[None]:
     """Switch dropout off, and put each module back in its own mode afterwards."""
-    training = [module for module in root.modules() if module.training]
+    training = [module for module in all_modules(root) if module.training]
     try:
         for module in training:
             module.training = False
@@ -130,11 +131,12 @@ def evaluating(root: nn.Module) -> Iterator[None]:
 @contextmanager
 def unhooked(root: nn.Module) -> Iterator[None]:
     """Run passes that no hook on the model sees."""
+    modules = all_modules(root)
     with ExitStack() as stack:
         for table in ("_forward_hooks", "_forward_pre_hooks"):
             if getattr(torch_module, f"_global{table}"):
                 override(stack, torch_module, f"_global{table}", OrderedDict())
-            for module in root.modules():
+            for module in modules:
                 if getattr(module, table):
                     # transformers puts its recorders on once, in whichever pass needs them first.
                     added: OrderedDict[int, Any] = OrderedDict()

@@ -44,7 +44,7 @@ class Anatomy(Structure):
         batch = [1] if site.in_encoder else batch
         self.tower(site).attach(stack, site.spec.name, site.layer, change, batch)
         if self.cross_attends and site.spec.at_block_edge and not site.in_encoder:
-            successors = self._probed(
+            successors = self.probed(
                 "successors", lambda: find_successors(self.decoder, self.blocks, self.probe)
             )
             if site.layer in successors:
@@ -74,7 +74,7 @@ class Anatomy(Structure):
             return activations[0]
 
         self.require(site)
-        return self._probed(site, capture)
+        return self.probed(site, capture)
 
 
 def _on_embeddings(

@@ -27,6 +27,7 @@ from credmech.model.hooks.torch_hooks import (
     stop,
     unhooked,
 )
+from credmech.model.hooks.walk import all_modules
 from credmech.model.sharding import Shards, is_sharded
 from credmech.model.sites.skipping import Skipping
 from credmech.model.sites.token_mixing import Mixer, find_mixers
@@ -269,19 +270,19 @@ class Structure:
     @property
     def skipping(self) -> Skipping:
         """The means to start a pass at a later block."""
-        return self._probed("skipping", lambda: Skipping(self.blocks, self.probe))
+        return self.probed("skipping", lambda: Skipping(self.blocks, self.probe))
 
     @property
     def starts(self) -> tuple[int, ...]:
         """The layers at which a pass can begin."""
-        return self._probed("starts", self.skipping.find_starts)
+        return self.probed("starts", self.skipping.find_starts)
 
     @property
     def mixers(self) -> set[Mixer]:
         """Every mechanism that carries information between tokens in the decoder."""
         if self.cross_attends or self.is_bridge:
             return {Mixer.UNKNOWN}
-        return self._probed("mixers", self._find_mixers)
+        return self.probed("mixers", self._find_mixers)
 
     @contextmanager
     def without_user_hooks(self, keep: Collection[nn.Module] = ()) -> Iterator[None]:
@@ -293,7 +294,7 @@ class Structure:
             self._gather_shards(stack)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-            for module in self.hf.modules():
+            for module in all_modules(self.hf):
                 # Under accelerate, a module's first `forward` is the one that fetches its weights.
                 needed = module in keep or "_hf_hook" in vars(module)
                 if has_replaced_forward(module) and not needed:
@@ -305,7 +306,7 @@ class Structure:
         if self.shards and self.locked_cache is None:
             self.shards.make_whole(stack)
 
-    def _probed(self, key: Hashable, find: Callable[[], T]) -> T:
+    def probed(self, key: Hashable, find: Callable[[], T]) -> T:
         """The result of `find`, run without users' hooks, and again if the modules change."""
         results = self._current_results()
         if key not in results:
@@ -316,7 +317,7 @@ class Structure:
     def _current_results(self) -> dict[Hashable, Any]:
         """What probing has found. It is dropped if the modules changed since the last lock."""
         if not self._is_current:
-            modules = [(id(m), type(m), id(vars(m).get("forward"))) for m in self.hf.modules()]
+            modules = [(id(m), type(m), id(vars(m).get("forward"))) for m in all_modules(self.hf)]
             kernel = self.config._attn_implementation
             fingerprint = (self.hf.dtype, self.precision, self.device, kernel, hash(tuple(modules)))
             if fingerprint != self._fingerprint:
