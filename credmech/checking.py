@@ -325,7 +325,7 @@ class _SelfTest:
         ids = torch.tensor([row.ids], device=anatomy.device)
         with torch.no_grad(), evaluating(self.model.hf):
             logits = anatomy.forward({"input_ids": ids})[0]
-        expected = RowOutcome(0, sample=sample(logits[0, -1:].float()).cpu())
+        expected = RowOutcome(0, sample=sample(logits[0, -1:].float())[:, :-1].cpu())
         # In low precision the model's own logits are the rounded ones.
         return not self._differ(outcome, expected, in_low_precision=16)
 

@@ -274,11 +274,12 @@ def _score_rows(
     reuse: bool,
     batch_size: int | None,
 ) -> Float[Tensor, "condition prompt 2"]:
-    """Each prompt's score and mass under each condition."""
+    """Each prompt's score and mass under each condition. With no `floor`, only the score."""
     bound = bind_conditions(model, conditions, len(prompts))
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
         readings = engine.readings(readout, prompt, index, len(prompts))
+        readings = engine.without_mass(readings) if floor is None else readings
         rows = [
             reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
             for reading in readings

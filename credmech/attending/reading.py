@@ -64,8 +64,9 @@ def attention(
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
         taps = [Tap(site, rows, pooled=True) for site in sites]
         (outcome,) = yield [Row(prompt, (), bound_edits.place(prompt, index, 0), taps)]
-        by_layer = [tap[0, :, list(columns)] for tap in outcome.taps]
+        by_layer = [tap[0] for tap in outcome.taps]
         weights = pad_sequence(by_layer, batch_first=True, padding_value=torch.nan)
+        weights = weights[..., list(columns)]
         geometry = prompt.geometry and replace(
             prompt.geometry, tracer=frozen_tracer(prompt.geometry.tracer)
         )

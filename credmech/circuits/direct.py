@@ -20,6 +20,7 @@ from credmech.circuits.effects import DirectEffects
 from credmech.circuits.norms import FrozenNorm, StreamVectors
 from credmech.engine import Engine, Job, Row, Tap, Work, answer_positions, require_model
 from credmech.engine.run.head import can_unembed, unembed
+from credmech.engine.run.logits import needed_columns
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.hooks.computed import agrees
@@ -76,7 +77,8 @@ def direct_effects(
         sites = [Site("resid_pre", 0), final_stream(model), *model.sites([*_PART_NAMES, site])]
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[_PromptRun]:
-            reading, *more_readings = engine.readings(readout, prompt, index, len(listed))
+            readings = engine.readings(readout, prompt, index, len(listed))
+            reading, *more_readings = engine.without_mass(readings)
             if more_readings:
                 raise _not_linear(prompt.label)
             taps = [Tap(tapped, answer_positions(prompt, reading.reply)) for tapped in sites]
@@ -188,7 +190,8 @@ def _linear_readout(
         values = zip(runs, runs[0].reading.reduce.together(reductions, logits), strict=True)
         return torch.stack([run.reading.score(value) for run, value in values])
 
-    logits = unembed(model, torch.cat([final, final[:1]]), track)
+    columns = needed_columns(model.anatomy, (run.reading.reduce for run in runs))
+    logits = unembed(model, torch.cat([final, final[:1]]), track, columns)
     with torch.enable_grad():
         scores = scores_of(logits[:-1])
         if not scores.requires_grad:

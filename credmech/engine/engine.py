@@ -154,6 +154,10 @@ class Engine:
         tokenize = partial(encoder.answer, prompt)
         return readings(readout, index, count, tokenize, room, encoder.given_space(prompt))
 
+    def without_mass(self, readings: Sequence[Reading]) -> list[Reading]:
+        """Readings for a score alone, which may need few logits. The plain path computes all."""
+        return [reading.without_mass() if self.shortcuts else reading for reading in readings]
+
     def _in_chunks(self, work: Callable[[int], None]) -> None:
         """Call `work(n)`, which holds `n` rows of logits at a time: fewer if memory runs out."""
         while True:
@@ -161,7 +165,7 @@ class Engine:
             try:
                 return work(n_rows)
             except RuntimeError as error:
-                if n_rows == 1 or not is_out_of_memory(error):
+                if n_rows == 1 or not is_out_of_memory(error) or self.model.anatomy.shards:
                     raise
                 self.budget = self.budget.halved()
 

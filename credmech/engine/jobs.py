@@ -15,6 +15,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Generic
 
@@ -190,14 +191,18 @@ def _bytes(row: Row, model: Model) -> int:
     heads = getattr(model.anatomy.block_config, "num_attention_heads", 1)
     sizes = {"head": heads, "d_head": model.d_model // heads, "d_mlp": 4 * model.d_model}
 
-    def width(site: Site) -> int:
+    @cache
+    def width(kind: str) -> int:
+        site = Site(kind, 0)
         keys = row.prompt.n_encoder_rows if site.in_encoder else len(row.ids)
         return math.prod(
             (sizes | {"key": keys}).get(axis, model.d_model) for axis in site.spec.shape
         )
 
-    numbers = sum(width(tap.site) * (1 if tap.pooled else len(tap.positions)) for tap in row.taps)
-    numbers += sum(width(edit.site) * len(edit.positions) for edit in row.edits if edit.random)
+    numbers = sum(
+        width(tap.site.kind) * (1 if tap.pooled else len(tap.positions)) for tap in row.taps
+    )
+    numbers += sum(width(edit.site.kind) * len(edit.positions) for edit in row.edits if edit.random)
     return 4 * numbers + _BYTES_A_READ * len(row.reads)
 
 

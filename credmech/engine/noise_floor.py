@@ -78,7 +78,7 @@ class NoiseFloor:
         """
         if self._unedited is not None or not (self.eps and self.eps > 0):
             return (yield rows)
-        outcomes = yield [*rows, *self._unedited_draws(baseline)]
+        outcomes = yield [*rows, *self._unedited_draws(readings, baseline)]
         self._add_draws(readings, outcomes[len(rows) :])
         return outcomes[: len(rows)]
 
@@ -108,25 +108,27 @@ class NoiseFloor:
             return
         lowest, drawn = self._kept["lowest"], []
         if self._unedited is None:
-            drawn.append((lowest.readings, self._unedited_draws(lowest.rows())))
+            drawn.append((lowest.readings, self._unedited_draws(lowest.readings, lowest.rows())))
         assert self._unedited is not None
         for scored in () if self._is_linear else self._kept.values():
             rows = scored.rows()
             edits = [edit for row in rows for edit in row.edits]
             is_drawn = not edits and rows[0].prompt is self._unedited.prompt
             if not is_drawn and not any(edit.op.function for edit in edits):
-                drawn.append((scored.readings, self._draws(rows)))
+                drawn.append((scored.readings, self._draws(scored.readings, rows)))
         if drawn:
             outcomes = iter((yield [row for _, rows in drawn for row in rows]))
             for readings, rows in drawn:
                 self._add_draws(readings, list(islice(outcomes, len(rows))))
 
-    def _unedited_draws(self, rows: Sequence[Row]) -> list[Row]:
+    def _unedited_draws(self, readings: Sequence[Reading], rows: Sequence[Row]) -> list[Row]:
         self._unedited = rows[0]
-        return self._draws([replace(row, edits=()) for row in rows])
+        return self._draws(readings, [replace(row, edits=()) for row in rows])
 
-    def _draws(self, rows: Sequence[Row]) -> list[Row]:
+    def _draws(self, readings: Sequence[Reading], rows: Sequence[Row]) -> list[Row]:
         assert self.eps is not None
+        pairs = zip(rows, readings, strict=True)
+        rows = [replace(row, reduce=reading.without_mass().reduce) for row, reading in pairs]
         return [_dithered(row, self.eps, seed) for row in rows for seed in range(_DRAWS)]
 
     def _add_draws(self, readings: Sequence[Reading], outcomes: Sequence[RowOutcome]) -> None:

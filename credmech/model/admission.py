@@ -74,7 +74,8 @@ def require_causal(anatomy: Anatomy, encoder: PromptEncoder) -> None:
         _probe_causality(anatomy, encoder)
         _last_checked[anatomy] = settings
         with anatomy.locked():
-            _ = anatomy.mixers  # Probe now, at load time, and not in the user's first call.
+            # Probe now, at load time, and not in the user's first call.
+            _ = anatomy.mixers, anatomy.has_separate_logits
 
 
 def require_token_loss(anatomy: Anatomy) -> None:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from credmech.model.hooks.products import onednn_linear, takes_onednn
 from credmech.model.hooks.torch_hooks import override
+from credmech.transfers import upload
 
 _CHUNK = 2**24
 _CPU_CHUNK = 2**20
@@ -20,8 +21,11 @@ _CPU_CHUNK = 2**20
 _FEW_ROWS = 512
 
 
-def read_in_fp32(stack: ExitStack, head: nn.Module) -> None:
-    """Make `head` compute in fp32 until `stack` closes."""
+def read_in_fp32(stack: ExitStack, head: nn.Module, columns: Tensor | None = None) -> None:
+    """Make `head` compute in fp32 until `stack` closes.
+
+    Given some `columns`, it may compute only those logits, and leave the others at 0.
+    """
     head = getattr(head, "base_layer", head)  # A PEFT adapter follows its base layer's precision.
     # accelerate wraps `forward` to fetch offloaded weights, and calls the original by this name.
     name = "_old_forward" if hasattr(head, "_old_forward") else "forward"
@@ -31,7 +35,13 @@ def read_in_fp32(stack: ExitStack, head: nn.Module) -> None:
     def forward(state: Tensor) -> Tensor:
         if isinstance(head, nn.Linear) and is_plain_linear and type(head.weight.data) is Tensor:
             with torch.autocast(state.device.type, enabled=False):
-                return _linear(state, head.weight, head.bias)
+                if columns is None:
+                    return _linear(state, head.weight, head.bias)
+                index = upload(columns, state.device)
+                bias = None if head.bias is None else head.bias[index]
+                needed = _linear(state, head.weight[index], bias)
+                logits = needed.new_zeros(*state.shape[:-1], len(head.weight))
+                return logits.index_copy_(-1, index, needed)
         return original(state).float()
 
     override(stack, head, name, forward)
@@ -52,8 +62,12 @@ def _linear(
         logits = rows.reshape(*state.shape[:-1], len(weight))
     else:
         chunks = weight.split(max(1, (_CPU_CHUNK if few_on_cpu else _CHUNK) // weight.shape[1]))
-        state = state.float()
-        logits = torch.cat([functional.linear(state, w.float()) for w in chunks], -1)
+        rows = state.float().reshape(-1, state.shape[-1])
+        if few_on_cpu:  # MKL is up to three times as fast this way round.
+            parts = [functional.linear(chunk.float(), rows).T for chunk in chunks]
+        else:
+            parts = [functional.linear(rows, chunk.float()) for chunk in chunks]
+        logits = torch.cat(parts, -1).reshape(*state.shape[:-1], len(weight))
     return logits if bias is None else logits + bias.float()
 
 

@@ -112,6 +112,7 @@ def knock_out(
         targets = []
         readings = engine.readings(readout, prompt, index, len(recipients))
         require_reply(readings, patched_at)
+        readings = engine.without_mass(readings) if grid.method == "gradient" else readings
         for reading in readings:
             reply_length = len(reading.reply)
             positions = prompt.positions_in(first, patched_at, 0 if axis else reply_length)

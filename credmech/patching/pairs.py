@@ -253,6 +253,8 @@ def run_grid(
             engine, readout, donor, recipient, pair, len(donors)
         )
         require_reply(readings, at)
+        donor_readings = engine.without_mass(donor_readings)
+        readings = engine.without_mass(readings) if grid.method == "gradient" else readings
         reply_lengths = [0 if axis else len(reading.reply) for reading in readings]
         position_groups = axis.groups(recipient) if axis else None
         placed = [bound_edits.place(recipient, pair, len(reading.reply)) for reading in readings]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -61,6 +61,12 @@ class LogProbs(Reduce):
         pairs = zip(logits.split(size), index.split(size), strict=True)
         log_p = torch.cat([part.log_softmax(-1).gather(1, at) for part, at in pairs]).cpu()
         return [log_p[place, : array.shape[1]] for array, place in zip(arrays, places, strict=True)]
+
+
+class Margins(LogProbs):
+    """For tokens whose differences alone are used, so that no other logit need be right."""
+
+    digest_tag = "Margins"
 
 
 class WholeLogits(Reduce):
@@ -145,6 +151,13 @@ class Reading:
         """For a score that is one number from the logits at the answer's start, with no mass."""
         one = torch.ones(1)
         return cls((), reduce, one[None].bool(), one, one * math.nan)
+
+    def without_mass(self) -> "Reading":
+        """The same score, and no mass where that spares the head all but the answers' logits."""
+        cancels = not (self.counted * self.signs).sum(-1).any()
+        if not (cancels and isinstance(self.reduce, LogProbs)):
+            return self
+        return replace(self, reduce=Margins(self.reduce.tokens), mass=self.mass * math.nan)
 
     def total(self, values: Float[Tensor, "*rows read answer"]) -> Float[Tensor, "*rows 2"]:
         """This sequence's share of (score, mass). A prompt's shares add up."""

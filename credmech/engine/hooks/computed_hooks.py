@@ -43,7 +43,7 @@ class Computed:
     taps: dict[tuple[int, int], Tap]
     with_gradients: bool
     grad_leaves: list[Tensor] = field(default_factory=list)
-    _read: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    read: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _chunks: list[RowChunk] = field(default_factory=list)
 
     @property
@@ -61,7 +61,7 @@ class Computed:
                 rows = rows.clone() if rows is unedited else rows
                 rows[upload(part.places, rows.device)] = changed
         if self.taps:
-            self._read.append(self._tap(rows, chunk, self._masked_value))
+            self.read.append(self._tap(rows, chunk, self._masked_value))
             if self.with_gradients:
                 self.grad_leaves.append(torch.zeros_like(rows, requires_grad=True))
                 self._chunks.append(chunk)
@@ -70,7 +70,7 @@ class Computed:
 
     def values(self) -> dict[tuple[int, int], Tensor]:
         """What each tap read."""
-        return self._by_tap(self._read)
+        return self._by_tap(self.read)
 
     def gradients(self, leaf_gradients: Sequence[Tensor]) -> dict[tuple[int, int], Tensor]:
         """Each tap's gradient, from those of `grad_leaves`."""
@@ -144,20 +144,22 @@ class Computed:
         where, rows = self._tapped, rows.detach()
         part = _part(where, chunk)
         places = upload(part.places, rows.device)
-        tapped, slots = rows[places], self._slots(where)[part.chosen]
+        tapped, slots = rows[places], self._slots[part.chosen]
         if self.site.spec.by_key:
             width = max(self._length(number) for number, _ in self.taps)
             positions = self._key_positions(chunk, part, rows)[:, None]
             index = positions.masked_fill(_hidden(chunk, places, rows), width)
-            if any(tap.pooled for tap in self.taps.values()):
+            if len(self._slots) > self._slots[-1] + 1:  # Some tokens are pooled.
                 slots, pool = slots.unique(return_inverse=True)
                 pool = upload(pool, rows.device)
                 return slots, _pooled(tapped, index, width, pool, len(slots)).cpu()
             tapped = _spread(tapped, index, width, masked_value)
         return slots, tapped.cpu()
 
-    def _slots(self, where: TokenSelection) -> Int[Tensor, " n"]:
+    @cached_property
+    def _slots(self) -> Int[Tensor, " n"]:
         """The row of all taps' values that each tapped token goes to. A pooled tap has one."""
+        where = self._tapped
         pooled = torch.tensor([tap.pooled for tap in self.taps.values()])[where.owners]
         repeats = pooled & (where.owners.diff(prepend=torch.tensor([-1])) == 0)
         return (~repeats).cumsum(0) - 1
@@ -171,7 +173,7 @@ class Computed:
         by_tap = {}
         for (key, tap), rows, count in zip(taps, joined.split(sizes), counts, strict=True):
             values = rows[..., : self._length(key[0])] if self.site.spec.by_key else rows
-            by_tap[key] = values / count if tap.pooled else values
+            by_tap[key] = values / count if tap.pooled and count > 1 else values
         return by_tap
 
     def _length(self, number: int) -> int:

@@ -123,9 +123,11 @@ class PassHooks:
     @property
     def surely_finite(self) -> bool:
         """Whether one sum at each site shows all taps to be finite."""
-        reads = [at.read for at in self._sites.values() if at.taps]
-        sums = [rows.sum(dtype=torch.float32) for rows in reads if rows is not None]
-        return len(sums) == len(reads) and all(map(math.isfinite, move_together(sums, CPU)))
+        reads = [at.read for at in self._sites.values() if at.read is not None]
+        computed = [at.computed for at in self._sites.values() if at.computed]
+        reads += [rows for site in computed for _, rows in site.read]
+        sums = [rows.sum(dtype=torch.float32) for rows in reads]
+        return all(map(math.isfinite, move_together(sums, CPU)))
 
     def idle_edits(self) -> Iterator[tuple[int, PlacedEdit]]:
         """The segments' edits that lay wholly in this pass, and changed no bit."""

@@ -96,7 +96,7 @@ def choose_next(logits: Logits, replies: list[ReplyInProgress]) -> None:
     # One copy from the device. fp32 holds ids up to 16 million exactly.
     columns = torch.cat([sample(logits), _choose(logits, replies)[:, None].to(logits)], -1).cpu()
     ends = columns[:, -2:].tolist()
-    for reply, sampled, (largest, token) in zip(replies, columns[:, :-1], ends, strict=True):
+    for reply, sampled, (largest, token) in zip(replies, columns[:, :-2], ends, strict=True):
         reply.tokens.append(int(token))
         reply.samples.append(sampled)
         reply.outcome.finite &= math.isfinite(largest)

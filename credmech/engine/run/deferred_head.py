@@ -19,11 +19,11 @@ from credmech.edits.ops import Replace
 from credmech.engine.rows import LensRow, PlacedEdit, Row, RowOutcome, Tap
 from credmech.engine.run.divergence import Divergence, DivergenceFrom, kl
 from credmech.engine.run.head import States, can_unembed, unembed
-from credmech.engine.run.logits import read_logits
+from credmech.engine.run.logits import needed_columns, read_logits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.readouts.readings import Logits, WholeLogits
+from credmech.readouts.readings import Logits, Margins, WholeLogits
 from credmech.sites import Site
 
 Reference = tuple[Encoded, tuple[int, ...]]
@@ -91,7 +91,8 @@ class DeferredHead:
             by_tap = torch.stack(list(islice(values, len(row.reads))), 1)[..., None]
             outcome.value = by_tap if isinstance(row, LensRow) else by_tap[0]
             _require_finite(row, not by_tap.isnan().any())
-        self.in_chunks(partial(self._read_lenses, lenses))
+        for _, alike in groupby(lenses, lambda lens: isinstance(lens[0].reduce, Margins)):
+            self.in_chunks(partial(self._read_lenses, list(alike)))
         return outcomes[: len(rows)]
 
     def _without_logits(self, row: Row) -> Row:
@@ -126,18 +127,23 @@ class DeferredHead:
         taps = [tap for _, outcome in lenses for tap in outcome.taps]
         by_tap = [[RowOutcome(outcome.length) for _ in outcome.taps] for _, outcome in lenses]
         rows = [row for row, outcome in lenses for _ in outcome.taps]
+        columns = needed_columns(self.model.anatomy, (row.reduce for row, _ in lenses))
         read_logits(
-            self._logits(taps, chunk_size), rows, [layer for layers in by_tap for layer in layers]
+            self._logits(taps, chunk_size, columns),
+            rows,
+            [layer for layers in by_tap for layer in layers],
         )
         for (row, outcome), layers in zip(lenses, by_tap, strict=True):
             _require_finite(row, all(layer.finite for layer in layers))
             outcome.value = torch.stack([layer.value for layer in layers])
 
-    def _logits(self, taps: Sequence[States], chunk_size: int) -> Iterator[Logits]:
+    def _logits(
+        self, taps: Sequence[States], chunk_size: int, columns: Tensor | None
+    ) -> Iterator[Logits]:
         """The logits of all states in order, a full chunk at a time."""
         states = (state for tap in taps for state in tap)
         while chunk := list(islice(states, chunk_size)):
-            yield unembed(self.model, torch.stack(chunk))
+            yield unembed(self.model, torch.stack(chunk), columns=columns)
 
     def _by_whole_passes(self, rows: Sequence[Row]) -> Iterator[RowOutcome]:
         for reference, group in groupby(rows, _reference):

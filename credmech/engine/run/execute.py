@@ -18,7 +18,7 @@ from credmech.engine.rows import PlacedEdit, Row, RowOutcome, all_finite
 from credmech.engine.run.decode import decode
 from credmech.engine.run.forward import Forward, ModelError, PassOutput, in_the_model
 from credmech.engine.run.kv_cache import KVCache
-from credmech.engine.run.logits import read_logits
+from credmech.engine.run.logits import needed_columns, read_logits
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
 from credmech.model.hooks.walk import all_weights
@@ -119,6 +119,7 @@ def _run_pass(
             below=below,
             keep=[Site("resid_post", layer) for layer in pass_.keeps_layers],
             last_site=pass_.last_site,
+            columns=needed_columns(forward.model.anatomy, (r.reduce for r in pass_rows if r.reads)),
         )
         if pass_rows and pass_rows[0].decoding:
             decode(forward, pass_output, pass_rows, pass_outcomes, plan.least_saving)

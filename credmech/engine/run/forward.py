@@ -95,6 +95,7 @@ class Forward:
         below: tuple[int, Tensor] | None = None,
         keep: Sequence[Site] = (),
         last_site: Site | None = None,
+        columns: Tensor | None = None,
     ) -> PassOutput:
         """Run the segments after `kv`, which is used up. Gradients are on if torch's are.
 
@@ -105,6 +106,7 @@ class Forward:
             below: A layer to start at, and the output of the block under it.
             keep: Sites whose whole tensors are wanted.
             last_site: Where to stop, for a pass that needs no logits.
+            columns: The logits that are needed, if not all.
         """
         anatomy, keeps_kv = self.model.anatomy, layout.side == "left"
         layout.cached = None if kv is None else kv.mask
@@ -152,7 +154,7 @@ class Forward:
                 positions = batch.count_from_mask(stack, anatomy, layout.mask)
             if last_site is not None:
                 self._stop_at(stack, last_site, layout, caches)
-            read_in_fp32(stack, anatomy.head)
+            read_in_fp32(stack, anatomy.head, None if self.all_logits else columns)
             if not self.all_logits:
                 on_input(stack, anatomy.head, first_chunk)
             with suppress(Stop), in_the_model(hooks):
@@ -162,7 +164,8 @@ class Forward:
         for pass_hooks, end in zip(hooks, (last_site, None), strict=False):
             pass_hooks.require_fired(end)
         kept = self._cache_after(layout, kv, caches[0], positions) if keeps_kv else None
-        return PassOutput(chain(logits, map(self._logits_of, states)), hooks, kept)
+        later_logits = (self._logits_of(later, columns) for later in states)
+        return PassOutput(chain(logits, later_logits), hooks, kept)
 
     def first_inputs(self, layout: Layout) -> dict[str, Any]:
         """The model's inputs for segments that follow no KV cache."""
@@ -224,7 +227,7 @@ class Forward:
         on_call(stack, self.model.anatomy.blocks[0], find_cache)
         self.model.anatomy.attach(stack, site.name, stop, [len(layout.ids)])
 
-    def _logits_of(self, states: Float[Tensor, "read d_model"]) -> Logits:
+    def _logits_of(self, states: Float[Tensor, "read d_model"], columns: Tensor | None) -> Logits:
         """More of a pass's logits. One token runs through no block, and the head is handed
         `states`, so that any soft cap or scale after it is still the model's own.
         """
@@ -233,7 +236,7 @@ class Forward:
         with anatomy.without_user_hooks(), ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(states.requires_grad))
             skipping.start_at(stack, anatomy.n_layers, skipping.last_output[:, :1].clone())
-            read_in_fp32(stack, anatomy.head)
+            read_in_fp32(stack, anatomy.head, columns)
             on_input(stack, anatomy.head, lambda _: states[None])
             token = torch.full([1, 1], self.model.filler_id, device=anatomy.device)
             return anatomy.forward({"input_ids": token})[0][0].float()

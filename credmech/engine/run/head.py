@@ -27,10 +27,13 @@ _IS_EXACT: WeakKeyDictionary[Skipping, bool] = WeakKeyDictionary()
 """A `Skipping` lasts for as long as its model's modules stay the same."""
 
 
-def unembed(model: Model, states: States, at_head: Change | None = None) -> Logits:
+def unembed(
+    model: Model, states: States, at_head: Change | None = None, columns: Tensor | None = None
+) -> Logits:
     """The fp32 logits of some states, on the head's device.
 
     `at_head` may change the head's input, after the final norm, and take gradients for it.
+    `columns` are the logits that are needed, if not all.
     """
     anatomy = model.anatomy
     skipping = anatomy.skipping
@@ -39,7 +42,7 @@ def unembed(model: Model, states: States, at_head: Change | None = None) -> Logi
         skipping.start_at(
             stack, model.n_layers, states.to(skipping.last_output, copy=True)[:, None]
         )
-        read_in_fp32(stack, anatomy.head)
+        read_in_fp32(stack, anatomy.head, columns)
         if at_head is not None:
             stack.enter_context(torch.enable_grad())
             on_input(stack, anatomy.head, at_head)

@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.engine.rows import Row, RowOutcome
-from credmech.readouts.readings import Logits, Reduce, run_sizes
+from credmech.model.sites.anatomy import Anatomy
+from credmech.readouts.readings import Logits, Margins, Reduce, run_sizes
 
 _SAMPLED_COLUMNS = 256
 
@@ -22,8 +23,19 @@ def sample(logits: Logits) -> Float[Tensor, "read column"]:
 
     That one says whether they are finite, since a model may rule other tokens out with −inf.
     """
-    logits, stride = logits.detach(), max(1, logits.shape[1] // _SAMPLED_COLUMNS)
-    return torch.cat([logits[:, ::stride], logits.amax(-1, keepdim=True)], -1)
+    logits = logits.detach()
+    return torch.cat([logits[:, :: _stride(logits.shape[1])], logits.amax(-1, keepdim=True)], -1)
+
+
+def needed_columns(anatomy: Anatomy, reductions: Iterable[Reduce | None]) -> Tensor | None:
+    """The logits that these reductions and a `sample` need, or None if they need all."""
+    listed = list(reductions)
+    margins = [reduce for reduce in listed if isinstance(reduce, Margins)]
+    if not margins or len(margins) < len(listed) or not anatomy.has_separate_logits:
+        return None
+    n_logits = len(anatomy.head.weight)
+    sampled = torch.arange(0, n_logits, _stride(n_logits))
+    return torch.cat([sampled, *(reduce.tokens.flatten() for reduce in margins)]).unique()
 
 
 def read_logits(
@@ -38,7 +50,7 @@ def read_logits(
         sampled = sample(logits).cpu()
         is_finite = bool(sampled[:, -1].isfinite().all())
         for (number, _), part in zip(runs, sampled.split(run_sizes(runs)), strict=True):
-            samples.setdefault(number, []).append(part)
+            samples.setdefault(number, []).append(part[:, :-1])
             outcomes[number].finite &= is_finite or bool(part[:, -1].isfinite().all())
         start = 0
         for kind, group in groupby(runs, lambda run: _reduction(rows, outcomes, run)):
@@ -71,6 +83,10 @@ def _reduction(
 ) -> type[Reduce] | None:
     reduce = rows[run[0]].reduce
     return type(reduce) if reduce is not None and outcomes[run[0]].finite else None
+
+
+def _stride(n_logits: int) -> int:
+    return max(1, n_logits // _SAMPLED_COLUMNS)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

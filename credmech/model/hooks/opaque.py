@@ -126,10 +126,8 @@ def _foreign_attributes(module: nn.Module, known: Set[str]) -> Iterator[str]:
     for hooks in filter(None, _hook_tables(attributes)):
         if not all(_is_known_hook(hook, known) for hook in hooks.values()):
             yield "a hook"
-    for name in [
-        name for name, value in attributes.items() if callable(value) or name == "_hf_hook"
-    ]:
-        value = attributes[name]
+    code = [item for item in attributes.items() if callable(item[1]) or item[0] == "_hf_hook"]
+    for name, value in code:
         if name == "extra_repr":  # torchao replaces it, and no pass runs it.
             continue
         # accelerate puts its own `forward` on a module, which calls the other two.

@@ -90,7 +90,7 @@ def hub_kernel_packages() -> set[str]:
 
 def _activation_scales(module: Any) -> Iterator[Scale]:
     attributes = vars(module)
-    names = _class_names(type(module))
+    names = _class_names(module.__class__)
     yield from map(_SCALES.__getitem__, names & _SCALES.keys())
     if "Linear8bitLt" in names:  # A column with an outlier in any token is spared in all.
         yield Scale.PASS if module.state.threshold > 0 else Scale.TOKEN

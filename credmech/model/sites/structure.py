@@ -284,6 +284,12 @@ class Structure:
             return {Mixer.UNKNOWN}
         return self.probed("mixers", self._find_mixers)
 
+    @property
+    def has_separate_logits(self) -> bool:
+        """Whether the head is a linear layer, and what follows it treats each logit on its own."""
+        is_linear = type(self.head) is nn.Linear and not self.is_bridge
+        return is_linear and self.probed("separate logits", self._has_separate_logits)
+
     @contextmanager
     def without_user_hooks(self, keep: Collection[nn.Module] = ()) -> Iterator[None]:
         """Run passes with no dropout, gradients or hooks.
@@ -329,6 +335,18 @@ class Structure:
         ids = torch.cat([self._probe_ids, self._probe_ids.roll(1)]).to(self.device)
         ids[1, -1] = ids[0, -1]
         return find_mixers(self.blocks, self.probe, self.core.config, ids, self.precision.eps)
+
+    def _has_separate_logits(self) -> bool:
+        def alike_at_even_columns(logits: Tensor) -> Tensor:
+            logits = logits[:, :1].repeat(1, logits.shape[1], 1)
+            logits[:, 1, 1::2] = 0
+            return logits
+
+        with ExitStack() as stack:
+            on_output(stack, self.head, alike_at_even_columns)
+            logits = self.forward({"input_ids": self._probe_ids[:, :2].to(self.device)})[0]
+        is_whole = logits.shape[-1] == len(self.head.weight)
+        return is_whole and torch.equal(logits[:, 0, ::2], logits[:, 1, ::2])
 
     def _decoder(self) -> Tower:
         n_heads = self.parts.n_heads or getattr(self.block_config, "num_attention_heads", None)
