@@ -17,7 +17,7 @@ from credmech.transfers import upload
 
 _CHUNK = 2**24
 _CPU_CHUNK = 2**20
-"""Weights per chunk. For a few rows, a CPU is faster on chunks that stay in its cache."""
+"""Weights per chunk. A CPU is faster on chunks that stay in its cache."""
 _FEW_ROWS = 512
 
 
@@ -61,14 +61,19 @@ def _linear(
         rows = torch.mm(state.reshape(-1, state.shape[-1]), weight.T, out_dtype=torch.float32)
         logits = rows.reshape(*state.shape[:-1], len(weight))
     else:
-        chunks = weight.split(max(1, (_CPU_CHUNK if few_on_cpu else _CHUNK) // weight.shape[1]))
+        chunks = weight.split(max(1, (_CPU_CHUNK if state.is_cpu else _CHUNK) // weight.shape[1]))
         rows = state.float().reshape(-1, state.shape[-1])
-        if few_on_cpu:  # MKL is up to three times as fast this way round.
-            parts = [functional.linear(chunk.float(), rows).T for chunk in chunks]
-        else:
-            parts = [functional.linear(rows, chunk.float()) for chunk in chunks]
+        parts = [_product(rows, chunk.float()) for chunk in chunks]
         logits = torch.cat(parts, -1).reshape(*state.shape[:-1], len(weight))
     return logits if bias is None else logits + bias.float()
+
+
+def _product(rows: Float[Tensor, "n d"], weight: Float[Tensor, "m d"]) -> Float[Tensor, "n m"]:
+    if takes_onednn(rows, weight):
+        return onednn_linear(rows, weight)
+    if rows.is_cpu and len(rows) <= _FEW_ROWS:  # MKL is up to three times as fast this way round.
+        return functional.linear(weight, rows).T
+    return functional.linear(rows, weight)
 
 
 def _has_fp32_output(state: Tensor) -> bool:

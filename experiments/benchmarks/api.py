@@ -10,6 +10,7 @@ calls spend their time.
 
 import argparse
 import cProfile
+import gc
 import pstats
 import random
 import statistics
@@ -191,6 +192,8 @@ def main() -> None:
         for model in models:
             model.hf.requires_grad_(False)
             model.tokenizer.eos_token = model.hf.generation_config.eos_token_id = None
+        gc.collect()
+        gc.freeze()  # Or a collection of the libraries' objects would land in some timing.
         by_dtype = [cases(model, n_prompts, n_tokens) for model in models]
         for name in args.primitives or by_dtype[0]:
             cells = []

@@ -139,7 +139,7 @@ class Plan:
             for number, lane in enumerate(pass_.lanes):
                 padding = width - sum(map(len, lane))
                 for piece in lane:
-                    uses = set(self._piece_uses(pass_, piece, number, padding))
+                    uses = set(self._piece_uses(pass_, piece, number, width, padding))
                     if is_mixed and pass_.kv_from is None:
                         n_images = piece.inputs.n_images if piece.inputs else 0
                         uses.add(Use(Shortcut.BATCH, f"{n_images} images beside other shapes"))
@@ -157,10 +157,12 @@ class Plan:
             if pass_.distinct:
                 cases = pass_.distinct.uses([len(piece) for piece in pass_.pieces])
                 for uses, use in zip(by_pass[-1], cases, strict=True):
-                    uses.add(use)
+                    uses |= {use, Use(Shortcut.DISTINCT)}
         return by_pass
 
-    def _piece_uses(self, pass_: Pass, piece: Piece, lane: int, padding: int) -> Iterator[Use]:
+    def _piece_uses(
+        self, pass_: Pass, piece: Piece, lane: int, width: int, padding: int
+    ) -> Iterator[Use]:
         goes_on = pass_.kv_from is not None
         if pass_.reads_only:
             yield Use(Shortcut.PACK, "last MLP")
@@ -173,7 +175,7 @@ class Plan:
         if pass_.kv_from is not None:
             yield Use(Shortcut.PREFIX, "image" if piece.inputs else "text")
             # Recurrent layers have one kernel for a single token and another for several.
-            kernel = "step" if len(piece) == 1 else "chunk"
+            kernel = "step" if width == 1 else "chunk"
             yield Use(Shortcut.PREFIX, kernel, -len(piece).bit_length())
             if piece.begin < self.passes[pass_.kv_from].lanes[piece.kv_lane or 0][0].end:
                 yield Use(Shortcut.PACK, "cut")

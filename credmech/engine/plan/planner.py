@@ -103,11 +103,13 @@ class _Planner:
         self.passes: list[Pass] = []
 
     def plan_reads(self) -> None:
-        groups = self._groups(self.rows)
-        grouped = {index for _, members in groups for index in members}
+        by_pass = batches(self._groups(self.rows), lambda group: Size(group[0]), self.budget)
+        # One at a time, every row takes a pass anyway.
+        paying = [b for b in by_pass if self.budget.rows == 1 or self._pays(self.rows, b)]
+        grouped = {index for batch in paying for _, members in batch for index in members}
         alone = [index for index in range(len(self.rows)) if index not in grouped]
         self._plan_branches([self._piece(index, 0) for index in alone], None)
-        for batch in batches(groups, lambda group: Size(group[0]), self.budget):
+        for batch in paying:
             branches = [
                 self._piece(index, cut, lane)
                 for lane, (cut, members) in enumerate(batch)
@@ -141,7 +143,7 @@ class _Planner:
             self._add(_one_per_lane(pieces), kv_from=parent, keeps_kv=True)
 
     def _groups(self, rows: Sequence[Row]) -> list[Group]:
-        """The prefixes to share, if together they save more than their pass costs."""
+        """The prefixes to share, if that pays."""
         if Shortcut.PREFIX not in self.shortcuts or len(rows) < 2:
             return []
         weights = [self._depth(self._first_layer(row, 0)) for row in rows]
@@ -151,8 +153,15 @@ class _Planner:
             list(map(self.facts.first_split, rows)),
             self._one_prefix_per_prompt(rows),
         )
-        saved = sum(cut * (sum(weights[i] for i in members) - 1) for cut, members in groups)
-        return groups if saved > self.budget.overhead else []
+        return groups if self._pays(rows, groups) else []
+
+    def _pays(self, rows: Sequence[Row], groups: Sequence[Group]) -> bool:
+        """Whether some prefixes together save more than their pass costs."""
+        saved = sum(
+            cut * (sum(self._depth(self._first_layer(rows[i], 0)) for i in members) - 1)
+            for cut, members in groups
+        )
+        return saved > self.budget.overhead
 
     def _one_prefix_per_prompt(self, rows: Sequence[Row]) -> Sequence[int]:
         """The rows that need no longer prefix than the others of their prompt have."""

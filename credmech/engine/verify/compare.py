@@ -31,40 +31,17 @@ def verify(
 
     A mismatch raises `ShortcutError`, and then nothing is added to `checked`.
     """
-
-    def priority(index: int) -> tuple[bool, int, int, bool, bool, int]:
-        row, outcome = rows[index], outcomes[index]
-        has_function = any(edit.op.function for edit in row.edits)
-        columns = outcome.length + outcome.gap
-        return (
-            not outcome.finite,
-            columns,
-            outcome.gap,
-            has_function,
-            bool(row.edits),
-            len(outcome.uses),
-        )
-
     matched = Checked(dict(checked.exact), dict(checked.risk))
     noise = Noise(plain, model.anatomy.precision)
-    order = sorted(range(len(rows)), key=priority, reverse=True)
-    for index in _riskiest_first(order, outcomes):
-        outcome = outcomes[index]
-        # Image features are checked as they are made.
-        uses = outcome.uses - {Use(Shortcut.IMAGE)}
-        uses |= {
-            Use(use.shortcut, f"{use.case} {kind}")
-            for use in uses
-            for kind in _layout_sensitive_sites(rows[index])
-        }
-        if outcome.finite and all(matched.knows(use, outcome.length_for(use)) for use in uses):
-            continue
+    all_uses = list(map(_uses_to_check, rows, outcomes))
+    for index in _fewest_rows(rows, outcomes, all_uses, matched):
+        outcome, uses = outcomes[index], all_uses[index]
         row = as_read(rows[index], outcome)
         twin = plain(row) if uses else outcome
         if not twin.finite:
             _raise_not_finite(model, row, plain)
         kinds = {use.kind for use in uses}
-        others = (i for i in order if i != index and outcomes[i].finite)
+        others = (i for i, other in enumerate(outcomes) if i != index and other.finite)
         same_uses = (i for i in others if any(use.kind in kinds for use in outcomes[i].uses))
         further = ((as_read(rows[i], outcomes[i]), outcomes[i]) for i in same_uses)
         excess = excess_of(noise, row, outcome, twin, further)
@@ -78,15 +55,42 @@ def verify(
     checked.exact, checked.risk = matched.exact, matched.risk
 
 
-def _riskiest_first(order: list[int], outcomes: Sequence[RowOutcome]) -> list[int]:
-    """The same rows. Once each use's riskiest has matched, the others need not be compared."""
-    riskiest: dict[tuple[Shortcut, str], tuple[int, int]] = {}
-    for index in order:
-        for use in outcomes[index].uses:
-            if use.kind not in riskiest or use.risk > riskiest[use.kind][0]:
-                riskiest[use.kind] = use.risk, index
-    leading = {index for _, index in riskiest.values()}
-    return sorted(order, key=lambda index: index not in leading)
+def _uses_to_check(row: Row, outcome: RowOutcome) -> set[Use]:
+    uses = outcome.uses - {Use(Shortcut.IMAGE)}  # Image features are checked as they are made.
+    kinds = _layout_sensitive_sites(row) if uses else ()
+    return uses | {Use(use.shortcut, f"{use.case} {kind}") for use in uses for kind in kinds}
+
+
+def _fewest_rows(
+    rows: Sequence[Row], outcomes: Sequence[RowOutcome], all_uses: list[set[Use]], known: Checked
+) -> list[int]:
+    """Few rows that hold each new use at its highest risk, and at its longest in each range.
+
+    A row that is not finite comes first. After that, rows with a function or an edit are preferred.
+    """
+    highest: dict[tuple[object, ...], tuple[int, set[int]]] = {}
+    for index, (outcome, uses) in enumerate(zip(outcomes, all_uses, strict=True)):
+        for use in uses:
+            if known.knows(use, length := outcome.length_for(use)):
+                continue
+            for goal, value in [(use.kind, use.risk), ((*use.kind, length.bit_length()), length)]:
+                if goal not in highest or value > highest[goal][0]:
+                    highest[goal] = value, set()
+                if value == highest[goal][0]:
+                    highest[goal][1].add(index)
+
+    def priority(index: int) -> tuple[bool, bool, int, int, int]:
+        edits, outcome = rows[index].edits, outcomes[index]
+        has_function = any(edit.op.function for edit in edits)
+        n_goals = sum(index in holders for holders in unmet)
+        return has_function, bool(edits), n_goals, outcome.length + outcome.gap, -index
+
+    chosen = [index for index, outcome in enumerate(outcomes) if not outcome.finite][:1]
+    unmet = [holders for _, holders in highest.values()]
+    while unmet:
+        chosen.append(max(set().union(*unmet), key=priority))
+        unmet = [holders for holders in unmet if chosen[-1] not in holders]
+    return chosen
 
 
 def _layout_sensitive_sites(row: Row) -> set[str]:
