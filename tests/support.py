@@ -84,8 +84,10 @@ class _Watching(TorchFunctionMode):
         self.weight, self.see = weight, see
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.linear and args[1].data_ptr() == self.weight.data_ptr():
-            self.see(args[0])
+        if function is torch.nn.functional.linear:
+            for state, weight in (args[:2], args[1::-1]):  # The head may multiply the other way.
+                if weight.data_ptr() == self.weight.data_ptr():
+                    self.see(state)
         return function(*args, **(kwargs or {}))
 
 

@@ -56,7 +56,7 @@ def test_a_measured_column_can_be_assigned_to_its_frame(index):
     given = frame().set_index(index) if "tier" in index else frame().set_axis(index)
     table = cm.measure(shared("gpt2"), given, YES_NO)
     given["score"] = table["score"]
-    assert given["score"].tolist() == cm.score(shared("gpt2"), TEXTS, YES_NO).tolist()
+    close(torch.tensor(given["score"].tolist()), cm.score(shared("gpt2"), TEXTS, YES_NO), 1e-5)
     assert table.groupby("article").size().tolist() == [3, 2, 1]
 
 

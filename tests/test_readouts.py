@@ -1,5 +1,7 @@
 """KL, Metric, and whole logits with their gradients."""
 
+from functools import wraps
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -269,3 +271,22 @@ def test_gradients_survive_autocast_random_functions_and_chunks_of_logits(monkey
     noisy = gradient(lambda h: h @ weight + 1e-7 * torch.randn_like(h))
     assert (noisy - expected).norm() < 1e-3 * expected.norm()
     assert all(w.grad is None for w in model.hf.parameters())
+
+
+def test_a_score_computes_few_logits_only_where_the_model_keeps_them_apart(monkeypatch):
+    model, plain = fresh("llama"), reference.tiny("llama")
+    assert model.anatomy.has_separate_logits
+    forward = type(model.hf).forward
+
+    @wraps(forward)
+    def normalised(self, **inputs):
+        output = forward(self, **inputs)
+        output.logits = output.logits / output.logits.std(-1, keepdim=True)
+        return output
+
+    spreads = torch.stack([plain.logits(plain.inputs(text))[-1].std() for text in TEXTS])
+    margins = torch.stack([plain.margin(text, "Yes", "No") for text in TEXTS])
+    monkeypatch.setattr(type(model.hf), "forward", normalised)
+    monkeypatch.setattr("credmech.model.survey.opaque_modules", lambda hf: {})  # As if its own.
+    model = cm.wrap(model.hf, model.tokenizer)
+    close(cm.score(model, TEXTS, cm.LogitDiff("Yes", "No")), margins / spreads)

@@ -4,6 +4,7 @@ Only the head's matrix product is replaced. Whatever the model does around it, s
 a scale, is still its own code, and now acts on fp32 values.
 """
 
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -63,9 +64,17 @@ def _linear(
     else:
         chunks = weight.split(max(1, (_CPU_CHUNK if state.is_cpu else _CHUNK) // weight.shape[1]))
         rows = state.float().reshape(-1, state.shape[-1])
-        parts = [_product(rows, chunk.float()) for chunk in chunks]
+        parts = [_product(rows, chunk) for chunk in _in_fp32(chunks)]
         logits = torch.cat(parts, -1).reshape(*state.shape[:-1], len(weight))
     return logits if bias is None else logits + bias.float()
+
+
+def _in_fp32(chunks: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Each chunk in turn. Unless autograd keeps them, they share a buffer, paged in once."""
+    if chunks[0].dtype == torch.float32 or torch.is_grad_enabled():
+        return (chunk.float() for chunk in chunks)
+    buffer = torch.empty_like(chunks[0], dtype=torch.float32)
+    return (buffer[: len(chunk)].copy_(chunk) for chunk in chunks)
 
 
 def _product(rows: Float[Tensor, "n d"], weight: Float[Tensor, "m d"]) -> Float[Tensor, "n m"]:

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import credmech as cm
+from credmech.engine import Shortcut
 from credmech.engine.layout import Layout
 from credmech.engine.run import images, kv_cache, logits
 from credmech.engine.run.forward import Forward
@@ -124,7 +125,7 @@ def test_a_broken_shortcut_of_generation_is_caught_and_only_it_is_given_up(short
 
 @pytest.mark.slow
 @pytest.mark.falls_back
-@pytest.mark.parametrize("shortcut", ["prefix", "layers", "image", "batch", "kv_cache", "gaps"])
+@pytest.mark.parametrize("shortcut", [s for s in Shortcut if s is not Shortcut.DISTINCT])
 @pytest.mark.parametrize("dtype", ["bfloat16", "autocast"])
 def test_a_broken_shortcut_is_caught_in_low_precision_too(shortcut, dtype, monkeypatch):
     generates = shortcut in ("kv_cache", "gaps")
@@ -136,8 +137,20 @@ def test_a_broken_shortcut_is_caught_in_low_precision_too(shortcut, dtype, monke
             texts = [TEXTS[1] + " Yes" * n + " No" for n in (4, 5, 10)]
             cm.generate(model, texts, max_new_tokens=4)
         else:
-            cm.sweep(model, ragged(model), YES_NO, steering(model, "cue"))
+            at = "last" if shortcut == "pack" else "cue"
+            cm.sweep(model, ragged(model), YES_NO, steering(model, at))
         assert refused(model) == {shortcut}
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["olmo3", "gpt_oss", "gemma3"])
+def test_a_packed_row_that_sees_past_its_window_is_caught(name, dtype, monkeypatch):
+    model, within = fresh(name, dtype=dtype), Layout.within_window
+    monkeypatch.setattr(Layout, "within_window", lambda s, mask, w, n: within(s, mask, 10 * w, n))
+    conditions = {n: cm.steer(direction(model, 0), 5.0, slice(-n, None)) for n in range(1, 20, 3)}
+    cm.sweep(model, TEXTS, YES_NO, {"none": []} | conditions)
+    assert refused(model) == {"pack"}
 
 
 @pytest.mark.falls_back

@@ -201,14 +201,14 @@ def test_repeating_a_prompt_does_not_lower_the_noise_floor():
     assert often == pytest.approx(once, rel=0.1)
 
 
-def test_a_logit_differences_noise_floor_takes_one_more_whole_pass():
+def test_a_logit_differences_noise_floor_takes_a_few_more_tokens():
     model, long = fresh("llama", dtype="bfloat16"), " the" * 1000
     pair = " Yes" + long + " Yes", " No" + long + " No"
     with warnings.catch_warnings(action="ignore"):
         cm.patch(model, *pair, YES_NO)
         with counting(model.anatomy.blocks[0].mlp.up_proj) as tokens:
             assert cm.patch(model, *pair, YES_NO).noise_floor > 0
-    assert sum(tokens) < 3400
+    assert sum(tokens) < 2030
 
 
 def test_a_recording_hook_sees_no_dithered_row():
@@ -240,3 +240,18 @@ def test_what_a_rows_own_noise_does_not_explain_is_settled_on_further_rows(
 
     noise, further = Noise(plain, Precision.of(torch.bfloat16)), [(other, off_by(other_is_off))]
     assert (excess_of(noise, first, off_by(0.25), off_by(0), further) > 1) == is_refused
+
+
+@pytest.mark.parametrize("readout", [YES_NO, cm.LogProb("Yes indeed")])
+def test_the_floors_of_single_scores_and_of_the_lens_cover_their_distance_from_fp32(readout):
+    low, exact = fresh("llama", dtype="bfloat16"), fresh("llama")
+    exact.hf.load_state_dict(low.hf.state_dict())
+    table, truth = (cm.measure(model, TEXTS, readout) for model in (low, exact))
+    assert "noise_floor" not in truth
+    assert 0.03 < ((table["score"] - truth["score"]).abs() / table["noise_floor"]).max() < 1
+    lens, true_lens = (cm.logit_lens(model, TEXTS, readout) for model in (low, exact))
+    assert true_lens.noise_floor is None and "noise_floor" not in true_lens.curve()
+    shares = (lens.values - true_lens.values).mean(1).abs() / lens.noise_floor
+    assert 0.03 < shares.max() < 1
+    assert lens.curve()["noise_floor"].tolist() == lens.noise_floor.tolist()
+    assert "noise floor ±" in lens.plot().layout.title.text

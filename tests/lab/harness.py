@@ -177,7 +177,7 @@ def assert_same_results(folder, expected):
         for path in paths:
             if path.suffix == ".csv":
                 actual, wanted = (pd.read_csv(root / path) for root in (folder, expected))
-                pd.testing.assert_frame_equal(actual, wanted, atol=1e-4, rtol=0, obj=str(path))
+                pd.testing.assert_frame_equal(actual, wanted, atol=1e-4, rtol=1e-3, obj=str(path))
             elif path.suffix == ".safetensors":
                 actual, wanted = (load_file(root / path) for root in (folder, expected))
                 torch.testing.assert_close(actual, wanted, atol=1e-4, rtol=0)

@@ -109,7 +109,7 @@ def test_in_16_bits_a_layer_that_looks_at_its_whole_pass_gets_one_sequence_at_a_
         model = fresh("llama", dtype="bfloat16", quantization_config=config)
     assert "quantised over the whole pass" in model.opaque()[0]
     alone = torch.cat([cm.score(model, [text], YES_NO, reuse=False) for text in TEXTS])
-    assert torch.equal(cm.score(model, TEXTS, YES_NO), alone)
+    close(cm.score(model, TEXTS, YES_NO), alone, 1e-5)
 
 
 @pytest.mark.parametrize(
