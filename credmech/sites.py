@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
@@ -147,12 +148,12 @@ class Site:
     def __post_init__(self) -> None:
         object.__setattr__(self, "layer", as_whole(self.layer, "layer"))
 
-    @property
+    @cached_property
     def in_block(self) -> bool:
         """False for `embed` and `vision.projected`."""
         return self.kind not in _BEFORE_BLOCKS
 
-    @property
+    @cached_property
     def in_encoder(self) -> bool:
         """Whether it lies in a block of the image encoder, whose positions are patches."""
         return self.in_block and self.kind.startswith(VISION)
@@ -162,7 +163,7 @@ class Site:
         """The lowest block that must run to hook it. A skipped block's output can be hooked."""
         return self.layer + (self.spec.role is TensorRole.BLOCK_OUTPUT)
 
-    @property
+    @cached_property
     def spec(self) -> Kind:
         """This site's row of `KINDS`. A bridge has further hook points, of unknown shape."""
         kind = self.kind.removeprefix(VISION) if self.in_encoder else self.kind
@@ -174,7 +175,7 @@ class Site:
         kind = self.spec.name
         return not self.in_encoder, self.layer, list(KINDS).index(kind) if kind in KINDS else 0
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The full name, such as `blocks.3.attn.hook_z` or `vision.blocks.5.hook_resid_post`."""
         if not self.in_block:

@@ -84,7 +84,10 @@ def cache(
         if cached.scored is not None:
             scores[cached.index] = cached.scored
         for name, rows in cached.values.items():
-            values[name][cached.index] = _mean(rows).float() if one_row else rows
+            if one_row:
+                values[name][cached.index] = rows[0] if len(rows) == 1 else _mean(rows).float()
+            else:
+                values[name][cached.index] = rows
             record_share(first_tokens, name, cached.index, n_prompts, cached.first_token(name))
     if one_row:
         values = {name: stacked(rows) for name, rows in values.items()}

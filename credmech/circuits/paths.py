@@ -29,6 +29,7 @@ from credmech.positions import At, as_at
 from credmech.prompts import Prompts
 from credmech.readouts import Readout
 from credmech.sites import Site
+from credmech.transfers import CPU, move_together
 
 ReceiverInput = Float[Tensor, "position d_model"]
 Sender = tuple[Site, int | None]
@@ -204,15 +205,14 @@ class _PathPatcher:
         self, run: "_RecipientRun", senders: list[Sender]
     ) -> list[dict[Receiver, ReceiverInput]]:
         """Each sender's receivers' inputs, where the stream is a plain sum of its parts."""
-        anatomy, changes = self.model.anatomy, {}
-        for site in dict.fromkeys(site for site, _ in senders):
-            change = run.donor[site] - run.recipient[site][run.offsets]
-            if site.spec.by_head:
-                with anatomy.without_user_hooks():
-                    change = anatomy.decoder_tower.by_head(
-                        site.layer, change, self.model.dtype
-                    ).cpu()
-            changes[site] = change
+        sites = list(dict.fromkeys(site for site, _ in senders))
+        by_site = [run.donor[site] - run.recipient[site][run.offsets] for site in sites]
+        if sites[0].spec.by_head:
+            anatomy, dtype = self.model.anatomy, self.model.dtype
+            pairs = zip(sites, move_together(by_site, self.model.device), strict=True)
+            with anatomy.without_user_hooks():
+                by_site = [anatomy.decoder_tower.by_head(s.layer, z, dtype) for s, z in pairs]
+        changes = dict(zip(sites, move_together(by_site, CPU), strict=True))
         unpatched = {end: self._input_of(end, run.recipient)[run.offsets] for end in self.receivers}
         return [
             {

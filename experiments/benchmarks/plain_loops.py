@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from credmech.model.hooks.products import onednn_linear, takes_onednn
+
 
 class Loops:
     """Every method takes a batch of token ids, and gives a result for each of its prompts."""
@@ -23,8 +25,13 @@ class Loops:
 
     @contextmanager
     def head_in_fp32(self) -> Iterator[None]:
-        """As in credmech, since bf16 logits near 20 move in steps of 0.125."""
-        self.hf.lm_head.forward = lambda state: state.float() @ self._head_weight.T
+        """As in credmech, since bf16 logits near 20 move in steps of 0.125, and by its kernel."""
+
+        def forward(state: Tensor) -> Tensor:
+            state, weight = state.float(), self._head_weight
+            return onednn_linear(state, weight) if takes_onednn(state, weight) else state @ weight.T
+
+        self.hf.lm_head.forward = forward
         try:
             yield
         finally:

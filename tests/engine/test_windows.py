@@ -7,8 +7,20 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import credmech as cm
 from tests import reference
+from tests.engine.test_noise import AsTensorCores
 from tests.reference import adding
-from tests.support import TEXTS, close, direction, fresh, shared, spare_every_token, taking
+from tests.support import (
+    TEXTS,
+    close,
+    direction,
+    fresh,
+    shared,
+    spare_every_token,
+    steering,
+    taking,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:transfer is undefined")
 
 YES_NO = cm.LogitDiff("Yes", "No")
 SLIDING = ["olmo3", "gpt_oss", "gemma3", "gemma4"]
@@ -101,10 +113,9 @@ def test_in_bf16_an_edit_that_does_nothing_has_an_effect_of_exactly_0(name):
 
 
 def test_in_bf16_a_row_reaches_its_edit_with_the_bits_of_the_unedited_one():
-    model, site = fresh("llama", dtype="bfloat16"), "blocks.2.hook_resid_post"
-    text, nudge = TEXTS[1] * 2, direction(model, 0)
-    conditions = {n: cm.steer(nudge, n, "last") for n in range(1, 6)}
-    conditions |= {"none": [], "own": cm.replace(site, cm.cache(model, text, site)[site], "last")}
-    with taking(model, "pack"):
-        scores = cm.sweep(model, text, YES_NO, conditions)
+    """The row that gets its own activations back shares a pass with one that starts lower."""
+    model, site, text = fresh("llama", dtype="bfloat16"), "blocks.1.hook_resid_post", TEXTS[2]
+    with AsTensorCores(), taking(model, "layers"):
+        own = cm.replace(site, cm.cache(model, text, site, "all")[site], "all")
+        scores = cm.sweep(model, text, YES_NO, steering(model, "all") | {"own": own})
     assert scores["own"].equal(scores["none"])
