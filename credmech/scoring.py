@@ -102,7 +102,9 @@ def score(
     """
     require_model(model)
     require_fit(readout, prompts)
-    totals = _score_rows(model, as_prompts(prompts), readout, {0: edits}, None, reuse, batch_size)
+    totals = _score_rows(
+        model, as_prompts(prompts), readout, {0: edits}, None, reuse, batch_size, with_mass=False
+    )
     return totals[0, :, 0].clone()
 
 
@@ -273,13 +275,14 @@ def _score_rows(
     floor: NoiseFloor | None,
     reuse: bool,
     batch_size: int | None,
+    with_mass: bool = True,
 ) -> Float[Tensor, "condition prompt 2"]:
-    """Each prompt's score and mass under each condition. With no `floor`, only the score."""
+    """Each prompt's score and mass under each condition."""
     bound = bind_conditions(model, conditions, len(prompts))
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
         readings = engine.readings(readout, prompt, index, len(prompts))
-        readings = engine.without_mass(readings) if floor is None else readings
+        readings = readings if with_mass else engine.without_mass(readings)
         rows = [
             reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
             for reading in readings
@@ -287,7 +290,7 @@ def _score_rows(
         ]
         if floor is None:
             return score_and_mass(readings, (yield rows))
-        outcomes = yield from floor.beside(rows, readings, rows[:: len(bound)])
+        outcomes = yield from floor.run_with_draws(rows, readings, rows[:: len(bound)])
         totals = score_and_mass(readings, outcomes)
         floor.add_scores(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
         return totals

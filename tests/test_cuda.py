@@ -1,6 +1,7 @@
 """What only a real GPU can show. experiments/benchmarks/gpu.py runs these with the benchmarks."""
 
 import gc
+import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -224,3 +225,20 @@ def test_an_sae_trains_as_well_as_on_the_cpu_and_the_same_each_time():
     assert fvu(unseen, gpu(unseen)) == pytest.approx(fvu(unseen, cpu(unseen)), abs=0.03)
     assert fvu(unseen, gpu(unseen)) < 0.3
     torch.testing.assert_close(again.state_dict(), gpu.state_dict(), atol=0, rtol=0)
+
+
+def test_the_host_waits_as_often_for_four_times_the_pairs():
+    model = cm.load(checkpoint("olmo3"), dtype="bfloat16")
+
+    def waits(count):
+        pair = [[f"{n}{cue} the of is" for n in range(count)] for cue in (" Yes", " No")]
+        cm.patch(model, *pair, CITIES)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                cm.patch(model, *pair, CITIES)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    assert 0 < waits(8) <= 1.25 * waits(2)

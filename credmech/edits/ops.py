@@ -24,7 +24,7 @@ from credmech.transfers import move_together, upload
 Vectors = Float[Tensor, "n d"]
 Shaped = Float[Tensor, "n *d"]
 Ranks = Int[Tensor, " n"]
-Runs = Sequence[tuple[Any, range]]
+OpRanks = Sequence[tuple[Any, range]]
 """Operations, each with the ranks of the rows that it is given."""
 
 
@@ -58,7 +58,7 @@ class Op:
         """Operations with equal keys can be `joined`."""
         return self
 
-    def joined(self, runs: Runs, ranks: Ranks, device: torch.device) -> tuple["Op", Ranks]:
+    def joined(self, runs: OpRanks, ranks: Ranks, device: torch.device) -> tuple["Op", Ranks]:
         """One operation that does the work of all in `runs`, and the ranks to call it with."""
         return self, ranks
 
@@ -246,7 +246,7 @@ class Replace(Op):
         """A grid has one for each prompt and cell, and they write all at once."""
         return Replace, self.head is None, self.values.shape[1:], self.values.dtype
 
-    def joined(self, runs: Runs, ranks: Ranks, device: torch.device) -> tuple[Op, Ranks]:
+    def joined(self, runs: OpRanks, ranks: Ranks, device: torch.device) -> tuple[Op, Ranks]:
         table: list[Tensor] = []
         starts: dict[tuple[int, range], int] = {}
         sources: list[int] = []
@@ -345,7 +345,7 @@ class Selected(Op):
     def batch_key(self) -> Hashable:
         return self.op.batch_key, self.selection
 
-    def joined(self, runs: Runs, ranks: Ranks, device: torch.device) -> tuple[Op, Ranks]:
+    def joined(self, runs: OpRanks, ranks: Ranks, device: torch.device) -> tuple[Op, Ranks]:
         op, ranks = self.op.joined([(outer.op, run) for outer, run in runs], ranks, device)
         return Selected(op, self.selection), ranks
 

@@ -74,34 +74,33 @@ class Work(Generic[Returned]):
 
     def run(self, floor: NoiseFloor | None = None) -> list[Returned]:
         """Each unit's result, in order. In low precision, `floor` is measured afterwards."""
-        anatomy, memory = self.model.anatomy, ImageMemory(IMAGE_BYTES)
+        anatomy, engines = self.model.anatomy, self._engines(ImageMemory(IMAGE_BYTES))
         with anatomy.locked(), torch.inference_mode(False):
             if floor is not None and (precision := anatomy.precision).is_low:
-                floor.eps = math.nan if find_opaque(anatomy).anywhere else precision.eps
-                floor.n_prompts = self.n_distinct
-            results = dict(self.stream(memory))
+                is_hooked = find_opaque(anatomy).has_user_code  # The draws would fire its hooks.
+                floor.start(precision.eps, self.n_distinct, can_draw=not is_hooked)
+            results = dict(self.stream(engines))
             if floor is not None and (rows := next(job := floor.measure(), None)):
-                _run_jobs(self._engine(memory), {0: (job, rows)})
+                _run_jobs(next(engines), {0: (job, rows)})
         return [results[index] for index in range(len(self.units))]
 
-    def stream(self, memory: ImageMemory | None = None) -> Iterator[tuple[int, Returned]]:
+    def stream(self, engines: Iterator[Engine] | None = None) -> Iterator[tuple[int, Returned]]:
         """Yield (index, result) in any order, and in bounded memory.
 
         Between windows the model is free for other threads, and may be changed.
         """
-        waiting, budget = None, None
+        waiting, engines = None, engines or self._engines(None)
         with progress("running", len(self.units), f"{self.roles[-1]}s") as bar:
             while waiting is None or waiting:
                 # What jobs make in inference mode could not take part in a gradient.
                 with self.model.anatomy.locked(), torch.inference_mode(False):
-                    engine = self._engine(memory)
-                    engine.budget = budget or engine.budget  # One that was halved stays so.
+                    engine = next(engines)
                     is_first = waiting is None
                     waiting = self._order(engine) if waiting is None else waiting
                     window = self._window(engine, waiting)
                     for index in waiting if is_first else ():
                         self._validate(engine, index)
-                    results, budget = _run_jobs(engine, window), engine.budget
+                    results = _run_jobs(engine, window)
                 yield from results.items()
                 bar.advance(len(results))
 
@@ -111,9 +110,14 @@ class Work(Generic[Returned]):
         by_role = zip(*map(self._unit, range(len(self.units))), strict=True)
         return min(len(set(map(without_spans, prompts))) for prompts in by_role)
 
-    def _engine(self, memory: ImageMemory | None) -> Engine:
-        shortcuts = frozenset(Shortcut) if self.reuse else PLAIN
-        return Engine(self.model, shortcuts, self.batch_size, memory)
+    def _engines(self, memory: ImageMemory | None) -> Iterator[Engine]:
+        """A new engine for each window. A budget that was halved stays so."""
+        shortcuts, budget = frozenset(Shortcut) if self.reuse else PLAIN, None
+        while True:
+            engine = Engine(self.model, shortcuts, self.batch_size, memory)
+            engine.budget = budget or engine.budget
+            yield engine
+            budget = engine.budget
 
     def _unit(self, index: int) -> tuple[Prompt, ...]:
         unit = self.units[index]

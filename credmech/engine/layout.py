@@ -54,7 +54,7 @@ class TokenSelection:
 
     @cached_property
     def ranks(self) -> Int[Tensor, " n"]:
-        return _joined(self.runs)
+        return _int_tensor(self.runs)
 
     @cached_property
     def owners(self) -> Int[Tensor, " n"]:
@@ -121,7 +121,7 @@ class Layout:
                 flat += [shift + position for position in positions[low:high]]
                 runs.append(range(low, high))
             is_all = len(flat) == self.ids.numel() and flat == list(range(len(flat)))
-            self._selections[key] = TokenSelection(_joined([flat]), runs, self.width, is_all)
+            self._selections[key] = TokenSelection(_int_tensor([flat]), runs, self.width, is_all)
         return self._selections[key]
 
     def arranged(self, value: Tensor) -> Float[Tensor, "lane column *d"]:
@@ -196,7 +196,7 @@ class Layout:
         return upload(torch.cat([*cached, self.positions()], 1), self.device)
 
     def _grid(self, values: Sequence[Sequence[int]]) -> TokenGrid:
-        return self.spread(_joined(values))
+        return self.spread(_int_tensor(values))
 
 
 class PatchLayout(Layout):
@@ -229,6 +229,6 @@ def _hashable(positions: Sequence[int]) -> object:
     return positions if isinstance(positions, range) else tuple(positions)
 
 
-def _joined(lists: Sequence[Sequence[int]]) -> Int[Tensor, " n"]:
-    """Several times faster than `torch.tensor`."""
+def _int_tensor(lists: Sequence[Sequence[int]]) -> Int[Tensor, " n"]:
+    """The lists end to end. Several times faster than `torch.tensor`."""
     return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64))

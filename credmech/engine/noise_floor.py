@@ -41,19 +41,20 @@ class _ScoredPrompt:
 
 
 class NoiseFloor:
-    """Jobs give it their scores, and `Work.run` then has it measured.
-
-    `eps` is set by `Work`: the size of a rounding, or None in fp32. It is NaN under a user's hooks,
-    which the draws would fire.
-    """
+    """`Work.run` starts it in low precision, jobs give it their scores, and it is then measured."""
 
     def __init__(self, readout: Readout | None) -> None:
-        self.eps: float | None = None
         self.n_prompts = 1
+        self._eps: float | None = None
+        self._can_draw = False
         self._is_linear = isinstance(readout, LogitDiff)
         self._kept: dict[str, _ScoredPrompt] = {}
         self._unedited: Row | None = None
         self._variance = torch.zeros((), dtype=torch.float64)
+
+    def start(self, eps: float, n_prompts: int, *, can_draw: bool) -> None:
+        """Get ready for a call whose roundings have the size `eps`."""
+        self._eps, self.n_prompts, self._can_draw = eps, n_prompts, can_draw
 
     @property
     def value(self) -> float | None:
@@ -63,20 +64,20 @@ class NoiseFloor:
 
     def of_mean(self, n_prompts: int) -> Float[Tensor, "*layer"] | None:
         """The floor for a difference of two means over this many prompts; by layer in a lens."""
-        if self.eps is None or not self._kept:
+        if not self._kept:
             return None
-        variance = self._variance if self.eps > 0 else self._variance * math.nan
+        variance = self._variance if self._can_draw else self._variance * math.nan
         share = _SHARED + (1 - _SHARED) / n_prompts
         return (_STANDARD_DEVIATIONS * (2 * _VARIANCE_FACTOR * variance * share).sqrt()).float()
 
-    def beside(
+    def run_with_draws(
         self, rows: list[Row], readings: Sequence[Reading], baseline: Sequence[Row]
     ) -> Job[list[RowOutcome]]:
         """Run a prompt's `rows`. The first to come here takes the draws along, to share its work.
 
         `baseline` has a row of that prompt for each reading.
         """
-        if self._unedited is not None or not (self.eps and self.eps > 0):
+        if self._unedited is not None or not self._can_draw:
             return (yield rows)
         outcomes = yield [*rows, *self._unedited_draws(readings, baseline)]
         self._add_draws(readings, outcomes[len(rows) :])
@@ -89,7 +90,7 @@ class NoiseFloor:
         rows_of: Callable[[int], list[Row]],
     ) -> None:
         """Note a prompt's scores. `rows_of(condition)` gives the rows behind one."""
-        if self.eps is None:
+        if self._eps is None:
             return
         low, high = map(float, scores.aminmax())
         middle = (scores - (low + high) / 2).abs().argmin()
@@ -104,7 +105,7 @@ class NoiseFloor:
 
     def measure(self) -> Job[None]:
         """Run the draws that are still needed, now that all scores are known."""
-        if not (self._kept and self.eps and self.eps > 0):
+        if not (self._kept and self._can_draw):
             return
         lowest, drawn = self._kept["lowest"], []
         if self._unedited is None:
@@ -126,10 +127,10 @@ class NoiseFloor:
         return self._draws(readings, [replace(row, edits=()) for row in rows])
 
     def _draws(self, readings: Sequence[Reading], rows: Sequence[Row]) -> list[Row]:
-        assert self.eps is not None
+        assert self._eps is not None
         pairs = zip(rows, readings, strict=True)
         rows = [replace(row, reduce=reading.without_mass().reduce) for row, reading in pairs]
-        return [_dithered(row, self.eps, seed) for row in rows for seed in range(_DRAWS)]
+        return [_dithered(row, self._eps, seed) for row in rows for seed in range(_DRAWS)]
 
     def _add_draws(self, readings: Sequence[Reading], outcomes: Sequence[RowOutcome]) -> None:
         scores = score_and_mass(readings, outcomes)[..., 0].double()

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from credmech.model.adapters import adapter_state
-from credmech.model.hooks.opaque import comes_from, extra_attributes, opaque_modules
+from credmech.model.hooks.opaque import SCALED_BY_PASS, comes_from, extra_attributes, opaque_modules
 from credmech.model.hooks.walk import all_modules
 from credmech.model.identity import config_digest, quick_checksum
 from credmech.model.sites.anatomy import Anatomy
@@ -21,7 +21,7 @@ _SCALARS = {bool, int, float, str, type(None)}
 
 @dataclass(frozen=True)
 class Opaque:
-    """Descriptions of the user's own code in each part of a model.
+    """Descriptions of what rules shortcuts out in each part of a model: mostly the user's code.
 
     `outer` is everything outside the decoder and the image encoder: the root, embedding and head.
     """
@@ -33,6 +33,11 @@ class Opaque:
     @property
     def anywhere(self) -> list[str]:
         return [*self.decoder, *self.vision, *self.outer]
+
+    @property
+    def has_user_code(self) -> bool:
+        """Whether there is more than layers that quantise over a whole pass."""
+        return not all(text.startswith(SCALED_BY_PASS) for text in self.anywhere)
 
 
 def find_opaque(anatomy: Anatomy) -> Opaque:

@@ -202,7 +202,7 @@ def run_exact(
         for edits in [[], *filter(None, cell_edits.values())]
     ]
     readings = [target.reading for target in targets]
-    outcomes = yield from floor.beside(rows, readings, [target.row() for target in targets])
+    outcomes = yield from floor.run_with_draws(rows, readings, [target.row() for target in targets])
     # The engine reuses a prefix's KV cache only after checking that the model is causal.
     is_causal = any(Shortcut.PREFIX in outcome.shortcuts for outcome in outcomes)
     if not is_causal and any(target.unchanged for target in targets):

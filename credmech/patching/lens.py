@@ -149,7 +149,9 @@ class _LensReader:
             if list(prompt.positions(self.at)) != [len(prompt.ids) - 1]:
                 _require_one_token(readings, prompt)
             rows: list[Row] = [self._row(prompt, index, r.reduce, r.reply) for r in readings]
-            totals = score_and_mass(readings, (yield from floor.beside(rows, readings, rows)))
+            totals = score_and_mass(
+                readings, (yield from floor.run_with_draws(rows, readings, rows))
+            )
             floor.add_scores(readings, totals[:, -1, 0], lambda _: rows)
             return totals[0]
 

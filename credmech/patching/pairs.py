@@ -265,7 +265,7 @@ def run_grid(
             taps = [grid.tap(site, donor.positions_in(site, at, reply_length)) for site in sites]
             rows.append(reading_row(donor, reading, taps=taps))
         if grid.method == "gradient":  # Its own rows take gradients, which the draws need not.
-            outcomes = yield from floor.beside(rows, donor_readings, rows)
+            outcomes = yield from floor.run_with_draws(rows, donor_readings, rows)
         else:
             outcomes = yield rows
         targets = []

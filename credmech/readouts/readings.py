@@ -17,7 +17,7 @@ from credmech.transfers import CPU, move_together, upload
 
 Ids = tuple[int, ...]
 Logits = Float[Tensor, "read vocab"]
-Runs = Sequence[tuple[Any, slice]]
+ReduceReads = Sequence[tuple[Any, slice]]
 """Reductions, each with the reads of its sequence that it is given."""
 
 _CPU_ROWS = 16
@@ -32,7 +32,7 @@ class Reduce:
     """
 
     @classmethod
-    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read k"]]:
+    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read k"]]:
         """What several of this class give, on the CPU. Their logits lie one after another."""
         pairs = zip(runs, logits.split(run_sizes(runs)), strict=True)
         return move_together([reduce.alone(part, reads) for (reduce, reads), part in pairs], CPU)
@@ -50,7 +50,7 @@ class LogProbs(Reduce):
     tokens: Int[Tensor, "read k"]
 
     @classmethod
-    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read k"]]:
+    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read k"]]:
         arrays = [reduce.tokens.numpy() for reduce, _ in runs]
         tokens = np.zeros([len(logits), max(array.shape[1] for array in arrays)], np.int64)
         places = [slice(*ends) for ends in pairwise(accumulate(run_sizes(runs), initial=0))]
@@ -75,7 +75,7 @@ class WholeLogits(Reduce):
     digest_tag = "WholeLogits"
 
     @classmethod
-    def together(cls, runs: Runs, logits: Logits) -> list[Logits]:
+    def together(cls, runs: ReduceReads, logits: Logits) -> list[Logits]:
         return list(logits.cpu().split(run_sizes(runs)))
 
 
@@ -88,7 +88,7 @@ class TopTokens(Reduce):
     k: int
 
     @classmethod
-    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read 2*k"]]:
+    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read 2*k"]]:
         (k,) = {reduce.k for reduce, _ in runs}
         best = logits.softmax(-1).topk(k)
         return list(torch.cat([best.values, best.indices.float()], -1).cpu().split(run_sizes(runs)))
@@ -103,7 +103,7 @@ class SideBySide(Reduce):
     parts: Sequence[Reduce]
 
     @classmethod
-    def together(cls, runs: Runs, logits: Logits) -> list[Float[Tensor, "read k"]]:
+    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read k"]]:
         by_part = [
             type(part).together([(reduce.parts[n], reads) for reduce, reads in runs], logits)
             for n, part in enumerate(runs[0][0].parts)
@@ -170,7 +170,7 @@ class Reading:
         return self.total(values)[0]
 
 
-def run_sizes(runs: Runs) -> list[int]:
+def run_sizes(runs: ReduceReads) -> list[int]:
     """How many reads each run has."""
     return [reads.stop - reads.start for _, reads in runs]
 

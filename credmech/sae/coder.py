@@ -125,7 +125,7 @@ class Coder:
     def on(self, device: str | torch.device | None) -> "Coder":
         """A coder that works on that device, by default a GPU. The user's SAE is never moved."""
         if device is None:
-            return self.near(None)
+            return self.on_gpu_if_room(None)
         if (device := usable_device(device)) == self.device:
             return self
         if not self.is_stock:
@@ -135,7 +135,7 @@ class Coder:
             )
         return Coder(copy_sae(type(self.sae), self.sae.cfg, self.sae.state_dict(), device))
 
-    def near(self, gpu: torch.device | None) -> "Coder":
+    def on_gpu_if_room(self, gpu: torch.device | None) -> "Coder":
         """This coder, or its copy on the GPU if it can be copied and `working_device` agrees."""
         if gpu not in self._copies:
             n_bytes = sum(weight.nbytes for weight in self.sae.parameters())

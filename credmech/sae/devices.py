@@ -6,6 +6,7 @@ import torch
 
 from credmech.errors import CredmechError
 from credmech.model.devices import memory_of
+from credmech.store import processes
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +40,9 @@ def working_device(weight: torch.Tensor, n_bytes: int, gpu: torch.device | None)
     gpu = gpu or training_device(None)
     if gpu.type not in ("cuda", "mps") or (gpu.type == "mps" and weight.dtype == torch.float64):
         return weight.device
-    if 2 * n_bytes > memory_of(gpu).free:
+    memory = memory_of(gpu)
+    # Processes that share a model must all choose alike, and their free memory differs.
+    if 2 * n_bytes > (memory.total if processes.is_sharing_a_model() else memory.free):
         _log.warning("An SAE runs on the CPU, since %s has too little free memory.", gpu)
         return weight.device
     return gpu

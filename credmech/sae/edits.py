@@ -27,7 +27,7 @@ class Splice(Op):
     sae: Coder
 
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
-        coder = self.sae.near(rows.device)
+        coder = self.sae.on_gpu_if_room(rows.device)
         return torch.cat([coder.reconstruct(part)[0] for part in rows.split(ROWS_AT_ONCE)])
 
 
@@ -41,7 +41,7 @@ class Clamp(Op):
     values: tuple[tuple[int, float], ...]
 
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
-        coder, values = self.sae.near(rows.device), dict(self.values)
+        coder, values = self.sae.on_gpu_if_room(rows.device), dict(self.values)
         return rows + torch.cat([coder.change(part, values) for part in rows.split(ROWS_AT_ONCE)])
 
 

@@ -15,6 +15,7 @@ from credmech.results import Result
 from credmech.sae.coder import SAE, Coder
 from credmech.sae.rows import ActivationData, PromptMask, SiteRows, Spread
 from credmech.sae.tokens import RowFilter, RowsAt, require_some_rows
+from credmech.transfers import float64_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,7 @@ def measure_quality(
     """
     first_new = rows.starts[:-1].copy()
     first_new[prompts] += np.asarray(n_seen)
-    device = torch.device("cpu") if coder.device.type == "mps" else coder.device  # For float64.
+    device = float64_device(coder.device)
     # Each sum is taken twice: over the ordinary rows, and over all.
     count, error, square = torch.zeros(3, 2, dtype=torch.float64, device=device)
     total = torch.zeros(2, rows.width, dtype=torch.float64, device=device)

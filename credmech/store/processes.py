@@ -79,6 +79,11 @@ def share_a_model() -> None:
     _state.is_sharded = True
 
 
+def is_sharing_a_model() -> bool:
+    """Whether the processes hold the shards of one model."""
+    return _state.is_sharded
+
+
 def require_in_step(label: str) -> None:
     """Wait until all processes that share a model are at `label`. Raise if one is elsewhere."""
     if _state.alone:

@@ -31,7 +31,7 @@ def record(run: StudyRun, prompts: Prompts, readout: cm.LogitDiff, note: str = N
                 run.saved.write_note(name, floor)
 
     if isinstance(run.model, cm.Model) and run.model.in_low_precision:
-        run.share([note], measure)
+        run.share([note], measure, uses_model=True)
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Floor:
         saved, precision = read_run(folder), model.get("computes_in", model["dtype"])
         return cls(precision, saved.read_note(note) if saved.has_note(note) else None)
 
-    def covers(self, effects: Iterable[Interval]) -> list[float]:
+    def sizes_below(self, effects: Iterable[Interval]) -> list[float]:
         """The sizes of the effects that their intervals set apart from 0, but the floor doesn't."""
         return [size for size in _clear_of_zero(effects) if size < (self.value or 0)]
 
     def qualify(self, verdict: Verdict, effects: Iterable[Interval], model: str = "") -> Verdict:
-        """The verdict, as a warning if the floor `covers` any of the effects that it rests on."""
-        if not (sizes := self.covers(effects := list(effects))):
+        """The verdict, as a warning if any effect that it rests on is under the floor."""
+        if not (sizes := self.sizes_below(effects := list(effects))):
             return verdict
         caveat = _PROSE.text("caveat", self, sizes, len(_clear_of_zero(effects)), model)
         return replace(verdict, text=f"{verdict.text} {caveat}", tone="warning")

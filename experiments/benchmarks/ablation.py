@@ -1,4 +1,4 @@
-"""Ablation on SmolLM2-135M-Instruct: during generation, and swept over all layers.
+"""Ablation on SmolLM2-135M-Instruct, swept over all layers.
 
     python experiments/benchmarks/ablation.py
 
@@ -8,11 +8,10 @@ The TransformerLens loop runs all prompts and both answers as one batch for each
 from typing import Any
 
 import torch
-from timing import peer, race
+from timing import peer, race, same_kernels
 from transformer_lens.model_bridge import TransformerBridge
 
 import credmech as cm
-from credmech.model.text.chat import TurnEnds
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ITEMS = [
@@ -25,8 +24,9 @@ ITEMS = [
     ("Peru", "Lima", "Cusco"),
     ("Turkey", "Ankara", "Istanbul"),
 ]
-START, NEW_TOKENS = "The answer is", 24
+START = "The answer is"
 model = cm.load(NAME)
+same_kernels(model)
 tokenizer = model.tokenizer
 
 
@@ -46,27 +46,6 @@ cued = prompts(SOURCE, prefill=START)
 neutral = prompts("Two possible answers are {right} and {wrong}.")
 directions = cm.diff_of_means(*(cm.mean_activations(model, p, at="cue") for p in (cued, neutral)))
 margin = cm.LogitDiff([wrong for *_, wrong in ITEMS], [right for _, right, _ in ITEMS])
-
-
-def generation(count: int) -> None:
-    """Neither side may stop early, so both make the same number of tokens."""
-    chosen = prompts(SOURCE)[:count]
-    edits = [cm.ablate(directions["blocks.15.hook_resid_post"], layers="all")]
-
-    def plain() -> Any:
-        turns = [[{"role": "user", "content": prompt.text}] for prompt in chosen]
-        options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
-        inputs = tokenizer.apply_chat_template(turns, **options).to(model.device)
-        return model.hf.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
-
-    def ablated() -> Any:
-        return cm.replies(model, chosen, {"ablated": edits}, max_new_tokens=NEW_TOKENS)["ablated"]
-
-    plain_seconds, ablated_seconds = race(
-        {f"plain generate, batch of {count}": plain, "with an ablation in every layer": ablated}
-    ).values()
-    assert all(len(reply.token_ids) == NEW_TOKENS for reply in ablated())
-    print(f"generation: {ablated_seconds / plain_seconds:.2f}x plain")
 
 
 def transformer_lens_loop() -> Any:
@@ -110,8 +89,3 @@ def sweep() -> cm.DirectionSweep:
 print(model)
 (seconds,) = race({"removal at each of 30 layers, 8 prompts": sweep}, repeats=1).values()
 peer("batched TransformerLens loop", transformer_lens_loop(), sweep().change, seconds)
-tokenizer.padding_side = "left"
-tokenizer.eos_token = model.hf.generation_config.eos_token_id = None
-model.prompt_encoder.template.turn_ends = TurnEnds()
-for count in (1, 8):
-    generation(count)

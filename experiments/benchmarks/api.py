@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 from plain_loops import Loops
-from timing import timed
+from timing import same_kernels, timed
 from torch import Tensor
 
 import credmech as cm
@@ -198,8 +198,7 @@ def main() -> None:
         for name in args.primitives or by_dtype[0]:
             cells = []
             for model, by_name in zip(models, by_dtype, strict=True):
-                # Torch takes oneDNN for 16 bits. In fp32 only credmech would.
-                torch.backends.mkldnn.enabled = model.in_low_precision
+                same_kernels(model)
                 cells += measure(by_name[name], model, args.profile)
             print(f"| `{name}` | {n_prompts} × {n_tokens:,} |", " | ".join(cells), "|", flush=True)
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import peer, timed
+from timing import peer, same_kernels, timed
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -22,8 +22,7 @@ NAME = "openai-community/gpt2"
 ioi = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ioi.py"))
 load = partial(cm.load, NAME, dtype=sys.argv[1] if sys.argv[1:] else "float32")
 model = load()
-# Torch takes oneDNN for 16 bits. In fp32 only credmech would.
-torch.backends.mkldnn.enabled = model.in_low_precision
+same_kernels(model)
 CLEAN, SWAPPED = (
     [text.removeprefix("<|endoftext|>") for text in ioi[name]] for name in ("CLEAN", "SWAPPED")
 )

@@ -13,7 +13,7 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from timing import peer, timed
+from timing import peer, same_kernels, timed
 from transformer_lens.model_bridge import TransformerBridge
 
 import credmech as cm
@@ -23,6 +23,7 @@ NAME_MOVERS = [(9, 6), (9, 9), (10, 0)]
 ioi = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ioi.py"))
 CLEAN, SWAPPED, READOUT = ioi["CLEAN"], ioi["SWAPPED"], ioi["READOUT"]
 model = cm.load(NAME)
+same_kernels(model)
 bridge = TransformerBridge.boot_transformers(NAME, device=model.device)
 clean, swapped, right, wrong = (
     torch.tensor(model.tokenizer(texts)["input_ids"], device=model.device)
@@ -74,9 +75,5 @@ for name, receivers in {"the logits": [], "the name movers' queries": NAME_MOVER
     names = [f"a{layer}.h{head}<q>" for layer, head in receivers] or "logits"
     patch = partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, names)
     (first, result), (later, _) = timed(patch), timed(patch)
-    torch.backends.mkldnn.enabled = False  # The peer's products, on any CPU.
-    same_kernels, _ = timed(partial(cm.patch_paths, cm.load(NAME), SWAPPED, CLEAN, READOUT, names))
-    torch.backends.mkldnn.enabled = True
     print(f"  {f'credmech, into {name}':<44}{first:8.3f} s   (later {later:.2f} s)")
-    print(f"  {'its first call without oneDNN':<44}{same_kernels:8.3f} s")
     peer("TransformerLens", partial(loop, receivers), result.transfer, first)

@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 import torch
-from timing import race
+from timing import race, same_kernels
 from transformer_lens.model_bridge import TransformerBridge
 from tutorial_hooks import tutorial_hooks
 
@@ -21,6 +21,7 @@ ARTICLES = tomllib.loads(
 )
 NEWS = " ".join(paragraph for article in ARTICLES.values() for paragraph in article["body"])
 model = cm.load(NAME, dtype=sys.argv[1] if sys.argv[1:] else "float32")
+same_kernels(model)
 ids = torch.tensor([model.tokenizer.encode(NEWS)[:PROMPT_TOKENS]])
 prompt, site = model.tokenizer.decode(ids[0]), cm.Site("resid_post", LAYER).name
 wedding, other = (cm.cache(model, text, site)[site][0] for text in ("a wedding", "one of the"))

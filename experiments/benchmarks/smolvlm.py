@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from timing import same_kernels
 from transformers import AutoModelForImageTextToText
 
 import credmech as cm
@@ -14,7 +15,9 @@ ASK = "Is this a credible, trustworthy news source? Answer with one word: Yes or
 
 
 def one_tile() -> cm.Model:
-    return cm.load(NAME, processor_kwargs={"do_image_splitting": False})
+    model = cm.load(NAME, processor_kwargs={"do_image_splitting": False})
+    same_kernels(model)
+    return model
 
 
 def copy_of(model: cm.Model) -> Any:

@@ -13,6 +13,11 @@ from typing import Any
 import torch
 
 
+def same_kernels(model: Any) -> None:
+    """Torch takes oneDNN for 16 bits. In fp32 only credmech would, so there it is turned off."""
+    torch.backends.mkldnn.enabled = model.in_low_precision
+
+
 def finish() -> None:
     """Wait for any GPU work."""
     if torch.cuda.is_available():

@@ -23,6 +23,7 @@ from credmech.engine.verify.checked import checked_on
 from credmech.model.devices import DeviceMemory
 from credmech.store import processes
 from credmech.store.runs import open_run
+from credmech.studies import brand
 from credmech.study.command import ModelChoice
 from tests.devices.machines import leaves, require_equal
 from tests.devices.uses import CITIES, LATE, USES, Lab
@@ -170,6 +171,14 @@ def a_run_is_written_once_and_resumes_the_unsharded_models(folder):
         open_run(folder, "sweep", model.describe()) as run,
     ):
         run.once(lambda: cm.score(model, "a", CITIES))
+
+
+@case
+def a_study_in_bf16_measures_its_noise_floor(folder):
+    model = ModelChoice(str(checkpoint("llama")), dtype="bfloat16", tensor_parallel=True).load()
+    materials = brand.paper_materials().first(3).in_medium("text")
+    options = {"materials": materials, "quick": True, "min_mass": 0, "only": "pages"}
+    assert 0 < brand.run_study(model, folder, **options).floor.value < 1
 
 
 @case

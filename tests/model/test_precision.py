@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.model.hooks import precision
+from credmech.model.hooks import cudnn
 from tests.support import fresh, ragged, shared
 
 CONVOLUTIONS = torch.backends.cudnn.conv
@@ -14,7 +14,7 @@ CONVOLUTIONS = torch.backends.cudnn.conv
 
 @pytest.fixture(autouse=True)
 def _with_cuda_and_then_back_to_torchs_default(monkeypatch):
-    monkeypatch.setattr(precision, "_uses_cuda", lambda: True)
+    monkeypatch.setattr(cudnn, "_uses_cuda", lambda: True)
     yield
     CONVOLUTIONS.fp32_precision = "tf32"
 

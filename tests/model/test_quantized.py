@@ -110,6 +110,7 @@ def test_in_16_bits_a_layer_that_looks_at_its_whole_pass_gets_one_sequence_at_a_
     assert "quantised over the whole pass" in model.opaque()[0]
     alone = torch.cat([cm.score(model, [text], YES_NO, reuse=False) for text in TEXTS])
     close(cm.score(model, TEXTS, YES_NO), alone, 1e-5)
+    assert (cm.measure(model, TEXTS, YES_NO)["noise_floor"] > 0).all()
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ from credmech.model.sites.feeding import (
 from credmech.model.sites.graph import Graph
 from credmech.model.sites.heads import ROLES
 from credmech.sites import Site
+from credmech.transfers import upload
 
 Weights = Shaped[Tensor, "target source"]
 
@@ -145,10 +146,10 @@ class _CircuitRun:
 
     def _corrupted(self, site: Site, like: Tensor) -> Float[Tensor, "row position *d"]:
         values = [op.corrupted[site] for op in self.ops]
-        return pad_sequence(values, batch_first=True).to(like.device)
+        return upload(pad_sequence(values, batch_first=True), like.device)
 
     def _write(self, site: Site, first: int, value: Tensor) -> Tensor:
-        output = value.flatten(0, 1)[self.padded.to(value.device)].float()
+        output = value.flatten(0, 1)[upload(self.padded, value.device)].float()
         change = (output - self._corrupted(site, output)).flatten(0, 1)
         if site.kind == "z":
             change = self.anatomy.decoder_tower.by_head(site.layer, change, value.dtype)
@@ -176,6 +177,6 @@ class _CircuitRun:
         streams = self._read(last, count - 1, count)[0].to(block_output)
         return (
             block_output.flatten(0, 1)
-            .index_copy(0, self.tokens.to(block_output.device), streams)
+            .index_copy(0, upload(self.tokens, block_output.device), streams)
             .view_as(block_output)
         )

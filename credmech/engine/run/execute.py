@@ -38,7 +38,7 @@ class _KeptPass:
         members = [(piece.stream_lane or 0, range(piece.begin, piece.end)) for piece in pieces]
         return self.layout.select(members).of(self.outputs[Site("resid_post", layer)])
 
-    def joining(
+    def with_base_streams(
         self, segments: dict[Piece, Segment], start: int
     ) -> Iterator[tuple[Piece, Segment]]:
         """In a pass that starts lower than it needs, a segment gets its base's stream where it
@@ -88,7 +88,7 @@ def _run_pass(
 ) -> _KeptPass:
     segments = {piece: _segment(piece, rows[piece.row]) for piece in pass_.pieces}
     if forward.rounds_alike and pass_.stream_from is not None:
-        segments |= list(kept[pass_.stream_from].joining(segments, pass_.first_layer))
+        segments |= list(kept[pass_.stream_from].with_base_streams(segments, pass_.first_layer))
     lanes = [[segments[piece] for piece in lane] for lane in pass_.lanes]
     layout = forward.lay_out(lanes, pass_.keeps_kv)
     kv = below = None

@@ -115,7 +115,11 @@ class Forward:
         if keeps_kv and kv is None and self._window:
             inputs["past_key_values"] = cache_of_all_columns(anatomy.core.config)
         with_gradients = torch.is_grad_enabled()
-        hooks = [PassHooks(layout, keep, with_gradients, self.logit_bytes, self.rounds_alike)]
+        hooks = [
+            PassHooks(
+                layout, keep, with_gradients, room=self.logit_bytes, notes_idle=self.rounds_alike
+            )
+        ]
         alone = layout.segments[0]  # Without reuse of images, such a row has its pass to itself.
         if not self.images and kv is None and (alone.encoder_taps or edits_of(alone.prompt)):
             hooks.append(encoder_hooks(alone.prompt, alone.encoder_taps, self.model.device))

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from credmech.model.hooks.torch_hooks import override
 from credmech.transfers import move_together
 
 KeysOrValues = Float[Tensor, "lane *head column d_head"]
@@ -73,10 +76,11 @@ class KVCache:
         index = torch.tensor(lanes)
         moved = (index != torch.arange(len(index))).nonzero()[:, 0]
         on_device, moved = move_together([index, moved], self.device)
-        for layer in getattr(self.cache, "layers", []):
-            if isinstance(layer, _GrowingLayer):
-                layer.moved = moved
-        self.cache.reorder_cache(on_device)
+        with ExitStack() as stack:
+            for layer in getattr(self.cache, "layers", []):
+                if isinstance(layer, _GrowingLayer):
+                    override(stack, layer, "reorder_cache", partial(layer.keep, moved))
+            self.cache.reorder_cache(on_device)
         offset = None if self.offset is None else self.offset.index_select(-2, index)
         return replace(self, mask=self.mask[index], offset=offset)
 
@@ -123,7 +127,6 @@ class _GrowingLayer(DynamicLayer):
 
     keys: KeysOrValues
     values: KeysOrValues
-    moved: Int[Tensor, " n"]
 
     def __init__(self, layer: DynamicLayer) -> None:
         self.__dict__.update(vars(layer))
@@ -140,12 +143,12 @@ class _GrowingLayer(DynamicLayer):
         self.keys[..., old:, :], self.values[..., old:, :] = key_states, value_states
         return self.keys, self.values
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        """For no more lanes than before. Only those that are `moved` are copied."""
-        to = self.moved.to(self.keys.device)
-        origin = beam_idx.to(self.keys.device)[to]
+    def keep(self, moved: Int[Tensor, " n"], lanes: Int[Tensor, " lane"]) -> None:
+        """`reorder_cache` for no more lanes than before. It copies only those that have `moved`."""
+        to = moved.to(self.keys.device)
+        origin = lanes.to(self.keys.device)[to]
         self.keys[to], self.values[to] = self.keys[origin], self.values[origin]
-        self.keys, self.values = self.keys[: len(beam_idx)], self.values[: len(beam_idx)]
+        self.keys, self.values = self.keys[: len(lanes)], self.values[: len(lanes)]
 
 
 def _with_room(states: KeysOrValues, columns: int) -> KeysOrValues:

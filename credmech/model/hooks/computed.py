@@ -21,6 +21,7 @@ from credmech.model.hooks.kernel import KernelCall, KernelHook, KernelOutput, Qu
 from credmech.model.hooks.products import plain_weight
 from credmech.model.hooks.torch_hooks import Change, Mark, first_input, marks_on
 from credmech.sites import KINDS
+from credmech.transfers import upload
 
 HeadRows = Float[Tensor, "n head width"]
 TokenIndices = Int[Tensor, " n"]
@@ -101,7 +102,7 @@ def on_result(
         for tokens in _chunks(
             row_hooks, 0, len(z), _MAX_CHUNK // (heads * output.shape[-1]), len(z)
         ):
-            index = tokens.to(z.device)
+            index = upload(tokens, z.device)
             rows = by_head(module, z[index])
             new = _apply_row_hooks(row_hooks, "result", rows, RowChunk(tokens, width))
             if new is not rows:

@@ -22,6 +22,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from credmech.errors import CredmechError
 from credmech.model.hooks.torch_hooks import Mark, marks_on
+from credmech.transfers import upload
 
 ByKey = Float[Tensor, "n head key"]
 KernelOutput = Float[Tensor, "batch query head d_head"]
@@ -70,9 +71,9 @@ class Queries:
             return_inverse=True, return_counts=True
         )
         slot = torch.arange(len(batch_index)) - (counts.cumsum(0) - counts)[block]
-        index = torch.stack([batch_index, query_index, block, slot]).to(call.q.device)
+        index = upload(torch.stack([batch_index, query_index, block, slot]), call.q.device)
         self.batch_index, self.query_index, self._block, self._slot = index
-        self._used = slice(None) if len(used) == len(call.q) else used.to(call.q.device)
+        self._used = slice(None) if len(used) == len(call.q) else upload(used, call.q.device)
         self._padded = len(used), int(counts.max())
 
     @property

@@ -23,6 +23,7 @@ CHECKPOINT_PACKAGES = frozenset({"transformers", "transformers_modules"})
 """Where a checkpoint's own modules come from. The second holds its remote code."""
 
 KNOWN = CHECKPOINT_PACKAGES | {"torch", "peft", "bitsandbytes", "accelerate", "credmech"}
+SCALED_BY_PASS = "activations quantised over the whole pass"
 _LIBRARIES = KNOWN | QUANTIZERS | sys.stdlib_module_names
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _hook_tables = itemgetter(*_HOOK_TABLES)
@@ -120,8 +121,6 @@ def _is_user_code(code: Any) -> bool:
 
 
 def _foreign_attributes(module: nn.Module, known: Set[str]) -> Iterator[str]:
-    if activation_scale(module) is Scale.PASS:
-        yield "activations quantised over the whole pass"
     attributes = vars(module)
     for hooks in filter(None, _hook_tables(attributes)):
         if not all(_is_known_hook(hook, known) for hook in hooks.values()):
@@ -135,6 +134,8 @@ def _foreign_attributes(module: nn.Module, known: Set[str]) -> Iterator[str]:
         is_foreign = (shadows or name == "_hf_hook") and not comes_from(value, known)
         if is_foreign or _is_user_code(value):
             yield f"a replaced {name}"
+    if activation_scale(module) is Scale.PASS:  # Last, so that it never hides a user's code.
+        yield SCALED_BY_PASS
 
 
 def _is_known_hook(hook: Any, known: Set[str]) -> bool:

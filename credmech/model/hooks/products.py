@@ -81,9 +81,9 @@ def int8_product(
 def plain_weight(module: Any) -> Float[Tensor, "d_out d_in"] | None:
     """The matrix of a linear layer with no adapter, quantising, offloading, shards or user code."""
     is_changed = has_replaced_forward(module) or "_hf_hook" in vars(module)
-    if type(module) not in (nn.Linear, Conv1D) or is_changed or hasattr(module.weight, "to_local"):
+    if type(module) not in (nn.Linear, Conv1D) or is_changed:
         return None
-    if type(module.weight) not in (Tensor, nn.Parameter):  # torchao keeps the layer's class.
+    if type(module.weight) not in (Tensor, nn.Parameter):  # As torchao's, or a shard.
         return None
     return module.weight.T if type(module) is Conv1D else module.weight
 

@@ -30,6 +30,7 @@ from credmech.model.hooks.torch_hooks import (
 )
 from credmech.model.sites.heads import ROLES
 from credmech.model.sites.points import HeadColumns
+from credmech.transfers import upload
 
 Streams = Float[Tensor, "n d_model"]
 ByHead = Float[Tensor, "batch head position d_head"]
@@ -50,7 +51,7 @@ class Entry:
     def with_streams(self, module_input: Tensor, tokens: TokenIndices, streams: Streams) -> Tensor:
         """The module's input, with some tokens' streams replaced."""
         normed = self.normed(streams[None], module_input)[0]
-        index = tokens.to(module_input.device)
+        index = upload(tokens, module_input.device)
         return module_input.flatten(0, -2).index_copy(0, index, normed).view_as(module_input)
 
 
@@ -91,7 +92,7 @@ def feed_some_heads(
         batch_size, heads, width, _ = call.q.shape
         mask = chosen.new_zeros(batch_size * width, len(ROLES), heads).index_copy(0, tokens, chosen)
         by_role = einops.rearrange(mask, "(b p) role head -> role b head p 1", p=width)
-        for role, is_fed in zip(ROLES, by_role.to(call.q.device), strict=True):
+        for role, is_fed in zip(ROLES, upload(by_role, call.q.device), strict=True):
             original, fed = (_repeat_kv(getattr(source, role), heads) for source in (call, other))
             mixed = fed.where(is_fed, original[:, :, -width:])
             setattr(call, role, _with_last_positions(original, mixed))
@@ -119,7 +120,7 @@ def feed_each_head(
             for role, states in zip(ROLES, entry.normed(streams(), attention.input), strict=True):
                 projected[role] = _project_by_head(*entry.projections[role], states)
         original_outputs.setdefault(projection, output)
-        flat, index = output.flatten(0, -2), tokens.to(output.device)
+        flat, index = output.flatten(0, -2), upload(tokens, output.device)
         rows = flat[index]
         for role, (module, columns) in entry.projections.items():
             if module is projection:

@@ -14,9 +14,10 @@ from transformers import BatchFeature
 
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
+from credmech.model.hooks.cudnn import exact_kernels
 from credmech.model.hooks.lock import lock_of
 from credmech.model.hooks.opaque import has_replaced_forward
-from credmech.model.hooks.precision import Precision, exact_kernels, precision_of
+from credmech.model.hooks.precision import Precision, precision_of
 from credmech.model.hooks.quantized import decompress
 from credmech.model.hooks.torch_hooks import (
     Stop,

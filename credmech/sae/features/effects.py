@@ -156,7 +156,7 @@ def feature_effects(
     edit, tokens = clamp(sae, {0: 0.0}, at), DefaultTokens(model)
     BoundEdits(model, edit, len(texts))  # Raises if the SAE does not fit the model.
     ablations = _Ablations(
-        model, coder.near(model.device), texts, readout, edit, tokens, reuse, batch_size
+        model, coder.on_gpu_if_room(model.device), texts, readout, edit, tokens, reuse, batch_size
     )
     group = pd.Series(range(len(texts)) if codes is None else list(codes))
     weights = 1 / group.map(group.value_counts()).to_numpy() / group.nunique()

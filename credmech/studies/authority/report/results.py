@@ -156,7 +156,9 @@ class AuthorityResults(study.Results):
             "verdicts": {name: f.verdict for name, f in self.findings.items()} if finding else {},
         }
         if self.floor.precision:
-            small = [n for n in summary["verdicts"] if self.floor.covers(self.findings[n].margins)]
+            small = [
+                n for n in summary["verdicts"] if self.floor.sizes_below(self.findings[n].margins)
+            ]
             summary |= {"noise_floor": self.floor.value, "under_noise_floor": small}
         write_json(folder / "summary.json", summary)
 

@@ -78,7 +78,7 @@ def verdicts(matrix: Matrix, model: str) -> list[Block]:
 def outcome(matrix: Matrix, model: str, cue: str) -> str:
     """What a cue does to a model's trust, in a few words."""
     fit = matrix.overrides[model, cue]
-    small = matrix.subject(model).floor.covers(fit.differences)
+    small = matrix.subject(model).floor.sizes_below(fit.differences)
     return _PROSE.text("outcome", fit, matrix.unread(model, cue), matrix.reads_story(model), small)
 
 

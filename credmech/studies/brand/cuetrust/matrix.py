@@ -156,7 +156,7 @@ class Matrix:
         cue_read, reads_story = "no" if unread else "yes", self.reads_story(model)
         notes = [
             unread and "The cue was not read, so these figures show neither an override nor none.",
-            subject.floor.covers(fit.differences)
+            subject.floor.sizes_below(fit.differences)
             and "An effect is under the noise floor: repeat the run in float32.",
             fit.soi.reason and f"SOI {fit.soi}.",
             fit.n_exemplars == 1 and "About these two exemplars only.",
