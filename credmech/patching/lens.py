@@ -82,7 +82,7 @@ class Lens(Result, kind="lens"):
         """The curve over layers."""
         curve, title = self.curve(), title or "Logit lens: the score after each layer"
         if self.noise_floor is not None:
-            title = noise_title(title, float(self.noise_floor.max()))
+            title = noise_title(title, float(self.noise_floor.max())).replace("±", "up to ±")
         return plots.curves(curve, "layer", "value", None, "low", "high", title, "Layer", "Score")
 
 

@@ -273,6 +273,11 @@ def _exchange(label: str, failure: str | None) -> str | None:
     try:
         torch.distributed.all_gather_object(gathered, (label, failure), group=group)
     except RuntimeError:
+        if _state.is_sharded:
+            return (
+                f"Another process died, or ended before {label}. They share one model, so all must "
+                "make the same calls: put none under a test of the rank."
+            )
         return "Another process died. Finished work is kept: run the same command again."
     labels, failures = zip(*gathered, strict=True)
     if any(failures):

@@ -254,4 +254,4 @@ def test_the_floors_of_single_scores_and_of_the_lens_cover_their_distance_from_f
     shares = (lens.values - true_lens.values).mean(1).abs() / lens.noise_floor
     assert 0.03 < shares.max() < 1
     assert lens.curve()["noise_floor"].tolist() == lens.noise_floor.tolist()
-    assert "noise floor ±" in lens.plot().layout.title.text
+    assert "noise floor up to ±" in lens.plot().layout.title.text
