@@ -290,7 +290,8 @@ def _score_rows(
         ]
         if floor is None:
             return score_and_mass(readings, (yield rows))
-        outcomes = yield from floor.run_with_draws(rows, readings, rows[:: len(bound)])
+        baseline = [reading_row(prompt, reading) for reading in readings] if bound[1:] else rows
+        outcomes = yield from floor.run_with_draws(rows, readings, baseline)
         totals = score_and_mass(readings, outcomes)
         floor.add_scores(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
         return totals

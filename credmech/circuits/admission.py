@@ -22,23 +22,22 @@ def decoder_of(model: Model, caller: str) -> Tower:
     return model.anatomy.decoder_tower
 
 
-def require_sum(model: Model, tower: Tower, caller: str) -> None:
-    """Raise unless the stream is the sum of the embedding, attention and the MLPs."""
-    for kind in ("attn_out", "mlp_out"):
-        model.sites(kind)
-    for layer, flow in enumerate(tower.flows):
-        if not flow.is_sum:
-            raise CredmechError(
-                f"{caller} needs a stream that is the sum of its parts. Block {layer} of "
-                f"{model.name} does more than add attention and an MLP: it scales the stream, or "
-                "has a further branch. Use patch_paths, which allows that."
-            )
+def not_a_sum(model: Model, layer: int, caller: str) -> CredmechError:
+    """The error for a block whose output is not its input plus attention and the MLP."""
+    return CredmechError(
+        f"{caller} needs a stream that is the sum of its parts. Block {layer} of {model.name} does "
+        "more than add attention and an MLP: it scales the stream, or has a further branch. Use "
+        "patch_paths, which allows that."
+    )
 
 
 def graph_of(model: Model, caller: str) -> Graph:
     """The model's graph, if each edge can be cut exactly. Call it with the model locked."""
     tower = decoder_of(model, caller)
-    require_sum(model, tower, caller)
+    model.sites(["attn_out", "mlp_out"])
+    for layer, flow in enumerate(tower.flows):
+        if not flow.is_sum:
+            raise not_a_sum(model, layer, caller)
     heads = [model.n_heads(site) for site in model.sites("z")]
     for layer, flow in enumerate(tower.flows):
         if not flow.heads_add_up:

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from credmech.circuits.admission import decoder_of, final_stream, require_sum
+from credmech.circuits.admission import decoder_of, final_stream, not_a_sum
 from credmech.circuits.effects import DirectEffects
 from credmech.circuits.norms import FrozenNorm, StreamVectors
 from credmech.engine import Engine, Job, Row, Tap, Work, answer_positions, require_model
@@ -38,6 +38,7 @@ _PART_NAMES = {"attn_out": "attention", "mlp_out": "mlp"}
 _PROMPTS_AT_ONCE = 64
 _TOLERANCE, _ROUNDINGS = 1e-4, 2
 """The parts may miss the score by (_TOLERANCE + _ROUNDINGS × eps) times the size of its terms."""
+_SUM_TOLERANCE = 1e-3
 _ADVICE = "Use a LogitDiff of two answers of one token, or another linear function of the logits."
 
 
@@ -74,7 +75,7 @@ def direct_effects(
             raise CredmechError(
                 f"The logits of {model.name} need more than its last block's output."
             )
-        sites = [Site("resid_pre", 0), final_stream(model), *model.sites([*_PART_NAMES, site])]
+        sites = [Site("resid_pre", 0), *model.sites(["resid_post", *_PART_NAMES, site])]
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[_PromptRun]:
             readings = engine.readings(readout, prompt, index, len(listed))
@@ -121,9 +122,7 @@ def _decompose(
         kind: torch.stack([activations[Site(kind, n)] for n in range(model.n_layers)], 1)
         for kind in _PART_NAMES
     }
-    summed = activations[Site("resid_pre", 0)] + sum(values.sum(1) for values in written.values())
-    if not agrees(summed[None], final[None], eps):  # It may be the rounding of a deep model.
-        require_sum(model, model.anatomy.decoder_tower, "direct_effects")
+    _require_sum(model, activations, written)
     norm = FrozenNorm.of(lambda states: _apply_final_norm(model, states), final, eps)
     if norm is None:
         raise CredmechError(f"The final norm of {model.name} is not a layer norm or RMS norm.")
@@ -157,6 +156,20 @@ def _decompose(
                 f"{model.name} adds more than attention and MLP outputs to the stream there."
             )
         yield run.index, prompt_parts | {"score": torch.tensor(score)}
+
+
+def _require_sum(
+    model: Model, activations: Mapping[Site, Tensor], written: Mapping[str, Tensor]
+) -> None:
+    """Raise unless each block's output is its input plus its branches, to rounding."""
+    sites = [Site("resid_pre", 0), *(Site("resid_post", n) for n in range(model.n_layers))]
+    streams = torch.stack([activations[site] for site in sites], 1)
+    terms = [streams[:, :-1], *written.values()]
+    errors = (streams[:, 1:] - sum(terms)).norm(dim=-1)
+    sizes = sum(term.norm(dim=-1) for term in terms)
+    is_off = (errors > (_SUM_TOLERANCE + model.anatomy.precision.eps) * sizes).any(0)
+    if is_off.any():
+        raise not_a_sum(model, int(is_off.nonzero()[0]), "direct_effects")
 
 
 def _apply_final_norm(model: Model, states: StreamVectors) -> StreamVectors:

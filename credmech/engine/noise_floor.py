@@ -31,11 +31,11 @@ _SHARED = 0.25
 """The share of the variance that prompts are taken to have in common, so that no mean loses it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _ScoredPrompt:
-    """One prompt under one condition, with a row for each reading. The highest `rank` is kept."""
+    """One prompt under one condition, with a row for each reading."""
 
-    rank: float
+    score: float
     readings: Sequence[Reading]
     rows: Callable[[], list[Row]]
 
@@ -49,7 +49,7 @@ class NoiseFloor:
         self._can_draw = False
         self._is_linear = isinstance(readout, LogitDiff)
         self._kept: dict[str, _ScoredPrompt] = {}
-        self._unedited: Row | None = None
+        self._drawn: set[tuple[object, ...]] = set()
         self._variance = torch.zeros((), dtype=torch.float64)
 
     def start(self, eps: float, n_prompts: int, *, can_draw: bool) -> None:
@@ -75,11 +75,11 @@ class NoiseFloor:
     ) -> Job[list[RowOutcome]]:
         """Run a prompt's `rows`. The first to come here takes the draws along, to share its work.
 
-        `baseline` has a row of that prompt for each reading.
+        `baseline` has a row of that prompt for each reading, with the edits that all rows have.
         """
-        if self._unedited is not None or not self._can_draw:
+        if self._drawn or not self._can_draw:
             return (yield rows)
-        outcomes = yield [*rows, *self._unedited_draws(readings, baseline)]
+        outcomes = yield [*rows, *self._draws(readings, baseline)]
         self._add_draws(readings, outcomes[len(rows) :])
         return outcomes[: len(rows)]
 
@@ -92,42 +92,46 @@ class NoiseFloor:
         """Note a prompt's scores. `rows_of(condition)` gives the rows behind one."""
         if self._eps is None:
             return
+        kept = self._kept
         low, high = map(float, scores.aminmax())
-        middle = (scores - (low + high) / 2).abs().argmin()
-        picks = {
-            "lowest": (-low, scores.argmin()),
-            "highest": (high, scores.argmax()),
-            "middle of the widest range": (high - low, middle),
-        }
-        for name, (rank, condition) in picks.items():
-            if name not in self._kept or rank > self._kept[name].rank:
-                self._kept[name] = _ScoredPrompt(rank, readings, partial(rows_of, int(condition)))
+        if kept:
+            low, high = min(low, kept["lowest"].score), max(high, kept["highest"].score)
+        targets = {"lowest": low, "highest": high, "middle": (low + high) / 2}
+        candidates = list(kept.values())
+        for condition in {int((scores - target).abs().argmin()) for target in targets.values()}:
+            rows = partial(rows_of, condition)
+            candidates.append(_ScoredPrompt(float(scores[condition]), readings, rows))
+        for name, target in targets.items():
+            distances = [abs(candidate.score - target) for candidate in candidates]
+            kept[name] = candidates[distances.index(min(distances))]
 
     def measure(self) -> Job[None]:
         """Run the draws that are still needed, now that all scores are known."""
         if not (self._kept and self._can_draw):
             return
-        lowest, drawn = self._kept["lowest"], []
-        if self._unedited is None:
-            drawn.append((lowest.readings, self._unedited_draws(lowest.readings, lowest.rows())))
-        assert self._unedited is not None
-        for scored in () if self._is_linear else self._kept.values():
-            rows = scored.rows()
-            edits = [edit for row in rows for edit in row.edits]
-            is_drawn = not edits and rows[0].prompt is self._unedited.prompt
-            if not is_drawn and not any(edit.op.function for edit in edits):
-                drawn.append((scored.readings, self._draws(scored.readings, rows)))
-        if drawn:
-            outcomes = iter((yield [row for _, rows in drawn for row in rows]))
-            for readings, rows in drawn:
-                self._add_draws(readings, list(islice(outcomes, len(rows))))
-
-    def _unedited_draws(self, readings: Sequence[Reading], rows: Sequence[Row]) -> list[Row]:
-        self._unedited = rows[0]
-        return self._draws(readings, [replace(row, edits=()) for row in rows])
+        kept = dict.fromkeys(self._kept.values())
+        candidates = [(scored.readings, scored.rows()) for scored in kept]
+        if not self._drawn:  # No job took draws along.
+            readings, rows = candidates[0]
+            candidates.insert(0, (readings, [replace(row, edits=()) for row in rows]))
+        elif self._is_linear:
+            return
+        wanted = candidates[:1] if self._is_linear else candidates
+        draws = [(readings, self._draws(readings, rows)) for readings, rows in wanted]
+        if all_rows := [row for _, rows in draws for row in rows]:
+            outcomes = iter((yield all_rows))
+            for readings, rows in draws:
+                if rows:
+                    self._add_draws(readings, list(islice(outcomes, len(rows))))
 
     def _draws(self, readings: Sequence[Reading], rows: Sequence[Row]) -> list[Row]:
+        """The draws of these rows, unless they were made before. A user's function is left out."""
         assert self._eps is not None
+        if any(edit.op.function for row in rows for edit in row.edits):
+            rows = [replace(row, edits=()) for row in rows]
+        if (key := (rows[0].prompt, *rows[0].edits)) in self._drawn:
+            return []
+        self._drawn.add(key)
         pairs = zip(rows, readings, strict=True)
         rows = [replace(row, reduce=reading.without_mass().reduce) for row, reading in pairs]
         return [_dithered(row, self._eps, seed) for row in rows for seed in range(_DRAWS)]

@@ -120,7 +120,8 @@ class RowOutcome:
     """What a row gave, with the `length` that the model read and the shortcuts that it took.
 
     `sample` is a few columns of its logits, by which two paths are compared. `gap` is the padding
-    between its prefix and the rest. `idle_edits` changed no bit, as found in low precision.
+    between its prefix and the rest, and `depth` the number of blocks that its own tokens crossed.
+    `idle_edits` changed no bit, as found in low precision.
     """
 
     length: int
@@ -131,6 +132,7 @@ class RowOutcome:
     sample: Tensor | None = None
     finite: bool = True
     gap: int = 0
+    depth: int = 0
     idle_edits: list[PlacedEdit] = field(default_factory=list)
     encoder_taps: list[Tensor] = field(default_factory=list)
     encoder_gradients: list[Tensor] = field(default_factory=list)

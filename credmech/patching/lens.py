@@ -152,7 +152,7 @@ class _LensReader:
             totals = score_and_mass(
                 readings, (yield from floor.run_with_draws(rows, readings, rows))
             )
-            floor.add_scores(readings, totals[:, -1, 0], lambda _: rows)
+            floor.add_scores(readings, totals[..., 0].mean(1), lambda _: rows)
             return totals[0]
 
         values, mass = torch.stack(self._run(job, floor), 1).movedim(-1, 0).clone()

@@ -181,6 +181,19 @@ def test_the_row_with_least_after_its_prefix_is_checked_though_the_longest_agree
 
 
 @pytest.mark.falls_back
+def test_a_row_that_crosses_no_attention_vouches_for_no_mask(monkeypatch):
+    model, plain = fresh("llama"), reference.tiny("llama")
+    break_pack(monkeypatch)
+    for layer in (3, 0):
+        d = direction(model, layer)
+        conditions = {alpha: cm.steer(d, alpha, "last") for alpha in range(0, 60, 10)}
+        found = cm.sweep(model, TEXTS[1], YES_NO, {"none": []} | conditions)
+        hooks = [("resid_post", layer, adding(50 * d.unit, -1))]
+        close(found[50][0], plain.margin(TEXTS[1], "Yes", "No", hooks))
+    assert refused(model) == {"pack"}
+
+
+@pytest.mark.falls_back
 def test_the_most_padded_row_is_checked_though_a_less_padded_one_agrees(monkeypatch):
     model, plain, pad = fresh("llama"), reference.tiny("llama"), batch.pad
 
@@ -236,7 +249,7 @@ def test_a_reply_that_ends_early_vouches_only_for_the_tokens_that_it_had():
     (reply,) = cm.replies(model, TEXTS[2], {0: []}, max_new_tokens=300)[0]
     longest = len(model.tokens(TEXTS[2])) + len(reply.token_ids)
     assert reply.finished
-    assert list(checked_on(model).exact.values()) == [longest]
+    assert set(checked_on(model).exact.values()) == {longest}
 
 
 def test_neither_a_check_nor_the_models_admission_outlives_a_change_to_the_config():

@@ -255,3 +255,15 @@ def test_the_floors_of_single_scores_and_of_the_lens_cover_their_distance_from_f
     assert 0.03 < shares.max() < 1
     assert lens.curve()["noise_floor"].tolist() == lens.noise_floor.tolist()
     assert "noise floor up to ±" in lens.plot().layout.title.text
+
+
+def test_the_floor_of_a_probability_is_that_of_the_prompt_that_is_least_sure():
+    model, texts = fresh("llama", dtype="bfloat16"), [f"{n} Yes the" for n in range(7)]
+    logits = cm.logits(model, texts)[:, 7]
+
+    def readout(values):  # Near 0 or 1 for all but the median prompt.
+        return (3 * (values[:, 7] - logits.median()) / logits.sort().values.diff().min()).sigmoid()
+
+    floors = cm.measure(model, texts, readout)["noise_floor"]
+    alone = cm.measure(model, texts[int(logits.argsort()[3])], readout)["noise_floor"]
+    assert floors[0] > 0.5 * alone[0] > 0

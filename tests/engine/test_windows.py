@@ -32,12 +32,12 @@ def pairs(n_tokens):
     return [[f"{w} the the{cue}{rest}" for w in (" a", " is")] for cue in (" Yes", " No")]
 
 
-def every_layer_slides():
+def every_layer_slides(window):
     tokenizer = reference.tiny("llama").tokenizer
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
     config = transformers.MistralConfig(
         **sizes, vocab_size=len(tokenizer), num_hidden_layers=3, num_key_value_heads=2,
-        sliding_window=5, initializer_range=0.2,
+        sliding_window=window, initializer_range=0.2,
     )  # fmt: skip
     torch.manual_seed(0)
     hf = transformers.MistralForCausalLM(config).eval()
@@ -45,10 +45,11 @@ def every_layer_slides():
 
 
 def model_and_plain(name):
-    return every_layer_slides() if name == "mistral" else (shared(name), reference.tiny(name))
+    """A number stands for a Mistral with that window."""
+    return (shared(name), reference.tiny(name)) if name in SLIDING else every_layer_slides(name)
 
 
-@pytest.mark.parametrize("name", ["mistral", *SLIDING])
+@pytest.mark.parametrize("name", [2, 5, *SLIDING])
 def test_rows_that_start_anywhere_in_a_prompt_see_just_their_window(name, monkeypatch):
     (model, plain), starts = model_and_plain(name), [-1, -2, -7, -9, -12, -20]
     spare_every_token(monkeypatch)
@@ -61,7 +62,7 @@ def test_rows_that_start_anywhere_in_a_prompt_see_just_their_window(name, monkey
         close(scores[start], [plain.margin(text, "Yes", "No", hooks) for text in TEXTS])
 
 
-@pytest.mark.parametrize("name", ["mistral", *SLIDING])
+@pytest.mark.parametrize("name", [2, 5, *SLIDING])
 def test_a_gap_takes_up_no_part_of_a_window(name):
     model, plain = model_and_plain(name)
     texts = [TEXTS[1] * 2 + word * n for word, n in [(" Yes", 8), (" No", 9), (" the", 14)]]

@@ -63,9 +63,11 @@ def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[RowOutcom
     }
     kept: dict[int, _KeptPass] = {}
     for number, (pass_, uses) in enumerate(zip(plan.passes, plan.uses(), strict=True)):
+        end = pass_.last_site.layer + 1 if pass_.last_site else forward.model.n_layers
         for piece, piece_uses in zip(pass_.pieces, uses, strict=True):
             if piece.role is Role.ROW:
                 outcomes[piece.row].uses = piece_uses
+                outcomes[piece.row].depth = end - piece.first_layer
         try:
             kept[number] = _run_pass(plan, pass_, rows, outcomes, kept, forward)
         except ModelError as error:

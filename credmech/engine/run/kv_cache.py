@@ -90,7 +90,7 @@ class KVCache:
             return
         for layer in _sliding_layers(self.cache):
             layer.sliding_window = min(layer.sliding_window, self.window + slack)
-            first = 1 - layer.sliding_window
+            first = max(0, layer.keys.shape[-2] + 1 - layer.sliding_window)
             layer.keys, layer.values = layer.keys[:, :, first:], layer.values[:, :, first:]
 
     def grow_in_place(self) -> None:

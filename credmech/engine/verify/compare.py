@@ -34,6 +34,7 @@ def verify(
     matched = Checked(dict(checked.exact), dict(checked.risk))
     noise = Noise(plain, model.anatomy.precision)
     all_uses = list(map(_uses_to_check, rows, outcomes))
+    _add_depths(all_uses, outcomes)
     for index in _fewest_rows(rows, outcomes, all_uses, matched):
         outcome, uses = outcomes[index], all_uses[index]
         row = as_read(rows[index], outcome)
@@ -59,6 +60,20 @@ def _uses_to_check(row: Row, outcome: RowOutcome) -> set[Use]:
     uses = outcome.uses - {Use(Shortcut.IMAGE)}  # Image features are checked as they are made.
     kinds = _layout_sensitive_sites(row) if uses else ()
     return uses | {Use(use.shortcut, f"{use.case} {kind}") for use in uses for kind in kinds}
+
+
+def _add_depths(all_uses: list[set[Use]], outcomes: Sequence[RowOutcome]) -> None:
+    """A row that crosses few blocks says little of a mask or a cache. So each shortcut has one more
+    case, in its deepest rows, for the range between two powers of two that their depth lies in.
+    """
+    depths = [outcome.depth.bit_length() for outcome in outcomes]
+    by_row = [{use.shortcut for use in uses} for uses in all_uses]
+    for shortcut in set().union(*by_row):
+        takers = [index for index, shortcuts in enumerate(by_row) if shortcut in shortcuts]
+        deepest = max(depths[index] for index in takers)
+        for index in takers:
+            if depths[index] == deepest:
+                all_uses[index].add(Use(shortcut, f"under {2**deepest} blocks"))
 
 
 def _fewest_rows(
