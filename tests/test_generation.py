@@ -163,3 +163,11 @@ def test_free_text_gets_short_names_that_differ_in_the_figure():
     shares = {bar.name: bar.y[0] for bar in replies.plot().data}
     assert list(shares.values()) == [0.5, 0.25, 0.25]
     assert max(map(len, shares)) <= 40 and "'Yes'" in shares
+
+
+def test_a_16_bit_head_is_read_anew_in_each_call_of_a_long_reply():
+    model = fresh("llama", dtype="bfloat16")
+    short, long = (cm.replies(model, "Yes", {0: []}, max_new_tokens=n)[0][0] for n in (4, 12))
+    assert long.token_ids[:4] == short.token_ids
+    model.hf.lm_head.weight.data[long.token_ids[1]] = 0
+    assert cm.replies(model, "Yes", {0: []}, max_new_tokens=12)[0][0].token_ids != long.token_ids

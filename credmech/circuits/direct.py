@@ -82,7 +82,8 @@ def direct_effects(
             reading, *more_readings = engine.without_mass(readings)
             if more_readings:
                 raise _not_linear(prompt.label)
-            taps = [Tap(tapped, answer_positions(prompt, reading.reply)) for tapped in sites]
+            reads = answer_positions(prompt, reading.reply)
+            taps = [Tap(tapped, reads) for tapped in sites]
             (outcome,) = yield [Row(prompt, reading.reply, taps=taps)]
             activations = dict(zip(sites, outcome.taps, strict=True))
             return _PromptRun(index, prompt.label, reading, activations)

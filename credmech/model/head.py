@@ -5,7 +5,8 @@ a scale, is still its own code, and now acts on fp32 values.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -20,6 +21,7 @@ _CHUNK = 2**24
 _CPU_CHUNK = 2**20
 """Weights per chunk. A CPU is faster on chunks that stay in its cache."""
 _FEW_ROWS = 512
+_fp32_copies: dict[nn.Module, Tensor] = {}
 
 
 def read_in_fp32(stack: ExitStack, head: nn.Module, columns: Tensor | None = None) -> None:
@@ -37,7 +39,7 @@ def read_in_fp32(stack: ExitStack, head: nn.Module, columns: Tensor | None = Non
         if isinstance(head, nn.Linear) and is_plain_linear and type(head.weight.data) is Tensor:
             with torch.autocast(state.device.type, enabled=False):
                 if columns is None:
-                    return _linear(state, head.weight, head.bias)
+                    return _linear(state, _fp32_copies.get(head, head.weight), head.bias)
                 index = upload(columns, state.device)
                 bias = None if head.bias is None else head.bias[index]
                 needed = _linear(state, head.weight[index], bias)
@@ -48,16 +50,28 @@ def read_in_fp32(stack: ExitStack, head: nn.Module, columns: Tensor | None = Non
     override(stack, head, name, forward)
 
 
+@contextmanager
+def fp32_copy_kept(head: Any, max_bytes: int) -> Iterator[None]:
+    """On a CPU, convert a 16-bit head once for all passes in a block, if the copy fits."""
+    weight = head._parameters.get("weight")
+    with ExitStack() as stack:
+        if type(weight) is nn.Parameter and weight.is_cpu and 4 * weight.numel() <= max_bytes:
+            _fp32_copies[head] = weight.detach().float()
+            stack.callback(_fp32_copies.pop, head)
+        yield
+
+
 def _linear(
     state: Float[Tensor, "*batch d"], weight: Float[Tensor, "vocab d"], bias: Tensor | None
 ) -> Float[Tensor, "*batch vocab"]:
+    state = state.float() if weight.dtype == torch.float32 else state
     if takes_onednn(state, weight):
         logits = onednn_linear(state, weight)
         return logits if bias is None else logits + bias.float()
     n_rows = state.shape[:-1].numel()
     few_on_cpu = state.is_cpu and n_rows <= _FEW_ROWS
     if weight.dtype == torch.float32 and (n_rows <= 1 or not few_on_cpu):
-        return functional.linear(state.float(), weight, bias)
+        return functional.linear(state, weight, None if bias is None else bias.float())
     if state.dtype == weight.dtype and _has_fp32_output(state) and not torch.is_grad_enabled():
         rows = torch.mm(state.reshape(-1, state.shape[-1]), weight.T, out_dtype=torch.float32)
         logits = rows.reshape(*state.shape[:-1], len(weight))

@@ -33,7 +33,7 @@ WORDS = ["the", "of", "city", "river", "said", "new", "bridge", "council", "met"
 READOUT = cm.LogitDiff(" yes", " no")
 CPU_TOKENS, CPU_BLOCKS = 20_000, 3
 """On a CPU, a case with more tokens than this runs on the first few blocks only."""
-SECONDS, MOST_ROUNDS = 2.0, 15
+SECONDS, MOST_ROUNDS = 3.0, 15
 """Later calls are repeated for about this long, in turns with the loop and the floor."""
 
 

@@ -41,7 +41,7 @@ def test_scores_are_those_of_plain_transformers_and_the_model_is_left_as_it_was(
     model = shared(name)
     prompts, anatomy = ragged(model), model.anatomy
     with Counting() as taken:
-        scores = cm.score(model, prompts, YES)
+        scores = cm.sweep(model, prompts, YES, {0: []})[0]
     close(scores, [plain_of(model, name).margin(each, "Yes", "No") for each in prompts])
     assert all(map(taken.saw, [*anatomy.blocks, *anatomy.vision_blocks, anatomy.head]))
     assert not any("forward" in vars(module) for module in model.hf.modules())

@@ -21,8 +21,12 @@ from credmech.engine.run.kv_cache import KVCache
 from credmech.engine.run.logits import needed_columns, read_logits
 from credmech.engine.shortcuts import Shortcut, ShortcutError
 from credmech.errors import CredmechError
+from credmech.model.head import fp32_copy_kept
 from credmech.model.hooks.walk import all_weights
 from credmech.sites import Site
+
+_STEPS_FOR_A_COPY = 6
+"""A copy of the head in fp32 costs about as much as converting it in pieces this many times."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,9 @@ def _run_pass(
             columns=needed_columns(forward.model.anatomy, (r.reduce for r in pass_rows if r.reads)),
         )
         if pass_rows and pass_rows[0].decoding:
-            decode(forward, pass_output, pass_rows, pass_outcomes, plan.least_saving)
+            is_long = pass_rows[0].decoding.max_new_tokens > _STEPS_FOR_A_COPY
+            with fp32_copy_kept(forward.model.anatomy.head, 4 * forward.logit_bytes * is_long):
+                decode(forward, pass_output, pass_rows, pass_outcomes, plan.least_saving)
         else:
             _collect(pass_output, list(row_of_segment), pass_rows, pass_outcomes)
     return _KeptPass(layout, pass_output.kv, pass_output.hooks[0].kept)
