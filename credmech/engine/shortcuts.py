@@ -52,6 +52,10 @@ class Use(NamedTuple):
         return self.shortcut, self.case
 
 
+LAST_MLP = Use(Shortcut.PACK, "last MLP")
+"""The last MLP runs only where logits are read. This alone needs no mask."""
+
+
 class ShortcutError(Exception):
     """The model raised an error under these shortcuts, or they did not match the plain path."""
 

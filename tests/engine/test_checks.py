@@ -16,7 +16,18 @@ from credmech.model.inputs import batch
 from credmech.model.sites.skipping import Skipping
 from tests import reference
 from tests.reference import adding
-from tests.support import NOTE, TEXTS, close, direction, fresh, prompt, ragged, steering, watching
+from tests.support import (
+    NOTE,
+    TEXTS,
+    close,
+    direction,
+    fresh,
+    prompt,
+    ragged,
+    spare_every_token,
+    steering,
+    watching,
+)
 
 YES_NO = cm.LogitDiff("Yes", "No")
 
@@ -184,12 +195,14 @@ def test_the_row_with_least_after_its_prefix_is_checked_though_the_longest_agree
 def test_a_row_that_crosses_no_attention_vouches_for_no_mask(monkeypatch):
     model, plain = fresh("llama"), reference.tiny("llama")
     break_pack(monkeypatch)
+    spare_every_token(monkeypatch)
+    texts = [f"{n} {TEXTS[1]}" for n in range(8)]
     for layer in (3, 0):
         d = direction(model, layer)
-        conditions = {alpha: cm.steer(d, alpha, "last") for alpha in range(0, 60, 10)}
-        found = cm.sweep(model, TEXTS[1], YES_NO, {"none": []} | conditions)
-        hooks = [("resid_post", layer, adding(50 * d.unit, -1))]
-        close(found[50][0], plain.margin(TEXTS[1], "Yes", "No", hooks))
+        conditions = {alpha: cm.steer(d, alpha, slice(-2, None)) for alpha in range(10, 70, 10)}
+        found = cm.sweep(model, texts, YES_NO, {"none": []} | conditions)
+        hooks = [("resid_post", layer, adding(50 * d.unit, slice(-2, None)))]
+        close(found[50][0], plain.margin(texts[0], "Yes", "No", hooks))
     assert refused(model) == {"pack"}
 
 

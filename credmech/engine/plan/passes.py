@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from credmech.engine.plan.distinct import Distinct
-from credmech.engine.shortcuts import Shortcut, Use
+from credmech.engine.shortcuts import LAST_MLP, Shortcut, Use
 from credmech.model.text.encoded import Shapes
 from credmech.sites import Site
 
@@ -165,7 +165,7 @@ class Plan:
     ) -> Iterator[Use]:
         goes_on = pass_.kv_from is not None
         if pass_.reads_only:
-            yield Use(Shortcut.PACK, "last MLP")
+            yield LAST_MLP
         if len(pass_.lanes) > 1 or len(pass_.lanes[0]) > 1:
             yield Use(Shortcut.BATCH)
         if padding and pass_.keeps_kv and goes_on:

@@ -9,7 +9,7 @@ import torch
 
 from credmech.engine.hooks.wiring import Wiring
 from credmech.engine.rows import Row, RowOutcome, Tap, answer_positions
-from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
+from credmech.engine.shortcuts import LAST_MLP, Shortcut, ShortcutError, Use
 from credmech.engine.verify.checked import Checked
 from credmech.engine.verify.noise import Noise, Plain, distance
 from credmech.errors import CredmechError
@@ -18,6 +18,7 @@ from credmech.sites import NATIVE, Site, TensorRole
 
 _FURTHER_ROWS = 2
 """How many more rows are measured before a shortcut is refused."""
+_AT_ANY_DEPTH = {LAST_MLP, Use(Shortcut.IMAGE)}
 
 
 def verify(
@@ -67,7 +68,7 @@ def _add_depths(all_uses: list[set[Use]], outcomes: Sequence[RowOutcome]) -> Non
     case, in its deepest rows, for the range between two powers of two that their depth lies in.
     """
     depths = [outcome.depth.bit_length() for outcome in outcomes]
-    by_row = [{use.shortcut for use in uses} for uses in all_uses]
+    by_row = [{use.shortcut for use in outcome.uses - _AT_ANY_DEPTH} for outcome in outcomes]
     for shortcut in set().union(*by_row):
         takers = [index for index, shortcuts in enumerate(by_row) if shortcut in shortcuts]
         deepest = max(depths[index] for index in takers)
