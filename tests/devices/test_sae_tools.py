@@ -50,7 +50,7 @@ class Watch(TorchFunctionMode):
 @pytest.fixture(autouse=True)
 def _with_the_kernels_of_a_recent_torch(monkeypatch):
     monkeypatch.setattr(
-        torch, "__version__", max(torch.__version__, type(torch.__version__)("2.10"))
+        torch, "__version__", max(torch.__version__, type(torch.__version__)("2.10.0"))
     )
 
 

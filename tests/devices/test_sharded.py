@@ -42,6 +42,8 @@ def launched(tmp_path_factory):
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="transformers refuses Apple's GPU")
 @pytest.mark.parametrize("case", CASES)
 def test_in_both_processes(case, launched):
+    if torch.__version__ < "2.10" and ("bf16" in case or "fp32_head" in case):
+        pytest.skip("torch 2.9 fails on a second sharded embedding in another dtype")
     by_process, errors = launched
     for failures in by_process:
         assert case in failures, errors
