@@ -24,6 +24,7 @@ from tests.support import (
     spare_every_token,
     taking,
 )
+from tests.tiny import checkpoint
 
 PUSH = Add(torch.ones(1), 1.0)
 
@@ -123,6 +124,19 @@ def test_tokens_wrongly_taken_for_equal_are_caught(fault, monkeypatch):
     monkeypatch.setattr(f"credmech.engine.{module}.{fault}", lambda _: np.zeros(1, np.uint64))
     model = fresh("llama")
     found, expected = steered_replies(model, reference.tiny("llama"), TEXTS[:1], [0, 30, -30], 4)
+    assert found == expected
+    assert {shortcut for shortcut, _ in checked_on(model).refused} == {"distinct"}
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("fault", ["_hashed", "reply_fingerprints"])
+def test_tokens_wrongly_taken_for_equal_are_caught_in_bf16(fault, monkeypatch):
+    module = "plan.distinct" if fault == "_hashed" else "run.decode"
+    monkeypatch.setattr(f"credmech.engine.{module}.{fault}", lambda _: np.zeros(1, np.uint64))
+    model, fp32 = fresh("llama", dtype=torch.bfloat16), reference.tiny("llama")
+    hf = type(fp32.hf).from_pretrained(checkpoint("llama"), dtype=torch.bfloat16)
+    plain = reference.Plain(hf, fp32.processor, "model.layers", "llama")
+    found, expected = steered_replies(model, plain, TEXTS[:1], [0, 30, -30], 4)
     assert found == expected
     assert {shortcut for shortcut, _ in checked_on(model).refused} == {"distinct"}
 
