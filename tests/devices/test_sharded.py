@@ -1,11 +1,6 @@
 """One model sharded over two processes on gloo. `sharded.py` has the cases."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +8,7 @@ import torch
 import credmech as cm
 from credmech.study.command import ModelChoice
 from tests.devices.sharded import CASES
+from tests.launching import in_two_processes
 from tests.tiny import checkpoint
 
 
@@ -20,19 +16,7 @@ from tests.tiny import checkpoint
 def launched(tmp_path_factory):
     """Each process's failures by case, and the launcher's errors."""
     folder = tmp_path_factory.mktemp("sharded")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ended = subprocess.run(
-        [*launcher, "-m", "tests.devices.sharded", folder],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | loopback | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+    ended = in_two_processes("tests.devices.sharded", folder, timeout=600)
     failures = [json.loads(path.read_text()) for path in folder.glob("failures-*.json")]
     assert len(failures) == 2, ended.stderr
     return failures, ended.stderr

@@ -2,15 +2,10 @@
 
 import json
 import multiprocessing
-import os
 import random
 import shutil
 import signal
-import socket
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
@@ -22,6 +17,7 @@ from credmech.errors import CredmechError
 from credmech.store.runs import open_run
 from credmech.store.runs.locks import lock_folder
 from tests.lab import harness
+from tests.launching import in_two_processes
 
 pytestmark = pytest.mark.slow
 
@@ -62,19 +58,7 @@ def two(unbroken, tmp_path_factory):
         name: [run.words, last[name][len(last[name]) // 2]] for name, run in unbroken.items()
     }
     (folder / "commands.json").write_text(json.dumps(commands))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ended = subprocess.run(
-        [*launcher, "-m", "tests.lab.launched", folder],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | loopback | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+    ended = in_two_processes("tests.lab.launched", folder, timeout=900)
     seen = [json.loads(path.read_text()) for path in sorted(folder.glob("seen-*.json"))]
     assert len(seen) == 2 and "killed" in seen[0], ended.stderr
     return SimpleNamespace(folder=folder, seen=seen)

@@ -129,7 +129,8 @@ def _run_pass(
         )
         if pass_rows and pass_rows[0].decoding:
             is_long = pass_rows[0].decoding.max_new_tokens > _STEPS_FOR_A_COPY
-            with fp32_copy_kept(forward.model.anatomy.head, 4 * forward.logit_bytes * is_long):
+            room = 4 * forward.logit_bytes if is_long else 0
+            with fp32_copy_kept(forward.model.anatomy.head, room):
                 decode(forward, pass_output, pass_rows, pass_outcomes, plan.least_saving)
         else:
             _collect(pass_output, list(row_of_segment), pass_rows, pass_outcomes)

@@ -46,11 +46,8 @@ class Dither(Op):
     def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
         generator, width = torch.Generator().manual_seed(self.seed), rows.shape[1]
         draws = torch.rand(width + _PATTERNS, generator=generator, device="cpu")
-        u = (
-            2
-            * upload(draws, rows.device).unfold(0, width, 1)[upload(ranks % _PATTERNS, rows.device)]
-            - 1
-        )
+        patterns = upload(draws, rows.device).unfold(0, width, 1)
+        u = 2 * patterns[upload(ranks % _PATTERNS, rows.device)] - 1
         return rows + self.eps * u * rows
 
 
