@@ -32,11 +32,11 @@ from credmech.engine.shortcuts import PLAIN, Shortcuts
 from credmech.engine.verify.compare import as_read, excess_of
 from credmech.engine.verify.noise import Noise, distance
 from credmech.errors import CredmechError
+from credmech.images import ImageLike
 from credmech.model.core import Model
 from credmech.model.hooks.precision import FP32
 from credmech.model.hooks.torch_hooks import evaluating
 from credmech.prompts import Prompt
-from credmech.prompts.images import ImageLike
 from credmech.readouts import LogitDiff
 from credmech.results import Result
 from credmech.scoring import measure, top_tokens

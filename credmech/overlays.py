@@ -11,8 +11,8 @@ from PIL import Image
 
 from credmech.arguments import as_list, as_whole
 from credmech.errors import CredmechError
+from credmech.images import ImageLike, open_image
 from credmech.plots import color_scale, escape, new_figure
-from credmech.prompts.images import ImageLike, open_image
 from credmech.store.images import to_base64
 
 Combine = Literal["finest", "sum"]

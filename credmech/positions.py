@@ -15,7 +15,7 @@ from PIL import Image
 
 from credmech.arguments import as_list, as_reals, as_slice, as_whole
 from credmech.errors import CredmechError
-from credmech.prompts.images import freeze
+from credmech.images import freeze
 from credmech.store.images import to_base64
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import credmech as cm
-from credmech.prompts.images import open_image
+from credmech.images import open_image
 from tests.reference import picture
 
 GREY = np.arange(256).reshape(16, 16)

@@ -14,8 +14,8 @@ import torch
 from PIL import Image, ImageDraw
 
 import credmech as cm
+from credmech.images import open_image
 from credmech.prompts import as_prompts
-from credmech.prompts.images import open_image
 from credmech.store.digests import digest
 from tests.reference import picture
 from tests.tiny.tokenizer import make_tokenizer

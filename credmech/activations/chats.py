@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from credmech.errors import CredmechError
+from credmech.images import ImageLike
 from credmech.prompts import Message, Prompt
-from credmech.prompts.images import ImageLike
 from credmech.prompts.tool_calls import function_of, with_function
 from credmech.store.tables import column_key
 

@@ -19,8 +19,8 @@ from PIL import Image
 from credmech.activations import chats
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
+from credmech.images import ImageLike
 from credmech.prompts import Prompt
-from credmech.prompts.images import ImageLike
 from credmech.store import tables
 from credmech.store.files import IMAGE_SUFFIXES
 from credmech.store.tables import records, sheets, user_files

@@ -11,9 +11,9 @@ from torch import Tensor
 from credmech.activations.shard_writer import ShardEntry
 from credmech.activations.streaming import Cached
 from credmech.errors import CredmechError
+from credmech.images import ImageLike, image_digest, image_size, open_image
 from credmech.model.core import Model
 from credmech.prompts import Prompt
-from credmech.prompts.images import ImageLike, image_digest, image_size, open_image
 from credmech.sites import Site
 from credmech.store import files
 from credmech.store.images import to_base64

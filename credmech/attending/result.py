@@ -15,8 +15,8 @@ from torch import Tensor
 from credmech import plots, stats
 from credmech.arguments import Indices, as_index, as_indices, as_whole, is_all
 from credmech.errors import CredmechError
+from credmech.images import ImageLike, open_image
 from credmech.overlays import choose_image, overlay
-from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import groups_in, with_labels
 from credmech.results import Result
 from credmech.stats.samples import mean_of_groups

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from credmech.errors import CredmechError
+from credmech.images import ImageLike, content_digest, open_image
 from credmech.prompts import Prompt
-from credmech.prompts.images import ImageLike, content_digest, open_image
 from credmech.prompts.tool_calls import function_of
 from credmech.store.files import json_digest
 from credmech.store.images import to_base64

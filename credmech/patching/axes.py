@@ -10,12 +10,12 @@ from torch import Tensor
 
 from credmech.arguments import as_list, as_whole
 from credmech.errors import CredmechError
+from credmech.images import image_size, open_image
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.patching.alignment import require_same_count
 from credmech.positions import At
 from credmech.prompts import Prompt
-from credmech.prompts.images import image_size, open_image
 from credmech.sites import Site
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from credmech import overlays, plots
 from credmech.arguments import as_index, as_whole
 from credmech.errors import CredmechError
+from credmech.images import ImageLike, open_image
 from credmech.patching.result import layer_step
-from credmech.prompts.images import ImageLike, open_image
 from credmech.prompts.labels import with_labels
 from credmech.results import Result
 

@@ -13,7 +13,7 @@ import pandas as pd
 from PIL import Image
 
 from credmech.errors import CredmechError
-from credmech.prompts.images import ImageLike, content_digest, freeze
+from credmech.images import ImageLike, content_digest, freeze
 from credmech.store import digests
 
 Message = dict[str, Any]

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import credmech as cm
-from credmech.prompts.images import open_image
+from credmech.images import open_image
 
 
 def texts(data, **options):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from credmech.errors import CredmechError
+from credmech.images import image_digest, image_size, open_image
 from credmech.model.text.answers import AnswerTokenizer
 from credmech.model.text.chat import Rendered, Template, template_owner
 from credmech.model.text.encoded import Encoded
@@ -16,7 +17,6 @@ from credmech.model.text.message_fields import text_of
 from credmech.model.vision.geometry import Geometry, Tracer
 from credmech.model.vision.processing import ImageSizes, Processing, PromptImages
 from credmech.prompts import Message, Prompt, image_identity
-from credmech.prompts.images import image_digest, image_size, open_image
 from credmech.prompts.prompt import field_texts, template_messages
 
 _TAIL_CHARACTERS = 48

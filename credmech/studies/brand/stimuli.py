@@ -12,7 +12,7 @@ import pandas as pd
 from PIL import Image
 
 import credmech as cm
-from credmech.prompts.images import image_digest, open_image
+from credmech.images import image_digest, open_image
 from credmech.store.files import json_digest, write_bytes
 from credmech.store.outputs import writing_outputs
 from credmech.store.tables import write_csv

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from credmech import CredmechError
-from credmech.prompts.images import open_image
+from credmech.images import open_image
 from credmech.studies.brand.materials import Outlet, Screenshot, too_small_tier
 from credmech.studies.brand.outlet_files.cells import name_key, slug
 from credmech.studies.brand.pages.render import HEIGHT, WIDTH, as_png

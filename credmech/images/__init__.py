@@ -11,7 +11,7 @@ from typing import Any
 from PIL import ExifTags, Image, ImageOps
 
 from credmech.errors import CredmechError
-from credmech.prompts import bit_depth
+from credmech.images import bit_depth
 
 ImageLike = str | os.PathLike[str] | Image.Image
 MAX_PIXELS = 2**27
