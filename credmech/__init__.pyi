@@ -43,11 +43,11 @@ from .edits.build import replace as replace
 from .edits.build import steer as steer
 from .edits.build import transform as transform
 from .edits.build import zero as zero
+from .edits.probe import Probe as Probe
 from .errors import CredmechError as CredmechError
-from .generation import Replies as Replies
-from .generation import Reply as Reply
 from .generation import generate as generate
 from .generation import replies as replies
+from .generation.result import Replies as Replies
 from .model.core import Model as Model
 from .model.loading.load import cheapest_image_settings as cheapest_image_settings
 from .model.loading.load import load as load
@@ -64,9 +64,11 @@ from .patching.pairs import patch_image as patch_image
 from .patching.result import PatchResult as PatchResult
 from .positions import End as End
 from .positions import Region as Region
+from .positions import Turn as Turn
 from .probes import classifier_probe as classifier_probe
 from .probes import ridge_probe as ridge_probe
 from .prompts import Prompt as Prompt
+from .prompts import Reply as Reply
 from .readouts import KL as KL
 from .readouts import LogitDiff as LogitDiff
 from .readouts import LogProb as LogProb
@@ -76,6 +78,7 @@ from .results.loading import load_result as load_result
 from .sae.coder import bind_sae as bind_sae
 from .sae.edits import clamp as clamp
 from .sae.edits import feature_direction as feature_direction
+from .sae.edits import feature_probe as feature_probe
 from .sae.edits import splice as splice
 from .sae.features.effects import FeatureEffects as FeatureEffects
 from .sae.features.effects import feature_effects as feature_effects

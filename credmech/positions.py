@@ -4,10 +4,10 @@ import base64
 import hashlib
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -111,16 +111,59 @@ class Region:
         return f"Region({', '.join(arguments)})"
 
 
+@dataclass(frozen=True, repr=False)
+class Turn:
+    """The tokens of a message's content, without the template's markup: `Turn("tool", -1)`.
+
+    Args:
+        index: Which of the messages of that role, from 0 or from the end; all by default.
+        part: `"thinking"` for the message's thought, and `"arguments"` for those of its tool calls.
+        text: Only this piece, which must occur there exactly once.
+    """
+
+    digest_tag = "Turn"
+
+    role: str
+    index: int | None = None
+    _: KW_ONLY
+    part: Literal["content", "thinking", "arguments"] = "content"
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.role, str):
+            raise CredmechError(f"A Turn takes a role such as 'tool', not {self.role!r:.80}.")
+        if self.index is not None:
+            object.__setattr__(self, "index", as_whole(self.index, "index"))
+        if self.part not in ("content", "thinking", "arguments"):
+            raise CredmechError(
+                f'part is "content", "thinking" or "arguments", not {self.part!r:.80}.'
+            )
+        if self.text is not None and not (isinstance(self.text, str) and self.text.strip()):
+            raise CredmechError(f"A Turn's text is a piece of its message, not {self.text!r:.80}.")
+
+    def __repr__(self) -> str:
+        arguments = [repr(self.role)] if self.index is None else [repr(self.role), str(self.index)]
+        if self.part != "content":
+            arguments.append(f"part={self.part!r}")
+        if self.text is not None:
+            arguments.append(f"text={self.text!r}")
+        return f"Turn({', '.join(arguments)})"
+
+
+Named: TypeAlias = str | Region | Turn
+"""Positions that are looked up in each prompt."""
+
+
 @dataclass(frozen=True)
 class End:
-    """The last token of a span, of the image or of a region: `at=End("cue")`."""
+    """The last token of a span, a turn, the thoughts, the image or a region: `End("cue")`."""
 
     digest_tag = "End"
 
-    of: str | Region
+    of: Named
 
 
-Position: TypeAlias = str | int | slice | End | Region
+Position: TypeAlias = Named | int | slice | End
 At: TypeAlias = Position | Sequence["At"]
 """A list of positions is their union."""
 
@@ -136,18 +179,23 @@ class Tokens:
     def positions(self, at: At, reply: int = 0) -> Sequence[int]:
         """The ascending positions that `at` names when a reply of `reply` tokens follows.
 
-        Indices and slices count the prompt's own tokens. Only `"generated"` can be empty.
+        Indices and slices count the prompt's own tokens. Only `"generated"` can be empty, and
+        `"thinking"` before a reply.
         """
         return resolve(at, len(self.ids), f"tokens of {self.label}", partial(self._named, reply))
 
-    def _in_region(self, region: Region) -> Sequence[int]:
-        raise CredmechError(f"at={region} needs an image, and {self.label} has none.")
+    @property
+    def n_given(self) -> int:
+        """How many of its tokens come before any that a model generated."""
+        return len(self.ids) - len(self.spans.get("generated", ()))
 
-    def _named(self, reply: int, at: str | Region) -> Sequence[int]:
-        if isinstance(at, Region):
-            return self._in_region(at)
+    def _named(self, reply: int, at: Named) -> Sequence[int]:
+        if not isinstance(at, str):
+            needed = "an image" if isinstance(at, Region) else "messages"
+            raise CredmechError(f"at={at} needs {needed}, and {self.label} has none.")
         n = len(self.ids)
-        named = {"last": [n - 1], "all": range(n + reply), "generated": range(n, n + reply)}
+        generated = range(self.n_given, n + reply)
+        named = {"last": [n - 1], "all": range(n + reply), "generated": generated}
         if at in named:
             return named[at]
         if at in self.spans:
@@ -161,15 +209,13 @@ class Tokens:
         )
 
 
-def resolve(
-    at: At, n: int, what: str, named: Callable[[str | Region], Sequence[int]]
-) -> Sequence[int]:
+def resolve(at: At, n: int, what: str, named: Callable[[Named], Sequence[int]]) -> Sequence[int]:
     """The ascending indices that `at` selects among `n` positions.
 
     `named` looks up names and regions. `what` describes the positions in errors.
     """
     at = as_at(at)
-    if isinstance(at, str | Region):
+    if isinstance(at, Named):
         return named(at)
     if isinstance(at, End):
         return named(at.of)[-1:]
@@ -190,11 +236,13 @@ class _FrozenUnion(tuple[Position, ...]):
 
 def as_at(at: Any) -> At:
     """Check `at`, and return it as an immutable value: any collection becomes a flat tuple."""
-    if isinstance(at, str | Region | _FrozenUnion) or type(at) is int:
+    if isinstance(at, Named | _FrozenUnion) or type(at) is int:
         return at
     if isinstance(at, End):
-        if not isinstance(at.of, str | Region) or at.of in ("all", "generated"):
-            raise CredmechError(f"End takes a span's name, 'image' or a Region, not {at.of!r}.")
+        if not isinstance(at.of, Named) or at.of in ("all", "generated"):
+            raise CredmechError(
+                f"End takes a span's name, 'image', a Turn or a Region, not {at.of!r}."
+            )
         return at
     if isinstance(at, slice):
         return as_slice(at, "at=")
@@ -218,7 +266,8 @@ def as_at(at: Any) -> At:
         )
     if not isinstance(at, Iterable) or isinstance(at, bytes):
         raise CredmechError(
-            f"at= takes a name, an index, a slice, a Region or a list of them, not {at!r:.80}."
+            "at= takes a name, an index, a slice, a Turn, a Region or a list of them, not "
+            f"{at!r:.80}."
         )
     union = [position for part in as_list(at, "at=") for position in parts_of(part)]
     if not union:
@@ -243,6 +292,8 @@ def at_to_json(at: At) -> Any:
             return {"slice": [at.start, at.stop, at.step]}
         case End():
             return {"end": at_to_json(at.of)}
+        case Turn():
+            return {"turn": asdict(at)}
         case Region(mask=None):
             return {"box": at.box and list(at.box), "image": at.image}
         case Region():
@@ -257,8 +308,10 @@ def at_from_json(data: Any) -> At:
             return _FrozenUnion(part for item in data for part in parts_of(at_from_json(item)))
         case {"slice": bounds}:
             return slice(*bounds)
-        case {"end": name_or_region}:
-            return End(at_from_json(name_or_region))  # type: ignore[arg-type]
+        case {"end": named}:
+            return End(at_from_json(named))  # type: ignore[arg-type]
+        case {"turn": fields}:
+            return Turn(**fields)
         case {"box": box, "image": image}:
             return Region(box, image=image)
         case {"mask": png, "image": image}:
@@ -266,13 +319,14 @@ def at_from_json(data: Any) -> At:
     return as_at(data)
 
 
-def require_in_prompt(at: At, reader: str) -> None:
-    """Raise if `at` names a reply's tokens, for a `reader` that runs prompts alone."""
-    if "generated" in parts_of(at):
-        raise CredmechError(
-            f'{reader} has no reply for at="generated". Give the reply as Prompt(prefill=...), and '
-            'use at="prefill".'
-        )
+def require_generated(at: At, prompt: Tokens) -> None:
+    """Raise if `at` names generated tokens, and a prompt that is run alone has none."""
+    if "generated" in parts_of(at) and not prompt.spans.get("generated"):
+        if "generated" in prompt.spans:
+            advice = "Its reply is empty: keep those with `if reply.token_ids`."
+        else:
+            advice = 'Give a Reply from `replies`, or a Prompt(prefill=...) with at="prefill".'
+        raise CredmechError(f'There is no reply for at="generated" in {prompt.label}. {advice}')
 
 
 def is_single(at: At) -> bool:

@@ -32,7 +32,7 @@ from credmech.errors import CredmechError
 from credmech.model.admission import require_token_loss
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.positions import At, as_at, is_single, require_in_prompt
+from credmech.positions import At, as_at, is_single, require_generated
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
@@ -187,9 +187,9 @@ def logits(
             "it. Learn it through transform(site, lambda h: h + vector), or build the edit from "
             "vector.detach()."
         )
-    require_in_prompt([at, *(edit.at for edit in edit_list if edit.at == "generated")], "logits")
 
     def reader(prompt: Encoded) -> tuple[Sequence[int], Reduce]:
+        require_generated([at, *(edit.at for edit in edit_list if edit.at == "generated")], prompt)
         return prompt.positions(at), WholeLogits()
 
     with _no_autocast_cache():

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,13 @@ def chat_prompt(
 def with_images(text: str | list[Message], images: list[ImageLike]) -> Prompt:
     """A prompt with one or more images before its text."""
     return Prompt(text, images if len(images) > 1 else images[0])
+
+
+def with_tools(prompt: Prompt, tools: Any) -> Prompt:
+    """The prompt with a record's tools, which a table may hold as JSON."""
+    if isinstance(tools, str):
+        tools = _parse_json(tools.strip() or "[]", "tools", list)
+    return replace(prompt, tools=tools)
 
 
 def _from_openai(turn: Mapping[str, Any]) -> Message:

@@ -20,7 +20,7 @@ from credmech.activations import chats
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
 from credmech.images import ImageLike
-from credmech.prompts import Prompt
+from credmech.prompts import Prompt, Reply, as_prompts
 from credmech.store import tables
 from credmech.store.files import IMAGE_SUFFIXES
 from credmech.store.tables import records, sheets, user_files
@@ -202,8 +202,10 @@ class Source:
         record, columns = item.value, self._columns
         if _is_empty(record):
             return None
-        if isinstance(record, Prompt | str):
+        if isinstance(record, str):
             return record
+        if isinstance(record, Prompt | Reply):
+            return as_prompts(record)[0]
         if chats.is_chat(record):
             return _chat_prompt(record, [], item._replace(value={}))
         if not isinstance(record, Mapping):
@@ -212,8 +214,8 @@ class Source:
         if not any(_matching_keys(record, names) for names in columns.values()):
             raise _no_column(record, [names[0] for names in columns.values() if names])
         column, text = self.text_column, _lookup(record, columns["text"])
-        if isinstance(text, Prompt):
-            return text
+        if isinstance(text, Prompt | Reply):
+            return as_prompts(text)[0]
         if text is None and (text := _lookup(record, columns["chat"])) is not None:
             column = _matching_keys(record, columns["chat"])[0]
         if isinstance(text, str) and column != "text":
@@ -231,20 +233,15 @@ def _is_frame_of_prompts(data: Any) -> bool:
     if not isinstance(data, pd.DataFrame):
         return False
     has_chats = _matching_keys(data.columns, chats.COLUMNS)
-    return not has_chats or any(isinstance(cell, Prompt) for cell in data.get("prompt", ()))
+    return not has_chats or any(isinstance(cell, Prompt | Reply) for cell in data.get("prompt", ()))
 
 
 def _chat_prompt(turns: Any, images: list[ImageLike], item: _Item) -> Prompt | None:
+    system, tools = _lookup(item.value, ["system"]), _lookup(item.value, ["tools"])
     if item.from_arrow or isinstance(turns, np.ndarray):
-        turns = chats.without_nulls(turns)
-    tools = _lookup(item.value, ["tools"])
-    if tools is not None and not (isinstance(tools, str) and tools == "[]"):
-        raise CredmechError(
-            "a chat cannot have 'tools' of its own. Remove that column, and load the model "
-            'with template_kwargs={"tools": ...} for all chats.'
-        )
-    system = _lookup(item.value, ["system"])
-    return chats.chat_prompt(turns, system, images, partial(_open_images, folder=item.folder))
+        turns, tools = chats.without_nulls(turns), chats.without_nulls(tools)
+    prompt = chats.chat_prompt(turns, system, images, partial(_open_images, folder=item.folder))
+    return prompt if prompt is None or tools is None else chats.with_tools(prompt, tools)
 
 
 def _matching_keys(keys: Iterable[Any], names: Sequence[str]) -> list[Any]:

@@ -13,6 +13,7 @@ from credmech.activations.streaming import Cached
 from credmech.errors import CredmechError
 from credmech.images import ImageLike, image_digest, image_size, open_image
 from credmech.model.core import Model
+from credmech.positions import at_to_json
 from credmech.prompts import Prompt
 from credmech.sites import Site
 from credmech.store import files
@@ -64,7 +65,8 @@ def prompt_digest(prompt: Prompt) -> int:
         {**message, "content": [part.get("text") for part in message["content"]]}
         for message in prompt.messages()
     ]
-    return _integer_digest([messages, _image_digests(prompt), prompt.spans, prompt.chat])
+    spans = {name: at_to_json(span) for name, span in prompt.spans.items()}
+    return _integer_digest([messages, _image_digests(prompt), spans, prompt.chat])
 
 
 def matches_digest(prompt: Prompt, stored: int, allow_legacy: bool = True) -> bool:
@@ -74,7 +76,8 @@ def matches_digest(prompt: Prompt, stored: int, allow_legacy: bool = True) -> bo
 
 
 def _form_digest(prompt: Prompt) -> int:
-    return _integer_digest(prompt.form) if prompt.form else 0
+    form = prompt.form + (str(prompt.generated.ids) if prompt.generated else "")
+    return _integer_digest(form) if form else 0
 
 
 def group_of(prompt: Prompt) -> int:

@@ -23,7 +23,7 @@ from credmech.engine import (
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.positions import At, as_at, require_in_prompt
+from credmech.positions import At, as_at, require_generated
 from credmech.prompts import Prompts, as_prompts
 from credmech.readouts import Readout, require_fit
 from credmech.sites import Site
@@ -71,7 +71,6 @@ def iter_cache(
     sites = model.sites(site, layers)
     bound = BoundEdits(model, edits, len(prompt_list))
     at, deepest = as_at(at), max(sites, key=lambda site: site.order)
-    require_in_prompt(at, "A cache")
     require_fit(readout, prompts)
     if readout is not None and any(site.spec.by_key for site in sites):
         raise CredmechError(
@@ -81,6 +80,7 @@ def iter_cache(
     site_by_kind = {site.kind: site for site in sites}
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
+        require_generated(at, prompt)
         by_kind = {kind: list(prompt.positions_in(site, at)) for kind, site in site_by_kind.items()}
         taps = [Tap(site, by_kind[site.kind]) for site in sites]
         if readout is None:

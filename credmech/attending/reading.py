@@ -17,7 +17,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.model.vision.geometry import Tracer
-from credmech.positions import At, as_at, parts_of, require_in_prompt
+from credmech.positions import At, as_at, parts_of, require_generated
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.scoring import Edits
@@ -42,7 +42,7 @@ def attention(
     """The share of their attention that `queries` put on `keys`, by layer and head.
 
     It is summed over the keys, and averaged over the queries. Only those queries' rows of each
-    pattern are computed. Both are positions, as in `at=`; give a reply as a `prefill`.
+    pattern are computed. Both are positions, as in `at=`.
 
     Args:
         layers: By default, all that have softmax attention.
@@ -53,7 +53,6 @@ def attention(
     listed, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     queries, keys = as_at(queries), as_at(keys)
-    require_in_prompt([queries, keys], "attention")
     edits = as_edits(edits)
     bound_edits = BoundEdits(model, edits, len(listed))
     # Mapping keys to pixels is slow, so it waits until a box is needed. The processor's settings
@@ -61,6 +60,7 @@ def attention(
     frozen_tracer = cache(Tracer.frozen)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
+        require_generated([queries, keys], prompt)
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
         taps = [Tap(site, rows, pooled=True) for site in sites]
         (outcome,) = yield [Row(prompt, (), bound_edits.place(prompt, index, 0), taps)]
@@ -71,7 +71,9 @@ def attention(
             prompt.geometry, tracer=frozen_tracer(prompt.geometry.tracer)
         )
         boxes = partial(
-            replace(prompt, visual={}, geometry=geometry).placed_boxes, sites[0], list(columns)
+            replace(prompt, visual={}, geometry=geometry, transcript=None).placed_boxes,
+            sites[0],
+            list(columns),
         )
         return list(columns), weights, boxes
 

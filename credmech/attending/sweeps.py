@@ -104,6 +104,8 @@ def sweep_attention(
 
 
 def _require_a_reply(model: Model, prompts: list[Prompt], readout: Readout) -> None:
+    if any(prompt.generated for prompt in prompts):
+        return
     with model.anatomy.locked():
         engine, outlines = Engine(model), map(model.prompt_encoder.outline, prompts)
         by_prompt = (engine.readings(readout, p, n, len(prompts)) for n, p in enumerate(outlines))

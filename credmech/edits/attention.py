@@ -9,6 +9,7 @@ from torch import Tensor
 
 from credmech.arguments import Indices, as_layers, as_real
 from credmech.edits.edit import Edit
+from credmech.edits.monitor import Gate
 from credmech.edits.ops import Op
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
@@ -43,7 +44,13 @@ class Reweigh(Op):
 
 
 def block_attention(
-    queries: At, keys: At, *, layers: Indices = None, heads: Indices = None, part: Part = "decoder"
+    queries: At,
+    keys: At,
+    *,
+    layers: Indices = None,
+    heads: Indices = None,
+    part: Part = "decoder",
+    when: Gate | None = None,
 ) -> Edit:
     """Keep `queries` from attending to `keys`; the rest of their attention is renormalised.
 
@@ -54,8 +61,9 @@ def block_attention(
         layers: All by default.
         heads: All by default; they are the same in each of `layers`.
         part: `"vision"` for the attention within the image encoder.
+        when: A gate, which is read at each query.
     """
-    return scale_attention(0.0, queries, keys, layers=layers, heads=heads, part=part)
+    return scale_attention(0.0, queries, keys, layers=layers, heads=heads, part=part, when=when)
 
 
 def scale_attention(
@@ -66,6 +74,7 @@ def scale_attention(
     layers: Indices = None,
     heads: Indices = None,
     part: Part = "decoder",
+    when: Gate | None = None,
 ) -> Edit:
     """Multiply the attention of `queries` on `keys` by `factor`, and renormalise.
 
@@ -80,7 +89,7 @@ def scale_attention(
         raise CredmechError("Within the image encoder, no image attends to another.")
     selection = Selection.at(site, heads, None)
     ops, chosen = (Reweigh(factor, selection),), as_layers(layers) or "all"
-    return Edit(site, queries, ops, chosen, keys=keys, selection=selection)
+    return Edit(site, queries, ops, chosen, keys=keys, selection=selection, when=when)
 
 
 def kind_in(part: Part, kind: str) -> str:

@@ -14,6 +14,7 @@ from credmech.arguments import Indices, as_flag, as_layers, as_real, as_seed, as
 from credmech.edits import ops
 from credmech.edits.direction import Direction, as_directions, wants_gradient
 from credmech.edits.edit import Edit
+from credmech.edits.monitor import Gate
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
 from credmech.positions import At
@@ -33,14 +34,18 @@ def steer(
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
+    when: Gate | None = None,
 ) -> Edit:
     """Add `alpha` times the unit direction, or with `relative`, `alpha` times each token's norm.
 
     `layers` applies it at the same kind of site in those layers, instead of the direction's own.
     With `heads` or `neurons`, those get their part of that step, and the others stay as they are.
+    With `when=probe.above(0.5)`, this and any other edit acts only where that probe fires.
     """
     (direction,) = as_directions([direction])
-    edit = _noting_gradients(_along([direction], at, layers, heads, neurons), direction, alpha)
+    edit = _noting_gradients(
+        _along([direction], at, layers, heads, neurons, when), direction, alpha
+    )
     step = ops.Add(direction.unit.flatten(), as_real(alpha, "alpha"), as_flag(relative, "relative"))
     return _with_ops(edit, [step])
 
@@ -53,6 +58,7 @@ def ablate(
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
+    when: Gate | None = None,
 ) -> Edit:
     """Remove a direction, or the span of several: set the component to 0, or to that of `to`.
 
@@ -62,7 +68,7 @@ def ablate(
     remove their joint span wherever they meet.
     """
     removed = as_directions(directions)
-    edit = _noting_gradients(_along(removed, at, layers, heads, neurons), removed, to)
+    edit = _noting_gradients(_along(removed, at, layers, heads, neurons, when), removed, to)
     units = torch.stack([_unit(direction, edit.selection).flatten() for direction in removed])
     if to is None:
         return dataclasses.replace(edit, ops=(ops.Project(units, torch.zeros(len(units))),))
@@ -91,13 +97,14 @@ def interpolate(
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
+    when: Gate | None = None,
 ) -> Edit:
     """Move part of the way to a mean: h + alpha (mean − h).
 
     The mean is that of the whole site, also with `heads` or `neurons`. `site` and `layers` are as
     in `replace`.
     """
-    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons), mean, alpha)
+    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons, when), mean, alpha)
     sites, op_layers = _sources(edit, mean, by_layer=not Site.is_name(site))
     targets = [_mean(mean, source) for source in sites]
     return _with_ops(
@@ -119,6 +126,7 @@ def replace(
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
+    when: Gate | None = None,
 ) -> Edit:
     """Overwrite activations with `values`, in any form that `cache` returns.
 
@@ -129,7 +137,7 @@ def replace(
     With a site's full name, `layers` writes that site's values into those layers instead. With a
     kind of site, each of `layers` gets its own values from a cache.
     """
-    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons), values)
+    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons, when), values)
     sites, op_layers = _sources(edit, values, by_layer=not Site.is_name(site))
     by_layer = [_by_prompt(values, source) for source in sites]
     all_values = [value for by_prompt, _ in by_layer for value in by_prompt]
@@ -161,12 +169,13 @@ def zero(
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
+    when: Gate | None = None,
 ) -> Edit:
     """Set activations to 0, or only some `heads` or `neurons`.
 
     `site` is a full name, or a kind such as `"z"` with `layers`.
     """
-    return _with_ops(_at_site(site, at, layers, heads, neurons), [ops.Zero()])
+    return _with_ops(_at_site(site, at, layers, heads, neurons, when), [ops.Zero()])
 
 
 def add_noise(
@@ -178,6 +187,7 @@ def add_noise(
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
+    when: Gate | None = None,
 ) -> Edit:
     """Add Gaussian noise of standard deviation `std`, in the activation's own units.
 
@@ -185,7 +195,7 @@ def add_noise(
     that `at` names gets the same noise in every prompt, condition and call, on any device. `site`
     is a full name, or a kind with `layers`.
     """
-    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons), std)
+    edit = _noting_gradients(_at_site(site, at, layers, heads, neurons, when), std)
     noise = ops.AddNoise(as_real(std, "std", 0), as_seed(seed), stream=digest(edit.at))
     return _with_ops(edit, [noise])
 
@@ -217,6 +227,7 @@ def transform(
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
+    when: Gate | None = None,
     origin: Origin | None = None,
     width: int | None = None,
 ) -> Edit:
@@ -229,13 +240,15 @@ def transform(
     """
     if not callable(function):
         raise CredmechError(f"transform takes a function, not a {type(function).__name__}.")
-    edit = _at_site(site, at, layers, heads, neurons)
+    edit = _at_site(site, at, layers, heads, neurons, when)
     shape = None if width is None else (as_whole(width, "width", 1),)
     op = ops.Map(function, edit.selection)
     return dataclasses.replace(edit, ops=(op,), origin=origin, shape=shape)
 
 
-def _at_site(site: str | Site, at: At, layers: Indices, heads: Indices, neurons: Indices) -> Edit:
+def _at_site(
+    site: str | Site, at: At, layers: Indices, heads: Indices, neurons: Indices, when: Gate | None
+) -> Edit:
     """Where an edit acts. It has no operations yet."""
     chosen = as_layers(layers)
     if Site.is_name(site):
@@ -247,11 +260,16 @@ def _at_site(site: str | Site, at: At, layers: Indices, heads: Indices, neurons:
         )
     else:
         parsed = Site.of(str(site), 0 if isinstance(chosen, str) else max(chosen[0], 0))
-    return Edit(parsed, at, (), chosen, selection=Selection.at(parsed, heads, neurons))
+    return Edit(parsed, at, (), chosen, selection=Selection.at(parsed, heads, neurons), when=when)
 
 
 def _along(
-    directions: list[Direction], at: At, layers: Indices, heads: Indices, neurons: Indices
+    directions: list[Direction],
+    at: At,
+    layers: Indices,
+    heads: Indices,
+    neurons: Indices,
+    when: Gate | None,
 ) -> Edit:
     """Where an edit along some directions acts."""
     sites = [Site.parse(site) for site in sorted({direction.site for direction in directions})]
@@ -261,7 +279,7 @@ def _along(
             "for each site, or, for one kind of site, say with layers= where to remove their span."
         )
     return dataclasses.replace(
-        _at_site(sites[0], at, layers, heads, neurons),
+        _at_site(sites[0], at, layers, heads, neurons, when),
         origin=common_origin(*(direction.origin for direction in directions)),
         shape=ops.squeezed(directions[0].vector),
     )

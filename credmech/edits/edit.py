@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from credmech.edits.monitor import Gate, Watch
 from credmech.edits.ops import Op
 from credmech.edits.selection import Selection
 from credmech.errors import CredmechError
@@ -33,6 +34,7 @@ class Edit:
         module: The part of the block whose own output that SAE was trained on, if not the site.
         skipped_ids: Given if `at` is that SAE's default. Special tokens, these further token ids
             and an outsize first token are then left alone.
+        when: The gate that must be open at a token for the edit to act there.
     """
 
     digest_tag = "Edit"
@@ -52,11 +54,31 @@ class Edit:
     needs_bos: bool = False
     module: str | None = None
     skipped_ids: tuple[int, ...] | None = None
+    when: Gate | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", as_at(self.at))
         if self.keys is not None:
             object.__setattr__(self, "keys", as_at(self.keys))
+        if not isinstance(self.when, Gate | None):
+            raise CredmechError(
+                f"when= takes a gate, such as probe.above(0.5), not {self.when!r:.80}."
+            )
+
+    @classmethod
+    def watching(cls, watch: Watch, at: At) -> "Edit":
+        """The edit that changes nothing, and has a monitor read at some tokens."""
+        monitor = watch.monitor
+        assert monitor is not None
+        return cls(
+            Site.parse(monitor.site),
+            at,
+            (watch,),
+            origin=monitor.origin,
+            shape=monitor.shape,
+            needs_bos=monitor.needs_bos,
+            module=monitor.module,
+        )
 
     def op_at(self, site: Site, prompt: int) -> Op:
         """The operation at one of the edit's sites, for the prompt of that index."""
@@ -83,6 +105,8 @@ class Edit:
     def content(self) -> tuple[object, ...]:
         """What decides the result. The origin only says which models to refuse."""
         content = self.site, self.at, self.ops, self.layers, self.op_layers, self.prompts
+        if self.when is not None:
+            return *content, self.keys, self.skipped_ids, self.when
         if self.skipped_ids is not None:
             return *content, self.keys, self.skipped_ids
         return content if self.keys is None else (*content, self.keys)
@@ -108,6 +132,8 @@ class Edit:
             parts.append(f"layers={self.layers!r}")
         if self.prompts is not None:
             parts.append(f"prompts={self.prompts}")
+        if self.when is not None:
+            parts.append(f"when={self.when}")
         return f"Edit({', '.join(parts)})"
 
     @cached_property

@@ -21,9 +21,12 @@ _IMAGE_LOCK = threading.Lock()
 def conversation(prompt: Prompt) -> Messages:
     """The prompt's messages, with text-only content as one str. Images are not read yet."""
     messages = prompt.messages()
-    if not prompt.chat or messages[-1]["role"] == "assistant":
+    if not prompt.chat or prompt.generated or messages[-1]["role"] == "assistant":
         raise CredmechError("An endpoint takes a chat Prompt, with no prefill.")
+    if prompt.tools:
+        raise CredmechError("An endpoint cannot be given a Prompt's tools.")
     for message in messages:
+        message.pop("token_ids", None)  # An endpoint tokenizes for itself.
         if all(part["type"] == "text" for part in message["content"]):
             message["content"] = "".join(part["text"] for part in message["content"])
     return messages

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from credmech.engine.functions import with_fixed_draws
 from credmech.engine.hooks.encoder import (
     ImageVariants,
     merge_encoder_taps,
@@ -16,10 +15,12 @@ from credmech.engine.hooks.encoder import (
     works_in_encoder,
 )
 from credmech.engine.hooks.wiring import has_edges
+from credmech.engine.placing.functions import with_fixed_draws
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Plan
 from credmech.engine.plan.planner import ModelFacts, make_plan
 from credmech.engine.rows import Row, RowOutcome
+from credmech.engine.run.decode import recorded
 from credmech.engine.run.deferred_head import DeferredHead, needs_deferred_head
 from credmech.engine.run.divergence import Divergence
 from credmech.engine.run.execute import execute
@@ -220,6 +221,8 @@ class Engine:
         self.checked.used.update(shortcut for outcome in outcomes for shortcut in outcome.shortcuts)
         if self.precision.is_low:
             equate_idle_rows(prepared, outcomes, self.model.n_layers)
+        for row, outcome in zip(prepared, outcomes, strict=True) if rows[0].decoding else ():
+            outcome.taps = recorded(row, outcome)
         return list(map(merge_encoder_taps, rows, outcomes))
 
     def _runner(

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from credmech.engine.rows import PlacedEdit, Tap
+from credmech.engine.rows import PlacedEdit, Tap, Watched
 from credmech.errors import CredmechError
 from credmech.model.inputs import batch
 from credmech.model.text.encoded import Encoded
@@ -23,7 +23,10 @@ AdditiveMask = Float[Tensor, "lane 1 query key"]
 
 @dataclass(frozen=True)
 class Segment:
-    """The tokens of a sequence from position `begin` on, with what to do at them."""
+    """The tokens of a sequence from position `begin` on, with what to do at them.
+
+    `watched` has what monitors read at earlier tokens, and a pass adds what they read at these.
+    """
 
     prompt: Encoded
     ids: Sequence[int]
@@ -32,16 +35,19 @@ class Segment:
     taps: Sequence[Tap] = ()
     reads: Sequence[int] = ()
     encoder_taps: Sequence[Tap] = ()
+    watched: Watched = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class TokenSelection:
     """Tokens of a batch `width` wide, by their indices into it when flattened, on the CPU.
 
-    `runs` has, for each segment, its tokens' ranks among the positions that were asked for.
+    `runs` has, for each of the segments `numbers`, its tokens' ranks among the positions that were
+    asked for.
     """
 
     flat: Int[Tensor, " n"]
+    numbers: list[int]
     runs: list[range]
     width: int
     is_all: bool
@@ -60,6 +66,11 @@ class TokenSelection:
     def owners(self) -> Int[Tensor, " n"]:
         """For each token, which of the selected segments it belongs to."""
         return torch.repeat_interleave(torch.tensor(self.counts, dtype=torch.long))
+
+    @cached_property
+    def segments(self) -> Int[Tensor, " n"]:
+        """For each token, the number of its segment in the layout."""
+        return torch.tensor(self.numbers)[self.owners]
 
     def places(self, device: torch.device) -> tuple[Tensor, ...]:
         """The tokens' lanes and columns, as an index on a device."""
@@ -109,20 +120,33 @@ class Layout:
 
     def select(self, members: SegmentPositions) -> TokenSelection:
         """The lanes and columns of some segments' positions, without those in other passes."""
-        key = tuple((number, _hashable(positions)) for number, positions in members)
+        runs = [self._in_segment(number, positions) for number, positions in members]
+        key = tuple(
+            (number, run.start, _hashable(positions[run.start : run.stop]))
+            for (number, positions), run in zip(members, runs, strict=True)
+        )
         if key not in self._selections:
             flat: list[int] = []
-            runs = []
-            for number, positions in members:
-                segment, (lane, first) = self.segments[number], self.places[number]
-                low = bisect_left(positions, segment.begin)
-                high = bisect_left(positions, segment.begin + len(segment.ids))
-                shift = lane * self.width + first - segment.begin
-                flat += [shift + position for position in positions[low:high]]
-                runs.append(range(low, high))
+            for number, _, positions in key:
+                shift = self.start_of(number) - self.segments[number].begin
+                flat += [shift + position for position in positions]
             is_all = len(flat) == self.ids.numel() and flat == list(range(len(flat)))
-            self._selections[key] = TokenSelection(_int_tensor([flat]), runs, self.width, is_all)
+            numbers = [number for number, _ in members]
+            self._selections[key] = TokenSelection(
+                _int_tensor([flat]), numbers, runs, self.width, is_all
+            )
         return self._selections[key]
+
+    def start_of(self, number: int) -> int:
+        """The index of a segment's first token in the flattened batch."""
+        lane, column = self.places[number]
+        return lane * self.width + column
+
+    def _in_segment(self, number: int, positions: Sequence[int]) -> range:
+        """Which of some positions lie in a segment."""
+        segment = self.segments[number]
+        end = segment.begin + len(segment.ids)
+        return range(bisect_left(positions, segment.begin), bisect_left(positions, end))
 
     def arranged(self, value: Tensor) -> Float[Tensor, "lane column *d"]:
         """A site's tensor, reshaped to this layout's lanes."""
@@ -225,7 +249,7 @@ class PatchLayout(Layout):
         return upload(starts, device)[:, None] + torch.arange(keys, device=device)
 
 
-def _hashable(positions: Sequence[int]) -> object:
+def _hashable(positions: Sequence[int]) -> Sequence[int]:
     return positions if isinstance(positions, range) else tuple(positions)
 
 

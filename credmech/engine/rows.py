@@ -18,6 +18,8 @@ from credmech.readouts.readings import Reading, Reduce
 from credmech.sites import Site
 
 Shape = tuple[int, ...] | None
+Watched = dict[Op, dict[int, float]]
+"""For each `Watch` of a sequence, its values by position. A gate has only those where it fired."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +123,8 @@ class RowOutcome:
 
     `sample` is a few columns of its logits, by which two paths are compared. `gap` is the padding
     between its prefix and the rest, and `depth` the number of blocks that its own tokens crossed.
-    `idle_edits` changed no bit, as found in low precision.
+    `idle_edits` changed no bit, as found in low precision. `reply_edits` are a generated reply's,
+    now that its thoughts are known. Its `taps` are the values that were recorded for its tokens.
     """
 
     length: int
@@ -134,6 +137,8 @@ class RowOutcome:
     gap: int = 0
     depth: int = 0
     idle_edits: list[PlacedEdit] = field(default_factory=list)
+    watched: Watched = field(default_factory=dict)
+    reply_edits: Sequence[PlacedEdit] = ()
     encoder_taps: list[Tensor] = field(default_factory=list)
     encoder_gradients: list[Tensor] = field(default_factory=list)
 

@@ -1,28 +1,13 @@
 """Where a model's reply ends, and what it says."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import accumulate
 
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.model.text.spelling import continuation
-from credmech.model.text.thoughts import CONVENTIONAL, ThoughtMarks
-
-
-@dataclass(frozen=True)
-class Reply:
-    """One reply. `text` leaves out control tokens, and `token_ids` the token that ended it.
-
-    `finished` is False if it was cut off. `thought` is what the model thought first, or "",
-    `thinking` is True if it ended inside that, and `answer` is the text after it.
-    """
-
-    text: str
-    token_ids: tuple[int, ...]
-    finished: bool
-    thinking: bool
-    answer: str
-    thought: str = ""
+from credmech.model.text.spelling import continuation, spell_reply
+from credmech.model.text.thoughts import CONVENTIONAL
+from credmech.prompts import Reply
 
 
 def stop_tokens(model: Model) -> frozenset[int]:
@@ -35,6 +20,7 @@ def stop_tokens(model: Model) -> frozenset[int]:
 
 def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[int]) -> Reply:
     """Decode the tokens generated for a prompt, and split them into thought and answer."""
+    assert prompt.transcript is not None
     tokenizer, is_chat = model.tokenizer, prompt.lead is not None
     finished = ids[-1] in stops
     ids = ids[:-1] if finished else ids
@@ -45,24 +31,28 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
     if is_chat and (end := model.prompt_encoder.template.turn_ends.find(text)) is not None:
         text, finished = text[:end], True
         ids = ids[: _tokens_before_the_end(model, ids)]
-    decoded, template_marks = tokenizer.decode(ids), model.prompt_encoder.template.marks
+    tokens = tuple(spell_reply(tokenizer, ids))
+    reply = Reply(
+        text,
+        tuple(ids),
+        finished,
+        thinking=False,
+        answer=text,
+        tokens=tokens,
+        answer_start=prompt.transcript.answer_start(tokens),
+        prompt_digest=prompt.given_digest,
+    )
+    decoded, template_marks = tokenizer.decode(ids), prompt.transcript.chat.template.marks
     for marks in [template_marks] if template_marks else CONVENTIONAL:
-        full_text = marks.start + decoded if _ends_in_a_thought(model, prompt, marks) else decoded
+        full_text = marks.start + decoded if marks is prompt.transcript.open_thought else decoded
         if not (template_marks or marks.found_in(full_text)):
             continue
         thought, answer, thinking = marks.split(full_text)
         if answer != full_text:
             thought = _without_special_tokens(model, thought)
             answer = _without_special_tokens(model, answer)
-            return Reply(text, tuple(ids), finished, thinking, answer, thought.strip())
-    return Reply(text, tuple(ids), finished, False, text)
-
-
-def _ends_in_a_thought(model: Model, prompt: Encoded, marks: ThoughtMarks) -> bool:
-    if prompt.lead is None and model.prompt_encoder.template.marks:
-        return marks.is_open(model.tokenizer.decode(prompt.ids))
-    # A message can mention a mark, so only the prompt's end and its prefill count.
-    return marks.is_open(prompt.prefill) or prompt.tail.rstrip().endswith(marks.start)
+            return replace(reply, thinking=thinking, answer=answer, thought=thought.strip())
+    return reply
 
 
 def _without_special_tokens(model: Model, text: str) -> str:

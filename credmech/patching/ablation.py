@@ -111,7 +111,7 @@ def knock_out(
             )
         targets = []
         readings = engine.readings(readout, prompt, index, len(recipients))
-        require_reply(readings, patched_at)
+        require_reply(prompt, readings, patched_at)
         readings = engine.without_mass(readings) if grid.method == "gradient" else readings
         for reading in readings:
             reply_length = len(reading.reply)

@@ -182,9 +182,10 @@ def is_each(at: At, within: At) -> bool:
     return at == "each"
 
 
-def require_reply(readings: Sequence[Reading], at: At) -> None:
+def require_reply(prompt: Encoded, readings: Sequence[Reading], at: At) -> None:
     """Raise if `at` is only "generated" and an answer is one token, so that none is fed back."""
-    if parts_of(at) == ("generated",) and not all(reading.reply for reading in readings):
+    has_reply = prompt.positions("generated") or all(reading.reply for reading in readings)
+    if parts_of(at) == ("generated",) and not has_reply:
         raise CredmechError(
             'at="generated" has nothing to patch for an answer of one token: the prompt\'s last '
             "token decides it."

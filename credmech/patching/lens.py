@@ -31,7 +31,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.patching.lens_map import LensMap
-from credmech.positions import At, as_at, is_single, require_in_prompt
+from credmech.positions import At, as_at, is_single, require_generated
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import KL, Readout, require_fit
@@ -118,7 +118,6 @@ def logit_lens(
     require_fit(readout, prompts)
     words = [] if words is None else list(dict.fromkeys(map(str, as_list(words, "words"))))
     at = as_at(at)
-    require_in_prompt(at, "The lens")
     sites, bound_edits = model.sites("resid_post", layers), BoundEdits(model, edits, len(listed))
     reader = _LensReader(model, listed, labels, at, sites, bound_edits, reuse, batch_size)
     if readout is not None and is_single(at) and top is None and not words:
@@ -145,6 +144,7 @@ class _LensReader:
         floor = NoiseFloor(readout)
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "layer 2"]]:
+            require_generated(self.at, prompt)
             readings = engine.readings(readout, prompt, index, len(self.prompts))
             if list(prompt.positions(self.at)) != [len(prompt.ids) - 1]:
                 _require_one_token(readings, prompt)
@@ -167,6 +167,7 @@ class _LensReader:
         reductions = [TopTokens(top), *([LogProbs(word_ids)] if words else [])]
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[dict[str, Any]]:
+            require_generated(self.at, prompt)
             count = len(self.prompts)
             readings = [] if readout is None else engine.readings(readout, prompt, index, count)
             _require_one_token(readings, prompt)

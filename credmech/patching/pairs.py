@@ -252,7 +252,7 @@ def run_grid(
         donor_readings, readings = pair_readings(
             engine, readout, donor, recipient, pair, len(donors)
         )
-        require_reply(readings, at)
+        require_reply(recipient, readings, at)
         donor_readings = engine.without_mass(donor_readings)
         readings = engine.without_mass(readings) if grid.method == "gradient" else readings
         reply_lengths = [0 if axis else len(reading.reply) for reading in readings]

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from credmech.errors import CredmechError
-from credmech.prompts.prompt import as_prompts
+from credmech.prompts.lists import as_prompts
 from credmech.stats.samples import as_array, group_codes, is_reordered, require_aligned
 from credmech.store.tables.row_names import named_index_as_columns
 

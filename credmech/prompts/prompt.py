@@ -1,24 +1,37 @@
 """What a model is asked, as plain data."""
 
 import copy
-import io
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from PIL import Image
 
 from credmech.errors import CredmechError
 from credmech.images import ImageLike, content_digest, freeze
+from credmech.positions import Named, Region, Turn, at_from_json, at_to_json
+from credmech.prompts.tool_calls import as_tools
 from credmech.store import digests
 
 Message = dict[str, Any]
 
 _RESERVED = frozenset({"last", "all", "image", "generated", "each", "prefill"})
+
+
+@dataclass(frozen=True)
+class GeneratedTokens:
+    """Tokens that a model wrote after a prompt. `text` and `prompt_digest` are for checking that
+    another model spells them alike, and reads the same tokens before them.
+    """
+
+    digest_tag = "GeneratedTokens"
+
+    ids: tuple[int, ...]
+    text: str
+    prompt_digest: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,11 +46,15 @@ class Prompt:
             a str, or a list of `{"type": "text", "text": ...}` and `{"type": "image", "image":
             ...}` parts. A last message by the assistant is the `prefill`. Other fields, such as
             `tool_calls` and `reasoning_content`, go to the template, which must print them.
+            An assistant's `token_ids` say how the end of its content is tokenized.
         image: A path, a PIL image or a list of them, put before the first user message's text.
         system: A system message.
-        spans: Names for pieces of the text, to use as `at=`. Each must occur exactly once.
+        tools: What the model may call, as JSON schemas or as functions with docstrings.
+        spans: Names to use as `at=`. Each is for a `Turn`, a `Region`, or a piece of the text that
+            occurs exactly once.
         prefill: A fixed start of the assistant's turn. `at="prefill"` names its tokens.
         chat: False takes `text` as raw text, with no template.
+        generated: Set by `Reply.cut`: the tokens that follow, which `at="generated"` names.
     """
 
     digest_tag = "Prompt"
@@ -46,9 +63,11 @@ class Prompt:
     image: ImageLike | Sequence[ImageLike] | None = None
     _: KW_ONLY
     system: str | None = None
-    spans: Mapping[str, str] = field(default_factory=dict)
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None
+    spans: Mapping[str, Named] = field(default_factory=dict)
     prefill: str | None = None
     chat: bool = True
+    generated: GeneratedTokens | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat, bool | np.bool_):
@@ -57,13 +76,19 @@ class Prompt:
             "text": _copy_text(self.text),
             "image": _copy_images(self.image),
             "system": None if self.system is None else _plain_str("system", self.system),
+            "tools": None if self.tools is None else as_tools(_without_arrays(self.tools)) or None,
             "spans": _copy_spans(self.spans),
             "prefill": None if self.prefill is None else _plain_str("prefill", self.prefill),
             "chat": bool(self.chat),
         }
         vars(self).update(copies)
-        if not self.chat and (not isinstance(self.text, str) or self.system or self.prefill):
-            raise CredmechError("Raw text (chat=False) takes no messages, system or prefill.")
+        if not isinstance(self.generated, GeneratedTokens | None):
+            raise _wrong_type("generated", "left to Reply.cut", self.generated)
+        needs_chat = not isinstance(self.text, str) or self.system or self.prefill or self.tools
+        if needs_chat and not self.chat:
+            raise CredmechError(
+                "Raw text (chat=False) takes no messages, system or prefill, and no tools."
+            )
         roles = ["user"] if isinstance(self.text, str) else [m["role"] for m in self.text]
         if self.image is not None and "user" not in roles:
             raise CredmechError("An image needs a user message to go in.")
@@ -94,18 +119,20 @@ class Prompt:
     def form(self) -> str:
         """What `content()` leaves out and a template may show: contents' types, and keys' order.
 
-        It is empty where the messages are plain text.
+        It is empty where the messages are plain text, and there are no tools.
         """
         shapes = []
         for message in [] if isinstance(self.text, str) else self.text:
             fields = [message[key] for key in sorted(message.keys() - {"role", "content"})]
             shapes.append((type(message.get("content")).__name__, fields))
+        if self.tools:
+            shapes.append(("tools", list(self.tools)))
         is_plain = all(shape == ("str", []) for shape in shapes)
         return "" if is_plain else json.dumps(shapes, default=str)
 
     def messages(self) -> list[Message]:
         """The whole conversation, prefill included, with every content as a list of parts."""
-        return [{**m, "content": content_parts(m.get("content"))} for m in self._conversation()]
+        return [{**m, "content": content_parts(m.get("content"))} for m in self.conversation()]
 
     def images(self) -> list[ImageLike]:
         """Every image, in the order in which the model sees them."""
@@ -121,7 +148,7 @@ class Prompt:
         parts = (part for message in self.messages() for part in message["content"])
         return [part["text"] for part in parts if part["type"] == "text"]
 
-    def _conversation(self) -> list[Message]:
+    def conversation(self) -> list[Message]:
         """`messages`, with each content in the form in which it was given."""
         if isinstance(self.text, str):
             messages: list[Message] = [{"role": "user", "content": self.text}]
@@ -144,18 +171,9 @@ class Prompt:
             for part in message["content"]:
                 if part["type"] == "image":
                     part["image"] = describe(part["image"])
-        return {"messages": messages, "spans": dict(self.spans), "chat": self.chat}
-
-
-Prompts: TypeAlias = Prompt | str | Iterable[Prompt | str] | pd.DataFrame
-
-
-def as_prompts(prompts: Prompts) -> list[Prompt]:
-    """A list of prompts from one or many; a plain str is raw text."""
-    parsed = [_as_prompt(index, item) for index, item in enumerate(_iter_prompts(prompts))]
-    if not parsed:
-        raise CredmechError("No prompts were given.")
-    return parsed
+        data = {"messages": messages, "spans": dict(self.spans), "chat": self.chat}
+        optional = {"tools": self.tools, "generated": self.generated}
+        return data | {name: value for name, value in optional.items() if value}
 
 
 def image_identity(prompt: Prompt) -> tuple[str, ...]:
@@ -165,7 +183,7 @@ def image_identity(prompt: Prompt) -> tuple[str, ...]:
 
 def template_messages(prompt: Prompt) -> list[Message]:
     """The conversation for a chat template: as it was given, without the images' pixels."""
-    messages = prompt._conversation()
+    messages = prompt.conversation()
     for message in messages:
         if isinstance(parts := message.get("content"), list):
             message["content"] = [{k: v for k, v in p.items() if k != "image"} for p in parts]
@@ -177,11 +195,25 @@ def without_spans(prompt: Prompt) -> Prompt:
     return replace(prompt, spans={}) if prompt.spans else prompt
 
 
+def to_fields(prompt: Prompt) -> dict[str, Any]:
+    """The prompt as data that a result can save, and `from_fields` reads."""
+    spans = {name: at_to_json(span) for name, span in prompt.spans.items()}
+    generated = prompt.generated and asdict(prompt.generated)
+    return vars(prompt) | {"spans": spans, "generated": generated}
+
+
+def from_fields(fields: dict[str, Any]) -> Prompt:
+    """The inverse of `to_fields`."""
+    spans = {name: at_from_json(span) for name, span in fields["spans"].items()}
+    generated = fields["generated"] and GeneratedTokens(**fields["generated"])
+    return Prompt(**fields | {"spans": spans, "generated": generated})
+
+
 def field_texts(prompt: Prompt) -> list[str]:
     """The texts beside the messages' contents, such as thoughts and a tool call's arguments."""
     messages = [] if isinstance(prompt.text, str) else prompt.text
     fields = [v for m in messages for name, v in m.items() if name not in ("role", "content")]
-    return sorted(_strings(fields))
+    return sorted(strings_in(fields))
 
 
 def content_parts(content: Any) -> list[dict[str, Any]]:
@@ -193,12 +225,18 @@ def content_parts(content: Any) -> list[dict[str, Any]]:
     return [dict(part) for part in content]
 
 
-def _strings(value: Any) -> Iterator[str]:
+def text_of(message: Message) -> str:
+    """All the text of a message's content."""
+    return "".join(part.get("text") or "" for part in content_parts(message.get("content")))
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Every str in a nest of mappings and lists."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+            yield from strings_in(item)
 
 
 def _without_arrays(value: Any) -> Any:
@@ -209,47 +247,6 @@ def _without_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
     return value
-
-
-def _iter_prompts(prompts: Any) -> Iterator[Any]:
-    if isinstance(prompts, Prompt | str):
-        return iter([prompts])
-    if isinstance(prompts, pd.DataFrame):
-        if list(prompts.columns).count("prompt") != 1:
-            raise CredmechError(
-                f"A DataFrame of prompts needs one column 'prompt', and this has "
-                f"{list(prompts.columns)}. Pass the column that holds them, as in frame['text']."
-            )
-        return iter(prompts["prompt"])
-    if isinstance(prompts, Mapping) and "input_ids" in prompts:
-        advice = "Pass the texts themselves, not the tokenizer's output."
-    elif isinstance(prompts, Mapping):
-        advice = "Pass a list, such as list(prompts.values()) or the entry that holds them."
-    elif isinstance(prompts, Set):
-        advice = "Results follow the order of the prompts, so pass a list, such as sorted(prompts)."
-    elif isinstance(prompts, bytes | bytearray | memoryview):
-        advice = "Decode it to a str."
-    elif isinstance(prompts, os.PathLike | io.IOBase):
-        advice = "cm.Source(path) reads the prompts in a file."
-    else:
-        try:
-            return iter(prompts)
-        except TypeError:
-            advice = "Pass a Prompt, a str, or a list of them."
-    raise CredmechError(f"A {type(prompts).__name__} is not a sequence of prompts. {advice}")
-
-
-def _as_prompt(index: int, item: Any) -> Prompt:
-    if isinstance(item, Prompt):
-        return item
-    if isinstance(item, str):
-        return Prompt(item, chat=False)
-    advice = "give a Prompt or a str"
-    if isinstance(item, Mapping) and "role" in item:
-        advice += ". A conversation is one prompt: Prompt(messages)"
-    elif isinstance(item, Mapping):
-        advice += f". Of records with {list(item)}, pass one column, or cm.Source(records)"
-    raise CredmechError(f"Prompt {index} is a {type(item).__name__}; {advice}.")
 
 
 def _image_name(image: ImageLike) -> str:
@@ -267,6 +264,8 @@ def _copy_text(text: Any) -> str | list[Message]:
     ):
         raise _wrong_type("text", "a str, or messages with 'role' and 'content'", text)
     for message in text:
+        if "token_ids" in message and message["role"] != "assistant":
+            raise CredmechError("Only an assistant's message can have 'token_ids'.")
         # An assistant's or a tool's message may say all in other fields.
         if "content" not in message and message["role"] not in ("assistant", "tool"):
             raise CredmechError(
@@ -312,12 +311,18 @@ def _copy_image(image: Any) -> ImageLike:
     return freeze(image) if isinstance(image, Image.Image) else image
 
 
-def _copy_spans(spans: Any) -> dict[str, str]:
+def _copy_spans(spans: Any) -> dict[str, Named]:
     if not isinstance(spans, Mapping):
         raise _wrong_type("spans", "a dict from names to pieces of its text", spans)
     if taken := _RESERVED & spans.keys():
         raise CredmechError(f"A span cannot be called {min(taken)!r}: `at=` uses that name.")
-    return {_plain_str("span name", k): _plain_str(f"span {k!r}", v) for k, v in spans.items()}
+    return {_plain_str("span name", name): _copy_span(name, span) for name, span in spans.items()}
+
+
+def _copy_span(name: str, span: Any) -> Named:
+    if not isinstance(span, Named):
+        raise _wrong_type(f"span {name!r}", "a str, a Region, or a Turn(role, index, text=)", span)
+    return span if isinstance(span, Region | Turn) else _plain_str("span", span)
 
 
 def _plain_str(name: str, value: Any) -> str:

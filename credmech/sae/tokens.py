@@ -1,6 +1,6 @@
 """The positions that an SAE was trained at, and so which cached rows its tools count.
 
-`engine/default_tokens.py` states the rule, and applies it to edits.
+`engine/placing/default_tokens.py` states the rule, and applies it to edits.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from torch import Tensor
 from credmech.activation_cache import is_outsize, outsize_limit
 from credmech.activations.shuffling import RowNumbers, prompt_of
 from credmech.arguments import is_all
-from credmech.engine.default_tokens import default_positions
+from credmech.engine.placing.default_tokens import default_positions
 from credmech.errors import CredmechError
 from credmech.positions import At, End, Tokens, at_from_json, is_single, parts_of
 from credmech.sae.coder import Coder

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from credmech.activation_cache import Activations, add_scores, common_bos
 from credmech.errors import CredmechError
-from credmech.prompts import Prompt
+from credmech.prompts import Prompt, Reply
 from credmech.scoring import measure
 from credmech.store.tables.row_names import with_row_names
 from credmech.study.chunks import ChunkedCall
@@ -68,7 +68,7 @@ def storable(result: Any) -> pd.DataFrame:
                 table[name] = cells.cat.rename_categories(str)
         elif cells.dtype != object:
             continue
-        elif name == "prompt" and any(isinstance(cell, Prompt) for cell in cells):
+        elif name == "prompt" and any(isinstance(cell, Prompt | Reply) for cell in cells):
             del table[name]
         elif name == "condition" and any(isinstance(cell, tuple) for cell in cells):
             if not all(set(getattr(cell, "_fields", [None])) <= set(table) for cell in cells):

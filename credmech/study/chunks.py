@@ -19,7 +19,7 @@ from credmech.edits import Edit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.patching.ablation import knock_out
-from credmech.prompts import Prompt, as_prompts
+from credmech.prompts import Prompt, Reply, as_prompts
 from credmech.prompts.labels import require_paired
 from credmech.readouts import LogitDiff, LogProb, Metric, require_fit
 from credmech.store.files import json_digest
@@ -181,7 +181,8 @@ def _require_aligned(values: list[Any]) -> None:
 def _holds_prompts(value: Any) -> bool:
     if isinstance(value, pd.DataFrame):
         return "prompt" in value and not pd.api.types.is_numeric_dtype(value["prompt"])
-    return isinstance(value, list | tuple | pd.Series) and any(isinstance(v, Prompt) for v in value)
+    is_list = isinstance(value, list | tuple | pd.Series)
+    return is_list and any(isinstance(item, Prompt | Reply) for item in value)
 
 
 def _normalise(value: Any) -> Any:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import credmech as cm
-from credmech.engine.functions import is_stochastic
+from credmech.engine.placing.functions import is_stochastic
 from tests import reference
 from tests.support import TEXTS, close, direction, fresh, shared, taking
 

@@ -15,7 +15,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from credmech.engine.hooks.watches import Watches
 from credmech.engine.layout import Layout, TokenSelection
+from credmech.engine.placing.conditions import watches_of
 from credmech.engine.rows import PlacedEdit, Tap, require_shape
 from credmech.model.hooks.computed import HeadRows, RowChunk, TokenIndices
 from credmech.sites import Site
@@ -41,6 +43,7 @@ class Computed:
     layout: Layout
     edits: Sequence[SegmentEdits]
     taps: dict[tuple[int, int], Tap]
+    watches: Watches
     with_gradients: bool
     grad_leaves: list[Tensor] = field(default_factory=list)
     read: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -58,8 +61,14 @@ class Computed:
         for members, where, lowest, highest in self._edits:
             if lowest <= last and first <= highest and len((part := _part(where, chunk)).places):
                 changed = self._edit(rows, chunk, members, where, part)
+                places = upload(part.places, rows.device)
+                if watches := watches_of(members[0][1]):
+                    numbers, tokens = where.segments[part.chosen], where.flat[part.chosen]
+                    changed = self.watches.where_open(
+                        watches, numbers, tokens, changed, rows[places]
+                    )
                 rows = rows.clone() if rows is unedited else rows
-                rows[upload(part.places, rows.device)] = changed
+                rows[places] = changed
         if self.taps:
             self.read.append(self._tap(rows, chunk, self._masked_value))
             if self.with_gradients:

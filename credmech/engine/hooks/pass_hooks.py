@@ -15,10 +15,13 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from credmech.edits.monitor import Watch
 from credmech.engine.hooks.computed_hooks import Computed, SegmentEdits
+from credmech.engine.hooks.watches import LAST, Watches
 from credmech.engine.hooks.wiring import Wires, Wiring
 from credmech.engine.layout import Layout, TokenSelection
-from credmech.engine.rows import DeviceTap, PlacedEdit, Shape, Tap, require_shape
+from credmech.engine.placing.conditions import watches_of
+from credmech.engine.rows import DeviceTap, PlacedEdit, Tap, require_shape
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import HeadRows, RowChunk, RowHook
 from credmech.model.sites.anatomy import Anatomy
@@ -34,7 +37,7 @@ class _AtSite:
     Edits of one turn share a key if they can run as one.
     """
 
-    edits: dict[tuple[int, Hashable, Shape], SegmentEdits] = field(default_factory=dict)
+    edits: dict[tuple[int, Hashable], SegmentEdits] = field(default_factory=dict)
     taps: dict[tuple[int, int], Tap] = field(default_factory=dict)
     keep: bool = False
     calls: int = 0
@@ -43,8 +46,9 @@ class _AtSite:
     computed: Computed | None = None
 
     @property
-    def in_order(self) -> list[SegmentEdits]:
-        return [self.edits[key] for key in sorted(self.edits, key=lambda key: key[0])]
+    def by_turn(self) -> dict[int, list[SegmentEdits]]:
+        keys = groupby(sorted(self.edits, key=itemgetter(0)), itemgetter(0))
+        return {turn: [self.edits[key] for key in of_turn] for turn, of_turn in keys}
 
 
 class PassHooks:
@@ -72,6 +76,7 @@ class PassHooks:
         self._room, self._notes_idle = room, notes_idle
         self._moved: list[tuple[SegmentEdits, list[int], Bool[Tensor, " n"]]] = []
         self._sites: dict[Site, _AtSite] = {site: _AtSite(keep=True) for site in keep}
+        self.watches = Watches(layout)
         wired: SegmentEdits = []
         for number, segment in enumerate(layout.segments):
             turns: dict[Site, int] = {}
@@ -81,9 +86,12 @@ class PassHooks:
                     continue
                 if isinstance(edit.op, Wiring):
                     wired.append((number, edit))
+                elif isinstance(edit.op, Watch):
+                    self._at(edit.site)
+                    self.watches.add(number, edit, edit.op, turns.get(edit.site, -1) + 1)
                 else:
                     turn = turns[edit.site] = turns.get(edit.site, -1) + 1
-                    key = turn, edit.op.batch_key, edit.shape
+                    key = turn, (edit.op.batch_key, edit.shape, watches_of(edit))
                     self._at(edit.site).edits.setdefault(key, []).append((number, edit))
             for slot, tap in enumerate(segment.taps):
                 self._at(tap.site).taps[number, slot] = tap
@@ -94,7 +102,10 @@ class PassHooks:
         batch = [len(self.layout.ids)]
         for site, at in self._sites.items():
             if site.spec.is_computed:
-                at.computed = Computed(site, self.layout, at.in_order, at.taps, self.with_gradients)
+                edits = [group for groups in at.by_turn.values() for group in groups]
+                at.computed = Computed(
+                    site, self.layout, edits, at.taps, self.watches, self.with_gradients
+                )
                 at.grad_leaves = at.computed.grad_leaves
                 serve = partial(self._noting_errors, self._visit_computed, at)
                 anatomy.hook_rows(
@@ -210,39 +221,46 @@ class PassHooks:
 
     def _edited(self, site: Site, at: _AtSite, value: Tensor) -> Tensor:
         """In each turn, all segments' tokens are gathered at once, and written back at once."""
-        for _, keys in groupby(sorted(at.edits, key=itemgetter(0)), itemgetter(0)):
-            groups = [at.edits[key] for key in keys]
+        for turn, groups in at.by_turn.items():
+            self.watches.read(site, turn, value)
             members = [member for group in groups for member in group]
             where = self.layout.select([(number, edit.positions) for number, edit in members])
             old = value.flatten(0, 1) if where.is_all else where.of(value)
-            new = _applied(site, groups, where, old.float()).to(value)
+            new = self._applied(site, groups, where, old.float()).to(value)
             if self._notes_idle:
                 self._moved.append((members, where.counts, (new != old).flatten(1).any(1)))
             if where.is_all:
                 value = new.reshape(value.shape)
             else:
                 value = value.index_put(where.places(value.device), new)
+        self.watches.read(site, LAST, value)
         return value
+
+    def _applied(
+        self, site: Site, groups: list[SegmentEdits], where: TokenSelection, rows: Tensor
+    ) -> Tensor:
+        """The new rows, from one call for each group of edits."""
+        changed, rank_runs, start = [], iter(where.runs), 0
+        for group in groups:
+            first = group[0][1]
+            require_shape(site, first.shape, tuple(rows.shape[1:]))
+            runs = [(edit.op, next(rank_runs)) for _, edit in group]
+            own = slice(start, start + sum(len(run) for _, run in runs))
+            op, ranks = first.op.joined(runs, where.ranks[own], rows.device)
+            new = op(rows[own], ranks)
+            if watches := watches_of(first):
+                new = self.watches.where_open(
+                    watches, where.segments[own], where.flat[own], new, rows[own]
+                )
+            changed.append(new)
+            start = own.stop
+        return changed[0] if len(changed) == 1 else torch.cat(changed)
 
     def _tapped(self, at: _AtSite) -> TokenSelection:
         return self.layout.select([(n, tap.positions) for (n, _), tap in at.taps.items()])
 
     def _by_tap(self, at: _AtSite, rows: Tensor) -> ByTap:
         return dict(zip(at.taps, rows.split(self._tapped(at).counts), strict=True))
-
-
-def _applied(site: Site, groups: list[SegmentEdits], where: TokenSelection, rows: Tensor) -> Tensor:
-    """The new rows, from one call for each group of edits."""
-    changed, rank_runs, start = [], iter(where.runs), 0
-    for group in groups:
-        first = group[0][1]
-        require_shape(site, first.shape, tuple(rows.shape[1:]))
-        runs = [(edit.op, next(rank_runs)) for _, edit in group]
-        end = start + sum(len(run) for _, run in runs)
-        op, ranks = first.op.joined(runs, where.ranks[start:end], rows.device)
-        changed.append(op(rows[start:end], ranks))
-        start = end
-    return changed[0] if len(changed) == 1 else torch.cat(changed)
 
 
 def _stays(tap: Tap) -> bool:

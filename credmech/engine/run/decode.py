@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from credmech.edits.monitor import Watch
 from credmech.engine.layout import Segment
+from credmech.engine.placing.conditions import ThoughtSoFar
 from credmech.engine.plan.distinct import (
     Distinct,
     Fingerprints,
@@ -37,6 +39,16 @@ class ReplyInProgress:
         self.tokens: list[int] = []
         self.samples: list[Tensor] = []
         self.marks: Fingerprints | None = None
+        self._thought = ThoughtSoFar(row.edits, len(row.ids))
+        self._pieces: list[str] = []
+
+    def add(self, token: int) -> None:
+        """Append a token. If it is in a thought, edits at "thinking" will act on it."""
+        self.tokens.append(token)
+        if self._thought.is_needed and (transcript := self.row.prompt.transcript):
+            self._pieces.append(transcript.tokenized.tokenizer.decode([token]))
+            if transcript.ends_in_thought(self._pieces):
+                self._thought.add(len(self.row.ids) + len(self.tokens) - 1)
 
     @property
     def is_unfinished(self) -> bool:
@@ -47,11 +59,21 @@ class ReplyInProgress:
         """The newest tokens, or all of them."""
         ids = (*self.row.ids, *self.tokens)
         begin = len(ids) - n_tokens if n_tokens else 0
-        return Segment(self.row.prompt, ids[begin:], begin, self.row.edits, reads=[len(ids) - 1])
+        if not begin:
+            self.outcome.watched = {}
+        return Segment(
+            self.row.prompt,
+            ids[begin:],
+            begin,
+            self._thought.edits,
+            reads=[len(ids) - 1],
+            watched=self.outcome.watched,
+        )
 
     def finish(self) -> None:
         """The outcome's `value` gets the reply's ids."""
         self.outcome.value = torch.tensor(self.tokens)
+        self.outcome.reply_edits = self._thought.edits
         self.outcome.sample = torch.stack(self.samples)
         self.outcome.length += len(self.tokens) - 1
 
@@ -97,9 +119,19 @@ def choose_next(logits: Logits, replies: list[ReplyInProgress]) -> None:
     columns = torch.cat([sample(logits), _choose(logits, replies)[:, None].to(logits)], -1).cpu()
     ends = columns[:, -2:].tolist()
     for reply, sampled, (largest, token) in zip(replies, columns[:, :-2], ends, strict=True):
-        reply.tokens.append(int(token))
+        reply.add(int(token))
         reply.samples.append(sampled)
         reply.outcome.finite &= math.isfinite(largest)
+
+
+def recorded(row: Row, outcome: RowOutcome) -> list[Float[Tensor, " token"]]:
+    """For each watch that has no gate, its values where a reply's tokens were chosen.
+
+    They come in the order of `Row.edits`.
+    """
+    chosen_at = range(len(row.ids) - 1, len(row.ids) - 1 + len(outcome.value))
+    watches = [e.op for e in row.edits if isinstance(e.op, Watch) and e.op.gate is None]
+    return [torch.tensor([outcome.watched[watch][p] for p in chosen_at]) for watch in watches]
 
 
 def _lanes_to_keep(unfinished: list[bool]) -> list[int]:

@@ -14,7 +14,7 @@ from credmech.engine.hooks.pass_hooks import PassHooks
 from credmech.engine.hooks.wiring import has_edges
 from credmech.engine.layout import Layout, Segment
 from credmech.engine.plan.passes import Pass, Piece, Plan, Role
-from credmech.engine.rows import PlacedEdit, Row, RowOutcome, all_finite
+from credmech.engine.rows import PlacedEdit, Row, RowOutcome, Watched, all_finite
 from credmech.engine.run.decode import decode
 from credmech.engine.run.forward import Forward, ModelError, PassOutput, in_the_model
 from credmech.engine.run.kv_cache import KVCache
@@ -41,6 +41,14 @@ class _KeptPass:
         """A block's output at the pieces' tokens, from the lanes of their bases."""
         members = [(piece.stream_lane or 0, range(piece.begin, piece.end)) for piece in pieces]
         return self.layout.select(members).of(self.outputs[Site("resid_post", layer)])
+
+    def watched_before(self, piece: Piece) -> Watched:
+        """What monitors read at the tokens that a piece takes from this pass's KV cache."""
+        watched = self.layout.segments[piece.kv_lane or 0].watched
+        return {
+            watch: {position: value for position, value in values.items() if position < piece.begin}
+            for watch, values in watched.items()
+        }
 
     def with_base_streams(
         self, segments: dict[Piece, Segment], start: int
@@ -93,6 +101,11 @@ def _run_pass(
     forward: Forward,
 ) -> _KeptPass:
     segments = {piece: _segment(piece, rows[piece.row]) for piece in pass_.pieces}
+    for piece, segment in segments.items():
+        if pass_.kv_from is not None:
+            segment.watched.update(kept[pass_.kv_from].watched_before(piece))
+        if piece.role is Role.ROW:
+            outcomes[piece.row].watched = segment.watched
     if forward.rounds_alike and pass_.stream_from is not None:
         segments |= list(kept[pass_.stream_from].with_base_streams(segments, pass_.first_layer))
     lanes = [[segments[piece] for piece in lane] for lane in pass_.lanes]

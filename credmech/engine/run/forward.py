@@ -167,6 +167,7 @@ class Forward:
                 logits.append((read(output) if self.all_logits else output[0]).float())
         for pass_hooks, end in zip(hooks, (last_site, None), strict=False):
             pass_hooks.require_fired(end)
+        hooks[0].watches.store()
         kept = self._cache_after(layout, kv, caches[0], positions) if keeps_kv else None
         later_logits = (self._logits_of(later, columns) for later in states)
         return PassOutput(chain(logits, later_logits), hooks, kept)
@@ -178,7 +179,7 @@ class Forward:
         inputs = {"input_ids": layout.ids, "attention_mask": layout.mask}
         inputs |= batch.per_token_inputs(prompts, lengths, layout.side)
         if self.model.anatomy.is_prefix_lm:  # The prompt has the type 0, and its reply 1.
-            prompt_lengths = torch.tensor([[len(prompt.ids)] for prompt in prompts])
+            prompt_lengths = torch.tensor([[prompt.n_given] for prompt in prompts])
             inputs["token_type_ids"] = (layout.positions() >= prompt_lengths).long()
         if self.images is not None and any(prompt.image_key for prompt in prompts):
             return inputs | self.images.inputs(prompts)

@@ -101,6 +101,7 @@ class _Steps:
         """Choose the next token, and give `generate` logits that allow no other."""
         self.stack.close()
         self.hooks[0].require_fired(None)
+        self.hooks[0].watches.store()
         logits = output.logits[:, -1].float()
         # On Apple's GPU, `generate` may take one more step before it heeds `is_done`.
         if not self.reply.tokens or self.reply.is_unfinished:

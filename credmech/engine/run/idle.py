@@ -7,6 +7,7 @@ that row's outcome instead.
 
 from collections.abc import Hashable, Sequence
 
+from credmech.edits.monitor import Watch
 from credmech.engine.rows import PlacedEdit, Row, RowOutcome
 from credmech.engine.shortcuts import Shortcut
 from credmech.sites import Site
@@ -36,6 +37,8 @@ def equate_idle_rows(rows: Sequence[Row], outcomes: Sequence[RowOutcome], n_laye
 
 def _is_read(edit: PlacedEdit, row: Row, outcome: RowOutcome, n_layers: int) -> bool:
     """A packed row's tokens mix only in attention, so after the last each is on its own."""
+    if isinstance(edit.op, Watch):
+        return False
     if edit.site.order < Site("z", n_layers - 1).order or Shortcut.PACK not in outcome.shortcuts:
         return True
     read = {*row.reads, *(position for tap in row.taps for position in tap.positions)}

@@ -19,7 +19,7 @@ def hide_placeholders(stack: ExitStack, model: Model, layout: Layout) -> TokenGr
     in_replies = [
         (number, [position])
         for number, segment in enumerate(layout.segments)
-        for position in range(len(segment.prompt.ids), len(segment.ids))
+        for position in range(segment.prompt.n_given, len(segment.ids))
         if segment.ids[position] == placeholder
     ]
     if placeholder is None or not in_replies:

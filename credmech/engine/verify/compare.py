@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 
 from credmech.engine.hooks.wiring import Wiring
+from credmech.engine.placing.conditions import as_decided
 from credmech.engine.rows import Row, RowOutcome, Tap, answer_positions
 from credmech.engine.shortcuts import LAST_MLP, Shortcut, ShortcutError, Use
 from credmech.engine.verify.checked import Checked
@@ -145,7 +146,8 @@ def excess_of(
 
 def as_read(row: Row, outcome: RowOutcome) -> Row:
     """The sequence that the model read for a row, with any reply that it generated."""
-    row = replace(row, encoder_taps=())
+    edits = outcome.reply_edits if row.decoding else row.edits
+    row = replace(row, edits=as_decided(edits, outcome.watched), encoder_taps=())
     if row.decoding is None:
         return replace(row, reduce=None, objective=None)
     reply = tuple(outcome.value[:-1].tolist())

@@ -9,8 +9,6 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
-from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
 from credmech.arguments import as_flag
 from credmech.errors import CredmechError
 from credmech.model.text.message_fields import (
@@ -19,12 +17,12 @@ from credmech.model.text.message_fields import (
     in_forms,
     is_only_text,
     render_or_empty,
-    text_of,
 )
 from credmech.model.text.template_inputs import template_inputs
-from credmech.model.text.thoughts import ThoughtMarks, find_marks
+from credmech.model.text.thoughts import CONVENTIONAL, ThoughtMarks, find_marks
 from credmech.prompts import Message
-from credmech.prompts.prompt import content_parts
+from credmech.prompts.prompt import content_parts, text_of
+from credmech.prompts.tool_calls import as_tools
 
 _MARK = "\ue000mark\ue001"
 _NEXT = "\ue000next\ue001"
@@ -100,7 +98,7 @@ class Template:
         known = self._inputs | self.variables.keys()
         self.variables |= variables
         if tools := variables.get("tools"):
-            self.variables["tools"] = [_tool_schema(tool) for tool in tools]
+            self.variables["tools"] = as_tools(list(tools))
         self._source_with_date = _DATE_CALL.sub(self._fixed_date, source)
         for name in variables:
             if name not in known and not (name == "enable_thinking" and self._skips_a_thought()):
@@ -168,6 +166,10 @@ class Template:
             [], _QUESTION, enable_thinking=True, add_generation_prompt=True
         )
         return find_marks(render_answer, opening, self.jinja or "")
+
+    def marks_in(self, text: str) -> ThoughtMarks | None:
+        """The template's `marks`, or else the published ones with which an assistant's text thinks."""
+        return self.marks or next((marks for marks in CONVENTIONAL if marks.found_in(text)), None)
 
     @cached_property
     def own_text(self) -> str:
@@ -305,14 +307,6 @@ def _choose_template(templates: str | Mapping[str, str] | None, has_tools: bool)
     if not isinstance(templates, Mapping):
         return templates
     return templates.get("tool_use" if has_tools and "tool_use" in templates else "default")
-
-
-def _tool_schema(tool: Any) -> Any:
-    """A tool as plain data, so that a saved run can record it."""
-    try:
-        return get_json_schema(tool) if callable(tool) else copy.deepcopy(tool)
-    except (DocstringParsingException, TypeHintParsingException) as error:
-        raise CredmechError(f"Cannot describe a tool to the model: {error}") from error
 
 
 def _asks_for_thought(variables: Mapping[str, Any]) -> bool:

@@ -1,8 +1,9 @@
 """A prompt as the model is given it, and its positions at any site."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from credmech.errors import CredmechError
+from credmech.model.text.spelling import spell_reply
+from credmech.model.text.transcript import Transcript
 from credmech.model.vision.geometry import Geometry
-from credmech.positions import At, Region, Tokens, parts_of, resolve
+from credmech.positions import At, Named, Region, Tokens, Turn, parts_of, resolve
+from credmech.prompts.prompt import GeneratedTokens
 from credmech.sites import VISION, Site
+from credmech.store.files import json_digest
+
+TAIL_CHARACTERS = 48
 
 
 class Shapes(NamedTuple):
@@ -29,6 +36,7 @@ class Encoded(Tokens):
     `tail` is the end of its text. `lead` is a space that the template or the prefill leaves to
     the answer, and None for raw text. `prefill` is the given start of the assistant's turn.
     `bos` is True if it begins with a BOS, and False for raw text that could, and does not.
+    `aliases` are the spans that stand for a turn or a region.
     """
 
     digest_tag = "Encoded"
@@ -41,6 +49,8 @@ class Encoded(Tokens):
     prefill: str = ""
     geometry: Geometry | None = field(default=None, repr=False)
     bos: bool | None = None
+    aliases: Mapping[str, Turn | Region] = field(default_factory=dict)
+    transcript: Transcript | None = field(default=None, repr=False)
 
     def content(self) -> tuple[Any, ...]:
         """The model's inputs, for a digest."""
@@ -53,7 +63,7 @@ class Encoded(Tokens):
         geometry = self._geometry(str(site))
         if site.in_encoder:
             rows = f"rows of the image encoder for {self.label}"
-            return resolve(at, geometry.n_rows, rows, geometry.rows_at)
+            return resolve(at, geometry.n_rows, rows, lambda n: geometry.rows_at(self._meant(n)))
         positions = self.positions(["image" if part == "all" else part for part in parts_of(at)], 1)
         if not set(positions) <= set(self.positions("image")):
             raise CredmechError(
@@ -81,6 +91,11 @@ class Encoded(Tokens):
         return torch.cat([images[:, None], boxes], 1)
 
     @cached_property
+    def given_digest(self) -> str:
+        """A digest of the token ids before any that a model generated."""
+        return json_digest(self.ids[: self.n_given])[:16]
+
+    @cached_property
     def shapes(self) -> Shapes | None:
         """The number and the shapes of the prompt's images, or None if it has none."""
         if self.geometry is None:
@@ -97,6 +112,30 @@ class Encoded(Tokens):
         """How wide this prompt's pattern is at a site."""
         return self.n_encoder_rows if site.in_encoder else len(self.ids)
 
+    def _meant(self, at: Named) -> Named:
+        return self.aliases.get(at, at) if isinstance(at, str) else at
+
+    def _named(self, reply: int, at: Named) -> Sequence[int]:
+        at = self._meant(at)
+        if isinstance(at, Region):
+            return self._in_region(at)
+        if isinstance(at, Turn) and self.transcript:
+            return self._in_turn(at, self.transcript)
+        if at == "thinking" and at not in self.spans and self.transcript:
+            return self.transcript.thinking(len(self.ids), reply)
+        if at == "prompt" and at not in self.spans:
+            return range(self.n_given)
+        return super()._named(reply, at)
+
+    def _in_turn(self, turn: Turn, transcript: Transcript) -> Sequence[int]:
+        images = [self._in_region(Region(image=n)) for n in transcript.images_in(turn)]
+        if positions := sorted({*transcript.turn(turn), *chain.from_iterable(images)}):
+            return positions
+        raise CredmechError(
+            f"at={turn} names no token of {self.label}: that {turn.part} is empty, or the chat "
+            "template leaves it out."
+        )
+
     def _in_region(self, region: Region) -> Sequence[int]:
         geometry, tokens = self._geometry(f"at={region}"), self.positions("image")
         return [tokens[rank] for rank in geometry.tokens_in(region)]
@@ -112,3 +151,33 @@ class Encoded(Tokens):
         if self.image_key is None:
             return 1
         return self.spans["image"][-1] + 2 if "image" in self.spans else len(self.ids)
+
+
+def followed_by(prompt: Encoded, generated: GeneratedTokens, tokenizer: Any) -> Encoded:
+    """A prompt with a reply's own tokens after it. Its turn stays open, as after a prefill."""
+    assert prompt.transcript is not None
+    pieces = spell_reply(tokenizer, generated.ids)
+    text = "".join(pieces)
+    # A reply that is cut between the bytes of a character spells that one differently.
+    is_spelled_alike = _in_ascii(text) == _in_ascii(generated.text)
+    if not is_spelled_alike or prompt.given_digest != generated.prompt_digest:
+        raise CredmechError(
+            f"The reply in {prompt.label} was generated after other tokens than this model reads "
+            "there. Load the model with the same tokenizer, image settings and template_kwargs, "
+            "the date `today` included. To use its text alone, give that as a prefill."
+        )
+    n_given = len(prompt.ids)
+    is_chat = prompt.lead is not None
+    return replace(
+        prompt,
+        ids=prompt.ids + generated.ids,
+        spans={**prompt.spans, "generated": range(n_given, n_given + len(generated.ids))},
+        tail=(prompt.tail + text)[-TAIL_CHARACTERS:],
+        lead="" if is_chat and text else prompt.lead,
+        prefill=prompt.prefill + text if is_chat else "",
+        transcript=replace(prompt.transcript, generated=pieces),
+    )
+
+
+def _in_ascii(text: str) -> bytes:
+    return text.encode("ascii", "ignore")

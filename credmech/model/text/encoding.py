@@ -12,15 +12,19 @@ from credmech.errors import CredmechError
 from credmech.images import image_digest, image_size, open_image
 from credmech.model.text.answers import AnswerTokenizer
 from credmech.model.text.chat import Rendered, Template, template_owner
-from credmech.model.text.encoded import Encoded
-from credmech.model.text.message_fields import text_of
+from credmech.model.text.encoded import TAIL_CHARACTERS, Encoded, followed_by
+from credmech.model.text.offsets import TokenizedText
+from credmech.model.text.own_tokens import OwnTokens, split_off_tokens, with_own_tokens
+from credmech.model.text.spans import character_spans
+from credmech.model.text.transcript import Transcript
+from credmech.model.text.turns import RenderedChat
 from credmech.model.vision.geometry import Geometry, Tracer
 from credmech.model.vision.processing import ImageSizes, Processing, PromptImages
 from credmech.prompts import Message, Prompt, image_identity
-from credmech.prompts.prompt import field_texts, template_messages
+from credmech.prompts.prompt import template_messages, text_of
 
-_TAIL_CHARACTERS = 48
 _LONGEST_TOKEN = 256
+_MAX_TOOL_SETS = 64
 
 
 class PromptEncoder:
@@ -71,28 +75,21 @@ class PromptEncoder:
         `to_reply` leaves a thinking block to the model, if the template was asked for one.
         """
         shown = {} if shown is None else shown
-        inputs: dict[str, Any] = {}
 
-        def expand(text: str, special: bool, label: str) -> tuple[list[int], ImageSizes]:
+        def expand(text: str, special: bool, label: str) -> tuple[ImageSizes, dict[str, Any]]:
             if (identity := image_identity(prompt)) not in shown:
                 opened = [open_image(image) for image in prompt.images()]
                 shown[identity] = PromptImages(opened, image_digest(opened))
             images = shown[identity]
-            inputs.update(self.processing.inputs(text, images, special=special, label=label))
+            inputs = dict(self.processing.inputs(text, images, special=special, label=label))
             inputs.pop("attention_mask", None)
-            sizes = [image.size for image in images.images]
-            return inputs.pop("input_ids")[0].tolist(), sizes
+            inputs["input_ids"] = inputs["input_ids"][0].tolist()
+            return [image.size for image in images.images], inputs
 
         encoded = self._tokenize(prompt, index, role, expand, to_reply)
         if not prompt.images():
             return encoded
-        per_token = {
-            name: inputs.pop(name)[0]
-            for name in list(inputs)
-            if name.endswith("token_type_ids") or name == "cross_attention_mask"
-        }
-        key = shown[image_identity(prompt)].key
-        return replace(encoded, image_key=key, per_token=per_token, visual=inputs)
+        return replace(encoded, image_key=shown[image_identity(prompt)].key)
 
     def outline(
         self, prompt: Prompt, index: int = 0, role: str = "prompt", to_reply: bool = False
@@ -102,9 +99,10 @@ class PromptEncoder:
         Only the headers of image files are read.
         """
 
-        def expand(text: str, special: bool, label: str) -> tuple[list[int], ImageSizes]:
+        def expand(text: str, special: bool, label: str) -> tuple[ImageSizes, dict[str, Any]]:
             sizes = [image_size(image) for image in prompt.images()]
-            return self.processing.ids(text, sizes, special=special, label=label), sizes
+            ids = self.processing.ids(text, sizes, special=special, label=label)
+            return sizes, {"input_ids": ids}
 
         return self._tokenize(prompt, index, role, expand, to_reply)
 
@@ -142,6 +140,7 @@ class PromptEncoder:
         self._markup_tokens = _token_pattern(self._special | bracketed)
         self._tokenizer_template = copy.copy(self.tokenizer.chat_template)
         self._template = template
+        self._with_tools: dict[str, Template] = {}
 
     def _require_no_ignored_template(self) -> None:
         current = self.tokenizer.chat_template
@@ -172,75 +171,113 @@ class PromptEncoder:
         prompt: Prompt,
         index: int,
         role: str,
-        expand: Callable[[str, bool, str], tuple[list[int], ImageSizes]],
+        expand: Callable[[str, bool, str], tuple[ImageSizes, dict[str, Any]]],
         to_reply: bool,
     ) -> Encoded:
-        """All but the images' inputs. `expand` gives a text's ids and its images' sizes."""
+        """All but the images' key. `expand` gives the images' sizes, and the model's inputs."""
         texts, has_images = prompt.texts(), bool(prompt.images())
         label = f"{role} {index} ({_first_words(texts)!r})"
         self._require_plausible_length(label, sum(map(len, texts)))
         if has_images and not self.sees_images:
             raise CredmechError(f"This is a text-only model, and {label} has an image.")
-        rendered = self._render(prompt, label, to_reply)
-        self._require_plausible_length(label, len(rendered.text))
-        special = self._adds_special_tokens(prompt, rendered.text)
-        spans = self._character_spans(prompt, rendered, label)
+        chat, rendered, own = self._render(prompt, label, to_reply or prompt.generated is not None)
+        text = rendered.text
+        self._require_plausible_length(label, len(text))
+        special = self._adds_special_tokens(prompt, text)
+        spans = character_spans(prompt, chat, rendered.prefill)
         text_tokens = self.tokenizer(
-            rendered.text, add_special_tokens=special, return_offsets_mapping=bool(spans)
+            text, add_special_tokens=special, return_offsets_mapping=bool(spans)
         )
-        ids = text_tokens["input_ids"]
-        if has_images:
-            ids, sizes = expand(rendered.text, special, label)
-        if not ids:
+        text_ids, offsets = text_tokens["input_ids"], text_tokens.get("offset_mapping")
+        sizes, inputs = expand(text, special, label) if has_images else ([], {})
+        expanded = inputs.pop("input_ids", text_ids)
+        tokenized = TokenizedText(self.tokenizer, text, special, text_ids, expanded, offsets)
+        tokenized = with_own_tokens(tokenized, chat, own)
+        if not (ids := tokenized.ids):
             raise CredmechError(f"There are no tokens in {label}.")
-        self.require_fit(label, len(ids))
-        self._require_embedded(label, ids)
         positions = {
-            name: _span_tokens(span, text_tokens, ids, name, label) for name, span in spans.items()
+            name: list(tokenized.tokens_over(span, f"the span {name!r} of {label}"))
+            for name, span in spans.items()
         }
-        lead = rendered.lead if prompt.chat else None
-        tail = rendered.text[-_TAIL_CHARACTERS:]
         geometry = None
         if has_images:
             image_tokens = [i for i, token in enumerate(ids) if token == self.image_id]
             if image_tokens:
                 positions["image"] = image_tokens
-            geometry = Geometry(self._tracer, rendered.text, sizes, image_tokens, label)
+            geometry = Geometry(self._tracer, text, sizes, image_tokens, label)
+        per_token = {
+            name: inputs.pop(name)[0][tokenized.sources or slice(None)]
+            for name in list(inputs)
+            if name.endswith("token_type_ids") or name == "cross_attention_mask"
+        }
         could_have_bos = not prompt.chat and self.tokenizer.bos_token_id is not None
-        bos = True if ids[0] == self.tokenizer.bos_token_id else False if could_have_bos else None
-        return Encoded(
-            label, tuple(ids), positions, tail, lead,
-            prefill=rendered.prefill, geometry=geometry, bos=bos,
-        )  # fmt: skip
+        encoded = Encoded(
+            label,
+            tuple(ids),
+            positions,
+            tail=text[-TAIL_CHARACTERS:],
+            lead=rendered.lead if prompt.chat else None,
+            per_token=per_token,
+            visual=inputs,
+            prefill=rendered.prefill,
+            geometry=geometry,
+            bos=ids[0] == self.tokenizer.bos_token_id or (False if could_have_bos else None),
+            aliases={name: s for name, s in prompt.spans.items() if not isinstance(s, str)},
+            transcript=Transcript(chat, tokenized, rendered.prefill, (), to_reply),
+        )
+        if prompt.generated is not None:
+            encoded = followed_by(encoded, prompt.generated, self.tokenizer)
+        self.require_fit(label, len(encoded.ids))
+        self._require_embedded(label, encoded.ids)
+        return encoded
 
-    def _render(self, prompt: Prompt, label: str, to_reply: bool) -> Rendered:
+    def _render(
+        self, prompt: Prompt, label: str, to_reply: bool
+    ) -> tuple[RenderedChat, Rendered, OwnTokens]:
         messages = template_messages(prompt)
-        template = self.template if prompt.chat else self._template
+        template = self._template_for(prompt, label) if prompt.chat else self._template
+        tools = [{"role": "system", "tools": prompt.tools}] if prompt.tools else []
         # Raw text writes its own placeholders for its images.
-        for message in messages if prompt.chat or prompt.image is None else ():
+        for message in [*tools, *messages] if prompt.chat or prompt.image is None else ():
             if token := self._control_token(message, prompt.chat):
                 raise CredmechError(
                     f"The text of {label} holds the control token {token}, which the model "
                     "would not read as text."
                 )
         if not prompt.chat:
-            return Rendered(str(prompt.text))
-        if template.jinja is None:
-            raise CredmechError(
-                f"This model has no chat template, so give {label} as a plain str, or as "
-                "Prompt(..., chat=False)."
-            )
+            text = str(prompt.text)
+            return RenderedChat(template, [], to_reply, text, label), Rendered(text), {}
         self._require_no_ignored_template()
+        messages, own = split_off_tokens(messages, template)
         try:
             rendered = template.render(messages, to_reply)
         except CredmechError as error:
             raise CredmechError(f"Cannot render {label}. {error}") from error
         text = rendered.text
         ends_in_space = text.endswith(" ") and not rendered.prefill
-        if ends_in_space and not self._answers.keeps(text[-_TAIL_CHARACTERS:], "Yes"):
+        if ends_in_space and not self._answers.keeps(text[-TAIL_CHARACTERS:], "Yes"):
             # The template's closing space would merge into the answer's first token.
-            return Rendered(text[:-1], " ")
-        return rendered
+            rendered = Rendered(text[:-1], " ")
+        return RenderedChat(template, messages, to_reply, text, label), rendered, own
+
+    def _template_for(self, prompt: Prompt, label: str) -> Template:
+        """The template, with a prompt's own tools in place of any that the model was loaded with."""
+        if (template := self.template).jinja is None:
+            raise CredmechError(
+                f"This model has no chat template, so give {label} as a plain str, or as "
+                "Prompt(..., chat=False)."
+            )
+        if not prompt.tools:
+            return template
+        if (key := repr(prompt.tools)) not in self._with_tools:
+            if len(self._with_tools) >= _MAX_TOOL_SETS:
+                self._with_tools.clear()
+            variables = self._template_kwargs | {"tools": prompt.tools}
+            try:
+                self._with_tools[key] = Template(self.processor, variables)
+            except CredmechError as error:
+                raise CredmechError(f"Cannot show the tools of {label}. {error}") from error
+        return self._with_tools[key]
 
     def _control_token(self, message: Message, is_chat: bool) -> str | None:
         """The first token in a message that the model would take for markup.
@@ -265,37 +302,6 @@ class PromptEncoder:
         bos = self.tokenizer.bos_token
         return self.processor is not self.tokenizer and not (bos and text.startswith(bos))
 
-    def _character_spans(
-        self, prompt: Prompt, rendered: Rendered, label: str
-    ) -> dict[str, tuple[int, int]]:
-        spans = {}
-        for name, piece in prompt.spans.items():
-            if not piece.strip():
-                raise CredmechError(f"The span {name!r} of {label} is empty.")
-            count = _occurrences(piece, prompt.texts()) or _occurrences(piece, field_texts(prompt))
-            if count != 1:
-                times = f"occurs {count} times in" if count else "is missing from"
-                raise CredmechError(f"The span {name!r} ({piece!r}) {times} {label}.")
-            if piece not in rendered.text:  # Templates trim the ends of a message.
-                piece = piece.strip()
-            start = rendered.text.find(piece)
-            if prompt.chat:
-                start = self.template.offset(template_messages(prompt), rendered.text, piece)
-            if start < 0:
-                raise CredmechError(
-                    f"The chat template rewrites, repeats or leaves out the span {name!r} of "
-                    f"{label}. Choose a piece that stands once in model.tokens(prompt)."
-                )
-            spans[name] = (start, start + len(piece))
-        if rendered.prefill:
-            spans["prefill"] = (len(rendered.text) - len(rendered.prefill), len(rendered.text))
-        return spans
-
-
-def _occurrences(piece: str, texts: list[str]) -> int:
-    """Count `piece` in the texts, overlapping occurrences included."""
-    return sum(len(re.findall(f"(?={re.escape(piece)})", text)) for text in texts)
-
 
 def _first_words(texts: list[str], width: int = 70) -> str:
     """The start of a prompt, for its label. `textwrap.shorten` would slow encoding by a tenth."""
@@ -306,32 +312,6 @@ def _first_words(texts: list[str], width: int = 70) -> str:
 def _token_pattern(tokens: set[str]) -> re.Pattern[str]:
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def _span_tokens(
-    span: tuple[int, int], text_tokens: Mapping[str, Any], ids: Sequence[int], name: str, label: str
-) -> list[int]:
-    """The tokens that overlap some characters, after image placeholders have expanded."""
-    overlapping = [
-        index
-        for index, (start, end) in enumerate(text_tokens["offset_mapping"])
-        # A token that is only a space can have an empty range, just after that space.
-        if (start < span[1] and end > span[0]) or span[0] < start == end < span[1]
-    ]
-    if not overlapping:
-        raise CredmechError(f"The span {name!r} of {label} covers no token.")
-    text_ids, first, stop = list(text_tokens["input_ids"]), overlapping[0], overlapping[-1] + 1
-    n_added = len(ids) - len(text_ids)
-    shifts = [
-        s for s in range(n_added + 1) if list(ids[first + s : stop + s]) == text_ids[first:stop]
-    ]
-    if list(ids[first + n_added :]) == text_ids[first:]:
-        shifts = [n_added]
-    elif list(ids[:stop]) == text_ids[:stop]:
-        shifts = [0]
-    if len(shifts) != 1:
-        raise CredmechError(f"Cannot place the span {name!r} among the images of {label}.")
-    return list(range(first + shifts[0], stop + shifts[0]))
 
 
 def tensor_bytes(value: Any) -> int:

@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from credmech.errors import CredmechError
 from credmech.model.text.thoughts import THOUGHT_FIELDS
 from credmech.prompts import Message
-from credmech.prompts.prompt import content_parts
+from credmech.prompts.prompt import content_parts, text_of
 from credmech.prompts.tool_calls import function_of, with_function
 
 Render = Callable[..., str]
@@ -168,11 +168,6 @@ def in_forms(messages: list[Message], forms: Forms) -> list[Message]:
             message = {**message, "content": text_of(message) if joins else parts}
         formatted.append(message)
     return formatted
-
-
-def text_of(message: Message) -> str:
-    """All the text of a message's content."""
-    return "".join(part.get("text") or "" for part in content_parts(message.get("content")))
 
 
 def is_only_text(message: Message) -> bool:

@@ -34,6 +34,12 @@ def spell_text(tokenizer: Any, ids: Iterable[int]) -> list[str]:
     return [*pieces, text[emitted:]] if ids else []
 
 
+def spell_reply(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """`spell_text` for tokens that follow others, so that the first keeps its leading space."""
+    context = tokenizer("a", add_special_tokens=False)["input_ids"][-1]
+    return spell_text(tokenizer, [context, *ids])[1:]
+
+
 def continuation(tokenizer: Any, context: Sequence[int], ids: Sequence[int]) -> str:
     """The text that `ids` add to `context`, without control tokens."""
     before = tokenizer.decode(list(context), skip_special_tokens=True)

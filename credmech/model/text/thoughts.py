@@ -82,12 +82,25 @@ class ThoughtMarks:
         """A reply's thought, its answer, and whether it ends inside a thought."""
         if reply.strip().startswith(_first_mark(self.start)) and reply.strip() in self.start:
             return "", "", True
-        if self.end in reply and self.start not in reply.partition(self.end)[0]:
-            reply = self.start + reply
+        thoughts, answer = self.locate(reply)
+        return "\n".join(reply[part] for part in thoughts), reply[answer], self.is_open(reply)
+
+    def locate(self, reply: str, is_open: bool = False) -> tuple[list[slice], slice]:
+        """Where a reply's thoughts lie, and where its answer does. It may begin in a thought."""
+        is_open |= self.end in reply and self.start not in reply.partition(self.end)[0]
+        opening = self.start if is_open else ""
+        text = opening + reply
         start, stop, end = map(re.escape, (self.start, self.stop, self.end))
-        thoughts = re.findall(rf"{start}(.*?)(?:{stop}|{end}|\Z)", reply, re.DOTALL)
-        answer = reply.rpartition(self.end)[2].partition(self.start)[0]
-        return "\n".join(thoughts), answer.removeprefix(self.header), self.is_open(reply)
+        thoughts = re.finditer(rf"{start}(.*?)(?:{stop}|{end}|\Z)", text, re.DOTALL)
+        after_thoughts = text.rpartition(self.end)[2]
+        answer = after_thoughts.partition(self.start)[0]
+        answer_end = len(text) - len(after_thoughts) + len(answer)
+
+        def in_reply(first: int, last: int) -> slice:
+            return slice(max(0, first - len(opening)), max(0, last - len(opening)))
+
+        answer_part = in_reply(answer_end - len(answer.removeprefix(self.header)), answer_end)
+        return [in_reply(*thought.span(1)) for thought in thoughts], answer_part
 
 
 _HARMONY_FINAL = "<|channel|>final<|message|>"

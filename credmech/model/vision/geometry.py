@@ -19,7 +19,7 @@ from credmech.model.vision.encoder import cross_attends
 from credmech.model.vision.processing import ImageSizes, Processing
 from credmech.model.vision.skeleton import Skeleton
 from credmech.model.vision.tracing import Places, Trace
-from credmech.positions import Region
+from credmech.positions import Named, Region
 
 _MAX_TRACES = 128
 """A trace takes about 100 bytes for each row of the encoder."""
@@ -87,7 +87,7 @@ class Geometry:
         """How many rows the encoder's blocks have, padding included."""
         return len(self._trace.is_patch)
 
-    def rows_at(self, at: str | Region) -> list[int]:
+    def rows_at(self, at: Named) -> list[int]:
         """The encoder's rows that a name or a region stands for."""
         if at == "all":
             return _indices(~self._trace.is_padding)

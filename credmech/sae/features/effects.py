@@ -35,7 +35,7 @@ from credmech.engine import (
     require_model,
     score_and_mass,
 )
-from credmech.engine.default_tokens import DefaultTokens
+from credmech.engine.placing.default_tokens import DefaultTokens
 from credmech.engine.rows import require_shape
 from credmech.errors import CredmechError
 from credmech.model.core import Model

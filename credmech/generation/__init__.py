@@ -2,80 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from typing import Any, Self, TypeVar
+from dataclasses import replace
 
-import pandas as pd
-import plotly.graph_objects as go
-
-from credmech import plots
 from credmech.arguments import as_real, as_seed, as_whole
-from credmech.edits import Edit
+from credmech.edits import Direction, Edit
+from credmech.edits.monitor import Monitor, Watch
+from credmech.edits.probe import Probe
 from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
+from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
+from credmech.generation.result import Judge, Name, Replies
 from credmech.model.core import Model
-from credmech.model.reply import Reply, read_reply, stop_tokens
+from credmech.model.reply import read_reply, stop_tokens
 from credmech.model.text.encoded import Encoded
-from credmech.prompts import Prompt, Prompts, as_prompts
-from credmech.prompts.labels import labels_of, with_factors, with_labels
+from credmech.prompts import Prompt, Prompts, Reply, as_prompts
+from credmech.prompts.labels import groups_in, labels_of
 from credmech.prompts.prompt import without_spans
-from credmech.results import Result
 from credmech.store.digests import digest
-
-Name = TypeVar("Name")
-
-_ANSWERS_SHOWN = len(plots.COLORS) - 1
-_LEGEND_WIDTH = 36
-
-
-class Replies(dict[Name, list[Reply]], Result, kind="replies"):
-    """What `replies` returns: a dict from each condition to its `Reply` for each prompt."""
-
-    def __init__(
-        self, replies: Mapping[Name, list[Reply]], labels: pd.DataFrame | None = None
-    ) -> None:
-        super().__init__(replies)
-        self.labels = labels
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """A row for each condition and prompt: its `Reply` but for the ids, and labels."""
-        fields = ["text", "answer", "finished", "thinking", "thought"]
-        rows = [
-            (condition, prompt, *(getattr(reply, field) for field in fields))
-            for condition, replies in self.items()
-            for prompt, reply in enumerate(replies)
-        ]
-        table = with_factors(pd.DataFrame(rows, columns=["condition", "prompt", *fields]))
-        return with_labels(table, self.labels, "prompt")
-
-    def plot(self) -> go.Figure:
-        """The share of each condition's replies that give each of the commonest answers."""
-        conditions = [str(condition) for condition, replies in self.items() for _ in replies]
-        answers = self.table["answer"].str.strip()
-        names = _legend_names(answers.value_counts().index[:_ANSWERS_SHOWN])
-        shown = pd.DataFrame(
-            {"condition": conditions, "answer": [names.get(answer, "other") for answer in answers]}
-        )
-        counts = shown.groupby(["condition", "answer"], sort=False).size()
-        shares = counts / counts.groupby("condition").transform("sum")
-        figure = plots.bars(shares.reset_index(name="share"), "condition", "share", "answer")
-        return figure.update_layout(barmode="stack", legend_traceorder="normal")
-
-    def _fields(self) -> dict[str, Any]:
-        replies = {
-            condition: [asdict(reply) for reply in by_prompt]
-            for condition, by_prompt in self.items()
-        }
-        return {"replies": replies, "labels": self.labels}
-
-    @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        replies = {
-            name: [Reply(**reply) for reply in by_prompt]
-            for name, by_prompt in fields["replies"].items()
-        }
-        return cls(replies, fields["labels"])
 
 
 def generate(
@@ -116,6 +59,9 @@ def replies(
     prompts: Prompts,
     conditions: Mapping[Name, Edit | Iterable[Edit]],
     *,
+    record: Mapping[str, Monitor | Direction] | None = None,
+    judge: Judge | None = None,
+    groups: str | None = None,
     max_new_tokens: int = 24,
     seed: int | None = None,
     temperature: float | None = None,
@@ -134,9 +80,21 @@ def replies(
     it is the same in every condition, batch and call. A prompt that is repeated in one call gets a
     further stream each time. `reuse=False` runs with no KV cache, so that a hook sees the whole
     sequence for each token.
+
+    Args:
+        record: Probes, SAE features or directions by name. Each reply's `recorded` has their values
+            where its tokens were chosen, after any edits at that site. A direction's value is the
+            component along its unit vector.
+        judge: A function from a `Reply` to a number. The result then has `scores` and `means`. If
+            it raises an error, the error's `replies` holds what was generated.
+        groups: The label that the intervals of `means` are taken over.
     """
     require_model(model)
     prompt_list, labels = as_prompts(prompts), labels_of(prompts)
+    groups_in(labels, groups)
+    if not (judge is None or callable(judge)):
+        raise CredmechError(f"judge is a function from a Reply to a number, not {judge!r:.80}.")
+    watches = _watches(record)
     max_new_tokens = as_whole(max_new_tokens, "max_new_tokens", 1)
     seed = None if seed is None else as_seed(seed)
     top_k = None if top_k is None else as_whole(top_k, "top_k", 0)
@@ -150,7 +108,9 @@ def replies(
         raise CredmechError(
             "top_k and top_p are for sampling, which needs a seed and a temperature above 0."
         )
-    bound = bind_conditions(model, conditions, len(prompt_list))
+    recording = [Edit.watching(watch, ["last", "generated"]) for watch in watches.values()]
+    bound = bind_conditions(model, conditions, len(prompt_list), recording)
+    names: dict[object, str] = {watch: name for name, watch in watches.items()}
     stops = stop_tokens(model)
     seeds = _seeds(prompt_list, seed or 0) if temperature else [0] * len(prompt_list)
 
@@ -160,13 +120,20 @@ def replies(
             f"{prompt.label} with its reply", len(prompt.ids) + read_back
         )
         decoding = Decoding(max_new_tokens, stops, temperature, seeds[index], top_k or 0, top_p)
-        outcomes = yield [
+        rows = [
             Row(
                 prompt, edits=edits.place(prompt, index, read_back), reads=[last], decoding=decoding
             )
             for edits in bound
         ]
-        return [read_reply(model, prompt, outcome.value.tolist(), stops) for outcome in outcomes]
+        by_condition = []
+        for row, outcome in zip(rows, (yield rows), strict=True):
+            reply = read_reply(model, prompt, outcome.value.tolist(), stops)
+            in_order = [names[edit.op] for edit in row.edits if edit.op in names]
+            values = dict(zip(in_order, outcome.taps, strict=True))
+            recorded = {name: values[name][: len(reply.token_ids)] for name in watches}
+            by_condition.append(replace(reply, prompt=prompt_list[index], recorded=recorded))
+        return by_condition
 
     # Replies are slow enough that smaller windows keep the progress bar moving.
     by_prompt = Work(
@@ -176,20 +143,30 @@ def replies(
         name: [prompt_replies[place] for prompt_replies in by_prompt]
         for place, name in enumerate(conditions)
     }
-    return Replies(by_condition, labels)
+    result = Replies(by_condition, labels, groups=groups)
+    try:
+        return result.judged(judge) if judge else result
+    except Exception as error:
+        vars(error)["replies"] = result
+        error.add_note("The replies are in this error's .replies, for .judged(judge).")
+        raise
 
 
-def _legend_names(answers: Iterable[str]) -> dict[str, str]:
-    """Each answer's beginning, numbered where several begin alike."""
-    seen: Counter[str] = Counter()
-    names = {}
-    for answer in answers:
-        name = repr(answer)
-        if len(name) > _LEGEND_WIDTH:
-            name = name[: _LEGEND_WIDTH - 2] + "…" + name[-1]
-        seen[name] += 1
-        names[answer] = name if seen[name] == 1 else f"{name} ({seen[name]})"
-    return names
+def _watches(record: Mapping[str, Monitor | Direction] | None) -> dict[str, Watch]:
+    if not isinstance(record, Mapping | None):
+        raise CredmechError('record= takes a dict of names, such as {"lie": probe}.')
+    watches: dict[str, Watch] = {}
+    for name, monitor in (record or {}).items():
+        if isinstance(monitor, Direction):
+            monitor = Probe(monitor.site, monitor.unit, origin=monitor.origin)
+        if not isinstance(monitor, Monitor):
+            raise CredmechError(
+                f"record[{name!r}] is a {type(monitor).__name__}. Give a Probe, such as one site's "
+                "from fit_probe, a feature_probe(sae, feature) or a Direction."
+            )
+        monitor.require_one_value()
+        watches[name] = Watch(monitor)
+    return watches
 
 
 def _seeds(prompts: list[Prompt], seed: int) -> list[int]:

@@ -3,14 +3,21 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
-from itertools import groupby
 from typing import Any
 
 import torch
 
 from credmech.edits import Edit, ops
-from credmech.engine.default_tokens import DefaultTokens
-from credmech.engine.functions import is_stochastic
+from credmech.edits.monitor import Watch
+from credmech.engine.placing.conditions import (
+    ConditionalEdit,
+    EditAtSites,
+    names_only_thoughts,
+    with_watches,
+)
+from credmech.engine.placing.default_tokens import DefaultTokens
+from credmech.engine.placing.functions import is_stochastic
+from credmech.engine.placing.joint_spans import with_joint_spans
 from credmech.engine.rows import PlacedEdit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -25,11 +32,11 @@ class BoundEdits:
 
     def __init__(self, model: Model, edits: Edit | Iterable[Edit], prompts: int) -> None:
         with model.anatomy.locked():
-            self._edits = [(edit, _sites(model, edit, prompts)) for edit in as_edits(edits)]
+            self._edits = _bind(model, as_edits(edits), prompts)
             self._is_stochastic = cache(partial(_is_stochastic, model))
-            for edit, sites in self._edits:
-                if not edit.site.spec.by_key:
-                    self._is_stochastic(edit.ops[0], sites[0], 0)
+            for bound in self._edits:
+                if not bound.edit.site.spec.by_key:
+                    self._is_stochastic(bound.edit.ops[0], bound.sites[0], 0)
         self._prompts = prompts
         self._is_prefix_lm = model.anatomy.is_prefix_lm
         self._tokens = DefaultTokens(model)
@@ -38,7 +45,8 @@ class BoundEdits:
     def place(self, prompt: Encoded, index: int, reply: int) -> list[PlacedEdit]:
         """The edits for the prompt of that index, followed by `reply` tokens."""
         by_site: dict[Site, list[PlacedEdit]] = {}
-        for edit, sites in self._edits:
+        for bound in self._edits:
+            edit, sites = bound.edit, bound.sites
             if edit.needs_bos and prompt.bos is False:
                 raise CredmechError(
                     f"The SAE at {edit.site} was trained on text that begins with a BOS token, and "
@@ -62,44 +70,50 @@ class BoundEdits:
                 op = edit.op_at(site, index)
                 _require_count(op, len(positions), edit, prompt)
                 placed = PlacedEdit(site, positions, op, edit.shape, random, keys)
-                by_site.setdefault(site, []).extend(self._tokens.split(edit, placed))
-        return [edit for at_site in by_site.values() for edit in self._with_joint_spans(at_site)]
+                parts = [placed] if isinstance(op, Watch) else self._tokens.split(edit, placed)
+                by_site.setdefault(site, []).extend(
+                    _with_conditions(p, bound, prompt) for p in parts
+                )
+        return [e for at_site in by_site.values() for e in with_joint_spans(at_site, self._joint)]
 
-    def _with_joint_spans(self, edits: list[PlacedEdit]) -> list[PlacedEdit]:
-        """After a run of ablations, remove their joint span at the positions that several share.
 
-        One after the other, the second would put back a part of the first direction.
-        """
-        result = []
-        for is_ablation, group in groupby(edits, lambda edit: edit.op.ablates):
-            run = list(group)
-            result += run
-            if is_ablation and len(run) > 1 and len({math.prod(e.shape or ()) for e in run}) == 1:
-                at_position: dict[int, list[ops.Op]] = {}
-                for edit in run:
-                    for position in edit.positions:
-                        at_position.setdefault(position, []).append(edit.op)
-                positions_of_ops: dict[tuple[ops.Op, ...], list[int]] = {}
-                for position, met in sorted(at_position.items()):
-                    if len(met) > 1:
-                        positions_of_ops.setdefault(tuple(met), []).append(position)
-                result += [
-                    PlacedEdit(run[0].site, at, self._joint(m))
-                    for m, at in positions_of_ops.items()
-                ]
-        return result
+def _bind(model: Model, edits: list[Edit], prompts: int) -> list[EditAtSites]:
+    """The edits at their sites, with those that read their gates' monitors."""
+
+    def at_sites(edit: Edit) -> EditAtSites:
+        return EditAtSites(edit, _sites(model, edit, prompts))
+
+    listed = with_watches(list(map(at_sites, edits)))
+    return [at_sites(item) if isinstance(item, Edit) else item for item in listed]
+
+
+def _with_conditions(placed: PlacedEdit, bound: EditAtSites, prompt: Encoded) -> PlacedEdit:
+    watches = () if bound.watch is None else (bound.watch,)
+    if_thinking = keys_if_thinking = False
+    is_named = "thinking" in prompt.spans or "thinking" in prompt.aliases
+    if prompt.transcript and prompt.transcript.will_reply and not is_named:
+        if_thinking, keys_if_thinking = map(names_only_thoughts, (bound.edit.at, bound.edit.keys))
+    if not (watches or if_thinking or keys_if_thinking):
+        return placed
+    return ConditionalEdit(
+        **vars(placed), watches=watches, if_thinking=if_thinking, keys_if_thinking=keys_if_thinking
+    )
 
 
 def bind_conditions(
-    model: Model, conditions: Mapping[Any, Edit | Iterable[Edit]], prompts: int
+    model: Model,
+    conditions: Mapping[Any, Edit | Iterable[Edit]],
+    prompts: int,
+    common: Sequence[Edit] = (),
 ) -> list[BoundEdits]:
-    """Each condition's edits, from `{label: edits}`."""
+    """Each condition's edits, from `{label: edits}`, followed by the `common` ones."""
     if not isinstance(conditions, Mapping) or not conditions:
         raise CredmechError(
             "Give a dict with one or more conditions, such as {'plain': [], 'edited': [edit]}."
         )
     with model.anatomy.locked():
-        return [BoundEdits(model, edits, prompts) for edits in conditions.values()]
+        listed = ([*as_edits(edits), *common] for edits in conditions.values())
+        return [BoundEdits(model, edits, prompts) for edits in listed]
 
 
 def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
@@ -117,7 +131,8 @@ def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
 def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
     in_stream = edit.site.spec.in_stream and not edit.site.in_encoder
     width = math.prod(edit.shape) if edit.shape and in_stream else None
-    model.require(edit.origin, width, f"the edit at {edit.site}")
+    what = "probe" if isinstance(edit.ops[0], Watch) else "edit"
+    model.require(edit.origin, width, f"the {what} at {edit.site}")
     if edit.prompts not in (None, prompts):
         raise CredmechError(
             f"The edit at {edit.site} has values for {edit.prompts} prompts, not {prompts}."

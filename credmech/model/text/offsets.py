@@ -1,0 +1,108 @@
+"""A text's tokens, and which of them hold which characters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from credmech.errors import CredmechError
+
+Offsets = list[tuple[int, int]]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenizedText:
+    """`text_ids` has one placeholder for each image, which the model's `ids` have expanded.
+
+    Args:
+        special: Whether the tokenizer added its special tokens.
+        known_offsets: The characters of each of `text_ids`. By default they are found on first use.
+        sources: After `with_tokens`, where each of `ids` or the token that it replaced lay before.
+    """
+
+    tokenizer: Any
+    text: str
+    special: bool
+    text_ids: list[int]
+    ids: list[int]
+    known_offsets: Offsets | None = None
+    sources: list[int] | None = None
+
+    @cached_property
+    def offsets(self) -> Offsets:
+        options = {"add_special_tokens": self.special, "return_offsets_mapping": True}
+        return self.known_offsets or self.tokenizer(self.text, **options)["offset_mapping"]
+
+    def tokens_over(self, characters: slice, what: str) -> range:
+        """The positions in `ids` of the tokens that overlap some characters."""
+        first, last = characters.start, characters.stop
+        overlapping = [
+            index
+            for index, (start, end) in enumerate(self.offsets)
+            # A token that is only a space can have an empty range, just after that space.
+            if (start < last and end > first) or first < start == end < last
+        ]
+        if not overlapping:
+            raise CredmechError(f"There is no token in {what}.")
+        return self._among_images(range(overlapping[0], overlapping[-1] + 1), what)
+
+    def with_tokens(
+        self, ids: Sequence[int], pieces: Sequence[str], shift: int, inside: slice, what: str
+    ) -> "TokenizedText":
+        """The same text, tokenized as `ids` wherever those spell the characters `inside`.
+
+        `pieces` spells `ids`, and would begin at the character `shift`. The white space around
+        `inside` counts where it agrees. A token that reaches out of all that stays as it is.
+        """
+        spelled, first, last = "".join(pieces), max(inside.start, shift), inside.stop
+        while first > max(shift, 0) and self.text[first - 1] == spelled[first - 1 - shift]:
+            first -= 1
+        while self.text[last : last + 1] == (spelled[last - shift : last - shift + 1] or None):
+            last += 1
+        bounds = list(accumulate(map(len, pieces), initial=shift))
+        own_cuts = {bound: index for index, bound in reversed(list(enumerate(bounds)))}
+        cuts = [c for c in sorted(own_cuts.keys() & self._cuts.keys()) if first <= c <= last]
+        if len(cuts) < 2:
+            return self
+        new = range(own_cuts[cuts[0]], own_cuts[cuts[-1]])
+        old = range(self._cuts[cuts[0]], self._cuts[cuts[-1]])
+        new_ids = list(ids[new.start : new.stop])
+        text_ids = _replaced(self.text_ids, old, new_ids)
+        if self.tokenizer.decode(text_ids) != self.tokenizer.decode(self.text_ids):
+            return self  # As where a cut falls between the bytes of one character.
+        offsets = [(bounds[n], max(bounds[n + 1], bounds[n] + 1)) for n in new]
+        in_ids, sources = self._among_images(old, what), self.sources or list(range(len(self.ids)))
+        return replace(
+            self,
+            text_ids=text_ids,
+            ids=_replaced(self.ids, in_ids, new_ids),
+            known_offsets=_replaced(self.offsets, old, offsets),
+            sources=_replaced(sources, in_ids, [sources[in_ids.start]] * len(new)),
+        )
+
+    @cached_property
+    def _cuts(self) -> dict[int, int]:
+        """For each character that a token ends before, how many tokens come before it."""
+        return {end: index + 1 for index, (_, end) in enumerate(self.offsets)}
+
+    def _among_images(self, tokens: range, what: str) -> range:
+        """Where some of `text_ids` lie in `ids`."""
+        first, stop, n_added = tokens.start, tokens.stop, len(self.ids) - len(self.text_ids)
+        if self.ids[first + n_added :] == self.text_ids[first:]:
+            return range(first + n_added, stop + n_added)
+        if self.ids[:stop] == self.text_ids[:stop]:
+            return tokens
+        for start, start_in_ids, size in self._runs_between_images:
+            if start <= first and stop <= start + size:
+                return range(first + start_in_ids - start, stop + start_in_ids - start)
+        raise CredmechError(f"Cannot place {what} among its images.")
+
+    @cached_property
+    def _runs_between_images(self) -> Sequence[tuple[int, int, int]]:
+        return SequenceMatcher(None, self.text_ids, self.ids, autojunk=False).get_matching_blocks()
+
+
+def _replaced(items: list[Any], old: range, new: list[Any]) -> list[Any]:
+    return [*items[: old.start], *new, *items[old.stop :]]

@@ -1,0 +1,68 @@
+"""Earlier replies in a conversation, with the tokens that the model wrote.
+
+A text has many tokenizations, and a model does not always write the tokenizer's. So an assistant's
+message may carry `token_ids`. It is rendered like any other, and those then replace the tokenizer's
+wherever the template has kept their text.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from credmech.errors import CredmechError
+from credmech.model.text.chat import Template
+from credmech.model.text.message_fields import render_or_empty
+from credmech.model.text.offsets import TokenizedText
+from credmech.model.text.spelling import spell_reply
+from credmech.model.text.thoughts import THOUGHT_FIELDS
+from credmech.model.text.turns import RenderedChat, stripped
+from credmech.prompts import Message
+from credmech.prompts.prompt import text_of
+
+OwnTokens = Mapping[int, Sequence[int]]
+"""The token ids of some messages, by their place in the conversation."""
+
+
+def split_off_tokens(
+    messages: list[Message], template: Template
+) -> tuple[list[Message], OwnTokens]:
+    """The messages for the template, and their `token_ids`.
+
+    A reply's thought moves into a field of its own if the template takes one there.
+    """
+    own = {turn: m["token_ids"] for turn, m in enumerate(messages) if "token_ids" in m}
+    inline = [{name: v for name, v in m.items() if name != "token_ids"} for m in messages]
+    apart = [_with_thought_apart(m, template) if n in own else m for n, m in enumerate(inline)]
+    takes_field = apart != inline and render_or_empty(lambda m: template.render(m).text, apart)
+    return apart if takes_field else inline, own
+
+
+def with_own_tokens(tokenized: TokenizedText, chat: RenderedChat, own: OwnTokens) -> TokenizedText:
+    """The rendered conversation, with each message's own tokens in its thought and its answer."""
+    for turn, ids in own.items():
+        what = f"message {turn} of {chat.label}"
+        pieces = spell_reply(tokenized.tokenizer, ids)
+        text = "".join(pieces)
+        marks = chat.template.marks_in(text)
+        thoughts, answer = marks.locate(text) if marks else ([], slice(0, len(text)))
+        if not text_of(chat.messages[turn]).rstrip().endswith(text[answer].strip()):
+            raise CredmechError(
+                f"The token_ids of {what} spell {text!r:.80}, which is not how its content ends. "
+                "Do they come from another tokenizer?"
+            )
+        for part, own_parts in (("thinking", thoughts[-1:]), ("content", [answer])):
+            for inside, own_part in zip(chat.locate([turn], part)[-1:], own_parts, strict=False):
+                # A prefill may come before the reply's tokens, so they are lined up at the end.
+                shift = inside.stop - stripped(text, own_part).stop
+                if text[own_part].strip() and chat.text[inside].endswith(text[own_part].strip()):
+                    tokenized = tokenized.with_tokens(ids, pieces, shift, inside, what)
+    return tokenized
+
+
+def _with_thought_apart(message: Message, template: Template) -> Message:
+    text = text_of(message)
+    if not (marks := template.marks):
+        return message
+    thought, answer, _ = marks.split(text)
+    if answer == text:
+        return message
+    fields = dict.fromkeys(THOUGHT_FIELDS, thought.strip()) if thought.strip() else {}
+    return {**message, "content": answer.lstrip(), **fields}

@@ -1,0 +1,120 @@
+"""A model's reply, which is also a prompt: the one that it answers, and then its own tokens."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from credmech.arguments import as_whole
+from credmech.errors import CredmechError
+from credmech.positions import Named, Turn
+from credmech.prompts.prompt import GeneratedTokens, Message, Prompt, text_of
+from credmech.report.shading import shaded_html
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One reply. It goes wherever a prompt goes, as its `prompt` followed by its `token_ids`.
+
+    Replies that say the same are equal. A notebook shows `recorded` as shaded text.
+
+    Attributes:
+        text: What it says, without control tokens.
+        token_ids: Its tokens, without the one that ended it. `tokens` spells each.
+        finished: False if it was cut off.
+        thinking: Whether it ended inside its `thought`.
+        answer: The text after any thought. `answer_start` is the index of its first token.
+        recorded: For each name in `record=`, a value `[token]`, read where that token was chosen.
+    """
+
+    text: str
+    token_ids: tuple[int, ...]
+    finished: bool
+    thinking: bool
+    answer: str
+    thought: str = ""
+    _: KW_ONLY
+    tokens: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    answer_start: int = field(default=0, compare=False, repr=False)
+    recorded: Mapping[str, 'Float[Tensor, " token"]'] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    prompt: Prompt | None = field(default=None, compare=False, repr=False)
+    prompt_digest: str = field(default="", compare=False, repr=False)
+
+    def cut(self, n_tokens: int) -> Prompt:
+        """The prompt and the reply's first tokens, to score or to generate from there.
+
+        `reply.cut(reply.answer_start)` ends after the thought, where the answer is still open.
+        """
+        n_tokens = as_whole(n_tokens, "n_tokens", 0, len(self.token_ids))
+        if self.prompt is None:
+            raise CredmechError(
+                "This Reply does not hold its prompt, as those saved before credmech 0.11 do not. "
+                "Generate it again with `replies`."
+            )
+        earlier = self.prompt.generated or GeneratedTokens((), "", self.prompt_digest)
+        generated = replace(
+            earlier,
+            ids=earlier.ids + self.token_ids[:n_tokens],
+            text=earlier.text + "".join(self.tokens[:n_tokens]),
+        )
+        return replace(self.prompt, generated=generated)
+
+    def then(self, *messages: str | Mapping[str, Any]) -> Prompt:
+        """The conversation so far, and further messages. A str is the user's.
+
+        The template lays it out, and may drop an earlier thought. What it keeps of the reply has
+        the reply's own tokens.
+        """
+        prompt = self.cut(len(self.token_ids))
+        if not prompt.chat:
+            raise CredmechError("A reply to raw text has no turns. Ask with a chat Prompt.")
+        if self.thinking:
+            raise CredmechError("This reply was cut off while thinking. Raise max_new_tokens.")
+        if not messages:
+            raise CredmechError("then takes one or more messages: a str, or a dict with a 'role'.")
+        given = prompt.conversation()
+        later = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
+        spans = {name: _in_its_turn(span, given) for name, span in prompt.spans.items()}
+        assert prompt.generated is not None
+        return Prompt(
+            [*_with_reply(given, prompt.generated), *later], tools=prompt.tools, spans=spans
+        )
+
+    def _repr_html_(self) -> str | None:
+        return shaded_html({"": self}) if self.recorded else None
+
+
+def continues_last_message(messages: list[Message]) -> bool:
+    """Whether a reply goes on with the last message, and does not begin one of its own."""
+    return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+def _with_reply(messages: list[Message], generated: GeneratedTokens) -> list[Message]:
+    if not continues_last_message(messages):
+        messages = [*messages, {"role": "assistant"}]
+    *earlier, last = messages
+    prefill = text_of(last)
+    if prefill:  # A space at its end was left to the reply.
+        content = prefill.removesuffix(" ") + generated.text
+    else:
+        content = generated.text.lstrip(" ")
+    return [*earlier, {**last, "content": content, "token_ids": list(generated.ids)}]
+
+
+def _in_its_turn(span: Named, messages: list[Message]) -> Named:
+    """A span that stays where it is, whatever later messages say."""
+    counts: Counter[str] = Counter()
+    for message in messages:
+        role = message["role"]
+        if isinstance(span, str) and span in text_of(message):
+            return Turn(role, counts[role], text=span)
+        counts[role] += 1
+    if isinstance(span, Turn) and span.index is not None and span.index < 0:
+        return replace(span, index=counts[span.role] + span.index)
+    return span
