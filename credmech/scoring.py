@@ -19,6 +19,7 @@ from credmech.engine import (
     Engine,
     Job,
     NoiseFloor,
+    PlacedEdit,
     Row,
     Work,
     bind_conditions,
@@ -35,8 +36,9 @@ from credmech.model.text.encoded import Encoded
 from credmech.positions import At, as_at, is_single, require_generated
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
-from credmech.readouts import LogitDiff, LogProb, Readout, require_fit
-from credmech.readouts.readings import LogProbs, Reduce, TopTokens, WholeLogits
+from credmech.readouts import Choice, LogitDiff, LogProb, Readout, require_fit
+from credmech.readouts.readings import Reading
+from credmech.readouts.reductions import LogProbs, Reduce, TopTokens, WholeLogits
 from credmech.results import Result
 
 Edits = Edit | Iterable[Edit]
@@ -96,9 +98,9 @@ def score(
 ) -> Float[Tensor, " prompt"]:
     """Read `readout` for each prompt, with `edits` in force.
 
-    `readout` is a `LogitDiff`, a `LogProb`, `KL()`, a `Metric`, or a function from the fp32 logits
-    `[batch, vocab]` at the answer's start to `[batch]`. `reuse=False` gives every prompt a whole
-    pass of its own. `measure` gives the scores with their noise floor.
+    `readout` is a `LogitDiff`, `LogProb`, `Choice`, `Loss`, `KL` or `Metric`, or a function from
+    the fp32 logits `[batch, vocab]` at the answer's start to `[batch]`. `reuse=False` gives every
+    prompt a whole pass of its own. `measure` gives the scores with their noise floor.
     """
     require_model(model)
     require_fit(readout, prompts)
@@ -248,10 +250,10 @@ def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: flo
 
     Where they do not, a log-odds compares two things that the model was never going to say.
     """
-    if not isinstance(readout, LogitDiff | LogProb):
+    if not isinstance(readout, LogitDiff | LogProb | Choice):
         raise CredmechError(
-            "require_mass needs a readout with answers, a LogitDiff or a LogProb. Others have no "
-            "probability mass."
+            "require_mass needs a readout with answers, a LogitDiff, LogProb or Choice. "
+            "Others have no probability mass."
         )
     require_fit(readout, prompts)
     prompt_list, min_mass = as_prompts(prompts), as_real(min_mass, "min_mass", 0)
@@ -265,6 +267,27 @@ def require_mass(model: Model, prompts: Prompts, readout: Readout, min_mass: flo
             "checkpoint, --min-mass 0 lifts this."
         )
     return float(mass.mean())
+
+
+def score_conditions(
+    prompt: Encoded,
+    readings: Sequence[Reading],
+    conditions: Callable[[int], list[list[PlacedEdit]]],
+    floor: NoiseFloor | None,
+) -> Job[Float[Tensor, "condition 2"]]:
+    """A job for one prompt's score and mass under each of `conditions(length of the reply)`."""
+    rows = [
+        reading_row(prompt, reading, edits)
+        for reading in readings
+        for edits in conditions(len(reading.reply))
+    ]
+    if floor is None:
+        return score_and_mass(readings, (yield rows))
+    count = len(rows) // len(readings)
+    baseline = [reading_row(prompt, reading) for reading in readings] if count > 1 else rows
+    totals = score_and_mass(readings, (yield from floor.run_with_draws(rows, readings, baseline)))
+    floor.add_scores(readings, totals[:, 0], lambda place: rows[place::count])
+    return totals
 
 
 def _score_rows(
@@ -283,18 +306,11 @@ def _score_rows(
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "condition 2"]]:
         readings = engine.readings(readout, prompt, index, len(prompts))
         readings = readings if with_mass else engine.without_mass(readings)
-        rows = [
-            reading_row(prompt, reading, edits.place(prompt, index, len(reading.reply)))
-            for reading in readings
-            for edits in bound
-        ]
-        if floor is None:
-            return score_and_mass(readings, (yield rows))
-        baseline = [reading_row(prompt, reading) for reading in readings] if bound[1:] else rows
-        outcomes = yield from floor.run_with_draws(rows, readings, baseline)
-        totals = score_and_mass(readings, outcomes)
-        floor.add_scores(readings, totals[:, 0], lambda place: rows[place :: len(bound)])
-        return totals
+
+        def placed(reply: int) -> list[list[PlacedEdit]]:
+            return [edits.place(prompt, index, reply) for edits in bound]
+
+        return score_conditions(prompt, readings, placed, floor)
 
     return torch.stack(Work(model, job, prompts, reuse, batch_size).run(floor), 1)
 

@@ -30,6 +30,7 @@ TOPIC_OF_MODULE = {
     "store": "Models and generation",
     "sites": "Sites and positions",
     "positions": "Sites and positions",
+    "prompts": "Models and generation",
     "readouts": "Scoring",
     "scoring": "Scoring",
     "generation": "Models and generation",

@@ -29,7 +29,7 @@ from credmech.model.sites.flow import scale_of
 from credmech.model.text.encoded import Encoded
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
-from credmech.readouts import KL, LogProb, Readout, require_fit
+from credmech.readouts import KL, Choice, LogProb, Loss, Readout, require_fit
 from credmech.readouts.readings import Reading
 from credmech.sites import Site
 
@@ -66,7 +66,7 @@ def direct_effects(
         raise CredmechError(
             f"direct_effects takes one of the sites {list(_BRANCHES)}, not {site!r}."
         )
-    if isinstance(readout, LogProb | KL):
+    if isinstance(readout, LogProb | Choice | Loss | KL):
         name = type(readout).__name__
         raise CredmechError(f"A {name} is not linear in the logits. {_ADVICE}")
     with model.anatomy.locked():

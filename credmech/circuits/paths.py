@@ -18,7 +18,7 @@ from credmech.arguments import Indices, as_flag
 from credmech.circuits.admission import decoder_of, final_stream
 from credmech.circuits.receivers import Receiver, receiver_names, receivers_of
 from credmech.edits import ops
-from credmech.engine import Job, NoiseFloor, PlacedEdit, Row, Tap, answer_positions, require_model
+from credmech.engine import Job, NoiseFloor, PlacedEdit, Row, Tap, require_model
 from credmech.engine.hooks.wiring import Feed
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -165,7 +165,7 @@ class _PathPatcher:
         """The indices of the patched positions that can affect the readout."""
         indices = list(range(len(target.positions)))
         if not any(end.moves_between_tokens(self.model.n_layers) for end in self.receivers):
-            reads = answer_positions(target.prompt, target.reading.reply)
+            reads = target.row().reads
             if not (indices := [index for index in indices if target.positions[index] in reads]):
                 raise CredmechError(
                     f"The logits are read at the last token of {target.prompt.label}, and at= "

@@ -32,7 +32,8 @@ from credmech.patching.alignment import require_lined_up
 from credmech.patching.pairs import Pairs, pair_readings
 from credmech.prompts import Prompts
 from credmech.readouts import KL, Readout
-from credmech.readouts.readings import Apply, Reading, WholeLogits
+from credmech.readouts.readings import Reading
+from credmech.readouts.reductions import Apply, WholeLogits
 from credmech.sites import Site
 
 _INPUT = Site("resid_pre", 0)
@@ -99,6 +100,8 @@ class Task:
             _, readings = self._readings(engine, pair, clean, corrupted)
             weights = circuits(pair)
             if isinstance(self.readout, KL):
+                if self.readout.at != "last":
+                    raise CredmechError("A circuit is found for KL(), at the last token alone.")
                 (unedited,) = yield [Row(clean, reads=[len(clean.ids) - 1], reduce=WholeLogits())]
                 readings = [Reading.at_start(Apply(partial(_kl, unedited.value)))]
             rows = yield from self._rows(engine, clean, corrupted, readings, weights)

@@ -18,13 +18,15 @@ from credmech.edits import Direction, Edit
 from credmech.edits.build import Mean, ablate, steer
 from credmech.engine import noise_title
 from credmech.errors import CredmechError
+from credmech.generation import replies
+from credmech.generation.result import Judge
 from credmech.model.core import Model
 from credmech.positions import At, as_at
 from credmech.prompts import Prompts
 from credmech.prompts.labels import groups_in, with_labels
-from credmech.readouts import Readout
+from credmech.readouts import KL, Readout
 from credmech.results import Result
-from credmech.scoring import Edits, sweep
+from credmech.scoring import Edits, Scores, sweep
 from credmech.sites import Site
 
 DirectionsByLayer = Direction | Iterable[Direction] | Mapping[str, Direction]
@@ -36,7 +38,8 @@ class DirectionSweep(Result, kind="direction_sweep"):
 
     `change` is the mean of score − baseline. In low precision, rounding can move it by
     `noise_floor`. An ablation has the one strength 1. A direction of length 0 cannot be swept: its
-    layer is NaN in `change`, and has no rows in `table`.
+    layer is NaN in `change`, and has no rows in `table`. With `keep=`, `damage` is each cell's KL
+    on that text, in nats a token.
     """
 
     table: pd.DataFrame
@@ -44,13 +47,19 @@ class DirectionSweep(Result, kind="direction_sweep"):
     labels: pd.DataFrame | None = None
     groups: str | None = None
     noise_floor: float | None = None
+    damage: Float[Tensor, "layer strength"] | None = None
 
     def plot(self) -> go.Figure:
-        """The change with its t interval over prompts or `groups`: by layer, or by strength."""
+        """The change with its t interval over prompts or `groups`: by layer, or by strength.
+
+        With `keep=`, it is drawn against the damage, in a colour for each layer.
+        """
         rows = self.table.assign(change=self.table["score"] - self.table["baseline"])
         wide = rows.pivot(index="prompt", columns=["layer", "strength"], values="change")
         band = stats.t_band(wide.to_numpy(), groups=groups_in(self.labels, self.groups))
         points = wide.columns.to_frame(index=False).join(band.table)
+        if self.damage is not None:
+            return self._plot_against_damage(points)
         x, other = ("layer", "strength") if len(self.change) > 1 else ("strength", "layer")
         strengths = set(points["strength"])
         if x == "strength" and min(strengths) < 0 < max(strengths) and 0 not in strengths:
@@ -65,24 +74,72 @@ class DirectionSweep(Result, kind="direction_sweep"):
             points, x, "estimate", color, "low", "high", title, x.capitalize(), "Change in score", 0
         )
 
+    def _plot_against_damage(self, points: pd.DataFrame) -> go.Figure:
+        damage = self.table.groupby(["layer", "strength"], as_index=False)["damage"].first()
+        points = points.merge(damage)
+        points["line"] = [f"layer {layer}" for layer in points["layer"]]
+        points["label"] = [f"{strength:g}" for strength in points["strength"]]
+        title = noise_title("Effect of steering against its damage, by strength", self.noise_floor)
+        x_title = "Damage to ordinary text (KL in nats a token)"
+        return plots.scatter(
+            points,
+            "damage",
+            "estimate",
+            "line",
+            "low",
+            "high",
+            title,
+            x_title,
+            "Change in score",
+            reference=0,
+            label="label",
+        )
+
 
 def sweep_steering(
     model: Model,
     prompts: Prompts,
-    readout: Readout,
+    readout: Readout | None,
     directions: DirectionsByLayer,
     strengths: Iterable[float],
     at: At = "all",
     *,
     relative: bool = False,
+    judge: Judge | None = None,
+    keep: Prompts | None = None,
+    max_new_tokens: int = 24,
+    seed: int | None = None,
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> DirectionSweep:
-    """Steer along each direction (one a layer, as from `diff_of_means`) at each strength."""
+    """Steer along each direction (one a layer, as from `diff_of_means`) at each strength.
+
+    Args:
+        judge: With None for the readout, a function from a `Reply` to a number. `max_new_tokens`
+            and `seed` are then as in `replies`, and the table has each reply's `text`.
+        keep: Ordinary text, which steering should leave as it is. The result's `damage` is its
+            mean `KL(at="all")` when all its tokens are steered.
+    """
     alphas, at = list(dict.fromkeys(as_reals(strengths, "strengths"))), as_at(at)
-    edit = partial(steer, at=at, relative=relative)
-    return _sweep(model, prompts, readout, directions, alphas, edit, groups, reuse, batch_size)
+    if (readout is None) == (judge is None):
+        raise CredmechError("Give a readout, or else None for it and a judge=.")
+    grid = _Grid(_one_per_layer(directions), alphas)
+    edits = grid.conditions(partial(steer, at=at, relative=relative))
+    options: dict[str, Any] = {"reuse": reuse, "batch_size": batch_size}
+    damage = None
+    if keep is not None:
+        everywhere = grid.conditions(partial(steer, relative=relative))
+        damage = grid.means(sweep(model, keep, KL(at="all"), everywhere, **options).values[1:])
+    if readout is not None:
+        scores = sweep(model, prompts, readout, edits, groups=groups, **options)
+        return grid.result(scores, damage)
+    options |= {"max_new_tokens": max_new_tokens, "seed": seed}
+    judged = replies(model, prompts, edits, judge=judge, groups=groups, **options)
+    assert judged.scores is not None
+    values = judged.scores.float()
+    scores = Scores(list(edits), values, values * torch.nan, judged.labels, groups)
+    return grid.result(scores, damage, judged.table["text"].tolist())
 
 
 def sweep_ablation(
@@ -98,12 +155,11 @@ def sweep_ablation(
     batch_size: int | None = None,
 ) -> DirectionSweep:
     """Ablate each direction (one a layer) at its own site, to 0 or to the mean of `to`."""
-    at = as_at(at)
-
-    def edit(direction: Direction, _: float) -> Edit:
-        return ablate(direction, at, to=to)
-
-    return _sweep(model, prompts, readout, directions, [1.0], edit, groups, reuse, batch_size)
+    at, grid = as_at(at), _Grid(_one_per_layer(directions), [1.0])
+    edits = grid.conditions(lambda direction, _: ablate(direction, at, to=to))
+    return grid.result(
+        sweep(model, prompts, readout, edits, groups=groups, reuse=reuse, batch_size=batch_size)
+    )
 
 
 def _one_per_layer(directions: DirectionsByLayer) -> list[Direction]:
@@ -114,41 +170,51 @@ def _one_per_layer(directions: DirectionsByLayer) -> list[Direction]:
         raise CredmechError("A sweep takes one direction a layer; for anything else, use `sweep`.")
     if len({Site.parse(direction.site).in_encoder for direction in listed}) > 1:
         raise CredmechError("The image encoder and the decoder have their own layers: sweep each.")
+    # A difference of means is 0 before the first block if all prompts end in the same token.
+    if not any(direction.norm for direction in listed):
+        raise CredmechError("Every direction has length 0, so there is nothing to sweep.")
+    if skipped := [direction.site for direction in listed if not direction.norm]:
+        warnings.warn(f"Not swept, as their directions have length 0: {skipped}.", stacklevel=3)
     return listed
 
 
-def _sweep(
-    model: Model,
-    prompts: Prompts,
-    readout: Readout,
-    directions: DirectionsByLayer,
-    strengths: list[float],
-    edit: Callable[[Direction, float], Edit],
-    groups: str | None,
-    reuse: bool,
-    batch_size: int | None,
-) -> DirectionSweep:
-    by_layer = _one_per_layer(directions)
-    # A difference of means is 0 before the first block if all prompts end in the same token.
-    swept = [direction for direction in by_layer if direction.norm]
-    if not swept:
-        raise CredmechError("Every direction has length 0, so there is nothing to sweep.")
-    edits = {(d.layer, alpha): edit(d, alpha) for d in swept for alpha in strengths}
-    if skipped := [direction.site for direction in by_layer if not direction.norm]:
-        warnings.warn(f"Not swept, as their directions have length 0: {skipped}.", stacklevel=3)
-    conditions: dict[Any, Edits] = {None: [], **edits}
-    scores = sweep(
-        model, prompts, readout, conditions, groups=groups, reuse=reuse, batch_size=batch_size
-    )
-    baseline, values = scores.values[0], scores.values[1:]
-    rows = [(*key, prompt) for key in edits for prompt in range(len(baseline))]
-    table = pd.DataFrame(rows, columns=["layer", "strength", "prompt"]).assign(
-        score=values.flatten().numpy(),
-        baseline=baseline.repeat(len(values)).numpy(),
-        mass=scores.mass[1:].flatten().numpy(),
-    )
-    means = (values - baseline).mean(1, dtype=torch.float64).float()
-    change = torch.full([len(by_layer), len(strengths)], torch.nan)
-    change[[direction.norm > 0 for direction in by_layer]] = means.reshape(len(swept), -1)
-    table = with_labels(table, scores.labels, "prompt")
-    return DirectionSweep(table, change, scores.labels, scores.groups, scores.noise_floor)
+@dataclass(frozen=True)
+class _Grid:
+    """Layers by strengths. Its conditions are the baseline, and then one for each cell."""
+
+    directions: list[Direction]
+    strengths: list[float]
+
+    def conditions(self, edit: Callable[[Direction, float], Edit]) -> dict[Any, Edits]:
+        swept = [direction for direction in self.directions if direction.norm]
+        return {None: []} | {(d.layer, s): edit(d, s) for d in swept for s in self.strengths}
+
+    def means(self, values: Float[Tensor, "cell prompt"]) -> Float[Tensor, "layer strength"]:
+        means = torch.full([len(self.directions), len(self.strengths)], torch.nan)
+        by_layer = values.mean(1, dtype=torch.float64).float().reshape(-1, len(self.strengths))
+        means[[direction.norm > 0 for direction in self.directions]] = by_layer
+        return means
+
+    def result(
+        self,
+        scores: Scores,
+        damage: Float[Tensor, "layer strength"] | None = None,
+        texts: list[str] | None = None,
+    ) -> DirectionSweep:
+        baseline, values = scores.values[0], scores.values[1:]
+        cells: list[Any] = scores.conditions[1:]
+        rows = [(*cell, prompt) for cell in cells for prompt in range(len(baseline))]
+        table = pd.DataFrame(rows, columns=["layer", "strength", "prompt"]).assign(
+            score=values.flatten().numpy(),
+            baseline=baseline.repeat(len(values)).numpy(),
+            mass=scores.mass[1:].flatten().numpy(),
+        )
+        if damage is not None:
+            swept = damage[[direction.norm > 0 for direction in self.directions]]
+            table["damage"] = swept.flatten().repeat_interleave(len(baseline)).numpy()
+        if texts is not None:
+            table["text"] = texts[len(baseline) :]
+        table, change = with_labels(table, scores.labels, "prompt"), self.means(values - baseline)
+        return DirectionSweep(
+            table, change, scores.labels, scores.groups, scores.noise_floor, damage
+        )

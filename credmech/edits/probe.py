@@ -114,7 +114,7 @@ class Probe(Monitor, Result, kind="probe"):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each of its vectors: the `site`, the `class` it is for, its `norm` and `bias`."""
+        """A row for each of its vectors: its `site`, `class`, `norm` and `bias`."""
         norms = self.weight.reshape(self._n_outputs, -1).norm(dim=1).numpy()
         classes = list(self.classes or [None])[-self._n_outputs :]
         biases = self.bias.reshape(-1).numpy()
@@ -156,4 +156,5 @@ class Probe(Monitor, Result, kind="probe"):
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"origin": fields["origin"] and Origin.from_dict(fields["origin"])})
+        origin = fields.pop("origin")
+        return cls(origin=origin and Origin.from_dict(origin), **fields)

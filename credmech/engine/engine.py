@@ -15,6 +15,7 @@ from credmech.engine.hooks.encoder import (
     works_in_encoder,
 )
 from credmech.engine.hooks.wiring import has_edges
+from credmech.engine.over_positions import kl_reading, loss_reading
 from credmech.engine.placing.functions import with_fixed_draws
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Plan
@@ -22,7 +23,6 @@ from credmech.engine.plan.planner import ModelFacts, make_plan
 from credmech.engine.rows import Row, RowOutcome
 from credmech.engine.run.decode import recorded
 from credmech.engine.run.deferred_head import DeferredHead, needs_deferred_head
-from credmech.engine.run.divergence import Divergence
 from credmech.engine.run.execute import execute
 from credmech.engine.run.forward import Forward
 from credmech.engine.run.hf_generate import generate_alone
@@ -41,7 +41,7 @@ from credmech.model.loading.weight_sizes import gigabytes
 from credmech.model.sites.token_mixing import Mixer
 from credmech.model.survey import find_opaque
 from credmech.model.text.encoded import Encoded
-from credmech.readouts import KL, Readout
+from credmech.readouts import KL, Loss, Readout
 from credmech.readouts.readings import Reading, readings
 
 _log = logging.getLogger("credmech.engine")
@@ -144,7 +144,9 @@ class Engine:
         unedited `reference`, by default the prompt itself.
         """
         if isinstance(readout, KL):
-            return [Reading.at_start(Divergence(reference or prompt))]
+            return [kl_reading(readout, prompt, reference or prompt)]
+        if isinstance(readout, Loss):
+            return [loss_reading(self.model, readout, prompt)]
         room = min(
             self._position_limit - len(encoded.ids)
             if self.shares_prefix(encoded, len(encoded.ids))

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from credmech.engine.rows import Job, LensRow, PlacedEdit, Row, RowOutcome, score_and_mass
 from credmech.engine.verify.noise import FIRST_INPUT, Dither
-from credmech.readouts import LogitDiff, Readout
+from credmech.readouts import Choice, LogitDiff, Readout
 from credmech.readouts.readings import Reading
 
 _DRAWS = 8
@@ -48,13 +48,15 @@ class NoiseFloor:
         self._eps: float | None = None
         self._can_draw = False
         self._is_linear = isinstance(readout, LogitDiff)
+        # An accuracy does not move at all, until it jumps.
+        self._is_smooth = not (isinstance(readout, Choice) and readout.score == "accuracy")
         self._kept: dict[str, _ScoredPrompt] = {}
         self._drawn: set[tuple[object, ...]] = set()
         self._variance = torch.zeros((), dtype=torch.float64)
 
     def start(self, eps: float, n_prompts: int, *, can_draw: bool) -> None:
         """Get ready for a call whose roundings have the size `eps`."""
-        self._eps, self.n_prompts, self._can_draw = eps, n_prompts, can_draw
+        self._eps, self.n_prompts, self._can_draw = eps, n_prompts, can_draw and self._is_smooth
 
     @property
     def value(self) -> float | None:

@@ -23,7 +23,7 @@ from credmech.engine.rows import LensRow, Row, RowOutcome
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
 from credmech.model.identity import weights_digest
-from credmech.readouts.readings import Reading
+from credmech.readouts.readings import ChoiceReading, Reading
 from credmech.store.digests import FUNCTION, digest, parts, tag_of
 from credmech.store.runs.engine_cache import current_cache
 from credmech.store.seals import checksum
@@ -98,7 +98,7 @@ def rows_digest(rows: Sequence[Row]) -> str | None:
 
 def _content(value: Any) -> Sequence[Any]:
     """One level of what `digests.parts` takes apart, which would hash shared tensors each time."""
-    if getattr(value, "__func__", None) is Reading.score:
+    if getattr(value, "__func__", None) in (Reading.score, ChoiceReading.score):
         return [value.__self__]
     if (tag := tag_of(value)) and hasattr(value, "content"):
         return tag, value.content()

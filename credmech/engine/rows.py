@@ -14,7 +14,8 @@ from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
 from credmech.model.text.encoded import Encoded
-from credmech.readouts.readings import Reading, Reduce
+from credmech.readouts.readings import Reading, totals
+from credmech.readouts.reductions import Reduce
 from credmech.sites import Site
 
 Shape = tuple[int, ...] | None
@@ -186,7 +187,7 @@ def reading_row(
     prompt: Encoded, reading: Reading, edits: Sequence[PlacedEdit] = (), taps: Sequence[Tap] = ()
 ) -> Row:
     """The row for one of a readout's sequences."""
-    reads = answer_positions(prompt, reading.reply)
+    reads = reading.reads(len(prompt.ids))
     return Row(prompt, reading.reply, edits, taps, reads, reading.reduce)
 
 
@@ -195,8 +196,6 @@ def score_and_mass(
 ) -> Float[Tensor, "row *layer 2"]:
     """The (score, mass) under each condition, from outcomes by reading and then by condition."""
     count = len(outcomes) // len(readings)
-    shares = [
-        reading.total(torch.stack([outcome.value for outcome in outcomes[start : start + count]]))
-        for reading, start in zip(readings, range(0, len(outcomes), count), strict=True)
-    ]
-    return torch.stack(shares).sum(0)
+    values = [outcome.value for outcome in outcomes]
+    starts = range(0, len(values), count)
+    return totals(readings, [torch.stack(values[start : start + count]) for start in starts])

@@ -9,7 +9,6 @@ from credmech.edits import Direction, Edit
 from credmech.edits.monitor import Monitor, Watch
 from credmech.edits.probe import Probe
 from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
-from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
 from credmech.generation.result import Judge, Name, Replies
 from credmech.model.core import Model

@@ -84,7 +84,7 @@ class Replies(dict[Name, list[Reply]], Result, kind="replies"):
             raise CredmechError("These replies have no scores. Give a judge=, or use .judged.")
         scores, groups = self.scores.numpy(), groups_in(self.labels, self.groups)
         is_rate = groups is None and np.isin(scores, (0, 1)).all()
-        rows = []
+        rows: list[tuple[Any, ...]] = []
         for (name, replies), own in zip(self.items(), scores, strict=True):
             if is_rate:
                 mean = stats.wilson(int(own.sum()), len(own))
@@ -152,9 +152,8 @@ class Replies(dict[Name, list[Reply]], Result, kind="replies"):
 
         def from_data(data: dict[str, Any]) -> Reply:
             recorded = {name: torch.from_numpy(v) for name, v in data.get("recorded", {}).items()}
-            return Reply(
-                **data | {"prompt": prompts.get(data.get("prompt", -1)), "recorded": recorded}
-            )
+            data.update(prompt=prompts.get(data.get("prompt", -1)), recorded=recorded)
+            return Reply(**data)
 
         by_name = fields.pop("replies")
         return cls({name: list(map(from_data, data)) for name, data in by_name.items()}, **fields)

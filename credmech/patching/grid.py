@@ -21,7 +21,7 @@ from credmech.model.text.encoded import Encoded
 from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
 from credmech.positions import At, parts_of
-from credmech.readouts.readings import Reading
+from credmech.readouts.readings import Reading, totals
 from credmech.sites import Site
 from credmech.transfers import upload
 
@@ -210,15 +210,14 @@ def run_exact(
         whole = [replace(target, unchanged=0) for target in targets]
         return (yield from run_exact(grid, whole, floor))
     values, by_sequence = (outcome.value for outcome in outcomes), []
-    for target, cell_edits in zip(targets, cells, strict=True):
+    for cell_edits in cells:
         unpatched = next(values)
         patched = [next(values) if edits else unpatched for edits in cell_edits.values()]
-        totals = target.reading.total(torch.stack([unpatched, *patched]))
-        steps = torch.tensor(list(cell_edits))
-        filled = torch.full([*(steps.amax(0) + 1).tolist(), 2], math.nan)
-        filled[tuple(steps.T)] = totals[1:]
-        by_sequence.append(GridScores(totals[0], filled))
-    return sum(by_sequence[1:], by_sequence[0])
+        by_sequence.append(torch.stack([unpatched, *patched]))
+    scored, steps = totals(readings, by_sequence), torch.tensor(list(cells[0]))
+    filled = torch.full([*(steps.amax(0) + 1).tolist(), 2], math.nan)
+    filled[tuple(steps.T)] = scored[1:]
+    return GridScores(scored[0], filled)
 
 
 def run_gradient(grid: PatchGrid, targets: Sequence[PatchTarget]) -> Job[GridScores]:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from credmech import plots, stats
 from credmech.arguments import Indices, as_list, as_whole
+from credmech.edits import Direction
+from credmech.edits.probe import Probe
 from credmech.engine import (
     BoundEdits,
     Engine,
@@ -31,11 +33,13 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.patching.lens_map import LensMap
+from credmech.patching.words import Words, words_of
 from credmech.positions import At, as_at, is_single, require_generated
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
-from credmech.readouts import KL, Readout, require_fit
-from credmech.readouts.readings import Ids, LogProbs, Reading, Reduce, SideBySide, TopTokens
+from credmech.readouts import KL, Loss, Readout, require_fit
+from credmech.readouts.readings import Ids, Reading
+from credmech.readouts.reductions import LogProbs, Reduce, SideBySide, TopTokens
 from credmech.results import Result
 from credmech.scoring import Edits, Scores
 from credmech.sites import Site
@@ -88,7 +92,7 @@ class Lens(Result, kind="lens"):
 
 def logit_lens(
     model: Model,
-    prompts: Prompts,
+    prompts: Prompts | Direction | Probe,
     readout: Readout | None = None,
     *,
     at: At = "last",
@@ -99,11 +103,12 @@ def logit_lens(
     groups: str | None = None,
     reuse: bool = True,
     batch_size: int | None = None,
-) -> Lens | LensMap:
+) -> Lens | LensMap | Words:
     """Put each layer's output at `at` through the model's own final norm and head.
 
     A readout at one position gives a `Lens`, a curve over layers. Anything else gives a `LensMap`:
     the likeliest words by layer and position, with any readout's score beside them.
+    A direction or a probe in place of the prompts gives `Words`: the `top` that it promotes.
 
     Args:
         readout: An answer of several tokens is read only in a `Lens` of the last position. `KL()`
@@ -113,6 +118,13 @@ def logit_lens(
         groups: The label that a `Lens`'s intervals are taken over.
     """
     require_model(model)
+    if isinstance(prompts, Direction | Probe):
+        if (readout, layers, groups) != (None, None, None) or words or edits or as_at(at) != "last":
+            raise CredmechError("The lens of a direction or a probe takes only top=.")
+        direction = prompts.direction if isinstance(prompts, Probe) else prompts
+        return words_of(model, direction, _DEFAULT_TOP if top is None else top)
+    if isinstance(readout, Loss) or (isinstance(readout, KL) and readout.at != "last"):
+        raise CredmechError(f"The lens reads at its own at=, and cannot take {readout}.")
     listed, labels = as_prompts(prompts), labels_of(prompts)
     groups_in(labels, groups)
     require_fit(readout, prompts)

@@ -43,7 +43,7 @@ from credmech.patching.result import PatchResult
 from credmech.positions import At, as_at
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels, require_paired
-from credmech.readouts import KL, LogitDiff, LogProb, Readout, require_fit
+from credmech.readouts import KL, Choice, LogitDiff, LogProb, Loss, Readout, require_fit
 from credmech.readouts.readings import Reading
 from credmech.scoring import Edits
 from credmech.sites import Site
@@ -354,7 +354,7 @@ def why_undefined(
     """
     size, precision = float(torch.cat([donor, recipient]).abs().mean()), model.anatomy.precision
     gap = abs(float((donor.double() - recipient.double()).mean()))
-    is_log_p = isinstance(readout, LogitDiff | LogProb)
+    is_log_p = isinstance(readout, LogitDiff | LogProb | Choice | Loss)
     rounding = max(1e-4, precision.eps) if is_log_p else 2e-5 * size
     if gap <= (_LEAST_KL if isinstance(readout, KL) else rounding):
         return "transfer is undefined: donors and recipients score the same on average"

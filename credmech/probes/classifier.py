@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int
 
 from credmech.arguments import as_list, as_seed, as_whole
 from credmech.errors import CredmechError
-from credmech.probes.fitting import assign_folds, cross_validate, jackknife
+from credmech.probes.fitting import assign_folds, cross_validate, folds_of_whole_groups, jackknife
 from credmech.probes.inputs import ActivationsByName, load_sites, plot_by_site, with_layers
 from credmech.prompts.labels import per_prompt_columns
 from credmech.results import Result
@@ -104,7 +104,7 @@ def classifier_probe(
         else group_codes(folds, len(classes), "folds")
     )
     within = assign_folds(within, max_folds, seed)
-    between = _folds_of_whole_groups(classes, codes, max_folds, rng)
+    between = folds_of_whole_groups(classes, codes, max_folds, rng)
     _require_learnable(labels, classes, within, between)
     controls = _control_tasks(classes, codes, within, n_controls, rng) if n_controls else []
     tasks = np.column_stack([classes, *controls])
@@ -121,22 +121,6 @@ def _folds_across_groups(
 ) -> Int[np.ndarray, " row"]:
     """Deal the rows into folds, so that each group is spread over as many as it can be."""
     return np.lexsort((rng.random(len(codes)), codes)).argsort() % _DEFAULT_FOLDS
-
-
-def _folds_of_whole_groups(
-    classes: Int[np.ndarray, " row"],
-    codes: Int[np.ndarray, " row"],
-    max_folds: int,
-    rng: np.random.Generator,
-) -> Int[np.ndarray, " row"]:
-    """Deal whole groups into folds, so that a fold holds out one group of each class.
-
-    Holding out a single group would make its class the rarer one in training. The probe is then
-    biased against the right answer, and scores far below chance where there is no signal.
-    """
-    counts = pd.crosstab(codes, classes).to_numpy()
-    n_folds = np.clip((counts > 0).sum(0).min(), 3, max_folds)
-    return (np.lexsort((rng.random(len(counts)), counts.argmax(1))).argsort() % n_folds)[codes]
 
 
 def _require_learnable(

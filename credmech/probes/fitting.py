@@ -1,4 +1,4 @@
-"""Nested cross-validation of ridge regression, which both probes use.
+"""Nested cross-validation of ridge regression, which all probes use.
 
 One eigendecomposition for each training set serves every penalty and every target. A probe makes
 thousands of fits, and scikit-learn, whose predictions these equal, would take minutes over them.
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import scipy.stats
 from jaxtyping import Bool, Float, Int
 
@@ -33,6 +34,22 @@ def assign_folds(
     if n_groups <= max_folds:
         return codes
     return np.random.default_rng(seed).permutation(n_groups)[codes] % max_folds
+
+
+def folds_of_whole_groups(
+    classes: Int[np.ndarray, " row"],
+    codes: Int[np.ndarray, " row"],
+    max_folds: int,
+    rng: np.random.Generator,
+) -> Int[np.ndarray, " row"]:
+    """Deal whole groups into folds, so that a fold holds out one group of each class.
+
+    Holding out a single group would make its class the rarer one in training. The probe is then
+    biased against the right answer, and scores far below chance where there is no signal.
+    """
+    counts = pd.crosstab(codes, classes).to_numpy()
+    n_folds = np.clip((counts > 0).sum(0).min(), 3, max_folds)
+    return (np.lexsort((rng.random(len(counts)), counts.argmax(1))).argsort() % n_folds)[codes]
 
 
 def cross_validate(
@@ -68,12 +85,7 @@ def ridge_path(
     x_new: Float[np.ndarray, "new d"],
 ) -> Float[np.ndarray, "penalty new task output"]:
     """Standardise by `x` alone, fit `y` at every penalty, and predict for `x_new`."""
-    mean = x.mean(0)
-    x = x - mean
-    spread = np.sqrt(np.einsum("nd,nd->d", x, x) / len(x))
-    # A feature that varies only by float32 rounding must not be scaled up into a signal.
-    scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6 * np.abs(mean))
-    x *= scale
+    x, mean, scale = standardised(x)
     x_new = (x_new - mean) * scale
     targets = (y - y.mean(0)).reshape(len(y), -1)
     if len(x) <= x.shape[1]:
@@ -84,6 +96,19 @@ def ridge_path(
         left, right = x_new @ vectors, vectors.T @ (x.T @ targets)
     shrunk = right / (values[:, None] + PENALTIES[:, None, None] * x.shape[1])
     return (left @ shrunk).reshape(len(PENALTIES), len(x_new), *y.shape[1:]) + y.mean(0)
+
+
+def standardised(
+    x: Float[np.ndarray, "row d"],
+) -> tuple[Float[np.ndarray, "row d"], Float[np.ndarray, " d"], Float[np.ndarray, " d"]]:
+    """(x − mean) × scale, which has a standard deviation of 1, with that mean and scale."""
+    mean = x.mean(0)
+    x = x - mean
+    spread = np.sqrt(np.einsum("nd,nd->d", x, x) / len(x))
+    # A feature that varies only by float32 rounding must not be scaled up into a signal.
+    scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6 * np.abs(mean))
+    x *= scale
+    return x, mean, scale
 
 
 def jackknife(

@@ -49,7 +49,13 @@ _STEP_NAMES = {
 def load_sites(
     acts: ActivationsByName, n_rows: int
 ) -> Iterator[tuple[str, Float[np.ndarray, "row d"]]]:
-    """Yield each name and its activations: sites by depth, then other names as given."""
+    """Yield each name and its activations."""
+    for name, key in names_by_depth(acts):
+        yield name, as_matrix(name, acts[key], n_rows)
+
+
+def names_by_depth(acts: ActivationsByName) -> Iterator[tuple[str, Any]]:
+    """Yield each key as text and as it is: sites by depth, then other names as given."""
     if not isinstance(acts, Mapping) or not acts:
         raise CredmechError(
             "acts must map site names, or any others, to [row, d] activations: what cache gives, "
@@ -60,7 +66,7 @@ def load_sites(
         raise CredmechError(f"Two keys of acts are the same as text: {list(acts)!r:.200}.")
     for name in tqdm(sorted(keys, key=_sort_key), desc="probing", disable=None, leave=False):
         require_unpadded(acts, name)
-        yield name, _as_matrix(name, acts[keys[name]], n_rows)
+        yield name, keys[name]
 
 
 def with_layers(table: pd.DataFrame) -> pd.DataFrame:
@@ -110,7 +116,8 @@ def _sort_key(name: str) -> tuple[_Stage, int, str]:
     return place.part, place.layer or 0, "" if place.part is _Stage.NO_SITE else name
 
 
-def _as_matrix(name: str, values: Any, n_rows: int) -> Float[np.ndarray, "row d"]:
+def as_matrix(name: str, values: Any, n_rows: int) -> Float[np.ndarray, "row d"]:
+    """Activations with one row each, checked and flattened."""
     if isinstance(values, list | tuple):
         if any(getattr(row, "ndim", 1) > 1 for row in values):
             raise CredmechError(

@@ -72,7 +72,7 @@ def ridge_probe(
         predicted = np.empty_like(y)
         for fold in cross_validate(x, y[:, None, None], folds):
             predicted[fold.held_out] = fold.predictions[fold.held_out, 0, 0]
-        scores.append({"site": site} | _r2(y, predicted, folds))
+        scores.append({"site": site} | held_out_r2(y, predicted, folds))
         rows = {"row": range(len(y)), "fold": folds, "target": y, "prediction": predicted}
         predictions.append(pd.DataFrame({"site": site} | rows))
     held_out = with_layers(pd.concat(predictions, ignore_index=True))
@@ -82,7 +82,7 @@ def ridge_probe(
     return RidgeProbe(with_layers(pd.DataFrame(scores)), with_labels(held_out, labels, "row"))
 
 
-def _r2(
+def held_out_r2(
     y: Float[np.ndarray, " row"],
     predicted: Float[np.ndarray, " row"],
     folds: Int[np.ndarray, " row"],

@@ -33,6 +33,11 @@ def index_of(prompts: object) -> pd.Index | None:
     return prompts.index if isinstance(prompts, pd.DataFrame | pd.Series) else None
 
 
+def rows_of(values: object) -> pd.Series | None:
+    """A Series' index with no values, to check its order later."""
+    return pd.Series(0, values.index) if isinstance(values, pd.Series) else None
+
+
 def require_paired(donors: Any, recipients: Any) -> None:
     """Refuse frames with the same rows in other orders, unless one is a shuffle of the other."""
     donor_index, index = index_of(donors), index_of(recipients)

@@ -206,7 +206,8 @@ def from_fields(fields: dict[str, Any]) -> Prompt:
     """The inverse of `to_fields`."""
     spans = {name: at_from_json(span) for name, span in fields["spans"].items()}
     generated = fields["generated"] and GeneratedTokens(**fields["generated"])
-    return Prompt(**fields | {"spans": spans, "generated": generated})
+    fields.update(spans=spans, generated=generated)
+    return Prompt(**fields)
 
 
 def field_texts(prompt: Prompt) -> list[str]:

@@ -100,10 +100,8 @@ def _with_reply(messages: list[Message], generated: GeneratedTokens) -> list[Mes
         messages = [*messages, {"role": "assistant"}]
     *earlier, last = messages
     prefill = text_of(last)
-    if prefill:  # A space at its end was left to the reply.
-        content = prefill.removesuffix(" ") + generated.text
-    else:
-        content = generated.text.lstrip(" ")
+    # A space at a prefill's end was left to the reply.
+    content = prefill.removesuffix(" ") + generated.text if prefill else generated.text.lstrip(" ")
     return [*earlier, {**last, "content": content, "token_ids": list(generated.ids)}]
 
 

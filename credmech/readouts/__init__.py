@@ -1,33 +1,32 @@
 """The number that is read from a model's answer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float
 from pandas.api.types import is_string_dtype
-from torch import Tensor
 
+from credmech.arguments import as_list, as_whole
 from credmech.errors import CredmechError
-from credmech.prompts.labels import index_of, require_same_order
+from credmech.positions import At, as_at
+from credmech.prompts.labels import index_of, require_same_order, rows_of
+from credmech.readouts.metric import Function, Metric
 from credmech.store.digests import digest
-from credmech.transfers import upload
 
 AnswerTexts = str | Sequence[str]
 
 
-class _Column(tuple[str, ...]):
-    """Answers that came in a Series, with its `rows`: the index, and no values."""
+class _Column(tuple[Any, ...]):
+    """Answers, with the `rows` of the Series that they came from, if any: its index alone."""
 
-    def __init__(self, series: Iterable[str]) -> None:
-        self.rows = _rows_of(series)
+    rows: pd.Series | None
 
-
-def _rows_of(values: object) -> pd.Series | None:
-    return pd.Series(0, values.index) if isinstance(values, pd.Series) else None
+    def __new__(cls, answers: Iterable[Any], source: object = None) -> Self:
+        column = super().__new__(cls, answers)
+        column.rows = rows_of(source)
+        return column
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class _AnswerReadout:
                 raise CredmechError(
                     f"An answer is a str, or a list with one for each prompt, not {answers!r:.80}."
                 )
-            copy = _Column(answers) if isinstance(answers, pd.Series) else tuple(answers)
+            copy = _Column(answers, answers) if isinstance(answers, pd.Series) else tuple(answers)
             object.__setattr__(self, field.name, copy)
 
     @property
@@ -76,14 +75,87 @@ class LogProb(_AnswerReadout):
 
 
 @dataclass(frozen=True)
-class KL:
-    """KL(unedited ‖ edited) of the next token at the answer's start, in nats.
+class Choice(_AnswerReadout):
+    """The log of the correct option's share of the probability on all options, each scored whole.
 
-    The reference is the same prompt with no edits, whose own score is exactly 0. In `patch` it is
-    the recipient, and a donor's score is its KL from that.
+    Args:
+        options: The answers to choose from, or a list of them for each prompt.
+        correct: The right one's text or its index from 0, or one of those for each prompt.
+        score: `"accuracy"` gives 1 where the correct option is the likeliest, and otherwise 0.
     """
 
-    digest_tag = "KL"
+    digest_tag = "Choice"
+
+    options: Sequence[str] | Sequence[Sequence[str]]
+    correct: str | int | Sequence[str | int]
+    score: Literal["log_prob", "accuracy"] = "log_prob"
+
+    def __post_init__(self) -> None:
+        if self.score not in ("log_prob", "accuracy"):
+            raise CredmechError(f'score is "log_prob" or "accuracy", not {self.score!r:.80}.')
+        options = self.options
+        if isinstance(options, pd.DataFrame):
+            options = pd.Series(options.to_numpy().tolist(), options.index)
+        if isinstance(options, str):
+            raise CredmechError(f"options is a list of answers, not the one str {options!r:.80}.")
+        listed = as_list(options, "options", ordered=True)
+        if not all(isinstance(option, str) for option in listed):
+            listed = [tuple(as_list(own, "options", ordered=True)) for own in listed]
+        object.__setattr__(self, "options", _Column(listed, options))
+        correct: Any = self.correct
+        is_one = isinstance(correct, str) or getattr(correct, "ndim", 1) == 0
+        if isinstance(correct, Iterable) and not is_one:
+            correct = _Column(as_list(correct, "correct", ordered=True), correct)
+        elif not isinstance(correct, str):
+            correct = as_whole(correct, "correct", 0)
+        object.__setattr__(self, "correct", correct)
+
+    @property
+    def shares_options(self) -> bool:
+        """Whether all prompts have the same options."""
+        return all(isinstance(option, str) for option in self.options)
+
+    def for_prompt(self, index: int, count: int) -> tuple[Sequence[str], int]:
+        """The options of prompt `index` of `count`, and the index of the correct one."""
+        options: Any = self.options
+        correct: Any = self.correct
+        if not self.shares_options:
+            options = _one_of(options, index, count, "lists of options")
+        if isinstance(correct, tuple):
+            correct = _one_of(correct, index, count, "correct answers")
+        if len(options) < 2:
+            raise CredmechError(f"Prompt {index} needs two or more options, not {list(options)}.")
+        if isinstance(correct, str):
+            if correct not in options:
+                raise CredmechError(
+                    f"The correct answer of prompt {index}, {correct!r}, is not among its options "
+                    f"{list(options)!r:.200}."
+                )
+            return options, options.index(correct)
+        place = as_whole(correct, f"The correct index for prompt {index}", 0, len(options) - 1)
+        texts = [str(option).strip() for option in options]
+        if self.shares_options and str(place) in texts and texts[place] != str(place):
+            raise CredmechError(
+                f"correct={place} could be the option {str(place)!r}, or by its index "
+                f"{options[place]!r}. Give the correct option's text."
+            )
+        return options, place
+
+
+def _one_of(values: Sequence[Any], index: int, count: int, what: str) -> Any:
+    if len(values) != count:
+        raise CredmechError(f"The readout has {len(values)} {what} for {count} prompts.")
+    return values[index]
+
+
+@dataclass(frozen=True)
+class _PositionsReadout:
+    """A readout that is a mean over some of a prompt's own positions."""
+
+    at: At
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "at", as_at(self.at))
 
     @property
     def digest(self) -> str:
@@ -91,85 +163,36 @@ class KL:
         return digest(self)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Metric:
-    """Your own `function(logits [batch, vocab], labels [batch]) -> [batch]`.
+@dataclass(frozen=True)
+class Loss(_PositionsReadout):
+    """The mean cross-entropy of the prompt's tokens at `at`, each given those before it, in nats.
 
-    `labels` is a tensor, array, list or Series with one label for each prompt, by position. The
-    function gets numbers as a tensor on the logits' device, and strings as a numpy array.
+    The first token and image tokens are not predicted, and do not count.
     """
 
-    digest_tag = "Metric"
+    digest_tag = "Loss"
 
-    function: Callable[[Float[Tensor, "batch vocab"], Any], Float[Tensor, " batch"]]
-    labels: Any
-
-    def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise CredmechError(
-                f"Metric takes a function and then labels, not a {type(self.function).__name__}."
-            )
-        object.__setattr__(self, "rows", _rows_of(self.labels))
-        object.__setattr__(self, "labels", _copy_of_labels(self.labels))
-
-    def __repr__(self) -> str:
-        name = getattr(self.function, "__name__", type(self.function).__name__)
-        return f"Metric({name}, {len(self.labels)} labels)"
-
-    @property
-    def digest(self) -> str:
-        """The SHA-256 of the labels. The function is not part of it."""
-        return digest(self)
-
-    def content(self) -> tuple[Any, Any]:
-        """For a digest: a function, whatever else the callable may be, and the labels."""
-        return self.for_prompt, self.labels
-
-    def for_prompt(self, index: int, count: int) -> "Function":
-        """The function of the logits alone, for prompt `index` of `count`."""
-        if len(self.labels) != count:
-            raise CredmechError(f"The Metric has {len(self.labels)} labels for {count} prompts.")
-
-        def function(logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1"]:
-            label = self.labels[[index]]  # A copy, which the function may change.
-            is_number = isinstance(label, Tensor)
-            return self.function(logits, upload(label, logits.device) if is_number else label)
-
-        return function
+    at: At = "all"
 
 
-def _copy_of_labels(labels: Any) -> Tensor | np.ndarray:
-    """Strings in an array; numbers in a tensor, in fp32 as the logits are, or in int64."""
-    is_scalar = getattr(labels, "ndim", 1) == 0 or not isinstance(labels, Iterable)
-    if is_scalar or isinstance(labels, str | Mapping | Set | pd.DataFrame):
-        raise CredmechError(
-            "A Metric's labels are a tensor, array, list or Series with one for each prompt, such "
-            f"as frame['target'], not {labels!r:.80}."
-        )
-    if isinstance(labels, Tensor):
-        array = (labels.float() if labels.is_floating_point() else labels).numpy(force=True)
-    elif isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf":
-        array = labels
-    else:
-        listed = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
-        if missing := [n for n, label in enumerate(listed) if pd.isna(label) is True]:
-            raise CredmechError(f"The Metric's label for prompt {missing[0]} is missing.")
-        if listed and all(isinstance(label, str) for label in listed):
-            return np.array(listed, dtype=object)
-        try:
-            array = np.array(listed)
-        except ValueError as error:
-            raise CredmechError("A Metric's labels must all have one shape.") from error
-    dtypes = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
-    if array.dtype.kind not in dtypes:
-        raise CredmechError(f"A Metric's labels are all numbers or all strings: {labels!r:.80}.")
-    if len(nans := np.argwhere(np.isnan(array))):
-        raise CredmechError(f"The Metric's label for prompt {nans[0, 0]} is missing.")
-    return torch.from_numpy(np.array(array, dtypes[array.dtype.kind], order="C"))
+@dataclass(frozen=True)
+class KL(_PositionsReadout):
+    """KL(unedited ‖ edited) of the token that follows `at`, in nats: the mean over its positions.
+
+    The reference is the same prompt with no edits, whose own score is exactly 0. In `patch` it is
+    the recipient, and a donor's score is its KL from that.
+    """
+
+    digest_tag = "KL"
+
+    at: At = "last"
+
+    def content(self) -> dict[str, At]:
+        """For a digest, in which the default does not show."""
+        return {} if self.at == "last" else {"at": self.at}
 
 
-Function = Callable[[Float[Tensor, "batch vocab"]], Float[Tensor, " batch"]]
-Readout = LogitDiff | LogProb | KL | Metric | Function
+Readout = LogitDiff | LogProb | Choice | Loss | KL | Metric | Function
 
 
 def require_fit(readout: Readout | None, prompts: object, donors: object = None) -> None:

@@ -1,133 +1,19 @@
-"""How a readout is read: the sequences that it needs, and what is kept of their logits."""
+"""How a readout is read: the sequences that it needs, and how their values make its score."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from typing import Any
 
-import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from credmech.errors import CredmechError
-from credmech.readouts import Function, LogitDiff, LogProb, Metric, Readout
-from credmech.transfers import CPU, move_together, upload
+from credmech.readouts import Choice, LogitDiff, LogProb, Metric, Readout
+from credmech.readouts.reductions import Apply, LogProbs, Margins, Reduce
 
 Ids = tuple[int, ...]
-Logits = Float[Tensor, "read vocab"]
-ReduceReads = Sequence[tuple[Any, slice]]
-"""Reductions, each with the reads of its sequence that it is given."""
-
-_CPU_ROWS = 16
-"""So many rows of logits stay in a CPU's cache."""
-
-
-class Reduce:
-    """Turns the logits of each position that is read into a few numbers.
-
-    A long sequence's logits come in pieces: `reads` says which of its reads these are. A subclass
-    defines `together` if it can reduce many sequences in one step, and otherwise `alone`.
-    """
-
-    @classmethod
-    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read k"]]:
-        """What several of this class give, on the CPU. Their logits lie one after another."""
-        pairs = zip(runs, logits.split(run_sizes(runs)), strict=True)
-        return move_together([reduce.alone(part, reads) for (reduce, reads), part in pairs], CPU)
-
-    def alone(self, logits: Logits, reads: slice) -> Float[Tensor, "read k"]:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, eq=False)
-class LogProbs(Reduce):
-    """The log-probabilities of some tokens: each read's own, or one row of them for all reads."""
-
-    digest_tag = "LogProbs"
-
-    tokens: Int[Tensor, "read k"]
-
-    @classmethod
-    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read k"]]:
-        arrays = [reduce.tokens.numpy() for reduce, _ in runs]
-        tokens = np.zeros([len(logits), max(array.shape[1] for array in arrays)], np.int64)
-        places = [slice(*ends) for ends in pairwise(accumulate(run_sizes(runs), initial=0))]
-        for array, (_, reads), place in zip(arrays, runs, places, strict=True):
-            tokens[place, : array.shape[1]] = array if len(array) == 1 else array[reads]
-        index = upload(torch.from_numpy(tokens), logits.device)
-        size = _CPU_ROWS if logits.is_cpu else len(logits)
-        pairs = zip(logits.split(size), index.split(size), strict=True)
-        log_p = torch.cat([part.log_softmax(-1).gather(1, at) for part, at in pairs]).cpu()
-        return [log_p[place, : array.shape[1]] for array, place in zip(arrays, places, strict=True)]
-
-
-class Margins(LogProbs):
-    """For tokens whose differences alone are used, so that no other logit need be right."""
-
-    digest_tag = "Margins"
-
-
-class WholeLogits(Reduce):
-    """Keeps the logits as they are."""
-
-    digest_tag = "WholeLogits"
-
-    @classmethod
-    def together(cls, runs: ReduceReads, logits: Logits) -> list[Logits]:
-        return list(logits.cpu().split(run_sizes(runs)))
-
-
-@dataclass(frozen=True)
-class TopTokens(Reduce):
-    """The `k` highest probabilities, and then their tokens' ids."""
-
-    digest_tag = "TopTokens"
-
-    k: int
-
-    @classmethod
-    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read 2*k"]]:
-        (k,) = {reduce.k for reduce, _ in runs}
-        best = logits.softmax(-1).topk(k)
-        return list(torch.cat([best.values, best.indices.float()], -1).cpu().split(run_sizes(runs)))
-
-
-@dataclass(frozen=True)
-class SideBySide(Reduce):
-    """The columns of several reductions."""
-
-    digest_tag = "SideBySide"
-
-    parts: Sequence[Reduce]
-
-    @classmethod
-    def together(cls, runs: ReduceReads, logits: Logits) -> list[Float[Tensor, "read k"]]:
-        by_part = [
-            type(part).together([(reduce.parts[n], reads) for reduce, reads in runs], logits)
-            for n, part in enumerate(runs[0][0].parts)
-        ]
-        return [torch.cat(columns, -1) for columns in zip(*by_part, strict=True)]
-
-
-@dataclass(frozen=True)
-class Apply(Reduce):
-    """The user's own function, on one read at a time."""
-
-    function: Function
-
-    def alone(self, logits: Logits, reads: slice) -> Float[Tensor, "read 1"]:
-        return torch.cat([self._one(row) for row in logits.split(1)])
-
-    def _one(self, logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, "1 1"]:
-        value = torch.as_tensor(self.function(logits.clone())).to(logits)
-        if value.numel() != 1:
-            raise CredmechError(
-                "A readout function takes logits [batch, vocab] and returns [batch]; for a batch "
-                f"of one it returned {list(value.shape)}."
-            )
-        return value.reshape(1, 1)
+Values = Float[Tensor, "*rows read answer"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,39 +38,111 @@ class Reading:
         one = torch.ones(1)
         return cls((), reduce, one[None].bool(), one, one * math.nan)
 
+    def reads(self, n_prompt: int) -> Sequence[int]:
+        """The positions whose logits are read, after a prompt of this length."""
+        return range(n_prompt - 1, n_prompt + len(self.reply))
+
     def without_mass(self) -> "Reading":
         """The same score, and no mass where that spares the head all but the answers' logits."""
-        cancels = not (self.counted * self.signs).sum(-1).any()
-        if not (cancels and isinstance(self.reduce, LogProbs)):
+        if not (self._normaliser_cancels and isinstance(self.reduce, LogProbs)):
             return self
         return replace(self, reduce=Margins(self.reduce.tokens), mass=self.mass * math.nan)
 
-    def total(self, values: Float[Tensor, "*rows read answer"]) -> Float[Tensor, "*rows 2"]:
-        """This sequence's share of (score, mass). A prompt's shares add up."""
-        log_p = values.where(self.counted, 0).sum(-2)
+    def combine(
+        self, log_p: Float[Tensor, "*rows answer"], signs: Float[Tensor, " answer"]
+    ) -> Float[Tensor, "*rows"]:
+        """The score, from the answers of all of a prompt's sequences."""
         # No matrix product, which autocast would round to 16 bits.
-        return torch.stack([log_p * self.signs, log_p.detach().exp() * self.mass], -2).sum(-1)
+        return (log_p * signs).sum(-1)
+
+    def total(self, values: Values) -> Float[Tensor, "*rows 2"]:
+        """This sequence's share of (score, mass). A prompt's shares add up."""
+        return totals([self], [values])
 
     def score(self, values: Float[Tensor, "read answer"]) -> Float[Tensor, ""]:
-        """This sequence's share of the score."""
+        """This sequence's share of the score, for its gradient."""
         return self.total(values)[0]
 
+    @property
+    def _normaliser_cancels(self) -> bool:
+        return not (self.counted * self.signs).sum(-1).any()
 
-def run_sizes(runs: ReduceReads) -> list[int]:
-    """How many reads each run has."""
-    return [reads.stop - reads.start for _, reads in runs]
+
+@dataclass(frozen=True, eq=False)
+class MeanReading(Reading):
+    """The mean of one number at each of some `positions` of the prompt."""
+
+    digest_tag = "MeanReading"
+
+    positions: Sequence[int]
+
+    @classmethod
+    def over(cls, positions: Sequence[int], reduce: Reduce, sign: int = 1) -> "MeanReading":
+        counted = torch.ones(len(positions), 1, dtype=torch.bool)
+        weight, no_mass = torch.tensor([[sign / len(positions)], [math.nan]])
+        return cls((), reduce, counted, weight, no_mass, positions)
+
+    def reads(self, n_prompt: int) -> Sequence[int]:
+        return self.positions
+
+
+@dataclass(frozen=True, eq=False)
+class ChoiceReading(Reading):
+    """Some of a `Choice`'s options, or with `has_all` all. The correct one has the sign 1."""
+
+    digest_tag = "ChoiceReading"
+
+    has_all: bool
+    is_accuracy: bool
+
+    def combine(
+        self, log_p: Float[Tensor, "*rows answer"], signs: Float[Tensor, " answer"]
+    ) -> Float[Tensor, "*rows"]:
+        correct = log_p[..., int(signs.argmax())]
+        if self.is_accuracy:
+            return (correct > log_p[..., signs == 0].amax(-1)).float()
+        return correct - log_p.logsumexp(-1)
+
+    def total(self, values: Values) -> Float[Tensor, "*rows 2"]:
+        if not self.has_all:
+            raise CredmechError(
+                "Gradients and paths need a Choice whose options differ only in their last token, "
+                "as letters do. Use letters, or a LogitDiff of two options."
+            )
+        return super().total(values)
+
+    def score(self, values: Float[Tensor, "read answer"]) -> Float[Tensor, ""]:
+        if self.is_accuracy:
+            raise CredmechError('An accuracy has no gradient. Use Choice(..., score="log_prob").')
+        return super().score(values)
+
+    @property
+    def _normaliser_cancels(self) -> bool:
+        return self.has_all and bool((self.counted == self.counted[:, :1]).all())
+
+
+def totals(readings: Sequence[Reading], values: Sequence[Values]) -> Float[Tensor, "*rows 2"]:
+    """A prompt's (score, mass), from what each of its sequences gave."""
+    pairs = zip(readings, values, strict=True)
+    log_p = torch.cat([value.where(reading.counted, 0).sum(-2) for reading, value in pairs], -1)
+    score = readings[0].combine(log_p, torch.cat([reading.signs for reading in readings]))
+    mass = log_p.detach().exp() * torch.cat([reading.mass for reading in readings])
+    return torch.stack([score, mass.sum(-1)], -1)
 
 
 def signed_answers(readout: Readout, index: int, count: int) -> list[tuple[str, int]]:
     """The answers for prompt `index` of `count`, each with the sign that it has in the score."""
+    if isinstance(readout, Choice):
+        options, correct = readout.for_prompt(index, count)
+        return [(option, int(place == correct)) for place, option in enumerate(options)]
     if isinstance(readout, LogitDiff):
         terms = [(readout.positive, 1), (readout.negative, -1)]
     elif isinstance(readout, LogProb):
         terms = [(readout.answer, 1)]
     else:
         raise CredmechError(
-            "A readout is a LogitDiff(a, b), a LogProb(a), a KL(), a Metric(function, labels) or "
-            f"a function, not {readout!r}."
+            "A readout is a LogitDiff(a, b), a LogProb(a), a Choice(options, correct), a Loss(), a "
+            f"KL(), a Metric(function, labels) or a function, not {readout!r}."
         )
     for answers, _ in terms:
         if not isinstance(answers, str) and len(answers) != count:
@@ -214,11 +172,14 @@ def readings(
         return [Reading.at_start(Apply(readout))]
     answers = signed_answers(readout, index, count)
     terms = [(tokenize(answer), sign) for answer, sign in answers]
-    if len(terms) == 2 and terms[0][0] == terms[1][0]:
-        raise CredmechError(
-            f"The answers {answers[0][0]!r} and {answers[1][0]!r} of prompt {index} are the same "
-            "tokens, so their difference is always 0."
-        )
+    texts: dict[Ids, str] = {}
+    for (answer, _), (ids, _) in zip(answers, terms, strict=True):
+        if ids in texts:
+            raise CredmechError(
+                f"The answers {texts[ids]!r} and {answer!r} of prompt {index} are the same "
+                "tokens, so their difference is always 0."
+            )
+        texts[ids] = answer
     by_reply: dict[Ids, list[tuple[Ids, int, bool]]] = {}
     for ids, sign in sorted(terms, key=lambda term: -len(term[0])):
         longer = (r for r in by_reply if len(r) <= room and r[: len(ids) - 1] == ids[:-1])
@@ -228,10 +189,14 @@ def readings(
     is_given = all(
         ids[: len(free_prefix)] == free_prefix and ids != free_prefix for ids, _ in terms
     )
-    return [
+    by_sequence = [
         _reading(reply, group, len(free_prefix) if is_given else 0)
         for reply, group in by_reply.items()
     ]
+    if not isinstance(readout, Choice):
+        return by_sequence
+    has_all, is_accuracy = len(by_sequence) == 1, readout.score == "accuracy"
+    return [ChoiceReading(**vars(r), has_all=has_all, is_accuracy=is_accuracy) for r in by_sequence]
 
 
 def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]], n_free: int) -> Reading:

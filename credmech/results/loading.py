@@ -19,14 +19,17 @@ CLASSES = {
     "fit": "credmech.directions.fit:Fit",
     "lens": "credmech.patching.lens:Lens",
     "lens_map": "credmech.patching.lens_map:LensMap",
+    "passage_effects": "credmech.attending.passages:PassageEffects",
     "patch": "credmech.patching.result:PatchResult",
     "probe": "credmech.edits.probe:Probe",
+    "probes": "credmech.probes.calibrated:Probes",
     "quality": "credmech.sae.quality:Quality",
     "ranking": "credmech.sae.features.ranking:Ranking",
     "replies": "credmech.generation.result:Replies",
     "ridge_probe": "credmech.probes.ridge:RidgeProbe",
     "scores": "credmech.scoring:Scores",
     "stability": "credmech.sae.stability:Stability",
+    "words": "credmech.patching.words:Words",
 }
 """The only classes that a file can ask for, by kind. Each is imported when a file needs it."""
 

@@ -21,7 +21,7 @@ from credmech.model.core import Model
 from credmech.patching.ablation import knock_out
 from credmech.prompts import Prompt, Reply, as_prompts
 from credmech.prompts.labels import require_paired
-from credmech.readouts import LogitDiff, LogProb, Metric, require_fit
+from credmech.readouts import Choice, LogitDiff, LogProb, Metric, require_fit
 from credmech.store.files import json_digest
 from credmech.store.requests import StudyCall
 from credmech.store.tables.row_names import named_index_as_columns
@@ -140,6 +140,13 @@ class ChunkedCall:
             lists = {name: v for name, v in vars(value).items() if not isinstance(v, str)}
             sliced = {name: self._select(field, rows, "answers") for name, field in lists.items()}
             return type(value)(**vars(value) | sliced)
+        if isinstance(value, Choice):
+            options, correct = value.options, value.correct
+            if not value.shares_options:
+                options = self._select(options, rows, "lists of options")
+            if isinstance(correct, tuple):
+                correct = self._select(correct, rows, "correct answers")
+            return Choice(options, correct, value.score)
         if isinstance(value, Metric):
             indices = self._select(range(len(value.labels)), rows, "labels of a Metric")
             return Metric(value.function, value.labels[indices])

@@ -11,7 +11,7 @@ from credmech.edits.ops import Add, Op
 from credmech.engine import Decoding, LensRow, PlacedEdit, Row, Tap
 from credmech.engine.replay import rows_digest
 from credmech.model.text.encoded import Encoded
-from credmech.readouts.readings import LogProbs
+from credmech.readouts.reductions import LogProbs
 from credmech.store.digests import digest
 from credmech.store.keys import Key
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from credmech.edits.monitor import Watch
 from credmech.engine.hooks.computed_hooks import Computed, SegmentEdits
+from credmech.engine.hooks.hiding import Hide, Hiding
 from credmech.engine.hooks.watches import LAST, Watches
 from credmech.engine.hooks.wiring import Wires, Wiring
 from credmech.engine.layout import Layout, TokenSelection
@@ -78,6 +79,7 @@ class PassHooks:
         self._sites: dict[Site, _AtSite] = {site: _AtSite(keep=True) for site in keep}
         self.watches = Watches(layout)
         wired: SegmentEdits = []
+        hidden: SegmentEdits = []
         for number, segment in enumerate(layout.segments):
             turns: dict[Site, int] = {}
             end = segment.begin + len(segment.ids)
@@ -86,6 +88,8 @@ class PassHooks:
                     continue
                 if isinstance(edit.op, Wiring):
                     wired.append((number, edit))
+                elif isinstance(edit.op, Hide):
+                    hidden.append((number, edit))
                 elif isinstance(edit.op, Watch):
                     self._at(edit.site)
                     self.watches.add(number, edit, edit.op, turns.get(edit.site, -1) + 1)
@@ -96,6 +100,7 @@ class PassHooks:
             for slot, tap in enumerate(segment.taps):
                 self._at(tap.site).taps[number, slot] = tap
         self._wires = Wires(layout, wired)
+        self._hiding = Hiding(layout, hidden)
 
     def attach(self, stack: ExitStack, anatomy: Anatomy) -> None:
         """Hook every site until `stack` closes."""
@@ -114,6 +119,7 @@ class PassHooks:
             else:
                 anatomy.on_tokens(stack, site, partial(self._visit, site), batch)
         self._wires.attach(stack, anatomy)
+        self._hiding.attach(stack, anatomy)
 
     def require_fired(self, last_site: Site | None) -> None:
         """Raise if the pass did not reach some site. Edits after `last_site` need not fire."""

@@ -25,7 +25,7 @@ from credmech.engine.rows import Decoding, Row, RowOutcome
 from credmech.engine.run.forward import Forward, PassOutput, in_the_model
 from credmech.engine.run.logits import sample
 from credmech.engine.shortcuts import Shortcut, Use
-from credmech.readouts.readings import Logits
+from credmech.readouts.reductions import Logits
 from credmech.transfers import float64_device, upload
 
 

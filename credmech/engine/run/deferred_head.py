@@ -23,7 +23,7 @@ from credmech.engine.run.logits import needed_columns, read_logits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.readouts.readings import Logits, Margins, WholeLogits
+from credmech.readouts.reductions import Logits, Margins, WholeLogits
 from credmech.sites import Site
 
 Reference = tuple[Encoded, tuple[int, ...]]
@@ -177,7 +177,9 @@ def _reference(row: Row) -> Reference | None:
     if not isinstance(row.reduce, Divergence):
         return None
     prompt = row.reduce.reference
-    return prompt, tuple(row.reads) if prompt is row.prompt else (len(prompt.ids) - 1,)
+    if prompt is row.prompt:
+        return prompt, tuple(row.reads)
+    return prompt, row.reduce.reads or (len(prompt.ids) - 1,)
 
 
 def _is_reference(row: Row) -> bool:

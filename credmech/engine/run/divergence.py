@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech.model.text.encoded import Encoded
-from credmech.readouts.readings import Logits, Reduce
+from credmech.readouts.reductions import Logits, Reduce
 from credmech.transfers import float64_device, upload
 
 _ROWS = 16
@@ -16,11 +16,19 @@ _ROWS = 16
 
 @dataclass(frozen=True, eq=False)
 class Divergence(Reduce):
-    """Asks for the KL from `reference`, unedited. `DeferredHead` adds that row, and takes it."""
+    """Asks for the KL from `reference`, unedited. `DeferredHead` adds that row, and takes it.
+
+    `reads` are the reference's positions, for a KL over several.
+    """
 
     digest_tag = "Divergence"
 
     reference: Encoded
+    reads: tuple[int, ...] = ()
+
+    def content(self) -> object:
+        """For a digest, in which the default does not show."""
+        return (self.reference, self.reads) if self.reads else self.reference
 
 
 @dataclass(frozen=True, eq=False)

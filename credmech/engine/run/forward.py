@@ -28,7 +28,7 @@ from credmech.model.head import read_in_fp32
 from credmech.model.hooks.products import use_onednn
 from credmech.model.hooks.torch_hooks import Stop, on_call, on_input, on_output
 from credmech.model.inputs import batch
-from credmech.readouts.readings import Logits
+from credmech.readouts.reductions import Logits
 from credmech.sites import Site
 
 

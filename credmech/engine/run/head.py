@@ -16,7 +16,7 @@ from credmech.model.devices import is_out_of_memory
 from credmech.model.head import read_in_fp32
 from credmech.model.hooks.torch_hooks import Change, on_input
 from credmech.model.sites.skipping import Skipping
-from credmech.readouts.readings import Logits
+from credmech.readouts.reductions import Logits
 from credmech.sites import Site
 from credmech.transfers import upload
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from credmech.engine.rows import Row, RowOutcome
 from credmech.model.sites.anatomy import Anatomy
-from credmech.readouts.readings import Logits, Margins, Reduce, run_sizes
+from credmech.readouts.reductions import Logits, Margins, Reduce, run_sizes
 
 _SAMPLED_COLUMNS = 256
 

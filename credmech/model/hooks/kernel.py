@@ -39,6 +39,25 @@ class KernelCall:
     mask: Any
     options: dict[str, Any]
 
+    @property
+    def is_eager(self) -> bool:
+        """Whether the kernel is the eager one, and not SDPA. Any other is an error."""
+        kernel = self.module.config._attn_implementation  # type: ignore[union-attr]
+        if kernel not in ("eager", "sdpa"):
+            raise CredmechError(
+                f"The masks of the attention kernel {kernel!r} cannot be read. Load the model with "
+                'attn_implementation="sdpa" or "eager".'
+            )
+        return kernel == "eager"
+
+    def later_keys(self, queries: Int[Tensor, " n"]) -> Bool[Tensor, "n key"]:
+        """The keys that are hidden when there is no mask: SDPA is causal in a causal module."""
+        is_causal = self.options.get("is_causal")
+        if is_causal is None:
+            is_causal = getattr(self.module, "is_causal", True)
+        later = torch.arange(self.k.shape[2], device=self.q.device) > queries[:, None]
+        return later & bool(is_causal and not self.is_eager and self.q.shape[2] > 1)
+
 
 @dataclass(eq=False)
 class KernelHook(Mark):
@@ -54,19 +73,25 @@ def on_kernel(stack: ExitStack, module: nn.Module, hook: KernelHook) -> None:
     stack.enter_context(module.register_forward_pre_hook(hook))
 
 
+def hide_keys(call: KernelCall, hidden: Bool[Tensor, "batch 1 query key"]) -> None:
+    """Add to what a call's mask hides."""
+    mask, is_eager = call.mask, call.is_eager
+    if mask is None:
+        hidden = hidden | call.later_keys(torch.arange(call.q.shape[2], device=call.q.device))
+        mask = call.q.new_zeros(()) if is_eager else hidden.new_ones(())
+    else:
+        mask = mask[..., : call.k.shape[2]]
+    is_bool = mask.dtype == torch.bool
+    call.mask = torch.where(hidden, False if is_bool else torch.finfo(mask.dtype).min, mask)
+
+
 class Queries:
     """Recomputes attention in fp32 for some of a call's queries, sorted by batch index."""
 
     def __init__(
         self, call: KernelCall, batch_index: Int[Tensor, " n"], query_index: Int[Tensor, " n"]
     ) -> None:
-        kernel = call.module.config._attn_implementation  # type: ignore[union-attr]
-        if kernel not in ("eager", "sdpa"):
-            raise CredmechError(
-                f"The masks of the attention kernel {kernel!r} cannot be read. Load the model with "
-                'attn_implementation="sdpa" or "eager".'
-            )
-        self.call, self._is_eager = call, kernel == "eager"
+        self.call, self._is_eager = call, call.is_eager
         used, block, counts = batch_index.unique_consecutive(
             return_inverse=True, return_counts=True
         )
@@ -90,7 +115,7 @@ class Queries:
         if cap := options.get("softcap"):
             scores = cap * (scores / cap).tanh()
         if call.mask is None:
-            hidden = self._later_keys()
+            hidden = call.later_keys(self.query_index)[:, None]
         else:
             batch_size, _, width, _ = call.q.shape
             mask = call.mask.expand(batch_size, -1, width, -1)
@@ -110,15 +135,6 @@ class Queries:
     def z(self, pattern: ByKey) -> Float[Tensor, "n head d_value"]:
         """What the kernel puts out for a pattern."""
         return self._matmul(pattern, self.call.v)
-
-    def _later_keys(self) -> Bool[Tensor, "n 1 key"]:
-        """The keys that are hidden when there is no mask: SDPA is causal in a causal module."""
-        call, is_causal = self.call, self.call.options.get("is_causal")
-        if is_causal is None:
-            is_causal = getattr(call.module, "is_causal", True)
-        keys = torch.arange(call.k.shape[2], device=call.q.device)
-        later = keys > self.query_index[:, None, None]
-        return later & bool(is_causal and not self._is_eager and call.q.shape[2] > 1)
 
     def _matmul(
         self, rows: Float[Tensor, "n head a"], matrices: Float[Tensor, "batch kv_head a b"]
@@ -147,7 +163,7 @@ def _hooked(
     call = KernelCall(module, query, key, value, attention_mask, options)
     for hook in hooks:
         hook.before(call)
-    output, *rest = kernel(module, call.q, call.k, call.v, attention_mask, **options)
+    output, *rest = kernel(module, call.q, call.k, call.v, call.mask, **options)
     for hook in hooks:
         output = hook.after(call, output)
     return output, *rest

@@ -168,7 +168,7 @@ class Template:
         return find_marks(render_answer, opening, self.jinja or "")
 
     def marks_in(self, text: str) -> ThoughtMarks | None:
-        """The template's `marks`, or else the published ones with which an assistant's text thinks."""
+        """The template's `marks`, or else any published ones that an assistant's text uses."""
         return self.marks or next((marks for marks in CONVENTIONAL if marks.found_in(text)), None)
 
     @cached_property

@@ -261,7 +261,7 @@ class PromptEncoder:
         return RenderedChat(template, messages, to_reply, text, label), rendered, own
 
     def _template_for(self, prompt: Prompt, label: str) -> Template:
-        """The template, with a prompt's own tools in place of any that the model was loaded with."""
+        """The template, with a prompt's own tools in place of any in `template_kwargs`."""
         if (template := self.template).jinja is None:
             raise CredmechError(
                 f"This model has no chat template, so give {label} as a plain str, or as "

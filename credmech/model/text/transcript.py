@@ -1,4 +1,4 @@
-"""The positions of a prompt's turns and thoughts, given or generated. They are found on first use."""
+"""The positions of a prompt's turns and thoughts, given or generated, found on first use."""
 
 import json
 import re
