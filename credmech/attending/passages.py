@@ -60,7 +60,7 @@ class PassageEffects(Result, kind="passage_effects"):
     def effect(self) -> Float[Tensor, "prompt passage"]:
         """Each effect, or NaN where a prompt lacks that passage."""
         wide = self.table.pivot(index="prompt", columns="passage", values="effect")
-        return torch.tensor(wide[self.passages].to_numpy(), dtype=torch.float32)
+        return torch.tensor(wide[self.passages].to_numpy().tolist())
 
     def plot(self) -> go.Figure:
         """Each passage's mean effect, with its t interval over the prompts that have it."""

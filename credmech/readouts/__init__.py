@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
-import numpy as np
 import pandas as pd
 from pandas.api.types import is_string_dtype
 

@@ -98,6 +98,15 @@ def test_a_file_may_be_one_chat_and_a_text_that_spells_one_stays_text(tmp_path):
     assert raw == cm.Prompt(json.dumps(CHATS[0]), chat=False)
 
 
+def test_each_chat_keeps_its_own_tools(tmp_path):
+    tools = [[{"name": "f", "parameters": {"a": {"type": "string"}}}], [{"name": "g"}], []]
+    records = [{"messages": CHATS[0], "tools": own} for own in tools]
+    datasets.Dataset.from_list(records).to_parquet(tmp_path / "chats.parquet")
+    as_text = [record | {"tools": json.dumps(record["tools"])} for record in records]
+    for source in (records, as_text, tmp_path / "chats.parquet"):
+        assert [prompt.tools for prompt in cm.Source(source)] == [*tools[:2], None]
+
+
 def calling(arguments):
     call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
     return [say("user", "Go"), say("assistant", "", tool_calls=[call]), say("tool", "7")]
@@ -143,7 +152,7 @@ def test_a_chats_images_go_where_it_marks_them():
         ({"conversations": [{"from": "narrator", "value": "a"}]}, "'from' one of"),
         ({"messages": json.dumps(CHATS[0])[:-9]}, "not a complete list"),
         ({"messages": calling('{"n": ')}, "cannot read a tool call's arguments"),
-        ({"messages": CHATS[0], "tools": [{"name": "f"}]}, "'tools' of its own"),
+        ({"messages": CHATS[0], "tools": "[{"}, "cannot read tools as JSON"),
         ({"messages": [say("user", [{"type": "image"}])]}, "1 placeholders for 0 images"),
         (
             {"messages": [say("user", [{"type": "image", "url": "https://a.invalid"}])]},

@@ -59,6 +59,10 @@ class Lab:
         return cm.train_sae(self.store, k=8, expansion=1, steps=2)
 
     @cached_property
+    def reply(self):
+        return cm.replies(self.lm, A, {0: []}, max_new_tokens=3)[0][0]
+
+    @cached_property
     def attention(self):
         return cm.attention(self.vlm, self.pages, keys="image")
 
@@ -173,6 +177,15 @@ call(
 )
 call("Site", lambda lab, **k: cm.Site("z", **k).name, layer=whole(1))
 call("Site.of", lambda lab, **k: cm.Site.of("z", **k).name, layer=whole(1))
+call("Turn", lambda lab, **k: cm.Turn("user", **k), index=whole(1, optional=True))
+call("Reply.cut", lambda lab, **k: lab.reply.cut(**k), n_tokens=size(2, wrong=[99]))
+call("Loss", lambda lab, **k: cm.score(lab.lm, A, cm.Loss(**k)), at=AT)
+call("KL", lambda lab, **k: cm.score(lab.lm, A, cm.KL(**k), cm.zero(SITE)), at=AT)
+call(
+    "Choice",
+    lambda lab, **k: cm.score(lab.lm, A, cm.Choice(list("abc"), **k)),
+    correct=replace(size(1, wrong=[3]), same=[np.int64(1), torch.tensor(1)]),
+)
 call("Region", lambda lab, **k: cm.Region(**k), image=size(1, optional=True))
 call("Region", lambda lab, **k: cm.Region(**k), box=numbers([0, 1, 8, 9.5], ordered=True))
 call("Prompt", lambda lab, **k: cm.Prompt(A, **k), chat=replace(flag(False), same=[np.False_]))
@@ -194,6 +207,16 @@ call(
     lambda lab, **k: cm.transform(SITE, abs, **k).shape,
     width=size(64, optional=True),
 )
+GATE = {"threshold": real(0.5), "latch": flag(True), "at": replace(AT, wrong=[])}
+
+
+def gating(side, lab, **arguments):
+    gate = getattr(cm.Probe(SITE, lab.d.unit), side)(**arguments)
+    return lab.scored(cm.steer(lab.d, 9, when=gate))
+
+
+call("Probe.above", partial(gating, "above"), **GATE)
+call("Probe.below", partial(gating, "below"), **GATE)
 BETWEEN = {"queries": AT, "keys": positions([0, 1])}
 call("block_attention", lambda lab, **k: lab.scored(cm.block_attention(**k)), **BETWEEN, **UNITS)
 call(
@@ -259,6 +282,7 @@ call(
     **BETWEEN,
     **GRID,
 )
+call("sweep_passages", lambda lab, **k: cm.sweep_passages(lab.lm, A, YES, [0], **k), **RUN)
 
 # Results and their figures.
 TOP, IMAGE, PROMPT = size(2, wrong=[0]), size(0, optional=True), whole(1, count=2)
@@ -332,6 +356,14 @@ call(
     relative=flag(True),
     **RUN,
 )
+call(
+    "sweep_steering",
+    lambda lab, **k: cm.sweep_steering(
+        lab.lm, A, None, lab.d, [9], judge=lambda reply: sum(reply.token_ids), **k
+    ),
+    max_new_tokens=SAMPLING["max_new_tokens"],
+    seed=SAMPLING["seed"],
+)
 THREE = column(np.arange(12) % 3)
 call(
     "regression_directions",
@@ -342,6 +374,13 @@ call(
     seed=SEED,
 )
 PROBE = {"groups": column(GROUPS), "max_folds": size(3, wrong=[2]), "seed": SEED}
+call(
+    "fit_probe",
+    lambda lab, **k: cm.fit_probe(ROWS, **k).table,
+    target=column(X),
+    groups=replace(column(GROUPS), wrong=[]),
+    seed=SEED,
+)
 call("ridge_probe", lambda lab, **k: cm.ridge_probe(ROWS, **k), target=column(X), **PROBE)
 call(
     "classifier_probe",
@@ -375,6 +414,7 @@ call(
 )
 EVERY_TOKEN = Kind("all", [np.str_("all")], ["12", True, 0, [1, 2], np.arange(2)])
 call("evaluate_sae", lambda lab, **k: cm.evaluate_sae(lab.sae, lab.store, **k), at=EVERY_TOKEN)
+call("feature_probe", lambda lab, **k: cm.feature_probe(lab.sae, **k)(lab.store), feature=size(1))
 call("feature_direction", lambda lab, **k: cm.feature_direction(lab.sae, **k), feature=size(1))
 call(
     "feature_effects",

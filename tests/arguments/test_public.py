@@ -26,14 +26,15 @@ OF_OTHER_KINDS = """
     color_title groups labels mask of ask text_column image_column path folder out store activations
     only device processor parts processor_kwargs template_kwargs fwd_hooks bwd_hooks names_filter
     return_type padding_side attention_mask
-    found numerator receivers
+    found numerator receivers when record judge keep passages tools generated role label options
+    score rows
 """.split()  # noqa: SIM905
 """Parameters that take no index, number, seed or flag, unless their annotation says so."""
 
 NUMBERS = [int, float, bool, int | None, float | None, Indices]
 
 NOT_TRIED = """
-    Activations Cached Direction Edit Edit.for_prompts Edit.op_at Metric.for_prompt Model
+    Activations Cached Direction Edit Edit.for_prompts Edit.op_at Metric.for_prompt Choice.for_prompt Edit.watching Model
     Origin Region.holds Region.require_within Region.which_image Reply stats.Band
     stats.Interval stats.Interval.undefined stats.Significance stats.Significance.undefined
     stats.tabulate Circuit.of Parts load
@@ -144,6 +145,7 @@ WITH_A_READOUT = {
     "find_circuit": lambda lab, p, r: cm.find_circuit(lab.lm, p, [A, B], r),
     "Circuit.score": lambda lab, p, r: lab.circuit.score(lab.lm, p, [A, B], r),
     "sweep_attention": lambda lab, *args: cm.sweep_attention(lab.lm, *args, keys=0),
+    "sweep_passages": lambda lab, *args: cm.sweep_passages(lab.lm, *args, [0]),
     "sweep_steering": lambda lab, *args: cm.sweep_steering(lab.lm, *args, lab.d, [1]),
     "sweep_ablation": lambda lab, *args: cm.sweep_ablation(lab.lm, *args, lab.d),
     "feature_effects": lambda lab, *args: cm.feature_effects(lab.lm, lab.sae, *args),

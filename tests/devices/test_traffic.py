@@ -28,8 +28,18 @@ JOBS = {
     "some heads": lambda m, a, b: cm.patch(m, a, b, YES_NO, "z", "all", heads=[1]),
     "patterns": lambda m, a, b: cm.patch(m, a, b, YES_NO, "pattern"),
     "zeroing": lambda m, a, b: cm.knock_out(m, a, YES_NO, "z", to="zero"),
+    "gates": lambda m, a, b: cm.score(m, a, YES_NO, gated(m)),
+    "recording": lambda m, a, b: cm.replies(
+        m, a, {0: gated(m)}, record={"d": direction(m, 3)}, max_new_tokens=2
+    ),
+    "passages": lambda m, a, b: cm.sweep_passages(m, a, YES_NO, [1, 2]),
     "direct": lambda m, a, b: cm.direct_effects(m, a, YES_NO),
 }
+
+
+def gated(model):
+    probe = cm.Probe("blocks.1.hook_resid_post", direction(model, 1).vector)
+    return cm.steer(direction(model, 2), 1.0, when=probe.above(0, latch=True))
 
 
 def pairs(count):

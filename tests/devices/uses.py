@@ -122,6 +122,27 @@ def generation(lab):
 
 
 @use
+def conversations(lab):
+    model, prompts = lab.model, lab.prompts[1:]
+    probe = cm.Probe(EARLY, lab.random(model.d_model), lab.own(0.0), classes=("no", "yes"))
+    # These gates are far from their thresholds, so that rounding cannot tip one.
+    gated = [
+        cm.steer(lab.direction(), 5.0, "generated", when=probe.above(-1, latch=True, at="cue")),
+        cm.block_attention("last", "cue", layers=3, when=probe.below(2)),
+    ]
+    record = {"probe": probe, "feature": cm.feature_probe(lab.sae(), 1)}
+    found = cm.replies(model, prompts, {0: gated}, record=record, max_new_tokens=3)[0]
+    readouts = [cm.Choice(["Paris", "Parma", "A"], 0), cm.Loss("cue"), cm.KL("cue")]
+    return [
+        [values[:1] for reply in found for values in reply.recorded.values()],
+        [cm.score(model, prompts, r, [*gated, cm.steer(lab.direction(), 5.0)]) for r in readouts],
+        cm.sweep_passages(model, prompts, CITIES).effect,
+        cm.logit_lens(model, probe, top=1).table["logit"],
+        probe(lab.rows()).cpu(),
+    ]
+
+
+@use
 def circuits(lab):
     model, (donors, recipients), yes = lab.model, lab.pairs, cm.LogitDiff("Yes", "No")
     to = ["a3.h1<k>", "m2"]

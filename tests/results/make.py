@@ -54,6 +54,14 @@ def results():
     example = {"feature": [7], "activation": [1.5], "prompt": [2], "row": [2], "text": ["⟦猫⟧"]}
     graph = Graph((1,), (False,))
     reply = cm.Reply(" Yes", (3, 4), finished=True, thinking=False, answer=" Yes")
+    probe = cm.Probe(SITE, values[0], 0.5, origin, classes=("honest", "lie"))
+    auroc = {"auroc": [0.9], "low": [0.8], "high": [1.0]}
+    words = {
+        "effect": ["promotes", "suppresses"],
+        "rank": 0,
+        "word": [" a", "b"],
+        "logit": [1.0, -1.0],
+    }
     return {
         "activations": cm.Activations(
             {SITE: values.T, "blocks.0.hook_resid_post": [values[:1], values, values[1:]]},
@@ -127,6 +135,11 @@ def results():
             [torch.tensor([0, 0, -1])],
             [boxes],
         ),
+        "passage_effects": cm.PassageEffects(
+            pd.DataFrame({"prompt": [0, 1, 2], "passage": "doc", "effect": [1.0, 2.0, -1.0]}),
+            labels,
+            "article",
+        ),
         "patch": cm.PatchResult(
             "resid_pre",
             2,
@@ -141,6 +154,8 @@ def results():
             pair_labels=labels,
             groups="article",
         ),
+        "probe": probe,
+        "probes": cm.Probes({SITE: probe}, pd.DataFrame(sites | auroc)),
         "quality": Quality(fvu=nan, fvu_all=0.25, outliers=0.0, l0=4.0, unused=0.5, rows=3),
         "ranking": Ranking(pd.DataFrame(features), -0.5, np.array([True, False]), values[:, :1]),
         "replies": cm.Replies({(1, 0.5): [reply] * 3, None: [reply] * 3}, labels),
@@ -150,6 +165,7 @@ def results():
         ),
         "scores": cm.Scores([("steer", 1, 0.5), 2], values, mass, labels, "article"),
         "stability": Stability(pd.DataFrame(matches | {"mutual": [True]})),
+        "words": cm.Words(SITE, pd.DataFrame(words)),
     }
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -94,14 +93,17 @@ class TokenizedText:
             return range(first + n_added, stop + n_added)
         if self.ids[:stop] == self.text_ids[:stop]:
             return tokens
-        for start, start_in_ids, size in self._runs_between_images:
-            if start <= first and stop <= start + size:
-                return range(first + start_in_ids - start, stop + start_in_ids - start)
-        raise CredmechError(f"Cannot place {what} among its images.")
+        # Between images, it is the same occurrence of those tokens, if expanding adds none.
+        run = self.text_ids[first:stop]
+        in_text, in_ids = _starts(run, self.text_ids), _starts(run, self.ids)
+        if len(in_text) != len(in_ids):
+            raise CredmechError(f"Cannot place {what} among its images.")
+        start = in_ids[in_text.index(first)]
+        return range(start, start + len(run))
 
-    @cached_property
-    def _runs_between_images(self) -> Sequence[tuple[int, int, int]]:
-        return SequenceMatcher(None, self.text_ids, self.ids, autojunk=False).get_matching_blocks()
+
+def _starts(run: list[int], ids: list[int]) -> list[int]:
+    return [n for n, token in enumerate(ids) if token == run[0] and ids[n : n + len(run)] == run]
 
 
 def _replaced(items: list[Any], old: range, new: list[Any]) -> list[Any]:
