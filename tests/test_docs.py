@@ -12,10 +12,14 @@ import pytest
 from nbclient import NotebookClient
 from plotly.graph_objects import Figure
 
+import credmech as cm
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDE = sorted((ROOT / "docs" / "guide").glob("*.md"))
 METHODS = ROOT / "docs" / "vlm-methods.md"
+CHAT_METHODS, TUTORIAL = ROOT / "docs" / "chat-methods.md", ROOT / "docs" / "behaviour.md"
+CHECKED = (METHODS, CHAT_METHODS, TUTORIAL)
 pytestmark = pytest.mark.usefixtures("loads_shared")
 
 
@@ -37,18 +41,19 @@ def run_examples(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page != METHODS], ids=lambda p: p.name
+    "page", [page for page in PAGES if examples(page) and page not in CHECKED], ids=lambda p: p.name
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
 
 
-def test_each_vlm_method_takes_at_most_15_lines_and_no_hook():
-    _, *methods = examples(METHODS)
-    assert len(methods) == 7
+@pytest.mark.parametrize(("page", "count", "n_lines"), [(METHODS, 7, 15), (CHAT_METHODS, 4, 12)])
+def test_each_method_takes_few_lines_and_no_hook(page, count, n_lines):
+    _, *methods = examples(page)
+    assert len(methods) == count
     for code in methods:
-        assert len(code.splitlines()) <= 15, code
+        assert len(code.splitlines()) <= n_lines, code
         assert not re.search(r"hooks?\(|\.hf\b|transform\(", code), code
 
 
@@ -68,6 +73,29 @@ def test_the_vlm_methods_run_and_do_what_their_page_says():
     assert green["greener"] - green["nothing"] > 5 > 1 > abs(green["random"] - green["nothing"])
     *earlier, itself = variables["back"].effect.abs()
     assert itself < 1e-4 < min(earlier)
+
+
+@pytest.mark.slow
+def test_the_chat_methods_run_and_do_what_their_page_says():
+    variables = run_examples(CHAT_METHODS)
+    clean, injected = variables["guarded"]["gated"].split(4)
+    assert clean.max() < 1e-6 and injected.min() > 1e-4
+    assert variables["scores"]["none"].mean() > variables["scores"]["no late attention"].mean()
+    vlm, donor, recipient = variables["vlm"], variables["red"][1], variables["blue"][1]
+    box, readout = cm.Region(variables["boxes"][1]), cm.LogitDiff("red", "blue")
+    alone = cm.patch(vlm, donor, recipient, readout, at=box, layers=0)
+    assert float(variables["traced"].patched[1, 0]) == pytest.approx(float(alone.patched), abs=1e-3)
+    assert alone.effect > 1
+
+
+@pytest.mark.slow
+def test_the_tutorial_gives_the_table_that_it_shows():
+    variables = run_examples(TUTORIAL)
+    result, page = variables["result"], TUTORIAL.read_text("utf-8")
+    for name, scores, damage in zip(result, result.scores, variables["damage"], strict=True):
+        n_apologies, shown = re.search(rf"\| {name} \| (\d+) \| ([\d.]+) \|", page).groups()
+        assert (scores.sum(), damage) == (int(n_apologies), pytest.approx(float(shown), abs=1e-3))
+    assert (result.means["change_high"][1:] > 0).all()
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

@@ -80,7 +80,7 @@ class DirectionSweep(Result, kind="direction_sweep"):
         points["line"] = [f"layer {layer}" for layer in points["layer"]]
         points["label"] = [f"{strength:g}" for strength in points["strength"]]
         title = noise_title("Effect of steering against its damage, by strength", self.noise_floor)
-        x_title = "Damage to ordinary text (KL in nats a token)"
+        x_title = "KL on ordinary text, in nats a token"
         return plots.scatter(
             points,
             "damage",

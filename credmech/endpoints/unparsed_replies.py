@@ -6,7 +6,7 @@ An endpoint does not show its chat template, so the delimiters of published mode
 from collections.abc import Mapping
 from typing import Any
 
-from credmech.model.text.thoughts import CONVENTIONAL
+from credmech.model.text.chat.thoughts import CONVENTIONAL
 
 
 def split_thought(text: str) -> tuple[str, str, bool]:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from credmech.model.core import Model
+from credmech.model.text.chat.thoughts import CONVENTIONAL
 from credmech.model.text.encoded import Encoded
 from credmech.model.text.spelling import continuation, spell_reply
-from credmech.model.text.thoughts import CONVENTIONAL
 from credmech.prompts import Reply
 
 

@@ -25,7 +25,7 @@ from timing import same_kernels, timed
 from torch import Tensor
 
 import credmech as cm
-from credmech.model.text.chat import TurnEnds
+from credmech.model.text.chat.template import TurnEnds
 
 NAME, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 SIZES = ["1x16", "64x16", "1x1000", "64x1000"]

@@ -11,13 +11,13 @@ import torch
 from credmech.errors import CredmechError
 from credmech.images import image_digest, image_size, open_image
 from credmech.model.text.answers import AnswerTokenizer
-from credmech.model.text.chat import Rendered, Template, template_owner
+from credmech.model.text.chat.template import Rendered, Template, template_owner
+from credmech.model.text.chat.turns import RenderedChat
 from credmech.model.text.encoded import TAIL_CHARACTERS, Encoded, followed_by
 from credmech.model.text.offsets import TokenizedText
 from credmech.model.text.own_tokens import OwnTokens, split_off_tokens, with_own_tokens
 from credmech.model.text.spans import character_spans
 from credmech.model.text.transcript import Transcript
-from credmech.model.text.turns import RenderedChat
 from credmech.model.vision.geometry import Geometry, Tracer
 from credmech.model.vision.processing import ImageSizes, Processing, PromptImages
 from credmech.prompts import Message, Prompt, image_identity

@@ -8,12 +8,12 @@ wherever the template has kept their text.
 from collections.abc import Mapping, Sequence
 
 from credmech.errors import CredmechError
-from credmech.model.text.chat import Template
-from credmech.model.text.message_fields import render_or_empty
+from credmech.model.text.chat.message_fields import render_or_empty
+from credmech.model.text.chat.template import Template
+from credmech.model.text.chat.thoughts import THOUGHT_FIELDS
+from credmech.model.text.chat.turns import RenderedChat, stripped
 from credmech.model.text.offsets import TokenizedText
 from credmech.model.text.spelling import spell_reply
-from credmech.model.text.thoughts import THOUGHT_FIELDS
-from credmech.model.text.turns import RenderedChat, stripped
 from credmech.prompts import Message
 from credmech.prompts.prompt import text_of
 

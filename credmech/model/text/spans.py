@@ -3,7 +3,7 @@
 import re
 
 from credmech.errors import CredmechError
-from credmech.model.text.turns import RenderedChat
+from credmech.model.text.chat.turns import RenderedChat
 from credmech.prompts import Prompt
 from credmech.prompts.prompt import field_texts
 

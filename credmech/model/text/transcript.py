@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from credmech.errors import CredmechError
+from credmech.model.text.chat.thoughts import CONVENTIONAL, ThoughtMarks
+from credmech.model.text.chat.turns import RenderedChat, stripped
 from credmech.model.text.offsets import TokenizedText
-from credmech.model.text.thoughts import CONVENTIONAL, ThoughtMarks
-from credmech.model.text.turns import RenderedChat, stripped
 from credmech.positions import Turn
 from credmech.prompts.prompt import content_parts
 from credmech.prompts.reply import continues_last_message

@@ -11,15 +11,15 @@ from typing import Any
 
 from credmech.arguments import as_flag
 from credmech.errors import CredmechError
-from credmech.model.text.message_fields import (
+from credmech.model.text.chat.message_fields import (
     Forms,
     MarkedConversation,
     in_forms,
     is_only_text,
     render_or_empty,
 )
-from credmech.model.text.template_inputs import template_inputs
-from credmech.model.text.thoughts import CONVENTIONAL, ThoughtMarks, find_marks
+from credmech.model.text.chat.template_inputs import template_inputs
+from credmech.model.text.chat.thoughts import CONVENTIONAL, ThoughtMarks, find_marks
 from credmech.prompts import Message
 from credmech.prompts.prompt import content_parts, text_of
 from credmech.prompts.tool_calls import as_tools

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from credmech.errors import CredmechError
-from credmech.model.text.thoughts import THOUGHT_FIELDS
+from credmech.model.text.chat.thoughts import THOUGHT_FIELDS
 from credmech.prompts import Message
 from credmech.prompts.prompt import content_parts, text_of
 from credmech.prompts.tool_calls import function_of, with_function

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from credmech.errors import CredmechError
-from credmech.model.text.chat import Template
-from credmech.model.text.thoughts import THOUGHT_FIELDS
+from credmech.model.text.chat.template import Template
+from credmech.model.text.chat.thoughts import THOUGHT_FIELDS
 from credmech.prompts import Message
 from credmech.prompts.tool_calls import function_of, with_function
 

@@ -1,0 +1,1 @@
+"""What a chat template makes of a conversation, found by rendering it."""
