@@ -34,7 +34,8 @@ OF_OTHER_KINDS = """
 NUMBERS = [int, float, bool, int | None, float | None, Indices]
 
 NOT_TRIED = """
-    Activations Cached Direction Edit Edit.for_prompts Edit.op_at Metric.for_prompt Choice.for_prompt Edit.watching Model
+    Activations Cached Direction Edit Edit.for_prompts Edit.op_at Metric.for_prompt Model
+    Choice.for_prompt Edit.watching
     Origin Region.holds Region.require_within Region.which_image Reply stats.Band
     stats.Interval stats.Interval.undefined stats.Significance stats.Significance.undefined
     stats.tabulate Circuit.of Parts load
