@@ -152,6 +152,7 @@ class Turn:
 
 Named: TypeAlias = str | Region | Turn
 """Positions that are looked up in each prompt."""
+Lookup: TypeAlias = Callable[[Named], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -182,12 +183,17 @@ class Tokens:
         Indices and slices count the prompt's own tokens. Only `"generated"` can be empty, and
         `"thinking"` before a reply.
         """
-        return resolve(at, len(self.ids), f"tokens of {self.label}", partial(self._named, reply))
+        named = partial(self._named, reply)
+        return resolve(at, len(self.ids), f"tokens of {self.label}", named, self._ended)
 
     @property
     def n_given(self) -> int:
         """How many of its tokens come before any that a model generated."""
         return len(self.ids) - len(self.spans.get("generated", ()))
+
+    def _ended(self, at: Named) -> Sequence[int]:
+        """The positions whose last is an `End`."""
+        return self._named(0, at)
 
     def _named(self, reply: int, at: Named) -> Sequence[int]:
         if not isinstance(at, str):
@@ -209,22 +215,23 @@ class Tokens:
         )
 
 
-def resolve(at: At, n: int, what: str, named: Callable[[Named], Sequence[int]]) -> Sequence[int]:
+def resolve(at: At, n: int, what: str, named: Lookup, ended: Lookup | None = None) -> Sequence[int]:
     """The ascending indices that `at` selects among `n` positions.
 
-    `named` looks up names and regions. `what` describes the positions in errors.
+    `named` looks up names, turns and regions, and `ended` those in an `End`, if that differs.
+    `what` describes the positions in errors.
     """
     at = as_at(at)
     if isinstance(at, Named):
         return named(at)
     if isinstance(at, End):
-        return named(at.of)[-1:]
+        return (ended or named)(at.of)[-1:]
     if isinstance(at, slice):
         if not range(n)[at]:
             raise CredmechError(f"at={at} selects none of the {n} {what}.")
         return sorted(range(n)[at])
     if isinstance(at, Sequence):
-        return sorted({index for part in at for index in resolve(part, n, what, named)})
+        return sorted({index for part in at for index in resolve(part, n, what, named, ended)})
     if not -n <= at < n:
         raise CredmechError(f"at={at} is outside the {n} {what}.")
     return [at % n]
@@ -319,7 +326,7 @@ def at_from_json(data: Any) -> At:
     return as_at(data)
 
 
-def require_generated(at: At, prompt: Tokens) -> None:
+def require_reply_if_named(at: At, prompt: Tokens) -> None:
     """Raise if `at` names generated tokens, and a prompt that is run alone has none."""
     if "generated" in parts_of(at) and not prompt.spans.get("generated"):
         if "generated" in prompt.spans:

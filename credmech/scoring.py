@@ -33,7 +33,7 @@ from credmech.errors import CredmechError
 from credmech.model.admission import require_token_loss
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.positions import At, as_at, is_single, require_generated
+from credmech.positions import At, as_at, is_single, require_reply_if_named
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
 from credmech.readouts import Choice, LogitDiff, LogProb, Readout, require_fit
@@ -191,7 +191,9 @@ def logits(
         )
 
     def reader(prompt: Encoded) -> tuple[Sequence[int], Reduce]:
-        require_generated([at, *(edit.at for edit in edit_list if edit.at == "generated")], prompt)
+        require_reply_if_named(
+            [at, *(edit.at for edit in edit_list if edit.at == "generated")], prompt
+        )
         return prompt.positions(at), WholeLogits()
 
     with _no_autocast_cache():

@@ -23,7 +23,7 @@ from credmech.engine import (
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.positions import At, as_at, require_generated
+from credmech.positions import At, as_at, require_reply_if_named
 from credmech.prompts import Prompts, as_prompts
 from credmech.readouts import Readout, require_fit
 from credmech.sites import Site
@@ -80,7 +80,7 @@ def iter_cache(
     site_by_kind = {site.kind: site for site in sites}
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Cached]:
-        require_generated(at, prompt)
+        require_reply_if_named(at, prompt)
         by_kind = {kind: list(prompt.positions_in(site, at)) for kind, site in site_by_kind.items()}
         taps = [Tap(site, by_kind[site.kind]) for site in sites]
         if readout is None:

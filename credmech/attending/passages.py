@@ -27,10 +27,11 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.sites.token_mixing import Mixer
 from credmech.model.text.encoded import Encoded
-from credmech.positions import At, Turn, as_at, require_generated
+from credmech.positions import At, Turn, as_at, require_reply_if_named
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import Readout, require_fit
+from credmech.readouts.readings import Reading
 from credmech.results import Result
 from credmech.scoring import Edits, score_conditions
 
@@ -103,7 +104,8 @@ def sweep_passages(
     require_fit(readout, prompts)
     _require_only_attention(model)
     sites, floor = model.sites("attn_scores"), NoiseFloor(readout)
-    chosen = None if passages is None else list(map(as_at, as_list(passages, "passages")))
+    is_list = not isinstance(passages, Turn | None)
+    chosen: Any = list(map(as_at, as_list(passages, "passages"))) if is_list else passages
     bound = BoundEdits(model, edits, len(listed))
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[list[tuple[Any, ...]]]:
@@ -120,6 +122,7 @@ def sweep_passages(
             return placed
 
         readings = engine.readings(readout, prompt, index, len(listed))
+        _require_unread(prompt, keys_of, readings)
         (baseline, _), *hidden = (
             yield from score_conditions(prompt, readings, conditions, floor)
         ).tolist()
@@ -144,31 +147,36 @@ def _require_only_attention(model: Model) -> None:
 
 
 def _passages_in(
-    prompt: Encoded, given: Prompt, chosen: list[At] | None
+    prompt: Encoded, given: Prompt, passages: Turn | list[At] | None
 ) -> dict[str, Sequence[int]]:
     """Each passage's tokens, by its name."""
-    passages = list(given.spans) if chosen is None else chosen
-    if not passages:
+    listed = _each_message(prompt, passages) if isinstance(passages, Turn) else passages
+    listed = list(given.spans) if listed is None else listed
+    if not listed:
         raise CredmechError(f"There is no passage in {prompt.label}: give it spans, or passages=.")
-    keys_of = {}
-    for passage in passages:
-        require_generated(passage, prompt)
-        for name, at in _each_message(prompt, passage).items():
-            keys_of[name] = prompt.positions(at)
-            if keys_of[name][-1] == len(prompt.ids) - 1:
-                raise CredmechError(
-                    f"The passage {name} holds the last token of {prompt.label}, where the answer "
-                    "is read, so it cannot be hidden."
-                )
-    return keys_of
+    require_reply_if_named(listed, prompt)
+    return {str(passage): prompt.positions(passage) for passage in listed}
 
 
-def _each_message(prompt: Encoded, passage: At) -> dict[str, At]:
-    is_several = isinstance(passage, Turn) and passage.index is None and passage.text is None
-    if isinstance(passage, Turn) and is_several and prompt.transcript:
-        count = len(prompt.transcript.messages_of(passage))
-        return {str(turn): turn for turn in (replace(passage, index=n) for n in range(count))}
-    return {str(passage): passage}
+def _each_message(prompt: Encoded, turn: Turn) -> list[At]:
+    if turn.index is not None or turn.text is not None or prompt.transcript is None:
+        return [turn]
+    transcript = prompt.transcript
+    turns = (replace(turn, index=n) for n in range(len(transcript.messages_of(turn))))
+    # A message that only calls a tool has no content.
+    return [one for one in turns if transcript.turn(one) or transcript.images_in(one)]
+
+
+def _require_unread(
+    prompt: Encoded, keys_of: dict[str, Sequence[int]], readings: Sequence[Reading]
+) -> None:
+    reads = {position for reading in readings for position in reading.reads(len(prompt.ids))}
+    for name, keys in keys_of.items():
+        if not reads.isdisjoint(keys):
+            raise CredmechError(
+                f"The readout is read within the passage {name} of {prompt.label}, as at its last "
+                "token, so that cannot be hidden. Give a Loss or KL an at= after the passages."
+            )
 
 
 def _queries(model: Model, prompt: Encoded, keys: Sequence[int], reply: int) -> list[int]:

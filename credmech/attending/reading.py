@@ -17,7 +17,7 @@ from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.model.vision.geometry import Tracer
-from credmech.positions import At, as_at, parts_of, require_generated
+from credmech.positions import At, as_at, parts_of, require_reply_if_named
 from credmech.prompts import Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.scoring import Edits
@@ -60,7 +60,7 @@ def attention(
     frozen_tracer = cache(Tracer.frozen)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[tuple[list[int], Tensor, Any]]:
-        require_generated([queries, keys], prompt)
+        require_reply_if_named([queries, keys], prompt)
         rows, columns = (prompt.positions_in(sites[0], at) for at in (queries, keys))
         taps = [Tap(site, rows, pooled=True) for site in sites]
         (outcome,) = yield [Row(prompt, (), bound_edits.place(prompt, index, 0), taps)]
@@ -71,7 +71,7 @@ def attention(
             prompt.geometry, tracer=frozen_tracer(prompt.geometry.tracer)
         )
         boxes = partial(
-            replace(prompt, visual={}, geometry=geometry, transcript=None).placed_boxes,
+            replace(prompt, visual={}, geometry=geometry, transcript=None, given=None).placed_boxes,
             sites[0],
             list(columns),
         )

@@ -18,7 +18,7 @@ from torch.nn import functional
 from credmech.circuits.admission import decoder_of, final_stream, not_a_sum
 from credmech.circuits.effects import DirectEffects
 from credmech.circuits.norms import FrozenNorm, StreamVectors
-from credmech.engine import Engine, Job, Row, Tap, Work, answer_positions, require_model
+from credmech.engine import Engine, Job, Row, Tap, Work, require_model
 from credmech.engine.run.head import can_unembed, unembed
 from credmech.engine.run.logits import needed_columns
 from credmech.errors import CredmechError
@@ -82,7 +82,7 @@ def direct_effects(
             reading, *more_readings = engine.without_mass(readings)
             if more_readings:
                 raise _not_linear(prompt.label)
-            reads = answer_positions(prompt, reading.reply)
+            reads = reading.reads(len(prompt.ids))
             taps = [Tap(tapped, reads) for tapped in sites]
             (outcome,) = yield [Row(prompt, reading.reply, taps=taps)]
             activations = dict(zip(sites, outcome.taps, strict=True))

@@ -16,6 +16,7 @@ from credmech import plots, stats
 from credmech.arguments import as_list, as_reals
 from credmech.edits import Direction, Edit
 from credmech.edits.build import Mean, ablate, steer
+from credmech.edits.monitor import Gate
 from credmech.engine import noise_title
 from credmech.errors import CredmechError
 from credmech.generation import replies
@@ -105,9 +106,10 @@ def sweep_steering(
     at: At = "all",
     *,
     relative: bool = False,
+    when: Gate | None = None,
     judge: Judge | None = None,
     keep: Prompts | None = None,
-    max_new_tokens: int = 24,
+    max_new_tokens: int | None = None,
     seed: int | None = None,
     groups: str | None = None,
     reuse: bool = True,
@@ -117,29 +119,40 @@ def sweep_steering(
 
     Args:
         judge: With None for the readout, a function from a `Reply` to a number. `max_new_tokens`
-            and `seed` are then as in `replies`, and the table has each reply's `text`.
+            and `seed` are then as in `replies`, and the table has each reply's `text` and
+            `finished`.
         keep: Ordinary text, which steering should leave as it is. The result's `damage` is its
             mean `KL(at="all")` when all its tokens are steered.
     """
     alphas, at = list(dict.fromkeys(as_reals(strengths, "strengths"))), as_at(at)
     if (readout is None) == (judge is None):
         raise CredmechError("Give a readout, or else None for it and a judge=.")
+    decoding = {"max_new_tokens": max_new_tokens, "seed": seed}
+    decoding = {name: value for name, value in decoding.items() if value is not None}
+    if decoding and judge is None:
+        raise CredmechError(f"{min(decoding)}= is for the replies that a judge= reads.")
     grid = _Grid(_one_per_layer(directions), alphas)
-    edits = grid.conditions(partial(steer, at=at, relative=relative))
+    edits = grid.conditions(partial(steer, at=at, relative=relative, when=when))
     options: dict[str, Any] = {"reuse": reuse, "batch_size": batch_size}
     damage = None
     if keep is not None:
-        everywhere = grid.conditions(partial(steer, relative=relative))
+        everywhere = grid.conditions(partial(steer, relative=relative, when=when))
         damage = grid.means(sweep(model, keep, KL(at="all"), everywhere, **options).values[1:])
     if readout is not None:
-        scores = sweep(model, prompts, readout, edits, groups=groups, **options)
+        try:
+            scores = sweep(model, prompts, readout, edits, groups=groups, **options)
+        except AttributeError as error:
+            error.add_note(
+                "A function readout is given logits. Pass a function of replies as judge=."
+            )
+            raise
         return grid.result(scores, damage)
-    options |= {"max_new_tokens": max_new_tokens, "seed": seed}
+    options |= decoding
     judged = replies(model, prompts, edits, judge=judge, groups=groups, **options)
     assert judged.scores is not None
     values = judged.scores.float()
     scores = Scores(list(edits), values, values * torch.nan, judged.labels, groups)
-    return grid.result(scores, damage, judged.table["text"].tolist())
+    return grid.result(scores, damage, judged.table[["text", "finished"]])
 
 
 def sweep_ablation(
@@ -199,7 +212,7 @@ class _Grid:
         self,
         scores: Scores,
         damage: Float[Tensor, "layer strength"] | None = None,
-        texts: list[str] | None = None,
+        texts: pd.DataFrame | None = None,
     ) -> DirectionSweep:
         baseline, values = scores.values[0], scores.values[1:]
         cells: list[Any] = scores.conditions[1:]
@@ -213,7 +226,7 @@ class _Grid:
             swept = damage[[direction.norm > 0 for direction in self.directions]]
             table["damage"] = swept.flatten().repeat_interleave(len(baseline)).numpy()
         if texts is not None:
-            table["text"] = texts[len(baseline) :]
+            table = table.join(texts[len(baseline) :].reset_index(drop=True))
         table, change = with_labels(table, scores.labels, "prompt"), self.means(values - baseline)
         return DirectionSweep(
             table, change, scores.labels, scores.groups, scores.noise_floor, damage

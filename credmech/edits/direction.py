@@ -81,7 +81,7 @@ def as_directions(directions: Direction | Sequence[Direction]) -> list[Direction
     if not listed or not all(isinstance(direction, Direction) for direction in listed):
         raise CredmechError(
             "Give a Direction or a list of them. From a dict, pick a site first; from a tensor, "
-            "make cm.Direction(site, vector)."
+            "make cm.Direction(site, vector); of a probe, take .direction."
         )
     widths = sorted({direction.vector.numel() for direction in listed})
     if len(widths) > 1:

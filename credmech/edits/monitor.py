@@ -35,6 +35,11 @@ class Monitor:
         """That of one token's activation, or its flat width."""
         raise NotImplementedError
 
+    @property
+    def is_probability(self) -> bool:
+        """Whether its values lie between 0 and 1."""
+        return False
+
     def values(self, rows: Float[Tensor, "n d"]) -> Float[Tensor, "n *k"]:
         """The value for each of some flat fp32 activations, on their device."""
         raise NotImplementedError
@@ -69,7 +74,7 @@ class Monitor:
 
         Args:
             latch: Act from the first such token on.
-            at: The tokens that can open the gate, if not the edit's own. With `latch`, a tool's
+            at: With `latch`, the tokens that can open the gate, if not the edit's own. A tool's
                 result can thus switch on an edit of the reply.
         """
         return Gate(self, threshold, is_above=True, latch=latch, at=at)
@@ -94,8 +99,17 @@ class Gate:
     def __post_init__(self) -> None:
         self.monitor.require_one_value()
         object.__setattr__(self, "threshold", as_real(self.threshold, "threshold"))
+        if self.monitor.is_probability and not 0 <= self.threshold <= 1:
+            raise CredmechError(
+                f"{self.monitor} is a probability, and never crosses {self.threshold:g}."
+            )
         object.__setattr__(self, "latch", as_flag(self.latch, "latch"))
         object.__setattr__(self, "at", None if self.at is None else as_at(self.at))
+        if self.at is not None and not self.latch:
+            raise CredmechError(
+                "A gate's at= needs latch=True: without it, the gate is shut again at the next "
+                "token. To act only at those tokens, give at= to the edit."
+            )
         if self.latch and self.site.in_encoder:
             raise CredmechError("The image encoder's patches have no order, so no gate latches.")
 
@@ -109,10 +123,10 @@ class Gate:
         """The SHA-256 of the gate's content."""
         return digest(self)
 
-    def watch(self, tokens: object, *, is_last: bool) -> "Watch":
-        """Its operation at these tokens. Rows share work where they hold the very same one."""
-        watch = Watch(self.monitor, self, is_last)
-        return self._watches.setdefault(digest([tokens, is_last]), watch)
+    def watch(self, key: object, *, after_edits: bool) -> "Watch":
+        """Its operation at the tokens that `key` stands for. Rows with the same one share work."""
+        watch = Watch(self.monitor, self, after_edits)
+        return self._watches.setdefault(digest([key, after_edits]), watch)
 
     @cached_property
     def _watches(self) -> dict[str, "Watch"]:
@@ -128,15 +142,16 @@ class Gate:
 class Watch(Op):
     """Changes nothing, and notes a monitor's values, or with a `gate` where that fires.
 
-    With `is_last` it reads after all edits at its site, and otherwise at its place among them.
-    A gate with no monitor fires at every token that it is placed at.
+    With `after_edits` it reads after all edits at its site, and otherwise at its place among them.
+    With no monitor it fires wherever it is placed, which is how a check replays a gate.
     """
 
     digest_tag = "Watch"
+    only_reads = True
 
     monitor: Monitor | None
     gate: Gate | None = None
-    is_last: bool = True
+    after_edits: bool = True
 
     def read(self, rows: Float[Tensor, "n *d"]) -> Float[Tensor, " n"]:
         """The monitor's values; for a gate, 1 where it fires and 0 elsewhere."""

@@ -42,6 +42,8 @@ class Op:
     """Whether it writes in stored activations, which bring their own rounding errors."""
     ablates: ClassVar[bool] = False
     """Whether it is a `Project`. Consecutive ones are merged, so that none undoes another."""
+    only_reads: ClassVar[bool] = False
+    """Whether it changes nothing, and is placed for what it reads, as a `Watch` is."""
 
     _moved: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, init=False)
 

@@ -64,8 +64,10 @@ class Probe(Monitor, Result, kind="probe"):
             if len(self.classes) < 2:
                 raise CredmechError("A probe has two or more classes, or None for a number.")
         n_outputs, weight = self._n_outputs, self.weight
-        has_axis = weight.ndim > 1 and len(weight) == n_outputs if n_outputs > 1 else weight.ndim
-        if not has_axis or self.bias.numel() != n_outputs:
+        if self.chosen is not None and (n_outputs == 1 or self.chosen not in (self.classes or ())):
+            raise CredmechError("chosen= is one of more than two classes. Use .of(label).")
+        has_class_axis = n_outputs == 1 or (weight.ndim > 1 and len(weight) == n_outputs)
+        if not (weight.ndim and has_class_axis) or self.bias.numel() != n_outputs:
             raise CredmechError(
                 f"A weight of shape {list(weight.shape)} and a bias of shape "
                 f"{list(self.bias.shape)} do not fit. A probe has a vector and a number, or one of "
@@ -78,14 +80,18 @@ class Probe(Monitor, Result, kind="probe"):
         return squeezed(self.weight[0] if self._n_outputs > 1 else self.weight)
 
     @property
+    def is_probability(self) -> bool:
+        return self.classes is not None
+
+    @property
     def direction(self) -> Direction:
         """The way in which its value rises, for `steer`, `ablate` and `logit_lens`."""
         self.require_one_value()
         if self._n_outputs == 1:
             return Direction(self.site, self.weight, self.origin)
-        own = self.weight[self._index_of(self.chosen)]
-        others = (self.weight.sum(0) - own) / (self._n_outputs - 1)
-        return Direction(self.site, own - others, self.origin)
+        class_weight = self.weight[self._index_of(self.chosen)]
+        others = (self.weight.sum(0) - class_weight) / (self._n_outputs - 1)
+        return Direction(self.site, class_weight - others, self.origin)
 
     def of(self, label: Any) -> "Probe":
         """The probe whose value is the probability of one of its `classes`."""

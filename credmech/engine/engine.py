@@ -223,8 +223,9 @@ class Engine:
         self.checked.used.update(shortcut for outcome in outcomes for shortcut in outcome.shortcuts)
         if self.precision.is_low:
             equate_idle_rows(prepared, outcomes, self.model.n_layers)
-        for row, outcome in zip(prepared, outcomes, strict=True) if rows[0].decoding else ():
-            outcome.taps = recorded(row, outcome)
+        if rows[0].decoding:
+            for row, outcome in zip(prepared, outcomes, strict=True):
+                outcome.taps = recorded(row, outcome)
         return list(map(merge_encoder_taps, rows, outcomes))
 
     def _runner(

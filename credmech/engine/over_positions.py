@@ -7,7 +7,7 @@ from credmech.errors import CredmechError
 from credmech.model.admission import require_token_loss
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
-from credmech.positions import require_generated
+from credmech.positions import require_reply_if_named
 from credmech.readouts import KL, Loss
 from credmech.readouts.readings import MeanReading, Reading
 from credmech.readouts.reductions import LogProbs
@@ -15,7 +15,7 @@ from credmech.readouts.reductions import LogProbs
 
 def loss_reading(model: Model, loss: Loss, prompt: Encoded) -> Reading:
     """Each token is predicted at the position before it."""
-    require_generated(loss.at, prompt)
+    require_reply_if_named(loss.at, prompt)
     unpredicted = {0, *prompt.spans.get("image", ())}
     positions = [p for p in prompt.positions(loss.at) if p not in unpredicted]
     if not positions:
@@ -30,7 +30,7 @@ def kl_reading(kl: KL, prompt: Encoded, reference: Encoded) -> Reading:
     """The KL from the unedited `reference`, whose positions are paired with the prompt's."""
     if kl.at == "last":
         return Reading.at_start(Divergence(reference))
-    require_generated(kl.at, prompt)
+    require_reply_if_named(kl.at, prompt)
     positions, in_reference = prompt.positions(kl.at), reference.positions(kl.at)
     if len(positions) != len(in_reference):
         raise CredmechError(

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from credmech.edits.monitor import Watch
 from credmech.edits.ops import Op
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.errors import CredmechError
@@ -105,6 +106,11 @@ class Row:
         return len(self.ids) + (self.decoding.max_new_tokens - 1 if self.decoding else 0)
 
     @property
+    def recorders(self) -> list[Watch]:
+        """The watches that govern no edit. A generated reply's `taps` are their values."""
+        return [e.op for e in self.edits if isinstance(e.op, Watch) and e.op.gate is None]
+
+    @property
     def first_needed(self) -> int:
         """The first position at which anything is read."""
         return min([*self.reads[:1], *(tap.positions[0] for tap in self.taps)])
@@ -125,7 +131,7 @@ class RowOutcome:
     `sample` is a few columns of its logits, by which two paths are compared. `gap` is the padding
     between its prefix and the rest, and `depth` the number of blocks that its own tokens crossed.
     `idle_edits` changed no bit, as found in low precision. `reply_edits` are a generated reply's,
-    now that its thoughts are known. Its `taps` are the values that were recorded for its tokens.
+    now that its thoughts are known.
     """
 
     length: int

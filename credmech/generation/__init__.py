@@ -8,7 +8,16 @@ from credmech.arguments import as_real, as_seed, as_whole
 from credmech.edits import Direction, Edit
 from credmech.edits.monitor import Monitor, Watch
 from credmech.edits.probe import Probe
-from credmech.engine import Decoding, Engine, Job, Row, Work, bind_conditions, require_model
+from credmech.engine import (
+    BoundEdits,
+    Decoding,
+    Engine,
+    Job,
+    Row,
+    Work,
+    bind_conditions,
+    require_model,
+)
 from credmech.errors import CredmechError
 from credmech.generation.result import Judge, Name, Replies
 from credmech.model.core import Model
@@ -17,6 +26,7 @@ from credmech.model.text.encoded import Encoded
 from credmech.prompts import Prompt, Prompts, Reply, as_prompts
 from credmech.prompts.labels import groups_in, labels_of
 from credmech.prompts.prompt import without_spans
+from credmech.sites import VISION
 from credmech.store.digests import digest
 
 
@@ -107,9 +117,8 @@ def replies(
         raise CredmechError(
             "top_k and top_p are for sampling, which needs a seed and a temperature above 0."
         )
-    recording = [Edit.watching(watch, ["last", "generated"]) for watch in watches.values()]
-    bound = bind_conditions(model, conditions, len(prompt_list), recording)
-    names: dict[object, str] = {watch: name for name, watch in watches.items()}
+    bound = bind_conditions(model, conditions, len(prompt_list))
+    recording = BoundEdits(model, [Edit.watching(watch, "last") for watch in watches.values()], 1)
     stops = stop_tokens(model)
     seeds = _seeds(prompt_list, seed or 0) if temperature else [0] * len(prompt_list)
 
@@ -119,19 +128,18 @@ def replies(
             f"{prompt.label} with its reply", len(prompt.ids) + read_back
         )
         decoding = Decoding(max_new_tokens, stops, temperature, seeds[index], top_k or 0, top_p)
-        rows = [
-            Row(
-                prompt, edits=edits.place(prompt, index, read_back), reads=[last], decoding=decoding
-            )
-            for edits in bound
-        ]
-        by_condition = []
+        chosen_at = range(prompt.n_given - 1, last + max_new_tokens)
+        recorders = [replace(edit, positions=chosen_at) for edit in recording.place(prompt, 0, 0)]
+        placed = [[*edits.place(prompt, index, read_back), *recorders] for edits in bound]
+        rows = [Row(prompt, edits=edits, reads=[last], decoding=decoding) for edits in placed]
+        by_condition, given = [], prompt_list[index]
+        given = replace(given, generated=None) if given.generated else given
         for row, outcome in zip(rows, (yield rows), strict=True):
             reply = read_reply(model, prompt, outcome.value.tolist(), stops)
-            in_order = [names[edit.op] for edit in row.edits if edit.op in names]
-            values = dict(zip(in_order, outcome.taps, strict=True))
-            recorded = {name: values[name][: len(reply.token_ids)] for name in watches}
-            by_condition.append(replace(reply, prompt=prompt_list[index], recorded=recorded))
+            values = dict(zip(row.recorders, outcome.taps, strict=True))
+            n_tokens = len(reply.token_ids)
+            recorded = {name: values[watch][:n_tokens] for name, watch in watches.items()}
+            by_condition.append(replace(reply, prompt=given, recorded=recorded))
         return by_condition
 
     # Replies are slow enough that smaller windows keep the progress bar moving.
@@ -164,6 +172,8 @@ def _watches(record: Mapping[str, Monitor | Direction] | None) -> dict[str, Watc
                 "from fit_probe, a feature_probe(sae, feature) or a Direction."
             )
         monitor.require_one_value()
+        if monitor.site.startswith(VISION):
+            raise CredmechError(f"record[{name!r}] reads an image, and a reply's tokens are text.")
         watches[name] = Watch(monitor)
     return watches
 

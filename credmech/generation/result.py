@@ -84,15 +84,16 @@ class Replies(dict[Name, list[Reply]], Result, kind="replies"):
             raise CredmechError("These replies have no scores. Give a judge=, or use .judged.")
         scores, groups = self.scores.numpy(), groups_in(self.labels, self.groups)
         is_rate = groups is None and np.isin(scores, (0, 1)).all()
-        rows: list[tuple[Any, ...]] = []
-        for (name, replies), own in zip(self.items(), scores, strict=True):
+        rows = []
+        for place, (name, replies) in enumerate(self.items()):
+            values = scores[place]
             if is_rate:
-                mean = stats.wilson(int(own.sum()), len(own))
-                change = stats.rate_difference(own, scores[0])
+                mean = stats.wilson(int(values.sum()), len(values))
+                change = stats.rate_difference(values, scores[0])
             else:
-                mean = stats.t_interval(own, groups=groups)
-                change = stats.t_interval(own, scores[0], groups=groups)
-            changes = (change.estimate, change.low, change.high) if rows else (math.nan,) * 3
+                mean = stats.t_interval(values, groups=groups)
+                change = stats.t_interval(values, scores[0], groups=groups)
+            changes = (change.estimate, change.low, change.high) if place else (math.nan,) * 3
             finished = np.mean([reply.finished for reply in replies])
             rows.append((name, mean.estimate, mean.low, mean.high, *changes, finished))
         columns = ["mean", "low", "high", "change", "change_low", "change_high", "finished"]

@@ -19,7 +19,12 @@ def stop_tokens(model: Model) -> frozenset[int]:
 
 
 def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[int]) -> Reply:
-    """Decode the tokens generated for a prompt, and split them into thought and answer."""
+    """Decode the tokens generated for a prompt, and split them into thought and answer.
+
+    A reply that goes on from a cut one begins with that one's tokens.
+    """
+    prompt_digest, ids = prompt.given_digest, [*prompt.ids[prompt.n_given :], *ids]
+    prompt = prompt.given or prompt
     assert prompt.transcript is not None
     tokenizer, is_chat = model.tokenizer, prompt.lead is not None
     finished = ids[-1] in stops
@@ -40,7 +45,7 @@ def read_reply(model: Model, prompt: Encoded, ids: list[int], stops: frozenset[i
         answer=text,
         tokens=tokens,
         answer_start=prompt.transcript.answer_start(tokens),
-        prompt_digest=prompt.given_digest,
+        prompt_digest=prompt_digest,
     )
     decoded, template_marks = tokenizer.decode(ids), prompt.transcript.chat.template.marks
     for marks in [template_marks] if template_marks else CONVENTIONAL:

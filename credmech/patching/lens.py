@@ -1,6 +1,6 @@
 """The logit lens: what the model would say if it stopped after each layer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.patching.lens_map import LensMap
 from credmech.patching.words import Words, words_of
-from credmech.positions import At, as_at, is_single, require_generated
+from credmech.positions import At, as_at, is_single, require_reply_if_named
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_labels
 from credmech.readouts import KL, Loss, Readout, require_fit
@@ -118,6 +118,12 @@ def logit_lens(
         groups: The label that a `Lens`'s intervals are taken over.
     """
     require_model(model)
+    if isinstance(prompts, Mapping) and any(
+        isinstance(v, Direction | Probe) for v in prompts.values()
+    ):
+        raise CredmechError(
+            f"Pick one site's direction or probe, such as [{next(iter(prompts))!r}]."
+        )
     if isinstance(prompts, Direction | Probe):
         if (readout, layers, groups) != (None, None, None) or words or edits or as_at(at) != "last":
             raise CredmechError("The lens of a direction or a probe takes only top=.")
@@ -156,7 +162,7 @@ class _LensReader:
         floor = NoiseFloor(readout)
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, "layer 2"]]:
-            require_generated(self.at, prompt)
+            require_reply_if_named(self.at, prompt)
             readings = engine.readings(readout, prompt, index, len(self.prompts))
             if list(prompt.positions(self.at)) != [len(prompt.ids) - 1]:
                 _require_one_token(readings, prompt)
@@ -179,7 +185,7 @@ class _LensReader:
         reductions = [TopTokens(top), *([LogProbs(word_ids)] if words else [])]
 
         def job(engine: Engine, index: int, prompt: Encoded) -> Job[dict[str, Any]]:
-            require_generated(self.at, prompt)
+            require_reply_if_named(self.at, prompt)
             count = len(self.prompts)
             readings = [] if readout is None else engine.readings(readout, prompt, index, count)
             _require_one_token(readings, prompt)

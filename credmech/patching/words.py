@@ -5,20 +5,15 @@ from dataclasses import dataclass
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float
-from torch import Tensor
-from torch.nn.functional import normalize
 
 from credmech import plots
 from credmech.arguments import as_whole
 from credmech.edits import Direction
-from credmech.engine.run.head import can_unembed, unembed
+from credmech.engine.run.head import can_unembed, direct_logits
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.results import Result
 from credmech.sites import Site
-
-_STATE_NORM = 100.0  # Large enough to make the final norm's epsilon negligible.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +47,6 @@ class Words(Result, kind="words"):
         return plots.dots(
             table.assign(label=labels), "label", "logit", title=title, x_title="Logit less the mean"
         )
-
-
-def direct_logits(model: Model, vectors: Float[Tensor, "n d_model"]) -> Float[Tensor, "n token"]:
-    """unembed(vector) − unembed(0), final norm included. Call it while the model is locked."""
-    states = torch.cat([_STATE_NORM * normalize(vectors.float()), torch.zeros_like(vectors[:1])])
-    # A head may have more rows than the tokenizer has tokens.
-    logits = unembed(model, states)[:, : len(model.tokenizer)]
-    return logits[:-1] - logits[-1]
 
 
 def words_of(model: Model, direction: Direction, top: int) -> Words:

@@ -45,7 +45,7 @@ from credmech.stats.samples import Labels, as_sample, group_codes, is_constant
 Scores = Float[np.ndarray, "row output"]
 
 _FOLDS = 5
-_INTERVAL_UNITS = 20
+_JACKKNIFE_BLOCKS = 20
 _LOG_SLOPES = (-10, 10)
 """The bounds of log a, for scores with a standard deviation of 1."""
 
@@ -54,7 +54,7 @@ class Probes(dict[str, Probe], Result, kind="probes"):
     """What `fit_probe` returns: a `Probe` for each site, as in `probes["resid_post", 12]`.
 
     `table` has a row for each site, with its held-out `r2` for a number, or `auroc` for classes,
-    and that one's interval over groups, `low` to `high`.
+    and that one's interval over groups, `low` to `high`. That is NaN where every group is perfect.
     """
 
     def __init__(self, probes: Mapping[str, Probe], table: pd.DataFrame) -> None:
@@ -110,7 +110,8 @@ def fit_probe(
         x = as_matrix(name, rows, sum(counts))
         task = _Task.of(target, groups, counts, seed)
         weight, bias, score = task.fit(x)
-        weight = weight.reshape(*bias.shape, *rows.shape[1:])
+        class_axis = bias.shape  # Empty unless there are more than two classes.
+        weight = weight.reshape(*class_axis, *rows.shape[1:])
         origin = getattr(acts, "origin", None)
         probes[site.name] = Probe(name, torch.tensor(weight), bias, origin, classes=task.classes)
         scores.append({"site": site.name} | score)
@@ -119,12 +120,12 @@ def fit_probe(
 
 @dataclass(frozen=True)
 class _Task:
-    """What is predicted for each row, its fold, and its unit in the jackknife."""
+    """What is predicted for each row, its fold, and its block in the jackknife."""
 
     y: Scores
     classes: tuple[Any, ...] | None
     folds: Int[np.ndarray, " row"]
-    units: Int[np.ndarray, " row"]
+    blocks: Int[np.ndarray, " row"]
 
     @classmethod
     def of(cls, target: Any, groups: Any, counts: list[int], seed: int) -> "_Task":
@@ -132,11 +133,11 @@ class _Task:
         codes = np.repeat(group_codes(groups, len(counts)), counts)
         if (n_groups := codes.max() + 1) < 3:
             raise CredmechError(f"A probe needs at least 3 groups or prompts, not {n_groups}.")
-        units = assign_folds(codes, _INTERVAL_UNITS, seed)
+        blocks = assign_folds(codes, _JACKKNIFE_BLOCKS, seed)
         if pd.api.types.is_numeric_dtype(values) and not values.isin([0, 1]).all():
             if is_constant(y := as_sample(values, "target")):
                 raise CredmechError("The target is the same in every row.")
-            return cls(y[:, None], None, assign_folds(codes, _FOLDS, seed), units)
+            return cls(y[:, None], None, assign_folds(codes, _FOLDS, seed), blocks)
         categories = pd.Categorical(values).remove_unused_categories()
         classes, numbers = tuple(categories.categories.tolist()), np.array(categories.codes, int)
         if len(classes) < 2:
@@ -147,7 +148,7 @@ class _Task:
                 f"The class {classes[int(spread.argmin())]!r} occurs in too few groups or prompts "
                 "to be learnt while some are held out."
             )
-        return cls(np.eye(len(classes))[numbers], classes, folds, units)
+        return cls(np.eye(len(classes))[numbers], classes, folds, blocks)
 
     def fit(self, x: Float[np.ndarray, "row d"]) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
         """The weight and the bias for raw activations, and the held-out score."""
@@ -158,7 +159,7 @@ class _Task:
         centred = self.y - self.y.mean(0)
         weight = ridge_regression(standard, centred, penalty).reshape(-1, x.shape[1]) * scale
         if self.classes is None:
-            score = held_out_r2(self.y[:, 0], held_out[:, 0], self.units)
+            score = held_out_r2(self.y[:, 0], held_out[:, 0], self.blocks, self.folds.max() + 1)
             return weight[0], self.y.mean() - weight[0] @ mean, score
         slope, intercepts = _platt(held_out, self.y)
         weight, bias = slope * weight, intercepts - slope * weight @ mean
@@ -187,14 +188,14 @@ class _Task:
             has_all_classes = self.y[kept].any(0).all()
             return roc_auc_score(self.y[kept], held_out[kept]) if has_all_classes else np.nan
 
-        estimates = np.clip(jackknife(auroc, self.units), 0, 1)
+        estimates = np.clip(jackknife(auroc, self.blocks, n_fits=self.folds.max() + 1), 0, 1)
         return dict(zip(("auroc", "low", "high"), estimates, strict=True))
 
 
 def _platt(scores: Scores, one_hot: Scores) -> tuple[float, Float[np.ndarray, " output"]]:
-    """The likeliest a and b. Targets are smoothed, so that separable classes leave a finite."""
-    n_classes, counts = one_hot.shape[1], one_hot @ one_hot.sum(0)
-    targets = (counts[:, None] * one_hot + 1) / (counts[:, None] + n_classes)
+    """The likeliest a and b. With smoothed targets, separable classes have a finite slope."""
+    n_classes, class_sizes = one_hot.shape[1], one_hot @ one_hot.sum(0)
+    targets = (class_sizes[:, None] * one_hot + 1) / (class_sizes[:, None] + n_classes)
     spread = max(float(scores.std()), 1e-12)
 
     def loss(parameters: np.ndarray) -> float:
@@ -221,11 +222,13 @@ def _target_by_row(target: Any, counts: Sequence[int]) -> pd.Series:
     if len(listed) != len(counts):
         raise CredmechError(f"There are {len(listed)} targets for {len(counts)} prompts.")
     if any(isinstance(value, Iterable) and not isinstance(value, str) for value in listed):
-        by_token = [as_list(own, "target", ordered=True) for own in listed]
-        for index, (own, count) in enumerate(zip(by_token, counts, strict=True)):
-            if len(own) != count:
-                raise CredmechError(f"Prompt {index} has {len(own)} targets for {count} tokens.")
-        values = pd.Series([value for own in by_token for value in own])
+        by_token = [as_list(token_targets, "target", ordered=True) for token_targets in listed]
+        for index, (token_targets, count) in enumerate(zip(by_token, counts, strict=True)):
+            if len(token_targets) != count:
+                raise CredmechError(
+                    f"Prompt {index} has {len(token_targets)} targets for {count} tokens."
+                )
+        values = pd.Series([value for token_targets in by_token for value in token_targets])
     else:
         is_categorical = isinstance(getattr(target, "dtype", None), pd.CategoricalDtype)
         values = pd.Series(target if is_categorical else listed).repeat(counts)

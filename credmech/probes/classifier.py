@@ -195,16 +195,10 @@ def _score(
         "selectivity": lambda kept: accuracy(kept) - control(kept),
         "new_group_accuracy": lambda kept: _balanced_accuracy(new_hits[kept], truth[kept, :1]),
     }
-    # The folds share training rows, so their errors are correlated. For k folds, Nadeau and Bengio
-    # (2003) take 1/k + 1/(k − 1) of their variance in place of 1/k.
-    k = len(np.unique(units))
-    widening = np.sqrt(1 + k / (k - 1))
     scores: dict[str, float] = {}
     for name, statistic in statistics.items():
-        estimate, low, high = jackknife(statistic, units)
-        half = widening * (high - low) / 2
         least = -1 if name == "selectivity" else 0
-        values = np.clip([estimate, estimate - half, estimate + half], least, 1)
+        values = np.clip(jackknife(statistic, units, n_fits=len(np.unique(units))), least, 1)
         scores |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
     return scores
 

@@ -112,15 +112,20 @@ def standardised(
 
 
 def jackknife(
-    statistic: Callable[[Bool[np.ndarray, " row"]], float], folds: Int[np.ndarray, " row"]
+    statistic: Callable[[Bool[np.ndarray, " row"]], float],
+    folds: Int[np.ndarray, " row"],
+    n_fits: int | None = None,
 ) -> tuple[float, float, float]:
     """A statistic of a mask of rows, on all rows, with a 95% t interval from leaving out each fold.
 
-    The bounds are NaN if all folds give the same value.
+    The bounds are NaN if all folds give the same value. `n_fits` allows for scores from that
+    many fits that share training rows: for k, Nadeau and Bengio (2003) take 1/k + 1/(k − 1) of
+    their variance in place of 1/k.
     """
     with np.errstate(all="ignore"):
         estimate = statistic(np.ones(len(folds), dtype=bool))
         partial = np.array([statistic(folds != fold) for fold in np.unique(folds)])
         error = np.sqrt((len(partial) - 1) * partial.var())
+    error *= np.sqrt(1 + n_fits / (n_fits - 1)) if n_fits else 1
     half = scipy.stats.t.ppf(0.975, len(partial) - 1) * error if error > 1e-12 else np.nan
     return float(estimate), float(estimate - half), float(estimate + half)

@@ -86,10 +86,11 @@ def held_out_r2(
     y: Float[np.ndarray, " row"],
     predicted: Float[np.ndarray, " row"],
     folds: Int[np.ndarray, " row"],
+    n_fits: int | None = None,
 ) -> dict[str, float]:
     """Take the interval on log(1 - R²), which is nearly symmetric and keeps R² below 1."""
     estimate, least, most = jackknife(
-        lambda kept: np.log(np.mean((y - predicted)[kept] ** 2) / y[kept].var()), folds
+        lambda kept: np.log(np.mean((y - predicted)[kept] ** 2) / y[kept].var()), folds, n_fits
     )
     r2, low, high = 1 - np.exp([estimate, most, least])
     return {"r2": r2, "low": low, "high": high}

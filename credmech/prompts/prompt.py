@@ -23,8 +23,8 @@ _RESERVED = frozenset({"last", "all", "image", "generated", "each", "prefill"})
 
 @dataclass(frozen=True)
 class GeneratedTokens:
-    """Tokens that a model wrote after a prompt. `text` and `prompt_digest` are for checking that
-    another model spells them alike, and reads the same tokens before them.
+    """Tokens that a model wrote after a prompt. By `prompt_digest`, another model checks that it
+    reads the same tokens and pixels before them.
     """
 
     digest_tag = "GeneratedTokens"

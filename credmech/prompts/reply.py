@@ -1,13 +1,12 @@
 """A model's reply, which is also a prompt: the one that it answers, and then its own tokens."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
-from credmech.positions import Named, Turn
+from credmech.positions import Named, Region, Turn
 from credmech.prompts.prompt import GeneratedTokens, Message, Prompt, text_of
 from credmech.report.shading import shaded_html
 
@@ -50,6 +49,7 @@ class Reply:
         """The prompt and the reply's first tokens, to score or to generate from there.
 
         `reply.cut(reply.answer_start)` ends after the thought, where the answer is still open.
+        A reply that is generated from there is whole again: it begins with these tokens.
         """
         n_tokens = as_whole(n_tokens, "n_tokens", 0, len(self.token_ids))
         if self.prompt is None:
@@ -57,13 +57,11 @@ class Reply:
                 "This Reply does not hold its prompt, as those saved before credmech 0.11 do not. "
                 "Generate it again with `replies`."
             )
-        earlier = self.prompt.generated or GeneratedTokens((), "", self.prompt_digest)
-        generated = replace(
-            earlier,
-            ids=earlier.ids + self.token_ids[:n_tokens],
-            text=earlier.text + "".join(self.tokens[:n_tokens]),
-        )
-        return replace(self.prompt, generated=generated)
+        text = "".join(self.tokens[:n_tokens])
+        generated = GeneratedTokens(self.token_ids[:n_tokens], text, self.prompt_digest)
+        messages = self.prompt.conversation()
+        spans = {name: _pinned(span, messages) for name, span in self.prompt.spans.items()}
+        return replace(self.prompt, generated=generated, spans=spans)
 
     def then(self, *messages: str | Mapping[str, Any]) -> Prompt:
         """The conversation so far, and further messages. A str is the user's.
@@ -76,11 +74,14 @@ class Reply:
             raise CredmechError("A reply to raw text has no turns. Ask with a chat Prompt.")
         if self.thinking:
             raise CredmechError("This reply was cut off while thinking. Raise max_new_tokens.")
-        if not messages:
-            raise CredmechError("then takes one or more messages: a str, or a dict with a 'role'.")
+        if not messages or not all(isinstance(message, str | Mapping) for message in messages):
+            raise CredmechError(
+                "then takes one or more messages, each a str or a dict, as in then(*messages)."
+            )
         given = prompt.conversation()
         later = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
-        spans = {name: _in_its_turn(span, given) for name, span in prompt.spans.items()}
+        n_images = len(prompt.images())
+        spans = {name: _in_its_turn(span, given, n_images) for name, span in prompt.spans.items()}
         assert prompt.generated is not None
         return Prompt(
             [*_with_reply(given, prompt.generated), *later], tools=prompt.tools, spans=spans
@@ -105,14 +106,24 @@ def _with_reply(messages: list[Message], generated: GeneratedTokens) -> list[Mes
     return [*earlier, {**last, "content": content, "token_ids": list(generated.ids)}]
 
 
-def _in_its_turn(span: Named, messages: list[Message]) -> Named:
-    """A span that stays where it is, whatever later messages say."""
-    counts: Counter[str] = Counter()
+def _pinned(span: Named, messages: list[Message]) -> Named:
+    """A span that names one message, by an index that later messages do not change."""
+    if not isinstance(span, Turn):
+        return span
+    texts = [text_of(message) for message in messages if message["role"] == span.role]
+    if span.index is not None:
+        return (
+            replace(span, index=span.index % len(texts)) if -len(texts) <= span.index < 0 else span
+        )
+    holders = [n for n, text in enumerate(texts) if span.text is not None and span.text in text]
+    return replace(span, index=holders[0]) if len(holders) == 1 and span.part == "content" else span
+
+
+def _in_its_turn(span: Named, messages: list[Message], n_images: int) -> Named:
+    """A text or a region as a span of its own message, since later ones may have their like."""
+    if isinstance(span, Region) and span.image is None and n_images == 1:
+        return replace(span, image=0)
     for message in messages:
-        role = message["role"]
         if isinstance(span, str) and span in text_of(message):
-            return Turn(role, counts[role], text=span)
-        counts[role] += 1
-    if isinstance(span, Turn) and span.index is not None and span.index < 0:
-        return replace(span, index=counts[span.role] + span.index)
+            return _pinned(Turn(message["role"], text=span), messages)
     return span

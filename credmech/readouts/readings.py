@@ -79,7 +79,7 @@ class MeanReading(Reading):
     @classmethod
     def over(cls, positions: Sequence[int], reduce: Reduce, sign: int = 1) -> "MeanReading":
         counted = torch.ones(len(positions), 1, dtype=torch.bool)
-        weight, no_mass = torch.tensor([[sign / len(positions)], [math.nan]])
+        weight, no_mass = torch.tensor([sign / len(positions)]), torch.tensor([math.nan])
         return cls((), reduce, counted, weight, no_mass, positions)
 
     def reads(self, n_prompt: int) -> Sequence[int]:
@@ -196,7 +196,20 @@ def readings(
     if not isinstance(readout, Choice):
         return by_sequence
     has_all, is_accuracy = len(by_sequence) == 1, readout.score == "accuracy"
+    if is_accuracy:
+        _require_rivals(texts, next(ids for ids, is_correct in terms if is_correct), index)
     return [ChoiceReading(**vars(r), has_all=has_all, is_accuracy=is_accuracy) for r in by_sequence]
+
+
+def _require_rivals(options: dict[Ids, str], correct: Ids, index: int) -> None:
+    """An option is never likelier than one whose tokens it begins with, whatever the model."""
+    for ids, text in options.items():
+        shorter, longer = sorted([ids, correct], key=len)
+        if ids != correct and longer[: len(shorter)] == shorter:
+            raise CredmechError(
+                f"Of the options {options[correct]!r} and {text!r} of prompt {index}, one begins "
+                "with the other, and so can never win. End every option with '.', or use letters."
+            )
 
 
 def _reading(reply: Ids, terms: list[tuple[Ids, int, bool]], n_free: int) -> Reading:

@@ -29,7 +29,7 @@ from credmech.store.tables.row_names import named_index_as_columns
 # They change how long a primitive takes, and not its result.
 _SPEED_KEYWORDS = ("batch_size", "reuse")
 # The keyword for the prompts that a mean is taken over. Every chunk gets them all.
-_REFERENCE = "reference"
+_KEPT_WHOLE = ("reference", "keep")
 
 
 class ChunkedCall:
@@ -66,8 +66,8 @@ class ChunkedCall:
         self.count = counts[0] if counts else 0
         self.groups = self._groups(by) if self.prompt_sets else [[]]
         uses_mean = function is knock_out and self.options.get("to") != "zero"
-        if uses_mean and self.prompt_sets and self.options.get(_REFERENCE) is None:
-            self.options[_REFERENCE] = self.prompt_sets[0]
+        if uses_mean and self.prompt_sets and self.options.get("reference") is None:
+            self.options["reference"] = self.prompt_sets[0]
 
     def dependencies(self, depends_on: Any, upstream_digest: str) -> StudyCall:
         """Everything that the rows are known to depend on. A primitive's depend on no more."""
@@ -95,7 +95,9 @@ class ChunkedCall:
         if not self.prompt_sets:
             return self.function(*self.arguments, **self.options)
         sliced = partial(_map_nested, change=lambda leaf: self._slice(leaf, rows))
-        options = {name: v if name == _REFERENCE else sliced(v) for name, v in self.options.items()}
+        options = {
+            name: v if name in _KEPT_WHOLE else sliced(v) for name, v in self.options.items()
+        }
         return self.function(*map(sliced, self.arguments), **options)
 
     def _token_digests(self, model: Model) -> list[str]:
@@ -169,7 +171,7 @@ def rows_of(groups: list[list[int]]) -> list[int]:
 
 
 def _splittable(arguments: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
-    return [*arguments, *(value for name, value in options.items() if name != _REFERENCE)]
+    return [*arguments, *(value for name, value in options.items() if name not in _KEPT_WHOLE)]
 
 
 def _require_aligned(values: list[Any]) -> None:

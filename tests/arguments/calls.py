@@ -207,7 +207,7 @@ call(
     lambda lab, **k: cm.transform(SITE, abs, **k).shape,
     width=size(64, optional=True),
 )
-GATE = {"threshold": real(0.5), "latch": flag(True), "at": replace(AT, wrong=[])}
+GATE = {"threshold": real(0.5), "latch": flag(True)}
 
 
 def gating(side, lab, **arguments):
@@ -215,8 +215,9 @@ def gating(side, lab, **arguments):
     return lab.scored(cm.steer(lab.d, 9, when=gate))
 
 
-call("Probe.above", partial(gating, "above"), **GATE)
-call("Probe.below", partial(gating, "below"), **GATE)
+for side in ("above", "below"):
+    call(f"Probe.{side}", partial(gating, side), **GATE)
+    call(f"Probe.{side}", partial(gating, side, threshold=0, latch=True), at=replace(AT, wrong=[]))
 BETWEEN = {"queries": AT, "keys": positions([0, 1])}
 call("block_attention", lambda lab, **k: lab.scored(cm.block_attention(**k)), **BETWEEN, **UNITS)
 call(
@@ -361,7 +362,7 @@ call(
     lambda lab, **k: cm.sweep_steering(
         lab.lm, A, None, lab.d, [9], judge=lambda reply: sum(reply.token_ids), **k
     ),
-    max_new_tokens=SAMPLING["max_new_tokens"],
+    max_new_tokens=size(2, optional=True, wrong=[0]),
     seed=SAMPLING["seed"],
 )
 THREE = column(np.arange(12) % 3)

@@ -56,6 +56,7 @@ def test_recorded_values_and_gated_replies_equal_generate_with_hooks(name, latch
     with taking(model, "batch", "kv_cache"):
         found = cm.replies(model, prompts, conditions, record=probes, max_new_tokens=STEPS)
 
+    decisions = []
     for text, reply in zip(prompts, found["gated"], strict=True):
         by_hand, states = (
             hooked.Gate(probes["gate"].weight, threshold, latch),
@@ -67,8 +68,10 @@ def test_recorded_values_and_gated_replies_equal_generate_with_hooks(name, latch
         chosen_at = slice(plain.length(text) - 1, plain.length(text) - 1 + len(reply.token_ids))
         for (key, probe), kept in zip(probes.items(), states.values(), strict=True):
             close(reply.recorded[key], torch.stack(kept)[chosen_at] @ probe.weight, 2e-4)
-    tops = {key: torch.cat([r.recorded["top"] for r in found[key]]).tolist() for key in conditions}
-    assert tops["none"] != tops["gated"] != tops["always"]
+        decisions += by_hand.is_open(slice(None)).tolist()
+    assert any(decisions) and not all(decisions)
+    firsts = {key: torch.stack([r.recorded["top"][0] for r in found[key]]) for key in conditions}
+    assert (firsts["gated"] - firsts["none"]).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("way", ["no reuse", "one at a time", "a user's hook", "distinct"])
@@ -195,6 +198,11 @@ def test_any_edit_acts_at_just_the_tokens_where_its_probe_fires():
             assert 0 < gated[key] != always[key], key
             if key != "noise":  # Its draws go by the edit's own positions.
                 close(gated[key], expected[key], 1e-5)
+        site = edits["noise"].site
+        noisy, clean = (
+            cm.cache(model, text, site, "all", edits=e)[site][0] for e in (edits["noise"], ())
+        )
+        assert torch.equal((noisy - clean).norm(dim=1) > 1e-3, fires)
 
 
 def test_gated_ablations_remove_the_span_of_those_that_fire():
@@ -307,11 +315,20 @@ def test_a_probe_in_the_image_encoder_gates_its_patches():
         cm.score(model, page, CITIES, cm.zero(SITE, when=probe.above(0)))
 
 
+def test_a_gate_on_tools_results_stays_shut_in_a_chat_without_any():
+    model, question = shared("llama"), {"role": "user", "content": "Why?"}
+    chats = [cm.Prompt([question]), cm.Prompt([question, {"role": "tool", "content": "So."}])]
+    gate = probe_at(model, 1).above(-1e9, latch=True, at=cm.Turn("tool"))
+    edit = cm.steer(direction(model, 2), 9.0, "last")
+    always = cm.score(model, chats, cm.KL(), edit)
+    close(cm.score(model, chats, cm.KL(), replace(edit, when=gate)), always * torch.tensor([0, 1]))
+
+
 def test_gates_are_values():
     model = shared("llama")
     probe, d = probe_at(model, 1), direction(model, 2)
     gates = [None, probe.above(0), probe.below(0), probe.above(1), probe.above(0, latch=True)]
-    gates += [probe.above(0, at="cue"), probe_at(model, 1, 2).above(0)]
+    gates += [probe.above(0, latch=True, at="cue"), probe_at(model, 1, 2).above(0)]
     assert len({cm.steer(d, 1.0, when=gate) for gate in gates}) == len(gates)
     assert cm.steer(d, 1.0, when=probe_at(model, 1).above(0)) == cm.steer(d, 1.0, when=gates[1])
     assert f"when=Probe('{SITE}').above(0, latch=True)" in repr(cm.steer(d, 1.0, when=gates[4]))
@@ -332,6 +349,9 @@ def test_what_cannot_gate_or_be_recorded_is_refused():
             model, "a", {0: []}, record={"p": cm.Probe(SITE, [1, 2, 3])}
         ),
         "Choose one with .of": lambda: three.above(0.5),
+        "needs latch=True": lambda: probe.above(0, at="cue"),
+        "chosen= is one of": lambda: cm.Probe(SITE, d.vector, classes=("a", "b"), chosen="a"),
+        "never crosses 50": lambda: three.of("a").above(50),
         "takes a dict": lambda: cm.replies(model, "a", {0: []}, record=probe),
         "is a function": lambda: cm.replies(model, "a", {0: []}, record={"p": lambda h: h}),
     }

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import credmech as cm
 from credmech.engine.hooks import hiding
 from tests import reference
-from tests.conversations.test_turns import CLAIM, TOOLS, nth_occurrence
+from tests.conversations.test_turns import CLAIM, TOOLS, nth_occurrence, say
 from tests.reference import extended, picture
 from tests.support import TEXTS, close, direction, fresh, shared, taking
 from tests.tiny import FAMILIES
@@ -74,6 +74,9 @@ def test_a_role_stands_for_each_of_its_messages():
     assert result.table["topic"].tolist() == ["a", "a", "b"] and result.effect[1, 1].isnan()
     by_index = [nth_occurrence(model, frame["prompt"][0], CLAIM, n) for n in (1, 2)]
     close(result.effect[:1], cm.sweep_passages(model, frame["prompt"][0], CITIES, by_index).effect)
+    answered = cm.Prompt([*TOOLS, say("assistant", "Lyon."), say("user", "So?")])
+    by_message = cm.sweep_passages(model, answered, CITIES, cm.Turn("assistant"))
+    assert by_message.passages == ["Turn('assistant', 2)"]
     assert len(result.plot().data[0].x) == 2
 
 
@@ -112,5 +115,5 @@ def test_what_a_mask_cannot_hide_is_refused():
         cm.sweep_passages(shared("qwen3_5"), page(model), CITIES)
     with pytest.raises(cm.CredmechError, match="no passage"):
         cm.sweep_passages(model, "a b", CITIES)
-    with pytest.raises(cm.CredmechError, match="holds the last token"):
+    with pytest.raises(cm.CredmechError, match="read within the passage"):
         cm.sweep_passages(model, "a b", CITIES, [slice(1, None)])

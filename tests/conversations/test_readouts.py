@@ -9,7 +9,7 @@ from tests import reference
 from tests.support import NOTE, TEXTS, close, direction, fresh, prompt, ragged, shared
 from tests.tiny import FAMILIES
 
-CITIES = ["Paris", "Parma", "Rome is it", "P"]
+CITIES = ["Paris", "Parma", "Rome is it", "X"]
 
 
 def option_log_probs(plain, text, options, hooks=()):
@@ -74,6 +74,11 @@ def test_a_choice_takes_a_tables_columns_in_the_prompts_order():
 def test_an_unclear_choice_is_refused(options, correct, message):
     with pytest.raises(cm.CredmechError, match=message):
         cm.score(shared("llama"), "a", cm.Choice(options, correct))
+
+
+def test_an_accuracy_that_no_model_could_change_is_refused():
+    with pytest.raises(cm.CredmechError, match="can never win"):
+        cm.score(shared("llama"), "a", cm.Choice(["1", "10", "2"], "10", "accuracy"))
 
 
 def test_an_accuracy_claims_no_noise_floor():

@@ -80,13 +80,14 @@ def test_a_reply_goes_wherever_a_prompt_goes(name, tmp_path):
 
 def test_a_cut_reply_goes_on_as_it_did_and_can_be_resampled():
     model = shared("llama")
-    (reply,) = cm.replies(model, cm.Prompt(TEXTS[0]), {0: []}, max_new_tokens=8)[0]
-    (rest,) = cm.replies(model, reply.cut(3), {0: []}, max_new_tokens=5)[0]
-    assert rest.token_ids == reply.token_ids[3:]
-    assert ids_of(model, rest) == ids_of(model, reply)
+    record = {"d": direction(model, 1)}
+    (reply,) = cm.replies(model, cm.Prompt(TEXTS[0]), {0: []}, record=record, max_new_tokens=8)[0]
+    for again in cm.replies(model, [reply.cut(3)] * 3, {0: []}, record=record, max_new_tokens=5)[0]:
+        assert again == reply and ids_of(model, again) == ids_of(model, reply)
+        close(again.recorded["d"], reply.recorded["d"])
     samples = cm.replies(model, [reply.cut(3)] * 4, {0: []}, seed=0, max_new_tokens=5)[0]
     assert len(set(samples)) == 4
-    assert {tuple(ids_of(model, s.cut(0))) for s in samples} == {tuple(ids_of(model, reply.cut(3)))}
+    assert {tuple(ids_of(model, s.cut(3))) for s in samples} == {tuple(ids_of(model, reply.cut(3)))}
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gpt2"])
@@ -187,17 +188,45 @@ def test_a_reply_is_refused_where_its_tokens_would_mean_something_else(monkeypat
     empty = scripted(model, cm.Prompt("Why?"), [model.tokenizer.eos_token_id], monkeypatch)
     foreign = cm.Prompt([say("user", "a"), say("assistant", "b", token_ids=[99]), say("user", "c")])
     steering = cm.steer(direction(model, 1), 1.0, "thinking")
+    at_the_end = replace(steering, at=cm.End("thinking"))
     calls = {
         "generated after other tokens": lambda: shared("qwen3_5").tokens(reply),
         "cut off while thinking": lambda: reply.then("So?"),
         "Its reply is empty": lambda: cm.cache(model, [reply, empty], at="generated"),
         "does not hold its prompt": lambda: model.tokens(cm.Reply("a", (1,), True, False, "a")),
         "another tokenizer": lambda: model.tokens(foreign),
+        "is not known while": lambda: cm.generate(model, cm.Prompt("Why?"), at_the_end),
         "found no thought": lambda: cm.generate(shared("qwen3_5"), cm.Prompt("Why?"), steering),
     }
     for message, call in calls.items():
         with pytest.raises(cm.CredmechError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("prefill", "at", "whole"),
+    [
+        ("It is", cm.Turn("assistant"), "It is 4"),
+        ("It is\n", cm.Turn("assistant"), "It is\n 4"),
+        ("<think>\nIt is", "thinking", "It is 4"),
+    ],
+)
+def test_a_prefill_and_its_reply_are_one_text(prefill, at, whole, monkeypatch):
+    model = shared("qwen3_5")
+    reply = scripted(
+        model, cm.Prompt("Why?", prefill=prefill), spelled_out(model, " 4"), monkeypatch
+    )
+    assert text_at(model, reply, at) == whole
+
+
+def test_spans_stay_on_their_messages_in_a_reply_and_after_it(monkeypatch):
+    model = shared("llama")
+    spans = {"a": cm.Turn("assistant", -1), "b": cm.Turn("assistant", text="so"), "c": "Why"}
+    chat = cm.Prompt([say("user", "Why"), say("assistant", "so"), say("user", "And")], spans=spans)
+    reply = scripted(model, chat, spelled_out(model, "Why so"), monkeypatch)
+    for later in (reply, reply.then("Why")):
+        for name in spans:
+            assert model.positions(later, name) == model.positions(chat, name)
 
 
 def test_saved_replies_are_still_prompts(tmp_path):
@@ -212,6 +241,18 @@ def test_saved_replies_are_still_prompts(tmp_path):
     for a, b in zip(loaded["a"], found["a"], strict=True):
         assert a.prompt == b.prompt and ids_of(model, a) == ids_of(model, b)
         assert torch.equal(a.recorded["d"], b.recorded["d"])
+
+
+def test_a_reply_knows_its_image(tmp_path):
+    model, path = shared("smolvlm"), tmp_path / "page.png"
+    reference.picture(0).save(path)
+    page = cm.Prompt("Is it?", path, spans={"box": cm.Region((0, 0, 50, 50))})
+    (reply,) = cm.replies(model, page, {0: []}, max_new_tokens=2)[0]
+    later = reply.then(say("user", [{"type": "image", "image": reference.picture(2)}]))
+    assert model.positions(later, "box") == model.positions(page, "box")
+    reference.picture(1).save(path)
+    with pytest.raises(cm.CredmechError, match="its image has changed"):
+        cm.cache(model, reply)
 
 
 def test_shaded_text_shows_tokens_as_typed():

@@ -103,7 +103,8 @@ def test_positions_are_found_in_every_published_template_that_renders_the_chat()
                 arguments = text_at(model, prompt, cm.Turn("assistant", -1, part="arguments"))
                 assert re.fullmatch(r"(?s)\W?q\b.*xSecond.*top.*3\W{0,2}", arguments), name
                 assert "search" not in arguments and "xFirst" not in arguments, name
-    assert found.keys() == CASES.keys() and found["an answer"] >= 0.95 * len(PUBLISHED)
+    least = {"an answer": 220, "a system message": 216, "the last result": 149, "a thought": 90}
+    assert all(found[case] >= count for case, count in least.items()), found
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gpt2"])
@@ -153,6 +154,12 @@ def test_a_thought_is_the_same_in_a_field_in_the_content_and_in_a_prefill():
     for prompt in (cm.Prompt("Is think a tag?"), cm.Prompt([*in_field, say("user", "So?")])):
         with pytest.raises(cm.CredmechError, match="found no thought"):
             model.positions(prompt, "thinking")
+
+
+def test_a_mark_that_is_only_mentioned_opens_no_thought():
+    model, text = with_template("qwen3"), "Use the <think> tag first"
+    prompt = cm.Prompt([say("user", "How?"), say("assistant", text), say("user", "So?")])
+    assert text_at(model, prompt, cm.Turn("assistant")) == text
 
 
 def test_a_span_of_ones_own_may_be_called_thinking():

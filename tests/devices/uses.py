@@ -124,11 +124,11 @@ def generation(lab):
 @use
 def conversations(lab):
     model, prompts = lab.model, lab.prompts[1:]
-    probe = cm.Probe(EARLY, lab.random(model.d_model), lab.own(0.0), classes=("no", "yes"))
+    probe = cm.Probe(EARLY, lab.random(model.d_model), lab.own(0.0))
     # These gates are far from their thresholds, so that rounding cannot tip one.
     gated = [
-        cm.steer(lab.direction(), 5.0, "generated", when=probe.above(-1, latch=True, at="cue")),
-        cm.block_attention("last", "cue", layers=3, when=probe.below(2)),
+        cm.steer(lab.direction(), 5.0, "generated", when=probe.above(-1e9, latch=True, at="cue")),
+        cm.block_attention("last", "cue", layers=3, when=probe.below(1e9)),
     ]
     record = {"probe": probe, "feature": cm.feature_probe(lab.sae(), 1)}
     found = cm.replies(model, prompts, {0: gated}, record=record, max_new_tokens=3)[0]

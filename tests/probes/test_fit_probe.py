@@ -58,6 +58,16 @@ def test_a_probe_that_only_memorises_its_groups_is_not_confident():
     assert confidence[0] < 0.15 and confidence[1] > 0.3
 
 
+@pytest.mark.slow
+def test_on_noise_the_interval_holds_chance():
+    rng, n_misses = np.random.default_rng(0), 0
+    for _ in range(60):
+        labels = rng.permutation(40) % 2
+        row = cm.fit_probe({SITE: rng.normal(size=(40, 16))}, labels).table.iloc[0]
+        n_misses += not row.low < 0.5 < row.high
+    assert n_misses <= 6
+
+
 def test_a_number_is_predicted_in_its_own_units():
     x, new = planted(500, 0)[0], planted(100, 1)[0]
     probes = cm.fit_probe({SITE: x}, 3 * x[:, 4] - 7)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from credmech.engine.hooks.watches import Watches
 from credmech.engine.layout import Layout, TokenSelection
-from credmech.engine.placing.conditions import watches_of
+from credmech.engine.placing.gates import watches_of
 from credmech.engine.rows import PlacedEdit, Tap, require_shape
 from credmech.model.hooks.computed import HeadRows, RowChunk, TokenIndices
 from credmech.sites import Site

@@ -21,7 +21,7 @@ from credmech.engine.hooks.hiding import Hide, Hiding
 from credmech.engine.hooks.watches import LAST, Watches
 from credmech.engine.hooks.wiring import Wires, Wiring
 from credmech.engine.layout import Layout, TokenSelection
-from credmech.engine.placing.conditions import watches_of
+from credmech.engine.placing.gates import watches_of
 from credmech.engine.rows import DeviceTap, PlacedEdit, Tap, require_shape
 from credmech.errors import CredmechError
 from credmech.model.hooks.computed import HeadRows, RowChunk, RowHook
@@ -251,15 +251,15 @@ class PassHooks:
             first = group[0][1]
             require_shape(site, first.shape, tuple(rows.shape[1:]))
             runs = [(edit.op, next(rank_runs)) for _, edit in group]
-            own = slice(start, start + sum(len(run) for _, run in runs))
-            op, ranks = first.op.joined(runs, where.ranks[own], rows.device)
-            new = op(rows[own], ranks)
+            part = slice(start, start + sum(len(run) for _, run in runs))
+            op, ranks = first.op.joined(runs, where.ranks[part], rows.device)
+            new = op(rows[part], ranks)
             if watches := watches_of(first):
                 new = self.watches.where_open(
-                    watches, where.segments[own], where.flat[own], new, rows[own]
+                    watches, where.segments[part], where.flat[part], new, rows[part]
                 )
             changed.append(new)
-            start = own.stop
+            start = part.stop
         return changed[0] if len(changed) == 1 else torch.cat(changed)
 
     def _tapped(self, at: _AtSite) -> TokenSelection:

@@ -19,7 +19,7 @@ from credmech.sites import Site
 from credmech.transfers import CPU, move_together, upload
 
 LAST = math.inf
-"""The turn that follows all edits at a site."""
+"""A place in the order of a site's edits that follows them all."""
 
 _Members = list[tuple[int, PlacedEdit]]
 
@@ -34,15 +34,15 @@ class Watches:
         self._read: list[tuple[Watch, _Members, TokenSelection, Float[Tensor, " n"]]] = []
         self._fired: dict[Watch, Float[Tensor, " token"]] = {}
 
-    def add(self, number: int, edit: PlacedEdit, watch: Watch, turn: int) -> None:
-        """Have a segment's watch read before that turn of the edits at its site, or after all."""
-        waiting = self._waiting.setdefault((edit.site, LAST if watch.is_last else turn), {})
+    def add(self, number: int, edit: PlacedEdit, watch: Watch, order: int) -> None:
+        """Have a segment's watch read before that place among its site's edits, or after all."""
+        waiting = self._waiting.setdefault((edit.site, LAST if watch.after_edits else order), {})
         waiting.setdefault(watch, []).append((number, edit))
         self._unread.add(watch)
 
-    def read(self, site: Site, turn: float, value: Float[Tensor, "lane column *d"]) -> None:
-        """Read the monitors that are due at a site by this turn of its edits."""
-        for key in [key for key in self._waiting if key[0] == site and key[1] <= turn]:
+    def read(self, site: Site, order: float, value: Float[Tensor, "lane column *d"]) -> None:
+        """Read the monitors that are due at a site before this place among its edits."""
+        for key in [key for key in self._waiting if key[0] == site and key[1] <= order]:
             for watch, members in self._waiting.pop(key).items():
                 require_shape(site, members[0][1].shape, tuple(value.shape[2:]))
                 where = self.layout.select([(number, edit.positions) for number, edit in members])
@@ -103,9 +103,11 @@ class Watches:
         segments = self.layout.segments
         starts = torch.tensor([self.layout.start_of(number) for number in range(len(segments))])
         has_fired = torch.tensor([bool(segment.watched.get(watch)) for segment in segments])
-        index = upload(torch.stack([tokens, starts[numbers], has_fired[numbers]]), device)
+        index = torch.stack([tokens, starts[numbers], has_fired[numbers]])
+        ends, begins, fired_earlier = upload(index, device)
         totals = fired.cumsum(0)
-        return totals[index[0]] - (totals - fired)[index[1]] + index[2] > 0
+        fired_since_start = totals[ends] - totals[begins] + fired[begins]
+        return fired_since_start + fired_earlier > 0
 
     def _where_fired(self, watch: Watch, device: torch.device) -> Float[Tensor, " token"]:
         if watch not in self._fired:

@@ -9,19 +9,20 @@ import torch
 
 from credmech.edits import Edit, ops
 from credmech.edits.monitor import Watch
-from credmech.engine.placing.conditions import (
+from credmech.engine.placing.default_tokens import DefaultTokens
+from credmech.engine.placing.functions import is_stochastic
+from credmech.engine.placing.gates import (
     ConditionalEdit,
     EditAtSites,
     names_only_thoughts,
     with_watches,
 )
-from credmech.engine.placing.default_tokens import DefaultTokens
-from credmech.engine.placing.functions import is_stochastic
 from credmech.engine.placing.joint_spans import with_joint_spans
 from credmech.engine.rows import PlacedEdit
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
+from credmech.positions import Turn
 from credmech.sites import Site
 
 _TRIAL_PATTERNS = 8
@@ -32,7 +33,7 @@ class BoundEdits:
 
     def __init__(self, model: Model, edits: Edit | Iterable[Edit], prompts: int) -> None:
         with model.anatomy.locked():
-            self._edits = _bind(model, as_edits(edits), prompts)
+            self._edits = with_watches(as_edits(edits), partial(_sites, model, prompts=prompts))
             self._is_stochastic = cache(partial(_is_stochastic, model))
             for bound in self._edits:
                 if not bound.edit.site.spec.by_key:
@@ -47,6 +48,8 @@ class BoundEdits:
         by_site: dict[Site, list[PlacedEdit]] = {}
         for bound in self._edits:
             edit, sites = bound.edit, bound.sites
+            if _awaits_a_tool(edit, prompt):
+                continue
             if edit.needs_bos and prompt.bos is False:
                 raise CredmechError(
                     f"The SAE at {edit.site} was trained on text that begins with a BOS token, and "
@@ -70,28 +73,25 @@ class BoundEdits:
                 op = edit.op_at(site, index)
                 _require_count(op, len(positions), edit, prompt)
                 placed = PlacedEdit(site, positions, op, edit.shape, random, keys)
-                parts = [placed] if isinstance(op, Watch) else self._tokens.split(edit, placed)
+                parts = [placed] if op.only_reads else self._tokens.split(edit, placed)
                 by_site.setdefault(site, []).extend(
                     _with_conditions(p, bound, prompt) for p in parts
                 )
         return [e for at_site in by_site.values() for e in with_joint_spans(at_site, self._joint)]
 
 
-def _bind(model: Model, edits: list[Edit], prompts: int) -> list[EditAtSites]:
-    """The edits at their sites, with those that read their gates' monitors."""
-
-    def at_sites(edit: Edit) -> EditAtSites:
-        return EditAtSites(edit, _sites(model, edit, prompts))
-
-    listed = with_watches(list(map(at_sites, edits)))
-    return [at_sites(item) if isinstance(item, Edit) else item for item in listed]
+def _awaits_a_tool(edit: Edit, prompt: Encoded) -> bool:
+    """Whether a gate reads all tools' results, in a prompt that has none. It then stays shut."""
+    messages = prompt.transcript.chat.messages if prompt.transcript else []
+    watch = edit.ops[0]
+    reads_tools = isinstance(watch, Watch) and watch.gate and watch.gate.at == Turn("tool")
+    return bool(reads_tools) and all(message["role"] != "tool" for message in messages)
 
 
 def _with_conditions(placed: PlacedEdit, bound: EditAtSites, prompt: Encoded) -> PlacedEdit:
     watches = () if bound.watch is None else (bound.watch,)
     if_thinking = keys_if_thinking = False
-    is_named = "thinking" in prompt.spans or "thinking" in prompt.aliases
-    if prompt.transcript and prompt.transcript.will_reply and not is_named:
+    if prompt.may_think:
         if_thinking, keys_if_thinking = map(names_only_thoughts, (bound.edit.at, bound.edit.keys))
     if not (watches or if_thinking or keys_if_thinking):
         return placed
@@ -101,19 +101,15 @@ def _with_conditions(placed: PlacedEdit, bound: EditAtSites, prompt: Encoded) ->
 
 
 def bind_conditions(
-    model: Model,
-    conditions: Mapping[Any, Edit | Iterable[Edit]],
-    prompts: int,
-    common: Sequence[Edit] = (),
+    model: Model, conditions: Mapping[Any, Edit | Iterable[Edit]], prompts: int
 ) -> list[BoundEdits]:
-    """Each condition's edits, from `{label: edits}`, followed by the `common` ones."""
+    """Each condition's edits, from `{label: edits}`."""
     if not isinstance(conditions, Mapping) or not conditions:
         raise CredmechError(
             "Give a dict with one or more conditions, such as {'plain': [], 'edited': [edit]}."
         )
     with model.anatomy.locked():
-        listed = ([*as_edits(edits), *common] for edits in conditions.values())
-        return [BoundEdits(model, edits, prompts) for edits in listed]
+        return [BoundEdits(model, edits, prompts) for edits in conditions.values()]
 
 
 def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
@@ -131,7 +127,7 @@ def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
 def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
     in_stream = edit.site.spec.in_stream and not edit.site.in_encoder
     width = math.prod(edit.shape) if edit.shape and in_stream else None
-    what = "probe" if isinstance(edit.ops[0], Watch) else "edit"
+    what = "probe" if edit.ops[0].only_reads else "edit"
     model.require(edit.origin, width, f"the {what} at {edit.site}")
     if edit.prompts not in (None, prompts):
         raise CredmechError(

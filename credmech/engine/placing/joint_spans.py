@@ -9,7 +9,7 @@ from itertools import combinations, groupby
 
 from credmech.edits.monitor import Watch
 from credmech.edits.ops import Op
-from credmech.engine.placing.conditions import ConditionalEdit, watches_of
+from credmech.engine.placing.gates import ConditionalEdit, watches_of
 from credmech.engine.rows import PlacedEdit
 from credmech.errors import CredmechError
 
@@ -24,7 +24,7 @@ _MAX_CONDITIONS = 4
 def with_joint_spans(edits: Sequence[PlacedEdit], joint: Joint) -> list[PlacedEdit]:
     """One site's edits, with the `joint` projections after each run of ablations."""
     result: list[PlacedEdit] = []
-    for _, group in groupby(edits, lambda edit: edit.op.ablates or isinstance(edit.op, Watch)):
+    for _, group in groupby(edits, lambda edit: edit.op.ablates or edit.op.only_reads):
         run = list(group)
         ablations = [edit for edit in run if edit.op.ablates]
         if len(ablations) > 1 and len({math.prod(e.shape or ()) for e in ablations}) == 1:

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from credmech.edits.monitor import Watch
 from credmech.engine.plan.batching import Size, batches, bundles, fewer_lanes
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.distinct import Distinct, find_distinct, fingerprints, shareable_layers
@@ -346,7 +345,7 @@ class _Planner:
             return False
         rows, neurons = [self.rows[piece.row] for piece in pass_.pieces], Site("post", last)
         in_last = [edit for row in rows for edit in row.edits if edit.site.layer == last]
-        needs_all = any(edit.site == neurons or isinstance(edit.op, Watch) for edit in in_last)
+        needs_all = any(edit.site == neurons or edit.op.only_reads for edit in in_last)
         if needs_all or any(row.taps for row in rows):
             return False
         if pass_.kv_from is not None and pass_.stream_from is not None:

@@ -10,9 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from credmech.edits.monitor import Watch
 from credmech.engine.layout import Segment
-from credmech.engine.placing.conditions import ThoughtSoFar
 from credmech.engine.plan.distinct import (
     Distinct,
     Fingerprints,
@@ -24,6 +22,7 @@ from credmech.engine.plan.distinct import (
 from credmech.engine.rows import Decoding, Row, RowOutcome
 from credmech.engine.run.forward import Forward, PassOutput, in_the_model
 from credmech.engine.run.logits import sample
+from credmech.engine.run.thinking import ThoughtSoFar
 from credmech.engine.shortcuts import Shortcut, Use
 from credmech.readouts.reductions import Logits
 from credmech.transfers import float64_device, upload
@@ -39,16 +38,7 @@ class ReplyInProgress:
         self.tokens: list[int] = []
         self.samples: list[Tensor] = []
         self.marks: Fingerprints | None = None
-        self._thought = ThoughtSoFar(row.edits, len(row.ids))
-        self._pieces: list[str] = []
-
-    def add(self, token: int) -> None:
-        """Append a token. If it is in a thought, edits at "thinking" will act on it."""
-        self.tokens.append(token)
-        if self._thought.is_needed and (transcript := self.row.prompt.transcript):
-            self._pieces.append(transcript.tokenized.tokenizer.decode([token]))
-            if transcript.ends_in_thought(self._pieces):
-                self._thought.add(len(self.row.ids) + len(self.tokens) - 1)
+        self.thought = ThoughtSoFar(row)
 
     @property
     def is_unfinished(self) -> bool:
@@ -65,7 +55,7 @@ class ReplyInProgress:
             self.row.prompt,
             ids[begin:],
             begin,
-            self._thought.edits,
+            self.thought.edits,
             reads=[len(ids) - 1],
             watched=self.outcome.watched,
         )
@@ -73,7 +63,7 @@ class ReplyInProgress:
     def finish(self) -> None:
         """The outcome's `value` gets the reply's ids."""
         self.outcome.value = torch.tensor(self.tokens)
-        self.outcome.reply_edits = self._thought.edits
+        self.outcome.reply_edits = self.thought.edits
         self.outcome.sample = torch.stack(self.samples)
         self.outcome.length += len(self.tokens) - 1
 
@@ -119,19 +109,16 @@ def choose_next(logits: Logits, replies: list[ReplyInProgress]) -> None:
     columns = torch.cat([sample(logits), _choose(logits, replies)[:, None].to(logits)], -1).cpu()
     ends = columns[:, -2:].tolist()
     for reply, sampled, (largest, token) in zip(replies, columns[:, :-2], ends, strict=True):
-        reply.add(int(token))
+        reply.tokens.append(int(token))
+        reply.thought.add(int(token))
         reply.samples.append(sampled)
         reply.outcome.finite &= math.isfinite(largest)
 
 
 def recorded(row: Row, outcome: RowOutcome) -> list[Float[Tensor, " token"]]:
-    """For each watch that has no gate, its values where a reply's tokens were chosen.
-
-    They come in the order of `Row.edits`.
-    """
-    chosen_at = range(len(row.ids) - 1, len(row.ids) - 1 + len(outcome.value))
-    watches = [e.op for e in row.edits if isinstance(e.op, Watch) and e.op.gate is None]
-    return [torch.tensor([outcome.watched[watch][p] for p in chosen_at]) for watch in watches]
+    """For each of a row's `recorders`, its values where the reply's tokens were chosen."""
+    chosen_at = range(row.prompt.n_given - 1, len(row.ids) - 1 + len(outcome.value))
+    return [torch.tensor([outcome.watched[op][p] for p in chosen_at]) for op in row.recorders]
 
 
 def _lanes_to_keep(unfinished: list[bool]) -> list[int]:

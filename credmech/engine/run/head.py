@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
@@ -23,6 +24,7 @@ from credmech.transfers import upload
 States = Float[Tensor, "read d_model"]
 
 _TOKENS = 4
+_STATE_NORM = 100.0  # Large enough to make the final norm's epsilon negligible.
 _IS_EXACT: WeakKeyDictionary[Skipping, bool] = WeakKeyDictionary()
 """A `Skipping` lasts for as long as its model's modules stay the same."""
 
@@ -48,6 +50,14 @@ def unembed(
             on_input(stack, anatomy.head, at_head)
         tokens = torch.full([len(states), 1], model.filler_id, device=anatomy.device)
         return anatomy.forward({"input_ids": tokens})[0][:, 0].float()
+
+
+def direct_logits(model: Model, vectors: Float[Tensor, "n d_model"]) -> Float[Tensor, "n token"]:
+    """unembed(vector) − unembed(0), final norm included. Call it while the model is locked."""
+    states = torch.cat([_STATE_NORM * normalize(vectors.float()), torch.zeros_like(vectors[:1])])
+    # A head may have more rows than the tokenizer has tokens.
+    logits = unembed(model, states)[:, : len(model.tokenizer)]
+    return logits[:-1] - logits[-1]
 
 
 def can_unembed(model: Model) -> bool:

@@ -7,7 +7,6 @@ that row's outcome instead.
 
 from collections.abc import Hashable, Sequence
 
-from credmech.edits.monitor import Watch
 from credmech.engine.rows import PlacedEdit, Row, RowOutcome
 from credmech.engine.shortcuts import Shortcut
 from credmech.sites import Site
@@ -37,7 +36,7 @@ def equate_idle_rows(rows: Sequence[Row], outcomes: Sequence[RowOutcome], n_laye
 
 def _is_read(edit: PlacedEdit, row: Row, outcome: RowOutcome, n_layers: int) -> bool:
     """A packed row's tokens mix only in attention, so after the last each is on its own."""
-    if isinstance(edit.op, Watch):
+    if edit.op.only_reads:
         return False
     if edit.site.order < Site("z", n_layers - 1).order or Shortcut.PACK not in outcome.shortcuts:
         return True

@@ -8,10 +8,10 @@ from typing import NoReturn
 import torch
 
 from credmech.engine.hooks.wiring import Wiring
-from credmech.engine.placing.conditions import as_decided
 from credmech.engine.rows import Row, RowOutcome, Tap, answer_positions
 from credmech.engine.shortcuts import LAST_MLP, Shortcut, ShortcutError, Use
 from credmech.engine.verify.checked import Checked
+from credmech.engine.verify.decisions import as_decided
 from credmech.engine.verify.noise import Noise, Plain, distance
 from credmech.errors import CredmechError
 from credmech.model.core import Model

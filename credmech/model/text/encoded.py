@@ -36,7 +36,8 @@ class Encoded(Tokens):
     `tail` is the end of its text. `lead` is a space that the template or the prefill leaves to
     the answer, and None for raw text. `prefill` is the given start of the assistant's turn.
     `bos` is True if it begins with a BOS, and False for raw text that could, and does not.
-    `aliases` are the spans that stand for a turn or a region.
+    `aliases` are the spans that stand for a turn or a region. If it ends in a reply's tokens,
+    `given` is the prompt without them.
     """
 
     digest_tag = "Encoded"
@@ -51,6 +52,7 @@ class Encoded(Tokens):
     bos: bool | None = None
     aliases: Mapping[str, Turn | Region] = field(default_factory=dict)
     transcript: Transcript | None = field(default=None, repr=False)
+    given: "Encoded | None" = field(default=None, repr=False)
 
     def content(self) -> tuple[Any, ...]:
         """The model's inputs, for a digest."""
@@ -90,10 +92,16 @@ class Encoded(Tokens):
         images, boxes = self.boxes_in(site, positions)
         return torch.cat([images[:, None], boxes], 1)
 
-    @cached_property
+    @property
+    def may_think(self) -> bool:
+        """Whether "thinking" includes tokens of a reply that is about to be generated."""
+        is_a_span = "thinking" in self.spans or "thinking" in self.aliases
+        return self.transcript is not None and self.transcript.will_reply and not is_a_span
+
+    @property
     def given_digest(self) -> str:
-        """A digest of the token ids before any that a model generated."""
-        return json_digest(self.ids[: self.n_given])[:16]
+        """A digest of the ids before any that a model generated, and then of any images' pixels."""
+        return json_digest(self.ids[: self.n_given])[:16] + (self.image_key or "")[:16]
 
     @cached_property
     def shapes(self) -> Shapes | None:
@@ -127,6 +135,16 @@ class Encoded(Tokens):
             return range(self.n_given)
         return super()._named(reply, at)
 
+    def _ended(self, at: Named) -> Sequence[int]:
+        positions = self._named(0, at)
+        is_growing = at == "thinking" and self.may_think
+        if is_growing and self.transcript and (self.transcript.open_thought or not positions):
+            raise CredmechError(
+                f'End("thinking") is not known while the reply to {self.label} is being written. '
+                "Generate the thought first, and go on from reply.cut(reply.answer_start)."
+            )
+        return positions
+
     def _in_turn(self, turn: Turn, transcript: Transcript) -> Sequence[int]:
         images = [self._in_region(Region(image=n)) for n in transcript.images_in(turn)]
         if positions := sorted({*transcript.turn(turn), *chain.from_iterable(images)}):
@@ -158,9 +176,7 @@ def followed_by(prompt: Encoded, generated: GeneratedTokens, tokenizer: Any) -> 
     assert prompt.transcript is not None
     pieces = spell_reply(tokenizer, generated.ids)
     text = "".join(pieces)
-    # A reply that is cut between the bytes of a character spells that one differently.
-    is_spelled_alike = _in_ascii(text) == _in_ascii(generated.text)
-    if not is_spelled_alike or prompt.given_digest != generated.prompt_digest:
+    if not generated.prompt_digest.startswith(prompt.given_digest):
         raise CredmechError(
             f"The reply in {prompt.label} was generated after other tokens than this model reads "
             "there. Load the model with the same tokenizer, image settings and template_kwargs, "
@@ -176,8 +192,5 @@ def followed_by(prompt: Encoded, generated: GeneratedTokens, tokenizer: Any) -> 
         lead="" if is_chat and text else prompt.lead,
         prefill=prompt.prefill + text if is_chat else "",
         transcript=replace(prompt.transcript, generated=pieces),
+        given=prompt,
     )
-
-
-def _in_ascii(text: str) -> bytes:
-    return text.encode("ascii", "ignore")

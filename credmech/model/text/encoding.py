@@ -89,7 +89,12 @@ class PromptEncoder:
         encoded = self._tokenize(prompt, index, role, expand, to_reply)
         if not prompt.images():
             return encoded
-        return replace(encoded, image_key=shown[image_identity(prompt)].key)
+        encoded = replace(encoded, image_key=shown[image_identity(prompt)].key)
+        if prompt.generated and prompt.generated.prompt_digest != encoded.given_digest:
+            raise CredmechError(
+                f"The reply in {encoded.label} was for other pixels: its image has changed."
+            )
+        return encoded
 
     def outline(
         self, prompt: Prompt, index: int = 0, role: str = "prompt", to_reply: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 from credmech.errors import CredmechError
@@ -18,7 +18,7 @@ class TokenizedText:
     Args:
         special: Whether the tokenizer added its special tokens.
         known_offsets: The characters of each of `text_ids`. By default they are found on first use.
-        sources: After `with_tokens`, where each of `ids` or the token that it replaced lay before.
+        sources: For each of `ids`, its index before `with_tokens`, to look up its token type.
     """
 
     tokenizer: Any
@@ -48,29 +48,30 @@ class TokenizedText:
         return self._among_images(range(overlapping[0], overlapping[-1] + 1), what)
 
     def with_tokens(
-        self, ids: Sequence[int], pieces: Sequence[str], shift: int, inside: slice, what: str
+        self, ids: Sequence[int], pieces: Sequence[str], start: int, inside: slice, what: str
     ) -> "TokenizedText":
         """The same text, tokenized as `ids` wherever those spell the characters `inside`.
 
-        `pieces` spells `ids`, and would begin at the character `shift`. The white space around
+        `pieces` spells `ids`, and would begin at the character `start`. The white space around
         `inside` counts where it agrees. A token that reaches out of all that stays as it is.
         """
-        spelled, first, last = "".join(pieces), max(inside.start, shift), inside.stop
-        while first > max(shift, 0) and self.text[first - 1] == spelled[first - 1 - shift]:
-            first -= 1
-        while self.text[last : last + 1] == (spelled[last - shift : last - shift + 1] or None):
-            last += 1
-        bounds = list(accumulate(map(len, pieces), initial=shift))
-        own_cuts = {bound: index for index, bound in reversed(list(enumerate(bounds)))}
-        cuts = [c for c in sorted(own_cuts.keys() & self._cuts.keys()) if first <= c <= last]
-        if len(cuts) < 2:
+        agreeing = self._agreeing("".join(pieces), start, inside)
+        bounds = list(accumulate(map(len, pieces), initial=start))
+        n_new_before = {bound: index for index, bound in reversed(list(enumerate(bounds)))}
+        n_old_before = {end: index + 1 for index, (_, end) in enumerate(self.offsets)}
+        shared = [b for b in sorted(n_new_before) if b in n_old_before and b in agreeing]
+        if len(shared) < 2:
             return self
-        new = range(own_cuts[cuts[0]], own_cuts[cuts[-1]])
-        old = range(self._cuts[cuts[0]], self._cuts[cuts[-1]])
-        new_ids = list(ids[new.start : new.stop])
-        text_ids = _replaced(self.text_ids, old, new_ids)
-        if self.tokenizer.decode(text_ids) != self.tokenizer.decode(self.text_ids):
-            return self  # As where a cut falls between the bytes of one character.
+        # A boundary that falls between the bytes of one character spoils the text.
+        for first, last in product(shared[:2], shared[:-3:-1]):
+            new = range(n_new_before[first], n_new_before[last])
+            old = range(n_old_before[first], n_old_before[last])
+            new_ids = list(ids[new.start : new.stop])
+            text_ids = _replaced(self.text_ids, old, new_ids)
+            if new and self.tokenizer.decode(text_ids) == self.tokenizer.decode(self.text_ids):
+                break
+        else:
+            raise CredmechError(f"The token_ids of {what} do not spell its text in this chat.")
         offsets = [(bounds[n], max(bounds[n + 1], bounds[n] + 1)) for n in new]
         in_ids, sources = self._among_images(old, what), self.sources or list(range(len(self.ids)))
         return replace(
@@ -81,10 +82,15 @@ class TokenizedText:
             sources=_replaced(sources, in_ids, [sources[in_ids.start]] * len(new)),
         )
 
-    @cached_property
-    def _cuts(self) -> dict[int, int]:
-        """For each character that a token ends before, how many tokens come before it."""
-        return {end: index + 1 for index, (_, end) in enumerate(self.offsets)}
+    def _agreeing(self, reply: str, start: int, inside: slice) -> range:
+        """The boundaries in and around `inside` between which the text is a reply's at `start`."""
+        first, last = max(inside.start, start), inside.stop
+        lowest, highest = max(start, 0), min(start + len(reply), len(self.text))
+        while first > lowest and self.text[first - 1] == reply[first - 1 - start]:
+            first -= 1
+        while last < highest and self.text[last] == reply[last - start]:
+            last += 1
+        return range(first, last + 1)
 
     def _among_images(self, tokens: range, what: str) -> range:
         """Where some of `text_ids` lie in `ids`."""

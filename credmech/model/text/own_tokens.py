@@ -28,32 +28,35 @@ def split_off_tokens(
 
     A reply's thought moves into a field of its own if the template takes one there.
     """
-    own = {turn: m["token_ids"] for turn, m in enumerate(messages) if "token_ids" in m}
+    ids_by_message = {turn: m["token_ids"] for turn, m in enumerate(messages) if "token_ids" in m}
     inline = [{name: v for name, v in m.items() if name != "token_ids"} for m in messages]
-    apart = [_with_thought_apart(m, template) if n in own else m for n, m in enumerate(inline)]
+    apart = [
+        _with_thought_apart(m, template) if n in ids_by_message else m for n, m in enumerate(inline)
+    ]
     takes_field = apart != inline and render_or_empty(lambda m: template.render(m).text, apart)
-    return apart if takes_field else inline, own
+    return apart if takes_field else inline, ids_by_message
 
 
-def with_own_tokens(tokenized: TokenizedText, chat: RenderedChat, own: OwnTokens) -> TokenizedText:
+def with_own_tokens(
+    tokenized: TokenizedText, chat: RenderedChat, ids_by_message: OwnTokens
+) -> TokenizedText:
     """The rendered conversation, with each message's own tokens in its thought and its answer."""
-    for turn, ids in own.items():
+    for turn, ids in ids_by_message.items():
         what = f"message {turn} of {chat.label}"
         pieces = spell_reply(tokenized.tokenizer, ids)
         text = "".join(pieces)
-        marks = chat.template.marks_in(text)
-        thoughts, answer = marks.locate(text) if marks else ([], slice(0, len(text)))
+        thoughts, answer = chat.template.locate(text)
         if not text_of(chat.messages[turn]).rstrip().endswith(text[answer].strip()):
             raise CredmechError(
                 f"The token_ids of {what} spell {text!r:.80}, which is not how its content ends. "
                 "Do they come from another tokenizer?"
             )
-        for part, own_parts in (("thinking", thoughts[-1:]), ("content", [answer])):
-            for inside, own_part in zip(chat.locate([turn], part)[-1:], own_parts, strict=False):
+        for part, in_reply in (("thinking", thoughts[-1:]), ("content", [answer])):
+            in_chat = chat.locate([turn], part)
+            if in_chat and in_reply and text[in_reply[0]].strip():
                 # A prefill may come before the reply's tokens, so they are lined up at the end.
-                shift = inside.stop - stripped(text, own_part).stop
-                if text[own_part].strip() and chat.text[inside].endswith(text[own_part].strip()):
-                    tokenized = tokenized.with_tokens(ids, pieces, shift, inside, what)
+                start = in_chat[-1].stop - stripped(text, in_reply[0]).stop
+                tokenized = tokenized.with_tokens(ids, pieces, start, in_chat[-1], what)
     return tokenized
 
 

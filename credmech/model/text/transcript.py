@@ -92,13 +92,12 @@ class Transcript:
         return any(thought.stop > len(text) - max(1, len(reply[-1])) for thought in thoughts)
 
     def answer_start(self, reply: Sequence[str]) -> int:
-        """How many of some further tokens come before the answer's first."""
-        pieces = [*self.generated, *reply]
-        thoughts, answer = self._parts("".join(pieces))
-        if not thoughts and not "".join(pieces)[: answer.start].strip():
+        """How many of a whole reply's tokens come before its answer's first."""
+        text = "".join(reply)
+        thoughts, answer = self._parts(text)
+        if not thoughts and not text[: answer.start].strip():
             return 0
-        first = next(iter(_overlapping(pieces, [answer])), len(pieces))
-        return max(0, first - len(self.generated))
+        return next(iter(_overlapping(reply, [answer])), len(reply))
 
     @cached_property
     def _roles(self) -> list[str]:
@@ -114,10 +113,7 @@ class Transcript:
             turns = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
             given = chat.locate(turns, "thinking")
         else:
-            marks = chat.template.marks_in(chat.text)
-            given = (
-                [stripped(chat.text, part) for part in marks.locate(chat.text)[0]] if marks else []
-            )
+            given = [stripped(chat.text, part) for part in chat.template.locate(chat.text)[0]]
         given = [part for part in given if chat.text[part]]
         return self._positions(given, self._parts("".join(self.generated))[0], "a thought")
 
@@ -139,6 +135,9 @@ class Transcript:
     def _positions(self, given: list[slice], generated: list[slice], what: str) -> list[int]:
         """The tokens over some characters of the chat's text, and of the generated text."""
         what, n_given = f"{what} of {self.chat.label}", len(self.tokenized.ids)
+        if self.generated or self.will_reply:  # The white space that ends a prefill lies inside.
+            text, end = self.chat.text, len(self.chat.text.rstrip())
+            given = [slice(part.start, len(text)) if part.stop == end else part for part in given]
         tokens = {token for part in given for token in self.tokenized.tokens_over(part, what)}
         return sorted(tokens) + [n_given + n for n in _overlapping(self.generated, generated)]
 
@@ -149,13 +148,27 @@ class Transcript:
         """
         marks, was_open = self._marks_for(generated)
         if marks is None:
-            return [], stripped(generated, slice(0, len(generated)))
+            return [], self._trimmed(generated, slice(0, len(generated)), self._answer_has_begun)
         thoughts, answer = marks.locate(generated, was_open)
+        has_begun = was_open and not self.chat.text.rstrip().endswith(marks.start)
         # A closing mark may take several tokens.
         begun = (n for n in range(len(marks.stop), 1, -1) if generated.endswith(marks.stop[:n]))
         end = len(generated) - next(begun, 0)
-        thoughts = [slice(stripped(generated, t).start, min(t.stop, end)) for t in thoughts]
-        return [t for t in thoughts if generated[t]], stripped(generated, answer)
+        thoughts = [
+            slice(self._trimmed(generated, t, has_begun).start, min(t.stop, end)) for t in thoughts
+        ]
+        answer = self._trimmed(generated, answer, self._answer_has_begun)
+        return [thought for thought in thoughts if generated[thought]], answer
+
+    @staticmethod
+    def _trimmed(generated: str, part: slice, has_begun: bool) -> slice:
+        """Without white space at its ends, but for that which joins it to a prefill."""
+        trimmed = stripped(generated, part)
+        return slice(0, trimmed.stop) if has_begun and not part.start else trimmed
+
+    @cached_property
+    def _answer_has_begun(self) -> bool:
+        return bool(self.prefill[self.chat.template.locate(self.prefill)[1]].strip())
 
     def _marks_for(self, generated: str) -> tuple[ThoughtMarks | None, bool]:
         """The marks of the thoughts in generated text, and whether it begins inside one."""

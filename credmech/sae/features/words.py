@@ -4,9 +4,8 @@ import pandas as pd
 import torch
 
 from credmech.engine import require_model
-from credmech.engine.run.head import can_unembed
+from credmech.engine.run.head import can_unembed, direct_logits
 from credmech.model.core import Model
-from credmech.patching.words import direct_logits
 from credmech.sae.coder import Coder
 from credmech.sites import Site
 

@@ -171,6 +171,11 @@ class Template:
         """The template's `marks`, or else any published ones that an assistant's text uses."""
         return self.marks or next((marks for marks in CONVENTIONAL if marks.found_in(text)), None)
 
+    def locate(self, text: str) -> tuple[list[slice], slice]:
+        """Where the thoughts lie in an assistant's text, and where its answer does."""
+        marks = self.marks_in(text)
+        return marks.locate(text) if marks else ([], slice(0, len(text)))
+
     @cached_property
     def own_text(self) -> str:
         """The text that the template itself can write: its source, and its tokens for each role."""

@@ -50,7 +50,7 @@ class ThoughtMarks:
 
     def is_open(self, text: str) -> bool:
         """Whether the text ends inside a thought."""
-        return self.start in text.rpartition(self.end)[2]
+        return self.start in self._without_mentions(text).rpartition(self.end)[2]
 
     def found_in(self, reply: str) -> bool:
         """Whether a reply has such a thought, which its prompt may have opened.
@@ -89,7 +89,7 @@ class ThoughtMarks:
         """Where a reply's thoughts lie, and where its answer does. It may begin in a thought."""
         is_open |= self.end in reply and self.start not in reply.partition(self.end)[0]
         opening = self.start if is_open else ""
-        text = opening + reply
+        text = self._without_mentions(opening + reply)
         start, stop, end = map(re.escape, (self.start, self.stop, self.end))
         thoughts = re.finditer(rf"{start}(.*?)(?:{stop}|{end}|\Z)", text, re.DOTALL)
         after_thoughts = text.rpartition(self.end)[2]
@@ -101,6 +101,12 @@ class ThoughtMarks:
 
         answer_part = in_reply(answer_end - len(answer.removeprefix(self.header)), answer_end)
         return [in_reply(*thought.span(1)) for thought in thoughts], answer_part
+
+    def _without_mentions(self, text: str) -> str:
+        """Blank out opening marks that stand in a sentence as a word does, and are never closed."""
+        before, end, after = text.rpartition(self.end)
+        mention = rf"(?<=[ `'\"]){re.escape(self.start)}(?=[ `'\".,])"
+        return before + end + re.sub(mention, "_" * len(self.start), after)
 
 
 _HARMONY_FINAL = "<|channel|>final<|message|>"

@@ -35,29 +35,30 @@ class RenderedChat:
     def locate(self, turns: Collection[int], part: str) -> list[slice]:
         """The characters that hold a part of these messages, where the template prints it."""
         if part == "arguments":
-            return [found for turn in turns for found in self._arguments(turn)]
+            return [characters for turn in turns for characters in self._arguments(turn)]
         structured = [t for t in turns if isinstance(self.messages[t].get("content"), Mapping)]
-        found = self._texts([turn for turn in turns if turn not in structured], part)
+        located = self._texts([turn for turn in turns if turn not in structured], part)
         for turn in structured if part == "content" else ():
-            found += self._mapping(turn, {"content": {_START: _END}})
-        return sorted(found, key=lambda characters: characters.start)
+            located += self._mapping(turn, {"content": {_START: _END}})
+        return sorted(located, key=lambda characters: characters.start)
 
     def _texts(self, turns: Collection[int], part: str) -> list[slice]:
         marked = self._render({turn: self._marked(self.messages[turn], part) for turn in turns})
         if _MARKED.sub(r"\1", marked) != self.text:
             raise self._rewritten()
-        found = []
+        located = []
         for number, match in enumerate(_MARKED.finditer(marked)):
             start = match.start() - number * len(_START + _END)
-            found.append(slice(start, start + len(match[1])))
-        return found
+            located.append(slice(start, start + len(match[1])))
+        return located
 
     def _marked(self, message: Message, part: str) -> Message:
         """The fields of a message that change when one of its parts is marked."""
 
         def mark_content(text: str) -> str:
-            marks = self.template.marks_in(text) if message["role"] == "assistant" else None
-            thoughts, answer = marks.locate(text) if marks else ([], slice(0, len(text)))
+            thoughts, answer = list[slice](), slice(0, len(text))
+            if message["role"] == "assistant":
+                thoughts, answer = self.template.locate(text)
             return _with_marks(text, thoughts if part == "thinking" else [answer])
 
         fields = (
