@@ -120,12 +120,14 @@ def jackknife(
 
     The bounds are NaN if all folds give the same value. `n_fits` allows for scores from that
     many fits that share training rows: for k, Nadeau and Bengio (2003) take 1/k + 1/(k − 1) of
-    their variance in place of 1/k.
+    their variance in place of 1/k, and k − 1 degrees of freedom.
     """
     with np.errstate(all="ignore"):
         estimate = statistic(np.ones(len(folds), dtype=bool))
         partial = np.array([statistic(folds != fold) for fold in np.unique(folds)])
         error = np.sqrt((len(partial) - 1) * partial.var())
     error *= np.sqrt(1 + n_fits / (n_fits - 1)) if n_fits else 1
-    half = scipy.stats.t.ppf(0.975, len(partial) - 1) * error if error > 1e-12 else np.nan
+    half = (
+        scipy.stats.t.ppf(0.975, (n_fits or len(partial)) - 1) * error if error > 1e-12 else np.nan
+    )
     return float(estimate), float(estimate - half), float(estimate + half)

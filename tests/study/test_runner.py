@@ -104,6 +104,20 @@ def test_each_prompt_keeps_its_own_answers_and_labels_in_any_chunks(by, tmp_path
     pd.testing.assert_frame_equal(read_csv(tmp_path / "t.csv"), rows, check_dtype=False)
 
 
+def test_the_text_to_keep_is_not_cut_into_chunks(tmp_path):
+    model = tiny()
+    arguments = model, FRAME, READOUT, cm.Direction(SITE, torch.ones(model.d_model).cumsum(0)), [9]
+    keep = list(FRAME["prompt"][::-1])
+
+    def work(run):
+        return run.table("swept", cm.sweep_steering, *arguments, keep=keep, chunk_size=5)
+
+    expected = float(cm.sweep_steering(*arguments, keep=keep).damage)
+    assert in_a_stage(work, tmp_path)["damage"].tolist() == pytest.approx(
+        [expected] * len(FRAME), rel=1e-3
+    )
+
+
 def test_pairs_own_edits_and_a_reference_are_cut_as_one_call_has_them(tmp_path):
     model, others = tiny(), FRAME[::-1]
     own = cm.replace(SITE, cm.cache(model, others, SITE)[SITE], at="last")
@@ -111,10 +125,13 @@ def test_pairs_own_edits_and_a_reference_are_cut_as_one_call_has_them(tmp_path):
     conditions = OrderedDict(
         {Steering("own", 0.0): [own], Steering("minus", 2.0): [cm.steer(ramp, -2.0)]}
     )
+    options = [["A", "B", "C"][: 2 + row % 2] for row in range(len(FRAME))]
+    choice = cm.Choice(options, [row % 3 % 2 for row in range(len(FRAME))])
     calls = {
         "patch": (cm.patch, (model, others, FRAME, READOUT), {}),
         "sweep": (cm.sweep, (model, FRAME, READOUT, conditions), {}),
         "knock": (cm.knock_out, (model, FRAME, READOUT), {"reference": others}),
+        "choice": (cm.sweep, (model, FRAME, choice, conditions), {}),
         "own mean": (cm.knock_out, (model, FRAME, READOUT), {}),
         "pair label": (cm.patch, (model, others.assign(pair=9), FRAME, READOUT), {}),
     }
