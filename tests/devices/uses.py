@@ -284,6 +284,7 @@ def probes(lab):
     return [
         cm.ridge_probe(acts, lab.random(24), groups),
         cm.classifier_probe(acts, groups % 2, groups, n_controls=2),
+        cm.fit_probe(acts, lab.random(24), groups=groups)[LATE],
         cm.stats.t_interval(lab.random(24), groups=groups),
     ]
 
