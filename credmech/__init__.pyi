@@ -20,6 +20,9 @@ from .circuits.direct import direct_effects as direct_effects
 from .circuits.effects import DirectEffects as DirectEffects
 from .circuits.finding import find_circuit as find_circuit
 from .circuits.paths import patch_paths as patch_paths
+from .comparing.differences import diff_of_models as diff_of_models
+from .comparing.divergence import kl_between as kl_between
+from .comparing.rebinding import rebind as rebind
 from .directions.files import load_directions as load_directions
 from .directions.files import save_directions as save_directions
 from .directions.fit import Fit as Fit
@@ -47,9 +50,17 @@ from .edits.build import transform as transform
 from .edits.build import zero as zero
 from .edits.probe import Probe as Probe
 from .errors import CredmechError as CredmechError
+from .exporting.checkpoint import save_model as save_model
+from .exporting.edit_files import load_edits as load_edits
+from .exporting.edit_files import save_edits as save_edits
 from .generation import generate as generate
 from .generation import replies as replies
 from .generation.result import Replies as Replies
+from .learning.edits import LearnedEdit as LearnedEdit
+from .learning.edits import learn_edit as learn_edit
+from .learning.erasure import erase as erase
+from .learning.subspace import Subspace as Subspace
+from .learning.subspace import learn_subspace as learn_subspace
 from .model.core import Model as Model
 from .model.loading.load import cheapest_image_settings as cheapest_image_settings
 from .model.loading.load import load as load

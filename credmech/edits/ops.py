@@ -172,6 +172,21 @@ class Project(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class LowRank(Op):
+    """h + (h readᵀ + bias) write: an affine change within the span of `write`."""
+
+    digest_tag = "LowRank"
+
+    read: Float[Tensor, "rank d"]
+    bias: Float[Tensor, " rank"]
+    write: Float[Tensor, "rank d"]
+
+    def flat(self, rows: Vectors, ranks: Ranks) -> Vectors:
+        change = torch.addmm(self.on("bias", rows), rows, self.on("read", rows).T)
+        return torch.addmm(rows, change, self.on("write", rows))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Displace(Op):
     """Move along `unit` by as far as `like` would move the row.
 

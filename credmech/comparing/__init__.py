@@ -1,0 +1,1 @@
+"""How two related models differ."""

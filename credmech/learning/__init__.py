@@ -1,0 +1,1 @@
+"""Edits and subspaces that are fitted to data."""
