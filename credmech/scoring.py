@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from credmech import plots, stats
-from credmech.arguments import as_real, as_whole
+from credmech.arguments import as_flag, as_real, as_whole
 from credmech.edits import Edit
 from credmech.engine import (
     BoundEdits,
@@ -27,6 +27,7 @@ from credmech.engine import (
     reading_row,
     require_model,
     score_and_mass,
+    with_graph,
 )
 from credmech.engine.placing import as_edits
 from credmech.errors import CredmechError
@@ -93,6 +94,7 @@ def score(
     readout: Readout,
     edits: Edits = (),
     *,
+    differentiable: bool = False,
     reuse: bool = True,
     batch_size: int | None = None,
 ) -> Float[Tensor, " prompt"]:
@@ -101,9 +103,14 @@ def score(
     `readout` is a `LogitDiff`, `LogProb`, `Choice`, `Loss`, `KL` or `Metric`, or a function from
     the fp32 logits `[batch, vocab]` at the answer's start to `[batch]`. `reuse=False` gives every
     prompt a whole pass of its own. `measure` gives the scores with their noise floor.
+
+    With `differentiable`, gradients flow to the tensors that a `transform` uses. Inside
+    `model.remember()`, what lies before the edits is then computed once for all steps.
     """
     require_model(model)
     require_fit(readout, prompts)
+    if as_flag(differentiable, "differentiable"):
+        return _score_with_graph(model, as_prompts(prompts), readout, edits, reuse, batch_size)
     totals = _score_rows(
         model, as_prompts(prompts), readout, {0: edits}, None, reuse, batch_size, with_mass=False
     )
@@ -183,12 +190,7 @@ def logits(
     """
     edit_list, at = as_edits(edits), as_at(at)
     learns = torch.is_grad_enabled() and any(op.function for edit in edit_list for op in edit.ops)
-    if torch.is_grad_enabled() and (copies := [edit for edit in edit_list if edit.detached]):
-        raise CredmechError(
-            f"{copies[0]} holds a copy of a tensor that requires a gradient, and none would reach "
-            "it. Learn it through transform(site, lambda h: h + vector), or build the edit from "
-            "vector.detach()."
-        )
+    _require_no_copies(edit_list)
 
     def reader(prompt: Encoded) -> tuple[Sequence[int], Reduce]:
         require_reply_if_named(
@@ -317,6 +319,51 @@ def _score_rows(
     return torch.stack(Work(model, job, prompts, reuse, batch_size).run(floor), 1)
 
 
+def _score_with_graph(
+    model: Model,
+    prompts: list[Prompt],
+    readout: Readout,
+    edits: Edits,
+    reuse: bool,
+    batch_size: int | None,
+) -> Float[Tensor, " prompt"]:
+    require_differentiable(readout)
+    edit_list = as_edits(edits)
+    _require_no_copies(edit_list)
+
+    def job(engine: Engine, index: int, prompt: Encoded) -> Job[Float[Tensor, ""]]:
+        readings = engine.without_mass(engine.readings(readout, prompt, index, len(prompts)))
+        outcomes = yield [
+            with_graph(reading_row(prompt, reading, bound.place(prompt, index, len(reading.reply))))
+            for reading in readings
+        ]
+        return score_and_mass(readings, outcomes)[0, 0]
+
+    with _no_autocast_cache():
+        bound = BoundEdits(model, edit_list, len(prompts))
+        return torch.stack(Work(model, job, prompts, reuse, batch_size).run())
+
+
+def require_differentiable(readout: Readout) -> None:
+    """Raise for a readout that gives a fit nothing to follow."""
+    if isinstance(readout, KL):
+        raise CredmechError(
+            "KL cannot be learned on. To keep a distribution as it is, use learn_edit's keep=, or "
+            "take the KL of cm.logits yourself."
+        )
+    if isinstance(readout, Choice) and readout.score == "accuracy":
+        raise CredmechError('An accuracy has no gradient. Use Choice(..., score="log_prob").')
+
+
+def _require_no_copies(edits: Sequence[Edit]) -> None:
+    if torch.is_grad_enabled() and (copies := [edit for edit in edits if edit.detached]):
+        raise CredmechError(
+            f"{copies[0]} holds a copy of a tensor that requires a gradient, and none would reach "
+            "it. Learn it through transform(site, lambda h: h + vector), or build the edit from "
+            "vector.detach()."
+        )
+
+
 def _per_prompt(
     model: Model,
     prompts: Prompts,
@@ -333,8 +380,7 @@ def _per_prompt(
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Tensor]:
         row = Row(prompt, (), bound.place(prompt, index, 0), (), *reader(prompt))
-        # A row with an objective runs with gradients. With no taps, none is taken of it.
-        (outcome,) = yield [replace(row, objective=torch.sum) if keeps_graph else row]
+        (outcome,) = yield [with_graph(row) if keeps_graph else row]
         return outcome.value
 
     return Work(model, job, prompt_list, reuse, batch_size).run()

@@ -28,6 +28,7 @@ from credmech.engine.rows import (
     answer_positions,
     reading_row,
     score_and_mass,
+    with_graph,
 )
 from credmech.engine.shortcuts import Shortcut
 
@@ -52,4 +53,5 @@ __all__ = [
     "reading_row",
     "require_model",
     "score_and_mass",
+    "with_graph",
 ]

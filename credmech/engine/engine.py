@@ -20,7 +20,7 @@ from credmech.engine.placing.functions import with_fixed_draws
 from credmech.engine.plan.budget import Budget
 from credmech.engine.plan.passes import Plan
 from credmech.engine.plan.planner import ModelFacts, make_plan
-from credmech.engine.rows import Row, RowOutcome
+from credmech.engine.rows import Row, RowOutcome, keeps_graph
 from credmech.engine.run.decode import recorded
 from credmech.engine.run.deferred_head import DeferredHead, needs_deferred_head
 from credmech.engine.run.execute import execute
@@ -28,6 +28,7 @@ from credmech.engine.run.forward import Forward
 from credmech.engine.run.hf_generate import generate_alone
 from credmech.engine.run.idle import equate_idle_rows
 from credmech.engine.run.images import IMAGE_BYTES, Images
+from credmech.engine.run.resume import Resuming
 from credmech.engine.shortcuts import Shortcut, ShortcutError, Shortcuts, admitted
 from credmech.engine.verify.checked import Checked, checked_on
 from credmech.engine.verify.compare import verify
@@ -45,8 +46,6 @@ from credmech.readouts import KL, Loss, Readout
 from credmech.readouts.readings import Reading, readings
 
 _log = logging.getLogger("credmech.engine")
-_BACKWARD_MEMORY = 8
-"""About how many times more memory a token takes in a pass with gradients, or in a circuit's."""
 
 
 class Engine:
@@ -76,6 +75,7 @@ class Engine:
         self.checked = checked_on(model)
         self._images = Images(model, memory or ImageMemory(IMAGE_BYTES))
         self._variants = ImageVariants()
+        self._resuming = model.scope.memory and Resuming(model, model.scope.memory)
         self._position_limit = model.anatomy.position_limit or math.inf
 
     def run(self, rows: Sequence[Row]) -> list[RowOutcome]:
@@ -100,25 +100,16 @@ class Engine:
 
     def plan(self, rows: Sequence[Row], shortcuts: Shortcuts) -> Plan:
         """The passes that these rows would take."""
-        model, anatomy, budget = self.model, self.model.anatomy, self.budget
+        anatomy, budget = self.model.anatomy, self.budget
         is_circuit = has_edges(rows[0])
         if rows[0].objective:
             # No gradient goes back into a prefix, and none of a circuit's edges lies in one.
             sharing = {Shortcut.PREFIX, Shortcut.GAPS} if is_circuit else set()
             shortcuts &= {Shortcut.BATCH, Shortcut.IMAGE, *sharing}
         if rows[0].objective or is_circuit:
-            budget = replace(budget, tokens=budget.tokens // _BACKWARD_MEMORY)
+            budget = budget.with_gradients()
         may_skip = Shortcut.LAYERS in shortcuts and len(rows) > 1 and not rows[0].decoding
-        heads = getattr(anatomy.block_config, "num_attention_heads", 1)
-        grouped = (getattr(anatomy.block_config, "num_key_value_heads", None) or heads) / heads
-        facts = ModelFacts(
-            n_layers=model.n_layers,
-            starts=tuple(range(model.n_layers + 1)) if may_skip else (0,),
-            kv_bytes=2 * model.n_layers * model.d_model * grouped * model.dtype.itemsize,
-            low_precision=self.precision.is_low,
-            never_stops_early=self._needs_all_logits or bool(self.opaque.decoder),
-            d_model=model.d_model,
-        )
+        facts = self._facts(tuple(range(self.model.n_layers + 1)) if may_skip else (0,))
         plan = make_plan(rows, shortcuts, facts, budget)
         # Finding where a pass can start costs a probe for each block, so wait until it matters.
         if any(pass_.first_layer for pass_ in plan.passes) and anatomy.starts != facts.starts:
@@ -161,6 +152,24 @@ class Engine:
         """Readings for a score alone, which may need few logits. The plain path computes all."""
         return [reading.without_mass() if self.shortcuts else reading for reading in readings]
 
+    def _facts(self, starts: tuple[int, ...]) -> ModelFacts:
+        model, config = self.model, self.model.anatomy.block_config
+        heads = getattr(config, "num_attention_heads", 1)
+        grouped = (getattr(config, "num_key_value_heads", None) or heads) / heads
+        return ModelFacts(
+            n_layers=model.n_layers,
+            starts=starts,
+            kv_bytes=2 * model.n_layers * model.d_model * grouped * model.dtype.itemsize,
+            low_precision=self.precision.is_low,
+            never_stops_early=self._needs_all_logits or bool(self.opaque.decoder),
+            d_model=model.d_model,
+        )
+
+    def _resumes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> Resuming | None:
+        """What runs these rows from remembered starts, if they are steps of a fit."""
+        is_step = all(keeps_graph(row) and not has_edges(row) for row in rows)
+        return self._resuming if is_step and shortcuts & {Shortcut.PREFIX, Shortcut.LAYERS} else None
+
     def _in_chunks(self, work: Callable[[int], None]) -> None:
         """Call `work(n)`, which holds `n` rows of logits at a time: fewer if memory runs out."""
         while True:
@@ -193,7 +202,10 @@ class Engine:
         """Drop shortcuts one by one until the check passes. The last one dropped is blamed."""
         # A user's function may change between calls, so its checks are not remembered.
         has_function = any(edit.op.function for row in rows for edit in row.edits)
-        checked = Checked() if has_function else self.checked
+        checked = self.checked
+        if has_function:
+            resuming = self._resumes(rows, shortcuts)
+            checked = resuming.checked if resuming else Checked()
         blamed: tuple[Shortcut, list[int], str] | None = None
         while True:
             try:
@@ -263,6 +275,9 @@ class Engine:
             is_hooked = any(self._runs_user_code(row.prompt) for row in rows)
             if is_hooked or Mixer.UNKNOWN in self.model.anatomy.mixers:
                 return [generate_alone(forward, row, is_shortcut=not is_hooked) for row in rows]
+        if resuming := self._resumes(rows, shortcuts):
+            facts = self._facts(self.model.anatomy.starts if Shortcut.LAYERS in shortcuts else (0,))
+            return resuming.run(rows, shortcuts, facts, self.budget, forward)
         plan = self.plan(rows, shortcuts)
         _log.debug("The plan for %d %s:\n%s", len(rows), "rows" if rows[1:] else "row", plan)
         return execute(plan, rows, forward)

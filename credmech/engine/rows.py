@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -195,6 +195,16 @@ def reading_row(
     """The row for one of a readout's sequences."""
     reads = reading.reads(len(prompt.ids))
     return Row(prompt, reading.reply, edits, taps, reads, reading.reduce)
+
+
+def with_graph(row: Row) -> Row:
+    """The row, run so that its value keeps its graph. With no taps, no gradient is taken of it."""
+    return replace(row, objective=torch.sum)
+
+
+def keeps_graph(row: Row) -> bool:
+    """Whether a row's value goes to the caller with its graph."""
+    return row.objective is not None and not row.taps and not row.encoder_taps
 
 
 def score_and_mass(

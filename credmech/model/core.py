@@ -215,7 +215,10 @@ class Model:
 
     @contextmanager
     def remember(self, max_bytes: int = 2**30) -> Iterator[None]:
-        """Keep up to `max_bytes` of encoded images across this thread's calls."""
+        """Keep up to `max_bytes` of work across this thread's calls.
+
+        That is encoded images, and for calls with gradients all that lies before their edits.
+        """
         outer, max_bytes = self.scope.memory, as_whole(max_bytes, "max_bytes", 0)
         self.scope.memory = outer or ImageMemory(max_bytes)
         try:

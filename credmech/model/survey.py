@@ -74,7 +74,15 @@ def setup_of(anatomy: Anatomy) -> Hashable:
 def vision_weights(anatomy: Anatomy) -> bytes:
     """A checksum of all weights outside the decoder. Torch counts no write through `.data`."""
     text_modules = {*anatomy.decoder.modules(), *anatomy.head.modules()}
-    modules = (module for module in anatomy.hf.modules() if module not in text_modules)
+    return _checksum(module for module in anatomy.hf.modules() if module not in text_modules)
+
+
+def weights_checksum(anatomy: Anatomy) -> bytes:
+    """The same for all weights."""
+    return _checksum(all_modules(anatomy.hf))
+
+
+def _checksum(modules: Iterable[nn.Module]) -> bytes:
     tensors = (t for m in modules for t in (*m.parameters(False), *m.buffers(False)))
     return quick_checksum(weight for weight in tensors if not weight.is_meta)
 

@@ -17,6 +17,7 @@ CLASSES = {
     "examples": "credmech.sae.features.examples:Examples",
     "feature_effects": "credmech.sae.features.effects:FeatureEffects",
     "fit": "credmech.directions.fit:Fit",
+    "learned_edit": "credmech.learning.edits:LearnedEdit",
     "lens": "credmech.patching.lens:Lens",
     "lens_map": "credmech.patching.lens_map:LensMap",
     "passage_effects": "credmech.attending.passages:PassageEffects",
@@ -29,6 +30,7 @@ CLASSES = {
     "ridge_probe": "credmech.probes.ridge:RidgeProbe",
     "scores": "credmech.scoring:Scores",
     "stability": "credmech.sae.stability:Stability",
+    "subspace": "credmech.learning.subspace:Subspace",
     "words": "credmech.patching.words:Words",
 }
 """The only classes that a file can ask for, by kind. Each is imported when a file needs it."""

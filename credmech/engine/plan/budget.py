@@ -9,6 +9,8 @@ from credmech.model.hooks.walk import all_weights
 from credmech.store import processes
 
 _CPU_BYTES = 2**28
+_BACKWARD_MEMORY = 8
+"""About how many times more memory a token takes in a pass with gradients, or in a circuit's."""
 _WEIGHTS_A_BLOCK = 16
 """About how many times d_model² a block has."""
 _HOOK_COST = 2**26
@@ -53,6 +55,10 @@ class Budget:
     def logit_bytes(self) -> int:
         """The most for logits at a time. Reducing them takes a few copies."""
         return self.bytes // 4
+
+    def with_gradients(self) -> "Budget":
+        """The limits for passes that keep their activations."""
+        return replace(self, tokens=self.tokens // _BACKWARD_MEMORY)
 
     def halved(self) -> "Budget":
         """The limits to go on with after running out of memory."""

@@ -65,6 +65,11 @@ class ModelFacts:
         as_fast = length * (1 + attention / 2) / (1 + _MASK_COST * attention)
         return max(_ALWAYS_MASKED, min(int(as_fast), _QUERIES_PER_D_MODEL * self.d_model))
 
+    def start_for(self, sites: Sequence[Site]) -> int:
+        """The highest block at which a pass can begin and still reach these sites."""
+        layer = min((site.first_layer_needed for site in sites), default=0)
+        return self.starts[bisect_right(self.starts, layer) - 1]
+
     def first_split(self, row: Row) -> int:
         """The shortest prefix that a row may go on from."""
         return max(row.prompt.first_split, len(row.ids) - self.longest_masked(len(row.ids)))
@@ -86,6 +91,34 @@ def make_plan(rows: Sequence[Row], shortcuts: Shortcuts, facts: ModelFacts, budg
     else:
         planner.plan_reads()
     return Plan(tuple(planner.passes), Shortcut.IMAGE in shortcuts, planner.least_saving)
+
+
+def resumed_pieces(rows: Sequence[Row], shortcuts: Shortcuts, facts: ModelFacts) -> list[Piece]:
+    """Each row from its first edited block and token on. Only attention's state is cut by token."""
+    cuts_tokens, pieces = {Shortcut.PREFIX, Shortcut.GAPS} <= shortcuts, []
+    for index, row in enumerate(rows):
+        begin = min([row.first_needed, *(edit.positions[0] for edit in row.edits)])
+        if not cuts_tokens or begin < facts.first_split(row):
+            begin = 0
+        layer = facts.start_for([edit.site for edit in row.edits])
+        pieces.append(
+            Piece(index, begin, len(row.ids), inputs=row.prompt.shapes, first_layer=layer)
+        )
+    return pieces
+
+
+def plan_starts(
+    rows: Sequence[Row],
+    pieces: Sequence[Piece],
+    shortcuts: Shortcuts,
+    facts: ModelFacts,
+    budget: Budget,
+) -> Plan:
+    """The unedited passes that `resumed_pieces` go on from, if they all start in the same way."""
+    planner = _Planner(rows, shortcuts, facts, budget)
+    if pieces and (pieces[0].begin or pieces[0].first_layer):
+        planner.plan_starts(pieces)
+    return Plan(tuple(planner.passes), Shortcut.IMAGE in shortcuts)
 
 
 class _Planner:
@@ -142,6 +175,16 @@ class _Planner:
             parent = self._add(_one_per_lane(prefixes), last_site=self._end(pieces), keeps_kv=True)
             self._add(_one_per_lane(pieces), kv_from=parent, keeps_kv=True)
 
+    def plan_starts(self, pieces: Sequence[Piece]) -> None:
+        """Whole unedited sequences, up to the last block that their pieces need something from."""
+        layer, keeps_kv = pieces[0].first_layer, pieces[0].begin > 0
+        last_site = Site("resid_post", (self.facts.n_layers if keeps_kv else layer) - 1)
+        layers = (layer - 1,) if layer else ()
+        bases = [replace(self._piece(piece.row, 0), role=Role.BASE) for piece in pieces]
+        for batch in batches(bases, self._size_of_base, self.budget):
+            lanes = _one_per_lane(batch)
+            self._add(lanes, last_site=last_site, keeps_kv=keeps_kv, keeps_layers=layers)
+
     def _groups(self, rows: Sequence[Row]) -> list[Group]:
         """The prefixes to share, if that pays."""
         if Shortcut.PREFIX not in self.shortcuts or len(rows) < 2:
@@ -186,7 +229,7 @@ class _Planner:
         # Every further pass of bases brings further passes of members with it.
         starts = {member.first_layer for family in families for member in family.members}
         budget = replace(self.budget, overhead=self.budget.overhead * (1 + len(starts)))
-        for batch in batches(families, self._size_of_base, budget):
+        for batch in batches(families, lambda family: self._size_of_base(family.base), budget):
             self._plan_families(batch, kv_from)
 
     def _plan_families(self, families: list[_Family], kv_from: int | None) -> None:
@@ -255,9 +298,7 @@ class _Planner:
         edited = [edit.site for edit in row.edits if edit.positions[-1] >= cut]
         if not edited or Shortcut.LAYERS not in self.shortcuts or row.decoding:
             return 0
-        sites = [*edited, *(tap.site for tap in row.taps)]
-        layer = min(site.first_layer_needed for site in sites)
-        return self.facts.starts[bisect_right(self.facts.starts, layer) - 1]
+        return self.facts.start_for([*edited, *(tap.site for tap in row.taps)])
 
     def _plan_passes(
         self, pieces: list[Piece], kv_from: int | None, stream_from: int | None = None
@@ -395,8 +436,8 @@ class _Planner:
         """The share of a pass that lies from a layer on. The head counts as one more."""
         return 1 - first_layer / (self.facts.n_layers + 1)
 
-    def _size_of_base(self, family: _Family) -> Size:
-        return Size(len(family.base), bytes=self.facts.kv_bytes * family.base.end)
+    def _size_of_base(self, base: Piece) -> Size:
+        return Size(len(base), bytes=self.facts.kv_bytes * base.end)
 
 
 def _one_per_lane(pieces: Sequence[Piece]) -> list[Lane]:

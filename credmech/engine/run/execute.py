@@ -19,7 +19,7 @@ from credmech.engine.run.decode import decode
 from credmech.engine.run.forward import Forward, ModelError, PassOutput, in_the_model
 from credmech.engine.run.kv_cache import KVCache
 from credmech.engine.run.logits import needed_columns, read_logits
-from credmech.engine.shortcuts import Shortcut, ShortcutError
+from credmech.engine.shortcuts import Shortcut, ShortcutError, Use
 from credmech.errors import CredmechError
 from credmech.model.head import fp32_copy_kept
 from credmech.model.hooks.walk import all_weights
@@ -80,19 +80,26 @@ def execute(plan: Plan, rows: Sequence[Row], forward: Forward) -> list[RowOutcom
             if piece.role is Role.ROW:
                 outcomes[piece.row].uses = piece_uses
                 outcomes[piece.row].depth = end - piece.first_layer
-        try:
-            kept[number] = _run_pass(plan, pass_, rows, outcomes, kept, forward)
-        except ModelError as error:
-            suspects = {use.shortcut for piece_uses in uses for use in piece_uses}
-            if pass_.keeps_kv:
-                suspects |= {Shortcut.PREFIX, Shortcut.KV_CACHE}
-            lengths = [len(rows[piece.row].ids) for piece in pass_.pieces]
-            raise ShortcutError(str(error), suspects, lengths) from error.__cause__
+        with blaming(pass_, uses, rows):
+            kept[number] = run_pass(plan, pass_, rows, outcomes, kept, forward)
         kept = {parent: kept[parent] for parent in kept if last_needed.get(parent, 0) > number}
     return outcomes
 
 
-def _run_pass(
+@contextmanager
+def blaming(pass_: Pass, uses: Sequence[set[Use]], rows: Sequence[Row]) -> Iterator[None]:
+    """Blame the model's own errors in a pass on the shortcuts that its pieces take."""
+    try:
+        yield
+    except ModelError as error:
+        suspects = {use.shortcut for piece_uses in uses for use in piece_uses}
+        if pass_.keeps_kv:
+            suspects |= {Shortcut.PREFIX, Shortcut.KV_CACHE}
+        lengths = [len(rows[piece.row].ids) for piece in pass_.pieces]
+        raise ShortcutError(str(error), suspects, lengths) from error.__cause__
+
+
+def run_pass(
     plan: Plan,
     pass_: Pass,
     rows: Sequence[Row],
@@ -100,7 +107,8 @@ def _run_pass(
     kept: dict[int, _KeptPass],
     forward: Forward,
 ) -> _KeptPass:
-    segments = {piece: _segment(piece, rows[piece.row]) for piece in pass_.pieces}
+    """Run one pass after those that are `kept`, and fill in its rows' outcomes."""
+    segments = {piece: segment_of(piece, rows[piece.row]) for piece in pass_.pieces}
     for piece, segment in segments.items():
         if pass_.kv_from is not None:
             segment.watched.update(kept[pass_.kv_from].watched_before(piece))
@@ -128,7 +136,7 @@ def _run_pass(
     )
     for number, index in row_of_segment.items() if kv and pass_.keeps_kv else ():
         outcomes[index].gap = layout.places[number][1]
-    with _gradients(forward.model.hf, any(row.objective for row in pass_rows)):
+    with activation_gradients(forward.model.hf, any(row.objective for row in pass_rows)):
         pass_output = forward(
             layout,
             kv,
@@ -146,11 +154,12 @@ def _run_pass(
             with fp32_copy_kept(forward.model.anatomy.head, room):
                 decode(forward, pass_output, pass_rows, pass_outcomes, plan.least_saving)
         else:
-            _collect(pass_output, list(row_of_segment), pass_rows, pass_outcomes)
+            collect(pass_output, list(row_of_segment), pass_rows, pass_outcomes)
     return _KeptPass(layout, pass_output.kv, pass_output.hooks[0].kept)
 
 
-def _segment(piece: Piece, row: Row) -> Segment:
+def segment_of(piece: Piece, row: Row) -> Segment:
+    """A piece's tokens, with those of its row's edits, taps and reads that its role takes."""
     ids = row.ids[piece.begin : piece.end]
     if piece.role is Role.ROW:
         return Segment(
@@ -159,7 +168,7 @@ def _segment(piece: Piece, row: Row) -> Segment:
     return Segment(row.prompt, ids, piece.begin, row.edits if piece.role is Role.PREFIX else ())
 
 
-def _collect(
+def collect(
     pass_output: PassOutput, numbers: list[int], rows: list[Row], outcomes: list[RowOutcome]
 ) -> None:
     """Fill in the outcomes of the segments with these numbers."""
@@ -200,7 +209,7 @@ def _gradients_of(total: Tensor, hooks: list[PassHooks]) -> list[list[list[Tenso
 
 
 @contextmanager
-def _gradients(hf: nn.Module, wanted: bool) -> Iterator[None]:
+def activation_gradients(hf: nn.Module, wanted: bool) -> Iterator[None]:
     """Gradients for activations only, or none."""
     with ExitStack() as stack, torch.set_grad_enabled(wanted):
         for weight in all_weights(hf) if wanted else ():

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from credmech.model.hooks.torch_hooks import override
@@ -20,6 +21,14 @@ KeysOrValues = Float[Tensor, "lane *head column d_head"]
 _ROOM = 24
 """How many more tokens a growing layer makes room for at a time."""
 _UNLIMITED = 2**40
+
+
+class Prefix(NamedTuple):
+    """One sequence's part of a `KVCache`. A layer that later passes skip has `None`."""
+
+    layers: list[tuple[Float[Tensor, "token *head d_head"], ...] | None]
+    length: int
+    offset: Int[Tensor, "*axes 1 1"] | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,42 @@ class KVCache:
     offset: Int[Tensor, "*axes lane 1"] | None
     device: torch.device
     window: int | None
+
+    @classmethod
+    def of(
+        cls, prefixes: Sequence[Prefix], config: Any, device: torch.device, window: int | None
+    ) -> "KVCache":
+        """The cache with a lane for each prefix."""
+        lengths = torch.tensor([prefix.length for prefix in prefixes])
+        width, cache = int(lengths.max()), cache_of_all_columns(config)
+        for layer, by_lane in enumerate(zip(*(prefix.layers for prefix in prefixes), strict=True)):
+            if by_lane[0] is None:  # The model still asks such a layer for the cache's length.
+                keys = values = torch.zeros(1, 1, width, 1, device=device)
+            else:
+                keys, values = (
+                    pad_sequence(list(states), batch_first=True, padding_side="left").movedim(1, -2)
+                    for states in zip(*by_lane, strict=True)
+                )
+            cache.update(keys, values, layer)
+        mask = (torch.arange(width) >= width - lengths[:, None]).long()
+        offsets = [prefix.offset for prefix in prefixes if prefix.offset is not None]
+        offset = torch.cat(torch.broadcast_tensors(*offsets), -2) if offsets else None
+        return cls(cache, mask, offset, device, window)
+
+    def prefix(self, lane: int, length: int, first_layer: int) -> Prefix:
+        """A copy of a lane's first tokens, in the layers from `first_layer` on."""
+        start = int(self.mask[lane].argmax())
+
+        def cut(states: KeysOrValues) -> Tensor:
+            return states[lane, ..., start : start + length, :].movedim(-2, 0).clone()
+
+        layers: list[tuple[Tensor, ...] | None] = [
+            (cut(layer.keys), cut(layer.values)) if number >= first_layer else None
+            for number, layer in enumerate(self.cache.layers)
+            if layer.is_initialized
+        ]
+        offset = None if self.offset is None else self.offset[..., [lane], :]
+        return Prefix(layers, length, offset)
 
     @property
     def has_gaps(self) -> bool:
