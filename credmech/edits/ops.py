@@ -302,6 +302,38 @@ class Replace(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class InSpan(Op):
+    """h + (replacement − h) basisᵀ basis: a replacement within the span of orthonormal rows."""
+
+    digest_tag = "InSpan"
+    overwrites = True
+
+    op: Op
+    basis: Float[Tensor, "rank d"]
+
+    def __call__(self, rows: Shaped, ranks: Ranks) -> Shaped:
+        return rows + within_span(self.op(rows, ranks) - rows, self.on("basis", rows))
+
+    @property
+    def batch_key(self) -> Hashable:
+        return self.op.batch_key, id(self.basis)
+
+    def joined(self, runs: OpRanks, ranks: Ranks, device: torch.device) -> tuple[Op, Ranks]:
+        op, ranks = self.op.joined([(outer.op, run) for outer, run in runs], ranks, device)
+        return InSpan(op, self.basis), ranks
+
+    @property
+    def n_positions(self) -> int | None:
+        return self.op.n_positions
+
+
+def within_span(rows: Shaped, basis: Float[Tensor, "rank d"]) -> Shaped:
+    """The projection of each row onto the span of orthonormal vectors."""
+    with torch.autocast(rows.device.type, enabled=False):
+        return (rows.flatten(1) @ basis.T @ basis).reshape(rows.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Zero(Op):
     """Set the rows to 0."""
 

@@ -20,6 +20,7 @@ from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
 from credmech.patching.axes import PositionAxis
 from credmech.patching.result import PatchResult
+from credmech.patching.subspace import PatchSubspace
 from credmech.positions import At, parts_of
 from credmech.readouts.readings import Reading, totals
 from credmech.sites import Site
@@ -42,6 +43,7 @@ class PatchGrid:
         n_layers: The depth of the decoder, or of the image encoder for its sites.
         selection: Heads or neurons that are patched together, in place of an axis of heads.
         unit: "head" or "neuron", if the grid has an axis of those.
+        subspace: If given, only the components in it are patched.
     """
 
     layers: list[int]
@@ -50,6 +52,7 @@ class PatchGrid:
     method: PatchMethod = "exact"
     selection: Selection | None = None
     unit: str | None = None
+    subspace: PatchSubspace | None = None
 
     @classmethod
     def of(
@@ -61,16 +64,23 @@ class PatchGrid:
         method: PatchMethod = "exact",
         heads: Indices | Literal["each"] = None,
         neurons: Indices | Literal["each"] = None,
+        subspace: PatchSubspace | None = None,
     ) -> "PatchGrid":
         """A window is centred on its layer, and cut short at the decoder's or encoder's ends."""
         first, window = first_site(site), as_whole(window, "window", 1)
         if method not in ("exact", "gradient") or (method == "gradient" and window != 1):
             raise CredmechError('method must be "exact", or "gradient" with a window of 1.')
+        if subspace and first.spec.by_key:
+            raise CredmechError(f"{first.kind} has a value for each key, and so no subspace.")
+        if subspace and (heads is not None or neurons is not None):
+            raise CredmechError(
+                "A subspace spans a whole site. Give no heads= or neurons= with it."
+            )
         each_head, each_neuron = (isinstance(x, str) and x == "each" for x in (heads, neurons))
         chosen: tuple[Any, Any] = 0 if each_head else heads, 0 if each_neuron else neurons
         selection = Selection.at(first, *chosen)
         selection = None if each_head or each_neuron else selection
-        by_head = first.spec.by_head and (heads is None or each_head)
+        by_head = first.spec.by_head and (heads is None or each_head) and not subspace
         unit = "neuron" if each_neuron else "head" if by_head else None
         centres = model.sites(site, layers)
         if window > 1 and unit:
@@ -81,7 +91,7 @@ class PatchGrid:
         for centre in centres:
             window_layers = window_around(centre.layer, window, range(n_layers))
             windows.append([Site(first.kind, layer) for layer in window_layers])
-        grid = cls([c.layer for c in centres], windows, n_layers, method, selection, unit)
+        grid = cls([c.layer for c in centres], windows, n_layers, method, selection, unit, subspace)
         model.sites(grid.sites)  # Raises if a window reaches a layer that lacks the site.
         return grid
 
@@ -233,7 +243,10 @@ def run_gradient(grid: PatchGrid, targets: Sequence[PatchTarget]) -> Job[GridSco
         for site, activation, gradient in zip(
             grid.sites, outcome.taps, outcome.gradients, strict=True
         ):
-            products = _activation_change(target, site, activation) * gradient
+            change = _activation_change(target, site, activation)
+            if grid.subspace:
+                change = ops.within_span(change, upload(grid.subspace.basis, change.device))
+            products = change * gradient
             products = grid.selection.read(products) if grid.selection else products
             by_head = products.reshape(
                 len(activation), products.shape[1] if grid.unit else 1, -1
@@ -268,7 +281,7 @@ def result_of(
         patched=patched.clone(),
         mass=mass.clone(),
         estimate=grid.method == "gradient",
-        selection=repr(grid.selection) if grid.selection else None,
+        selection=str(part) if (part := grid.selection or grid.subspace) else None,
     )
     if axis is None:
         return result
@@ -316,6 +329,8 @@ def _cell_edits(
             selection = grid.selection if head is None else Selection("heads", (head,))
             return PlacedEdit(site, positions, grid.zero(selection))
         op = ops.selected(ops.Replace(values, head), grid.selection)
+        if grid.subspace:
+            op = ops.InSpan(op, grid.subspace.basis)
         return PlacedEdit(site, positions, op, tuple(values.shape[1:]))
 
     for group_index, indices in enumerate(groups):

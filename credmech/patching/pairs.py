@@ -40,6 +40,7 @@ from credmech.patching.grid import (
     result_of,
 )
 from credmech.patching.result import PatchResult
+from credmech.patching.subspace import Directions, PatchSubspace
 from credmech.positions import At, as_at
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, pair_labels, require_paired
@@ -87,7 +88,7 @@ def patch(
     donors: Prompts,
     recipients: Prompts,
     readout: Readout,
-    site: str = "resid_post",
+    site: str | None = None,
     at: At = "last",
     *,
     within: At = "all",
@@ -96,6 +97,7 @@ def patch(
     from_layer: int | None = None,
     heads: Indices = None,
     neurons: Indices = None,
+    subspace: Directions | None = None,
     edits: Edits = (),
     method: PatchMethod = "exact",
     groups: str | None = None,
@@ -108,15 +110,17 @@ def patch(
     `"z"`, one of heads. At a site of the image encoder, layers and positions are the encoder's.
 
     Args:
+        site: A kind of site, or a full name. The default is `"resid_post"`, or a subspace's own.
         at: The positions that are patched together, or `"each"` for one at a time.
         within: With `at="each"`, the positions to go through.
-        layers: The layers to patch; all by default.
+        layers: The layers to patch; all by default, or a subspace's own.
         window: How many neighbouring layers are patched together. An even one reaches further up.
         from_layer: Read the donor at this layer, whichever is written. A prompt may then be its
             own donor.
         heads: Patch just these heads, together, so that there is no axis of heads.
         neurons: Patch just these neurons, together; or `"each"` for an axis of neurons, best with
             `method="gradient"`.
+        subspace: Directions. Only the components in their span come from the donor.
         edits: Applied to the recipients, with and without a patch, and never in the donors.
         method: `"gradient"` estimates the whole grid from one backward pass. This is
             attribution patching: use it to screen cells, and confirm them exactly.
@@ -127,11 +131,14 @@ def patch(
     require_model(model)
     pairs = Pairs.of(donors, recipients, readout, groups)
     at, within = as_at(at), as_at(within)
-    axis = None
+    span = None if subspace is None else PatchSubspace.of(subspace, model, None)
+    if span:
+        site, layers = span.locate(site, layers)
+    site, axis = "resid_post" if site is None else site, None
     if is_each(at, within):
         axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
         at = within
-    grid = PatchGrid.of(model, site, layers, window, method, heads, neurons)
+    grid = PatchGrid.of(model, site, layers, window, method, heads, neurons, span)
     return run_grid(model, pairs, readout, grid, at, axis, from_layer, edits, reuse, batch_size)
 
 
@@ -140,7 +147,7 @@ def patch_both(
     a: Prompts,
     b: Prompts,
     readout: Readout,
-    site: str = "resid_post",
+    site: str | None = None,
     at: At = "last",
     *,
     within: At = "all",
@@ -149,6 +156,7 @@ def patch_both(
     from_layer: int | None = None,
     heads: Indices = None,
     neurons: Indices = None,
+    subspace: Directions | None = None,
     edits: Edits = (),
     method: PatchMethod = "exact",
     groups: str | None = None,
@@ -173,6 +181,7 @@ def patch_both(
         from_layer=from_layer,
         heads=_reusable(heads),
         neurons=_reusable(neurons),
+        subspace=_reusable(subspace),
         edits=_reusable(edits),
         method=method,
         groups=groups,
@@ -195,7 +204,7 @@ def patch_image(
     donors: Prompts,
     recipients: Prompts,
     readout: Readout,
-    site: str = "resid_pre",
+    site: str | None = None,
     *,
     grid: tuple[int, int] = (4, 4),
     layers: Indices = None,
@@ -203,6 +212,7 @@ def patch_image(
     from_layer: int | None = None,
     heads: Indices = None,
     neurons: Indices = None,
+    subspace: Directions | None = None,
     edits: Edits = (),
     method: PatchMethod = "exact",
     groups: str | None = None,
@@ -213,14 +223,18 @@ def patch_image(
 
     `grid` is (rows, columns), and `transfer` is `[layer, region]`, row by row. A token, or in the
     image encoder a patch, belongs to the region that holds its centre. The other options are
-    `patch`'s, but for a kind of site `layers` is 0 by default.
+    `patch`'s, but the default site is `"resid_pre"`, and for a kind of site `layers` is 0.
     """
     require_model(model)
     pairs = Pairs.of(donors, recipients, readout, groups)
+    span = None if subspace is None else PatchSubspace.of(subspace, model, None)
+    if span:
+        site, layers = span.locate(site, layers)
+    site = "resid_pre" if site is None else site
     axis = image_regions(first_site(site), pairs.donors, pairs.recipients, grid)
     if layers is None and not Site.is_name(site):
         layers = 0
-    cells = PatchGrid.of(model, site, layers, window, method, heads, neurons)
+    cells = PatchGrid.of(model, site, layers, window, method, heads, neurons, span)
     return run_grid(
         model, pairs, readout, cells, "image", axis, from_layer, edits, reuse, batch_size
     )
@@ -273,6 +287,9 @@ def run_grid(
             positions = recipient.positions_in(first, at, reply_lengths[index])
             activations = dict(zip(tapped, outcome.taps or outcomes[0].taps, strict=True))
             values = {site: activations[source] for site, source in sources.items()}
+            if grid.subspace:
+                for site, rows_at_site in values.items():
+                    grid.subspace.require_fit(site, rows_at_site.shape[1:])
             together = position_groups or [list(range(len(positions)))]
             target = PatchTarget(recipient, reading, positions, values, together, placed[index])
             if from_layer is None and not first.in_encoder:
