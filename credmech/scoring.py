@@ -37,7 +37,7 @@ from credmech.model.text.encoded import Encoded
 from credmech.positions import At, as_at, is_single, require_reply_if_named
 from credmech.prompts import Prompt, Prompts, as_prompts
 from credmech.prompts.labels import groups_in, labels_of, with_factors, with_labels
-from credmech.readouts import Choice, LogitDiff, LogProb, Readout, require_fit
+from credmech.readouts import KL, Choice, LogitDiff, LogProb, Readout, require_fit
 from credmech.readouts.readings import Reading
 from credmech.readouts.reductions import LogProbs, Reduce, TopTokens, WholeLogits
 from credmech.results import Result

@@ -168,7 +168,9 @@ class Engine:
     def _resumes(self, rows: Sequence[Row], shortcuts: Shortcuts) -> Resuming | None:
         """What runs these rows from remembered starts, if they are steps of a fit."""
         is_step = all(keeps_graph(row) and not has_edges(row) for row in rows)
-        return self._resuming if is_step and shortcuts & {Shortcut.PREFIX, Shortcut.LAYERS} else None
+        return (
+            self._resuming if is_step and shortcuts & {Shortcut.PREFIX, Shortcut.LAYERS} else None
+        )
 
     def _in_chunks(self, work: Callable[[int], None]) -> None:
         """Call `work(n)`, which holds `n` rows of logits at a time: fewer if memory runs out."""

@@ -108,7 +108,7 @@ def learn_edit(
     learning_rate: float = 0.02,
     seed: int = 0,
 ) -> LearnedEdit:
-    """Learn the edit that raises `readout` on the prompts: a steering vector, or with a rank LoReFT.
+    """Learn an edit that raises `readout`: a steering vector, or with a `rank`, LoReFT.
 
     Args:
         site: One site's full name, in the decoder or the image encoder.
@@ -123,7 +123,9 @@ def learn_edit(
     parsed, at, rank = learned_site(model, site), as_at(at), as_whole(rank, "rank", 0)
     keep_weight = as_real(keep_weight, "keep_weight", 0, exclusive=True)
     task = EditedPrompts(model, as_prompts(prompts), "prompt", parsed, at)
-    kept = None if keep is None else EditedPrompts(model, as_prompts(keep), "kept prompt", parsed, at)
+    kept = (
+        None if keep is None else EditedPrompts(model, as_prompts(keep), "kept prompt", parsed, at)
+    )
     with fitting(model) as engine:
         schedule = Schedule(epochs, batch_size, learning_rate, seed)
         readings = [_readings(engine, readout, task, index) for index in range(len(task))]
@@ -147,7 +149,9 @@ def learn_edit(
         shape = squeezed(activations[0])
         edit = Edit(parsed, at, (parameters.finished(),), origin=model.origin, shape=shape)
     kl = (losses[:, 1] / keep_weight).numpy() if kept else math.nan
-    table = pd.DataFrame({"epoch": range(1, len(losses) + 1), "loss": losses[:, 0].numpy(), "kl": kl})
+    table = pd.DataFrame(
+        {"epoch": range(1, len(losses) + 1), "loss": losses[:, 0].numpy(), "kl": kl}
+    )
     return LearnedEdit(edit, table)
 
 

@@ -154,8 +154,8 @@ class Schedule:
                     by_batch.append(losses.detach() * len(batch))
                 if not any(state["exp_avg_sq"].any() for state in optimiser.state.values()):
                     raise CredmechError(
-                        "The gradient is 0 for every prompt, so nothing can be learned here. A late "
-                        "edit of an earlier token cannot reach the answer, and an interchange "
+                        "The gradient is 0 for every prompt, so nothing can be learned here. A "
+                        "late edit of an earlier token cannot reach the answer, and an interchange "
                         "needs donors that differ from their recipients by then."
                     )
                 history.append(torch.stack(by_batch).sum(0) / len(indices))

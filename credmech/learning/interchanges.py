@@ -83,7 +83,9 @@ class Interchanges:
 
         return Work(model, job, self._units, roles=("donor", "recipient")).run()[0]
 
-    def examples(self, pairs: Sequence[int], targets: Targets, basis: Basis | None) -> list[Example]:
+    def examples(
+        self, pairs: Sequence[int], targets: Targets, basis: Basis | None
+    ) -> list[Example]:
         """These recipients, patched within the span of `basis`, or with none at the whole site."""
         examples = []
         for pair in pairs:
@@ -99,12 +101,16 @@ class Interchanges:
     def measure(self, examples: Sequence[Example]) -> Float[Tensor, "example 2"]:
         """Each one's score, and 1 or 0 for whether its target wins. That is NaN with no rival."""
         measured = []
-        for example, values in zip(examples, run_examples(self._engine.model, examples), strict=True):
+        for example, values in zip(
+            examples, run_examples(self._engine.model, examples), strict=True
+        ):
             score, is_right = float(totals(example.readings, values)[0].detach()), math.nan
             if isinstance(self._readout, LogitDiff):
                 is_right = float(score > 0)
             elif isinstance(self._readout, Choice):
                 accuracy: dict[str, Any] = {"is_accuracy": True}
-                is_right = float(totals([replace(r, **accuracy) for r in example.readings], values)[0])
+                is_right = float(
+                    totals([replace(r, **accuracy) for r in example.readings], values)[0]
+                )
             measured.append([score, is_right])
         return torch.tensor(measured)

@@ -174,7 +174,9 @@ def _table(
             continue
         by_batch = []
         for batch in schedule.batches(pairs):
-            examples = [e for options in conditions.values() for e in task.examples(batch, *options)]
+            examples = [
+                e for options in conditions.values() for e in task.examples(batch, *options)
+            ]
             by_batch.append(task.measure(examples).view(len(conditions), len(batch), 2))
         for name, measured in zip(conditions, torch.cat(by_batch, 1), strict=True):
             scores, is_right = measured.T

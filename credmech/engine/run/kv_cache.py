@@ -24,9 +24,9 @@ _UNLIMITED = 2**40
 
 
 class Prefix(NamedTuple):
-    """One sequence's part of a `KVCache`. A layer that later passes skip has `None`."""
+    """One sequence's part of a `KVCache`. A layer that later passes skip has no tensors."""
 
-    layers: list[tuple[Float[Tensor, "token *head d_head"], ...] | None]
+    layers: dict[int, tuple[Float[Tensor, "token *head d_head"], ...]]
     length: int
     offset: Int[Tensor, "*axes 1 1"] | None
 
@@ -53,13 +53,13 @@ class KVCache:
         """The cache with a lane for each prefix."""
         lengths = torch.tensor([prefix.length for prefix in prefixes])
         width, cache = int(lengths.max()), cache_of_all_columns(config)
-        for layer, by_lane in enumerate(zip(*(prefix.layers for prefix in prefixes), strict=True)):
-            if by_lane[0] is None:  # The model still asks such a layer for the cache's length.
+        for layer, first in prefixes[0].layers.items():
+            if not first:  # The model still asks such a layer for the cache's length.
                 keys = values = torch.zeros(1, 1, width, 1, device=device)
             else:
                 keys, values = (
                     pad_sequence(list(states), batch_first=True, padding_side="left").movedim(1, -2)
-                    for states in zip(*by_lane, strict=True)
+                    for states in zip(*(prefix.layers[layer] for prefix in prefixes), strict=True)
                 )
             cache.update(keys, values, layer)
         mask = (torch.arange(width) >= width - lengths[:, None]).long()
@@ -74,11 +74,11 @@ class KVCache:
         def cut(states: KeysOrValues) -> Tensor:
             return states[lane, ..., start : start + length, :].movedim(-2, 0).clone()
 
-        layers: list[tuple[Tensor, ...] | None] = [
-            (cut(layer.keys), cut(layer.values)) if number >= first_layer else None
+        layers = {
+            number: (cut(layer.keys), cut(layer.values)) if number >= first_layer else ()
             for number, layer in enumerate(self.cache.layers)
-            if layer.is_initialized
-        ]
+            if layer.keys is not None  # Some layers borrow another's.
+        }
         offset = None if self.offset is None else self.offset[..., [lane], :]
         return Prefix(layers, length, offset)
 

@@ -31,7 +31,7 @@ from credmech.model.survey import setup_of, weights_checksum
 
 
 class _Start(NamedTuple):
-    """The earlier tokens' keys and values, the later ones' stream, and the shortcuts behind both."""
+    """Earlier tokens' keys and values, later ones' stream, and the shortcuts behind both."""
 
     prefix: Prefix | None
     stream: Float[Tensor, "token d_model"] | None
