@@ -1,10 +1,11 @@
-"""A result on disk: one safetensors file with checksums, and its kind and version as metadata."""
+"""Fields on disk: one safetensors file with checksums, and its kind and version as metadata."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,63 +15,95 @@ from credmech.results.encoding import decode, encode
 from credmech.store.files import json_digest
 from credmech.store.seals import Seal
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
-_KEY = "credmech.result"
 _FIELDS = "fields.json"
 """The fields are stored as a tensor of bytes, since safetensors limits its metadata to 100 MB."""
-_ADVICE = "Restore it from a copy, or delete it and save the result again."
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """The files that have `key` in their metadata. The other texts are for error messages."""
+
+    key: str
+    version: int
+    noun: str
+    not_written: str
+    advice: str
+
+    def write(self, path: Path, kind: str, fields: Mapping[str, Any]) -> None:
+        """Write nothing unless every field can be stored and `path` is free, empty or one such."""
+        if not may_write(path, self.key):
+            raise CredmechError(
+                f"{path} is not {self.noun}, and is left as it is. Choose another name, or "
+                "delete it."
+            )
+        tensors: dict[str, torch.Tensor] = {}
+        encoded = {}
+        for name, value in fields.items():
+            try:
+                encoded[name] = encode(value, name, tensors)
+            except CredmechError as error:
+                raise CredmechError(f"{path} was not written. In {name}: {error}") from error
+        text = json.dumps(encoded, allow_nan=False)
+        tensors[_FIELDS] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        header = json.dumps({"format_version": self.version, "kind": kind})
+        Seal(path, json_digest(header)).write_tensors(tensors, {self.key: header})
+
+    def read(self, path: Path, builder_of: Callable[[str], Callable[[dict[str, Any]], T]]) -> T:
+        """Check the file, and give its fields to the function `builder_of(its kind)`."""
+        if not path.is_file():
+            raise CredmechError(f"There is no file {path}.")
+        try:
+            header = read_header(path, self.key)
+        except (OSError, SafetensorError) as error:
+            raise CredmechError(f"{path} is damaged, or is not {self.noun}: {error}") from error
+        if header is None:
+            raise CredmechError(f"{path} is not {self.noun}: {self.not_written}.")
+        seal = Seal(path, json_digest(header), advice=self.advice)
+        try:
+            description = json.loads(header)
+            if (version := description["format_version"]) > self.version:
+                raise CredmechError(
+                    f"{path} has format version {version}; upgrade credmech to read it."
+                )
+            tensors = seal.read_tensors()
+            build = builder_of(description["kind"])
+            encoded = json.loads(tensors[_FIELDS].numpy().tobytes())
+            return build({name: decode(value, tensors) for name, value in encoded.items()})
+        except CredmechError:
+            raise
+        except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+            raise seal.damaged(f"its fields cannot be read ({error!r:.200})") from error
+
+
+_RESULTS = FileFormat(
+    "credmech.result",
+    FORMAT_VERSION,
+    noun="a saved result",
+    not_written="no result's .save() wrote it",
+    advice="Restore it from a copy, or delete it and save the result again.",
+)
 
 
 def write_result(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     """Write nothing unless every field can be stored and `path` is free, empty or a result."""
-    if not may_write(path, _KEY):
-        raise CredmechError(
-            f"{path} is not a saved result, and is left as it is. Choose another name, or "
-            "delete it."
-        )
-    tensors: dict[str, torch.Tensor] = {}
-    encoded = {}
-    for name, value in fields.items():
-        try:
-            encoded[name] = encode(value, name, tensors)
-        except CredmechError as error:
-            raise CredmechError(f"{path} was not written. In {name}: {error}") from error
-    text = json.dumps(encoded, allow_nan=False)
-    tensors[_FIELDS] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-    header = json.dumps({"format_version": FORMAT_VERSION, "kind": kind})
-    Seal(path, json_digest(header)).write_tensors(tensors, {_KEY: header})
+    _RESULTS.write(path, kind, fields)
 
 
 def read_result(path: Path, classes: Mapping[str, str]) -> Any:
     """Check the file, and build the class that `classes` names for its kind."""
-    if not path.is_file():
-        raise CredmechError(f"There is no file {path}.")
-    try:
-        header = read_header(path, _KEY)
-    except (OSError, SafetensorError) as error:
-        raise CredmechError(f"{path} is damaged, or is not a saved result: {error}") from error
-    if header is None:
-        raise CredmechError(f"{path} is not a saved result: no result's .save() wrote it.")
-    seal = Seal(path, json_digest(header), advice=_ADVICE)
-    try:
-        description = json.loads(header)
-        if (version := description["format_version"]) > FORMAT_VERSION:
+
+    def builder_of(kind: str) -> Callable[[dict[str, Any]], Any]:
+        if kind not in classes:
             raise CredmechError(
-                f"{path} has format version {version}; upgrade credmech to read it."
+                f"{path} holds a result of the unknown kind {kind!r}. If a newer credmech wrote "
+                "it, upgrade to read it."
             )
-        tensors = seal.read_tensors()
-        if description["kind"] not in classes:
-            raise CredmechError(
-                f"{path} holds a result of the unknown kind {description['kind']!r}. If a newer "
-                "credmech wrote it, upgrade to read it."
-            )
-        encoded = json.loads(tensors[_FIELDS].numpy().tobytes())
-        fields = {name: decode(value, tensors) for name, value in encoded.items()}
-        return resolve_name(classes[description["kind"]])._from_fields(fields)
-    except CredmechError:
-        raise
-    except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
-        raise seal.damaged(f"its fields cannot be read ({error!r:.200})") from error
+        return resolve_name(classes[kind])._from_fields
+
+    return _RESULTS.read(path, builder_of)
 
 
 def read_header(path: Path, key: str) -> str | None:

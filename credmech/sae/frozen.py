@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from credmech.sae.coder import SAE, Coder
+from credmech.errors import CredmechError
+from credmech.sae.coder import SAE, BriefOrigin, Coder
 from credmech.sae.copying import copy_sae
 from credmech.store.digests import digest
+from credmech.store.files import as_json
 
 _copies: "weakref.WeakKeyDictionary[SAE, weakref.ref[FrozenCoder]]" = weakref.WeakKeyDictionary()
 
@@ -36,6 +38,29 @@ class FrozenCoder(Coder):
             _copies[sae] = weakref.ref(frozen)
         return frozen
 
+    def to_fields(self) -> dict[str, Any]:
+        """The SAE as plain data and tensors, for `from_fields`."""
+        from sae_lens import TrainingSAE
+
+        config, is_training = as_json(_config(self.sae)), isinstance(self.sae, TrainingSAE)
+        if _sae_classes(config["architecture"], is_training)[0] is not type(self.sae):
+            raise CredmechError(f"SAELens could not load this {type(self.sae).__name__} again.")
+        weights = dict(self.sae.state_dict())
+        return {"config": config, "is_training": is_training, "weights": weights}
+
+    @classmethod
+    def from_fields(
+        cls, config: dict[str, Any], is_training: bool, weights: dict[str, Tensor]
+    ) -> "FrozenCoder":
+        """The inverse of `to_fields`."""
+        kind, config_class = _sae_classes(config["architecture"], is_training)
+        cfg = config_class.from_dict(config)
+        if unknown := sorted(config.keys() - cfg.to_dict().keys()):
+            raise CredmechError(f"This SAE has the setting {unknown[0]!r}. Upgrade sae-lens.")
+        if origin := cfg.metadata.credmech_origin:
+            cfg.metadata.credmech_origin = BriefOrigin(origin)
+        return cls(kind, cfg, weights)
+
     def content(self) -> str:
         """A digest of the config and weights."""
         return self._digest
@@ -51,6 +76,16 @@ class FrozenCoder(Coder):
 
     def __repr__(self) -> str:
         return f"<{self.sae.cfg.architecture()} SAE, {self.d_in} to {self.d_sae}>"
+
+
+def _sae_classes(architecture: str, is_training: bool) -> tuple[type, Any]:
+    """The classes of an SAE and of its config, among those that SAELens has registered."""
+    from sae_lens.registry import SAE_CLASS_REGISTRY, SAE_TRAINING_CLASS_REGISTRY
+
+    registry = SAE_TRAINING_CLASS_REGISTRY if is_training else SAE_CLASS_REGISTRY
+    if architecture not in registry:
+        raise CredmechError(f"SAELens has no architecture {architecture!r}. Upgrade sae-lens.")
+    return registry[architecture]
 
 
 def _config(sae: SAE) -> dict[str, Any]:
