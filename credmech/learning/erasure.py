@@ -176,18 +176,18 @@ class _Rows:
             return cls(site, partial(acts.read, key), np.diff(acts.starts))
         values, n_axes = acts[key], len(site.spec.shape)
         if isinstance(values, list | tuple) and values:
-            prompts = [torch.as_tensor(rows).cpu() for rows in values]
+            prompts = [_as_tensor(rows, site).cpu() for rows in values]
             prompts = [rows if rows.ndim > n_axes else rows[None] for rows in prompts]
             if len({rows.shape[1:] for rows in prompts}) > 1:
                 raise CredmechError(f"The prompts' activations at {site} differ in width.")
             rows, counts = torch.cat(prompts), np.array([len(rows) for rows in prompts])
-        elif (rows := torch.as_tensor(values)).ndim > n_axes + 1:
+        elif (rows := _as_tensor(values, site)).ndim > n_axes + 1:
             rows, counts = rows.flatten(0, 1), np.full(len(rows), rows.shape[1])
         else:
             counts = np.ones(rows.shape[:1], dtype=int)
         if not 2 <= rows.ndim <= n_axes + 1 or not rows.numel():
             raise CredmechError(f"{site} has the shape {list(rows.shape)}, and needs [row, d].")
-        return cls(site, lambda numbers: rows[numbers].detach().cpu(), counts)
+        return cls(site, lambda numbers: rows[numbers].cpu(), counts)
 
     def chunks(self, kept: RowNumbers, concept: _Concept) -> Iterator[Chunk]:
         """The kept rows, flat and in double precision, with their labels."""
@@ -197,6 +197,13 @@ class _Rows:
             if len(bad := kept[chunk][~x.isfinite().all(1).numpy()]):
                 raise CredmechError(f"{self.site} has NaN or infinite values in row {bad[0]}.")
             yield x, torch.from_numpy(concept.table[concept.index[chunk]])
+
+
+def _as_tensor(values: Any, site: Site) -> Tensor:
+    try:
+        return torch.as_tensor(values).detach()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CredmechError(f"{site} must be numbers of the shape [row, d]: {error}") from error
 
 
 def _drops_outsize(acts: ActivationsByName) -> bool:
