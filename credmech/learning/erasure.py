@@ -220,8 +220,8 @@ def _outsize_rows(acts: Any, name: str, counts: Int[np.ndarray, " prompt"]) -> R
 
 def _labels_by_row(labels: Any, counts: Int[np.ndarray, " prompt"]) -> pd.Series | pd.DataFrame:
     """A Series with a label for each row, or a DataFrame with several numbers for each."""
-    n_rows, shape = counts.sum(), getattr(labels, "shape", ())
-    if len(shape) == 2 and shape[0] == n_rows and shape[1] > 1:
+    n_rows = counts.sum()
+    if getattr(labels, "ndim", 1) == 2 and len(labels) == n_rows and labels.shape[1] > 1:
         return pd.DataFrame(as_sample(labels, "labels", ndim=2))
     listed = as_list(labels, "labels", ordered=True)
     if len(listed) not in (len(counts), n_rows):

@@ -78,18 +78,9 @@ class FileFormat:
             raise seal.damaged(f"its fields cannot be read ({error!r:.200})") from error
 
 
-_RESULTS = FileFormat(
-    "credmech.result",
-    FORMAT_VERSION,
-    noun="a saved result",
-    not_written="no result's .save() wrote it",
-    advice="Restore it from a copy, or delete it and save the result again.",
-)
-
-
 def write_result(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     """Write nothing unless every field can be stored and `path` is free, empty or a result."""
-    _RESULTS.write(path, kind, fields)
+    _result_format().write(path, kind, fields)
 
 
 def read_result(path: Path, classes: Mapping[str, str]) -> Any:
@@ -103,7 +94,7 @@ def read_result(path: Path, classes: Mapping[str, str]) -> Any:
             )
         return resolve_name(classes[kind])._from_fields
 
-    return _RESULTS.read(path, builder_of)
+    return _result_format().read(path, builder_of)
 
 
 def read_header(path: Path, key: str) -> str | None:
@@ -120,3 +111,13 @@ def may_write(path: Path, key: str) -> bool:
         return not path.stat().st_size or read_header(path, key) is not None
     except (OSError, SafetensorError):
         return False
+
+
+def _result_format() -> FileFormat:
+    return FileFormat(
+        "credmech.result",
+        FORMAT_VERSION,
+        noun="a saved result",
+        not_written="no result's .save() wrote it",
+        advice="Restore it from a copy, or delete it and save the result again.",
+    )

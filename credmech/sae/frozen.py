@@ -42,10 +42,10 @@ class FrozenCoder(Coder):
         """The SAE as plain data and tensors, for `from_fields`."""
         from sae_lens import TrainingSAE
 
-        config, is_training = as_json(_config(self.sae)), isinstance(self.sae, TrainingSAE)
+        config, weights = as_json(_config(self.sae)), dict(self.sae.state_dict())
+        is_training = isinstance(self.sae, TrainingSAE)
         if _sae_classes(config["architecture"], is_training)[0] is not type(self.sae):
             raise CredmechError(f"SAELens could not load this {type(self.sae).__name__} again.")
-        weights = dict(self.sae.state_dict())
         return {"config": config, "is_training": is_training, "weights": weights}
 
     @classmethod

@@ -74,7 +74,13 @@ def test_floats_are_numbers_and_all_else_is_classes():
     rows, classes = planted(90, 16)
     names = [["a", "b", "c"][n] for n in classes]
     pairs = [(name, 1) for name in names]
-    for same in (names, pairs, pd.Categorical(classes.numpy() / 2), list(classes), one_hot(classes)):
+    for same in (
+        names,
+        pairs,
+        pd.Categorical(classes.numpy() / 2),
+        list(classes),
+        one_hot(classes),
+    ):
         close(erased(rows, same), erased(rows, classes))
     for numbers in (classes.float(), rows[:, :2].sin()):
         edit = cm.erase({SITE: rows}, numbers)[SITE]
