@@ -6,5 +6,5 @@ one list of them, for this module and for type checkers.
 
 import lazy_loader
 
-__version__ = "0.11.0"
+__version__ = "0.12.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -322,7 +322,9 @@ def at_from_json(data: Any) -> At:
         case {"box": box, "image": image}:
             return Region(box, image=image)
         case {"mask": png, "image": image}:
-            return Region(mask=Image.open(io.BytesIO(base64.b64decode(png))), image=image)
+            return Region(
+                mask=Image.open(io.BytesIO(base64.b64decode(png)), formats=["PNG"]), image=image
+            )
     return as_at(data)
 
 

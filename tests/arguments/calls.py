@@ -107,7 +107,7 @@ def statistic(name, **kinds):
 
 
 # Scores, replies and caches.
-call("score", lambda lab, **k: cm.score(lab.lm, A, YES, **k), **RUN)
+call("score", lambda lab, **k: cm.score(lab.lm, A, YES, **k), differentiable=flag(False), **RUN)
 call("measure", lambda lab, **k: cm.measure(lab.lm, A, YES, **k), **RUN)
 call("sweep", lambda lab, **k: cm.sweep(lab.lm, A, YES, {0: []}, **k), **RUN)
 call("token_loss", lambda lab, **k: cm.token_loss(lab.lm, A, **k), **RUN)
@@ -116,6 +116,32 @@ call("top_tokens", lambda lab, **k: cm.top_tokens(lab.lm, A, **k), k=size(2, wro
 call("require_mass", lambda lab, **k: cm.require_mass(lab.lm, A, YES, **k), min_mass=real(0.0))
 call("generate", lambda lab, **k: cm.generate(lab.lm, A, **k), **SAMPLING, **RUN)
 call("replies", lambda lab, **k: cm.replies(lab.lm, A, {0: []}, **k), **SAMPLING, **RUN)
+FIT = {
+    "at": AT,
+    "rank": size(1, wrong=[10**4]),
+    "epochs": size(1, wrong=[0]),
+    "batch_size": size(2, wrong=[0]),
+    "learning_rate": real(0.25, wrong=[0]),
+    "seed": SEED,
+}
+call(
+    "learn_edit",
+    lambda lab, **k: cm.learn_edit(lab.lm, A, YES, SITE, keep=B, **k),
+    keep_weight=real(0.5, wrong=[0]),
+    **FIT,
+)
+call(
+    "learn_subspace",
+    lambda lab, **k: cm.learn_subspace(lab.lm, [A, B], [B, A], YES, SITE, **k),
+    held_out=real(0.5, wrong=[1, 20]),
+    **FIT,
+)
+call(
+    "erase",
+    lambda lab, **k: lab.scored(cm.erase({SITE: ROWS[SITE].repeat(1, 16)}, **k)[SITE]),
+    labels=column(GROUPS % 2),
+    at=AT,
+)
 CACHE = {"at": AT, "layers": LAYERS, **RUN}
 call("cache", lambda lab, **k: cm.cache(lab.lm, A, **k), **CACHE)
 call("iter_cache", lambda lab, **k: list(cm.iter_cache(lab.lm, A, **k)), **CACHE)

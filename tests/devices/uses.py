@@ -143,6 +143,30 @@ def conversations(lab):
 
 
 @use
+def learning(lab):
+    model, prompts, (donors, recipients) = lab.model, lab.prompts[1:], lab.pairs
+    # Adam takes whole steps on gradients that are rounding, so only the first loss is compared.
+    options = {"epochs": 2, "learning_rate": 1e-4}
+    learned = cm.learn_edit(model, prompts, CITIES, LATE, rank=1, keep=prompts, **options)
+    fit = cm.learn_subspace(model, donors, recipients, CITIES, EARLY, held_out=0, **options)
+    values = lab.rows(2).requires_grad_()
+    with model.remember():
+        edit = cm.transform(LATE, torch.add, "last", values=values)
+        scores = cm.score(model, prompts, CITIES, edit, differentiable=True)
+    gradient = torch.autograd.grad(scores.sum(), values)[0].cpu()
+    return [learned.table["loss"][:1], fit.losses[:1], scores.detach(), gradient]
+
+
+@use
+def erasure_and_edit_files(lab):
+    path, classes = lab.folder / "edits.safetensors", lab.own([0, 1, 2] * 8)
+    erased = cm.erase({LATE: lab.rows(24)}, classes)[LATE]
+    gate = cm.Probe(EARLY, lab.random(lab.model.d_model)).above(-1e6)
+    cm.save_edits([erased, cm.clamp(lab.sae(), {1: 2.0}, "last", when=gate)], path)
+    return [cm.score(lab.model, lab.prompts, CITIES, edit) for edit in cm.load_edits(path)]
+
+
+@use
 def circuits(lab):
     model, (donors, recipients), yes = lab.model, lab.pairs, cm.LogitDiff("Yes", "No")
     to = ["a3.h1<k>", "m2"]

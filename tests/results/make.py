@@ -63,6 +63,18 @@ def results():
         "logit": [1.0, -1.0],
     }
     return {
+        "learned_edit": cm.LearnedEdit(
+            cm.steer(cm.Direction(SITE, values[0], origin), 2.0, ["last", slice(1, 3)]),
+            pd.DataFrame({"epoch": [1, 2], "loss": [0.7, 0.5], "kl": nan}),
+        ),
+        "subspace": cm.Subspace(
+            [cm.Direction(SITE, row, origin) for row in torch.eye(3)[:2]],
+            pd.DataFrame(
+                {"condition": ["learned"], "split": "held out", "pairs": 4, "score": 1.0}
+            ).assign(accuracy=0.75, low=0.3, high=0.95),
+            [0, 2, 5, 6],
+            values[0],
+        ),
         "activations": cm.Activations(
             {SITE: values.T, "blocks.0.hook_resid_post": [values[:1], values, values[1:]]},
             origin,
