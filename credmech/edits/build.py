@@ -55,6 +55,7 @@ def ablate(
     at: At = "all",
     *,
     to: Mean | None = None,
+    everywhere: bool = False,
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
@@ -66,9 +67,16 @@ def ablate(
     ablates at the same kind of site in every layer. With `heads` or `neurons`, each direction is
     first cut down to its part within those. Ablations that follow one another in a list of edits
     remove their joint span wherever they meet.
+
+    `everywhere` removes it from the first block's input and from all that any branch adds, so that
+    the residual stream never holds it. `save_model` can write that into the weights.
     """
     removed = as_directions(directions)
-    edit = _noting_gradients(_along(removed, at, layers, heads, neurons, when), removed, to)
+    if as_flag(everywhere, "everywhere"):
+        edit = _everywhere(removed, at, when, to=to, layers=layers, heads=heads, neurons=neurons)
+    else:
+        edit = _along(removed, at, layers, heads, neurons, when)
+    edit = _noting_gradients(edit, removed, to)
     units = torch.stack([_unit(direction, edit.selection).flatten() for direction in removed])
     if to is None:
         return dataclasses.replace(edit, ops=(ops.Project(units, torch.zeros(len(units))),))
@@ -282,6 +290,26 @@ def _along(
         _at_site(sites[0], at, layers, heads, neurons, when),
         origin=common_origin(*(direction.origin for direction in directions)),
         shape=ops.squeezed(directions[0].vector),
+    )
+
+
+def _everywhere(directions: list[Direction], at: At, when: Gate | None, **unfit: object) -> Edit:
+    """Where an ablation everywhere acts. None of the `unfit` arguments may be given."""
+    if given := [name for name, value in unfit.items() if value is not None]:
+        raise CredmechError(
+            f"everywhere=True sets the component to 0 in the whole output of every layer, so it "
+            f"takes no {given[0]}=. Give one or the other."
+        )
+    for site in (Site.parse(direction.site) for direction in directions):
+        if not site.spec.in_stream or site.in_encoder:
+            raise CredmechError(
+                "everywhere=True needs a direction in the decoder's residual stream, and this one "
+                f"lies at {site}."
+            )
+    origin = common_origin(*(direction.origin for direction in directions))
+    shape = ops.squeezed(directions[0].vector)
+    return Edit(
+        Site("resid_pre", 0), at, (), origin=origin, shape=shape, when=when, everywhere=True
     )
 
 

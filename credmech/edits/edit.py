@@ -35,6 +35,7 @@ class Edit:
         skipped_ids: Given if `at` is that SAE's default. Special tokens, these further token ids
             and an outsize first token are then left alone.
         when: The gate that must be open at a token for the edit to act there.
+        everywhere: Whether it acts on all that enters the decoder's stream, from `site` on.
     """
 
     digest_tag = "Edit"
@@ -55,6 +56,7 @@ class Edit:
     module: str | None = None
     skipped_ids: tuple[int, ...] | None = None
     when: Gate | None = None
+    everywhere: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", as_at(self.at))
@@ -105,6 +107,8 @@ class Edit:
     def content(self) -> tuple[object, ...]:
         """What decides the result. The origin only says which models to refuse."""
         content = self.site, self.at, self.ops, self.layers, self.op_layers, self.prompts
+        if self.everywhere:
+            return *content, self.keys, self.skipped_ids, self.when, "everywhere"
         if self.when is not None:
             return *content, self.keys, self.skipped_ids, self.when
         if self.skipped_ids is not None:
@@ -121,7 +125,8 @@ class Edit:
 
     def __repr__(self) -> str:
         site = self.site.name if self.keys is None else self.site.kind
-        parts = [repr(self.ops[0].without_selection), f"site={site!r}", f"at={self.at!r}"]
+        where = "everywhere" if self.everywhere else f"site={site!r}"
+        parts = [repr(self.ops[0].without_selection), where, f"at={self.at!r}"]
         if self.selection is not None:
             parts.append(repr(self.selection))
         if self.keys is not None:

@@ -10,6 +10,7 @@ import torch
 from credmech.edits import Edit, ops
 from credmech.edits.monitor import Watch
 from credmech.engine.placing.default_tokens import DefaultTokens
+from credmech.engine.placing.everywhere import stream_inputs
 from credmech.engine.placing.functions import is_stochastic
 from credmech.engine.placing.gates import (
     ConditionalEdit,
@@ -140,6 +141,8 @@ def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
         )
     if edit.module:
         require_own_output(model, model.sites(edit.site)[0], edit.module)
+    if edit.everywhere:
+        return stream_inputs(model)
     if edit.layers is None or not edit.site.in_block:
         return model.sites(edit.site)
     return model.sites(edit.site.kind, None if edit.layers == "all" else edit.layers)
