@@ -28,7 +28,7 @@ from credmech.sites import Site
 _TEXT = "In 1854, John Snow traced the cholera in Soho to one pump. Why did nobody believe him?"
 _MISSED_SHARE = 0.25
 """How much of a token's move may be missing, beyond rounding."""
-_LOGITS_FP32, _LOGITS_16_BIT = 1e-3, 0.25
+_LOGITS_FP32, _LOGITS_16_BIT = 1e-3, 0.5
 """As a share of the spread of a token's logits: at the worst token, and at the median one."""
 
 

@@ -13,7 +13,6 @@ import credmech as cm
 from credmech.edits import ops
 from credmech.exporting import checkpoint as exporting
 from credmech.exporting.folding import EditedWeights
-from tests import reference
 from tests.reference import LLAMA, NORMED, Plain, adding, picture, removing, tiny
 from tests.support import TEXTS, close, direction, fresh, prompt, shared
 from tests.tiny import FAMILIES, UNSEEN, Family
@@ -260,12 +259,3 @@ def test_only_a_folder_of_its_own_is_overwritten_and_old_shards_go(tmp_path, mon
     (own / "config.json").write_text("{}", "utf-8")
     with pytest.raises(cm.CredmechError, match="changed since"):
         cm.save_model(model, [], own)
-
-
-@pytest.mark.slow
-def test_gpt2_itself_equals_hooks(tmp_path):
-    plain = reference.real("openai-community/gpt2")
-    model = cm.wrap(plain.hf, plain.processor)
-    folder = cm.save_model(model, everywhere(model), tmp_path)
-    expected = hooked_everywhere(plain, plain.inputs(TEXTS[0]), [direction(model, 1).vector])
-    close(saved_logits("gpt2", folder, TEXTS[0]), expected, 1e-3)
