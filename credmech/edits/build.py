@@ -16,6 +16,7 @@ from credmech.edits.direction import Direction, as_directions, wants_gradient
 from credmech.edits.edit import Edit
 from credmech.edits.monitor import Gate
 from credmech.edits.selection import Selection
+from credmech.edits.valued import MapWithValues, values_by_prompt
 from credmech.errors import CredmechError
 from credmech.positions import At
 from credmech.sites import Site
@@ -229,9 +230,10 @@ def displace(direction: Direction, like: Edit) -> Edit:
 
 def transform(
     site: str,
-    function: Callable[[Float[Tensor, "n *d"]], Float[Tensor, "n *d"]],
+    function: Callable[..., Float[Tensor, "n *d"]],
     at: At = "all",
     *,
+    values: Tensor | Sequence[Tensor] | None = None,
     layers: Indices = None,
     heads: Indices = None,
     neurons: Indices = None,
@@ -245,13 +247,19 @@ def transform(
     device, from any prompts in any order. With `heads` or `neurons` it gets only those, in that
     order. It is tried on a few rows first: one that mixes rows is an error, and a random one draws
     anew for each sequence. For a function of whole sequences, use `model.hooks`.
+
+    With `values`, it is called as `function(rows, values)`, with a value for each row. Give
+    `[prompt, ...]`, or a list with a `[position, ...]` for each prompt. Gradients reach them.
     """
     if not callable(function):
         raise CredmechError(f"transform takes a function, not a {type(function).__name__}.")
     edit = _at_site(site, at, layers, heads, neurons, when)
     shape = None if width is None else (as_whole(width, "width", 1),)
-    op = ops.Map(function, edit.selection)
-    return dataclasses.replace(edit, ops=(op,), origin=origin, shape=shape)
+    edit = dataclasses.replace(edit, origin=origin, shape=shape)
+    if values is None:
+        return dataclasses.replace(edit, ops=(ops.Map(function, edit.selection),))
+    by_prompt = tuple(MapWithValues(function, v, edit.selection) for v in values_by_prompt(values))
+    return dataclasses.replace(edit, ops=by_prompt, prompts=len(by_prompt))
 
 
 def _at_site(

@@ -38,7 +38,7 @@ _FORMAT = FileFormat(
 _TAGGED: tuple[Any, ...] = (
     *(Edit, Site, Selection, Gate, Probe, FeatureProbe, FrozenCoder),
     *(ops.Add, ops.AddNoise, ops.Displace, ops.Interpolate, ops.LowRank, ops.Project),
-    *(ops.Replace, ops.Selected, ops.Zero, Reweigh, Clamp, Splice),
+    *(ops.InSpan, ops.Replace, ops.Selected, ops.Zero, Reweigh, Clamp, Splice),
 )
 _CLASSES = {cls.digest_tag: cls for cls in _TAGGED} | {"Origin": Origin}
 _KINDS = {cls: kind for kind, cls in _CLASSES.items()}
@@ -95,7 +95,7 @@ class _ObjectTable:
 
 
 def _require_data(value: Any) -> None:
-    if isinstance(value, ops.Map):
+    if isinstance(value, ops.Op) and value.function:
         raise CredmechError(
             "It runs your own code, as a transform or an SAE with your own hooks or classes does, "
             "and a file holds only data. Save the others, and build this one where it is used."

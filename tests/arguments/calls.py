@@ -142,6 +142,7 @@ call(
     labels=column(GROUPS % 2),
     at=AT,
 )
+call("ablate", lambda lab, **k: lab.scored(cm.ablate(lab.d, **k)), everywhere=flag(True))
 CACHE = {"at": AT, "layers": LAYERS, **RUN}
 call("cache", lambda lab, **k: cm.cache(lab.lm, A, **k), **CACHE)
 call("iter_cache", lambda lab, **k: list(cm.iter_cache(lab.lm, A, **k)), **CACHE)

@@ -167,6 +167,14 @@ def erasure_and_edit_files(lab):
 
 
 @use
+def checkpoints(lab):
+    edits = [cm.ablate(lab.direction(), everywhere=True), cm.zero("z", layers=[1], heads=[0])]
+    folder = cm.save_model(lab.model, edits, lab.folder / "saved")
+    saved = cm.load(folder, device="cpu")
+    return [cm.score(lab.model, lab.prompts, CITIES, edits), cm.score(saved, lab.prompts, CITIES)]
+
+
+@use
 def circuits(lab):
     model, (donors, recipients), yes = lab.model, lab.pairs, cm.LogitDiff("Yes", "No")
     to = ["a3.h1<k>", "m2"]

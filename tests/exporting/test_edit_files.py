@@ -98,7 +98,11 @@ def test_every_operation_gives_the_same_scores_after_loading(path):
 
 def test_every_operation_among_the_edits_is_saved_or_known_not_to_be():
     in_edits = {op for op in ops.Op.__subclasses__() if op.__module__.startswith("credmech.edits")}
-    assert {op.__name__ for op in in_edits - set(edit_files._KINDS)} == {"Map", "Watch"}
+    assert {op.__name__ for op in in_edits - set(edit_files._KINDS)} == {
+        "Map",
+        "MapWithValues",
+        "Watch",
+    }
 
 
 def test_every_kind_of_position_comes_back(path):
