@@ -8,15 +8,15 @@ on them, and returns its result:
         return outcome.taps[0]
 
 A window is as many jobs as fit in memory. They advance together, so the engine sees all their rows
-at once and can share work between them.
+at once and can share work between them. With an `OtherModel`, each `OtherRow` runs on that.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from typing import Generic
 
 import torch
@@ -25,7 +25,7 @@ from credmech.arguments import as_batch_size, as_flag
 from credmech.engine.engine import Engine
 from credmech.engine.noise_floor import NoiseFloor
 from credmech.engine.replay import Replay
-from credmech.engine.rows import Job, Returned, Row
+from credmech.engine.rows import Job, Returned, Row, RowOutcome
 from credmech.engine.run.images import IMAGE_BYTES
 from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
@@ -33,6 +33,7 @@ from credmech.model.admission import require_causal, require_usable
 from credmech.model.core import Model
 from credmech.model.inputs.image_cache import ImageMemory
 from credmech.model.survey import find_opaque
+from credmech.model.text.encoded import Encoded
 from credmech.model.text.encoding import tensor_bytes
 from credmech.model.vision.processing import PromptImages
 from credmech.prompts import Prompt, image_identity
@@ -45,6 +46,24 @@ _WINDOW_ROWS = 4096
 _WINDOW_IMAGES = 16
 _BYTES_A_READ = 1100
 """A read keeps a sample of its logits."""
+
+
+class OtherRow(Row):
+    """A row for the `OtherModel` of a `Work`."""
+
+
+@dataclass(frozen=True)
+class OtherModel:
+    """A second model, which reads prompts as the first encodes them.
+
+    Args:
+        shares_images: Whether an image has the same features in both.
+        held_bytes: What a job holds beside its first rows' outcomes, given its last prompt.
+    """
+
+    model: Model
+    shares_images: bool = False
+    held_bytes: Callable[[Encoded], int] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,7 @@ class Work(Generic[Returned]):
     roles: Sequence[str] = ("prompt",)
     rows_per_unit: int = 1
     to_reply: bool = False
+    other: OtherModel | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reuse", as_flag(self.reuse, "reuse"))
@@ -74,17 +94,22 @@ class Work(Generic[Returned]):
 
     def run(self, floor: NoiseFloor | None = None) -> list[Returned]:
         """Each unit's result, in order. In low precision, `floor` is measured afterwards."""
-        anatomy, engines = self.model.anatomy, self._engines(ImageMemory(IMAGE_BYTES))
-        with anatomy.locked(), torch.inference_mode(False):
-            if floor is not None and (precision := anatomy.precision).is_low:
-                is_hooked = find_opaque(anatomy).has_user_code  # The draws would fire its hooks.
-                floor.start(precision.eps, self.n_distinct, can_draw=not is_hooked)
+        engines = self._engines(ImageMemory(IMAGE_BYTES))
+        with self._locked():
+            anatomies = [model.anatomy for model in self._models]
+            if floor is not None and any(anatomy.precision.is_low for anatomy in anatomies):
+                eps = max(anatomy.precision.eps for anatomy in anatomies)
+                # The draws would fire a user's hooks.
+                is_hooked = any(find_opaque(anatomy).has_user_code for anatomy in anatomies)
+                floor.start(eps, self.n_distinct, can_draw=not is_hooked)
             results = dict(self.stream(engines))
             if floor is not None and (rows := next(job := floor.measure(), None)):
                 _run_jobs(next(engines), {0: (job, rows)})
         return [results[index] for index in range(len(self.units))]
 
-    def stream(self, engines: Iterator[Engine] | None = None) -> Iterator[tuple[int, Returned]]:
+    def stream(
+        self, engines: Iterator[list[Engine]] | None = None
+    ) -> Iterator[tuple[int, Returned]]:
         """Yield (index, result) in any order, and in bounded memory.
 
         Between windows the model is free for other threads, and may be changed.
@@ -92,15 +117,14 @@ class Work(Generic[Returned]):
         waiting, engines = None, engines or self._engines(None)
         with progress("running", len(self.units), f"{self.roles[-1]}s") as bar:
             while waiting is None or waiting:
-                # What jobs make in inference mode could not take part in a gradient.
-                with self.model.anatomy.locked(), torch.inference_mode(False):
-                    engine = next(engines)
+                with self._locked():
+                    engine, *others = next(engines)
                     is_first = waiting is None
                     waiting = self._order(engine) if waiting is None else waiting
                     window = self._window(engine, waiting)
                     for index in waiting if is_first else ():
                         self._validate(engine, index)
-                    results = _run_jobs(engine, window)
+                    results = _run_jobs([engine, *others], window)
                 yield from results.items()
                 bar.advance(len(results))
 
@@ -110,11 +134,34 @@ class Work(Generic[Returned]):
         by_role = zip(*map(self._unit, range(len(self.units))), strict=True)
         return min(len(set(map(without_spans, prompts))) for prompts in by_role)
 
-    def _engines(self, memory: ImageMemory | None) -> Iterator[Engine]:
+    @property
+    def _models(self) -> list[Model]:
+        return [self.model, self.other.model] if self.other else [self.model]
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Lock the models, in an order that all threads share, so that none waits for ever."""
+        with ExitStack() as stack:
+            for lock in sorted((model.anatomy.model_lock.lock for model in self._models), key=id):
+                stack.enter_context(lock)
+            # What jobs make in inference mode could not take part in a gradient.
+            with self.model.anatomy.locked(), torch.inference_mode(False):
+                yield
+
+    def _engines(self, memory: ImageMemory | None) -> Iterator[list[Engine]]:
+        """For each window, an engine for each model."""
+        by_model = [self._engines_of(self.model, memory)]
+        if self.other:
+            other_memory = memory if self.other.shares_images else ImageMemory(IMAGE_BYTES)
+            by_model.append(self._engines_of(self.other.model, other_memory))
+        return map(list, zip(*by_model, strict=True))
+
+    def _engines_of(self, model: Model, memory: ImageMemory | None) -> Iterator[Engine]:
         """A new engine for each window. A budget that was halved stays so."""
         shortcuts, budget = frozenset(Shortcut) if self.reuse else PLAIN, None
         while True:
-            engine = Engine(self.model, shortcuts, self.batch_size, memory)
+            with model.anatomy.locked():
+                engine = Engine(model, shortcuts, self.batch_size, memory)
             engine.budget = budget or engine.budget
             yield engine
             budget = engine.budget
@@ -157,6 +204,8 @@ class Work(Generic[Returned]):
             window[index] = job, (first := next(job))
             rows += max(self.rows_per_unit, len(first))
             n_bytes += sum(_bytes(row, self.model) for row in first)
+            if self.other and self.other.held_bytes:
+                n_bytes += self.other.held_bytes(prompts[-1])
         return window
 
     def _validate(self, engine: Engine, index: int) -> None:
@@ -170,24 +219,40 @@ class Work(Generic[Returned]):
 _Started = tuple[Job[Returned], list[Row]]
 
 
-def _run_jobs(engine: Engine, window: dict[int, _Started[Returned]]) -> dict[int, Returned]:
+def _run_jobs(
+    engines: Sequence[Engine], window: dict[int, _Started[Returned]]
+) -> dict[int, Returned]:
     """Run the jobs' rows, and those that they ask for next, until all have returned."""
-    results, replay = {}, Replay(engine)
+    results, replays = {}, [Replay(engine) for engine in engines]
     while window:
         all_rows = [row for _, rows in window.values() for row in rows]
-        key = replay.key(all_rows)
-        all_outcomes = replay.load(key)
-        if all_outcomes is None:
-            all_outcomes = engine.run(all_rows)
-            replay.save(key, all_outcomes)
-        outcomes, unfinished = iter(all_outcomes), {}
+        by_model = [
+            iter(_run_rows(engine, replay, [row for row in all_rows if _model_of(row) == number]))
+            for number, (engine, replay) in enumerate(zip(engines, replays, strict=True))
+        ]
+        unfinished = {}
         for index, (job, rows) in window.items():
             try:
-                unfinished[index] = job, job.send(list(islice(outcomes, len(rows))))
+                unfinished[index] = job, job.send([next(by_model[_model_of(r)]) for r in rows])
             except StopIteration as returned:
                 results[index] = returned.value
         window = unfinished
     return results
+
+
+def _model_of(row: Row) -> int:
+    return int(isinstance(row, OtherRow))
+
+
+def _run_rows(engine: Engine, replay: Replay, rows: Sequence[Row]) -> list[RowOutcome]:
+    if not rows:
+        return []
+    with engine.model.anatomy.locked():  # This puts its adapters on or off.
+        key = replay.key(rows)
+        if (outcomes := replay.load(key)) is None:
+            outcomes = engine.run(rows)
+            replay.save(key, outcomes)
+    return outcomes
 
 
 def _bytes(row: Row, model: Model) -> int:

@@ -1,22 +1,30 @@
-"""PEFT adapters: loading one from its folder, and what state those of a model are in."""
+"""PEFT adapters: loading one from its folder, what state they are in, and switching them off."""
 
 import json
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from transformers.utils import find_adapter_config_file, is_peft_greater_or_equal
 from transformers.utils.hub import cached_file
 
 from credmech.errors import CredmechError
+from credmech.model.hooks.torch_hooks import override
+from credmech.model.hooks.walk import all_modules
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _FULL_WEIGHT = r"(\.base_layer)?\.weight$"
 _STATE_ATTRIBUTES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+_switched_off: WeakKeyDictionary[nn.Module, list[Any]] = WeakKeyDictionary()
+"""For each model whose adapters `switch_adapters` has off at present, the modules that were on."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,50 @@ def adapter_state(hf: nn.Module) -> dict[str, dict[str, Any]]:
         for path, module in hf.named_modules()
         if _is_adapted(module)
     }
+
+
+def adapted_modules(hf: nn.Module) -> list[Any]:
+    """The modules that an adapter wraps or replaces."""
+    return list(filter(_is_adapted, all_modules(hf)))
+
+
+def switch_adapters(stack: ExitStack, hf: nn.Module, *, off: bool) -> None:
+    """Have adapters off, or as the user left them, until `stack` closes. Lock the model first.
+
+    peft's own `disable_adapter` would also change which weights require gradients.
+    """
+    if off == (hf in _switched_off):
+        return
+    if off:
+        _require_intact_base(hf, modules := adapted_modules(hf))
+        _switched_off[hf] = modules = [module for module in modules if not module.disable_adapters]
+        stack.callback(_switched_off.pop, hf)
+    else:
+        modules = _switched_off.pop(hf)
+        stack.callback(_switched_off.__setitem__, hf, modules)
+    for module in modules:
+        override(stack, module, "_disable_adapters", off)
+        if module.disable_adapters != off:
+            raise CredmechError(f"This version of peft cannot switch a {type(module).__name__}.")
+
+
+def _require_intact_base(hf: nn.Module, modules: list[Any]) -> None:
+    """Raise if the adapters have changed the base's own weights."""
+    causes = []
+    if not modules or any(getattr(module, "merged_adapters", None) for module in modules):
+        causes.append("is merged into them, or was unloaded")
+    for config in adapter_configs(hf).values():
+        if (init := getattr(config, "init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
+            causes.append(f"changed them, with init_lora_weights={init!r}")
+        if getattr(config, "bias", "none") != "none":
+            causes.append(f"trains their biases, with bias={config.bias!r}")
+        if getattr(config, "layer_replication", None):
+            causes.append("repeats their layers")
+    if causes:
+        raise CredmechError(
+            f"These weights are not known to be the base model's: the adapter {causes[0]}. Load "
+            "the base with cm.load."
+        )
 
 
 def adapter_configs(hf: nn.Module) -> dict[str, Any]:

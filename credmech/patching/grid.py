@@ -1,7 +1,7 @@
 """The cells of a patching grid, and the rows that measure them for one prompt."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, Literal
@@ -147,6 +147,7 @@ class PatchTarget:
         unchanged: How many leading `positions` lie in a prefix shared with the donor. In a causal
             model, patching them changes nothing, so they are skipped.
         is_zero: Write zeros, of any width. `values` then give only the number of heads.
+        same_sites: Where `values` are known to be the recipient's own, and so are not written.
     """
 
     prompt: Encoded
@@ -157,6 +158,7 @@ class PatchTarget:
     edits: Sequence[PlacedEdit] = ()
     unchanged: int = 0
     is_zero: bool = False
+    same_sites: Collection[Site] = ()
 
     def row(self, patch: Sequence[PlacedEdit] = (), taps: Sequence[Tap] = ()) -> Row:
         return reading_row(self.prompt, self.reading, [*self.edits, *patch], taps)
@@ -246,7 +248,7 @@ def run_gradient(grid: PatchGrid, targets: Sequence[PatchTarget]) -> Job[GridSco
             change = _activation_change(target, site, activation)
             if grid.subspace:
                 change = ops.within_span(change, upload(grid.subspace.basis, change.device))
-            products = change * gradient
+            products = change * gradient * (site not in target.same_sites)
             products = grid.selection.read(products) if grid.selection else products
             by_head = products.reshape(
                 len(activation), products.shape[1] if grid.unit else 1, -1
@@ -337,9 +339,10 @@ def _cell_edits(
         positions = [target.positions[index] for index in indices]
         for step, window in enumerate(grid.windows):
             values = {site: by_group[site][group_index] for site in window}
+            written = [site for site in window if site not in target.same_sites]
             heads = range(values[window[0]].shape[1]) if grid.unit else [None]
             for head in heads:
-                edits = [placed(site, positions, value, head) for site, value in values.items()]
+                edits = [placed(site, positions, values[site], head) for site in written]
                 yield (step, group_index, head or 0), edits if positions else []
 
 

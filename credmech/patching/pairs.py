@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from credmech.arguments import Indices, as_list, as_whole
+from credmech.comparing.divergence import ModelDivergence
+from credmech.comparing.relatives import Relatives
 from credmech.engine import (
     BoundEdits,
     Engine,
@@ -24,6 +26,7 @@ from credmech.engine import (
     require_model,
     score_and_mass,
 )
+from credmech.engine.jobs import OtherModel, OtherRow
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
@@ -98,6 +101,7 @@ def patch(
     heads: Indices = None,
     neurons: Indices = None,
     subspace: Directions | None = None,
+    donor_model: Model | None = None,
     edits: Edits = (),
     method: PatchMethod = "exact",
     groups: str | None = None,
@@ -121,6 +125,8 @@ def patch(
         neurons: Patch just these neurons, together; or `"each"` for an axis of neurons, best with
             `method="gradient"`.
         subspace: Directions. Only the components in their span come from the donor.
+        donor_model: A relative of `model` that runs the donors, such as a fine-tune. With the same
+            prompts on both sides, this finds where the two models differ.
         edits: Applied to the recipients, with and without a patch, and never in the donors.
         method: `"gradient"` estimates the whole grid from one backward pass. This is
             attribution patching: use it to screen cells, and confirm them exactly.
@@ -129,9 +135,10 @@ def patch(
         batch_size: The most sequences in a pass.
     """
     require_model(model)
+    relatives = _relatives(model, donor_model)
     pairs = Pairs.of(donors, recipients, readout, groups)
     at, within = as_at(at), as_at(within)
-    span = None if subspace is None else PatchSubspace.of(subspace, model, None)
+    span = None if subspace is None else PatchSubspace.of(subspace, model, donor_model)
     if span:
         site, layers = span.locate(site, layers)
     site, axis = "resid_post" if site is None else site, None
@@ -139,7 +146,9 @@ def patch(
         axis = each_position(model, first_site(site), pairs.recipients[0], "recipient", within)
         at = within
     grid = PatchGrid.of(model, site, layers, window, method, heads, neurons, span)
-    return run_grid(model, pairs, readout, grid, at, axis, from_layer, edits, reuse, batch_size)
+    return run_grid(
+        model, pairs, readout, grid, at, axis, from_layer, edits, reuse, batch_size, relatives
+    )
 
 
 def patch_both(
@@ -157,6 +166,7 @@ def patch_both(
     heads: Indices = None,
     neurons: Indices = None,
     subspace: Directions | None = None,
+    donor_model: Model | None = None,
     edits: Edits = (),
     method: PatchMethod = "exact",
     groups: str | None = None,
@@ -166,10 +176,11 @@ def patch_both(
     """`patch` from `a` into `b`, and from `b` into `a`, with each image encoded once.
 
     Patching from the prompt that has an effect shows what suffices for it (denoising), and
-    patching into that prompt shows what is necessary (noising).
+    patching into that prompt shows what is necessary (noising). A `donor_model` runs `a`, and
+    `model` runs `b`, in both directions.
     """
     require_model(model)
-    a, b = _reusable(a), _reusable(b)
+    a, b, edits = _reusable(a), _reusable(b), _reusable(edits)
     run = partial(
         patch,
         readout=readout,
@@ -182,16 +193,23 @@ def patch_both(
         heads=_reusable(heads),
         neurons=_reusable(neurons),
         subspace=_reusable(subspace),
-        edits=_reusable(edits),
+        edits=edits,
         method=method,
         groups=groups,
         reuse=reuse,
         batch_size=batch_size,
     )
     # Check the second direction now, so that it cannot fail after the first has run.
-    Pairs.of(b, a, readout, groups)
-    with model.remember():
-        return run(model, a, b), run(model, b, a)
+    pairs, model_of_a = Pairs.of(b, a, readout, groups), model
+    if relatives := _relatives(model, donor_model):
+        model_of_a = relatives.other
+        BoundEdits(model_of_a, edits, len(pairs.recipients))
+    with model.remember(), model_of_a.remember():
+        return run(model, a, b, donor_model=model_of_a), run(model_of_a, b, a, donor_model=model)
+
+
+def _relatives(model: Model, donor_model: Model | None) -> Relatives | None:
+    return None if donor_model is None or donor_model is model else Relatives(model, donor_model)
 
 
 def _reusable(value: Any) -> Any:
@@ -213,6 +231,7 @@ def patch_image(
     heads: Indices = None,
     neurons: Indices = None,
     subspace: Directions | None = None,
+    donor_model: Model | None = None,
     edits: Edits = (),
     method: PatchMethod = "exact",
     groups: str | None = None,
@@ -226,8 +245,9 @@ def patch_image(
     `patch`'s, but the default site is `"resid_pre"`, and for a kind of site `layers` is 0.
     """
     require_model(model)
+    relatives = _relatives(model, donor_model)
     pairs = Pairs.of(donors, recipients, readout, groups)
-    span = None if subspace is None else PatchSubspace.of(subspace, model, None)
+    span = None if subspace is None else PatchSubspace.of(subspace, model, donor_model)
     if span:
         site, layers = span.locate(site, layers)
     site = "resid_pre" if site is None else site
@@ -236,7 +256,7 @@ def patch_image(
         layers = 0
     cells = PatchGrid.of(model, site, layers, window, method, heads, neurons, span)
     return run_grid(
-        model, pairs, readout, cells, "image", axis, from_layer, edits, reuse, batch_size
+        model, pairs, readout, cells, "image", axis, from_layer, edits, reuse, batch_size, relatives
     )
 
 
@@ -251,20 +271,35 @@ def run_grid(
     edits: Edits = (),
     reuse: bool = True,
     batch_size: int | None = None,
+    relatives: Relatives | None = None,
 ) -> PatchResult:
-    """Run each donor to read its activations, and then score its recipient in every cell."""
+    """Run each donor to read its activations, and then score its recipient in every cell.
+
+    With `relatives`, the donors run on its `other`.
+    """
     donors, recipients = pairs.donors, pairs.recipients
     bound_edits, floor = BoundEdits(model, edits, len(donors)), NoiseFloor(readout)
     first, sources = grid.sites[0], _donor_sites(model, grid, from_layer)
     tapped = list(dict.fromkeys(sources.values()))
     self_patched: set[int] = set()
+    other, divergence = None, None
+    if relatives:
+        relatives.require_same_sites(tapped)
+        relatives.require_same_inputs(donors, "donor")
+        if isinstance(readout, KL):
+            divergence = ModelDivergence(relatives, readout, floor, reuse)
+        held_bytes = divergence.held_bytes if divergence else None
+        other = OtherModel(relatives.other, relatives.share_images, held_bytes)
 
     def job(
         engine: Engine, pair: int, donor: Encoded, recipient: Encoded
     ) -> Job[tuple[float, GridScores]]:
         require_lined_up(model, first, donor, recipient, at)
+        if relatives:
+            relatives.require_same_answers(readout, donor, pair, len(donors))
+        reader = relatives.cautious_engine(engine, donor) if relatives else engine
         donor_readings, readings = pair_readings(
-            engine, readout, donor, recipient, pair, len(donors)
+            reader, readout, donor, recipient, pair, len(donors)
         )
         require_reply(recipient, readings, at)
         donor_readings = engine.without_mass(donor_readings)
@@ -277,12 +312,15 @@ def run_grid(
             # The image encoder's activations do not depend on the reply, so one row reads them.
             sites = [] if first.in_encoder and rows else tapped
             taps = [grid.tap(site, donor.positions_in(site, at, reply_length)) for site in sites]
-            rows.append(reading_row(donor, reading, taps=taps))
-        if grid.method == "gradient":  # Its own rows take gradients, which the draws need not.
+            row = Row(donor, taps=taps) if divergence else reading_row(donor, reading, taps=taps)
+            rows.append(OtherRow(**vars(row)) if relatives else row)
+        # A gradient's own rows cannot run beside the draws, which take none.
+        if grid.method == "gradient" and not divergence:
             outcomes = yield from floor.run_with_draws(rows, donor_readings, rows)
         else:
             outcomes = yield rows
-        targets = []
+        same_prompt = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
+        is_own_donor, targets = same_prompt and not any(placed), []
         for index, (reading, outcome) in enumerate(zip(readings, outcomes, strict=True)):
             positions = recipient.positions_in(first, at, reply_lengths[index])
             activations = dict(zip(tapped, outcome.taps or outcomes[0].taps, strict=True))
@@ -292,14 +330,18 @@ def run_grid(
                     grid.subspace.require_fit(site, rows_at_site.shape[1:])
             together = position_groups or [list(range(len(positions)))]
             target = PatchTarget(recipient, reading, positions, values, together, placed[index])
-            if from_layer is None and not first.in_encoder:
+            if relatives and is_own_donor and from_layer is None and reuse:
+                target = replace(target, same_sites=set(filter(relatives.is_shared, tapped)))
+            elif not relatives and from_layer is None and not first.in_encoder:
                 unchanged = _count_unchanged(engine, donor, donor.positions_in(first, at), target)
                 target = replace(target, unchanged=unchanged)
             targets.append(target)
         measured = yield from grid.measure(targets, floor)
+        if divergence:
+            grid.update_noise_floor(floor, targets, measured)
+            return (yield from divergence.measure(recipient, donor)), measured
         total = score_and_mass(donor_readings, outcomes)[0]
-        same_prompt = (donor.ids, donor.image_key) == (recipient.ids, recipient.image_key)
-        if same_prompt and not any(placed):
+        if is_own_donor and not relatives:
             total = measured.recipient
             self_patched.add(pair)
         floor.add_scores(donor_readings, total[:1], lambda _: rows)
@@ -307,7 +349,8 @@ def run_grid(
         return float(total[0]), measured
 
     units, roles = list(zip(donors, recipients, strict=True)), ("donor", "recipient")
-    work = Work(model, job, units, reuse, batch_size, roles, grid.rows_per_prompt(bool(axis)))
+    n_rows = grid.rows_per_prompt(bool(axis))
+    work = Work(model, job, units, reuse, batch_size, roles, n_rows, other=other)
     donor_scores, measured = zip(*work.run(floor), strict=True)
     result = replace(result_of(grid, measured, axis), donor=torch.tensor(donor_scores))
     undefined = why_undefined(model, readout, result.donor, result.recipient, floor.value)
@@ -315,8 +358,10 @@ def run_grid(
         undefined = "transfer is undefined: each prompt is its own donor, so read `effect`"
     elif undefined:
         warnings.warn(undefined, stacklevel=3)
+    source = "from another model" if relatives else None
     return replace(
         result,
+        selection=", ".join(filter(None, [result.selection, source])) or None,
         undefined=undefined,
         pair_labels=pairs.labels,
         groups=pairs.groups,

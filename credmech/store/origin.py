@@ -38,8 +38,8 @@ class Origin:
             where = f" They differ in {len(names)} of {compared} tensors, such as {names[-1]}."
         which = f"The models are {self._label(other)} and {other._label(self)}."
         return (
-            f"{which}{where} To combine them anyway, drop an origin: "
-            "cm.Direction(d.site, d.vector), or acts.origin = None."
+            f"{which}{where} To use a direction, probe, edit or SAE on a relative, copy it with "
+            "cm.rebind(value, model). To combine activations anyway, set acts.origin = None."
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -25,12 +25,12 @@ def by_hooks(name, directions, kind, layer, share=1.0):
 def test_a_subspace_is_patched_at_its_own_site(name, kind):
     model = shared(name)
     directions = [direction(model, 1, seed, kind) for seed in (0, 1, 2, 0)]
-    result = cm.patch(model, [A, B], [B, A], YES, subspace=directions)
+    result = cm.patch(model, [A, B, A], [B, A, B], YES, subspace=directions)
     assert (result.site, result.axes) == (kind, {"layer": [1]})
     assert "rank 3" in repr(result)
     close(result.patched[0, 0], by_hooks(name, directions, kind, 1))
     there, back = cm.patch_both(model, A, B, YES, subspace=iter(directions))
-    close(torch.cat([there.patched, back.patched]), result.patched)
+    close(torch.cat([there.patched, back.patched]), result.patched[:2])
 
 
 def test_layers_move_a_subspace_and_the_gradient_is_its_slope():

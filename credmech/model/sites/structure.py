@@ -14,6 +14,7 @@ from transformers import BatchFeature
 
 from credmech.arguments import as_whole
 from credmech.errors import CredmechError
+from credmech.model.adapters import switch_adapters
 from credmech.model.hooks.cudnn import exact_kernels
 from credmech.model.hooks.lock import lock_of
 from credmech.model.hooks.opaque import has_replaced_forward
@@ -81,10 +82,12 @@ class Structure:
         owners: The modules that contain the decoder, outermost first.
         is_prefix_lm: Whether a prompt attends both ways, as in PaliGemma. `require_causal` sets it.
         shards: Set if transformers has sharded the model over several processes.
+        adapters_off: Whether PEFT adapters are off while the model is locked.
     """
 
     is_bridge = False
     is_prefix_lm = False
+    adapters_off = False
 
     def __init__(self, hf: Any, processor: Any, parts: Parts) -> None:
         self.hf = self.root = hf
@@ -167,6 +170,7 @@ class Structure:
         with self.model_lock.lock, exact_kernels, ExitStack() as stack:
             if self.model_lock.in_pass:
                 raise CredmechError("A hook or an edit cannot call the model that it runs in.")
+            switch_adapters(stack, self.core, off=self.adapters_off)
             self._is_current &= self._is_locked
             override(stack, self, "_is_locked", True)
             self._gather_shards(stack)
