@@ -3,9 +3,9 @@
 from credmech.activations.caching import mean_activations
 from credmech.activations.streaming import Sites
 from credmech.arguments import Indices
-from credmech.comparing.relatives import Relatives
 from credmech.directions.fit import diff_of_means
 from credmech.edits import Direction
+from credmech.engine.relatives import Relatives
 from credmech.model.core import Model
 from credmech.positions import At, as_at
 from credmech.prompts import Prompts, as_prompts

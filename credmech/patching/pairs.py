@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 
 from credmech.arguments import Indices, as_list, as_whole
-from credmech.comparing.divergence import ModelDivergence
-from credmech.comparing.relatives import Relatives
 from credmech.engine import (
     BoundEdits,
     Engine,
@@ -27,6 +25,8 @@ from credmech.engine import (
     score_and_mass,
 )
 from credmech.engine.jobs import OtherModel, OtherRow
+from credmech.engine.relatives import Relatives
+from credmech.engine.relatives.divergence import ModelDivergence
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded

@@ -4,8 +4,9 @@
 
 A planted test of the tool, on a small random model; it says nothing about real fine-tunes. One LoRA
 learns, in three layers, whether a word's last letter is in the first half of the alphabet. A decoy
-learns, in three others, whether that letter's number is odd. It is then scaled to the first one's
-norm, layer by layer, so that the size of the change in weights cannot tell them apart.
+learns, in three others, whether that letter's number is odd. It is held at the first one's norm,
+layer by layer, so that the size of the change in weights cannot tell them apart. Each is trained
+alone and beside the other in turn, so that neither breaks the other's task.
 """
 
 import sys
@@ -26,6 +27,7 @@ SEEDS = range(10)
 OUT = Path(sys.argv[1])
 LAYERS = 8
 STEPS = 100
+EMBEDDING_SCALE = 8  # So that late layers can still read the letter, and both tasks are learnt.
 TASKS = {  # The two answers, and which of them a letter's number calls for.
     "planted": ("YN", lambda letter: letter // 13),
     "decoy": ("AB", lambda letter: letter % 2),
@@ -51,32 +53,37 @@ def examples(task, rng, count=32):
     return words, [answers[n] for n in right], [answers[1 - n] for n in right]
 
 
-def train(hf, task, rng):
-    hf.set_adapter(task)
-    optimizer = torch.optim.Adam([w for w in hf.parameters() if w.requires_grad], lr=1e-2)
-    for _ in range(STEPS):
-        words, right, wrong = (torch.tensor(tokenizer(x).input_ids) for x in examples(task, rng))
-        logits = hf(words).logits[:, -1]
-        optimizer.zero_grad()
-        softplus(logits.gather(1, wrong) - logits.gather(1, right)).mean().backward()
-        optimizer.step()
+def loss_on(hf, task, rng):
+    words, right, wrong = (torch.tensor(tokenizer(x).input_ids) for x in examples(task, rng))
+    logits = hf(words).logits[:, -1]
+    return softplus(logits.gather(1, wrong) - logits.gather(1, right)).mean()
 
 
-def plant(planted, decoy, rng):
-    """A random model with both adapters on."""
-
-    def lora(layers):
-        return peft.LoraConfig(r=4, target_modules=["down_proj"], layers_to_transform=layers)
-
-    hf = peft.get_peft_model(LlamaForCausalLM(config), lora(planted), "planted")
-    hf.add_adapter("decoy", lora(decoy))
-    for task in TASKS:
-        train(hf, task, rng)
+def plant(layers, rng):
+    """A random model with an adapter for each task, in that task's `layers`."""
+    loras = {
+        task: peft.LoraConfig(r=4, target_modules=["down_proj"], layers_to_transform=layers[task])
+        for task in TASKS
+    }
+    hf = LlamaForCausalLM(config)
+    hf.get_input_embeddings().weight.data *= EMBEDDING_SCALE
+    hf = peft.get_peft_model(hf, loras["planted"], "planted")
+    hf.add_adapter("decoy", loras["decoy"])
     down = [block.mlp.down_proj for block in hf.get_base_model().model.layers]
-    for real, fake in zip(planted, decoy, strict=True):
-        wanted = down[real].get_delta_weight("planted").norm()
-        ratio = wanted / down[fake].get_delta_weight("decoy").norm()
-        down[fake].lora_B["decoy"].weight.data *= ratio.item()
+    optimizers = {
+        task: torch.optim.Adam([w for name, w in hf.named_parameters() if task in name], lr=1e-2)
+        for task in TASKS
+    }
+    for step in range(STEPS):
+        for task, optimizer in optimizers.items():
+            hf.base_model.set_adapter(list(TASKS) if step % 2 else task)
+            optimizer.zero_grad()
+            loss_on(hf, task, rng).backward()
+            optimizer.step()
+        for real, fake in zip(layers["planted"], layers["decoy"], strict=True):
+            wanted = down[real].get_delta_weight("planted").norm()
+            ratio = wanted / down[fake].get_delta_weight("decoy").norm()
+            down[fake].lora_B["decoy"].weight.data *= ratio.item()
     hf.base_model.set_adapter(list(TASKS))
     return cm.wrap(hf.eval(), tokenizer)
 
@@ -90,7 +97,7 @@ for seed in SEEDS:
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     planted, decoy = np.sort(rng.permutation(LAYERS)[:6].reshape(2, 3)).tolist()
-    tuned = plant(planted, decoy, rng)
+    tuned = plant({"planted": planted, "decoy": decoy}, rng)
     base = cm.without_adapters(tuned)
 
     words, *answers = examples("planted", rng, 64)

@@ -77,17 +77,15 @@ def test_nothing_is_patched_below_the_first_adapter(method):
 @pytest.mark.parametrize("targets", [".*embed_tokens", ".*vision.*fc2", ".*text_model.*down_proj"])
 def test_adapters_before_the_decoder_change_its_first_input(targets):
     base, tuned, twin = adapted("smolvlm", targets)
-    page = cm.Prompt("Is it?", picture(0))
-    there, back = cm.patch_both(
-        base, page, page, YES, "resid_pre", "all", layers=0, donor_model=tuned
-    )
-    close(there.donor[0], twin.margin(page, " Yes", " No"))
-    close(there.patched[0, 0], by_hooks("smolvlm", twin, page, page, "resid_pre", 0, slice(None)))
+    page, answers = cm.Prompt("Is it?", picture(0)), ("Yes", "No")
+    call = base, page, page, cm.LogitDiff(*answers)
+    there, back = cm.patch_both(*call, "resid_pre", "all", layers=0, donor_model=tuned)
+    close(there.donor[0], twin.margin(page, *answers))
+    expected = by_hooks("smolvlm", twin, page, page, "resid_pre", 0, slice(None), *answers)
+    close(there.patched[0, 0], expected)
     close(back.donor, there.recipient)
     close(back.recipient, there.donor)
-    regions = cm.patch_image(
-        base, page, page, YES, "vision.resid_post", grid=(1, 1), donor_model=tuned
-    )
+    regions = cm.patch_image(*call, "vision.resid_post", grid=(1, 1), donor_model=tuned)
     assert bool(regions.effect.any()) == ("vision" in targets)
 
 
@@ -103,7 +101,7 @@ def test_a_donors_kl_is_from_the_recipients_model():
 )
 @pytest.mark.parametrize("reuse", [True, False])
 def test_kl_between_models(models, reuse, monkeypatch):
-    monkeypatch.setattr("credmech.comparing.divergence._CHUNK_BYTES", 0)
+    monkeypatch.setattr("credmech.engine.relatives.divergence._CHUNK_BYTES", 0)
     base, tuned, twin = models()
     frame = pd.DataFrame({"prompt": [A, NOTE * 3, B], "topic": list("xyx")})
     expected = [plain_kl(tiny("llama"), twin, text) for text in frame["prompt"]]
@@ -229,3 +227,14 @@ def test_patching_names_the_layers_of_a_planted_lora(tmp_path):
     recipe = run_recipe("examples/planted_lora", SEEDS="[0]", OUT=f"Path({str(tmp_path)!r})")
     (row,) = recipe["rows"]
     assert row["by_patching"] == row["planted"]
+
+
+@pytest.mark.parametrize("site", ["embed", "q", "pattern", "result", "post"])
+def test_the_base_is_the_plain_model_at_any_site(site):
+    base, tuned, twin = adapted("llama", "all-linear")
+    apart = cm.wrap(twin.hf, twin.processor)
+    options = {"layers": 1, "method": "gradient" if site == "post" else "exact"}
+    expected = cm.patch(shared("llama"), A, A, YES, site, "all", donor_model=apart, **options)
+    result = cm.patch(base, A, A, YES, site, "all", donor_model=tuned, **options)
+    close(result.patched, expected.patched)
+    close(result.donor[0], twin.margin(A, " Yes", " No"))

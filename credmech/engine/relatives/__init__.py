@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from credmech.engine import Engine, require_model
+from credmech.engine.engine import Engine
+from credmech.engine.jobs import require_model
 from credmech.errors import CredmechError
 from credmech.model.adapters import adapted_modules
 from credmech.model.core import Model
@@ -61,8 +62,9 @@ class Relatives:
         """Raise unless both make the same tokens of a prompt's answers."""
         if isinstance(readout, LogitDiff | LogProb | Choice):
             for answer, _ in signed_answers(readout, index, count):
-                ids = (m.prompt_encoder.answer(prompt, answer) for m in (self.model, self.other))
-                self._require_equal(f"the tokens of {answer!r}", *ids)
+                ours = self.model.prompt_encoder.answer(prompt, answer)
+                theirs = self.other.prompt_encoder.answer(prompt, answer)
+                self._require_equal(f"the tokens of {answer!r}", ours, theirs)
 
     def require_same_vocabulary(self) -> None:
         """Raise unless their logits stand for the same tokens. Reserved ones may be renamed."""
@@ -111,8 +113,9 @@ class Relatives:
 
         None if they may differ before any, as with an adapter on embeddings or an image encoder.
         """
-        anatomy = self.model.anatomy
-        if anatomy.core is not self.other.anatomy.core or self.model.opaque():
+        anatomy, other = self.model.anatomy, self.other.anatomy
+        is_one_module = anatomy.hf is other.hf and anatomy.parts == other.parts
+        if not is_one_module or anatomy.is_bridge or other.is_bridge or self.model.opaque():
             return None
         stages = [*anatomy.blocks, anatomy.head]
         layers = {m: n for n, stage in reversed(list(enumerate(stages))) for m in stage.modules()}
