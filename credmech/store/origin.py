@@ -39,7 +39,8 @@ class Origin:
         which = f"The models are {self._label(other)} and {other._label(self)}."
         return (
             f"{which}{where} To use a direction, probe, edit or SAE on a relative, copy it with "
-            "cm.rebind(value, model). To combine activations anyway, set acts.origin = None."
+            "cm.rebind(value, model). To combine them anyway, drop an origin: "
+            "cm.Direction(d.site, d.vector), or acts.origin = None."
         )
 
     def to_dict(self) -> dict[str, Any]:

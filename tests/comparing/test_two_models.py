@@ -12,7 +12,7 @@ import credmech as cm
 from credmech.store.runs.engine_cache import current_cache
 from tests.comparing.models import adapted, fine_tuned, with_lora
 from tests.recipes import run_recipe
-from tests.reference import picture, tiny
+from tests.reference import adding, picture, tiny
 from tests.support import NOTE, close, counting, direction, fresh, shared
 
 A, B, YES = " Yes the No a", " Yes the Yes the", cm.LogitDiff(" Yes", " No")
@@ -238,3 +238,22 @@ def test_the_base_is_the_plain_model_at_any_site(site):
     result = cm.patch(base, A, A, YES, site, "all", donor_model=tuned, **options)
     close(result.patched, expected.patched)
     close(result.donor[0], twin.margin(A, " Yes", " No"))
+
+
+def test_a_donor_models_hooks_and_a_recipients_edits_stay_on_their_sides():
+    base, tuned, twin = fine_tuned("gpt2")
+    d, text = direction(base, 1), NOTE * 3
+    with tuned.hooks([(d.site, lambda h, hook: h + d.vector)]):
+        hooked = cm.patch(base, text, text, YES, layers=3, donor_model=tuned)
+        kl = cm.kl_between(base, tuned, text, "all")["kl"][0]
+    hooks = [("resid_post", 1, adding(d.vector))]
+    close(hooked.donor[0], twin.margin(text, " Yes", " No", hooks))
+    close(hooked.recipient[0], tiny("gpt2").margin(text, " Yes", " No"))
+    p = tiny("gpt2").logits(twin.inputs(text)).log_softmax(-1)
+    q = twin.logits(twin.inputs(text), hooks).log_softmax(-1)
+    close(kl, (p.exp() * (p - q)).sum(-1).mean())
+
+    base, tuned, _ = adapted("llama", LATE)
+    edit = cm.steer(direction(base, 0), 5.0, "all")
+    restored = cm.patch(base, A, A, YES, at="all", layers=1, edits=edit, donor_model=tuned)
+    close(restored.patched[0, 0], tiny("llama").margin(A, " Yes", " No"))
