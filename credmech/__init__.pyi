@@ -20,6 +20,7 @@ from .circuits.direct import direct_effects as direct_effects
 from .circuits.effects import DirectEffects as DirectEffects
 from .circuits.finding import find_circuit as find_circuit
 from .circuits.paths import patch_paths as patch_paths
+from .comparing.base_model import without_adapters as without_adapters
 from .comparing.differences import diff_of_models as diff_of_models
 from .comparing.divergence import kl_between as kl_between
 from .comparing.rebinding import rebind as rebind

@@ -10,6 +10,7 @@ import torch
 import credmech as cm
 from credmech import stats
 from tests.arguments.kinds import Kind, column, flag, indices, numbers, positions, real, size, whole
+from tests.comparing.models import fine_tuned
 from tests.reference import picture
 from tests.support import direction, shared
 
@@ -144,6 +145,8 @@ call(
 )
 call("ablate", lambda lab, **k: lab.scored(cm.ablate(lab.d, **k)), everywhere=flag(True))
 CACHE = {"at": AT, "layers": LAYERS, **RUN}
+call("kl_between", lambda lab, **k: cm.kl_between(*fine_tuned("gpt2")[:2], A, **k), at=AT, **RUN)
+call("diff_of_models", lambda lab, **k: cm.diff_of_models(*fine_tuned("gpt2")[:2], A, **k), **CACHE)
 call("cache", lambda lab, **k: cm.cache(lab.lm, A, **k), **CACHE)
 call("iter_cache", lambda lab, **k: list(cm.iter_cache(lab.lm, A, **k)), **CACHE)
 call("mean_activations", lambda lab, **k: cm.mean_activations(lab.lm, A, **k), **CACHE)

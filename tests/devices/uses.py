@@ -4,6 +4,7 @@ A researcher's own tensors come from `lab.own`, which puts them on the model's d
 """
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -172,6 +173,21 @@ def checkpoints(lab):
     folder = cm.save_model(lab.model, edits, lab.folder / "saved")
     saved = cm.load(folder, device="cpu")
     return [cm.score(lab.model, lab.prompts, CITIES, edits), cm.score(saved, lab.prompts, CITIES)]
+
+
+@use
+def two_models(lab):
+    model, (donors, recipients) = lab.model, lab.pairs
+    other, span = cm.wrap(model.hf, model.processor), [lab.direction(seed=n) for n in (0, 1)]
+    patch = partial(cm.patch, model, donors, recipients, donor_model=other)
+    return [
+        patch(CITIES, subspace=span).patched,
+        patch(CITIES, subspace=span, method="gradient").patched,
+        patch(cm.KL("all"), layers=1).donor,
+        cm.kl_between(model, other, lab.prompts)["kl"],
+        cm.diff_of_models(model, other, lab.prompts, LATE)[LATE].vector,
+        cm.score(other, lab.prompts, CITIES, cm.splice(cm.rebind(lab.sae(), other), "last")),
+    ]
 
 
 @use
