@@ -85,6 +85,7 @@ class Engine:
             return DeferredHead(self.model, self.run, self._in_chunks, is_hooked).run(rows)
         if rows and rows[0].objective:
             require_gradients(self.model.anatomy)
+            self._variants.forget()  # Each step of a fit has new edits.
         by_shortcuts: dict[Shortcuts, list[int]] = {}
         for index, row in enumerate(rows):
             usable = self._usable(row.prompt, len(row.ids), row.longest)

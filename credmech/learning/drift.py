@@ -19,7 +19,7 @@ _MOST_READS = 16
 
 
 def drift(
-    kept: EditedPrompts, indices: Sequence[int], op: Op, generator: torch.Generator
+    engine: Engine, kept: EditedPrompts, indices: Sequence[int], op: Op, generator: torch.Generator
 ) -> Float[Tensor, " prompt"]:
     """Each prompt's mean KL(unedited ‖ edited) from the first edited token on, with its graph.
 
@@ -40,7 +40,7 @@ def drift(
         if not kept.site.in_encoder:
             row = with_graph(replace(row, edits=[replace(edit, op=no_change)]))
         unedited.append(row)
-    engine, by_prompt = Engine(kept.model), []
+    by_prompt = []
     for before, after in zip(engine.run(unedited), engine.run(edited), strict=True):
         log_p, log_q = before.value.detach(), after.value
         # A model may rule tokens out with −inf, and 0 log 0 is 0.

@@ -139,10 +139,12 @@ def learn_edit(
                 Example(readings[i], [task.row(task[i], reading, op) for reading in readings[i]])
                 for i in batch
             ]
-            losses = [loss_of(readout, scores_of(model, examples)).mean()]
+            losses = [loss_of(readout, scores_of(engine, examples)).mean()]
             if kept:
                 chosen = list(islice(to_keep, min(len(kept), schedule.batch_size)))
-                losses.append(keep_weight * drift(kept, chosen, op, schedule.generator).mean())
+                losses.append(
+                    keep_weight * drift(engine, kept, chosen, op, schedule.generator).mean()
+                )
             return torch.stack(losses)
 
         losses = schedule.minimise(losses_of, parameters.tensors, range(len(task)))

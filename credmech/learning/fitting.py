@@ -13,6 +13,7 @@ from torch.nn import functional
 from credmech.arguments import as_real, as_seed, as_whole
 from credmech.edits.ops import Op
 from credmech.engine import Engine, PlacedEdit, Row, reading_row, with_graph
+from credmech.engine.plan.budget import Budget
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.text.encoded import Encoded
@@ -41,10 +42,13 @@ def learned_site(model: Model, site: str | Site) -> Site:
 @contextmanager
 def fitting(model: Model) -> Iterator[Engine]:
     """Hold the model for a whole fit, and remember what its steps share."""
-    with model.anatomy.locked(), torch.inference_mode(False), torch.enable_grad():
-        engine = Engine(model)
-        with model.remember(max(_LEAST_MEMORY, engine.budget.bytes)):
-            yield engine
+    with (
+        model.anatomy.locked(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        model.remember(max(_LEAST_MEMORY, Budget.of(model, None).bytes)),
+    ):
+        yield Engine(model)
 
 
 class EditedPrompts:
@@ -87,15 +91,15 @@ class Example:
     rows: Sequence[Row]
 
 
-def run_examples(model: Model, examples: Sequence[Example]) -> list[list[Tensor]]:
+def run_examples(engine: Engine, examples: Sequence[Example]) -> list[list[Tensor]]:
     """The values of each example's rows."""
-    outcomes = iter(Engine(model).run([row for example in examples for row in example.rows]))
+    outcomes = iter(engine.run([row for example in examples for row in example.rows]))
     return [[o.value for o in islice(outcomes, len(example.rows))] for example in examples]
 
 
-def scores_of(model: Model, examples: Sequence[Example]) -> Float[Tensor, " example"]:
+def scores_of(engine: Engine, examples: Sequence[Example]) -> Float[Tensor, " example"]:
     """The readout of each example."""
-    pairs = zip(examples, run_examples(model, examples), strict=True)
+    pairs = zip(examples, run_examples(engine, examples), strict=True)
     return torch.stack([totals(example.readings, values)[0] for example, values in pairs])
 
 

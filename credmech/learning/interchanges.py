@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import product
+from typing import cast
 
 import torch
 from jaxtyping import Float
@@ -20,13 +21,16 @@ from credmech.positions import At
 from credmech.prompts.labels import groups_in
 from credmech.prompts.prompt import without_spans
 from credmech.readouts import Choice, LogitDiff, Metric, Readout
-from credmech.readouts.readings import Ids, Reading, signed_answers, totals
+from credmech.readouts.readings import ChoiceReading, Ids, Reading, signed_answers, totals
 from credmech.sites import Site
 from credmech.stats.samples import group_codes
 
 Basis = Float[Tensor, "rank d"]
 Targets = Mapping[int, int]
 """For some pairs, another pair whose answers they are scored on."""
+
+_PAIRS_AT_ONCE = 128
+_IMAGES_AT_ONCE = 16
 
 
 class Interchanges:
@@ -98,19 +102,26 @@ class Interchanges:
             examples.append(Example(readings, rows))
         return examples
 
-    def measure(self, examples: Sequence[Example]) -> Float[Tensor, "example 2"]:
-        """Each one's score, and 1 or 0 for whether its target wins. That is NaN with no rival."""
-        measured = []
-        for example, values in zip(
-            examples, run_examples(self._engine.model, examples), strict=True
-        ):
-            score, is_right = float(totals(example.readings, values)[0].detach()), math.nan
-            if isinstance(self._readout, LogitDiff):
-                is_right = float(score > 0)
-            elif isinstance(self._readout, Choice):
-                accuracy: dict[str, Any] = {"is_accuracy": True}
-                is_right = float(
-                    totals([replace(r, **accuracy) for r in example.readings], values)[0]
-                )
-            measured.append([score, is_right])
-        return torch.tensor(measured)
+    def measure(
+        self, conditions: Mapping[str, tuple[Targets, Basis | None]]
+    ) -> dict[str, Float[Tensor, "pair 2"]]:
+        """Each pair's score, and 1 or 0 for whether its target wins. That is NaN with no rival."""
+        pairs = range(len(self._units))
+        measured: dict[str, list[list[float]]] = {name: [] for name in conditions}
+        size = _IMAGES_AT_ONCE if any(p.images() for _, p in self._units) else _PAIRS_AT_ONCE
+        for start, name in product(pairs[::size], conditions):
+            examples = self.examples(pairs[start : start + size], *conditions[name])
+            measured[name] += map(
+                self._score_and_win, examples, run_examples(self._engine, examples)
+            )
+        return {name: torch.tensor(by_pair) for name, by_pair in measured.items()}
+
+    def _score_and_win(self, example: Example, values: list[Tensor]) -> list[float]:
+        score = float(totals(example.readings, values)[0].detach())
+        if isinstance(self._readout, Choice):
+            readings = cast(Sequence[ChoiceReading], example.readings)
+            return [
+                score,
+                float(totals([replace(r, is_accuracy=True) for r in readings], values)[0]),
+            ]
+        return [score, float(score > 0) if isinstance(self._readout, LogitDiff) else math.nan]

@@ -8,6 +8,7 @@ model has no such variable, so its result stands beside controls, on pairs that 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Self
 
 import pandas as pd
@@ -30,7 +31,7 @@ from credmech.learning.fitting import (
     random_basis,
     scores_of,
 )
-from credmech.learning.interchanges import Basis, Interchanges, Targets
+from credmech.learning.interchanges import Interchanges, Targets
 from credmech.model.core import Model
 from credmech.patching.pairs import Pairs
 from credmech.positions import At, as_at
@@ -128,6 +129,9 @@ def learn_subspace(
             targets["shuffled targets"] = dict(zip(train, schedule.shuffled(train), strict=True))
         shape = task.read_donors(list(targets.values()))
         first, random = (random_basis(rank, shape.numel(), schedule.generator) for _ in range(2))
+        # These come first, so that all pairs' starts are computed in large batches.
+        controls = {"random": random, "unpatched": torch.zeros_like(random), "whole site": None}
+        measured = task.measure({name: ({}, basis) for name, basis in controls.items()})
         vectors = {name: first.clone().requires_grad_() for name in targets}
 
         def losses_of(batch: Sequence[int]) -> Float[Tensor, " fit"]:
@@ -135,15 +139,14 @@ def learn_subspace(
             examples = []
             for name, learned in vectors.items():
                 examples += task.examples(batch, targets[name], orthonormal(learned))
-            return loss_of(readout, scores_of(model, examples)).view(len(vectors), -1).mean(1)
+            return loss_of(readout, scores_of(engine, examples)).view(len(vectors), -1).mean(1)
 
         losses = schedule.minimise(losses_of, list(vectors.values()), train)
         bases = {name: orthonormal(learned.detach()) for name, learned in vectors.items()}
-        controls = {"random": random, "unpatched": torch.zeros_like(random), "whole site": None}
-        conditions = {name: (targets.get(name, {}), b) for name, b in (bases | controls).items()}
-        table = _table(task, conditions, {"held out": test, "train": train}, schedule)
+        measured = task.measure({name: (targets[name], bases[name]) for name in bases}) | measured
         origin = model.origin
     directions = [Direction(parsed.name, row.reshape(shape), origin) for row in bases["learned"]]
+    table = _table(measured, {"held out": test, "train": train}, task.groups)
     note = None if len(targets) > 1 else _SAME_TARGETS
     return Subspace(directions, table, test, losses[:, 0].clone(), note)
 
@@ -163,25 +166,16 @@ def _split(groups: Sequence[int], share: float, schedule: Schedule) -> tuple[lis
 
 
 def _table(
-    task: Interchanges,
-    conditions: Mapping[str, tuple[Targets, Basis | None]],
+    measured: Mapping[str, Float[Tensor, "pair 2"]],
     splits: Mapping[str, list[int]],
-    schedule: Schedule,
+    groups: Sequence[int],
 ) -> pd.DataFrame:
     rows = []
-    for split, pairs in splits.items():
-        if not pairs:
-            continue
-        by_batch = []
-        for batch in schedule.batches(pairs):
-            examples = [
-                e for options in conditions.values() for e in task.examples(batch, *options)
-            ]
-            by_batch.append(task.measure(examples).view(len(conditions), len(batch), 2))
-        for name, measured in zip(conditions, torch.cat(by_batch, 1), strict=True):
-            scores, is_right = measured.T
-            accuracy = _accuracy(is_right, [task.groups[pair] for pair in pairs])
+    for (split, pairs), name in product(splits.items(), measured):
+        if pairs:
+            scores, is_right = measured[name][pairs].T
             row = {"condition": name, "split": split, "pairs": len(pairs)}
+            accuracy = _accuracy(is_right, [groups[pair] for pair in pairs])
             rows.append(row | {"score": float(scores.mean())} | accuracy)
     return pd.DataFrame(rows)
 

@@ -4,11 +4,13 @@ python experiments/benchmarks/learning.py
 
 Both train a subspace of rank 2 at the last token, on the same 64 pairs for 20 epochs of 16. A donor
 repeats the other name, so its answer is the other one. credmech's time includes its fit to shuffled
-targets and its table. The peer's loss unembeds only the last token's two names. One loop of
-TransformerLens hooks scores both subspaces, on 200 further pairs.
+targets and its table. The peer runs twice: on the model's whole logits, and with a loss that is
+written to unembed only the last token's two names. One loop of TransformerLens hooks scores all
+subspaces, on 200 further pairs.
 """
 
 import random
+from functools import partial
 from itertools import permutations, product
 
 import torch
@@ -44,10 +46,17 @@ answers_of = dict(
 )
 
 
-def task_logits(ids):
+def answers_for(ids):
+    return torch.stack([answers_of[tuple(row)] for row in ids.tolist()])
+
+
+def from_whole_logits(ids):
+    return bridge(ids)[:, -1].gather(1, answers_for(ids))
+
+
+def two_logits(ids):
     final = bridge.ln_final(bridge(ids, stop_at_layer=model.n_layers)[:, -1:])[:, 0]
-    answers = torch.stack([answers_of[tuple(row)] for row in ids.tolist()])
-    return torch.einsum("bd,dba->ba", final, bridge.W_U[:, answers])
+    return torch.einsum("bd,dba->ba", final, bridge.W_U[:, answers_for(ids)])
 
 
 @torch.no_grad()
@@ -59,7 +68,7 @@ def accuracy(basis, pairs=slice(80, None)):
         return value
 
     with bridge.hooks([(SITE, interchange)]):
-        return float((task_logits(recipient_ids[pairs]).argmax(1) == 0).float().mean())
+        return float((two_logits(recipient_ids[pairs]).argmax(1) == 0).float().mean())
 
 
 def ours(seed):
@@ -69,7 +78,7 @@ def ours(seed):
     )
 
 
-def theirs(train):
+def theirs(train, task_logits):
     last = torch.full([len(train)], recipient_ids.shape[1] - 1)
     inputs = recipient_ids[train], donor_ids[train], torch.zeros_like(last), task_logits
     return fit_das(bridge, SITE, *inputs, base_positions=last, source_positions=last, **OPTIONS)
@@ -78,9 +87,10 @@ def theirs(train):
 seconds, fit = timed(lambda: ours(0), grad=True)
 later_seconds, _ = timed(lambda: ours(0), grad=True)
 train = [pair for pair in range(80) if pair not in fit.held_out]
-peer_seconds, peer_fit = timed(lambda: theirs(train), grad=True)
 basis = torch.stack([direction.vector for direction in fit.directions], 1).to(model.device)
 print(fit.table.round(2).to_string())
 print(f"credmech {seconds:.2f} s (again {later_seconds:.2f} s), accuracy {accuracy(basis):.3f}")
-print(f"fit_das {peer_seconds:.2f} s, accuracy {accuracy(peer_fit.subspace.basis):.3f}")
-print(f"{peer_seconds / seconds:.1f}x on {len(train)} pairs")
+for task_logits in (from_whole_logits, two_logits):
+    peer_seconds, peer_fit = timed(partial(theirs, train, task_logits), grad=True)
+    result = f"accuracy {accuracy(peer_fit.subspace.basis):.3f}, {peer_seconds / seconds:.1f}x"
+    print(f"fit_das, {task_logits.__name__}, {len(train)} pairs: {peer_seconds:.2f} s, {result}")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -48,6 +49,12 @@ class ImageVariants:
     def __init__(self) -> None:
         self._keys: dict[object, str] = {}
         self._prompts: dict[object, EditedImagePrompt] = {}
+        self._numbers = count()
+
+    def forget(self) -> None:
+        """Let go of the edits so far. Their keys are never given again."""
+        self._keys.clear()
+        self._prompts.clear()
 
     def split(self, row: Row) -> Row:
         """The row with only the decoder's `edits` and `taps`."""
@@ -65,7 +72,7 @@ class ImageVariants:
 
     def _edited(self, prompt: Encoded, edits: list[PlacedEdit]) -> EditedImagePrompt:
         content = [(e.site, e.op, tuple(e.positions), tuple(e.keys or ())) for e in edits]
-        key = f"{prompt.image_key}, edit {len(self._keys)}"
+        key = f"{prompt.image_key}, edit {next(self._numbers)}"
         key = self._keys.setdefault((prompt.image_key, *content), key)
         if (prompt, key) not in self._prompts:
             attributes = {field.name: getattr(prompt, field.name) for field in fields(prompt)}

@@ -125,8 +125,9 @@ class Resuming:
         anatomy, layer = self.model.anatomy, pieces[0].first_layer
         pass_ = Pass(tuple((piece,) for piece in pieces))
         (uses,) = Plan((pass_,), forward.images is not None).uses()
+        longest = max(piece.begin for piece in pieces)
         for piece, start, piece_uses in zip(pieces, starts, uses, strict=True):
-            piece_uses |= {*start.uses, *_uses_of_start(piece, pass_)}
+            piece_uses |= {*start.uses, *_uses_of_start(piece, longest)}
             outcomes[piece.row].uses = piece_uses
             outcomes[piece.row].depth = self.model.n_layers - layer
         pass_rows = [rows[piece.row] for piece in pieces]
@@ -146,10 +147,10 @@ class Resuming:
             collect(output, list(range(len(pieces))), pass_rows, pass_outcomes)
 
 
-def _uses_of_start(piece: Piece, pass_: Pass) -> Iterator[Use]:
+def _uses_of_start(piece: Piece, longest_prefix: int) -> Iterator[Use]:
     if piece.first_layer:
         yield Use(Shortcut.LAYERS, "remembered")
     if piece.begin:
-        padding = max(other.begin for other in pass_.pieces) - piece.begin
+        padding = longest_prefix - piece.begin
         inputs = "image" if piece.inputs else "text"
         yield Use(Shortcut.PREFIX, f"remembered {inputs}", padding.bit_length())
