@@ -35,5 +35,5 @@ def diff_of_models(
         mean_activations(source, prompt_list, sites, at, reuse=reuse, batch_size=batch_size)
         for source in (model, other)
     )
-    theirs.origin = None
+    theirs.origin = None  # `diff_of_means` would refuse two models.
     return diff_of_means(ours, theirs)

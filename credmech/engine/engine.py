@@ -37,7 +37,7 @@ from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
 from credmech.model.gradients import require_gradients
 from credmech.model.hooks.torch_hooks import evaluating
-from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.inputs.memory import BoundedCache
 from credmech.model.loading.weight_sizes import gigabytes
 from credmech.model.sites.token_mixing import Mixer
 from credmech.model.survey import find_opaque
@@ -61,7 +61,7 @@ class Engine:
         model: Model,
         shortcuts: Shortcuts = frozenset(Shortcut),
         batch_size: int | None = None,
-        memory: ImageMemory | None = None,
+        memory: BoundedCache | None = None,
     ) -> None:
         self.model = model
         self.precision = model.anatomy.precision
@@ -73,9 +73,9 @@ class Engine:
             self.shortcuts &= {Shortcut.KV_CACHE, Shortcut.IMAGE}
         self.budget = Budget.of(model, batch_size)
         self.checked = checked_on(model)
-        self._images = Images(model, memory or ImageMemory(IMAGE_BYTES))
+        self._images = Images(model, memory or BoundedCache(IMAGE_BYTES))
         self._variants = ImageVariants()
-        self._resuming = model.scope.memory and Resuming(model, model.scope.memory)
+        self._resuming = Resuming(model, model.scope.memory) if model.scope.memory else None
         self._position_limit = model.anatomy.position_limit or math.inf
 
     def run(self, rows: Sequence[Row]) -> list[RowOutcome]:
@@ -203,7 +203,8 @@ class Engine:
 
     def _run_until_exact(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
         """Drop shortcuts one by one until the check passes. The last one dropped is blamed."""
-        # A user's function may change between calls, so its checks are not remembered.
+        # A user's function may change between calls, so its checks are not remembered,
+        # except among the steps of a fit. Each call still tries it for mixing rows.
         has_function = any(edit.op.function for row in rows for edit in row.edits)
         checked = self.checked
         if has_function:

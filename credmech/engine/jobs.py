@@ -31,7 +31,7 @@ from credmech.engine.shortcuts import PLAIN, Shortcut
 from credmech.errors import CredmechError
 from credmech.model.admission import require_causal, require_usable
 from credmech.model.core import Model
-from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.inputs.memory import BoundedCache
 from credmech.model.survey import find_opaque
 from credmech.model.text.encoded import Encoded
 from credmech.model.text.encoding import tensor_bytes
@@ -94,7 +94,7 @@ class Work(Generic[Returned]):
 
     def run(self, floor: NoiseFloor | None = None) -> list[Returned]:
         """Each unit's result, in order. In low precision, `floor` is measured afterwards."""
-        engines = self._engines(ImageMemory(IMAGE_BYTES))
+        engines = self._engines(BoundedCache(IMAGE_BYTES))
         with self._locked():
             anatomies = [model.anatomy for model in self._models]
             if floor is not None and any(anatomy.precision.is_low for anatomy in anatomies):
@@ -148,15 +148,15 @@ class Work(Generic[Returned]):
             with self.model.anatomy.locked(), torch.inference_mode(False):
                 yield
 
-    def _engines(self, memory: ImageMemory | None) -> Iterator[list[Engine]]:
+    def _engines(self, memory: BoundedCache | None) -> Iterator[list[Engine]]:
         """For each window, an engine for each model."""
         by_model = [self._engines_of(self.model, memory)]
         if self.other:
-            other_memory = memory if self.other.shares_images else ImageMemory(IMAGE_BYTES)
+            other_memory = memory if self.other.shares_images else BoundedCache(IMAGE_BYTES)
             by_model.append(self._engines_of(self.other.model, other_memory))
         return map(list, zip(*by_model, strict=True))
 
-    def _engines_of(self, model: Model, memory: ImageMemory | None) -> Iterator[Engine]:
+    def _engines_of(self, model: Model, memory: BoundedCache | None) -> Iterator[Engine]:
         """A new engine for each window. A budget that was halved stays so."""
         shortcuts, budget = frozenset(Shortcut) if self.reuse else PLAIN, None
         while True:

@@ -18,7 +18,7 @@ from credmech.model.adapters import adapter_state
 from credmech.model.core import Model
 from credmech.model.hooks.torch_hooks import evaluating
 from credmech.store import files
-from credmech.store.outputs import writing_outputs, written_outputs
+from credmech.store.outputs import is_as_written, writing_outputs, written_outputs
 
 _SHARD_SIZE = "5GB"
 
@@ -57,16 +57,24 @@ def save_model(model: Model, edits: Edit | Iterable[Edit], folder: str | PathLik
     return folder
 
 
-def _as_own_folder(name: str | PathLike[str]) -> Path:
-    if not isinstance(name, str | PathLike):
-        raise CredmechError(f"folder is a path, not {name!r:.80}.")
-    folder = Path(name).expanduser()
+def _as_own_folder(given: str | PathLike[str]) -> Path:
+    if not isinstance(given, str | PathLike):
+        raise CredmechError(f"folder is a path, not {given!r:.80}.")
+    folder = Path(given).expanduser()
     is_empty = folder.is_dir() and all(map(files.is_scratch, folder.iterdir()))
     if folder.exists() and not is_empty and "config.json" not in written_outputs(folder):
         raise CredmechError(
             f"{folder} was not written by save_model, and is left as it is. Name a new or an "
             "empty folder."
         )
+    # transformers would load these in place of the new weights, or on top of them.
+    rivals = [*folder.glob("model*.safetensors*"), *folder.glob("adapter_config.json")]
+    for name in dict.fromkeys([*(path.name for path in rivals), *written_outputs(folder)]):
+        if (folder / name).exists() and not is_as_written(folder, name):
+            raise CredmechError(
+                f"{folder / name} was not written by save_model, or was changed since, and is left "
+                "as it is. Name a new folder."
+            )
     return folder
 
 

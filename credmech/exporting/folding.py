@@ -63,7 +63,11 @@ def plan_folds(model: Model, maps: Mapping[Site, AffineMap]) -> list[Fold]:
 
 
 def _only_changes_added(model: Model, site: Site, maps: Mapping[Site, AffineMap]) -> bool:
-    """Whether a block's input is ablated just as all before it, so that only new features move."""
+    """Whether a block's input is ablated just as all before it, so that only new features move.
+
+    The stream then holds none of the direction. So the ablation acts only on the embeddings or
+    image features that enter there, and the weights that make those can take it.
+    """
     steps = maps[site].steps
     if not all(op.ablates for op in steps) or maps[site].offset.any():
         return False

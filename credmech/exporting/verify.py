@@ -115,7 +115,11 @@ def _without_each_map(fold: Fold) -> Iterator[Fold]:
 
 
 def _makes_move(actual: Rows, edited: Rows, unedited: Rows, eps: float) -> bool:
-    """Whether at each token, `actual` has come from `unedited` to `edited` along that line."""
+    """Whether at each token, `actual` has come from `unedited` to `edited` along that line.
+
+    An error of eps in each entry has about the size `rounding` along the line. Other errors are
+    taken to be as large along it as along an axis across it. Both are allowed several times over.
+    """
     move, error = edited - unedited, actual - edited
     unit = functional.normalize(move, dim=-1)
     along = (error * unit).sum(-1)

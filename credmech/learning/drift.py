@@ -37,7 +37,7 @@ def drift(
         row = Row(prompt, reads=reads, reduce=_LogSoftmax())
         edit = PlacedEdit(kept.site, positions, op)
         edited.append(with_graph(replace(row, edits=[edit])))
-        if not kept.site.in_encoder:
+        if not kept.site.in_encoder:  # An edit that adds 0 gives it that start, and that rounding.
             row = with_graph(replace(row, edits=[replace(edit, op=no_change)]))
         unedited.append(row)
     by_prompt = []

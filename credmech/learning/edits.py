@@ -150,7 +150,7 @@ def learn_edit(
         losses = schedule.minimise(losses_of, parameters.tensors, range(len(task)))
         shape = squeezed(activations[0])
         edit = Edit(parsed, at, (parameters.finished(),), origin=model.origin, shape=shape)
-    kl = (losses[:, 1] / keep_weight).numpy() if kept else math.nan
+    kl = (losses[:, 1].clamp(min=0) / keep_weight).numpy() if kept else math.nan
     table = pd.DataFrame(
         {"epoch": range(1, len(losses) + 1), "loss": losses[:, 0].numpy(), "kl": kl}
     )

@@ -28,10 +28,10 @@ from credmech.edits import Edit
 from credmech.edits.monitor import Gate
 from credmech.edits.ops import LowRank, squeezed
 from credmech.errors import CredmechError
-from credmech.positions import At
+from credmech.positions import At, at_from_json
 from credmech.probes.inputs import ActivationsByName, names_by_depth
 from credmech.prompts.labels import per_prompt_values
-from credmech.sites import Site
+from credmech.sites import VISION, Site
 from credmech.stats.samples import as_sample, group_codes, is_constant
 
 RowNumbers = Int[np.ndarray, " row"]
@@ -44,7 +44,7 @@ _FEW_CLASSES = 10
 
 
 def erase(
-    acts: ActivationsByName, labels: Any, *, at: At = "all", when: Gate | None = None
+    acts: ActivationsByName, labels: Any, *, at: At | None = None, when: Gate | None = None
 ) -> dict[str, Edit]:
     """At each site of `acts`, the least edit after which no linear probe can read `labels` there.
 
@@ -56,7 +56,8 @@ def erase(
         labels: A value for each prompt or each row, a list of values for each prompt's tokens, or
             the name of a label. Floats are numbers, and all else is classes, integers too. An
             array `[row, k]` is k numbers, which are erased together.
-        at: Where the edits act.
+        at: Where the edits act. By default, at the positions that `acts` were taken at, and
+            for a dict at all.
         when: A gate for the edits.
     """
     labels, origin = per_prompt_values(acts, labels), getattr(acts, "origin", None)
@@ -71,7 +72,9 @@ def erase(
         example = rows.read(kept[:1])[0]
         concept = _Concept.of(_labels_by_row(labels, rows.counts).iloc[kept], example.numel())
         op = _leace(*_moments(rows.chunks(kept, concept)), len(kept))
-        edits[site.name] = Edit(site, at, (op,), origin=origin, shape=squeezed(example), when=when)
+        where = _fitted_at(acts, site, len(kept) < rows.counts.sum()) if at is None else at
+        shape = squeezed(example)
+        edits[site.name] = Edit(site, where, (op,), origin=origin, shape=shape, when=when)
     if with_outsize:
         warnings.warn(
             f"At {with_outsize[0]}, these rows include the outsize activation of the first token, "
@@ -204,6 +207,14 @@ def _as_tensor(values: Any, site: Site) -> Tensor:
         return torch.as_tensor(values).detach()
     except (RuntimeError, TypeError, ValueError) as error:
         raise CredmechError(f"{site} must be numbers of the shape [row, d]: {error}") from error
+
+
+def _fitted_at(acts: ActivationsByName, site: Site, dropped_first: bool) -> At:
+    """The positions of the fitted rows. If those run to a prompt's end, they go on in a reply."""
+    saved = (getattr(acts, "token_info", None) or {}).get("at")
+    at = slice(1, None) if dropped_first else "all" if saved is None else at_from_json(saved)
+    is_open = isinstance(at, slice) and at.stop is None and (at.start or 0) >= 0
+    return [at, "generated"] if is_open and not site.kind.startswith(VISION) else at
 
 
 def _drops_outsize(acts: ActivationsByName) -> bool:

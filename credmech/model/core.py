@@ -21,7 +21,7 @@ from credmech.model.head import read_in_fp32
 from credmech.model.hook_functions import Hooks, NamesFilter
 from credmech.model.hooks.torch_hooks import evaluating
 from credmech.model.inputs import batch
-from credmech.model.inputs.image_cache import ImageMemory, ImageScope
+from credmech.model.inputs.memory import BoundedCache, RememberScope
 from credmech.model.inputs.padding import require_equal_images, require_inert_padding
 from credmech.model.sites.anatomy import Anatomy
 from credmech.model.survey import details_of, find_opaque
@@ -58,7 +58,7 @@ class Model:
         self.d_model: int = anatomy.config.hidden_size
         self.sees_images = encoder.sees_images
         self.filler_id: int = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1]
-        self.scope = ImageScope()
+        self.scope = RememberScope()
         if anatomy.shards:
             identity.sketch(anatomy)  # For later, when a process may ask for its origin alone.
 
@@ -220,7 +220,7 @@ class Model:
         That is encoded images, and for calls with gradients all that lies before their edits.
         """
         outer, max_bytes = self.scope.memory, as_whole(max_bytes, "max_bytes", 0)
-        self.scope.memory = outer or ImageMemory(max_bytes)
+        self.scope.memory = outer or BoundedCache(max_bytes)
         try:
             yield
         finally:

@@ -18,6 +18,7 @@ def writing_outputs(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path
     An existing file is replaced, or removed if it is `obsolete`, only if credmech wrote it and it
     is unchanged. If another file is in the way, that is an error, and nothing changes.
     """
+    obsolete = list(dict.fromkeys(obsolete))
     with files.scratch_folder(folder) as drafts:
         yield drafts
         paths = sorted(path for path in drafts.rglob("*") if path.is_file())
@@ -37,16 +38,23 @@ def writing_outputs(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path
             updated[name] = sorted({*updated[name], existing[name] or new[name]})
         if updated != record:
             files.write_json(folder / RECORD_NAME, updated)
-        for name, digest in existing.items():
-            if name in new and digest != new[name]:
-                files.move(drafts / name, folder / name)
-            elif name not in new and digest in record.get(name, []):
+        # Obsolete files go first, so that a kill leaves none of them among the new ones.
+        for name in obsolete:
+            if existing[name] != new.get(name) and existing[name] in record.get(name, []):
                 (folder / name).unlink()
+        for name, digest in new.items():
+            if existing[name] != digest:
+                files.move(drafts / name, folder / name)
 
 
 def written_outputs(folder: Path, prefixes: tuple[str, ...] = ("",)) -> list[str]:
     """The files that credmech has written in `folder`, whose names have one of `prefixes`."""
     return [name for name in _read_record(folder) if name.startswith(prefixes)]
+
+
+def is_as_written(folder: Path, name: str) -> bool:
+    """Whether credmech wrote a file in `folder`, and it is unchanged."""
+    return _digest(folder / name) in _read_record(folder).get(name, [])
 
 
 def _digest(path: Path) -> str | None:

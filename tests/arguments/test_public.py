@@ -27,7 +27,7 @@ OF_OTHER_KINDS = """
     only device processor parts processor_kwargs template_kwargs fwd_hooks bwd_hooks names_filter
     return_type padding_side attention_mask
     found numerator receivers when record judge keep passages tools generated role label options
-    score rows
+    score rows subspace donor_model value
 """.split()  # noqa: SIM905
 """Parameters that take no index, number, seed or flag, unless their annotation says so."""
 

@@ -259,3 +259,13 @@ def test_only_a_folder_of_its_own_is_overwritten_and_old_shards_go(tmp_path, mon
     (own / "config.json").write_text("{}", "utf-8")
     with pytest.raises(cm.CredmechError, match="changed since"):
         cm.save_model(model, [], own)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter_config.json", "config.json"])
+def test_a_folder_whose_checkpoint_was_changed_is_left_as_it_is(name, tmp_path):
+    model, edit = shared("gpt2"), cm.zero("z", layers=[1], heads=[0])
+    folder = cm.save_model(model, edit, tmp_path / "saved")
+    (folder / name).write_text("mine")
+    with pytest.raises(cm.CredmechError, match=f"{name} was not written by save_model"):
+        cm.save_model(model, edit, folder)
+    assert (folder / name).read_text() == "mine"

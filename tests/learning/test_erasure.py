@@ -196,3 +196,14 @@ ROWS, CLASSES = planted(24, 16)
 def test_what_cannot_be_fitted_is_refused(acts, labels, message):
     with pytest.raises(cm.CredmechError, match=message):
         cm.erase(acts, labels)
+
+
+@pytest.mark.parametrize(
+    ("cached_at", "acts_at"),
+    [("last", "last"), (slice(1, None), (slice(1, None), "generated"))],
+)
+def test_the_edit_acts_where_it_was_fitted(cached_at, acts_at):
+    model, site = shared("gpt2"), "blocks.1.hook_resid_post"
+    acts = cm.cache(model, [f"Item {n} is large" for n in range(8)], site, cached_at)
+    assert cm.erase(acts, [0, 1] * 4)[site].at == acts_at
+    assert cm.erase(acts, [0, 1] * 4, at="all")[site].at == "all"

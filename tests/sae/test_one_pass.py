@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import credmech as cm
 from credmech.cli import app
-from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.inputs.memory import BoundedCache
 from credmech.sae.training import one_pass
 from credmech.sae.training.job import SAEJob
 from tests.reference import picture
@@ -118,8 +118,8 @@ def test_data_that_comes_in_another_order_each_time_is_refused(tmp_path):
 
 @pytest.mark.parametrize("store", ["--store", "--no-store"])
 def test_the_command_trains_on_an_encoders_patches(tmp_path, store, monkeypatch):
-    kept, put = [], ImageMemory.put
-    monkeypatch.setattr(ImageMemory, "put", lambda *given: kept.append(given[1]) or put(*given))
+    kept, put = [], BoundedCache.put
+    monkeypatch.setattr(BoundedCache, "put", lambda *given: kept.append(given[1]) or put(*given))
     (tmp_path / "images").mkdir()
     for seed in range(6):
         picture(seed, (64, 64)).save(tmp_path / "images" / f"{seed}.png")

@@ -26,7 +26,7 @@ from credmech.model.core import Model
 from credmech.model.hooks.products import use_onednn
 from credmech.model.hooks.torch_hooks import Stop, override, stop
 from credmech.model.inputs import batch
-from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.inputs.memory import BoundedCache
 from credmech.model.survey import setup_of, vision_weights
 from credmech.model.text.encoded import Encoded
 from credmech.sites import Site
@@ -44,11 +44,11 @@ ImageFeatures = tuple[type, dict[str, Any]]
 class Images:
     """Image features for one call, kept in the `remember` scope if there is one."""
 
-    def __init__(self, model: Model, memory: ImageMemory) -> None:
+    def __init__(self, model: Model, memory: BoundedCache) -> None:
         self.model = model
         self.memory = model.scope.memory or memory
-        self._edited = ImageMemory(IMAGE_BYTES)
-        self._replays = model.scope.memory or ImageMemory(_REPLAY_BYTES)
+        self._edited = BoundedCache(IMAGE_BYTES)
+        self._replays = model.scope.memory or BoundedCache(_REPLAY_BYTES)
         self._in_variants: set[str | None] = set()
         self._replay_is_checked = False
 
@@ -91,7 +91,7 @@ class Images:
         features = self._memory_for(prompt).get((prompt.image_key, self._state))
         return self._run(prompt, [], True)[0] if features is None else features
 
-    def _memory_for(self, prompt: Encoded) -> ImageMemory:
+    def _memory_for(self, prompt: Encoded) -> BoundedCache:
         """The key of an edited image means nothing to a later call."""
         return self._edited if edits_of(prompt) else self.memory
 

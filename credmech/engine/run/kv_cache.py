@@ -1,7 +1,7 @@
 """The state that a pass leaves for the next: a KV cache, its mask, and where positions go on."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +26,7 @@ _UNLIMITED = 2**40
 class Prefix(NamedTuple):
     """One sequence's part of a `KVCache`. A layer that later passes skip has no tensors."""
 
-    layers: dict[int, tuple[Float[Tensor, "token *head d_head"], ...]]
+    layers: Mapping[int, tuple[Float[Tensor, "token *head d_head"], ...]]
     length: int
     offset: Int[Tensor, "*axes 1 1"] | None
 

@@ -26,7 +26,7 @@ from credmech.engine.run.logits import needed_columns
 from credmech.engine.shortcuts import Shortcut, Shortcuts, Use, sliding_window
 from credmech.engine.verify.checked import Checked
 from credmech.model.core import Model
-from credmech.model.inputs.image_cache import ImageMemory
+from credmech.model.inputs.memory import BoundedCache
 from credmech.model.survey import setup_of, weights_checksum
 
 
@@ -41,7 +41,7 @@ class _Start(NamedTuple):
 class Resuming:
     """Runs rows from their starts. Make and use one while the model is locked."""
 
-    def __init__(self, model: Model, memory: ImageMemory) -> None:
+    def __init__(self, model: Model, memory: BoundedCache) -> None:
         self.model = model
         self.memory = memory
 

@@ -1,4 +1,4 @@
-"""An LRU cache of encoded images, with a bound in bytes."""
+"""An LRU cache with a bound in bytes, for encoded images and for what the steps of a fit share."""
 
 import threading
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from typing import Any
 from credmech.model.text.encoding import tensor_bytes
 
 
-class ImageMemory:
+class BoundedCache:
     """Keeps the most recently used values, up to `max_bytes` in all."""
 
     def __init__(self, max_bytes: int) -> None:
@@ -34,7 +34,7 @@ class ImageMemory:
             self.bytes -= self._items.popitem(last=False)[1][1]
 
 
-class ImageScope(threading.local):
+class RememberScope(threading.local):
     """The memory of the `remember` block that the present thread is in, if any."""
 
-    memory: ImageMemory | None = None
+    memory: BoundedCache | None = None
