@@ -251,7 +251,12 @@ class Engine:
 
     def _run_with_encoder(self, rows: Sequence[Row], shortcuts: Shortcuts) -> list[RowOutcome]:
         """Run rows that edit or read the image encoder."""
-        if rows[0].objective or Shortcut.IMAGE not in shortcuts:
+        if Shortcut.IMAGE in shortcuts and self._resuming and all(map(keeps_graph, rows)):
+            outcomes = []
+            for row in rows:
+                with self._images.lower_blocks_remembered(row.prompt):
+                    outcomes += self._run_passes([row], frozenset())
+        elif rows[0].objective or Shortcut.IMAGE not in shortcuts:
             outcomes = self._run_passes(rows, shortcuts & {Shortcut.KV_CACHE})
         else:
             encoder_taps = self._images.read(rows)

@@ -12,6 +12,7 @@ from credmech.engine import Engine, PlacedEdit, Row, with_graph
 from credmech.errors import CredmechError
 from credmech.learning.fitting import EditedPrompts
 from credmech.model.text.encoded import Encoded
+from credmech.positions import parts_of
 from credmech.readouts.reductions import Logits, Reduce, ReduceReads, run_sizes
 
 _MOST_READS = 16
@@ -28,7 +29,7 @@ def drift(
     edited, unedited, no_change = [], [], Add(torch.zeros(1), 0.0)
     for index in indices:
         prompt = kept[index]
-        if not (positions := kept.positions(prompt)):
+        if not (positions := _edited_positions(kept, prompt)):
             raise CredmechError(
                 f"at={kept.at!r} names no token of {prompt.label}, so keeping it would hold "
                 "nothing. For generated tokens, keep replies."
@@ -47,6 +48,14 @@ def drift(
         terms = log_p.exp() * (log_p - log_q).masked_fill(log_p.isneginf(), 0)
         by_prompt.append(terms.sum(-1).mean())
     return torch.stack(by_prompt).cpu()
+
+
+def _edited_positions(kept: EditedPrompts, prompt: Encoded) -> Sequence[int]:
+    """In a reply, "last" is its own last token. While it was generated, that was its prompt's."""
+    positions = kept.positions(prompt)
+    if prompt.given is None or "last" not in parts_of(kept.at):
+        return positions
+    return sorted({prompt.n_given - 1, *positions})
 
 
 def _reads(prompt: Encoded, first: int, generator: torch.Generator) -> list[int]:

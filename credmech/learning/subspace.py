@@ -6,6 +6,7 @@ model has no such variable, so its result stands beside controls, on pairs that 
 """
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -45,6 +46,11 @@ _SAME_TARGETS = (
     "All pairs have the same target, so shuffling changes nothing, and a subspace that only pushes "
     "towards that answer would score as well. Add pairs with other targets."
 )
+_ALREADY_MET = (
+    "Most recipients give their target with no patch, so a high accuracy shows nothing. The "
+    "readout says what a patched recipient should answer: did you swap its answers, or the sides?"
+)
+_MOST_PAIRS = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +63,7 @@ class Subspace(Result, kind="subspace"):
             their `accuracy` with its interval. Only a `LogitDiff` or a `Choice` has an accuracy.
         held_out: The indices of the pairs that were not trained on.
         losses: The mean training loss in each epoch.
-        note: Why there is no fit to shuffled targets, if there is none.
+        note: What in the pairs keeps the table from being evidence, if anything.
     """
 
     directions: list[Direction]
@@ -69,7 +75,7 @@ class Subspace(Result, kind="subspace"):
     def plot(self) -> go.Figure:
         """Each condition's accuracy, or its mean score if the readout has none."""
         title = f"Interchange at {self.directions[0].site}, rank {len(self.directions)}"
-        title += "\n(no shuffled targets: all pairs have the same)" if self.note else ""
+        title += "\n(these pairs are a weak test: see .note)" if self.note else ""
         if self.table["accuracy"].isna().all():
             return plots.dots(self.table, "condition", "score", "split", None, None, title, "Score")
         columns = "condition", "accuracy", "split", "low", "high"
@@ -147,8 +153,11 @@ def learn_subspace(
         origin = model.origin
     directions = [Direction(parsed.name, row.reshape(shape), origin) for row in bases["learned"]]
     table = _table(measured, {"held out": test, "train": train}, task.groups)
-    note = None if len(targets) > 1 else _SAME_TARGETS
-    return Subspace(directions, table, test, losses[:, 0].clone(), note)
+    notes = [] if len(targets) > 1 else [_SAME_TARGETS]
+    if measured["unpatched"][:, 1].mean() > _MOST_PAIRS:
+        notes.append(_ALREADY_MET)
+        warnings.warn(_ALREADY_MET, stacklevel=2)
+    return Subspace(directions, table, test, losses[:, 0].clone(), " ".join(notes) or None)
 
 
 def _split(groups: Sequence[int], share: float, schedule: Schedule) -> tuple[list[int], list[int]]:

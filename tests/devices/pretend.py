@@ -123,7 +123,8 @@ def _machine(rules):
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }
-    accelerator = _returning(current_accelerator=torch.device(rules.kind))
+    stream = mock.Mock(is_capturing=lambda: False)  # Adam asks.
+    accelerator = _returning(current_accelerator=torch.device(rules.kind), current_stream=stream)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(getattr(torch, rules.kind), **random_state))
         stack.enter_context(mock.patch.multiple(torch.accelerator, **accelerator))

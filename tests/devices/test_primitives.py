@@ -20,7 +20,6 @@ EXEMPT = {
     "cm.cheapest_image_settings": "reads a processor's settings",
     "cm.plot_by_depth": "draws results, which lie on the CPU",
     "cm.without_adapters": "switches adapters, and moves no tensor",
-    "cm.load": "every machine loads its model with it",
     "cm.train_sae": "test_sae_training.py has it, since a GPU trains in other precision",
     **dict.fromkeys(
         ["model.opaque", "model.require", "model.sites"], "compares modules, names and widths"

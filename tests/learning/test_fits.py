@@ -156,3 +156,22 @@ def test_groups_and_repeated_pairs_are_held_out_whole():
 def test_what_cannot_be_learned_is_refused(options, cause):
     with pytest.raises(cm.CredmechError, match=cause):
         cm.learn_edit(shared("llama"), TEXTS[:2], **{"readout": A_OR_B, "site": SITE} | options)
+
+
+def test_kept_replies_are_held_at_the_token_that_begins_them():
+    model, readout = shared("llama"), cm.LogProb("Paris is")
+    replies = list(cm.replies(model, OTHERS, {0: []}, max_new_tokens=3)[0])
+    options = {"at": ["last", "generated"], "keep": replies, "learning_rate": 0.1}
+    shorter, longer = (
+        cm.learn_edit(model, TEXTS, readout, SITE, epochs=n, **options) for n in (1, 2)
+    )
+    in_use = cm.steer(shorter.direction, shorter.direction.norm, [cm.End("prompt"), "generated"])
+    expected = cm.score(model, replies, cm.KL(in_use.at), in_use).mean()
+    assert longer.table["kl"].iloc[-1] == pytest.approx(float(expected), rel=1e-2)
+
+
+def test_pairs_that_need_no_patch_are_named():
+    model, donors, recipients, readout = planted()
+    with pytest.warns(UserWarning, match="did you swap"):
+        fit = cm.learn_subspace(model, recipients, donors, readout, LAST, epochs=1)
+    assert "no patch" in fit.note

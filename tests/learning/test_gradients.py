@@ -107,6 +107,21 @@ def test_a_later_step_runs_only_what_follows_the_edit(name):
     assert later < flops_of_a_step(model, prompts, edit) / 15
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl"])
+def test_the_encoders_lower_blocks_run_once_and_change_no_gradient(name):
+    model = shared(name)
+    prompts, scale = ragged(model)[:2], torch.tensor(0.5, requires_grad=True)
+    site = cm.Site("vision.resid_post", model.n_vision_layers - 1).name
+    edit = cm.transform(site, lambda h: h + scale * h.roll(1, -1), "image")
+    with model.remember():
+        for _ in range(2):
+            scores = cm.score(model, prompts, CITIES, edit, differentiable=True)
+            expected = cm.score(model, prompts, CITIES, edit, differentiable=True, reuse=False)
+            require_equal_gradients(scores, expected, scale)
+        later = flops_of_a_step(model, prompts, edit)
+    assert later < flops_of_a_step(model, prompts, edit)
+
+
 def test_the_bound_in_bytes_holds_and_changes_no_score():
     model = shared("llama")
     prompts, step = ragged(model), vector(model)

@@ -120,7 +120,8 @@ def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
         if not isinstance(edit, Edit):
             raise CredmechError(
                 f"edits= takes edits such as steer's and ablate's, not a {type(edit).__name__}. "
-                "For hook functions, use `with model.hooks(...)`."
+                "Of a dict, pick a site; of a learned edit, take .edit. For hook functions, use "
+                "`with model.hooks(...)`."
             )
     return listed
 

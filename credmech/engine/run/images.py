@@ -5,8 +5,8 @@ the decoder must be given the very same inputs either way, which takes no block 
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -75,6 +75,19 @@ class Images:
         distinct = {prompt.image_key: prompt for prompt in with_images}
         features = {key: self._features(prompt) for key, prompt in distinct.items()}
         return _as_inputs(with_images, [features[prompt.image_key] for prompt in with_images])
+
+    @contextmanager
+    def lower_blocks_remembered(self, prompt: Encoded) -> Iterator[None]:
+        """For a pass from the pixels: skip the encoder's blocks under the prompt's edits."""
+        with ExitStack() as stack:
+            if edits_of(prompt):
+                self._replay(stack, prompt, [])
+            try:
+                yield
+            except ShortcutError as error:  # The pass took our check's error for the model's.
+                if isinstance(error.__cause__, ShortcutError):
+                    raise error.__cause__ from None
+                raise
 
     @cached_property
     def _state(self) -> Hashable:
