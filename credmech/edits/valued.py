@@ -25,7 +25,7 @@ class MapWithValues(Op):
     digest_tag = "MapWithValues"
     any_width = True
 
-    fn: Callable[[Shaped, Tensor], Shaped]
+    fn: Callable[..., Shaped]
     values: Float[Tensor, "position *k"]
     selection: Selection | None = None
 
@@ -53,13 +53,20 @@ class MapWithValues(Op):
 
     @cached_property
     def function(self) -> Map:
-        """For its trial: the function with the first value for every row."""
+        """For its trial. Each row gets a value that follows from that row alone and differs from
+        the others', so that a function which mixes values is seen to mix rows.
+        """
 
-        def with_first_value(rows: Shaped) -> Shaped:
+        def with_varied_values(rows: Shaped) -> Shaped:
             first = upload(self.values[0], rows.device)
-            return self.fn(rows, first.expand(len(rows), *first.shape))
+            values = first.expand(len(rows), *first.shape)
+            if first.is_floating_point():
+                shares = rows.flatten(1)[:, 0].sin().abs().view(-1, *[1] * first.ndim)
+                values = values + (shares * (1 + first.abs())).to(first.dtype)
+            return self.fn(rows, values)
 
-        return Map(with_first_value, self.selection)
+        with_varied_values.__name__ = Map(self.fn).name
+        return Map(with_varied_values, self.selection)
 
     def content(self) -> Any:
         """For a digest: a function, whatever else the callable may be."""

@@ -90,6 +90,16 @@ def test_values_may_differ_by_position():
         cm.score(model, prompts[:2], CITIES, edit)
 
 
+def test_a_function_that_mixes_values_is_refused_while_they_are_still_equal():
+    model = shared("llama")
+    values = torch.zeros(3, model.d_model, requires_grad=True)
+    edit = cm.transform(
+        "blocks.1.hook_resid_post", lambda h, v: h + v / (v.norm() + 0.1), values=values
+    )
+    with pytest.raises(cm.CredmechError, match="<lambda> mixes rows"):
+        cm.score(model, ragged(model), CITIES, edit, differentiable=True)
+
+
 def flops_of_a_step(model, prompts, edit):
     with FlopCounterMode(display=False) as counter:
         cm.score(model, prompts, cm.LogProb("A"), edit, differentiable=True).sum().backward()
