@@ -113,8 +113,8 @@ def learn_edit(
     Args:
         site: One site's full name, in the decoder or the image encoder.
         keep: Prompts that get the edit too, and should stay as they were. The loss gains
-            `keep_weight` times their mean KL(unedited ‖ edited), from the first edited token on, and
-            after any image.
+            `keep_weight` times their mean KL(unedited ‖ edited), from the first edited token on
+            and after any image.
         batch_size: The prompts in a step, and as many again of `keep`.
         learning_rate: About how far a step can move an activation, as a share of its norm.
     """
