@@ -101,7 +101,7 @@ for seed in SEEDS:
     base = cm.without_adapters(tuned)
 
     words, *answers = examples("planted", rng, 64)
-    result = cm.patch(
+    result, back = cm.patch_both(
         base, words, words, cm.LogitDiff(*answers), "mlp_out", "all", donor_model=tuned
     )
     shifts = cm.diff_of_models(tuned, base, words, "mlp_out")
@@ -114,6 +114,7 @@ for seed in SEEDS:
             "planted": planted,
             "decoy": decoy,
             "by_patching": top_three(result.effect),
+            "by_both_directions": top_three(result.effect - back.effect),
             "by_mean_shift": top_three([shift.norm for shift in shifts.values()]),
             "accuracy": float((result.donor > 0).float().mean()),
             "decoy_accuracy": float((decoy_scores > 0).float().mean()),
@@ -122,7 +123,7 @@ for seed in SEEDS:
 
 table = pd.DataFrame(rows)
 print(table.round(2).to_string(index=False))
-for method in ("by_patching", "by_mean_shift"):
+for method in ("by_patching", "by_both_directions", "by_mean_shift"):
     hits = (table[method] == table["planted"]).sum()
     print(f"{method} names the three planted layers in {hits} of {len(table)} seeds.")
 OUT.mkdir(parents=True, exist_ok=True)

@@ -226,7 +226,7 @@ def test_rebind_copies_and_checks():
 def test_patching_names_the_layers_of_a_planted_lora(tmp_path):
     recipe = run_recipe("examples/planted_lora", SEEDS="[0]", OUT=f"Path({str(tmp_path)!r})")
     (row,) = recipe["rows"]
-    assert row["by_patching"] == row["planted"]
+    assert row["by_patching"] == row["by_both_directions"] == row["planted"]
 
 
 @pytest.mark.parametrize("site", ["embed", "q", "pattern", "result", "post"])
