@@ -72,9 +72,9 @@ from .patching.depth import plot_by_depth as plot_by_depth
 from .patching.lens import Lens as Lens
 from .patching.lens import logit_lens as logit_lens
 from .patching.lens_map import LensMap as LensMap
-from .patching.pairs import patch as patch
-from .patching.pairs import patch_both as patch_both
-from .patching.pairs import patch_image as patch_image
+from .patching.patch import patch as patch
+from .patching.patch import patch_both as patch_both
+from .patching.patch import patch_image as patch_image
 from .patching.result import PatchResult as PatchResult
 from .patching.words import Words as Words
 from .positions import End as End

@@ -9,6 +9,7 @@ from credmech.edits import Direction, Edit
 from credmech.edits.monitor import Gate, Monitor
 from credmech.edits.ops import squeezed
 from credmech.engine import BoundEdits, require_model
+from credmech.engine.placing import sites_of
 from credmech.engine.rows import require_shape
 from credmech.errors import CredmechError
 from credmech.model.core import Model
@@ -51,9 +52,7 @@ def _rebound(value: Any, model: Model) -> Any:
         edit = replace(value, origin=model.origin, when=gate)
         BoundEdits(model, edit, edit.prompts or 1)
         if edit.shape:
-            layers = None if edit.layers == "all" else edit.layers
-            is_one_site = edit.layers is None or not edit.site.in_block
-            for site in [edit.site] if is_one_site else model.sites(edit.site.kind, layers):
+            for site in sites_of(model, edit, edit.prompts or 1):
                 _require_fit(model, site, edit.shape)
         return edit
     if hasattr(value, "W_dec"):

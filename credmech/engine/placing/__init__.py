@@ -34,7 +34,7 @@ class BoundEdits:
 
     def __init__(self, model: Model, edits: Edit | Iterable[Edit], prompts: int) -> None:
         with model.anatomy.locked():
-            self._edits = with_watches(as_edits(edits), partial(_sites, model, prompts=prompts))
+            self._edits = with_watches(as_edits(edits), partial(sites_of, model, prompts=prompts))
             self._is_stochastic = cache(partial(_is_stochastic, model))
             for bound in self._edits:
                 if not bound.edit.site.spec.by_key:
@@ -126,7 +126,8 @@ def as_edits(edits: Edit | Iterable[Edit]) -> list[Edit]:
     return listed
 
 
-def _sites(model: Model, edit: Edit, prompts: int) -> list[Site]:
+def sites_of(model: Model, edit: Edit, prompts: int) -> list[Site]:
+    """The sites that an edit stands for. Raises unless it fits the model and that many prompts."""
     in_stream = edit.site.spec.in_stream and not edit.site.in_encoder
     width = math.prod(edit.shape) if edit.shape and in_stream else None
     what = "probe" if edit.ops[0].only_reads else "edit"

@@ -20,7 +20,7 @@ from credmech.engine.run.distinct import run_distinct_only
 from credmech.engine.run.images import Images
 from credmech.engine.run.kv_cache import KVCache, cache_of_all_columns
 from credmech.engine.run.placeholders import hide_placeholders
-from credmech.engine.shortcuts import FULL, SLIDING, sliding_window
+from credmech.engine.shortcuts import FULL, SLIDING, ShortcutError, sliding_window
 from credmech.errors import CredmechError
 from credmech.model.core import Model
 from credmech.model.devices import is_out_of_memory
@@ -41,7 +41,7 @@ def in_the_model(hooks: Sequence[PassHooks] = ()) -> Iterator[None]:
     """Wrap the model's own errors in `ModelError`. Ours and a user's function's pass through."""
     try:
         yield
-    except CredmechError:
+    except (CredmechError, ShortcutError):
         raise
     except Exception as error:
         if is_out_of_memory(error) or any(error is pass_hooks.error for pass_hooks in hooks):

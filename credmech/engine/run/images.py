@@ -82,12 +82,7 @@ class Images:
         with ExitStack() as stack:
             if edits_of(prompt):
                 self._replay(stack, prompt, [])
-            try:
-                yield
-            except ShortcutError as error:  # The pass took our check's error for the model's.
-                if isinstance(error.__cause__, ShortcutError):
-                    raise error.__cause__ from None
-                raise
+            yield
 
     @cached_property
     def _state(self) -> Hashable:
