@@ -340,7 +340,7 @@ def _score_with_graph(
         return score_and_mass(readings, outcomes)[0, 0]
 
     with _no_autocast_cache():
-        bound = BoundEdits(model, edit_list, len(prompts))
+        bound = BoundEdits(model, edit_list, len(prompts), with_gradients=True)
         return torch.stack(Work(model, job, prompts, reuse, batch_size).run())
 
 
@@ -376,7 +376,7 @@ def _per_prompt(
     """Run each prompt with no reply; `reader(prompt)` gives its reads and their reduction."""
     require_model(model)
     prompt_list = as_prompts(prompts)
-    bound = BoundEdits(model, edits, len(prompt_list))
+    bound = BoundEdits(model, edits, len(prompt_list), with_gradients=keeps_graph)
 
     def job(engine: Engine, index: int, prompt: Encoded) -> Job[Tensor]:
         row = Row(prompt, (), bound.place(prompt, index, 0), (), *reader(prompt))

@@ -165,6 +165,8 @@ class _Rules(TorchFunctionMode):
         if name == "register_hook":
             return function(args[0], partial(self._in_backward, args[1], _device(args[0])))
         if function is torch.autograd.grad:
+            if not _tensors([args[1]]):  # Edges of the graph, which name no device.
+                return function(*args, **kwargs)
             found = zip(function(*args, **kwargs), _tensors([args[1]]), strict=True)
             return tuple(g if g is None else self._copy(g, _device(x)) for g, x in found)
         if name in ("numpy", "__array__") and _device(args[0]) != CPU and not kwargs.get("force"):

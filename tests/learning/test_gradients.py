@@ -1,11 +1,15 @@
 """Gradients from remembered starts equal those of plain transformers with torch hooks."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import credmech as cm
+from credmech.engine.run.kv_cache import KVCache
 from tests import support
+from tests.conversations.test_turns import call, result, say, search, with_template
 from tests.reference import extended, tiny
 from tests.support import NOTE, close, fresh, ragged, shared, taking
 from tests.tiny import FAMILIES
@@ -98,6 +102,56 @@ def test_a_function_that_mixes_values_is_refused_while_they_are_still_equal():
     )
     with pytest.raises(cm.CredmechError, match="<lambda> mixes rows"):
         cm.score(model, ragged(model), CITIES, edit, differentiable=True)
+
+
+def test_a_function_that_mixes_rows_only_in_its_gradient_is_refused():
+    model, site = shared("llama"), "blocks.1.hook_resid_post"
+    leaf, calls = torch.zeros(model.d_model, requires_grad=True), []
+    step = 2 * leaf
+    step.grad_fn.register_hook(lambda *_: calls.append("backward"))
+    mixing = cm.transform(site, lambda h: h + step * h.mean(0), "cue")
+    with pytest.raises(cm.CredmechError, match="mixes rows"):
+        cm.score(model, ragged(model), CITIES, mixing, differentiable=True)
+    with pytest.raises(cm.CredmechError, match="mixes rows"):
+        cm.logits(model, ragged(model), mixing)
+    for function in (lambda h: h + step * h, lambda h: h + step.bfloat16() * h.bfloat16()):
+        assert cm.logits(model, ragged(model), cm.transform(site, function, "cue")).requires_grad
+    assert not calls and leaf.grad is None
+
+
+@pytest.mark.falls_back
+def test_a_broken_start_is_caught(monkeypatch):
+    model, joined = fresh("llama"), KVCache.of
+
+    def shifted(*args):
+        cache = joined(*args)
+        return replace(cache, offset=cache.offset + 1)
+
+    monkeypatch.setattr(KVCache, "of", shifted)
+    prompts, step = ragged(model), vector(model)
+    edit = cm.transform("blocks.1.hook_resid_post", lambda h: h + step, "last")
+    with model.remember():
+        scores = cm.score(model, prompts, CITIES, edit, differentiable=True)
+    expected = plain_scores("llama", prompts, "resid_post", 1, "last", [step] * 3)
+    require_equal_gradients(scores, expected, step)
+
+
+@pytest.mark.parametrize("name", ["olmo3", "llama"])
+@pytest.mark.parametrize("at", [cm.Turn("tool", -1), "thinking"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+def test_starts_serve_long_chats_with_tools_and_thoughts(name, at, dtype, tolerance):
+    model, gradients = with_template("qwen3", name, dtype=dtype), []
+    thinks = call(0, query="capital") | {"reasoning_content": "I should look it up."}
+    prompts = [
+        cm.Prompt([say("user", text), thinks, result(0)], tools=[search]) for text in support.TEXTS
+    ]
+    step = vector(model)
+    edit = cm.transform("blocks.1.hook_resid_post", lambda h: h + step, at)
+    with model.remember(), taking(model, "prefix", "layers"):
+        for reuse in (True, True, False):
+            scores = cm.score(model, prompts, CITIES, edit, differentiable=True, reuse=reuse)
+            gradients += torch.autograd.grad(scores.sum(), step)
+    assert (gradients[1] - gradients[2]).norm() < tolerance * gradients[2].norm()
 
 
 def flops_of_a_step(model, prompts, edit):

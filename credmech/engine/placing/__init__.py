@@ -11,7 +11,7 @@ from credmech.edits import Edit, ops
 from credmech.edits.monitor import Watch
 from credmech.engine.placing.default_tokens import DefaultTokens
 from credmech.engine.placing.everywhere import stream_inputs
-from credmech.engine.placing.functions import is_stochastic
+from credmech.engine.placing.functions import is_stochastic, require_rowwise_gradient
 from credmech.engine.placing.gates import (
     ConditionalEdit,
     EditAtSites,
@@ -30,12 +30,17 @@ _TRIAL_PATTERNS = 8
 
 
 class BoundEdits:
-    """Edits that have been checked against a model and a number of prompts."""
+    """Edits that have been checked against a model and a number of prompts.
 
-    def __init__(self, model: Model, edits: Edit | Iterable[Edit], prompts: int) -> None:
+    `with_gradients` says that gradients will flow to the tensors in a user's functions.
+    """
+
+    def __init__(
+        self, model: Model, edits: Edit | Iterable[Edit], prompts: int, with_gradients: bool = False
+    ) -> None:
         with model.anatomy.locked():
             self._edits = with_watches(as_edits(edits), partial(sites_of, model, prompts=prompts))
-            self._is_stochastic = cache(partial(_is_stochastic, model))
+            self._is_stochastic = cache(partial(_is_stochastic, model, with_gradients))
             for bound in self._edits:
                 if not bound.edit.site.spec.by_key:
                     self._is_stochastic(bound.edit.ops[0], bound.sites[0], 0)
@@ -178,16 +183,22 @@ def _n_keys(edit: Edit, prompt: Encoded) -> int:
     return prompt.n_keys(edit.site)
 
 
-def _is_stochastic(model: Model, op: ops.Op, site: Site, n_keys: int) -> bool:
+def _is_stochastic(model: Model, with_gradients: bool, op: ops.Op, site: Site, n_keys: int) -> bool:
     """Whether a user's function draws random numbers, tried on activations of its site."""
     if op.function is None:
         return False
-    if not n_keys:
-        return is_stochastic(op.function, model.anatomy.example(site))
+    rows = _trial_patterns(model, site, n_keys) if n_keys else model.anatomy.example(site)
+    random = is_stochastic(op.function, rows)
+    if with_gradients and not random:
+        require_rowwise_gradient(op.function, rows)
+    return random
+
+
+def _trial_patterns(model: Model, site: Site, n_keys: int) -> torch.Tensor:
     shape = (_TRIAL_PATTERNS, model.anatomy.n_heads(site), n_keys)
     scores = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
     rows = scores.softmax(-1) if site.spec.name == "pattern" else scores
-    return is_stochastic(op.function, rows.to(model.device))
+    return rows.to(model.device)
 
 
 def _require_count(op: ops.Op, count: int, edit: Edit, prompt: Encoded) -> None:

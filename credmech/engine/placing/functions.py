@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from credmech.edits.ops import Map, Op, Ranks, Shaped
 from credmech.engine.rows import Row
@@ -18,6 +19,8 @@ _ROUNDING = 1e-4
 """As a share of a row's norm: a matrix product rounds differently for different numbers of rows."""
 _ROUNDING_16_BIT = 0.02
 """The same for a function that works in 16 bits, as a share of how far it moves a row."""
+_GRADIENT_SHARE = 0.1
+"""By how much of its norm a gradient may differ, which allows for sums in 16 bits."""
 _OUTSIZE = 1e4
 _REPEATS = 8
 
@@ -40,13 +43,43 @@ def is_stochastic(op: Map, rows: Shaped) -> bool:
         regrouped, _ = _trial(op, [rows[:2], rows[2:3], rows[3:].flip(0)])
         differences = _norms(torch.cat([regrouped[:3], regrouped[3:].flip(0)]) - first)
     if (differences > rounding).any():
-        raise CredmechError(
-            f"The transform {op.name} mixes rows: its result for a token depends on the other "
-            "rows or on its place among them, and they come from any prompts. Reduce over the last "
-            "axis only, as in h.norm(dim=-1, keepdim=True); choose tokens with at=; give values by "
-            "position with replace; or use `with model.hooks(...)` to see whole sequences."
-        )
+        raise _mixes_rows(op)
     return random
+
+
+def require_rowwise_gradient(op: Map, rows: Shaped) -> None:
+    """Raise if a function mixes rows in its gradient, as `h + v * h.mean(0)` does even at v = 0.
+
+    It runs on all rows at once, and on two parts. What both graphs share is the user's own, so the
+    gradients are taken where that begins, and no backward pass enters it.
+    """
+    ranks = torch.arange(len(rows))
+    whole = op(rows, ranks)
+    if whole.grad_fn is None:
+        return
+    parts = torch.cat([op(rows[:2], ranks[:2]), op(rows[2:], ranks[2:])])
+    in_whole, in_parts = _graph_of(whole), _graph_of(parts)
+    edges = {
+        GradientEdge(parent, output)
+        for node in in_whole - in_parts
+        for parent, output in node.next_functions
+        if parent in in_parts
+    }
+    if not edges:
+        return
+    weights = torch.arange(rows.numel(), device=rows.device).float().square().sin().view_as(rows)
+    first, second = (
+        torch.autograd.grad(result, list(edges), weights, retain_graph=True, allow_unused=True)
+        for result in (whole, parts)
+    )
+    rounding = _ROUNDING * float(weights.norm() * rows.norm())
+    for a, b in zip(first, second, strict=True):
+        if (
+            a is not None
+            and b is not None
+            and (a - b).norm() > rounding + _GRADIENT_SHARE * a.norm()
+        ):
+            raise _mixes_rows(op)
 
 
 def with_fixed_draws(row: Row) -> Row:
@@ -106,6 +139,25 @@ def _trial(op: Map, groups: list[Shaped]) -> tuple[Shaped, bool]:
         torch.set_rng_state(before[2])
         if backend:
             backend.set_rng_state(before[3], device)
+
+
+def _graph_of(result: Tensor) -> set[Any]:
+    nodes: set[Any] = set()
+    waiting = [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return nodes
+
+
+def _mixes_rows(op: Map) -> CredmechError:
+    return CredmechError(
+        f"The transform {op.name} mixes rows: its result for a token depends on the other "
+        "rows or on its place among them, and they come from any prompts. Reduce over the last "
+        "axis only, as in h.norm(dim=-1, keepdim=True); choose tokens with at=; give values by "
+        "position with replace; or use `with model.hooks(...)` to see whole sequences."
+    )
 
 
 def _norms(rows: Shaped) -> Tensor:
